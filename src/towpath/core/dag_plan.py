@@ -1,0 +1,86 @@
+"""The plan of a DAG."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from towpath.core.dag_rule import DagRule
+from towpath.core.errors import InvalidInputError
+from towpath.core.machine import Machine
+from towpath.core.names import did_you_mean, listing
+from towpath.core.plan import Node, Plan
+
+Join = Literal["all", "any", "always"] | int | None
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class DagNode(Node):
+    depends_on: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    when: Callable[[Sequence[Any]], object] | None = None
+    join: Join = None
+    optional: bool = False
+    for_each: str | None = None
+    upstream: tuple[str, ...] = field(init=False)
+    racers: frozenset[str] = field(init=False)
+    quorum: int = field(init=False)
+    downstream: list["DagNode"] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.upstream = tuple(dict.fromkeys(self.depends_on + self.after))
+        self.quorum = 1 if self.join == "any" else self.join if isinstance(self.join, int) else 0
+        self.racers = frozenset(self.depends_on or self.after) if self.quorum else _NO_RACERS
+
+
+_NO_RACERS: frozenset[str] = frozenset()
+
+
+@dataclass(eq=False, kw_only=True)
+class DagPlan(Plan):
+    rule_name = "dag"
+
+    nodes: dict[str, DagNode]
+    order: list[str]
+
+    def __post_init__(self) -> None:
+        for node in self.nodes.values():
+            for name in node.upstream:
+                self.nodes[name].downstream.append(node)
+
+    def rule(self, machine: Machine) -> DagRule:
+        return DagRule(self, machine)
+
+    def shape(self) -> dict[str, Any]:
+        return {"tasks": {name: list(self.nodes[name].upstream) for name in self.order}}
+
+    def check_input(self, input: Any) -> dict[str, Any]:
+        if input is None:
+            input = {}
+        if not isinstance(input, Mapping):
+            raise InvalidInputError(
+                f"The input of {self.name!r} must be a dict of names and values, "
+                f"not {type(input).__name__}. {self._accepted()}"
+            )
+        for key in input:
+            if key not in self.inputs:
+                raise InvalidInputError(
+                    f"{self.name!r} has no input {key!r}.{did_you_mean(key, self.inputs)} "
+                    + self._accepted()
+                )
+        for key, spec in self.inputs.items():
+            if spec.needed_by is not None and key not in input:
+                raise InvalidInputError(
+                    f"The input {key!r} is missing, and task {spec.needed_by!r} needs it. "
+                    + self._how_to_supply(key, spec.needed_by)
+                )
+        return dict(input)
+
+    def _accepted(self) -> str:
+        return f"It takes {listing(self.inputs) or 'no input'}."
+
+    def _how_to_supply(self, key: str, task: str) -> str:
+        if key in self.nodes and key != task:
+            return f"For the result of the task of that name, add depends_on=[{key!r}]."
+        others = (name for name in self.nodes if name != task)
+        close = did_you_mean(key, others).replace("mean", "mean the task", 1)
+        return f"Pass it, or give the parameter a default.{close}"

@@ -1,0 +1,87 @@
+"""Every exception and warning that Towpath raises on purpose."""
+
+from towpath.core.duration import Duration, seconds
+from towpath.core.failure import Failure
+
+
+class TowpathWarning(UserWarning):
+    """Work or data was dropped, and the run went on."""
+
+
+class TowpathError(Exception):
+    """The base of Towpath's own errors."""
+
+
+class InvalidFlowError(TowpathError, ValueError):
+    """A flow is put together wrongly: a cycle, an unknown name, a bad option."""
+
+
+class InvalidInputError(TowpathError, ValueError):
+    """A run was asked for with a wrong input, id or setting. Nothing has run."""
+
+
+class LimitError(TowpathError, ValueError):
+    """Something is past one of the flow's `Limits`."""
+
+
+class SerializationError(TowpathError, TypeError):
+    """A value cannot be stored, or read back, exactly."""
+
+
+class JournalError(TowpathError):
+    """The journal cannot be read or written. The run has not failed, and can be resumed."""
+
+
+class LeaseLostError(JournalError):
+    """Another process has taken the thread over, so this one may no longer write."""
+
+
+class ThreadBusyError(TowpathError):
+    """Another run held the thread for as long as this one would wait."""
+
+
+class UnknownRunError(TowpathError, LookupError):
+    """The journal has no run with this id."""
+
+
+class RunConflictError(TowpathError, ValueError):
+    """What was asked of a run contradicts what the journal holds about it."""
+
+
+class IncompatibleFlowError(TowpathError):
+    """A run cannot be carried on with the flow at hand."""
+
+
+class RunFailedError(TowpathError):
+    """Stands in for a task's exception where the journal has only its description."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+class InvalidUpdateError(TowpathError):
+    """What a node returned cannot be applied to the state."""
+
+
+class EmptyInputError(TowpathError):
+    """A graph was given no input, and has nothing to carry on."""
+
+
+class GraphRecursionError(TowpathError, RecursionError):
+    """A graph has used up its steps."""
+
+
+class Retryable(Exception):
+    """Raised by a task to be retried whatever its policy's `retry_on` says.
+
+    `after` replaces the policy's delay. The policy's number of attempts still holds.
+    """
+
+    def __init__(self, *args: object, after: Duration | None = None) -> None:
+        super().__init__(*args)
+        self.after = None if after is None else seconds(after, "after")
+
+
+class Fatal(Exception):
+    """Raised by a task to fail at once, whatever its policy says."""

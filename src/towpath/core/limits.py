@@ -1,0 +1,28 @@
+"""How large things may get before they are refused."""
+
+from dataclasses import dataclass, fields
+
+from towpath.core.errors import InvalidFlowError
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    """Pass as `limits=` to `DAG(...)` or `compile(...)`."""
+
+    value_bytes: int = 256 * 1024 * 1024
+    nesting: int = 200
+    tasks: int = 1_000_000
+    name_length: int = 1024
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            check_count(getattr(self, field.name), field.name)
+
+
+def check_count(value: object, option: str, least: int = 1) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise InvalidFlowError(f"{option} must be a whole number, {least} or more, not {value!r}.")
+    return value
+
+
+DEFAULT_LIMITS = Limits()

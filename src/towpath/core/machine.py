@@ -1,0 +1,281 @@
+"""The machine: told what has happened, it says what to do next.
+
+It never runs a task, reads a clock or touches the journal. A driver reports (`complete`, `fail`,
+`tick`), calls `advance`, and then obeys, in this order:
+
+1. Record `events`, in one commit.
+2. Stop the tasks in `cancels`.
+3. Start the tasks that `advance` returned.
+4. Call `tick` at `wake_at`.
+
+Because recording comes first, a result is on disk before anything that depends on it starts, and
+the end of one task shares a commit with the start of the next.
+
+Attempts, retries and statuses are the machine's. Which task may start when is its rule's, and the
+second half of this class is what a rule may ask of it. `replay.py` brings a new machine to where
+a dead one stood.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+from towpath.core.errors import LimitError
+from towpath.core.events import (
+    Event,
+    RunEnded,
+    TaskCompleted,
+    TaskDropped,
+    TaskExpanded,
+    TaskFailed,
+    TaskStarted,
+)
+from towpath.core.failure import Failure, FailureKind
+from towpath.core.plan import Plan
+from towpath.core.retry import retry_delay
+from towpath.core.rule import Setup
+from towpath.core.status import (
+    ABORTED,
+    CANCELLED,
+    COMPLETED,
+    ENDED,
+    FAILED,
+    PENDING,
+    RUNNING,
+    SKIPPED,
+    RunStatus,
+    TaskStatus,
+    move_run,
+)
+from towpath.core.task import TaskState
+from towpath.core.values import Stored
+
+CRASH_LIMIT = 5
+
+_HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {PENDING: SKIPPED, RUNNING: CANCELLED, FAILED: ABORTED}
+
+
+class Machine:
+    def __init__(self, plan: Plan, setup: Setup) -> None:
+        self.plan = plan
+        self.setup = setup
+        self.status = RunStatus.QUEUED
+        self.active = False
+        self.failure: Failure | None = None
+        self.error: Exception | None = None
+        self.events: list[Event] | None = None if setup.ledger is None else []
+        self.cancels: list[TaskState] = []
+        self.running: dict[TaskState, None] = {}
+        self.timers: list[tuple[float, int, TaskState]] = []
+        self.tasks_left = plan.limits.tasks
+        self._ready: deque[TaskState] = deque()
+        self._slots = setup.max_concurrency
+        self._timer_order = count()
+        self.rule = plan.rule(self)
+
+    def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None = None) -> None:
+        self.move(RunStatus.RUNNING)
+        self.rule.begin(input, stored)
+
+    def advance(self) -> list[TaskState]:
+        """The tasks to start now. If the run has ended, `active` turns false."""
+        starts: list[TaskState] = []
+        ready, running, events = self._ready, self.running, self.events
+        while self.active:
+            while ready and len(running) < self._slots:
+                task = ready.popleft()
+                if task.status is PENDING:  # Else it was dropped while it queued.
+                    task.move(RUNNING)
+                    task.attempt += 1
+                    running[task] = None
+                    starts.append(task)
+                    if events is not None:
+                        events.append(TaskStarted(task.node.name, task.item, task.attempt))
+            if running or (self.timers and self.wake_at is not None):
+                break
+            self.rule.idle()
+        return starts
+
+    def complete(self, task: TaskState, result: Any, stored: Any, seconds: float) -> None:
+        del self.running[task]
+        task.move(COMPLETED)
+        task.result = result
+        if self.events is not None:
+            self.events.append(TaskCompleted(task.node.name, task.item, seconds, stored))
+        self.rule.settled(task)
+
+    def fail(
+        self,
+        task: TaskState,
+        error: Exception,
+        failure: Failure,
+        seconds: float,
+        now: float,
+        chance: float,
+    ) -> None:
+        """An attempt raised. `chance`, drawn from [0, 1), is for the jitter."""
+        del self.running[task]
+        task.failures += 1
+        task.crashes = 0
+        task.error = error
+        try:
+            delay = retry_delay(task.node.retry, error, task.failures, chance)
+        except Exception as broken:
+            self.setup.warn(
+                f"Task {task.label!r} is not retried, because its retry_on raised {broken!r}."
+            )
+            delay = None
+        self._note_failure(task, failure, seconds, None if delay is None else now + delay)
+        if delay is None:
+            self.rule.settled(task)
+        else:
+            self.offer(task)
+
+    def crash(self, task: TaskState) -> None:
+        """A replay has left this task running: its process went away under it."""
+        del self.running[task]
+        # A nested flow is in flight at every crash of its own tasks, and they keep the count.
+        is_flow = task.node.run is not None and task.node.arun is not None
+        task.crashes += not (task.was_let_go or is_flow)
+        if task.crashes >= CRASH_LIMIT:
+            message = f"the process died {CRASH_LIMIT} times in a row while this task was running"
+        elif task.was_let_go:
+            message = "the run was stopped while this task was running"
+        else:
+            message = "the process died while this task was running"
+        task.was_let_go = False
+        failure = Failure(FailureKind.CRASHED, self.path_of(task), "Crash", message)
+        self._note_failure(task, failure, None, 0.0 if task.crashes < CRASH_LIMIT else None)
+
+    @property
+    def wake_at(self) -> float | None:
+        timers = self.timers
+        while timers and timers[0][2].status is not FAILED:
+            heappop(timers)
+        return timers[0][0] if timers else None
+
+    def tick(self, now: float) -> None:
+        while (due := self.wake_at) is not None and due <= now:
+            task = heappop(self.timers)[2]
+            task.move(PENDING)
+            self._ready.append(task)
+
+    def move(self, status: RunStatus) -> None:
+        self.status = move_run(self.status, status)
+        self.active = status is RunStatus.RUNNING
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
+
+    def path_of(self, task: TaskState) -> str:
+        return self.setup.prefix + task.label
+
+    def record(self, event: Event) -> None:
+        if self.events is not None:
+            self.events.append(event)
+
+    def _note_failure(
+        self, task: TaskState, failure: Failure, seconds: float | None, retry_at: float | None
+    ) -> None:
+        task.move(FAILED)
+        task.failure = failure
+        name, item = task.node.name, task.item
+        self.record(TaskFailed(name, item, seconds, failure, retry_at, task.failures, task.crashes))
+        if retry_at is None:
+            task.gave_up = True
+            attempts = "" if task.attempt == 1 else f" after {task.attempt} attempts"
+            self.drop(task, ABORTED, f"failed{attempts}")
+        else:
+            task.retry_at = retry_at
+
+    # What a rule may ask for.
+
+    def offer(self, task: TaskState) -> None:
+        """Start this task when a slot is free and, if it has failed, when its retry is due."""
+        if task.status is PENDING:
+            self._ready.append(task)
+        else:
+            heappush(self.timers, (task.retry_at, next(self._timer_order), task))
+
+    def drop(
+        self, task: TaskState, status: TaskStatus, reason: str, collateral: bool = False
+    ) -> None:
+        task.move(status)
+        self.record(TaskDropped(task.node.name, task.item, status, reason, collateral))
+
+    def stop(self, task: TaskState, reason: str, collateral: bool = False) -> None:
+        """Drop a task, wherever it stands, unless it has settled."""
+        if task in self.running:
+            del self.running[task]
+            self.cancels.append(task)
+        if task.status in _HOW_TO_STOP:
+            never_started = collateral and task.status is PENDING
+            status = ABORTED if never_started else _HOW_TO_STOP[task.status]
+            self.drop(task, status, reason, collateral)
+
+    def reject(self, task: TaskState, error: Exception) -> None:
+        """Fail a task for good without running it, because its own set-up raised."""
+        self._start_unseen(task)
+        task.failures += 1
+        task.error = error
+        self._note_failure(task, self.setup.describe(error, self.path_of(task)), 0.0, None)
+
+    def pass_through(self, task: TaskState, result: Any, stored: Any) -> None:
+        """Complete a task that has no code to run."""
+        self._start_unseen(task)
+        self.running[task] = None
+        self.complete(task, result, stored, 0.0)
+
+    def _start_unseen(self, task: TaskState) -> None:
+        if task.status is FAILED:
+            task.move(PENDING)
+        if task.status is PENDING:
+            task.move(RUNNING)
+            task.attempt += 1
+            self.record(TaskStarted(task.node.name, task.item, task.attempt))
+
+    def open_group(self, group: TaskState, items: int) -> None:
+        group.move(RUNNING)
+        group.is_group = True
+        self.record(TaskExpanded(group.node.name, None, items))
+
+    def close_group(self, group: TaskState, failure: Failure | None) -> None:
+        if failure is None:
+            group.move(COMPLETED)
+            self.record(TaskCompleted(group.node.name, None, 0.0, None))
+        else:
+            group.move(FAILED)
+            self.record(TaskFailed(group.node.name, None, None, failure, None, 0, 0))
+            self.drop(group, ABORTED, f"{failure.task} failed", collateral=True)
+
+    def spend(self, tasks: int) -> None:
+        """Count new tasks against the run's limit."""
+        if tasks > self.tasks_left:
+            raise LimitError(
+                f"This run would have more than {self.plan.limits.tasks:,} tasks. "
+                "Give each task more to do, or raise Limits(tasks=...)."
+            )
+        self.tasks_left -= tasks
+
+    def succeed(self) -> None:
+        self._end(RunStatus.SUCCEEDED, ())
+
+    def blame(self, tasks: Sequence[TaskState]) -> None:
+        """Fail the run on account of these tasks. The first is reported as the cause."""
+        self.failure, self.error = tasks[0].failure, tasks[0].error
+        self._end(RunStatus.FAILED, tasks)
+
+    def collapse(self, error: Exception) -> None:
+        """Fail the run on an error that is no task's."""
+        holder = self.setup.prefix.removesuffix("/") or None
+        self.failure, self.error = self.setup.describe(error, holder), error
+        self._end(RunStatus.FAILED, ())
+
+    def _end(self, status: RunStatus, blamed: Sequence[TaskState]) -> None:
+        self.move(status)
+        if self.events is not None:
+            names = [(task.node.name, task.item) for task in blamed]
+            self.events.append(RunEnded(status, self.failure, names, self.setup.parent_round))

@@ -1,0 +1,60 @@
+"""What both builders compile to: named nodes, and the start rule that orders them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from towpath.core.limits import Limits
+from towpath.core.retry import RetryPolicy
+
+if TYPE_CHECKING:
+    from towpath.core.machine import Machine
+    from towpath.core.rule import Rule
+
+DEFAULT_CONCURRENCY = 32
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Node:
+    """One named piece of work. The core never calls it; a driver does, with an attempt.
+
+    A sync node has `run`, an async one has `arun`, and a nested flow has both.
+    """
+
+    name: str
+    run: Callable[[Any], Any] | None = None
+    arun: Callable[[Any], Awaitable[Any]] | None = None
+    retry: tuple[RetryPolicy, ...] = ()
+
+
+class Input(NamedTuple):
+    """A key that a flow accepts. `text_type` is `str` or `Path` where it is annotated so."""
+
+    needed_by: str | None = None
+    text_type: type | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Plan(ABC):
+    rule_name: ClassVar[str]
+
+    name: str
+    version: str | None
+    inputs: Mapping[str, Input]
+    limits: Limits
+    max_concurrency: int = DEFAULT_CONCURRENCY
+
+    @abstractmethod
+    def rule(self, machine: Machine) -> Rule:
+        """A new start rule for one run of this plan."""
+
+    @abstractmethod
+    def shape(self) -> dict[str, Any]:
+        """The plan as plain data, which lets a reader list and draw it without the code."""
+
+    @abstractmethod
+    def check_input(self, input: Any) -> dict[str, Any]:
+        """The input as the rule takes it. Raises, before anything has run, if it does not fit."""

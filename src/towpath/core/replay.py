@@ -1,0 +1,127 @@
+"""Recovery: feed stored events to a new machine, then let it carry on.
+
+Events are replayed as facts, not decided again, so a changed retry policy or a different number
+of slots cannot make a replay disagree with what happened. The rule then works out from the tasks'
+statuses what is left to do.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from towpath.core.errors import RunConflictError
+from towpath.core.events import (
+    Event,
+    RunEnded,
+    RunResumed,
+    RunRetried,
+    RunStopped,
+    TaskCompleted,
+    TaskDropped,
+    TaskEvent,
+    TaskExpanded,
+    TaskFailed,
+    TaskProgressed,
+    TaskRenewed,
+    TaskStarted,
+    run_status_after,
+)
+from towpath.core.machine import Machine
+from towpath.core.names import did_you_mean, label, listing
+from towpath.core.status import COMPLETED, FAILED, PENDING, RUNNING, SETTLED, RunStatus
+from towpath.core.task import TaskState
+from towpath.core.values import Stored
+
+
+def recover(machine: Machine, input: dict[str, Stored], events: Iterable[Event]) -> None:
+    """`events` are those since the flow began or, in a state graph, since its last checkpoint."""
+    machine.move(RunStatus.RUNNING)
+    settled: dict[TaskState, None] = {}
+    for event in events:
+        if isinstance(event, TaskEvent):
+            task = machine.rule.find(event.name, event.item)
+            _replay_task_event(machine, task, event)
+            if isinstance(event, TaskRenewed):
+                settled.pop(task, None)
+            elif task.status in SETTLED:
+                settled[task] = None
+        else:
+            _replay_run_event(machine, event)
+    if machine.ended:
+        return
+    if not machine.active:
+        machine.move(RunStatus.RUNNING)
+    machine.record(RunResumed())
+    for task in list(machine.running):
+        machine.crash(task)
+        if task.status in SETTLED:
+            settled[task] = None
+    machine.rule.recover(input, list(settled))
+
+
+def _replay_run_event(machine: Machine, event: Event) -> None:
+    if isinstance(event, RunStopped):
+        for task in machine.running:
+            task.was_let_go = True
+    elif (status := run_status_after(event)) not in (None, machine.status):
+        assert status is not None
+        machine.move(status)
+        machine.failure = event.failure if isinstance(event, RunEnded) else None
+
+
+def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> None:
+    match event:
+        case TaskStarted():
+            if task.status is FAILED:
+                task.move(PENDING)
+            task.move(RUNNING)
+            task.attempt = event.attempt
+            machine.running[task] = None
+        case TaskExpanded():
+            task.move(RUNNING)
+            task.is_group = True
+        case TaskCompleted():
+            task.move(COMPLETED)
+            machine.rule.recall(task, event.result)
+        case TaskFailed():
+            task.move(FAILED)
+            task.failure, task.retry_at = event.failure, event.retry_at or 0.0
+            task.failures, task.crashes = event.failures, event.crashes
+            # A group that fails on account of an item counts no failure of its own.
+            task.gave_up = event.retry_at is None and bool(event.failures or event.crashes)
+        case TaskDropped():
+            task.move(event.status)
+        case TaskRenewed():
+            machine.rule.replace(task.successor())
+        case TaskProgressed():
+            task.crashes = 0
+    if task.status is not RUNNING:
+        machine.running.pop(task, None)
+
+
+def retry_events(events: Sequence[Event], only: str | None = None) -> list[Event]:
+    """What to record so that a failed run is due again. This needs no plan, and so no user code.
+
+    The tasks that were blamed (or just `only`) are renewed, and so is everything that was dropped
+    on their account. What is still blocked after that is dropped again.
+    """
+    ended = events[-1]
+    assert isinstance(ended, RunEnded)
+    chosen = [(name, item) for name, item in ended.blamed if _is_named(name, item, only)]
+    if only is not None and not chosen:
+        failed = [label(*task) for task in ended.blamed]
+        raise RunConflictError(
+            f"{only!r} is not a task that failed.{did_you_mean(only, failed)} "
+            + (f"Retry {listing(failed)}, or name no task." if failed else "Name no task.")
+        )
+    renewed = dict.fromkeys(chosen)
+    collateral: dict[tuple[str, int | None], None] = {}
+    for event in events:
+        if isinstance(event, TaskDropped) and event.collateral:
+            collateral[event.name, event.item] = None
+        elif isinstance(event, TaskRenewed):
+            collateral.pop((event.name, event.item), None)
+    return [RunRetried(), *(TaskRenewed(*task) for task in renewed | collateral)]
+
+
+def _is_named(name: str, item: int | None, wanted: str | None) -> bool:
+    own = label(name, item)
+    return wanted is None or wanted in (name, own) or wanted.startswith(f"{own}/")

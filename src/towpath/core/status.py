@@ -1,0 +1,74 @@
+"""The two status tables. Every change of status is looked up here."""
+
+from enum import StrEnum
+
+
+class TaskStatus(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    WAITING = "waiting"
+    FAILED = "failed"
+    COMPLETED = "completed"
+    SKIPPED = "skipped"
+    ABORTED = "aborted"
+    CANCELLED = "cancelled"
+
+
+class RunStatus(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    COMPENSATING = "compensating"
+    NEEDS_ATTENTION = "needs_attention"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+# Looking a member up on its enum costs as much as a call, and these are read at every step.
+PENDING, RUNNING, WAITING, FAILED, COMPLETED, SKIPPED, ABORTED, CANCELLED = TaskStatus
+
+TASK_MOVES: dict[TaskStatus, tuple[TaskStatus, ...]] = {
+    PENDING: (RUNNING, SKIPPED, ABORTED),
+    RUNNING: (COMPLETED, FAILED, WAITING, CANCELLED),
+    WAITING: (PENDING, CANCELLED),
+    FAILED: (PENDING, ABORTED),
+    COMPLETED: (),
+    SKIPPED: (),
+    ABORTED: (),
+    CANCELLED: (),
+}
+SETTLED = frozenset(status for status, moves in TASK_MOVES.items() if not moves)
+
+_R = RunStatus
+RUN_MOVES: dict[RunStatus, tuple[RunStatus, ...]] = {
+    _R.QUEUED: (_R.RUNNING, _R.CANCELLED),
+    _R.RUNNING: (
+        _R.WAITING,
+        _R.COMPENSATING,
+        _R.NEEDS_ATTENTION,
+        _R.SUCCEEDED,
+        _R.FAILED,
+        _R.CANCELLED,
+    ),
+    _R.WAITING: (_R.QUEUED, _R.RUNNING, _R.COMPENSATING, _R.CANCELLED),
+    _R.COMPENSATING: (_R.NEEDS_ATTENTION, _R.FAILED, _R.CANCELLED),
+    _R.NEEDS_ATTENTION: (_R.QUEUED, _R.COMPENSATING, _R.CANCELLED),
+    _R.FAILED: (_R.QUEUED,),
+    _R.SUCCEEDED: (),
+    _R.CANCELLED: (),
+}
+ENDED = frozenset({_R.SUCCEEDED, _R.FAILED, _R.CANCELLED})
+
+
+class IllegalMoveError(AssertionError):
+    """A change of status that the tables do not allow, which is a fault in Towpath."""
+
+    def __init__(self, what: str, old: str, new: str) -> None:
+        super().__init__(f"{what} is {old}, and cannot become {new}")
+
+
+def move_run(old: RunStatus, new: RunStatus) -> RunStatus:
+    if new not in RUN_MOVES[old]:
+        raise IllegalMoveError("the run", old, new)
+    return new

@@ -1,0 +1,40 @@
+"""Values as the core sees them: live objects, or bytes that know how to become objects again."""
+
+from collections.abc import Callable
+from typing import Any
+
+CONTAINERS = frozenset({list, dict, set})
+
+
+class Stored:
+    """An encoded value. Each `load` gives a new object, which nothing else refers to."""
+
+    __slots__ = ("_decode", "data")
+
+    def __init__(self, data: bytes, decode: Callable[[bytes], Any]) -> None:
+        self.data = data
+        self._decode = decode
+
+    def load(self) -> Any:
+        return self._decode(self.data)
+
+
+class Gathered(list[Any]):
+    """The results of a `for_each`'s items, which are stored once, with the items."""
+
+
+def loaded(value: Any) -> Any:
+    if isinstance(value, Stored):
+        return value.load()
+    if type(value) is Gathered:
+        return [loaded(item) for item in value]
+    return value
+
+
+def shallow_copy(value: Any) -> Any:
+    return value.copy() if type(value) in CONTAINERS else value
+
+
+def own_copy(value: Any) -> Any:
+    """The value for one attempt to keep: decoded anew, or else copied one level deep."""
+    return value.copy() if type(value) in CONTAINERS else loaded(value)
