@@ -1,0 +1,115 @@
+"""What a store must do to be a journal. All policy is above this interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from towpath.core.errors import LeaseLostError, RunConflictError
+from towpath.core.status import RunStatus
+
+ROOT = ""
+"""The scope of a run's own flow. Each nested flow has a scope of its own."""
+
+END_OF_THREAD = 2**62
+
+
+class Entry(NamedTuple):
+    """The events that one flow recorded at one moment. `entries.py` packs and checks it."""
+
+    seq: int  # Of its first event. A thread's events are numbered from 1.
+    size: int  # How many events.
+    scope: str
+    at: float
+    link: bytes  # The checksum of the entry before it.
+    checksum: bytes
+    events: bytes
+    payload: bytes | None  # The values in them. A store may leave a large one out of a page.
+
+
+class RunRow(NamedTuple):
+    """The index of runs. It holds nothing that the events do not."""
+
+    id: str
+    thread: str
+    flow: str
+    status: RunStatus
+    created_at: float
+    updated_at: float
+    first_seq: int
+    last_seq: int  # As of the last change of status.
+
+
+class Lease(NamedTuple):
+    thread: str
+    key: int
+    token: int
+
+
+class Holder(NamedTuple):
+    owner: str
+    seconds_left: float
+
+
+class Journal(ABC):
+    """Every method may be called from any thread, and raises `JournalError` if the store fails."""
+
+    name: str
+    is_durable: bool
+    """It outlives the process, and so it also blocks on I/O."""
+
+    @abstractmethod
+    def holder(self, thread: str) -> Holder | None:
+        """Who has claimed the thread and not released it."""
+
+    @abstractmethod
+    def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
+        """Take the thread, under a new token, if it is free, expired, or held by `oust`."""
+
+    @abstractmethod
+    def renew(self, leases: Sequence[Lease], seconds: float) -> None:
+        """Extend those of the leases that have not been taken over."""
+
+    @abstractmethod
+    def release(self, lease: Lease) -> None:
+        """Free the thread, unless it has been taken over."""
+
+    @abstractmethod
+    def append(self, lease: Lease, entries: Sequence[Entry], runs: Sequence[RunRow]) -> None:
+        """Store all of this durably, or none of it. Refused unless the token is the latest."""
+
+    @abstractmethod
+    def entries(
+        self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
+    ) -> list[Entry]:
+        """A page of the entries with `first <= seq <= last`, of one nested scope or of all."""
+
+    @abstractmethod
+    def payload(self, thread: str, seq: int) -> bytes:
+        """The payload that `entries` left out."""
+
+    @abstractmethod
+    def runs(
+        self,
+        *,
+        id: str | None = None,
+        thread: str | None = None,
+        flow: str | None = None,
+        status: RunStatus | None = None,
+        limit: int | None = None,
+    ) -> list[RunRow]:
+        """The runs that match, newest first."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of connections. They are opened again if the journal is used again."""
+
+
+def lease_lost(lease: Lease) -> LeaseLostError:
+    return LeaseLostError(
+        f"Another process has taken over thread {lease.thread!r}, because this one did not renew "
+        "its lease in time. This one has stopped, and its last result was not recorded."
+    )
+
+
+def id_taken(run: RunRow) -> RunConflictError:
+    return RunConflictError(f"The id {run.id!r} belongs to a run on another thread. Use a new id.")

@@ -1,0 +1,66 @@
+"""From bytes to a value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ormsgpack
+
+from towpath.core.errors import SerializationError
+from towpath.journal.codec import classes, standard
+from towpath.journal.codec.form import InertRecord, Unavailable
+from towpath.journal.codec.libraries import forms_of_library
+
+_joins: dict[str, Callable[..., Any]] = {
+    **{form.tag: form.join for form in standard.FORMS.values()},
+    **classes.JOINS,
+}
+
+
+class _Reading:
+    """ormsgpack hides what its hook raises, so the first error is kept here instead."""
+
+    __slots__ = ("error", "is_exact")
+
+    def __init__(self, is_exact: bool) -> None:
+        self.is_exact = is_exact
+        self.error: SerializationError | None = None
+
+    def read(self, data: bytes) -> Any:
+        value = ormsgpack.unpackb(data, ext_hook=self._extension)
+        if self.error is not None:
+            raise self.error
+        return value
+
+    def _extension(self, code: int, data: bytes) -> Any:
+        tag, *parts = ormsgpack.unpackb(data, ext_hook=self._extension)
+        try:
+            return _join(tag, parts)
+        except Unavailable as missing:
+            name, value = missing.type_name, missing.value
+            why = f"this process does not have its class. {missing.fix}"
+        except Exception as error:
+            name, value, why = tag, parts, f"rebuilding it raised {error!r}."
+        if self.is_exact and self.error is None:
+            self.error = SerializationError(f"Cannot read a stored {name}: {why}")
+        return InertRecord(name, value)
+
+
+def _join(tag: str, parts: list[Any]) -> Any:
+    if tag not in _joins:
+        try:
+            _joins.update({form.tag: form.join for form in forms_of_library(tag).values()})
+        except ImportError as error:
+            raise Unavailable(tag, parts, f"Install {error.name}.") from error
+    if tag not in _joins:
+        raise Unavailable(tag, parts, "It was written by a newer Towpath, so upgrade.")
+    return _joins[tag](*parts)
+
+
+def decode_exactly(data: bytes) -> Any:
+    """For carrying a run on, which must not go ahead with anything but the real value."""
+    return _Reading(is_exact=True).read(data)
+
+
+def decode_leniently(data: bytes) -> Any:
+    """For looking at a run: what cannot be rebuilt here reads as an `InertRecord`."""
+    return _Reading(is_exact=False).read(data)

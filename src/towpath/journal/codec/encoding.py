@@ -1,0 +1,182 @@
+"""From a value to bytes."""
+
+from typing import Any
+
+import ormsgpack
+
+from towpath.core.errors import LimitError, SerializationError
+from towpath.core.limits import Limits
+from towpath.core.values import Stored
+from towpath.journal.codec import registry, standard
+from towpath.journal.codec.classes import form_of_class
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.codec.form import EXTENSION_CODE, Form, Unstorable
+from towpath.journal.codec.libraries import forms_of_library
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_TEXT_ONLY = frozenset({str})
+
+
+class Footprint:
+    """The mutable parts that a walk has passed, by which a later change in place can be seen."""
+
+    __slots__ = ("is_opaque", "parts")
+
+    def __init__(self) -> None:
+        self.parts: list[Any] = []
+        self.is_opaque = False
+
+
+class Codec:
+    """`portable` is for a journal that outlives the process: it refuses a local class."""
+
+    def __init__(self, limits: Limits, *, portable: bool) -> None:
+        self._limits = limits
+        self._portable = portable
+        self._forms: dict[type, Form] = {}
+
+    def store(self, value: Any, what: str, footprint: Footprint | None = None) -> Stored:
+        """`what` names the value in an error, as in "the result of task 'clean'"."""
+        try:
+            data = self._pack(value, footprint)
+        except Unstorable as refusal:
+            raise SerializationError(_explain(refusal, value, what)) from refusal.__cause__
+        except RecursionError:
+            raise LimitError(
+                f"Cannot store {what}: it is nested more than {self._limits.nesting} deep, or "
+                "holds itself. Flatten it, or raise Limits(nesting=...)."
+            ) from None
+        self.check_size(len(data), what)
+        return Stored(data, decode_exactly)
+
+    def check_size(self, size: int, what: str) -> None:
+        if size > self._limits.value_bytes:
+            raise LimitError(
+                f"Cannot store {what}: it takes {size:,} bytes, and the limit is "
+                f"{self._limits.value_bytes:,}. Write it to a file and pass the path, or raise "
+                "Limits(value_bytes=...)."
+            )
+
+    def _pack(self, value: Any, footprint: Footprint | None) -> bytes:
+        # Huge ints and lone surrogates are rare, and looking for them would slow every walk.
+        for atoms in (_ATOMS, _ATOMS - {int, str}):
+            try:
+                plain = value
+                if type(value) not in atoms:
+                    plain = _Walk(self, atoms, footprint).lower(value, self._limits.nesting)
+                return ormsgpack.packb(plain)
+            except ormsgpack.MsgpackEncodeError as error:
+                refusal = error
+        raise Unstorable(value, str(refusal))
+
+    def form_of(self, value: Any) -> Form:
+        cls = type(value)
+        if cls not in self._forms:
+            self._forms[cls] = self._find_form(cls, value)
+        return self._forms[cls]
+
+    def _find_form(self, cls: type, value: Any) -> Form:
+        if cls not in registry.conversions:
+            form = standard.FORMS.get(cls) or forms_of_library(cls.__module__).get(cls)
+            if form is not None:
+                return form
+        form = form_of_class(cls)
+        if form is None:
+            raise Unstorable(value)
+        if not registry.can_be_found_again(cls):
+            if self._portable:
+                raise Unstorable(
+                    value,
+                    "another process could not find the class by its name, so define it at the "
+                    f"top level of a module or call register_type({cls.__name__})",
+                )
+            registry.remember(cls)
+        return form
+
+
+class _Walk:
+    """Lowers a value to what MessagePack keeps exactly."""
+
+    __slots__ = ("_atoms", "_codec", "_footprint")
+
+    def __init__(self, codec: Codec, atoms: frozenset[type], footprint: Footprint | None) -> None:
+        self._codec = codec
+        self._atoms = atoms
+        self._footprint = footprint
+
+    def lower(self, value: Any, depth: int) -> Any:
+        cls, atoms, footprint = type(value), self._atoms, self._footprint
+        if cls in atoms or ((cls is int or cls is str) and _is_native(value)):
+            return value
+        if cls is list or cls is dict or cls is set:
+            if depth == 0:
+                raise RecursionError
+            if footprint is not None:
+                footprint.parts += (value, value.values()) if cls is dict else (value,)
+        if cls is list:
+            if atoms.issuperset(map(type, value)):
+                return value
+            return [self.lower(item, depth - 1) for item in value]
+        if cls is dict and self._has_text_keys(value):
+            if atoms.issuperset(map(type, value.values())):
+                return value
+            return {key: self.lower(item, depth - 1) for key, item in value.items()}
+        form = self._codec.form_of(value)
+        if form.opaque and footprint is not None:
+            footprint.is_opaque = True
+        parts = [form.tag, *[self.lower(part, depth) for part in _split(form, value)]]
+        return ormsgpack.Ext(EXTENSION_CODE, ormsgpack.packb(parts))
+
+    def _has_text_keys(self, mapping: dict[Any, Any]) -> bool:
+        if not _TEXT_ONLY.issuperset(map(type, mapping)):
+            return False
+        return str in self._atoms or all(map(_is_native, mapping))
+
+
+def _split(form: Form, value: Any) -> tuple[Any, ...]:
+    try:
+        return form.split(value)
+    except (Unstorable, RecursionError):
+        raise
+    except Exception as error:
+        raise Unstorable(value, f"encoding it raised {error!r}") from error
+
+
+def _is_native(value: int | str) -> bool:
+    try:
+        ormsgpack.packb(value)
+    except ormsgpack.MsgpackEncodeError:
+        return False
+    return True
+
+
+def _explain(refusal: Unstorable, value: Any, what: str) -> str:
+    cls = type(refusal.culprit)
+    name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    path = _path_to(refusal.culprit, value, set())
+    place = f" at {path}" if path else ""
+    why = refusal.why or "the journal could not give it back exactly"
+    return (
+        f"Cannot store {what}: the value{place} is of type {name}, and {why}. Use a value that "
+        f"can be stored, or call towpath.register_type({cls.__name__}, encode=..., decode=...)."
+    )
+
+
+def _path_to(culprit: object, value: Any, seen: set[int]) -> str | None:
+    if value is culprit:
+        return ""
+    if id(value) in seen:
+        return None
+    seen.add(id(value))
+    if isinstance(value, dict):
+        children = [(f"[{key!r}]", child) for key, child in value.items()]
+    elif isinstance(value, list | tuple):
+        children = [(f"[{place}]", child) for place, child in enumerate(value)]
+    elif type(value) not in _ATOMS and form_of_class(type(value)) is not None:
+        children = [(f".{key}", child) for key, child in getattr(value, "__dict__", {}).items()]
+    else:
+        return None
+    for step, child in children:
+        if (rest := _path_to(culprit, child, seen)) is not None:
+            return step + rest
+    return None

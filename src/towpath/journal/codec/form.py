@@ -1,0 +1,41 @@
+"""How one kind of value is taken apart and put together again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+EXTENSION_CODE = 1
+
+
+class Form(NamedTuple):
+    tag: str
+    split: Callable[[Any], tuple[Any, ...]]
+    join: Callable[..., Any]
+    opaque: bool = False  # It can change in place without any of its parts changing.
+
+
+class Unstorable(Exception):
+    """`culprit` is the value, perhaps deep inside the one being written, that has no exact form."""
+
+    def __init__(self, culprit: object, why: str = "") -> None:
+        super().__init__(why)
+        self.culprit = culprit
+        self.why = why
+
+
+class Unavailable(Exception):
+    """This process lacks the class, or the library, that a stored value needs."""
+
+    def __init__(self, type_name: str, value: Any, fix: str) -> None:
+        super().__init__(type_name)
+        self.type_name = type_name
+        self.value = value
+        self.fix = fix
+
+
+@dataclass(frozen=True, slots=True)
+class InertRecord:
+    """What a stored object reads as in a process that does not have its class."""
+
+    type: str
+    value: Any = field(hash=False)

@@ -1,0 +1,27 @@
+"""The fixed list of libraries that have forms. Each is imported only when a value needs it."""
+
+from functools import cache
+from importlib import import_module
+
+from towpath.journal.codec.form import Form
+
+_MODULES = {
+    "numpy": "numpy_forms",
+    "pandas": "pandas_forms",
+    "polars": "polars_forms",
+    "pyarrow": "pyarrow_forms",
+    "pydantic": "pydantic_forms",
+    "pydantic_core": "pydantic_forms",
+}
+
+
+def forms_of_library(dotted_name: str) -> dict[type, Form]:
+    """The forms of the library that a class's module, or a stored tag, begins with."""
+    module = _MODULES.get(dotted_name.partition(".")[0])
+    return {} if module is None else _import_forms(module)
+
+
+@cache
+def _import_forms(module: str) -> dict[type, Form]:
+    forms: dict[type, Form] = import_module(f"{__package__}.{module}").FORMS
+    return forms

@@ -1,0 +1,228 @@
+"""What changed in a state graph's values since the last checkpoint.
+
+Changes are taken after the reducers have run, so reading never needs a reducer. A change sets a
+value, appends to a list, or patches a dict.
+
+"It is the same object" does not prove "it is unchanged": a node or a reducer may have altered
+something deep inside it. Encoding the whole value again would prove it, but at a cost that grows
+with the value. So each stored value has a witness: every list, dict and set in it, and what each
+held when it was stored. Checking that they still hold the very same objects takes nanoseconds an
+item. Where that fails, or cannot be known (as for an array), the bytes are compared.
+"""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from operator import is_
+from typing import Any
+
+from towpath.core.values import Stored
+from towpath.journal.codec.encoding import Codec, Footprint
+
+SET, APPEND, PATCH = "set", "append", "patch"
+Change = tuple[str, Stored]
+
+# A snapshot is written once reading back to the last one costs this much more than reading a new
+# one. So snapshots add a fixed share to the file, and a list that only grows never needs one.
+_SNAPSHOT_RATIO, _SNAPSHOT_SLACK = 3, 32_768
+_CHECKPOINT_COST, _TASK_COST = 100, 50
+
+_KEY_TYPES = frozenset({str, int})
+_ABSENT = object()
+
+
+class _Witness:
+    def __init__(self) -> None:
+        self.is_opaque = False
+        self._parts: list[Any] = []
+        self._lengths: list[int] = []
+        self._contents: list[Any] = []
+
+    def add(self, footprint: Footprint, value: Any = _ABSENT) -> None:
+        """`value` itself is left out, where the caller compares its items."""
+        parts = footprint.parts
+        if parts and parts[0] is value:
+            parts = parts[2 if type(value) is dict else 1 :]
+        self.is_opaque |= footprint.is_opaque
+        if parts:
+            self._parts += parts
+            self._lengths += map(len, parts)
+            self._contents += chain.from_iterable(parts)
+
+    def saw_a_change(self) -> bool:
+        parts = self._parts
+        return bool(parts) and not (
+            list(map(len, parts)) == self._lengths
+            and all(map(is_, chain.from_iterable(parts), self._contents))
+        )
+
+    def vouches(self) -> bool:
+        return not self.is_opaque and not self.saw_a_change()
+
+
+class _Baseline:
+    """One key's value as the journal has it."""
+
+    def __init__(self, codec: Codec, key: str) -> None:
+        self._codec = codec
+        self._what = f"the state key {key!r}"
+        self._data: bytes | None = None  # Of a value that is not followed item by item.
+        self._items: list[Any] | None = None
+        self._item_data = bytearray()
+        self._entries: dict[Any, Any] | None = None
+        self._entry_data: dict[Any, bytes] = {}
+        self._replaced = 0
+        self.witness = _Witness()
+        self.size = 0
+
+    def set(self, value: Any) -> Change:
+        footprint = Footprint()
+        stored = self._codec.store(value, self._what, footprint)
+        self._data = self._items = self._entries = None
+        self.size = len(stored.data)
+        self.witness = _Witness()
+        if type(value) is list:
+            self._items, self._item_data = value.copy(), bytearray(_items_of(stored.data))
+            self.witness.add(footprint, value)
+        elif type(value) is dict and _KEY_TYPES.issuperset(map(type, value)):
+            self._entries = value.copy()
+            self._entry_data = {key: self._encode(item) for key, item in value.items()}
+            self._replaced = 0
+            self.witness.add(footprint, value)
+        else:
+            self._data = stored.data
+            self.witness.add(footprint)
+        return SET, stored
+
+    def change_to(self, value: Any) -> Change | None:
+        if type(value) is list and self._items is not None:
+            return self._change_list(value, self._items)
+        if type(value) is dict and self._entries is not None:
+            return self._change_dict(value, self._entries)
+        before = self._data
+        change = self.set(value)
+        return None if change[1].data == before else change
+
+    def _change_list(self, value: list[Any], old: list[Any]) -> Change | None:
+        kept = len(old)
+        if len(value) < kept or (value and not old):
+            return self.set(value)
+        if not (all(map(is_, value, old)) and self.witness.vouches()):
+            before = self._item_data
+            whole = self.set(value)
+            # Each item's bytes say where it ends, so the same bytes mean the same items.
+            if not self._item_data.startswith(before):
+                return whole
+            return (APPEND, self._codec.store(value[kept:], self._what)) if value[kept:] else None
+        added = value[kept:]
+        if not added:
+            return None
+        footprint = Footprint()
+        stored = self._codec.store(added, self._what, footprint)
+        self.witness.add(footprint, added)
+        old += added
+        self._item_data += _items_of(stored.data)
+        self._resize(len(self._item_data))
+        return APPEND, stored
+
+    def _change_dict(self, value: dict[Any, Any], old: dict[Any, Any]) -> Change | None:
+        kept = [key for key in old if key in value]
+        # A patch can only add keys at the end, and the order is part of the value.
+        if not kept or list(value)[: len(kept)] != kept or not set(map(type, value)) <= _KEY_TYPES:
+            return self.set(value)
+        removed = [key for key in old if key not in value] if len(kept) < len(old) else []
+        # A witness also watches values that have been replaced, until they outnumber the rest.
+        if self._replaced > len(value) or not self.witness.vouches():
+            self.witness, self._replaced, suspects = _Witness(), 0, value
+        else:
+            suspects = {key: it for key, it in value.items() if old.get(key, _ABSENT) is not it}
+            self._replaced += len(removed) + len(old.keys() & suspects.keys())
+        footprint, changed = Footprint(), {}
+        size = self.size - sum(len(self._entry_data.pop(key)) for key in removed)
+        for key, item in suspects.items():
+            data, before = self._encode(item, footprint), self._entry_data.get(key, b"")
+            if data != before:
+                changed[key], self._entry_data[key] = item, data
+                size += len(data) - len(before)
+        self.witness.add(footprint)
+        self._entries = value.copy()
+        self._resize(max(size, 0))
+        if removed:
+            return PATCH, self._codec.store((changed, removed), self._what)
+        return (PATCH, self._codec.store(changed, self._what)) if changed else None
+
+    def _encode(self, item: Any, footprint: Footprint | None = None) -> bytes:
+        return self._codec.store(item, self._what, footprint).data
+
+    def _resize(self, size: int) -> None:
+        self._codec.check_size(size, self._what)
+        self.size = size
+
+
+def _items_of(packed_list: bytes) -> memoryview:
+    """The bytes after the header, which grows with the list's length."""
+    header = {0xDC: 3, 0xDD: 5}.get(packed_list[0], 1)
+    return memoryview(packed_list)[header:]
+
+
+class StateLedger:
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self._baselines: dict[str, _Baseline] = {}
+        self._cost: int | None = None  # Of reading back to the last snapshot, if there is one.
+
+    def adopt(self, state: Mapping[str, Any], cost: int) -> None:
+        """Start from a state that has been read from the journal."""
+        self._snapshot(state)
+        self._cost = cost
+
+    def changes(
+        self, state: Mapping[str, Any], keys: Iterable[str], tasks: int
+    ) -> tuple[bool, dict[str, Change]]:
+        if self._cost is None:
+            return True, self._snapshot(state)
+        baselines, changes = self._baselines, {}
+        for key in keys:
+            if key not in baselines:
+                baselines[key] = _Baseline(self._codec, key)
+            if (change := baselines[key].change_to(state[key])) is not None:
+                changes[key] = change
+        self._cost += cost_of(changes, tasks)
+        if self._cost > _SNAPSHOT_SLACK:
+            size = sum(baseline.size for baseline in baselines.values())
+            if self._cost > _SNAPSHOT_SLACK + _SNAPSHOT_RATIO * size:
+                return True, self._snapshot(state)
+        return False, changes
+
+    def strays(self, state: Mapping[str, Any]) -> list[str]:
+        return [key for key, it in self._baselines.items() if it.witness.saw_a_change()]
+
+    def _snapshot(self, state: Mapping[str, Any]) -> dict[str, Change]:
+        self._baselines = {key: _Baseline(self._codec, key) for key in state}
+        changes = {key: self._baselines[key].set(value) for key, value in state.items()}
+        self._cost = cost_of(changes, 0)
+        return changes
+
+
+def cost_of(changes: Mapping[str, Change], tasks: int) -> int:
+    """Roughly the bytes that a reader goes through to pass one step."""
+    cost = _CHECKPOINT_COST + _TASK_COST * tasks
+    for _, stored in changes.values():
+        cost += len(stored.data)
+    return cost
+
+
+def apply_changes(changes: Iterable[Change]) -> Any:
+    """One key's value from its changes, oldest first. The first of them is a set."""
+    value: Any = None
+    for operation, stored in changes:
+        content = stored.load()
+        if operation == SET:
+            value = content
+        elif operation == APPEND:
+            value += content
+        else:
+            changed, removed = content if type(content) is tuple else (content, ())
+            for key in removed:
+                del value[key]
+            value.update(changed)
+    return value

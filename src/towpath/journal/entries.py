@@ -1,0 +1,133 @@
+"""Events to entries and back, and the checksum chain through them.
+
+An entry keeps its events apart from the values in them, so that listing a run's tasks does not
+load their results. A value that stands twice in one entry, as a node's write and as the change
+that it made to the state, is stored once.
+
+An entry's checksum covers the checksum before it, its own place, time and events, and the digest
+of its payload. So it stands for everything that the thread held up to there.
+"""
+
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import ormsgpack
+
+from towpath.core.errors import JournalError
+from towpath.core.events import EVENT_TYPES, Event, RunEnded, TaskDropped
+from towpath.core.failure import Failure, FailureKind
+from towpath.core.status import RunStatus, TaskStatus
+from towpath.core.values import Stored
+from towpath.journal.base import Entry, Journal
+
+Decode = Callable[[bytes], Any]
+
+FIRST_LINK = bytes(8)
+
+_VALUE, _FAILURE = 1, 2
+_CODES = {cls: code for code, cls in enumerate(EVENT_TYPES)}
+_PACK_OPTIONS = ormsgpack.OPT_PASSTHROUGH_DATACLASS
+
+
+class Recorded(NamedTuple):
+    """An event with what the journal knows about it."""
+
+    seq: int
+    entry: Entry
+    event: Event
+
+
+def pack(events: Sequence[Event], seq: int, scope: str, at: float, link: bytes) -> Entry:
+    places: dict[bytes, int] = {}
+
+    def refer(value: Stored | Failure) -> ormsgpack.Ext:
+        if isinstance(value, Stored):
+            return ormsgpack.Ext(_VALUE, places.setdefault(value.data, len(places)).to_bytes(4))
+        fields = (value.kind, value.task, value.type, value.message, value.traceback)
+        return ormsgpack.Ext(_FAILURE, ormsgpack.packb(fields))
+
+    rows = [(_CODES[type(event)], *event) for event in events]
+    body = ormsgpack.packb(rows, default=refer, option=_PACK_OPTIONS)
+    payload = ormsgpack.packb(list(places))
+    body += _digest(payload)
+    checksum = _checksum(link, seq, len(rows), scope, at, body)
+    return Entry(seq, len(rows), scope, at, link, checksum, body, payload)
+
+
+def check(entry: Entry, journal: Journal, thread: str) -> None:
+    try:
+        expected = _checksum(entry.link, entry.seq, entry.size, entry.scope, entry.at, entry.events)
+    except TypeError:
+        expected = None
+    if entry.checksum != expected:
+        raise damaged(journal, thread, entry.seq, "its checksum does not match")
+
+
+def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[Recorded]:
+    """The events of an entry that has been checked."""
+    payload = _Payload(entry, journal, thread)
+
+    def resolve(code: int, data: bytes) -> Stored | Failure:
+        if code == _VALUE:
+            return _InPayload(payload, int.from_bytes(data), decode)
+        kind, *fields = ormsgpack.unpackb(data)
+        return Failure(FailureKind(kind), *fields)
+
+    recorded = []
+    rows = ormsgpack.unpackb(entry.events[: -len(FIRST_LINK)], ext_hook=resolve)
+    for seq, (code, *fields) in enumerate(rows, entry.seq):
+        cls = EVENT_TYPES[code]
+        if cls is RunEnded:
+            fields[0] = RunStatus(fields[0])
+        elif cls is TaskDropped:
+            fields[2] = TaskStatus(fields[2])
+        recorded.append(Recorded(seq, entry, cls(*fields)))
+    return recorded
+
+
+def damaged(journal: Journal, thread: str, seq: int, how: str) -> JournalError:
+    return JournalError(
+        f"The journal {journal.name} is damaged at event {seq} of thread {thread!r}: {how}. "
+        "Restore it from a backup, or start a new run."
+    )
+
+
+class _Payload:
+    """An entry's values, fetched and checked when the first of them is needed."""
+
+    def __init__(self, entry: Entry, journal: Journal, thread: str) -> None:
+        self._entry = entry
+        self._journal = journal
+        self._thread = thread
+        self._values: list[bytes] | None = None
+
+    def __getitem__(self, place: int) -> bytes:
+        if self._values is None:
+            entry = self._entry
+            data = entry.payload or self._journal.payload(self._thread, entry.seq)
+            if not isinstance(data, bytes) or not entry.events.endswith(_digest(data)):
+                raise damaged(self._journal, self._thread, entry.seq, "a value has been altered")
+            self._values = ormsgpack.unpackb(data)
+        return self._values[place]
+
+
+class _InPayload(Stored):
+    __slots__ = ("_payload", "_place")
+
+    def __init__(self, payload: _Payload, place: int, decode: Decode) -> None:
+        self._payload = payload
+        self._place = place
+        self._decode = decode
+
+    @property
+    def data(self) -> bytes:  # type: ignore[override]
+        return self._payload[self._place]
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=len(FIRST_LINK)).digest()
+
+
+def _checksum(link: bytes, seq: int, size: int, scope: str, at: float, events: bytes) -> bytes:
+    return _digest(ormsgpack.packb((link, seq, size, scope, at, events)))

@@ -1,0 +1,23 @@
+"""From what a user calls a database to a journal."""
+
+import os
+
+from towpath.core.errors import JournalError
+from towpath.journal.base import Journal
+from towpath.journal.memory import MemoryJournal
+
+
+def open_journal(location: str | os.PathLike[str]) -> Journal:
+    name = os.fspath(location)
+    if name == ":memory:":
+        return MemoryJournal()
+    scheme, is_url, _ = name.partition("://")
+    if is_url or not name:
+        # The rest of a URL may hold a password.
+        given = f"a {scheme}:// address" if is_url else "empty"
+        raise JournalError(f'The database is {given}. Give a SQLite file\'s path, or ":memory:".')
+    # Imported on use, so that a program with no journal on disk does not load sqlite3.
+    from towpath.journal.sql import SqlJournal
+    from towpath.journal.sqlite import SqliteDatabase
+
+    return SqlJournal(SqliteDatabase(name))

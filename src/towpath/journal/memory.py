@@ -1,0 +1,128 @@
+"""The journal in memory. It holds the same bytes, and keeps the same rules, as one on disk."""
+
+import threading
+import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
+
+from towpath.core.status import RunStatus
+from towpath.journal.base import ROOT, Entry, Holder, Journal, Lease, RunRow, id_taken, lease_lost
+
+_SEQ = attrgetter("seq")
+
+
+@dataclass
+class _Thread:
+    token: int = 0
+    owner: str | None = None
+    expires_at: float = 0.0
+    entries: list[Entry] = field(default_factory=list)
+    nested: dict[str, list[Entry]] = field(default_factory=dict)
+    run_ids: list[str] = field(default_factory=list)
+
+
+class MemoryJournal(Journal):
+    name = ":memory:"
+    is_durable = False
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads: dict[str, _Thread] = {}
+        self._runs: dict[str, RunRow] = {}
+
+    def holder(self, thread: str) -> Holder | None:
+        with self._lock:
+            held = self._threads.get(thread)
+            if held is None or held.owner is None:
+                return None
+            return Holder(held.owner, held.expires_at - time.time())
+
+    def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
+        with self._lock:
+            held = self._threads.setdefault(thread, _Thread())
+            now = time.time()
+            if held.owner not in (None, oust) and held.expires_at > now:
+                return None
+            held.owner, held.expires_at = owner, now + seconds
+            held.token += 1
+            return Lease(thread, 0, held.token)
+
+    def renew(self, leases: Sequence[Lease], seconds: float) -> None:
+        with self._lock:
+            for lease in leases:
+                if (held := self._held_by(lease)) is not None:
+                    held.expires_at = time.time() + seconds
+
+    def release(self, lease: Lease) -> None:
+        with self._lock:
+            if (held := self._held_by(lease)) is not None:
+                held.owner = None
+
+    def append(self, lease: Lease, entries: Sequence[Entry], runs: Sequence[RunRow]) -> None:
+        with self._lock:
+            held = self._held_by(lease)
+            if held is None:
+                raise lease_lost(lease)
+            for run in runs:
+                if self._runs.get(run.id, run).thread != run.thread:
+                    raise id_taken(run)
+            held.entries += entries
+            for entry in entries:
+                if entry.scope != ROOT:
+                    held.nested.setdefault(entry.scope, []).append(entry)
+            for run in runs:
+                if run.id not in self._runs:
+                    held.run_ids.append(run.id)
+                self._runs[run.id] = run
+
+    def entries(
+        self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
+    ) -> list[Entry]:
+        with self._lock:
+            held = self._threads.get(thread) or _Thread()
+            entries = held.entries if scope is None else held.nested.get(scope, [])
+            start, stop = (
+                bisect_left(entries, first, key=_SEQ),
+                bisect_right(entries, last, key=_SEQ),
+            )
+            if backwards:
+                return entries[max(start, stop - limit) : stop][::-1]
+            return entries[start : min(stop, start + limit)]
+
+    def payload(self, thread: str, seq: int) -> bytes:
+        return self.entries(thread, None, seq, seq, False, 1)[0].payload or b""
+
+    def runs(
+        self,
+        *,
+        id: str | None = None,
+        thread: str | None = None,
+        flow: str | None = None,
+        status: RunStatus | None = None,
+        limit: int | None = None,
+    ) -> list[RunRow]:
+        with self._lock:
+            if id is not None:
+                newest_first = reversed([id] if id in self._runs else [])
+            elif thread is not None:
+                newest_first = reversed((self._threads.get(thread) or _Thread()).run_ids)
+            else:
+                newest_first = reversed(list(self._runs))
+            matches = (
+                run
+                for run in map(self._runs.__getitem__, newest_first)
+                if thread in (None, run.thread)
+                and flow in (None, run.flow)
+                and status in (None, run.status)
+            )
+            return list(islice(matches, limit))
+
+    def close(self) -> None:
+        """There is nothing to let go of, and the runs stay readable."""
+
+    def _held_by(self, lease: Lease) -> _Thread | None:
+        held = self._threads[lease.thread]
+        return held if held.token == lease.token and held.owner is not None else None

@@ -1,0 +1,46 @@
+"""The SQL journal's tables. A schema's version is the number of migrations that it has had.
+
+Never edit a migration that has been released: add another. The words in braces are the dialect's.
+"""
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        "CREATE TABLE towpath_schema (version INTEGER NOT NULL)",
+        "INSERT INTO towpath_schema VALUES (0)",
+        """CREATE TABLE towpath_threads (
+            key        {serial},
+            id         TEXT NOT NULL UNIQUE,
+            token      BIGINT NOT NULL,
+            owner      TEXT,
+            expires_at DOUBLE PRECISION NOT NULL
+        )""",
+        # The payload comes last, so that a read of the other columns does not load it.
+        """CREATE TABLE towpath_entries (
+            thread     BIGINT NOT NULL,
+            seq        BIGINT NOT NULL,
+            size       INTEGER NOT NULL,
+            scope      TEXT NOT NULL,
+            at         DOUBLE PRECISION NOT NULL,
+            link       {bytes} NOT NULL,
+            checksum   {bytes} NOT NULL,
+            events     {bytes} NOT NULL,
+            payload    {bytes} NOT NULL,
+            PRIMARY KEY (thread, seq)
+        )""",
+        """CREATE INDEX towpath_entries_nested ON towpath_entries (thread, scope, seq)
+            WHERE scope <> ''""",
+        """CREATE TABLE towpath_runs (
+            key        {serial},
+            id         TEXT NOT NULL UNIQUE,
+            thread     TEXT NOT NULL,
+            flow       TEXT NOT NULL,
+            status     TEXT NOT NULL,
+            created_at DOUBLE PRECISION NOT NULL,
+            updated_at DOUBLE PRECISION NOT NULL,
+            first_seq  BIGINT NOT NULL,
+            last_seq   BIGINT NOT NULL
+        )""",
+        "CREATE INDEX towpath_runs_thread ON towpath_runs (thread, key)",
+        "CREATE INDEX towpath_runs_status ON towpath_runs (status, key)",
+    ),
+)

@@ -1,0 +1,88 @@
+"""The owner's side of a thread: numbering events, chaining them, and committing them."""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from towpath.core.errors import JournalError, TowpathError
+from towpath.core.events import Event, RunStarted, RunStopped, run_status_after
+from towpath.core.status import RunStatus, move_run
+from towpath.journal.base import ROOT, Entry, Journal, Lease, RunRow
+from towpath.journal.entries import FIRST_LINK, pack
+from towpath.journal.reader import ThreadReader
+
+
+class ThreadWriter:
+    """Shared by a run's flow and those nested in it, so that they also share commits.
+
+    After one failed write it refuses all others. What the machines believe is then ahead of the
+    journal, and only a new reading of the journal can say where the run stands.
+    """
+
+    def __init__(self, journal: Journal, lease: Lease) -> None:
+        self.run: RunRow | None = None
+        self._journal = journal
+        self._lease = lease
+        self._head = ThreadReader(journal, lease.thread).head()
+        self._staged: list[Entry] = []
+        self._runs: dict[str, RunRow] = {}
+        self._error: BaseException | None = None
+        self._staging = threading.Lock()
+        self._committing = threading.Lock()
+
+    def stage(self, scope: str, events: Sequence[Event], new_run: str = "") -> int:
+        """Add events to the next commit, and give the number of the first."""
+        with self._staging:
+            head = self._head
+            seq, link = (1, FIRST_LINK) if head is None else (head.seq + head.size, head.checksum)
+            entry = pack(events, seq, scope, time.time(), link)
+            # A change of the run's status is always first or last among the events.
+            if scope == ROOT and (run_status_after(events[0]) or run_status_after(events[-1])):
+                self._index(events, entry, new_run)
+            self._staged.append(entry)
+            self._head = entry
+            return seq
+
+    def commit(self) -> None:
+        with self._committing:
+            if self._error is not None:
+                raise self._error
+            try:
+                with self._staging:
+                    entries, self._staged = self._staged, []
+                    runs, self._runs = self._runs, {}
+                if entries:
+                    self._journal.append(self._lease, entries, list(runs.values()))
+            except BaseException as error:
+                self._error = error
+                raise
+
+    def refuse(self, error: BaseException) -> None:
+        """Make every later commit raise this."""
+        self._error = self._error or error
+
+    def let_go(self, reason: str) -> None:
+        """Record, if the journal allows, that the run was stopped and did not crash."""
+        with self._committing, suppress(TowpathError):
+            self.refuse(JournalError(f"The run was stopped: {reason}"))
+            # An interrupted commit may have gone through, so only the journal knows its head.
+            head = ThreadReader(self._journal, self._lease.thread).head()
+            latest = self._journal.runs(thread=self._lease.thread, limit=1)
+            if head and latest[0].status is RunStatus.RUNNING and self.run is not None:
+                seq = head.seq + head.size
+                entry = pack([RunStopped(reason)], seq, ROOT, time.time(), head.checksum)
+                self._journal.append(self._lease, [entry], [])
+
+    def _index(self, events: Sequence[Event], entry: Entry, new_run: str) -> None:
+        run, at = self.run, entry.at
+        for event in events:
+            if isinstance(event, RunStarted):
+                thread = self._lease.thread
+                run = RunRow(new_run, thread, event.flow, RunStatus.QUEUED, at, at, entry.seq, 0)
+            assert run is not None
+            if (status := run_status_after(event)) is not None and status is not run.status:
+                run = run._replace(status=move_run(run.status, status))
+        assert run is not None
+        last_seq = entry.seq + entry.size - 1
+        self.run = self._runs[run.id] = run._replace(updated_at=at, last_seq=last_seq)
