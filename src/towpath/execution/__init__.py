@@ -1,0 +1,1 @@
+"""Running a machine: the two drivers, one attempt, and where its events go."""

@@ -1,0 +1,53 @@
+"""What the builders need to know about a user's callable."""
+
+import inspect
+import re
+import types
+import typing
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any
+
+from towpath.execution.attempt import Attempt
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    call = type(function).__call__
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
+
+
+def parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """None for a callable that does not tell, as some built-ins do not."""
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return None
+
+
+def finished(result: Any, attempt: Attempt) -> Any:
+    """A sync callable's result, awaited if it turns out to be a coroutine."""
+    if not inspect.iscoroutine(result):
+        return result
+    from towpath.execution.loops import wait_for
+
+    return wait_for(result, attempt)
+
+
+def text_type(annotation: Any) -> type | None:
+    """`str` or `Path`, if the annotation allows nothing else but None."""
+    if isinstance(annotation, str):
+        # Not evaluated: one name that is imported only for type checking would spoil them all.
+        bare = re.sub(r"^(?:\w+\.)?Annotated\[([^,]*),.*", r"\1", annotation.strip("'\""))
+        names = set(re.findall(r"\w+(?![\w.])", bare)) - {"None", "Optional", "Union"}
+    else:
+        origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+        if origin is typing.Annotated:
+            return text_type(arguments[0])
+        options = arguments if origin in (typing.Union, types.UnionType) else (annotation,)
+        names = {getattr(option, "__name__", "?") for option in options} - {"NoneType"}
+    if not names or not names <= {"str", Path.__name__, PurePath.__name__, "PathLike"}:
+        return None
+    return str if "str" in names else Path

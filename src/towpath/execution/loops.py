@@ -1,0 +1,97 @@
+"""Crossing between sync and async code. Imported on use, since asyncio is slow to import."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
+
+from towpath.execution import threads
+from towpath.execution.attempt import Attempt
+
+T = TypeVar("T")
+
+_depth: ContextVar[int] = ContextVar("towpath_loop_depth", default=0)
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """The loop on which sync callers run async tasks. It lasts, as async clients expect of it.
+
+    An async task that itself calls `invoke` blocks its loop, so that call gets the next one.
+    """
+    depth = _depth.get()
+    if depth not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(depth, loop) is loop:
+            threading.Thread(target=loop.run_forever, name="towpath-loop", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[depth]
+
+
+def start_on(
+    loop: asyncio.AbstractEventLoop, attempt: Attempt, landed: Callable[[Attempt], None]
+) -> None:
+    """Call this on the loop's own thread, in the context that the task is to see."""
+    _step_down(loop)
+    task = loop.create_task(attempt.arun())
+
+    def done(_: object) -> None:
+        if task.cancelled():  # Before its first step, so `arun` could not note it.
+            attempt.error = asyncio.CancelledError()
+        landed(attempt)
+
+    task.add_done_callback(done)
+    attempt.on_cancel(lambda: call_on(loop, task.cancel))
+
+
+def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
+    with suppress(RuntimeError):  # The loop has closed, and so nobody is waiting.
+        loop.call_soon_threadsafe(function, *args)
+
+
+def wait_for(awaitable: Awaitable[T], attempt: Attempt) -> T:
+    """Finish what a sync callable has returned, as `lambda: fetch(url)` returns a coroutine."""
+    loop = attempt.execution.loop or background_loop()
+
+    async def finish() -> T:
+        _step_down(loop)
+        return await awaitable
+
+    future = asyncio.run_coroutine_threadsafe(finish(), loop)
+    attempt.on_cancel(future.cancel)
+    return future.result()
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, a cancel waits for it: a claim or a commit is never left open."""
+    context, outcome = copy_context(), Future[T]()
+
+    def job() -> None:
+        try:
+            outcome.set_result(context.run(function))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threads.submit(job)
+    waiter = asyncio.wrap_future(outcome)
+    try:
+        return await asyncio.shield(waiter)
+    except asyncio.CancelledError:
+        while not waiter.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([waiter])
+        raise
+
+
+def _step_down(loop: asyncio.AbstractEventLoop) -> None:
+    if _loops.get(_depth.get()) is loop:
+        _depth.set(_depth.get() + 1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_loops.clear)

@@ -1,0 +1,54 @@
+"""Failures and warnings, pointed at the user's code and not at Towpath's."""
+
+import os
+import sys
+import traceback
+import warnings
+
+from towpath.core.errors import RunFailedError, TowpathWarning
+from towpath.core.failure import Failure, FailureKind
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LONGEST_MESSAGE, _LONGEST_TRACEBACK = 10_000, 50_000
+
+
+def describe(error: BaseException, task: str | None) -> Failure:
+    if isinstance(error, RunFailedError):
+        return error.failure
+    report = traceback.TracebackException.from_exception(error)
+    _drop_own_frames(report)
+    has_frames = report.stack or report.__cause__
+    return Failure(
+        FailureKind.ERROR,
+        task,
+        type(error).__name__,
+        _storable(str(report), _LONGEST_MESSAGE),
+        _storable("".join(report.format()), _LONGEST_TRACEBACK) if has_frames else "",
+    )
+
+
+def warn(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TowpathWarning, stacklevel=level)
+
+
+def _drop_own_frames(report: traceback.TracebackException) -> None:
+    reports = [report]
+    while reports:
+        report = reports.pop()
+        report.stack[:] = [
+            frame
+            for frame in report.stack
+            if not frame.filename.startswith((_PACKAGE, "<frozen importlib"))
+        ]
+        linked = (report.__cause__, report.__context__, *(getattr(report, "exceptions", ()) or ()))
+        reports += [other for other in linked if other is not None]
+
+
+def _storable(text: str, longest: int) -> str:
+    if len(text) > longest:
+        cut = len(text) - longest
+        text = f"{text[: longest // 2]}\n[{cut:,} characters left out]\n{text[-longest // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
