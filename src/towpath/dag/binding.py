@@ -1,0 +1,144 @@
+"""Which dependency, or which input of the run, fills each parameter of a task."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import Parameter
+from typing import Any
+
+from towpath.core.errors import InvalidFlowError
+from towpath.core.names import listing
+from towpath.core.plan import Input, Plan
+from towpath.core.step_plan import StepPlan
+from towpath.core.values import own_copy
+from towpath.execution.callables import parameters, text_type
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+
+
+@dataclass(slots=True)
+class Binding:
+    """The first dependencies go by position, and one for each of `keywords` by name."""
+
+    depends_on: list[str]
+    keywords: list[str] = field(default_factory=list)
+    inputs: dict[str, Input] = field(default_factory=dict)
+
+
+def bind_function(
+    task: str,
+    function: Callable[..., Any],
+    depends_on: Sequence[str],
+    for_each: str | None,
+    tasks: Collection[str],
+) -> Binding:
+    """A parameter named like one of `tasks` makes that task a dependency."""
+    accepted = parameters(function)
+    binding = Binding(list(depends_on))
+    by_name = {each.name for each in accepted or () if each.kind in _NAMED and each.name in tasks}
+    if for_each is not None and for_each not in depends_on and for_each not in by_name:
+        binding.depends_on.insert(0, for_each)
+    if accepted is None:
+        return binding
+    positional = [each for each in accepted if each.kind in _POSITIONAL]
+    takes_any = any(each.kind is Parameter.VAR_POSITIONAL for each in accepted)
+    count = len(binding.depends_on)
+    if count > len(positional) and not takes_any:
+        raise _too_many(task, binding.depends_on, len(positional))
+    for parameter in accepted[min(count, len(positional)) :]:
+        name, is_required = parameter.name, parameter.default is Parameter.empty
+        if name in by_name and name != task:
+            binding.depends_on.append(name)
+            binding.keywords.append(name)
+        elif parameter.kind in _NAMED:
+            needed_by = task if is_required else None
+            binding.inputs[name] = Input(needed_by, text_type(parameter.annotation))
+        elif parameter.kind is Parameter.POSITIONAL_ONLY and is_required:
+            raise InvalidFlowError(
+                f"Nothing fills the parameter {name!r} of task {task!r}: it is positional-only, "
+                "so it cannot come from the input. Add a dependency for it."
+            )
+    return binding
+
+
+def bind_flow(task: str, plan: Plan, depends_on: Sequence[str], for_each: str | None) -> Binding:
+    binding = Binding(list(depends_on))
+    if for_each is not None and for_each not in depends_on:
+        binding.depends_on.insert(0, for_each)
+    unnamed = [name for name in binding.depends_on if name not in plan.inputs]
+    for name, spec in plan.inputs.items():
+        if name not in binding.depends_on:
+            # With an unnamed dependency, only its result can tell which inputs are left.
+            is_needed = spec.needed_by is not None and not unnamed
+            binding.inputs[name] = Input(task if is_needed else None, spec.text_type)
+    if len(unnamed) > len(binding.inputs):
+        raise _too_many(task, unnamed, len(binding.inputs))
+    return binding
+
+
+def flow_input(
+    plan: Plan, depends_on: Sequence[str], results: Sequence[Any], inputs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A result goes to the input of its task's name, is a dict of inputs, or fills an open one."""
+    given: dict[str, Any] = {}
+    unplaced = []
+    for name, result in zip(depends_on, results, strict=True):
+        if name in plan.inputs:
+            given[name] = result
+        elif type(result) is dict and _is_dict_of_inputs(result, plan):
+            given |= result
+        else:
+            unplaced.append((name, result))
+    places = [name for name in plan.inputs if name not in given]
+    places.sort(key=lambda name: (name in inputs, plan.inputs[name].needed_by is None))
+    for (name, result), place in zip(unplaced, places, strict=False):
+        if isinstance(plan, StepPlan) and len(plan.inputs) > 1:
+            if result is None:
+                continue
+            raise TypeError(
+                f"The graph {plan.name!r} has no place for the result of {name!r}. Name that task "
+                f"after one of the state's keys ({listing(plan.inputs)}), or return a dict of them."
+            )
+        given[place] = result
+    return {**inputs, **given}
+
+
+def _is_dict_of_inputs(result: dict[Any, Any], plan: Plan) -> bool:
+    if isinstance(plan, StepPlan):
+        return not result.keys().isdisjoint(plan.inputs)
+    return bool(result) and result.keys() <= plan.inputs.keys()
+
+
+def bind_condition(
+    task: str, when: Callable[..., object], depends_on: Sequence[str]
+) -> Callable[[Sequence[Any]], object]:
+    """`when` gets all the results in order, or just those that its parameters name."""
+    accepted = parameters(when)
+    if accepted is not None and all(each.kind is not Parameter.VAR_POSITIONAL for each in accepted):
+        required = [each for each in accepted if each.default is Parameter.empty]
+        if all(each.name in depends_on and each.kind in _NAMED for each in required) and (
+            required or not accepted
+        ):
+            named = [each.name for each in accepted if each.name in depends_on]
+            places = {name: depends_on.index(name) for name in named}
+            return lambda results: when(**{n: own_copy(results[at]) for n, at in places.items()})
+        positional = [each for each in accepted if each.kind in _POSITIONAL]
+        if (
+            not len([it for it in required if it in positional])
+            <= len(depends_on)
+            <= len(positional)
+        ):
+            raise InvalidFlowError(
+                f"The `when` of task {task!r} is called with the results of its dependencies "
+                f"({listing(depends_on) or 'it has none'}). Give it a parameter for each, or name "
+                "its parameters after those that it needs."
+            )
+    return lambda results: when(*map(own_copy, results))
+
+
+def _too_many(task: str, depends_on: Sequence[str], room: int) -> InvalidFlowError:
+    return InvalidFlowError(
+        f"Task {task!r} would be passed the results of {listing(depends_on)}, and it takes "
+        f"{room or 'no'} argument{'' if room == 1 else 's'}. Add parameters, or list the tasks "
+        "that it only waits for in after=[...]."
+    )

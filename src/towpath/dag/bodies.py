@@ -1,0 +1,82 @@
+"""What an attempt at a DAG task does: take its own arguments, call, and store the result."""
+
+from collections.abc import Callable
+from typing import Any
+
+from towpath.core.plan import Plan
+from towpath.core.values import CONTAINERS, own_copy
+from towpath.dag.binding import Binding, flow_input
+from towpath.execution.attempt import Attempt
+from towpath.execution.callables import finished
+from towpath.execution.copies import Lent, warn_of_lost_changes
+from towpath.execution.flow import arun_nested, run_nested
+
+
+class _Body:
+    __slots__ = ("_binding",)
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+
+    def _arguments(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
+        """With a journal, each is decoded anew: a task sees what it would see after a resume."""
+        results, inputs = attempt.task.input
+        own_inputs = {
+            name: own_copy(inputs[name]) for name in self._binding.inputs if name in inputs
+        }
+        return list(map(own_copy, results)), own_inputs
+
+    def _keep(self, attempt: Attempt, result: Any) -> Any:
+        codec = attempt.execution.codec
+        if codec is None:
+            return result
+        attempt.stored = codec.store(result, f"the result of task {attempt.path!r}")
+        return attempt.stored
+
+
+class FunctionBody(_Body):
+    __slots__ = ("_function",)
+
+    def __init__(self, function: Callable[..., Any], binding: Binding) -> None:
+        super().__init__(binding)
+        self._function = function
+
+    def run(self, attempt: Attempt) -> Any:
+        args, kwargs, lent = self._prepare(attempt)
+        return self._finish(attempt, finished(self._function(*args, **kwargs), attempt), lent)
+
+    async def arun(self, attempt: Attempt) -> Any:
+        args, kwargs, lent = self._prepare(attempt)
+        return self._finish(attempt, await self._function(*args, **kwargs), lent)
+
+    def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], Lent]:
+        args, kwargs = self._arguments(attempt)
+        named = (*zip(self._binding.depends_on, args, strict=True), *kwargs.items())
+        lent = [(name, value, len(value)) for name, value in named if type(value) in CONTAINERS]
+        for keyword in reversed(self._binding.keywords):
+            kwargs[keyword] = args.pop()
+        return args, kwargs, lent
+
+    def _finish(self, attempt: Attempt, result: Any, lent: Lent) -> Any:
+        if any(len(value) != length for _, value, length in lent):
+            inside = result.values() if type(result) is dict else ()
+            inside = result if type(result) in (list, tuple) else inside
+            warn_of_lost_changes(attempt, lent, [result, *inside])
+        return self._keep(attempt, result)
+
+
+class FlowBody(_Body):
+    __slots__ = ("_plan",)
+
+    def __init__(self, plan: Plan, binding: Binding) -> None:
+        super().__init__(binding)
+        self._plan = plan
+
+    def run(self, attempt: Attempt) -> Any:
+        return self._keep(attempt, run_nested(self._plan, self._input(attempt), attempt))
+
+    async def arun(self, attempt: Attempt) -> Any:
+        return self._keep(attempt, await arun_nested(self._plan, self._input(attempt), attempt))
+
+    def _input(self, attempt: Attempt) -> dict[str, Any]:
+        return flow_input(self._plan, self._binding.depends_on, *self._arguments(attempt))

@@ -1,0 +1,146 @@
+"""The `DAG` class."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+from towpath.core.dag_plan import DagPlan, Join
+from towpath.core.duration import Duration, seconds
+from towpath.core.errors import InvalidFlowError, LimitError
+from towpath.core.limits import DEFAULT_LIMITS, Limits, check_count
+from towpath.core.names import check_name, did_you_mean
+from towpath.core.plan import DEFAULT_CONCURRENCY
+from towpath.core.retry import Policies, check_policies
+from towpath.dag import ordering
+from towpath.dag.compiler import compile_tasks
+from towpath.dag.task import Names, Task
+from towpath.execution.flow import Flow
+
+F = TypeVar("F", bound=Callable[..., Any] | Flow)
+
+
+class TaskOptions(TypedDict, total=False):
+    name: str
+    depends_on: Names
+    after: Names
+    when: Callable[..., object] | None
+    join: Join
+    optional: bool
+    for_each: str | None
+    retry_policy: Policies
+
+
+class DAG(Flow):
+    """Tasks that each start as soon as their own dependencies have settled.
+
+    `on_failure` is the retry policy of every task that has none of its own. The result of a run
+    maps each completed task to its value.
+    """
+
+    def __init__(
+        self,
+        tasks: Iterable[Task] = (),
+        *,
+        name: str = "dag",
+        version: str | int | None = None,
+        on_failure: Policies = None,
+        max_concurrency: int = DEFAULT_CONCURRENCY,
+        limits: Limits = DEFAULT_LIMITS,
+    ) -> None:
+        if isinstance(tasks, str):
+            raise InvalidFlowError(f"A DAG's name is given by keyword: DAG(name={tasks!r}).")
+        self.name = check_name(name, "A flow's name", limits, InvalidFlowError)
+        self._version = None if version is None else str(version)
+        self._on_failure = check_policies(on_failure, "on_failure")
+        self._max_concurrency = check_count(max_concurrency, "max_concurrency")
+        self._limits = limits
+        self._tasks: dict[str, Task] = {}
+        self._decorated: set[str] = set()
+        for task in tasks:
+            self._add(task)
+        self._compiled: DagPlan | None = self._compile()
+
+    @overload
+    def task(self, fn: F, /, **options: Unpack[TaskOptions]) -> F: ...
+
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> Callable[[F], F]: ...
+
+    def task(self, fn: Any = None, /, **options: Any) -> Any:
+        """Add a function as a task, and give it back unchanged. It takes `Task`'s options.
+
+        Its parameters that name tasks are its dependencies. Those may be added later, so they
+        are checked when the DAG is first used.
+        """
+        if fn is None:
+            return lambda function: self.task(function, **options)
+        own_name = fn.name if isinstance(fn, Flow) else getattr(fn, "__name__", "<")
+        if "name" not in options and own_name.startswith("<"):
+            raise InvalidFlowError('Name this task by keyword, as in flow.task(fn, name="load").')
+        task = Task(options.pop("name", own_name), fn, **options)
+        self._add(task)
+        self._decorated.add(task.name)
+        self._compiled = None
+        return fn
+
+    def topological_order(self) -> list[str]:
+        """The tasks' names, each after all that it depends on."""
+        return list(self._plan.order)
+
+    def levels(self) -> list[list[str]]:
+        """The tasks by depth. Those of a level do not depend on each other."""
+        return ordering.levels(self._upstream())
+
+    def critical_path(self, *, durations: Mapping[str, Duration] | None = None) -> list[str]:
+        """The longest chain of tasks: by count, or by `durations`, where one left out takes 0."""
+        cost = dict.fromkeys(self._tasks, 1.0 if durations is None else 0.0)
+        for name, duration in (durations or {}).items():
+            if name not in cost:
+                raise InvalidFlowError(f"There is no task {name!r}.{did_you_mean(name, cost)}")
+            cost[name] = seconds(duration, f"durations[{name!r}]")
+        return ordering.longest_path(self._upstream(), self._plan.order, cost)
+
+    def __repr__(self) -> str:
+        return f"<DAG {self.name!r} of {len(self._tasks):,} tasks>"
+
+    @property
+    def _plan(self) -> DagPlan:
+        if self._compiled is None:
+            self._compiled = self._compile()
+        return self._compiled
+
+    def _add(self, task: Task) -> None:
+        if not isinstance(task, Task):
+            raise InvalidFlowError(
+                f'A DAG takes tasks such as Task("load", load), not {task!r:.60}.'
+            )
+        name = check_name(task.name, "A task's name", self._limits, InvalidFlowError)
+        if name in self._tasks:
+            free = next(
+                n for n in range(2, len(self._tasks) + 2) if f"{name}_{n}" not in self._tasks
+            )
+            raise InvalidFlowError(
+                f"There is a duplicate task {name!r}: each needs a name of its own. "
+                f"Did you mean {f'{name}_{free}'!r}?"
+            )
+        if len(self._tasks) == self._limits.tasks:
+            raise LimitError(
+                f"The DAG has more than {self._limits.tasks:,} tasks. Give each task more to do, "
+                "or raise Limits(tasks=...)."
+            )
+        self._tasks[name] = task
+
+    def _compile(self) -> DagPlan:
+        nodes, inputs = compile_tasks(self._tasks, self._decorated, self._on_failure)
+        levels = ordering.levels({name: node.upstream for name, node in nodes.items()})
+        return DagPlan(
+            name=self.name,
+            version=self._version,
+            inputs=inputs,
+            limits=self._limits,
+            max_concurrency=self._max_concurrency,
+            nodes=nodes,
+            order=[name for level in levels for name in level],
+        )
+
+    def _upstream(self) -> ordering.Upstream:
+        return {name: node.upstream for name, node in self._plan.nodes.items()}

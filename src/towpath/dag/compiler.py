@@ -1,0 +1,74 @@
+"""From declared tasks to a plan."""
+
+from collections.abc import Collection, Mapping
+
+from towpath.core.dag_plan import DagNode
+from towpath.core.errors import InvalidFlowError
+from towpath.core.names import did_you_mean
+from towpath.core.plan import Input
+from towpath.core.retry import RetryPolicy, check_policies
+from towpath.dag.binding import bind_condition, bind_flow, bind_function
+from towpath.dag.bodies import FlowBody, FunctionBody
+from towpath.dag.task import Task
+from towpath.execution.callables import is_async
+from towpath.execution.flow import Flow
+
+
+def compile_tasks(
+    tasks: Mapping[str, Task], decorated: Collection[str], on_failure: tuple[RetryPolicy, ...]
+) -> tuple[dict[str, DagNode], dict[str, Input]]:
+    """The nodes, and the inputs that they take between them."""
+    nodes: dict[str, DagNode] = {}
+    inputs: dict[str, Input] = {}
+    for name, task in tasks.items():
+        _check_names(task, tasks)
+        nodes[name], taken = _node(task, tasks if name in decorated else (), on_failure)
+        for key, spec in taken.items():
+            known = inputs.get(key, spec)
+            inputs[key] = Input(
+                known.needed_by or spec.needed_by, known.text_type or spec.text_type
+            )
+    return nodes, inputs
+
+
+def _check_names(task: Task, tasks: Collection[str]) -> None:
+    for name in (*task.depends_on, *task.after, task.for_each):
+        if name is not None and name not in tasks:
+            others = (other for other in tasks if other != task.name)
+            raise InvalidFlowError(
+                f"Task {task.name!r} depends on {name!r}, and there is no such task."
+                + (did_you_mean(name, others) or " Add it, or correct the name.")
+            )
+
+
+def _node(
+    task: Task, by_parameter: Collection[str], on_failure: tuple[RetryPolicy, ...]
+) -> tuple[DagNode, dict[str, Input]]:
+    name, declared = str.__str__(task.name), tuple(task.depends_on)
+    body: FlowBody | FunctionBody
+    if isinstance(task.fn, Flow):
+        binding = bind_flow(name, task.fn._plan, declared, task.for_each)
+        body, has_run, has_arun = FlowBody(task.fn._plan, binding), True, True
+    else:
+        binding = bind_function(name, task.fn, declared, task.for_each, by_parameter)
+        body, has_arun = FunctionBody(task.fn, binding), is_async(task.fn)
+        has_run = not has_arun
+    depends_on = tuple(binding.depends_on)
+    node = DagNode(
+        name=name,
+        run=body.run if has_run else None,
+        arun=body.arun if has_arun else None,
+        retry=on_failure if task.retry_policy is None else check_policies(task.retry_policy, name),
+        depends_on=depends_on,
+        after=tuple(task.after),
+        when=None if task.when is None else bind_condition(name, task.when, depends_on),
+        join=task.join,
+        optional=task.optional,
+        for_each=task.for_each,
+    )
+    if node.quorum > len(node.racers):
+        raise InvalidFlowError(
+            f"Task {name!r} has join={task.join!r}, and only {len(node.racers)} dependencies to "
+            "choose from. Lower the number, or add dependencies."
+        )
+    return node, binding.inputs

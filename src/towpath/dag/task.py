@@ -1,0 +1,70 @@
+"""A DAG's task, as the user declares it."""
+
+from collections.abc import Callable, Iterable, Set
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from towpath.core.dag_plan import Join
+from towpath.core.errors import InvalidFlowError
+from towpath.core.retry import Policies, check_policies
+from towpath.execution.callables import is_async
+from towpath.execution.flow import Flow
+
+Names = str | Iterable[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One step of a DAG: any callable, sync or async, or another flow.
+
+    It is called with the results of `depends_on`, in that order. Its other parameters are filled
+    by name from the run's input.
+    """
+
+    name: str
+    fn: Callable[..., Any] | Flow
+    _: KW_ONLY
+    depends_on: Names = ()
+    after: Names = ()
+    """Tasks to wait for too, taking no argument from them."""
+    when: Callable[..., object] | None = None
+    """Called with the dependencies' results. If it is false, the task is skipped."""
+    join: Join = None
+    """"all", "any", a number, or "always": which of the dependencies have to complete."""
+    optional: bool = False
+    """Its failure does not fail the run, and its dependents get None."""
+    for_each: str | None = None
+    """The dependency for each of whose items the task is run."""
+    retry_policy: Policies = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fn, Flow) and not callable(self.fn):
+            fix = "Call .compile() on it." if hasattr(self.fn, "compile") else "Do not call it."
+            raise self._error(f"needs a function or a flow, not {self.fn!r:.60}. {fix}")
+        if self.when is not None and (not callable(self.when) or is_async(self.when)):
+            raise self._error("needs a plain, sync function for `when`.")
+        is_quorum = type(self.join) is int and self.join >= 1
+        if not is_quorum and self.join not in (None, "all", "any", "always"):
+            raise self._error(f'has join={self.join!r}. Use "all", "any", "always" or a number.')
+        if self.for_each is not None and not isinstance(self.for_each, str):
+            raise self._error("needs the name of a task, one that returns a list, for `for_each`.")
+        if isinstance(self.depends_on, Set) and len(self.depends_on) > 1:
+            raise self._error("needs a list for `depends_on`: its order is that of the arguments.")
+        check_policies(self.retry_policy, f"The retry_policy of task {self.name!r}")
+        for option in ("depends_on", "after"):
+            object.__setattr__(self, option, self._names(option))
+
+    def _names(self, option: str) -> tuple[str, ...]:
+        given = getattr(self, option)
+        if given is None:
+            return ()
+        names = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else (*given,)
+        for name in names:
+            if not isinstance(name, str):
+                wrong = getattr(name, "__name__", None) or getattr(name, "name", None)
+                fix = f", as in {option}=[{wrong!r}]" if wrong else f", not {name!r:.60}"
+                raise self._error(f"needs names of tasks in `{option}`{fix}.")
+        return names
+
+    def _error(self, problem: str) -> InvalidFlowError:
+        return InvalidFlowError(f"Task {self.name!r} {problem}")

@@ -1,0 +1,1 @@
+"""The state graph builder, with LangGraph's API."""

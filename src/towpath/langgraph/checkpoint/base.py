@@ -1,0 +1,5 @@
+"""As `langgraph.checkpoint.base`."""
+
+from towpath.graph.savers import BaseCheckpointSaver
+
+__all__ = ["BaseCheckpointSaver"]
