@@ -1,0 +1,167 @@
+"""The `Engine` class."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from towpath.core.duration import Duration, seconds
+from towpath.core.errors import IncompatibleFlowError, InvalidInputError, UnknownRunError
+from towpath.core.names import check_name, did_you_mean, is_storable, listing
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.run import Run
+from towpath.execution import sync_driver
+from towpath.execution.config import read_config
+from towpath.execution.execution import new_run_id
+from towpath.execution.flow import Flow
+from towpath.execution.thread_session import ThreadSession
+from towpath.journal.base import RunRow
+from towpath.journal.leases import DEFAULT_LEASE_SECONDS, Keeper
+from towpath.journal.location import open_journal
+from towpath.journal.reader import ThreadReader
+
+_RUNS_TO_SUGGEST_FROM = 200
+
+
+class Engine:
+    """Runs flows on a journal: a SQLite file's path, or ":memory:".
+
+    `flows` are those that `resume` may carry on, and `run` adds its own. `lease` is how long a
+    process that has gone silent keeps its runs.
+    """
+
+    def __init__(
+        self,
+        db: str | os.PathLike[str],
+        *,
+        flows: Iterable[Flow] = (),
+        lease: Duration = DEFAULT_LEASE_SECONDS,
+    ) -> None:
+        lease_seconds = seconds(lease, "lease")
+        if not lease_seconds:
+            raise InvalidInputError("lease must be longer than 0 seconds.")
+        self._flows: dict[str, dict[str | None, Flow]] = {}
+        for flow in flows:
+            self._add(flow)
+        self._keeper = Keeper(open_journal(db), lease_seconds)
+
+    def run(
+        self,
+        flow: Flow,
+        input: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        thread: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Run:
+        """Run the flow here, and give the `Run` whatever its outcome.
+
+        The same id with the same input gives the same run, and carries it on if it is unfinished.
+        """
+        return self._run(flow, self._starting(flow, input, id, thread, config))
+
+    async def arun(
+        self,
+        flow: Flow,
+        input: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        thread: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Run:
+        from towpath.execution import async_driver
+        from towpath.execution.loops import in_thread
+
+        session = await in_thread(lambda: self._starting(flow, input, id, thread, config))
+        row = await in_thread(session.existing_run)
+        if row is None or row.status not in ENDED:
+            run_id = (await async_driver.run(session)).run_id
+            row = await in_thread(lambda: self._row(run_id))
+        return Run(self, row, flow)
+
+    def get(self, id: str) -> Run:
+        """The run with this id. Reading it needs no flow."""
+        return Run(self, self._row(id))
+
+    def runs(
+        self, *, status: str | None = None, flow: str | Flow | None = None, limit: int | None = 50
+    ) -> list[Run]:
+        """The runs that match, newest first. `limit=None` gives them all."""
+        if status is not None and status not in list(RunStatus):
+            known = [status.value for status in RunStatus]
+            raise InvalidInputError(
+                f"{status!r} is not a run's status.{did_you_mean(status, known)} "
+                f"Use one of {listing(known)}."
+            )
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
+            raise InvalidInputError(f"limit must be None or a whole number, not {limit!r}.")
+        name = flow.name if isinstance(flow, Flow) else flow
+        if name is not None and not is_storable(name):
+            return []
+        wanted = None if status is None else RunStatus(status)
+        rows = self._keeper.journal.runs(status=wanted, flow=name, limit=limit)
+        return [Run(self, row) for row in rows]
+
+    def close(self) -> None:
+        """Let go of the database. A `Run` that is read afterwards opens it again."""
+        self._keeper.journal.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _add(self, flow: Flow) -> None:
+        if not isinstance(flow, Flow):
+            fix = " Call .compile() on it." if hasattr(flow, "compile") else ""
+            raise TypeError(f"Expected a DAG or a compiled graph, not {flow!r:.80}.{fix}")
+        self._flows.setdefault(flow.name, {})[flow._plan.version] = flow
+
+    def _row(self, id: str) -> RunRow:
+        journal = self._keeper.journal
+        if is_storable(str(id)) and (rows := journal.runs(id=str(id))):
+            return rows[0]
+        recent = (run.id for run in journal.runs(limit=_RUNS_TO_SUGGEST_FROM))
+        raise UnknownRunError(
+            f"There is no run {id!r:.80} in {journal.name}.{did_you_mean(id, recent)}"
+        )
+
+    def _starting(
+        self,
+        flow: Flow,
+        input: Mapping[str, Any] | None,
+        id: str | None,
+        thread: str | None,
+        config: Mapping[str, Any] | None,
+        origin: Mapping[str, str] | None = None,
+    ) -> ThreadSession:
+        self._add(flow)
+        plan, checked = flow._plan, read_config(config)
+        values = plan.check_input({} if input is None else input)
+        id = check_name(
+            new_run_id() if id is None else id, "A run's id", plan.limits, InvalidInputError
+        )
+        if thread is None and "thread_id" in checked["configurable"]:
+            thread = str(checked["configurable"]["thread_id"])
+        if thread is None:
+            thread = next((run.thread for run in self._keeper.journal.runs(id=id)), id)
+        thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
+        return ThreadSession(plan, values, checked, self._keeper, thread, id, origin)
+
+    def _run(self, flow: Flow, session: ThreadSession) -> Run:
+        row = session.existing_run()
+        if row is None or row.status not in ENDED:
+            row = self._row(sync_driver.run(session).run_id)
+        return Run(self, row, flow)
+
+    def _resuming(self, run: RunRow, flow: Flow | None) -> ThreadSession:
+        versions = self._flows.get(run.flow)
+        if flow is None and versions:
+            began_with = ThreadReader(self._keeper.journal, run.thread).start_of(run).version
+            flow = versions.get(began_with) or next(reversed(versions.values()))
+        if flow is None:
+            raise IncompatibleFlowError(
+                f"Run {run.id!r} is of the flow {run.flow!r}, and this engine has "
+                f"{listing(self._flows) or 'no flows'}. Pass it in Engine(..., flows=[...])."
+            )
+        return ThreadSession(flow._plan, None, read_config(None), self._keeper, run.thread, run.id)

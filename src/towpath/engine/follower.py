@@ -1,0 +1,32 @@
+"""Following a run as it goes, in this process or in another."""
+
+from collections.abc import Iterator
+
+from towpath.core.events import RunStarted
+from towpath.engine.records import Event
+from towpath.engine.timeline import Timeline
+from towpath.journal.base import ROOT, Journal, RunRow
+from towpath.journal.reader import ThreadReader
+
+
+class Follower:
+    """Each `catch_up` reads on from where the last one stopped."""
+
+    def __init__(self, journal: Journal, run: RunRow) -> None:
+        self.timeline = Timeline(run.id)
+        self._reader = ThreadReader(journal, run.thread)
+        self._first = self._next = run.first_seq
+
+    def catch_up(self) -> Iterator[Event]:
+        for recorded in self._reader.forwards(None, self._next):
+            seq, entry, stored = recorded
+            if entry.scope == ROOT and isinstance(stored, RunStarted) and seq != self._first:
+                return  # The thread's next run.
+            self._next = seq + 1
+            if (event := self.timeline.add(recorded)) is not None:
+                yield event
+
+    def skip_ahead(self) -> None:
+        """Catch up for the sake of the timeline alone."""
+        for _ in self.catch_up():
+            pass

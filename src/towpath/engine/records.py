@@ -1,0 +1,63 @@
+"""What a `Run` tells of its tasks and events."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from towpath.core.failure import Failure
+from towpath.core.status import TaskStatus
+
+
+@dataclass(slots=True)
+class AttemptInfo:
+    number: int
+    started_at: datetime
+    status: TaskStatus = TaskStatus.RUNNING
+    ended_at: datetime | None = None
+    """None while it runs, and after a crash, when nobody was there to note the time."""
+    error: Failure | None = None
+
+
+@dataclass(slots=True, eq=False)
+class TaskInfo:
+    name: str
+    """Such as "clean", "fetch[3]" for an item or a Send, or "etl/clean" in a nested flow."""
+    status: TaskStatus = TaskStatus.PENDING
+    attempts: int = 0
+    history: list[AttemptInfo] = field(default_factory=list, repr=False)
+    """Each attempt, oldest first."""
+    reason: str | None = None
+    """Why it was skipped, aborted or cancelled."""
+    step: int | None = field(default=None, repr=False)
+    """In a state graph, the step that it belongs to."""
+    items: int | None = field(default=None, repr=False)
+    """For a `for_each`, how many tasks it stands for."""
+    retry_at: datetime | None = field(default=None, repr=False)
+    replaces: "TaskInfo | None" = field(default=None, repr=False)
+    """The task that was aborted before a person's retry made this one."""
+
+    @property
+    def error(self) -> Failure | None:
+        """How its last attempt failed, if it did."""
+        return self.history[-1].error if self.history else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    seq: int
+    """Its number in the thread, to pass to `events(after=...)`."""
+    run: str
+    kind: str
+    """Such as "run_started", "task_completed" or "checkpoint"."""
+    at: datetime
+    task: str | None = None
+    attempt: int | None = None
+    outcome: str | None = None
+    """The status that it left the task, or the run, in."""
+    state_version: int | None = None
+    """What the attempt read: a graph's last step, or how many of a DAG's tasks had completed."""
+    input_digest: str | None = None
+    """The journal's checksum at the attempt's start, which covers all that it could read."""
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    error: Failure | None = None
+    detail: str = ""

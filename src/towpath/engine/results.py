@@ -1,0 +1,46 @@
+"""A run's values, read from the journal without its flow."""
+
+from typing import Any
+
+from towpath.core.dag_plan import DagPlan
+from towpath.core.events import RunEnded, TaskCompleted, TaskExpanded
+from towpath.core.failure import Failure
+from towpath.core.values import loaded
+from towpath.journal.base import ROOT, RunRow
+from towpath.journal.reader import ThreadReader, span_of
+from towpath.journal.steps import History
+
+
+def state_of(reader: ThreadReader, run: RunRow) -> dict[str, Any]:
+    """A graph's state at its last checkpoint, or the results that a DAG has so far."""
+    started = reader.start_of(run)
+    shape = started.shape.load()
+    if started.rule == DagPlan.rule_name:
+        values, order = _dag_results(reader, run), shape["tasks"]
+    else:
+        values, order = History(reader.backwards(ROOT, 1, span_of(run)[1])).state(), shape["keys"]
+    return {key: values[key] for key in order if key in values} | values
+
+
+def failure_of(reader: ThreadReader, run: RunRow) -> Failure | None:
+    last = next(reader.backwards(ROOT, run.first_seq, run.last_seq)).event
+    return last.failure if isinstance(last, RunEnded) else None
+
+
+def _dag_results(reader: ThreadReader, run: RunRow) -> dict[str, Any]:
+    results: dict[str, Any] = {}
+    sizes: dict[str, int] = {}
+    items: dict[tuple[str, int], Any] = {}
+    for _, _, event in reader.forwards(ROOT, *span_of(run)):
+        if isinstance(event, TaskExpanded):
+            sizes[event.name] = event.items
+        elif not isinstance(event, TaskCompleted):
+            continue
+        elif event.item is not None:
+            items[event.name, event.item] = event.result
+        elif event.name in sizes:
+            places = range(sizes[event.name])
+            results[event.name] = [loaded(items.pop((event.name, at), None)) for at in places]
+        else:
+            results[event.name] = event.result.load()
+    return results

@@ -1,0 +1,54 @@
+"""A person's retry. It only records, so it needs none of the user's code."""
+
+import time
+
+from towpath.core.errors import RunConflictError
+from towpath.core.events import Checkpoint, Event
+from towpath.core.replay import retry_events
+from towpath.core.status import RunStatus
+from towpath.execution.session import pauses
+from towpath.journal.base import ROOT, Journal, RunRow
+from towpath.journal.leases import Keeper
+from towpath.journal.reader import ThreadReader
+from towpath.journal.writer import ThreadWriter
+
+
+def record_retry(keeper: Keeper, run: RunRow, task: str | None) -> None:
+    journal, waits = keeper.journal, pauses()
+    _retryable(journal, run)
+    # The owner of a failed run is about to let go. Any other changes what `_retryable` finds.
+    while (lease := keeper.acquire(run.thread)) is None:
+        time.sleep(next(waits))
+        _retryable(journal, run)
+    try:
+        writer = ThreadWriter(journal, lease)
+        writer.run = run = _retryable(journal, run)
+        writer.stage(ROOT, retry_events(_open_events(journal, run), task))
+        writer.commit()
+    finally:
+        keeper.release(lease)
+
+
+def _retryable(journal: Journal, run: RunRow) -> RunRow:
+    latest = journal.runs(thread=run.thread, limit=1)[0]
+    if latest.id != run.id:
+        raise RunConflictError(
+            f"Run {run.id!r} cannot be retried: its thread has gone on with run {latest.id!r}."
+        )
+    if latest.status is not RunStatus.FAILED:
+        is_open = latest.status in (RunStatus.QUEUED, RunStatus.RUNNING)
+        fix = "To carry it on, resume it." if is_open else "To do it again, start a new run."
+        raise RunConflictError(
+            f"Only a failed run can be retried, and {run.id!r} has status {latest.status}. {fix}"
+        )
+    return latest
+
+
+def _open_events(journal: Journal, run: RunRow) -> list[Event]:
+    """A DAG's events, or a graph's since its last checkpoint."""
+    events: list[Event] = []
+    for recorded in ThreadReader(journal, run.thread).backwards(ROOT, run.first_seq, run.last_seq):
+        if isinstance(recorded.event, Checkpoint):
+            break
+        events.append(recorded.event)
+    return events[::-1]

@@ -1,0 +1,119 @@
+"""The `Run` class."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Self
+
+from towpath.core.duration import Duration, seconds
+from towpath.core.failure import Failure
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.follower import Follower
+from towpath.engine.records import Event, TaskInfo
+from towpath.engine.results import failure_of, state_of
+from towpath.engine.retrying import record_retry
+from towpath.engine.timeline import moment
+from towpath.execution import sync_driver
+from towpath.execution.flow import Flow
+from towpath.execution.session import pauses
+from towpath.journal.base import RunRow
+from towpath.journal.reader import ThreadReader
+
+if TYPE_CHECKING:
+    from towpath.engine.engine import Engine
+
+
+class Run:
+    """A handle on one run. It reads the journal each time it is asked, so it is never stale."""
+
+    def __init__(self, engine: Engine, row: RunRow, flow: Flow | None = None) -> None:
+        self.id = row.id
+        self.thread = row.thread
+        self.flow = row.flow
+        """The name of its flow."""
+        self.created_at: datetime = moment(row.created_at)
+        self._engine = engine
+        self._journal = engine._keeper.journal
+        self._reader = ThreadReader(self._journal, row.thread)
+        self._flow = flow
+
+    @property
+    def status(self) -> RunStatus:
+        """A run whose process has died stays "running" until it is resumed."""
+        return self._row().status
+
+    @property
+    def result(self) -> Any:
+        """What `invoke` would have returned, or None unless the run has succeeded."""
+        row = self._row()
+        return state_of(self._reader, row) if row.status is RunStatus.SUCCEEDED else None
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A graph's state at its last checkpoint, or the results that a DAG has so far."""
+        return state_of(self._reader, self._row())
+
+    @property
+    def error(self) -> Failure | None:
+        row = self._row()
+        return failure_of(self._reader, row) if row.status is RunStatus.FAILED else None
+
+    @property
+    def tasks(self) -> list[TaskInfo]:
+        """Every task, each followed by its items or by the tasks of the flow nested in it."""
+        follower = Follower(self._journal, self._row())
+        follower.skip_ahead()
+        return follower.timeline.tasks()
+
+    def events(self, after: int | None = None, follow: bool = False) -> Iterator[Event]:
+        """What happened, in order, past the `seq` of `after`. `follow` waits for the run to end."""
+        follower, waits = Follower(self._journal, self._row()), pauses()
+        while True:
+            is_last_look = not follow or self.status in ENDED
+            yield from (event for event in follower.catch_up() if event.seq > (after or 0))
+            if is_last_look:
+                return
+            time.sleep(next(waits))
+
+    def wait(self, timeout: Duration | None = None) -> Self:
+        """Wait for whoever is running it to end it. Raises `TimeoutError` after `timeout`."""
+        deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
+        waits = pauses()
+        while (status := self.status) not in ENDED:
+            if deadline is not None and time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"Run {self.id!r} is still {status}. If no process has it, call resume()."
+                )
+            time.sleep(next(waits))
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._wait_async().__await__()
+
+    def resume(self) -> Self:
+        """Carry it on in this process. A failed run stays failed until `retry` is called."""
+        row = self._row()
+        if row.status not in ENDED:
+            sync_driver.run(self._engine._resuming(row, self._flow))
+        return self
+
+    def retry(self, task: str | None = None) -> Self:
+        """Make the failed tasks, or just one, due again and keep all else. Then call `resume`."""
+        record_retry(self._engine._keeper, self._row(), task)
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id!r} of {self.flow!r}: {self.status}>"
+
+    def _row(self) -> RunRow:
+        return self._journal.runs(id=self.id)[0]
+
+    async def _wait_async(self) -> Self:
+        import asyncio
+
+        waits = pauses()
+        while await asyncio.to_thread(lambda: self.status) not in ENDED:
+            await asyncio.sleep(next(waits))
+        return self

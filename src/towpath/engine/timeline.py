@@ -1,0 +1,207 @@
+"""A run's stored events, folded into its tasks and told as public events."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from typing import Any
+
+from towpath.core import events as stored
+from towpath.core.dag_plan import DagPlan
+from towpath.core.names import label
+from towpath.core.status import SETTLED, TaskStatus
+from towpath.core.step_rule import START
+from towpath.engine.records import AttemptInfo, Event, TaskInfo
+from towpath.journal.base import ROOT
+from towpath.journal.entries import Recorded
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """A task with what is inside it: its items, or the tasks of the flows nested in it."""
+
+    task: TaskInfo
+    parent: "Branch | None" = None
+    children: "list[Branch]" = field(default_factory=list)
+    read: tuple[int, str] | None = None  # The state version and digest of its last attempt.
+
+
+@dataclass(slots=True)
+class _Flow:
+    holder: Branch
+    prefix: str
+    is_dag: bool
+    version: int = 0
+    current: dict[tuple[str, int | None], Branch] = field(default_factory=dict)
+
+
+class Timeline:
+    def __init__(self, run_id: str) -> None:
+        self.root = Branch(TaskInfo(""))
+        self.by_name: dict[str, Branch] = {}
+        self._run_id = run_id
+        self._flows: dict[str, _Flow] = {}
+
+    def tasks(self) -> list[TaskInfo]:
+        return [branch.task for branch in descendants(self.root) if is_shown(branch.task)]
+
+    def add(self, recorded: Recorded) -> Event | None:
+        """None for an event that is of no interest to a reader."""
+        seq, entry, event = recorded
+        at = moment(entry.at)
+        if isinstance(event, stored.RunStarted):
+            self._open_flow(entry.scope, event)
+        flow, kind = self._flows[entry.scope], _kind(type(event).__name__)
+        fields: dict[str, Any] | None
+        if isinstance(event, stored.TaskEvent):
+            fields = self._task_event(flow, event, at, entry.checksum)
+            if isinstance(event, stored.TaskDropped):
+                kind = f"task_{event.status}"
+        else:
+            fields = self._flow_event(flow, event) | {"task": flow.holder.task.name or None}
+            if isinstance(event, stored.RunEnded):
+                kind = f"run_{event.status}"
+            if entry.scope != ROOT:
+                kind = kind.replace("run_", "flow_")
+        if fields is None:
+            return None
+        return Event(seq=seq, run=self._run_id, kind=kind, at=at, **fields)
+
+    def _open_flow(self, scope: str, event: stored.RunStarted) -> None:
+        holder = self.root if scope == ROOT else self.by_name[event.path]
+        prefix = "" if scope == ROOT else f"{event.path}/"
+        flow = self._flows[scope] = _Flow(holder, prefix, event.rule == DagPlan.rule_name)
+        for name in event.shape.load()["tasks"] if flow.is_dag else ():
+            self._branch(flow, name, None)
+
+    def _flow_event(self, flow: _Flow, event: stored.Event) -> dict[str, Any]:
+        fields: dict[str, Any] = {"outcome": stored.run_status_after(event)}
+        match event:
+            case stored.RunStarted():
+                fields["detail"] = event.flow
+            case stored.RunStopped():
+                fields["detail"] = event.reason
+            case stored.RunEnded():
+                fields["error"] = event.failure
+                _cut_short(flow.holder, "the run was cancelled")
+            case stored.Checkpoint():
+                flow.version, flow.current = event.step, {}
+                for name in event.next:
+                    self._branch(flow, name, None)
+                for item, (name, _) in enumerate(event.sends):
+                    self._branch(flow, name, item)
+                fields |= {"state_version": event.step, "detail": f"step {event.step}"}
+        return fields
+
+    def _task_event(
+        self, flow: _Flow, event: stored.TaskEvent, at: datetime, checksum: bytes
+    ) -> dict[str, Any] | None:
+        branch = self._branch(flow, event.name, event.item)
+        match event:
+            case stored.TaskStarted():
+                _start(branch.task, event.attempt, at)
+                branch.read = flow.version, checksum.hex()
+            case stored.TaskExpanded():
+                _start(branch.task, 1, at)
+                branch.task.items = event.items
+                for item in range(event.items):
+                    self._branch(flow, event.name, item)
+            case stored.TaskCompleted():
+                _end(branch.task, TaskStatus.COMPLETED, at, event.seconds)
+                flow.version += flow.is_dag
+                _cut_short(branch, f"{branch.task.name} ended without it")
+            case stored.TaskFailed():
+                _fail(branch.task, event, at)
+            case stored.TaskDropped():
+                _end(branch.task, event.status, at, None)
+                branch.task.reason = event.reason
+                if event.status is TaskStatus.CANCELLED:
+                    _cut_short(branch, event.reason)
+            case stored.TaskRenewed():
+                old = branch.task
+                branch.task, branch.read = TaskInfo(old.name, step=old.step, replaces=old), None
+            case stored.TaskProgressed():
+                return None
+        return _told(branch) if is_shown(branch.task) else None
+
+    def _branch(self, flow: _Flow, name: str, item: int | None) -> Branch:
+        if (name, item) not in flow.current:
+            is_item = flow.is_dag and item is not None
+            parent = self._branch(flow, name, None) if is_item else flow.holder
+            step = None if flow.is_dag else flow.version + 1
+            branch = Branch(TaskInfo(flow.prefix + label(name, item), step=step), parent)
+            parent.children.append(branch)
+            flow.current[name, item] = self.by_name[branch.task.name] = branch
+        return flow.current[name, item]
+
+
+def descendants(branch: Branch) -> Iterator[Branch]:
+    for child in branch.children:
+        yield child
+        if child.children:
+            yield from descendants(child)
+
+
+def is_shown(task: TaskInfo) -> bool:
+    """START is a task only in that a router may hang on it, and is of interest if that fails."""
+    return task.step is None or task.name.rpartition("/")[2] != START or task.error is not None
+
+
+def moment(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC)
+
+
+def _start(task: TaskInfo, number: int, at: datetime) -> None:
+    task.status, task.attempts, task.retry_at, task.reason = TaskStatus.RUNNING, number, None, None
+    task.history.append(AttemptInfo(number, at))
+
+
+def _end(task: TaskInfo, status: TaskStatus, at: datetime | None, seconds: float | None) -> None:
+    if task.status is TaskStatus.RUNNING:
+        attempt = task.history[-1]
+        attempt.status = status
+        attempt.ended_at = attempt.started_at + timedelta(seconds=seconds) if seconds else at
+    task.status, task.retry_at = status, None
+
+
+def _fail(task: TaskInfo, event: stored.TaskFailed, at: datetime) -> None:
+    has_crashed = event.seconds is None and task.items is None
+    _end(task, TaskStatus.FAILED, None if has_crashed else at, event.seconds)
+    task.history[-1].error = event.failure
+    task.retry_at = moment(event.retry_at) if event.retry_at else None
+
+
+def _cut_short(holder: Branch, reason: str) -> None:
+    """A flow whose task has ended is left where it stands, and records nothing more."""
+    for branch in descendants(holder):
+        if branch.task.status not in SETTLED:
+            has_run = branch.task.status is TaskStatus.RUNNING
+            _end(branch.task, TaskStatus.CANCELLED if has_run else TaskStatus.SKIPPED, None, None)
+            branch.task.reason = reason
+
+
+def _told(branch: Branch) -> dict[str, Any]:
+    task = branch.task
+    fields: dict[str, Any] = {
+        "task": task.name,
+        "outcome": task.status,
+        "detail": task.reason or "",
+    }
+    if task.history:
+        attempt = task.history[-1]
+        fields |= {"attempt": attempt.number, "error": attempt.error}
+        fields |= {"started_at": attempt.started_at, "ended_at": attempt.ended_at}
+    if branch.read is not None:
+        fields["state_version"], fields["input_digest"] = branch.read
+    if task.retry_at is not None and attempt.ended_at is not None:
+        wait = (task.retry_at - attempt.ended_at).total_seconds()
+        fields["detail"] = f"retry in {max(wait, 0):.1f} s"
+    elif task.items is not None and task.status is TaskStatus.RUNNING:
+        fields["detail"] = f"{task.items:,} items"
+    return fields
+
+
+@cache
+def _kind(class_name: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", class_name).lower()
