@@ -31,10 +31,10 @@ class Node:
 
 
 class Input(NamedTuple):
-    """A key that a flow accepts. `text_type` is `str` or `Path` where it is annotated so."""
+    """A key that a flow accepts. `scalar_type` tells a command line how to read text for it."""
 
     needed_by: str | None = None
-    text_type: type | None = None
+    scalar_type: type | None = None
 
 
 @dataclass(eq=False, kw_only=True)

@@ -10,7 +10,7 @@ from towpath.core.names import listing
 from towpath.core.plan import Input, Plan
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import own_copy
-from towpath.execution.callables import parameters, text_type
+from towpath.execution.callables import parameters, scalar_type
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -52,7 +52,7 @@ def bind_function(
             binding.keywords.append(name)
         elif parameter.kind in _NAMED:
             needed_by = task if is_required else None
-            binding.inputs[name] = Input(needed_by, text_type(parameter.annotation))
+            binding.inputs[name] = Input(needed_by, scalar_type(parameter.annotation))
         elif parameter.kind is Parameter.POSITIONAL_ONLY and is_required:
             raise InvalidFlowError(
                 f"Nothing fills the parameter {name!r} of task {task!r}: it is positional-only, "
@@ -70,7 +70,7 @@ def bind_flow(task: str, plan: Plan, depends_on: Sequence[str], for_each: str | 
         if name not in binding.depends_on:
             # With an unnamed dependency, only its result can tell which inputs are left.
             is_needed = spec.needed_by is not None and not unnamed
-            binding.inputs[name] = Input(task if is_needed else None, spec.text_type)
+            binding.inputs[name] = Input(task if is_needed else None, spec.scalar_type)
     if len(unnamed) > len(binding.inputs):
         raise _too_many(task, unnamed, len(binding.inputs))
     return binding

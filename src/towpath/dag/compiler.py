@@ -26,7 +26,7 @@ def compile_tasks(
         for key, spec in taken.items():
             known = inputs.get(key, spec)
             inputs[key] = Input(
-                known.needed_by or spec.needed_by, known.text_type or spec.text_type
+                known.needed_by or spec.needed_by, known.scalar_type or spec.scalar_type
             )
     return nodes, inputs
 

@@ -86,20 +86,7 @@ class Engine:
         self, *, status: str | None = None, flow: str | Flow | None = None, limit: int | None = 50
     ) -> list[Run]:
         """The runs that match, newest first. `limit=None` gives them all."""
-        if status is not None and status not in list(RunStatus):
-            known = [status.value for status in RunStatus]
-            raise InvalidInputError(
-                f"{status!r} is not a run's status.{did_you_mean(status, known)} "
-                f"Use one of {listing(known)}."
-            )
-        if limit is not None and (not isinstance(limit, int) or limit < 0):
-            raise InvalidInputError(f"limit must be None or a whole number, not {limit!r}.")
-        name = flow.name if isinstance(flow, Flow) else flow
-        if name is not None and not is_storable(name):
-            return []
-        wanted = None if status is None else RunStatus(status)
-        rows = self._keeper.journal.runs(status=wanted, flow=name, limit=limit)
-        return [Run(self, row) for row in rows]
+        return [Run(self, row) for row in self._rows(status, flow, limit)]
 
     def close(self) -> None:
         """Let go of the database. A `Run` that is read afterwards opens it again."""
@@ -116,6 +103,21 @@ class Engine:
             fix = " Call .compile() on it." if hasattr(flow, "compile") else ""
             raise TypeError(f"Expected a DAG or a compiled graph, not {flow!r:.80}.{fix}")
         self._flows.setdefault(flow.name, {})[flow._plan.version] = flow
+
+    def _rows(self, status: str | None, flow: str | Flow | None, limit: int | None) -> list[RunRow]:
+        if status is not None and status not in list(RunStatus):
+            known = [status.value for status in RunStatus]
+            raise InvalidInputError(
+                f"{status!r} is not a run's status.{did_you_mean(status, known)} "
+                f"Use one of {listing(known)}."
+            )
+        if limit is not None and (not isinstance(limit, int) or limit < 0):
+            raise InvalidInputError(f"limit must be None or a whole number, not {limit!r}.")
+        name = flow.name if isinstance(flow, Flow) else flow
+        if name is not None and not is_storable(name):
+            return []
+        wanted = None if status is None else RunStatus(status)
+        return self._keeper.journal.runs(status=wanted, flow=name, limit=limit)
 
     def _row(self, id: str) -> RunRow:
         journal = self._keeper.journal

@@ -1,5 +1,6 @@
 """A run's values, read from the journal without its flow."""
 
+from collections.abc import Container
 from typing import Any
 
 from towpath.core.dag_plan import DagPlan
@@ -11,12 +12,12 @@ from towpath.journal.reader import ThreadReader, span_of
 from towpath.journal.steps import History
 
 
-def state_of(reader: ThreadReader, run: RunRow) -> dict[str, Any]:
+def state_of(reader: ThreadReader, run: RunRow, leave_out: Container[str] = ()) -> dict[str, Any]:
     """A graph's state at its last checkpoint, or the results that a DAG has so far."""
     started = reader.start_of(run)
     shape = started.shape.load()
     if started.rule == DagPlan.rule_name:
-        values, order = _dag_results(reader, run), shape["tasks"]
+        values, order = _dag_results(reader, run, leave_out), shape["tasks"]
     else:
         values, order = History(reader.backwards(ROOT, 1, span_of(run)[1])).state(), shape["keys"]
     return {key: values[key] for key in order if key in values} | values
@@ -27,14 +28,14 @@ def failure_of(reader: ThreadReader, run: RunRow) -> Failure | None:
     return last.failure if isinstance(last, RunEnded) else None
 
 
-def _dag_results(reader: ThreadReader, run: RunRow) -> dict[str, Any]:
+def _dag_results(reader: ThreadReader, run: RunRow, leave_out: Container[str]) -> dict[str, Any]:
     results: dict[str, Any] = {}
     sizes: dict[str, int] = {}
     items: dict[tuple[str, int], Any] = {}
     for _, _, event in reader.forwards(ROOT, *span_of(run)):
         if isinstance(event, TaskExpanded):
             sizes[event.name] = event.items
-        elif not isinstance(event, TaskCompleted):
+        elif not isinstance(event, TaskCompleted) or event.name in leave_out:
             continue
         elif event.item is not None:
             items[event.name, event.item] = event.result

@@ -110,6 +110,10 @@ class Run:
     def _row(self) -> RunRow:
         return self._journal.runs(id=self.id)[0]
 
+    def _origin(self) -> dict[str, str]:
+        """The APP and the folder that `towpath run` had. It is shown, and is never loaded."""
+        return dict(self._reader.start_of(self._row()).settings.load().get("origin", {}))
+
     async def _wait_async(self) -> Self:
         import asyncio
 

@@ -11,6 +11,15 @@ from typing import Any
 
 from towpath.execution.attempt import Attempt
 
+_PATHS = {Path.__name__, PurePath.__name__, "PathLike"}
+_SCALARS: dict[type, set[str]] = {
+    Path: _PATHS,
+    str: {"str", *_PATHS},
+    bool: {"bool"},
+    int: {"int"},
+    float: {"int", "float"},
+}
+
 
 def is_async(function: Callable[..., Any]) -> bool:
     while isinstance(function, partial):
@@ -36,8 +45,8 @@ def finished(result: Any, attempt: Attempt) -> Any:
     return wait_for(result, attempt)
 
 
-def text_type(annotation: Any) -> type | None:
-    """`str` or `Path`, if the annotation allows nothing else but None."""
+def scalar_type(annotation: Any) -> type | None:
+    """`str`, `Path`, `bool`, `int` or `float`, if the annotation allows nothing else but None."""
     if isinstance(annotation, str):
         # Not evaluated: one name that is imported only for type checking would spoil them all.
         bare = re.sub(r"^(?:\w+\.)?Annotated\[([^,]*),.*", r"\1", annotation.strip("'\""))
@@ -45,9 +54,7 @@ def text_type(annotation: Any) -> type | None:
     else:
         origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
         if origin is typing.Annotated:
-            return text_type(arguments[0])
+            return scalar_type(arguments[0])
         options = arguments if origin in (typing.Union, types.UnionType) else (annotation,)
         names = {getattr(option, "__name__", "?") for option in options} - {"NoneType"}
-    if not names or not names <= {"str", Path.__name__, PurePath.__name__, "PathLike"}:
-        return None
-    return str if "str" in names else Path
+    return next((kind for kind, alike in _SCALARS.items() if names and names <= alike), None)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NotRequired, Required, get_args, get_origin
 from towpath.core.errors import InvalidFlowError
 from towpath.core.plan import Input
 from towpath.core.step_plan import Reducer
-from towpath.execution.callables import parameters, text_type
+from towpath.execution.callables import parameters, scalar_type
 
 _CONCRETE: dict[Any, type] = {
     abc.Sequence: list,
@@ -43,7 +43,7 @@ def read_schema(cls: Any) -> Schema:
     schema = Schema()
     for key, hint in hints.items():
         kind, marks = _unwrap(hint)
-        schema.keys[key] = Input(None, text_type(kind))
+        schema.keys[key] = Input(None, scalar_type(kind))
         if marks and callable(marks[-1]):
             _check_reducer(marks[-1], key)
             schema.reducers[key] = marks[-1]

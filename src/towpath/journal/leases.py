@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from towpath.core.errors import JournalError
 from towpath.journal import owners
-from towpath.journal.base import Journal, Lease
+from towpath.journal.base import Holder, Journal, Lease
 
 DEFAULT_LEASE_SECONDS = 15.0
 
@@ -25,7 +25,7 @@ class Keeper:
         if self._pid != os.getpid():
             self._forget()
         holder = self.journal.holder(thread)
-        if holder is not None and holder.seconds_left > 0 and not owners.is_gone(holder.owner):
+        if holder is not None and _is_live(holder):
             return None
         oust = holder.owner if holder is not None and owners.is_gone(holder.owner) else None
         owner = owners.new_owner()
@@ -38,6 +38,10 @@ class Keeper:
         if lease is not None:
             self._keep(lease, owner)
         return lease
+
+    def live_holder(self, thread: str) -> Holder | None:
+        holder = self.journal.holder(thread)
+        return holder if holder is not None and _is_live(holder) else None
 
     def release(self, lease: Lease) -> None:
         with self._lock:
@@ -74,3 +78,7 @@ class Keeper:
             # If the journal stays unwritable, the run's next commit says so.
             with suppress(JournalError):
                 self.journal.renew(leases, self._seconds)
+
+
+def _is_live(holder: Holder) -> bool:
+    return holder.seconds_left > 0 and not owners.is_gone(holder.owner)

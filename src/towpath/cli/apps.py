@@ -1,0 +1,105 @@
+"""From APP (`file.py`, `file.py:name` or `module:name`) to a flow."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from towpath.core.errors import InvalidInputError
+from towpath.core.names import did_you_mean, listing
+from towpath.execution.flow import Flow
+
+_USUAL_NAMES = ("flow", "app", "graph")
+
+
+def load_flow(app: str, wanted: str | None = None) -> Flow:
+    """`wanted` is the name of the flow that a run was begun with."""
+    source, _, variable = app.rpartition(":")
+    if not source or not variable.isidentifier():
+        source, variable = app, ""
+    members = vars(_import(source))
+    flows = {name: value for name, value in members.items() if isinstance(value, Flow)}
+    if variable:
+        if variable not in flows:
+            raise InvalidInputError(_not_a_flow(source, variable, members, flows))
+        flows = {variable: flows[variable]}
+    if not flows:
+        raise InvalidInputError(
+            f"{source} has no flow. Assign a DAG, or a compiled graph, to a name at its top level."
+        )
+    matching = {name: flow for name, flow in flows.items() if wanted in (None, flow.name)}
+    if not matching:
+        raise InvalidInputError(
+            f"The run is of the flow {wanted!r}, and {app} has only "
+            f"{listing(flow.name for flow in flows.values())}. Name the file that began it."
+        )
+    return _only_one(source, matching)
+
+
+def _only_one(source: str, flows: dict[str, Flow]) -> Flow:
+    usual = [flows[name] for name in _USUAL_NAMES if name in flows]
+    for candidates in (set(flows.values()), set(usual)):
+        if len(candidates) == 1:
+            return candidates.pop()
+    raise InvalidInputError(
+        f"{source} has several flows: {listing(flows)}. Name one, as in {source}:{[*flows][-1]}."
+    )
+
+
+def _not_a_flow(source: str, name: str, members: dict[str, object], flows: dict[str, Flow]) -> str:
+    if name not in members:
+        known = f" Its flows are {listing(flows)}." if flows else ""
+        return f"{source} has no {name!r}.{did_you_mean(name, flows) or known}"
+    value = members[name]
+    fix = "Call .compile() on it." if hasattr(value, "add_node") else "Name a DAG or a graph."
+    return f"{name!r} in {source} is a {type(value).__name__}, not a flow. {fix}"
+
+
+def _import(source: str) -> ModuleType:
+    path = Path(source).expanduser()
+    is_module = all(map(str.isidentifier, source.split("."))) and path.suffix.lower() != ".py"
+    if not is_module and not os.path.isfile(path):
+        beside = (str(file) for file in path.parent.glob("*.py"))
+        close = did_you_mean(source, beside) if os.path.isdir(path.parent) else ""
+        raise InvalidInputError(
+            f"There is no file {source}.{close or ' APP is file.py, file.py:name or module:name.'}"
+        )
+    if not is_module and path.suffix.lower() != ".py":
+        raise InvalidInputError(f"{source} is not a Python file. APP's name ends in .py.")
+    sys.path.insert(0, os.getcwd() if is_module else str(path.resolve().parent))
+    try:
+        return importlib.import_module(source) if is_module else _import_file(path.resolve())
+    except SystemExit:
+        raise InvalidInputError(
+            f"{source} exits when it is imported. Put its script part under "
+            '`if __name__ == "__main__":`.'
+        ) from None
+    except Exception as error:
+        raise InvalidInputError(f"Cannot load {source}: {_located(error)}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Under its own name, so that its classes are the same as in a program that imports it.
+    name = f"_towpath_app_{path.stem}" if path.stem in sys.modules else path.stem
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _located(error: Exception) -> str:
+    """The error, and the last line under the APP's own folder that led to it."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename.startswith(sys.path[0] + os.sep)
+        and not frame.filename.startswith((sys.prefix + os.sep, str(Path(__file__).parents[1])))
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"

@@ -1,0 +1,55 @@
+"""The `--db` option. A mistyped path must neither make a file nor change somebody else's."""
+
+import os
+from contextlib import closing
+
+import click
+
+from towpath.core.errors import JournalError
+from towpath.engine.engine import Engine
+from towpath.journal.sqlite import SqliteDatabase
+
+DEFAULT_DB = os.path.join(".towpath", "runs.db")
+
+db_option = click.option(
+    "--db",
+    metavar="PATH",
+    envvar="TOWPATH_DB",
+    default=DEFAULT_DB,
+    help=f"The journal.  [default: $TOWPATH_DB, then {DEFAULT_DB}]",
+)
+
+
+def open_or_create(db: str) -> Engine:
+    is_new(db)
+    return Engine(db)
+
+
+def open_existing(db: str) -> Engine:
+    if is_new(db):
+        raise JournalError(
+            f"There is no journal at {db}. Check --db and $TOWPATH_DB, or go to the folder in "
+            "which the run was started."
+        )
+    return Engine(db)
+
+
+def is_new(db: str) -> bool:
+    """Whether the journal has yet to be made. It raises for a file that is something else."""
+    if "://" in db:
+        return False
+    path = os.path.expanduser(db)
+    if os.path.isdir(path):
+        raise JournalError(
+            f"--db {db} is a folder. Name a file, as in {os.path.join(db, 'runs.db')}."
+        )
+    if not os.path.exists(path):
+        return True
+    with closing(SqliteDatabase(db)) as database:
+        tables = {name for (name,) in database.read("SELECT name FROM sqlite_master", ())}
+    if tables and "towpath_schema" not in tables:
+        raise JournalError(
+            f"{db} is a SQLite database, but not a Towpath journal. Give --db a journal's path, "
+            "or a new one. Nothing in it was changed."
+        )
+    return not tables

@@ -1,0 +1,48 @@
+"""The command that carries a stopped run on, ready to be pasted into a shell."""
+
+import os
+import shlex
+from collections.abc import Iterator
+
+from towpath.cli.database import DEFAULT_DB
+from towpath.cli.report import Report
+from towpath.cli.terminal import printable
+from towpath.core.status import RunStatus
+
+
+def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
+    """`app` is the one that this very command was given, if it was given one."""
+    if db == ":memory:":
+        return
+    if report.shown_status == RunStatus.FAILED:
+        yield "Once the cause is fixed, run what is left with:"
+        yield "  " + _command(report, db, app, needs_retry=True)
+    elif report.shown_status in ("interrupted", RunStatus.QUEUED):
+        yield "Carry it on with:"
+        yield "  " + _command(report, db, app, needs_retry=False)
+
+
+def resume_command(id: str, app: str, db: str) -> str:
+    return printable(_towpath("resume", [id, app], db))
+
+
+def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str:
+    id, steps = report.row.id, []
+    if app is None:
+        origin = report.run._origin()
+        app = origin.get("app", "APP")
+        if origin.get("folder", os.getcwd()) != os.getcwd():
+            steps.append(shlex.join(["cd", origin["folder"]]))
+            db = os.path.abspath(os.path.expanduser(db))
+    if needs_retry:
+        steps.append(_towpath("retry", [id], db))
+    steps.append(_towpath("resume", [id, app], db))
+    return printable(" && ".join(steps))
+
+
+def _towpath(command: str, arguments: list[str], db: str) -> str:
+    is_implied = db == DEFAULT_DB and not os.environ.get("TOWPATH_DB")
+    options = [] if is_implied else ["--db", db]
+    if any(argument.startswith("-") for argument in arguments):
+        return shlex.join(["towpath", command, *options, "--", *arguments])
+    return shlex.join(["towpath", command, *arguments, *options])

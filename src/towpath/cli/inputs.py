@@ -1,0 +1,124 @@
+"""A run's input, from `--input FILE` and `--set KEY=VALUE`."""
+
+import json
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from towpath.core.errors import InvalidInputError, LimitError
+from towpath.core.names import did_you_mean, listing
+from towpath.core.plan import Plan
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def read_input(plan: Plan, file: str | None, settings: Iterable[str]) -> dict[str, Any]:
+    values = {} if file is None else _read_file(Path(file).expanduser(), plan)
+    for setting in settings:
+        key, has_value, text = setting.partition("=")
+        if not has_value or not key.strip():
+            raise InvalidInputError(f"--set takes KEY=VALUE, not {setting!r:.80}.")
+        key = key.strip()
+        values[key] = text if _is_text(plan, key) else _json_or_text(key, text)
+    for key, value in values.items():
+        # A graph would drop an unknown key, and here that is always a slip of the hand.
+        if key not in plan.inputs:
+            raise InvalidInputError(
+                f"{plan.name!r} has no input {key!r}.{did_you_mean(key, plan.inputs)} "
+                f"It takes {listing(plan.inputs) or 'no input'}."
+            )
+        if isinstance(value, str):
+            values[key] = _from_text(key, value, plan.inputs[key].scalar_type)
+    return plan.check_input(values)
+
+
+def _from_text(key: str, text: str, kind: type | None) -> Any:
+    """As text, "False" would be true and "3" * 2 would be "33"."""
+    try:
+        return _BOOLEANS[text.strip().lower()] if kind is bool else (kind or str)(text)
+    except (KeyError, ValueError):
+        wanted = (
+            "true or false" if kind is bool else "a whole number" if kind is int else "a number"
+        )
+        raise InvalidInputError(f"The input {key!r} must be {wanted}, not {text!r:.80}.") from None
+
+
+def _is_text(plan: Plan, key: str) -> bool:
+    return key in plan.inputs and plan.inputs[key].scalar_type in (str, Path)
+
+
+def _json_or_text(key: str, text: str) -> Any:
+    try:
+        # `int` refuses NaN and Infinity, which Python's reader allows and JSON does not.
+        return json.loads(text, parse_constant=int)
+    except ValueError:
+        return text
+    except RecursionError:
+        raise LimitError(f"The value of --set {key} is nested too deep. Flatten it.") from None
+
+
+def _read_file(path: Path, plan: Plan) -> dict[str, Any]:
+    if path.suffix.lower() not in _READERS:
+        raise InvalidInputError(f"The name of --input must end in {listing(_READERS)}: {path}")
+    try:
+        with path.open("rb") as file:
+            too_large = path.stat().st_size > plan.limits.value_bytes
+            data = b"" if too_large else file.read()
+    except OSError as error:
+        raise InvalidInputError(f"Cannot read --input {path}: {error.strerror}.") from None
+    try:
+        if too_large:
+            raise ValueError(
+                f"it has more than {plan.limits.value_bytes:,} bytes. Pass the data's path as an "
+                "input, or raise Limits(value_bytes=...)"
+            )
+        values = _READERS[path.suffix.lower()](data, plan) if data.strip() else {}
+    except UnicodeDecodeError:
+        raise InvalidInputError(f"Cannot read --input {path}: save it as UTF-8.") from None
+    except ValueError as error:
+        raise InvalidInputError(f"Cannot read --input {path}: {error}.") from None
+    except RecursionError:
+        raise LimitError(f"Cannot read --input {path}: it is nested too deep.") from None
+    if not isinstance(values, dict):
+        raise InvalidInputError(
+            f"--input {path} holds a {type(values).__name__}, and must map names to values. "
+            f"{plan.name!r} takes {listing(plan.inputs) or 'no input'}."
+        )
+    return values
+
+
+def _read_json(data: bytes, plan: Plan) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise ValueError(f"the key {key!r} stands twice. Keep one")
+            found[key] = value
+        return found
+
+    try:
+        return json.loads(data, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{error}. JSON has double quotes, no comments, and no comma after a last item"
+        ) from None
+
+
+def _read_toml(data: bytes, plan: Plan) -> Any:
+    return tomllib.loads(data.decode("utf-8-sig"))
+
+
+def _read_yaml(data: bytes, plan: Plan) -> Any:
+    from towpath.cli.yaml_input import read_yaml
+
+    text_keys = {key for key in plan.inputs if _is_text(plan, key)}
+    return read_yaml(data, text_keys, plan.limits.value_bytes)
+
+
+_READERS: dict[str, Callable[[bytes, Plan], Any]] = {
+    ".json": _read_json,
+    ".toml": _read_toml,
+    ".yaml": _read_yaml,
+    ".yml": _read_yaml,
+}

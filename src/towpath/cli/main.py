@@ -1,0 +1,46 @@
+"""The entry point: the list of commands, and every expected error as one line."""
+
+import io
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from towpath.cli import reading, running
+from towpath.cli.exits import WRONG_USAGE
+from towpath.cli.terminal import complain, printable, say
+from towpath.core.errors import TowpathError, TowpathWarning
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except TowpathError as error:
+            complain(error)
+            context.exit(WRONG_USAGE)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="towpath")
+def main() -> None:
+    """Run workflows that finish through crashes, and see what happened."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    show_other = warnings.showwarning
+
+    def show_warning(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        if issubclass(category, TowpathWarning):
+            say(f"Warning: {printable(message)}", err=True)
+        else:
+            show_other(message, category, *rest)
+
+    warnings.showwarning = show_warning  # type: ignore[assignment]
+
+
+for command in (running.run, running.resume, running.retry):
+    main.add_command(command)
+for command in (reading.runs, reading.show, reading.history):
+    main.add_command(command)

@@ -1,0 +1,89 @@
+"""The commands that only read the journal: `runs`, `show` and `history`."""
+
+import click
+
+from towpath.cli import summary
+from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing
+from towpath.cli.event_lines import describe_event
+from towpath.cli.hints import next_step
+from towpath.cli.report import Report, row_as_json, shown_status
+from towpath.cli.terminal import coloured, length, local_time, printable, say, table
+from towpath.cli.values import to_json
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.engine import Engine
+from towpath.engine.timeline import moment
+from towpath.journal.base import RunRow
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.command()
+@click.option("--status", help="Only runs with this status, such as failed.")
+@click.option("--flow", help="Only runs of the flow with this name.")
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True, help="At most.")
+@db_option
+@json_option
+def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: bool) -> None:
+    """List runs, newest first."""
+    is_unused = db == DEFAULT_DB and is_new(db)
+    with Engine(":memory:") if is_unused else open_existing(db) as engine:
+        found = _matching(engine, status and status.lower(), flow, limit + 1)
+    if as_json:
+        say(to_json([row_as_json(*each) for each in found[:limit]]))
+    elif found:
+        header = ["Id", "Flow", "Status", "Started", "Took"]
+        say("\n".join(table(header, [_cells(*each) for each in found[:limit]])))
+        if len(found) > limit:
+            say(f"These are the newest {limit:,}. For more, raise --limit.", err=True)
+    else:
+        say(printable(f"There are no {'such ' if status or flow else ''}runs in {db}."))
+
+
+@click.command()
+@click.argument("id")
+@db_option
+@json_option
+def show(id: str, db: str, as_json: bool) -> None:
+    """Tell how a run went: each task, every failed attempt, and what to do next."""
+    with open_existing(db) as engine:
+        report = Report.of(engine.get(id))
+        if as_json:
+            say(to_json(report.as_json()))
+            return
+        say("\n".join(summary.in_full(report)))
+        if hint := list(next_step(report, db)):
+            say("\n".join(["", *hint]))
+
+
+@click.command()
+@click.argument("id")
+@db_option
+@json_option
+def history(id: str, db: str, as_json: bool) -> None:
+    """List a run's events, oldest first."""
+    with open_existing(db) as engine:
+        events = engine.get(id).events()
+        if as_json:
+            say(to_json(list(events)))
+            return
+        for event in events:
+            at = f"{local_time(event.at)}.{event.at.microsecond // 1000:03}"
+            say(f"{event.seq:>5}  {at}  {describe_event(event)}")
+
+
+def _matching(
+    engine: Engine, status: str | None, flow: str | None, limit: int
+) -> list[tuple[RunRow, str]]:
+    wants_interrupted = status == "interrupted"
+    if wants_interrupted:
+        rows = engine._rows(RunStatus.RUNNING, flow, None)
+    else:
+        rows = engine._rows(status, flow, limit)
+    found = [(row, shown_status(engine._keeper, row)) for row in rows]
+    return [each for each in found if each[1] == status or not wants_interrupted][:limit]
+
+
+def _cells(row: RunRow, shown: str) -> list[str]:
+    took = length(row.updated_at - row.created_at) if row.status in ENDED else ""
+    started = local_time(moment(row.created_at))
+    return [printable(row.id), printable(row.flow), coloured(shown), started, took]

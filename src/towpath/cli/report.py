@@ -1,0 +1,94 @@
+"""One reading of a run, which every command that describes a run starts from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from towpath.core.dag_plan import DagPlan
+from towpath.core.failure import Failure
+from towpath.core.status import RunStatus
+from towpath.engine.follower import Follower
+from towpath.engine.records import TaskInfo
+from towpath.engine.results import failure_of, state_of
+from towpath.engine.run import Run
+from towpath.engine.timeline import Timeline, moment
+from towpath.journal.base import RunRow
+from towpath.journal.leases import Keeper
+
+
+@dataclass
+class Report:
+    run: Run
+    row: RunRow
+    timeline: Timeline
+    error: Failure | None
+    shown_status: str
+
+    @classmethod
+    def of(cls, run: Run, follower: Follower | None = None) -> "Report":
+        row = run._row()
+        follower = follower or Follower(run._journal, row)
+        follower.skip_ahead()
+        error = failure_of(run._reader, row) if row.status is RunStatus.FAILED else None
+        return cls(run, row, follower.timeline, error, shown_status(run._engine._keeper, row))
+
+    def input(self) -> dict[str, Any]:
+        stored = self.run._reader.start_of(self.row).input
+        return {key: value.load() for key, value in stored.items()}
+
+    def final_values(self) -> dict[str, Any]:
+        """A graph's state, or the results of a DAG's tasks that nothing depends on."""
+        started = self.run._reader.start_of(self.row)
+        inner: set[str] = set()
+        if started.rule == DagPlan.rule_name:
+            inner = {name for names in started.shape.load()["tasks"].values() for name in names}
+        return state_of(self.run._reader, self.row, leave_out=inner)
+
+    def as_json(self) -> dict[str, Any]:
+        has_result = self.row.status is RunStatus.SUCCEEDED
+        return row_as_json(self.row, self.shown_status) | {
+            "error": self.error,
+            "input": self.input(),
+            "result": state_of(self.run._reader, self.row) if has_result else None,
+            "tasks": [_task_as_json(task) for task in self.timeline.tasks()],
+        }
+
+
+def shown_status(keeper: Keeper, row: RunRow) -> str:
+    """A run that is running and that no live process holds is shown as "interrupted"."""
+    if row.status is not RunStatus.RUNNING or keeper.live_holder(row.thread) is not None:
+        return row.status
+    status = keeper.journal.runs(id=row.id)[0].status  # It may have ended just now.
+    return "interrupted" if status is RunStatus.RUNNING else row.status
+
+
+def row_as_json(row: RunRow, shown: str) -> dict[str, Any]:
+    return {
+        "id": row.id,
+        "thread": row.thread,
+        "flow": row.flow,
+        "status": row.status,
+        "interrupted": shown == "interrupted",
+        "created_at": moment(row.created_at),
+        "updated_at": moment(row.updated_at),
+    }
+
+
+def lineage(task: TaskInfo) -> list[TaskInfo]:
+    """The tasks that a person's retries have replaced, oldest first, and then this one."""
+    tasks = [task]
+    while tasks[-1].replaces is not None:
+        tasks.append(tasks[-1].replaces)
+    return tasks[::-1]
+
+
+def _task_as_json(task: TaskInfo) -> dict[str, Any]:
+    return {
+        "name": task.name,
+        "status": task.status,
+        "attempts": task.attempts,
+        "reason": task.reason,
+        "error": task.error,
+        "step": task.step,
+        "items": task.items,
+        "history": [attempt for each in lineage(task) for attempt in each.history],
+    }

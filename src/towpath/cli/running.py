@@ -1,0 +1,136 @@
+"""The commands that make a run go: `run`, `resume` and `retry`."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import click
+
+from towpath.cli import exits, summary
+from towpath.cli.apps import load_flow
+from towpath.cli.database import db_option, open_existing, open_or_create
+from towpath.cli.hints import next_step, resume_command
+from towpath.cli.inputs import read_input
+from towpath.cli.reading import json_option
+from towpath.cli.report import Report
+from towpath.cli.terminal import complain, printable, say
+from towpath.cli.values import to_json
+from towpath.cli.watcher import Watcher
+from towpath.core.errors import JournalError
+from towpath.core.status import ENDED
+from towpath.engine.engine import Engine
+from towpath.execution.execution import new_run_id
+
+
+class Terminated(BaseException):
+    """SIGTERM, which stops a run as Ctrl-C does."""
+
+
+@click.command()
+@click.argument("app")
+@click.option("--input", "file", metavar="FILE", help="The input, as JSON, YAML or TOML.")
+@click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One input.")
+@click.option("--id", help="The run's id. With the same input, it is the same run.")
+@db_option
+@json_option
+def run(
+    app: str, file: str | None, settings: tuple[str, ...], id: str | None, db: str, as_json: bool
+) -> None:
+    """Run a flow. APP is file.py, file.py:name or module:name."""
+    origin = {"app": app, "folder": os.getcwd()}
+    with _output(as_json) as print_json:
+        flow = load_flow(app)
+        input = read_input(flow._plan, file, settings)
+        with open_or_create(db) as engine:
+            id = new_run_id() if id is None else id
+            session = engine._starting(flow, input, id, None, None, origin)
+            if (existing := session.existing_run()) is None or existing.status not in ENDED:
+                verb = "Starting" if existing is None else "Resuming"
+                say(printable(f"{verb} run {id} of {flow.name}"))
+            _carry_out(lambda: engine._run(flow, session), engine, id, app, db, print_json)
+
+
+@click.command()
+@click.argument("id")
+@click.argument("app")
+@db_option
+@json_option
+def resume(id: str, app: str, db: str, as_json: bool) -> None:
+    """Carry on a run that was interrupted or retried. No finished task runs again."""
+    with _output(as_json) as print_json, open_existing(db) as engine:
+        stopped = engine.get(id)
+        folder = os.getcwd()
+        engine._add(load_flow(app, stopped.flow))
+        if stopped.status not in ENDED:
+            say(printable(f"Resuming run {id} of {stopped.flow}"))
+            if (began_in := stopped._origin().get("folder", folder)) != folder:
+                note = f"It began in {began_in}. Relative paths now start at {folder}."
+                say(f"Warning: {printable(note)}", err=True)
+        _carry_out(stopped.resume, engine, id, app, db, print_json)
+
+
+@click.command()
+@click.argument("id")
+@click.argument("task", required=False)
+@db_option
+@json_option
+def retry(id: str, task: str | None, db: str, as_json: bool) -> None:
+    """Make a failed run's failed tasks, or just TASK, due again. Then resume it."""
+    with open_existing(db) as engine:
+        report = Report.of(engine.get(id).retry(task))
+        if as_json:
+            say(to_json(report.as_json()))
+        else:
+            say("\n".join([summary.headline(report), *next_step(report, db)]))
+
+
+def _carry_out(
+    work: Callable[[], object],
+    engine: Engine,
+    id: str,
+    app: str,
+    db: str,
+    print_json: Callable[[Any], None] | None,
+) -> NoReturn:
+    watcher, code = Watcher(engine._keeper, id, err=print_json is not None), None
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        with watcher:
+            work()
+    except KeyboardInterrupt:
+        code = exits.AFTER_SIGNAL + signal.SIGINT
+    except Terminated:
+        code = exits.AFTER_SIGNAL + signal.SIGTERM
+    except SystemExit as exit:
+        complain(f"A task called sys.exit({exit.code!r}). To fail a task, raise an exception.")
+        code = exits.FAILED
+    except JournalError as error:
+        complain(error)
+        if watcher.follower is not None:
+            say(f"Carry it on with:\n  {resume_command(id, app, db)}", err=True)
+        sys.exit(exits.FAILED)
+    if code is not None and watcher.follower is None:
+        sys.exit(code)  # It was stopped before anything was recorded.
+    report = Report.of(engine.get(id), watcher.follower)
+    if print_json is not None:
+        print_json(report.as_json())
+    say("\n".join([*summary.in_brief(report), *next_step(report, db, app)]))
+    sys.exit(exits.exit_code(report.row.status) if code is None else code)
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
+@contextmanager
+def _output(as_json: bool) -> Iterator[Callable[[Any], None] | None]:
+    """With --json, all else that is printed goes to stderr, even by a task's child process."""
+    if not as_json:
+        yield None
+        return
+    with open(os.dup(1), "w") as stdout:
+        os.dup2(2, 1)
+        yield lambda value: print(to_json(value), file=stdout, flush=True)

@@ -1,0 +1,201 @@
+"""A run in words: what it was given, how each task went, and why it failed."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from heapq import nsmallest
+from typing import Any
+
+import click
+
+from towpath.cli.report import Report, lineage
+from towpath.cli.terminal import coloured, counted, indented, length, local_time, printable, table
+from towpath.cli.values import preview
+from towpath.core.failure import Failure
+from towpath.core.status import ENDED, RunStatus, TaskStatus
+from towpath.engine.records import AttemptInfo, TaskInfo
+from towpath.engine.timeline import Branch, descendants, is_shown, moment
+
+_MOST_ROWS, _MOST_TROUBLES, _MOST_VALUES = 100, 10, 20
+
+# The first frame of a traceback stays, since the task itself may be in an installed package.
+_LIBRARY_FRAMES = re.compile(
+    r'(?<!last\):\n)^(?:  File ".*?[/\\](?:site-packages|lib[/\\]python3\.\d+)[/\\].*\n'
+    r"(?:    .*\n)*)+",
+    re.MULTILINE,
+)
+
+
+def in_full(report: Report) -> Iterator[str]:
+    row = report.row
+    yield headline(report)
+    thread = "" if row.thread == row.id else f", on thread {printable(row.thread)}"
+    yield f"Started {local_time(moment(row.created_at))}{thread}"
+    yield from _values("Input", report.input())
+    yield from _task_table(report)
+    yield from _troubles(report, only_lasting=False)
+    yield from _ending(report)
+
+
+def in_brief(report: Report) -> Iterator[str]:
+    """For the end of `run` and `resume`, which have shown the tasks as they went."""
+    if report.error is not None:
+        yield from _troubles(report, only_lasting=True)
+    yield from _ending(report)
+    yield ""
+    yield headline(report)
+
+
+def headline(report: Report) -> str:
+    row = report.row
+    line = f"Run {printable(row.id)} of {printable(row.flow)}: {coloured(report.shown_status)}"
+    if row.status in ENDED:
+        line += f" after {length(row.updated_at - row.created_at)}"
+    if report.error is not None:
+        line += f". {gist(report.error, with_task=True)}"
+    return line
+
+
+def gist(failure: Failure, with_task: bool = False) -> str:
+    first, has_more, _ = failure.message.strip().partition("\n")
+    text = f"{failure.type}: {first[:300]}" if first else failure.type
+    if with_task and failure.task is not None:
+        text = f"{failure.task}: {text}"
+    return printable(text) + (" …" if has_more or len(first) > 300 else "")
+
+
+def tally(tasks: list[TaskInfo]) -> str:
+    counts = Counter(task.status for task in tasks)
+    return ", ".join(f"{counts[status]:,} {status}" for status in TaskStatus if counts[status])
+
+
+def seconds_taken(task: TaskInfo, is_live: bool) -> float | None:
+    """Of its last attempt. Unknown for one that was running when its process died."""
+    if not task.history:
+        return None
+    attempt = task.history[-1]
+    is_going = is_live and task.status is TaskStatus.RUNNING
+    end = datetime.now(UTC) if is_going else attempt.ended_at
+    return None if end is None else (end - attempt.started_at).total_seconds()
+
+
+def remark(task: TaskInfo) -> str:
+    if task.retry_at is not None:
+        wait = (task.retry_at - datetime.now(UTC)).total_seconds()
+        due = f"retry in {length(wait)}" if wait > 0 else "retry is due"
+        return f"{due}; {gist(task.error)}" if task.error else due
+    if task.error is not None and task.items is None:
+        return gist(task.error)
+    if task.reason:
+        return printable(task.reason)
+    return "" if task.items is None else counted(task.items, "item")
+
+
+def _task_table(report: Report) -> Iterator[str]:
+    tasks = report.timeline.tasks()
+    if not tasks:
+        return
+    shown, is_live = _worth_a_row(tasks), report.shown_status == RunStatus.RUNNING
+    has_steps = any(task.step is not None for task in shown)
+    rows = []
+    for task in shown:
+        seconds = seconds_taken(task, is_live)
+        was_cut_off = task.status is TaskStatus.RUNNING and not is_live
+        rows.append(
+            [
+                *([str(task.step or "")] if has_steps else []),
+                printable(task.name),
+                coloured("interrupted" if was_cut_off else task.status),
+                str(sum(each.attempts for each in lineage(task)) or ""),
+                "" if seconds is None else length(seconds),
+                remark(task),
+            ]
+        )
+    yield ""
+    header = [*(["Step"] if has_steps else []), "Task", "Status", "Attempts", "Time", ""]
+    yield from table(header, rows)
+    if len(shown) < len(tasks):
+        yield f"These are {len(shown)} of {len(tasks):,} tasks: {tally(tasks)}. --json has all."
+
+
+def _worth_a_row(tasks: list[TaskInfo]) -> list[TaskInfo]:
+    """Of many tasks: what failed or runs, then what is no item of another, the latest first."""
+
+    def rank(task: TaskInfo) -> tuple[bool, bool, bool]:
+        is_notable = task.status is TaskStatus.RUNNING or task.error is not None
+        return not is_notable, task.name.endswith("]"), not task.attempts
+
+    if len(tasks) <= _MOST_ROWS:
+        return tasks
+    chosen = set(nsmallest(_MOST_ROWS // 2, reversed(tasks), key=rank))
+    return [task for task in tasks if task in chosen]
+
+
+def _troubles(report: Report, only_lasting: bool) -> Iterator[str]:
+    """Each task that has had a failed attempt, with all its attempts. The run's cause is first."""
+    tasks = [
+        branch.task
+        for branch in descendants(report.timeline.root)
+        if _has_own_failure(branch) and (branch.task.error is not None or not only_lasting)
+    ]
+    cause = report.error and report.error.task
+    tasks.sort(key=lambda task: (task.name != cause, task.error is None))
+    for task in tasks[:_MOST_TROUBLES]:
+        yield ""
+        yield click.style(f"Attempts of {printable(task.name)}", bold=True)
+        yield from _attempts(task)
+    if len(tasks) > _MOST_TROUBLES:
+        yield f"\n{len(tasks) - _MOST_TROUBLES:,} more tasks had a failure. --json has all."
+
+
+def _has_own_failure(branch: Branch) -> bool:
+    """A group, or a nested flow, repeats the failure of a task inside it."""
+    name = branch.task.name
+    attempts = (attempt for task in lineage(branch.task) for attempt in task.history)
+    return is_shown(branch.task) and any(it.error and it.error.task == name for it in attempts)
+
+
+def _attempts(task: TaskInfo) -> Iterator[str]:
+    attempts = [attempt for each in lineage(task) for attempt in each.history]
+    for place, attempt in enumerate(attempts):
+        if place and attempt.number == 1:
+            yield "  Retried by a person:"
+        yield f"  {_attempt_line(attempt)}"
+        following = attempts[place + 1].error if place + 1 < len(attempts) else None
+        if attempt.error is not None and attempt.error != following:
+            yield from _particulars(attempt.error, 6)
+
+
+def _attempt_line(attempt: AttemptInfo) -> str:
+    line = f"{attempt.number}. {local_time(attempt.started_at)} {coloured(attempt.status)}"
+    if attempt.ended_at is not None:
+        line += f" after {length((attempt.ended_at - attempt.started_at).total_seconds())}"
+    return line if attempt.error is None else f"{line}: {gist(attempt.error)}"
+
+
+def _particulars(failure: Failure, depth: int) -> Iterator[str]:
+    def folded(frames: re.Match[str]) -> str:
+        return f"  [{counted(frames[0].count('  File '), 'frame')} in libraries]\n"
+
+    if failure.traceback:
+        yield from indented(_LIBRARY_FRAMES.sub(folded, failure.traceback), depth)
+    elif gist(failure).endswith("…"):
+        yield from indented(failure.message, depth)
+
+
+def _ending(report: Report) -> Iterator[str]:
+    if report.row.status is RunStatus.SUCCEEDED:
+        yield from _values("Result", report.final_values())
+    elif report.error is not None and report.error.task not in report.timeline.by_name:
+        yield from _particulars(report.error, 2)
+
+
+def _values(title: str, values: Mapping[str, Any]) -> Iterator[str]:
+    if values:
+        yield ""
+        yield click.style(title, bold=True)
+    for key in list(values)[:_MOST_VALUES]:
+        yield f"  {printable(key)}: {preview(values[key])}"
+    if len(values) > _MOST_VALUES:
+        yield f"  and {len(values) - _MOST_VALUES:,} more"

@@ -1,0 +1,78 @@
+"""Writing lines. Whatever came from a user or a journal goes through `printable` first."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+import click
+from rich.cells import cell_len
+
+# What moves the cursor, starts an escape sequence, or turns the line's direction round.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+COLOURS = {
+    "completed": "green",
+    "succeeded": "green",
+    "running": "cyan",
+    "failed": "red",
+    "aborted": "red",
+    "interrupted": "yellow",
+    "queued": "yellow",
+    "cancelled": "yellow",
+}
+
+
+def printable(text: object) -> str:
+    """One line, with each control character written as its escape."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+
+
+def indented(text: str, depth: int) -> Iterator[str]:
+    for line in text.rstrip().split("\n"):
+        yield " " * depth + printable(line.removesuffix("\r").expandtabs(4))
+
+
+def coloured(status: str) -> str:
+    return click.style(status, fg=COLOURS[status]) if status in COLOURS else str(status)
+
+
+def say(line: str = "", *, err: bool = False) -> None:
+    """A reader that has gone away, as `head` does, must not disturb a run."""
+    stream = sys.stderr if err else sys.stdout
+    try:
+        click.echo(line, stream, color=False if os.environ.get("NO_COLOR") else None)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def complain(problem: object) -> None:
+    say(f"Error: {printable(problem)}", err=True)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Aligned columns that are never cut or wrapped, so that an id can be copied or grepped."""
+    lines = [[click.style(title, bold=True) for title in header], *rows]
+    sizes = [[cell_len(click.unstyle(cell)) for cell in line] for line in lines]
+    widths = [max(column) for column in zip(*sizes, strict=True)]
+    for line, own in zip(lines, sizes, strict=True):
+        cells = zip(line, own, widths, strict=True)
+        yield "  ".join(cell + " " * (width - size) for cell, size, width in cells).rstrip()
+
+
+def length(seconds: float) -> str:
+    if seconds < 1:
+        return f"{max(seconds, 0) * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"
+
+
+def local_time(at: datetime) -> str:
+    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

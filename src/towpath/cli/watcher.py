@@ -1,0 +1,93 @@
+"""Showing a run as it goes. It reads the journal, so it also shows what another process does."""
+
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Self
+
+from towpath.cli.event_lines import describe_event
+from towpath.cli.terminal import printable, say
+from towpath.core.errors import JournalError
+from towpath.engine.follower import Follower
+from towpath.engine.records import Event
+from towpath.execution.runtime import progress_listener
+from towpath.journal import owners
+from towpath.journal.leases import Keeper
+
+_SECONDS_BETWEEN_LOOKS = 0.05
+_REST_RATIO = 4  # Drawing a large run must leave most of the interpreter to the run itself.
+
+
+class Watcher:
+    def __init__(self, keeper: Keeper, id: str, err: bool) -> None:
+        self.follower: Follower | None = None
+        self._keeper = keeper
+        self._id = id
+        self._err = err
+        self._progress: dict[str, tuple[float, float | None]] = {}
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="towpath-watcher", daemon=True)
+        self._table = None
+        if (sys.stderr if err else sys.stdout).isatty():
+            from towpath.cli.live import LiveTable
+
+            self._table = LiveTable(err)
+
+    def __enter__(self) -> Self:
+        self._catch_up()  # What happened before is not news.
+        self._tell_of_other_owner()
+        if self._table is not None:
+            self._table.start()
+            progress_listener.set(self._note_progress)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._is_over.set()
+            self._thread.join()
+            self._show(is_live=False)
+        finally:
+            if self._table is not None:
+                self._table.stop()
+
+    def _note_progress(self, task: str, done: float, total: float | None) -> None:
+        self._progress[task] = done, total
+
+    def _tell_of_other_owner(self) -> None:
+        for run in self._keeper.journal.runs(id=self._id):
+            if (holder := self._keeper.live_holder(run.thread)) is not None:
+                owner = printable(owners.describe(holder.owner))
+                say(f"Following {owner}, which has it. If that stops, this takes over.", err=True)
+
+    def _watch(self) -> None:
+        rest = 0.0
+        while not self._is_over.wait(max(rest, _SECONDS_BETWEEN_LOOKS)):
+            began = time.thread_time()
+            self._show(is_live=True)
+            rest = min((time.thread_time() - began) * _REST_RATIO, 2.0)
+
+    def _show(self, is_live: bool) -> None:
+        events = self._catch_up()
+        if self._table is None:
+            news = (it for it in events if it.task is not None and it.kind.startswith("task_"))
+            lines = [f"{it.at.astimezone():%H:%M:%S} {describe_event(it)}" for it in news]
+            if lines:
+                say("\n".join(lines), err=self._err)
+        elif self.follower is not None:
+            for event in events:
+                if event.kind in ("task_completed", "task_failed"):
+                    self._progress.pop(event.task or "", None)
+            self._table.draw(self.follower.timeline, self._progress, is_live)
+
+    def _catch_up(self) -> list[Event]:
+        events: list[Event] = []
+        # A journal that fails is for the run to report, and it may be readable again later.
+        with suppress(JournalError):
+            journal = self._keeper.journal
+            if self.follower is None and (runs := journal.runs(id=self._id)):
+                self.follower = Follower(journal, runs[0])
+            if self.follower is not None:
+                events.extend(self.follower.catch_up())
+        return events
