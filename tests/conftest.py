@@ -1,0 +1,49 @@
+import asyncio
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from towpath import Engine
+
+os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
+os.environ.pop("TOWPATH_DB", None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", 150)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "runs.db"
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def location(request, db):
+    return ":memory:" if request.param == "memory" else db
+
+
+@pytest.fixture
+def engine(location):
+    """After the test, every run must read back whole, and an ended one with nothing in flight."""
+    with Engine(location) as engine:
+        yield engine
+        for run in engine.runs(limit=None):
+            assert list(run.events())
+            if run.status in ("succeeded", "failed", "cancelled"):
+                assert not [t for t in run.tasks if t.status in ("running", "failed")]
+
+
+@pytest.fixture(params=["sync", "async"])
+def invoke(request):
+    """Calls a flow through one driver, and in the next test through the other."""
+    if request.param == "sync":
+        return lambda flow, *args: flow.invoke(*args)
+    return lambda flow, *args: asyncio.run(flow.ainvoke(*args))

@@ -1,0 +1,64 @@
+from typing import TypedDict
+
+from support.tasks import arguments, at_once, failing, forever, returning, statuses
+
+from towpath import DAG, START, StateGraph, Task
+
+
+class Text(TypedDict):
+    text: str
+    size: int
+
+
+def doubler():
+    return DAG([Task("double", lambda n: n * 2)], name="doubler")
+
+
+def two_steps(first, second):
+    return DAG([Task("first", first), Task("second", second, after="first")])
+
+
+def test_a_nested_flow_takes_a_dependency_or_the_runs_input(invoke):
+    tasks = [Task("a", returning(4)), Task("fed", doubler(), depends_on="a")]
+    result = invoke(DAG([*tasks, Task("unfed", doubler())]), {"n": 1})
+    assert (result["fed"], result["unfed"]) == ({"double": 8}, {"double": 2})
+
+
+def test_a_flow_for_each_item(engine):
+    run = engine.run(DAG([Task("a", returning([1, 2])), Task("b", doubler(), for_each="a")]))
+    assert run.result["b"] == [{"double": 2}, {"double": 4}]
+    assert list(statuses(run)) == ["a", "b", "b[0]", "b[0]/double", "b[1]", "b[1]/double"]
+
+
+def test_each_kind_of_flow_nests_in_the_other(engine):
+    builder = StateGraph(Text).add_node("measure", DAG([Task("size", lambda text: len(text))]))
+    graph = builder.add_edge(START, "measure").compile()
+    flow = DAG([Task("text", returning("abc")), Task("graph", graph, depends_on="text")])
+    assert engine.run(flow).result["graph"] == {"text": "abc", "size": 3}
+
+
+def test_a_persons_retry_carries_a_nested_flow_on(engine):
+    first, second = failing(0), failing(1)
+    run = engine.run(DAG([Task("etl", two_steps(first, second))]))
+    assert run.error.task == "etl/second"
+    assert run.retry().resume().status == "succeeded"
+    assert (first.calls, second.calls) == (1, 2)
+
+
+def test_so_does_a_policy_even_where_the_task_calls_the_flow_itself(engine):
+    first, second = failing(0), failing(2)
+    inner = two_steps(first, second)
+    run = engine.run(DAG([Task("etl", lambda: inner.invoke(), retry_policy=at_once())]))
+    assert run.result == {"etl": {"first": "ok", "second": "ok"}}
+    assert (first.calls, second.calls) == (1, 3)
+
+
+def test_a_task_may_call_one_flow_several_times(engine):
+    flow = DAG([Task("a", lambda: [doubler().invoke({"n": n})["double"] for n in (1, 2, 1)])])
+    assert engine.run(flow).result == {"a": [2, 4, 2]}
+
+
+def test_a_nested_flow_that_loses_a_race_is_stopped(engine):
+    tasks = [Task("slow", two_steps(forever, arguments)), Task("quick", returning(1))]
+    run = engine.run(DAG([*tasks, Task("race", arguments, after=["slow", "quick"], join="any")]))
+    assert (run.status, statuses(run)["slow"]) == ("succeeded", "cancelled")

@@ -1,0 +1,163 @@
+"""Real processes on one SQLite file: killed, frozen, interrupted and raced."""
+
+import resource
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing
+
+import pytest
+from support import gated_app
+from support.processes import TOWPATH, lines, started, towpath, towpath_json, wait_until
+
+from towpath import Engine
+
+APP = gated_app.__file__
+
+
+def script(folder, lease="1h"):
+    return started(sys.executable, APP, lease, cwd=folder)
+
+
+def wait_for_middle(folder, times=1):
+    wait_until(lambda: lines(folder / "log").count("middle") == times)
+
+
+def test_a_killed_run_resumes_without_waiting_for_its_lease(tmp_path):
+    with script(tmp_path) as child:
+        wait_for_middle(tmp_path)
+        child.kill()  # And it is not reaped, as under a careless parent.
+        (tmp_path / "gate").touch()
+        assert towpath("resume", "run", APP, cwd=tmp_path).returncode == 0
+
+    assert lines(tmp_path / "log") == ["first", "middle", "middle", "last"]
+    shown = towpath_json("show", "run", cwd=tmp_path)
+    assert shown["result"]["last"] is not None, "a class of the script is found in the APP too"
+    assert shown["tasks"][1]["history"][0]["error"]["kind"] == "crashed"
+
+
+@pytest.mark.parametrize("is_resume", [False, True], ids=["start", "resume"])
+def test_processes_that_race_for_one_run_execute_each_task_once(tmp_path, is_resume):
+    if is_resume:
+        with script(tmp_path):
+            wait_for_middle(tmp_path)
+    with ExitStack() as stack:
+        racers = [stack.enter_context(script(tmp_path)) for _ in range(4)]
+        wait_for_middle(tmp_path, 1 + is_resume)
+        (tmp_path / "gate").touch()
+        outputs = {racer.communicate() for racer in racers}
+
+    assert lines(tmp_path / "log") == ["first", *["middle"] * (1 + is_resume), "last"]
+    [(winner, errors)] = outputs
+    assert (int(winner) in [racer.pid for racer in racers], errors) == (True, "")
+
+
+def freeze(child, folder):
+    """While this holds the write lock, the child cannot be frozen in the middle of a write."""
+    with closing(sqlite3.connect(folder / ".towpath/runs.db", timeout=30)) as db:
+        db.execute("BEGIN IMMEDIATE")
+        child.send_signal(signal.SIGSTOP)
+        status = ["ps", "-o", "stat=", "-p", str(child.pid)]
+        wait_until(lambda: subprocess.check_output(status).startswith(b"T"))
+
+
+def test_a_frozen_process_that_was_replaced_cannot_write(tmp_path):
+    with script(tmp_path, lease="1s") as frozen:
+        wait_for_middle(tmp_path)
+        freeze(frozen, tmp_path)
+        (tmp_path / "gate").touch()
+        with script(tmp_path) as heir:
+            assert int(heir.communicate()[0]) == heir.pid
+        before = towpath_json("history", "run", cwd=tmp_path)
+
+        frozen.send_signal(signal.SIGCONT)
+        assert "LeaseLostError" in frozen.communicate()[1]
+
+    assert towpath_json("history", "run", cwd=tmp_path) == before
+    assert lines(tmp_path / "log") == ["first", "middle", "middle", "last"]
+
+
+def test_a_task_that_blocks_for_longer_than_the_lease_keeps_it(tmp_path):
+    with script(tmp_path, lease="2s") as owner:
+        wait_for_middle(tmp_path)
+        with script(tmp_path) as rival:
+            time.sleep(3)
+            (tmp_path / "gate").touch()
+            assert int(rival.communicate()[0]) == owner.pid
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_the_run_resumable_and_says_how(tmp_path, stop):
+    for times in range(1, 7):  # More often than a task may crash.
+        with started(*TOWPATH, "run", APP, "--id", "run", cwd=tmp_path) as child:
+            wait_for_middle(tmp_path, times)
+            child.send_signal(stop)
+            output, errors = child.communicate()
+        assert (child.returncode, errors) == (128 + stop, "")
+        assert f"towpath resume run {APP}" in output
+    assert "interrupted" in towpath("runs", cwd=tmp_path).stdout
+
+    (tmp_path / "gate").touch()
+    assert towpath("resume", "run", APP, cwd=tmp_path).returncode == 0
+    assert lines(tmp_path / "log").count("first") == 1
+
+
+def run_until_it_ends(name, folder):
+    while (done := towpath("run", f"{APP}:{name}", "--id", "run", cwd=folder)).returncode < 0:
+        pass
+    assert done.returncode == 1
+    return towpath_json("show", "run", cwd=folder)
+
+
+def test_a_task_that_kills_its_process_five_times_fails_the_run(tmp_path):
+    shown = run_until_it_ends("poison", tmp_path)
+    assert (shown["error"]["kind"], shown["error"]["task"]) == ("crashed", "die")
+    assert len(lines(tmp_path / "log")) == 5
+
+
+def test_a_crash_neither_resets_nor_uses_up_retries(tmp_path):
+    [task] = run_until_it_ends("stubborn", tmp_path)["tasks"]
+    kinds = [attempt["error"]["kind"] for attempt in task["history"]]
+    assert kinds == ["error", "error", "crashed", "error"]
+
+
+MANY_RUNS = """
+from towpath import DAG, Engine, Task
+flow = DAG([Task("a", lambda n: n), Task("b", lambda a: a * 2, depends_on="a")])
+with Engine("new/runs.db") as engine:
+    for n in range(25):
+        engine.run(flow, {"n": n})
+"""
+
+
+def test_many_processes_create_and_use_one_file_at_once(tmp_path):
+    with ExitStack() as stack:
+        command = (sys.executable, "-c", MANY_RUNS)
+        children = [stack.enter_context(started(*command, cwd=tmp_path)) for _ in range(6)]
+        assert [child.communicate()[1] for child in children] == [""] * 6
+    with Engine(tmp_path / "new/runs.db") as engine:
+        results = [run.result["b"] for run in engine.runs(limit=None)]
+    assert sorted(results) == sorted(list(range(0, 50, 2)) * 6)
+
+
+def test_a_file_that_really_cannot_grow_stops_the_run_and_loses_nothing(tmp_path):
+    (tmp_path / "big.py").write_text(
+        "import os\nfrom towpath import DAG, Task\n"
+        "flow = DAG([Task('a', lambda: 1), Task('b', lambda: os.urandom(2_000_000), after='a')])"
+    )
+    done = subprocess.run(
+        [*TOWPATH, "run", "big.py", "--id", "big"],
+        cwd=tmp_path,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert "has space" in done.stderr
+    assert "towpath resume big big.py" in done.stderr
+
+    resumed = towpath_json("resume", "big", "big.py", cwd=tmp_path)
+    assert resumed["status"] == "succeeded"
+    assert [task["attempts"] for task in resumed["tasks"]] == [1, 2]

@@ -1,0 +1,46 @@
+"""Real processes for tests, each ended by its own id."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TOWPATH = [sys.executable, "-m", "towpath"]
+
+
+def environment(**extra):
+    return os.environ | {"PYTHONPATH": str(ROOT / "tests"), **extra}
+
+
+def towpath(*arguments, cwd, **env):
+    command = [*TOWPATH, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment(**env), capture_output=True, text=True)
+
+
+def towpath_json(*arguments, cwd):
+    return json.loads(towpath(*arguments, "--json", cwd=cwd).stdout)
+
+
+@contextmanager
+def started(*command, cwd, **env):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*map(str, command)], cwd=cwd, env=environment(**env), **pipes) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "waited for a minute"
+        time.sleep(0.005)
+
+
+def lines(path):
+    return path.read_text().splitlines() if path.exists() else []
