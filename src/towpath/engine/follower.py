@@ -15,7 +15,7 @@ class Follower:
     def __init__(self, journal: Journal, run: RunRow) -> None:
         self.timeline = Timeline(run.id)
         self._reader = ThreadReader(journal, run.thread)
-        self._first = self._next = run.first_seq
+        self._first = self._next = self._reader.span_of(run)[0]
 
     def catch_up(self) -> Iterator[Event]:
         for recorded in self._reader.forwards(None, self._next):

@@ -8,7 +8,7 @@ from towpath.core.events import RunEnded, TaskCompleted, TaskExpanded
 from towpath.core.failure import Failure
 from towpath.core.values import loaded
 from towpath.journal.base import ROOT, RunRow
-from towpath.journal.reader import ThreadReader, span_of
+from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import History
 
 
@@ -19,12 +19,15 @@ def state_of(reader: ThreadReader, run: RunRow, leave_out: Container[str] = ()) 
     if started.rule == DagPlan.rule_name:
         values, order = _dag_results(reader, run, leave_out), shape["tasks"]
     else:
-        values, order = History(reader.backwards(ROOT, 1, span_of(run)[1])).state(), shape["keys"]
+        values, order = (
+            History(reader.backwards(ROOT, 1, reader.span_of(run)[1])).state(),
+            shape["keys"],
+        )
     return {key: values[key] for key in order if key in values} | values
 
 
 def failure_of(reader: ThreadReader, run: RunRow) -> Failure | None:
-    last = next(reader.backwards(ROOT, run.first_seq, run.last_seq)).event
+    last = next(reader.backwards(ROOT, *reader.span_of(run))).event
     return last.failure if isinstance(last, RunEnded) else None
 
 
@@ -32,7 +35,7 @@ def _dag_results(reader: ThreadReader, run: RunRow, leave_out: Container[str]) -
     results: dict[str, Any] = {}
     sizes: dict[str, int] = {}
     items: dict[tuple[str, int], Any] = {}
-    for _, _, event in reader.forwards(ROOT, *span_of(run)):
+    for _, _, event in reader.forwards(ROOT, *reader.span_of(run)):
         if isinstance(event, TaskExpanded):
             sizes[event.name] = event.items
         elif not isinstance(event, TaskCompleted) or event.name in leave_out:

@@ -20,7 +20,7 @@ from towpath.journal.base import ROOT, Lease, RunRow
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
-from towpath.journal.reader import ThreadReader, span_of
+from towpath.journal.reader import ThreadReader
 from towpath.journal.writer import ThreadWriter
 
 THREAD_WAIT_SECONDS = 60.0
@@ -114,7 +114,8 @@ class ThreadSession(Session):
             config = read_config(config, started.settings.load().get("config"))
         recorder.writer.run = run
         execution = Execution(self._plan, config, recorder, run_id=run.id)
-        recorder.carry_on(execution.machine, started, span_of(run), retry=self._run_id is None)
+        span = self._reader.span_of(run)
+        recorder.carry_on(execution.machine, started, span, retry=self._run_id is None)
         return execution
 
     def _latest_run(self) -> RunRow | None:

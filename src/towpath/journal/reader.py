@@ -44,6 +44,14 @@ class ThreadReader:
             raise damaged(self.journal, self.thread, run.first_seq, "it is missing")
         return first.event
 
+    def span_of(self, run: RunRow) -> tuple[int, int]:
+        """The first and last event that can be this run's."""
+        # A chain cannot show that its own end is gone, but the index of runs can.
+        end = self.journal.entries(self.thread, None, 1, run.last_seq, True, 1)
+        if not end or end[0].seq + end[0].size <= run.last_seq:
+            raise damaged(self.journal, self.thread, run.last_seq, "it is missing")
+        return run.first_seq, run.last_seq if run.status in ENDED else END_OF_THREAD
+
     def head(self) -> Entry | None:
         newest = self.journal.entries(self.thread, None, 1, END_OF_THREAD, True, 1)
         if newest:
@@ -82,8 +90,3 @@ class ThreadReader:
         earlier, later = (entry, previous) if backwards else (previous, entry)
         if later.link != earlier.checksum:
             raise damaged(self.journal, self.thread, earlier.seq + earlier.size, "it is missing")
-
-
-def span_of(run: RunRow) -> tuple[int, int]:
-    """The first and last event that can be this run's."""
-    return run.first_seq, run.last_seq if run.status in ENDED else END_OF_THREAD

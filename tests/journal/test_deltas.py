@@ -1,0 +1,126 @@
+import copy
+import operator
+import os
+from typing import Annotated, Any, TypedDict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.tasks import exactly
+
+from towpath import END, START, InMemorySaver, SqliteSaver, StateGraph, TowpathWarning
+
+THREAD = {"configurable": {"thread_id": "t"}}
+
+
+class Value(TypedDict):
+    value: Any
+    step: int
+
+
+class Log(TypedDict):
+    items: Annotated[list, operator.add]
+
+
+def loop(schema, node, goes_on, saver):
+    builder = StateGraph(schema).add_node("node", node).add_edge(START, "node")
+    builder.add_conditional_edges("node", lambda state: "node" if goes_on(state) else END)
+    return builder.compile(saver)
+
+
+def containers(value):
+    if isinstance(value, list | dict | tuple):
+        if not isinstance(value, tuple):
+            yield value
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from containers(item)
+
+
+def edit(value, where, how, new):
+    """Change something in place, at any depth."""
+    places = list(containers(value))
+    if not places or how == "replace":
+        return new
+    target = places[where % len(places)]
+    keys = list(target) if isinstance(target, dict) else range(len(target))
+    if how == "add" and isinstance(target, list):
+        target.append(new)
+    elif how == "add":
+        target[str(where)] = new
+    elif keys and how == "set":
+        target[keys[where % len(keys)]] = new
+    elif keys and how == "remove":
+        del target[keys[where % len(keys)]]
+    elif keys and isinstance(target, dict):
+        target[keys[0]] = target.pop(keys[0])
+    return value
+
+
+items = st.recursive(
+    st.sampled_from([0, 1, 1.0, True, None, "a", b"a"]),
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=3),
+        st.dictionaries(st.sampled_from(["a", "b", 1]), inner, max_size=3),
+        st.tuples(inner),
+    ),
+    max_leaves=6,
+)
+hows = st.sampled_from(["add", "add", "set", "set", "remove", "reorder", "replace"])
+
+
+@given(st.lists(items), st.lists(st.tuples(st.integers(0, 9), hows, items), min_size=1))
+def test_history_has_each_state_however_a_node_changed_it(first, edits):
+    seen = []
+
+    def node(state):
+        value = edit(state["value"], *copy.deepcopy(edits[state["step"]]))
+        seen.append(exactly(value))
+        return {"value": value, "step": state["step"] + 1}
+
+    graph = loop(Value, node, lambda state: state["step"] < len(edits), InMemorySaver())
+    graph.invoke({"value": copy.deepcopy(first), "step": 0}, THREAD)
+    history = list(graph.get_state_history(THREAD))[-3::-1]
+    assert [exactly(snapshot.values["value"]) for snapshot in history] == seen
+
+
+def test_a_deep_change_that_is_not_returned_warns():
+    def node(state):
+        state["value"][0].append(1)
+
+    with pytest.warns(TowpathWarning, match="inside 'value'"):
+        loop(Value, node, lambda state: False, InMemorySaver()).invoke({"value": [[]]}, THREAD)
+
+
+def bytes_stored(db, schema, node, goes_on, input):
+    with SqliteSaver.from_conn_string(db) as saver:
+        graph = loop(schema, node, goes_on, saver)
+        assert graph.invoke(input, THREAD) == graph.get_state(THREAD).values
+    return sum(file.stat().st_size for file in db.parent.iterdir())
+
+
+def test_500_appends_store_at_most_three_times_the_payload(db):
+    def append(state):
+        return {"items": [os.urandom(500).hex()]}
+
+    size = bytes_stored(db, Log, append, lambda state: len(state["items"]) < 500, {})
+    assert size <= 3 * 500 * 1000
+
+
+def test_a_value_that_nobody_writes_is_not_stored_again(db):
+    def count(state):
+        return {"step": state["step"] + 1}
+
+    input = {"value": os.urandom(200_000), "step": 0}
+    assert bytes_stored(db, Value, count, lambda state: state["step"] < 500, input) < 700_000
+
+
+def test_a_long_thread_opens_from_a_snapshot(monkeypatch):
+    saver, read = InMemorySaver(), []
+    graph = loop(Value, lambda s: {"step": s["step"] + 1}, lambda s: s["step"] < 5000, saver)
+    graph.invoke({"step": 0}, THREAD)
+    entries = saver._keeper.journal.entries
+    monkeypatch.setattr(
+        saver._keeper.journal, "entries", lambda *a: read.extend(page := entries(*a)) or page
+    )
+    assert graph.get_state(THREAD).values == {"step": 5000}
+    assert len(read) < 1000

@@ -1,0 +1,79 @@
+"""Journals on disk: those of released formats, newer ones, and damaged ones."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from support import stored_flows
+from support.tasks import arguments, exactly, statuses
+
+from towpath import DAG, Engine, JournalError, Task
+from towpath.journal.schema import MIGRATIONS
+
+FIXTURES = Path(__file__).with_name("formats")
+
+
+def alter(db, statement):
+    with closing(sqlite3.connect(db)) as connection, connection:
+        connection.execute(statement)
+
+
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+def test_every_format_opens_whole_and_its_runs_carry_on(version, db):
+    shutil.copy(FIXTURES / f"{version}.db", db)
+    with Engine(db, flows=stored_flows.flows()) as engine:
+        assert exactly(engine.get("values").result["values"]) == exactly(stored_flows.values())
+        assert engine.get("values").result["table"].rows() == [(1, "a")]
+
+        failed = engine.get("failed")
+        assert (failed.error.task, failed.error.type) == ("inner/fetch[1]", "ConnectionError")
+        assert statuses(failed)["inner/fetch[0]"] == "completed"
+        assert failed.retry().resume().result["inner"]["fetch"] == [(0,), (1,)]
+
+        stopped = engine.get("stopped")
+        assert stopped.state == {"log": ["plan"] * 2, "scores": {"plan": 1}}
+        assert stopped.resume().result["log"] == ["plan", "plan", "a", "b"]
+        assert [task.attempts for task in stopped.tasks] == [1, 1, 1, 2]
+
+
+def test_a_newer_format_is_refused_and_left_alone(db):
+    Engine(db).close()
+    alter(db, "UPDATE towpath_schema SET version = 99")
+    before = db.read_bytes()
+    with pytest.raises(JournalError, match=r"format 99.*Upgrade"):
+        Engine(db)
+    assert db.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE towpath_entries SET at = at + 1 WHERE seq = 3",
+        "UPDATE towpath_entries SET events = x'00' WHERE seq = 3",
+        "UPDATE towpath_entries SET payload = x'91c40101' WHERE seq = 3",
+        "DELETE FROM towpath_entries WHERE seq = 1",
+        "DELETE FROM towpath_entries WHERE seq = 3",
+        "DELETE FROM towpath_entries WHERE seq = 5",
+    ],
+)
+def test_damage_is_found_and_not_read_as_a_result(db, damage):
+    with Engine(db) as engine:
+        run = engine.run(DAG([Task("a", arguments), Task("b", arguments, depends_on="a")]))
+        alter(db, damage)
+        with pytest.raises(JournalError, match="damaged at event"):
+            _ = run.result
+
+
+def test_a_file_that_is_no_database_is_refused_and_left_alone(db):
+    db.write_text("day,revenue\n" * 100)
+    with pytest.raises(JournalError, match="not a database"):
+        Engine(db)
+    assert db.read_text() == "day,revenue\n" * 100
+
+
+def test_the_password_in_an_address_is_not_repeated():
+    with pytest.raises(JournalError) as raised:
+        Engine("mysql://user:secret@localhost/db")
+    assert "secret" not in str(raised.value)

@@ -1,0 +1,106 @@
+"""One suite for every store."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from towpath import LeaseLostError, RunConflictError, RunStatus
+from towpath.journal.base import END_OF_THREAD, Entry, RunRow
+from towpath.journal.location import open_journal
+
+
+@pytest.fixture
+def journal(location):
+    journal = open_journal(location)
+    yield journal
+    journal.close()
+
+
+def entry(seq, scope="", payload=b"values"):
+    return Entry(seq, 1, scope, 1.0, b"link", b"sum", b"events", payload)
+
+
+def row(id, thread="t", flow="f", status=RunStatus.RUNNING):
+    return RunRow(id, thread, flow, status, 1.0, 1.0, 1, 1)
+
+
+def seqs(journal, scope=None, first=1, last=END_OF_THREAD, backwards=False, limit=100, thread="t"):
+    return [it.seq for it in journal.entries(thread, scope, first, last, backwards, limit)]
+
+
+def test_a_thread_has_one_owner_at_a_time(journal):
+    lease = journal.claim("t", "ada", 60, None)
+    assert journal.claim("t", "bob", 60, None) is None
+    assert journal.claim("t", "bob", 60, "eve") is None
+    assert journal.holder("t").owner == "ada"
+    journal.release(lease)
+    assert journal.holder("t") is None
+    assert journal.claim("t", "bob", 60, None).token > lease.token
+
+
+@pytest.mark.parametrize(("seconds", "oust"), [(-1, None), (60, "ada")], ids=["expired", "dead"])
+def test_a_replaced_owner_can_change_nothing(journal, seconds, oust):
+    stale = journal.claim("t", "ada", seconds, None)
+    journal.claim("t", "bob", 60, oust)
+    with pytest.raises(LeaseLostError):
+        journal.append(stale, [entry(1)], [row("r")])
+    journal.renew([stale], -1)
+    journal.release(stale)
+    assert (seqs(journal), journal.runs()) == ([], [])
+    assert journal.holder("t").seconds_left > 0
+
+
+def test_an_expired_lease_that_nobody_took_is_still_good(journal):
+    lease = journal.claim("t", "ada", -1, None)
+    journal.append(lease, [entry(1)], [])
+    journal.renew([lease], 60)
+    assert journal.claim("t", "bob", 60, None) is None
+
+
+def test_entries_are_read_in_pages_either_way_and_by_scope(journal):
+    large = bytes(100_000)
+    entries = [entry(1), entry(2, "inner"), entry(3, payload=large), entry(4, "inner")]
+    journal.append(journal.claim("t", "ada", 60, None), entries, [])
+    assert journal.entries("t", None, 1, 2, False, 9) == entries[:2]
+    assert seqs(journal, first=2, limit=2) == [2, 3]
+    assert seqs(journal, last=3, backwards=True, limit=2) == [3, 2]
+    assert seqs(journal, "inner") == [2, 4]
+    assert seqs(journal, thread="other") == []
+    assert journal.payload("t", 3) == large
+
+
+def test_runs_are_filtered_newest_first(journal):
+    lease = journal.claim("t", "ada", 60, None)
+    journal.append(lease, [], [row("a"), row("b", flow="g"), row("c")])
+    journal.append(lease, [], [row("a", status=RunStatus.FAILED)])
+
+    def ids(**filters):
+        return "".join(run.id for run in journal.runs(**filters))
+
+    assert (ids(), ids(limit=2), ids(flow="f"), ids(id="b")) == ("cba", "cb", "ca", "b")
+    assert (ids(status=RunStatus.FAILED), ids(thread="u"), ids(id="' OR 1 --")) == ("a", "", "")
+
+
+def test_a_refused_append_stores_nothing(journal):
+    journal.append(journal.claim("u", "ada", 60, None), [], [row("r", thread="u")])
+    with pytest.raises(RunConflictError):
+        journal.append(journal.claim("t", "ada", 60, None), [entry(1)], [row("r")])
+    assert seqs(journal) == []
+
+
+def test_a_stale_writer_does_not_spoil_the_commit_that_it_shares(journal):
+    leases = [journal.claim(str(n), "ada", 60, None) for n in range(8)]
+    journal.claim("0", "bob", 60, "ada")
+    together = threading.Barrier(8)
+
+    def write(lease):
+        together.wait()
+        for seq in range(1, 21):
+            journal.append(lease, [entry(seq)], [])
+
+    with ThreadPoolExecutor(8) as pool:
+        stale, *live = [pool.submit(write, lease) for lease in leases]
+    assert isinstance(stale.exception(), LeaseLostError)
+    assert [future.exception() for future in live] == [None] * 7
+    assert [len(seqs(journal, thread=str(n))) for n in range(8)] == [0, *[20] * 7]

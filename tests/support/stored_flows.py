@@ -1,0 +1,65 @@
+"""The runs in tests/journal/formats. To store them in a new format, from the tests folder:
+
+python -m support.stored_flows journal/formats/N.db
+"""
+
+import operator
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, TypedDict
+from zoneinfo import ZoneInfo
+
+import polars as pl
+
+from towpath import DAG, END, START, Engine, Send, StateGraph, Task
+
+
+@dataclass
+class Point:
+    x: float
+
+
+class State(TypedDict):
+    log: Annotated[list, operator.add]
+    scores: Annotated[dict, operator.or_]
+
+
+def values():
+    at = datetime(2026, 1, 1, tzinfo=ZoneInfo("Asia/Shanghai"))
+    return {(1, b"a"): [2**70, "\ud800", {Decimal("1.10")}, at, Point(0.5)]}
+
+
+def flows(is_broken=False):
+    def fetch(item):
+        if is_broken and item == 1:
+            raise ConnectionError("down")
+        return (item,)
+
+    def work(name):
+        if is_broken and name == "b":
+            raise KeyboardInterrupt
+        return {"log": [name]}
+
+    def route(state):
+        return "plan" if len(state["log"]) < 2 else [Send("work", "a"), Send("work", "b")]
+
+    table = Task("table", lambda: pl.DataFrame({"n": [1], "s": ["a"]}))
+    inner = DAG([Task("items", lambda: [0, 1]), Task("fetch", fetch, for_each="items")])
+    graph = StateGraph(State).add_node(work).add_edge("work", END)
+    graph.add_node("plan", lambda state: {"log": ["plan"], "scores": {"plan": 1}})
+    graph.add_edge(START, "plan").add_conditional_edges("plan", route)
+    return [
+        DAG([Task("values", values), table], name="values"),
+        DAG([Task("inner", inner)], name="failed"),
+        graph.compile(name="stopped"),
+    ]
+
+
+if __name__ == "__main__":
+    sys.tracebacklimit = 0  # So that the file holds no path of the machine that made it.
+    with Engine(sys.argv[1]) as engine, suppress(KeyboardInterrupt):
+        for flow in flows(is_broken=True):
+            engine.run(flow, id=flow.name, config={"max_concurrency": 1})
