@@ -48,7 +48,7 @@ def test_a_misspelt_key_warns(invoke):
 @pytest.mark.parametrize("choice", ["aa", Send("aa", 1)])
 def test_a_route_to_an_unknown_node_raises(choice):
     graph = one_node(lambda state: None).add_conditional_edges("a", lambda state: choice).compile()
-    with pytest.raises(ValueError, match="no such node. Did you mean 'a'"):
+    with pytest.raises(ValueError, match=r"no such node. Did you mean 'a'"):
         graph.invoke({})
 
 
@@ -135,7 +135,7 @@ def stopped_thread():
 
 
 def test_resuming_at_a_node_that_was_renamed_names_it():
-    with pytest.raises(IncompatibleFlowError, match="'review'.*Did you mean 'reviews'"):
+    with pytest.raises(IncompatibleFlowError, match=r"'review'.*Did you mean 'reviews'"):
         one_node(lambda state: None, "reviews").compile(stopped_thread()).invoke(None, THREAD)
 
 

@@ -1,0 +1,83 @@
+"""The docs' examples run, and what the docs list is what the code has.
+
+A Python block that begins with `# name.py` is saved under that name. The others make one script a
+page. In a console block, each line under a command must be part of what the command prints.
+"""
+
+import importlib
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+
+import pytest
+from support.processes import ROOT
+
+import towpath.langgraph
+from towpath.core.status import RUN_MOVES, TASK_MOVES
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def output_of(command, folder):
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    env = os.environ | {"PATH": path}
+    return subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "(?:python|console)")], ids=lambda p: p.name
+)
+def test_examples(page, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    script = ""
+    for code in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", code):
+            (tmp_path / named[1]).write_text(code)
+        else:
+            script += code
+    (tmp_path / "page.py").write_text(script)
+    done = output_of("python page.py", tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+    for session in blocks(page, "console"):
+        for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
+            command, *expected = step.splitlines()
+            done = output_of(command, tmp_path)
+            assert done.returncode != 2, done.stderr
+            assert [line for line in expected if line not in done.stdout] == [], done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        text = (page.parent / file if file else page).read_text()
+        headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings
+        ]
+
+
+def diagram(moves):
+    arrows = [f"    {old} --> {new}\n" for old, news in moves.items() for new in news]
+    return "stateDiagram-v2\n" + "".join(arrows)
+
+
+def test_the_status_diagrams_are_the_tables():
+    drawn = blocks(ROOT / "docs/architecture.md", "mermaid")
+    assert drawn == [diagram(TASK_MOVES), diagram(RUN_MOVES)]
+
+
+def test_the_public_api_is_the_documented_list():
+    rows = re.findall(r"^\| `(towpath[\w.]*)` \|(.*)", (ROOT / "docs/api.md").read_text(), re.M)
+    documented = {}
+    for module, cells in rows:
+        documented.setdefault(module, set()).update(re.findall(r"`(\w+)`", cells))
+    aliases = pkgutil.walk_packages(towpath.langgraph.__path__, "towpath.langgraph.")
+    modules = map(importlib.import_module, ["towpath", *(module.name for module in aliases)])
+    assert {m.__name__: set(m.__all__) for m in modules if hasattr(m, "__all__")} == documented

@@ -1,0 +1,26 @@
+import subprocess
+import sys
+import zipfile
+
+from support.processes import ROOT
+
+FLOW = """
+import sys
+from towpath import DAG, Engine, Task
+assert Engine("runs.db").run(DAG([Task("a", lambda: (1,))])).result == {"a": (1,)}
+loaded = {name.partition(".")[0] for name in sys.modules}
+print(sorted(loaded & {"asyncio", "click", "langgraph", "numpy", "pydantic", "rich", "yaml"}))
+print(sys.modules["towpath"].__file__)
+"""
+
+
+def test_the_wheel_runs_a_flow_and_loads_no_optional_library(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)
+
+    output = subprocess.check_output([sys.executable, "-c", FLOW], cwd=tmp_path, text=True)
+
+    assert output.splitlines() == ["[]", str(tmp_path / "towpath/__init__.py")]
+    assert (tmp_path / "towpath/py.typed").exists()
