@@ -1,6 +1,7 @@
 """Numbers and dates, however they are spelled. A spelling that has two meanings is refused."""
 
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date, datetime, timedelta
@@ -8,6 +9,8 @@ from functools import cache, partial
 from unicodedata import normalize
 
 import polars as pl
+
+from towpath import TowpathWarning
 
 BLANKS = ["na", "n/a", "#n/a", "nan", "null", "none", "-"]
 TOTAL = r"(?i)^(grand |sub-?)?totals?:?$"
@@ -25,7 +28,17 @@ def typed(rows: pl.DataFrame, date_order: str | None, decimal: str | None) -> pl
     rows = rows.with_columns(pl.col("day").fill_null("").str.replace(TIME_OF_DAY, ""))
     says_total = pl.any_horizontal(pl.col(pl.String).str.contains(TOTAL).fill_null(False))
     is_total = says_total & ~pl.col("day").str.contains(r"\d")
-    rows = rows.filter(pl.all_horizontal(is_given), ~is_total)
+    rows = rows.filter(~is_total)
+    is_whole = pl.all_horizontal(is_given).fill_null(False)
+    lacking = rows.filter(~is_whole, pl.col("day").str.contains(r"\d{2}"))["line"]
+    if len(lacking):
+        warnings.warn(
+            f"Rows with no quantity or no price are left out: {len(lacking):,}, the first on line "
+            f"{lacking[0]}. If they are sales, fill them in and start a new run.",
+            TowpathWarning,
+            stacklevel=2,
+        )
+    rows = rows.filter(is_whole)
     marks = {mark: partial(to_number, mark=mark) for mark in ".,"}
     orders = {order: partial(to_date, order=order) for order in DATES_BY_ORDER}
     numbers = meanings(rows, ["quantity", "price"], marks, "decimal", decimal)
@@ -54,22 +67,25 @@ def meanings(
     for line, column, text in cells:
         if best[text] is None:
             like = "2011-07-31" if column == "day" else "12.50"
+            fix = "Save the file as UTF-8" if "\ufffd" in text else f"Write it like {like}"
             raise ValueError(
                 f"Line {line}: the {column} {text!r} cannot be read, or not as the other lines "
-                f"are. Write it like {like}, or remove the line."
+                f"are. {fix}, or remove the line, and start a new run."
             )
     for line, column, text in cells if None not in other.values() else ():
         if best[text] != other[text]:
             options = " or ".join(f"--set {option}={style}" for style in styles)
             raise ValueError(
                 f"Line {line}: the {column} {text!r} may mean {best[text]} or {other[text]}. "
-                f"Run again with {options}."
+                f"Start a new run with {options}."
             )
     return best
 
 
 def to_number(text: str, mark: str) -> float | None:
     text = re.sub(r"[\s'’£$€¥]|GBP|USD|EUR", "", normalize("NFKC", text)).replace("−", "-")
+    if text == "-":  # The accounting format shows a zero as "£ -".
+        return 0.0
     text = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)  # As accountants write a minus.
     group = "," if mark == "." else "."
     whole = rf"\d*|[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+"

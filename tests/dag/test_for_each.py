@@ -67,3 +67,14 @@ def test_endless_items_meet_the_limit():
     tasks = [Task("items", lambda: itertools.count()), Task("each", arguments, for_each="items")]
     with pytest.raises(ValueError, match="more than 50 tasks"):
         DAG(tasks, limits=Limits(tasks=50)).invoke()
+
+
+def test_no_item_sees_what_another_did_to_a_shared_result(engine):
+    flow = DAG([Task("ns", returning([1, 2])), Task("seen", returning({"all": []}))])
+
+    @flow.task(for_each="ns")
+    def note(ns, seen):
+        seen["all"].append(ns)
+        return seen["all"]
+
+    assert engine.run(flow).result["note"] == [[1], [2]]

@@ -1,8 +1,9 @@
 from typing import TypedDict
 
-from support.tasks import arguments, at_once, failing, forever, returning, statuses
+import pytest
+from support.tasks import arguments, at_once, broken, failing, forever, returning, statuses
 
-from towpath import DAG, START, StateGraph, Task
+from towpath import DAG, START, Engine, StateGraph, Task
 
 
 class Text(TypedDict):
@@ -62,3 +63,35 @@ def test_a_nested_flow_that_loses_a_race_is_stopped(engine):
     tasks = [Task("slow", two_steps(forever, arguments)), Task("quick", returning(1))]
     run = engine.run(DAG([*tasks, Task("race", arguments, after=["slow", "quick"], join="any")]))
     assert (run.status, statuses(run)["slow"]) == ("succeeded", "cancelled")
+
+
+def test_after_a_crash_the_task_around_a_flow_still_gets_the_real_exception(engine):
+    inner, stops = DAG([Task("a", broken)]), [KeyboardInterrupt]
+
+    def catching():
+        try:
+            inner.invoke()
+        except ValueError:
+            if stops:
+                raise stops.pop() from None
+            return "caught"
+
+    flow = DAG([Task("outer", catching)])
+    with pytest.raises(KeyboardInterrupt):
+        engine.run(flow, id="r")
+    assert engine.run(flow, id="r").result == {"outer": "caught"}
+
+
+def test_items_do_not_each_store_the_input_that_they_share(db):
+    inner = DAG([Task("size", lambda n, text: n + len(text))])
+    flow = DAG([Task("n", lambda: list(range(50))), Task("each", inner, for_each="n")])
+    with Engine(db) as engine:
+        assert engine.run(flow, {"text": "x" * 100_000}).result["each"][1] == {"size": 100_001}
+    assert db.stat().st_size < 400_000
+
+
+def test_a_result_that_has_no_place_is_not_dropped():
+    inner = DAG([Task("sum", lambda x, y: x + y)])
+    tasks = [Task("both", returning({"x": 1, "y": 2})), Task("more", returning(3))]
+    with pytest.raises(TypeError, match="no input left for the result of 'more'"):
+        DAG([*tasks, Task("inner", inner, depends_on=["both", "more"])]).invoke()

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from typing import NamedTuple
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.tasks import at_once, statuses
@@ -121,6 +122,7 @@ def test_a_run_agrees_with_the_reference(specs, is_async):
         assert flow.invoke() == results
 
 
+@pytest.mark.filterwarnings("ignore:.*ran before the retry")
 @given(dags())
 def test_a_retry_finishes_the_run_and_repeats_nothing(specs):
     completed, mended = Counter(), []

@@ -13,7 +13,7 @@ from sales_report import flow
 from support.processes import ROOT, TOWPATH, started, towpath, towpath_json
 from support.tasks import statuses
 
-from towpath import Engine
+from towpath import Engine, TowpathWarning
 
 APP = ROOT / "examples/sales_report.py"
 RETAIL = ROOT.parent / "shared/data/retail-2011q3.csv.gz"
@@ -139,3 +139,13 @@ def test_an_option_settles_an_ambiguous_date(tmp_path):
     assert (
         read(tmp_path, "date,qty,price\n01/02/2011,1,1\n", date_order="mdy")[0][0] == "2011-01-02"
     )
+
+
+def test_a_sale_with_no_price_is_not_left_out_in_silence(tmp_path):
+    with pytest.warns(TowpathWarning, match="left out: 1, the first on line 2"):
+        assert read(tmp_path, CLEAN.replace("1.5", "#N/A")) == ROWS[1:]
+
+
+def test_another_encoding_is_named_as_the_cause(tmp_path):
+    with pytest.raises(ValueError, match="Save the file as UTF-8"):
+        read(tmp_path, CLEAN.replace("1.5", "£1.5").encode("cp1252"))

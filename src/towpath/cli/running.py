@@ -63,7 +63,7 @@ def resume(id: str, app: str, db: str, as_json: bool) -> None:
     with _output(as_json) as print_json, open_existing(db) as engine:
         stopped = engine.get(id)
         folder = os.getcwd()
-        engine._add(load_flow(app, stopped.flow))
+        engine._flows.add(load_flow(app, stopped.flow))
         if stopped.status not in ENDED:
             say(printable(f"Resuming run {id} of {stopped.flow}"))
             if (began_in := stopped._origin().get("folder", folder)) != folder:

@@ -12,6 +12,7 @@ from pathlib import PurePath
 from typing import Any
 
 from towpath.cli.terminal import printable
+from towpath.journal.codec.form import InertRecord
 
 _PREVIEW_LENGTH = 120
 
@@ -28,6 +29,8 @@ def preview(value: Any) -> str:
 def _plain(value: Any) -> Any:
     """What JSON lacks becomes text. A table, an array or bytes are only described."""
     if isinstance(value, Enum):
+        return _plain(value.value)
+    if isinstance(value, InertRecord):
         return _plain(value.value)
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)

@@ -17,7 +17,7 @@ Join = Literal["all", "any", "always"] | int | None
 class DagNode(Node):
     depends_on: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
-    when: Callable[[Sequence[Any]], object] | None = None
+    when: Callable[[Sequence[Any], Mapping[str, Any]], object] | None = None
     join: Join = None
     optional: bool = False
     for_each: str | None = None
@@ -67,13 +67,19 @@ class DagPlan(Plan):
                     f"{self.name!r} has no input {key!r}.{did_you_mean(key, self.inputs)} "
                     + self._accepted()
                 )
-        for key, spec in self.inputs.items():
-            if spec.needed_by is not None and key not in input:
-                raise InvalidInputError(
-                    f"The input {key!r} is missing, and task {spec.needed_by!r} needs it. "
-                    + self._how_to_supply(key, spec.needed_by)
-                )
+        if missing := self.missing_inputs(input):
+            (key, task), *others = missing.items()
+            also = f" Also missing: {listing(dict(others))}." if others else ""
+            raise InvalidInputError(
+                f"The input {key!r} is missing, and task {task!r} needs it. "
+                f"{self._how_to_supply(key, task)}{also}"
+            )
         return dict(input)
+
+    def missing_inputs(self, given: Mapping[str, Any]) -> dict[str, str]:
+        """Each with a task that needs it."""
+        needs = ((key, spec.needed_by) for key, spec in self.inputs.items())
+        return {key: task for key, task in needs if task is not None and key not in given}
 
     def _accepted(self) -> str:
         return f"It takes {listing(self.inputs) or 'no input'}."

@@ -18,14 +18,14 @@ from collections.abc import Iterable, Mapping, Set
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from towpath.core.errors import IncompatibleFlowError
+from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
 from towpath.core.events import Checkpoint
 from towpath.core.machine import Machine
-from towpath.core.names import did_you_mean
+from towpath.core.names import did_you_mean, listing
 from towpath.core.status import ABORTED, COMPLETED, PENDING, SETTLED
 from towpath.core.tally import Tally, Verdict
 from towpath.core.task import TaskState
-from towpath.core.values import Gathered, Stored, loaded, own_copy
+from towpath.core.values import Gathered, Stored, loaded, own_copy, shareable
 
 if TYPE_CHECKING:
     from towpath.core.dag_plan import DagNode, DagPlan
@@ -53,6 +53,7 @@ class DagRule:
         self._launch(input if stored is None else stored, ())
 
     def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
+        self._warn_of_early_finallys()
         self._given_up = [task for task in settled if task.gave_up]
         self._launch(stored, (task for task in settled if task.item is None))
 
@@ -76,7 +77,7 @@ class DagRule:
             self._items[task.node.name][task.item] = task
 
     def recall(self, task: TaskState, stored: Any) -> None:
-        task.result = self._gather(task.node.name) if task.is_group else stored
+        task.result = stored if task.size is None else self._gather(task)
 
     def settled(self, task: TaskState) -> None:
         task.input = None
@@ -112,6 +113,17 @@ class DagRule:
                 self._start(node)
         self._spread_news()
 
+    def _warn_of_early_finallys(self) -> None:
+        tasks = self._tasks
+        for name, node in self._plan.nodes.items():
+            if node.join == "always" and tasks[name].status is COMPLETED:
+                retried = [each for each in node.upstream if tasks[each].status is PENDING]
+                if retried:
+                    self._machine.setup.warn(
+                        f"Task {name!r} ran before the retry of {listing(retried)}, and finished "
+                        "work does not run again. To have it follow them, start a new run."
+                    )
+
     def _spread_news(self) -> None:
         while self._news:
             task = self._news.popleft()
@@ -140,13 +152,19 @@ class DagRule:
         try:
             if node.for_each is not None and not self._has_result(node, node.for_each):
                 self._stop(node, f"{node.for_each} gave no items")
-            elif task.status is PENDING and node.when is not None and not node.when(results):
+            elif (
+                task.status is PENDING
+                and node.when is not None
+                and not node.when(results, self._input)
+            ):
                 self._stop(node, "its condition was false")
             elif node.for_each is not None:
                 self._open_group(node, results)
             else:
                 task.input = (results, self._input)
                 self._machine.offer(task)
+        except (JournalError, UnreadableValueError):
+            raise  # No fault of the task's: the run stays as it is.
         except Exception as error:
             self._machine.reject(task, error)
             self._given_up.append(task)
@@ -166,11 +184,12 @@ class DagRule:
     def _open_group(self, node: DagNode, results: list[Any]) -> None:
         assert node.for_each is not None
         position = node.depends_on.index(node.for_each)
-        shared = [own_copy(result) for result in results]
-        inputs = {key: loaded(value) for key, value in self._input.items()}
-        values = _items_of(shared[position], node.for_each, self._machine.tasks_left + 1)
+        source = own_copy(results[position])
+        shared = [shareable(None if at == position else it) for at, it in enumerate(results)]
+        inputs = {key: shareable(value) for key, value in self._input.items()}
+        values = _items_of(source, node.for_each, self._machine.tasks_left + 1)
         self._machine.spend(len(values))
-        if not self._tasks[node.name].is_group:
+        if self._tasks[node.name].size is None:
             self._machine.open_group(self._tasks[node.name], len(values))
         tasks = [self.find(node.name, item) for item in range(len(values))]
         self._items_open[node.name] = 0
@@ -188,12 +207,12 @@ class DagRule:
         failure = next((item.failure for item in items if item.status is ABORTED), None)
         self._machine.close_group(group, failure)
         if failure is None:
-            group.result = self._gather(node.name)
+            group.result = self._gather(group)
         self._news.append(group)
 
-    def _gather(self, name: str) -> Gathered:
-        items = self._items.get(name, {})
-        return Gathered(items[item].result for item in range(len(items)))
+    def _gather(self, group: TaskState) -> Gathered:
+        items = self._items.get(group.node.name, {})
+        return Gathered(items[item].result for item in range(group.size or 0))
 
     def _release(self, race: DagNode, losers: Iterable[str]) -> None:
         releases = [(race, name) for name in losers]

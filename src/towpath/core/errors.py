@@ -28,6 +28,10 @@ class SerializationError(TowpathError, TypeError):
     """A value cannot be stored, or read back, exactly."""
 
 
+class UnreadableValueError(SerializationError):
+    """This process cannot rebuild a stored value. The run has not failed."""
+
+
 class JournalError(TowpathError):
     """The journal cannot be read or written. The run has not failed, and can be resumed."""
 

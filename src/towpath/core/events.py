@@ -44,7 +44,6 @@ class RunEnded(NamedTuple):
     status: RunStatus
     failure: Failure | None
     blamed: list[tuple[str, int | None]]
-    parent_round: int  # In a nested flow: the round of the task that holds it.
 
 
 class Checkpoint(NamedTuple):

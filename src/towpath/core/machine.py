@@ -239,7 +239,7 @@ class Machine:
 
     def open_group(self, group: TaskState, items: int) -> None:
         group.move(RUNNING)
-        group.is_group = True
+        group.size = items
         self.record(TaskExpanded(group.node.name, None, items))
 
     def close_group(self, group: TaskState, failure: Failure | None) -> None:
@@ -278,4 +278,4 @@ class Machine:
         self.move(status)
         if self.events is not None:
             names = [(task.node.name, task.item) for task in blamed]
-            self.events.append(RunEnded(status, self.failure, names, self.setup.parent_round))
+            self.events.append(RunEnded(status, self.failure, names))

@@ -42,6 +42,7 @@ class Plan(ABC):
     rule_name: ClassVar[str]
 
     name: str
+    nodes: Mapping[str, Node]
     version: str | None
     inputs: Mapping[str, Input]
     limits: Limits

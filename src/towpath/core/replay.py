@@ -77,7 +77,7 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
             machine.running[task] = None
         case TaskExpanded():
             task.move(RUNNING)
-            task.is_group = True
+            task.size = event.items
         case TaskCompleted():
             task.move(COMPLETED)
             machine.rule.recall(task, event.result)

@@ -31,7 +31,6 @@ class Setup(NamedTuple):
     ledger: Ledger | None = None
     metadata: Stored | None = None
     prefix: str = ""  # In a nested flow: the path of the task that holds it, and a slash.
-    parent_round: int = 0
 
 
 class Rule(Protocol):

@@ -14,10 +14,9 @@ class TaskState:
     attempt = 0
     failures = 0  # Ordinary ones, which count against its retry policy.
     crashes = 0  # In a row.
-    earlier_rounds = 0
     retry_at = 0.0
     gave_up = False  # It was aborted for its own failure, and not for another task's.
-    is_group = False  # It stands for the items of a `for_each`, and takes no slot.
+    size: int | None = None  # If it stands for the items of a `for_each`. It then takes no slot.
     was_let_go = False  # Its owner stopped knowingly while it ran.
     result: Any = None
     failure: Failure | None = None
@@ -32,14 +31,6 @@ class TaskState:
     def label(self) -> str:
         return label(self.node.name, self.item)
 
-    @property
-    def round(self) -> int:
-        """Goes up with each retry, by a policy or by a person, but not with a crash.
-
-        A failed flow nested in this task is retried only in a later round than it failed in.
-        """
-        return self.earlier_rounds + self.failures
-
     def move(self, status: TaskStatus) -> None:
         if status not in TASK_MOVES[self.status]:
             raise IllegalMoveError(f"task {self.label!r}", self.status, status)
@@ -47,6 +38,4 @@ class TaskState:
 
     def successor(self) -> "TaskState":
         """The new task that a person's retry puts in this one's place."""
-        task = TaskState(self.node, self.item, self.input)
-        task.earlier_rounds = self.round + 1
-        return task
+        return TaskState(self.node, self.item, self.input)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 CONTAINERS = frozenset({list, dict, set})
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Stored:
@@ -38,3 +39,12 @@ def shallow_copy(value: Any) -> Any:
 def own_copy(value: Any) -> Any:
     """The value for one attempt to keep: decoded anew, or else copied one level deep."""
     return value.copy() if type(value) in CONTAINERS else loaded(value)
+
+
+def shareable(value: Any) -> Any:
+    """Decoded once for many attempts, if `own_copy` can then still keep them apart."""
+    plain = loaded(value)
+    if type(plain) not in CONTAINERS:
+        return plain if type(plain) in ATOMS else value
+    items = plain.values() if type(plain) is dict else plain
+    return plain if ATOMS.issuperset(map(type, items)) else value

@@ -9,11 +9,10 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.names import listing
 from towpath.core.plan import Input, Plan
 from towpath.core.step_plan import StepPlan
-from towpath.core.values import own_copy
 from towpath.execution.callables import parameters, scalar_type
 
-_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 
 @dataclass(slots=True)
@@ -23,6 +22,7 @@ class Binding:
     depends_on: list[str]
     keywords: list[str] = field(default_factory=list)
     inputs: dict[str, Input] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # Its own names for its dependencies.
 
 
 def bind_function(
@@ -35,22 +35,30 @@ def bind_function(
     """A parameter named like one of `tasks` makes that task a dependency."""
     accepted = parameters(function)
     binding = Binding(list(depends_on))
-    by_name = {each.name for each in accepted or () if each.kind in _NAMED and each.name in tasks}
+    by_name = {each.name for each in accepted or () if each.kind in NAMED and each.name in tasks}
     if for_each is not None and for_each not in depends_on and for_each not in by_name:
         binding.depends_on.insert(0, for_each)
     if accepted is None:
         return binding
-    positional = [each for each in accepted if each.kind in _POSITIONAL]
+    positional = [each for each in accepted if each.kind in POSITIONAL]
     takes_any = any(each.kind is Parameter.VAR_POSITIONAL for each in accepted)
     count = len(binding.depends_on)
     if count > len(positional) and not takes_any:
         raise _too_many(task, binding.depends_on, len(positional))
+    for parameter, given in zip(positional, binding.depends_on, strict=False):
+        if parameter.name in by_name and parameter.name not in (given, task):
+            raise InvalidFlowError(
+                f"The parameter {parameter.name!r} of task {task!r} names a task, and would get "
+                f"the result of {given!r}. To only wait for that, use after=[{given!r}]. Otherwise "
+                "put the parameters in the order of depends_on, or rename this one."
+            )
+        binding.aliases[parameter.name] = given
     for parameter in accepted[min(count, len(positional)) :]:
         name, is_required = parameter.name, parameter.default is Parameter.empty
         if name in by_name and name != task:
             binding.depends_on.append(name)
             binding.keywords.append(name)
-        elif parameter.kind in _NAMED:
+        elif parameter.kind in NAMED:
             needed_by = task if is_required else None
             binding.inputs[name] = Input(needed_by, scalar_type(parameter.annotation))
         elif parameter.kind is Parameter.POSITIONAL_ONLY and is_required:
@@ -91,6 +99,11 @@ def flow_input(
             unplaced.append((name, result))
     places = [name for name in plan.inputs if name not in given]
     places.sort(key=lambda name: (name in inputs, plan.inputs[name].needed_by is None))
+    if left_over := [name for name, result in unplaced[len(places) :] if result is not None]:
+        raise TypeError(
+            f"{plan.name!r} has no input left for the result of {listing(left_over)}. List a task "
+            "that it only waits for in after=[...]."
+        )
     for (name, result), place in zip(unplaced, places, strict=False):
         if isinstance(plan, StepPlan) and len(plan.inputs) > 1:
             if result is None:
@@ -107,33 +120,6 @@ def _is_dict_of_inputs(result: dict[Any, Any], plan: Plan) -> bool:
     if isinstance(plan, StepPlan):
         return not result.keys().isdisjoint(plan.inputs)
     return bool(result) and result.keys() <= plan.inputs.keys()
-
-
-def bind_condition(
-    task: str, when: Callable[..., object], depends_on: Sequence[str]
-) -> Callable[[Sequence[Any]], object]:
-    """`when` gets all the results in order, or just those that its parameters name."""
-    accepted = parameters(when)
-    if accepted is not None and all(each.kind is not Parameter.VAR_POSITIONAL for each in accepted):
-        required = [each for each in accepted if each.default is Parameter.empty]
-        if all(each.name in depends_on and each.kind in _NAMED for each in required) and (
-            required or not accepted
-        ):
-            named = [each.name for each in accepted if each.name in depends_on]
-            places = {name: depends_on.index(name) for name in named}
-            return lambda results: when(**{n: own_copy(results[at]) for n, at in places.items()})
-        positional = [each for each in accepted if each.kind in _POSITIONAL]
-        if (
-            not len([it for it in required if it in positional])
-            <= len(depends_on)
-            <= len(positional)
-        ):
-            raise InvalidFlowError(
-                f"The `when` of task {task!r} is called with the results of its dependencies "
-                f"({listing(depends_on) or 'it has none'}). Give it a parameter for each, or name "
-                "its parameters after those that it needs."
-            )
-    return lambda results: when(*map(own_copy, results))
 
 
 def _too_many(task: str, depends_on: Sequence[str], room: int) -> InvalidFlowError:

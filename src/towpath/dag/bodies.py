@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from towpath.core.errors import JournalError, UnreadableValueError
 from towpath.core.plan import Plan
 from towpath.core.values import CONTAINERS, own_copy
 from towpath.dag.binding import Binding, flow_input
@@ -21,10 +22,14 @@ class _Body:
     def _arguments(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
         """With a journal, each is decoded anew: a task sees what it would see after a resume."""
         results, inputs = attempt.task.input
-        own_inputs = {
-            name: own_copy(inputs[name]) for name in self._binding.inputs if name in inputs
-        }
-        return list(map(own_copy, results)), own_inputs
+        try:
+            own_inputs = {
+                name: own_copy(inputs[name]) for name in self._binding.inputs if name in inputs
+            }
+            return list(map(own_copy, results)), own_inputs
+        except (JournalError, UnreadableValueError) as error:
+            attempt.execution.halt(error)
+            raise
 
     def _keep(self, attempt: Attempt, result: Any) -> Any:
         codec = attempt.execution.codec

@@ -7,8 +7,9 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.names import did_you_mean
 from towpath.core.plan import Input
 from towpath.core.retry import RetryPolicy, check_policies
-from towpath.dag.binding import bind_condition, bind_flow, bind_function
+from towpath.dag.binding import Binding, bind_flow, bind_function
 from towpath.dag.bodies import FlowBody, FunctionBody
+from towpath.dag.conditions import bind_condition
 from towpath.dag.task import Task
 from towpath.execution.callables import is_async
 from towpath.execution.flow import Flow
@@ -20,30 +21,42 @@ def compile_tasks(
     """The nodes, and the inputs that they take between them."""
     nodes: dict[str, DagNode] = {}
     inputs: dict[str, Input] = {}
+    bindings: dict[str, Binding] = {}
     for name, task in tasks.items():
         _check_names(task, tasks)
-        nodes[name], taken = _node(task, tasks if name in decorated else (), on_failure)
-        for key, spec in taken.items():
-            known = inputs.get(key, spec)
-            inputs[key] = Input(
-                known.needed_by or spec.needed_by, known.scalar_type or spec.scalar_type
-            )
+        nodes[name], bindings[name] = _node(task, tasks if name in decorated else (), on_failure)
+        _add_inputs(inputs, bindings[name].inputs)
+    for name, task in tasks.items():
+        if task.when is not None:
+            nodes[name].when, taken = bind_condition(name, task.when, bindings[name], inputs, tasks)
+            _add_inputs(inputs, taken)
     return nodes, inputs
+
+
+def _add_inputs(inputs: dict[str, Input], taken: Mapping[str, Input]) -> None:
+    for key, spec in taken.items():
+        known = inputs.get(key, spec)
+        inputs[key] = Input(
+            known.needed_by or spec.needed_by, known.scalar_type or spec.scalar_type
+        )
 
 
 def _check_names(task: Task, tasks: Collection[str]) -> None:
     for name in (*task.depends_on, *task.after, task.for_each):
         if name is not None and name not in tasks:
             others = (other for other in tasks if other != task.name)
+            fix = " Add it, or correct the name."
+            if name == task.for_each:
+                fix += " To go through an input of the run, add a task that returns it."
             raise InvalidFlowError(
                 f"Task {task.name!r} depends on {name!r}, and there is no such task."
-                + (did_you_mean(name, others) or " Add it, or correct the name.")
+                + (did_you_mean(name, others) or fix)
             )
 
 
 def _node(
     task: Task, by_parameter: Collection[str], on_failure: tuple[RetryPolicy, ...]
-) -> tuple[DagNode, dict[str, Input]]:
+) -> tuple[DagNode, Binding]:
     name, declared = str.__str__(task.name), tuple(task.depends_on)
     body: FlowBody | FunctionBody
     if isinstance(task.fn, Flow):
@@ -61,7 +74,6 @@ def _node(
         retry=on_failure if task.retry_policy is None else check_policies(task.retry_policy, name),
         depends_on=depends_on,
         after=tuple(task.after),
-        when=None if task.when is None else bind_condition(name, task.when, depends_on),
         join=task.join,
         optional=task.optional,
         for_each=task.for_each,
@@ -71,4 +83,4 @@ def _node(
             f"Task {name!r} has join={task.join!r}, and only {len(node.racers)} dependencies to "
             "choose from. Lower the number, or add dependencies."
         )
-    return node, binding.inputs
+    return node, binding

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from towpath.core.duration import Duration, seconds
-from towpath.core.errors import IncompatibleFlowError, InvalidInputError, UnknownRunError
+from towpath.core.errors import InvalidInputError, UnknownRunError
 from towpath.core.names import check_name, did_you_mean, is_storable, listing
 from towpath.core.status import ENDED, RunStatus
+from towpath.engine.catalogue import Catalogue
 from towpath.engine.run import Run
 from towpath.execution import sync_driver
 from towpath.execution.config import read_config
@@ -39,9 +40,8 @@ class Engine:
         lease_seconds = seconds(lease, "lease")
         if not lease_seconds:
             raise InvalidInputError("lease must be longer than 0 seconds.")
-        self._flows: dict[str, dict[str | None, Flow]] = {}
-        for flow in flows:
-            self._add(flow)
+        self._flows = Catalogue(flows)
+        self._unfinished: dict[str, Flow] = {}  # By run, of those that were run here.
         self._keeper = Keeper(open_journal(db), lease_seconds)
 
     def run(
@@ -76,7 +76,7 @@ class Engine:
         if row is None or row.status not in ENDED:
             run_id = (await async_driver.run(session)).run_id
             row = await in_thread(lambda: self._row(run_id))
-        return Run(self, row, flow)
+        return self._handle(row, flow)
 
     def get(self, id: str) -> Run:
         """The run with this id. Reading it needs no flow."""
@@ -97,12 +97,6 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _add(self, flow: Flow) -> None:
-        if not isinstance(flow, Flow):
-            fix = " Call .compile() on it." if hasattr(flow, "compile") else ""
-            raise TypeError(f"Expected a DAG or a compiled graph, not {flow!r:.80}.{fix}")
-        self._flows.setdefault(flow.name, {})[flow._plan.version] = flow
 
     def _rows(self, status: str | None, flow: str | Flow | None, limit: int | None) -> list[RunRow]:
         if status is not None and status not in list(RunStatus):
@@ -137,7 +131,7 @@ class Engine:
         config: Mapping[str, Any] | None,
         origin: Mapping[str, str] | None = None,
     ) -> ThreadSession:
-        self._add(flow)
+        self._flows.add(flow)
         plan, checked = flow._plan, read_config(config)
         values = plan.check_input({} if input is None else input)
         id = check_name(
@@ -148,22 +142,25 @@ class Engine:
         if thread is None:
             thread = next((run.thread for run in self._keeper.journal.runs(id=id)), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
-        return ThreadSession(plan, values, checked, self._keeper, thread, id, origin)
+        session = ThreadSession(plan, values, checked, self._keeper, thread, id, origin)
+        session.existing_run()  # It raises if the id is another run's.
+        self._unfinished[id] = flow
+        return session
+
+    def _handle(self, row: RunRow, flow: Flow) -> Run:
+        if row.status is RunStatus.SUCCEEDED:
+            self._unfinished.pop(row.id, None)
+        return Run(self, row, flow)
 
     def _run(self, flow: Flow, session: ThreadSession) -> Run:
         row = session.existing_run()
         if row is None or row.status not in ENDED:
             row = self._row(sync_driver.run(session).run_id)
-        return Run(self, row, flow)
+        return self._handle(row, flow)
 
     def _resuming(self, run: RunRow, flow: Flow | None) -> ThreadSession:
-        versions = self._flows.get(run.flow)
-        if flow is None and versions:
-            began_with = ThreadReader(self._keeper.journal, run.thread).start_of(run).version
-            flow = versions.get(began_with) or next(reversed(versions.values()))
+        flow = flow or self._unfinished.get(run.id)
         if flow is None:
-            raise IncompatibleFlowError(
-                f"Run {run.id!r} is of the flow {run.flow!r}, and this engine has "
-                f"{listing(self._flows) or 'no flows'}. Pass it in Engine(..., flows=[...])."
-            )
+            started = ThreadReader(self._keeper.journal, run.thread).start_of(run)
+            flow = self._flows.flow_of(run.id, started)
         return ThreadSession(flow._plan, None, read_config(None), self._keeper, run.thread, run.id)

@@ -27,9 +27,12 @@ async def run(session: Session) -> Execution:
     stopped_by: BaseException | None = None
     try:
         waits = pauses()
-        while (execution := await call(session.open)) is None:
-            await asyncio.sleep(next(waits))
-        await _drive(execution, session.blocks)
+        while True:
+            while (execution := await call(session.open)) is None:
+                await asyncio.sleep(next(waits))
+            await _drive(execution, session.blocks)
+            if session.is_done_with(execution):
+                break
     except BaseException as error:
         stopped_by = error
         raise

@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import takewhile
 from random import SystemRandom
 from typing import TYPE_CHECKING, Any
 
-from towpath.core.errors import RunFailedError
+from towpath.core.errors import RunFailedError, TowpathError
+from towpath.core.events import TaskCompleted
 from towpath.core.machine import Machine
 from towpath.core.plan import Plan
 from towpath.core.rule import Setup
@@ -60,7 +63,6 @@ class Execution:
             None if recorder is None else recorder.ledger,
             metadata,
             "" if parent is None else f"{parent.path}/",
-            0 if parent is None else parent.task.round,
         )
         self.machine = Machine(plan, setup)
         if parent is not None:
@@ -76,6 +78,20 @@ class Execution:
         assert self.recorder is not None
         self.recorder.commit(self.machine, self.parent)
 
+    def halt(self, error: Exception) -> None:
+        """Stop the run at its next commit and leave it resumable, since no task is at fault."""
+        assert self.recorder is not None
+        self.recorder.writer.refuse(error)
+
+    def salvage(self) -> None:
+        """The run is being stopped: keep the results that had come in since the last commit."""
+        if self.machine.events:
+            self.machine.events = [
+                *takewhile(lambda e: type(e) is TaskCompleted, self.machine.events)
+            ]
+            with suppress(TowpathError):
+                self.commit()
+
     def settle(self, attempt: Attempt) -> None:
         """Tell the machine how an attempt ended."""
         attempt.is_over = True
@@ -84,7 +100,12 @@ class Execution:
             self.machine.complete(attempt.task, attempt.result, attempt.stored, attempt.seconds)
             return
         if not isinstance(error, Exception):
-            raise error  # Such as Ctrl-C: the task has not failed, the run is being stopped.
+            from towpath.execution.loops import own_cancellation
+
+            failed = None if attempt.is_cancelled else own_cancellation(error, self.loop)
+            if failed is None:
+                raise error  # Such as Ctrl-C: the task has not failed, the run is being stopped.
+            error = failed
         nested = attempt.nested_failure
         failure = nested[1] if nested and nested[0] is error else describe(error, attempt.path)
         self.machine.fail(attempt.task, error, failure, attempt.seconds, time.time(), _chance())

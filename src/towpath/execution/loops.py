@@ -27,7 +27,9 @@ def background_loop() -> asyncio.AbstractEventLoop:
     if depth not in _loops:
         loop = asyncio.new_event_loop()
         if _loops.setdefault(depth, loop) is loop:
-            threading.Thread(target=loop.run_forever, name="towpath-loop", daemon=True).start()
+            threading.Thread(
+                target=_keep_running, args=(loop,), name="towpath-loop", daemon=True
+            ).start()
         else:
             loop.close()
     return _loops[depth]
@@ -86,6 +88,25 @@ async def in_thread(function: Callable[[], T]) -> T:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([waiter])
         raise
+
+
+def own_cancellation(
+    error: BaseException, loop: asyncio.AbstractEventLoop | None
+) -> Exception | None:
+    """The failure of a task that raised `CancelledError` though nobody is stopping the run."""
+    driver = None if loop is None else asyncio.current_task(loop)
+    if not isinstance(error, asyncio.CancelledError) or (driver and driver.cancelling()):
+        return None
+    failure = RuntimeError("The task raised CancelledError: something it awaited was cancelled.")
+    failure.__cause__ = error
+    return failure
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # asyncio lets these two out of the loop, though the task that raised them has them too.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
 def _step_down(loop: asyncio.AbstractEventLoop) -> None:

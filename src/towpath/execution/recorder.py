@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from towpath.core.errors import IncompatibleFlowError
 from towpath.core.events import (
     Checkpoint,
     Event,
@@ -18,6 +17,7 @@ from towpath.core.status import RunStatus
 from towpath.core.step_plan import StepPlan
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
+from towpath.execution.compatibility import check_can_carry_on, warn_of_rewiring
 from towpath.journal.base import END_OF_THREAD
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.deltas import StateLedger
@@ -62,8 +62,10 @@ class Recorder:
         kept = self.codec.store(dict(settings), "the config")
         path = machine.setup.prefix.removesuffix("/")
         self._new_run = run_id
+        # A nested DAG is given its input again each time, and many items may share a large one.
+        given = stored if run_id or isinstance(plan, StepPlan) else {}
         machine.record(
-            RunStarted(path, plan.name, plan.version, plan.rule_name, shape, stored, kept)
+            RunStarted(path, plan.name, plan.version, plan.rule_name, shape, given, kept)
         )
         machine.begin(input, stored)
 
@@ -75,23 +77,19 @@ class Recorder:
         retry: bool = False,
     ) -> None:
         """Bring the machine to where the journal says that the flow stands."""
-        if started.rule != machine.plan.rule_name:
-            raise IncompatibleFlowError(
-                f"The run was begun by {started.flow!r}, which is another kind of flow than "
-                f"{machine.plan.name!r}. Resume it with the flow that began it."
-            )
+        check_can_carry_on(machine.plan, started)
         if isinstance(machine.plan, StepPlan):
             events = self._restore(machine, History(self.reader.backwards(self.scope, 1, span[1])))
         else:
             first, *rest = self.reader.forwards(self.scope, *span)
             self._epoch, events = first.seq, [recorded.event for recorded in rest]
         ended = events[-1] if events else None
-        if isinstance(ended, RunEnded) and ended.status is RunStatus.FAILED:
-            is_later_round = machine.setup.parent_round > ended.parent_round
-            for event in retry_events(events) if retry or is_later_round else ():
+        if retry and isinstance(ended, RunEnded) and ended.status is RunStatus.FAILED:
+            for event in retry_events(events):
                 machine.record(event)
                 events.append(event)
         recover(machine, started.input, events)
+        warn_of_rewiring(machine.plan, started, events)
 
     def commit(self, machine: Machine, parent: "Attempt | None") -> None:
         events = machine.events

@@ -6,6 +6,7 @@ from itertools import repeat
 from typing import Any
 
 from towpath.core.errors import IncompatibleFlowError, JournalError, SerializationError
+from towpath.core.failure import FailureKind
 from towpath.core.plan import Plan
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored
@@ -35,6 +36,10 @@ class Session:
         execution.machine.begin(self._input)
         return execution
 
+    def is_done_with(self, execution: Execution) -> bool:
+        """If not, the driver opens the session again."""
+        return True
+
     def close(self, error: BaseException | None) -> None:
         """Called once, however the call ends."""
 
@@ -63,12 +68,21 @@ class NestedSession(Session):
             if started is None:
                 recorder.begin(execution.machine, self._input, self._stored, {})
             else:
-                recorder.carry_on(execution.machine, started)
+                started = started._replace(input=self._stored)
+                recorder.carry_on(execution.machine, started, retry=True)
         except (JournalError, IncompatibleFlowError, SerializationError) as error:
-            # These are no failure of the task around it: stop the run, and leave it as it is.
-            recorder.writer.refuse(error)
+            execution.halt(error)
             raise
         return execution
+
+    def is_done_with(self, execution: Execution) -> bool:
+        """The task around it may catch the exception, and one from before a crash is only text."""
+        failure = execution.machine.failure
+        return (
+            not failure
+            or failure.kind is not FailureKind.ERROR
+            or execution.machine.error is not None
+        )
 
 
 def pauses() -> Iterator[float]:

@@ -16,9 +16,12 @@ Inbox = SimpleQueue[Attempt | None]
 def run(session: Session) -> Execution:
     try:
         waits = pauses()
-        while (execution := session.open()) is None:
-            time.sleep(next(waits))
-        _drive(execution)
+        while True:
+            while (execution := session.open()) is None:
+                time.sleep(next(waits))
+            _drive(execution)
+            if session.is_done_with(execution):
+                break
     except BaseException as error:
         session.close(error)
         raise
@@ -52,6 +55,9 @@ def _drive(execution: Execution) -> None:
             if machine.timers:
                 machine.tick(time.time())
         raise Abandoned
+    except BaseException:
+        execution.salvage()
+        raise
     finally:
         if flying or flights.unwinding or machine.active:
             _unwind(inbox, flights)

@@ -99,7 +99,7 @@ class ThreadSession(Session):
                 "has cancelled it. To finish a run first, call invoke(None, config) or resume()."
             )
             recorder.writer.run = latest
-            recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [], 0)])
+            recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
         run_id = self._run_id or new_run_id()
         settings = {"config": storable_part(self._config), "origin": self._origin}
         execution = Execution(self._plan, self._config, recorder, run_id=run_id)

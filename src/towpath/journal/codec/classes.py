@@ -13,12 +13,11 @@ from types import MemberDescriptorType
 from typing import Any
 
 from towpath.journal.codec.form import Form, Unavailable
-from towpath.journal.codec.registry import conversions, find_class, name_of
+from towpath.journal.codec.registry import conversions, find_class
 
 
-def form_of_class(cls: type) -> Form | None:
+def form_of_class(cls: type, name: str) -> Form | None:
     """The form for instances of this class, if it is of a kind that has one."""
-    name = name_of(cls)
     if cls in conversions:
         encode = conversions[cls].encode
         return Form("registered", lambda value: (name, encode(value)), _join_registered, True)
@@ -53,9 +52,13 @@ def _is_model(cls: type) -> bool:
 
 
 def _is_dataclass(cls: type) -> bool:
-    # One that also extends a list or an exception holds more than its attributes.
-    builtin_bases = [base for base in cls.__mro__ if base.__module__ == "builtins"]
-    return dataclasses.is_dataclass(cls) and builtin_bases == [object]
+    if not dataclasses.is_dataclass(cls):
+        return False
+    try:  # Refused for one that also extends a list or a deque, and so is more than attributes.
+        object.__new__(cls)
+    except TypeError:
+        return False
+    return True
 
 
 def _attributes_of(cls: type) -> Callable[[Any], dict[str, Any]]:
@@ -133,6 +136,8 @@ def _join_dataclass(name: str, attributes: dict[str, Any]) -> Any:
                 attributes[field.name] = field.default
             elif field.default_factory is not dataclasses.MISSING:
                 attributes[field.name] = field.default_factory()
+            elif field.init:
+                raise _lacks_field(name, attributes, field.name)
     for key, item in attributes.items():
         slot = getattr(cls, key, None)
         if isinstance(slot, MemberDescriptorType):
@@ -151,6 +156,8 @@ def _join_model(
             attributes[key] = field.get_default(
                 call_default_factory=True, validated_data=attributes
             )
+        elif key not in attributes and not attributes.keys() <= cls.__pydantic_fields__.keys():
+            raise _lacks_field(name, attributes, key)
     model = object.__new__(cls)
     object.__setattr__(model, "__dict__", attributes)
     object.__setattr__(model, "__pydantic_fields_set__", set(fields_set))
@@ -159,6 +166,11 @@ def _join_model(
     if private is not None or not cls.__pydantic_root_model__:
         object.__setattr__(model, "__pydantic_private__", private)
     return model
+
+
+def _lacks_field(name: str, attributes: dict[str, Any], field: str) -> Unavailable:
+    fix = f"It was stored before the class had {field!r}: give that a default, or its old name."
+    return Unavailable(name, attributes, fix)
 
 
 JOINS: dict[str, Callable[..., Any]] = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import ormsgpack
 
-from towpath.core.errors import SerializationError
+from towpath.core.errors import UnreadableValueError
 from towpath.journal.codec import classes, standard
 from towpath.journal.codec.form import InertRecord, Unavailable
 from towpath.journal.codec.libraries import forms_of_library
@@ -23,7 +23,7 @@ class _Reading:
 
     def __init__(self, is_exact: bool) -> None:
         self.is_exact = is_exact
-        self.error: SerializationError | None = None
+        self.error: UnreadableValueError | None = None
 
     def read(self, data: bytes) -> Any:
         value = ormsgpack.unpackb(data, ext_hook=self._extension)
@@ -37,11 +37,11 @@ class _Reading:
             return _join(tag, parts)
         except Unavailable as missing:
             name, value = missing.type_name, missing.value
-            why = f"this process does not have its class. {missing.fix}"
+            why = f"this process does not have its class as it was. {missing.fix}"
         except Exception as error:
             name, value, why = tag, parts, f"rebuilding it raised {error!r}."
         if self.is_exact and self.error is None:
-            self.error = SerializationError(f"Cannot read a stored {name}: {why}")
+            self.error = UnreadableValueError(f"Cannot read a stored {name}: {why}")
         return InertRecord(name, value)
 
 

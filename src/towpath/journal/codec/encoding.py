@@ -6,14 +6,13 @@ import ormsgpack
 
 from towpath.core.errors import LimitError, SerializationError
 from towpath.core.limits import Limits
-from towpath.core.values import Stored
+from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec import registry, standard
 from towpath.journal.codec.classes import form_of_class
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.form import EXTENSION_CODE, Form, Unstorable
 from towpath.journal.codec.libraries import forms_of_library
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _TEXT_ONLY = frozenset({str})
 
 
@@ -59,7 +58,7 @@ class Codec:
 
     def _pack(self, value: Any, footprint: Footprint | None) -> bytes:
         # Huge ints and lone surrogates are rare, and looking for them would slow every walk.
-        for atoms in (_ATOMS, _ATOMS - {int, str}):
+        for atoms in (ATOMS, ATOMS - {int, str}):
             try:
                 plain = value
                 if type(value) not in atoms:
@@ -80,17 +79,16 @@ class Codec:
             form = standard.FORMS.get(cls) or forms_of_library(cls.__module__).get(cls)
             if form is not None:
                 return form
-        form = form_of_class(cls)
+        is_local = not registry.can_be_found_again(cls)
+        form = form_of_class(cls, registry.remember(cls) if is_local else registry.name_of(cls))
         if form is None:
             raise Unstorable(value)
-        if not registry.can_be_found_again(cls):
-            if self._portable:
-                raise Unstorable(
-                    value,
-                    "another process could not find the class by its name, so define it at the "
-                    f"top level of a module or call register_type({cls.__name__})",
-                )
-            registry.remember(cls)
+        if is_local and self._portable:
+            raise Unstorable(
+                value,
+                "another process could not find the class by its name, so define it once, at the "
+                f"top level of a module, or call register_type({cls.__name__})",
+            )
         return form
 
 
@@ -125,6 +123,9 @@ class _Walk:
         if form.opaque and footprint is not None:
             footprint.is_opaque = True
         parts = [form.tag, *[self.lower(part, depth) for part in _split(form, value)]]
+        if cls is set or cls is frozenset:
+            # Its order differs between processes, and equal values must have equal bytes.
+            parts[1] = sorted(parts[1], key=ormsgpack.packb)
         return ormsgpack.Ext(EXTENSION_CODE, ormsgpack.packb(parts))
 
     def _has_text_keys(self, mapping: dict[Any, Any]) -> bool:
@@ -172,7 +173,7 @@ def _path_to(culprit: object, value: Any, seen: set[int]) -> str | None:
         children = [(f"[{key!r}]", child) for key, child in value.items()]
     elif isinstance(value, list | tuple):
         children = [(f"[{place}]", child) for place, child in enumerate(value)]
-    elif type(value) not in _ATOMS and form_of_class(type(value)) is not None:
+    elif type(value) not in ATOMS and form_of_class(type(value), "") is not None:
         children = [(f".{key}", child) for key, child in getattr(value, "__dict__", {}).items()]
     else:
         return None

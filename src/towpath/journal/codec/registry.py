@@ -52,16 +52,20 @@ def name_of(cls: type) -> str:
 
 def can_be_found_again(cls: type) -> bool:
     """Whether another process that runs the same program will find the class by its name."""
-    return cls in _names or isinstance(_in_modules(_own_name(cls)), type)
+    return cls in _names or _in_modules(_own_name(cls)) is cls
 
 
-def remember(cls: type) -> None:
-    """Let this process, at least, find a class that was defined inside a function."""
-    _written_here[_own_name(cls)] = cls
+def remember(cls: type) -> str:
+    """A name by which this process, at least, finds a class that was defined inside a function."""
+    name = f"{_own_name(cls)}#{id(cls):x}"  # Each call of that function makes another class.
+    _written_here[name] = _written_here[_own_name(cls)] = cls
+    return name
 
 
 def find_class(name: str, is_of_kind: Callable[[type], bool], value: Any) -> Any:
-    cls = _classes.get(name) or _in_modules(name) or _written_here.get(name)
+    exact, name = name, name.partition("#")[0]
+    known = _classes.get(exact) or (_written_here.get(exact) if exact != name else None)
+    cls = known or _in_modules(name) or _written_here.get(name)
     if isinstance(cls, type) and is_of_kind(cls):
         return cls
     raise Unavailable(

@@ -1,0 +1,55 @@
+"""The flows that an engine has, and which of them a run belongs to."""
+
+from collections.abc import Iterable
+
+from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
+from towpath.core.events import RunStarted
+from towpath.core.names import listing
+from towpath.execution.flow import Flow
+
+_Traits = tuple[str | None, frozenset[str]]
+
+
+class Catalogue:
+    """Flows that were given no name share one, so their versions and tasks tell them apart."""
+
+    def __init__(self, flows: Iterable[Flow]) -> None:
+        self._flows: dict[str, dict[_Traits, Flow]] = {}
+        for flow in flows:
+            if self.add(flow) not in (None, flow):
+                raise InvalidFlowError(
+                    f"Two of the flows are called {flow.name!r}, and have the same version and "
+                    "tasks. Give each its own name=..., so that a run is resumed by the right one."
+                )
+
+    def add(self, flow: Flow) -> Flow | None:
+        """Gives the flow that this one takes the place of."""
+        if not isinstance(flow, Flow):
+            fix = " Call .compile() on it." if hasattr(flow, "compile") else ""
+            raise TypeError(f"Expected a DAG or a compiled graph, not {flow!r:.80}.{fix}")
+        alike, traits = self._flows.setdefault(flow.name, {}), _traits(flow)
+        earlier, alike[traits] = alike.get(traits), flow
+        return earlier
+
+    def flow_of(self, run_id: str, started: RunStarted) -> Flow:
+        alike = self._flows.get(started.flow)
+        if not alike:
+            raise IncompatibleFlowError(
+                f"Run {run_id!r} is of the flow {started.flow!r}, and this engine has "
+                f"{listing(self._flows) or 'no flows'}. Pass it in Engine(..., flows=[...])."
+            )
+        shape = started.shape.load()
+        exact = alike.get(
+            (started.version, frozenset(shape.get("tasks") or shape.get("edges", ())))
+        )
+        of_version = [flow for (version, _), flow in alike.items() if version == started.version]
+        if exact is None and len(of_version) > 1:
+            raise IncompatibleFlowError(
+                f"This engine has {len(of_version)} flows called {started.flow!r}, and none has "
+                f"the tasks of run {run_id!r}. Resume it with an engine that has only its flow."
+            )
+        return exact or (of_version or list(alike.values()))[-1]
+
+
+def _traits(flow: Flow) -> _Traits:
+    return flow._plan.version, frozenset(flow._plan.nodes)
