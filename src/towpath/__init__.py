@@ -3,9 +3,13 @@
 What this module and `towpath.langgraph` export is public. Every other module is private.
 """
 
+from towpath.core.commands import END, START, Command, Interrupt, Overwrite, Send
 from towpath.core.errors import (
+    AlreadyAnswered,
     EmptyInputError,
     Fatal,
+    GraphDrained,
+    GraphInterrupt,
     GraphRecursionError,
     IncompatibleFlowError,
     InvalidFlowError,
@@ -21,32 +25,45 @@ from towpath.core.errors import (
     ThreadBusyError,
     TowpathError,
     TowpathWarning,
+    UnknownInterruptError,
     UnknownRunError,
 )
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.limits import Limits
 from towpath.core.retry import RetryPolicy, retry_policy
 from towpath.core.status import RunStatus, TaskStatus
-from towpath.core.step_rule import END, START
 from towpath.dag.builder import DAG
 from towpath.dag.task import Task
 from towpath.engine.engine import Engine
-from towpath.engine.records import AttemptInfo, Event, TaskInfo
+from towpath.engine.records import AttemptInfo, Event, Question, TaskInfo
 from towpath.engine.run import Run
+from towpath.execution.asking import interrupt
+from towpath.execution.call import RunControl
 from towpath.execution.flow import Flow
-from towpath.execution.runtime import Runtime, get_runtime
+from towpath.execution.runtime import Runtime, get_config, get_runtime, get_store, get_stream_writer
 from towpath.graph.builder import StateGraph
+from towpath.graph.caching import CachePolicy
 from towpath.graph.compiled import CompiledStateGraph
+from towpath.graph.functional import entrypoint, task
+from towpath.graph.managed import IsLastStep, RemainingSteps
+from towpath.graph.messages import MessagesState, add_messages
 from towpath.graph.savers import InMemorySaver, SqliteSaver
-from towpath.graph.types import Send, StateSnapshot
+from towpath.graph.types import GraphOutput, StateSnapshot
 from towpath.journal.codec.form import InertRecord
 from towpath.journal.codec.registry import register_type
+from towpath.store.base import BaseStore
+from towpath.store.cache import InMemoryCache
+from towpath.store.memory import InMemoryStore
 
 __all__ = [
     "DAG",
     "END",
     "START",
+    "AlreadyAnswered",
     "AttemptInfo",
+    "BaseStore",
+    "CachePolicy",
+    "Command",
     "CompiledStateGraph",
     "EmptyInputError",
     "Engine",
@@ -55,21 +72,33 @@ __all__ = [
     "FailureKind",
     "Fatal",
     "Flow",
+    "GraphDrained",
+    "GraphInterrupt",
+    "GraphOutput",
     "GraphRecursionError",
+    "InMemoryCache",
     "InMemorySaver",
+    "InMemoryStore",
     "IncompatibleFlowError",
     "InertRecord",
+    "Interrupt",
     "InvalidFlowError",
     "InvalidInputError",
     "InvalidUpdateError",
+    "IsLastStep",
     "JournalError",
     "LeaseLostError",
     "LimitError",
     "Limits",
+    "MessagesState",
+    "Overwrite",
+    "Question",
+    "RemainingSteps",
     "RetryPolicy",
     "Retryable",
     "Run",
     "RunConflictError",
+    "RunControl",
     "RunFailedError",
     "RunStatus",
     "Runtime",
@@ -84,8 +113,16 @@ __all__ = [
     "ThreadBusyError",
     "TowpathError",
     "TowpathWarning",
+    "UnknownInterruptError",
     "UnknownRunError",
+    "add_messages",
+    "entrypoint",
+    "get_config",
     "get_runtime",
+    "get_store",
+    "get_stream_writer",
+    "interrupt",
     "register_type",
     "retry_policy",
+    "task",
 ]

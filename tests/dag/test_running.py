@@ -76,7 +76,8 @@ def test_a_failure_aborts_its_dependents_and_other_branches_finish(engine):
 def test_invoke_raises_the_tasks_own_exception(invoke):
     with pytest.raises(ValueError, match="broken") as raised:
         invoke(DAG([Task("bad", broken), Task("fine", arguments)]))
-    assert raised.value.__notes__ == ["During task with name 'bad'"]
+    [note] = raised.value.__notes__
+    assert note.startswith("During task with name 'bad' and id ")
 
 
 def test_a_task_has_its_own_policy_or_else_the_flows(engine):

@@ -51,7 +51,12 @@ class DagPlan(Plan):
         return DagRule(self, machine)
 
     def shape(self) -> dict[str, Any]:
-        return {"tasks": {name: list(self.nodes[name].upstream) for name in self.order}}
+        shape: dict[str, Any] = {
+            "tasks": {name: list(self.nodes[name].upstream) for name in self.order},
+            "inputs": list(self.inputs),
+        }
+        conditional = [name for name, node in self.nodes.items() if node.when is not None]
+        return shape | {"conditional": conditional} if conditional else shape
 
     def check_input(self, input: Any) -> dict[str, Any]:
         if input is None:

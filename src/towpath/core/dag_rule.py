@@ -14,12 +14,12 @@ Recovery feeds the tallies the same settlements in the same order, so a race has
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
-from towpath.core.events import Checkpoint
+from towpath.core.events import Pause
 from towpath.core.machine import Machine
 from towpath.core.names import did_you_mean, listing
 from towpath.core.status import ABORTED, COMPLETED, PENDING, SETTLED
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 class DagRule:
     """A task's `input` is its dependencies' results, in order, and the run's input."""
 
+    watcher: Callable[[TaskState], None] | None = None  # Told of each task that has run.
+
     def __init__(self, plan: DagPlan, machine: Machine) -> None:
         self._plan = plan
         self._machine = machine
@@ -45,9 +47,6 @@ class DagRule:
         self._released: dict[str, set[str]] = {}
         self._news: deque[TaskState] = deque()
         self._given_up: list[TaskState] = []
-
-    def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
-        """A DAG has no state, so it leaves alone what a graph has left on its thread."""
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
         self._launch(input if stored is None else stored, ())
@@ -84,7 +83,7 @@ class DagRule:
         if task.status is ABORTED:
             self._given_up.append(task)
         if task.item is None:
-            self._news.append(task)
+            self._ran(task)
         else:
             name = task.node.name
             self._items_open[name] -= 1
@@ -95,7 +94,9 @@ class DagRule:
     def idle(self) -> None:
         nodes = self._plan.nodes
         blamed = [task for task in self._given_up if not self._is_forgiven(nodes[task.node.name])]
-        if blamed:
+        if self._machine.waiting:
+            self._machine.pause(Pause.QUESTION)
+        elif blamed:
             self._machine.blame(blamed)
         else:
             self._machine.succeed()
@@ -208,7 +209,12 @@ class DagRule:
         self._machine.close_group(group, failure)
         if failure is None:
             group.result = self._gather(group)
-        self._news.append(group)
+        self._ran(group)
+
+    def _ran(self, task: TaskState) -> None:
+        self._news.append(task)
+        if self.watcher is not None:
+            self.watcher(task)
 
     def _gather(self, group: TaskState) -> Gathered:
         items = self._items.get(group.node.name, {})

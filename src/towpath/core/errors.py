@@ -1,5 +1,9 @@
 """Every exception and warning that Towpath raises on purpose."""
 
+from collections.abc import Sequence
+from typing import Any
+
+from towpath.core.commands import Command, Interrupt
 from towpath.core.duration import Duration, seconds
 from towpath.core.failure import Failure
 
@@ -52,6 +56,14 @@ class RunConflictError(TowpathError, ValueError):
     """What was asked of a run contradicts what the journal holds about it."""
 
 
+class AlreadyAnswered(RunConflictError):
+    """The question has an answer, and only the first one counts."""
+
+
+class UnknownInterruptError(InvalidInputError):
+    """An answer names a question that the run has not asked."""
+
+
 class IncompatibleFlowError(TowpathError):
     """A run cannot be carried on with the flow at hand."""
 
@@ -74,6 +86,32 @@ class EmptyInputError(TowpathError):
 
 class GraphRecursionError(TowpathError, RecursionError):
     """A graph has used up its steps."""
+
+
+class GraphBubbleUp(BaseException):
+    """Not a failure, but a way out of a task. `except Exception` lets a pause pass."""
+
+
+class GraphInterrupt(GraphBubbleUp):
+    """Raised by `interrupt`, and by a nested flow that has paused."""
+
+    def __init__(self, interrupts: Sequence[Interrupt] = ()) -> None:
+        super().__init__(tuple(interrupts))
+
+
+class GraphDrained(GraphBubbleUp, Exception):
+    """The graph stopped between two steps, as it was asked to. `invoke(None)` carries it on."""
+
+    def __init__(self, reason: str = "shutdown") -> None:
+        super().__init__(f"Graph drained: {reason}")
+        self.reason = reason
+
+
+class ParentCommand(GraphBubbleUp, Exception):
+    """Carries a `Command` to the graph around this one. A caller sees it if there is none."""
+
+    def __init__(self, command: Command[Any]) -> None:
+        super().__init__(command)
 
 
 class Retryable(Exception):

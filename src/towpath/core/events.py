@@ -7,11 +7,26 @@ The journal stores an event as its position in `EVENT_TYPES` followed by its fie
 at the end, and give a new field a default and the last place.
 """
 
+from collections.abc import Sequence
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from towpath.core.failure import Failure
 from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.values import Stored
+
+Place = tuple[str, int]
+"""A checkpoint: its flow's scope, and its number in the thread."""
+
+Asked = tuple[str, str, Any]
+"""A question: its id, the path of the task that asks, and (value, schema), stored if need be."""
+
+
+class Pause(StrEnum):
+    QUESTION = "question"
+    BREAKPOINT = "breakpoint"
+    DRAINED = "drained"
+    EDITED = "edited"
 
 
 class RunStarted(NamedTuple):
@@ -24,6 +39,7 @@ class RunStarted(NamedTuple):
     shape: Stored
     input: dict[str, Stored]
     settings: Stored
+    is_queued: bool = False
 
 
 class RunResumed(NamedTuple):
@@ -40,6 +56,14 @@ class RunRetried(NamedTuple):
     """A failed run is due again. A `TaskRenewed` follows for each task that will be tried."""
 
 
+class RunPaused(NamedTuple):
+    reason: str  # A `Pause`.
+
+
+class RunQueued(NamedTuple):
+    """A waiting run is due again."""
+
+
 class RunEnded(NamedTuple):
     status: RunStatus
     failure: Failure | None
@@ -54,9 +78,28 @@ class Checkpoint(NamedTuple):
     whole: bool  # `changes` sets every key, so a reader need look no further back.
     changes: dict[str, tuple[str, Stored]]
     next: list[str]
-    sends: list[tuple[str, Stored]]
-    joins: list[tuple[str, list[str], list[str]]]  # Target, sources, and those that have arrived.
+    sends: Sequence[tuple[str, Stored]]
+    joins: Sequence[tuple[str, list[str], list[str]]]  # Target, sources, and those that arrived.
     metadata: Stored | None
+    deferred: Sequence[str] = ()
+    ran: Sequence[str] = ()  # Whom an update that names no node speaks for.
+    input: dict[str, Stored] | None = None  # If the next step is to write it.
+    written: Sequence[str] = ()  # In a whole one, the keys that the step wrote.
+    within: Sequence[Place] = ()  # In a nested flow, where each flow around it stood.
+    is_transient: bool = False  # History lists it only if a call ended at it.
+    parent: int | None = None  # Unless it follows the one before it. 0 if it has none.
+    origin: Sequence[Place] = ()  # In a fork: its source, and where its nested flows go on from.
+    update: Stored | None = None  # In a fork made without the code: what the reducers must add.
+
+
+class StepAmended(NamedTuple):
+    """The state was changed, or tasks were added, after the step's checkpoint."""
+
+    step: int
+    changes: dict[str, tuple[str, Stored]]
+    next: Sequence[str]
+    sends: Sequence[tuple[str, Stored]]
+    is_copied: bool = False  # It is only part of a state that a fork copied, change by change.
 
 
 class TaskStarted(NamedTuple):
@@ -114,7 +157,44 @@ class TaskProgressed(NamedTuple):
     item: int | None
 
 
-RunEvent = RunStarted | RunResumed | RunStopped | RunRetried | RunEnded
+class TaskAsked(NamedTuple):
+    """A task waits. With no questions, it is for a flow inside it that has paused."""
+
+    name: str
+    item: int | None
+    seconds: float
+    questions: Sequence[Asked]
+
+
+class TaskReplaced(NamedTuple):
+    """An update gave this task's result. A checkpoint follows at once."""
+
+    name: str
+    item: int | None
+    result: Any
+
+
+class QuestionAnswered(NamedTuple):
+    id: str
+    value: Stored
+    by: str | None = None
+    receipt: str | None = None  # Tells the sender of an answer that it was this one.
+
+
+class AnswerRefused(NamedTuple):
+    """The answer did not fit the question's schema, so the question is open again."""
+
+    id: str
+    reason: str
+
+
+class QuestionWithdrawn(NamedTuple):
+    """An update has moved the nested graph that asked it to another step."""
+
+    id: str
+
+
+RunEvent = RunStarted | RunResumed | RunStopped | RunRetried | RunPaused | RunQueued | RunEnded
 TaskEvent = (
     TaskStarted
     | TaskCompleted
@@ -123,8 +203,11 @@ TaskEvent = (
     | TaskExpanded
     | TaskRenewed
     | TaskProgressed
+    | TaskAsked
+    | TaskReplaced
 )
-Event = RunEvent | Checkpoint | TaskEvent
+QuestionEvent = QuestionAnswered | AnswerRefused | QuestionWithdrawn
+Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent
 
 EVENT_TYPES: tuple[type[Event], ...] = (
     RunStarted,
@@ -140,6 +223,14 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     TaskExpanded,
     TaskRenewed,
     TaskProgressed,
+    RunPaused,
+    RunQueued,
+    StepAmended,
+    TaskAsked,
+    TaskReplaced,
+    QuestionAnswered,
+    AnswerRefused,
+    QuestionWithdrawn,
 )
 
 
@@ -147,11 +238,19 @@ def run_status_after(event: Event) -> RunStatus | None:
     """The status that this event puts a run in, if it bears on that."""
     if isinstance(event, RunEnded):
         return event.status
+    if isinstance(event, RunStarted):
+        return RunStatus.QUEUED if event.is_queued else RunStatus.RUNNING
     return _RUN_STATUS_AFTER.get(type(event))
 
 
+def last_status_event(events: Sequence[Event]) -> Event | None:
+    return next((event for event in reversed(events) if type(event) in STATUS_EVENTS), None)
+
+
 _RUN_STATUS_AFTER: dict[type, RunStatus] = {
-    RunStarted: RunStatus.RUNNING,
     RunResumed: RunStatus.RUNNING,
     RunRetried: RunStatus.QUEUED,
+    RunPaused: RunStatus.WAITING,
+    RunQueued: RunStatus.QUEUED,
 }
+STATUS_EVENTS = frozenset({RunStarted, RunEnded, *_RUN_STATUS_AFTER})

@@ -1,6 +1,6 @@
 """A failure as data: all that is left of an exception once it is in the journal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -22,6 +22,7 @@ class Failure:
     type: str
     message: str
     traceback: str = ""
+    _repr: str = field(default="", repr=False, compare=False)  # For a graph's snapshots.
 
     def __str__(self) -> str:
         cause = f"{self.type}: {self.message}" if self.message else self.type

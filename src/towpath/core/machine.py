@@ -1,7 +1,7 @@
 """The machine: told what has happened, it says what to do next.
 
 It never runs a task, reads a clock or touches the journal. A driver reports (`complete`, `fail`,
-`tick`), calls `advance`, and then obeys, in this order:
+`wait`, `tick`), calls `advance`, and then obeys, in this order:
 
 1. Record `events`, in one commit.
 2. Stop the tasks in `cancels`.
@@ -24,8 +24,12 @@ from typing import Any
 
 from towpath.core.errors import LimitError
 from towpath.core.events import (
+    Asked,
     Event,
+    Pause,
     RunEnded,
+    RunPaused,
+    TaskAsked,
     TaskCompleted,
     TaskDropped,
     TaskExpanded,
@@ -45,6 +49,7 @@ from towpath.core.status import (
     PENDING,
     RUNNING,
     SKIPPED,
+    WAITING,
     RunStatus,
     TaskStatus,
     move_run,
@@ -54,7 +59,12 @@ from towpath.core.values import Stored
 
 CRASH_LIMIT = 5
 
-_HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {PENDING: SKIPPED, RUNNING: CANCELLED, FAILED: ABORTED}
+_HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {
+    PENDING: SKIPPED,
+    RUNNING: CANCELLED,
+    WAITING: CANCELLED,
+    FAILED: ABORTED,
+}
 
 
 class Machine:
@@ -65,13 +75,16 @@ class Machine:
         self.active = False
         self.failure: Failure | None = None
         self.error: Exception | None = None
+        self.culprit: TaskState | None = None
         self.events: list[Event] | None = None if setup.ledger is None else []
         self.cancels: list[TaskState] = []
         self.running: dict[TaskState, None] = {}
+        self.waiting: dict[TaskState, None] = {}
+        self.paused_for: Pause | None = None
         self.timers: list[tuple[float, int, TaskState]] = []
         self.tasks_left = plan.limits.tasks
         self._ready: deque[TaskState] = deque()
-        self._slots = setup.max_concurrency
+        self.slots = setup.max_concurrency
         self._timer_order = count()
         self.rule = plan.rule(self)
 
@@ -84,7 +97,7 @@ class Machine:
         starts: list[TaskState] = []
         ready, running, events = self._ready, self.running, self.events
         while self.active:
-            while ready and len(running) < self._slots:
+            while ready and len(running) < self.slots:
                 task = ready.popleft()
                 if task.status is PENDING:  # Else it was dropped while it queued.
                     task.move(RUNNING)
@@ -133,12 +146,25 @@ class Machine:
         else:
             self.offer(task)
 
+    def wait(self, task: TaskState, questions: Sequence[Asked], seconds: float) -> None:
+        del self.running[task]
+        task.move(WAITING)
+        task.questions, task.crashes = questions, 0
+        self.waiting[task] = None
+        self.record(TaskAsked(task.node.name, task.item, seconds, questions))
+
+    def wake(self, task: TaskState) -> None:
+        """Run a waiting task again, from its first line."""
+        del self.waiting[task]
+        task.move(PENDING)
+        task.was_woken = True
+        self._ready.append(task)
+
     def crash(self, task: TaskState) -> None:
         """A replay has left this task running: its process went away under it."""
         del self.running[task]
         # A nested flow is in flight at every crash of its own tasks, and they keep the count.
-        is_flow = task.node.run is not None and task.node.arun is not None
-        task.crashes += not (task.was_let_go or is_flow)
+        task.crashes += not (task.was_let_go or task.node.is_flow)
         if task.crashes >= CRASH_LIMIT:
             message = f"the process died {CRASH_LIMIT} times in a row while this task was running"
         elif task.was_let_go:
@@ -197,7 +223,7 @@ class Machine:
         """Start this task when a slot is free and, if it has failed, when its retry is due."""
         if task.status is PENDING:
             self._ready.append(task)
-        else:
+        elif task.status is FAILED:
             heappush(self.timers, (task.retry_at, next(self._timer_order), task))
 
     def drop(
@@ -211,6 +237,7 @@ class Machine:
         if task in self.running:
             del self.running[task]
             self.cancels.append(task)
+        self.waiting.pop(task, None)
         if task.status in _HOW_TO_STOP:
             never_started = collateral and task.status is PENDING
             status = ABORTED if never_started else _HOW_TO_STOP[task.status]
@@ -260,12 +287,17 @@ class Machine:
             )
         self.tasks_left -= tasks
 
+    def pause(self, reason: Pause) -> None:
+        self.move(RunStatus.WAITING)
+        self.paused_for = reason
+        self.record(RunPaused(reason))
+
     def succeed(self) -> None:
         self._end(RunStatus.SUCCEEDED, ())
 
     def blame(self, tasks: Sequence[TaskState]) -> None:
         """Fail the run on account of these tasks. The first is reported as the cause."""
-        self.failure, self.error = tasks[0].failure, tasks[0].error
+        self.culprit, self.failure, self.error = tasks[0], tasks[0].failure, tasks[0].error
         self._end(RunStatus.FAILED, tasks)
 
     def collapse(self, error: Exception) -> None:
@@ -275,6 +307,8 @@ class Machine:
         self._end(RunStatus.FAILED, ())
 
     def _end(self, status: RunStatus, blamed: Sequence[TaskState]) -> None:
+        for task in list(self.waiting):
+            self.stop(task, f"the flow has {status}", collateral=True)
         self.move(status)
         if self.events is not None:
             names = [(task.node.name, task.item) for task in blamed]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from towpath.core.limits import Limits
@@ -21,13 +21,22 @@ DEFAULT_CONCURRENCY = 32
 class Node:
     """One named piece of work. The core never calls it; a driver does, with an attempt.
 
-    A sync node has `run`, an async one has `arun`, and a nested flow has both.
+    A sync node has `run`, an async one has `arun`, and a nested flow or a runnable has both.
     """
 
     name: str
     run: Callable[[Any], Any] | None = None
     arun: Callable[[Any], Awaitable[Any]] | None = None
     retry: tuple[RetryPolicy, ...] = ()
+    is_flow: bool = False
+    trace_policy: Any = None
+    alias: str = ""  # What streams call it, if not by its name.
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    triggers: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return self.alias or self.name
 
 
 class Input(NamedTuple):

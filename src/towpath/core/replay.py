@@ -10,10 +10,13 @@ from collections.abc import Iterable, Sequence
 from towpath.core.errors import RunConflictError
 from towpath.core.events import (
     Event,
+    Pause,
     RunEnded,
+    RunPaused,
     RunResumed,
     RunRetried,
     RunStopped,
+    TaskAsked,
     TaskCompleted,
     TaskDropped,
     TaskEvent,
@@ -22,17 +25,20 @@ from towpath.core.events import (
     TaskProgressed,
     TaskRenewed,
     TaskStarted,
+    last_status_event,
     run_status_after,
 )
 from towpath.core.machine import Machine
 from towpath.core.names import did_you_mean, label, listing
-from towpath.core.status import COMPLETED, FAILED, PENDING, RUNNING, SETTLED, RunStatus
+from towpath.core.status import COMPLETED, FAILED, PENDING, RUNNING, SETTLED, WAITING, RunStatus
 from towpath.core.task import TaskState
-from towpath.core.values import Stored
 
 
-def recover(machine: Machine, input: dict[str, Stored], events: Iterable[Event]) -> None:
-    """`events` are those since the flow began or, in a state graph, since its last checkpoint."""
+def replay(machine: Machine, events: Iterable[Event]) -> list[TaskState]:
+    """Gives the tasks that have settled, in the order in which they did.
+
+    `events` are those since the flow began or, in a state graph, since its last checkpoint.
+    """
     machine.move(RunStatus.RUNNING)
     settled: dict[TaskState, None] = {}
     for event in events:
@@ -45,16 +51,19 @@ def recover(machine: Machine, input: dict[str, Stored], events: Iterable[Event])
                 settled[task] = None
         else:
             _replay_run_event(machine, event)
-    if machine.ended:
-        return
+    return list(settled)
+
+
+def reopen(machine: Machine) -> list[TaskState]:
+    """Take up a replayed run that has not ended. Gives the tasks that one crash too many ends."""
     if not machine.active:
         machine.move(RunStatus.RUNNING)
+    machine.paused_for = None
     machine.record(RunResumed())
-    for task in list(machine.running):
+    cut_off = list(machine.running)
+    for task in cut_off:
         machine.crash(task)
-        if task.status in SETTLED:
-            settled[task] = None
-    machine.rule.recover(input, list(settled))
+    return [task for task in cut_off if task.status in SETTLED]
 
 
 def _replay_run_event(machine: Machine, event: Event) -> None:
@@ -64,13 +73,14 @@ def _replay_run_event(machine: Machine, event: Event) -> None:
     elif (status := run_status_after(event)) not in (None, machine.status):
         assert status is not None
         machine.move(status)
+        machine.paused_for = Pause(event.reason) if isinstance(event, RunPaused) else None
         machine.failure = event.failure if isinstance(event, RunEnded) else None
 
 
 def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> None:
     match event:
         case TaskStarted():
-            if task.status is FAILED:
+            if task.status in (FAILED, WAITING):
                 task.move(PENDING)
             task.move(RUNNING)
             task.attempt = event.attempt
@@ -87,6 +97,10 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
             task.failures, task.crashes = event.failures, event.crashes
             # A group that fails on account of an item counts no failure of its own.
             task.gave_up = event.retry_at is None and bool(event.failures or event.crashes)
+        case TaskAsked():
+            task.move(WAITING)
+            task.questions, task.crashes = event.questions, 0
+            machine.waiting[task] = None
         case TaskDropped():
             task.move(event.status)
         case TaskRenewed():
@@ -95,6 +109,8 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
             task.crashes = 0
     if task.status is not RUNNING:
         machine.running.pop(task, None)
+    if task.status is not WAITING:
+        machine.waiting.pop(task, None)
 
 
 def retry_events(events: Sequence[Event], only: str | None = None) -> list[Event]:
@@ -103,7 +119,7 @@ def retry_events(events: Sequence[Event], only: str | None = None) -> list[Event
     The tasks that were blamed (or just `only`) are renewed, and so is everything that was dropped
     on their account. What is still blocked after that is dropped again.
     """
-    ended = events[-1]
+    ended = last_status_event(events)
     assert isinstance(ended, RunEnded)
     chosen = [(name, item) for name, item in ended.blamed if _is_named(name, item, only)]
     if only is not None and not chosen:

@@ -8,6 +8,7 @@ from towpath.core.errors import (
     Fatal,
     InvalidFlowError,
     LimitError,
+    ParentCommand,
     Retryable,
     RunFailedError,
     SerializationError,
@@ -126,7 +127,7 @@ def retry_delay(
 def _is_hopeless(error: Exception) -> bool:
     if isinstance(error, RunFailedError):
         return error.failure.kind is FailureKind.CRASHED
-    return isinstance(error, Fatal | SerializationError | LimitError)
+    return isinstance(error, Fatal | SerializationError | LimitError | ParentCommand)
 
 
 def _covers(retry_on: Any, error: Exception) -> bool:

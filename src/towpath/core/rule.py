@@ -1,9 +1,9 @@
 """The one part of the machine that differs between kinds of flow, and what it is lent."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from towpath.core.events import Checkpoint
+from towpath.core.events import Place
 from towpath.core.failure import Failure
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
@@ -16,6 +16,11 @@ class Ledger(Protocol):
         self, state: Mapping[str, Any], keys: Iterable[str], tasks: int
     ) -> tuple[bool, dict[str, tuple[str, Stored]]]:
         """Whether it is a whole snapshot, and the changes since the last call."""
+
+    def differences(
+        self, state: Mapping[str, Any], keys: Iterable[str]
+    ) -> dict[str, tuple[str, Stored]]:
+        """The changes since the last call, never as a snapshot."""
 
     def strays(self, state: Mapping[str, Any]) -> list[str]:
         """The keys whose values have been changed in place since they were last stored."""
@@ -31,13 +36,16 @@ class Setup(NamedTuple):
     ledger: Ledger | None = None
     metadata: Stored | None = None
     prefix: str = ""  # In a nested flow: the path of the task that holds it, and a slash.
+    before: Collection[str] = ()  # Breakpoints.
+    after: Collection[str] = ()
+    is_draining: Callable[[], bool] | None = None
+    within: Sequence[Place] = ()  # These two are for its checkpoints to carry.
+    is_transient: bool = False
+    is_free: Callable[[TaskState], bool] | None = None  # Which of a step's tasks take no slot.
 
 
 class Rule(Protocol):
     """Decides when tasks start and what they read, by calling the machine's `offer` and `drop`."""
-
-    def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
-        """Take up a thread's state, and the step that was next."""
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
         """Offer the first tasks of a new run."""
@@ -58,7 +66,7 @@ class Rule(Protocol):
         """A task that ran has completed, or has failed for good."""
 
     def idle(self) -> None:
-        """Nothing runs, is ready or waits for a retry: offer more, or end the run."""
+        """Nothing runs, is ready or waits for a retry: offer more, or pause or end the run."""
 
     def result(self) -> Any:
-        """What the flow returns, once it has succeeded."""
+        """What the flow returns, once it has succeeded or paused."""

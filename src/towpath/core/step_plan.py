@@ -3,122 +3,132 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from towpath.core.channels import (
+    BaseChannel,
+    BinaryOperatorAggregate,
+    LastValue,
+    UntrackedValue,
+    as_overwrite,
+)
+from towpath.core.commands import NOTHING, START, Overwrite, Several
 from towpath.core.errors import InvalidUpdateError
+from towpath.core.frontier import JoinEdge
 from towpath.core.machine import Machine
 from towpath.core.plan import Node, Plan
-from towpath.core.step_rule import START, StepRule
-from towpath.core.values import shallow_copy
+from towpath.core.step_rule import StepRule
 
-Reducer = Callable[[Any, Any], Any]
-
-# Reducers known to leave their arguments alone, and the quicker forms that do not.
-_IN_PLACE: dict[Any, tuple[type, Reducer]] = {
-    operator.add: (list, operator.iadd),
-    operator.concat: (list, operator.iconcat),
-    operator.or_: (dict, operator.ior),
-}
+_MAY_OVERWRITE = (dict, Overwrite)
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class StepNode(Node):
     edges: tuple[str, ...] = ()  # Sorted, and without END.
-    routes: tuple[str, ...] | None = ()  # Where its routers may lead; None for anywhere.
-
-
-class JoinEdge(NamedTuple):
-    target: str
-    sources: tuple[str, ...]
+    body: Any = None  # What its `run` and `arun` are methods of.
 
 
 @dataclass(eq=False, kw_only=True)
 class StepPlan(Plan):
     rule_name = "steps"
 
-    nodes: dict[str, StepNode] = field(default_factory=dict)  # START is one of them.
-    joins: tuple[JoinEdge, ...]
-    reducers: dict[str, Reducer]
-    empties: dict[str, Callable[[], Any]]
+    nodes: dict[str, StepNode] = field(default_factory=dict)  # `entry` is one of them.
+    targets: frozenset[str] = frozenset()  # What a router may choose.
+    entry: str = START
+    entry_has_work: bool = False  # Else it writes the input as it is, and need not be run.
+    joins: tuple[JoinEdge, ...] = ()
+    deferred: frozenset[str] = frozenset()
+    channels: dict[str, BaseChannel]  # Every key, in the schemas' order.
+    empties: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    outputs: tuple[str, ...]
+    sole_key: str | None = None  # If the state is one value, and is shown without its key.
+    read_input: Callable[[Any], dict[str, Any]]
+    apply_update: Callable[[Any, dict[str, Any]], None] | None = None  # A fork's, to an execution.
+    outline: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.joins_from: dict[str, list[JoinEdge]] = {}
         for join in self.joins:
             for source in join.sources:
                 self.joins_from.setdefault(source, []).append(join)
+        channels = self.channels.items()
+        self.reducers = {
+            key: it.operator for key, it in channels if type(it) is BinaryOperatorAggregate
+        }
+        self.untracked = frozenset(key for key, it in channels if type(it) is UntrackedValue)
+        self.lapsing = tuple(key for key, it in channels if it._lapses)
+        self.hides_keys = len(self.outputs) < len(self.channels)
+        self._is_simple = all(type(it) is LastValue or key in self.reducers for key, it in channels)
 
     def rule(self, machine: Machine) -> StepRule:
         return StepRule(self, machine)
 
     def shape(self) -> dict[str, Any]:
-        nodes = self.nodes.values()
-        return {
-            "keys": list(self.inputs),
-            "edges": {node.name: list(node.edges) for node in nodes},
-            "routes": {n.name: n.routes and list(n.routes) for n in nodes if n.routes != ()},
-            "joins": [[join.target, list(join.sources)] for join in self.joins],
-        }
+        shape = {"keys": list(self.channels), **self.outline}
+        if self.hides_keys:
+            shape["outputs"] = list(self.outputs)
+        return shape if self.sole_key is None else shape | {"sole_key": self.sole_key}
 
     def check_input(self, input: Any) -> dict[str, Any]:
-        if not isinstance(input, dict):
-            raise InvalidUpdateError(
-                f"Expected dict, got {input!r:.80}. A graph's input is a dict of state keys."
-            )
-        return {key: value for key, value in input.items() if key in self.inputs}
-
-    @property
-    def routes_at_start(self) -> bool:
-        start = self.nodes[START]
-        return start.run is not None or start.arun is not None
+        return self.read_input(input)
 
     def in_order(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The state with its keys as the schema lists them, whichever was written first."""
-        return {key: state[key] for key in self.inputs if key in state}
+        return {key: state[key] for key in self.channels if key in state}
+
+    def shown(self, state: Mapping[str, Any], keys: str | Iterable[str] | None = None) -> Any:
+        """The state as a caller sees it: whole, some of its keys, or the value of one."""
+        keys = self.sole_key if keys is None else keys
+        if isinstance(keys, str):
+            return state.get(keys)
+        return state if keys is None else {key: state[key] for key in keys if key in state}
 
     def applied(
         self, state: dict[str, Any], writes: dict[str, Any], copy: Callable[[Any], Any]
     ) -> dict[str, Any]:
         """A new state with one task's writes. `copy` shields the old one from the reducers."""
+        if type(writes) is not dict or not self._is_simple:
+            shielded = state | {key: copy(state[key]) for key in writes if key in state}
+            return self.merged(shielded, [("one task", writes)])
         new = state | writes
         if self.reducers:
             for key, value in writes.items():
                 reducer = self.reducers.get(key)
-                if reducer is not None and key in state:
+                if reducer is None:
+                    continue
+                if type(value) in _MAY_OVERWRITE and (overwrite := as_overwrite(value)):
+                    new[key] = overwrite.value
+                elif key in state:
                     old = state[key]
-                    shielded = old if reducer is operator.add else copy(old)
-                    new[key] = reducer(shielded, value)
+                    new[key] = reducer(old if reducer is operator.add else copy(old), value)
         return new if len(new) == len(state) else self.in_order(new)
 
     def merged(
-        self, state: dict[str, Any], tasks: Iterable[tuple[Node, dict[str, Any]]]
+        self, state: dict[str, Any], tasks: Iterable[tuple[str, Mapping[str, Any]]]
     ) -> dict[str, Any]:
-        """A new state with the writes of several tasks, in their order."""
-        by_key: dict[str, list[tuple[Node, Any]]] = {}
-        for node, writes in tasks:
+        """A new state with the writes of several named tasks, in their order."""
+        by_key: dict[str, tuple[list[str], list[Any]]] = {}
+        for name, writes in tasks:
             for key, value in writes.items():
-                by_key.setdefault(key, []).append((node, value))
+                writers, values = by_key.setdefault(key, ([], []))
+                writers.append(name)
+                values += value.values if type(value) is Several else (value,)
         new = state.copy()
-        for key, written in by_key.items():
-            values = [value for _, value in written]
-            if key in self.reducers:
-                first = state[key] if key in state else values.pop(0)
-                new[key] = _reduce(self.reducers[key], shallow_copy(first), values)
-            elif len(values) == 1:
-                new[key] = values[0]
-            else:
-                raise InvalidUpdateError(
-                    f"At key {key!r}: Can receive only one value per step. It was written by "
-                    f"{written[0][0].name!r} and by {written[1][0].name!r}. Use an Annotated key "
-                    f"to handle multiple values, as in `{key}: Annotated[list, operator.add]`."
-                )
+        for key, (writers, values) in by_key.items():
+            channel = self.channels.get(key)
+            if channel is None:  # It was stored by a graph that still had the key.
+                continue
+            if len(values) > 1 and not channel._takes_many:
+                raise _conflict(key, writers)
+            new[key] = channel._fold(state.get(key, NOTHING), values)
+            if new[key] is NOTHING:
+                del new[key]
         return self.in_order(new)
 
 
-def _reduce(reducer: Reducer, value: Any, writes: list[Any]) -> Any:
-    for known, (kind, in_place) in _IN_PLACE.items():
-        # Making a new list for each of many Sends would take quadratic time.
-        if reducer is known and all(type(each) is kind for each in (value, *writes)):
-            reducer = in_place
-    for write in writes:
-        value = reducer(value, write)
-    return value
+def _conflict(key: str, writers: list[str]) -> InvalidUpdateError:
+    by = f"by {writers[0]!r} and by {writers[1]!r}" if writers[1:] else "twice by one task"
+    return InvalidUpdateError(
+        f"At key {key!r}: Can receive only one value per step. Use an Annotated key to handle "
+        f"multiple values, as in `{key}: Annotated[list, operator.add]`. It was written {by}."
+    )

@@ -3,250 +3,336 @@
 All tasks of a step read the state as it was when the step began. When the last one has ended,
 their writes go through the reducers in a fixed order (nodes by name, then Sends as they were
 sent), a checkpoint is recorded, and the edges that they took make the next step.
+
+`step_edits.py` has the ways in which a person changes a graph's course between steps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
-from towpath.core.errors import GraphRecursionError, IncompatibleFlowError
-from towpath.core.events import Checkpoint
+from towpath.core.commands import GOTO_KEY, NOTHING
+from towpath.core.errors import GraphRecursionError, IncompatibleFlowError, ParentCommand
+from towpath.core.events import Checkpoint, Pause, StepAmended
+from towpath.core.frontier import Frontier
 from towpath.core.machine import Machine
 from towpath.core.names import did_you_mean, listing
+from towpath.core.outcomes import Sent, load_sends, load_writes, stored_sends
 from towpath.core.status import COMPLETED, RUNNING, SETTLED
 from towpath.core.task import TaskState
 from towpath.core.values import Stored, shallow_copy
 
 if TYPE_CHECKING:
-    from towpath.core.step_plan import JoinEdge, StepPlan
+    from towpath.core.step_plan import StepPlan
 
-START = "__start__"
-END = "__end__"
 
-Sent = tuple[str, Any, Stored | None]
-"""A Send: its node, its argument, and that argument as it is stored."""
+class StepWatcher(Protocol):
+    def stepped(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
+        """The state and the next tasks are known. `written` is None for a step taken up again."""
 
-Outcome = tuple[dict[str, Any], Sequence[str], Sequence[Sent], dict[str, Any] | None]
-"""A task's result: its writes, the nodes that its routers chose, its Sends, and the next state.
+    def launching(self) -> None:
+        """The step's tasks are about to start."""
 
-Only a step's lone task knows the next state, and only if it made one to show to a router.
-"""
-
-NO_ARGUMENT: Any = object()
+    def held(self) -> None:
+        """The graph has come to a breakpoint."""
 
 
 class StepRule:
     """A task's `input` is the state, its Send's argument if it has one, and whether it is alone."""
 
-    def __init__(self, plan: StepPlan, machine: Machine) -> None:
-        self._plan = plan
-        self._machine = machine
-        self._ledger = machine.setup.ledger
-        self._state = {key: empty() for key, empty in plan.empties.items()}
-        self._is_written = False
-        self._tasks: list[TaskState] = []
-        self._positions: dict[tuple[str, int | None], int] = {}
-        self._unknown: list[str] = []
-        self._arrived: dict[JoinEdge, set[str]] = {}
-        self._failed: list[TaskState] = []
-        self.step = -2  # Of the last checkpoint. A thread's first has step -1.
-        self._last_step = machine.setup.step_limit
+    watcher: StepWatcher | None = None
+    last_checkpoint: Checkpoint | None = None
+    lineage: dict[str, Any] | None = None  # Fields for the next checkpoint, if it branches off.
+    ran: Sequence[str] = ()  # The nodes that edges led to, in the last step that had any.
+    input: dict[str, Stored] | None = None  # While the entry has yet to write it.
+    unknown: Sequence[str] = ()  # Stored as next, and not in this graph.
+    shown_state: dict[str, Any] | None = None  # The state, as of the last write that a caller sees.
+    _escape: Any = None
 
-    def restore(self, checkpoint: Checkpoint, state: dict[str, Any]) -> None:
-        self._state = self._plan.in_order(self._state | state)
-        self._is_written = True
-        self.step = checkpoint.step
-        self._last_step = checkpoint.step + 2 + self._machine.setup.step_limit
-        arrived = {(target, tuple(sources)): some for target, sources, some in checkpoint.joins}
-        self._arrived = {join: set(arrived[join]) for join in self._plan.joins if join in arrived}
-        names = [*checkpoint.next, *(name for name, _ in checkpoint.sends)]
-        self._unknown = [name for name in dict.fromkeys(names) if name not in self._plan.nodes]
-        if not self._unknown:
-            sends = [(name, stored.load(), stored) for name, stored in checkpoint.sends]
-            self._make_tasks(checkpoint.next, sends)
-            self._positions = {(t.node.name, t.item): i for i, t in enumerate(self._tasks)}
+    def __init__(self, plan: StepPlan, machine: Machine) -> None:
+        setup = machine.setup
+        self.plan = plan
+        self.machine = machine
+        self.state = {key: empty() for key, empty in plan.empties.items()}
+        self.tasks: list[TaskState] = []
+        self.frontier = Frontier(plan)
+        self.step = -2  # Of the last checkpoint. A thread's first has step -1.
+        self.last_step = setup.step_limit
+        self._ledger = setup.ledger
+        self._positions: dict[tuple[str, int | None], int] = {}
+        self._failed: list[TaskState] = []
+        self._is_plain = not (plan.joins or plan.deferred or plan.lapsing)
+        self._has_gates = bool(setup.before or setup.after or setup.is_draining)
+
+    def restore(
+        self, checkpoint: Checkpoint, state: dict[str, Any], amendments: Sequence[StepAmended]
+    ) -> None:
+        self.state = self.shown_state = self.plan.in_order(self.state | state)
+        self.last_checkpoint, self.step = checkpoint, checkpoint.step
+        self.ran, self.input = checkpoint.ran, checkpoint.input
+        self.last_step = checkpoint.step + 2 + self.machine.setup.step_limit
+        self.frontier.restore(checkpoint)
+        names = sorted({*checkpoint.next, *(name for it in amendments for name in it.next)})
+        sends = [*checkpoint.sends, *(send for it in amendments for send in it.sends)]
+        wanted = dict.fromkeys([*names, *(name for name, _ in sends), *checkpoint.deferred])
+        self.unknown = [name for name in wanted if name not in self.plan.nodes]
+        if not self.unknown:
+            self.make_tasks(names, load_sends(sends))
+            self._positions = {(t.node.name, t.item): i for i, t in enumerate(self.tasks)}
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
-        self._arrived.clear()
-        self._make_tasks((START,), ())
-        self.step += 1
+        self.shown_state = None
         try:
-            self._checkpoint("input", self._state, (START,), ())
+            self.await_input(stored)
         except Exception as error:
-            self._machine.collapse(error)
+            self.machine.collapse(error)
         else:
-            self._enter(input, stored)
+            self._enter(input)
+
+    def await_input(self, stored: dict[str, Stored] | None) -> None:
+        """Drop all that was pending, and make the step in which the input is written."""
+        self.frontier, self.input, self.unknown = Frontier(self.plan), stored, ()
+        lapsed = [key for key in self.plan.lapsing if key in self.state]
+        self.state = {key: value for key, value in self.state.items() if key not in lapsed}
+        self.next_step("input", [*self.state, *lapsed], (self.plan.entry,), ())
+        if self.watcher is not None:
+            self.watcher.stepped((), self.last_checkpoint)
 
     def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
-        self._check_nodes(self._unknown)
+        self.check_nodes(self.unknown)
         self._failed = [task for task in settled if task.gave_up]
+        if self.watcher is not None:
+            self.watcher.stepped(None, self.last_checkpoint)
         if self._failed:
             self._halt(self._failed[0])
-        elif self._tasks and self._tasks[0].node.name == START:
-            self._enter({key: value.load() for key, value in stored.items()}, stored)
-        else:
-            for task in self._tasks:
-                if task.status not in SETTLED:
-                    self._machine.offer(task)
+        elif self.input is not None:
+            self._enter(dict(load_writes(self.input)))
+        elif self.tasks:
+            self._launch()
 
     def find(self, name: str, item: int | None) -> TaskState:
-        self._check_nodes(self._unknown)
-        return self._tasks[self._positions[name, item]]
+        self.check_nodes(self.unknown)
+        return self.tasks[self._positions[name, item]]
 
     def replace(self, task: TaskState) -> None:
-        self._tasks[self._positions[task.node.name, task.item]] = task
+        self.tasks[self._positions[task.node.name, task.item]] = task
 
     def recall(self, task: TaskState, stored: Any) -> None:
-        writes, chosen, sends = stored
-        self._check_nodes([*chosen, *(name for name, _ in sends)])
-        task.result = (
-            {key: value.load() for key, value in writes.items()},
-            chosen,
-            [(name, argument.load(), argument) for name, argument in sends],
-            None,
-        )
+        writes, chosen, sends, *escape = stored
+        self.check_nodes([*chosen, *(name for name, _ in sends)])
+        task.result = (load_writes(writes), chosen, load_sends(sends), None)
+        if escape and self._escape is None:
+            self._escape = escape[0].load()
 
     def settled(self, task: TaskState) -> None:
         if task.status is not COMPLETED:
             self._failed.append(task)
             if len(self._failed) == 1:
                 self._halt(task)
+        elif task.escape is not None and self._escape is None:
+            self._escape = task.escape
 
     def idle(self) -> None:
-        machine = self._machine
+        machine = self.machine
         if self._failed:
             machine.blame(self._failed)
-            return
-        try:
-            if self._tasks:
-                self._end_step()
-            if self.step >= self._last_step:
-                raise GraphRecursionError(
-                    f"Recursion limit of {machine.setup.step_limit} reached without hitting a stop "
-                    "condition. You can increase the limit by setting the `recursion_limit` "
-                    "config key."
-                )
-            if self._tasks:
-                machine.spend(len(self._tasks))
-            else:
-                self._warn_of_loose_ends()
-                machine.succeed()
-        except Exception as error:
-            machine.collapse(error)
+        elif self._escape is not None:
+            machine.succeed()
+        elif machine.waiting:
+            machine.pause(Pause.QUESTION)
         else:
-            for task in self._tasks:
-                machine.offer(task)
+            try:
+                self._turn()
+            except Exception as error:
+                machine.collapse(error)
 
-    def result(self) -> dict[str, Any] | None:
-        return self._state if self._is_written else None
+    def result(self) -> Any:
+        if self._escape is not None:
+            raise ParentCommand(self._escape)
+        output, plan = self.output(), self.plan
+        if output is None:
+            return None
+        return plan.shown(output, plan.outputs if plan.hides_keys and not plan.sole_key else None)
 
-    def _enter(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
-        """The input is what START writes. START needs running only if a router hangs on it."""
-        start = self._tasks[0]
-        if start.status in SETTLED:
-            return
-        if self._plan.routes_at_start:
-            start.input = (self._state, input, True)
-            self._machine.offer(start)
-        else:
-            self._machine.pass_through(start, (input, (), (), None), (stored, (), ()))
+    def output(self) -> dict[str, Any] | None:
+        """The state for the caller, with the writes of a paused step's finished tasks."""
+        done = [task for task in self.tasks if task.status is COMPLETED and task.result[0]]
+        if not done:
+            return self.shown_state
+        return self.plan.merged(self.state, ((task.node.name, task.result[0]) for task in done))
 
-    def _halt(self, failed: TaskState) -> None:
-        """The step cannot end now. A sync task cannot be stopped, so its work is awaited."""
-        for task in self._tasks:
-            if task.status is not RUNNING or task.node.run is None:
-                self._machine.stop(task, f"{failed.label} failed", collateral=True)
-
-    def _end_step(self) -> None:
-        plan, tasks = self._plan, self._tasks
+    def end_step(self, tasks: Sequence[TaskState], source: str = "loop") -> None:
+        plan = self.plan
         names: Sequence[str]
-        if len(tasks) == 1 and not plan.joins:
+        if len(tasks) == 1 and self._is_plain:
             task = tasks[0]
             written, names, sends, state = task.result
             if state is None:
-                state = plan.applied(self._state, written, shallow_copy)
+                state = plan.applied(self.state, written, shallow_copy)
             edges = plan.nodes[task.node.name].edges
             if not names:
                 names = edges
             elif edges or len(names) > 1:
                 names = sorted({*names, *edges})
+            changed = written
         else:
             state, written, names, sends = self._merge(tasks)
-        if written:
-            self._is_written = True
-        self._state = state
+            changed = [*written, *(key for key in plan.lapsing if key not in written)]
+        if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
+            self.shown_state = state
+        self.state = state
+        if self._ledger is not None:
+            self.input = None
+            if source == "loop":
+                self.ran = [task.node.name for task in tasks if task.item is None] or self.ran
+        self.next_step(source, changed, names, sends)
+        if self.watcher is not None:
+            self.watcher.stepped(written, self.last_checkpoint)
+
+    def next_step(
+        self, source: str, changed: Iterable[str], names: Sequence[str], sends: Sequence[Sent]
+    ) -> None:
         self.step += 1
         if self._ledger is not None:
-            self._checkpoint("loop", written, names, sends)
-        self._make_tasks(names, sends)
+            self._checkpoint(source, changed, names, sends)
+        self.make_tasks(names, sends)
 
-    def _merge(
-        self, tasks: list[TaskState]
-    ) -> tuple[dict[str, Any], dict[str, None], list[str], list[Sent]]:
-        plan = self._plan
-        ran = {task.node.name for task in tasks}
-        names = {edge for name in ran for edge in plan.nodes[name].edges}
-        written: dict[str, None] = {}
-        sends: list[Sent] = []
-        for task in tasks:
-            written.update(dict.fromkeys(task.result[0]))
-            names.update(task.result[1])
-            sends += task.result[2]
-        state = tasks[0].result[3]
-        if state is None:
-            state = plan.merged(self._state, ((task.node, task.result[0]) for task in tasks))
-        for join in {join for name in ran for join in plan.joins_from.get(name, ())}:
-            arrived = self._arrived.setdefault(join, set())
-            arrived.update(ran.intersection(join.sources))
-            if len(arrived) == len(join.sources):
-                names.add(join.target)
-                del self._arrived[join]
-        return state, written, sorted(names), sends
-
-    def _make_tasks(self, names: Sequence[str], sends: Sequence[Sent]) -> None:
-        nodes, state = self._plan.nodes, self._state
+    def make_tasks(self, names: Sequence[str], sends: Sequence[Sent]) -> None:
+        nodes, state = self.plan.nodes, self.state
         alone = len(names) + len(sends) == 1
-        tasks = self._tasks = []
+        tasks = self.tasks = []
         for name in names:
-            tasks.append(TaskState(nodes[name], None, (state, NO_ARGUMENT, alone)))
+            tasks.append(TaskState(nodes[name], None, (state, NOTHING, alone)))
         if sends:
             for item, (name, argument, _) in enumerate(sends):
                 tasks.append(TaskState(nodes[name], item, (state, argument, alone)))
 
-    def _checkpoint(
-        self, source: str, keys: Iterable[str], names: Sequence[str], sends: Sequence[Sent]
-    ) -> None:
-        if self._ledger is None:
+    def check_nodes(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.plan.nodes:
+                raise IncompatibleFlowError(
+                    f"The run goes on at node {name!r}, and this graph has none of that name."
+                    f"{did_you_mean(name, self.plan.nodes)} Resume it with the graph that began "
+                    "it, or give the thread a new input."
+                )
+
+    def _turn(self) -> None:
+        machine, ended = self.machine, self.tasks
+        if ended:
+            self.end_step(ended)
+        if self._has_gates and self._is_held(ended, machine.setup.after):
             return
-        whole, changes = self._ledger.changes(self._state, keys, len(self._tasks))
-        stored = [(name, stored) for name, _, stored in sends if stored is not None]
-        joins = [(j.target, list(j.sources), sorted(some)) for j, some in self._arrived.items()]
-        metadata = self._machine.setup.metadata
-        self._machine.record(
-            Checkpoint(self.step, source, whole, changes, list(names), stored, joins, metadata)
+        if self.step >= self.last_step:
+            raise GraphRecursionError(
+                f"Recursion limit of {machine.setup.step_limit} reached without hitting a stop "
+                "condition. You can increase the limit by setting the `recursion_limit` "
+                "config key."
+            )
+        if not self.tasks:
+            self._warn_of_loose_ends()
+            machine.succeed()
+        elif not (self._has_gates and self._is_held(self.tasks, machine.setup.before)):
+            machine.spend(len(self.tasks))
+            self._launch()
+
+    def _launch(self) -> None:
+        machine = self.machine
+        if self._has_gates and machine.setup.is_draining and machine.setup.is_draining():
+            machine.pause(Pause.DRAINED)
+            return
+        if self.watcher is not None:
+            self.watcher.launching()
+        if len(self.tasks) > 1 and (is_free := machine.setup.is_free) is not None:
+            machine.slots = machine.setup.max_concurrency + sum(map(is_free, self.tasks))
+        for task in self.tasks:
+            machine.offer(task)
+
+    def _is_held(self, tasks: Sequence[TaskState], breakpoints: Collection[str]) -> bool:
+        if not any(task.node.name in breakpoints for task in tasks):
+            return False
+        if self.watcher is not None:
+            self.watcher.held()
+        # With nothing left to hold back, only a flow around this one has a reason to wait.
+        if self.tasks or self.machine.setup.prefix:
+            self.machine.pause(Pause.BREAKPOINT)
+        return not self.machine.active
+
+    def _enter(self, input: dict[str, Any]) -> None:
+        """The input is what the entry writes, or what it is called with."""
+        entry = next(task for task in self.tasks if task.node.name == self.plan.entry)
+        if entry.status in SETTLED:
+            return
+        entry.input = (self.state, input, len(self.tasks) == 1)
+        if self.plan.entry_has_work or GOTO_KEY in input:
+            self._launch()
+        else:
+            self.machine.pass_through(entry, (input, (), (), None), (self.input, (), ()))
+            for task in self.tasks:
+                self.machine.offer(task)
+
+    def _halt(self, failed: TaskState) -> None:
+        """The step cannot end now. A sync task cannot be stopped, so its work is awaited."""
+        for task in self.tasks:
+            if task.status is not RUNNING or task.node.run is None:
+                self.machine.stop(task, f"{failed.label} failed", collateral=True)
+
+    def _merge(
+        self, tasks: Sequence[TaskState]
+    ) -> tuple[dict[str, Any], dict[str, None], list[str], list[Sent]]:
+        plan = self.plan
+        written: dict[str, None] = {}
+        chosen: set[str] = set()
+        sends: list[Sent] = []
+        for task in tasks:
+            written.update(dict.fromkeys(task.result[0]))
+            chosen.update(task.result[1])
+            sends += task.result[2]
+        state = tasks[0].result[3] if len(tasks) == 1 else None
+        if state is None:
+            state = plan.merged(self.state, ((task.node.name, task.result[0]) for task in tasks))
+        if plan.lapsing:
+            state = {k: it for k, it in state.items() if k in written or k not in plan.lapsing}
+        names = self.frontier.after({task.node.name for task in tasks}, chosen, bool(sends))
+        return state, written, names, sends
+
+    def _checkpoint(
+        self, source: str, changed: Iterable[str], names: Sequence[str], sends: Sequence[Sent]
+    ) -> None:
+        assert self._ledger is not None
+        setup, frontier = self.machine.setup, self.frontier
+        whole, changes = self._ledger.changes(self.state, changed, len(self.tasks))
+        checkpoint = Checkpoint(
+            self.step,
+            source,
+            whole,
+            changes,
+            list(names),
+            stored_sends(sends) if sends else (),
+            () if self._is_plain else frontier.joins(),
+            setup.metadata,
+            () if self._is_plain else sorted(frontier.deferred),
+            self.ran,
+            self.input,
+            list(changed) if whole and source != "input" else (),
+            setup.within,
+            setup.is_transient,
         )
+        if self.lineage is not None:
+            checkpoint, self.lineage = checkpoint._replace(**self.lineage), None
+        self.last_checkpoint = checkpoint
+        self.machine.record(checkpoint)
 
     def _warn_of_loose_ends(self) -> None:
-        warn = self._machine.setup.warn
-        for join, arrived in self._arrived.items():
-            missing = [source for source in join.sources if source not in arrived]
+        warn = self.machine.setup.warn
+        for target, missing in self.frontier.starved():
             warn(
-                f"Node {join.target!r} did not run: it waits for {listing(missing)}, which the "
+                f"Node {target!r} did not run: it waits for {listing(missing)}, which the "
                 "run never reached. To run it after whichever branches are taken, give each "
                 "branch its own edge to it and add it with defer=True."
             )
-        if self._ledger is not None and (strays := self._ledger.strays(self._state)):
+        if self._ledger is not None and (strays := self._ledger.strays(self.state)):
             warn(
                 f"Something inside {listing(strays)} was changed in place and not returned, so "
                 "the change is not in the journal. Return the changed value from the node."
             )
-
-    def _check_nodes(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in self._plan.nodes:
-                raise IncompatibleFlowError(
-                    f"The run goes on at node {name!r}, and this graph has none of that name."
-                    f"{did_you_mean(name, self._plan.nodes)} Resume it with the graph that began "
-                    "it, or give the thread a new input."
-                )

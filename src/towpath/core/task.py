@@ -1,11 +1,19 @@
 """One task of one run, as the machine holds it."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from towpath.core.events import Asked
 from towpath.core.failure import Failure
 from towpath.core.names import label
 from towpath.core.plan import Node
 from towpath.core.status import PENDING, TASK_MOVES, IllegalMoveError, TaskStatus
+
+PULL, PUSH = "__pregel_pull", "__pregel_push"
+
+
+def pregel_path(name: str, item: int | None) -> tuple[str | int, ...]:
+    return (PULL, name) if item is None else (PUSH, item, False)
 
 
 class TaskState:
@@ -18,6 +26,9 @@ class TaskState:
     gave_up = False  # It was aborted for its own failure, and not for another task's.
     size: int | None = None  # If it stands for the items of a `for_each`. It then takes no slot.
     was_let_go = False  # Its owner stopped knowingly while it ran.
+    was_woken = False  # In this process, from waiting.
+    questions: Sequence[Asked] = ()  # The last that it asked.
+    escape: Any = None  # The `Command` that it sends to the graph around its own.
     result: Any = None
     failure: Failure | None = None
     error: Exception | None = None  # Known only to the process in which it was raised.
@@ -30,6 +41,15 @@ class TaskState:
     @property
     def label(self) -> str:
         return label(self.node.name, self.item)
+
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        """What led to it, in LangGraph's words."""
+        return self.node.triggers if self.item is None else (PUSH,)
+
+    @property
+    def pregel_path(self) -> tuple[str | int, ...]:
+        return pregel_path(self.node.name, self.item)
 
     def move(self, status: TaskStatus) -> None:
         if status not in TASK_MOVES[self.status]:

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from towpath.core.errors import JournalError, UnreadableValueError
-from towpath.core.plan import Plan
 from towpath.core.values import CONTAINERS, own_copy
 from towpath.dag.binding import Binding, flow_input
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import finished
 from towpath.execution.copies import Lent, warn_of_lost_changes
-from towpath.execution.flow import arun_nested, run_nested
+from towpath.execution.flow import Flow, arun_nested, run_nested
 
 
 class _Body:
@@ -71,17 +70,18 @@ class FunctionBody(_Body):
 
 
 class FlowBody(_Body):
-    __slots__ = ("_plan",)
+    __slots__ = ("_flow",)
 
-    def __init__(self, plan: Plan, binding: Binding) -> None:
+    def __init__(self, flow: Flow, binding: Binding) -> None:
         super().__init__(binding)
-        self._plan = plan
+        self._flow = flow
 
     def run(self, attempt: Attempt) -> Any:
-        return self._keep(attempt, run_nested(self._plan, self._input(attempt), attempt))
+        return self._keep(attempt, run_nested(self._flow, self._input(attempt), attempt))
 
     async def arun(self, attempt: Attempt) -> Any:
-        return self._keep(attempt, await arun_nested(self._plan, self._input(attempt), attempt))
+        return self._keep(attempt, await arun_nested(self._flow, self._input(attempt), attempt))
 
     def _input(self, attempt: Attempt) -> dict[str, Any]:
-        return flow_input(self._plan, self._binding.depends_on, *self._arguments(attempt))
+        plan = self._flow._plan
+        return flow_input(plan, self._binding.depends_on, *self._arguments(attempt))

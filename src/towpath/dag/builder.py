@@ -108,6 +108,9 @@ class DAG(Flow):
             self._compiled = self._compile()
         return self._compiled
 
+    def _nested_flows(self) -> dict[str, Flow]:
+        return {name: task.fn for name, task in self._tasks.items() if isinstance(task.fn, Flow)}
+
     def _add(self, task: Task) -> None:
         if not isinstance(task, Task):
             raise InvalidFlowError(

@@ -61,7 +61,7 @@ def _node(
     body: FlowBody | FunctionBody
     if isinstance(task.fn, Flow):
         binding = bind_flow(name, task.fn._plan, declared, task.for_each)
-        body, has_run, has_arun = FlowBody(task.fn._plan, binding), True, True
+        body, has_run, has_arun = FlowBody(task.fn, binding), True, True
     else:
         binding = bind_function(name, task.fn, declared, task.for_each, by_parameter)
         body, has_arun = FunctionBody(task.fn, binding), is_async(task.fn)
@@ -72,6 +72,7 @@ def _node(
         run=body.run if has_run else None,
         arun=body.arun if has_arun else None,
         retry=on_failure if task.retry_policy is None else check_policies(task.retry_policy, name),
+        is_flow=isinstance(task.fn, Flow),
         depends_on=depends_on,
         after=tuple(task.after),
         join=task.join,

@@ -7,13 +7,12 @@ from typing import Any, Self
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError, UnknownRunError
 from towpath.core.names import check_name, did_you_mean, is_storable, listing
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import AT_REST, RunStatus
 from towpath.engine.catalogue import Catalogue
 from towpath.engine.run import Run
 from towpath.execution import sync_driver
-from towpath.execution.config import read_config
 from towpath.execution.execution import new_run_id
-from towpath.execution.flow import Flow
+from towpath.execution.flow import Flow, traced
 from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import RunRow
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS, Keeper
@@ -53,9 +52,9 @@ class Engine:
         thread: str | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> Run:
-        """Run the flow here, and give the `Run` whatever its outcome.
+        """Run the flow here until it ends or waits, and give the `Run` whatever its outcome.
 
-        The same id with the same input gives the same run, and carries it on if it is unfinished.
+        The same id with the same input gives the same run, and carries it on if it is due.
         """
         return self._run(flow, self._starting(flow, input, id, thread, config))
 
@@ -73,7 +72,7 @@ class Engine:
 
         session = await in_thread(lambda: self._starting(flow, input, id, thread, config))
         row = await in_thread(session.existing_run)
-        if row is None or row.status not in ENDED:
+        if row is None or row.status not in AT_REST:
             run_id = (await async_driver.run(session)).run_id
             row = await in_thread(lambda: self._row(run_id))
         return self._handle(row, flow)
@@ -132,7 +131,8 @@ class Engine:
         origin: Mapping[str, str] | None = None,
     ) -> ThreadSession:
         self._flows.add(flow)
-        plan, checked = flow._plan, read_config(config)
+        plan, call = flow._plan, flow._call_in(None, config)
+        checked = call.config
         values = plan.check_input({} if input is None else input)
         id = check_name(
             new_run_id() if id is None else id, "A run's id", plan.limits, InvalidInputError
@@ -142,9 +142,10 @@ class Engine:
         if thread is None:
             thread = next((run.thread for run in self._keeper.journal.runs(id=id)), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
-        session = ThreadSession(plan, values, checked, self._keeper, thread, id, origin)
+        session = ThreadSession(plan, values, call, self._keeper, thread, id, origin)
         session.existing_run()  # It raises if the id is another run's.
         self._unfinished[id] = flow
+        traced(session, flow.name, input)
         return session
 
     def _handle(self, row: RunRow, flow: Flow) -> Run:
@@ -154,7 +155,7 @@ class Engine:
 
     def _run(self, flow: Flow, session: ThreadSession) -> Run:
         row = session.existing_run()
-        if row is None or row.status not in ENDED:
+        if row is None or row.status not in AT_REST:
             row = self._row(sync_driver.run(session).run_id)
         return self._handle(row, flow)
 
@@ -163,4 +164,5 @@ class Engine:
         if flow is None:
             started = ThreadReader(self._keeper.journal, run.thread).start_of(run)
             flow = self._flows.flow_of(run.id, started)
-        return ThreadSession(flow._plan, None, read_config(None), self._keeper, run.thread, run.id)
+        call = flow._call_in(None, None)
+        return ThreadSession(flow._plan, None, call, self._keeper, run.thread, run.id)

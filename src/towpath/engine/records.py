@@ -1,10 +1,13 @@
 """What a `Run` tells of its tasks and events."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from towpath.core.failure import Failure
 from towpath.core.status import TaskStatus
+from towpath.journal.deltas import Change, readable
 
 
 @dataclass(slots=True)
@@ -42,6 +45,17 @@ class TaskInfo:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Question:
+    id: str
+    task: str
+    value: Any
+    """What the task gave to `interrupt`."""
+    response_schema: dict[str, Any] | None = None
+    refusal: str | None = None
+    """Why the last answer did not fit the schema, if one has not."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
     seq: int
     """Its number in the thread, to pass to `events(after=...)`."""
@@ -61,3 +75,14 @@ class Event:
     ended_at: datetime | None = None
     error: Failure | None = None
     detail: str = ""
+    checkpoint: str | None = None
+    """The id of the checkpoint that it is, to pass to `fork(at=...)`."""
+    question: str | None = None
+    by: str | None = None
+    _changes: Mapping[str, Change] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def changes(self) -> dict[str, dict[str, Any]]:
+        """What a step did to each key: {"set": value}, {"append": items}, {"patch": entries,
+        "remove": keys} or {"drop": None}."""
+        return {key: readable(change) for key, change in self._changes.items()}

@@ -20,10 +20,18 @@ def state_of(reader: ThreadReader, run: RunRow, leave_out: Container[str] = ()) 
         values, order = _dag_results(reader, run, leave_out), shape["tasks"]
     else:
         values, order = (
-            History(reader.backwards(ROOT, 1, reader.span_of(run)[1])).state(),
+            History(reader, ROOT, reader.span_of(run)[1]).state(),
             shape["keys"],
         )
     return {key: values[key] for key in order if key in values} | values
+
+
+def result_of(reader: ThreadReader, run: RunRow) -> Any:
+    """What `invoke` gave, for a run that has succeeded."""
+    shape, state = reader.start_of(run).shape.load(), state_of(reader, run)
+    if "sole_key" in shape:
+        return state.get(shape["sole_key"])
+    return {key: state[key] for key in shape.get("outputs", state) if key in state}
 
 
 def failure_of(reader: ThreadReader, run: RunRow) -> Failure | None:

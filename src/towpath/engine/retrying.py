@@ -3,13 +3,13 @@
 import time
 
 from towpath.core.errors import RunConflictError
-from towpath.core.events import Checkpoint, Event
 from towpath.core.replay import retry_events
-from towpath.core.status import RunStatus
+from towpath.core.status import ENDED, RunStatus
 from towpath.execution.session import pauses
 from towpath.journal.base import ROOT, Journal, RunRow
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
+from towpath.journal.steps import present_events
 from towpath.journal.writer import ThreadWriter
 
 
@@ -23,7 +23,8 @@ def record_retry(keeper: Keeper, run: RunRow, task: str | None) -> None:
     try:
         writer = ThreadWriter(journal, lease)
         writer.run = run = _retryable(journal, run)
-        writer.stage(ROOT, retry_events(_open_events(journal, run), task))
+        reader = ThreadReader(journal, run.thread)
+        writer.stage(ROOT, retry_events(present_events(reader, run.first_seq), task))
         writer.commit()
     finally:
         keeper.release(lease)
@@ -36,19 +37,9 @@ def _retryable(journal: Journal, run: RunRow) -> RunRow:
             f"Run {run.id!r} cannot be retried: its thread has gone on with run {latest.id!r}."
         )
     if latest.status is not RunStatus.FAILED:
-        is_open = latest.status in (RunStatus.QUEUED, RunStatus.RUNNING)
+        is_open = latest.status not in ENDED
         fix = "To carry it on, resume it." if is_open else "To do it again, start a new run."
         raise RunConflictError(
             f"Only a failed run can be retried, and {run.id!r} has status {latest.status}. {fix}"
         )
     return latest
-
-
-def _open_events(journal: Journal, run: RunRow) -> list[Event]:
-    """A DAG's events, or a graph's since its last checkpoint."""
-    events: list[Event] = []
-    for recorded in ThreadReader(journal, run.thread).backwards(ROOT, run.first_seq, run.last_seq):
-        if isinstance(recorded.event, Checkpoint):
-            break
-        events.append(recorded.event)
-    return events[::-1]

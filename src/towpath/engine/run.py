@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
 from towpath.core.duration import Duration, seconds
 from towpath.core.failure import Failure
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import AT_REST, ENDED, RunStatus
+from towpath.engine.answering import open_questions, record_answer
 from towpath.engine.follower import Follower
-from towpath.engine.records import Event, TaskInfo
-from towpath.engine.results import failure_of, state_of
+from towpath.engine.forking import record_fork
+from towpath.engine.records import Event, Question, TaskInfo
+from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.retrying import record_retry
 from towpath.engine.timeline import moment
 from towpath.execution import sync_driver
@@ -48,7 +50,7 @@ class Run:
     def result(self) -> Any:
         """What `invoke` would have returned, or None unless the run has succeeded."""
         row = self._row()
-        return state_of(self._reader, row) if row.status is RunStatus.SUCCEEDED else None
+        return result_of(self._reader, row) if row.status is RunStatus.SUCCEEDED else None
 
     @property
     def state(self) -> dict[str, Any]:
@@ -67,21 +69,26 @@ class Run:
         follower.skip_ahead()
         return follower.timeline.tasks()
 
+    @property
+    def questions(self) -> list[Question]:
+        """Those that wait for an answer."""
+        return open_questions(self._reader, self._row())
+
     def events(self, after: int | None = None, follow: bool = False) -> Iterator[Event]:
-        """What happened, in order, past the `seq` of `after`. `follow` waits for the run to end."""
+        """What happened, in order, past the `seq` of `after`. `follow` goes on as `wait` does."""
         follower, waits = Follower(self._journal, self._row()), pauses()
         while True:
-            is_last_look = not follow or self.status in ENDED
+            is_last_look = not follow or self.status in AT_REST
             yield from (event for event in follower.catch_up() if event.seq > (after or 0))
             if is_last_look:
                 return
             time.sleep(next(waits))
 
     def wait(self, timeout: Duration | None = None) -> Self:
-        """Wait for whoever is running it to end it. Raises `TimeoutError` after `timeout`."""
+        """Wait until it has ended, or waits for a person. Raises `TimeoutError` after `timeout`."""
         deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
         waits = pauses()
-        while (status := self.status) not in ENDED:
+        while (status := self.status) not in AT_REST:
             if deadline is not None and time.monotonic() >= deadline:
                 raise TimeoutError(
                     f"Run {self.id!r} is still {status}. If no process has it, call resume()."
@@ -104,6 +111,32 @@ class Run:
         record_retry(self._engine._keeper, self._row(), task)
         return self
 
+    def answer(
+        self, value: Any, question: Question | str | None = None, by: str | None = None
+    ) -> Self:
+        """Record the answer, once only. Then call `resume`, unless a process still has the run.
+
+        Of several open questions, name one: by itself, by its id, or by its task.
+        """
+        wanted = question.id if isinstance(question, Question) else question
+        record_answer(self._engine._keeper, self._row(), value, wanted, by)
+        return self
+
+    def fork(
+        self,
+        at: str | int | None = None,
+        update: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+    ) -> Run:
+        """A new run, queued on a thread of its own, that goes on from an earlier point of this one.
+
+        `at` is a task's name or, in a graph, a checkpoint's id or step. `update` is written to a
+        graph's state when the run is resumed. In a DAG it replaces inputs or kept results.
+        """
+        row = record_fork(self._engine._keeper, self._row(), at, update or {}, id)
+        return Run(self._engine, row, self._flow or self._engine._unfinished.get(self.id))
+
     def __repr__(self) -> str:
         return f"<Run {self.id!r} of {self.flow!r}: {self.status}>"
 
@@ -118,6 +151,6 @@ class Run:
         import asyncio
 
         waits = pauses()
-        while await asyncio.to_thread(lambda: self.status) not in ENDED:
+        while await asyncio.to_thread(lambda: self.status) not in AT_REST:
             await asyncio.sleep(next(waits))
         return self

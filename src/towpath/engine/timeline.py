@@ -1,20 +1,22 @@
 """A run's stored events, folded into its tasks and told as public events."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any
 
 from towpath.core import events as stored
+from towpath.core.commands import START
 from towpath.core.dag_plan import DagPlan
 from towpath.core.names import label
 from towpath.core.status import SETTLED, TaskStatus
-from towpath.core.step_rule import START
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.journal.base import ROOT
+from towpath.journal.deltas import SET
 from towpath.journal.entries import Recorded
+from towpath.journal.steps import checkpoint_id
 
 
 @dataclass(slots=True, eq=False)
@@ -37,10 +39,12 @@ class _Flow:
 
 
 class Timeline:
-    def __init__(self, run_id: str) -> None:
+    def __init__(self, run_id: str, thread: str) -> None:
         self.root = Branch(TaskInfo(""))
         self.by_name: dict[str, Branch] = {}
         self._run_id = run_id
+        self._thread = thread
+        self._asked_by: dict[str, str] = {}
         self._flows: dict[str, _Flow] = {}
 
     def tasks(self) -> list[TaskInfo]:
@@ -52,24 +56,28 @@ class Timeline:
         at = moment(entry.at)
         if isinstance(event, stored.RunStarted):
             self._open_flow(entry.scope, event)
-        flow, kind = self._flows[entry.scope], _kind(type(event).__name__)
+        flow = self._flows.get(entry.scope)
+        if flow is None:  # A subgraph of an earlier run, whose state has been edited or copied.
+            return None
+        kind = _kind(event)
         fields: dict[str, Any] | None
         if isinstance(event, stored.TaskEvent):
             fields = self._task_event(flow, event, at, entry.checksum)
-            if isinstance(event, stored.TaskDropped):
-                kind = f"task_{event.status}"
+        elif isinstance(event, stored.QuestionEvent):
+            fields = self._question_event(event)
+        elif isinstance(event, stored.Checkpoint | stored.StepAmended):
+            fields = self._step_event(flow, event, seq)
         else:
             fields = self._flow_event(flow, event) | {"task": flow.holder.task.name or None}
-            if isinstance(event, stored.RunEnded):
-                kind = f"run_{event.status}"
-            if entry.scope != ROOT:
-                kind = kind.replace("run_", "flow_")
+            kind = kind if entry.scope == ROOT else kind.replace("run_", "flow_")
         if fields is None:
             return None
         return Event(seq=seq, run=self._run_id, kind=kind, at=at, **fields)
 
     def _open_flow(self, scope: str, event: stored.RunStarted) -> None:
-        holder = self.root if scope == ROOT else self.by_name[event.path]
+        holder = self.root if scope == ROOT else self.by_name.get(event.path)
+        if holder is None:
+            return
         prefix = "" if scope == ROOT else f"{event.path}/"
         flow = self._flows[scope] = _Flow(holder, prefix, event.rule == DagPlan.rule_name)
         for name in event.shape.load()["tasks"] if flow.is_dag else ():
@@ -80,19 +88,42 @@ class Timeline:
         match event:
             case stored.RunStarted():
                 fields["detail"] = event.flow
-            case stored.RunStopped():
+            case stored.RunStopped() | stored.RunPaused():
                 fields["detail"] = event.reason
             case stored.RunEnded():
                 fields["error"] = event.failure
-                _cut_short(flow.holder, "the run was cancelled")
-            case stored.Checkpoint():
-                flow.version, flow.current = event.step, {}
-                for name in event.next:
-                    self._branch(flow, name, None)
-                for item, (name, _) in enumerate(event.sends):
-                    self._branch(flow, name, item)
-                fields |= {"state_version": event.step, "detail": f"step {event.step}"}
+                _cut_short(flow.current.values(), "the run was cancelled")
         return fields
+
+    def _step_event(
+        self, flow: _Flow, event: stored.Checkpoint | stored.StepAmended, seq: int
+    ) -> dict[str, Any] | None:
+        fields: dict[str, Any] = {"task": flow.holder.task.name or None, "_changes": event.changes}
+        if isinstance(event, stored.Checkpoint):
+            if event.source != "loop":
+                _cut_short(flow.current.values(), f"the {event.source} took its place")
+            flow.current = {}
+            fields["checkpoint"] = checkpoint_id(self._thread, seq)
+            source = "" if event.source == "loop" else f" ({event.source})"
+            fields["detail"] = f"step {event.step}{source}"
+            if event.whole:
+                fields["_changes"] = {
+                    k: it for k, it in event.changes.items() if k in event.written
+                }
+        elif event.is_copied:
+            return None
+        flow.version, sent = event.step, sum(item is not None for _, item in flow.current)
+        for name in event.next:
+            self._branch(flow, name, None)
+        for item, (name, _) in enumerate(event.sends, sent):
+            self._branch(flow, name, item)
+        return fields | {"state_version": event.step}
+
+    def _question_event(self, event: stored.QuestionEvent) -> dict[str, Any]:
+        fields = {"question": event.id, "task": self._asked_by.get(event.id)}
+        if isinstance(event, stored.QuestionAnswered):
+            return fields | {"by": event.by, "_changes": {"answer": (SET, event.value)}}
+        return fields | {"detail": getattr(event, "reason", "")}
 
     def _task_event(
         self, flow: _Flow, event: stored.TaskEvent, at: datetime, checksum: bytes
@@ -110,17 +141,22 @@ class Timeline:
             case stored.TaskCompleted():
                 _end(branch.task, TaskStatus.COMPLETED, at, event.seconds)
                 flow.version += flow.is_dag
-                _cut_short(branch, f"{branch.task.name} ended without it")
+                _cut_short(branch.children, f"{branch.task.name} ended without it")
             case stored.TaskFailed():
                 _fail(branch.task, event, at)
             case stored.TaskDropped():
                 _end(branch.task, event.status, at, None)
                 branch.task.reason = event.reason
                 if event.status is TaskStatus.CANCELLED:
-                    _cut_short(branch, event.reason)
+                    _cut_short(branch.children, event.reason)
             case stored.TaskRenewed():
                 old = branch.task
                 branch.task, branch.read = TaskInfo(old.name, step=old.step, replaces=old), None
+            case stored.TaskAsked():
+                _end(branch.task, TaskStatus.WAITING, at, event.seconds)
+                self._asked_by |= {id: path for id, path, _ in event.questions}
+            case stored.TaskReplaced():
+                _cut_short([branch], "an update gave its result")
             case stored.TaskProgressed():
                 return None
         return _told(branch) if is_shown(branch.task) else None
@@ -172,11 +208,12 @@ def _fail(task: TaskInfo, event: stored.TaskFailed, at: datetime) -> None:
     task.retry_at = moment(event.retry_at) if event.retry_at else None
 
 
-def _cut_short(holder: Branch, reason: str) -> None:
+def _cut_short(branches: Iterable[Branch], reason: str) -> None:
     """A flow whose task has ended is left where it stands, and records nothing more."""
-    for branch in descendants(holder):
+    for branch in branches:
         if branch.task.status not in SETTLED:
-            has_run = branch.task.status is TaskStatus.RUNNING
+            _cut_short(branch.children, reason)
+            has_run = branch.task.status in (TaskStatus.RUNNING, TaskStatus.WAITING)
             _end(branch.task, TaskStatus.CANCELLED if has_run else TaskStatus.SKIPPED, None, None)
             branch.task.reason = reason
 
@@ -202,6 +239,15 @@ def _told(branch: Branch) -> dict[str, Any]:
     return fields
 
 
+def _kind(event: stored.Event) -> str:
+    if isinstance(event, stored.TaskDropped | stored.RunEnded):
+        return f"{'run' if isinstance(event, stored.RunEnded) else 'task'}_{event.status}"
+    return _KINDS.get(type(event)) or _snake_case(type(event).__name__)
+
+
 @cache
-def _kind(class_name: str) -> str:
+def _snake_case(class_name: str) -> str:
     return re.sub("(?<=.)(?=[A-Z])", "_", class_name).lower()
+
+
+_KINDS: dict[type, str] = {stored.TaskAsked: "task_waiting", stored.RunPaused: "run_waiting"}

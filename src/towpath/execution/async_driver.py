@@ -1,14 +1,16 @@
-"""The driver behind `ainvoke`: it obeys the machine without ever blocking the caller's loop."""
+"""The driver behind `ainvoke` and `astream`: it obeys the machine and never blocks its loop."""
 
 import asyncio
 import threading
 import time
 import types
-from collections.abc import Callable, Coroutine, Generator
-from contextvars import copy_context
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from contextvars import Context
 from typing import Any, TypeVar
 
+from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
+from towpath.execution.callables import aresolve
 from towpath.execution.execution import Abandoned, Execution
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.loops import call_on, in_thread
@@ -21,75 +23,141 @@ _SECONDS_BETWEEN_YIELDS = 0.002
 
 
 async def run(session: Session) -> Execution:
-    async def call(function: Callable[[], T]) -> T:
-        return await in_thread(function) if session.blocks else function()
+    driver = _Driver(session)
+    while await driver.go():
+        pass
+    return driver.execution
 
-    stopped_by: BaseException | None = None
-    try:
+
+async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
+    """The session is made at the first read, and in the reader's context, as a generator's is."""
+    session = prepare()
+    driver, tap, is_going = _Driver(session), session.call.tap, True
+    assert tap is not None
+    while is_going:
+        is_going = await driver.go()
+        try:
+            with session.parked(asyncio.current_task(), driver.execution):
+                while tap.chunks:
+                    yield tap.chunks.popleft()
+        except BaseException as error:
+            if is_going:
+                await driver.stop(error)
+            raise
+    driver.execution.ending()
+
+
+class _Driver:
+    execution: Execution
+
+    def __init__(self, session: Session) -> None:
+        session.call.is_async = True
+        self._session = session
+        self._inbox = _Inbox()
+        self._flights: Flights | None = None
+        self._starts: list[TaskState] | None = None
+
+    async def go(self) -> bool:
+        session, trace = self._session, self._session.call.trace
+        try:
+            if trace is not None and trace.run is None:
+                await aresolve(trace.start())
+            while True:
+                if await self._drive(self._flights or await self._open()):
+                    return True
+                await self._unwind()
+                if session.is_done_with(self.execution):
+                    break
+        except GeneratorExit as error:  # Its loop is gone, so nothing can be awaited.
+            session.close(error)
+            raise
+        except BaseException as error:
+            await self.stop(error)
+            raise
+        await self._call(lambda: session.close(None))
+        if trace is not None:
+            await aresolve(trace.end(self.execution))
+        return False
+
+    async def stop(self, error: BaseException) -> None:
+        try:
+            await self._unwind()
+        finally:
+            await self._call(lambda: self._session.close(error))
+        if (trace := self._session.call.trace) is not None:
+            await aresolve(trace.fail(error))
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        return await in_thread(function) if self._session.blocks else function()
+
+    async def _open(self) -> Flights:
         waits = pauses()
-        while True:
-            while (execution := await call(session.open)) is None:
-                await asyncio.sleep(next(waits))
-            await _drive(execution, session.blocks)
-            if session.is_done_with(execution):
-                break
-    except BaseException as error:
-        stopped_by = error
-        raise
-    finally:
-        if isinstance(stopped_by, GeneratorExit):  # Its loop is gone, so nothing can be awaited.
-            session.close(stopped_by)
-        else:
-            await call(lambda: session.close(stopped_by))
-    return execution
+        while (execution := await self._call(self._session.open)) is None:
+            await asyncio.sleep(next(waits))
+        self.execution, self._starts, execution.loop = execution, None, self._inbox.loop
+        self._flights = Flights(execution, self._inbox.put)
+        return self._flights
 
-
-async def _drive(execution: Execution, blocks: bool) -> None:
-    inbox = _Inbox()
-    flights = Flights(execution, inbox.put)
-    execution.loop, execution.wake = inbox.loop, lambda: inbox.put(None)
-    machine, flying, is_recorded = execution.machine, flights.flying, execution.recorder is not None
-    yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
-    try:
+    async def _drive(self, flights: Flights) -> bool:
+        execution, starts, blocks = self.execution, self._starts, self._session.blocks
+        machine, narrator, tap = execution.machine, execution.narrator, execution.call.tap
+        flying, is_recorded = flights.flying, execution.recorder is not None
+        may_inline = tap is None or not tap.is_live
+        yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
         while not execution.is_abandoned:
-            starts = machine.advance()
+            if starts is not None:
+                is_alone = len(starts) == 1 and not (flying or machine.timers or machine.waiting)
+                if is_alone and may_inline and starts[0].node.arun:
+                    attempt = execution.inline = execution.new_attempt(starts[0], execution)
+                    await _in_context(execution.context.copy(), attempt.arun())
+                    execution.settle(attempt)
+                    if time.monotonic() > yield_at and not blocks:
+                        await asyncio.sleep(0)
+                        yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
+                else:
+                    await self._fly(flights, starts)
+            holds_back = starts is not None and narrator is not None and narrator.must_pause()
+            starts = None if holds_back else machine.advance()
             if blocks and machine.events:
                 await in_thread(execution.commit)
             elif is_recorded:
                 execution.commit()
             if machine.cancels:
                 flights.obey_cancels()
+            if narrator is not None:
+                narrator.flush(starts or ())
             if not machine.active:
-                return
-            if len(starts) == 1 and not flying and not machine.timers and starts[0].node.arun:
-                attempt = execution.inline = Attempt(starts[0], execution)
-                await _in_own_context(attempt.arun())
-                execution.settle(attempt)
-                if time.monotonic() > yield_at and not blocks:
-                    await asyncio.sleep(0)
-                    yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
-                continue
-            for task in starts:
-                flights.launch(task)
-            flights.land(await inbox.take(execution.seconds_to_wake()))
-            if machine.timers:
-                machine.tick(time.time())
+                return False
+            if tap is not None and tap.chunks:
+                self._starts = starts
+                return True
         raise Abandoned
-    except GeneratorExit:
-        flying.clear()
-        flights.unwinding.clear()
-        raise
-    finally:
-        flights.cancel_all()
+
+    async def _fly(self, flights: Flights, starts: list[TaskState]) -> None:
+        execution = self.execution
+        for task in starts:
+            flights.launch(task)
+        flights.land(await self._inbox.take(execution.seconds_to_wake()))
+        if execution.machine.timers:
+            execution.machine.tick(time.time())
+        if execution.expects_mail():
+            await self._call(execution.read_mail)
+
+    async def _unwind(self) -> None:
+        flights, self._flights = self._flights, None
+        if flights is None or not flights.cancel_all():
+            return
         deadline = time.monotonic() + UNWIND_SECONDS
         while flights.unwinding and time.monotonic() < deadline:
-            flights.unwinding.difference_update(await inbox.take(deadline - time.monotonic()))
+            flights.unwinding.difference_update(await self._inbox.take(deadline - time.monotonic()))
 
 
 @types.coroutine
-def _in_own_context(coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+def _in_context(
+    context: Context, coroutine: Coroutine[Any, Any, None]
+) -> Generator[Any, Any, None]:
     """Await it with its own context variables, as in a task, but with no trip through the loop."""
-    in_context = copy_context().run
+    in_context = context.run
     step: Callable[[Any], Any] = coroutine.send
     value: Any = None
     while True:

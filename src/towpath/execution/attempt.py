@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import count
-from time import perf_counter
+from time import perf_counter, time
 from typing import TYPE_CHECKING, Any
 
+from towpath.core.events import Asked
 from towpath.core.failure import Failure
 from towpath.core.task import TaskState
+from towpath.execution.config import Config
+from towpath.execution.task_config import current_attempt, task_config
 
 if TYPE_CHECKING:
     from towpath.execution.execution import Execution
-
-current_attempt: ContextVar[Attempt | None] = ContextVar("towpath_attempt", default=None)
+    from towpath.execution.futures import Futures
 
 
 class Attempt:
@@ -28,6 +29,12 @@ class Attempt:
     is_over = False
     is_cancelled = False
     nested_failure: tuple[Exception, Failure] | None = None
+    asked: list[Asked] | None = None  # If set, it pauses even where it has caught the exception.
+    futures: Futures | None = None  # Of the `@task` functions that it has called.
+    returned: Any = None  # What a graph's node returned, and its writes in their order.
+    pairs: Collection[tuple[str, Any]] = ()
+    was_cached = False
+    span: Any = None  # Its run, for LangChain's callbacks.
 
     def __init__(self, task: TaskState, execution: Execution) -> None:
         self.task = task
@@ -37,12 +44,41 @@ class Attempt:
     def path(self) -> str:
         return self.execution.machine.path_of(self.task)
 
+    @property
+    def id(self) -> str:
+        """The task's, so the same for all its attempts."""
+        return self.execution.id_of(self.task)
+
+    @property
+    def scope(self) -> str:
+        return scope_in(self.execution.call.scope, self.task.node.title, self.id)
+
+    @property
+    def config(self) -> Config:
+        if "_config" not in vars(self):
+            self._config = task_config(self)
+        return self._config
+
+    def config_to_pass(self) -> Config:
+        """What the flows and runnables that it calls inherit."""
+        config = self.execution.config.copy()
+        for own in ("run_name", "run_id", "callbacks"):
+            config.pop(own, None)
+        if self.span is not None:
+            config["callbacks"] = self.span.get_child("seq:step:1")
+        return config
+
     def run(self) -> None:
         """Call this in a context of its own."""
         current_attempt.set(self)
         began = perf_counter()
         try:
-            self.result = self.task.node.run(self)  # type: ignore[misc]
+            try:
+                self.result = self.task.node.run(self)  # type: ignore[misc]
+            except BaseException as error:
+                self.error = error
+            if self.futures is not None:
+                self.futures.join()
         except BaseException as error:
             self.error = error
         self.seconds = perf_counter() - began
@@ -51,10 +87,25 @@ class Attempt:
         current_attempt.set(self)
         began = perf_counter()
         try:
-            self.result = await self.task.node.arun(self)  # type: ignore[misc]
+            try:
+                self.result = await self.task.node.arun(self)  # type: ignore[misc]
+            except BaseException as error:
+                self.error = error
+            if self.futures is not None:
+                await self.futures.ajoin()
         except BaseException as error:
             self.error = error
         self.seconds = perf_counter() - began
+
+    def first_seen_at(self) -> float:
+        """When, in any of its attempts in this process, the task first looked at its runtime."""
+        return float(vars(self.task).setdefault("first_seen_at", time()))
+
+    def ask(self, questions: Sequence[Asked], also: bool = False) -> None:
+        """Only the first to ask is heard, but for `also`: its code would have stopped there."""
+        asked = vars(self).setdefault("asked", [])
+        if also or not asked:
+            asked += questions
 
     def on_cancel(self, stop: Callable[[], object]) -> None:
         """`stop` may be called from any thread, and more than once."""
@@ -68,6 +119,24 @@ class Attempt:
             stop()
 
     def number_call(self, kind: str) -> int:
-        """0 for the first flow of this kind that the attempt calls, then 1, and so on."""
+        """0 for the first call of this kind that the attempt makes, then 1, and so on."""
         counter: Iterator[int] = vars(self).setdefault("_calls", {}).setdefault(kind, count())
         return next(counter)
+
+
+def scope_in(outer: str, name: str, task_id: str) -> str:
+    return join_scope(outer, f"{name[:64]}:{task_id}")
+
+
+def join_scope(*parts: str) -> str:
+    return "|".join(filter(None, parts))
+
+
+def running_attempt(what: str) -> Attempt:
+    attempt = current_attempt.get()
+    if attempt is None:
+        raise RuntimeError(
+            f"Called get_config outside of a runnable context: {what} was called outside a task. "
+            "In a thread that a task starts by itself, use contextvars.copy_context().run."
+        )
+    return attempt

@@ -4,12 +4,16 @@ import inspect
 import re
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from towpath.execution.attempt import Attempt
+
+T = TypeVar("T")
+Steps = Generator[Any, Any, T]
+"""Code written once for both drivers. It yields what may be a coroutine, and is sent its result."""
 
 _PATHS = {Path.__name__, PurePath.__name__, "PathLike"}
 _SCALARS: dict[type, set[str]] = {
@@ -43,6 +47,34 @@ def finished(result: Any, attempt: Attempt) -> Any:
     from towpath.execution.loops import wait_for
 
     return wait_for(result, attempt)
+
+
+def resolve(steps: Steps[T], attempt: Attempt | None) -> T:
+    step: Callable[[Any], Any] = steps.send
+    value = None
+    while True:
+        try:
+            value, step = step(value), steps.send
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        try:
+            value = value if attempt is None else finished(value, attempt)
+        except BaseException as error:
+            step, value = steps.throw, error
+
+
+async def aresolve(steps: Steps[T]) -> T:
+    step: Callable[[Any], Any] = steps.send
+    value = None
+    while True:
+        try:
+            value, step = step(value), steps.send
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        try:
+            value = await value if type(value) is types.CoroutineType else value
+        except BaseException as error:
+            step, value = steps.throw, error
 
 
 def scalar_type(annotation: Any) -> type | None:

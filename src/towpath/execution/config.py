@@ -11,6 +11,7 @@ _SECTIONS = ("configurable", "metadata")
 _LIMITS = ("recursion_limit", "max_concurrency")
 _OWN_KEYS = {*_SECTIONS, *_LIMITS, "callbacks", "run_id", "run_name", "tags"}
 _COORDINATES = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
+_COORDINATES |= {f"langgraph_{name}" for name in ("step", "node", "checkpoint_ns")}
 _SCALARS = (str, int, float, bool)
 
 Config = dict[str, Any]
@@ -32,11 +33,29 @@ def read_config(config: Mapping[str, Any] | None, inherited: Config | None = Non
             raise InvalidInputError(f"{key} must be at least 1, not {value!r}.")
         if key in _SECTIONS:
             merged[key].update(value)
+        elif key == "tags":
+            merged[key] = list(dict.fromkeys([*merged.get(key, ()), *value]))
+        elif key == "callbacks":
+            merged[key] = _with_callbacks(merged.get(key), value)
         elif key in _OWN_KEYS:
             merged[key] = value
         else:
             merged["configurable"][key] = value
     return merged
+
+
+def _with_callbacks(old: Any, new: Any) -> Any:
+    """Each is a list of LangChain handlers, or a manager, which already has its parent's."""
+    if old is None or not isinstance(new, list):
+        if isinstance(old, list):
+            return _with_callbacks(new, old)
+        return new
+    if isinstance(old, list):
+        return [*old, *(handler for handler in new if handler not in old)]
+    manager = old.copy()
+    for handler in new:
+        manager.add_handler(handler, inherit=True)
+    return manager
 
 
 def storable_part(config: Config) -> Config:
@@ -47,6 +66,12 @@ def storable_part(config: Config) -> Config:
 
 def checkpoint_metadata(config: Config) -> dict[str, Any]:
     return _scalars(config["configurable"]) | _scalars(config["metadata"])
+
+
+def user_metadata(config: Config) -> dict[str, Any]:
+    metadata = config["metadata"].items()
+    own = {key: it for key, it in metadata if key not in _COORDINATES and "langgraph_" not in key}
+    return own | {"tags": config["tags"]} if config.get("tags") else own
 
 
 def _scalars(section: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The attempts that a driver has handed to threads or to a loop."""
 
 from collections.abc import Callable, Iterable
-from contextvars import copy_context
 
 from towpath.core.task import TaskState
 from towpath.execution import threads
@@ -15,16 +14,20 @@ UNWIND_SECONDS = 2.0
 class Flights:
     """`post` tells the driver, from any thread, that an attempt has ended."""
 
-    def __init__(self, execution: Execution, post: Callable[[Attempt], None]) -> None:
+    def __init__(self, execution: Execution, post: Callable[[Attempt | None], None]) -> None:
         self._execution = execution
         self._post = post
         self.flying: dict[TaskState, Attempt] = {}
         self.unwinding: set[Attempt] = set()
+        execution.wake = lambda: post(None)
+        if execution.call.tap is not None:
+            execution.call.tap.wake = execution.wake
 
     def launch(self, task: TaskState) -> None:
-        attempt = self.flying[task] = Attempt(task, self._execution)
-        context, loop, post = copy_context(), self._execution.loop, self._post
-        if not self._is_async(task):
+        execution = self._execution
+        attempt = self.flying[task] = execution.new_attempt(task, execution)
+        context, loop, post = execution.context.copy(), execution.loop, self._post
+        if not execution.needs_no_thread(task):
             threads.submit(lambda: (context.run(attempt.run), post(attempt)))
             return
         from towpath.execution.loops import background_loop, start_on
@@ -50,18 +53,16 @@ class Flights:
         while cancels:
             self._cancel(cancels.pop())
 
-    def cancel_all(self) -> None:
+    def cancel_all(self) -> bool:
+        """Gives whether there are any to wait for."""
         for task in list(self.flying):
             self._cancel(task)
         if self._execution.inline is not None and not self._execution.inline.is_over:
             self._execution.inline.cancel()
+        return bool(self.unwinding)
 
     def _cancel(self, task: TaskState) -> None:
         if (attempt := self.flying.pop(task, None)) is not None:
             attempt.cancel()
-            if self._is_async(task):
+            if self._execution.needs_no_thread(task):
                 self.unwinding.add(attempt)
-
-    def _is_async(self, task: TaskState) -> bool:
-        node = task.node
-        return node.run is None or (node.arun is not None and self._execution.loop is not None)

@@ -1,14 +1,26 @@
 """What a DAG and a compiled state graph have in common."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from towpath.core.plan import Plan
+from towpath.core.step_plan import StepPlan
 from towpath.execution import sync_driver
-from towpath.execution.attempt import Attempt, current_attempt
-from towpath.execution.config import read_config
-from towpath.execution.session import NestedSession, Session
+from towpath.execution.attempt import Attempt
+from towpath.execution.call import Call
+from towpath.execution.narrator import Narrator
+from towpath.execution.nested_session import NestedSession
+from towpath.execution.session import Session, place_call
+from towpath.execution.tap import StreamModes, Tap
+from towpath.execution.task_config import TaskConfig, current_attempt
+
+if TYPE_CHECKING:
+    from towpath.drawing.graph import Graph
+
+AnyConfig = Mapping[str, Any] | None
 
 
 class Flow(ABC):
@@ -16,48 +28,114 @@ class Flow(ABC):
 
     name: str
 
-    def invoke(self, input: Any = None, config: Mapping[str, Any] | None = None) -> Any:
+    def invoke(self, input: Any = None, config: AnyConfig = None) -> Any:
         """Run it to the end, and give its result or raise the failed task's own exception."""
-        return sync_driver.run(self._session(input, config)).outcome()
+        return sync_driver.run(self._called(input, self._call(config))).outcome()
 
-    async def ainvoke(self, input: Any = None, config: Mapping[str, Any] | None = None) -> Any:
-        return await arun(self._session(input, config))
+    async def ainvoke(self, input: Any = None, config: AnyConfig = None) -> Any:
+        return await arun(self._called(input, self._call(config)))
+
+    def stream(
+        self,
+        input: Any = None,
+        config: AnyConfig = None,
+        *,
+        stream_mode: StreamModes = "updates",
+        subgraphs: bool = False,
+        version: str = "v1",
+    ) -> Iterator[Any]:
+        """Run it as far as it is read. Closing the stream stops the run."""
+        call = self._call(config)
+        call.listen(Tap(stream_mode, (), subgraphs, version))
+        yield from sync_driver.stream(self._called(input, call))
+
+    def astream(
+        self,
+        input: Any = None,
+        config: AnyConfig = None,
+        *,
+        stream_mode: StreamModes = "updates",
+        subgraphs: bool = False,
+        version: str = "v1",
+    ) -> AsyncIterator[Any]:
+        from towpath.execution import async_driver
+
+        def session() -> Session:
+            call = self._call(config)
+            call.listen(Tap(stream_mode, (), subgraphs, version))
+            return self._called(input, call)
+
+        return async_driver.stream(session)
+
+    def get_graph(self, config: AnyConfig = None, *, xray: bool | int = False) -> Graph:
+        """Its picture. `xray` opens the flows nested in it: all, or so many levels."""
+        from towpath.drawing.outlines import graph_of
+
+        return graph_of(self._outline(1_000 if xray is True else int(xray)))
+
+    async def aget_graph(self, config: AnyConfig = None, *, xray: bool | int = False) -> Graph:
+        return self.get_graph(config, xray=xray)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """How a notebook shows it."""
+        return self.get_graph()._repr_mimebundle_() | {"text/plain": repr(self)}
 
     @property
     @abstractmethod
     def _plan(self) -> Plan: ...
 
-    def _session(self, input: Any, config: Mapping[str, Any] | None) -> Session:
-        return session_in(calling_attempt(), self._plan, input, config, is_called=True)
+    @abstractmethod
+    def _nested_flows(self) -> dict[str, Flow]:
+        """By the names of the tasks that they are, or are called in."""
+
+    def _outline(self, depth: int) -> dict[str, Any]:
+        nested = self._nested_flows().items() if depth > 0 else ()
+        inner = {name: flow._outline(depth - 1) for name, flow in nested}
+        return self._plan.shape() | {"nested": inner}
+
+    def _call(self, config: AnyConfig) -> Call:
+        return self._call_in(calling_attempt(config), config)
+
+    def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
+        return Call.within(parent, Narrator, config)
+
+    def _called(self, input: Any, call: Call, is_by_code: bool = True) -> Session:
+        return traced(self._session(input, call, is_by_code), self.name, input)
+
+    def _session(self, input: Any, call: Call, is_by_code: bool) -> Session:
+        """One that is recorded if, and where, the task around it is."""
+        plan, parent = self._plan, call.parent
+        checked = plan.check_input(input)
+        if parent is not None and parent.execution.recorder is not None:
+            tells_by_input = is_by_code and not isinstance(plan, StepPlan)
+            return NestedSession(plan, checked, call, None if tells_by_input else "")
+        if parent is not None:
+            place_call(call)
+        return Session(plan, checked, call)
 
 
-def calling_attempt() -> Attempt | None:
+def calling_attempt(config: AnyConfig = None) -> Attempt | None:
     """The attempt that this code runs in. Work that has outlived its task is on its own."""
     attempt = current_attempt.get()
+    if attempt is None and type(config) is TaskConfig:
+        attempt = config.attempt
     return None if attempt is None or attempt.is_over else attempt
 
 
-def session_in(
-    parent: Attempt | None,
-    plan: Plan,
-    input: Any,
-    config: Mapping[str, Any] | None = None,
-    is_called: bool = False,
-) -> Session:
-    """A session that is recorded if, and where, the task around it is."""
-    checked = plan.check_input(input)
-    merged = read_config(config, None if parent is None else parent.execution.config)
-    if parent is None or parent.execution.recorder is None:
-        return Session(plan, checked, merged, parent)
-    return NestedSession(plan, checked, merged, parent, is_called)
+def traced(session: Session, name: str, input: Any) -> Session:
+    if "callbacks" in session.call.config:
+        from towpath.execution.tracing import Trace
+
+        session.call.trace = Trace(session.call, name, input)
+    return session
 
 
-def run_nested(plan: Plan, input: Any, parent: Attempt) -> Any:
-    return sync_driver.run(session_in(parent, plan, input)).outcome()
+def run_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
+    return sync_driver.run(flow._called(input, flow._call_in(parent, None), False)).outcome()
 
 
-async def arun_nested(plan: Plan, input: Any, parent: Attempt) -> Any:
-    return await arun(session_in(parent, plan, input))
+async def arun_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
+    return await arun(flow._called(input, flow._call_in(parent, None), False))
 
 
 async def arun(session: Session) -> Any:

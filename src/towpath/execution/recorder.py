@@ -1,125 +1,181 @@
 """The link between one machine and its scope in the journal: beginning, committing, recovering."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from towpath.core.events import (
     Checkpoint,
     Event,
+    Place,
     RunEnded,
     RunStarted,
     TaskCompleted,
     TaskProgressed,
+    last_status_event,
 )
 from towpath.core.machine import Machine
-from towpath.core.replay import recover, retry_events
+from towpath.core.plan import Plan
+from towpath.core.replay import reopen, replay, retry_events
 from towpath.core.status import RunStatus
+from towpath.core.step_edits import copy_step
 from towpath.core.step_plan import StepPlan
+from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
+from towpath.execution import threads
+from towpath.execution.attempt import Attempt
+from towpath.execution.call import Call
 from towpath.execution.compatibility import check_can_carry_on, warn_of_rewiring
 from towpath.journal.base import END_OF_THREAD
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.deltas import StateLedger
 from towpath.journal.reader import ThreadReader
-from towpath.journal.steps import History, task_id
+from towpath.journal.steps import History, Step
 from towpath.journal.writer import ThreadWriter
 
 if TYPE_CHECKING:
-    from towpath.execution.attempt import Attempt
+    from towpath.execution.execution import Execution
+
+BACKLOGS = {"async": 8, "exit": 1000}
+"""For the durabilities that let a run go ahead of the disk: by how many entries."""
 
 
 class Recorder:
     def __init__(
-        self, writer: ThreadWriter, reader: ThreadReader, codec: Codec, scope: str
+        self, writer: ThreadWriter, reader: ThreadReader, codec: Codec, scope: str, plan: Plan
     ) -> None:
         self.writer = writer
         self.reader = reader
         self.codec = codec
         self.scope = scope
-        self.ledger = StateLedger(codec)
-        self._epoch = 0  # The event that the tasks now in flight follow from.
+        self.lane = ""  # Its scope without the ids, so the same in every step.
+        self.ledger = StateLedger(codec, plan.untracked if isinstance(plan, StepPlan) else ())
+        self.epoch = 0  # The event that the tasks now in flight follow from.
+        self.seqs: dict[int, int] = {}  # Of the latest checkpoints, by their steps.
+        self.detour: tuple[int, int] | None = None  # The events that a fork has left behind.
         self._new_run = ""
+        self._settled: list[TaskState] = []
 
-    def nested(self, task: TaskState, call: str) -> "Recorder":
-        """The recorder of a flow in one of this flow's tasks. `call` tells several apart."""
-        name = f"{task.node.name[:64]}:{task_id(self.reader.thread, self._epoch, task.label)}"
-        scope = "|".join(part for part in (self.scope, name, call) if part)
-        return Recorder(self.writer, self.reader, self.codec, scope)
-
-    def begin(
+    def announce(
         self,
         machine: Machine,
-        input: dict[str, Any],
         stored: dict[str, Stored],
         settings: Mapping[str, Any],
         run_id: str = "",
     ) -> None:
         plan = machine.plan
-        if isinstance(plan, StepPlan) and run_id:
-            self._restore(machine, History(self.reader.backwards(self.scope)))
         shape = self.codec.store(plan.shape(), "the flow's shape")
         kept = self.codec.store(dict(settings), "the config")
         path = machine.setup.prefix.removesuffix("/")
         self._new_run = run_id
-        # A nested DAG is given its input again each time, and many items may share a large one.
-        given = stored if run_id or isinstance(plan, StepPlan) else {}
+        # A nested flow is given its input again each time, and many items may share a large one.
+        given = stored if run_id else {}
         machine.record(
             RunStarted(path, plan.name, plan.version, plan.rule_name, shape, given, kept)
         )
-        machine.begin(input, stored)
 
-    def carry_on(
+    def restore(self, machine: Machine, history: History, is_head: bool = True) -> Step | None:
+        """Take up a graph's state. Unless it is the scope's latest, what follows branches off."""
+        rule = machine.rule
+        if not isinstance(rule, StepRule):
+            return None
+        step = history.newest()
+        if not is_head:
+            rule.lineage = {"parent": 0 if step is None else step.seq}
+        if step is None:
+            return None
+        state, checkpoint = history.state(), step.checkpoint
+        if is_head:
+            self.ledger.adopt(state, history.cost())
+            if checkpoint.parent:
+                self.detour = checkpoint.parent, step.seq
+        else:
+            self.detour = step.seq, self.writer.next_seq
+        rule.restore(checkpoint, state, step.amendments)
+        self.epoch, self.seqs = step.seq, {checkpoint.step: step.seq}
+        return step
+
+    def fork(self, machine: Machine, step: Step, origin: Sequence[Place]) -> None:
+        """Copy the checkpoint that has been restored. Its nested flows go on from `origin`."""
+        rule = machine.rule
+        assert isinstance(rule, StepRule)
+        lineage = rule.lineage if origin[0][0] == self.scope else {"parent": 0}
+        rule.lineage = (lineage or {}) | {"origin": origin}
+        copy_step(rule, step.amendments)
+
+    def replay(
         self,
         machine: Machine,
         started: RunStarted,
         span: tuple[int, int] = (1, END_OF_THREAD),
         retry: bool = False,
-    ) -> None:
+    ) -> list[Event]:
         """Bring the machine to where the journal says that the flow stands."""
         check_can_carry_on(machine.plan, started)
         if isinstance(machine.plan, StepPlan):
-            events = self._restore(machine, History(self.reader.backwards(self.scope, 1, span[1])))
+            step = self.restore(machine, History(self.reader, self.scope, span[1]))
+            events = [] if step is None else step.events_of_last_run()
         else:
             first, *rest = self.reader.forwards(self.scope, *span)
-            self._epoch, events = first.seq, [recorded.event for recorded in rest]
-        ended = events[-1] if events else None
+            self.epoch, events = first.seq, [recorded.event for recorded in rest]
+        ended = last_status_event(events)
         if retry and isinstance(ended, RunEnded) and ended.status is RunStatus.FAILED:
             for event in retry_events(events):
                 machine.record(event)
                 events.append(event)
-        recover(machine, started.input, events)
+        self._settled = replay(machine, events)
         warn_of_rewiring(machine.plan, started, events)
+        return events
 
-    def commit(self, machine: Machine, parent: "Attempt | None") -> None:
+    def reopen(self, machine: Machine) -> None:
+        self._settled += reopen(machine)
+
+    def go_on(self, execution: "Execution", input: dict[str, Stored]) -> None:
+        rule = execution.machine.rule
+        checkpoint = rule.last_checkpoint if isinstance(rule, StepRule) else None
+        if checkpoint is not None and checkpoint.update is not None:
+            assert isinstance(rule, StepRule) and rule.plan.apply_update is not None
+            rule.plan.apply_update(execution, checkpoint.update.load())
+        rule.recover(input, self._settled)
+        execution.wake_due(is_resuming=True)
+
+    def commit(self, machine: Machine, call: Call) -> None:
         events = machine.events
         if not events:
             return
         machine.events = []
         first = self.writer.stage(self.scope, events, self._new_run)
         for seq, event in enumerate(events, first):
-            if type(event) is Checkpoint or type(event) is RunStarted:
-                self._epoch = seq
-        if parent is not None and any(type(event) is TaskCompleted for event in events):
-            self._forgive_crashes(parent)
-        self.writer.commit()
+            if type(event) is Checkpoint:
+                self.epoch = self.seqs[event.step] = seq
+                self.seqs.pop(event.step - 8, None)
+            elif type(event) is RunStarted and not self.seqs:
+                self.epoch = seq
+        if call.parent is not None and any(type(event) is TaskCompleted for event in events):
+            self._forgive_crashes(call.parent)
+        if call.durability == "sync" or (call.parent is None and not machine.active):
+            self.writer.commit()
+        else:
+            self._commit_later(call.durability)
 
     def started(self) -> RunStarted | None:
         """How this nested flow began, if it has."""
         first = next(self.reader.forwards(self.scope), None)
         return first.event if first and isinstance(first.event, RunStarted) else None
 
-    def _restore(self, machine: Machine, history: History) -> list[Event]:
-        step = history.newest()
-        if step is None:
-            return []
-        state = history.state()
-        self.ledger.adopt(state, history.cost())
-        machine.rule.restore(step.checkpoint, state)
-        self._epoch = step.seq
-        return step.events
+    def _commit_later(self, durability: str) -> None:
+        def commit() -> None:
+            with suppress(Exception):  # The writer keeps it, for the run's next commit to raise.
+                self.writer.commit()
 
-    def _forgive_crashes(self, holder: "Attempt | None") -> None:
+        backlog = self.writer.backlog
+        if backlog >= BACKLOGS[durability] or not self.reader.journal.is_durable:
+            self.writer.commit()
+        elif durability == "async":
+            threads.submit(commit)
+
+    def _forgive_crashes(self, holder: Attempt | None) -> None:
         while holder is not None:
             task, recorder = holder.task, holder.execution.recorder
             if task.crashes and recorder is not None:

@@ -1,6 +1,7 @@
 """Failures and warnings, pointed at the user's code and not at Towpath's."""
 
 import os
+import reprlib
 import sys
 import traceback
 import warnings
@@ -10,6 +11,8 @@ from towpath.core.failure import Failure, FailureKind
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 10_000, 50_000
+_REPR = reprlib.Repr()  # Unlike `repr`, it survives a `__repr__` that raises.
+_REPR.maxother = _LONGEST_MESSAGE
 
 
 def describe(error: BaseException, task: str | None) -> Failure:
@@ -24,6 +27,7 @@ def describe(error: BaseException, task: str | None) -> Failure:
         type(error).__name__,
         _storable(str(report), _LONGEST_MESSAGE),
         _storable("".join(report.format()), _LONGEST_TRACEBACK) if has_frames else "",
+        _storable(_REPR.repr(error), _LONGEST_MESSAGE),
     )
 
 

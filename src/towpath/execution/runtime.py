@@ -1,10 +1,23 @@
 """What a task may know and do about the run that it is in."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Generic, Self
 
-from towpath.execution.attempt import Attempt, current_attempt
+from towpath.core.step_rule import StepRule
+from towpath.core.typevars import ContextT, Subscriptable
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.call import RunControl
 
+if TYPE_CHECKING:
+    from towpath.store.base import BaseStore
+
+PREVIOUS_KEY = "__previous__"
+
+StreamWriter = Callable[[Any], None]
 ProgressListener = Callable[[str, float, float | None], None]
 
 progress_listener: ContextVar[ProgressListener | None] = ContextVar(
@@ -12,25 +25,59 @@ progress_listener: ContextVar[ProgressListener | None] = ContextVar(
 )
 
 
-class Runtime:
-    """Get it from `get_runtime()`, inside a task."""
+def _do_nothing(*_: Any) -> None:
+    """There is no stream to write to."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+
+@dataclass(frozen=True, slots=True)
+class ExecutionInfo:
+    checkpoint_id: str
+    checkpoint_ns: str
+    task_id: str
+    thread_id: str | None = None
+    run_id: str | None = None
+    node_attempt: int = 1
+    node_first_attempt_time: float | None = None
+
+    def patch(self, **overrides: Any) -> Self:
+        return replace(self, **overrides)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime(Subscriptable, Generic[ContextT]):
+    """Get it from `get_runtime()` or as a node's `runtime` parameter. A test may build its own."""
+
+    context: ContextT = None  # type: ignore[assignment]
+    store: BaseStore | None = None
+    stream_writer: StreamWriter = field(default=_do_nothing)
+    heartbeat: Callable[[], None] = field(default=_do_nothing)
+    previous: Any = None
+    execution_info: ExecutionInfo | None = None
+    server_info: Any = None
+    control: RunControl | None = None
+    _attempt: Attempt | None = field(default=None, repr=False, compare=False)
 
     @property
     def run_id(self) -> str:
-        return self._attempt.execution.run_id
+        return self._own.execution.run_id
 
     @property
     def task(self) -> str:
         """The task's name as `Run.tasks` has it, such as "fetch[3]" or "etl/clean"."""
-        return self._attempt.path
+        return self._own.path
 
     @property
     def attempt(self) -> int:
-        """Counted from 1, crashes included."""
-        return self._attempt.task.attempt
+        """Counted from 1. A crash, or an answer to a question, also begins a new one."""
+        return self._own.task.attempt
+
+    @property
+    def drain_requested(self) -> bool:
+        return self.drain_reason is not None
+
+    @property
+    def drain_reason(self) -> str | None:
+        return None if self.control is None else self.control.drain_reason
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Move the task's bar in `towpath run`. It is cheap, and is not stored."""
@@ -38,12 +85,71 @@ class Runtime:
         if listener is not None:
             listener(self.task, float(done), None if total is None else float(total))
 
+    def override(self, **overrides: Any) -> Self:
+        return replace(self, **overrides)
 
-def get_runtime() -> Runtime:
-    attempt = current_attempt.get()
-    if attempt is None:
-        raise RuntimeError(
-            "get_runtime() was called outside a task. In a thread that a task starts by itself, "
-            "pass the runtime in, or start it through contextvars.copy_context().run."
-        )
-    return Runtime(attempt)
+    def merge(self, other: Runtime[ContextT]) -> Self:
+        """A copy with those of the other's fields that are set."""
+        values = ((it.name, it.default, getattr(other, it.name)) for it in fields(other))
+        return replace(self, **{name: new for name, unset, new in values if new is not unset})
+
+    @property
+    def _own(self) -> Attempt:
+        return self._attempt or running_attempt("This part of a Runtime")
+
+
+def runtime_of(attempt: Attempt) -> Runtime[Any]:
+    execution = attempt.execution
+    call, config = execution.call, execution.config
+    thread, run_id = config["configurable"].get("thread_id"), config.get("run_id")
+    info = ExecutionInfo(
+        [*execution.checkpoint_map().values()][-1],
+        attempt.scope,
+        attempt.id,
+        None if thread is None else str(thread),
+        None if run_id is None else str(run_id),
+        attempt.task.failures + 1,
+        attempt.first_seen_at(),
+    )
+    return Runtime(
+        context=call.context,
+        store=call.store,
+        stream_writer=writer_of(attempt),
+        previous=previous_of(attempt),
+        execution_info=info,
+        control=call.control,
+        _attempt=attempt,
+    )
+
+
+def writer_of(attempt: Attempt) -> StreamWriter:
+    narrator = attempt.execution.narrator
+    if narrator is None or "custom" not in narrator.modes:
+        return _do_nothing
+    return lambda chunk: None if attempt.is_cancelled else narrator.emit("custom", chunk)
+
+
+def previous_of(attempt: Attempt) -> Any:
+    while attempt.execution.is_task_call and attempt.execution.parent is not None:
+        attempt = attempt.execution.parent
+    rule = attempt.execution.machine.rule
+    return rule.state.get(PREVIOUS_KEY) if isinstance(rule, StepRule) else None
+
+
+def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
+    """`context_schema` only tells a type checker what the context is."""
+    return runtime_of(running_attempt("get_runtime()"))
+
+
+def get_config() -> dict[str, Any]:
+    return running_attempt("get_config()").config
+
+
+def get_store() -> BaseStore:
+    store: BaseStore = running_attempt("get_store()").execution.call.store
+    return store
+
+
+def get_stream_writer() -> StreamWriter:
+    """What it is called with goes to the stream's `custom` mode."""
+    return writer_of(running_attempt("get_stream_writer()"))

@@ -1,81 +1,138 @@
-"""The driver behind `invoke`: it obeys the machine from the caller's thread."""
+"""The driver behind `invoke` and `stream`: it obeys the machine from the caller's thread."""
 
+import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from contextvars import copy_context
 from queue import Empty, SimpleQueue
+from typing import Any
 
+from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
+from towpath.execution.callables import resolve
 from towpath.execution.execution import Abandoned, Execution
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.session import Session, pauses
 
-Inbox = SimpleQueue[Attempt | None]
-
 
 def run(session: Session) -> Execution:
-    try:
+    driver = _Driver(session)
+    while driver.go():
+        pass
+    return driver.execution
+
+
+def stream(session: Session) -> Iterator[Any]:
+    driver, tap, is_going = _Driver(session), session.call.tap, True
+    assert tap is not None
+    while is_going:
+        is_going = driver.go()
+        try:
+            with session.parked(threading.current_thread(), driver.execution):
+                while tap.chunks:
+                    yield tap.chunks.popleft()
+        except BaseException as error:
+            if is_going:
+                driver.stop(error)
+            raise
+    driver.execution.ending()
+
+
+class _Driver:
+    execution: Execution
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._inbox: SimpleQueue[Attempt | None] = SimpleQueue()
+        self._flights: Flights | None = None
+        self._starts: list[TaskState] | None = None  # Recorded as started, and not yet launched.
+
+    def go(self) -> bool:
+        """Drive until a stream has chunks to hand over, and give True, or until the call ends."""
+        session, trace = self._session, self._session.call.trace
+        try:
+            if trace is not None and trace.run is None:
+                resolve(trace.start(), None)
+            while True:
+                if self._drive(self._flights or self._open()):
+                    return True
+                self._unwind()
+                if session.is_done_with(self.execution):
+                    break
+        except BaseException as error:
+            self.stop(error)
+            raise
+        session.close(None)
+        if trace is not None:
+            resolve(trace.end(self.execution), None)
+        return False
+
+    def stop(self, error: BaseException) -> None:
+        try:
+            if self._flights is not None:
+                self.execution.salvage()
+                self._unwind()
+        finally:
+            self._session.close(error)
+        if (trace := self._session.call.trace) is not None:
+            resolve(trace.fail(error), None)
+
+    def _open(self) -> Flights:
         waits = pauses()
-        while True:
-            while (execution := session.open()) is None:
-                time.sleep(next(waits))
-            _drive(execution)
-            if session.is_done_with(execution):
-                break
-    except BaseException as error:
-        session.close(error)
-        raise
-    session.close(None)
-    return execution
+        while (execution := self._session.open()) is None:
+            time.sleep(next(waits))
+        self.execution, self._starts = execution, None
+        self._flights = Flights(execution, self._inbox.put)
+        return self._flights
 
-
-def _drive(execution: Execution) -> None:
-    inbox = Inbox()
-    flights = Flights(execution, inbox.put)
-    execution.wake = lambda: inbox.put(None)
-    machine, flying, is_recorded = execution.machine, flights.flying, execution.recorder is not None
-    try:
+    def _drive(self, flights: Flights) -> bool:
+        execution, starts = self.execution, self._starts
+        machine, narrator, tap = execution.machine, execution.narrator, execution.call.tap
+        flying, is_recorded = flights.flying, execution.recorder is not None
+        may_inline = tap is None or not tap.is_live
         while not execution.is_abandoned:
-            starts = machine.advance()
+            if starts is not None:
+                is_alone = len(starts) == 1 and not (flying or machine.timers or machine.waiting)
+                if is_alone and may_inline and starts[0].node.run:
+                    # Nothing else can happen meanwhile, and a thread hop costs more than a step.
+                    attempt = execution.inline = execution.new_attempt(starts[0], execution)
+                    execution.context.copy().run(attempt.run)
+                    execution.settle(attempt)
+                else:
+                    self._fly(flights, starts)
+            holds_back = starts is not None and narrator is not None and narrator.must_pause()
+            starts = None if holds_back else machine.advance()
             if is_recorded:
                 execution.commit()
             if machine.cancels:
                 flights.obey_cancels()
+            if narrator is not None:
+                narrator.flush(starts or ())
             if not machine.active:
-                return
-            if len(starts) == 1 and not flying and not machine.timers and starts[0].node.run:
-                # Nothing else can happen meanwhile, and a thread hop costs more than a step.
-                attempt = execution.inline = Attempt(starts[0], execution)
-                copy_context().run(attempt.run)
-                execution.settle(attempt)
-                continue
-            for task in starts:
-                flights.launch(task)
-            _collect(inbox, flights, execution.seconds_to_wake())
-            if machine.timers:
-                machine.tick(time.time())
+                return False
+            if tap is not None and tap.chunks:
+                self._starts = starts
+                return True
         raise Abandoned
-    except BaseException:
-        execution.salvage()
-        raise
-    finally:
-        if flying or flights.unwinding or machine.active:
-            _unwind(inbox, flights)
 
+    def _fly(self, flights: Flights, starts: list[TaskState]) -> None:
+        """Wait for one attempt, and take all that have ended, so that they share a commit."""
+        execution, inbox = self.execution, self._inbox
+        for task in starts:
+            flights.launch(task)
+        with suppress(Empty):
+            arrivals = [inbox.get(timeout=execution.seconds_to_wake())]
+            flights.land(arrivals + [inbox.get() for _ in range(inbox.qsize())])
+        if execution.machine.timers:
+            execution.machine.tick(time.time())
+        if execution.expects_mail():
+            execution.read_mail()
 
-def _collect(inbox: Inbox, flights: Flights, timeout: float | None) -> None:
-    """Wait for one attempt, and take all that have ended, so that they share a commit."""
-    try:
-        arrivals = [inbox.get(timeout=timeout)]
-    except Empty:
-        return
-    arrivals += [inbox.get() for _ in range(inbox.qsize())]
-    flights.land(arrivals)
-
-
-def _unwind(inbox: Inbox, flights: Flights) -> None:
-    flights.cancel_all()
-    deadline = time.monotonic() + UNWIND_SECONDS
-    with suppress(Empty):
-        while flights.unwinding:
-            flights.unwinding -= {inbox.get(timeout=max(deadline - time.monotonic(), 0))}
+    def _unwind(self) -> None:
+        flights, self._flights = self._flights, None
+        if flights is None or not flights.cancel_all():
+            return
+        deadline = time.monotonic() + UNWIND_SECONDS
+        with suppress(Empty):
+            while flights.unwinding:
+                flights.unwinding -= {self._inbox.get(timeout=max(deadline - time.monotonic(), 0))}

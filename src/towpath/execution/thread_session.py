@@ -2,28 +2,33 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from towpath.core.errors import EmptyInputError, RunConflictError, ThreadBusyError
-from towpath.core.events import RunEnded, RunStarted
+from towpath.core.events import RunEnded, RunStarted, RunStopped
 from towpath.core.names import listing
 from towpath.core.plan import Plan
+from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.values import Stored
-from towpath.execution.config import Config, read_config, storable_part
+from towpath.execution.call import Call
+from towpath.execution.config import read_config, storable_part
 from towpath.execution.execution import Execution, new_run_id
 from towpath.execution.recorder import Recorder
 from towpath.execution.reports import warn
-from towpath.execution.session import Session, store_input
+from towpath.execution.session import Session, present_caller, store_input
 from towpath.journal import owners
 from towpath.journal.base import ROOT, Lease, RunRow
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
+from towpath.journal.steps import History
 from towpath.journal.writer import ThreadWriter
 
 THREAD_WAIT_SECONDS = 60.0
+_STREAM_CLOSED = "its stream was closed"
 
 
 class ThreadSession(Session):
@@ -33,14 +38,16 @@ class ThreadSession(Session):
         self,
         plan: Plan,
         input: dict[str, Any] | None,
-        config: Config,
+        call: Call,
         keeper: Keeper,
         thread: str,
         run_id: str | None = None,
         origin: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(plan, input or {}, config)
-        config["configurable"].setdefault("thread_id", thread)
+        super().__init__(plan, input or {}, call)
+        call.parent, call.taps = None, () if call.tap is None else (call.tap,)
+        call.asks_again = run_id is None
+        call.config["configurable"].setdefault("thread_id", thread)
         self.blocks = keeper.journal.is_durable
         self._keeper = keeper
         self._journal = keeper.journal
@@ -48,8 +55,9 @@ class ThreadSession(Session):
         self._run_id = run_id
         self._origin = origin
         self._codec = Codec(plan.limits, portable=keeper.journal.is_durable)
-        self._stored = None if input is None else store_input(self._codec, input)
+        self._stored = None if input is None else store_input(self._codec, plan, input)
         self._deadline = time.monotonic() + THREAD_WAIT_SECONDS
+        self._caller = present_caller()
         self._lease: Lease | None = None
         self._writer: ThreadWriter | None = None
 
@@ -61,62 +69,89 @@ class ThreadSession(Session):
         return runs[0] if runs else None
 
     def open(self) -> Execution | None:
-        self._lease = self._keeper.acquire(self._reader.thread)
+        self._lease = self._keeper.acquire(self._reader.thread, self._caller)
         if self._lease is None:
             self._check_patience()
             return None
         writer = ThreadWriter(self._journal, self._lease)
-        recorder = Recorder(writer, self._reader, self._codec, ROOT)
-        latest = self._latest_run()
+        recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
+        execution = self._start(recorder, self._latest_run())
+        self._writer = writer
+        return execution
+
+    def parked(self, reader: object, execution: Execution) -> AbstractContextManager[None]:
+        if self._lease is None:
+            return nullcontext()
+
+        def give_way() -> None:
+            execution.abandon()
+            if self._writer is not None:
+                self._writer.let_go(_STREAM_CLOSED)
+
+        return self._keeper.parked(self._lease, reader, give_way)
+
+    def close(self, error: BaseException | None) -> None:
+        lease, self._lease = self._lease, None
+        if lease is None:
+            return
+        try:
+            if error is not None and self._writer is not None:
+                is_closed = isinstance(error, GeneratorExit)
+                self._writer.let_go(_STREAM_CLOSED if is_closed else type(error).__name__)
+        finally:
+            self._keeper.release(lease)
+
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
         run = latest if self._run_id is None and self._stored is None else self.existing_run()
         if run is not None:
-            execution = self._carry_on(recorder, run)
-        elif self._stored is not None:
-            execution = self._begin(recorder, self._stored, latest)
-        else:
+            execution = self._replayed(recorder, run)
+            if not execution.machine.ended:
+                recorder.reopen(execution.machine)
+                recorder.go_on(execution, self._reader.start_of(run).input)
+            return execution
+        if self._stored is None:
             raise EmptyInputError(
                 f"Received no input for __start__, and thread {self._reader.thread!r} has no run "
                 "to carry on. Pass a dict, or check the thread_id."
             )
-        self._writer = writer
+        self._warn_of_dropping(latest)
+        execution = self._new_run(recorder, latest)
+        recorder.restore(execution.machine, History(self._reader, ROOT))
+        execution.machine.begin(self._input, self._stored)
         return execution
 
-    def close(self, error: BaseException | None) -> None:
-        if self._lease is None:
-            return
-        try:
-            if error is not None and self._writer is not None:
-                self._writer.let_go(type(error).__name__)
-        finally:
-            self._keeper.release(self._lease)
-
-    def _begin(
-        self, recorder: Recorder, stored: dict[str, Stored], latest: RunRow | None
-    ) -> Execution:
+    def _new_run(self, recorder: Recorder, latest: RunRow | None) -> Execution:
         if latest is not None and latest.status not in ENDED:
+            recorder.writer.run = latest
+            recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
+        run_id = self._run_id or new_run_id()
+        settings = {"config": storable_part(self.call.config), "origin": self._origin}
+        execution = Execution(self.plan, self.call, recorder, run_id)
+        kept = {name: setting for name, setting in settings.items() if setting}
+        recorder.announce(execution.machine, self._stored or {}, kept, run_id)
+        return execution
+
+    def _replayed(self, recorder: Recorder, run: RunRow) -> Execution:
+        started = self._reader.start_of(run)
+        if self._run_id is not None:
+            kept = read_config(started.settings.load().get("config"))
+            self.call.config = read_config(self.call.config, kept)
+        recorder.writer.run = run
+        execution = Execution(self.plan, self.call, recorder, run.id)
+        span = self._reader.span_of(run)
+        events = recorder.replay(execution.machine, started, span, retry=self._run_id is None)
+        execution.desk.questions = Questions(events)
+        return execution
+
+    def _warn_of_dropping(self, latest: RunRow | None) -> None:
+        """A caller knows that a run waits, or that it has closed its stream, but not of a crash."""
+        if latest is None or latest.status in (*ENDED, RunStatus.WAITING):
+            return
+        if next(self._reader.backwards(ROOT)).event != RunStopped(_STREAM_CLOSED):
             warn(
                 f"Thread {latest.thread!r} had an unfinished run, {latest.id!r}, and new input "
                 "has cancelled it. To finish a run first, call invoke(None, config) or resume()."
             )
-            recorder.writer.run = latest
-            recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
-        run_id = self._run_id or new_run_id()
-        settings = {"config": storable_part(self._config), "origin": self._origin}
-        execution = Execution(self._plan, self._config, recorder, run_id=run_id)
-        kept = {name: setting for name, setting in settings.items() if setting}
-        recorder.begin(execution.machine, self._input, stored, kept, run_id)
-        return execution
-
-    def _carry_on(self, recorder: Recorder, run: RunRow) -> Execution:
-        started = self._reader.start_of(run)
-        config = self._config
-        if self._run_id is not None:
-            config = read_config(config, started.settings.load().get("config"))
-        recorder.writer.run = run
-        execution = Execution(self._plan, config, recorder, run_id=run.id)
-        span = self._reader.span_of(run)
-        recorder.carry_on(execution.machine, started, span, retry=self._run_id is None)
-        return execution
 
     def _latest_run(self) -> RunRow | None:
         runs = self._journal.runs(thread=self._reader.thread, limit=1)
@@ -134,7 +169,7 @@ class ThreadSession(Session):
             )
 
     def _check_same(self, run: RunRow, stored: dict[str, Stored]) -> None:
-        if run.flow != self._plan.name:
+        if run.flow != self.plan.name:
             difference = f"of the flow {run.flow!r}"
         elif run.thread != self._reader.thread:
             difference = f"on the thread {run.thread!r}"

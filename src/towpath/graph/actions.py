@@ -1,43 +1,193 @@
-"""A node's or a router's callable, with the parameters that Towpath fills in for it."""
+"""A node's or a router's callable: what its annotations say, and what is filled in for it."""
 
-from collections.abc import Callable
+import inspect
+import sys
+import typing
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 from inspect import Parameter
-from typing import Any
+from types import CellType, SimpleNamespace, UnionType
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from towpath.core.step_rule import StepRule
-from towpath.execution.attempt import Attempt, current_attempt
-from towpath.execution.callables import parameters
-from towpath.execution.runtime import Runtime
-
-
-def _config(attempt: Attempt) -> dict[str, Any]:
-    config, rule = attempt.execution.config, attempt.execution.machine.rule
-    assert isinstance(rule, StepRule)
-    metadata = config["metadata"] | {
-        "langgraph_step": rule.step + 1,
-        "langgraph_node": attempt.task.node.name,
-    }
-    if "thread_id" in config["configurable"]:
-        metadata["thread_id"] = config["configurable"]["thread_id"]
-    return config | {"configurable": dict(config["configurable"]), "metadata": metadata}
+from towpath.core.commands import Command
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.callables import is_async, parameters
+from towpath.execution.flow import Flow
+from towpath.execution.runtime import previous_of, runtime_of, writer_of
+from towpath.graph.schema import fields_of
 
 
-_INJECTED: dict[str, Callable[[Attempt], Any]] = {"config": _config, "runtime": Runtime}
+class Calls(NamedTuple):
+    """An action as a function of the state alone. A runnable has both kinds."""
+
+    sync: Callable[[Any], Any] | None
+    awaited: Callable[[Any], Any] | None
 
 
-def with_injection(function: Callable[..., Any]) -> Callable[[Any], Any]:
-    """The function of the state alone. It is the same function if it asks for nothing more."""
-    wanted = {
-        parameter.name: _INJECTED[parameter.name]
-        for parameter in (parameters(function) or [])[1:]
-        if parameter.name in _INJECTED and parameter.kind is not Parameter.POSITIONAL_ONLY
-    }
+_INJECTED: dict[str, Callable[[Attempt], Any]] = {
+    "config": lambda attempt: attempt.config,
+    "runtime": runtime_of,
+    "writer": writer_of,
+    "store": lambda attempt: attempt.execution.call.store,
+    "previous": previous_of,
+}
+_ANNOTATED_AS = {
+    "config": ("RunnableConfig", "Mapping", "Any"),
+    "writer": ("StreamWriter", "Callable"),
+    "store": ("Store",),
+}
+
+
+def calls_of(action: Any) -> Calls:
+    if isinstance(action, dict) or _is_generator(action):
+        from langchain_core.runnables import RunnableLambda, RunnableParallel
+
+        action = RunnableParallel(action) if isinstance(action, dict) else RunnableLambda(action)
+    if is_runnable(action):
+        return Calls(
+            lambda state: action.invoke(state, running_attempt("A node").config),
+            lambda state: action.ainvoke(state, running_attempt("A node").config),
+        )
+    call = with_injection(action)
+    return Calls(None, call) if is_async(action) else Calls(call, None)
+
+
+def is_runnable(action: Any) -> bool:
+    module = sys.modules.get("langchain_core.runnables.base")
+    return module is not None and isinstance(action, module.Runnable)
+
+
+def name_of(action: Any) -> str:
+    if isinstance(action, Flow) or is_runnable(action):
+        return str(action.name if isinstance(action, Flow) else action.get_name())
+    return str(getattr(action, "__name__", type(action).__name__))
+
+
+def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[..., Any]:
+    """It is the same function if it asks for nothing but its first `after` arguments."""
+    wanted = [it for it in (parameters(function) or [])[after:] if _is_injected(it)]
     if not wanted:
         return function
 
-    def call(state: Any) -> Any:
-        attempt = current_attempt.get()
-        assert attempt is not None
-        return function(state, **{name: make(attempt) for name, make in wanted.items()})
+    def call(*args: Any, **kwargs: Any) -> Any:
+        attempt = running_attempt("A node")
+        for parameter in wanted:
+            if parameter.name not in kwargs:
+                value = _INJECTED[parameter.name](attempt)
+                if value is not None or parameter.default is Parameter.empty:
+                    kwargs[parameter.name] = value
+        return function(*args, **kwargs)
 
     return call
+
+
+def state_annotation(action: Any) -> Any:
+    """The schema that its first parameter is annotated with, if there is one."""
+    first = next(iter(parameters(action) or ()), None) if _is_function(action) else None
+    hint = None if first is None else _evaluated(first.annotation, action)
+    try:
+        return hint if isinstance(hint, type) and fields_of(hint) else None
+    except NameError:
+        return None
+
+
+def literal_results(action: Any) -> list[Any] | None:
+    """The values in a return annotation of `Literal[...]`."""
+    hint = _return_annotation(action)
+    return list(get_args(hint)) if get_origin(hint) is Literal else None
+
+
+def literal_gotos(action: Any) -> list[Any]:
+    """The nodes in a return annotation of `Command[Literal[...]]`."""
+    commands = (it for it in _options(_return_annotation(action)) if get_origin(it) is Command)
+    literals = (it for command in commands for it in _options(get_args(command)[0]))
+    return [name for it in literals if get_origin(it) is Literal for name in get_args(it)]
+
+
+def flow_used_by(action: Any) -> Flow | None:
+    """The flow that it is, or the first that its own code refers to by name."""
+    pending, seen = [action], set()
+    while pending:
+        candidate = pending.pop(0)
+        if isinstance(candidate, Flow):
+            return candidate
+        if id(candidate) not in seen:
+            seen.add(id(candidate))
+            pending += _parts(candidate, is_own=candidate is action)
+    return None
+
+
+def _parts(value: Any, is_own: bool) -> Iterator[Any]:
+    if is_runnable(value):
+        yield from getattr(value, "steps", ())
+        for name in ("flow", "bound", "runnable", "func", "afunc"):
+            if (part := getattr(value, name, None)) is not None:
+                yield from [part] if is_runnable(part) or name == "flow" else _parts(part, True)
+    elif is_own and inspect.isfunction(function := _function_in(value)):
+        names = function.__code__.co_names
+        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY_CELL]
+        owner = getattr(value, "__self__", value)
+        yield from (it for it in cells if isinstance(it, Flow))
+        for members in (function.__globals__, getattr(owner, "__dict__", {})):
+            yield from (members[name] for name in names if isinstance(members.get(name), Flow))
+
+
+def _is_injected(parameter: Parameter) -> bool:
+    by_keyword = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    if parameter.name not in _INJECTED or parameter.kind not in by_keyword:
+        return False
+    if parameter.annotation is Parameter.empty or parameter.name not in _ANNOTATED_AS:
+        return True
+    annotation = str(parameter.annotation)
+    if not annotation.lower().startswith(("dict", "typing.dict")) and any(
+        word in annotation for word in _ANNOTATED_AS[parameter.name]
+    ):
+        return True
+    if parameter.name == "config":
+        warnings.warn(
+            "The 'config' parameter should be typed as 'RunnableConfig' or 'RunnableConfig | None'"
+            f", not '{annotation}', so it is not filled in. Change or remove the annotation.",
+            UserWarning,
+            stacklevel=6,
+        )
+    return False
+
+
+def _is_generator(action: Any) -> bool:
+    return inspect.isgeneratorfunction(action) or inspect.isasyncgenfunction(action)
+
+
+def _is_function(action: Any) -> bool:
+    return callable(action) and not isinstance(action, type | partial) and not is_runnable(action)
+
+
+def _function_in(action: Any) -> Any:
+    while isinstance(action, partial):
+        action = action.func
+    if callable(action) and not inspect.isroutine(action):
+        action = type(action).__call__
+    return inspect.unwrap(getattr(action, "__func__", action))
+
+
+def _return_annotation(action: Any) -> Any:
+    annotations = getattr(_function_in(action), "__annotations__", {})
+    return _evaluated(annotations.get("return"), action) if _is_function(action) else None
+
+
+def _evaluated(annotation: Any, action: Any) -> Any:
+    """Each on its own, so that a name that is only there for type checkers spoils no other."""
+    if not isinstance(annotation, str):
+        return None if annotation is Parameter.empty else annotation
+    holder = SimpleNamespace(__annotations__={"it": annotation})
+    try:
+        return typing.get_type_hints(holder, getattr(_function_in(action), "__globals__", {}))["it"]
+    except (NameError, TypeError, AttributeError, SyntaxError):
+        return None
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (typing.Union, UnionType) else (hint,)
+
+
+_EMPTY_CELL = CellType()

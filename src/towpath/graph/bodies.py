@@ -1,95 +1,144 @@
-"""What an attempt at a graph's node does: call it, check its writes, store them, and route."""
+"""What an attempt at a graph's node does: call it, check its writes, store them, and route.
 
-from collections.abc import Awaitable, Callable, Sequence
-from inspect import iscoroutine
+`_attempt` does all of that, for sync and async nodes alike. `run` is a short cut through it for the
+commonest case, a sync node that is given a dict and returns one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from towpath.core.errors import InvalidUpdateError
-from towpath.core.names import did_you_mean
-from towpath.core.plan import Plan
+from towpath.core.commands import END, GOTO_KEY, NOTHING, Command
+from towpath.core.errors import InvalidUpdateError, ParentCommand
+from towpath.core.outcomes import Outcome, stored_sends
 from towpath.core.step_plan import StepPlan
-from towpath.core.step_rule import NO_ARGUMENT, Outcome, Sent
-from towpath.core.values import CONTAINERS, Stored, shallow_copy
-from towpath.execution.attempt import Attempt, current_attempt
-from towpath.execution.callables import finished
+from towpath.core.values import CONTAINERS, shallow_copy
+from towpath.execution.attempt import Attempt
+from towpath.execution.callables import Steps, aresolve, finished, resolve
 from towpath.execution.copies import Lent, lend, warn_of_lost_changes
-from towpath.execution.flow import arun_nested, run_nested
-from towpath.execution.reports import warn
+from towpath.execution.execution import Execution
+from towpath.graph.actions import Calls
+from towpath.graph.caching import Cached
 from towpath.graph.router import Router
-from towpath.graph.types import Send
+from towpath.graph.updates import EXTRA_KEY, Update, UpdateReader, as_pairs, as_writes
+from towpath.graph.views import View
 
 
 class NodeBody:
     def __init__(
         self,
         plan: StepPlan,
-        routers: Sequence[Router],
-        call: Callable[[Any], Any],
-        acall: Callable[[Any], Awaitable[Any]],
+        reader: UpdateReader,
+        view: View,
+        calls: Calls,
+        routers: Sequence[tuple[Router, View]] = (),
+        cached: Cached | None = None,
     ) -> None:
+        self.routers = routers
+        self.cached = cached
         self._plan = plan
-        self._keys = frozenset(plan.inputs)
-        self._routers = routers
-        self._call = call
-        self._acall = acall
+        self._reader = reader
+        self._view = view
+        self.calls = calls
+        self._call: Any = calls.sync
+        self._is_common = (
+            view.is_whole
+            and cached is None
+            and len(routers) < 2
+            and all(seen.is_whole and router.calls.sync for router, seen in routers)
+        )
 
     def run(self, attempt: Attempt) -> Outcome:
-        argument, lent = _argument(attempt)
-        update = self._call(argument)
-        if type(update) is not dict:
-            update = finished(update, attempt)
-        writes = self._writes(attempt, update, lent)
-        if not self._routers:
+        state, argument, is_alone = attempt.task.input
+        execution = attempt.execution
+        if argument is not NOTHING or execution.narrator is not None or not self._is_common:
+            return resolve(self._attempt(attempt, False), attempt)
+        argument, lent = lend(state)
+        try:
+            writes = self._call(argument)
+        except ParentCommand as raised:
+            writes = raised.args[0]
+        if type(writes) is not dict or not self._reader.plain_keys.issuperset(writes):
+            return resolve(self.conclude(attempt, writes, lent), attempt)
+        if lent or execution.codec is not None:
+            self._keep(attempt, writes, lent)
+        if not self.routers:
             return writes, (), (), None
-        state = self._preview(attempt, writes)
-        choices = []
-        for router in self._routers:
-            choice = router.call(lend(state)[0])
-            choices.append(choice if type(choice) is str else finished(choice, attempt))
+        router, state = self.routers[0][0], self._preview(attempt, writes)
+        choice = router.calls.sync(lend(state)[0])  # type: ignore[misc]
+        if type(choice) is str and choice in self._plan.targets and router.ends is None:
+            names = () if choice == END else (choice,)
+            if attempt.stored is not None:
+                attempt.stored = (attempt.stored[0], names, ())
+            return writes, names, (), state if is_alone else None
+        choices = [(router.who, router.targets(finished(choice, attempt)))]
         return self._route(attempt, writes, state, choices)
 
     async def arun(self, attempt: Attempt) -> Outcome:
-        argument, lent = _argument(attempt)
-        writes = self._writes(attempt, await self._acall(argument), lent)
-        if not self._routers:
-            return writes, (), (), None
-        state = self._preview(attempt, writes)
-        choices = []
-        for router in self._routers:
-            choice = router.call(lend(state)[0])
-            choices.append(await choice if iscoroutine(choice) else choice)
+        return await aresolve(self._attempt(attempt, True))
+
+    def input_of(self, input: tuple[Any, ...], execution: Execution) -> Any:
+        return self._view.for_task(input, execution)[0]
+
+    def conclude(
+        self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
+    ) -> Steps[Outcome]:
+        """All that follows the node's own code."""
+        if type(result) is dict and self._reader.plain_keys.issuperset(result):
+            writes, choices = result, []
+            attempt.pairs = result.items()
+        else:
+            try:
+                result = yield result  # A sync function may have returned a coroutine.
+            except ParentCommand as raised:
+                result = raised.args[0]
+            who = f"Node {attempt.path!r}"
+            update = self._read(result, who)
+            if update.for_parent is not None:
+                return _escape(attempt, update.for_parent)
+            attempt.pairs = update.pairs
+            writes, choices = as_writes(update.pairs), [(who, update.goto)] if update.goto else []
+        attempt.returned = result
+        self._keep(attempt, writes, lent)
+        state = None
+        if self.routers or self._reader.is_checked:
+            state = self._preview(attempt, writes)
+            self._reader.check(state, writes)
+            for router, view in self.routers:
+                choice = yield from self._ask(attempt, router, view, state, is_async)
+                choices.append((router.who, router.targets(choice)))
         return self._route(attempt, writes, state, choices)
 
-    def _writes(self, attempt: Attempt, update: Any, lent: Lent) -> dict[str, Any]:
-        writes = update
-        if type(update) is not dict or not self._keys.issuperset(update):
-            writes = self._known_part(attempt, update)
+    def _attempt(self, attempt: Attempt, is_async: bool) -> Steps[Outcome]:
+        argument, lent = self._view.for_task(attempt.task.input, attempt.execution)
+        call: Any = self.calls.awaited if is_async else self.calls.sync
+        try:
+            if self.cached is None:
+                result = yield call(argument)
+            else:
+                result = yield from self.cached.call(
+                    attempt, is_async, lambda: call(argument), argument
+                )
+        except ParentCommand as raised:
+            result = raised.args[0]
+        return (yield from self.conclude(attempt, result, lent, is_async))
+
+    def _read(self, result: Any, who: str) -> Update:
+        return self._reader.read(result, who)
+
+    def _keep(self, attempt: Attempt, writes: dict[str, Any], lent: Lent) -> None:
         if lent:
             unwritten = [each for each in lent if each[0] not in writes]
             warn_of_lost_changes(attempt, unwritten, writes.values())
         if (codec := attempt.execution.codec) is not None:
             # Stored at once: a reducer that is run for a router may change what it is given.
-            whose = f"that task {attempt.path!r} wrote"
+            whose, untracked = f"that task {attempt.path!r} wrote", self._plan.untracked
             stored = {
-                key: codec.store(it, f"the key {key!r} {whose}") for key, it in writes.items()
+                key: codec.store(value, f"the key {key!r} {whose}")
+                for key, value in writes.items()
+                if key not in untracked
             }
             attempt.stored = (stored, (), ())
-        return writes  # type: ignore[no-any-return]
-
-    def _known_part(self, attempt: Attempt, update: Any) -> dict[str, Any]:
-        if update is None:
-            return {}
-        if not isinstance(update, dict):
-            raise InvalidUpdateError(
-                f"Expected dict, got {update!r:.80}. A node returns a dict of the state keys that "
-                "it changes, or None."
-            )
-        for key in update.keys() - self._keys:
-            warn(
-                f"Node {attempt.path!r} wrote {key!r}, which is not a key of the state, so it is "
-                f"dropped.{did_you_mean(key, self._keys) or ' Add it to the schema.'}"
-            )
-        return {str.__str__(key): value for key, value in update.items() if key in self._keys}
 
     def _preview(self, attempt: Attempt, writes: dict[str, Any]) -> dict[str, Any]:
         """The state as a router sees it: the step's, with this task's writes alone."""
@@ -97,62 +146,77 @@ class NodeBody:
         if is_alone:
             return self._plan.applied(state, writes, shallow_copy)
         # The reducers will run again at the barrier, so this run of them must leave no trace.
-        return self._plan.applied(state, _copy_containers(writes), _copy_containers)
+        copies = type(writes)({key: _copy_containers(value) for key, value in writes.items()})
+        return self._plan.applied(state, copies, _copy_containers)
+
+    def _ask(
+        self, attempt: Attempt, router: Router, view: View, state: dict[str, Any], is_async: bool
+    ) -> Steps[Any]:
+        seen = view.of(state, attempt.execution)[0]
+        if router.schema is None and type(seen) is dict and not self._plan.sole_key:
+            seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
+        calls = router.calls
+        call: Any = (calls.awaited if is_async else calls.sync) or calls.sync or calls.awaited
+        if attempt.span is None:
+            return (yield call(seen))
+        from towpath.execution.tracing import traced_call
+
+        return (yield from traced_call(attempt, router.name, call, seen))
+
+    def _extras(self, attempt: Attempt) -> dict[str, Any]:
+        """A router that names no schema also sees the rest of what its node returned."""
+        return attempt.returned if type(attempt.returned) is dict else {}
 
     def _route(
-        self, attempt: Attempt, writes: dict[str, Any], state: dict[str, Any], choices: list[Any]
+        self,
+        attempt: Attempt,
+        writes: dict[str, Any],
+        state: dict[str, Any] | None,
+        choices: list[tuple[str, list[Any]]],
     ) -> Outcome:
-        names: list[str] = []
-        sends: list[Send] = []
-        for router, choice in zip(self._routers, choices):  # noqa: B905 (strict= is slow)
-            router.follow(choice, self._plan.nodes, names, sends)
-        sent = [self._sent(attempt, send) for send in sends] if sends else ()
+        names, sent = [], []
+        for who, targets in choices:
+            more = self._reader.destinations(targets, who, attempt.execution.codec)
+            names += more[0]
+            sent += more[1]
         if attempt.stored is not None:
-            attempt.stored = (attempt.stored[0], names, [(name, it) for name, _, it in sent])
+            attempt.stored = (attempt.stored[0], names, stored_sends(sent))
         return writes, names, sent, state if attempt.task.input[2] else None
 
-    def _sent(self, attempt: Attempt, send: Send) -> Sent:
-        stored: Stored | None = None
-        if (codec := attempt.execution.codec) is not None:
-            stored = codec.store(send.arg, f"the Send from {attempt.path!r} to {send.node!r}")
-        return send.node, send.arg, stored
+
+class StartBody(NodeBody):
+    """START's result is the run's input, which has been read already."""
+
+    def conclude(
+        self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
+    ) -> Steps[Outcome]:
+        return super().conclude(attempt, Input(result), [], is_async)
+
+    def _read(self, result: Any, who: str) -> Update:
+        writes = {key: it for key, it in result.items() if key not in (GOTO_KEY, EXTRA_KEY)}
+        return Update(as_pairs(writes), result.get(GOTO_KEY, []))
+
+    def _extras(self, attempt: Attempt) -> dict[str, Any]:
+        return dict(attempt.returned.get(EXTRA_KEY, {}))
 
 
-class FlowCall:
-    """A flow as a node: it takes the keys that it knows, and gives back those of the state."""
-
-    def __init__(self, inner: Plan, outer: StepPlan) -> None:
-        self._inner = inner
-        self._outer = outer
-
-    def call(self, state: Any) -> Any:
-        return self._update(run_nested(self._inner, self._input(state), _attempt()))
-
-    async def acall(self, state: Any) -> Any:
-        return self._update(await arun_nested(self._inner, self._input(state), _attempt()))
-
-    def _input(self, state: Any) -> Any:
-        return _only(state, self._inner) if isinstance(state, dict) else state
-
-    def _update(self, result: dict[str, Any] | None) -> dict[str, Any]:
-        return _only(result or {}, self._outer)
+class Input(dict[str, Any]):
+    """Not a plain dict, so that it does not take the short cut for one."""
 
 
-def _attempt() -> Attempt:
-    attempt = current_attempt.get()
-    assert attempt is not None
-    return attempt
-
-
-def _only(values: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key in plan.inputs}
-
-
-def _argument(attempt: Attempt) -> tuple[Any, Lent]:
-    state, argument, _ = attempt.task.input
-    if argument is NO_ARGUMENT:
-        return lend(state)
-    return lend(argument) if type(argument) is dict else (shallow_copy(argument), [])
+def _escape(attempt: Attempt, command: Command[Any]) -> Outcome:
+    """End this graph, and hand the command to the node of the graph that is around it."""
+    if command.graph != Command.PARENT:
+        raise InvalidUpdateError(
+            f"A Command's graph is None or Command.PARENT, not {command.graph!r}."
+        )
+    command = replace(command, graph=None)
+    if attempt.execution.parent is None:
+        raise ParentCommand(command)
+    attempt.task.escape = attempt.returned = command
+    if (codec := attempt.execution.codec) is not None:
+        attempt.stored = ({}, (), (), codec.store(command, f"the Command of {attempt.path!r}"))
+    return {}, (), (), None
 
 
 def _copy_containers(value: Any) -> Any:

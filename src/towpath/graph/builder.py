@@ -1,55 +1,136 @@
 """The `StateGraph` class. Its errors begin with LangGraph's words, which programs may match."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Self
 
+from towpath.core.channels import BaseChannel
+from towpath.core.commands import END, START
 from towpath.core.errors import InvalidFlowError
+from towpath.core.frontier import JoinEdge
 from towpath.core.limits import DEFAULT_LIMITS, Limits
 from towpath.core.names import check_name, did_you_mean
 from towpath.core.retry import Policies, check_policies
-from towpath.core.step_plan import JoinEdge
-from towpath.core.step_rule import END, START
+from towpath.core.typevars import ContextT, InputT, OutputT, StateT, Subscriptable
 from towpath.execution.flow import Flow
-from towpath.graph.compiled import CompiledStateGraph
-from towpath.graph.compiler import Action, Blueprint, NodeSpec, compile_plan
+from towpath.graph.actions import is_runnable, literal_gotos, name_of, state_annotation
+from towpath.graph.blueprint import Blueprint, NodeSpec
+from towpath.graph.caching import CachePolicy
+from towpath.graph.compiled import Breakpoints, CompiledStateGraph
+from towpath.graph.compiler import compile_program
+from towpath.graph.options import old_keyword, refuse_unsupported
 from towpath.graph.router import Router
-from towpath.graph.savers import BaseCheckpointSaver
-from towpath.graph.schema import read_schema
+from towpath.graph.savers import Checkpointer, check_checkpointer
+from towpath.graph.types import Invocable, TracePolicy
+from towpath.store.base import BaseStore
+from towpath.store.cache import BaseCache
 
-StateT = TypeVar("StateT")
+Action = Callable[..., Any] | Invocable | Mapping[str, Any]
+PathMap = Mapping[Any, str] | Sequence[str] | None
 
 
-class StateGraph(Generic[StateT]):
+class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
     """Nodes that read a shared state and return changes to it, run in steps along edges."""
 
-    def __init__(self, state_schema: type[StateT]) -> None:
+    def __init__(
+        self,
+        state_schema: type[StateT],
+        context_schema: type[ContextT] | None = None,
+        *,
+        input_schema: type[InputT] | None = None,
+        output_schema: type[OutputT] | None = None,
+        **old: Any,
+    ) -> None:
         self.state_schema = state_schema
-        self._blueprint = Blueprint(read_schema(state_schema))
+        self.context_schema = old_keyword(old, "config_schema", "context_schema", context_schema)
+        self.input_schema = old_keyword(old, "input", "input_schema", input_schema) or state_schema
+        self.output_schema = (
+            old_keyword(old, "output", "output_schema", output_schema) or state_schema
+        )
+        refuse_unsupported("StateGraph", old)
+        self.compiled = False
+        self._blueprint = Blueprint(state_schema, self.input_schema, self.output_schema)
+
+    @property
+    def nodes(self) -> dict[str, NodeSpec]:
+        return self._blueprint.nodes
+
+    @property
+    def channels(self) -> dict[str, BaseChannel]:
+        return self._blueprint.channels
+
+    @property
+    def edges(self) -> set[tuple[str, str]]:
+        return {(source, it) for source, targets in self._blueprint.edges.items() for it in targets}
+
+    @property
+    def waiting_edges(self) -> set[tuple[tuple[str, ...], str]]:
+        return {(join.sources, join.target) for join in self._blueprint.joins}
+
+    @property
+    def branches(self) -> dict[str, dict[str, Router]]:
+        routers = self._blueprint.routers.items()
+        return {source: {router.name: router for router in each} for source, each in routers}
 
     def add_node(
-        self, node: str | Action, action: Action | None = None, *, retry_policy: Policies = None
+        self,
+        node: str | Action,
+        action: Action | None = None,
+        *,
+        defer: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        input_schema: type[Any] | None = None,
+        retry_policy: Policies = None,
+        cache_policy: CachePolicy | None = None,
+        destinations: Mapping[str, str] | Sequence[str] | None = None,
+        trace_policy: TracePolicy | None = None,
+        **old: Any,
     ) -> Self:
-        """Add a function of the state, or a flow. With no name it takes the function's."""
-        if isinstance(node, str):
-            name = str.__str__(node)
-        else:
-            action = node
-            name = node.name if isinstance(node, Flow) else getattr(node, "__name__", "")
-            name = name or type(node).__name__
-        if not isinstance(action, Flow) and not callable(action):
-            fix = " Call .compile() on it." if isinstance(action, StateGraph) else ""
-            raise InvalidFlowError(f"Node `{name}` needs a function, not {action!r:.60}.{fix}")
-        if name in self._blueprint.nodes:
-            raise InvalidFlowError(f"Node `{name}` already present. Give each node its own name.")
-        if name in (START, END):
-            raise InvalidFlowError(f"Node `{name}` is reserved.")
-        for reserved in "|:":
-            if reserved in name:
+        """Add a function of the state, a flow or a runnable. With no name it takes that one's."""
+        name, action = (
+            (str.__str__(node), action) if isinstance(node, str) else (name_of(node), node)
+        )
+        self._check_new_node(name, action)
+        retry_policy = old_keyword(old, "retry", "retry_policy", retry_policy)
+        schema = old_keyword(old, "input", "input_schema", input_schema)
+        refuse_unsupported("add_node", old)
+        schema = schema or state_annotation(action) or self.state_schema
+        self._blueprint.add_schema(schema)
+        if retry_policy is not None:
+            retry_policy = check_policies(retry_policy, f"The retry_policy of node {name!r}")
+        gotos = literal_gotos(action) if destinations is None else destinations
+        labels = gotos if isinstance(gotos, Mapping) else {}
+        ends = {str.__str__(target): labels.get(target) for target in gotos}
+        self._blueprint.nodes[name] = NodeSpec(
+            action, schema, metadata, retry_policy, cache_policy, trace_policy, defer, ends
+        )
+        return self
+
+    def add_sequence(self, nodes: Sequence[Action | tuple[str, Action]]) -> Self:
+        """Add nodes, each with an edge to the next."""
+        if not nodes:
+            raise InvalidFlowError("Sequence requires at least one node.")
+        previous = None
+        for each in nodes:
+            name, action = each if isinstance(each, tuple) else (name_of(each), each)
+            if name in self._blueprint.nodes:
                 raise InvalidFlowError(
-                    f"{reserved!r} is a reserved character and is not allowed in the node names."
+                    f"Node names must be unique: node with the name '{name}' already exists. "
+                    "Give it another as a pair: (name, function)."
                 )
-        policies = check_policies(retry_policy, f"The retry_policy of node {name!r}")
-        self._blueprint.nodes[name] = NodeSpec(action, policies)
+            self.add_node(name, action)
+            if previous is not None:
+                self.add_edge(previous, name)
+            previous = name
+        return self
+
+    def set_node_defaults(
+        self, *, retry_policy: Policies = None, cache_policy: CachePolicy | None = None, **rest: Any
+    ) -> Self:
+        """For every node, added before or after, that has no policy of its own."""
+        refuse_unsupported("set_node_defaults", rest)
+        if retry_policy is not None:
+            self._blueprint.default_retry = check_policies(retry_policy, "retry_policy")
+        self._blueprint.default_cache = cache_policy or self._blueprint.default_cache
         return self
 
     def add_edge(self, start_key: str | Sequence[str], end_key: str) -> Self:
@@ -59,64 +140,104 @@ class StateGraph(Generic[StateT]):
             raise InvalidFlowError("END cannot be a start node.")
         if end_key == START:
             raise InvalidFlowError("START cannot be an end node.")
+        if not all(isinstance(name, str) for name in (*sources, end_key)):
+            raise InvalidFlowError(
+                f"An edge goes between nodes' names, not from {start_key!r:.60} to {end_key!r:.60}."
+            )
+        target, nodes = str.__str__(end_key), self._blueprint.nodes
         if isinstance(start_key, str):
-            self._blueprint.edges.setdefault(start_key, []).append(end_key)
+            self._blueprint.edges.setdefault(str.__str__(start_key), []).append(target)
             return self
-        nodes = self._blueprint.nodes
         for name in sources if end_key == END else (*sources, end_key):
             if name not in nodes:
                 raise InvalidFlowError(
                     f"Need to add_node `{name}` first.{did_you_mean(name, nodes)}"
                 )
-        if end_key != END:
-            plain = tuple(sorted(set(map(str.__str__, sources))))
-            self._blueprint.joins.append(JoinEdge(str.__str__(end_key), plain))
+        plain = tuple(dict.fromkeys(map(str.__str__, sources)))
+        self._blueprint.joins.append(JoinEdge(target, plain))
         return self
 
     def add_conditional_edges(
-        self,
-        source: str,
-        path: Callable[..., Any],
-        path_map: Mapping[Any, str] | Sequence[str] | None = None,
+        self, source: str, path: Callable[..., Any] | Invocable, path_map: PathMap = None
     ) -> Self:
         """After `source`, go where `path(state)` says: a name, END, a `Send`, or a list of them."""
-        if not callable(path):
-            raise InvalidFlowError(
-                f"The router after `{source}` must be a function of the state, not {path!r:.60}. "
-                "For a fixed edge, use add_edge."
+        if not callable(path) and not is_runnable(path):
+            raise TypeError(
+                f"Expected a Runnable, callable or dict. The router after `{source}` is "
+                f"{path!r:.60}. For a fixed edge, use add_edge."
             )
-        self._blueprint.routers.setdefault(source, []).append(Router(source, path, path_map))
+        router = Router(source, path, path_map)
+        routers = self._blueprint.routers.setdefault(str.__str__(source), [])
+        if any(other.name == router.name != "condition" for other in routers):
+            raise InvalidFlowError(
+                f"Branch with name `{router.name}` already exists for node `{source}`."
+            )
+        if router.schema is not None:
+            self._blueprint.add_schema(router.schema)
+        routers.append(router)
         return self
 
     def set_entry_point(self, key: str) -> Self:
         return self.add_edge(START, key)
 
     def set_conditional_entry_point(
-        self,
-        path: Callable[..., Any],
-        path_map: Mapping[Hashable, str] | Sequence[str] | None = None,
+        self, path: Callable[..., Any] | Invocable, path_map: PathMap = None
     ) -> Self:
         return self.add_conditional_edges(START, path, path_map)
 
     def set_finish_point(self, key: str) -> Self:
         return self.add_edge(key, END)
 
+    def validate(self, interrupt: Sequence[str] | None = None) -> Self:
+        self._blueprint.check(interrupt or ())
+        self.compiled = True
+        return self
+
     def compile(
         self,
-        checkpointer: BaseCheckpointSaver | None = None,
+        checkpointer: Checkpointer = None,
         *,
+        cache: BaseCache | None = None,
+        store: BaseStore | None = None,
+        interrupt_before: Breakpoints = None,
+        interrupt_after: Breakpoints = None,
+        debug: bool = False,
         name: str | None = None,
         version: str | int | None = None,
         limits: Limits = DEFAULT_LIMITS,
-    ) -> CompiledStateGraph[StateT]:
-        if checkpointer is not None and not isinstance(checkpointer, BaseCheckpointSaver):
-            raise TypeError(
-                f"The checkpointer must be one of Towpath's savers, not {checkpointer!r:.80}. "
-                "Import InMemorySaver or SqliteSaver from towpath, and use from_conn_string in a "
-                "`with` statement."
-            )
+        **rest: Any,
+    ) -> CompiledStateGraph[StateT, ContextT, InputT, OutputT]:
+        refuse_unsupported("compile", rest)
+        check_checkpointer(checkpointer)
+        named = (each for each in (interrupt_before, interrupt_after) if each and each != "*")
+        self.validate(
+            [name for each in named for name in ([each] if isinstance(each, str) else each)]
+        )
         name = check_name(name or "LangGraph", "A flow's name", limits, InvalidFlowError)
-        plan = compile_plan(
+        program = compile_program(
             self._blueprint, name, None if version is None else str(version), limits
         )
-        return CompiledStateGraph(plan, checkpointer)
+        graph = CompiledStateGraph[StateT, ContextT, InputT, OutputT](program, self.context_schema)
+        graph.builder, graph.checkpointer, graph.debug = self, checkpointer, debug
+        graph.store, graph.cache = store, cache
+        graph.interrupt_before_nodes = interrupt_before or []
+        graph.interrupt_after_nodes = interrupt_after or []
+        return graph
+
+    def _check_new_node(self, name: str, action: Any) -> None:
+        if action is None:
+            raise RuntimeError(f"Node `{name}` needs a function: add_node({name!r}, function).")
+        if name in self._blueprint.nodes:
+            raise InvalidFlowError(f"Node `{name}` already present. Give each node its own name.")
+        if name in (START, END):
+            raise InvalidFlowError(f"Node `{name}` is reserved.")
+        for reserved in "|:":
+            if reserved in name:
+                raise InvalidFlowError(
+                    f"{reserved!r} is a reserved character and is not allowed in the node names."
+                )
+        if not (callable(action) or isinstance(action, Flow | dict) or is_runnable(action)):
+            fix = " Call .compile() on it." if isinstance(action, StateGraph) else ""
+            raise TypeError(
+                f"Expected a Runnable, callable or dict. Node `{name}` is {action!r:.60}.{fix}"
+            )

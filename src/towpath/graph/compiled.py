@@ -1,143 +1,343 @@
 """A state graph that is ready to run."""
 
-from collections.abc import Iterator, Mapping
-from itertools import islice
-from typing import Any, Generic, Literal, TypeVar
+import copy
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args, overload
 
-from towpath.core.errors import EmptyInputError, InvalidInputError
-from towpath.core.names import check_name
-from towpath.core.step_plan import StepPlan
-from towpath.execution.config import Config, read_config
-from towpath.execution.flow import Flow, calling_attempt
-from towpath.execution.session import Session
-from towpath.execution.thread_session import ThreadSession
+from towpath.core.commands import START, Command, has_answer
+from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
+from towpath.core.typevars import ContextT, InputT, OutputT, StateT, Subscriptable
+from towpath.execution import sync_driver
+from towpath.execution.attempt import Attempt
+from towpath.execution.call import Call, Durability, RunControl
+from towpath.execution.config import read_config
+from towpath.execution.execution import Execution
+from towpath.execution.flow import AnyConfig
+from towpath.execution.nested_session import NestedSession
+from towpath.execution.session import Session, place_call
+from towpath.execution.tap import StreamModes, Tap, check_version
+from towpath.graph.compiler import Program
+from towpath.graph.narrator import GraphNarrator
+from towpath.graph.options import old_keyword, refuse_unsupported
+from towpath.graph.runnable import RunnableMethods, join_langchain
 from towpath.graph.savers import BaseCheckpointSaver
-from towpath.graph.snapshots import latest_snapshot, snapshot_at, snapshots
-from towpath.graph.types import StateSnapshot
-from towpath.journal.base import END_OF_THREAD
-from towpath.journal.reader import ThreadReader
-from towpath.journal.steps import checkpoint_seq
+from towpath.graph.schema import Schema, is_record_class
+from towpath.graph.sessions import GraphSession
+from towpath.graph.types import GraphOutput
+from towpath.store.base import BaseStore
+from towpath.store.cache import BaseCache
 
-StateT = TypeVar("StateT")
-Durability = Literal["sync"]
+Breakpoints = Literal["*"] | Sequence[str] | None
 
 
-class CompiledStateGraph(Flow, Generic[StateT]):
+class Options(TypedDict, total=False):
+    """What `invoke` and `stream` both take."""
+
+    context: Any
+    stream_mode: StreamModes | None
+    print_mode: StreamModes
+    output_keys: str | Sequence[str] | None
+    interrupt_before: Breakpoints
+    interrupt_after: Breakpoints
+    durability: Durability | None
+    control: RunControl | None
+    subgraphs: bool
+    debug: bool | None
+
+
+class CompiledStateGraph(
+    Subscriptable, RunnableMethods, Generic[StateT, ContextT, InputT, OutputT]
+):
     """What `StateGraph.compile` gives. With a checkpointer, each call names its thread."""
 
-    def __init__(self, plan: StepPlan, checkpointer: BaseCheckpointSaver | None) -> None:
-        self.name = plan.name
-        self.checkpointer = checkpointer
-        self._compiled = plan
+    builder: Any = None
+    store: BaseStore | None = None
+    cache: BaseCache | None = None
+    interrupt_before_nodes: Breakpoints = ()
+    interrupt_after_nodes: Breakpoints = ()
+    stream_mode: StreamModes = "updates"
+    debug = False
 
+    def __init__(
+        self, program: Program | None = None, context_schema: Any = None, **parts: Any
+    ) -> None:
+        if program is None or parts:
+            raise TypeError("A graph is not built by hand. Use StateGraph(...).compile().")
+        super().__init__(program)
+        self.context_schema = context_schema
+        join_langchain()
+
+    @overload
     def invoke(
         self,
-        input: Any = None,
-        config: Mapping[str, Any] | None = None,
+        input: InputT | Mapping[str, Any] | Command[Any] | None = None,
+        config: AnyConfig = None,
         *,
-        durability: Durability | None = None,
-    ) -> Any:
-        """Run to the end, and give the state. With None for input, carry on the thread's run."""
-        _check_durability(durability)
-        return super().invoke(input, config)
+        version: Literal["v1"] = "v1",
+        **options: Unpack[Options],
+    ) -> Any: ...
 
+    @overload
+    def invoke(
+        self,
+        input: InputT | Mapping[str, Any] | Command[Any] | None = None,
+        config: AnyConfig = None,
+        *,
+        version: Literal["v2"],
+        **options: Unpack[Options],
+    ) -> GraphOutput[OutputT]: ...
+
+    def invoke(
+        self, input: Any = None, config: AnyConfig = None, *, version: str = "v1", **options: Any
+    ) -> Any:
+        """Run until the graph ends or pauses. With None for input, carry on the thread's run."""
+        if options.get("stream_mode", "values") != "values":
+            return list(self.stream(input, config, version=version, **options))
+        session = self._prepare(input, config, version, options, ())
+        return self._result(sync_driver.run(session), version)
+
+    @overload
     async def ainvoke(
         self,
-        input: Any = None,
-        config: Mapping[str, Any] | None = None,
+        input: InputT | Mapping[str, Any] | Command[Any] | None = None,
+        config: AnyConfig = None,
         *,
-        durability: Durability | None = None,
-    ) -> Any:
-        _check_durability(durability)
-        return await super().ainvoke(input, config)
+        version: Literal["v1"] = "v1",
+        **options: Unpack[Options],
+    ) -> Any: ...
 
-    def get_state(self, config: Mapping[str, Any]) -> StateSnapshot:
-        """The thread as it stands, or as it stood at the config's `checkpoint_id`."""
-        checked = read_config(config)
-        reader, id = self._reader(checked), checked["configurable"].get("checkpoint_id")
-        found = snapshot_at(self._plan, reader, id) if id else latest_snapshot(self._plan, reader)
-        return found or StateSnapshot({}, (), dict(config), None, None, None, (), ())
-
-    def get_state_history(
+    @overload
+    async def ainvoke(
         self,
-        config: Mapping[str, Any],
+        input: InputT | Mapping[str, Any] | Command[Any] | None = None,
+        config: AnyConfig = None,
         *,
-        filter: dict[str, Any] | None = None,
-        before: Mapping[str, Any] | None = None,
-        limit: int | None = None,
-    ) -> Iterator[StateSnapshot]:
-        """The thread's checkpoints, newest first, each read only when it is asked for."""
-        checked = read_config(config)
-        reader = self._reader(checked)
-        if id := checked["configurable"].get("checkpoint_id"):
-            found = snapshot_at(self._plan, reader, id)
-            return iter([found] if found else [])
-        end: int | None = END_OF_THREAD
-        if id := read_config(before)["configurable"].get("checkpoint_id"):
-            end = checkpoint_seq(reader.thread, id)
-        if end is None:
-            raise InvalidInputError(
-                f"`before` names {id!r}, which is no checkpoint of this thread."
-            )
-        return islice(snapshots(self._plan, reader, end, filter or {}), limit)
+        version: Literal["v2"],
+        **options: Unpack[Options],
+    ) -> GraphOutput[OutputT]: ...
 
-    def __repr__(self) -> str:
-        return f"<CompiledStateGraph {self.name!r} of {len(self._plan.nodes) - 1:,} nodes>"
+    async def ainvoke(
+        self, input: Any = None, config: AnyConfig = None, *, version: str = "v1", **options: Any
+    ) -> Any:
+        from towpath.execution import async_driver
+
+        if options.get("stream_mode", "values") != "values":
+            return [it async for it in self.astream(input, config, version=version, **options)]
+        session = self._prepare(input, config, version, options, ())
+        return self._result(await async_driver.run(session), version)
+
+    def stream(
+        self,
+        input: InputT | Mapping[str, Any] | Command[Any] | None = None,
+        config: AnyConfig = None,
+        *,
+        version: str = "v1",
+        **options: Unpack[Options],
+    ) -> Iterator[Any]:
+        """Run it as far as it is read. Closing the stream stops the run, and frees its thread."""
+        yield from sync_driver.stream(self._prepare(input, config, version, {**options}, None))
+
+    def astream(
+        self,
+        input: InputT | Mapping[str, Any] | Command[Any] | None = None,
+        config: AnyConfig = None,
+        *,
+        version: str = "v1",
+        **options: Unpack[Options],
+    ) -> AsyncIterator[Any]:
+        from towpath.execution import async_driver
+
+        return async_driver.stream(lambda: self._prepare(input, config, version, {**options}, None))
+
+    def with_config(self, config: AnyConfig = None, **more: Any) -> Self:
+        """A copy whose calls start from this config."""
+        return self.copy({"config": read_config({**(config or {}), **more}, self.config)})
+
+    def copy(self, update: Mapping[str, Any] | None = None) -> Self:
+        clone = copy.copy(self)
+        vars(clone).update(update or {})
+        return clone
+
+    def validate(self) -> Self:
+        """It was checked when it was compiled."""
+        return self
+
+    def clear_cache(self, nodes: Sequence[str] | None = None) -> None:
+        self._own_cache().clear(self._cache_namespaces(nodes))
+
+    async def aclear_cache(self, nodes: Sequence[str] | None = None) -> None:
+        await self._own_cache().aclear(self._cache_namespaces(nodes))
 
     @property
-    def _plan(self) -> StepPlan:
-        return self._compiled
+    def nodes(self) -> Mapping[str, Any]:
+        return self._plan.nodes
 
-    def _session(self, input: Any, config: Mapping[str, Any] | None) -> Session:
-        if self.checkpointer is None or self._is_part_of_caller(config):
-            if input is None:
-                raise EmptyInputError(
-                    "Received no input for __start__. Pass a dict. None carries on an earlier "
-                    "run, which takes a checkpointer."
-                )
-            return super()._session(input, config)
-        checked = read_config(config)
-        thread = self._thread(checked)
-        if (id := checked["configurable"].get("checkpoint_id")) is not None:
-            self._check_is_latest(thread, id)
-        values = None if input is None else self._plan.check_input(input)
-        return ThreadSession(self._plan, values, checked, self.checkpointer._keeper, thread)
+    @property
+    def channels(self) -> Mapping[str, Any]:
+        return self._plan.channels
 
-    def _is_part_of_caller(self, config: Mapping[str, Any] | None) -> bool:
-        """Called in a task, it is part of that run, unless it is given a thread of its own."""
-        caller = calling_attempt()
-        if caller is None:
+    @property
+    def output_channels(self) -> str | list[str]:
+        return self._plan.sole_key or list(self._plan.outputs)
+
+    @property
+    def stream_channels(self) -> str | list[str]:
+        return self._plan.sole_key or list(self._plan.channels)
+
+    def __repr__(self) -> str:
+        return f"<CompiledStateGraph {self.name!r} of {len(self._program.actions):,} nodes>"
+
+    def _prepare(
+        self,
+        input: Any,
+        config: AnyConfig,
+        version: str,
+        options: dict[str, Any],
+        modes: StreamModes | None,
+    ) -> Session:
+        """`modes` are those to yield, and None for those that the options ask for."""
+        call = self._call(config)
+        if options or modes is None or self.debug or version != "v1":
+            self._set_options(call, version, options, modes)
+        return self._called(input, call)
+
+    def _set_options(
+        self, call: Call, version: str, options: dict[str, Any], modes: StreamModes | None
+    ) -> None:
+        check_version(version)
+        durability = options.pop("durability", None)
+        if (during := old_keyword(options, "checkpoint_during", "durability", None)) is not None:
+            durability = durability or ("async" if during else "exit")
+        if durability not in (None, *get_args(Durability)):
+            raise InvalidInputError(f'durability is "sync", "async" or "exit", not {durability!r}.')
+        call.durability = durability or call.durability
+        call.control = options.pop("control", None) or call.control
+        if (context := options.pop("context", None)) is not None:
+            call.context = self._as_context(context)
+        call.before = self._breakpoints(options.pop("interrupt_before", None)) or call.before
+        call.after = self._breakpoints(options.pop("interrupt_after", None)) or call.after
+        call.output_keys = options.pop("output_keys", None)
+        wanted, printed = options.pop("stream_mode", None), options.pop("print_mode", ())
+        debug, subgraphs = options.pop("debug", None), options.pop("subgraphs", False)
+        refuse_unsupported("A call", options)
+        if self.debug if debug is None else debug:
+            printed = ("values", "updates")
+        if modes is None:
+            default = "values" if call.parent is not None else self.stream_mode
+            modes = default if wanted is None else wanted
+        elif not printed:
+            return
+        tap = Tap(modes, printed, subgraphs, version)
+        tap.as_object = lambda values: _as_object(self._program.state, values)
+        call.listen(tap)
+
+    def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
+        call = Call.within(parent, GraphNarrator, self.config, config)
+        call.store = self.store if call.store is None else call.store
+        call.cache = self.cache if call.cache is None else call.cache
+        call.before = self._breakpoints(self.interrupt_before_nodes)
+        call.after = self._breakpoints(self.interrupt_after_nodes)
+        return call
+
+    def _session(self, input: Any, call: Call, is_by_code: bool) -> Session:
+        _check_command(input)
+        parent = call.parent if self._is_part_of_caller(call) else None
+        if parent is not None:
+            return self._nested_session(input, call, parent)
+        if self.checkpointer is True:
+            raise RuntimeError("checkpointer=True cannot be used for root graphs.")
+        has_breakpoints = bool(call.before or call.after) or self._has_breakpoints()
+        is_new_input = input is not None and not isinstance(input, Command)
+        saver = self._saver(has_breakpoints)
+        is_kept = has_breakpoints or not is_new_input or saver is self.checkpointer
+        if saver is None or not is_kept:
+            return Session(self._plan, self._fresh_input(input), call)
+        thread = self._thread(call.config["configurable"], is_new_input)
+        return GraphSession(self._program, input, call, saver._keeper, thread)
+
+    def _nested_session(self, input: Any, call: Call, parent: Attempt) -> Session:
+        is_recorded = parent.execution.recorder is not None and self.checkpointer is not False
+        if not is_recorded:
+            place_call(call)
+            return Session(self._plan, self._fresh_input(input), call)
+        # Its task runs it again with whatever it was given, and the journal says where it stands.
+        carries_on = input is None or (isinstance(input, Command) and has_answer(input))
+        values = {} if carries_on else self._fresh_input(input)
+        return NestedSession(self._plan, values, call, remembers=self.checkpointer is True)
+
+    def _fresh_input(self, input: Any) -> dict[str, Any]:
+        if input is None:
+            raise EmptyInputError(
+                f"Received no input for {START}. Pass a dict. None carries on an earlier run, "
+                "which takes a checkpointer."
+            )
+        if not isinstance(input, Command):
+            return self._plan.check_input(input)
+        if has_answer(input) and (input.resume is not None or not (input.update or input.goto)):
+            raise RuntimeError(
+                "Cannot use Command(resume=...) without checkpointer. Pass one to compile()."
+            )
+        return self._program.reader.as_input(input)
+
+    def _is_part_of_caller(self, call: Call) -> bool:
+        """Called in a task, it is part of that run, unless it has a saver and its own thread."""
+        if call.parent is None:
             return False
-        outer = caller.execution.config["configurable"].get("thread_id")
-        own = read_config(config)["configurable"].get("thread_id")
-        return own is None or (own == outer and caller.execution.recorder is not None)
+        outer = call.parent.execution.config["configurable"].get("thread_id")
+        own = call.config["configurable"].get("thread_id")
+        return own in (None, outer) or not isinstance(self.checkpointer, BaseCheckpointSaver)
 
-    def _check_is_latest(self, thread: str, id: object) -> None:
-        latest = self.get_state({"configurable": {"thread_id": thread}})
-        if latest.config["configurable"].get("checkpoint_id") != id:
-            raise InvalidInputError(
-                f"A run goes on from its thread's latest checkpoint, and {id!r} is not that one. "
-                "Leave checkpoint_id out of the config."
-            )
+    def _has_breakpoints(self) -> bool:
+        nested = (it for it in self._program.actions.values() if isinstance(it, CompiledStateGraph))
+        if "_nested_breakpoints" not in vars(self):
+            self._nested_breakpoints = any(graph._has_breakpoints() for graph in nested)
+        own = self.interrupt_before_nodes or self.interrupt_after_nodes
+        return bool(own) or self._nested_breakpoints
 
-    def _reader(self, config: Config) -> ThreadReader:
-        if self.checkpointer is None:
-            raise InvalidInputError("No checkpointer set. Use compile(checkpointer=...).")
-        return ThreadReader(self.checkpointer._keeper.journal, self._thread(config))
+    def _breakpoints(self, names: Breakpoints) -> Collection[str]:
+        if names == "*":
+            return self._program.actions
+        return {names} if isinstance(names, str) else frozenset(names or ())
 
-    def _thread(self, config: Config) -> str:
-        thread = config["configurable"].get("thread_id")
-        if thread is None:
-            raise InvalidInputError(
-                "Checkpointer requires one or more of the following 'configurable' keys: "
-                'thread_id. Pass a config such as {"configurable": {"thread_id": "1"}}.'
-            )
-        return check_name(str(thread), "A thread's id", self._plan.limits, InvalidInputError)
+    def _outline(self, depth: int) -> dict[str, Any]:
+        marks = {
+            "before": list(self._breakpoints(self.interrupt_before_nodes)),
+            "after": list(self._breakpoints(self.interrupt_after_nodes)),
+            "metadata": {name: dict(it.metadata) for name, it in self.nodes.items() if it.metadata},
+        }
+        return super()._outline(depth) | marks
+
+    def _as_context(self, context: Any) -> Any:
+        is_built = isinstance(context, dict) and is_record_class(self.context_schema)
+        return self.context_schema(**context) if is_built else context
+
+    def _result(self, execution: Execution, version: str) -> Any:
+        if version == "v1":
+            return execution.outcome()
+        value, interrupts = execution.ending()
+        return GraphOutput(_as_object(self._program.output, value), interrupts)
+
+    def _own_cache(self) -> BaseCache:
+        if self.cache is None:
+            raise InvalidInputError("No cache is set for this graph. Use compile(cache=...).")
+        return self.cache
+
+    def _cache_namespaces(self, nodes: Sequence[str] | None) -> list[tuple[str, ...]]:
+        bodies = (it.body for name, it in self.nodes.items() if nodes is None or name in nodes)
+        return [body.cached.namespace for body in bodies if body.cached is not None]
 
 
-def _check_durability(durability: object) -> None:
-    if durability not in (None, "sync"):
-        raise InvalidInputError(
-            f'durability={durability!r} is not supported. Leave it out, or use "sync": every '
-            "step is on disk before the next one starts."
-        )
+def _check_command(input: Any) -> None:
+    if not isinstance(input, Command):
+        return
+    if input.graph is not None:
+        raise InvalidUpdateError("There is no parent graph for a Command that is a call's input.")
+    if not (has_answer(input) or input.update or input.goto):
+        raise EmptyInputError("Received empty Command input. Give it resume, update or goto.")
+
+
+def _as_object(schema: Schema, values: Any) -> Any:
+    cls = schema.instance_class
+    if cls is None or not isinstance(values, dict):
+        return values
+    return cls(**{key: value for key, value in values.items() if key in schema.channels})

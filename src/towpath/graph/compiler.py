@@ -1,116 +1,111 @@
-"""From what a `StateGraph` was told to a plan."""
+"""From a blueprint to a program: a plan, and the bodies of its nodes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
+from towpath.core.commands import END, ROOT_KEY, START
 from towpath.core.errors import InvalidFlowError
 from towpath.core.limits import Limits
-from towpath.core.names import check_name, did_you_mean
-from towpath.core.retry import RetryPolicy
-from towpath.core.step_plan import JoinEdge, StepNode, StepPlan
-from towpath.core.step_rule import END, START
-from towpath.execution.callables import is_async
+from towpath.core.names import check_name
+from towpath.core.step_plan import StepNode, StepPlan
 from towpath.execution.flow import Flow
-from towpath.graph.actions import with_injection
-from towpath.graph.bodies import FlowCall, NodeBody
-from towpath.graph.router import Router
+from towpath.graph.actions import Calls, calls_of
+from towpath.graph.blueprint import Blueprint, NodeSpec
+from towpath.graph.bodies import NodeBody, StartBody
+from towpath.graph.caching import Cached
 from towpath.graph.schema import Schema
-
-Action = Callable[..., Any] | Flow
-
-
-class NodeSpec(NamedTuple):
-    action: Action
-    retry: tuple[RetryPolicy, ...]
+from towpath.graph.stand_ins import apply_fork_update
+from towpath.graph.subgraphs import FlowCall
+from towpath.graph.updates import UpdateReader, read_input
+from towpath.graph.views import View
 
 
 @dataclass
-class Blueprint:
-    schema: Schema
-    nodes: dict[str, NodeSpec] = field(default_factory=dict)
-    edges: dict[str, list[str]] = field(default_factory=dict)
-    routers: dict[str, list[Router]] = field(default_factory=dict)
-    joins: list[JoinEdge] = field(default_factory=list)
+class Program:
+    plan: StepPlan
+    reader: UpdateReader
+    state: Schema
+    input: Schema
+    output: Schema
+    actions: dict[str, Any] = field(default_factory=dict)
 
 
-def compile_plan(blueprint: Blueprint, name: str, version: str | None, limits: Limits) -> StepPlan:
-    _check_edges(blueprint)
+def compile_program(
+    blueprint: Blueprint, name: str, version: str | None, limits: Limits
+) -> Program:
+    state, input, output = (
+        blueprint.schemas[source] for source in (blueprint.state, blueprint.input, blueprint.output)
+    )
+    empties = {
+        key: it for schema in blueprint.schemas.values() for key, it in schema.empties.items()
+    }
     plan = StepPlan(
         name=name,
         version=version,
-        inputs=blueprint.schema.keys,
+        inputs=input.inputs,
         limits=limits,
-        joins=tuple(dict.fromkeys(blueprint.joins)),
-        reducers=blueprint.schema.reducers,
-        empties=blueprint.schema.empties,
+        joins=tuple(join for join in dict.fromkeys(blueprint.joins) if join.target != END),
+        deferred=frozenset(key for key, spec in blueprint.nodes.items() if spec.defer),
+        channels=dict(blueprint.channels),
+        empties=empties,
+        outputs=tuple(output.channels),
+        sole_key=ROOT_KEY if state.is_one_value else None,
+        read_input=partial(read_input, schema=input, keeps_extras=START in blueprint.routers),
+        outline=blueprint.outline(),
+        targets=frozenset({*blueprint.nodes, END}),
     )
-    plan.nodes[START] = _start_node(blueprint, plan)
-    for key, spec in blueprint.nodes.items():
+    program = Program(plan, UpdateReader(plan, state), state, input, output)
+    plan.entry_has_work = START in blueprint.routers or program.reader.is_checked
+    plan.apply_update = partial(apply_fork_update, program.reader)
+    views = {source: View(schema, plan) for source, schema in blueprint.schemas.items()}
+    for key, spec in {START: NodeSpec(None, blueprint.state), **blueprint.nodes}.items():
         check_name(key, "A node's name", limits, InvalidFlowError)
-        node = plan.nodes[key] = _bare_node(key, blueprint)
-        node.retry = spec.retry
-        routers = tuple(blueprint.routers.get(key, ()))
-        if isinstance(spec.action, Flow):
-            nested = FlowCall(spec.action._plan, plan)
-            body = NodeBody(plan, routers, nested.call, nested.acall)
-            node.run, node.arun = body.run, body.arun
-        else:
-            call = with_injection(spec.action)
-            _give_body(node, NodeBody(plan, routers, call, call), is_async(spec.action))
-    return plan
+        plan.nodes[key] = _node(key, spec, blueprint, _body(key, spec, blueprint, program, views))
+        if key != START:
+            program.actions[key] = spec.runnable
+    for join in plan.joins:
+        node = plan.nodes[join.target]
+        node.triggers = (*node.triggers, f"join:{'+'.join(join.sources)}:{join.target}")
+    return program
 
 
-def _start_node(blueprint: Blueprint, plan: StepPlan) -> StepNode:
-    """START writes the input. It is a real task only if it has routers, which are user code."""
-
-    async def write_input(input: Any) -> Any:
-        return input
-
-    node, routers = _bare_node(START, blueprint), tuple(blueprint.routers.get(START, ()))
-    if routers:
-        body = NodeBody(plan, routers, lambda input: input, write_input)
-        _give_body(node, body, any(router.is_async for router in routers))
-    return node
-
-
-def _give_body(node: StepNode, body: NodeBody, is_async: bool) -> None:
-    if is_async:
-        node.arun = body.arun
+def _body(
+    name: str, spec: NodeSpec, blueprint: Blueprint, program: Program, views: dict[Any, View]
+) -> NodeBody:
+    plan, action, view = program.plan, spec.runnable, views[spec.input_schema]
+    routers = [
+        (it, views[it.schema or spec.input_schema]) for it in blueprint.routers.get(name, ())
+    ]
+    if name == START:
+        has_async = any(router.calls.sync is None for router, _ in routers)
+        calls = Calls(None, _as_it_is) if has_async else Calls(_as_it_is, None)
+        return StartBody(plan, program.reader, view, calls, routers)
+    if isinstance(action, Flow):
+        nested = FlowCall(action, plan)
+        calls = Calls(nested.call, nested.acall)
     else:
-        node.run = body.run
+        calls = calls_of(action)
+    policy = spec.cache_policy or blueprint.default_cache
+    cached = None if policy is None else Cached(policy, action, name)
+    return NodeBody(plan, program.reader, view, calls, routers, cached)
 
 
-def _bare_node(name: str, blueprint: Blueprint) -> StepNode:
-    edges = {str.__str__(edge) for edge in blueprint.edges.get(name, ())} - {END}
-    maps = [router.targets for router in blueprint.routers.get(name, ())]
-    routes = {str.__str__(target): None for targets in maps for target in (targets or {}).values()}
+def _node(name: str, spec: NodeSpec, blueprint: Blueprint, body: NodeBody) -> StepNode:
+    retry = blueprint.default_retry if spec.retry_policy is None else spec.retry_policy
     return StepNode(
-        name=name, edges=tuple(sorted(edges)), routes=None if None in maps else (*routes,)
+        name=name,
+        run=None if body.calls.sync is None else body.run,
+        arun=None if body.calls.awaited is None else body.arun,
+        body=body,
+        retry=() if name == START else retry,
+        is_flow=isinstance(spec.runnable, Flow),
+        trace_policy=spec.trace_policy,
+        metadata=dict(spec.metadata or {}),
+        triggers=(START if name == START else f"branch:to:{name}",),
+        edges=tuple(sorted(set(blueprint.edges.get(name, ())) - {END})),
     )
 
 
-def _check_edges(blueprint: Blueprint) -> None:
-    nodes = blueprint.nodes
-    sources = blueprint.edges | blueprint.routers
-    for source in sources:
-        if source != START and source not in nodes:
-            raise InvalidFlowError(
-                f"Found edge starting at unknown node {source!r}.{did_you_mean(source, nodes)}"
-            )
-    if START not in sources:
-        raise InvalidFlowError(
-            "Graph must have an entrypoint: add at least one edge from START to another node."
-        )
-    for router in (router for routers in blueprint.routers.values() for router in routers):
-        for target in (router.targets or {}).values():
-            if target != END and target not in nodes:
-                raise InvalidFlowError(
-                    f"At {router.source!r} node, {router.name!r} branch found unknown target "
-                    f"{target!r}.{did_you_mean(target, nodes)}"
-                )
-    for target in (target for targets in blueprint.edges.values() for target in targets):
-        if target != END and target not in nodes:
-            raise InvalidFlowError(
-                f"Found edge ending at unknown node `{target}`.{did_you_mean(target, nodes)}"
-            )
+def _as_it_is(input: Any) -> Any:
+    return input

@@ -1,65 +1,43 @@
 """A conditional edge: from what its function returns to the nodes and Sends of the next step."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from towpath.core.errors import InvalidUpdateError
-from towpath.core.names import did_you_mean, listing
-from towpath.core.step_rule import END, START
-from towpath.execution.callables import is_async
-from towpath.graph.actions import with_injection
-from towpath.graph.types import Send
+from towpath.core.commands import Send
+from towpath.core.names import listing
+from towpath.graph.actions import calls_of, is_runnable, literal_results, state_annotation
 
 
 class Router:
     def __init__(
-        self,
-        source: str,
-        path: Callable[..., Any],
-        path_map: Mapping[Hashable, str] | Sequence[str] | None,
+        self, source: str, path: Any, path_map: Mapping[Any, str] | Sequence[str] | None
     ) -> None:
         self.source = source
-        self.name: str = getattr(path, "__name__", "condition")
-        self.call = with_injection(path)
-        self.is_async = is_async(path)
-        self.targets: dict[Hashable, str] | None = None
+        self.path = path
+        own_name = path.name if is_runnable(path) else getattr(path, "__name__", None)
+        self.name: str = own_name if own_name and own_name != "<lambda>" else "condition"
+        self.who = f"The router {self.name!r} after {source!r}"
+        self.calls = calls_of(path)
+        self.schema = state_annotation(path)
+        self.ends: dict[Hashable, str] | None = None
         if isinstance(path_map, Mapping):
-            self.targets = dict(path_map)
-        elif path_map is not None:
-            self.targets = {name: name for name in path_map}
+            self.ends = dict(path_map)
+        elif (names := literal_results(path) if path_map is None else path_map) is not None:
+            self.ends = {name: name for name in names}
 
-    def follow(
-        self, choice: Any, nodes: Collection[str], names: list[str], sends: list[Send]
-    ) -> None:
-        """Add where the choice leads to `names` and `sends`."""
-        for each in choice if isinstance(choice, list | tuple) else (choice,):
-            if isinstance(each, Send):
-                if each.node == END:
-                    raise InvalidUpdateError("Cannot send a packet to the END node.")
-                sends.append(Send(self._known(each.node, nodes), each.arg))
-            elif (target := each if self.targets is None else self._look_up(each)) != END:
-                names.append(self._known(target, nodes))
+    def targets(self, choice: Any) -> list[Any]:
+        choices = choice if isinstance(choice, list | tuple) else (choice,)
+        targets = [it if isinstance(it, Send) else self._look_up(it) for it in choices]
+        if any(target is None for target in targets):
+            raise ValueError(
+                f"Branch did not return a valid destination. {self.who} returned None. Return a "
+                "node's name, END, a Send, or a list of them."
+            )
+        return targets
 
-    def _look_up(self, choice: Any) -> str:
-        assert self.targets is not None
+    def _look_up(self, choice: Any) -> Any:
         try:
-            return self.targets[choice]
+            return choice if self.ends is None else self.ends[choice]
         except KeyError as error:
-            error.add_note(f"{self._who()} may return {listing(self.targets)}, as its map says.")
+            error.add_note(f"{self.who} may return {listing(self.ends or ())}, as its map says.")
             raise
-
-    def _known(self, name: Any, nodes: Collection[str]) -> str:
-        if not isinstance(name, str) or name == START:
-            raise ValueError(
-                f"Branch did not return a valid destination. {self._who()} returned {name!r:.80}. "
-                "Return a node's name, END, a Send, or a list of them."
-            )
-        if name not in nodes:
-            raise ValueError(
-                f"{self._who()} chose {name!r}, and there is no such node."
-                + (did_you_mean(name, nodes) or " Add the node, or return END.")
-            )
-        return str.__str__(name)
-
-    def _who(self) -> str:
-        return f"The router {self.name!r} after {self.source!r}"

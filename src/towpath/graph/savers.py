@@ -1,33 +1,144 @@
 """LangGraph's checkpointers. Each is a handle on a journal."""
 
+import builtins
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from heapq import merge
+from itertools import islice
+from typing import Any, NamedTuple, Self
 
-from towpath.journal.base import Journal
+from towpath.core.errors import InvalidInputError, ThreadBusyError
+from towpath.core.typevars import Subscriptable
+from towpath.execution import thread_session
+from towpath.execution.config import read_config
+from towpath.execution.session import pauses, present_caller
+from towpath.graph.snapshots import Snapshots
+from towpath.graph.types import StateSnapshot
+from towpath.journal.base import END_OF_THREAD, ROOT, Journal
 from towpath.journal.leases import Keeper
-from towpath.journal.location import open_journal
+from towpath.journal.location import open_journal, sqlite_location
+from towpath.journal.reader import ThreadReader
+from towpath.journal.steps import checkpoint_seq
+from towpath.store.offloading import off_loop
 
-if TYPE_CHECKING:
-    import sqlite3
+AnyConfig = Mapping[str, Any]
 
 
-class BaseCheckpointSaver:
-    """The type of Towpath's savers. It is not for subclassing."""
+class CheckpointTuple(NamedTuple):
+    config: Any
+    checkpoint: dict[str, Any]
+    metadata: dict[str, Any]
+    parent_config: Any = None
+    pending_writes: list[tuple[str, str, Any]] | None = None
 
-    def __init__(self, journal: Journal) -> None:
+
+class BaseCheckpointSaver(Subscriptable):
+    """The type of Towpath's savers."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if own := [name for name in ("put", "aput", "put_writes") if name in vars(cls)]:
+            raise TypeError(
+                f"{cls.__name__} defines {own[0]}(), which Towpath would never call: a saver is a "
+                "handle on its own journal. Use InMemorySaver or SqliteSaver."
+            )
+
+    def __init__(self, journal: Journal, serde: Any = None) -> None:
+        if serde is not None:
+            raise TypeError(
+                "A saver takes no serde: values are stored exactly, and never pickled. For a "
+                "class of your own, call towpath.register_type."
+            )
         self._keeper = Keeper(journal)
 
-    def setup(self) -> None:
+    def setup(self) -> Any:
         """There is nothing left to do: a saver makes its tables when it is created."""
+
+    def get(self, config: AnyConfig) -> dict[str, Any] | None:
+        found = self.get_tuple(config)
+        return None if found is None else found.checkpoint
+
+    def get_tuple(self, config: AnyConfig) -> CheckpointTuple | None:
+        configurable = {"checkpoint_ns": ROOT} | read_config(config)["configurable"]
+        return next(self.list({"configurable": configurable}, limit=1), None)
+
+    def list(
+        self,
+        config: AnyConfig | None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: AnyConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        """Checkpoints, newest first. With no config, those of every thread."""
+        wanted = read_config(config)["configurable"]
+        found = (
+            select(Snapshots(reader, scope), wanted, filter, before)
+            for reader in self._readers(wanted.get("thread_id"))
+            for scope in self._scopes(reader, wanted.get("checkpoint_ns"))
+        )
+        in_order = merge(*found, key=lambda snapshot: str(snapshot.created_at), reverse=True)
+        return map(_as_tuple, islice(in_order, limit))
+
+    def delete_thread(self, thread_id: str) -> None:
+        """Remove all its runs and checkpoints, once no call is running on it."""
+        self._delete(str(thread_id), present_caller())
+
+    async def aget(self, config: AnyConfig) -> dict[str, Any] | None:
+        return await off_loop(self.get, config)
+
+    async def aget_tuple(self, config: AnyConfig) -> CheckpointTuple | None:
+        return await off_loop(self.get_tuple, config)
+
+    async def alist(
+        self, config: AnyConfig | None, **options: Any
+    ) -> AsyncIterator[CheckpointTuple]:
+        found = await off_loop(self.list, config, **options)
+        while (each := await off_loop(next, found, None)) is not None:
+            yield each
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await off_loop(self._delete, str(thread_id), present_caller())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._keeper.journal.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._keeper.journal.close()
+
+    def _readers(self, thread: object) -> builtins.list[ThreadReader]:
+        journal = self._keeper.journal
+        threads = [run.thread for run in journal.runs()] if thread is None else [str(thread)]
+        return [ThreadReader(journal, each) for each in dict.fromkeys(threads)]
+
+    def _scopes(self, reader: ThreadReader, scope: str | None) -> builtins.list[str]:
+        return [ROOT, *reader.journal.scopes(reader.thread)] if scope is None else [scope]
+
+    def _delete(self, thread: str, caller: object) -> None:
+        waits, deadline = pauses(), time.monotonic() + thread_session.THREAD_WAIT_SECONDS
+        while (lease := self._keeper.acquire(thread, caller)) is None:
+            if time.monotonic() > deadline:
+                raise ThreadBusyError(f"Thread {thread!r} is running. Delete it once it has ended.")
+            time.sleep(next(waits))
+        try:
+            self._keeper.journal.erase(lease)
+        finally:
+            self._keeper.release(lease)
 
 
 class InMemorySaver(BaseCheckpointSaver):
     """Keeps threads for as long as it lives. Values are encoded as they would be on disk."""
 
-    def __init__(self) -> None:
-        super().__init__(open_journal(":memory:"))
+    def __init__(self, *, serde: Any = None) -> None:
+        super().__init__(open_journal(":memory:"), serde)
 
 
 class SqliteSaver(BaseCheckpointSaver):
@@ -36,16 +147,77 @@ class SqliteSaver(BaseCheckpointSaver):
     A connection only says which file: the saver opens its own, and leaves yours as it is.
     """
 
-    def __init__(self, conn: "sqlite3.Connection | str | os.PathLike[str]") -> None:
-        if not isinstance(conn, str | os.PathLike):
-            conn = conn.execute("PRAGMA database_list").fetchone()[2] or ":memory:"
-        super().__init__(open_journal(conn))
+    def __init__(self, conn: Any, *, serde: Any = None) -> None:
+        self.conn = conn
+        super().__init__(open_journal(sqlite_location(conn)), serde)
 
     @classmethod
     @contextmanager
     def from_conn_string(cls, conn_string: str | os.PathLike[str]) -> Iterator[Self]:
-        saver = cls(conn_string)
-        try:
+        with cls(conn_string) as saver:
             yield saver
-        finally:
-            saver._keeper.journal.close()
+
+
+class AsyncSqliteSaver(BaseCheckpointSaver):
+    """`SqliteSaver` with LangGraph's async constructors. Either serves sync and async calls."""
+
+    def __init__(self, conn: Any, *, serde: Any = None) -> None:
+        self.conn = conn
+        super().__init__(open_journal(sqlite_location(conn)), serde)
+
+    async def setup(self) -> None:
+        """There is nothing left to do."""
+
+    @classmethod
+    @asynccontextmanager
+    async def from_conn_string(cls, conn_string: str | os.PathLike[str]) -> AsyncIterator[Self]:
+        async with await off_loop(cls, conn_string) as saver:
+            yield saver
+
+
+Checkpointer = BaseCheckpointSaver | bool | None
+
+
+def check_checkpointer(checkpointer: object) -> None:
+    if not isinstance(checkpointer, BaseCheckpointSaver | bool | None):
+        raise TypeError(
+            f"Invalid checkpointer provided. Expected one of Towpath's savers, True, False or None,"
+            f" not {checkpointer!r:.80}. Import the saver from towpath, and use from_conn_string "
+            "in a `with` statement."
+        )
+
+
+def select(
+    snapshots: Snapshots,
+    configurable: Mapping[str, Any],
+    filter: Mapping[str, Any] | None,
+    before: AnyConfig | None,
+) -> Iterator[StateSnapshot]:
+    """The checkpoints that a query of the history asks for."""
+    if id := configurable.get("checkpoint_id"):
+        found = snapshots.at(id)
+        return iter([found] if found else [])
+    end: int | None = END_OF_THREAD
+    if id := read_config(before)["configurable"].get("checkpoint_id"):
+        end = checkpoint_seq(snapshots.reader.thread, id)
+    if end is None:
+        raise InvalidInputError(f"`before` names {id!r}, which is no checkpoint of this thread.")
+    return snapshots.newest_first(end, filter)
+
+
+def _as_tuple(snapshot: StateSnapshot) -> CheckpointTuple:
+    id = snapshot.config["configurable"]["checkpoint_id"]
+    checkpoint = {
+        "v": 4,
+        "id": id,
+        "ts": snapshot.created_at,
+        "channel_values": snapshot.values,
+        "channel_versions": dict.fromkeys(snapshot.values, id),
+        "versions_seen": {},
+        "updated_channels": None,
+    }
+    writes: list[Any] = [(it.id, *write) for it in snapshot.tasks for write in (it.result or {}).items()]
+    writes += [(it.id, "__interrupt__", [*it.interrupts]) for it in snapshot.tasks if it.interrupts]
+    return CheckpointTuple(
+        snapshot.config, checkpoint, snapshot.metadata, snapshot.parent_config, writes
+    )

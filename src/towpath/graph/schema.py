@@ -1,16 +1,20 @@
-"""A state's keys and reducers, read from its TypedDict."""
+"""A state's keys, and how each takes its writes, read from a class's annotations."""
 
+import dataclasses
+import sys
 import typing
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from inspect import Parameter
-from typing import Annotated, Any, NotRequired, Required, get_args, get_origin
+from typing import Annotated, Any, ClassVar, NotRequired, Required, get_args, get_origin
 
+from towpath.core.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel, LastValue
+from towpath.core.commands import ROOT_KEY
 from towpath.core.errors import InvalidFlowError
 from towpath.core.plan import Input
-from towpath.core.step_plan import Reducer
 from towpath.execution.callables import parameters, scalar_type
+from towpath.graph.managed import Managed
 
 _CONCRETE: dict[Any, type] = {
     abc.Sequence: list,
@@ -22,34 +26,78 @@ _CONCRETE: dict[Any, type] = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Schema:
-    keys: dict[str, Input] = field(default_factory=dict)
-    reducers: dict[str, Reducer] = field(default_factory=dict)
+    source: Any
+    channels: dict[str, BaseChannel] = field(default_factory=dict)
+    managed: dict[str, Managed] = field(default_factory=dict)
+    inputs: dict[str, Input] = field(default_factory=dict)
     empties: dict[str, Callable[[], Any]] = field(default_factory=dict)
 
+    @property
+    def is_one_value(self) -> bool:
+        return ROOT_KEY in self.channels
 
-def read_schema(cls: Any) -> Schema:
-    # Not typing.is_typeddict, which does not know those of typing_extensions.
-    if not (isinstance(cls, type) and issubclass(cls, dict) and hasattr(cls, "__total__")):
-        raise InvalidFlowError(f"A graph's state must be a TypedDict class, not {cls!r:.80}.")
+    @property
+    def instance_class(self) -> type | None:
+        """The class that its values are handed over in, unless that is a dict."""
+        return self.source if is_record_class(self.source) and not self.is_one_value else None
+
+
+def read_schema(source: Any) -> Schema:
+    if not isinstance(source, type) and get_origin(source) is None and source is not Any:
+        raise InvalidFlowError(
+            f"A state's schema must be a type, not {source!r:.80}. Use a TypedDict, a dataclass "
+            "or a pydantic model."
+        )
     try:
-        hints = typing.get_type_hints(cls, include_extras=True)
+        hints = fields_of(source)
     except NameError as error:
         raise InvalidFlowError(
-            f"The annotations of {cls.__name__} cannot be read: {error}. Import or define that "
+            f"The annotations of {source.__name__} cannot be read: {error}. Import or define that "
             "name at the top level of the module."
         ) from error
-    schema = Schema()
-    for key, hint in hints.items():
+    schema = Schema(source)
+    for key, hint in ({ROOT_KEY: source} if hints is None else hints).items():
         kind, marks = _unwrap(hint)
-        schema.keys[key] = Input(None, scalar_type(kind))
-        if marks and callable(marks[-1]):
-            _check_reducer(marks[-1], key)
-            schema.reducers[key] = marks[-1]
-            if (empty := _empty_of(kind)) is not None:
-                schema.empties[key] = empty
+        if managed := [mark for mark in marks if isinstance(mark, Managed)]:
+            schema.managed[key] = managed[0]
+            continue
+        channel = schema.channels[key] = _channel(key, kind, marks)
+        schema.inputs[key] = Input(None, scalar_type(kind))
+        is_reduced = isinstance(channel, BinaryOperatorAggregate | DeltaChannel)
+        if is_reduced and (empty := _empty_of(kind)) is not None:
+            schema.empties[key] = empty
     return schema
+
+
+def fields_of(source: Any) -> dict[str, Any] | None:
+    """None for a type that has no fields to speak of, as `dict` and `list[str]` have not."""
+    cls = source if get_origin(source) in (None, Annotated) else get_origin(source)
+    if not isinstance(cls, type) or not hasattr(cls, "__annotations__") or cls is Any:
+        return None
+    hints = typing.get_type_hints(cls, include_extras=True)
+    if is_model(cls):
+        return {key: hints[key] for key in cls.model_fields}  # type: ignore[attr-defined]
+    return {key: hint for key, hint in hints.items() if get_origin(hint) is not ClassVar}
+
+
+def is_model(cls: Any) -> bool:
+    pydantic = sys.modules.get("pydantic.main")
+    return pydantic is not None and isinstance(cls, type) and issubclass(cls, pydantic.BaseModel)
+
+
+def is_record_class(cls: Any) -> bool:
+    return isinstance(cls, type) and (dataclasses.is_dataclass(cls) or is_model(cls))
+
+
+def are_alike(known: BaseChannel, other: BaseChannel) -> bool:
+    """Whether two schemas may both have the key. One that gives it no marker defers."""
+    if type(known) is not type(other):
+        return type(other) is LastValue
+    reducers = [getattr(channel, "operator", None) for channel in (known, other)]
+    names = [getattr(reducer, "__name__", "") for reducer in reducers]
+    return reducers[0] == reducers[1] or "<lambda>" in names
 
 
 def _unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -60,14 +108,22 @@ def _unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
     return hint, marks
 
 
-def _check_reducer(function: Callable[..., Any], key: str) -> None:
-    accepted = parameters(function)
+def _channel(key: str, kind: Any, marks: tuple[Any, ...]) -> BaseChannel:
+    for mark in marks:
+        if isinstance(mark, BaseChannel):
+            return mark
+        if isinstance(mark, type) and issubclass(mark, BaseChannel):
+            return mark(kind)
+    if not marks or not callable(marks[-1]):
+        return LastValue(kind)
+    accepted = parameters(marks[-1])
     positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
     if accepted is not None and sum(each.kind in positional for each in accepted) != 2:
         raise InvalidFlowError(
-            f"Invalid reducer signature for {key!r}. Expected (a, b) -> c: a function of the "
+            f"Invalid reducer signature. Expected (a, b) -> c for {key!r}: a function of the "
             "current value and the update."
         )
+    return BinaryOperatorAggregate(kind, marks[-1])
 
 
 def _empty_of(kind: Any) -> Callable[[], Any] | None:

@@ -1,105 +1,201 @@
 """A thread's checkpoints in LangGraph's form."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from towpath.core.events import Checkpoint, TaskCompleted, TaskFailed, TaskRenewed
+from towpath.core.commands import Interrupt, Several
+from towpath.core.events import (
+    Checkpoint,
+    Place,
+    RunEnded,
+    RunPaused,
+    RunStopped,
+    TaskAsked,
+    TaskCompleted,
+    TaskFailed,
+    TaskReplaced,
+)
 from towpath.core.names import label
+from towpath.core.outcomes import load_writes
 from towpath.core.step_plan import StepPlan
+from towpath.core.task import pregel_path
 from towpath.core.values import shallow_copy
+from towpath.execution.attempt import scope_in
+from towpath.execution.desk import as_interrupts
 from towpath.graph.types import PregelTask, StateSnapshot
-from towpath.journal.base import END_OF_THREAD, ROOT
+from towpath.journal.base import END_OF_THREAD
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import History, Step, checkpoint_id, checkpoint_seq, task_id
 
 TaskKey = tuple[str, int | None]
 
-_PULL, _PUSH = "__pregel_pull", "__pregel_push"
+
+class Metadata(dict[str, Any]):
+    """It also answers for "created_at", which programs look for here."""
+
+    created_at: str
+
+    def __missing__(self, key: str) -> str:
+        if key != "created_at":
+            raise KeyError(key)
+        return self.created_at
 
 
-def snapshots(
-    plan: StepPlan, reader: ThreadReader, before: int, filter: dict[str, Any]
-) -> Iterator[StateSnapshot]:
-    """The checkpoints before that event, newest first."""
-    history = History(reader.backwards(ROOT, 1, before - 1))
-    for step in history:
-        metadata = _metadata(step)
-        if all(metadata.get(key) == value for key, value in filter.items()):
-            yield _snapshot(plan, reader.thread, history, step)
+@dataclass
+class Snapshots:
+    """Of one scope. `inner` gives a task's `state`, from its node and its own scope."""
+
+    reader: ThreadReader
+    scope: str
+    plan: StepPlan | None = None
+    inner: Callable[[str, str], Any] = lambda name, scope: None
+
+    def newest_first(
+        self, before: int = END_OF_THREAD, filter: Mapping[str, Any] | None = None
+    ) -> Iterator[StateSnapshot]:
+        history = History(self.reader, self.scope, before - 1)
+        for place, step in enumerate(history):
+            if not _is_listed(step) and (place or before != END_OF_THREAD):
+                continue
+            metadata = metadata_of(self.reader.thread, step.checkpoint)
+            if all(metadata.get(key) == value for key, value in (filter or {}).items()):
+                yield self._snapshot(history, step, is_latest=False)
+
+    def latest(self) -> StateSnapshot | None:
+        """In a step that has not ended, this shows the writes of the tasks that have."""
+        history = History(self.reader, self.scope)
+        step = history.newest()
+        return None if step is None else self._snapshot(history, step, is_latest=True)
+
+    def at(self, id: object) -> StateSnapshot | None:
+        seq = checkpoint_seq(self.reader.thread, id)
+        history = None if seq is None else History.back_from(self.reader, self.scope, seq)
+        step = None if history is None else history.newest()
+        return None if history is None or step is None else self._snapshot(history, step, False)
+
+    def _snapshot(self, history: History, step: Step, is_latest: bool) -> StateSnapshot:
+        thread, checkpoint, plan = self.reader.thread, step.checkpoint, self.plan
+        fates = _Fates(step)
+        keys = self._task_keys(step, is_latest)
+        tasks = tuple(self._task(step, key, fates, is_latest) for key in keys)
+        values = history.state()
+        if plan is not None:
+            values = {key: empty() for key, empty in plan.empties.items()} | values
+            for key in sorted(
+                keys if is_latest else (), key=lambda it: (it[1] is not None, it[::-1])
+            ):
+                values = plan.applied(values, fates.writes(key) or {}, shallow_copy)
+            values = plan.shown(plan.in_order(values))
+        metadata = metadata_of(thread, checkpoint)
+        metadata.created_at = datetime.fromtimestamp(step.at, UTC).isoformat()
+        parent = _parent_seq(history, checkpoint)
+        return StateSnapshot(
+            values=values,
+            next=tuple(key[0] for key in keys if not (is_latest and key in fates.results)),
+            config=config_of(thread, (self.scope, step.seq), checkpoint.within),
+            metadata=metadata,
+            created_at=metadata.created_at,
+            parent_config=config_of(thread, (self.scope, parent), checkpoint.within)
+            if parent
+            else None,
+            tasks=tasks,
+            interrupts=tuple(interrupt for task in tasks for interrupt in task.interrupts),
+        )
+
+    def _task_keys(self, step: Step, is_latest: bool) -> list[TaskKey]:
+        sources = [step.checkpoint, *(step.amendments if is_latest else ())]
+        names = [name for source in sources for name in source.next]
+        sends = [name for source in sources for name, _ in source.sends]
+        return listed_order(self.plan, names, sends)
+
+    def _task(self, step: Step, key: TaskKey, fates: "_Fates", is_latest: bool) -> PregelTask:
+        name, id = key[0], task_id(self.reader.thread, step.seq, label(*key))
+        writes = fates.writes(key)
+        result = None if writes is None else shown_result(writes)
+        if writes is not None and self.plan is not None and self.plan.sole_key is not None:
+            result = writes.get(self.plan.sole_key)
+        interrupts = () if is_latest and writes is not None else fates.interrupts(key)
+        state = self.inner(name, scope_in(self.scope, name, id))
+        return PregelTask(
+            id, name, pregel_path(*key), fates.errors.get(key), interrupts, state, result
+        )
 
 
-def latest_snapshot(plan: StepPlan, reader: ThreadReader) -> StateSnapshot | None:
-    """In a step that has not ended, this shows the writes of the tasks that have."""
-    snapshot = next(snapshots(plan, reader, END_OF_THREAD, {}), None)
-    if snapshot is None:
-        return None
-    values = snapshot.values
-    in_order = sorted(snapshot.tasks, key=lambda task: (task.path[0] != _PULL, task.path[1]))
-    for task in in_order:
-        values = plan.applied(values, task.result or {}, shallow_copy)
-    unfinished = tuple(task.name for task in snapshot.tasks if task.result is None)
-    return snapshot._replace(values=values, next=unfinished)
+class _Fates:
+    """What has become of a step's tasks."""
+
+    def __init__(self, step: Step) -> None:
+        self.results: dict[TaskKey, Any] = {}
+        self.errors: dict[TaskKey, str] = {}
+        self._asked: dict[TaskKey, TaskAsked] = {}
+        for event in step.events:
+            if isinstance(event, TaskCompleted | TaskReplaced):
+                self.results[event.name, event.item] = event.result
+            elif isinstance(event, TaskAsked):
+                self._asked[event.name, event.item] = event
+                self.errors.pop((event.name, event.item), None)
+            elif isinstance(event, TaskFailed) and event.retry_at is None:
+                self.errors[event.name, event.item] = event.failure._repr or str(event.failure)
+
+    def writes(self, key: TaskKey) -> dict[str, Any] | None:
+        return load_writes(self.results[key][0]) if key in self.results else None
+
+    def interrupts(self, key: TaskKey) -> tuple[Interrupt, ...]:
+        return as_interrupts(self._asked[key].questions) if key in self._asked else ()
 
 
-def snapshot_at(plan: StepPlan, reader: ThreadReader, id: object) -> StateSnapshot | None:
-    seq = checkpoint_seq(reader.thread, id)
-    if seq is None:
-        return None
-    # What became of its tasks is told by the events up to the next checkpoint.
-    later = (it.seq for it in reader.after(ROOT, seq) if isinstance(it.event, Checkpoint))
-    snapshot = next(snapshots(plan, reader, next(later, END_OF_THREAD), {}), None)
-    return snapshot if snapshot and snapshot.config["configurable"]["checkpoint_id"] == id else None
-
-
-def _snapshot(plan: StepPlan, thread: str, history: History, step: Step) -> StateSnapshot:
-    tasks, parent = _tasks(plan, thread, step), history.parent()
-    return StateSnapshot(
-        values=plan.in_order(history.state()),
-        next=tuple(task.name for task in tasks),
-        config=_config(thread, step),
-        metadata=_metadata(step),
-        created_at=datetime.fromtimestamp(step.at, UTC).isoformat(),
-        parent_config=None if parent is None else _config(thread, parent),
-        tasks=tasks,
-        interrupts=(),
-    )
-
-
-def _tasks(plan: StepPlan, thread: str, step: Step) -> tuple[PregelTask, ...]:
-    results: dict[TaskKey, dict[str, Any]] = {}
-    errors: dict[TaskKey, str] = {}
-    for event in step.events:
-        if isinstance(event, TaskCompleted):
-            results[event.name, event.item] = {k: it.load() for k, it in event.result[0].items()}
-        if isinstance(event, TaskFailed) and event.retry_at is None:
-            errors[event.name, event.item] = f"{event.failure.type}({event.failure.message!r})"
-        elif isinstance(event, TaskRenewed):
-            errors.pop((event.name, event.item), None)
-    names = step.checkpoint.next
-    if len(names) > 1:  # LangGraph lists them in the order in which they were added.
+def listed_order(
+    plan: StepPlan | None, names: Sequence[str], sends: Sequence[str]
+) -> list[TaskKey]:
+    """As LangGraph lists tasks: Sends, and then nodes in the order in which they were added."""
+    if plan is not None and len(names) > 1:
         places = {name: place for place, name in enumerate(plan.nodes)}
         names = sorted(names, key=lambda name: places.get(name, len(places)))
-    keys: list[TaskKey] = [(name, item) for item, (name, _) in enumerate(step.checkpoint.sends)]
-    keys += [(name, None) for name in names]
-    return tuple(
-        PregelTask(
-            id=task_id(thread, step.seq, label(name, item)),
-            name=name,
-            path=(_PULL, name) if item is None else (_PUSH, item, False),
-            error=errors.get((name, item)),
-            result=results.get((name, item)),
-        )
-        for name, item in keys
-    )
+    return [*((name, item) for item, name in enumerate(sends)), *((name, None) for name in names)]
 
 
-def _config(thread: str, step: Step) -> dict[str, Any]:
-    id = checkpoint_id(thread, step.seq)
-    return {"configurable": {"thread_id": thread, "checkpoint_ns": ROOT, "checkpoint_id": id}}
+def shown_result(writes: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: {"$writes": it.values} if type(it) is Several else it for key, it in writes.items()
+    }
 
 
-def _metadata(step: Step) -> dict[str, Any]:
-    checkpoint = step.checkpoint
-    own = {"source": checkpoint.source, "step": checkpoint.step, "parents": {}}
-    return own if checkpoint.metadata is None else own | checkpoint.metadata.load() | own
+def config_of(thread: str, place: Place, within: Sequence[Place] = ()) -> dict[str, Any]:
+    scope, seq = place
+    id = checkpoint_id(thread, seq)
+    configurable: dict[str, Any] = {
+        "thread_id": thread,
+        "checkpoint_ns": scope,
+        "checkpoint_id": id,
+    }
+    if within:
+        configurable["checkpoint_map"] = _ids(thread, [*within, place])
+    return {"configurable": configurable}
+
+
+def metadata_of(thread: str, checkpoint: Checkpoint) -> Metadata:
+    parents = _ids(thread, checkpoint.within)
+    own = {"source": checkpoint.source, "step": checkpoint.step, "parents": parents}
+    return Metadata(own if checkpoint.metadata is None else own | checkpoint.metadata.load() | own)
+
+
+def _ids(thread: str, places: Sequence[Place]) -> dict[str, str]:
+    return {scope: checkpoint_id(thread, seq) for scope, seq in places}
+
+
+def _is_listed(step: Step) -> bool:
+    endings = (RunEnded, RunPaused, RunStopped)
+    return not step.checkpoint.is_transient or any(type(it) in endings for it in step.events)
+
+
+def _parent_seq(history: History, checkpoint: Checkpoint) -> int:
+    if checkpoint.parent is not None:
+        return checkpoint.parent
+    for step in history.older():
+        if _is_listed(step):
+            return step.seq
+        if step.checkpoint.parent is not None:
+            return step.checkpoint.parent
+    return 0

@@ -1,25 +1,19 @@
-"""The values that a state graph's user makes or is given."""
+"""The values that a state graph's user is given, and the types to annotate them with."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, NotRequired, Protocol, TypedDict
+
+from towpath.core.commands import INTERRUPT, Interrupt
+from towpath.core.typevars import StateT, Subscriptable
+
+All = Literal["*"]
 
 
-class Send:
-    """Returned by a router: run `node` in the next step, with `arg` in place of the state."""
+class Invocable(Protocol):
+    """A flow, or a LangChain runnable."""
 
-    __slots__ = ("arg", "node")
-
-    def __init__(self, node: str, arg: Any) -> None:
-        self.node = node
-        self.arg = arg
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Send) and (self.node, self.arg) == (other.node, other.arg)
-
-    def __hash__(self) -> int:
-        return hash((self.node, self.arg))
-
-    def __repr__(self) -> str:
-        return f"Send(node={self.node!r}, arg={self.arg!r})"
+    def invoke(self, input: Any, /) -> Any: ...
 
 
 class PregelTask(NamedTuple):
@@ -29,7 +23,7 @@ class PregelTask(NamedTuple):
     name: str
     path: tuple[str | int, ...]
     error: str | None = None
-    interrupts: tuple[Any, ...] = ()
+    interrupts: tuple[Interrupt, ...] = ()
     state: Any = None
     result: Any = None
 
@@ -39,9 +33,125 @@ class StateSnapshot(NamedTuple):
 
     values: Any
     next: tuple[str, ...]
-    config: dict[str, Any]
-    metadata: dict[str, Any] | None
+    config: Any
+    metadata: Any
     created_at: str | None
-    parent_config: dict[str, Any] | None
+    parent_config: Any
     tasks: tuple[PregelTask, ...]
-    interrupts: tuple[Any, ...]
+    interrupts: tuple[Interrupt, ...]
+
+
+class StateUpdate(NamedTuple):
+    values: Any
+    as_node: str | None = None
+    task_id: str | None = None
+
+
+@dataclass(frozen=True)
+class GraphOutput(Subscriptable, Generic[StateT]):
+    """What `invoke(version="v2")` gives. It can also be read like the result of "v1"."""
+
+    value: StateT
+    interrupts: tuple[Interrupt, ...] = ()
+
+    def __getitem__(self, key: str) -> Any:
+        if key == INTERRUPT:
+            return self.interrupts
+        if isinstance(self.value, dict):
+            return self.value[key]
+        if not hasattr(self.value, key):
+            raise KeyError(key)
+        return getattr(self.value, key)
+
+    def __contains__(self, key: object) -> bool:
+        if key == INTERRUPT:
+            return bool(self.interrupts)
+        return key in self.value if isinstance(self.value, dict) else hasattr(self.value, str(key))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracePolicy:
+    """Changes what LangChain's callbacks are told of a node's input and output."""
+
+    process_inputs: Callable[[Any], Any] | None = None
+    process_outputs: Callable[[Any], Any] | None = None
+
+
+def omit_payload(_value: Any) -> dict[str, Any]:
+    return {}
+
+
+class TaskPayload(TypedDict):
+    id: str
+    name: str
+    input: Any
+    triggers: tuple[str, ...]
+    metadata: NotRequired[dict[str, Any]]
+
+
+class TaskResultPayload(TypedDict):
+    id: str
+    name: str
+    error: Any
+    interrupts: list[dict[str, Any]]
+    result: dict[str, Any]
+
+
+class CheckpointPayload(TypedDict, Generic[StateT]):
+    config: Any
+    metadata: dict[str, Any]
+    values: StateT
+    next: list[str]
+    parent_config: Any
+    tasks: list[dict[str, Any]]
+
+
+class _Part(TypedDict):
+    ns: tuple[str, ...]
+
+
+class ValuesStreamPart(_Part, Generic[StateT]):
+    type: Literal["values"]
+    data: StateT
+    interrupts: tuple[Interrupt, ...]
+
+
+class UpdatesStreamPart(_Part):
+    type: Literal["updates"]
+    data: dict[str, Any]
+
+
+class MessagesStreamPart(_Part):
+    type: Literal["messages"]
+    data: tuple[Any, dict[str, Any]]
+
+
+class CustomStreamPart(_Part):
+    type: Literal["custom"]
+    data: Any
+
+
+class CheckpointStreamPart(_Part, Generic[StateT]):
+    type: Literal["checkpoints"]
+    data: CheckpointPayload[StateT]
+
+
+class TasksStreamPart(_Part):
+    type: Literal["tasks"]
+    data: TaskPayload | TaskResultPayload
+
+
+class DebugStreamPart(_Part, Generic[StateT]):
+    type: Literal["debug"]
+    data: dict[str, Any]
+
+
+StreamPart = (
+    ValuesStreamPart[StateT]
+    | UpdatesStreamPart
+    | MessagesStreamPart
+    | CustomStreamPart
+    | CheckpointStreamPart[StateT]
+    | TasksStreamPart
+    | DebugStreamPart[StateT]
+)

@@ -84,6 +84,10 @@ class Journal(ABC):
         """A page of the entries with `first <= seq <= last`, of one nested scope or of all."""
 
     @abstractmethod
+    def scopes(self, thread: str) -> list[str]:
+        """Those of the thread's nested flows."""
+
+    @abstractmethod
     def payload(self, thread: str, seq: int) -> bytes:
         """The payload that `entries` left out."""
 
@@ -98,6 +102,22 @@ class Journal(ABC):
         limit: int | None = None,
     ) -> list[RunRow]:
         """The runs that match, newest first."""
+
+    @abstractmethod
+    def post(self, thread: str, id: str, message: bytes) -> None:
+        """Leave a message for the thread's owner, who alone may record what it asks for."""
+
+    @abstractmethod
+    def mail(self, thread: str) -> dict[str, bytes]:
+        """The messages that have been left, by their ids, oldest first."""
+
+    @abstractmethod
+    def discard(self, id: str) -> None:
+        """Remove a message."""
+
+    @abstractmethod
+    def erase(self, lease: Lease) -> None:
+        """Remove the thread's entries, runs and messages."""
 
     @abstractmethod
     def close(self) -> None:

@@ -1,7 +1,7 @@
 """What changed in a state graph's values since the last checkpoint.
 
 Changes are taken after the reducers have run, so reading never needs a reducer. A change sets a
-value, appends to a list, or patches a dict.
+value, appends to a list, patches a dict, or drops a key.
 
 "It is the same object" does not prove "it is unchanged": a node or a reducer may have altered
 something deep inside it. Encoding the whole value again would prove it, but at a cost that grows
@@ -10,7 +10,7 @@ held when it was stored. Checking that they still hold the very same objects tak
 item. Where that fails, or cannot be known (as for an array), the bytes are compared.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -18,7 +18,7 @@ from typing import Any
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec, Footprint
 
-SET, APPEND, PATCH = "set", "append", "patch"
+SET, APPEND, PATCH, DROP = "set", "append", "patch", "drop"
 Change = tuple[str, Stored]
 
 # A snapshot is written once reading back to the last one costs this much more than reading a new
@@ -165,8 +165,9 @@ def _items_of(packed_list: bytes) -> memoryview:
 
 
 class StateLedger:
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, untracked: Container[str] = ()) -> None:
         self._codec = codec
+        self._untracked = untracked
         self._baselines: dict[str, _Baseline] = {}
         self._cost: int | None = None  # Of reading back to the last snapshot, if there is one.
 
@@ -180,25 +181,36 @@ class StateLedger:
     ) -> tuple[bool, dict[str, Change]]:
         if self._cost is None:
             return True, self._snapshot(state)
-        baselines, changes = self._baselines, {}
-        for key in keys:
-            if key not in baselines:
-                baselines[key] = _Baseline(self._codec, key)
-            if (change := baselines[key].change_to(state[key])) is not None:
-                changes[key] = change
+        changes = self.differences(state, keys)
         self._cost += cost_of(changes, tasks)
         if self._cost > _SNAPSHOT_SLACK:
-            size = sum(baseline.size for baseline in baselines.values())
+            size = sum(baseline.size for baseline in self._baselines.values())
             if self._cost > _SNAPSHOT_SLACK + _SNAPSHOT_RATIO * size:
                 return True, self._snapshot(state)
         return False, changes
+
+    def differences(self, state: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Change]:
+        baselines, changes = self._baselines, {}
+        for key in keys:
+            if key not in state:
+                if baselines.pop(key, None) is not None:
+                    changes[key] = DROP, self._codec.store(None, key)
+                continue
+            if key not in baselines:
+                if key in self._untracked:
+                    continue
+                baselines[key] = _Baseline(self._codec, key)
+            if (change := baselines[key].change_to(state[key])) is not None:
+                changes[key] = change
+        return changes
 
     def strays(self, state: Mapping[str, Any]) -> list[str]:
         return [key for key, it in self._baselines.items() if it.witness.saw_a_change()]
 
     def _snapshot(self, state: Mapping[str, Any]) -> dict[str, Change]:
-        self._baselines = {key: _Baseline(self._codec, key) for key in state}
-        changes = {key: self._baselines[key].set(value) for key, value in state.items()}
+        keys = [key for key in state if key not in self._untracked]
+        self._baselines = {key: _Baseline(self._codec, key) for key in keys}
+        changes = {key: self._baselines[key].set(state[key]) for key in keys}
         self._cost = cost_of(changes, 0)
         return changes
 
@@ -226,3 +238,10 @@ def apply_changes(changes: Iterable[Change]) -> Any:
                 del value[key]
             value.update(changed)
     return value
+
+
+def readable(change: Change) -> dict[str, Any]:
+    operation, content = change[0], change[1].load()
+    if operation == PATCH and type(content) is tuple:
+        return {PATCH: content[0], "remove": content[1]}
+    return {operation: content}

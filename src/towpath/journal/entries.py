@@ -9,6 +9,7 @@ of its payload. So it stands for everything that the thread held up to there.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -44,8 +45,7 @@ def pack(events: Sequence[Event], seq: int, scope: str, at: float, link: bytes) 
     def refer(value: Stored | Failure) -> ormsgpack.Ext:
         if isinstance(value, Stored):
             return ormsgpack.Ext(_VALUE, places.setdefault(value.data, len(places)).to_bytes(4))
-        fields = (value.kind, value.task, value.type, value.message, value.traceback)
-        return ormsgpack.Ext(_FAILURE, ormsgpack.packb(fields))
+        return ormsgpack.Ext(_FAILURE, ormsgpack.packb(astuple(value)))
 
     rows = [(_CODES[type(event)], *event) for event in events]
     body = ormsgpack.packb(rows, default=refer, option=_PACK_OPTIONS)

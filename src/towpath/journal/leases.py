@@ -1,15 +1,36 @@
-"""Holding threads: one owner at a time, renewed off the path of user code."""
+"""Holding threads: one owner at a time, renewed off the path of user code.
+
+A stream holds its thread while its reader has the floor, and that reader may never come back. So
+the lease is *parked* meanwhile. A parked lease gives way at once to its own reader, and after a
+moment to anybody else in the process. It is not renewed, so for other processes it runs out.
+"""
 
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
-from towpath.core.errors import JournalError
+from towpath.core.errors import JournalError, LeaseLostError
 from towpath.journal import owners
-from towpath.journal.base import Holder, Journal, Lease
+from towpath.journal.base import Holder, Journal, Lease, lease_lost
 
 DEFAULT_LEASE_SECONDS = 15.0
+PARKING_SECONDS = 2.0
+
+
+class _Parking(NamedTuple):
+    since: float
+    reader: object
+    give_way: Callable[[], None]
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self.since > PARKING_SECONDS
+
+
+_parked: dict[str, _Parking] = {}  # By owner.
 
 
 class Keeper:
@@ -20,14 +41,16 @@ class Keeper:
         self._seconds = seconds
         self._forget()
 
-    def acquire(self, thread: str) -> Lease | None:
-        """None while the thread has a live owner."""
+    def acquire(self, thread: str, reader: object = None) -> Lease | None:
+        """None while the thread has a live owner. `reader` is who asks, as given to `parked`."""
         if self._pid != os.getpid():
             self._forget()
-        holder = self.journal.holder(thread)
-        if holder is not None and _is_live(holder):
-            return None
-        oust = holder.owner if holder is not None and owners.is_gone(holder.owner) else None
+        holder, oust = self.journal.holder(thread), None
+        if holder is not None:
+            if owners.is_gone(holder.owner) or _gives_way(holder.owner, reader):
+                oust = holder.owner
+            elif holder.seconds_left > 0:
+                return None
         owner = owners.new_owner()
         lease = None
         try:
@@ -39,9 +62,29 @@ class Keeper:
             self._keep(lease, owner)
         return lease
 
+    @contextmanager
+    def parked(self, lease: Lease, reader: object, stop: Callable[[], None]) -> Iterator[None]:
+        """`stop` is called if the lease gives way in this process."""
+        owner = self._held[lease]
+        parking = _parked[owner] = _Parking(time.monotonic(), reader, stop)
+        try:
+            yield
+        finally:
+            has_given_way = _parked.pop(owner, None) is None
+        if has_given_way:
+            raise LeaseLostError(
+                f"Another call took over thread {lease.thread!r} while this stream was not being "
+                "read, so the stream has stopped. Read a stream to its end first, or close it."
+            )
+        if parking.is_overdue:
+            self.journal.renew([lease], self._seconds)
+            holder = self.journal.holder(lease.thread)
+            if holder is None or holder.owner != owner:
+                raise lease_lost(lease)
+
     def live_holder(self, thread: str) -> Holder | None:
         holder = self.journal.holder(thread)
-        return holder if holder is not None and _is_live(holder) else None
+        return holder if holder is not None and is_live(holder) else None
 
     def release(self, lease: Lease) -> None:
         with self._lock:
@@ -71,14 +114,30 @@ class Keeper:
         while True:
             time.sleep(self._seconds / 3)
             with self._lock:
-                leases = list(self._held)
-                if not leases:
+                if not self._held:
                     self._is_renewing = False
                     return
+                leases = [lease for lease, owner in self._held.items() if not _is_left(owner)]
             # If the journal stays unwritable, the run's next commit says so.
             with suppress(JournalError):
                 self.journal.renew(leases, self._seconds)
 
 
-def _is_live(holder: Holder) -> bool:
+def is_live(holder: Holder) -> bool:
     return holder.seconds_left > 0 and not owners.is_gone(holder.owner)
+
+
+def _is_left(owner: str) -> bool:
+    parking = _parked.get(owner)
+    return parking is not None and parking.is_overdue
+
+
+def _gives_way(owner: str, reader: object) -> bool:
+    parking = _parked.get(owner)
+    if parking is None or not (parking.reader is reader or parking.is_overdue):
+        return False
+    # Whoever takes it out first wins: this caller, or the reader coming back.
+    if _parked.pop(owner, None) is None:
+        return False
+    parking.give_way()
+    return True

@@ -1,6 +1,8 @@
 """From what a user calls a database to a journal."""
 
 import os
+from contextlib import closing
+from typing import Any
 
 from towpath.core.errors import JournalError
 from towpath.journal.base import Journal
@@ -21,3 +23,13 @@ def open_journal(location: str | os.PathLike[str]) -> Journal:
     from towpath.journal.sqlite import SqliteDatabase
 
     return SqlJournal(SqliteDatabase(name))
+
+
+def sqlite_location(connection: Any) -> str:
+    """The file behind a connection of sqlite3 or aiosqlite. A path stands for itself."""
+    if isinstance(connection, str | os.PathLike):
+        return str(os.fspath(connection))
+    if hasattr(connection, "_connector"):  # aiosqlite's answers only on its own thread.
+        with closing(connection._connector()) as twin:
+            return sqlite_location(twin)
+    return connection.execute("PRAGMA database_list").fetchone()[2] or ":memory:"

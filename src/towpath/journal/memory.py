@@ -32,6 +32,7 @@ class MemoryJournal(Journal):
         self._lock = threading.Lock()
         self._threads: dict[str, _Thread] = {}
         self._runs: dict[str, RunRow] = {}
+        self._mail: dict[str, tuple[str, bytes]] = {}
 
     def holder(self, thread: str) -> Holder | None:
         with self._lock:
@@ -92,6 +93,10 @@ class MemoryJournal(Journal):
                 return entries[max(start, stop - limit) : stop][::-1]
             return entries[start : min(stop, start + limit)]
 
+    def scopes(self, thread: str) -> list[str]:
+        with self._lock:
+            return list((self._threads.get(thread) or _Thread()).nested)
+
     def payload(self, thread: str, seq: int) -> bytes:
         return self.entries(thread, None, seq, seq, False, 1)[0].payload or b""
 
@@ -119,6 +124,28 @@ class MemoryJournal(Journal):
                 and status in (None, run.status)
             )
             return list(islice(matches, limit))
+
+    def post(self, thread: str, id: str, message: bytes) -> None:
+        with self._lock:
+            self._mail[id] = thread, message
+
+    def mail(self, thread: str) -> dict[str, bytes]:
+        with self._lock:
+            return {id: message for id, (to, message) in self._mail.items() if to == thread}
+
+    def discard(self, id: str) -> None:
+        with self._lock:
+            self._mail.pop(id, None)
+
+    def erase(self, lease: Lease) -> None:
+        with self._lock:
+            held = self._held_by(lease)
+            if held is None:
+                raise lease_lost(lease)
+            for id in held.run_ids:
+                del self._runs[id]
+            self._mail = {id: it for id, it in self._mail.items() if it[0] != lease.thread}
+            self._threads[lease.thread] = _Thread(held.token, held.owner, held.expires_at)
 
     def close(self) -> None:
         """There is nothing to let go of, and the runs stay readable."""

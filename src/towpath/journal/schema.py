@@ -42,5 +42,24 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "CREATE INDEX towpath_runs_thread ON towpath_runs (thread, key)",
         "CREATE INDEX towpath_runs_status ON towpath_runs (status, key)",
+        """CREATE TABLE towpath_mail (
+            key        {serial},
+            id         TEXT NOT NULL UNIQUE,
+            thread     TEXT NOT NULL,
+            message    {bytes} NOT NULL
+        )""",
+        # The long-term store's. Names are bytes, since a user's may hold what text cannot.
+        """CREATE TABLE towpath_items (
+            key        {serial},
+            namespace  {bytes} NOT NULL,
+            name       {bytes} NOT NULL,
+            created_at DOUBLE PRECISION NOT NULL,
+            updated_at DOUBLE PRECISION NOT NULL,
+            ttl        DOUBLE PRECISION,
+            expires_at DOUBLE PRECISION,
+            value      {bytes} NOT NULL,
+            vectors    {bytes} NOT NULL,
+            UNIQUE (namespace, name)
+        )""",
     ),
 )

@@ -129,6 +129,13 @@ class SqlJournal(Journal):
         )
         return list(map(Entry._make, rows))
 
+    def scopes(self, thread: str) -> list[str]:
+        where = f"thread = {_THREAD_KEY} AND scope <> ''"
+        rows = self._database.read(
+            f"SELECT DISTINCT scope FROM towpath_entries WHERE {where}", (thread,)
+        )
+        return [scope for (scope,) in rows]
+
     def payload(self, thread: str, seq: int) -> bytes:
         query = f"SELECT payload FROM towpath_entries WHERE thread = {_THREAD_KEY} AND seq = ?"
         rows = self._database.read(query, (thread, seq))
@@ -151,6 +158,28 @@ class SqlJournal(Journal):
             (*wanted.values(), min(2**62 if limit is None else limit, 2**62)),
         )
         return [RunRow._make(row)._replace(status=RunStatus(row[3])) for row in rows]
+
+    def post(self, thread: str, id: str, message: bytes) -> None:
+        statement = "INSERT INTO towpath_mail (id, thread, message) VALUES (?,?,?)"
+        self._database.write(lambda execute: execute(statement, (id, thread, message)))
+
+    def mail(self, thread: str) -> dict[str, bytes]:
+        query = "SELECT id, message FROM towpath_mail WHERE thread = ? ORDER BY key"
+        return dict(self._database.read(query, (thread,)))
+
+    def discard(self, id: str) -> None:
+        statement = "DELETE FROM towpath_mail WHERE id = ?"
+        self._database.write(lambda execute: execute(statement, (id,)))
+
+    def erase(self, lease: Lease) -> None:
+        def delete(execute: Execute) -> None:
+            if not _is_held(execute, lease):
+                raise lease_lost(lease)
+            execute("DELETE FROM towpath_entries WHERE thread = ?", (lease.key,))
+            execute("DELETE FROM towpath_runs WHERE thread = ?", (lease.thread,))
+            execute("DELETE FROM towpath_mail WHERE thread = ?", (lease.thread,))
+
+        self._database.write(delete)
 
     def close(self) -> None:
         self._database.close()
@@ -175,11 +204,15 @@ class SqlJournal(Journal):
         execute("UPDATE towpath_schema SET version = ?", (len(MIGRATIONS),))
 
 
+def _is_held(execute: Execute, lease: Lease) -> bool:
+    fence = execute(f"SELECT 1 FROM towpath_threads WHERE {_IS_HELD}", (lease.key, lease.token))
+    return fence.fetchone() is not None
+
+
 def _insert(execute: Execute, append: _Append) -> None:
     """All checks come before the first write, so a refusal leaves the others' commit whole."""
     lease = append.lease
-    fence = execute(f"SELECT 1 FROM towpath_threads WHERE {_IS_HELD}", (lease.key, lease.token))
-    if fence.fetchone() is None:
+    if not _is_held(execute, lease):
         append.error = lease_lost(lease)
         return
     for run in append.runs:

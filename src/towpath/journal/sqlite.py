@@ -43,6 +43,10 @@ class SqliteDatabase:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.fspath(path)
+        if self.name == ":memory:":  # It exists only in its one connection, which must stay open.
+            self._reader = self._writer = _Connection(self.name, ())
+            _connections.discard(self._writer)
+            return
         file = Path(path).expanduser().absolute()
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +93,7 @@ class SqliteDatabase:
 class _Connection:
     """Opened on first use, and again after `close` or a fork."""
 
-    def __init__(self, file: Path, settings: Sequence[str]) -> None:
+    def __init__(self, file: Path | str, settings: Sequence[str]) -> None:
         self._file = file
         self._settings = settings
         self.db: sqlite3.Connection | None = None

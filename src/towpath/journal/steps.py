@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any
 
-from towpath.core.events import Checkpoint, Event, RunStarted
-from towpath.journal.deltas import SET, Change, apply_changes, cost_of
+from towpath.core.dag_plan import DagPlan
+from towpath.core.events import Checkpoint, Event, RunStarted, StepAmended
+from towpath.journal.base import END_OF_THREAD, ROOT
+from towpath.journal.deltas import DROP, SET, Change, apply_changes, cost_of
 from towpath.journal.entries import Recorded
+from towpath.journal.reader import ThreadReader
 
 
 @dataclass(slots=True)
@@ -16,19 +19,33 @@ class Step:
     seq: int
     at: float
     checkpoint: Checkpoint
-    events: list[Event]  # From this checkpoint to the next, or to the start of the next run.
-    started: RunStarted | None = None  # If this is a run's first checkpoint.
+    events: list[Event]  # From this checkpoint to the next.
+    amendments: list[StepAmended]
+
+    def events_of_last_run(self) -> list[Event]:
+        """A `Command` on a thread whose run has ended begins another at the same checkpoint."""
+        starts = [at for at, event in enumerate(self.events, 1) if type(event) is RunStarted]
+        return self.events[starts[-1] if starts else 0 :]
 
 
 class History:
     """Steps, newest first. It reads no further back than it is asked to look."""
 
-    def __init__(self, newest_first: Iterator[Recorded]) -> None:
-        self._unread = _steps(newest_first)
+    def __init__(self, reader: ThreadReader, scope: str, last: int = END_OF_THREAD) -> None:
+        self._unread = _steps(reader.backwards(scope, 1, last))
         self._ahead: deque[Step] = deque()
 
+    @classmethod
+    def back_from(cls, reader: ThreadReader, scope: str, seq: int) -> "History | None":
+        """From the checkpoint with this number, if there is one."""
+        # What became of its tasks is told by the events up to the next checkpoint.
+        later = (it.seq - 1 for it in reader.after(scope, seq) if type(it.event) is Checkpoint)
+        history = cls(reader, scope, next(later, END_OF_THREAD))
+        step = history.newest()
+        return history if step is not None and step.seq == seq else None
+
     def __iter__(self) -> Iterator[Step]:
-        """`state`, `cost` and `parent` are about the step that was yielded last."""
+        """The other methods are about the step that was yielded last."""
         while self._step(0) is not None:
             yield self._ahead[0]
             self._ahead.popleft()
@@ -36,17 +53,25 @@ class History:
     def newest(self) -> Step | None:
         return self._step(0)
 
-    def parent(self) -> Step | None:
-        return self._step(1)
+    def older(self) -> Iterator[Step]:
+        back = 1
+        while (step := self._step(back)) is not None:
+            yield step
+            back += 1
 
-    def state(self) -> dict[str, Any]:
+    def changes(self) -> dict[str, list[Change]]:
+        """For each key that has a value, the changes that give it, oldest first."""
         newest_first: dict[str, list[Change]] = {}
         for step in self._back_to_snapshot():
-            for key, change in step.checkpoint.changes.items():
-                changes = newest_first.setdefault(key, [])
-                if not changes or changes[-1][0] != SET:
-                    changes.append(change)
-        return {key: apply_changes(reversed(changes)) for key, changes in newest_first.items()}
+            for layer in (*(it.changes for it in step.amendments[::-1]), step.checkpoint.changes):
+                for key, change in layer.items():
+                    changes = newest_first.setdefault(key, [])
+                    if not changes or changes[-1][0] not in (SET, DROP):
+                        changes.append(change)
+        return {key: it[::-1] for key, it in newest_first.items() if it[0][0] != DROP}
+
+    def state(self) -> dict[str, Any]:
+        return {key: apply_changes(changes) for key, changes in self.changes().items()}
 
     def cost(self) -> int:
         """What it takes to read the state, in the units by which snapshots are spaced."""
@@ -75,18 +100,25 @@ class History:
 def _steps(newest_first: Iterator[Recorded]) -> Iterator[Step]:
     events: list[Event] = []
     for seq, entry, event in newest_first:
-        if isinstance(event, Checkpoint):
-            step = Step(seq, entry.at, event, events[::-1])
-            if event.source == "input":
-                started = next(newest_first).event
-                assert isinstance(started, RunStarted)
-                step.started = started
-            yield step
+        if type(event) is Checkpoint:
+            events.reverse()
+            amendments = [each for each in events if type(each) is StepAmended]
+            yield Step(seq, entry.at, event, events, amendments)
             events = []
-        elif isinstance(event, RunStarted):
+        elif type(event) is RunStarted and event.rule == DagPlan.rule_name:
             events = []  # Those were a DAG's, which had the thread in between.
         else:
             events.append(event)
+
+
+def present_events(reader: ThreadReader, first: int, last: int = END_OF_THREAD) -> list[Event]:
+    """Of the run that begins at `first`: a DAG's events, or a graph's since its last checkpoint."""
+    events: list[Event] = []
+    for recorded in reader.backwards(ROOT, first, last):
+        if type(recorded.event) is Checkpoint:
+            break
+        events.append(recorded.event)
+    return events[::-1]
 
 
 def checkpoint_id(thread: str, seq: int) -> str:
@@ -113,3 +145,7 @@ def _digest(text: str) -> str:
 
 def _uuid_shaped(digits: str) -> str:
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
+
+
+def question_id(task: str, position: int) -> str:
+    return _digest(f"{task}\0{position}")

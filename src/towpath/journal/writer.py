@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from towpath.core.errors import JournalError, TowpathError
-from towpath.core.events import Event, RunStarted, RunStopped, run_status_after
+from towpath.core.events import STATUS_EVENTS, Event, RunStarted, RunStopped, run_status_after
 from towpath.core.status import RunStatus, move_run
 from towpath.journal.base import ROOT, Entry, Journal, Lease, RunRow
 from towpath.journal.entries import FIRST_LINK, pack
@@ -37,8 +37,7 @@ class ThreadWriter:
             head = self._head
             seq, link = (1, FIRST_LINK) if head is None else (head.seq + head.size, head.checksum)
             entry = pack(events, seq, scope, time.time(), link)
-            # A change of the run's status is always first or last among the events.
-            if scope == ROOT and (run_status_after(events[0]) or run_status_after(events[-1])):
+            if scope == ROOT and not STATUS_EVENTS.isdisjoint(map(type, events)):
                 self._index(events, entry, new_run)
             self._staged.append(entry)
             self._head = entry
@@ -58,12 +57,24 @@ class ThreadWriter:
                 self._error = error
                 raise
 
+    @property
+    def next_seq(self) -> int:
+        return 1 if self._head is None else self._head.seq + self._head.size
+
+    @property
+    def backlog(self) -> int:
+        """How many entries wait for a commit."""
+        return len(self._staged)
+
     def refuse(self, error: BaseException) -> None:
         """Make every later commit raise this."""
         self._error = self._error or error
 
     def let_go(self, reason: str) -> None:
         """Record, if the journal allows, that the run was stopped and did not crash."""
+        with suppress(TowpathError):
+            if self._error is None:
+                self.commit()
         with self._committing, suppress(TowpathError):
             self.refuse(JournalError(f"The run was stopped: {reason}"))
             # An interrupted commit may have gone through, so only the journal knows its head.

@@ -1,5 +1,23 @@
 """As `langgraph.errors`."""
 
-from towpath.core.errors import EmptyInputError, GraphRecursionError, InvalidUpdateError
+from towpath.core.errors import (
+    EmptyInputError,
+    GraphBubbleUp,
+    GraphDrained,
+    GraphInterrupt,
+    GraphRecursionError,
+    InvalidUpdateError,
+    ParentCommand,
+    UnknownInterruptError,
+)
 
-__all__ = ["EmptyInputError", "GraphRecursionError", "InvalidUpdateError"]
+__all__ = [
+    "EmptyInputError",
+    "GraphBubbleUp",
+    "GraphDrained",
+    "GraphInterrupt",
+    "GraphRecursionError",
+    "InvalidUpdateError",
+    "ParentCommand",
+    "UnknownInterruptError",
+]

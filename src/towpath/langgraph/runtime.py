@@ -1,5 +1,6 @@
 """As `langgraph.runtime`."""
 
-from towpath.execution.runtime import Runtime, get_runtime
+from towpath.execution.call import RunControl
+from towpath.execution.runtime import ExecutionInfo, Runtime, get_runtime
 
-__all__ = ["Runtime", "get_runtime"]
+__all__ = ["ExecutionInfo", "RunControl", "Runtime", "get_runtime"]

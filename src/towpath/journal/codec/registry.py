@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
+from towpath.core.commands import Command, Interrupt, Overwrite, Send, Several
 from towpath.journal.codec.form import Unavailable
 
 T = TypeVar("T")
@@ -97,3 +98,7 @@ def _in_modules(name: str) -> object:
         # Not getattr: a module's own __getattr__ may import, or run anything.
         found = vars(found).get(part) if isinstance(found, type | type(sys)) else None
     return found
+
+
+for _own in (Command, Interrupt, Overwrite, Send, Several):  # So that their modules may move.
+    register_type(_own, name=f"towpath:{_own.__name__}")

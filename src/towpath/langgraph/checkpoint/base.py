@@ -1,5 +1,5 @@
 """As `langgraph.checkpoint.base`."""
 
-from towpath.graph.savers import BaseCheckpointSaver
+from towpath.graph.savers import BaseCheckpointSaver, CheckpointTuple
 
-__all__ = ["BaseCheckpointSaver"]
+__all__ = ["BaseCheckpointSaver", "CheckpointTuple"]

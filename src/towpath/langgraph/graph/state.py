@@ -1,6 +1,6 @@
 """As `langgraph.graph.state`."""
 
-from towpath.core.step_rule import END, START
+from towpath.core.commands import END, START
 from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import CompiledStateGraph
 

@@ -1,0 +1,85 @@
+"""The values by which a node steers its graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from towpath.core.typevars import Subscriptable
+
+N = TypeVar("N")
+
+START = "__start__"
+END = "__end__"
+INTERRUPT = "__interrupt__"
+OVERWRITE = "__overwrite__"
+ROOT_KEY = "__root__"
+"""The one key of a state whose schema has no fields."""
+GOTO_KEY = "__goto__"
+"""In a run's input: where the `Command` that began it goes."""
+
+NOTHING: Any = object()
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Send:
+    """Run `node` in the next step, with `arg` in place of the state."""
+
+    node: str
+    arg: Any
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Command(Subscriptable, Generic[N]):
+    """A node's result, or a call's input: change the state, go somewhere, or answer a question."""
+
+    PARENT: ClassVar[Literal["__parent__"]] = "__parent__"
+
+    graph: str | None
+    update: Any
+    resume: Any
+    goto: Send | Sequence[Send | N] | N
+
+    def __init__(
+        self,
+        *,
+        graph: str | None = None,
+        update: Any = None,
+        resume: Any = NOTHING,
+        goto: Send | Sequence[Send | N] | N = (),
+    ) -> None:
+        answer = None if resume is NOTHING else resume
+        vars(self).update(graph=graph, update=update, resume=answer, goto=goto)
+        vars(self)["_answers"] = resume is not NOTHING
+
+    def __repr__(self) -> str:
+        given = (f"{name}={it!r}" for name, it in vars(self).items() if it and name[0] != "_")
+        return f"Command({', '.join(given)})"
+
+
+def has_answer(command: Command[Any]) -> bool:
+    """None is an answer like any other, so `resume` alone does not tell."""
+    return bool(vars(command)["_answers"])
+
+
+@dataclass(slots=True)
+class Overwrite:
+    """Written to a key, it takes the place of the value and of the step's other writes."""
+
+    value: Any
+    type: Literal["__overwrite__"] = "__overwrite__"
+
+
+@dataclass(slots=True)
+class Several:
+    """The writes of one task that returned the same key more than once."""
+
+    values: list[Any]
+
+
+@dataclass(slots=True)
+class Interrupt(Subscriptable):
+    """A question that a run has stopped at."""
+
+    value: Any
+    id: str = "placeholder-id"
+    response_schema: dict[str, Any] | None = None

@@ -1,0 +1,159 @@
+"""A person's answer. It only records, so it needs none of the user's code."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from towpath.core.errors import (
+    AlreadyAnswered,
+    InvalidInputError,
+    RunConflictError,
+    UnknownInterruptError,
+)
+from towpath.core.events import Event, QuestionAnswered, RunQueued
+from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.names import check_name, did_you_mean, listing
+from towpath.core.questions import Questions
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.records import Question
+from towpath.execution.desk import as_message
+from towpath.execution.session import pauses, present_caller
+from towpath.journal.base import ROOT, Journal, Lease, RunRow
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.leases import Keeper
+from towpath.journal.reader import ThreadReader
+from towpath.journal.steps import present_events
+from towpath.journal.writer import ThreadWriter
+
+_JSON_TYPES: dict[str, type | tuple[type, ...]] = {
+    "object": Mapping,
+    "array": (list, tuple, set),
+    "string": str,
+    # pydantic reads these from text as well, and is the one to say whether it can.
+    "boolean": (int, str),
+    "integer": (int, float, str),
+    "number": (int, float, str),
+}
+
+
+def open_questions(reader: ThreadReader, run: RunRow) -> list[Question]:
+    if run.status in ENDED:
+        return []
+    questions = Questions(present_events(reader, run.first_seq))
+    contents = ((id, task, content.load()) for id, task, content in questions.open().values())
+    return [
+        Question(
+            id=id,
+            task=task,
+            value=value,
+            response_schema=schema,
+            refusal=questions.refusals.get(id),
+        )
+        for id, task, (value, schema) in contents
+    ]
+
+
+def record_answer(
+    keeper: Keeper, run: RunRow, value: Any, wanted: str | None, by: str | None
+) -> None:
+    """If another process has the run, the answer is posted to it, and this waits for its word."""
+    journal, waits = keeper.journal, pauses()
+    reader = ThreadReader(journal, run.thread)
+    question = _choose(reader, run, wanted)
+    _check_shape(value, question)
+    if by is not None:
+        by = check_name(by, "`by`", DEFAULT_LIMITS, InvalidInputError)
+    stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
+    receipt, is_posted = os.urandom(8).hex(), False
+    answer = QuestionAnswered(question.id, stored, by, receipt)
+    try:
+        while (lease := keeper.acquire(run.thread, present_caller())) is None:
+            if not is_posted:
+                journal.post(run.thread, receipt, as_message(answer))
+                is_posted = True
+            time.sleep(next(waits))
+            if _is_recorded(reader, run, answer):
+                return
+        try:
+            if not _is_recorded(reader, run, answer):
+                _record(journal, lease, run, answer)
+        finally:
+            keeper.release(lease)
+    finally:
+        if is_posted:
+            journal.discard(receipt)
+
+
+def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswered) -> None:
+    writer = ThreadWriter(journal, lease)
+    writer.run = run = journal.runs(id=run.id)[0]
+    events: list[Event] = [answer, RunQueued()] if run.status is RunStatus.WAITING else [answer]
+    writer.stage(ROOT, events)
+    writer.commit()
+
+
+def _is_recorded(reader: ThreadReader, run: RunRow, answer: QuestionAnswered) -> bool:
+    """False while the question is still open. It raises if it has closed in any other way."""
+    run = reader.journal.runs(id=run.id)[0]
+    is_open = answer.id in (it.id for it in open_questions(reader, run))
+    if any(it.receipt == answer.receipt for it in _answers(reader, run)):
+        return True
+    if not is_open:
+        raise _closed(reader, run, answer.id)
+    return False
+
+
+def _choose(reader: ThreadReader, run: RunRow, wanted: str | None) -> Question:
+    open = open_questions(reader, run)
+    matching = [it for it in open if wanted in (None, it.id, it.task)]
+    if len(matching) > 1:
+        choices = listing(f"{it.id} ({it.task})" for it in matching)
+        raise InvalidInputError(f"Run {run.id!r} has several open questions. Name one: {choices}.")
+    if matching:
+        return matching[0]
+    if wanted is None or wanted in (it.id for it in _answers(reader, run)):
+        raise _closed(reader, run, wanted)
+    names = [name for it in open for name in (it.id, it.task)]
+    others = f" Its open ones are {listing(it.id for it in open)}." if open else ""
+    raise UnknownInterruptError(
+        f"Run {run.id!r} has no open question {wanted!r}.{did_you_mean(wanted, names) or others}"
+    )
+
+
+def _closed(reader: ThreadReader, run: RunRow, id: str | None) -> RunConflictError:
+    for answer in _answers(reader, run):
+        if id in (None, answer.id):
+            who = "" if answer.by is None else f" by {answer.by}"
+            return AlreadyAnswered(
+                f"The question of run {run.id!r} has been answered{who}. Only one answer counts."
+            )
+    fix = " It stands at a breakpoint: resume it." if run.status is RunStatus.WAITING else ""
+    return RunConflictError(f"Run {run.id!r} is {run.status}, and has no open question.{fix}")
+
+
+def _answers(reader: ThreadReader, run: RunRow) -> list[QuestionAnswered]:
+    """Newest first."""
+    events = (it.event for it in reader.backwards(ROOT, *reader.span_of(run)))
+    return [event for event in events if isinstance(event, QuestionAnswered)]
+
+
+def _check_shape(value: Any, question: Question) -> None:
+    """What can be told without the user's type. The task checks the rest when it is resumed."""
+    schema = question.response_schema or {}
+    kind, problem = schema.get("type"), None
+    if hasattr(value, "__dict__"):  # An instance of the type itself.
+        return
+    if isinstance(kind, str) and not isinstance(value, _JSON_TYPES.get(kind, object)):
+        problem = f"it must be of type {kind}"
+    elif "enum" in schema and kind == "string" and value not in schema["enum"]:
+        problem = f"it must be one of {listing(schema['enum'])}"
+    elif kind == "object" and (
+        lacks := [it for it in schema.get("required", ()) if it not in value]
+    ):
+        problem = f"it lacks {listing(lacks)}"
+    if problem is not None:
+        raise InvalidInputError(
+            f"{value!r:.80} does not answer the question of {question.task!r}: {problem}. "
+            "The question is still open."
+        )

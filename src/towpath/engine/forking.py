@@ -1,0 +1,219 @@
+"""A new run from an earlier point of another. It copies stored bytes, so it needs no user code."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from towpath.core.dag_plan import DagPlan
+from towpath.core.errors import InvalidInputError, RunConflictError
+from towpath.core.events import (
+    Checkpoint,
+    Event,
+    Place,
+    RunStarted,
+    StepAmended,
+    TaskCompleted,
+    TaskDropped,
+    TaskEvent,
+    TaskRenewed,
+    TaskStarted,
+)
+from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.names import check_name, did_you_mean, label, listing
+from towpath.core.status import ABORTED
+from towpath.core.values import Stored
+from towpath.execution.attempt import join_scope, scope_in
+from towpath.execution.execution import new_run_id
+from towpath.journal.base import ROOT, RunRow
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.leases import Keeper
+from towpath.journal.reader import ThreadReader
+from towpath.journal.steps import History, checkpoint_id, task_id
+from towpath.journal.writer import ThreadWriter
+
+
+def record_fork(
+    keeper: Keeper, run: RunRow, at: str | int | None, update: Mapping[str, Any], id: str | None
+) -> RunRow:
+    journal = keeper.journal
+    id = check_name(id or new_run_id(), "A run's id", DEFAULT_LIMITS, InvalidInputError)
+    if not isinstance(update, Mapping):
+        raise InvalidInputError(
+            f"A fork's update is a dict of names and values, not {update!r:.80}."
+        )
+    is_used = journal.runs(id=id) or journal.runs(thread=id, limit=1)
+    lease = None if is_used else keeper.acquire(id)
+    if lease is None:
+        raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
+    try:
+        fork = _Fork(ThreadReader(journal, run.thread), run, ThreadWriter(journal, lease), id)
+        fork.stage(at, update)
+        fork.writer.commit()
+    finally:
+        keeper.release(lease)
+    return journal.runs(id=id)[0]
+
+
+class _Fork:
+    def __init__(self, reader: ThreadReader, run: RunRow, writer: ThreadWriter, id: str) -> None:
+        self.writer = writer
+        self._reader = reader
+        self._run = run
+        self._id = id
+        self._codec = Codec(DEFAULT_LIMITS, portable=reader.journal.is_durable)
+
+    def stage(self, at: str | int | None, update: Mapping[str, Any]) -> None:
+        started = self._reader.start_of(self._run)
+        settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
+        started = started._replace(settings=self._codec.store(settings, "`at`"), is_queued=True)
+        if started.rule == DagPlan.rule_name:
+            self.writer.stage(ROOT, self._dag_events(started, at, update), self._id)
+        else:
+            self._stage_graph(started, self._find_checkpoint(at), update)
+
+    def _dag_events(
+        self, started: RunStarted, at: str | int | None, update: Mapping[str, Any]
+    ) -> list[Event]:
+        shape = started.shape.load()
+        upstream: dict[str, list[str]] = shape["tasks"]
+        if at is not None and at not in upstream:
+            raise InvalidInputError(
+                f"Run {self._run.id!r} has no task {at!r} to fork at."
+                + (did_you_mean(at, upstream) or f" Its tasks are {listing(upstream)}.")
+            )
+        events, finished = self._task_events()
+        kept: set[str] = set()
+        for name, needs in upstream.items():  # Each comes after all that it needs.
+            is_stale = any(it in update and it not in shape["inputs"] for it in needs)
+            if name in finished and name != at and kept.issuperset(needs) and not is_stale:
+                kept.add(name)
+        self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
+        given = self._stored(update)
+        inputs = {key: value for key, value in given.items() if key in shape["inputs"]}
+        replaced = given.keys() - inputs.keys()
+        copies = [event for event in events if event.name in kept - replaced]
+        for name in (name for name in upstream if name in replaced):
+            copies += [TaskStarted(name, None, 1), TaskCompleted(name, None, 0.0, given[name])]
+        return [started._replace(input=started.input | inputs), *copies]
+
+    def _task_events(self) -> tuple[list[TaskEvent], set[str]]:
+        """Those of each task's last life, and the tasks that need not run again."""
+        events: list[TaskEvent] = []
+        renewals: dict[tuple[str, int | None], int] = {}
+        finished: set[str] = set()
+        for _, _, event in self._reader.forwards(ROOT, *self._reader.span_of(self._run)):
+            if not isinstance(event, TaskEvent):
+                continue
+            events.append(event)
+            if isinstance(event, TaskRenewed):
+                renewals[event.name, event.item] = len(events)
+            is_dropped = isinstance(event, TaskDropped) and event.status is not ABORTED
+            if event.item is None and (isinstance(event, TaskCompleted) or is_dropped):
+                finished.add(event.name)
+        lives = enumerate(events)
+        return [it for at, it in lives if at >= renewals.get((it.name, it.item), 0)], finished
+
+    def _find_checkpoint(self, at: str | int | None) -> list[Place]:
+        """It, after those of the graphs around it. Of a task's several turns, the last counts."""
+        reader, names = self._reader, set()
+        paths = {ROOT: ""}
+        found: list[Place] = []
+        for seq, entry, event in reader.forwards(None, *reader.span_of(self._run)):
+            if isinstance(event, RunStarted):
+                paths[entry.scope] = f"{event.path}/" if event.path else ""
+            elif isinstance(event, Checkpoint) and entry.scope in paths:
+                tasks = {paths[entry.scope] + name for task in _tasks(event) for name in task}
+                is_step = entry.scope == ROOT and str(at) in (str(None), str(event.step))
+                if is_step or at in tasks or at == checkpoint_id(reader.thread, seq):
+                    found = [*map(tuple, event.within), (entry.scope, seq)]  # type: ignore[list-item]
+                names |= tasks
+        if not found:
+            raise InvalidInputError(
+                f"Run {self._run.id!r} has no checkpoint, step or task {at!r}."
+                + (did_you_mean(at, names) or " Its history lists them.")
+            )
+        return found
+
+    def _stage_graph(
+        self, started: RunStarted, places: list[Place], update: Mapping[str, Any]
+    ) -> None:
+        within: list[Place] = []
+        scope = ROOT
+        for place, inner in zip_longest(places, places[1:]):
+            history = History.back_from(self._reader, *place)
+            if history is None or (step := history.newest()) is None:
+                raise InvalidInputError(
+                    "That checkpoint is inside a DAG or a @task. Fork at the task around it."
+                )
+            start = started if place[0] == ROOT else self._start_of(place[0])
+            checkpoint = step.checkpoint._replace(within=[*within])
+            if inner is None and update:
+                checkpoint = self._with_update(checkpoint, start, update)
+            seq = self._stage_copy(scope, start, checkpoint, history)
+            within.append((scope, seq))
+            if inner is not None:
+                scope = self._moved_scope(step.checkpoint, place, inner[0], (scope, seq))
+        self._stage_memories(places)
+
+    def _with_update(
+        self, checkpoint: Checkpoint, start: RunStarted, update: Mapping[str, Any]
+    ) -> Checkpoint:
+        self._check_keys(update, start.shape.load()["keys"], "a key of the state")
+        if checkpoint.input is not None:
+            return checkpoint._replace(input=checkpoint.input | self._stored(update))
+        return checkpoint._replace(update=self._codec.store(dict(update), "the update"))
+
+    def _stage_copy(
+        self, scope: str, start: RunStarted, checkpoint: Checkpoint, history: History
+    ) -> int:
+        """Gives the new checkpoint's number."""
+        changes, step = history.changes(), checkpoint.step
+        first, *rest = [
+            {key: change for key, change in zip(changes, layer, strict=True) if change}
+            for layer in zip_longest(*changes.values())
+        ] or [{}]
+        copy = checkpoint._replace(
+            source="fork", whole=True, changes=first, written=(), parent=0, origin=()
+        )
+        events: list[Event] = [start, copy, *(StepAmended(step, layer, (), (), True) for layer in rest)]
+        return self.writer.stage(scope, events, self._id) + 1
+
+    def _stage_memories(self, places: Sequence[Place]) -> None:
+        """The state of each subgraph that keeps one over its calls."""
+        for scope in self._reader.journal.scopes(self._reader.thread):
+            if ":" not in scope and scope not in dict(places):
+                history = History(self._reader, scope, places[0][1])
+                if (step := history.newest()) is not None:
+                    start = self._start_of(scope)._replace(path="")
+                    self._stage_copy(scope, start, step.checkpoint._replace(within=()), history)
+
+    def _moved_scope(self, checkpoint: Checkpoint, old: Place, inner: str, new: Place) -> str:
+        """A nested graph's scope holds its task's id, which is another on the new thread."""
+        for name, own in _tasks(checkpoint):
+            before = scope_in(old[0], name, task_id(self._reader.thread, old[1], own))
+            if inner.startswith(before):
+                now = scope_in(new[0], name, task_id(self._id, new[1], own))
+                return join_scope(now, inner[len(before) + 1 :])
+        return inner
+
+    def _start_of(self, scope: str) -> RunStarted:
+        event = next(self._reader.forwards(scope)).event
+        assert isinstance(event, RunStarted)
+        return event
+
+    def _stored(self, update: Mapping[str, Any]) -> dict[str, Stored]:
+        return {key: self._codec.store(it, f"the update of {key!r}") for key, it in update.items()}
+
+    def _check_keys(self, update: Mapping[str, Any], known: Sequence[str], what: str) -> None:
+        for key in update:
+            if key not in known:
+                raise InvalidInputError(
+                    f"The update has {key!r}, which is not {what}."
+                    + (did_you_mean(key, known) or f" Those are {listing(known)}.")
+                )
+
+
+def _tasks(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Each by its node and by its label."""
+    yield from ((name, name) for name in checkpoint.next)
+    yield from ((name, label(name, item)) for item, (name, _) in enumerate(checkpoint.sends))

@@ -1,0 +1,79 @@
+"""What one call of a flow is given besides its input. A nested flow inherits most of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from towpath.execution.config import Config, read_config
+from towpath.execution.task_config import ambient_config, without_token_handlers
+
+if TYPE_CHECKING:
+    from towpath.execution.attempt import Attempt
+    from towpath.execution.narrator import Narrator
+    from towpath.execution.tap import Tap
+    from towpath.execution.tracing import Trace
+
+Durability = Literal["sync", "async", "exit"]
+
+
+class RunControl:
+    """Passed as `control=`, it lets any thread stop a graph at the end of its present step."""
+
+    def __init__(self) -> None:
+        self.drain_reason: str | None = None
+
+    def request_drain(self, reason: str = "shutdown") -> None:
+        self.drain_reason = reason
+
+    @property
+    def drain_requested(self) -> bool:
+        return self.drain_reason is not None
+
+
+@dataclass(slots=True)
+class Call:
+    config: Config
+    narrator: type[Narrator]
+    parent: Attempt | None = None
+    is_async: bool = False
+    context: Any = None
+    store: Any = None
+    cache: Any = None
+    control: RunControl | None = None
+    durability: Durability = "sync"
+    asks_again: bool = True  # A resumed graph also reruns the tasks that have had no answer.
+    before: Collection[str] = ()
+    after: Collection[str] = ()
+    output_keys: str | Sequence[str] | None = None
+    tap: Tap | None = None  # This call's own reader.
+    taps: tuple[Tap, ...] = ()  # That, and those of the flows around it that want its chunks.
+    trace: Trace | None = None
+    scope: str = ""
+
+    @classmethod
+    def within(
+        cls,
+        parent: Attempt | None,
+        narrator: type[Narrator],
+        *configs: Mapping[str, Any] | None,
+    ) -> Call:
+        """Each of the `configs` overrides those before it, and all override the surroundings'."""
+        config = read_config(ambient_config(), None if parent is None else parent.config_to_pass())
+        for each in configs:
+            if each is not None:
+                config = read_config(each, config)
+        if "callbacks" in config:
+            without_token_handlers(config)
+        call = cls(config, narrator, parent)
+        if parent is not None:
+            outer = parent.execution.call
+            call.context, call.store, call.cache = outer.context, outer.store, outer.cache
+            call.control, call.durability = outer.control, outer.durability
+            call.asks_again = outer.asks_again
+            call.taps = tuple(tap for tap in outer.taps if tap.subgraphs)
+        return call
+
+    def listen(self, tap: Tap) -> None:
+        self.tap, self.taps = tap, (*self.taps, tap)

@@ -1,0 +1,81 @@
+"""A run's answers, shared by all the flows in it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import ormsgpack
+
+from towpath.core.commands import Interrupt
+from towpath.core.events import AnswerRefused, Asked, QuestionAnswered, QuestionEvent
+from towpath.core.questions import Questions
+from towpath.core.values import Stored, loaded
+from towpath.journal.base import ROOT
+from towpath.journal.codec.decoding import decode_exactly
+
+if TYPE_CHECKING:
+    from towpath.execution.execution import Execution
+
+
+class Desk:
+    def __init__(self, root: Execution) -> None:
+        self.questions = Questions()
+        self.refused: Exception | None = None
+        self._root = root
+        self._lock = threading.Lock()
+        self._unasked: list[tuple[str | None, Stored]] = []
+        self._unasked_step = 0
+
+    def keep(self, content: Any, what: str) -> Any:
+        """A question as the journal will hold it, if there is a journal."""
+        codec = self._root.codec
+        return content if codec is None else codec.store(content, what)
+
+    def answer_to(self, id: str, task: str) -> Stored | None:
+        with self._lock:
+            if id not in self.questions.answers and self._unasked_step == self._root.step:
+                for waiting in self._unasked:
+                    if waiting[0] in (None, task):
+                        self._unasked.remove(waiting)
+                        self.record(QuestionAnswered(id, waiting[1]))
+                        break
+            answer = self.questions.answers.get(id)
+            return None if answer is None else answer.value
+
+    def answer_ahead(self, task: str | None, value: Stored) -> None:
+        """For the next question that this task, or else any, asks in the present step."""
+        self._unasked.append((task, value))
+        self._unasked_step = self._root.step
+
+    def refuse(self, id: str, error: Exception, reason: str) -> None:
+        self.refused = self.refused or error
+        self.record(AnswerRefused(id, reason))
+
+    def record(self, event: QuestionEvent) -> None:
+        """It goes out with the run's next commit."""
+        assert self._root.recorder is not None
+        self.questions.add(event)
+        self._root.recorder.writer.stage(ROOT, [event])
+
+    def read_mail(self) -> None:
+        """Record the answers that others have sent while this process had the run."""
+        recorder = self._root.recorder
+        assert recorder is not None
+        journal = recorder.reader.journal
+        for receipt, message in journal.mail(recorder.reader.thread).items():
+            id, value, by = ormsgpack.unpackb(message)
+            if id in self.questions.open():
+                self.record(QuestionAnswered(id, Stored(value, decode_exactly), by, receipt))
+                recorder.writer.commit()
+            journal.discard(receipt)
+
+
+def as_message(answer: QuestionAnswered) -> bytes:
+    return ormsgpack.packb((answer.id, answer.value.data, answer.by))
+
+
+def as_interrupts(questions: Iterable[Asked]) -> tuple[Interrupt, ...]:
+    contents = ((id, loaded(content)) for id, _, content in questions)
+    return tuple(Interrupt(value, id, schema) for id, (value, schema) in contents)

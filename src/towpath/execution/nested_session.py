@@ -1,0 +1,126 @@
+"""A flow inside a recorded task. When that task runs again, the flow carries on."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from typing import Any
+
+from towpath.core.errors import IncompatibleFlowError, JournalError, SerializationError
+from towpath.core.events import Pause, Place
+from towpath.core.failure import FailureKind
+from towpath.core.plan import Plan
+from towpath.core.status import RunStatus
+from towpath.core.step_rule import StepRule
+from towpath.core.values import Stored
+from towpath.execution.attempt import Attempt, join_scope, scope_in
+from towpath.execution.call import Call
+from towpath.execution.execution import CALL_MARK, Execution
+from towpath.execution.recorder import Recorder
+from towpath.execution.session import Session, place_call, store_input
+from towpath.journal.steps import History, task_id
+
+
+class NestedSession(Session):
+    """`kind` is part of which call this is. A graph that `remembers` keeps its state over calls."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        input: dict[str, Any],
+        call: Call,
+        kind: str | None = "",
+        remembers: bool = False,
+    ) -> None:
+        super().__init__(plan, input, call)
+        assert call.parent is not None and call.parent.execution.recorder is not None
+        self._parent: Attempt = call.parent
+        self._outer: Recorder = call.parent.execution.recorder
+        self.blocks = self._outer.reader.journal.is_durable
+        self._stored: dict[str, Any] = input
+        if not (kind or "").startswith(CALL_MARK):  # Any object may be passed to a `@task`.
+            self._stored = store_input(self._outer.codec, plan, input, f" of {plan.name!r}")
+        # A task's own code may call a DAG with another input when it runs again, or from several
+        # threads in any order, so there the input tells the calls apart.
+        self._suffix = place_call(call, _digest(plan, self._stored) if kind is None else kind)
+        self._lane = join_scope(self._outer.lane, self._parent.task.label, self._suffix)
+        self._remembers = remembers
+        if remembers:
+            call.scope = self._lane
+
+    def open(self) -> Execution:
+        outer = self._outer
+        recorder = Recorder(outer.writer, outer.reader, outer.codec, self.call.scope, self.plan)
+        recorder.lane = self._lane
+        execution = Execution(self.plan, self.call, recorder)
+        try:
+            if outer.writer.backlog and (self._remembers or self._parent.task.attempt > 1):
+                outer.writer.commit()  # It is about to read what may not have been written yet.
+            if not self._carry_on(execution, recorder):
+                self._begin(execution, recorder)
+        except (JournalError, IncompatibleFlowError, SerializationError) as error:
+            execution.halt(error)
+            raise
+        recorder.detour = outer.detour
+        return execution
+
+    def is_done_with(self, execution: Execution) -> bool:
+        """The task around it may catch the exception, and one from before a crash is only text."""
+        failure = execution.machine.failure
+        return (
+            not failure
+            or failure.kind is not FailureKind.ERROR
+            or execution.machine.error is not None
+        )
+
+    def _carry_on(self, execution: Execution, recorder: Recorder) -> bool:
+        machine, started = execution.machine, recorder.started()
+        if started is None:
+            return False
+        if self._remembers:
+            step = History(recorder.reader, recorder.scope).newest()
+            if step is None or [*map(tuple, step.checkpoint.within)] != [*machine.setup.within]:
+                return False
+            started = started._replace(version=self.plan.version)
+        recorder.replay(machine, started._replace(input=self._stored), retry=True)
+        # After a crash, a breakpoint is passed only if a person has seen the run stand at it.
+        is_unseen = machine.paused_for is Pause.BREAKPOINT and not self._parent.task.was_woken
+        if not machine.ended and not is_unseen:
+            recorder.reopen(machine)
+            recorder.go_on(execution, self._stored)
+        return True
+
+    def _begin(self, execution: Execution, recorder: Recorder) -> None:
+        machine, reader, origin = execution.machine, recorder.reader, self._origin()
+        recorder.announce(machine, {}, {})
+        history = History.back_from(reader, *origin[0]) if origin else None
+        if history is not None and (step := recorder.restore(machine, history, is_head=False)):
+            machine.move(RunStatus.RUNNING)
+            recorder.fork(machine, step, origin)
+            recorder.go_on(execution, {})
+            return
+        if self._remembers:
+            history, detour = History(reader, recorder.scope), self._outer.detour
+            newest = history.newest()
+            if detour is not None and newest is not None and detour[0] < newest.seq < detour[1]:
+                recorder.restore(machine, History(reader, recorder.scope, detour[0]), is_head=False)
+            else:
+                recorder.restore(machine, history)
+        machine.begin(self._input, self._stored)
+
+    def _origin(self) -> Sequence[Place]:
+        """Where it goes on from, if the graph around it was forked at a checkpoint of this one."""
+        rule, task = self._parent.execution.machine.rule, self._parent.task
+        if not isinstance(rule, StepRule) or rule.last_checkpoint is None:
+            return ()
+        origin = rule.last_checkpoint.origin
+        if len(origin) < 2:
+            return ()
+        scope, seq = origin[0]
+        then = scope_in(scope, task.node.title, task_id(self._outer.reader.thread, seq, task.label))
+        return origin[1:] if origin[1][0] in (self._lane, join_scope(then, self._suffix)) else ()
+
+
+def _digest(plan: Plan, input: dict[str, Stored]) -> str:
+    digest = blake2b(plan.name.encode(), digest_size=8)
+    for key in sorted(input):
+        digest.update(key.encode() + b"\0" + input[key].data)
+    return digest.hexdigest()

@@ -1,0 +1,70 @@
+"""One reader's end of a stream: the modes that it wants, and the chunks that wait for it."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from towpath.core.commands import INTERRUPT, Interrupt
+from towpath.core.errors import InvalidInputError
+
+StreamMode = Literal["values", "updates", "checkpoints", "tasks", "debug", "messages", "custom"]
+StreamModes = StreamMode | Sequence[StreamMode]
+Namespace = tuple[str, ...]
+
+
+class Tap:
+    """`put` may be called from any thread."""
+
+    def __init__(
+        self,
+        modes: StreamModes,
+        printed: StreamModes = (),
+        subgraphs: bool = False,
+        version: str = "v1",
+    ) -> None:
+        check_version(version)
+        self.subgraphs = subgraphs
+        self.chunks: deque[Any] = deque()
+        self.wake: Callable[[], None] = lambda: None
+        self.as_object: Callable[[Any], Any] = lambda values: values
+        self.seen_messages: set[str] = set()
+        self._names_modes = not isinstance(modes, str)
+        self._yielded, self._printed = _as_set(modes), _as_set(printed)
+        self._version = version
+        self.modes = self._yielded | self._printed
+
+    @property
+    def is_live(self) -> bool:
+        """Chunks may come while a task runs, so the driver must be free to hand them over."""
+        return self.subgraphs or not self._yielded.isdisjoint({"custom", "messages"})
+
+    def put(
+        self, ns: Namespace, mode: str, data: Any, interrupts: Sequence[Interrupt] = ()
+    ) -> None:
+        if interrupts and self._version == "v1":
+            data = (data if isinstance(data, dict) else {}) | {INTERRUPT: tuple(interrupts)}
+        if mode in self._printed:
+            source = f" \x1b[1m[graph={ns}]\x1b[0m" if ns else ""
+            print(f"\x1b[1m[{mode}]\x1b[0m{source} {data!r}")
+        if mode in self._yielded:
+            self.chunks.append(self._chunk(ns, mode, data, interrupts))
+            self.wake()
+
+    def _chunk(self, ns: Namespace, mode: str, data: Any, interrupts: Sequence[Interrupt]) -> Any:
+        if self._version == "v2":
+            part = {"type": mode, "ns": ns, "data": data}
+            if mode == "values":
+                part |= {"data": data if ns else self.as_object(data), "interrupts": (*interrupts,)}
+            return part
+        if self.subgraphs:
+            return (ns, mode, data) if self._names_modes else (ns, data)
+        return (mode, data) if self._names_modes else data
+
+
+def check_version(version: str) -> None:
+    if version not in ("v1", "v2"):
+        raise InvalidInputError(f'version={version!r} is not supported. Use "v1" or "v2".')
+
+
+def _as_set(modes: StreamModes) -> frozenset[str]:
+    return frozenset([modes] if isinstance(modes, str) else modes)

@@ -1,0 +1,123 @@
+"""The config that a task sees, and how it reaches the LangChain code that the task calls."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextvars import Context, ContextVar, copy_context
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from towpath.execution.config import Config
+
+if TYPE_CHECKING:
+    from towpath.execution.attempt import Attempt
+
+TAG_NOSTREAM = "nostream"
+TAG_HIDDEN = "langsmith:hidden"
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("towpath_attempt", default=None)
+
+
+class TaskConfig(dict[str, Any]):
+    """Handed to a flow, it says which task calls, even on a thread that the task has started."""
+
+    attempt: Attempt
+
+
+def task_config(attempt: Attempt) -> TaskConfig:
+    config = TaskConfig(attempt.config_to_pass())
+    config.attempt = attempt
+    config["metadata"] = task_metadata(attempt)
+    config["configurable"] = config["configurable"] | {
+        "checkpoint_map": attempt.execution.checkpoint_map(),
+        "checkpoint_id": None,
+        "checkpoint_ns": attempt.scope,
+    }
+    config.setdefault("tags", [])
+    config.setdefault("callbacks", None)
+    wants_tokens = any("messages" in tap.modes for tap in attempt.execution.call.taps)
+    if wants_tokens and ("langchain_core" in sys.modules or find_spec("langchain_core")):
+        _add_token_handler(config, attempt)
+    return config
+
+
+def task_metadata(attempt: Attempt) -> dict[str, Any]:
+    execution, task = attempt.execution, attempt.task
+    metadata = execution.config["metadata"] | {
+        "langgraph_step": execution.step,
+        "langgraph_node": task.node.title,
+        "langgraph_triggers": task.triggers,
+        "langgraph_path": task.pregel_path,
+        "langgraph_checkpoint_ns": attempt.scope,
+    }
+    if "thread_id" in execution.config["configurable"]:
+        metadata["thread_id"] = execution.config["configurable"]["thread_id"]
+    if execution.parent is not None:
+        metadata["checkpoint_ns"] = execution.call.scope
+    return metadata | task.node.metadata  # type: ignore[no-any-return]
+
+
+class _Ambient(Mapping[str, Any]):
+    """The present task's config. It is made when LangChain asks, so a step pays nothing for it."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self._config()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._config())
+
+    def __len__(self) -> int:
+        return len(self._config())
+
+    def _config(self) -> Config:
+        attempt = current_attempt.get()
+        return {} if attempt is None else attempt.config
+
+
+_AMBIENT = _Ambient()
+
+
+def context_for_tasks() -> Context:
+    context = copy_context()
+    if (variable := _langchain_variable()) is not None:
+        context.run(variable.set, _AMBIENT)
+    return context
+
+
+def ambient_config() -> Config | None:
+    """The config of the LangChain runnable that this code runs in, if that is not a task."""
+    variable = _langchain_variable()
+    config = None if variable is None else variable.get()
+    return None if config is _AMBIENT else config
+
+
+def without_token_handlers(config: Config) -> None:
+    """Each attempt has its own. If there was no other handler, there is nothing to trace."""
+    tokens = sys.modules.get("towpath.execution.tokens")
+    callbacks = config["callbacks"]
+    handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
+    ours = [it for it in handlers if tokens is not None and isinstance(it, tokens.TokenHandler)]
+    if len(ours) == len(handlers):
+        del config["callbacks"]
+    elif isinstance(callbacks, list):
+        config["callbacks"] = [handler for handler in handlers if handler not in ours]
+    elif ours:
+        config["callbacks"] = callbacks.copy()
+        for handler in ours:
+            config["callbacks"].remove_handler(handler)
+
+
+def _add_token_handler(config: Config, attempt: Attempt) -> None:
+    from towpath.execution.tokens import TokenHandler
+
+    if config["callbacks"] is None:
+        config["callbacks"] = [TokenHandler(attempt)]
+    else:
+        config["callbacks"] = config["callbacks"].copy()
+        config["callbacks"].add_handler(TokenHandler(attempt), inherit=True)
+
+
+def _langchain_variable() -> ContextVar[Any] | None:
+    module = sys.modules.get("langchain_core.runnables.config")
+    return getattr(module, "var_child_runnable_config", None)

@@ -1,0 +1,46 @@
+"""Catches what a LangChain chat model says inside a task. Imported only for `messages` mode."""
+
+from typing import Any, TypeVar
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+
+from towpath.execution.attempt import Attempt
+from towpath.execution.messages import tell_message
+from towpath.execution.task_config import TAG_NOSTREAM
+
+T = TypeVar("T")
+
+
+class TokenHandler(BaseCallbackHandler):
+    run_inline = True  # Else an async model hands each token to a thread, and their order is lost.
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._metadata: dict[UUID, dict[str, Any]] = {}
+
+    # A model streams, even under `invoke`, if one of its handlers has these two.
+    def tap_output_iter(self, run_id: UUID, output: T) -> T:
+        return output
+
+    def tap_output_aiter(self, run_id: UUID, output: T) -> T:
+        return output
+
+    def on_chat_model_start(self, *_: Any, run_id: UUID, **details: Any) -> None:
+        tags = [tag for tag in details.get("tags") or () if not tag.startswith("seq:step")]
+        if TAG_NOSTREAM not in tags:
+            metadata = details.get("metadata") or {}
+            self._metadata[run_id] = metadata | {"tags": tags} if tags else metadata
+
+    def on_llm_new_token(self, *_: Any, run_id: UUID, **details: Any) -> None:
+        self._tell(run_id, details.get("chunk"), is_token=True)
+
+    def on_llm_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:
+        if response.generations and response.generations[0]:
+            self._tell(run_id, response.generations[0][0], is_token=False)
+        self._metadata.pop(run_id, None)
+
+    def _tell(self, run_id: UUID, generation: Any, is_token: bool) -> None:
+        message = getattr(generation, "message", None)
+        if message is not None and run_id in self._metadata and not self._attempt.is_cancelled:
+            tell_message(self._attempt, message, self._metadata[run_id], is_token)

@@ -1,0 +1,33 @@
+"""A compiled graph as a true LangChain runnable, which brings the methods that those share."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from typing import Any
+
+from langchain_core.runnables import Runnable
+
+
+class GraphRunnable(Runnable[Any, Any]):
+    def __init__(self, flow: Any) -> None:
+        self.flow = flow
+        self.name = flow.name
+
+    def invoke(self, input: Any, config: Any = None, **options: Any) -> Any:
+        return self.flow.invoke(input, config, **options)
+
+    async def ainvoke(self, input: Any, config: Any = None, **options: Any) -> Any:
+        return await self.flow.ainvoke(input, config, **options)
+
+    def stream(self, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
+        yield from self.flow.stream(input, config, **options)
+
+    async def astream(self, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
+        async with aclosing(self.flow.astream(input, config, **options)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def get_input_schema(self, config: Any = None) -> Any:
+        return self.flow.get_input_schema()
+
+    def get_output_schema(self, config: Any = None) -> Any:
+        return self.flow.get_output_schema()

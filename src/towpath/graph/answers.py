@@ -1,0 +1,86 @@
+"""`Command(resume=...)`: which question each answer is for."""
+
+import re
+from typing import Any
+
+from towpath.core.errors import AlreadyAnswered, UnknownInterruptError
+from towpath.core.events import QuestionAnswered
+from towpath.core.names import listing
+from towpath.core.questions import Questions
+from towpath.core.values import Stored
+from towpath.execution.desk import Desk
+from towpath.journal.base import ROOT, RunRow
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.leases import is_live
+from towpath.journal.reader import ThreadReader
+from towpath.journal.steps import present_events
+
+_ID = re.compile("[0-9a-f]{32}")
+
+
+class Reply:
+    """A bare answer is for the question that was open when the call was made, and for no other."""
+
+    def __init__(self, resume: Any, codec: Codec) -> None:
+        is_map = isinstance(resume, dict) and all(_ID.fullmatch(str(key)) for key in resume)
+        answers = resume if is_map else {None: resume}
+        self._answers: dict[str | None, Stored] = {
+            id: codec.store(value, "the answer") for id, value in answers.items()
+        }
+        self._has_looked = False
+
+    def look(self, reader: ThreadReader) -> None:
+        """Called before the thread is taken, since another answer may get there first."""
+        if self._has_looked or None not in self._answers:
+            return
+        self._has_looked = True
+        for run in reader.journal.runs(thread=reader.thread, limit=1):
+            open = Questions(present_events(reader, run.first_seq)).open()
+            if len(open) == 1:
+                self._answers = {next(iter(open)): self._answers[None]}
+            elif not open and run.status == "running" and _is_being_answered(reader, run):
+                raise AlreadyAnswered(
+                    f"Thread {reader.thread!r} has had its answer, and is going on with it."
+                )
+
+    def hand_in(self, desk: Desk, asked: Questions, reader: ThreadReader, is_fork: bool) -> None:
+        """`asked` is of the step that it answers. A fork of that step asks under new ids."""
+        open, known = asked.open(), asked.asked()
+        if None in self._answers and len(open) > 1:
+            raise RuntimeError(
+                "When there are multiple pending interrupts, you must specify the interrupt id "
+                f"when resuming: Command(resume={{id: answer}}). The ids are {listing(open)}."
+            )
+        for id, value in self._answers.items():
+            if id is None and len(open) == 1 and not is_fork:
+                id = next(iter(open))
+            if id is None:
+                desk.answer_ahead(None, value)
+            elif id in known and (is_fork or id in asked.withdrawn):
+                desk.answer_ahead(known[id][1], value)
+            elif id in open:
+                desk.record(QuestionAnswered(id, value))
+            elif not self._repeats(id, asked):
+                raise _closed(id, open, reader)
+
+    def _repeats(self, id: str, asked: Questions) -> bool:
+        """A program may keep one map of answers, and send it again with each that it adds."""
+        earlier = asked.answers.get(id)
+        is_same = earlier is not None and earlier.value.data == self._answers[id].data
+        return is_same and len(self._answers) > 1
+
+
+def _is_being_answered(reader: ThreadReader, run: RunRow) -> bool:
+    holder = reader.journal.holder(reader.thread)
+    if holder is None or not is_live(holder):
+        return False
+    events = (recorded.event for recorded in reader.backwards(ROOT, run.first_seq))
+    return any(type(event) is QuestionAnswered for event in events)
+
+
+def _closed(id: str, open: dict[str, Any], reader: ThreadReader) -> Exception:
+    events = (recorded.event for recorded in reader.backwards(ROOT))
+    if any(type(event) is QuestionAnswered and event.id == id for event in events):
+        return AlreadyAnswered(f"Question {id!r} has been answered, and only one answer counts.")
+    fix = f"The open ones are {listing(open)}." if open else "It has no open question."
+    return UnknownInterruptError(f"Thread {reader.thread!r} has no question {id!r}. {fix}")

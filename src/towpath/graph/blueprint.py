@@ -1,0 +1,117 @@
+"""What a `StateGraph` has been told, and the checks on it that need the whole graph."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from towpath.core.channels import BaseChannel
+from towpath.core.commands import END, START
+from towpath.core.errors import InvalidFlowError
+from towpath.core.frontier import JoinEdge
+from towpath.core.names import did_you_mean
+from towpath.core.retry import RetryPolicy
+from towpath.graph.caching import CachePolicy
+from towpath.graph.router import Router
+from towpath.graph.schema import Schema, are_alike, read_schema
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    runnable: Any
+    input_schema: Any
+    metadata: Mapping[str, Any] | None = None
+    retry_policy: tuple[RetryPolicy, ...] | None = None
+    cache_policy: CachePolicy | None = None
+    trace_policy: Any = None
+    defer: bool = False
+    ends: Mapping[str, str | None] = field(default_factory=dict)  # Its gotos, with their labels.
+
+
+@dataclass
+class Blueprint:
+    state: Any
+    input: Any
+    output: Any
+    schemas: dict[Any, Schema] = field(default_factory=dict)
+    channels: dict[str, BaseChannel] = field(default_factory=dict)
+    nodes: dict[str, NodeSpec] = field(default_factory=dict)
+    edges: dict[str, list[str]] = field(default_factory=dict)
+    routers: dict[str, list[Router]] = field(default_factory=dict)
+    joins: list[JoinEdge] = field(default_factory=list)
+    default_retry: tuple[RetryPolicy, ...] = ()
+    default_cache: CachePolicy | None = None
+
+    def __post_init__(self) -> None:
+        self.add_schema(self.state)
+        for source in (self.input, self.output):
+            if source is not self.state and (managed := self.add_schema(source).managed):
+                raise InvalidFlowError(
+                    f"Invalid managed channels detected in {source.__name__}: {', '.join(managed)}."
+                    " Managed channels are not permitted in Input/Output schema."
+                )
+
+    def add_schema(self, source: Any) -> Schema:
+        """Its keys become keys of the graph."""
+        if source not in self.schemas:
+            schema = read_schema(source)
+            for key, channel in schema.channels.items():
+                if not are_alike(self.channels.setdefault(key, channel), channel):
+                    raise InvalidFlowError(
+                        f"Channel '{key}' already exists with a different type. Give it the same "
+                        "reducer in each schema, and first in the state's."
+                    )
+            self.schemas[source] = schema
+        return self.schemas[source]
+
+    def check(self, breakpoints: Collection[str] = ()) -> None:
+        nodes, sources = self.nodes, self.edges | self.routers
+        for source in sources:
+            if source != START and source not in nodes:
+                raise InvalidFlowError(
+                    f"Found edge starting at unknown node {source!r}.{did_you_mean(source, nodes)}"
+                )
+        if START not in sources:
+            raise InvalidFlowError(
+                "Graph must have an entrypoint: add at least one edge from START to another node."
+            )
+        for router in (router for routers in self.routers.values() for router in routers):
+            for target in (router.ends or {}).values():
+                if target != END and target not in nodes:
+                    raise InvalidFlowError(
+                        f"At {router.source!r} node, {router.name!r} branch found unknown target "
+                        f"{target!r}.{did_you_mean(target, nodes)}"
+                    )
+        for targets in (*self.edges.values(), *(spec.ends for spec in nodes.values())):
+            for name in targets:
+                if name != END and name not in nodes:
+                    raise InvalidFlowError(
+                        f"Found edge ending at unknown node `{name}`.{did_you_mean(name, nodes)}"
+                    )
+        check_breakpoints(breakpoints, nodes)
+
+    def outline(self) -> dict[str, Any]:
+        """The wiring as plain data. A router that may lead anywhere has None for its targets."""
+        names = [START, *self.nodes]
+        routes = {name: [*map(_ends, routers)] for name, routers in self.routers.items()}
+        gotos = {name: [*map(list, it.ends.items())] for name, it in self.nodes.items() if it.ends}
+        outline = {
+            "edges": {name: list(dict.fromkeys(self.edges.get(name, ()))) for name in names},
+            "routes": routes,
+            "gotos": gotos,
+            "joins": [[join.target, list(join.sources)] for join in dict.fromkeys(self.joins)],
+            "deferred": [name for name, spec in self.nodes.items() if spec.defer],
+        }
+        return {part: content for part, content in outline.items() if content}
+
+
+def check_breakpoints(breakpoints: Collection[str], nodes: Collection[str]) -> None:
+    for name in breakpoints:
+        if name not in nodes:
+            raise InvalidFlowError(f"Interrupt node `{name}` not found.{did_you_mean(name, nodes)}")
+
+
+def _ends(router: Router) -> list[list[str | None]] | None:
+    if router.ends is None:
+        return None
+    ends = ((str.__str__(target), choice) for choice, target in router.ends.items())
+    return [[target, None if choice == target else str(choice)] for target, choice in ends]

@@ -1,0 +1,143 @@
+"""Telling a state graph's steps to its streams."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from towpath.core.commands import INTERRUPT, START, Interrupt
+from towpath.core.events import Checkpoint
+from towpath.core.names import label
+from towpath.core.status import COMPLETED, RunStatus
+from towpath.core.step_rule import StepRule
+from towpath.core.task import TaskState
+from towpath.execution.attempt import Attempt, scope_in
+from towpath.execution.config import user_metadata
+from towpath.execution.copies import lend
+from towpath.execution.execution import Execution
+from towpath.execution.messages import tell_new_messages
+from towpath.execution.narrator import CACHED, Narrator
+from towpath.graph.snapshots import config_of, listed_order, metadata_of, shown_result
+from towpath.graph.updates import as_pairs
+from towpath.journal.steps import History, task_id
+
+
+class GraphNarrator(Narrator):
+    def __init__(self, execution: Execution) -> None:
+        super().__init__(execution)
+        rule = execution.machine.rule
+        assert isinstance(rule, StepRule)
+        rule.watcher = self
+        self._rule = rule
+        self._plan = rule.plan
+        keys = execution.call.output_keys
+        self._keys = self._plan.sole_key if keys is None else keys
+        self._key_set = {self._keys} if isinstance(self._keys, str) else self._keys
+
+    def stepped(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
+        if "values" in self.modes and (written is None or any(map(self._is_shown, written))):
+            values = self._values(self._rule.state)
+            if written is not None or values not in (None, {}):
+                self.say("values", values)
+        if checkpoint is not None and not self.modes.isdisjoint({"checkpoints", "debug"}):
+            values = self._plan.shown(lend(self._rule.state)[0])
+            self.say_detail("checkpoint", checkpoint.step, lambda: self._told(checkpoint, values))
+
+    def launching(self) -> None:
+        tasks = [task for task in self._rule.tasks if task.node.name != START]
+        if self.tells_tasks:
+            by_key = {(task.node.name, task.item): task for task in tasks}
+            names = [name for name, item in by_key if item is None]
+            sends = [name for name, item in by_key if item is not None]
+            for key in listed_order(self._plan, names, sends):
+                metadata = user_metadata(self.execution.config) | dict(by_key[key].node.metadata)
+                self.announce(by_key[key], **({"metadata": metadata} if metadata else {}))
+        for task in tasks:
+            if task.status is COMPLETED:
+                self.say("updates", self._update(task, as_pairs(task.result[0])) | CACHED)
+
+    def held(self) -> None:
+        self.say("updates", {INTERRUPT: ()})
+
+    def settled(self, attempt: Attempt) -> None:
+        if attempt.task.node.name != START and attempt.task.escape is None:
+            super().settled(attempt)
+
+    def input_of(self, task: TaskState) -> Any:
+        try:
+            return task.node.body.input_of(task.input, self.execution)  # type: ignore[attr-defined]
+        except Exception:  # The state does not fit the node's schema, as its attempt will report.
+            return task.input[0]
+
+    def output_of(self, attempt: Attempt) -> Any:
+        return attempt.returned
+
+    def _starting(self, starts: Sequence[TaskState]) -> None:
+        """Tasks are announced by the step. This is the moment to tell of a pause."""
+        rule = self._rule
+        if rule.machine.status is RunStatus.WAITING and "values" in self.modes:
+            done = (task.result[0] for task in rule.tasks if task.status is COMPLETED)
+            if any(self._is_shown(key) for writes in done for key in writes):
+                self.say("values", self._values(rule.output() or {}))
+
+    def _waits(self, interrupts: Sequence[Interrupt]) -> None:
+        super()._waits(interrupts)
+        if interrupts and "values" in self.modes:
+            self.say("values", self._values(self._rule.state), interrupts)
+
+    def _completed(self, attempt: Attempt) -> None:
+        task = attempt.task
+        if "messages" in self.modes:
+            returned = [value for _, value in attempt.pairs]
+            tell_new_messages(attempt, task.input[:2], returned)
+        if "updates" in self.modes:
+            update = self._update(task, attempt.pairs)
+            self.say("updates", update | CACHED if attempt.was_cached else update)
+
+    def _result_of(self, attempt: Attempt) -> Any:
+        writes = attempt.task.result[0].items()
+        sole_key = self._plan.sole_key
+        return shown_result({key: it for key, it in writes if sole_key in (None, key)})
+
+    def _is_shown(self, key: str) -> bool:
+        return self._key_set is None or key in self._key_set
+
+    def _values(self, state: dict[str, Any]) -> Any:
+        return self._plan.shown(lend(state)[0], self._keys)
+
+    def _update(self, task: TaskState, pairs: Collection[tuple[str, Any]]) -> dict[str, Any]:
+        shown = [(key, value) for key, value in pairs if self._is_shown(key)]
+        update: Any
+        if isinstance(self._keys, str):
+            values = [value for _, value in shown]
+            update = values if len(values) > 1 else values[0] if values else None
+        elif len(dict(shown)) < len(shown):
+            update = [{key: value} for key, value in shown]
+        else:
+            update = lend(dict(shown))[0] or None
+        return {task.node.name: update}
+
+    def _told(self, checkpoint: Checkpoint, values: Any) -> dict[str, Any]:
+        recorder = self.execution.recorder
+        assert recorder is not None
+        thread, scope, seq = recorder.reader.thread, recorder.scope, recorder.seqs[checkpoint.step]
+        parent = checkpoint.parent
+        if parent is None:
+            parent = recorder.seqs.get(checkpoint.step - 1)
+        if parent is None and (older := History(recorder.reader, scope, seq - 1).newest()):
+            parent = older.seq
+        keys = listed_order(self._plan, checkpoint.next, [name for name, _ in checkpoint.sends])
+        tasks = []
+        for name, item in keys:
+            id = task_id(thread, seq, label(name, item))
+            inner = {"thread_id": thread, "checkpoint_ns": scope_in(scope, name, id)}
+            state = {"configurable": inner} if self._plan.nodes[name].is_flow else None
+            tasks.append({"id": id, "name": name, "interrupts": (), "state": state})
+        return {
+            "config": config_of(thread, (scope, seq), checkpoint.within),
+            "parent_config": config_of(thread, (scope, parent), checkpoint.within)
+            if parent
+            else None,
+            "values": values,
+            "metadata": dict(metadata_of(thread, checkpoint)),
+            "next": [name for name, _ in keys],
+            "tasks": tasks,
+        }

@@ -1,0 +1,154 @@
+"""The part of a compiled graph by which it serves as a LangChain runnable."""
+
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from towpath.core.commands import Command
+from towpath.core.errors import InvalidInputError
+from towpath.core.plan import DEFAULT_CONCURRENCY
+from towpath.execution.flow import AnyConfig
+from towpath.graph.threads import GraphThreads
+
+Configs = AnyConfig | Sequence[AnyConfig]
+
+_BORROWED = frozenset(
+    """abatch_as_completed as_tool assign astream_log atransform batch_as_completed bind
+    config_specs get_prompts input_schema InputType map output_schema OutputType pick pipe
+    transform with_alisteners with_fallbacks with_listeners with_retry with_types""".split()  # noqa: SIM905
+)
+
+
+class RunnableMethods(GraphThreads):
+    context_schema: Any = None
+
+    def batch(
+        self,
+        inputs: Sequence[Any],
+        config: Configs = None,
+        *,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        """`invoke` for each input, several at once. `config` is for all, or a list of one each."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        calls, width = _calls(self.invoke, inputs, config, options)
+        with ThreadPoolExecutor(width) as pool:
+            futures = [pool.submit(copy_context().run, call) for call in calls]
+        return [(return_exceptions and it.exception()) or it.result() for it in futures]
+
+    async def abatch(
+        self,
+        inputs: Sequence[Any],
+        config: Configs = None,
+        *,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> list[Any]:
+        import asyncio
+
+        calls, width = _calls(self.ainvoke, inputs, config, options, len(inputs))
+        slots = asyncio.Semaphore(width)
+
+        async def in_turn(call: Callable[[], Any]) -> Any:
+            async with slots:
+                return await call()
+
+        return await asyncio.gather(*map(in_turn, calls), return_exceptions=return_exceptions)
+
+    def astream_events(
+        self, input: Any, config: AnyConfig = None, *, version: str = "v2", **options: Any
+    ) -> AsyncIterator[Any]:
+        """LangChain's events, for the graph and for all that its nodes call."""
+        if version != "v2":
+            raise InvalidInputError(f'Events of version={version!r} are not supported. Use "v2".')
+        events: AsyncIterator[Any] = self._as_runnable().astream_events(input, config, **options)
+        return events
+
+    def stream_events(self, *args: Any, **options: Any) -> Any:
+        raise NotImplementedError(
+            'stream_events is not supported. Use astream_events, or stream(version="v2").'
+        )
+
+    def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:
+        name = name or self.name
+        if not suffix:
+            return name
+        return name + suffix.title() if name[0].isupper() else f"{name}_{suffix.lower()}"
+
+    def get_input_schema(self, config: AnyConfig = None) -> Any:
+        """A pydantic model of its input."""
+        return self._model("input")
+
+    def get_output_schema(self, config: AnyConfig = None) -> Any:
+        return self._model("output")
+
+    def get_input_jsonschema(self, config: AnyConfig = None) -> dict[str, Any]:
+        return self._json_schema(self._program.input.source, "input")
+
+    def get_output_jsonschema(self, config: AnyConfig = None) -> dict[str, Any]:
+        return self._json_schema(self._program.output.source, "output")
+
+    def get_context_jsonschema(self) -> dict[str, Any] | None:
+        schema = self.context_schema
+        return None if schema is None else self._json_schema(schema, "context")
+
+    def __or__(self, other: Any) -> Any:
+        return self._as_runnable() | other
+
+    def __ror__(self, other: Any) -> Any:
+        return self._as_runnable().__ror__(other)
+
+    if not TYPE_CHECKING:  # Else a type checker would accept any misspelt attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _BORROWED:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            return getattr(self._as_runnable(), name)
+
+    def _as_runnable(self) -> Any:
+        from towpath.graph.adapter import GraphRunnable
+
+        return GraphRunnable(self)
+
+    def _model(self, which: str) -> Any:
+        from towpath.graph.json_schemas import model_of
+
+        return model_of(getattr(self._program, which).source, self.get_name(which))
+
+    def _json_schema(self, source: Any, which: str) -> dict[str, Any]:
+        from towpath.graph.json_schemas import json_schema_of
+
+        return json_schema_of(source, self.get_name(which))
+
+
+def join_langchain() -> None:
+    """If LangChain is in use, have it take a graph for a runnable, and a `Command` from a tool."""
+    if (runnables := sys.modules.get("langchain_core.runnables.base")) is not None:
+        runnables.Runnable.register(RunnableMethods)
+    tools = sys.modules.get("langchain_core.messages.tool")
+    if tools is not None and not issubclass(Command, tools.ToolOutputMixin):
+        Command.__bases__ = (*Command.__bases__, tools.ToolOutputMixin)
+
+
+def _calls(
+    invoke: Callable[..., Any],
+    inputs: Sequence[Any],
+    config: Configs,
+    options: Mapping[str, Any],
+    default_width: int = DEFAULT_CONCURRENCY,
+) -> tuple[list[Callable[[], Any]], int]:
+    configs = list(config) if isinstance(config, Sequence) else [config] * len(inputs)
+    if len(configs) != len(inputs):
+        raise InvalidInputError(
+            f"config must be a list of the same length as inputs, but got {len(configs)} configs "
+            f"for {len(inputs)} inputs."
+        )
+    width = (configs[0] or {}).get("max_concurrency") if configs else None
+    calls: list[Callable[[], Any]] = [
+        partial(invoke, *pair, **options) for pair in zip(inputs, configs, strict=True)
+    ]
+    return calls, width or default_width or 1

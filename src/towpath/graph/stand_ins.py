@@ -1,0 +1,77 @@
+"""Values from a person, applied as if a node had returned them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from towpath.core.commands import END, NOTHING, START
+from towpath.core.errors import InvalidUpdateError
+from towpath.core.names import did_you_mean, listing
+from towpath.core.outcomes import load_sends
+from towpath.core.status import COMPLETED
+from towpath.core.step_edits import write_as, write_in_place
+from towpath.core.step_rule import StepRule
+from towpath.core.task import TaskState
+from towpath.execution.attempt import Attempt
+from towpath.execution.callables import resolve
+from towpath.execution.execution import Execution
+from towpath.execution.task_config import current_attempt
+from towpath.graph.types import StateUpdate
+from towpath.graph.updates import UpdateReader, as_writes
+
+
+def write_updates(execution: Execution, updates: Sequence[StateUpdate]) -> None:
+    rule = _rule_of(execution)
+    if len(updates) > 1 and any(update.as_node is None for update in updates):
+        raise InvalidUpdateError("as_node is required when applying multiple updates.")
+    pending = [task for task in rule.tasks if task.status is not COMPLETED]
+    stand_ins = []
+    for values, as_node, task_id in updates:
+        name = _last_to_run(rule) if as_node is None else as_node
+        if name not in rule.plan.nodes:
+            known = [*rule.plan.nodes, END]
+            raise InvalidUpdateError(f"Node {name} does not exist.{did_you_mean(name, known)}")
+        alike = (task for task in pending if task.node.name == name)
+        stood_for = next((it for it in alike if task_id in (None, execution.id_of(it))), None)
+        if stood_for is not None:
+            pending.remove(stood_for)
+        item = None if stood_for is None else stood_for.item
+        task = TaskState(rule.plan.nodes[name], item, (rule.state, NOTHING, len(updates) == 1))
+        if name == START:
+            values = {} if values is None else rule.plan.check_input(values)
+        attempt = Attempt(task, execution)
+        execution.context.copy().run(_conclude, attempt, values)
+        stand_ins.append((task, attempt.stored))
+    write_as(rule, stand_ins)
+
+
+def apply_fork_update(reader: UpdateReader, execution: Execution, values: dict[str, Any]) -> None:
+    """If the node that ran last has a router, that chooses again. Else the same tasks follow."""
+    rule = _rule_of(execution)
+    assert rule.last_checkpoint is not None
+    last = rule.plan.nodes.get(rule.ran[0]) if len(rule.ran) == 1 else None
+    if last is not None and last.body.routers and not rule.plan.joins:
+        write_updates(execution, [StateUpdate(values, last.name)])
+        return
+    writes = as_writes(reader.read(values, "The fork's update").pairs)
+    write_in_place(rule, writes, load_sends(rule.last_checkpoint.sends))
+    reader.check(rule.state, writes)
+
+
+def _conclude(attempt: Attempt, values: Any) -> None:
+    current_attempt.set(attempt)
+    body = attempt.task.node.body  # type: ignore[attr-defined]
+    attempt.task.result = resolve(body.conclude(attempt, values, []), attempt)
+    attempt.is_over = True
+
+
+def _last_to_run(rule: StepRule) -> str:
+    if len(rule.ran) > 1:
+        raise InvalidUpdateError(
+            f"Ambiguous update, specify as_node. {listing(rule.ran)} ran in the last step."
+        )
+    return rule.ran[0] if rule.ran else rule.plan.entry
+
+
+def _rule_of(execution: Execution) -> StepRule:
+    assert isinstance(execution.machine.rule, StepRule)
+    return execution.machine.rule

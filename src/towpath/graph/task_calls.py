@@ -1,0 +1,146 @@
+"""A call of a `@task` function: a flow of that one task, nested in the task that calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+
+from towpath.core.commands import Interrupt
+from towpath.core.dag_plan import DagNode, DagPlan
+from towpath.core.names import label
+from towpath.core.retry import RetryPolicy
+from towpath.core.task import PUSH, TaskState
+from towpath.core.values import loaded
+from towpath.execution import sync_driver
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.call import Call
+from towpath.execution.callables import Steps, aresolve, is_async, resolve
+from towpath.execution.execution import CALL_MARK
+from towpath.execution.flow import arun
+from towpath.execution.messages import tell_new_messages
+from towpath.execution.narrator import CACHED, Narrator
+from towpath.execution.nested_session import NestedSession
+from towpath.execution.session import Session, is_in_loop, place_call
+from towpath.graph.actions import with_injection
+from towpath.graph.caching import Cached, CachePolicy
+from towpath.store.cache import BaseCache
+
+if TYPE_CHECKING:
+    from towpath.execution.futures import TaskFuture
+
+P = ParamSpec("P")
+T = TypeVar("T", covariant=True)
+R = TypeVar("R")
+
+_ARGUMENTS = "arguments"
+
+
+class TaskFunction(Generic[P, T]):
+    """Calls are matched with their recorded results by name and by order."""
+
+    def __init__(
+        self,
+        function: Callable[P, T],
+        name: str | None,
+        retry: tuple[RetryPolicy, ...],
+        cache_policy: CachePolicy | None,
+    ) -> None:
+        self.func = function
+        self._name = name or getattr(function, "__name__", type(function).__name__)
+        self._retry = retry
+        self._cached = None if cache_policy is None else Cached(cache_policy, function)
+        self._is_async = is_async(function)
+        self._by_arity: dict[int, Callable[..., Any]] = {}
+
+    @overload
+    def __call__(
+        self: TaskFunction[P, Awaitable[R]], *args: P.args, **kwargs: P.kwargs
+    ) -> TaskFuture[R]: ...
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from towpath.execution.futures import Futures
+
+        holder = running_attempt(f"The task {self._name!r}")
+        session = self._session(holder, (args, kwargs))
+        name = next(iter(session.plan.nodes))
+
+        async def awaited() -> Any:
+            return (await arun(session))[name]
+
+        if is_in_loop():
+            return Futures.of(holder).on_loop(awaited)
+        return Futures.of(holder).on_thread(lambda: sync_driver.run(session).outcome()[name])
+
+    def clear_cache(self, cache: BaseCache) -> None:
+        if self._cached is not None:
+            cache.clear([self._cached.namespace])
+
+    async def aclear_cache(self, cache: BaseCache) -> None:
+        if self._cached is not None:
+            await cache.aclear([self._cached.namespace])
+
+    def _session(self, holder: Attempt, arguments: Any) -> Session:
+        name = label(self._name, holder.number_call(f"task {self._name}"))
+        node = DagNode(name=name, alias=self._name, retry=self._retry, triggers=(PUSH,))
+        if self._is_async:
+            node.arun = lambda attempt: aresolve(self._attempt(attempt))
+        else:
+            node.run = lambda attempt: resolve(self._attempt(attempt), attempt)
+        limits = holder.execution.machine.plan.limits
+        plan = DagPlan(
+            name=self._name,
+            nodes={name: node},
+            order=[name],
+            version=None,
+            inputs={},
+            limits=limits,
+        )
+        call, outer = Call.within(holder, _CallNarrator), holder.execution.call
+        call.taps, call.trace = outer.taps, outer.trace and outer.trace.continued(holder)
+        kind, input = CALL_MARK + name.replace("|", "/"), {_ARGUMENTS: arguments}
+        if holder.execution.recorder is not None:
+            return NestedSession(plan, input, call, kind)
+        place_call(call, kind)
+        return Session(plan, input, call)
+
+    def _attempt(self, attempt: Attempt) -> Steps[Any]:
+        args, kwargs = attempt.task.input[1][_ARGUMENTS]
+        if len(args) not in self._by_arity:
+            self._by_arity[len(args)] = with_injection(self.func, after=len(args))
+
+        def work() -> Any:
+            return self._by_arity[len(args)](*args, **kwargs)
+
+        if self._cached is None:
+            result = yield work()
+        else:
+            result = yield from self._cached.call(attempt, self._is_async, work, *args, **kwargs)
+        if (codec := attempt.execution.codec) is not None:
+            attempt.stored = codec.store(result, f"the result of task {attempt.path!r}")
+        return result
+
+
+class _CallNarrator(Narrator):
+    """A call is told as a task of the graph that makes it."""
+
+    def input_of(self, task: TaskState) -> Any:
+        return task.input[1][_ARGUMENTS]
+
+    def _completed(self, attempt: Attempt) -> None:
+        result = loaded(attempt.result)
+        if "messages" in self.modes:
+            tell_new_messages(attempt, (), [result])
+        update = {attempt.task.node.title: result}
+        self.say("updates", update | CACHED if attempt.was_cached else update)
+
+    def _result_of(self, attempt: Attempt) -> Any:
+        return {"__return__": loaded(attempt.result)}
+
+    def _waits(self, interrupts: Sequence[Interrupt]) -> None:
+        """The task that made the call tells of its questions."""
+
+    def _finished(self, task: TaskState) -> None:
+        """`_completed` has told of it."""

@@ -1,0 +1,5 @@
+"""As `langgraph.cache.base`."""
+
+from towpath.store.cache import BaseCache, FullKey, Namespace
+
+__all__ = ["BaseCache", "FullKey", "Namespace"]

@@ -1,0 +1,5 @@
+"""As `langgraph.channels.delta`."""
+
+from towpath.core.channels import DeltaChannel
+
+__all__ = ["DeltaChannel"]

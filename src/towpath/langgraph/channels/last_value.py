@@ -1,0 +1,5 @@
+"""As `langgraph.channels.last_value`."""
+
+from towpath.core.channels import LastValue
+
+__all__ = ["LastValue"]

@@ -1,0 +1,5 @@
+"""As `langgraph.channels.untracked_value`."""
+
+from towpath.core.channels import UntrackedValue
+
+__all__ = ["UntrackedValue"]

@@ -1,0 +1,5 @@
+"""As `langgraph.func`."""
+
+from towpath.graph.functional import entrypoint, task
+
+__all__ = ["entrypoint", "task"]

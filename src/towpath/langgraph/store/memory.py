@@ -1,0 +1,5 @@
+"""As `langgraph.store.memory`."""
+
+from towpath.store.memory import InMemoryStore
+
+__all__ = ["InMemoryStore"]

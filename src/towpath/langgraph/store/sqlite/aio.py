@@ -1,0 +1,5 @@
+"""As `langgraph.store.sqlite.aio`."""
+
+from towpath.store.sqlite import AsyncSqliteStore
+
+__all__ = ["AsyncSqliteStore"]

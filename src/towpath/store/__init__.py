@@ -1,0 +1,1 @@
+"""What outlives a thread: the long-term store, and the node cache."""

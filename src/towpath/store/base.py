@@ -1,0 +1,245 @@
+"""The long-term store's interface. Every method comes down to a `batch` of operations."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from towpath.core.commands import NOTHING
+from towpath.core.errors import TowpathError
+
+Namespace = tuple[str, ...]
+Fields = Literal[False] | list[str] | None
+
+
+class InvalidNamespaceError(TowpathError, ValueError):
+    """A namespace is empty, or has a label that is not allowed."""
+
+
+@dataclass(kw_only=True, repr=False, unsafe_hash=True)
+class Item:
+    namespace: Namespace
+    key: str
+    value: dict[str, Any] = field(hash=False)
+    created_at: datetime = field(hash=False)
+    updated_at: datetime = field(hash=False)
+
+    def dict(self) -> dict[str, Any]:
+        times = {name: getattr(self, name).isoformat() for name in ("created_at", "updated_at")}
+        return vars(self) | {"namespace": list(self.namespace), **times}
+
+    def __repr__(self) -> str:
+        return f"Item({', '.join(f'{name}={value!r}' for name, value in self.dict().items())})"
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class SearchItem(Item):
+    score: float | None = None
+
+
+class GetOp(NamedTuple):
+    namespace: Namespace
+    key: str
+    refresh_ttl: bool = True
+
+
+class PutOp(NamedTuple):
+    """With None for its value, it deletes."""
+
+    namespace: Namespace
+    key: str
+    value: dict[str, Any] | None
+    index: Fields = None  # type: ignore[assignment]
+    ttl: float | None = None
+
+
+class SearchOp(NamedTuple):
+    namespace_prefix: Namespace
+    filter: dict[str, Any] | None = None
+    limit: int = 10
+    offset: int = 0
+    query: str | None = None
+    refresh_ttl: bool = True
+
+
+class MatchCondition(NamedTuple):
+    match_type: Literal["prefix", "suffix"]
+    path: Namespace  # "*" stands for any label.
+
+
+class ListNamespacesOp(NamedTuple):
+    match_conditions: tuple[MatchCondition, ...] | None = None
+    max_depth: int | None = None
+    limit: int = 100
+    offset: int = 0
+
+
+Op = GetOp | PutOp | SearchOp | ListNamespacesOp
+Result = Item | list[Item] | list[SearchItem] | list[Namespace] | None
+
+
+class IndexConfig(TypedDict, total=False):
+    dims: int
+    embed: Any
+    fields: list[str] | None
+
+
+class TTLConfig(TypedDict, total=False):
+    """Times are in minutes."""
+
+    default_ttl: float | None
+    refresh_on_read: bool
+    sweep_interval_minutes: int | None
+
+
+class BaseStore(ABC):
+    """Dicts under namespaces and keys, which all threads share. A subclass defines the batches."""
+
+    supports_ttl = False
+    ttl_config: TTLConfig | None = None
+
+    @abstractmethod
+    def batch(self, ops: Iterable[Op]) -> list[Any]: ...
+
+    @abstractmethod
+    async def abatch(self, ops: Iterable[Op]) -> list[Any]: ...
+
+    def get(
+        self, namespace: Namespace, key: str, *, refresh_ttl: bool | None = None
+    ) -> Item | None:
+        found: Item | None = self.batch([self._get(namespace, key, refresh_ttl)])[0]
+        return found
+
+    def put(
+        self,
+        namespace: Namespace,
+        key: str,
+        value: dict[str, Any],
+        index: Fields = None,
+        *,
+        ttl: float | None = NOTHING,
+    ) -> None:
+        """`index` is the fields to embed, or False for none. `ttl` is in minutes."""
+        self.batch([self._put(namespace, key, value, index, ttl)])
+
+    def delete(self, namespace: Namespace, key: str) -> None:
+        self.batch([self._put(namespace, key, None, None, None)])
+
+    def search(
+        self,
+        namespace_prefix: Namespace,
+        /,
+        *,
+        query: str | None = None,
+        filter: dict[str, Any] | None = None,
+        limit: int = 10,
+        offset: int = 0,
+        refresh_ttl: bool | None = None,
+    ) -> list[SearchItem]:
+        """The items that pass the filter. With a query and an index, the nearest come first."""
+        return list(
+            self.batch([self._search(namespace_prefix, query, filter, limit, offset, refresh_ttl)])[
+                0
+            ]
+        )
+
+    def list_namespaces(
+        self,
+        *,
+        prefix: Namespace | None = None,
+        suffix: Namespace | None = None,
+        max_depth: int | None = None,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> list[Namespace]:
+        return list(self.batch([_listing(prefix, suffix, max_depth, limit, offset)])[0])
+
+    async def aget(
+        self, namespace: Namespace, key: str, *, refresh_ttl: bool | None = None
+    ) -> Item | None:
+        found: Item | None = (await self.abatch([self._get(namespace, key, refresh_ttl)]))[0]
+        return found
+
+    async def aput(
+        self,
+        namespace: Namespace,
+        key: str,
+        value: dict[str, Any],
+        index: Fields = None,
+        *,
+        ttl: float | None = NOTHING,
+    ) -> None:
+        await self.abatch([self._put(namespace, key, value, index, ttl)])
+
+    async def adelete(self, namespace: Namespace, key: str) -> None:
+        await self.abatch([self._put(namespace, key, None, None, None)])
+
+    async def asearch(self, namespace_prefix: Namespace, /, **options: Any) -> list[SearchItem]:
+        return list((await self.abatch([self._search(namespace_prefix, **options)]))[0])
+
+    async def alist_namespaces(self, **options: Any) -> list[Namespace]:
+        return list((await self.abatch([_listing(**options)]))[0])
+
+    def _get(self, namespace: Namespace, key: str, refresh_ttl: bool | None) -> GetOp:
+        return GetOp(checked_labels(namespace), str(key), self._refreshes(refresh_ttl))
+
+    def _put(self, namespace: Namespace, key: str, value: Any, index: Fields, ttl: Any) -> PutOp:
+        if not namespace and value is not None:
+            raise InvalidNamespaceError("Namespace cannot be empty.")
+        if ttl is NOTHING:
+            ttl = (self.ttl_config or {}).get("default_ttl")
+        elif ttl is not None and not self.supports_ttl:
+            raise NotImplementedError(
+                f"TTL is not supported by {type(self).__name__}. Use SqliteStore, or no ttl."
+            )
+        return PutOp(checked_labels(namespace), str(key), value, index, ttl)
+
+    def _search(
+        self,
+        prefix: Namespace,
+        query: str | None = None,
+        filter: dict[str, Any] | None = None,
+        limit: int = 10,
+        offset: int = 0,
+        refresh_ttl: bool | None = None,
+    ) -> SearchOp:
+        refreshes = self._refreshes(refresh_ttl)
+        return SearchOp(checked_labels(prefix), filter, limit, offset, query, refreshes)
+
+    def _refreshes(self, asked: bool | None) -> bool:
+        return (self.ttl_config or {}).get("refresh_on_read", True) if asked is None else asked
+
+
+def checked_labels(namespace: Namespace) -> Namespace:
+    if isinstance(namespace, str):
+        raise InvalidNamespaceError(f"A namespace is a tuple of labels, as in ({namespace!r},).")
+    for label in namespace:
+        if not isinstance(label, str):
+            why = f"Namespace labels must be strings, but got {type(label).__name__}."
+        elif "." in label:
+            why = "Namespace labels cannot contain periods ('.')."
+        elif not label:
+            why = "Namespace labels cannot be empty strings."
+        else:
+            continue
+        raise InvalidNamespaceError(
+            f"Invalid namespace label '{label}' found in {namespace}. {why}"
+        )
+    if namespace and namespace[0] == "langgraph":
+        raise InvalidNamespaceError(
+            f'Root label for namespace cannot be "langgraph". Got: {namespace}'
+        )
+    return tuple(namespace)
+
+
+def _listing(
+    prefix: Namespace | None = None,
+    suffix: Namespace | None = None,
+    max_depth: int | None = None,
+    limit: int = 100,
+    offset: int = 0,
+) -> ListNamespacesOp:
+    conditions = [MatchCondition("prefix", prefix)] if prefix else []
+    conditions += [MatchCondition("suffix", suffix)] if suffix else []
+    return ListNamespacesOp(tuple(conditions), max_depth, limit, offset)

@@ -1,0 +1,90 @@
+"""Where the node cache keeps its results."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.typevars import Subscriptable
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.codec.encoding import Codec
+
+Namespace = tuple[str, ...]
+FullKey = tuple[Namespace, str]
+Entries = Mapping[FullKey, tuple[Any, float | None]]
+
+_CODEC = Codec(DEFAULT_LIMITS, portable=False)
+
+
+def encode(value: Any, what: str) -> bytes:
+    return _CODEC.store(value, what).data
+
+
+class _Serde:
+    def dumps_typed(self, value: Any) -> tuple[str, bytes]:
+        return "towpath", encode(value, "a result for the cache")
+
+    def loads_typed(self, typed: tuple[str, bytes]) -> Any:
+        return decode_exactly(typed[1])
+
+
+class BaseCache(Subscriptable, ABC):
+    """A subclass may use `serde` to turn values into bytes and back."""
+
+    serde: Any = _Serde()
+
+    def __init__(self, *, serde: Any = None) -> None:
+        self.serde = serde or self.serde
+
+    @abstractmethod
+    def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
+        """The values of those keys that have one."""
+
+    @abstractmethod
+    def set(self, pairs: Entries) -> None:
+        """Each value comes with its time to live, in seconds."""
+
+    @abstractmethod
+    def clear(self, namespaces: Sequence[Namespace] | None = None) -> None: ...
+
+    async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
+        return self.get(keys)
+
+    async def aset(self, pairs: Entries) -> None:
+        self.set(pairs)
+
+    async def aclear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        self.clear(namespaces)
+
+
+class InMemoryCache(BaseCache):
+    def __init__(self, *, serde: Any = None) -> None:
+        super().__init__(serde=serde)
+        self._lock = threading.Lock()
+        self._entries: dict[FullKey, tuple[Any, float]] = {}
+        self._sweep_at_size = 1024
+
+    def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
+        now = time.time()
+        with self._lock:
+            found = {key: self._entries[key] for key in keys if key in self._entries}
+        return {key: self.serde.loads_typed(it) for key, (it, end) in found.items() if now < end}
+
+    def set(self, pairs: Entries) -> None:
+        now = time.time()
+        entries = {
+            key: (self.serde.dumps_typed(value), float("inf") if ttl is None else now + ttl)
+            for key, (value, ttl) in pairs.items()
+        }
+        with self._lock:
+            self._entries |= entries
+            if len(self._entries) > self._sweep_at_size:
+                self._entries = {key: it for key, it in self._entries.items() if now < it[1]}
+                self._sweep_at_size = max(1024, 2 * len(self._entries))
+
+    def clear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        with self._lock:
+            entries = () if namespaces is None else self._entries.items()
+            self._entries = {key: it for key, it in entries if key[0] not in (namespaces or ())}

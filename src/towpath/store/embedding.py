@@ -1,0 +1,103 @@
+"""Semantic search: which text of a value is embedded, by what, and how near two vectors are."""
+
+import inspect
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from operator import mul
+from typing import Any
+
+from towpath.store.base import Fields, IndexConfig
+from towpath.store.offloading import off_loop
+
+Vector = list[float]
+
+_STEP = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^.\[{]+")
+
+
+class Embedder:
+    """`embed` is a function of a list of texts, sync or async, or has LangChain's methods."""
+
+    def __init__(self, index: IndexConfig) -> None:
+        embed = index.get("embed")
+        if isinstance(embed, str):
+            from langchain.embeddings import init_embeddings  # type: ignore[import-not-found]
+
+            embed = init_embeddings(embed)
+        if not callable(embed) and not hasattr(embed, "embed_documents"):
+            raise ValueError("embed must be provided: a function from texts to their vectors.")
+        self._embed: Any = embed
+        self._fields = index.get("fields") or ["$"]
+
+    def texts(self, value: dict[str, Any], fields: Fields) -> list[str]:
+        paths = () if fields is False else self._fields if fields is None else fields
+        return [_as_text(found) for path in paths for found in _at(value, path)]
+
+    def embed(self, documents: list[str], queries: list[str]) -> list[Vector]:
+        """The documents' vectors, and then the queries'."""
+        embed = self._embed
+        if inspect.iscoroutinefunction(embed):
+            raise ValueError("The store's embedding function is async: use aput and asearch.")
+        if hasattr(embed, "embed_documents"):
+            vectors = embed.embed_documents(documents) if documents else []
+            return _units([*vectors, *map(embed.embed_query, queries)], documents, queries)
+        vectors = [vector for texts in (documents, queries) if texts for vector in embed(texts)]
+        return _units(vectors, documents, queries)
+
+    async def aembed(self, documents: list[str], queries: list[str]) -> list[Vector]:
+        embed = self._embed
+        if hasattr(embed, "aembed_documents"):
+            vectors = list(await embed.aembed_documents(documents)) if documents else []
+            vectors += [await embed.aembed_query(query) for query in queries]
+        elif inspect.iscoroutinefunction(embed):
+            vectors = [it for texts in (documents, queries) if texts for it in await embed(texts)]
+        else:
+            return await off_loop(self.embed, documents, queries)
+        return _units(vectors, documents, queries)
+
+
+def similarity(query: Vector, vectors: Sequence[Vector]) -> float:
+    """The cosine to the nearest of them. All have length 1."""
+    if any(len(vector) != len(query) for vector in vectors):
+        raise ValueError(
+            f"The query's vector has {len(query)} dimensions, and a stored one has not. "
+            "After a change of embedding model, put the items again."
+        )
+    return max(sum(map(mul, query, vector)) for vector in vectors)
+
+
+def _units(vectors: Sequence[Any], documents: list[str], queries: list[str]) -> list[Vector]:
+    if len(vectors) != len(documents) + len(queries):
+        raise ValueError(
+            f"The embedding function gave {len(vectors)} vectors for "
+            f"{len(documents) + len(queries)} texts. It must give one for each."
+        )
+    lengths = (math.hypot(*vector) or 1.0 for vector in vectors)
+    return [[float(x) / length for x in it] for it, length in zip(vectors, lengths, strict=True)]
+
+
+def _at(value: Any, path: str) -> list[Any]:
+    """A path is "$" for the whole, or steps such as `a.b`, `a[0]`, `a[*].b`, `*` and `{a,b}`."""
+    found = [value]
+    for step in _STEP.findall("" if path == "$" else path):
+        found = [inner for outer in found for inner in _step(outer, step)]
+    return [each for each in found if each is not None]
+
+
+def _step(value: Any, step: str) -> Iterator[Any]:
+    if step.startswith("{"):
+        yield from (found for path in step[1:-1].split(",") for found in _at(value, path.strip()))
+    elif isinstance(value, dict):
+        yield from value.values() if step == "*" else [value.get(step)]
+    elif isinstance(value, list | tuple):
+        if step in ("*", "[*]"):
+            yield from value
+        elif re.fullmatch(r"\[-?\d+\]", step) and -len(value) <= int(step[1:-1]) < len(value):
+            yield value[int(step[1:-1])]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict | list | tuple):
+        return json.dumps(value, sort_keys=True, ensure_ascii=False, default=str)
+    return str(value)

@@ -1,0 +1,38 @@
+"""The long-term store in memory."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+
+from towpath.store.base import IndexConfig, Namespace
+from towpath.store.shelf import Row, Shelf
+
+
+class InMemoryStore(Shelf):
+    """A search lists items by namespace, in the order in which they were first put."""
+
+    def __init__(self, *, index: IndexConfig | None = None) -> None:
+        super().__init__(index, is_durable=False)
+        self._lock = threading.Lock()
+        self._shelves: dict[Namespace, dict[str, Row]] = {}
+
+    def _row(self, namespace: Namespace, key: str) -> Row | None:
+        with self._lock:
+            return self._shelves.get(namespace, {}).get(key)
+
+    def _rows(self, prefix: Namespace, with_vectors: bool) -> Iterator[Row]:
+        with self._lock:
+            shelves = (rows for it, rows in self._shelves.items() if it[: len(prefix)] == prefix)
+            return iter([row for rows in shelves for row in rows.values()])
+
+    def _namespaces(self) -> Iterable[Namespace]:
+        with self._lock:
+            return [namespace for namespace, rows in self._shelves.items() if rows]
+
+    def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
+        with self._lock:
+            for (namespace, key), row in rows.items():
+                if row is None:
+                    self._shelves.get(namespace, {}).pop(key, None)
+                else:
+                    shelf = self._shelves.setdefault(namespace, {})
+                    shelf[key] = row._replace(created_at=shelf.get(key, row).created_at)

@@ -1,0 +1,153 @@
+"""What the stores do alike. Each only has to keep rows."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any, NamedTuple
+
+from towpath.core.limits import DEFAULT_LIMITS
+from towpath.journal.codec.decoding import decode_leniently
+from towpath.journal.codec.encoding import Codec
+from towpath.store.base import (
+    BaseStore,
+    GetOp,
+    IndexConfig,
+    Item,
+    ListNamespacesOp,
+    Namespace,
+    Op,
+    PutOp,
+    SearchItem,
+    SearchOp,
+    checked_labels,
+)
+from towpath.store.embedding import Embedder, Vector, similarity
+from towpath.store.filters import fits, passes
+from towpath.store.offloading import off_loop
+
+
+class Row(NamedTuple):
+    namespace: Namespace
+    key: str
+    value: bytes
+    vectors: list[Vector]
+    created_at: float
+    updated_at: float
+    ttl: float | None  # In minutes.
+
+
+class Shelf(BaseStore):
+    """In a batch, the reads see what was there before it, and the writes go in together."""
+
+    def __init__(self, index: IndexConfig | None, is_durable: bool) -> None:
+        self.index_config = index
+        self._embedder = None if index is None else Embedder(index)
+        self._codec = Codec(DEFAULT_LIMITS, portable=is_durable)
+        self._is_durable = is_durable
+
+    def batch(self, ops: Iterable[Op]) -> list[Any]:
+        ops = list(ops)
+        documents, queries = self._texts(ops)
+        vectors = self._embedder.embed(documents, queries) if self._embedder else []
+        return self._run(ops, documents, queries, vectors)
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Any]:
+        ops, vectors = list(ops), []
+        documents, queries = self._texts(ops)
+        if self._embedder is not None and (documents or queries):
+            vectors = await self._embedder.aembed(documents, queries)
+        if self._is_durable or queries:
+            return await off_loop(self._run, ops, documents, queries, vectors)
+        return self._run(ops, documents, queries, vectors)
+
+    @abstractmethod
+    def _row(self, namespace: Namespace, key: str) -> Row | None: ...
+
+    @abstractmethod
+    def _rows(self, prefix: Namespace, with_vectors: bool) -> Iterator[Row]:
+        """Those whose namespaces begin so, in the order in which a search lists them."""
+
+    @abstractmethod
+    def _namespaces(self) -> Iterable[Namespace]: ...
+
+    @abstractmethod
+    def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
+        """None deletes. A row that takes another's place keeps that one's `created_at`."""
+
+    def _renew(self, rows: Sequence[Row]) -> None:
+        """Start their times to live again."""
+
+    def _texts(self, ops: list[Op]) -> tuple[list[str], list[str]]:
+        documents = {text: None for op in ops for text in self._texts_of(op)}
+        searches = (op for op in ops if isinstance(op, SearchOp) and self._embedder is not None)
+        return list(documents), list({op.query: None for op in searches if op.query})
+
+    def _texts_of(self, op: Op) -> list[str]:
+        if self._embedder is None or not isinstance(op, PutOp) or op.value is None:
+            return []
+        return self._embedder.texts(op.value, op.index)
+
+    def _run(
+        self, ops: list[Op], documents: list[str], queries: list[str], vectors: list[Vector]
+    ) -> list[Any]:
+        of_document = dict(zip(documents, vectors, strict=False))
+        of_query = dict(zip(queries, vectors[len(documents) :], strict=True))
+        results: list[Any] = []
+        writes: dict[tuple[Namespace, str], Row | None] = {}
+        for op in ops:
+            if isinstance(op, PutOp):
+                embedded = [of_document[text] for text in self._texts_of(op)]
+                writes[checked_labels(op.namespace), op.key] = self._new_row(op, embedded)
+                results.append(None)
+            elif isinstance(op, GetOp):
+                results.append(self._get_one(op))
+            elif isinstance(op, SearchOp):
+                results.append(self._find(op, of_query.get(op.query or "")))
+            else:
+                results.append(self._list(op))
+        if writes:
+            self._write(writes)
+        return results
+
+    def _new_row(self, op: PutOp, vectors: list[Vector]) -> Row | None:
+        if op.value is None:
+            return None
+        data, now = self._codec.store(op.value, f"the item {op.key!r}").data, time.time()
+        return Row(tuple(op.namespace), op.key, data, vectors, now, now, op.ttl)
+
+    def _get_one(self, op: GetOp) -> Item | None:
+        row = self._row(checked_labels(op.namespace), op.key)
+        if row is not None and op.refresh_ttl:
+            self._renew([row])
+        return None if row is None else Item(**_fields(row))
+
+    def _find(self, op: SearchOp, query: Vector | None) -> list[SearchItem]:
+        rows = self._rows(checked_labels(op.namespace_prefix), query is not None)
+        if op.filter:
+            rows = (row for row in rows if passes(decode_leniently(row.value), op.filter))
+        scored: Iterable[tuple[float | None, Row]] = (
+            (similarity(query, row.vectors) if query and row.vectors else None, row) for row in rows
+        )
+        if query is not None:
+            scored = sorted(scored, key=lambda it: (it[0] is None, -(it[0] or 0)))
+        page = list(islice(scored, op.offset, op.offset + op.limit))
+        if op.refresh_ttl:
+            self._renew([row for _, row in page])
+        return [SearchItem(**_fields(row), score=score) for score, row in page]
+
+    def _list(self, op: ListNamespacesOp) -> list[Namespace]:
+        conditions = op.match_conditions or ()
+        found = (it for it in self._namespaces() if all(fits(it, each) for each in conditions))
+        return sorted({it[: op.max_depth] for it in found})[op.offset : op.offset + op.limit]
+
+
+def _fields(row: Row) -> dict[str, Any]:
+    return {
+        "namespace": row.namespace,
+        "key": row.key,
+        "value": decode_leniently(row.value),
+        "created_at": datetime.fromtimestamp(row.created_at, UTC),
+        "updated_at": datetime.fromtimestamp(row.updated_at, UTC),
+    }
