@@ -59,6 +59,8 @@ def write_in_place(rule: StepRule, writes: dict[str, object], sends: Sequence[Se
 
 def clear_step(rule: StepRule) -> None:
     """End the step with the tasks that have finished, and drop the others."""
-    rule.ran = [task.node.name for task in rule.tasks if task.item is None] or rule.ran
-    rule.unknown = ()
-    rule.end_step([task for task in rule.tasks if task.status is COMPLETED], "update")
+    done = [task for task in rule.tasks if task.status is COMPLETED]
+    due = [task.node.name for task in rule.tasks if task.item is None]
+    rule.frontier.begun(set(due))
+    rule.ran, rule.tasks, rule.unknown = due or rule.ran, [], ()
+    rule.end_step(done, "update")

@@ -102,14 +102,17 @@ class StepRule:
     def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
         self.check_nodes(self.unknown)
         self._failed = [task for task in settled if task.gave_up]
-        if self.watcher is not None:
-            self.watcher.stepped(None, self.last_checkpoint)
+        self.tell_of_resuming()
         if self._failed:
             self._halt(self._failed[0])
         elif self.input is not None:
             self._enter(dict(load_writes(self.input)))
         elif self.tasks:
             self._launch()
+
+    def tell_of_resuming(self) -> None:
+        if self.watcher is not None:
+            self.watcher.stepped(None, self.last_checkpoint)
 
     def find(self, name: str, item: int | None) -> TaskState:
         self.check_nodes(self.unknown)
@@ -159,7 +162,7 @@ class StepRule:
         """The state for the caller, with the writes of a paused step's finished tasks."""
         done = [task for task in self.tasks if task.status is COMPLETED and task.result[0]]
         if not done:
-            return self.shown_state
+            return self.state if self.machine.waiting else self.shown_state
         return self.plan.merged(self.state, ((task.node.name, task.result[0]) for task in done))
 
     def end_step(self, tasks: Sequence[TaskState], source: str = "loop") -> None:
@@ -177,7 +180,7 @@ class StepRule:
                 names = sorted({*names, *edges})
             changed = written
         else:
-            state, written, names, sends = self._merge(tasks)
+            state, written, names, sends = self._merge(tasks, source)
             changed = [*written, *(key for key in plan.lapsing if key not in written)]
         if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
             self.shown_state = state
@@ -278,7 +281,7 @@ class StepRule:
                 self.machine.stop(task, f"{failed.label} failed", collateral=True)
 
     def _merge(
-        self, tasks: Sequence[TaskState]
+        self, tasks: Sequence[TaskState], source: str
     ) -> tuple[dict[str, Any], dict[str, None], list[str], list[Sent]]:
         plan = self.plan
         written: dict[str, None] = {}
@@ -293,7 +296,11 @@ class StepRule:
             state = plan.merged(self.state, ((task.node.name, task.result[0]) for task in tasks))
         if plan.lapsing:
             state = {k: it for k, it in state.items() if k in written or k not in plan.lapsing}
-        names = self.frontier.after({task.node.name for task in tasks}, chosen, bool(sends))
+        due = {task.node.name for task in self.tasks if task.item is None}
+        if source == "loop":
+            self.frontier.begun(due)
+        owed = set() if source == "loop" else self.frontier.owed(due)
+        names = self.frontier.after({task.node.name for task in tasks}, chosen, owed)
         return state, written, names, sends
 
     def _checkpoint(

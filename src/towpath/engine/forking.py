@@ -175,7 +175,11 @@ class _Fork:
         copy = checkpoint._replace(
             source="fork", whole=True, changes=first, written=(), parent=0, origin=()
         )
-        events: list[Event] = [start, copy, *(StepAmended(step, layer, (), (), True) for layer in rest)]
+        events: list[Event] = [
+            start,
+            copy,
+            *(StepAmended(step, layer, (), (), True) for layer in rest),
+        ]
         return self.writer.stage(scope, events, self._id) + 1
 
     def _stage_memories(self, places: Sequence[Place]) -> None:

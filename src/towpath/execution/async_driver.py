@@ -26,7 +26,7 @@ async def run(session: Session) -> Execution:
     driver = _Driver(session)
     while await driver.go():
         pass
-    return driver.execution
+    return await driver.finish()
 
 
 async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
@@ -41,10 +41,9 @@ async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
                 while tap.chunks:
                     yield tap.chunks.popleft()
         except BaseException as error:
-            if is_going:
-                await driver.stop(error)
+            await driver.stop(error)
             raise
-    driver.execution.ending()
+    (await driver.finish()).ending()
 
 
 class _Driver:
@@ -75,9 +74,12 @@ class _Driver:
             await self.stop(error)
             raise
         await self._call(lambda: session.close(None))
-        if trace is not None:
-            await aresolve(trace.end(self.execution))
         return False
+
+    async def finish(self) -> Execution:
+        if (trace := self._session.call.trace) is not None:
+            await aresolve(trace.end(self.execution))
+        return self.execution
 
     async def stop(self, error: BaseException) -> None:
         try:
@@ -116,8 +118,7 @@ class _Driver:
                         yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
                 else:
                     await self._fly(flights, starts)
-            holds_back = starts is not None and narrator is not None and narrator.must_pause()
-            starts = None if holds_back else machine.advance()
+            starts = machine.advance()
             if blocks and machine.events:
                 await in_thread(execution.commit)
             elif is_recorded:
@@ -125,7 +126,7 @@ class _Driver:
             if machine.cancels:
                 flights.obey_cancels()
             if narrator is not None:
-                narrator.flush(starts or ())
+                narrator.flush(starts)
             if not machine.active:
                 return False
             if tap is not None and tap.chunks:

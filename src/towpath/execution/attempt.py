@@ -29,7 +29,9 @@ class Attempt:
     is_over = False
     is_cancelled = False
     nested_failure: tuple[Exception, Failure] | None = None
-    asked: list[Asked] | None = None  # If set, it pauses even where it has caught the exception.
+    asked: list[Sequence[Asked]] | None = (
+        None  # If set, it pauses even where it has caught the exception.
+    )
     futures: Futures | None = None  # Of the `@task` functions that it has called.
     returned: Any = None  # What a graph's node returned, and its writes in their order.
     pairs: Collection[tuple[str, Any]] = ()
@@ -101,11 +103,8 @@ class Attempt:
         """When, in any of its attempts in this process, the task first looked at its runtime."""
         return float(vars(self.task).setdefault("first_seen_at", time()))
 
-    def ask(self, questions: Sequence[Asked], also: bool = False) -> None:
-        """Only the first to ask is heard, but for `also`: its code would have stopped there."""
-        asked = vars(self).setdefault("asked", [])
-        if also or not asked:
-            asked += questions
+    def ask(self, questions: Sequence[Asked]) -> None:
+        vars(self).setdefault("asked", []).append(questions)
 
     def on_cancel(self, stop: Callable[[], object]) -> None:
         """`stop` may be called from any thread, and more than once."""

@@ -190,10 +190,11 @@ class Execution:
         return min(max(wake_at - time.time(), 0.0), longest)
 
     def questions(self) -> list[Asked]:
-        """Those of the waiting tasks, in the order in which their writes would be applied."""
-        tasks = sorted(
-            self.machine.waiting, key=lambda it: (it.item is not None, it.item, it.label)
-        )
+        """Those of the waiting tasks, in the order in which a snapshot lists the tasks."""
+        tasks = list(self.machine.waiting)
+        if len(tasks) > 1:
+            places = {name: place for place, name in enumerate(self.machine.plan.nodes)}
+            tasks.sort(key=lambda it: (it.item is None, it.item, places[it.node.name]))
         return [question for task in tasks for question in task.questions]
 
     def ending(self) -> tuple[Any, tuple[Interrupt, ...]]:
@@ -205,7 +206,7 @@ class Execution:
             raise self._error()
         questions, control = self.questions(), self.call.control
         if self.parent is not None:
-            self.parent.ask(questions, also=self.is_task_call)
+            self.parent.ask(questions)
         is_drained = machine.paused_for is Pause.DRAINED or not questions
         if control is not None and control.drain_reason is not None and is_drained:
             raise GraphDrained(control.drain_reason)
@@ -258,12 +259,16 @@ class Execution:
         error = attempt.error
         if isinstance(error, BaseExceptionGroup):
             error = error.split(GraphBubbleUp)[1]
-        if attempt.asked is not None and (error is None or isinstance(error, GraphBubbleUp)):
-            return list(attempt.asked)
-        if not isinstance(error, GraphInterrupt):
-            return None
-        keep, path = self.desk.keep, attempt.path
-        return [(it.id, path, keep((it.value, it.response_schema), path)) for it in error.args[0]]
+        if isinstance(error, GraphInterrupt):
+            # Of several calls that have asked side by side, only the one that stopped it is heard.
+            known = {asked[0]: asked for each in attempt.asked or () for asked in each}
+            keep, path = self.desk.keep, attempt.path
+            return [
+                known.get(it.id) or (it.id, path, keep((it.value, it.response_schema), path))
+                for it in error.args[0]
+            ]
+        is_caught = error is None or isinstance(error, GraphDrained)
+        return list(attempt.asked[0]) if attempt.asked is not None and is_caught else None
 
     def _fail(self, attempt: Attempt) -> None:
         error = attempt.error

@@ -55,11 +55,6 @@ class Narrator:
 
         self.pending.append(tell)
 
-    def must_pause(self) -> bool:
-        """A reader that may ask for a drain hears of a step's tasks before the next step begins."""
-        call = self.execution.call
-        return bool(self.pending) and call.tap is not None and call.control is not None
-
     def flush(self, starts: Sequence[TaskState]) -> None:
         """Called after each commit, with the tasks that are about to start."""
         self._starting(starts)

@@ -125,6 +125,8 @@ class Recorder:
                 machine.record(event)
                 events.append(event)
         self._settled = replay(machine, events)
+        if machine.status is RunStatus.SUCCEEDED and isinstance(machine.rule, StepRule):
+            machine.rule.tell_of_resuming()
         warn_of_rewiring(machine.plan, started, events)
         return events
 

@@ -19,7 +19,7 @@ def run(session: Session) -> Execution:
     driver = _Driver(session)
     while driver.go():
         pass
-    return driver.execution
+    return driver.finish()
 
 
 def stream(session: Session) -> Iterator[Any]:
@@ -32,10 +32,9 @@ def stream(session: Session) -> Iterator[Any]:
                 while tap.chunks:
                     yield tap.chunks.popleft()
         except BaseException as error:
-            if is_going:
-                driver.stop(error)
+            driver.stop(error)
             raise
-    driver.execution.ending()
+    (driver.finish()).ending()
 
 
 class _Driver:
@@ -63,9 +62,12 @@ class _Driver:
             self.stop(error)
             raise
         session.close(None)
-        if trace is not None:
-            resolve(trace.end(self.execution), None)
         return False
+
+    def finish(self) -> Execution:
+        if (trace := self._session.call.trace) is not None:
+            resolve(trace.end(self.execution), None)
+        return self.execution
 
     def stop(self, error: BaseException) -> None:
         try:
@@ -100,14 +102,13 @@ class _Driver:
                     execution.settle(attempt)
                 else:
                     self._fly(flights, starts)
-            holds_back = starts is not None and narrator is not None and narrator.must_pause()
-            starts = None if holds_back else machine.advance()
+            starts = machine.advance()
             if is_recorded:
                 execution.commit()
             if machine.cancels:
                 flights.obey_cancels()
             if narrator is not None:
-                narrator.flush(starts or ())
+                narrator.flush(starts)
             if not machine.active:
                 return False
             if tap is not None and tap.chunks:

@@ -100,7 +100,7 @@ class TracedAttempt(Attempt):
             yield self.span.on_chain_error(self.error)
             return
         output = self.execution.narrator.output_of(self)
-        for handler in self.span.handlers if output is not None else ():
+        for handler in self.span.handlers:
             if hasattr(handler, "tap_output_iter"):  # So `astream_events` has the task's chunk.
                 list(handler.tap_output_iter(self.span.run_id, iter([output])))
         yield self.span.on_chain_end(self._processed("process_outputs", output))

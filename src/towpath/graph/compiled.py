@@ -16,6 +16,7 @@ from towpath.execution.flow import AnyConfig
 from towpath.execution.nested_session import NestedSession
 from towpath.execution.session import Session, place_call
 from towpath.execution.tap import StreamModes, Tap, check_version
+from towpath.execution.task_config import TaskConfig
 from towpath.graph.compiler import Program
 from towpath.graph.narrator import GraphNarrator
 from towpath.graph.options import old_keyword, refuse_unsupported
@@ -197,7 +198,9 @@ class CompiledStateGraph(
     ) -> Session:
         """`modes` are those to yield, and None for those that the options ask for."""
         call = self._call(config)
-        if options or modes is None or self.debug or version != "v1":
+        if type(config) is TaskConfig and options.get("stream_mode") is None and modes is None:
+            modes = "values"  # As in LangGraph, for a stream that is handed its node's config.
+        if options or modes != () or self.debug or version != "v1":
             self._set_options(call, version, options, modes)
         return self._called(input, call)
 
@@ -223,9 +226,8 @@ class CompiledStateGraph(
         if self.debug if debug is None else debug:
             printed = ("values", "updates")
         if modes is None:
-            default = "values" if call.parent is not None else self.stream_mode
-            modes = default if wanted is None else wanted
-        elif not printed:
+            modes = self.stream_mode if wanted is None else wanted
+        elif not modes and not printed:
             return
         tap = Tap(modes, printed, subgraphs, version)
         tap.as_object = lambda values: _as_object(self._program.state, values)
@@ -315,6 +317,8 @@ class CompiledStateGraph(
         if version == "v1":
             return execution.outcome()
         value, interrupts = execution.ending()
+        if interrupts and not isinstance(value, dict):
+            value = {}
         return GraphOutput(_as_object(self._program.output, value), interrupts)
 
     def _own_cache(self) -> BaseCache:

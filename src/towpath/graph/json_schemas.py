@@ -10,9 +10,13 @@ import typing_extensions
 from towpath.graph.schema import fields_of, is_model
 
 
+def own_json_schema(source: Any) -> dict[str, Any]:
+    return pydantic.TypeAdapter(_readable(source)).json_schema()
+
+
 def json_schema_of(source: Any, name: str) -> dict[str, Any]:
-    if typing_extensions.is_typeddict(source) or dataclasses.is_dataclass(source):
-        return pydantic.TypeAdapter(_readable(source)).json_schema()
+    if typing_extensions.is_typeddict(source):
+        return own_json_schema(source)
     schema: dict[str, Any] = model_of(source, name).model_json_schema()
     return schema
 
@@ -20,8 +24,18 @@ def json_schema_of(source: Any, name: str) -> dict[str, Any]:
 def model_of(source: Any, name: str) -> Any:
     if is_model(source):
         return source
+    if dataclasses.is_dataclass(source):
+        hints = fields_of(source) or {}
+        fields: Any = {it.name: (hints[it.name], _default(it)) for it in dataclasses.fields(source)}
+        return pydantic.create_model(name, __config__={"arbitrary_types_allowed": True}, **fields)
     root_model: Any = pydantic.RootModel
     return pydantic.create_model(name, __base__=root_model[_readable(source)])
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return ... if field.default is dataclasses.MISSING else field.default
 
 
 def _readable(source: Any) -> Any:

@@ -1,9 +1,11 @@
 """Telling a state graph's steps to its streams."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from towpath.core.commands import INTERRUPT, START, Interrupt
+from towpath.core.commands import INTERRUPT, START, Command, Interrupt
 from towpath.core.events import Checkpoint
 from towpath.core.names import label
 from towpath.core.status import COMPLETED, RunStatus
@@ -12,10 +14,11 @@ from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt, scope_in
 from towpath.execution.config import user_metadata
 from towpath.execution.copies import lend
+from towpath.execution.desk import as_interrupts
 from towpath.execution.execution import Execution
 from towpath.execution.messages import tell_new_messages
 from towpath.execution.narrator import CACHED, Narrator
-from towpath.graph.snapshots import config_of, listed_order, metadata_of, shown_result
+from towpath.graph.snapshots import TaskKey, config_of, listed_order, metadata_of, shown_result
 from towpath.graph.updates import as_pairs
 from towpath.journal.steps import History, task_id
 
@@ -35,19 +38,21 @@ class GraphNarrator(Narrator):
     def stepped(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
         if "values" in self.modes and (written is None or any(map(self._is_shown, written))):
             values = self._values(self._rule.state)
-            if written is not None or values not in (None, {}):
+            if written is not None or self._rule.state or self._plan.sole_key:
                 self.say("values", values)
         if checkpoint is not None and not self.modes.isdisjoint({"checkpoints", "debug"}):
             values = self._plan.shown(lend(self._rule.state)[0])
-            self.say_detail("checkpoint", checkpoint.step, lambda: self._told(checkpoint, values))
+            fates = {(task.node.name, task.item): _fate(task) for task in self._rule.tasks}
+            tasks = {key: fates[key] for key in self._task_keys()}
+            is_old = written is None and checkpoint not in (self.execution.machine.events or ())
+            told = partial(self._told, checkpoint, values, tasks, is_old)
+            self.say_detail("checkpoint", checkpoint.step, told)
 
     def launching(self) -> None:
         tasks = [task for task in self._rule.tasks if task.node.name != START]
         if self.tells_tasks:
             by_key = {(task.node.name, task.item): task for task in tasks}
-            names = [name for name, item in by_key if item is None]
-            sends = [name for name, item in by_key if item is not None]
-            for key in listed_order(self._plan, names, sends):
+            for key in filter(by_key.__contains__, self._task_keys()):
                 metadata = user_metadata(self.execution.config) | dict(by_key[key].node.metadata)
                 self.announce(by_key[key], **({"metadata": metadata} if metadata else {}))
         for task in tasks:
@@ -55,7 +60,8 @@ class GraphNarrator(Narrator):
                 self.say("updates", self._update(task, as_pairs(task.result[0])) | CACHED)
 
     def held(self) -> None:
-        self.say("updates", {INTERRUPT: ()})
+        if self.execution.parent is None:  # Else the task around it tells, when it pauses.
+            self.say("updates", {INTERRUPT: ()})
 
     def settled(self, attempt: Attempt) -> None:
         if attempt.task.node.name != START and attempt.task.escape is None:
@@ -86,8 +92,7 @@ class GraphNarrator(Narrator):
     def _completed(self, attempt: Attempt) -> None:
         task = attempt.task
         if "messages" in self.modes:
-            returned = [value for _, value in attempt.pairs]
-            tell_new_messages(attempt, task.input[:2], returned)
+            tell_new_messages(attempt, task.input[:2], _raw_updates(attempt.returned))
         if "updates" in self.modes:
             update = self._update(task, attempt.pairs)
             self.say("updates", update | CACHED if attempt.was_cached else update)
@@ -96,6 +101,11 @@ class GraphNarrator(Narrator):
         writes = attempt.task.result[0].items()
         sole_key = self._plan.sole_key
         return shown_result({key: it for key, it in writes if sole_key in (None, key)})
+
+    def _task_keys(self) -> list[TaskKey]:
+        names = [task.node.name for task in self._rule.tasks if task.item is None]
+        sends = [task.node.name for task in self._rule.tasks if task.item is not None]
+        return listed_order(self._plan, names, sends)
 
     def _is_shown(self, key: str) -> bool:
         return self._key_set is None or key in self._key_set
@@ -115,7 +125,9 @@ class GraphNarrator(Narrator):
             update = lend(dict(shown))[0] or None
         return {task.node.name: update}
 
-    def _told(self, checkpoint: Checkpoint, values: Any) -> dict[str, Any]:
+    def _told(
+        self, checkpoint: Checkpoint, values: Any, fates: dict[TaskKey, Any], is_old: bool
+    ) -> dict[str, Any]:
         recorder = self.execution.recorder
         assert recorder is not None
         thread, scope, seq = recorder.reader.thread, recorder.scope, recorder.seqs[checkpoint.step]
@@ -124,20 +136,38 @@ class GraphNarrator(Narrator):
             parent = recorder.seqs.get(checkpoint.step - 1)
         if parent is None and (older := History(recorder.reader, scope, seq - 1).newest()):
             parent = older.seq
-        keys = listed_order(self._plan, checkpoint.next, [name for name, _ in checkpoint.sends])
         tasks = []
-        for name, item in keys:
+        for (name, item), fate in fates.items():
             id = task_id(thread, seq, label(name, item))
             inner = {"thread_id": thread, "checkpoint_ns": scope_in(scope, name, id)}
             state = {"configurable": inner} if self._plan.nodes[name].is_flow else None
-            tasks.append({"id": id, "name": name, "interrupts": (), "state": state})
+            tasks.append({"id": id, "name": name, **fate, "state": state})
+        given = self.execution.config["configurable"]
+
+        def config(seq: int, more: dict[str, Any]) -> dict[str, Any]:
+            own = config_of(thread, (scope, seq), checkpoint.within)["configurable"]
+            return {"configurable": more | own}
+
+        told = checkpoint if is_old else checkpoint._replace(metadata=None)
         return {
-            "config": config_of(thread, (scope, seq), checkpoint.within),
-            "parent_config": config_of(thread, (scope, parent), checkpoint.within)
-            if parent
-            else None,
+            "config": config(seq, given),
+            "parent_config": config(parent, {} if is_old else given) if parent else None,
             "values": values,
-            "metadata": dict(metadata_of(thread, checkpoint)),
-            "next": [name for name, _ in keys],
+            "metadata": dict(metadata_of(thread, told)),
+            "next": [name for name, _ in fates],
             "tasks": tasks,
         }
+
+
+def _fate(task: TaskState) -> dict[str, Any]:
+    interrupts = {"interrupts": tuple(map(asdict, as_interrupts(task.questions)))}
+    if task.status is COMPLETED and task.result[0]:
+        return {"result": shown_result(task.result[0])} | interrupts
+    return interrupts
+
+
+def _raw_updates(returned: Any) -> Iterator[Any]:
+    for part in returned if isinstance(returned, list | tuple) else [returned]:
+        update = part.update if isinstance(part, Command) else part
+        yield update
+        yield getattr(update, "__dict__", None)

@@ -14,7 +14,7 @@ class Router:
     ) -> None:
         self.source = source
         self.path = path
-        own_name = path.name if is_runnable(path) else getattr(path, "__name__", None)
+        own_name = getattr(path, "name" if is_runnable(path) else "__name__", None)
         self.name: str = own_name if own_name and own_name != "<lambda>" else "condition"
         self.who = f"The router {self.name!r} after {source!r}"
         self.calls = calls_of(path)

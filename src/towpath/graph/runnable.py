@@ -93,8 +93,9 @@ class RunnableMethods(GraphThreads):
         return self._json_schema(self._program.output.source, "output")
 
     def get_context_jsonschema(self) -> dict[str, Any] | None:
-        schema = self.context_schema
-        return None if schema is None else self._json_schema(schema, "context")
+        from towpath.graph.json_schemas import own_json_schema
+
+        return None if self.context_schema is None else own_json_schema(self.context_schema)
 
     def __or__(self, other: Any) -> Any:
         return self._as_runnable() | other

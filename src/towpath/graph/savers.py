@@ -216,7 +216,9 @@ def _as_tuple(snapshot: StateSnapshot) -> CheckpointTuple:
         "versions_seen": {},
         "updated_channels": None,
     }
-    writes: list[Any] = [(it.id, *write) for it in snapshot.tasks for write in (it.result or {}).items()]
+    writes: list[Any] = [
+        (it.id, *write) for it in snapshot.tasks for write in (it.result or {}).items()
+    ]
     writes += [(it.id, "__interrupt__", [*it.interrupts]) for it in snapshot.tasks if it.interrupts]
     return CheckpointTuple(
         snapshot.config, checkpoint, snapshot.metadata, snapshot.parent_config, writes

@@ -54,7 +54,10 @@ class GraphSession(ThreadSession):
         if self._checkpoint_id is not None:
             origin = self._origin_places()
             head = History(self._reader, ROOT).newest()
-            if command is None or head is None or head.seq != origin[0][1]:
+            assert head is not None
+            is_unused_branch = head.checkpoint.source in ("update", "fork") and len(origin) == 1
+            goes_on = command is not None or (is_unused_branch and self._stored is None)
+            if head.seq != origin[0][1] or not goes_on:
                 return self._branch(recorder, latest, origin)
         if command is None:
             return super()._start(recorder, latest)

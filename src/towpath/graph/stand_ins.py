@@ -24,6 +24,7 @@ def write_updates(execution: Execution, updates: Sequence[StateUpdate]) -> None:
     if len(updates) > 1 and any(update.as_node is None for update in updates):
         raise InvalidUpdateError("as_node is required when applying multiple updates.")
     pending = [task for task in rule.tasks if task.status is not COMPLETED]
+    pending.sort(key=lambda task: task.item is None)
     stand_ins = []
     for values, as_node, task_id in updates:
         name = _last_to_run(rule) if as_node is None else as_node

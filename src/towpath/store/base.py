@@ -220,7 +220,9 @@ def checked_labels(namespace: Namespace) -> Namespace:
         elif "." in label:
             why = "Namespace labels cannot contain periods ('.')."
         elif not label:
-            why = "Namespace labels cannot be empty strings."
+            raise InvalidNamespaceError(
+                f"Namespace labels cannot be empty strings. Got {namespace}."
+            )
         else:
             continue
         raise InvalidNamespaceError(

@@ -1,0 +1,111 @@
+"""Random graphs, each driven by a random script of calls."""
+
+import os
+import random
+
+import pytest
+from support.peers import compare
+
+NAMES = ["a", "B", "n10", "n2", "z"]
+THREAD = {"configurable": {"thread_id": "t"}}
+BUDGET = 7
+
+
+def node_of(lg, name, kind, targets):
+    def node(state):
+        update = {"log": [f"{name}{len(state['log'])}"]}
+        if kind == "asks":
+            update["log"].append(lg.interrupt(update["log"][0]))
+        if kind == "goes" and len(state["log"]) < BUDGET:
+            return lg.Command(update=update, goto=targets)
+        return None if kind == "idle" else update
+
+    return node
+
+
+def router_of(targets):
+    return lambda state: targets if len(state["log"]) < BUDGET else []
+
+
+def build(lg, chance, depth=0):
+    def some_targets():
+        sends = [lg.Send(name, {"log": ["sent"] * BUDGET}) for name in leaves]
+        return chance.sample(names + sends, chance.randint(1, 2))
+
+    names = chance.sample(NAMES, chance.randint(2, 5 - 2 * depth))
+    kinds = {it: chance.choice(["logs"] * 4 + ["asks", "goes", "idle", "graph"]) for it in names}
+    leaves = [name for name in names if kinds[name] != "graph"]
+    builder = lg.graph()
+    for name, kind in kinds.items():
+        node = node_of(lg, name, kind, some_targets())
+        if kind == "graph" and depth == 0:
+            inner = build(lg, chance, depth + 1).compile()
+            node = lambda state, inner=inner: {"log": inner.invoke({"log": []})["log"][-1:]}  # noqa: E731
+        builder.add_node(name, node, defer=chance.random() < 0.15)
+    for name in names[: chance.randint(1, 2)]:
+        builder.add_edge(lg.START, name)
+    for place, name in enumerate(names):
+        for later in names[place + 1 :]:
+            if chance.random() < 0.35:
+                builder.add_edge(name, later)
+        if chance.random() < 0.3 and kinds[name] != "idle":
+            builder.add_conditional_edges(name, router_of(some_targets()))
+        if place > 1 and chance.random() < 0.25:
+            builder.add_edge(chance.sample(names[:place], 2), name)
+    return builder
+
+
+def _in_any_order(update):
+    return repr(sorted(map(repr, update["__interrupt__"])) if "__interrupt__" in update else update)
+
+
+def settled(chunks):
+    """Tasks of one step end in any order, so only the last state is certain to be last."""
+    values = [data for mode, data in chunks if mode == "values" and "__interrupt__" not in data]
+    return sorted(map(_in_any_order, (data for mode, data in chunks if mode == "updates"))), values
+
+
+def described(snapshot):
+    tasks = [
+        task._replace(interrupts=sorted(it.value for it in task.interrupts))
+        for task in snapshot.tasks
+    ]
+    return snapshot._replace(tasks=tasks, interrupts=len(snapshot.interrupts))
+
+
+def program(seed):
+    def observe(lg):
+        chance = random.Random(seed)
+        builder = build(lg, chance)
+        names = list(builder.nodes)
+        stops = {when: chance.sample(names, chance.random() < 0.25) for when in ("before", "after")}
+        graph = lg.saved(builder, interrupt_before=stops["before"], interrupt_after=stops["after"])
+        input, config = {"log": ["in"]}, THREAD
+        for turn in range(6):
+            limited = config | {"recursion_limit": 25}
+            chunks = lg.stream(graph, input, limited, stream_mode=["values", "updates"])
+            if not isinstance(chunks[-1], tuple):
+                yield chunks[-1]
+                return
+            state, history = lg.state(graph, THREAD), lg.history(graph, THREAD)
+            yield settled(chunks), described(state), [(described(it), at) for it, at in history]
+            input, config, act = None, THREAD, chance.random()
+            if state.interrupts:
+                input = lg.Command(resume={it.id: f"{it.value}!" for it in state.interrupts})
+            elif act < 0.5:
+                older = chance.choice(history)[0].config if act < 0.25 else THREAD
+                # Beside joins and deferred nodes, LangGraph's guess at who ran last is erratic.
+                waits = builder.waiting_edges or any(it.defer for it in builder.nodes.values())
+                node = chance.choice(names if waits else [None, *names])
+                yield lg.update(graph, {"log": [f"u{turn}"]}, node, config=older)
+            elif act < 0.7:
+                config = chance.choice(history)[0].config
+            elif not state.next and not builder.waiting_edges:
+                input = {"log": ["again"]}
+
+    return observe
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 150))))
+def test_results_chunks_and_history(seed):
+    compare(program(seed), is_async=seed % 2 == 1)
