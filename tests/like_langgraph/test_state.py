@@ -151,8 +151,11 @@ def test_input_output_and_private_schemas(lg):
         graph.get_context_jsonschema(),
     )
     yield graph.get_input_schema().model_json_schema(), graph.get_output_schema().__name__
-    clash = TypedDict("Clash", {"n": Annotated[int, operator.add]})
-    yield attempt(lambda: lg.StateGraph(State, input_schema=clash))
+
+    class Clash(TypedDict):
+        n: Annotated[int, operator.add]
+
+    yield attempt(lambda: lg.StateGraph(State, input_schema=Clash))
 
 
 @differential

@@ -1,14 +1,26 @@
 """An event as one line, for `history` and for progress in a pipe."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from towpath.cli.summary import gist
 from towpath.cli.terminal import coloured, length, printable
+from towpath.cli.values import preview, public_fields
 from towpath.engine.records import Event
+
+_SIGNS = {"set": "=", "append": "+=", "patch": "|=", "remove": "-="}
 
 
 def describe_event(event: Event) -> str:
     subject, _, happened = event.kind.partition("_")
+    whose = f" of {event.task}" if event.task else ""
     if event.kind == "checkpoint":
-        return printable(f"checkpoint {event.detail}" + (f" of {event.task}" if event.task else ""))
+        return printable(f"checkpoint {event.detail}{whose}  {event.checkpoint}")
+    if subject in ("step", "question", "answer"):
+        by = f" by {event.by}" if event.by else ""
+        return printable(
+            f"{subject}{whose} {happened}{by}{': ' * bool(event.detail)}{event.detail}"
+        )
     who = "run" if event.task is None else printable(event.task)
     words = f"{who} {'flow ' if subject == 'flow' else ''}{coloured(happened)}"
     if subject == "task" and (event.attempt or 1) > 1 and happened != "aborted":
@@ -19,3 +31,14 @@ def describe_event(event: Event) -> str:
     if event.error is not None and happened == "failed":
         remarks.insert(0, gist(event.error, with_task=event.error.task != event.task))
     return f"{words}: {'; '.join(remarks)}" if remarks else words
+
+
+def describe_changes(event: Event) -> Iterator[str]:
+    for key, change in event.changes.items():
+        for operation, value in change.items():
+            how = f"{_SIGNS[operation]} {preview(value)}" if operation in _SIGNS else "is emptied"
+            yield f"{printable(key)} {how}"
+
+
+def event_as_json(event: Event) -> dict[str, Any]:
+    return public_fields(event) | {"changes": event.changes}

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from towpath.cli.database import DEFAULT_DB
 from towpath.cli.report import Report
@@ -17,7 +17,12 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
     if report.shown_status == RunStatus.FAILED:
         yield "Once the cause is fixed, run what is left with:"
         yield "  " + _command(report, db, app, needs_retry=True)
-    elif report.shown_status in ("interrupted", RunStatus.QUEUED):
+    elif report.shown_status == RunStatus.WAITING and (questions := report.run.questions):
+        which = ["--question", questions[0].id] if len(questions) > 1 else []
+        yield f"Answer {'each' if which else 'it'}, and then carry the run on, with:"
+        yield "  " + printable(_towpath("answer", [report.row.id, "VALUE"], db, which))
+        yield "  " + _command(report, db, app, needs_retry=False)
+    elif report.shown_status in ("interrupted", RunStatus.QUEUED, RunStatus.WAITING):
         yield "Carry it on with:"
         yield "  " + _command(report, db, app, needs_retry=False)
 
@@ -40,9 +45,9 @@ def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str
     return printable(" && ".join(steps))
 
 
-def _towpath(command: str, arguments: list[str], db: str) -> str:
+def _towpath(command: str, arguments: list[str], db: str, more: Sequence[str] = ()) -> str:
     is_implied = db == DEFAULT_DB and not os.environ.get("TOWPATH_DB")
-    options = [] if is_implied else ["--db", db]
+    options = [*more] if is_implied else [*more, "--db", db]
     if any(argument.startswith("-") for argument in arguments):
         return shlex.join(["towpath", command, *options, "--", *arguments])
     return shlex.join(["towpath", command, *arguments, *options])

@@ -15,12 +15,10 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 def read_input(plan: Plan, file: str | None, settings: Iterable[str]) -> dict[str, Any]:
     values = {} if file is None else _read_file(Path(file).expanduser(), plan)
-    for setting in settings:
-        key, has_value, text = setting.partition("=")
-        if not has_value or not key.strip():
-            raise InvalidInputError(f"--set takes KEY=VALUE, not {setting!r:.80}.")
-        key = key.strip()
-        values[key] = text if _is_text(plan, key) else _json_or_text(key, text)
+    for key, text in map(split_setting, settings):
+        values[key] = text if _is_text(plan, key) else json_or_text(f"--set {key}", text)
+    if getattr(plan, "sole_key", None) is not None:  # It takes one value, and has no keys to check.
+        return values
     for key, value in values.items():
         # A graph would drop an unknown key, and here that is always a slip of the hand.
         if key not in plan.inputs:
@@ -30,7 +28,15 @@ def read_input(plan: Plan, file: str | None, settings: Iterable[str]) -> dict[st
             )
         if isinstance(value, str):
             values[key] = _from_text(key, value, plan.inputs[key].scalar_type)
-    return plan.check_input(values)
+    plan.check_input(values)
+    return values
+
+
+def split_setting(setting: str) -> tuple[str, str]:
+    key, has_value, text = setting.partition("=")
+    if not has_value or not key.strip():
+        raise InvalidInputError(f"--set takes KEY=VALUE, not {setting!r:.80}.")
+    return key.strip(), text
 
 
 def _from_text(key: str, text: str, kind: type | None) -> Any:
@@ -48,14 +54,14 @@ def _is_text(plan: Plan, key: str) -> bool:
     return key in plan.inputs and plan.inputs[key].scalar_type in (str, Path)
 
 
-def _json_or_text(key: str, text: str) -> Any:
+def json_or_text(what: str, text: str) -> Any:
     try:
         # `int` refuses NaN and Infinity, which Python's reader allows and JSON does not.
         return json.loads(text, parse_constant=int)
     except ValueError:
         return text
     except RecursionError:
-        raise LimitError(f"The value of --set {key} is nested too deep. Flatten it.") from None
+        raise LimitError(f"The value of {what} is nested too deep. Flatten it.") from None
 
 
 def _read_file(path: Path, plan: Plan) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from towpath.cli import reading, running
+from towpath.cli import inspecting, reading, running, steering
 from towpath.cli.exits import WRONG_USAGE
 from towpath.cli.terminal import complain, printable, say
 from towpath.core.errors import TowpathError, TowpathWarning
@@ -40,7 +40,8 @@ def main() -> None:
     warnings.showwarning = show_warning  # type: ignore[assignment]
 
 
-for command in (running.run, running.resume, running.retry):
-    main.add_command(command)
-for command in (reading.runs, reading.show, reading.history):
+for command in (
+    *(running.run, running.resume, steering.retry, steering.answer, steering.fork),
+    *(reading.runs, reading.show, reading.history, inspecting.check, inspecting.draw),
+):
     main.add_command(command)

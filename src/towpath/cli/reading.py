@@ -4,7 +4,7 @@ import click
 
 from towpath.cli import summary
 from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing
-from towpath.cli.event_lines import describe_event
+from towpath.cli.event_lines import describe_changes, describe_event, event_as_json
 from towpath.cli.hints import next_step
 from towpath.cli.report import Report, row_as_json, shown_status
 from towpath.cli.terminal import coloured, length, local_time, printable, say, table
@@ -60,15 +60,17 @@ def show(id: str, db: str, as_json: bool) -> None:
 @db_option
 @json_option
 def history(id: str, db: str, as_json: bool) -> None:
-    """List a run's events, oldest first."""
+    """List a run's events, oldest first, with what each step of a graph changed."""
     with open_existing(db) as engine:
         events = engine.get(id).events()
         if as_json:
-            say(to_json(list(events)))
+            say(to_json([event_as_json(event) for event in events]))
             return
         for event in events:
             at = f"{local_time(event.at)}.{event.at.microsecond // 1000:03}"
             say(f"{event.seq:>5}  {at}  {describe_event(event)}")
+            for line in describe_changes(event):
+                say(f"{'':32}{line}")
 
 
 def _matching(

@@ -8,7 +8,7 @@ from towpath.core.failure import Failure
 from towpath.core.status import RunStatus
 from towpath.engine.follower import Follower
 from towpath.engine.records import TaskInfo
-from towpath.engine.results import failure_of, state_of
+from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.run import Run
 from towpath.engine.timeline import Timeline, moment
 from towpath.journal.base import RunRow
@@ -41,6 +41,8 @@ class Report:
         inner: set[str] = set()
         if started.rule == DagPlan.rule_name:
             inner = {name for names in started.shape.load()["tasks"].values() for name in names}
+        elif "sole_key" in started.shape.load():
+            return {"value": result_of(self.run._reader, self.row)}
         return state_of(self.run._reader, self.row, leave_out=inner)
 
     def as_json(self) -> dict[str, Any]:
@@ -48,7 +50,8 @@ class Report:
         return row_as_json(self.row, self.shown_status) | {
             "error": self.error,
             "input": self.input(),
-            "result": state_of(self.run._reader, self.row) if has_result else None,
+            "questions": self.run.questions,
+            "result": result_of(self.run._reader, self.row) if has_result else None,
             "tasks": [_task_as_json(task) for task in self.timeline.tasks()],
         }
 

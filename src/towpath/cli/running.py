@@ -1,4 +1,4 @@
-"""The commands that make a run go: `run`, `resume` and `retry`."""
+"""The commands that make a run go: `run` and `resume`."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ from towpath.cli.terminal import complain, printable, say
 from towpath.cli.values import to_json
 from towpath.cli.watcher import Watcher
 from towpath.core.errors import JournalError
-from towpath.core.status import ENDED
+from towpath.core.status import AT_REST, ENDED
 from towpath.engine.engine import Engine
 from towpath.execution.execution import new_run_id
 
@@ -47,7 +47,7 @@ def run(
         with open_or_create(db) as engine:
             id = new_run_id() if id is None else id
             session = engine._starting(flow, input, id, None, None, origin)
-            if (existing := session.existing_run()) is None or existing.status not in ENDED:
+            if (existing := session.existing_run()) is None or existing.status not in AT_REST:
                 verb = "Starting" if existing is None else "Resuming"
                 say(printable(f"{verb} run {id} of {flow.name}"))
             _carry_out(lambda: engine._run(flow, session), engine, id, app, db, print_json)
@@ -59,7 +59,7 @@ def run(
 @db_option
 @json_option
 def resume(id: str, app: str, db: str, as_json: bool) -> None:
-    """Carry on a run that was interrupted or retried. No finished task runs again."""
+    """Carry on a run that was interrupted, retried or answered. No finished task runs again."""
     with _output(as_json) as print_json, open_existing(db) as engine:
         stopped = engine.get(id)
         folder = os.getcwd()
@@ -70,21 +70,6 @@ def resume(id: str, app: str, db: str, as_json: bool) -> None:
                 note = f"It began in {began_in}. Relative paths now start at {folder}."
                 say(f"Warning: {printable(note)}", err=True)
         _carry_out(stopped.resume, engine, id, app, db, print_json)
-
-
-@click.command()
-@click.argument("id")
-@click.argument("task", required=False)
-@db_option
-@json_option
-def retry(id: str, task: str | None, db: str, as_json: bool) -> None:
-    """Make a failed run's failed tasks, or just TASK, due again. Then resume it."""
-    with open_existing(db) as engine:
-        report = Report.of(engine.get(id).retry(task))
-        if as_json:
-            say(to_json(report.as_json()))
-        else:
-            say("\n".join([summary.headline(report), *next_step(report, db)]))
 
 
 def _carry_out(

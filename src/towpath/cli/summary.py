@@ -11,7 +11,7 @@ import click
 
 from towpath.cli.report import Report, lineage
 from towpath.cli.terminal import coloured, counted, indented, length, local_time, printable, table
-from towpath.cli.values import preview
+from towpath.cli.values import preview, readable_json
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.engine.records import AttemptInfo, TaskInfo
@@ -187,8 +187,27 @@ def _particulars(failure: Failure, depth: int) -> Iterator[str]:
 def _ending(report: Report) -> Iterator[str]:
     if report.row.status is RunStatus.SUCCEEDED:
         yield from _values("Result", report.final_values())
+    elif report.row.status not in ENDED:
+        yield from _questions(report)
     elif report.error is not None and report.error.task not in report.timeline.by_name:
         yield from _particulars(report.error, 2)
+
+
+def _questions(report: Report) -> Iterator[str]:
+    questions = report.run.questions
+    for question in questions[:_MOST_VALUES]:
+        yield ""
+        yield click.style(f"Question {question.id} from {printable(question.task)}", bold=True)
+        value = question.value  # In full, since a person is to decide on it.
+        for key, item in value.items() if isinstance(value, dict) else [(None, value)]:
+            text = item if isinstance(item, str) else readable_json(item)
+            yield from indented(text if key is None else f"{key}: {text}", 2)
+        if question.response_schema is not None:
+            yield f"  The answer must fit: {printable(readable_json(question.response_schema))}"
+        if question.refusal is not None:
+            yield f"  The last answer was refused: {printable(question.refusal)}"
+    if len(questions) > _MOST_VALUES:
+        yield f"\n{len(questions) - _MOST_VALUES:,} more questions are open. --json has all."
 
 
 def _values(title: str, values: Mapping[str, Any]) -> Iterator[str]:

@@ -19,6 +19,7 @@ COLOURS = {
     "failed": "red",
     "aborted": "red",
     "interrupted": "yellow",
+    "waiting": "yellow",
     "queued": "yellow",
     "cancelled": "yellow",
 }

@@ -21,9 +21,18 @@ def to_json(value: Any) -> str:
     return json.dumps(_plain(value), allow_nan=False)
 
 
+def readable_json(value: Any) -> str:
+    return json.dumps(_plain(value), ensure_ascii=False)
+
+
 def preview(value: Any) -> str:
     text = printable(_Preview().repr(value))
     return text if len(text) <= _PREVIEW_LENGTH else text[: _PREVIEW_LENGTH - 1] + "…"
+
+
+def public_fields(record: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(record))
+    return {name: getattr(record, name, None) for name in names if not name.startswith("_")}
 
 
 def _plain(value: Any) -> Any:
@@ -43,7 +52,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, date | time):
         return value.isoformat()
     if dataclasses.is_dataclass(value):
-        return {it.name: _plain(getattr(value, it.name, None)) for it in dataclasses.fields(value)}
+        return _plain(public_fields(value))
     if hasattr(type(value), "model_fields"):
         return _plain(dict(value))
     if getattr(value, "shape", None) == () and type(item := value.item()) is not type(value):
@@ -76,4 +85,7 @@ class _Preview(reprlib.Repr):
     def repr1(self, x: Any, level: int) -> str:
         if isinstance(x, PurePath | date | time):
             return str(x)
+        fields = x.value if isinstance(x, InertRecord) else getattr(x, "__dict__", None)
+        if isinstance(fields, dict) and {"type", "content"} <= fields.keys():  # A chat message.
+            return f"{fields['type']}: {self.repr1(fields['content'], level)}"
         return _bulk(x) or super().repr1(x, level)

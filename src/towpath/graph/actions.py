@@ -124,7 +124,7 @@ def _parts(value: Any, is_own: bool) -> Iterator[Any]:
         for name in ("flow", "bound", "runnable", "func", "afunc"):
             if (part := getattr(value, name, None)) is not None:
                 yield from [part] if is_runnable(part) or name == "flow" else _parts(part, True)
-    elif is_own and inspect.isfunction(function := _function_in(value)):
+    elif is_own and inspect.isfunction(function := function_in(value)):
         names = function.__code__.co_names
         cells = [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY_CELL]
         owner = getattr(value, "__self__", value)
@@ -162,7 +162,7 @@ def _is_function(action: Any) -> bool:
     return callable(action) and not isinstance(action, type | partial) and not is_runnable(action)
 
 
-def _function_in(action: Any) -> Any:
+def function_in(action: Any) -> Any:
     while isinstance(action, partial):
         action = action.func
     if callable(action) and not inspect.isroutine(action):
@@ -171,7 +171,7 @@ def _function_in(action: Any) -> Any:
 
 
 def _return_annotation(action: Any) -> Any:
-    annotations = getattr(_function_in(action), "__annotations__", {})
+    annotations = getattr(function_in(action), "__annotations__", {})
     return _evaluated(annotations.get("return"), action) if _is_function(action) else None
 
 
@@ -181,7 +181,7 @@ def _evaluated(annotation: Any, action: Any) -> Any:
         return None if annotation is Parameter.empty else annotation
     holder = SimpleNamespace(__annotations__={"it": annotation})
     try:
-        return typing.get_type_hints(holder, getattr(_function_in(action), "__globals__", {}))["it"]
+        return typing.get_type_hints(holder, getattr(function_in(action), "__globals__", {}))["it"]
     except (NameError, TypeError, AttributeError, SyntaxError):
         return None
 

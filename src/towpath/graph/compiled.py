@@ -302,11 +302,20 @@ class CompiledStateGraph(
         return {names} if isinstance(names, str) else frozenset(names or ())
 
     def _outline(self, depth: int) -> dict[str, Any]:
-        marks = {
+        marks: dict[str, Any] = {
             "before": list(self._breakpoints(self.interrupt_before_nodes)),
             "after": list(self._breakpoints(self.interrupt_after_nodes)),
             "metadata": {name: dict(it.metadata) for name, it in self.nodes.items() if it.metadata},
         }
+        if self.builder is not None:
+            from towpath.graph.choices import choices_of
+
+            choices = choices_of(self.builder._blueprint).items()
+            marks["guesses"] = {
+                name: sorted(target for it in each for target in it.targets)
+                for name, each in choices
+                if name in self.nodes
+            }
         return super()._outline(depth) | marks
 
     def _as_context(self, context: Any) -> Any:

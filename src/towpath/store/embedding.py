@@ -22,7 +22,7 @@ class Embedder:
     def __init__(self, index: IndexConfig) -> None:
         embed = index.get("embed")
         if isinstance(embed, str):
-            from langchain.embeddings import init_embeddings  # type: ignore[import-not-found]
+            from langchain.embeddings import init_embeddings
 
             embed = init_embeddings(embed)
         if not callable(embed) and not hasattr(embed, "embed_documents"):

@@ -31,6 +31,10 @@ def form_of_class(cls: type, name: str) -> Form | None:
         return _model_form(cls, name)
     if _is_dataclass(cls):
         return _dataclass_form(cls, name)
+    if _is_exception(cls):
+        return Form(
+            "exception", lambda it: (name, _arguments_of(it), vars(it)), _join_exception, True
+        )
     return None
 
 
@@ -40,6 +44,15 @@ def _is_enum(cls: type) -> bool:
 
 def _is_flag(cls: type) -> bool:
     return issubclass(cls, Flag)
+
+
+def _is_exception(cls: type) -> bool:
+    """Of those that are no more than their arguments and attributes, and run no code when made."""
+    if not issubclass(cls, Exception) or issubclass(
+        cls, SyntaxError | UnicodeError | BaseExceptionGroup
+    ):
+        return False
+    return getattr(cls.__new__, "__self__", cls).__module__ == "builtins"
 
 
 def _is_named_tuple(cls: type) -> bool:
@@ -59,6 +72,11 @@ def _is_dataclass(cls: type) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _arguments_of(error: Exception) -> tuple[Any, ...]:
+    has_file = isinstance(error, OSError) and error.filename is not None
+    return (*error.args, error.filename) if has_file else error.args  # type: ignore[attr-defined]
 
 
 def _attributes_of(cls: type) -> Callable[[Any], dict[str, Any]]:
@@ -168,6 +186,14 @@ def _join_model(
     return model
 
 
+def _join_exception(name: str, args: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    cls = find_class(name, _is_exception, args)
+    error = cls.__new__(cls, *args)
+    error.args = error.args or args
+    vars(error).update(attributes)
+    return error
+
+
 def _lacks_field(name: str, attributes: dict[str, Any], field: str) -> Unavailable:
     fix = f"It was stored before the class had {field!r}: give that a default, or its old name."
     return Unavailable(name, attributes, fix)
@@ -178,6 +204,7 @@ JOINS: dict[str, Callable[..., Any]] = {
     "flag": _join_flag,
     "enum": _join_enum,
     "namedtuple": _join_named_tuple,
+    "exception": _join_exception,
     "dataclass": _join_dataclass,
     "pydantic": _join_model,
 }

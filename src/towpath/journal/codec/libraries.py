@@ -6,6 +6,8 @@ from importlib import import_module
 from towpath.journal.codec.form import Form
 
 _MODULES = {
+    "ipaddress": "ipaddress_forms",
+    "langchain_core": "langchain_forms",
     "numpy": "numpy_forms",
     "pandas": "pandas_forms",
     "polars": "polars_forms",

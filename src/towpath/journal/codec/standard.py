@@ -1,5 +1,6 @@
 """Forms for the types of the standard library."""
 
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
@@ -94,6 +95,7 @@ FORMS: dict[type, Form] = {
     ZoneInfo: Form("ZoneInfo", _split_zone, ZoneInfo),
     Decimal: _as_text("Decimal", Decimal),
     Fraction: Form("Fraction", Fraction.as_integer_ratio, Fraction),
+    re.Pattern: Form("Pattern", lambda pattern: (pattern.pattern, pattern.flags), re.compile),
     UUID: _as_text("UUID", UUID),
     type(Path()): _as_text("Path", Path),
     PurePosixPath: _as_text("PurePosixPath", PurePosixPath),

@@ -1,0 +1,92 @@
+"""The commands that look at a flow and do not run it: `check` and `draw`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from towpath.cli import exits
+from towpath.cli.apps import load_flow
+from towpath.cli.database import db_option, open_existing
+from towpath.cli.reading import json_option
+from towpath.cli.terminal import counted, printable, say
+from towpath.cli.values import to_json
+from towpath.core.errors import InvalidInputError
+from towpath.drawing.graph import Graph
+from towpath.drawing.outlines import graph_of
+from towpath.engine.pictures import outline_of, statuses_of
+from towpath.graph.checks import check_flow
+
+_FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermaid", ".txt": "ascii"}
+
+
+@click.command()
+@click.argument("app")
+@json_option
+def check(app: str, as_json: bool) -> None:
+    """Find faults in a flow's wiring before it runs. Exits with 1 if there are any."""
+    flow = load_flow(app)
+    findings = list(check_flow(flow))
+    if as_json:
+        say(to_json({"flow": flow.name, "findings": [it._asdict() for it in findings]}))
+    else:
+        for finding in findings:
+            place = f"In {finding.within!r}: " if finding.within else ""
+            say(f"{printable(place + finding.message)}\n  Fix: {printable(finding.fix)}\n")
+        say(
+            printable(
+                f"{flow.name}: {counted(len(findings), 'finding') if findings else 'no findings'}"
+            )
+        )
+    sys.exit(exits.FAILED if findings else exits.SUCCEEDED)
+
+
+@click.command()
+@click.argument("app", required=False)
+@click.option("--run", "run_id", metavar="ID", help="Colour it by this run. APP may be left out.")
+@click.option("--output", "-o", metavar="FILE", help="Write a .svg, .png, .mmd or .txt file.")
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["ascii", "mermaid", "svg", "png"], case_sensitive=False),
+    help="[default: by FILE's ending, else ascii]",
+)
+@click.option("--xray/--no-xray", default=True, show_default=True, help="Open nested flows.")
+@db_option
+def draw(
+    app: str | None, run_id: str | None, output: str | None, kind: str | None, xray: bool, db: str
+) -> None:
+    """Draw a flow, with no network."""
+    kind = kind or ("ascii" if output is None else _FORMATS.get(Path(output).suffix.lower()))
+    if kind is None or (kind == "png" and output is None):
+        raise InvalidInputError("Give --output a file that ends in .svg, .png, .mmd or .txt.")
+    try:
+        picture = _drawn(_graph(app, run_id, xray, db), kind)
+    except ImportError as error:
+        raise InvalidInputError(f"{error} --format mermaid needs nothing.") from None
+    if output is None:
+        say(picture.decode().rstrip("\n"))
+        return
+    try:
+        Path(output).expanduser().write_bytes(picture)
+    except OSError as error:
+        raise InvalidInputError(f"Cannot write {output}: {error.strerror}.") from None
+    say(printable(f"Wrote {output}"))
+
+
+def _graph(app: str | None, run_id: str | None, xray: bool, db: str) -> Graph:
+    if run_id is None:
+        if app is None:
+            raise InvalidInputError("Name what to draw: an APP, or --run ID.")
+        return load_flow(app).get_graph(xray=xray)
+    with open_existing(db) as engine:
+        run = engine.get(run_id)
+        outline = outline_of(run) if app is None else load_flow(app, run.flow)._outline(sys.maxsize)
+        return graph_of(outline if xray else outline | {"nested": {}}, statuses_of(run))
+
+
+def _drawn(graph: Graph, kind: str) -> bytes:
+    if kind == "png":
+        return graph.draw_mermaid_png()
+    draw = {"ascii": graph.draw_ascii, "mermaid": graph.draw_mermaid, "svg": graph.draw_svg}[kind]
+    return (draw().rstrip("\n") + "\n").encode()

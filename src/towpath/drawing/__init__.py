@@ -1,0 +1,1 @@
+"""Pictures of flows, made with no network."""

@@ -1,0 +1,88 @@
+"""A flow's picture: what `get_graph()` gives."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from towpath.core.commands import END, START
+from towpath.drawing.ascii import to_ascii
+from towpath.drawing.mermaid import to_mermaid
+from towpath.drawing.parts import EXTRA_NEEDED, Edge, Level, Node
+from towpath.drawing.png import to_png
+from towpath.drawing.svg import to_svg
+
+FilePath = str | os.PathLike[str] | None
+
+
+@dataclass
+class Graph:
+    """`nodes` and `edges` are as LangGraph lists them. A nested flow's ids begin with "name:"."""
+
+    nodes: dict[str, Node]
+    edges: list[Edge]
+    _level: Level = field(repr=False, compare=False)
+
+    def first_node(self) -> Node | None:
+        return self.nodes.get(START)
+
+    def last_node(self) -> Node | None:
+        return self.nodes.get(END)
+
+    def to_json(self, *, with_schemas: bool = False) -> dict[str, list[dict[str, Any]]]:
+        nodes = (
+            {"id": it.id, "type": "runnable", "data": {"name": it.name}, "metadata": it.metadata}
+            for it in self.nodes.values()
+        )
+        edges = (edge._asdict() for edge in self.edges)
+        return {
+            name: [{key: value for key, value in each.items() if value} for each in parts]
+            for name, parts in (("nodes", nodes), ("edges", edges))
+        }
+
+    def draw_mermaid(
+        self,
+        *,
+        with_styles: bool = True,
+        curve_style: Any = "linear",
+        node_colors: Any = None,
+        wrap_label_n_words: int = 9,
+        frontmatter_config: Mapping[str, Any] | None = None,
+    ) -> str:
+        curve = getattr(curve_style, "value", curve_style)
+        styles = (curve, node_colors, frontmatter_config or {}) if with_styles else None
+        return to_mermaid(self.nodes, self.edges, styles, wrap_label_n_words)
+
+    def draw_svg(self) -> str:
+        return to_svg(self._level)
+
+    def draw_mermaid_png(
+        self,
+        *,
+        output_file_path: FilePath = None,
+        background_color: str = "white",
+        padding: int = 10,
+        **for_a_browser: Any,
+    ) -> bytes:
+        """The SVG picture as a PNG. Options for LangGraph's web service have no effect."""
+        png = to_png(to_svg(self._level, background_color, padding), self.nodes)
+        if output_file_path is not None:
+            Path(output_file_path).write_bytes(png)
+        return png
+
+    def draw_png(self, output_file_path: FilePath = None, **for_graphviz: Any) -> bytes | None:
+        png = self.draw_mermaid_png(output_file_path=output_file_path)
+        return png if output_file_path is None else None
+
+    def draw_ascii(self) -> str:
+        return to_ascii(self._level)
+
+    def print_ascii(self) -> None:
+        print(self.draw_ascii())
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        if find_spec("fast_sugiyama") is None:
+            return {"text/markdown": f"```mermaid\n{self.draw_mermaid()}```\n\n{EXTRA_NEEDED}"}
+        return {"image/svg+xml": self.draw_svg()}

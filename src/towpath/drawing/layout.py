@@ -1,0 +1,165 @@
+"""Placing a flow's nodes in layers, top to bottom, in any unit of width.
+
+Every edge is cut into pieces that each join two neighbouring layers, and nodes take every other
+layer, so each edge has a waypoint of its own to carry its label. fast-sugiyama orders each layer to
+avoid crossings. It gives all vertices one width, so the spacing is done here.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from itertools import pairwise
+from statistics import median
+
+from towpath.core.commands import END
+from towpath.core.errors import LimitError
+from towpath.drawing.parts import EXTRA_NEEDED, Edge
+
+MOST_VERTICES = 20_000
+_SWEEPS = 8
+
+
+@dataclass
+class Layout:
+    """Vertices are numbers: first the nodes, in their order, and then the waypoints."""
+
+    layers: list[list[int]]
+    centres: list[float]
+    widths: list[float]
+    paths: list[tuple[Edge, list[int], bool]]  # From the top, and whether it points up.
+    width: float
+
+    def ports(self, spacing: float) -> dict[tuple[int, int], float]:
+        """Where each path, by its number, meets its upper (0) and its lower (-1) node."""
+        sides: dict[tuple[int, int], list[tuple[float, int]]] = {}
+        for number, (_, path, _) in enumerate(self.paths):
+            sides.setdefault((path[0], 0), []).append((self.centres[path[1]], number))
+            sides.setdefault((path[-1], -1), []).append((self.centres[path[-2]], number))
+        ports = {}
+        for (vertex, end), users in sides.items():
+            users.sort()
+            centre, width = self.centres[vertex], self.widths[vertex]
+            step = min(spacing, width / (len(users) + 1))
+            # Each is as near as it can be to where its line comes from, so that lines run straight.
+            reach = max(width / 2 - spacing - step * (len(users) - 1) / 2, 0) if users[1:] else 0
+            wishes = [min(max(x, centre - reach), centre + reach) for x, _ in users]
+            for (_, number), x in zip(users, _nearest(wishes, [step] * len(users)), strict=True):
+                ports[number, end] = x
+        return ports
+
+
+def arrange(
+    node_widths: Mapping[str, float], label_widths: Sequence[tuple[Edge, float]], gap: float
+) -> Layout:
+    """An edge from a node to itself is left to the caller."""
+    edges = [(edge, width) for edge, width in label_widths if edge.source != edge.target]
+    upward = back_edges(node_widths, [edge[:2] for edge, _ in edges])
+    pairs = [edge[1::-1] if edge[:2] in upward else edge[:2] for edge, _ in edges]
+    ranks = _ranks(node_widths, pairs)
+    if len(ranks) + sum(ranks[lower] - ranks[upper] for upper, lower in pairs) > MOST_VERTICES:
+        raise LimitError(
+            f"The picture would have more than {MOST_VERTICES:,} nodes and bends. Use "
+            "draw_mermaid(), or draw a part of the flow."
+        )
+    numbers = {name: number for number, name in enumerate(node_widths)}
+    widths, layer_of, paths = [*node_widths.values()], [ranks[name] for name in node_widths], []
+    for (edge, width), (upper, lower) in zip(edges, pairs, strict=True):
+        between = range(ranks[upper] + 1, ranks[lower])
+        path = [numbers[upper], *range(len(widths), len(widths) + len(between)), numbers[lower]]
+        widths += [width, *[0] * (len(between) - 1)]
+        layer_of += between
+        paths.append((edge, path, edge[:2] in upward))
+    links = [link for _, path, _ in paths for link in pairwise(path)]
+    layers: list[list[int]] = [[] for _ in range(max(layer_of, default=-1) + 1)]
+    for vertex in _left_to_right(len(widths), links):
+        layers[layer_of[vertex]].append(vertex)
+    centres = _spread(layers, widths, links, gap)
+    left = min((x - width / 2 for x, width in zip(centres, widths, strict=True)), default=0)
+    centres = [x - left for x in centres]
+    right = max((x + width / 2 for x, width in zip(centres, widths, strict=True)), default=0)
+    return Layout(layers, centres, widths, paths, right)
+
+
+def back_edges(names: Iterable[str], pairs: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
+    """The edges that close a cycle, in a walk that starts at the first name."""
+    targets: dict[str, list[str]] = {name: [] for name in names}
+    for source, target in pairs:
+        targets[source].append(target)
+    found, is_open = set(), dict[str, bool]()
+    for root in targets:
+        stack = [] if root in is_open else [(root, iter(targets[root]))]
+        while stack:
+            name, rest = stack[-1]
+            is_open[name] = True
+            following = next(rest, None)
+            if following is None:
+                is_open[stack.pop()[0]] = False
+            elif following not in is_open:
+                stack.append((following, iter(targets[following])))
+            elif is_open[following]:
+                found.add((name, following))
+    return found
+
+
+def _ranks(names: Iterable[str], pairs: Sequence[tuple[str, str]]) -> dict[str, int]:
+    above: dict[str, list[str]] = {name: [] for name in names}
+    below: dict[str, list[str]] = {name: [] for name in names}
+    for upper, lower in pairs:
+        above[lower].append(upper)
+        below[upper].append(lower)
+    ranks: dict[str, int] = {}
+    for name in TopologicalSorter(above).static_order():
+        ranks[name] = max((ranks[upper] + 2 for upper in above[name]), default=0)
+    for name in reversed(ranks):  # A source stands just above the first node that needs it.
+        if not above[name] and below[name]:
+            ranks[name] = min(ranks[lower] for lower in below[name]) - 2
+    if END in ranks and any(rank >= ranks[END] for name, rank in ranks.items() if name != END):
+        ranks[END] = max(ranks.values()) + 2
+    return ranks
+
+
+def _left_to_right(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
+    try:
+        from fast_sugiyama import from_edges
+    except ImportError as error:
+        raise ImportError(EXTRA_NEEDED) from error
+    places: dict[int, tuple[int, float]] = {}
+    for part, (positions, *_) in enumerate(from_edges(links, check_layout=False) if links else ()):
+        places |= {vertex: (part, x) for vertex, (x, _) in positions}
+    return sorted(range(count), key=lambda vertex: places.get(vertex, (count, vertex)))
+
+
+def _spread(
+    layers: list[list[int]], widths: list[float], links: Sequence[tuple[int, int]], gap: float
+) -> list[float]:
+    """Each layer in turn moves as near to its neighbours as its order and its widths allow."""
+    centres = [0.0] * len(widths)
+    above: list[list[int]] = [[] for _ in widths]
+    below: list[list[int]] = [[] for _ in widths]
+    for upper, lower in links:
+        above[lower].append(upper)
+        below[upper].append(lower)
+    for sweep in range(_SWEEPS + 1):
+        order, others = (layers, above) if sweep % 2 == 0 else (layers[::-1], below)
+        for layer in order:
+            wanted = [median(centres[it] for it in others[v] or [v]) for v in layer]
+            placed = _nearest(wanted, [widths[vertex] + gap for vertex in layer])
+            for vertex, centre in zip(layer, placed, strict=True):
+                centres[vertex] = centre
+    return centres
+
+
+def _nearest(wanted: list[float], room: list[float]) -> list[float]:
+    """Neighbours that would overlap are pooled, and the pool stands at the mean of their wishes."""
+    offsets, used = [], 0.0
+    for width in room:
+        offsets.append(used + width / 2)
+        used += width
+    pools: list[tuple[float, int]] = []
+    for wish, offset in zip(wanted, offsets, strict=True):
+        total, size = wish - offset, 1
+        while pools and pools[-1][0] / pools[-1][1] > total / size:
+            total, size = total + pools[-1][0], size + pools.pop()[1]
+        pools.append((total, size))
+    shifts = [total / size for total, size in pools for _ in range(size)]
+    return [shift + offset for shift, offset in zip(shifts, offsets, strict=True)]

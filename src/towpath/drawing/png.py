@@ -1,0 +1,46 @@
+"""From SVG to PNG, with the fonts of this machine."""
+
+import re
+import warnings
+from collections.abc import Iterable
+from html import escape
+
+from towpath.core.errors import TowpathWarning
+from towpath.drawing.parts import EXTRA_NEEDED
+from towpath.drawing.svg import FONTS
+
+_MOST_PIXELS = 40_000_000
+_UNASSIGNED = "\U000e0fff"
+
+
+def to_png(svg: str, names: Iterable[str]) -> bytes:
+    """At twice the size, for sharpness, unless that would be too many pixels."""
+    width, height = map(int, re.findall(r'(?:width|height)="(\d+)"', svg)[:2])
+    _warn_of_missing_glyphs(names)
+    return _render(svg, min(2.0, (_MOST_PIXELS / (width * height)) ** 0.5))
+
+
+def _warn_of_missing_glyphs(names: Iterable[str]) -> None:
+    def picture_of(character: str) -> bytes:
+        text = f'<text y="16" font-family="{FONTS}">{escape(character)}</text>'
+        return _render(
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="20" height="20">{text}</svg>'
+        )
+
+    # The letter that comes last in Unicode is the likeliest to lack a font.
+    sample = max((it for name in names for it in name if it.isalpha()), default="a")
+    if picture_of(sample) == picture_of(_UNASSIGNED):
+        warnings.warn(
+            f"No font on this machine has {sample!r}, so the PNG lacks some text. Install one (for "
+            "Chinese, Noto Sans CJK), or use draw_svg(), which leaves fonts to the viewer.",
+            TowpathWarning,
+            stacklevel=4,
+        )
+
+
+def _render(svg: str, zoom: float = 1.0) -> bytes:
+    try:
+        from resvg_py import svg_to_bytes
+    except ImportError as error:
+        raise ImportError(EXTRA_NEEDED) from error
+    return bytes(svg_to_bytes(svg_string=svg, zoom=zoom))

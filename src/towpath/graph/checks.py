@@ -1,0 +1,167 @@
+"""Faults in a graph's wiring that can be found before it runs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from graphlib import TopologicalSorter
+from typing import NamedTuple, TypeVar
+
+from towpath.core.commands import END, START
+from towpath.core.names import listing
+from towpath.drawing.layout import back_edges
+from towpath.execution.flow import Flow
+from towpath.graph.blueprint import Blueprint
+from towpath.graph.choices import choices_of
+from towpath.graph.simulation import MOST_MOVES, Position, Simulation
+
+T = TypeVar("T")
+
+
+class Finding(NamedTuple):
+    kind: str
+    nodes: list[str]
+    message: str
+    fix: str
+    within: str = ""  # The path of the task that holds the graph, if it is nested.
+
+
+def check_flow(flow: Flow, within: str = "", seen: set[int] | None = None) -> Iterator[Finding]:
+    seen = set() if seen is None else seen
+    seen.add(id(flow))
+    if (builder := getattr(flow, "builder", None)) is not None:
+        yield from (it._replace(within=within) for it in _Check(builder._blueprint).findings())
+    for name, inner in flow._nested_flows().items():
+        if id(inner) not in seen:
+            yield from check_flow(inner, f"{within}/{name}" if within else name, seen)
+
+
+class _Check:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self._choices = choices_of(blueprint)
+        self._targets = {it: set(blueprint.edges.get(it, ())) for it in (START, *blueprint.nodes)}
+        for name, choices in self._choices.items():
+            self._targets[name].update(*(choice.targets for choice in choices))
+        for join in blueprint.joins:
+            for source in join.sources:
+                self._targets[source].add(join.target)
+        self._targets = {name: targets - {END} for name, targets in self._targets.items()}
+        self._reached = _reachable([START], self._targets.__getitem__)
+        self._is_open = any(
+            it.is_open for name in self._reached for it in self._choices.get(name, ())
+        )
+
+    def findings(self) -> Iterator[Finding]:
+        whole = Simulation(self._blueprint, self._choices)
+        pairs = [(name, target) for name, each in self._targets.items() for target in sorted(each)]
+        once = Simulation(self._blueprint, self._choices, back_edges(self._targets, pairs))
+        yield from self._unreachable()
+        yield from self._endless(whole.moves) if whole.is_complete else ()
+        yield from self._starved(whole.moves)
+        yield from self._run_twice(once.moves)
+        yield from self._gotos_beside_edges()
+        if not (whole.is_complete and once.is_complete):
+            message = (
+                f"It can take more than {MOST_MOVES:,} courses, and only so many were checked."
+            )
+            yield Finding("incomplete", [], message, "Move side-by-side routers into subgraphs.")
+
+    def _unreachable(self) -> Iterator[Finding]:
+        for name in self._blueprint.nodes if not self._is_open else ():
+            if name not in self._reached:
+                yield Finding(
+                    "unreachable",
+                    [name],
+                    f"Node {name!r} is unreachable: nothing leads there from START.",
+                    "Add an edge to it, or remove it. If a Command goes there, declare that with "
+                    "add_node(..., destinations=[...]) on the node that returns it.",
+                )
+
+    def _endless(self, moves: Mapping[Position, set[Position]]) -> Iterator[Finding]:
+        before: dict[Position, list[Position]] = {position: [] for position in moves}
+        for position, following in moves.items():
+            for each in following:
+                before[each].append(position)
+        hopeful = _reachable([it for it in moves if not it.due], before.__getitem__)
+        doomed = {name for it in moves if it not in hopeful for name in it.due}
+        doomed -= {name for it in hopeful for name in it.due}
+        # A node that merely runs beside a loop, or after it, is not what keeps the run going.
+        inside = {name: self._targets[name] & doomed for name in self._targets if name in doomed}
+        closing = back_edges(inside, [(it, to) for it in inside for to in sorted(inside[it])])
+        sources: dict[str, list[str]] = {name: [] for name in inside}
+        for name, targets in inside.items():
+            for target in targets:
+                sources[target].append(name)
+        trapped = _reachable([name for name, _ in closing], sources.__getitem__) - {START}
+        if names := [name for name in inside if name in trapped]:
+            last, first = min(closing)
+            yield Finding(
+                "no_end",
+                names,
+                f"{listing(names)} cannot reach an end: every course from there loops until the "
+                "step limit.",
+                f"Give the loop a way out: make the edge from {last!r} to {first!r} a conditional "
+                "edge whose router can return END.",
+            )
+
+    def _starved(self, moves: Mapping[Position, set[Position]]) -> Iterator[Finding]:
+        for join in dict.fromkeys(self._blueprint.joins):
+            ends = ({name for it, name in at.arrived if it == join} for at in moves if not at.due)
+            missed = {name for some in ends if some for name in join.sources if name not in some}
+            if self._is_open:  # A router that cannot be read may well lead to them.
+                missed &= self._reached
+            if missing := [name for name in join.sources if name in missed]:
+                yield Finding(
+                    "starved_join",
+                    [join.target, *missing],
+                    f"The join into {join.target!r} can starve: a run can end without "
+                    f"{listing(missing)}, and then {join.target!r} never runs.",
+                    f"Give each of {listing(join.sources)} its own edge to {join.target!r}, and "
+                    "add that node with defer=True.",
+                )
+
+    def _run_twice(self, moves: Mapping[Position, set[Position]]) -> Iterator[Finding]:
+        """`moves` are those of the graph with its loops cut."""
+        sources: dict[str, list[str]] = {}
+        for name, targets in self._targets.items():
+            for target in targets:
+                sources.setdefault(target, []).append(name)
+        bits = {name: 1 << at for at, name in enumerate(it for it in sources if sources[it][1:])}
+        from_here: dict[Position, int] = {}
+        twice = 0
+        for position in TopologicalSorter(moves).static_order():
+            now, later = sum(bits.get(name, 0) for name in position.due), 0
+            for following in moves.get(position, ()):
+                later |= from_here[following]
+            from_here[position], twice = now | later, twice | (now & later)
+        for name in (name for name, bit in bits.items() if twice & bit):
+            if not all(twice & bits.get(source, 0) for source in sources[name]):
+                yield Finding(
+                    "runs_twice",
+                    [name],
+                    f"Node {name!r} can run twice: the branches through {listing(sources[name])} "
+                    "reach it in different steps.",
+                    f"Add it with defer=True. If all those branches always run, you can instead "
+                    f"join them: add_edge([{listing(sources[name])}], {name!r}).",
+                )
+
+    def _gotos_beside_edges(self) -> Iterator[Finding]:
+        for name, choices in self._choices.items():
+            fixed = [it for it in self._blueprint.edges.get(name, ()) if it != END]
+            for choice in choices if fixed else ():
+                if choice.is_goto and (choice.is_open or not choice.targets <= set(fixed)):
+                    yield Finding(
+                        "goto_beside_edge",
+                        [name, *fixed],
+                        f"Node {name!r} returns a Command with goto, and also has a static edge "
+                        f"to {listing(fixed)}. Both are followed: a goto does not replace an edge.",
+                        f"Remove the edge, and goto {listing(fixed)} where that should run.",
+                    )
+
+
+def _reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    pending = list(starts)
+    found = set(pending)
+    while pending:
+        new = set(following(pending.pop())) - found
+        found |= new
+        pending += new
+    return found

@@ -1,0 +1,71 @@
+"""Every choice that a graph can make: what it declares, refined by what its code says."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from towpath.core.commands import END
+from towpath.execution.flow import Flow
+from towpath.graph.actions import flow_used_by
+from towpath.graph.blueprint import Blueprint
+from towpath.graph.reading_code import Sent, Way, goto_ways, router_ways
+from towpath.graph.router import Router
+
+
+class Choice(NamedTuple):
+    """A router, or a node's gotos. One of its `ways` is taken, and each leads to all its nodes."""
+
+    ways: list[frozenset[str]]
+    is_open: bool  # It may also lead where nobody can tell.
+    is_goto: bool = False
+
+    @property
+    def targets(self) -> frozenset[str]:
+        return frozenset().union(*self.ways)
+
+
+def choices_of(blueprint: Blueprint) -> dict[str, list[Choice]]:
+    known = {*blueprint.nodes, END}
+    choices = {
+        source: [_of_router(router, known) for router in routers]
+        for source, routers in blueprint.routers.items()
+    }
+    for name, spec in blueprint.nodes.items():
+        from_inside = list(_gotos_from_inside(flow_used_by(spec.runnable)))
+        ways = goto_ways(spec.runnable) + from_inside
+        if ways or spec.ends:
+            choice = _refined(ways or [None], spec.ends or None, known)
+            optional = [frozenset[str]()] if from_inside else []
+            choice = Choice(choice.ways + optional, choice.is_open, is_goto=True)
+            choices.setdefault(name, []).append(choice)
+    return choices
+
+
+def _of_router(router: Router, known: Collection[str]) -> Choice:
+    ends, ways = router.ends, router_ways(router.path)
+    if ends is None:
+        return _refined(ways, None, known)
+    mapped = [
+        way and frozenset(it if isinstance(it, Sent) else ends.get(it) for it in way)
+        for way in ways
+    ]
+    return _refined(mapped, ends.values(), known)
+
+
+def _refined(ways: list[Way], declared: Collection[str] | None, known: Collection[str]) -> Choice:
+    named = [_names(way, known) for way in ways]
+    found = [way for way in named if way is not None]
+    unseen = set(declared or ()) if None in named else set(declared or ()).difference(*found)
+    found += [frozenset([name]) for name in sorted(unseen)]
+    return Choice(list(dict.fromkeys(found)), None in named and declared is None)
+
+
+def _names(way: Way, known: Collection[str]) -> frozenset[str] | None:
+    names: list[Any] = [it.node if isinstance(it, Sent) else it for it in way or ()]
+    is_read = way is not None and all(name in known for name in names)
+    return frozenset(map(str.__str__, names)) if is_read else None
+
+
+def _gotos_from_inside(flow: Flow | None) -> Iterator[Way]:
+    program = getattr(flow, "_program", None)
+    for action in program.actions.values() if program is not None else ():
+        yield from goto_ways(action, to_parent=True)
