@@ -1,11 +1,12 @@
 """What an attempt at a graph's node does: call it, check its writes, store them, and route.
 
-`_attempt` does all of that, for sync and async nodes alike. `run` is a short cut through it for the
-commonest case, a sync node that is given a dict and returns one.
+`_attempt` does all of that, for sync and async nodes alike. `run` and `arun` take a short cut in
+the commonest case, a node that is given a dict and returns one, with nobody listening.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from types import CoroutineType
 from typing import Any
 
 from towpath.core.commands import END, GOTO_KEY, NOTHING, Command
@@ -41,41 +42,53 @@ class NodeBody:
         self._view = view
         self.calls = calls
         self._call: Any = calls.sync
+        self._acall: Any = calls.awaited
+        self._choose = next((it.calls.sync or it.calls.awaited for it, _ in routers), None)
         self._is_common = (
             view.is_whole
             and cached is None
             and len(routers) < 2
-            and all(seen.is_whole and router.calls.sync for router, seen in routers)
+            and all(seen.is_whole and None in router.calls for router, seen in routers)
         )
 
     def run(self, attempt: Attempt) -> Outcome:
-        state, argument, is_alone = attempt.task.input
-        execution = attempt.execution
-        if argument is not NOTHING or execution.narrator is not None or not self._is_common:
+        state, argument, _ = attempt.task.input
+        if argument is not NOTHING or attempt.execution.narrator or not self._is_common:
             return resolve(self._attempt(attempt, False), attempt)
         argument, lent = lend(state)
         try:
-            writes = self._call(argument)
+            result = self._call(argument)
         except ParentCommand as raised:
-            writes = raised.args[0]
-        if type(writes) is not dict or not self._reader.plain_keys.issuperset(writes):
-            return resolve(self.conclude(attempt, writes, lent), attempt)
-        if lent or execution.codec is not None:
-            self._keep(attempt, writes, lent)
-        if not self.routers:
-            return writes, (), (), None
-        router, state = self.routers[0][0], self._preview(attempt, writes)
-        choice = router.calls.sync(lend(state)[0])  # type: ignore[misc]
-        if type(choice) is str and choice in self._plan.targets and router.ends is None:
-            names = () if choice == END else (choice,)
-            if attempt.stored is not None:
-                attempt.stored = (attempt.stored[0], names, ())
-            return writes, names, (), state if is_alone else None
-        choices = [(router.who, router.targets(finished(choice, attempt)))]
-        return self._route(attempt, writes, state, choices)
+            result = raised.args[0]
+        if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
+            return resolve(self.conclude(attempt, result, lent), attempt)
+        if lent or attempt.execution.codec is not None:
+            self._keep(attempt, result, lent)
+        if self._choose is None:
+            return result, (), (), None
+        state = self._preview(attempt, result)
+        choice = self._choose(lend(state)[0])
+        choice = choice if type(choice) is str else finished(choice, attempt)
+        return self._follow(attempt, result, state, choice)
 
     async def arun(self, attempt: Attempt) -> Outcome:
-        return await aresolve(self._attempt(attempt, True))
+        state, argument, _ = attempt.task.input
+        if argument is not NOTHING or attempt.execution.narrator or not self._is_common:
+            return await aresolve(self._attempt(attempt, True))
+        argument, lent = lend(state)
+        try:
+            result = await self._acall(argument)
+        except ParentCommand as raised:
+            result = raised.args[0]
+        if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
+            return await aresolve(self.conclude(attempt, result, lent, True))
+        self._keep(attempt, result, lent)
+        if self._choose is None:
+            return result, (), (), None
+        state = self._preview(attempt, result)
+        choice = self._choose(lend(state)[0])
+        choice = await choice if type(choice) is CoroutineType else choice
+        return self._follow(attempt, result, state, choice)
 
     def input_of(self, input: tuple[Any, ...], execution: Execution) -> Any:
         return self._view.for_task(input, execution)[0]
@@ -108,6 +121,18 @@ class NodeBody:
                 choice = yield from self._ask(attempt, router, view, state, is_async)
                 choices.append((router.who, router.targets(choice)))
         return self._route(attempt, writes, state, choices)
+
+    def _follow(
+        self, attempt: Attempt, writes: dict[str, Any], state: dict[str, Any], choice: Any
+    ) -> Outcome:
+        router = self.routers[0][0]
+        name = choice if router.ends is None or type(choice) is not str else router.ends.get(choice)
+        if type(name) is not str or name not in self._plan.targets:
+            return self._route(attempt, writes, state, [(router.who, router.targets(choice))])
+        names = () if name == END else (name,)
+        if attempt.stored is not None:
+            attempt.stored = (attempt.stored[0], names, ())
+        return writes, names, (), state if attempt.task.input[2] else None
 
     def _attempt(self, attempt: Attempt, is_async: bool) -> Steps[Outcome]:
         argument, lent = self._view.for_task(attempt.task.input, attempt.execution)
