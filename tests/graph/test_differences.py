@@ -1,16 +1,24 @@
 """Where LangGraph loses, repeats or hides work, and Towpath does not."""
 
+import asyncio
 import operator
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from typing import Annotated, TypedDict
+from zoneinfo import ZoneInfo
 
+import aiosqlite
+import pydantic
 import pytest
-from support.tasks import at_once
+from support.graphs import graph_of, saved
+from support.tasks import at_once, exactly
 
 from towpath import (
     END,
     START,
+    Command,
+    CompiledStateGraph,
     IncompatibleFlowError,
     InMemorySaver,
     Send,
@@ -19,8 +27,11 @@ from towpath import (
     ThreadBusyError,
     TowpathWarning,
     get_runtime,
+    interrupt,
 )
 from towpath.execution import thread_session
+from towpath.langgraph.channels import UntrackedValue
+from towpath.langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 THREAD = {"configurable": {"thread_id": "t"}}
 
@@ -143,3 +154,112 @@ def test_new_input_over_unfinished_work_warns():
     graph = one_node(lambda state: {"count": 1}, "review").compile(stopped_thread())
     with pytest.warns(TowpathWarning, match="unfinished run"):
         assert graph.invoke({}, THREAD)["count"] == 1
+
+
+def test_a_goto_to_an_unknown_node_raises():
+    with pytest.raises(ValueError, match=r"no such node. Did you mean 'a'"):
+        one_node(lambda state: Command(goto="aa")).compile().invoke({})
+
+
+def test_a_subgraph_that_repeats_its_parents_items_warns():
+    graph = graph_of(">p", "p>s", s=graph_of(">s").compile()).compile()
+    with pytest.warns(TowpathWarning, match="'s' returns 'log' with the items that it was given"):
+        assert graph.invoke({})["log"] == ["p", "p", "s"]
+
+
+class Order(pydantic.BaseModel):
+    id: int
+    amount: pydantic.PositiveInt
+    note: str = ""
+
+
+def test_an_invalid_write_to_a_pydantic_state_fails_and_is_not_saved(invoke):
+    graph = saved(graph_of(">a", schema=Order, a=lambda state: {"amount": -state.amount}))
+    with pytest.raises(pydantic.ValidationError, match="amount"):
+        invoke(graph, {"id": 1, "amount": 5}, THREAD)
+    for write in ({"amount": 0}, Command(update={"amount": 0})):
+        with pytest.raises(pydantic.ValidationError, match="amount"):
+            graph.update_state(THREAD, write, "a")
+    with pytest.raises(pydantic.ValidationError, match="amount"):
+        invoke(graph, Command(update={"amount": 0}), THREAD)
+    assert graph.get_state(THREAD).values == {"id": 1, "amount": 5}
+
+
+def test_only_the_keys_that_are_written_are_checked():
+    def fill(state: TypedDict("Start", {"id": int})):
+        return {"note": "amount comes later"}
+
+    assert graph_of(">a", schema=Order, a=fill).compile().invoke({"id": 1})["note"]
+
+
+def test_odd_values_are_exact_in_state_answers_and_sends(location):
+    odd = [(1,), 2**70, "\0", float("nan"), datetime(2026, 1, 1, tzinfo=ZoneInfo("Asia/Tokyo"))]
+    builder = graph_of(q=lambda sent: {"log": [sent, interrupt(sent)]})
+    builder.set_conditional_entry_point(lambda state: Send("q", odd))
+    graph = builder.compile(SqliteSaver(location))
+    [question] = graph.invoke({"log": [odd]}, THREAD)["__interrupt__"]
+    graph.invoke(Command(resume=question.value), THREAD)
+    assert exactly(graph.get_state(THREAD).values["log"]) == exactly([odd] * 3)
+
+
+def test_a_retry_count_survives_a_stop():
+    errors = [ConnectionError, KeyboardInterrupt, ConnectionError, AssertionError]
+
+    def node(state):
+        raise errors.pop(0)
+
+    graph = saved(one_node(node, retry_policy=at_once(max_retries=1)))
+    for input, error in (({}, KeyboardInterrupt), (None, ConnectionError)):
+        with pytest.raises(error):
+            graph.invoke(input, THREAD)
+
+
+@pytest.mark.parametrize(("config", "width"), [({}, 32), ({"max_concurrency": 40}, 40)])
+def test_many_sync_tasks_run_at_once(config, width, invoke):
+    together = threading.Barrier(width)
+    builder = graph_of(a=lambda _: {"log": [together.wait(30)]})
+    builder.set_conditional_entry_point(lambda state: [Send("a", 0)] * width)
+    assert sorted(invoke(builder.compile(), {}, config)["log"]) == list(range(width))
+
+
+def test_async_tasks_have_no_bound_unless_one_is_set():
+    together = asyncio.Barrier(100)
+
+    async def node(_):
+        return {"log": [await together.wait()]}
+
+    builder = graph_of(a=node).set_conditional_entry_point(lambda state: [Send("a", 0)] * 100)
+    assert len(asyncio.run(builder.compile().ainvoke({}))["log"]) == 100
+
+
+def test_an_untracked_key_may_hold_anything():
+    schema = TypedDict("Held", {"lock": Annotated[object, UntrackedValue], "n": int})  # noqa: UP013
+    graph = saved(graph_of(">a", schema=schema, a=lambda state: {"n": int(state["lock"].locked())}))
+    graph.invoke({"lock": threading.Lock()}, THREAD)
+    assert graph.get_state(THREAD).values == {"n": 0}
+
+
+def test_keywords_that_are_old_unknown_or_left_out():
+    with pytest.warns(DeprecationWarning, match="retry_policy"):
+        assert one_node(print, retry=at_once()).nodes["a"].retry_policy
+    with pytest.warns(TowpathWarning, match="no option 'colour'"):
+        one_node(print, colour="red")
+    with pytest.raises(NotImplementedError, match="transformers"):
+        one_node(print).compile(transformers=[print])
+    with pytest.raises(TypeError, match="not built by hand"):
+        CompiledStateGraph(nodes={}, channels={})
+    with pytest.raises(TypeError, match="never call"):
+        type("Own", (InMemorySaver,), {"put": print})
+
+
+def test_the_async_saver_takes_a_connection_or_a_path(db):
+    async def main():
+        async with aiosqlite.connect(db) as connection:
+            await graph_of(">a").compile(AsyncSqliteSaver(connection)).ainvoke({}, THREAD)
+        async with AsyncSqliteSaver.from_conn_string(db) as saver:
+            await saver.setup()
+            steps = [found.metadata["step"] async for found in saver.alist(THREAD)]
+            await saver.adelete_thread("t")
+            return steps, await saver.aget_tuple(THREAD)
+
+    assert asyncio.run(main()) == ([1, 0, -1], None)

@@ -1,8 +1,10 @@
 import enum
+import re
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from ipaddress import ip_network
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
@@ -15,7 +17,18 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage
 from support.tasks import exactly
 
-from towpath import DAG, InertRecord, LimitError, Limits, SerializationError, Task, register_type
+from towpath import (
+    DAG,
+    Command,
+    InertRecord,
+    LimitError,
+    Limits,
+    Overwrite,
+    Send,
+    SerializationError,
+    Task,
+    register_type,
+)
 from towpath.journal.codec.decoding import decode_exactly, decode_leniently
 from towpath.journal.codec.encoding import Codec
 
@@ -183,3 +196,28 @@ def test_a_cycle_or_a_large_value_names_its_limit():
         round_trip(cycle)
     with pytest.raises(LimitError, match="value_bytes="):
         round_trip(bytes(1001), value_bytes=1000)
+
+
+class Refused(Exception):
+    def __init__(self, who, *, code):
+        super().__init__(f"{who} said no")
+        self.code = code
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        AIMessage("hi").text,
+        ip_network("2001:db8::/64"),
+        re.compile(b"a+", re.IGNORECASE),
+        [Send("a", (1,)), Command(resume=None, goto="a"), Overwrite([])],
+        KeyError("k"),
+        FileNotFoundError(2, "No such file", "a.txt"),
+        Refused("ada", code=7),
+    ],
+    ids=repr,
+)
+def test_what_programs_keep_in_a_graphs_state(value):
+    back = round_trip(value)
+    assert (exactly(back), str(back)) == (exactly(value), str(value))
+    assert getattr(back, "__dict__", None) == getattr(value, "__dict__", None)

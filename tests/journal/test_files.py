@@ -11,6 +11,7 @@ from support.tasks import arguments, exactly, statuses
 
 from towpath import DAG, Engine, JournalError, Task
 from towpath.journal.schema import MIGRATIONS
+from towpath.langgraph.store.sqlite import SqliteStore
 
 FIXTURES = Path(__file__).with_name("formats")
 
@@ -36,6 +37,10 @@ def test_every_format_opens_whole_and_its_runs_carry_on(version, db):
         assert stopped.state == {"log": ["plan"] * 2, "scores": {"plan": 1}}
         assert stopped.resume().result["log"] == ["plan", "plan", "a", "b"]
         assert [task.attempts for task in stopped.tasks] == [1, 1, 1, 2]
+
+        assert engine.get("fork").resume().result["log"] == ["plan", "forked", "a", "b"]
+        assert engine.get("waiting").answer("B").resume().result["log"] == ["A", "B"]
+    assert SqliteStore(db).get(("users", "ada"), "likes").value == {"tea": (1,)}
 
 
 def test_a_newer_format_is_refused_and_left_alone(db):

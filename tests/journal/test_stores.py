@@ -104,3 +104,24 @@ def test_a_stale_writer_does_not_spoil_the_commit_that_it_shares(journal):
     assert isinstance(stale.exception(), LeaseLostError)
     assert [future.exception() for future in live] == [None] * 7
     assert [len(seqs(journal, thread=str(n))) for n in range(8)] == [0, *[20] * 7]
+
+
+def test_mail_waits_for_its_thread_until_it_is_discarded(journal):
+    for id, thread in (("b", "t"), ("a", "t"), ("c", "other")):
+        journal.post(thread, id, id.encode())
+    journal.discard("c")
+    assert (list(journal.mail("t").items()), journal.mail("other")) == (
+        [("b", b"b"), ("a", b"a")],
+        {},
+    )
+
+
+def test_only_its_owner_erases_a_thread(journal):
+    stale = journal.claim("t", "ada", 60, None)
+    journal.append(stale, [entry(1), entry(2, "inner")], [row("r")])
+    lease = journal.claim("t", "bob", 60, "ada")
+    with pytest.raises(LeaseLostError):
+        journal.erase(stale)
+    assert journal.scopes("t") == ["inner"]
+    journal.erase(lease)
+    assert (seqs(journal), journal.runs(), journal.scopes("t")) == ([], [], [])

@@ -14,7 +14,8 @@ from zoneinfo import ZoneInfo
 
 import polars as pl
 
-from towpath import DAG, END, START, Engine, Send, StateGraph, Task
+from towpath import DAG, END, START, Engine, Send, StateGraph, Task, interrupt
+from towpath.langgraph.store.sqlite import SqliteStore
 
 
 @dataclass
@@ -51,7 +52,11 @@ def flows(is_broken=False):
     graph = StateGraph(State).add_node(work).add_edge("work", END)
     graph.add_node("plan", lambda state: {"log": ["plan"], "scores": {"plan": 1}})
     graph.add_edge(START, "plan").add_conditional_edges("plan", route)
+    asking = StateGraph(State).set_entry_point("ask")
+    asking.add_node("ask", lambda state: {"log": [interrupt("a?"), interrupt("b?")]})
+    asks = StateGraph(State).add_node("inner", asking.compile()).set_entry_point("inner")
     return [
+        asks.compile(name="waiting"),
         DAG([Task("values", values), table], name="values"),
         DAG([Task("inner", inner)], name="failed"),
         graph.compile(name="stopped"),
@@ -63,3 +68,8 @@ if __name__ == "__main__":
     with Engine(sys.argv[1]) as engine, suppress(KeyboardInterrupt):
         for flow in flows(is_broken=True):
             engine.run(flow, id=flow.name, config={"max_concurrency": 1})
+    with Engine(sys.argv[1], flows=flows()) as engine:
+        engine.get("waiting").answer("A", by="ada").resume()
+        engine.get("stopped").fork(1, {"log": ["forked"]}, id="fork")
+    with SqliteStore.from_conn_string(sys.argv[1]) as store:
+        store.put(("users", "ada"), "likes", {"tea": (1,)})

@@ -23,7 +23,8 @@ class Questions:
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.answers: dict[str, QuestionAnswered] = {}
         self.refusals: dict[str, str] = {}
-        self.withdrawn: dict[str, Asked] = {}
+        self.withdrawn: set[str] = set()
+        self.ever_asked: dict[str, Asked] = {}
         self._by_task: dict[tuple[str, int | None], list[Asked]] = {}
         for event in events:
             self.add(event)
@@ -32,6 +33,7 @@ class Questions:
         match event:
             case TaskAsked():
                 self._by_task[event.name, event.item] = list(event.questions)
+                self.ever_asked |= {asked[0]: asked for asked in event.questions}
             case TaskCompleted():
                 self._by_task.pop((event.name, event.item), None)
             case TaskDropped() if event.status is CANCELLED and not event.collateral:
@@ -42,7 +44,7 @@ class Questions:
                 self.answers.pop(event.id, None)
                 self.refusals[event.id] = event.reason
             case QuestionWithdrawn():
-                self.withdrawn |= {id: it for id, it in self.asked().items() if id == event.id}
+                self.withdrawn.add(event.id)
 
     def asked(self) -> dict[str, Asked]:
         """The latest questions of the tasks that have not finished, answered or not."""

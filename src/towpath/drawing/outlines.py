@@ -73,8 +73,8 @@ def _graph_edges(outline: Outline, guesses: bool) -> list[Edge]:
             if edge.conditional and label is not None and edge.data not in (None, label):
                 edges[source, target] = edge._replace(data=f"{edge.data}, {label}")
     sources, targets = ({pair[side] for pair in edges} for side in (0, 1))
-    edges |= {(name, END): Edge(name, END) for name in (targets | {START}) - sources - {END}}
-    return [edges[pair] for pair in sorted(edges)]
+    dead_ends = sorted((targets | {START}) - sources - {END})
+    return [*(edges[pair] for pair in sorted(edges)), *(Edge(name, END) for name in dead_ends)]
 
 
 def _metadata(outline: Outline, name: str) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from towpath.drawing.parts import EXTRA_NEEDED
 from towpath.drawing.svg import FONTS
 
 _MOST_PIXELS = 40_000_000
-_UNASSIGNED = "\U000e0fff"
+_UNASSIGNED = "\U0010ffff"
 
 
 def to_png(svg: str, names: Iterable[str]) -> bytes:
@@ -29,7 +29,7 @@ def _warn_of_missing_glyphs(names: Iterable[str]) -> None:
 
     # The letter that comes last in Unicode is the likeliest to lack a font.
     sample = max((it for name in names for it in name if it.isalpha()), default="a")
-    if picture_of(sample) == picture_of(_UNASSIGNED):
+    if picture_of(sample) in (picture_of(_UNASSIGNED), picture_of(" ")):
         warnings.warn(
             f"No font on this machine has {sample!r}, so the PNG lacks some text. Install one (for "
             "Chinese, Noto Sans CJK), or use draw_svg(), which leaves fonts to the viewer.",

@@ -45,7 +45,7 @@ class Reply:
 
     def hand_in(self, desk: Desk, asked: Questions, reader: ThreadReader, is_fork: bool) -> None:
         """`asked` is of the step that it answers. A fork of that step asks under new ids."""
-        open, known = asked.open(), asked.asked()
+        open, known = asked.open(), asked.ever_asked
         if None in self._answers and len(open) > 1:
             raise RuntimeError(
                 "When there are multiple pending interrupts, you must specify the interrupt id "

@@ -1,0 +1,112 @@
+"""`Run.questions` and `Run.answer`, for DAGs and graphs."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import pytest
+from support.graphs import THREAD, asks, graph_of
+from support.processes import wait_until
+from support.tasks import arguments, broken, returning, statuses
+
+from towpath import (
+    DAG,
+    AlreadyAnswered,
+    Engine,
+    InvalidInputError,
+    RunConflictError,
+    SqliteSaver,
+    Task,
+    UnknownInterruptError,
+    interrupt,
+)
+
+
+def asking(schema=None):
+    return lambda *results: interrupt(results, response_schema=schema)
+
+
+def test_a_dag_waits_only_where_it_must(engine):
+    after = Task("after", arguments, depends_on=["ask"])
+    run = engine.run(DAG([Task("ask", asking()), after, Task("other", arguments)])).wait()
+    assert statuses(run) == {"ask": "waiting", "other": "completed", "after": "pending"}
+    assert (run.status, run.resume().status, run.tasks[0].attempts) == ("waiting", "waiting", 1)
+
+    assert run.answer((1, 2), by="ada").status == "queued"
+    with pytest.raises(AlreadyAnswered, match="by ada"):
+        run.answer("again")
+    assert (run.resume().result["after"], run.questions) == (((1, 2),), [])
+    [answered] = [event for event in run.events() if event.kind == "question_answered"]
+    assert (answered.task, answered.by, answered.changes) == (
+        "ask",
+        "ada",
+        {"answer": {"set": (1, 2)}},
+    )
+
+
+def test_with_no_journal_a_dag_gives_its_questions():
+    result = DAG([Task("a", returning(1)), Task("ask", asking(), depends_on=["a"])]).invoke()
+    assert (result["a"], result["__interrupt__"][0].value) == (1, (1,))
+
+
+def test_each_item_of_a_nested_flow_has_its_own_question(engine):
+    inner = DAG([Task("items", returning([0, 1, 2])), Task("ask", asking(), for_each="items")])
+    run = engine.run(DAG([Task("inner", inner)]))
+    first, second, _ = run.questions
+    with pytest.raises(InvalidInputError, match="several open questions"):
+        run.answer("which?")
+    with pytest.raises(UnknownInterruptError, match=r"Did you mean 'inner/ask\["):
+        run.answer("?", "inner/ask")
+    run.answer("a", first).answer("b", second.id).resume().answer("c", "inner/ask[2]").resume()
+    assert run.result["inner"]["ask"] == ["a", "b", "c"]
+    assert [task.attempts for task in run.tasks if "[" in task.name] == [2, 2, 2]
+
+
+def test_a_process_that_has_the_run_takes_one_answer_at_once(engine):
+    answered = threading.Event()
+    slow = Task("slow", lambda: answered.wait(30))
+    flow = DAG([slow, Task("ask", asking()), Task("tell", answered.set, after=["ask"])])
+    with ThreadPoolExecutor(5) as pool:
+        running = pool.submit(engine.run, flow, id="r")
+        wait_until(lambda: engine.runs() and engine.get("r").questions)
+        answers = [pool.submit(engine.get("r").answer, n) for n in range(4)]
+        errors = [type(answer.exception()) for answer in answers]
+    assert errors.count(AlreadyAnswered) == 3
+    assert running.result().result == {"slow": True, "ask": errors.index(type(None)), "tell": None}
+
+
+def test_a_bad_answer_leaves_the_question_open(engine):
+    run = engine.run(DAG([Task("ask", asking(int))]))
+    with pytest.raises(InvalidInputError, match="of type integer"):
+        run.answer([])
+    [question] = run.answer("three").resume().questions
+    assert (run.status, "valid integer" in question.refusal) == ("waiting", True)
+    assert run.answer("3").resume().result == {"ask": 3}
+    with pytest.raises(InvalidInputError, match="one of 'a', 'b'"):
+        engine.run(DAG([Task("ask", asking(Literal["a", "b"]))])).answer("c")
+
+
+def test_the_loser_of_a_race_no_longer_asks(engine):
+    run_id, race = "r", Task("race", arguments, depends_on=["ask", "late"], join="any")
+    late = Task("late", lambda: wait_until(lambda: engine.get(run_id).questions))
+    run = engine.run(DAG([Task("ask", asking()), late, race]), id=run_id)
+    assert (run.status, statuses(run)["ask"]) == ("succeeded", "cancelled")
+    with pytest.raises(RunConflictError, match="no open question"):
+        run.answer(1)
+
+
+def test_a_failure_beside_a_question_ends_the_run_once_that_is_answered(engine):
+    run = engine.run(DAG([Task("ask", asking()), Task("bad", broken)]))
+    assert run.answer(1).resume().status == "failed"
+    assert run.state == {"ask": 1}
+
+
+def test_a_graphs_own_saver_and_an_engine_share_questions(db):
+    graph = graph_of(">q", "q>z", q=asks("q")).compile(SqliteSaver(db), interrupt_before=["z"])
+    [asked] = graph.invoke({}, THREAD)["__interrupt__"]
+    [run] = Engine(db, flows=[graph]).runs(status="waiting")
+    run.answer("yes", asked.id)
+    assert graph.invoke(None, THREAD) == {"log": ["yes"]}
+    with pytest.raises(RunConflictError):
+        run.answer("again")
+    assert run.resume().result == {"log": ["yes", "z"]}

@@ -1,0 +1,92 @@
+"""`Run.fork`."""
+
+import pytest
+from support.graphs import graph_of
+from support.tasks import failing
+
+from towpath import DAG, InvalidInputError, RunConflictError, Task
+
+
+@pytest.fixture
+def ran():
+    return []
+
+
+@pytest.fixture
+def dag(ran):
+    def noting(name, function):
+        return lambda value: ran.append(name) or function(value)
+
+    return DAG(
+        [
+            Task("items", lambda size: ran.append("items") or list(range(size))),
+            Task("twice", noting("twice", lambda n: 2 * n), for_each="items"),
+            Task("total", lambda twice, plus=0: sum(twice) + plus, depends_on=["twice"]),
+            Task("count", noting("count", len), depends_on=["items"]),
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("at", "update", "total", "again"),
+    [
+        ("total", {"plus": 10}, 16, []),
+        ("twice", None, 6, ["twice"] * 3),
+        ("items", {"size": 1}, 0, ["count", "items", "twice"]),
+        ("total", {"twice": [100]}, 100, []),
+        ("total", {"items": [5]}, 10, ["count", "twice"]),
+        (None, None, 6, []),
+    ],
+)
+def test_a_dag_keeps_what_comes_before(engine, dag, ran, at, update, total, again):
+    run = engine.run(dag, {"size": 3})
+    ran.clear()
+    fork = run.fork(at, update)
+    assert (fork.status, fork.thread) == ("queued", fork.id)
+    assert (fork.resume().result["total"], sorted(ran), run.result["total"]) == (total, again, 6)
+
+
+def test_a_dag_that_was_retried_forks_from_its_last_attempts(engine):
+    run = engine.run(DAG([Task("a", failing(1)), Task("b", lambda a: a, depends_on=["a"])]))
+    assert run.retry().resume().fork("b").resume().result == {"a": "ok", "b": "ok"}
+
+
+def test_a_graph_forks_at_a_checkpoint_a_step_or_a_task(engine):
+    builder = graph_of(">a", "a>b", c=None, d=None)
+    builder.add_conditional_edges("b", lambda state: "d" if state.get("n") else "c")
+    run = engine.run(builder.compile(), {"log": ["in"]})
+    ids = {event.state_version: event.checkpoint for event in run.events() if event.checkpoint}
+    for at in (ids[1], 1, "1", "b"):
+        assert run.fork(at, {"log": ["u"]}).resume().result["log"] == ["in", "a", "u", "b", "c"]
+    assert run.fork("c", {"n": 1}).resume().result["log"] == ["in", "a", "b", "d"]
+    assert run.fork(-1, {"log": ["new"]}).resume().result["log"] == ["new", "a", "b", "c"]
+    assert run.fork("c").fork("c").resume().result == run.result
+
+
+def test_a_graph_forks_inside_a_subgraph(engine, ran):
+    inner = graph_of(">x", "x>y", x=lambda s: ran.append("x"), y=lambda s: {"n": s["n"] * 2})
+    run = engine.run(graph_of(">s", "s>z", s=inner.compile()).compile(), {"n": 1})
+    assert run.fork("s/y", {"n": 21}).resume().result == {"log": ["z"], "n": 42}
+    assert ran == ["x"]
+
+
+def test_a_fork_takes_along_what_a_subgraph_remembers(engine):
+    inner = graph_of(">x").compile(True)
+    graph = graph_of(">s", s=lambda state: {"n": len(inner.invoke({})["log"])}).compile()
+    runs = [engine.run(graph, {}, thread="t") for _ in range(3)]
+    assert runs[1].fork("s").resume().result["n"] == 2
+
+
+def test_what_cannot_be_forked_is_refused_and_leaves_nothing(engine, dag):
+    run, graph_run = engine.run(dag, {"size": 1}), engine.run(graph_of(">first").compile())
+    for refused, message in [
+        (lambda: run.fork("totl"), "Did you mean 'total'"),
+        (lambda: run.fork("twice", {"total": 1}), "not an input or a task that is kept"),
+        (lambda: graph_run.fork("frist"), "Did you mean 'first'"),
+        (lambda: graph_run.fork(0, {"logs": []}), "Did you mean 'log'"),
+    ]:
+        with pytest.raises(InvalidInputError, match=message):
+            refused()
+    with pytest.raises(RunConflictError):
+        run.fork(id=graph_run.id)
+    assert len(engine.runs()) == 2

@@ -1,0 +1,109 @@
+"""A stream that is closed, cancelled or left stops its run and frees its thread."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.graphs import THREAD, graph_of, saved
+from support.processes import wait_until
+
+from towpath import DAG, Engine, LeaseLostError, SqliteSaver, Task, get_stream_writer
+from towpath.execution import thread_session
+from towpath.journal import leases
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_a_thread(monkeypatch):
+    monkeypatch.setattr(thread_session, "THREAD_WAIT_SECONDS", 0)
+
+
+def with_a_deep_node_that_hangs(saver, ends):
+    async def hangs(state, writer):
+        try:
+            writer("begun")
+            await (asyncio.sleep(0) if ends else asyncio.Event().wait())
+        finally:
+            ends.append(1)
+
+    inner = graph_of(">x", "x>h", h=hangs).compile()
+    return graph_of(">m", "m>z", m=graph_of(">i", i=inner).compile()).compile(saver)
+
+
+@pytest.mark.parametrize("how", ["close", "aclose", "cancel"])
+def test_stopping_reaches_descendants_and_leaves_the_run_resumable(how, location):
+    ends = []
+    graph = with_a_deep_node_that_hangs(SqliteSaver(location), ends)
+    options = {"stream_mode": "custom", "subgraphs": True}
+
+    async def stop():
+        chunks = graph.astream({}, THREAD, **options)
+        await anext(chunks)
+        if how == "aclose":
+            return await chunks.aclose()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(chunks), 0.01)
+        return None
+
+    if how == "close":
+        chunks = graph.stream({}, THREAD, **options)
+        next(chunks)
+        chunks.close()
+    else:
+        asyncio.run(stop())
+    wait_until(lambda: ends)
+    assert graph.get_state(THREAD).next == ("m",)
+    assert graph.invoke(None, THREAD) == {"log": ["x", "z"]}
+
+
+def test_a_stream_that_was_left_gives_way_to_its_reader_and_runs_nothing_more(location):
+    ran = []
+    graph = graph_of(">a", "a>b", b=lambda state: ran.append(1)).compile(SqliteSaver(location))
+    left = graph.stream({}, THREAD)
+    next(left)
+    assert graph.invoke({}, THREAD) == {"log": ["a", "a"]}
+    with pytest.raises(LeaseLostError, match="was not being read"):
+        next(left)
+    assert ran == [1]
+
+
+def test_a_stream_that_was_left_gives_way_to_others_after_a_moment(monkeypatch):
+    monkeypatch.setattr(leases, "PARKING_SECONDS", 0)
+    graph = saved(graph_of(">a", "a>b"))
+    left = graph.stream({}, THREAD)
+    next(left)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(graph.invoke, None, THREAD).result() == {"log": ["a", "b"]}
+
+
+def test_a_slow_reader_keeps_a_thread_that_nobody_else_wants(monkeypatch, db):
+    monkeypatch.setattr(leases, "PARKING_SECONDS", 0)
+    graph = graph_of(">a", "a>b").compile(SqliteSaver(db))
+    for chunk in graph.stream({}, THREAD):
+        assert Engine(db).runs()[0].state["log"][-1] in chunk  # It was recorded before it was told.
+
+
+def test_a_custom_chunk_arrives_while_its_task_runs():
+    heard = threading.Event()
+    flow = DAG([Task("a", lambda: get_stream_writer()("begun") or heard.wait(30))])
+    chunks = flow.stream(stream_mode=["custom", "values"])
+    assert next(chunks) == ("custom", "begun")
+    heard.set()
+    assert list(chunks) == [("values", {"a": True})]
+
+
+def test_a_dag_streams_its_tasks_items_and_nested_flows():
+    inner = DAG([Task("items", lambda: [1, 2]), Task("twice", lambda n: 2 * n, for_each="items")])
+    flow = DAG([Task("inner", inner)])
+
+    async def read():
+        return [(len(ns), chunk) async for ns, chunk in flow.astream(subgraphs=True)]
+
+    results = {"items": [1, 2], "twice": [2, 4]}
+    assert asyncio.run(read()) == [
+        (1, {"items": [1, 2]}),
+        (1, {"twice": [2, 4]}),
+        (0, {"inner": results}),
+    ]
+    start, end = flow.stream(stream_mode="tasks")
+    assert (start["id"], start["name"], end["result"]) == (end["id"], "inner", results)

@@ -1,0 +1,23 @@
+import subprocess
+import sys
+
+PROGRAM = """
+import sys
+sys.modules["langchain_core"] = sys.modules["pydantic"] = None
+from towpath import START, InMemorySaver, MessagesState, StateGraph, add_messages
+
+builder = StateGraph(MessagesState).add_node("a", lambda state: {"messages": [("ai", "hello")]})
+graph = builder.add_edge(START, "a").compile(InMemorySaver())
+config = {"configurable": {"thread_id": "1"}}
+assert not list(graph.stream({"messages": "hi"}, config, stream_mode="messages"))
+first, second = graph.get_state(config).values["messages"]
+assert first == {"role": "user", "content": "hi", "id": first["id"]} and first["id"]
+assert second["role"] == "assistant"
+changes = [first | {"content": "new"}, {"role": "remove", "id": second["id"]}]
+assert add_messages([first, second], changes) == changes[:1]
+"""
+
+
+def test_messages_are_dicts_with_ids():
+    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,0 +1,98 @@
+"""One suite for every long-term store."""
+
+import asyncio
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.tasks import exactly
+
+from towpath import Engine, InMemoryStore, SerializationError
+from towpath.langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
+
+
+@pytest.fixture(params=["memory", "file", "connection"])
+def make(request, db):
+    if request.param == "memory":
+        return InMemoryStore
+    place = db if request.param == "file" else sqlite3.connect(":memory:")
+    return lambda **options: SqliteStore(place, **options)
+
+
+def keys(items):
+    return [item.key for item in items]
+
+
+def test_values_and_names_are_exact_and_are_copies(make):
+    store, value = make(), {"t": (1,), "big": 2**70, "list": []}
+    store.put(("%", "\0\ud800"), "k\0", value)
+    store.get(("%", "\0\ud800"), "k\0").value["list"].append(1)
+    [item] = store.search(("%",))
+    assert (item.namespace, item.key, exactly(item.value)) == (
+        ("%", "\0\ud800"),
+        "k\0",
+        exactly(value),
+    )
+    with pytest.raises(SerializationError, match="the item 'k'"):
+        store.put(("a",), "k", {"v": object()})
+
+
+def test_a_prefix_is_whole_labels_and_no_pattern(make):
+    store = make()
+    for namespace in (("user",), ("user", "1"), ("users",), ("User",), ("us_r",)):
+        store.put(namespace, "-".join(namespace), {})
+    assert sorted(keys(store.search(("user",)))) == ["user", "user-1"]
+    assert keys(store.search(("us_r",))) == ["us_r"]
+    assert store.list_namespaces(suffix=("1",)) == [("user", "1")]
+
+
+def test_a_filters_keys_are_only_keys(make):
+    store, key = make(), "x') OR 1=1; DROP TABLE towpath_items; --"
+    store.put(("a",), "odd", {key: 1, "deep": {"n": 2}, "day": "2026-01-02"})
+    store.put(("a",), "plain", {"day": None})
+    for filter in ({key: 1}, {"deep.n": {"$gt": 1}}, {"day": {"$gte": "2026-01-01"}}):
+        assert keys(store.search(("a",), filter=filter)) == ["odd"]
+    assert store.search(("a",), filter={key + " ": 1}) == []
+
+
+def test_putting_again_keeps_the_time_of_creation_and_replaces_the_vectors(make):
+    store = make(index={"embed": lambda texts: [[len(text), 1] for text in texts]})
+    store.put(("a",), "k", {"n": 1})
+    first = store.get(("a",), "k")
+    store.put(("a",), "k", {"n": 2}, index=False)
+    [second] = store.search(("a",), query="q")
+    assert (second.created_at, second.value, second.score) == (first.created_at, {"n": 2}, None)
+
+
+def test_a_filter_looks_past_the_first_page_while_others_write(make):
+    store = make()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: store.put(("a",), str(n), {"n": n}), range(600)))
+    found = store.search(("a",), filter={"n": {"$ne": 7}}, limit=1000)
+    assert sorted(item.value["n"] for item in found) == [*range(7), *range(8, 600)]
+
+
+def test_an_async_embedding_function(db):
+    async def embed(texts):
+        return [[text.count("a"), text.count("b")] for text in texts]
+
+    async def main():
+        index = {"embed": embed, "fields": ["text"]}
+        async with AsyncSqliteStore.from_conn_string(db, index=index) as store:
+            for text in ("aab", "bb", "a"):
+                await store.aput(("n",), text, {"text": text})
+            return keys(await store.asearch(("n",), query="aaa", limit=2))
+
+    assert asyncio.run(main()) == ["a", "aab"]
+    assert Engine(db).runs() == []
+
+
+def test_an_item_that_nobody_reads_expires(db, monkeypatch):
+    store, now = SqliteStore(db, ttl={"default_ttl": 10}), time.time()
+    for key, options in {"read": {}, "unread": {}, "kept": {"ttl": None}}.items():
+        store.put(("a",), key, {}, **options)
+    monkeypatch.setattr(time, "time", lambda: now + 9 * 60)
+    store.get(("a",), "read")
+    monkeypatch.setattr(time, "time", lambda: now + 11 * 60)
+    assert (sorted(keys(store.search(("a",)))), store.sweep_ttl()) == (["kept", "read"], 1)
