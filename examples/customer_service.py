@@ -45,7 +45,7 @@ class State(MessagesState, total=False):
     escalation: str | None
 
 
-class Review(BaseModel):
+class Review(BaseModel, extra="forbid"):
     """Approve the draft, or give the reply to send in its place."""
 
     approve: bool

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk
@@ -43,6 +44,7 @@ class RuleBasedModel(BaseChatModel):
 
 
 def _answer(task, text):
+    text = unicodedata.normalize("NFKC", text)  # Chinese keyboards type full-width digits.
     if task.startswith("Classify"):
         return next(
             (it for it, words in KEYWORDS.items() if re.search(words, text.lower())), "other"

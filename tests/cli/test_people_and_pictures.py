@@ -76,3 +76,16 @@ def test_draw_picks_the_format_from_the_files_name(cli, tmp_path):
     assert (tmp_path / "flow.PNG").read_bytes().startswith(b"\x89PNG")
     for wrong in (["-o", "flow.jpg"], ["--format", "png"], ["-o", "absent/flow.svg"]):
         assert cli("draw", "my app/app.py", *wrong).returncode == 2
+
+
+def test_fork_reads_a_setting_as_run_does(cli, tmp_path):
+    task = "def act(delete: bool = True, out: Path = None): return [delete, out.name]"
+    (tmp_path / "act.py").write_text(
+        f"from pathlib import Path\nfrom towpath import DAG\nflow = DAG()\n@flow.task\n{task}"
+    )
+    cli("run", "act.py", "--set", "out=a", "--id", "r")
+    cli("fork", "r", "--at", "act", "--set", "delete=False", "--set", "out=7", "--id", "f")
+    assert json.loads(cli("resume", "f", "act.py", "--json").stdout)["result"] == {
+        "act": [False, "7"]
+    }
+    assert "Forked from r at act" in cli("show", "f").stdout

@@ -110,3 +110,22 @@ def test_a_graphs_own_saver_and_an_engine_share_questions(db):
     with pytest.raises(RunConflictError):
         run.answer("again")
     assert run.resume().result == {"log": ["yes", "z"]}
+
+
+def test_a_json_schema_takes_no_text_for_a_boolean(engine):
+    with pytest.raises(InvalidInputError, match="of type boolean"):
+        engine.run(DAG([Task("ask", asking({"type": "boolean"}))])).answer("False")
+
+
+def test_an_answer_reaches_a_subgraph_that_is_busy_with_an_earlier_one(engine):
+    answered = threading.Event()
+    inner = graph_of(
+        ">a", ">b", a=lambda s: {"log": [interrupt("a"), answered.wait(30)]}, b=asks("b")
+    )
+    run = engine.run(graph_of(">s", s=inner.compile()).compile()).answer("A", "s/a")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run.resume)
+        wait_until(lambda: run.status == "running")
+        run.answer("B")
+        answered.set()
+    assert run.result == {"log": ["A", True, "B"]}

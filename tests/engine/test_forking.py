@@ -4,7 +4,7 @@ import pytest
 from support.graphs import graph_of
 from support.tasks import failing
 
-from towpath import DAG, InvalidInputError, RunConflictError, Task
+from towpath import DAG, Command, InvalidInputError, RunConflictError, Send, Task
 
 
 @pytest.fixture
@@ -90,3 +90,21 @@ def test_what_cannot_be_forked_is_refused_and_leaves_nothing(engine, dag):
     with pytest.raises(RunConflictError):
         run.fork(id=graph_run.id)
     assert len(engine.runs()) == 2
+
+
+def test_an_update_that_a_reducer_refuses_fails_the_fork(engine):
+    fork = engine.run(graph_of(">a").compile()).fork("a", {"log": "text"}).resume()
+    assert (fork.status, fork.error.type) == ("failed", "TypeError")
+
+
+def test_an_update_neither_repeats_sends_nor_drops_a_goto(engine):
+    builder = graph_of(">plan", "work>sum", plan=lambda state: Command(goto="audit"), audit=None)
+    builder.add_conditional_edges("plan", lambda state: [Send("work", {})] * 2)
+    run = engine.run(builder.compile())
+    for at in ("audit", "sum"):
+        assert run.fork(at, {"n": 1}).resume().result["log"] == run.result["log"]
+
+
+def test_a_fork_of_a_fork_has_both_updates(engine):
+    fork = engine.run(graph_of(">a").compile()).fork("a", {"log": [1]}).fork("a", {"log": [2]})
+    assert fork.resume().result["log"] == [1, 2, "a"]

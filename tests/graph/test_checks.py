@@ -41,6 +41,10 @@ def goes(state):
     return Command(goto="c")
 
 
+def delegates(state):
+    return goes(state)
+
+
 def declares(state) -> Command[Literal["c"]]:
     return state["command"]
 
@@ -55,6 +59,9 @@ def routed(router, *edges, ends=None, source="a", **nodes):
 
 UNEVEN = (">a", ">b", "b>c", "a>d", "c>d", "d>e")
 FAULTY = [
+    (routed(either, b=None), [("unknown_target", "a")]),
+    (routed(either, b=None, ends=["b"]), [("unknown_target", "a")]),
+    (graph_of(">a", a=goes), [("unknown_target", "a")]),
     (graph_of(">a", "b>c"), [("unreachable", "b"), ("unreachable", "c")]),
     (routed(either, b=None, c=None, d=None), [("unreachable", "d")]),
     (graph_of(">a", "a>b", "b>a", "b>", "b>c"), [("no_end", "a", "b")]),
@@ -67,6 +74,7 @@ FAULTY = [
     (graph_of(">a", "a>b", a=declares, c=None), [("goto_beside_edge", "a", "b")]),
 ]
 SOUND = [
+    graph_of(">a", a=delegates, c=None),
     routed(computed, b=None, c=None),
     routed(both, "b+c>d"),
     routed(either, "b>d", "c>x", "x>d"),

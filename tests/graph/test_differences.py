@@ -263,3 +263,16 @@ def test_the_async_saver_takes_a_connection_or_a_path(db):
             return steps, await saver.aget_tuple(THREAD)
 
     assert asyncio.run(main()) == ([1, 0, -1], None)
+
+
+@pytest.mark.parametrize(
+    ("input", "options", "message"),
+    [
+        ({}, {"interrupt_before": ["aa"]}, "Did you mean 'a'"),
+        ({}, {"stream_mode": "update"}, "Did you mean 'updates'"),
+        (Command(resume=1), {}, "Check the thread_id"),
+    ],
+)
+def test_a_slip_that_changes_nothing_warns(input, options, message):
+    with pytest.warns(TowpathWarning, match=message):
+        saved(graph_of(">a")).invoke(input, THREAD, **options)

@@ -10,6 +10,7 @@ from support.graphs import THREAD, asks, graph_of, saved
 from towpath import (
     AlreadyAnswered,
     Command,
+    Engine,
     IncompatibleFlowError,
     InMemorySaver,
     InvalidInputError,
@@ -141,7 +142,8 @@ def test_breakpoints_with_no_checkpointer_keep_each_callers_runs_apart():
 
 
 def test_a_breakpoint_in_a_subgraph_is_not_passed_unseen_after_a_crash():
-    inner, crashes = graph_of(">x", "x>y").compile(interrupt_before=["y"]), [KeyboardInterrupt]
+    deepest, crashes = graph_of(">x", "x>y").compile(interrupt_before=["y"]), [KeyboardInterrupt]
+    inner = graph_of(">d", d=deepest).compile()
 
     def node(state):
         try:
@@ -155,3 +157,20 @@ def test_a_breakpoint_in_a_subgraph_is_not_passed_unseen_after_a_crash():
         graph.invoke({"n": 1}, THREAD)
     assert graph.invoke(None, THREAD)["log"] == []
     assert graph.invoke(None, THREAD)["log"] == ["x", "y"]
+
+
+def test_a_second_answer_does_not_go_to_a_question_that_nobody_has_seen(db):
+    graph, _ = paused(SqliteSaver(db), q=asks("q", times=2))
+    Engine(db).runs()[0].answer("ada")
+    with pytest.raises(AlreadyAnswered):
+        graph.invoke(Command(resume="bob"), THREAD)
+    assert graph.invoke(Command(resume="ada"), THREAD)["__interrupt__"][0].value == "q1?"
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_an_update_inside_a_subgraph_keeps_answers_with_their_questions(by_id):
+    graph, _ = paused(q=graph_of(">x", "x>i", i=asks("i", times=2)).compile())
+    [second] = graph.invoke(Command(resume="one"), THREAD)["__interrupt__"]
+    graph.update_state(graph.get_state(THREAD).tasks[0].state, {"n": 1})
+    answer = {second.id: "two"} if by_id else "two"
+    assert graph.invoke(Command(resume=answer), THREAD)["log"] == ["x", "one", "two"]

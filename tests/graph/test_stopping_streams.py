@@ -1,14 +1,16 @@
 """A stream that is closed, cancelled or left stops its run and frees its thread."""
 
 import asyncio
+import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.graphs import THREAD, graph_of, saved
+from support.graphs import THREAD, asks, graph_of, saved
 from support.processes import wait_until
 
-from towpath import DAG, Engine, LeaseLostError, SqliteSaver, Task, get_stream_writer
+from towpath import DAG, Command, Engine, LeaseLostError, SqliteSaver, Task, get_stream_writer
 from towpath.execution import thread_session
 from towpath.journal import leases
 
@@ -107,3 +109,32 @@ def test_a_dag_streams_its_tasks_items_and_nested_flows():
     ]
     start, end = flow.stream(stream_mode="tasks")
     assert (start["id"], start["name"], end["result"]) == (end["id"], "inner", results)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_leaving_at_a_question_repeats_no_sibling(is_async):
+    ran = []
+    graph = saved(graph_of(">q", ">s", q=asks("q"), s=lambda s: time.sleep(0.05) or ran.append(1)))
+
+    async def read():
+        async for _ in graph.astream({}, THREAD):
+            break
+
+    assert (
+        (asyncio.run(read()) is None)
+        if is_async
+        else "__interrupt__" in next(graph.stream({}, THREAD))
+    )
+    assert (graph.invoke(Command(resume=1), THREAD), ran) == ({"log": [1]}, [1])
+
+
+def test_a_stream_that_is_collected_inside_a_journal_call_frees_its_thread():
+    graph = saved(graph_of(">a", "a>b"))
+    cycle = [graph.stream({}, THREAD)]
+    cycle.append(cycle)
+    next(cycle[0])
+    journal = graph.checkpointer._keeper.journal
+    with journal._lock:
+        del cycle
+        gc.collect()
+    wait_until(lambda: journal.holder("t") is None)

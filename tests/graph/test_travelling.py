@@ -63,7 +63,7 @@ def test_a_new_answer_at_an_old_checkpoint_forks():
 def test_an_update_that_drops_finished_work_warns():
     graph = saved(graph_of(">a", ">q", q=asks("q")))
     graph.invoke({}, THREAD)
-    with pytest.warns(TowpathWarning, match="drops what 'a' wrote"):
+    with pytest.warns(TowpathWarning, match="drops what 'a' did"):
         graph.update_state(THREAD, {"n": 1}, "q")
 
 
@@ -105,3 +105,18 @@ def test_every_run_of_a_much_travelled_thread_reads_back(db):
         [it.name for it in run.tasks if it.status in ("pending", "waiting")] for run in runs
     ]
     assert unsettled == [[], [], [], ["s", "s/q"]]
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+def test_a_subgraph_remembers_along_its_own_branch(durability, db):
+    inner = graph_of(">x").compile(True)
+    graph = looping(20, lambda state: {"n": len(inner.invoke({})["log"])}).compile(SqliteSaver(db))
+    config = THREAD | {"recursion_limit": 21}
+    assert graph.invoke({"n": 0}, config, durability=durability)["n"] == 20
+    graph.invoke({}, THREAD)
+    first_end = next(
+        it for it in graph.get_state_history(THREAD) if it.values.get("n") == 20 and not it.next
+    )
+    assert graph.invoke({}, first_end.config)["n"] == 21
+    assert graph.invoke({}, THREAD)["n"] == 22
+    assert Engine(db, flows=[graph]).runs()[1].fork("a").resume().result["n"] == 21

@@ -32,6 +32,11 @@ def read_input(plan: Plan, file: str | None, settings: Iterable[str]) -> dict[st
     return values
 
 
+def read_setting(key: str, text: str, kind: type | None) -> Any:
+    value = text if kind in (str, Path) else json_or_text(f"--set {key}", text)
+    return _from_text(key, value, kind) if isinstance(value, str) else value
+
+
 def split_setting(setting: str) -> tuple[str, str]:
     key, has_value, text = setting.partition("=")
     if not has_value or not key.strip():

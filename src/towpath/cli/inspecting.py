@@ -57,7 +57,10 @@ def draw(
     app: str | None, run_id: str | None, output: str | None, kind: str | None, xray: bool, db: str
 ) -> None:
     """Draw a flow, with no network."""
-    kind = kind or ("ascii" if output is None else _FORMATS.get(Path(output).suffix.lower()))
+    implied = None if output is None else _FORMATS.get(Path(output).suffix.lower())
+    if kind and implied and kind != implied:
+        raise InvalidInputError(f"{output} would hold {kind}. Rename it, or leave --format out.")
+    kind = kind or ("ascii" if output is None else implied)
     if kind is None or (kind == "png" and output is None):
         raise InvalidInputError("Give --output a file that ends in .svg, .png, .mmd or .txt.")
     try:

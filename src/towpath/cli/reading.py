@@ -31,7 +31,8 @@ def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: boo
     if as_json:
         say(to_json([row_as_json(*each) for each in found[:limit]]))
     elif found:
-        header = ["Id", "Flow", "Status", "Started", "Took"]
+        has_threads = any(row.thread != row.id for row, _ in found)
+        header = ["Id", "Flow", "Status", "Started", "Took", "Thread" * has_threads]
         say("\n".join(table(header, [_cells(*each) for each in found[:limit]])))
         if len(found) > limit:
             say(f"These are the newest {limit:,}. For more, raise --limit.", err=True)
@@ -88,4 +89,5 @@ def _matching(
 def _cells(row: RunRow, shown: str) -> list[str]:
     took = length(row.updated_at - row.created_at) if row.status in ENDED else ""
     started = local_time(moment(row.created_at))
-    return [printable(row.id), printable(row.flow), coloured(shown), started, took]
+    thread = "" if row.thread == row.id else printable(row.thread)
+    return [printable(row.id), printable(row.flow), coloured(shown), started, took, thread]

@@ -3,6 +3,7 @@
 import getpass
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,12 +11,14 @@ import click
 from towpath.cli import summary
 from towpath.cli.database import db_option, open_existing
 from towpath.cli.hints import next_step
-from towpath.cli.inputs import json_or_text, split_setting
+from towpath.cli.inputs import json_or_text, read_setting, split_setting
 from towpath.cli.reading import json_option
 from towpath.cli.report import Report
 from towpath.cli.terminal import say
-from towpath.cli.values import to_json
+from towpath.cli.values import preview, to_json
 from towpath.engine.run import Run
+
+_KINDS = (str, Path, bool, int, float)
 
 
 @click.command()
@@ -45,20 +48,29 @@ def answer(
     with open_existing(db) as engine:
         run = engine.get(id)
         asked = (it for it in run.questions if question in (None, it.id, it.task))
-        takes_text = any((it.response_schema or {}).get("type") == "string" for it in asked)
+        takes_text = any(_is_text(it.response_schema or {}) for it in asked)
         given = value if takes_text else json_or_text("VALUE", value)
-        _tell(run.answer(given, question, by), db, as_json)
+        run.answer(given, question, by)
+        if not as_json:
+            say(f"Answered {preview(given)}")
+        _tell(run, db, as_json)
+
+
+def _is_text(schema: dict[str, Any]) -> bool:
+    return {
+        it.get("type") for it in schema.get("anyOf", [schema]) if isinstance(it.get("type"), str)
+    } - {"null"} == {"string"}
 
 
 @click.command()
 @click.argument("id")
-@click.option("--at", required=True, help="A task's name, or a graph's checkpoint id or step.")
+@click.option("--at", help="A task's name, or a graph's checkpoint id or step.")
 @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One update.")
 @click.option("--id", "new_id", help="The new run's id.")
 @db_option
 @json_option
 def fork(
-    id: str, at: str, settings: tuple[str, ...], new_id: str | None, db: str, as_json: bool
+    id: str, at: str | None, settings: tuple[str, ...], new_id: str | None, db: str, as_json: bool
 ) -> None:
     """Make a new run that goes on from an earlier point of this one. Then resume it."""
     with open_existing(db) as engine:
@@ -67,13 +79,17 @@ def fork(
 
 
 def _update(run: Run, settings: Iterable[str]) -> dict[str, Any]:
-    """A value is JSON, or else text. It is always text where the run's own value is."""
+    """Each is read as `run` would read it or, if it has no annotation, as the run's own value."""
     pairs = [split_setting(setting) for setting in settings]
-    known = Report.of(run).input() | run.state if pairs else {}
-    return {
-        key: text if isinstance(known.get(key), str) else json_or_text(f"--set {key}", text)
-        for key, text in pairs
-    }
+    values = Report.of(run).input() | run.state if pairs else {}
+    named = run._reader.start_of(run._row()).shape.load()["types"]
+
+    def kind_of(key: str) -> type | None:
+        by_name = (kind for kind in _KINDS if kind.__name__ == named.get(key))
+        by_value = (kind for kind in _KINDS if isinstance(values.get(key), kind))
+        return next(by_name, None) or next(by_value, None)
+
+    return {key: read_setting(key, text, kind_of(key)) for key, text in pairs}
 
 
 def _tell(run: Run, db: str, as_json: bool) -> None:

@@ -32,6 +32,10 @@ def in_full(report: Report) -> Iterator[str]:
     yield headline(report)
     thread = "" if row.thread == row.id else f", on thread {printable(row.thread)}"
     yield f"Started {local_time(moment(row.created_at))}{thread}"
+    if fork := report.run._reader.start_of(row).settings.load().get("fork"):
+        yield printable(
+            f"Forked from {fork['of']}" + ("" if fork["at"] is None else f" at {fork['at']}")
+        )
     yield from _values("Input", report.input())
     yield from _task_table(report)
     yield from _troubles(report, only_lasting=False)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from towpath.core.commands import Command
 from towpath.core.dag_rule import DagRule
 from towpath.core.errors import InvalidInputError
 from towpath.core.machine import Machine
@@ -54,6 +55,7 @@ class DagPlan(Plan):
         shape: dict[str, Any] = {
             "tasks": {name: list(self.nodes[name].upstream) for name in self.order},
             "inputs": list(self.inputs),
+            "types": self.input_types(),
         }
         conditional = [name for name, node in self.nodes.items() if node.when is not None]
         return shape | {"conditional": conditional} if conditional else shape
@@ -61,6 +63,11 @@ class DagPlan(Plan):
     def check_input(self, input: Any) -> dict[str, Any]:
         if input is None:
             input = {}
+        if isinstance(input, Command):
+            raise InvalidInputError(
+                "A DAG takes no Command. To answer its questions, run it with an Engine, and call "
+                "run.answer(...).resume()."
+            )
         if not isinstance(input, Mapping):
             raise InvalidInputError(
                 f"The input of {self.name!r} must be a dict of names and values, "

@@ -19,7 +19,10 @@ Place = tuple[str, int]
 """A checkpoint: its flow's scope, and its number in the thread."""
 
 Asked = tuple[str, str, Any]
-"""A question: its id, the path of the task that asks, and (value, schema), stored if need be."""
+"""A question: its id, the path of the task that asks, and its content, stored if need be.
+
+The content is the value, the answer's JSON Schema, and whether the task checks answers against it.
+"""
 
 
 class Pause(StrEnum):
@@ -89,7 +92,7 @@ class Checkpoint(NamedTuple):
     is_transient: bool = False  # History lists it only if a call ended at it.
     parent: int | None = None  # Unless it follows the one before it. 0 if it has none.
     origin: Sequence[Place] = ()  # In a fork: its source, and where its nested flows go on from.
-    update: Stored | None = None  # In a fork made without the code: what the reducers must add.
+    updates: Sequence[Stored] = ()  # In a fork made without the code: for the reducers to add.
 
 
 class StepAmended(NamedTuple):

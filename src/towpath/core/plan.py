@@ -65,6 +65,10 @@ class Plan(ABC):
     def shape(self) -> dict[str, Any]:
         """The plan as plain data, which lets a reader list and draw it without the code."""
 
+    def input_types(self) -> dict[str, str]:
+        """By name, for a command line that has the shape and not the code."""
+        return {key: it.scalar_type.__name__ for key, it in self.inputs.items() if it.scalar_type}
+
     @abstractmethod
     def check_input(self, input: Any) -> dict[str, Any]:
         """The input as the rule takes it. Raises, before anything has run, if it does not fit."""

@@ -5,6 +5,7 @@ the run's own flow. So that flow's events (in a graph, those of its present step
 """
 
 from collections.abc import Iterable
+from itertools import takewhile
 
 from towpath.core.events import (
     AnswerRefused,
@@ -17,6 +18,7 @@ from towpath.core.events import (
     TaskDropped,
 )
 from towpath.core.status import CANCELLED
+from towpath.core.values import Stored
 
 
 class Questions:
@@ -25,6 +27,7 @@ class Questions:
         self.refusals: dict[str, str] = {}
         self.withdrawn: set[str] = set()
         self.ever_asked: dict[str, Asked] = {}
+        self._ids_by_path: dict[str, dict[str, None]] = {}
         self._by_task: dict[tuple[str, int | None], list[Asked]] = {}
         for event in events:
             self.add(event)
@@ -33,7 +36,9 @@ class Questions:
         match event:
             case TaskAsked():
                 self._by_task[event.name, event.item] = list(event.questions)
-                self.ever_asked |= {asked[0]: asked for asked in event.questions}
+                for asked in event.questions:
+                    self.ever_asked[asked[0]] = asked
+                    self._ids_by_path.setdefault(asked[1], {})[asked[0]] = None
             case TaskCompleted():
                 self._by_task.pop((event.name, event.item), None)
             case TaskDropped() if event.status is CANCELLED and not event.collateral:
@@ -55,3 +60,10 @@ class Questions:
 
     def is_closed(self, id: str) -> bool:
         return id in self.answers or id in self.withdrawn
+
+    def answers_before(self, id: str, only_withdrawn: bool) -> list[Stored]:
+        """Those that its task had been given when it asked this question."""
+        task = self.ever_asked[id][1]
+        earlier = takewhile(id.__ne__, self._ids_by_path[task])
+        kept = (it for it in earlier if it in self.withdrawn or not only_withdrawn)
+        return [self.answers[it].value for it in kept if it in self.answers]

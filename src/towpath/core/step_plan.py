@@ -64,7 +64,7 @@ class StepPlan(Plan):
         return StepRule(self, machine)
 
     def shape(self) -> dict[str, Any]:
-        shape = {"keys": list(self.channels), **self.outline}
+        shape = {"keys": list(self.channels), "types": self.input_types(), **self.outline}
         if self.hides_keys:
             shape["outputs"] = list(self.outputs)
         return shape if self.sole_key is None else shape | {"sole_key": self.sole_key}

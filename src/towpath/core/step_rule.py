@@ -141,6 +141,11 @@ class StepRule:
         if self._failed:
             machine.blame(self._failed)
         elif self._escape is not None:
+            if machine.waiting:
+                machine.setup.warn(
+                    f"A Command to the parent has ended the graph, so the question of "
+                    f"{listing(map(machine.path_of, machine.waiting))} is dropped."
+                )
             machine.succeed()
         elif machine.waiting:
             machine.pause(Pause.QUESTION)

@@ -124,7 +124,10 @@ def _left_to_right(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
     except ImportError as error:
         raise ImportError(EXTRA_NEEDED) from error
     places: dict[int, tuple[int, float]] = {}
-    for part, (positions, *_) in enumerate(from_edges(links, check_layout=False) if links else ()):
+    # The links are already ranked, and trying each pair of neighbours both ways is quadratic.
+    options = {"ranking_type": "up", "transpose": count < 1_000, "check_layout": False}
+    parts = from_edges(links, **options) if links else ()
+    for part, (positions, *_) in enumerate(parts):
         places |= {vertex: (part, x) for vertex, (x, _) in positions}
     return sorted(range(count), key=lambda vertex: places.get(vertex, (count, vertex)))
 

@@ -19,6 +19,7 @@ _CLASSES = {
 }
 _KEYWORDS = {"end", "graph", "flowchart", "subgraph", "style", "class", "classDef", "click"}
 _KEYWORDS |= {"call", "href", "linkStyle", "interpolate", "default", "direction"}
+_KEYWORDS |= {"_self", "_blank", "_parent", "_top"}
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_]+(-[A-Za-z0-9_]+)*")
 _PLAIN_TEXT = re.compile(r"\w+([ -]\w+)*")
 
@@ -94,10 +95,10 @@ def _node(node: Node, is_styled: bool) -> str:
 def _arrow(edge: Edge, wrap: int) -> str:
     if edge.data is None:
         return "-.->" if edge.conditional else "-->"
-    words = [_text(word) for word in edge.data.split()]
-    lines = (" ".join(words[at : at + wrap]) for at in range(0, len(words), wrap))
+    words = edge.data.split()
+    lines = (_text(" ".join(words[at : at + wrap])) for at in range(0, len(words), wrap))
     label = f"&nbsp;{'&nbsp<br>&nbsp'.join(lines)}&nbsp;"
-    if not _PLAIN_TEXT.fullmatch(edge.data):
+    if "#" in label or not _PLAIN_TEXT.fullmatch(edge.data):
         label = f'"{label}"'
     return f"-. {label} .->" if edge.conditional else f"-- {label} -->"
 
@@ -113,7 +114,7 @@ def _id(name: str) -> str:
 
 def _text(text: object) -> str:
     """Mermaid reads `#35;` as the character of that number, and nothing else in it as syntax."""
-    return re.sub(r"[^\w ,]", lambda match: f"#{ord(match[0])};", printable(text))
+    return re.sub(r"[^\w ,]|(?<=direction) ", lambda match: f"#{ord(match[0])};", printable(text))
 
 
 def _front_matter(curve: str, given: Mapping[str, Any]) -> str:

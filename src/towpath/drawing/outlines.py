@@ -62,11 +62,8 @@ def _graph_edges(outline: Outline, guesses: bool) -> list[Edge]:
     choices = list(outline.get("gotos", {}).items())
     choices += [(name, it or ()) for name, each in outline.get("routes", {}).items() for it in each]
     if guesses:
-        known = {*outline["edges"], END}  # The builder may have grown since it was compiled.
-        choices += [
-            (name, [(it, None) for it in each if it in known])
-            for name, each in outline.get("guesses", {}).items()
-        ]
+        guessed = outline.get("guesses", {}).items()
+        choices += [(name, [(target, None) for target in targets]) for name, targets in guessed]
     for source, ends in choices:
         for target, label in ends:
             edge = edges.setdefault((source, target), Edge(source, target, label, True))

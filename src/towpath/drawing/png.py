@@ -1,6 +1,7 @@
 """From SVG to PNG, with the fonts of this machine."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from html import escape
@@ -27,8 +28,10 @@ def _warn_of_missing_glyphs(names: Iterable[str]) -> None:
             f'<svg xmlns="http://www.w3.org/2000/svg" width="20" height="20">{text}</svg>'
         )
 
-    # The letter that comes last in Unicode is the likeliest to lack a font.
-    sample = max((it for name in names for it in name if it.isalpha()), default="a")
+    # The sign that comes last in Unicode is the likeliest to lack a font.
+    sample = max(
+        (it for name in names for it in name if unicodedata.category(it)[0] in "LS"), default="a"
+    )
     if picture_of(sample) in (picture_of(_UNASSIGNED), picture_of(" ")):
         warnings.warn(
             f"No font on this machine has {sample!r}, so the PNG lacks some text. Install one (for "

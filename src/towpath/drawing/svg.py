@@ -16,7 +16,7 @@ STATUS_COLOURS = {
     "failed": ("#fee2e2", "#dc2626"),
     "completed": ("#dcfce7", "#16a34a"),
     "skipped": ("#f1f5f9", "#cbd5e1"),
-    "aborted": ("#fee2e2", "#dc2626"),
+    "aborted": ("#fff7f7", "#fca5a5"),
     "cancelled": ("#e2e8f0", "#64748b"),
 }
 """Fill and outline."""

@@ -26,32 +26,38 @@ from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import present_events
 from towpath.journal.writer import ThreadWriter
 
+_SCALARS = ("boolean", "integer", "number")
 _JSON_TYPES: dict[str, type | tuple[type, ...]] = {
     "object": Mapping,
     "array": (list, tuple, set),
     "string": str,
-    # pydantic reads these from text as well, and is the one to say whether it can.
-    "boolean": (int, str),
-    "integer": (int, float, str),
-    "number": (int, float, str),
+    "boolean": bool,
+    "integer": int,
+    "number": (int, float),
 }
 
 
 def open_questions(reader: ThreadReader, run: RunRow) -> list[Question]:
-    if run.status in ENDED:
-        return []
-    questions = Questions(present_events(reader, run.first_seq))
-    contents = ((id, task, content.load()) for id, task, content in questions.open().values())
-    return [
-        Question(
-            id=id,
-            task=task,
-            value=value,
-            response_schema=schema,
-            refusal=questions.refusals.get(id),
-        )
-        for id, task, (value, schema) in contents
-    ]
+    questions = _questions(reader, run)
+    return [_described(id, questions) for id in questions.open()]
+
+
+def _questions(reader: ThreadReader, run: RunRow) -> Questions:
+    return Questions(() if run.status in ENDED else present_events(reader, run.first_seq))
+
+
+def _described(id: str, questions: Questions) -> Question:
+    _, task, content = questions.ever_asked[id]
+    value, schema, is_checked = content.load()
+    refusal = questions.refusals.get(id)
+    return Question(
+        id=id,
+        task=task,
+        value=value,
+        response_schema=schema,
+        refusal=refusal,
+        _is_checked=is_checked,
+    )
 
 
 def record_answer(
@@ -96,8 +102,10 @@ def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswere
 def _is_recorded(reader: ThreadReader, run: RunRow, answer: QuestionAnswered) -> bool:
     """False while the question is still open. It raises if it has closed in any other way."""
     run = reader.journal.runs(id=run.id)[0]
-    is_open = answer.id in (it.id for it in open_questions(reader, run))
-    if any(it.receipt == answer.receipt for it in _answers(reader, run)):
+    questions = _questions(reader, run)
+    is_open = answer.id in questions.open()
+    may_have_come = not is_open or answer.id in questions.refusals
+    if may_have_come and any(it.receipt == answer.receipt for it in _answers(reader, run)):
         return True
     if not is_open:
         raise _closed(reader, run, answer.id)
@@ -105,20 +113,19 @@ def _is_recorded(reader: ThreadReader, run: RunRow, answer: QuestionAnswered) ->
 
 
 def _choose(reader: ThreadReader, run: RunRow, wanted: str | None) -> Question:
-    open = open_questions(reader, run)
-    matching = [it for it in open if wanted in (None, it.id, it.task)]
-    if len(matching) > 1:
-        choices = listing(f"{it.id} ({it.task})" for it in matching)
-        raise InvalidInputError(f"Run {run.id!r} has several open questions. Name one: {choices}.")
+    questions = _questions(reader, run)
+    open = {id: task for id, task, _ in questions.open().values()}
+    matching = [id for id, task in open.items() if wanted in (None, id, task)]
+    if len(matching) == 1:
+        return _described(matching[0], questions)
+    choices = listing(f"{id} ({open[id]})" for id in matching or open)
     if matching:
-        return matching[0]
+        raise InvalidInputError(f"Run {run.id!r} has several open questions. Name one: {choices}.")
     if wanted is None or wanted in (it.id for it in _answers(reader, run)):
         raise _closed(reader, run, wanted)
-    names = [name for it in open for name in (it.id, it.task)]
-    others = f" Its open ones are {listing(it.id for it in open)}." if open else ""
-    raise UnknownInterruptError(
-        f"Run {run.id!r} has no open question {wanted!r}.{did_you_mean(wanted, names) or others}"
-    )
+    close = did_you_mean(wanted, [*open, *open.values()])
+    others = f" Its open ones are {choices}." if open else ""
+    raise UnknownInterruptError(f"Run {run.id!r} has no open question {wanted!r}.{close or others}")
 
 
 def _closed(reader: ThreadReader, run: RunRow, id: str | None) -> RunConflictError:
@@ -144,7 +151,11 @@ def _check_shape(value: Any, question: Question) -> None:
     kind, problem = schema.get("type"), None
     if hasattr(value, "__dict__"):  # An instance of the type itself.
         return
-    if isinstance(kind, str) and not isinstance(value, _JSON_TYPES.get(kind, object)):
+    # pydantic reads a number or a boolean from other scalars, and is the one to say if it can.
+    may_be_read = question._is_checked and kind in _SCALARS and isinstance(value, str | int | float)
+    if isinstance(kind, str) and not (
+        may_be_read or isinstance(value, _JSON_TYPES.get(kind, object))
+    ):
         problem = f"it must be of type {kind}"
     elif "enum" in schema and kind == "string" and value not in schema["enum"]:
         problem = f"it must be one of {listing(schema['enum'])}"

@@ -116,6 +116,8 @@ class Engine:
         journal = self._keeper.journal
         if is_storable(str(id)) and (rows := journal.runs(id=str(id))):
             return rows[0]
+        for run in journal.runs(thread=str(id), limit=1) if is_storable(str(id)) else ():
+            raise UnknownRunError(f"{id!r} is a thread, not a run. Its latest run is {run.id!r}.")
         recent = (run.id for run in journal.runs(limit=_RUNS_TO_SUGGEST_FROM))
         raise UnknownRunError(
             f"There is no run {id!r:.80} in {journal.name}.{did_you_mean(id, recent)}"

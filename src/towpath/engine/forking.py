@@ -27,6 +27,7 @@ from towpath.execution.execution import new_run_id
 from towpath.journal.base import ROOT, RunRow
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
+from towpath.journal.memories import memory_at
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import History, checkpoint_id, task_id
 from towpath.journal.writer import ThreadWriter
@@ -146,13 +147,18 @@ class _Fork:
                     "That checkpoint is inside a DAG or a @task. Fork at the task around it."
                 )
             start = started if place[0] == ROOT else self._start_of(place[0])
-            checkpoint = step.checkpoint._replace(within=[*within])
+            parts: list[Checkpoint | StepAmended] = [step.checkpoint, *step.amendments]
+            checkpoint = step.checkpoint._replace(
+                next=sorted(name for part in parts for name in part.next),
+                sends=[send for part in parts for send in part.sends],
+                within=[*within],
+            )
             if inner is None and update:
                 checkpoint = self._with_update(checkpoint, start, update)
             seq = self._stage_copy(scope, start, checkpoint, history)
             within.append((scope, seq))
             if inner is not None:
-                scope = self._moved_scope(step.checkpoint, place, inner[0], (scope, seq))
+                scope = self._moved_scope(checkpoint, place, inner[0], (scope, seq))
         self._stage_memories(places)
 
     def _with_update(
@@ -161,7 +167,8 @@ class _Fork:
         self._check_keys(update, start.shape.load()["keys"], "a key of the state")
         if checkpoint.input is not None:
             return checkpoint._replace(input=checkpoint.input | self._stored(update))
-        return checkpoint._replace(update=self._codec.store(dict(update), "the update"))
+        stored = self._codec.store(dict(update), "the update")
+        return checkpoint._replace(updates=[*checkpoint.updates, stored])
 
     def _stage_copy(
         self, scope: str, start: RunStarted, checkpoint: Checkpoint, history: History
@@ -186,7 +193,7 @@ class _Fork:
         """The state of each subgraph that keeps one over its calls."""
         for scope in self._reader.journal.scopes(self._reader.thread):
             if ":" not in scope and scope not in dict(places):
-                history = History(self._reader, scope, places[0][1])
+                history, _ = memory_at(self._reader, scope, places[0][1])
                 if (step := history.newest()) is not None:
                     start = self._start_of(scope)._replace(path="")
                     self._stage_copy(scope, start, step.checkpoint._replace(within=()), history)

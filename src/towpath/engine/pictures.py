@@ -8,7 +8,7 @@ from towpath.core.status import TaskStatus
 from towpath.engine.run import Run
 
 _S = TaskStatus
-_MOST_TELLING_FIRST = (_S.ABORTED, _S.FAILED, _S.WAITING, _S.RUNNING, _S.PENDING, _S.COMPLETED)
+_MOST_TELLING_FIRST = (_S.FAILED, _S.ABORTED, _S.WAITING, _S.RUNNING, _S.PENDING, _S.COMPLETED)
 _ITEM = re.compile(r"\[\d+\](?=/|$)")
 
 
@@ -33,7 +33,8 @@ def statuses_of(run: Run) -> dict[str, str]:
         path = _ITEM.sub("", task.name)
         if path not in turns or turns[path][0] != task.step:
             turns[path] = (task.step, set())
-        turns[path][1].add(task.status)
+        is_cause = task.status is TaskStatus.ABORTED and task.error is not None
+        turns[path][1].add(TaskStatus.FAILED if is_cause else task.status)
     return {
         path: next((it for it in _MOST_TELLING_FIRST if it in statuses), min(statuses)).value
         for path, (_, statuses) in turns.items()

@@ -53,6 +53,7 @@ class Question:
     response_schema: dict[str, Any] | None = None
     refusal: str | None = None
     """Why the last answer did not fit the schema, if one has not."""
+    _is_checked: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

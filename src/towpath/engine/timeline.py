@@ -92,7 +92,9 @@ class Timeline:
                 fields["detail"] = event.reason
             case stored.RunEnded():
                 fields["error"] = event.failure
-                _cut_short(flow.current.values(), "the run was cancelled")
+                # Also what a nested flow has recorded while it was being stopped.
+                inside = [it for branch in flow.current.values() for it in descendants(branch)]
+                _cut_short([*flow.current.values(), *inside], "the run was cancelled")
         return fields
 
     def _step_event(

@@ -37,7 +37,7 @@ def interrupt(value: Any, *, response_schema: Any = None) -> Any:
         except ValueError as error:
             desk.refuse(id, error, _reason(error))
     schema = response_schema if adapter is None else adapter.json_schema()
-    content = desk.keep((value, schema), f"the question of task {attempt.path!r}")
+    content = desk.keep((value, schema, is_type), f"the question of task {attempt.path!r}")
     attempt.ask([(id, attempt.path, content)])
     raise GraphInterrupt([Interrupt(value, id, schema)])
 

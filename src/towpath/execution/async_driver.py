@@ -6,6 +6,7 @@ import time
 import types
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextvars import Context
+from functools import partial
 from typing import Any, TypeVar
 
 from towpath.core.task import TaskState
@@ -83,6 +84,8 @@ class _Driver:
 
     async def stop(self, error: BaseException) -> None:
         try:
+            if (flights := self._flights) is not None:
+                await self._call(partial(flights.salvage, self._inbox.take_now()))
             await self._unwind()
         finally:
             await self._call(lambda: self._session.close(error))
@@ -108,7 +111,9 @@ class _Driver:
         yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
         while not execution.is_abandoned:
             if starts is not None:
-                is_alone = len(starts) == 1 and not (flying or machine.timers or machine.waiting)
+                is_alone = len(starts) == 1 and not (
+                    flying or machine.timers or execution.expects_mail
+                )
                 if is_alone and may_inline and starts[0].node.arun:
                     attempt = execution.inline = execution.new_attempt(starts[0], execution)
                     await _in_context(execution.context.copy(), attempt.arun())
@@ -129,7 +134,7 @@ class _Driver:
                 narrator.flush(starts)
             if not machine.active:
                 return False
-            if tap is not None and tap.chunks:
+            if tap is not None and tap.chunks and not tap.is_held:
                 self._starts = starts
                 return True
         raise Abandoned
@@ -141,7 +146,7 @@ class _Driver:
         flights.land(await self._inbox.take(execution.seconds_to_wake()))
         if execution.machine.timers:
             execution.machine.tick(time.time())
-        if execution.expects_mail():
+        if execution.expects_mail:
             await self._call(execution.read_mail)
 
     async def _unwind(self) -> None:
@@ -200,6 +205,9 @@ class _Inbox:
             finally:
                 if timer is not None:
                     timer.cancel()
+        return self.take_now()
+
+    def take_now(self) -> list[Attempt | None]:
         arrivals, self._arrivals = self._arrivals, []
         return arrivals
 

@@ -26,6 +26,7 @@ class Attempt:
     stored: Any = None
     error: BaseException | None = None
     seconds = 0.0
+    is_async = False
     is_over = False
     is_cancelled = False
     nested_failure: tuple[Exception, Failure] | None = None
@@ -86,6 +87,7 @@ class Attempt:
         self.seconds = perf_counter() - began
 
     async def arun(self) -> None:
+        self.is_async = True
         current_attempt.set(self)
         began = perf_counter()
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,10 @@ class Desk:
     def __init__(self, root: Execution) -> None:
         self.questions = Questions()
         self.refused: Exception | None = None
+        self.unread: set[str] = set()  # Answered by mail, and not yet given to their tasks.
         self._root = root
         self._lock = threading.Lock()
-        self._unasked: list[tuple[str | None, Stored]] = []
+        self._unasked: dict[str | None, deque[Stored]] = {}
         self._unasked_step = 0
 
     def keep(self, content: Any, what: str) -> Any:
@@ -35,18 +37,16 @@ class Desk:
 
     def answer_to(self, id: str, task: str) -> Stored | None:
         with self._lock:
-            if id not in self.questions.answers and self._unasked_step == self._root.step:
-                for waiting in self._unasked:
-                    if waiting[0] in (None, task):
-                        self._unasked.remove(waiting)
-                        self.record(QuestionAnswered(id, waiting[1]))
-                        break
+            ahead = self._unasked.get(task) or self._unasked.get(None)
+            if ahead and id not in self.questions.answers and self._unasked_step == self._root.step:
+                self.record(QuestionAnswered(id, ahead.popleft()))
+            self.unread.discard(id)
             answer = self.questions.answers.get(id)
             return None if answer is None else answer.value
 
     def answer_ahead(self, task: str | None, value: Stored) -> None:
         """For the next question that this task, or else any, asks in the present step."""
-        self._unasked.append((task, value))
+        self._unasked.setdefault(task, deque()).append(value)
         self._unasked_step = self._root.step
 
     def refuse(self, id: str, error: Exception, reason: str) -> None:
@@ -66,7 +66,8 @@ class Desk:
         journal = recorder.reader.journal
         for receipt, message in journal.mail(recorder.reader.thread).items():
             id, value, by = ormsgpack.unpackb(message)
-            if id in self.questions.open():
+            if id in self.questions.ever_asked and not self.questions.is_closed(id):
+                self.unread.add(id)
                 self.record(QuestionAnswered(id, Stored(value, decode_exactly), by, receipt))
                 recorder.writer.commit()
             journal.discard(receipt)
@@ -78,4 +79,4 @@ def as_message(answer: QuestionAnswered) -> bytes:
 
 def as_interrupts(questions: Iterable[Asked]) -> tuple[Interrupt, ...]:
     contents = ((id, loaded(content)) for id, _, content in questions)
-    return tuple(Interrupt(value, id, schema) for id, (value, schema) in contents)
+    return tuple(Interrupt(value, id, schema) for id, (value, schema, _) in contents)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from itertools import takewhile
 from random import SystemRandom
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +14,8 @@ from towpath.core.errors import (
     GraphDrained,
     GraphInterrupt,
     RunFailedError,
-    TowpathError,
 )
-from towpath.core.events import Asked, Pause, Place, TaskAsked, TaskCompleted
+from towpath.core.events import Asked, Pause, Place, TaskAsked
 from towpath.core.machine import Machine
 from towpath.core.plan import Plan
 from towpath.core.rule import Setup
@@ -58,6 +55,7 @@ class Execution:
     narrator: Narrator | None = None
     new_attempt: type[Attempt] = Attempt
     is_abandoned = False
+    expects_mail = False  # It has open questions, which others may answer while it runs.
     _mail_due = 0.0
 
     def __init__(
@@ -138,15 +136,6 @@ class Execution:
         assert self.recorder is not None
         self.recorder.writer.refuse(error)
 
-    def salvage(self) -> None:
-        """The run is being stopped: keep the results that had come in since the last commit."""
-        if self.machine.events:
-            self.machine.events = [
-                *takewhile(lambda e: type(e) is TaskCompleted, self.machine.events)
-            ]
-            with suppress(TowpathError):
-                self.commit()
-
     def settle(self, attempt: Attempt) -> None:
         """Tell the machine how an attempt ended."""
         attempt.is_over = True
@@ -158,6 +147,9 @@ class Execution:
             if self.parent is None:
                 task = attempt.task
                 self.desk.questions.add(TaskAsked(task.node.name, task.item, 0, questions))
+                self.expects_mail = self.recorder is not None
+                if not self.desk.unread.isdisjoint(id for id, _, _ in questions):
+                    self._mail_due = 0.0
         else:
             self._fail(attempt)
         if self.narrator is not None:
@@ -171,9 +163,8 @@ class Execution:
             is_answered = any(questions.is_closed(id) for id, _, _ in task.questions)
             if wakes_all or is_answered or (is_resuming and not task.questions):
                 machine.wake(task)
-
-    def expects_mail(self) -> bool:
-        return bool(self.machine.waiting) and self.parent is None and self.recorder is not None
+        if self.parent is None and self.recorder is not None:
+            self.expects_mail = bool(machine.waiting or questions.open())
 
     def read_mail(self) -> None:
         if time.monotonic() >= self._mail_due:
@@ -184,9 +175,9 @@ class Execution:
     def seconds_to_wake(self) -> float | None:
         wake_at = self.machine.wake_at
         # Waits are short, so that a laptop that slept or a clock that was set is noticed.
-        longest = MAIL_SECONDS if self.expects_mail() else 60.0
+        longest = MAIL_SECONDS if self.expects_mail else 60.0
         if wake_at is None:
-            return longest if self.expects_mail() else None
+            return longest if self.expects_mail else None
         return min(max(wake_at - time.time(), 0.0), longest)
 
     def questions(self) -> list[Asked]:
@@ -264,7 +255,7 @@ class Execution:
             known = {asked[0]: asked for each in attempt.asked or () for asked in each}
             keep, path = self.desk.keep, attempt.path
             return [
-                known.get(it.id) or (it.id, path, keep((it.value, it.response_schema), path))
+                known.get(it.id) or (it.id, path, keep((it.value, it.response_schema, False), path))
                 for it in error.args[0]
             ]
         is_caught = error is None or isinstance(error, GraphDrained)

@@ -1,7 +1,11 @@
 """The attempts that a driver has handed to threads or to a loop."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import takewhile
 
+from towpath.core.errors import TowpathError
+from towpath.core.events import TaskCompleted
 from towpath.core.task import TaskState
 from towpath.execution import threads
 from towpath.execution.attempt import Attempt
@@ -47,6 +51,19 @@ class Flights:
                 self._execution.settle(attempt)
             else:  # The machine has dropped the task, so this result is too late.
                 self.unwinding.discard(attempt)
+
+    def salvage(self, arrivals: Iterable[Attempt | None]) -> None:
+        """The run is being stopped: keep the results that have come in since the last commit."""
+        execution, machine = self._execution, self._execution.machine
+        for attempt in filter(None, arrivals):
+            self.flying.pop(attempt.task, None)
+            self.unwinding.discard(attempt)
+            if attempt.error is None and attempt.asked is None and attempt.task in machine.running:
+                execution.settle(attempt)
+        if machine.events:
+            machine.events = [*takewhile(lambda it: type(it) is TaskCompleted, machine.events)]
+            with suppress(TowpathError):
+                execution.commit()
 
     def obey_cancels(self) -> None:
         cancels = self._execution.machine.cancels

@@ -16,12 +16,23 @@ from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.execution import threads
 from towpath.execution.attempt import Attempt
 from towpath.execution.loops import call_on
+from towpath.execution.reports import warn
 
 T = TypeVar("T")
 
 
 class TaskFuture(futures.Future[T]):
     """What calling a `@task` gives. Take its `result()`, or await it."""
+
+    is_seen = False
+
+    def result(self, timeout: float | None = None) -> T:
+        self.is_seen = True
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.is_seen = True
+        return super().exception(timeout)
 
     def __await__(self) -> Generator[Any, None, T]:
         return asyncio.wrap_future(self).__await__()
@@ -66,11 +77,29 @@ class Futures:
     def join(self) -> None:
         if self._is_worth_waiting():
             futures.wait([future for future in self._on_threads if not future.cancelled()])
+            self._warn_of_unseen_failures()
 
     async def ajoin(self) -> None:
         is_worth_waiting = self._is_worth_waiting()
-        on_threads = map(asyncio.wrap_future, self._on_threads if is_worth_waiting else ())
-        await asyncio.gather(*self._on_loop, *on_threads, return_exceptions=True)
+        going = [task for task in self._on_loop if not task.done()]
+        if going:
+            await asyncio.wait(going)
+        if is_worth_waiting and self._on_threads:
+            await asyncio.to_thread(
+                futures.wait, [it for it in self._on_threads if not it.cancelled()]
+            )
+        self._warn_of_unseen_failures()
+
+    def _warn_of_unseen_failures(self) -> None:
+        unseen: list[Any] = [it for it in self._on_threads if not it.is_seen]
+        unseen += [it for it in self._on_loop if getattr(it, "_log_traceback", False)]
+        for future in unseen:
+            error = future.exception() if future.done() and not future.cancelled() else None
+            if isinstance(error, Exception) and self._attempt.error is None:
+                warn(
+                    f"Task {self._attempt.path!r} never took the result of a call that raised "
+                    f"{error!r}. Await it, or call its result()."
+                )
 
     def _is_worth_waiting(self) -> bool:
         """A failure drops the calls that can be stopped. A pause lets them all finish."""

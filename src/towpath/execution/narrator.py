@@ -66,6 +66,8 @@ class Narrator:
         task = attempt.task
         interrupts = as_interrupts(task.questions) if task.status is WAITING else ()
         if task.status is WAITING:
+            for tap in self.execution.call.taps:
+                tap.is_held = tap.holds_at_questions
             self._waits(interrupts)
         elif task.status is COMPLETED:
             self._completed(attempt)

@@ -16,6 +16,7 @@ from towpath.execution.call import Call
 from towpath.execution.execution import CALL_MARK, Execution
 from towpath.execution.recorder import Recorder
 from towpath.execution.session import Session, place_call, store_input
+from towpath.journal.memories import memory_at
 from towpath.journal.steps import History, task_id
 
 
@@ -52,14 +53,13 @@ class NestedSession(Session):
         recorder.lane = self._lane
         execution = Execution(self.plan, self.call, recorder)
         try:
-            if outer.writer.backlog and (self._remembers or self._parent.task.attempt > 1):
+            if self._remembers or self._parent.task.attempt > 1:
                 outer.writer.commit()  # It is about to read what may not have been written yet.
             if not self._carry_on(execution, recorder):
                 self._begin(execution, recorder)
         except (JournalError, IncompatibleFlowError, SerializationError) as error:
             execution.halt(error)
             raise
-        recorder.detour = outer.detour
         return execution
 
     def is_done_with(self, execution: Execution) -> bool:
@@ -82,7 +82,9 @@ class NestedSession(Session):
             started = started._replace(version=self.plan.version)
         recorder.replay(machine, started._replace(input=self._stored), retry=True)
         # After a crash, a breakpoint is passed only if a person has seen the run stand at it.
-        is_unseen = machine.paused_for is Pause.BREAKPOINT and not self._parent.task.was_woken
+        is_unseen = machine.paused_for is Pause.BREAKPOINT and not all(
+            it.task.was_woken for it in self._holders()
+        )
         if not machine.ended and not is_unseen:
             recorder.reopen(machine)
             recorder.go_on(execution, self._stored)
@@ -98,13 +100,18 @@ class NestedSession(Session):
             recorder.go_on(execution, {})
             return
         if self._remembers:
-            history, detour = History(reader, recorder.scope), self._outer.detour
-            newest = history.newest()
-            if detour is not None and newest is not None and detour[0] < newest.seq < detour[1]:
-                recorder.restore(machine, History(reader, recorder.scope, detour[0]), is_head=False)
-            else:
-                recorder.restore(machine, history)
+            root = self._holders()[-1].execution
+            has_branches = root.recorder is not None and isinstance(root.machine.rule, StepRule)
+            point = machine.setup.within[0][1] if has_branches else None
+            recorder.restore(machine, *memory_at(reader, recorder.scope, point))
         machine.begin(self._input, self._stored)
+
+    def _holders(self) -> list[Attempt]:
+        """The attempts around it, from the nearest outwards."""
+        holders = [self._parent]
+        while (outer := holders[-1].execution.parent) is not None:
+            holders.append(outer)
+        return holders
 
     def _origin(self) -> Sequence[Place]:
         """Where it goes on from, if the graph around it was forked at a checkpoint of this one."""

@@ -15,6 +15,7 @@ from towpath.core.events import (
     last_status_event,
 )
 from towpath.core.machine import Machine
+from towpath.core.names import listing
 from towpath.core.plan import Plan
 from towpath.core.replay import reopen, replay, retry_events
 from towpath.core.status import RunStatus
@@ -53,7 +54,6 @@ class Recorder:
         self.ledger = StateLedger(codec, plan.untracked if isinstance(plan, StepPlan) else ())
         self.epoch = 0  # The event that the tasks now in flight follow from.
         self.seqs: dict[int, int] = {}  # Of the latest checkpoints, by their steps.
-        self.detour: tuple[int, int] | None = None  # The events that a fork has left behind.
         self._new_run = ""
         self._settled: list[TaskState] = []
 
@@ -88,10 +88,6 @@ class Recorder:
         state, checkpoint = history.state(), step.checkpoint
         if is_head:
             self.ledger.adopt(state, history.cost())
-            if checkpoint.parent:
-                self.detour = checkpoint.parent, step.seq
-        else:
-            self.detour = step.seq, self.writer.next_seq
         rule.restore(checkpoint, state, step.amendments)
         self.epoch, self.seqs = step.seq, {checkpoint.step: step.seq}
         return step
@@ -136,9 +132,15 @@ class Recorder:
     def go_on(self, execution: "Execution", input: dict[str, Stored]) -> None:
         rule = execution.machine.rule
         checkpoint = rule.last_checkpoint if isinstance(rule, StepRule) else None
-        if checkpoint is not None and checkpoint.update is not None:
+        if checkpoint is not None and checkpoint.updates:
             assert isinstance(rule, StepRule) and rule.plan.apply_update is not None
-            rule.plan.apply_update(execution, checkpoint.update.load())
+            for update in [stored.load() for stored in checkpoint.updates]:
+                try:
+                    rule.plan.apply_update(execution, update)
+                except Exception as error:
+                    error.add_note(f"The fork's update of {listing(update)} does not fit.")
+                    execution.machine.collapse(error)
+                    return
         rule.recover(input, self._settled)
         execution.wake_due(is_resuming=True)
 

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -11,6 +12,7 @@ from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import resolve
 from towpath.execution.execution import Abandoned, Execution
+from towpath.execution.finalisers import outside_collector, watch_collector
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.session import Session, pauses
 
@@ -25,6 +27,7 @@ def run(session: Session) -> Execution:
 def stream(session: Session) -> Iterator[Any]:
     driver, tap, is_going = _Driver(session), session.call.tap, True
     assert tap is not None
+    watch_collector()
     while is_going:
         is_going = driver.go()
         try:
@@ -32,7 +35,7 @@ def stream(session: Session) -> Iterator[Any]:
                 while tap.chunks:
                     yield tap.chunks.popleft()
         except BaseException as error:
-            driver.stop(error)
+            outside_collector(partial(driver.stop, error))
             raise
     (driver.finish()).ending()
 
@@ -72,7 +75,7 @@ class _Driver:
     def stop(self, error: BaseException) -> None:
         try:
             if self._flights is not None:
-                self.execution.salvage()
+                self._flights.salvage(self._inbox.get() for _ in range(self._inbox.qsize()))
                 self._unwind()
         finally:
             self._session.close(error)
@@ -94,7 +97,9 @@ class _Driver:
         may_inline = tap is None or not tap.is_live
         while not execution.is_abandoned:
             if starts is not None:
-                is_alone = len(starts) == 1 and not (flying or machine.timers or machine.waiting)
+                is_alone = len(starts) == 1 and not (
+                    flying or machine.timers or execution.expects_mail
+                )
                 if is_alone and may_inline and starts[0].node.run:
                     # Nothing else can happen meanwhile, and a thread hop costs more than a step.
                     attempt = execution.inline = execution.new_attempt(starts[0], execution)
@@ -111,7 +116,7 @@ class _Driver:
                 narrator.flush(starts)
             if not machine.active:
                 return False
-            if tap is not None and tap.chunks:
+            if tap is not None and tap.chunks and not tap.is_held:
                 self._starts = starts
                 return True
         raise Abandoned
@@ -126,7 +131,7 @@ class _Driver:
             flights.land(arrivals + [inbox.get() for _ in range(inbox.qsize())])
         if execution.machine.timers:
             execution.machine.tick(time.time())
-        if execution.expects_mail():
+        if execution.expects_mail:
             execution.read_mail()
 
     def _unwind(self) -> None:

@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from towpath.core.commands import INTERRUPT, Interrupt
 from towpath.core.errors import InvalidInputError
+from towpath.core.names import did_you_mean
+from towpath.execution.reports import warn
 
 StreamMode = Literal["values", "updates", "checkpoints", "tasks", "debug", "messages", "custom"]
 StreamModes = StreamMode | Sequence[StreamMode]
@@ -24,6 +26,9 @@ class Tap:
     ) -> None:
         check_version(version)
         self.subgraphs = subgraphs
+        self.is_held = False
+        self.holds_at_questions = False
+        """A graph's reader often leaves at a question, so it hears of one once the step rests."""
         self.chunks: deque[Any] = deque()
         self.wake: Callable[[], None] = lambda: None
         self.as_object: Callable[[Any], Any] = lambda values: values
@@ -32,6 +37,8 @@ class Tap:
         self._yielded, self._printed = _as_set(modes), _as_set(printed)
         self._version = version
         self.modes = self._yielded | self._printed
+        for mode in self.modes.difference(get_args(StreamMode)):
+            warn(f"There is no stream mode {mode!r}.{did_you_mean(mode, get_args(StreamMode))}")
 
     @property
     def is_live(self) -> bool:

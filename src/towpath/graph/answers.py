@@ -52,22 +52,31 @@ class Reply:
                 f"when resuming: Command(resume={{id: answer}}). The ids are {listing(open)}."
             )
         for id, value in self._answers.items():
-            if id is None and len(open) == 1 and not is_fork:
-                id = next(iter(open))
+            if id is None and not is_fork:
+                id = _addressee(asked)
             if id is None:
                 desk.answer_ahead(None, value)
             elif id in known and (is_fork or id in asked.withdrawn):
+                for earlier in asked.answers_before(id, only_withdrawn=not is_fork):
+                    desk.answer_ahead(known[id][1], earlier)
                 desk.answer_ahead(known[id][1], value)
             elif id in open:
                 desk.record(QuestionAnswered(id, value))
-            elif not self._repeats(id, asked):
+            elif not self._repeats(id, value, asked):
                 raise _closed(id, open, reader)
 
-    def _repeats(self, id: str, asked: Questions) -> bool:
-        """A program may keep one map of answers, and send it again with each that it adds."""
+    def _repeats(self, id: str, value: Stored, asked: Questions) -> bool:
+        """A program may send an answer again with each that it adds to a map."""
         earlier = asked.answers.get(id)
-        is_same = earlier is not None and earlier.value.data == self._answers[id].data
-        return is_same and len(self._answers) > 1
+        is_same = earlier is not None and earlier.value.data == value.data
+        return is_same and (len(self._answers) > 1 or None in self._answers)
+
+
+def _addressee(asked: Questions) -> str | None:
+    """Of a bare answer: the open question, else one that was, so that none is answered unseen."""
+    standing = asked.asked()
+    unanswered = [id for id in standing if id not in asked.answers]
+    return next(iter([*asked.open(), *unanswered, *standing]), None)
 
 
 def _is_being_answered(reader: ThreadReader, run: RunRow) -> bool:
@@ -81,6 +90,9 @@ def _is_being_answered(reader: ThreadReader, run: RunRow) -> bool:
 def _closed(id: str, open: dict[str, Any], reader: ThreadReader) -> Exception:
     events = (recorded.event for recorded in reader.backwards(ROOT))
     if any(type(event) is QuestionAnswered and event.id == id for event in events):
-        return AlreadyAnswered(f"Question {id!r} has been answered, and only one answer counts.")
+        return AlreadyAnswered(
+            f"Question {id!r} has been answered, and only one answer counts. To go on with that "
+            "one, pass None as the input."
+        )
     fix = f"The open ones are {listing(open)}." if open else "It has no open question."
     return UnknownInterruptError(f"Thread {reader.thread!r} has no question {id!r}. {fix}")

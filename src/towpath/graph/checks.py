@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple, TypeVar
 
 from towpath.core.commands import END, START
-from towpath.core.names import listing
+from towpath.core.names import did_you_mean, listing
 from towpath.drawing.layout import back_edges
 from towpath.execution.flow import Flow
 from towpath.graph.blueprint import Blueprint
@@ -53,6 +53,7 @@ class _Check:
         whole = Simulation(self._blueprint, self._choices)
         pairs = [(name, target) for name, each in self._targets.items() for target in sorted(each)]
         once = Simulation(self._blueprint, self._choices, back_edges(self._targets, pairs))
+        yield from self._unknown_targets()
         yield from self._unreachable()
         yield from self._endless(whole.moves) if whole.is_complete else ()
         yield from self._starved(whole.moves)
@@ -63,6 +64,16 @@ class _Check:
                 f"It can take more than {MOST_MOVES:,} courses, and only so many were checked."
             )
             yield Finding("incomplete", [], message, "Move side-by-side routers into subgraphs.")
+
+    def _unknown_targets(self) -> Iterator[Finding]:
+        for name, choices in self._choices.items():
+            for stray in (stray for choice in choices for stray in choice.strays):
+                yield Finding(
+                    "unknown_target",
+                    [name],
+                    f"After {name!r}, the code can choose {stray!r}, which leads to no node.",
+                    "Add that node, or its path_map entry." + did_you_mean(stray, self._targets),
+                )
 
     def _unreachable(self) -> Iterator[Finding]:
         for name in self._blueprint.nodes if not self._is_open else ():
@@ -92,14 +103,18 @@ class _Check:
                 sources[target].append(name)
         trapped = _reachable([name for name, _ in closing], sources.__getitem__) - {START}
         if names := [name for name in inside if name in trapped]:
-            last, first = min(closing)
+            edges = self._blueprint.edges
+            fixed = [f"{it} → {to}" for it in names for to in edges.get(it, ()) if to in trapped]
+            also = (
+                f" A static edge is always followed: replace one of {listing(fixed)}."
+                if fixed
+                else ""
+            )
             yield Finding(
                 "no_end",
                 names,
-                f"{listing(names)} cannot reach an end: every course from there loops until the "
-                "step limit.",
-                f"Give the loop a way out: make the edge from {last!r} to {first!r} a conditional "
-                "edge whose router can return END.",
+                f"{listing(names)} cannot reach an end: every course from there loops for ever.",
+                f"Give the loop a way out, with a router that can return END.{also}",
             )
 
     def _starved(self, moves: Mapping[Position, set[Position]]) -> Iterator[Finding]:
@@ -109,11 +124,12 @@ class _Check:
             if self._is_open:  # A router that cannot be read may well lead to them.
                 missed &= self._reached
             if missing := [name for name in join.sources if name in missed]:
+                which = "one of " if missing[1:] else ""
                 yield Finding(
                     "starved_join",
                     [join.target, *missing],
                     f"The join into {join.target!r} can starve: a run can end without "
-                    f"{listing(missing)}, and then {join.target!r} never runs.",
+                    f"{which}{listing(missing)}, and then {join.target!r} never runs.",
                     f"Give each of {listing(join.sources)} its own edge to {join.target!r}, and "
                     "add that node with defer=True.",
                 )

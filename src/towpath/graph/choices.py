@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from towpath.core.commands import END
 from towpath.execution.flow import Flow
-from towpath.graph.actions import flow_used_by
+from towpath.graph.actions import flow_used_by, literal_results
 from towpath.graph.blueprint import Blueprint
 from towpath.graph.reading_code import Sent, Way, goto_ways, router_ways
 from towpath.graph.router import Router
@@ -16,6 +16,7 @@ class Choice(NamedTuple):
 
     ways: list[frozenset[str]]
     is_open: bool  # It may also lead where nobody can tell.
+    strays: list[str]  # What its code can return, and the graph has no place for.
     is_goto: bool = False
 
     @property
@@ -35,9 +36,27 @@ def choices_of(blueprint: Blueprint) -> dict[str, list[Choice]]:
         if ways or spec.ends:
             choice = _refined(ways or [None], spec.ends or None, known)
             optional = [frozenset[str]()] if from_inside else []
-            choice = Choice(choice.ways + optional, choice.is_open, is_goto=True)
+            choice = choice._replace(ways=choice.ways + optional, is_goto=True)
             choices.setdefault(name, []).append(choice)
     return choices
+
+
+def guessed_targets(blueprint: Blueprint, nodes: Collection[str]) -> dict[str, list[str]]:
+    """For a picture. A computed target may be END, or any node that nothing else leads to."""
+    choices = {name: each for name, each in choices_of(blueprint).items() if name in nodes}
+    targets = {
+        name: set[str]().union(*(it.targets for it in each)) for name, each in choices.items()
+    }
+    led_to = {join.target for join in blueprint.joins}.union(
+        *blueprint.edges.values(), *targets.values()
+    )
+    for name, each in choices.items():
+        if any(choice.is_open for choice in each):
+            targets[name] |= blueprint.nodes.keys() - led_to | {END}
+    return {
+        name: sorted(it for it in each if it in nodes or it == END)
+        for name, each in targets.items()
+    }
 
 
 def _of_router(router: Router, known: Collection[str]) -> Choice:
@@ -48,7 +67,10 @@ def _of_router(router: Router, known: Collection[str]) -> Choice:
         way and frozenset(it if isinstance(it, Sent) else ends.get(it) for it in way)
         for way in ways
     ]
-    return _refined(mapped, ends.values(), known)
+    chosen = [*(it for way in ways for it in way or ()), *(literal_results(router.path) or ())]
+    unmapped = {it for it in chosen if isinstance(it, str) and it not in ends}
+    choice = _refined(mapped, ends.values(), known)
+    return choice._replace(strays=sorted({*choice.strays, *unmapped}))
 
 
 def _refined(ways: list[Way], declared: Collection[str] | None, known: Collection[str]) -> Choice:
@@ -56,7 +78,9 @@ def _refined(ways: list[Way], declared: Collection[str] | None, known: Collectio
     found = [way for way in named if way is not None]
     unseen = set(declared or ()) if None in named else set(declared or ()).difference(*found)
     found += [frozenset([name]) for name in sorted(unseen)]
-    return Choice(list(dict.fromkeys(found)), None in named and declared is None)
+    literals = (it.node if isinstance(it, Sent) else it for way in ways for it in way or ())
+    strays = sorted({it for it in literals if isinstance(it, str) and it not in known})
+    return Choice(list(dict.fromkeys(found)), None in named and declared is None, strays)
 
 
 def _names(way: Way, known: Collection[str]) -> frozenset[str] | None:

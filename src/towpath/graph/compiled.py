@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args, ove
 
 from towpath.core.commands import START, Command, has_answer
 from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
+from towpath.core.names import did_you_mean
 from towpath.core.typevars import ContextT, InputT, OutputT, StateT, Subscriptable
 from towpath.execution import sync_driver
 from towpath.execution.attempt import Attempt
@@ -14,6 +15,7 @@ from towpath.execution.config import read_config
 from towpath.execution.execution import Execution
 from towpath.execution.flow import AnyConfig
 from towpath.execution.nested_session import NestedSession
+from towpath.execution.reports import warn
 from towpath.execution.session import Session, place_call
 from towpath.execution.tap import StreamModes, Tap, check_version
 from towpath.execution.task_config import TaskConfig
@@ -27,6 +29,8 @@ from towpath.graph.sessions import GraphSession
 from towpath.graph.types import GraphOutput
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
+
+_SIDES = ("before", "after")
 
 Breakpoints = Literal["*"] | Sequence[str] | None
 
@@ -217,8 +221,10 @@ class CompiledStateGraph(
         call.control = options.pop("control", None) or call.control
         if (context := options.pop("context", None)) is not None:
             call.context = self._as_context(context)
-        call.before = self._breakpoints(options.pop("interrupt_before", None)) or call.before
-        call.after = self._breakpoints(options.pop("interrupt_after", None)) or call.after
+        before, after = (self._breakpoints(options.pop(f"interrupt_{it}", None)) for it in _SIDES)
+        for name in (name for name in (*before, *after) if name not in self.nodes):
+            warn(f"There is no node {name!r} to stop at.{did_you_mean(name, self.nodes)}")
+        call.before, call.after = before or call.before, after or call.after
         call.output_keys = options.pop("output_keys", None)
         wanted, printed = options.pop("stream_mode", None), options.pop("print_mode", ())
         debug, subgraphs = options.pop("debug", None), options.pop("subgraphs", False)
@@ -231,6 +237,7 @@ class CompiledStateGraph(
             return
         tap = Tap(modes, printed, subgraphs, version)
         tap.as_object = lambda values: _as_object(self._program.state, values)
+        tap.holds_at_questions = True
         call.listen(tap)
 
     def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
@@ -308,14 +315,9 @@ class CompiledStateGraph(
             "metadata": {name: dict(it.metadata) for name, it in self.nodes.items() if it.metadata},
         }
         if self.builder is not None:
-            from towpath.graph.choices import choices_of
+            from towpath.graph.choices import guessed_targets
 
-            choices = choices_of(self.builder._blueprint).items()
-            marks["guesses"] = {
-                name: sorted(target for it in each for target in it.targets)
-                for name, each in choices
-                if name in self.nodes
-            }
+            marks["guesses"] = guessed_targets(self.builder._blueprint, self.nodes)
         return super()._outline(depth) | marks
 
     def _as_context(self, context: Any) -> Any:

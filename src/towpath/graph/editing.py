@@ -80,7 +80,7 @@ class EditSession(GraphSession):
             )
         machine = execution.machine
         machine.setup = machine.setup._replace(within=step.checkpoint.within)
-        if withdrawn := [QuestionWithdrawn(id) for id in Questions(step.events).asked()]:
+        if withdrawn := [QuestionWithdrawn(id) for id in Questions(step.events).ever_asked]:
             root.writer.stage(ROOT, withdrawn)
         return execution, step
 
@@ -109,9 +109,9 @@ class EditSession(GraphSession):
                 task.status = COMPLETED
             clear_step(rule)
             return
-        if rule.lineage is None and (lost := [it for it in done if it.result[0]]):
+        if rule.lineage is None and done:
             warn(
-                f"The update drops what {listing(label(it.name, it.item) for it in lost)} wrote in "
+                f"The update drops what {listing(label(it.name, it.item) for it in done)} did in "
                 "the unfinished step. To keep that, resume with Command(update=...) instead."
             )
         write_updates(execution, updates)

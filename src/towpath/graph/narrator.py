@@ -36,6 +36,8 @@ class GraphNarrator(Narrator):
         self._key_set = {self._keys} if isinstance(self._keys, str) else self._keys
 
     def stepped(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
+        if self.execution.call.tap is not None:
+            self.execution.call.tap.is_held = False
         if "values" in self.modes and (written is None or any(map(self._is_shown, written))):
             values = self._values(self._rule.state)
             if written is not None or self._rule.state or self._plan.sole_key:

@@ -32,14 +32,18 @@ def router_ways(function: Any) -> list[Way]:
     return ways or [None]
 
 
-def goto_ways(function: Any, to_parent: bool = False) -> list[Way]:
-    """Empty if it makes no `Command` with a goto."""
+def goto_ways(function: Any, to_parent: bool = False, depth: int = 2) -> list[Way]:
+    """Empty if it makes no `Command` with a goto, and returns the result of no helper that does."""
     ways: list[Way] = []
     for reader in _readers(function):
-        for call in (it for it in ast.walk(reader.tree) if isinstance(it, ast.Call)):
-            keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        for node in ast.walk(reader.tree):
+            keywords = {it.arg: it.value for it in node.keywords} if type(node) is ast.Call else {}
             if "goto" in keywords and ("graph" in keywords) == to_parent:
                 ways += reader.ways(keywords["goto"])
+            result = node.value if isinstance(node, ast.Return) else None
+            result = result.value if isinstance(result, ast.Await) else result
+            if depth and isinstance(result, ast.Call):
+                ways += goto_ways(reader.value_of(result.func), to_parent, depth - 1)
     return ways
 
 
@@ -67,7 +71,7 @@ class _Reader:
                 return [it and frozenset(map(Sent, it)) for it in self.ways(target, depth + 1)]
             case ast.Name(name) if name in self._locals:
                 return self._assigned(name, depth)
-            case ast.Name() | ast.Attribute() if isinstance(value := self._value(node), str):
+            case ast.Name() | ast.Attribute() if isinstance(value := self.value_of(node), str):
                 return [frozenset([value])]
         return [None]
 
@@ -82,9 +86,9 @@ class _Reader:
         ways = [way for value in values for way in self.ways(value, depth + 1)]
         return ways if ways and stores == len(values) and not is_changed else [*ways, None]
 
-    def _value(self, node: ast.AST) -> Any:
+    def value_of(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Attribute):
-            owner = self._value(node.value)
+            owner = self.value_of(node.value)
             is_fixed = inspect.isclass(owner) or inspect.ismodule(owner)
             return getattr(owner, node.attr, None) if is_fixed else None
         is_outer = isinstance(node, ast.Name) and node.id not in self._locals
@@ -93,7 +97,7 @@ class _Reader:
 
 def _readers(action: Any) -> list[_Reader]:
     """None where there is no source, or where several lambdas share a line."""
-    function = function_in(action)
+    function = function_in(getattr(action, "func", action))  # A RunnableLambda has `func`.
     if not inspect.isfunction(function):
         return []
     code = function.__code__

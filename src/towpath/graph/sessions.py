@@ -12,6 +12,7 @@ from towpath.core.step_rule import StepRule
 from towpath.execution.call import Call
 from towpath.execution.execution import Execution
 from towpath.execution.recorder import Recorder
+from towpath.execution.reports import warn
 from towpath.execution.session import store_input
 from towpath.execution.thread_session import ThreadSession
 from towpath.graph.answers import Reply
@@ -62,6 +63,11 @@ class GraphSession(ThreadSession):
         if command is None:
             return super()._start(recorder, latest)
         if latest is None:
+            if self._reply is not None:
+                warn(
+                    f"Thread {self._reader.thread!r} is new, so it has no question, and the answer "
+                    "is dropped. Check the thread_id."
+                )
             self._input = self._program.reader.as_input(command)
             self._stored = store_input(self._codec, self.plan, self._input)
             return super()._start(recorder, latest)

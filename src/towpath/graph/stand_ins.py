@@ -9,6 +9,7 @@ from towpath.core.names import did_you_mean, listing
 from towpath.core.outcomes import load_sends
 from towpath.core.status import COMPLETED
 from towpath.core.step_edits import write_as, write_in_place
+from towpath.core.step_plan import StepNode
 from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
@@ -46,16 +47,29 @@ def write_updates(execution: Execution, updates: Sequence[StateUpdate]) -> None:
 
 
 def apply_fork_update(reader: UpdateReader, execution: Execution, values: dict[str, Any]) -> None:
-    """If the node that ran last has a router, that chooses again. Else the same tasks follow."""
+    """If one node's routers alone chose the next tasks, they choose again. Else those stay."""
     rule = _rule_of(execution)
     assert rule.last_checkpoint is not None
     last = rule.plan.nodes.get(rule.ran[0]) if len(rule.ran) == 1 else None
-    if last is not None and last.body.routers and not rule.plan.joins:
+    if last is not None and last.body.routers and _accounts_for_next(execution, last):
         write_updates(execution, [StateUpdate(values, last.name)])
         return
     writes = as_writes(reader.read(values, "The fork's update").pairs)
     write_in_place(rule, writes, load_sends(rule.last_checkpoint.sends))
     reader.check(rule.state, writes)
+
+
+def _accounts_for_next(execution: Execution, node: StepNode) -> bool:
+    rule = _rule_of(execution)
+    if node.name in rule.plan.joins_from:
+        return False
+    task = TaskState(node, None, (rule.state, NOTHING, False))
+    execution.context.copy().run(
+        _conclude, Attempt(task, execution), {} if node.name == START else None
+    )
+    _, names, sends, _ = task.result
+    chosen = [*sorted({*names, *node.edges}), *(name for name, _, _ in sends)]
+    return chosen == [it.node.name for it in rule.tasks]
 
 
 def _conclude(attempt: Attempt, values: Any) -> None:

@@ -70,7 +70,7 @@ class TaskFunction(Generic[P, T]):
         async def awaited() -> Any:
             return (await arun(session))[name]
 
-        if is_in_loop():
+        if holder.is_async and is_in_loop():
             return Futures.of(holder).on_loop(awaited)
         return Futures.of(holder).on_thread(lambda: sync_driver.run(session).outcome()[name])
 

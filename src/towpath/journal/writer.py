@@ -58,10 +58,6 @@ class ThreadWriter:
                 raise
 
     @property
-    def next_seq(self) -> int:
-        return 1 if self._head is None else self._head.seq + self._head.size
-
-    @property
     def backlog(self) -> int:
         """How many entries wait for a commit."""
         return len(self._staged)
