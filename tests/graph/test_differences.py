@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 import aiosqlite
 import pydantic
 import pytest
-from support.graphs import graph_of, saved
+from support.graphs import asks, graph_of, saved
 from support.tasks import at_once, exactly
 
 from towpath import (
@@ -276,3 +276,28 @@ def test_the_async_saver_takes_a_connection_or_a_path(db):
 def test_a_slip_that_changes_nothing_warns(input, options, message):
     with pytest.warns(TowpathWarning, match=message):
         saved(graph_of(">a")).invoke(input, THREAD, **options)
+
+
+def test_a_node_that_updates_its_own_thread_fails_at_once():
+    graph = saved(graph_of(">a", a=lambda state: graph.update_state(THREAD, {"n": 1})))
+    with pytest.raises(ThreadBusyError, match="Return the update from the task"):
+        graph.invoke({}, THREAD)
+
+
+def test_a_graph_on_its_caller_s_saver_and_thread_is_part_of_that_run():
+    saver = InMemorySaver()
+    inner = graph_of(">x", x=asks("x")).compile(checkpointer=saver)
+    outer = graph_of(">a", a=lambda state: inner.invoke({}, THREAD)).compile(checkpointer=saver)
+    assert "__interrupt__" in outer.invoke({}, THREAD)
+    assert outer.invoke(Command(resume="yes"), THREAD) == {"log": ["yes"]}
+
+
+def test_a_step_timeout_is_refused_and_not_ignored():
+    with pytest.raises(NotImplementedError, match="step_timeout"):
+        graph_of(">a").compile().step_timeout = 1
+
+
+def test_a_secret_comes_back_as_a_secret():
+    graph = saved(graph_of(">a"))
+    graph.invoke({"n": pydantic.SecretStr("key")}, THREAD)
+    assert graph.get_state(THREAD).values["n"] == pydantic.SecretStr("key")

@@ -242,3 +242,29 @@ def test_the_cache(lg):
         yield [lg.stream(graph, {"n": n}, stream_mode=["updates", "tasks"]) for n in (1, 1, 2)]
         yield lg.call(graph, "clear_cache"), lg.invoke(graph, {"n": 1}), calls
         yield lg.invoke(builder.compile(), {"n": 1}), lg.call(builder.compile(), "clear_cache")
+
+
+@differential
+def test_loose_types_of_arguments(lg):
+    graph = lg.graph(">a", a=lambda state: lg.Command(goto={"b"}), b=None).compile()
+    for limit in (float("inf"), 1e3):
+        yield lg.invoke(graph, {}, {"recursion_limit": limit})
+    yield lg.stream(graph, {}, stream_mode=("updates", "values"))
+
+
+@differential
+def test_a_node_can_be_called_on_its_own(lg):
+    def node(state, config):
+        return {"log": [state["n"], config["configurable"]["user"]], "other": 1}
+
+    async def later(state):
+        return {"n": 2}
+
+    builder = lg.graph(">a", "a>b", "b>c", a=node, b=later, c=lg.graph(">x").compile())
+    graph, config = lg.saved(builder), {"configurable": {"user": "ada"}}
+    for handle in (graph.nodes["a"], graph.nodes["a"].bound, builder.nodes["a"].runnable):
+        yield lg.call(handle, "invoke", {"n": 1}, config)
+    yield asyncio.run(graph.nodes["b"].ainvoke({}))
+    yield lg.call(graph.nodes["c"], "invoke", {})
+    yield builder.nodes["a"].runnable.func is node, list(graph.nodes), graph.nodes["a"].triggers
+    yield graph.input_channels, graph.stream_channels_list, graph.step_timeout

@@ -129,3 +129,12 @@ def test_a_failure_inside_and_what_is_inherited(lg):
     graph = lg.saved(lg.graph(">s", s=lg.graph(">x", "x>f", f=flaky).compile()), store=store)
     yield lg.invoke(graph, {}, context={"c": 1}), lg.state(graph, subgraphs=True)
     yield lg.invoke(graph, None, THREAD, context={"c": 2}), seen
+
+
+@differential
+def test_a_graph_with_a_saver_that_is_given_a_thread_is_a_run_of_its_own(lg):
+    for thread, is_outer_saved in [("t", True), ("t", False), ("u", True)]:
+        inner, own = lg.saved(lg.graph(">x")), {"configurable": {"thread_id": thread}}
+        builder = lg.graph(">a", a=lambda state, it=inner, own=own: it.invoke({}, own))
+        outer = lg.saved(builder) if is_outer_saved else builder.compile()
+        yield lg.invoke(outer, {}), lg.invoke(outer, {}), inner.get_state(own).values

@@ -34,8 +34,16 @@ def test_values_and_names_are_exact_and_are_copies(make):
         "k\0",
         exactly(value),
     )
-    with pytest.raises(SerializationError, match="the item 'k'"):
-        store.put(("a",), "k", {"v": object()})
+
+
+def test_only_memory_holds_a_value_that_has_no_stored_form(make):
+    store, value = make(), {"v": object()}
+    if make is InMemoryStore:
+        store.put(("a",), "k", value)
+        assert store.get(("a",), "k").value == value
+    else:
+        with pytest.raises(SerializationError, match="the item 'k'"):
+            store.put(("a",), "k", value)
 
 
 def test_a_prefix_is_whole_labels_and_no_pattern(make):

@@ -4,6 +4,8 @@ import operator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, assert_type
 
+from towpath.langgraph.checkpoint.base import BaseCheckpointSaver
+from towpath.langgraph.config import get_config
 from towpath.langgraph.func import entrypoint, task
 from towpath.langgraph.graph import END, START, MessagesState, StateGraph
 from towpath.langgraph.graph.state import CompiledStateGraph
@@ -62,6 +64,11 @@ def double(n: int) -> int:
 @entrypoint()
 def doubling(n: int) -> int:
     return assert_type(double(n).result(), int)
+
+
+def hardened(saver: BaseCheckpointSaver[str]) -> Any:
+    assert_type(get_config(), "RunnableConfig")
+    return StateGraph(State).compile(saver).with_retry()
 
 
 def main() -> tuple[Answer, Any]:

@@ -1,5 +1,6 @@
 """The values by which a node steers its graph."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -50,6 +51,10 @@ class Command(Subscriptable, Generic[N]):
         answer = None if resume is NOTHING else resume
         vars(self).update(graph=graph, update=update, resume=answer, goto=goto)
         vars(self)["_answers"] = resume is not NOTHING
+        # A LangChain tool turns what it returns into text, unless that is of this class.
+        mixin = getattr(sys.modules.get("langchain_core.messages.tool"), "ToolOutputMixin", None)
+        if mixin is not None and not isinstance(self, mixin):
+            Command.__bases__ = (*Command.__bases__, mixin)
 
     def __repr__(self) -> str:
         given = (f"{name}={it!r}" for name, it in vars(self).items() if it and name[0] != "_")

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     ContextT = extended.TypeVar("ContextT", default=Any)
     InputT = extended.TypeVar("InputT", default=StateT)
     OutputT = extended.TypeVar("OutputT", default=StateT)
+    VersionT = extended.TypeVar("VersionT", default=Any)
 else:
+    VersionT = TypeVar("VersionT")
     StateT, ContextT, InputT, OutputT = map(TypeVar, ("StateT", "ContextT", "InputT", "OutputT"))
 
 

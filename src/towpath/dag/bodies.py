@@ -8,8 +8,11 @@ from towpath.core.values import CONTAINERS, own_copy
 from towpath.dag.binding import Binding, flow_input
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import finished
-from towpath.execution.copies import Lent, warn_of_lost_changes
+from towpath.execution.copies import warn_of_lost_change
 from towpath.execution.flow import Flow, arun_nested, run_nested
+
+_Lengths = list[tuple[str, Any, int]]
+"""The containers that an attempt was given: the name of each, itself, and its length then."""
 
 
 class _Body:
@@ -53,7 +56,7 @@ class FunctionBody(_Body):
         args, kwargs, lent = self._prepare(attempt)
         return self._finish(attempt, await self._function(*args, **kwargs), lent)
 
-    def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], Lent]:
+    def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], _Lengths]:
         args, kwargs = self._arguments(attempt)
         named = (*zip(self._binding.depends_on, args, strict=True), *kwargs.items())
         lent = [(name, value, len(value)) for name, value in named if type(value) in CONTAINERS]
@@ -61,11 +64,10 @@ class FunctionBody(_Body):
             kwargs[keyword] = args.pop()
         return args, kwargs, lent
 
-    def _finish(self, attempt: Attempt, result: Any, lent: Lent) -> Any:
-        if any(len(value) != length for _, value, length in lent):
-            inside = result.values() if type(result) is dict else ()
-            inside = result if type(result) in (list, tuple) else inside
-            warn_of_lost_changes(attempt, lent, [result, *inside])
+    def _finish(self, attempt: Attempt, result: Any, lent: _Lengths) -> Any:
+        for name, value, length in lent:
+            if len(value) != length and not _is_in(value, result):
+                warn_of_lost_change(f"Task {attempt.path!r}", name, value)
         return self._keep(attempt, result)
 
 
@@ -85,3 +87,10 @@ class FlowBody(_Body):
     def _input(self, attempt: Attempt) -> dict[str, Any]:
         plan = self._flow._plan
         return flow_input(plan, self._binding.depends_on, *self._arguments(attempt))
+
+
+def _is_in(value: Any, result: Any) -> bool:
+    parts = (
+        result.values() if type(result) is dict else result if type(result) in (list, tuple) else ()
+    )
+    return value is result or any(value is part for part in parts)

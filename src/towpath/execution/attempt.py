@@ -37,6 +37,7 @@ class Attempt:
     returned: Any = None  # What a graph's node returned, and its writes in their order.
     pairs: Collection[tuple[str, Any]] = ()
     was_cached = False
+    was_handed_up = False  # Its result is a `Command` that a subgraph sent to its parent.
     span: Any = None  # Its run, for LangChain's callbacks.
 
     def __init__(self, task: TaskState, execution: Execution) -> None:

@@ -12,6 +12,7 @@ _LIMITS = ("recursion_limit", "max_concurrency")
 _OWN_KEYS = {*_SECTIONS, *_LIMITS, "callbacks", "run_id", "run_name", "tags"}
 _COORDINATES = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
 _COORDINATES |= {f"langgraph_{name}" for name in ("step", "node", "checkpoint_ns")}
+_AS_GOOD_AS_INFINITE = 10**15
 _SCALARS = (str, int, float, bool)
 
 Config = dict[str, Any]
@@ -29,9 +30,11 @@ def read_config(config: Mapping[str, Any] | None, inherited: Config | None = Non
     for key, value in config.items():
         if value is None:
             continue
-        if key in _LIMITS and (not isinstance(value, int) or value < 1):
-            raise InvalidInputError(f"{key} must be at least 1, not {value!r}.")
-        if key in _SECTIONS:
+        if key in _LIMITS:
+            if not (isinstance(value, int | float) and value >= 1):
+                raise InvalidInputError(f"{key} must be at least 1, not {value!r}.")
+            merged[key] = int(min(value, _AS_GOOD_AS_INFINITE))
+        elif key in _SECTIONS:
             merged[key].update(value)
         elif key == "tags":
             merged[key] = list(dict.fromkeys([*merged.get(key, ()), *value]))

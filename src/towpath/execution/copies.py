@@ -1,14 +1,12 @@
 """Each attempt has its own top-level lists, dicts and sets, and is told if it wastes a change."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from towpath.core.values import CONTAINERS
-from towpath.execution.attempt import Attempt
 from towpath.execution.reports import warn
 
-Lent = list[tuple[str, Any, int]]
-"""The containers that an attempt was given: the name of each, the copy, and its length then."""
+Lent = list[tuple[str, Any, Any]]
+"""The containers that an attempt was given: the name of each, the copy, and the original."""
 
 
 def lend(values: dict[str, Any]) -> tuple[dict[str, Any], Lent]:
@@ -16,14 +14,35 @@ def lend(values: dict[str, Any]) -> tuple[dict[str, Any], Lent]:
     for name, value in values.items():
         if type(value) in CONTAINERS:
             copy = copies[name] = value.copy()
-            lent.append((name, copy, len(copy)))
+            lent.append((name, copy, value))
     return copies, lent
 
 
-def warn_of_lost_changes(attempt: Attempt, lent: Lent, returned: Iterable[Any]) -> None:
-    for name, copy, length in lent:
-        if len(copy) != length and not any(value is copy for value in returned):
-            warn(
-                f"Task {attempt.path!r} changed the {type(copy).__name__} {name!r} in place and "
-                "did not return it, so the change is dropped. Return it, or work on a copy."
-            )
+def differs(copy: Any, original: Any) -> bool:
+    """Quick for a copy that was left alone, since its items are the original's own."""
+    try:
+        return bool(copy != original)
+    except Exception:  # Two different arrays, say, whose comparison has no single truth value.
+        return True
+
+
+def carries_change(written: Any, copy: Any, original: Any) -> bool:
+    """Whether a write through a reducer stands for what was done to the copy."""
+    if type(copy) is list:
+        only_grew = not differs(copy[: len(original)], original)
+        return only_grew or (type(written) is list and not differs(written[: len(copy)], copy))
+    if type(copy) is set:
+        return bool(copy >= original)
+    touched = (key for key in copy if key not in original or copy[key] is not original[key])
+    return (
+        copy.keys() >= original.keys()
+        and isinstance(written, dict)
+        and all(key in written for key in touched)
+    )
+
+
+def warn_of_lost_change(who: str, name: str, copy: Any) -> None:
+    warn(
+        f"{who} changed the {type(copy).__name__} {name!r} in place and did not return it, so the "
+        "change is dropped. Return it from a task, or work on a copy."
+    )

@@ -15,7 +15,7 @@ from towpath.execution.narrator import Narrator
 from towpath.execution.nested_session import NestedSession
 from towpath.execution.session import Session, place_call
 from towpath.execution.tap import StreamModes, Tap
-from towpath.execution.task_config import TaskConfig, current_attempt
+from towpath.execution.task_config import TaskConfig, current_attempt, is_in_tracing_block
 
 if TYPE_CHECKING:
     from towpath.drawing.graph import Graph
@@ -123,7 +123,7 @@ def calling_attempt(config: AnyConfig = None) -> Attempt | None:
 
 
 def traced(session: Session, name: str, input: Any) -> Session:
-    if "callbacks" in session.call.config:
+    if "callbacks" in session.call.config or is_in_tracing_block():
         from towpath.execution.tracing import Trace
 
         session.call.trace = Trace(session.call, name, input)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 from towpath.core.step_rule import StepRule
 from towpath.core.typevars import ContextT, Subscriptable
@@ -13,6 +13,8 @@ from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.call import RunControl
 
 if TYPE_CHECKING:
+    from langchain_core.runnables import RunnableConfig
+
     from towpath.store.base import BaseStore
 
 PREVIOUS_KEY = "__previous__"
@@ -141,8 +143,8 @@ def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[Context
     return runtime_of(running_attempt("get_runtime()"))
 
 
-def get_config() -> dict[str, Any]:
-    return running_attempt("get_config()").config
+def get_config() -> RunnableConfig:
+    return cast("RunnableConfig", running_attempt("get_config()").config)
 
 
 def get_store() -> BaseStore:

@@ -33,7 +33,7 @@ class Tap:
         self.wake: Callable[[], None] = lambda: None
         self.as_object: Callable[[Any], Any] = lambda values: values
         self.seen_messages: set[str] = set()
-        self._names_modes = not isinstance(modes, str)
+        self.names_modes = not isinstance(modes, str)
         self._yielded, self._printed = _as_set(modes), _as_set(printed)
         self._version = version
         self.modes = self._yielded | self._printed
@@ -64,8 +64,8 @@ class Tap:
                 part |= {"data": data if ns else self.as_object(data), "interrupts": (*interrupts,)}
             return part
         if self.subgraphs:
-            return (ns, mode, data) if self._names_modes else (ns, data)
-        return (mode, data) if self._names_modes else data
+            return (ns, mode, data) if self.names_modes else (ns, data)
+        return (mode, data) if self.names_modes else data
 
 
 def check_version(version: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Mapping
 from contextvars import Context, ContextVar, copy_context
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 
 TAG_NOSTREAM = "nostream"
 TAG_HIDDEN = "langsmith:hidden"
+
+_CALLBACKS = "langchain_core.callbacks.manager"
+_CONFIGS = "langchain_core.runnables.config"
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("towpath_attempt", default=None)
 
@@ -35,7 +39,8 @@ def task_config(attempt: Attempt) -> TaskConfig:
         "checkpoint_ns": attempt.scope,
     }
     config.setdefault("tags", [])
-    config.setdefault("callbacks", None)
+    if "callbacks" not in config:
+        config["callbacks"] = _silent_callbacks(attempt)
     wants_tokens = any("messages" in tap.modes for tap in attempt.execution.call.taps)
     if wants_tokens and ("langchain_core" in sys.modules or find_spec("langchain_core")):
         _add_token_handler(config, attempt)
@@ -92,6 +97,14 @@ def ambient_config() -> Config | None:
     return None if config is _AMBIENT else config
 
 
+def is_in_tracing_block() -> bool:
+    """Inside LangChain's `collect_runs()` or `tracing_v2_enabled()`."""
+    module = sys.modules.get("langchain_core.tracers.context")
+    if module is None:
+        return False
+    return bool(module.run_collector_var.get() or module.tracing_v2_callback_var.get())
+
+
 def without_token_handlers(config: Config) -> None:
     """Each attempt has its own. If there was no other handler, there is nothing to trace."""
     tokens = sys.modules.get("towpath.execution.tokens")
@@ -108,6 +121,16 @@ def without_token_handlers(config: Config) -> None:
             config["callbacks"].remove_handler(handler)
 
 
+def _silent_callbacks(attempt: Attempt) -> Any:
+    """LangChain refuses a custom event that has no run around it, even if nobody listens."""
+    module = sys.modules.get(_CALLBACKS)
+    if (manager := getattr(module, "CallbackManager", None)) is None:
+        return None
+    from uuid import UUID
+
+    return manager([], parent_run_id=UUID(attempt.id))
+
+
 def _add_token_handler(config: Config, attempt: Attempt) -> None:
     from towpath.execution.tokens import TokenHandler
 
@@ -119,5 +142,7 @@ def _add_token_handler(config: Config, attempt: Attempt) -> None:
 
 
 def _langchain_variable() -> ContextVar[Any] | None:
-    module = sys.modules.get("langchain_core.runnables.config")
+    module = sys.modules.get(_CONFIGS)
+    if module is None and _CALLBACKS in sys.modules:
+        module = import_module(_CONFIGS)
     return getattr(module, "var_child_runnable_config", None)

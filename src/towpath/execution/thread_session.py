@@ -12,14 +12,16 @@ from towpath.core.plan import Plan
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.values import Stored
+from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
 from towpath.execution.config import read_config, storable_part
 from towpath.execution.execution import Execution, new_run_id
 from towpath.execution.recorder import Recorder
 from towpath.execution.reports import warn
 from towpath.execution.session import Session, present_caller, store_input
+from towpath.execution.task_config import current_attempt
 from towpath.journal import owners
-from towpath.journal.base import ROOT, Lease, RunRow
+from towpath.journal.base import ROOT, Journal, Lease, RunRow
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
@@ -58,6 +60,7 @@ class ThreadSession(Session):
         self._stored = None if input is None else store_input(self._codec, plan, input)
         self._deadline = time.monotonic() + THREAD_WAIT_SECONDS
         self._caller = present_caller()
+        self._calling_task = current_attempt.get()
         self._lease: Lease | None = None
         self._writer: ThreadWriter | None = None
 
@@ -159,6 +162,12 @@ class ThreadSession(Session):
 
     def _check_patience(self) -> None:
         """Waiting for the very run that was asked for is not a fault, however long it takes."""
+        task = self._calling_task
+        if task and not task.is_over and runs_on(task, self._journal, self._reader.thread):
+            raise ThreadBusyError(
+                f"Task {task.path!r} cannot change thread {self._reader.thread!r} from the side, "
+                "since its own run holds it. Return the update from the task instead."
+            )
         if time.monotonic() < self._deadline:
             return
         latest, holder = self._latest_run(), self._journal.holder(self._reader.thread)
@@ -180,6 +189,17 @@ class ThreadSession(Session):
         raise RunConflictError(
             f"There already is a run {run.id!r} {difference}. Use a new id, or resume that run."
         )
+
+
+def runs_on(attempt: Attempt, journal: Journal, thread: str) -> bool:
+    """Whether the run that the attempt is part of holds this thread."""
+    execution = attempt.execution
+    while execution.recorder is None and execution.parent is not None:
+        execution = execution.parent.execution
+    if execution.recorder is None or execution.recorder.reader.thread != thread:
+        return False
+    own = execution.recorder.reader.journal
+    return own is journal or (own.is_durable and own.name == journal.name)
 
 
 def _differing_keys(started: RunStarted, stored: dict[str, Stored]) -> list[str]:

@@ -1,6 +1,6 @@
 """LangChain's callbacks: a call, each of its tasks and each router is a run of a chain.
 
-Imported only for a call whose config has callbacks.
+Imported only for a call that has callbacks.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Trace:
         self.run: Any = None
 
     def start(self) -> Steps[None]:
-        config: Any = self._call.config
+        config: Any = self._call.config | {"metadata": self._metadata()}
         if self._call.is_async:
             manager: Any = get_async_callback_manager_for_config(config)
         else:
@@ -48,7 +48,7 @@ class Trace:
 
     def end(self, execution: Execution) -> Steps[None]:
         try:
-            result = execution.outcome()
+            result, _ = execution.ending()
         except (Exception, GraphBubbleUp) as error:
             yield from self.fail(error)
         else:
@@ -57,6 +57,14 @@ class Trace:
     def fail(self, error: BaseException) -> Steps[None]:
         if self.run is not None:
             yield self.run.on_chain_error(error)
+
+    def _metadata(self) -> dict[str, Any]:
+        call = self._call
+        place = {
+            "thread_id": call.config["configurable"].get("thread_id"),
+            "checkpoint_ns": call.scope or None,
+        }
+        return {**call.config["metadata"], **{k: it for k, it in place.items() if it is not None}}
 
 
 class _Continued(Trace):

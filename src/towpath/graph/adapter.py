@@ -26,6 +26,14 @@ class GraphRunnable(Runnable[Any, Any]):
             async for chunk in chunks:
                 yield chunk
 
+    @property
+    def InputType(self) -> Any:
+        return self.flow._program.input.source
+
+    @property
+    def OutputType(self) -> Any:
+        return self.flow._program.output.source
+
     def get_input_schema(self, config: Any = None) -> Any:
         return self.flow.get_input_schema()
 

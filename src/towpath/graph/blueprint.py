@@ -11,13 +11,14 @@ from towpath.core.frontier import JoinEdge
 from towpath.core.names import did_you_mean
 from towpath.core.retry import RetryPolicy
 from towpath.graph.caching import CachePolicy
+from towpath.graph.node_handles import as_runnable
 from towpath.graph.router import Router
 from towpath.graph.schema import Schema, are_alike, read_schema
 
 
 @dataclass(frozen=True)
 class NodeSpec:
-    runnable: Any
+    action: Any
     input_schema: Any
     metadata: Mapping[str, Any] | None = None
     retry_policy: tuple[RetryPolicy, ...] | None = None
@@ -25,6 +26,10 @@ class NodeSpec:
     trace_policy: Any = None
     defer: bool = False
     ends: Mapping[str, str | None] = field(default_factory=dict)  # Its gotos, with their labels.
+
+    @property
+    def runnable(self) -> Any:
+        return as_runnable(self.action)
 
 
 @dataclass

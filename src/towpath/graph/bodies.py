@@ -9,16 +9,16 @@ from dataclasses import replace
 from types import CoroutineType
 from typing import Any
 
-from towpath.core.commands import END, GOTO_KEY, NOTHING, Command
+from towpath.core.commands import END, GOTO_KEY, NOTHING, Command, Overwrite, Several
 from towpath.core.errors import InvalidUpdateError, ParentCommand
 from towpath.core.outcomes import Outcome, stored_sends
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import CONTAINERS, shallow_copy
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps, aresolve, finished, resolve
-from towpath.execution.copies import Lent, lend, warn_of_lost_changes
+from towpath.execution.copies import Lent, carries_change, differs, lend, warn_of_lost_change
 from towpath.execution.execution import Execution
-from towpath.graph.actions import Calls
+from towpath.graph.actions import Calls, is_runnable
 from towpath.graph.caching import Cached
 from towpath.graph.router import Router
 from towpath.graph.updates import EXTRA_KEY, Update, UpdateReader, as_pairs, as_writes
@@ -67,8 +67,11 @@ class NodeBody:
         if self._choose is None:
             return result, (), (), None
         state = self._preview(attempt, result)
-        choice = self._choose(lend(state)[0])
+        argument, lent = lend(state)
+        choice = self._choose(argument)
         choice = choice if type(choice) is str else finished(choice, attempt)
+        if lent:
+            _warn_of_changes(self.routers[0][0], lent)
         return self._follow(attempt, result, state, choice)
 
     async def arun(self, attempt: Attempt) -> Outcome:
@@ -86,8 +89,11 @@ class NodeBody:
         if self._choose is None:
             return result, (), (), None
         state = self._preview(attempt, result)
-        choice = self._choose(lend(state)[0])
+        argument, lent = lend(state)
+        choice = self._choose(argument)
         choice = await choice if type(choice) is CoroutineType else choice
+        if lent:
+            _warn_of_changes(self.routers[0][0], lent)
         return self._follow(attempt, result, state, choice)
 
     def input_of(self, input: tuple[Any, ...], execution: Execution) -> Any:
@@ -103,8 +109,11 @@ class NodeBody:
         else:
             try:
                 result = yield result  # A sync function may have returned a coroutine.
+                if is_runnable(result):
+                    given = self.input_of(attempt.task.input, attempt.execution)
+                    result = yield (result.ainvoke if is_async else result.invoke)(given)
             except ParentCommand as raised:
-                result = raised.args[0]
+                result, attempt.was_handed_up = raised.args[0], True
             who = f"Node {attempt.path!r}"
             update = self._read(result, who)
             if update.for_parent is not None:
@@ -145,16 +154,16 @@ class NodeBody:
                     attempt, is_async, lambda: call(argument), argument
                 )
         except ParentCommand as raised:
-            result = raised.args[0]
+            result, attempt.was_handed_up = raised.args[0], True
         return (yield from self.conclude(attempt, result, lent, is_async))
 
     def _read(self, result: Any, who: str) -> Update:
         return self._reader.read(result, who)
 
     def _keep(self, attempt: Attempt, writes: dict[str, Any], lent: Lent) -> None:
-        if lent:
-            unwritten = [each for each in lent if each[0] not in writes]
-            warn_of_lost_changes(attempt, unwritten, writes.values())
+        for key, copy, original in lent:
+            if differs(copy, original) and not self._is_returned(writes, key, copy, original):
+                warn_of_lost_change(f"Task {attempt.path!r}", key, copy)
         if (codec := attempt.execution.codec) is not None:
             # Stored at once: a reducer that is run for a router may change what it is given.
             whose, untracked = f"that task {attempt.path!r} wrote", self._plan.untracked
@@ -164,6 +173,14 @@ class NodeBody:
                 if key not in untracked
             }
             attempt.stored = (stored, (), ())
+
+    def _is_returned(self, writes: dict[str, Any], key: str, copy: Any, original: Any) -> bool:
+        if any(value is copy for value in writes.values()):
+            return True
+        if key not in writes:
+            return False
+        is_merged = key in self._plan.reducers and type(writes[key]) not in (Overwrite, Several)
+        return not is_merged or carries_change(writes[key], copy, original)
 
     def _preview(self, attempt: Attempt, writes: dict[str, Any]) -> dict[str, Any]:
         """The state as a router sees it: the step's, with this task's writes alone."""
@@ -177,16 +194,19 @@ class NodeBody:
     def _ask(
         self, attempt: Attempt, router: Router, view: View, state: dict[str, Any], is_async: bool
     ) -> Steps[Any]:
-        seen = view.of(state, attempt.execution)[0]
+        seen, lent = view.of(state, attempt.execution)
         if router.schema is None and type(seen) is dict and not self._plan.sole_key:
             seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
         calls = router.calls
         call: Any = (calls.awaited if is_async else calls.sync) or calls.sync or calls.awaited
         if attempt.span is None:
-            return (yield call(seen))
-        from towpath.execution.tracing import traced_call
+            choice = yield call(seen)
+        else:
+            from towpath.execution.tracing import traced_call
 
-        return (yield from traced_call(attempt, router.name, call, seen))
+            choice = yield from traced_call(attempt, router.name, call, seen)
+        _warn_of_changes(router, lent)
+        return choice
 
     def _extras(self, attempt: Attempt) -> dict[str, Any]:
         """A router that names no schema also sees the rest of what its node returned."""
@@ -227,6 +247,12 @@ class StartBody(NodeBody):
 
 class Input(dict[str, Any]):
     """Not a plain dict, so that it does not take the short cut for one."""
+
+
+def _warn_of_changes(router: Router, lent: Lent) -> None:
+    for key, copy, original in lent:
+        if differs(copy, original):
+            warn_of_lost_change(router.who, key, copy)
 
 
 def _escape(attempt: Attempt, command: Command[Any]) -> Outcome:

@@ -31,8 +31,8 @@ def choices_of(blueprint: Blueprint) -> dict[str, list[Choice]]:
         for source, routers in blueprint.routers.items()
     }
     for name, spec in blueprint.nodes.items():
-        from_inside = list(_gotos_from_inside(flow_used_by(spec.runnable)))
-        ways = goto_ways(spec.runnable) + from_inside
+        from_inside = list(_gotos_from_inside(flow_used_by(spec.action)))
+        ways = goto_ways(spec.action) + from_inside
         if ways or spec.ends:
             choice = _refined(ways or [None], spec.ends or None, known)
             optional = [frozenset[str]()] if from_inside else []

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args, overload
 
 from towpath.core.commands import START, Command, has_answer
@@ -19,8 +20,10 @@ from towpath.execution.reports import warn
 from towpath.execution.session import Session, place_call
 from towpath.execution.tap import StreamModes, Tap, check_version
 from towpath.execution.task_config import TaskConfig
+from towpath.execution.thread_session import runs_on
 from towpath.graph.compiler import Program
 from towpath.graph.narrator import GraphNarrator
+from towpath.graph.node_handles import CompiledNode, as_runnable
 from towpath.graph.options import old_keyword, refuse_unsupported
 from towpath.graph.runnable import RunnableMethods, join_langchain
 from towpath.graph.savers import BaseCheckpointSaver
@@ -62,6 +65,7 @@ class CompiledStateGraph(
     interrupt_after_nodes: Breakpoints = ()
     stream_mode: StreamModes = "updates"
     debug = False
+    input_channels = START
 
     def __init__(
         self, program: Program | None = None, context_schema: Any = None, **parts: Any
@@ -160,7 +164,8 @@ class CompiledStateGraph(
 
     def copy(self, update: Mapping[str, Any] | None = None) -> Self:
         clone = copy.copy(self)
-        vars(clone).update(update or {})
+        for name, value in (update or {}).items():
+            setattr(clone, name, value)
         return clone
 
     def validate(self) -> Self:
@@ -173,9 +178,28 @@ class CompiledStateGraph(
     async def aclear_cache(self, nodes: Sequence[str] | None = None) -> None:
         await self._own_cache().aclear(self._cache_namespaces(nodes))
 
+    @cached_property
+    def nodes(self) -> Mapping[str, CompiledNode]:
+        actions = {START: lambda input: input} | self._program.actions
+        return {
+            name: CompiledNode(
+                as_runnable(actions[name]), [*it.triggers], it.metadata or None, it.retry or None
+            )
+            for name, it in self._plan.nodes.items()
+        }
+
     @property
-    def nodes(self) -> Mapping[str, Any]:
-        return self._plan.nodes
+    def step_timeout(self) -> float | None:
+        return None
+
+    @step_timeout.setter
+    def step_timeout(self, seconds: float | None) -> None:
+        if seconds is not None:
+            raise NotImplementedError("step_timeout is not supported. Steps have no time-outs.")
+
+    @property
+    def stream_channels_list(self) -> list[str]:
+        return [self._plan.sole_key] if self._plan.sole_key else list(self._plan.channels)
 
     @property
     def channels(self) -> Mapping[str, Any]:
@@ -222,8 +246,8 @@ class CompiledStateGraph(
         if (context := options.pop("context", None)) is not None:
             call.context = self._as_context(context)
         before, after = (self._breakpoints(options.pop(f"interrupt_{it}", None)) for it in _SIDES)
-        for name in (name for name in (*before, *after) if name not in self.nodes):
-            warn(f"There is no node {name!r} to stop at.{did_you_mean(name, self.nodes)}")
+        for name in (name for name in (*before, *after) if name not in self._plan.nodes):
+            warn(f"There is no node {name!r} to stop at.{did_you_mean(name, self._plan.nodes)}")
         call.before, call.after = before or call.before, after or call.after
         call.output_keys = options.pop("output_keys", None)
         wanted, printed = options.pop("stream_mode", None), options.pop("print_mode", ())
@@ -238,10 +262,13 @@ class CompiledStateGraph(
         tap = Tap(modes, printed, subgraphs, version)
         tap.as_object = lambda values: _as_object(self._program.state, values)
         tap.holds_at_questions = True
+        tap.names_modes = isinstance(modes, list)  # As in LangGraph, a tuple does not.
         call.listen(tap)
 
     def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
         call = Call.within(parent, GraphNarrator, self.config, config)
+        if parent is not None and self._has_own_thread(parent, config):
+            call.parent = None
         call.store = self.store if call.store is None else call.store
         call.cache = self.cache if call.cache is None else call.cache
         call.before = self._breakpoints(self.interrupt_before_nodes)
@@ -250,9 +277,8 @@ class CompiledStateGraph(
 
     def _session(self, input: Any, call: Call, is_by_code: bool) -> Session:
         _check_command(input)
-        parent = call.parent if self._is_part_of_caller(call) else None
-        if parent is not None:
-            return self._nested_session(input, call, parent)
+        if call.parent is not None:
+            return self._nested_session(input, call, call.parent)
         if self.checkpointer is True:
             raise RuntimeError("checkpointer=True cannot be used for root graphs.")
         has_breakpoints = bool(call.before or call.after) or self._has_breakpoints()
@@ -288,13 +314,17 @@ class CompiledStateGraph(
             )
         return self._program.reader.as_input(input)
 
-    def _is_part_of_caller(self, call: Call) -> bool:
-        """Called in a task, it is part of that run, unless it has a saver and its own thread."""
-        if call.parent is None:
-            return False
-        outer = call.parent.execution.config["configurable"].get("thread_id")
-        own = call.config["configurable"].get("thread_id")
-        return own in (None, outer) or not isinstance(self.checkpointer, BaseCheckpointSaver)
+    def _has_own_thread(self, parent: Attempt, config: AnyConfig) -> bool:
+        """Called in a task, it is part of that run, unless it has a saver and names a thread."""
+        given = read_config(config)["configurable"]
+        if not isinstance(self.checkpointer, BaseCheckpointSaver) or given.get("checkpoint_ns"):
+            return False  # A config with a namespace is the task's own, or a copy of it.
+        thread = given.get("thread_id")
+        if thread is None:
+            thread = read_config(self.config)["configurable"].get("thread_id")
+            if thread in (None, parent.execution.config["configurable"].get("thread_id")):
+                return False
+        return not runs_on(parent, self.checkpointer._keeper.journal, str(thread))
 
     def _has_breakpoints(self) -> bool:
         nested = (it for it in self._program.actions.values() if isinstance(it, CompiledStateGraph))
@@ -312,12 +342,14 @@ class CompiledStateGraph(
         marks: dict[str, Any] = {
             "before": list(self._breakpoints(self.interrupt_before_nodes)),
             "after": list(self._breakpoints(self.interrupt_after_nodes)),
-            "metadata": {name: dict(it.metadata) for name, it in self.nodes.items() if it.metadata},
+            "metadata": {
+                name: dict(it.metadata) for name, it in self._plan.nodes.items() if it.metadata
+            },
         }
         if self.builder is not None:
             from towpath.graph.choices import guessed_targets
 
-            marks["guesses"] = guessed_targets(self.builder._blueprint, self.nodes)
+            marks["guesses"] = guessed_targets(self.builder._blueprint, self._plan.nodes)
         return super()._outline(depth) | marks
 
     def _as_context(self, context: Any) -> Any:
@@ -338,7 +370,9 @@ class CompiledStateGraph(
         return self.cache
 
     def _cache_namespaces(self, nodes: Sequence[str] | None) -> list[tuple[str, ...]]:
-        bodies = (it.body for name, it in self.nodes.items() if nodes is None or name in nodes)
+        bodies = (
+            it.body for name, it in self._plan.nodes.items() if nodes is None or name in nodes
+        )
         return [body.cached.namespace for body in bodies if body.cached is not None]
 
 

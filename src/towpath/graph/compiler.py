@@ -63,7 +63,7 @@ def compile_program(
         check_name(key, "A node's name", limits, InvalidFlowError)
         plan.nodes[key] = _node(key, spec, blueprint, _body(key, spec, blueprint, program, views))
         if key != START:
-            program.actions[key] = spec.runnable
+            program.actions[key] = spec.action
     for join in plan.joins:
         node = plan.nodes[join.target]
         node.triggers = (*node.triggers, f"join:{'+'.join(join.sources)}:{join.target}")
@@ -73,7 +73,7 @@ def compile_program(
 def _body(
     name: str, spec: NodeSpec, blueprint: Blueprint, program: Program, views: dict[Any, View]
 ) -> NodeBody:
-    plan, action, view = program.plan, spec.runnable, views[spec.input_schema]
+    plan, action, view = program.plan, spec.action, views[spec.input_schema]
     routers = [
         (it, views[it.schema or spec.input_schema]) for it in blueprint.routers.get(name, ())
     ]
@@ -99,7 +99,7 @@ def _node(name: str, spec: NodeSpec, blueprint: Blueprint, body: NodeBody) -> St
         arun=None if body.calls.awaited is None else body.arun,
         body=body,
         retry=() if name == START else retry,
-        is_flow=isinstance(spec.runnable, Flow),
+        is_flow=isinstance(spec.action, Flow),
         trace_policy=spec.trace_policy,
         metadata=dict(spec.metadata or {}),
         triggers=(START if name == START else f"branch:to:{name}",),

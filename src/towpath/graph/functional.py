@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import update_wrapper
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin, overload
 
 from towpath.core.channels import LastValue
 from towpath.core.commands import END, START
@@ -113,7 +113,7 @@ class entrypoint(Subscriptable):
             raise InvalidFlowError("Entrypoint function must have at least one parameter.")
         name = function.__name__
         plan = _plan_of(name)
-        hints = (accepted[0].annotation, inspect.signature(function).return_annotation)
+        hints = (accepted[0].annotation, _value_type(inspect.signature(function).return_annotation))
         input, output = (Schema(Any if it is inspect.Parameter.empty else it) for it in hints)
         program = Program(plan, UpdateReader(plan, output), output, input, output, {name: function})
         cached = None if self._cache_policy is None else Cached(self._cache_policy, function, name)
@@ -130,6 +130,10 @@ class entrypoint(Subscriptable):
         flow = CompiledStateGraph[Any, Any, Any, Any](program, self._context_schema)
         vars(flow).update(self._settings, name="LangGraph")
         return flow
+
+
+def _value_type(returned: Any) -> Any:
+    return get_args(returned)[0] if get_origin(returned) is entrypoint.final else returned
 
 
 def _plan_of(name: str) -> StepPlan:

@@ -7,6 +7,7 @@ from typing import Any
 import pydantic
 import typing_extensions
 
+from towpath.graph.messages import MessagesState, has_langchain
 from towpath.graph.schema import fields_of, is_model
 
 
@@ -42,7 +43,17 @@ def _readable(source: Any) -> Any:
     """Before Python 3.12, pydantic reads a TypedDict only if it is typing_extensions'."""
     if not typing.is_typeddict(source):
         return source
+    fields = {key: _with_messages(hint) for key, hint in (fields_of(source) or {}).items()}
     typed_dict: Any = typing_extensions.TypedDict
-    copy = typed_dict(source.__name__, fields_of(source), total=source.__total__)
+    copy = typed_dict(source.__name__, fields, total=source.__total__)
     copy.__doc__ = source.__doc__
     return copy
+
+
+def _with_messages(hint: Any) -> Any:
+    """`MessagesState` cannot name LangChain's classes, which may not be installed."""
+    if hint != MessagesState.__annotations__["messages"] or not has_langchain():
+        return hint
+    from langchain_core.messages import AnyMessage
+
+    return list[AnyMessage]

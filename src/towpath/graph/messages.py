@@ -15,6 +15,8 @@ from towpath.core.commands import Overwrite
 
 REMOVE_ALL_MESSAGES = "__remove_all__"
 
+Messages = Any
+"""A message in any form that `add_messages` reads, or a list of them."""
 Format = Literal["langchain-openai"] | None
 
 _ROLES = {"human": "user", "ai": "assistant"}
@@ -40,12 +42,9 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format = None) 
     if format not in (None, "langchain-openai"):
         raise ValueError(f"Unrecognized {format=}. Expected one of 'langchain-openai', None.")
     merged = _merge(_as_messages(left), _as_messages(right))
-    if format is None or not _has_langchain():
+    if format is None or not has_langchain():
         return merged
-    from langchain_core.messages import convert_to_messages, convert_to_openai_messages
-
-    plain = zip(merged, convert_to_openai_messages(merged), strict=False)
-    return convert_to_messages([{**each, "id": message.id} for message, each in plain])
+    return [part for message in merged for part in _in_openai_format(message)]
 
 
 class MessagesState(TypedDict):
@@ -71,6 +70,16 @@ def _with_id(item: Any) -> Any:
     return _as_messages([item])[0]
 
 
+def _in_openai_format(message: Any) -> list[Any]:
+    """A message that holds tool results becomes several. The first keeps its id."""
+    from langchain_core.messages import convert_to_messages, convert_to_openai_messages
+
+    parts = enumerate(convert_to_openai_messages([message]))
+    return convert_to_messages(
+        [{**it, "id": f"{message.id}-{n}" if n else message.id} for n, it in parts]
+    )
+
+
 def _merge(left: list[Any], right: list[Any]) -> list[Any]:
     for place in reversed(range(len(right))):
         if _is_removal(right[place]) and _id(right[place]) == REMOVE_ALL_MESSAGES:
@@ -90,7 +99,7 @@ def _merge(left: list[Any], right: list[Any]) -> list[Any]:
 
 def _as_messages(value: Any) -> list[Any]:
     items = value if isinstance(value, list) else [value]
-    if not _has_langchain():
+    if not has_langchain():
         return [_as_dict(item) for item in items]
     from langchain_core import messages as langchain
 
@@ -129,5 +138,5 @@ def _is_removal(message: Any) -> bool:
 
 
 @cache
-def _has_langchain() -> bool:
+def has_langchain() -> bool:
     return find_spec("langchain_core") is not None

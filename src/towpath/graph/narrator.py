@@ -93,7 +93,7 @@ class GraphNarrator(Narrator):
 
     def _completed(self, attempt: Attempt) -> None:
         task = attempt.task
-        if "messages" in self.modes:
+        if "messages" in self.modes and not attempt.was_handed_up:
             tell_new_messages(attempt, task.input[:2], _raw_updates(attempt.returned))
         if "updates" in self.modes:
             update = self._update(task, attempt.pairs)

@@ -6,7 +6,6 @@ from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from towpath.core.commands import Command
 from towpath.core.errors import InvalidInputError
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.execution.flow import AnyConfig
@@ -14,14 +13,35 @@ from towpath.graph.threads import GraphThreads
 
 Configs = AnyConfig | Sequence[AnyConfig]
 
-_BORROWED = frozenset(
-    """abatch_as_completed as_tool assign astream_log atransform batch_as_completed bind
-    config_specs get_prompts input_schema InputType map output_schema OutputType pick pipe
-    transform with_alisteners with_fallbacks with_listeners with_retry with_types""".split()  # noqa: SIM905
-)
+
+class _Borrowed:
+    """What a graph takes from the LangChain runnable that wraps it."""
+
+    abatch_as_completed: Callable[..., Any]
+    as_tool: Callable[..., Any]
+    assign: Callable[..., Any]
+    astream_log: Callable[..., Any]
+    atransform: Callable[..., Any]
+    batch_as_completed: Callable[..., Any]
+    bind: Callable[..., Any]
+    get_prompts: Callable[..., Any]
+    map: Callable[..., Any]
+    pick: Callable[..., Any]
+    pipe: Callable[..., Any]
+    transform: Callable[..., Any]
+    with_alisteners: Callable[..., Any]
+    with_fallbacks: Callable[..., Any]
+    with_listeners: Callable[..., Any]
+    with_retry: Callable[..., Any]
+    with_types: Callable[..., Any]
+    config_specs: Any
+    input_schema: Any
+    output_schema: Any
+    InputType: Any
+    OutputType: Any
 
 
-class RunnableMethods(GraphThreads):
+class RunnableMethods(GraphThreads, _Borrowed):
     context_schema: Any = None
 
     def batch(
@@ -106,7 +126,7 @@ class RunnableMethods(GraphThreads):
     if not TYPE_CHECKING:  # Else a type checker would accept any misspelt attribute.
 
         def __getattr__(self, name: str) -> Any:
-            if name not in _BORROWED:
+            if name not in _Borrowed.__annotations__:
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             return getattr(self._as_runnable(), name)
 
@@ -127,12 +147,9 @@ class RunnableMethods(GraphThreads):
 
 
 def join_langchain() -> None:
-    """If LangChain is in use, have it take a graph for a runnable, and a `Command` from a tool."""
+    """If LangChain is in use, have it take a graph for a runnable."""
     if (runnables := sys.modules.get("langchain_core.runnables.base")) is not None:
         runnables.Runnable.register(RunnableMethods)
-    tools = sys.modules.get("langchain_core.messages.tool")
-    if tools is not None and not issubclass(Command, tools.ToolOutputMixin):
-        Command.__bases__ = (*Command.__bases__, tools.ToolOutputMixin)
 
 
 def _calls(

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from heapq import merge
 from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypedDict
 
 from towpath.core.errors import InvalidInputError, ThreadBusyError
-from towpath.core.typevars import Subscriptable
+from towpath.core.typevars import Subscriptable, VersionT
 from towpath.execution import thread_session
 from towpath.execution.config import read_config
 from towpath.execution.session import pauses, present_caller
@@ -18,7 +18,7 @@ from towpath.graph.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
 from towpath.journal.base import END_OF_THREAD, ROOT, Journal
 from towpath.journal.leases import Keeper
-from towpath.journal.location import open_journal, sqlite_location
+from towpath.journal.location import journal_behind, open_journal
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import checkpoint_seq
 from towpath.store.offloading import off_loop
@@ -26,15 +26,32 @@ from towpath.store.offloading import off_loop
 AnyConfig = Mapping[str, Any]
 
 
+class Checkpoint(TypedDict):
+    v: int
+    id: str
+    ts: str
+    channel_values: dict[str, Any]
+    channel_versions: dict[str, str]
+    versions_seen: dict[str, Any]
+    updated_channels: list[str] | None
+
+
+class CheckpointMetadata(TypedDict, total=False):
+    source: str
+    step: int
+    parents: dict[str, str]
+    run_id: str
+
+
 class CheckpointTuple(NamedTuple):
     config: Any
-    checkpoint: dict[str, Any]
+    checkpoint: Checkpoint
     metadata: dict[str, Any]
     parent_config: Any = None
     pending_writes: list[tuple[str, str, Any]] | None = None
 
 
-class BaseCheckpointSaver(Subscriptable):
+class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
     """The type of Towpath's savers."""
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -56,7 +73,7 @@ class BaseCheckpointSaver(Subscriptable):
     def setup(self) -> Any:
         """There is nothing left to do: a saver makes its tables when it is created."""
 
-    def get(self, config: AnyConfig) -> dict[str, Any] | None:
+    def get(self, config: AnyConfig) -> Checkpoint | None:
         found = self.get_tuple(config)
         return None if found is None else found.checkpoint
 
@@ -86,7 +103,7 @@ class BaseCheckpointSaver(Subscriptable):
         """Remove all its runs and checkpoints, once no call is running on it."""
         self._delete(str(thread_id), present_caller())
 
-    async def aget(self, config: AnyConfig) -> dict[str, Any] | None:
+    async def aget(self, config: AnyConfig) -> Checkpoint | None:
         return await off_loop(self.get, config)
 
     async def aget_tuple(self, config: AnyConfig) -> CheckpointTuple | None:
@@ -149,7 +166,7 @@ class SqliteSaver(BaseCheckpointSaver):
 
     def __init__(self, conn: Any, *, serde: Any = None) -> None:
         self.conn = conn
-        super().__init__(open_journal(sqlite_location(conn)), serde)
+        super().__init__(journal_behind(conn), serde)
 
     @classmethod
     @contextmanager
@@ -163,7 +180,7 @@ class AsyncSqliteSaver(BaseCheckpointSaver):
 
     def __init__(self, conn: Any, *, serde: Any = None) -> None:
         self.conn = conn
-        super().__init__(open_journal(sqlite_location(conn)), serde)
+        super().__init__(journal_behind(conn), serde)
 
     async def setup(self) -> None:
         """There is nothing left to do."""
@@ -207,10 +224,10 @@ def select(
 
 def _as_tuple(snapshot: StateSnapshot) -> CheckpointTuple:
     id = snapshot.config["configurable"]["checkpoint_id"]
-    checkpoint = {
+    checkpoint: Checkpoint = {
         "v": 4,
         "id": id,
-        "ts": snapshot.created_at,
+        "ts": str(snapshot.created_at),
         "channel_values": snapshot.values,
         "channel_versions": dict.fromkeys(snapshot.values, id),
         "versions_seen": {},

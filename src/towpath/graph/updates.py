@@ -1,7 +1,7 @@
 """From what a node returns, or a caller gives, to writes and to where the graph goes next."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from towpath.core.commands import END, GOTO_KEY, ROOT_KEY, START, Command, Send, Several
@@ -52,7 +52,7 @@ class UpdateReader:
             else:
                 update.pairs.extend(self._known(self._pairs(part.update, in_command=True), who))
                 goto = part.goto
-                update.goto.extend(goto if isinstance(goto, list | tuple) else [goto])
+                update.goto.extend(goto if isinstance(goto, list | tuple | Set) else [goto])
         return update
 
     def check(self, state: Mapping[str, Any], keys: Iterable[str]) -> None:

@@ -25,7 +25,8 @@ class View:
             return lend(state)
         schema = self._schema
         if schema.is_one_value:
-            return shallow_copy(state.get(ROOT_KEY)), []
+            values, lent = lend({ROOT_KEY: state.get(ROOT_KEY)})
+            return values[ROOT_KEY], lent
         values, lent = lend({key: state[key] for key in schema.channels if key in state})
         if schema.managed:
             rule = execution.machine.rule

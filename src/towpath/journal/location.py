@@ -1,7 +1,6 @@
 """From what a user calls a database to a journal."""
 
 import os
-from contextlib import closing
 from typing import Any
 
 from towpath.core.errors import JournalError
@@ -25,11 +24,13 @@ def open_journal(location: str | os.PathLike[str]) -> Journal:
     return SqlJournal(SqliteDatabase(name))
 
 
-def sqlite_location(connection: Any) -> str:
-    """The file behind a connection of sqlite3 or aiosqlite. A path stands for itself."""
+def journal_behind(connection: Any) -> Journal:
+    """For a path, or a connection of sqlite3 or aiosqlite."""
     if isinstance(connection, str | os.PathLike):
-        return str(os.fspath(connection))
-    if hasattr(connection, "_connector"):  # aiosqlite's answers only on its own thread.
-        with closing(connection._connector()) as twin:
-            return sqlite_location(twin)
-    return connection.execute("PRAGMA database_list").fetchone()[2] or ":memory:"
+        return open_journal(connection)
+    from towpath.journal.connections import database_behind, is_in_memory, kept_with
+    from towpath.journal.sql import SqlJournal
+
+    if is_in_memory(connection):
+        return kept_with(connection, MemoryJournal)
+    return SqlJournal(database_behind(connection))

@@ -15,6 +15,7 @@ from towpath.journal.sql import Execute
 T = TypeVar("T")
 
 _LOCK_WAIT_SECONDS = 60.0
+_USER_WAIT_SECONDS = 5.0
 _SETTINGS = (
     "PRAGMA journal_mode = WAL",
     "PRAGMA synchronous = FULL",
@@ -31,6 +32,7 @@ _FIXES = {
     sqlite3.SQLITE_READONLY: "Check the permissions of the file and of its folder.",
     sqlite3.SQLITE_CORRUPT: "The file is damaged: restore it from a backup.",
 }
+_COMMIT_FIRST = "The connection that you gave has a write that is not committed. Call its commit()."
 
 
 class SqliteDatabase:
@@ -41,7 +43,10 @@ class SqliteDatabase:
         "has_table": "SELECT 1 FROM sqlite_master WHERE name = ?",
     }
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], is_held_by_user: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._is_held_by_user = is_held_by_user
         self.name = os.fspath(path)
         if self.name == ":memory:":  # It exists only in its one connection, which must stay open.
             self._reader = self._writer = _Connection(self.name, ())
@@ -77,16 +82,19 @@ class SqliteDatabase:
         self, connection: "_Connection", verb: str, work: Callable[[sqlite3.Connection], T]
     ) -> T:
         # SQLite's own wait is kept short, because Ctrl-C cannot break into it.
-        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        began = time.monotonic()
         while True:
             try:
                 with connection.lock:
                     return work(connection.db or connection.open())
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                if code != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                fix, patience = _FIXES.get(code, ""), _LOCK_WAIT_SECONDS
+                if code == sqlite3.SQLITE_BUSY and self._is_held_by_user():
+                    fix, patience = _COMMIT_FIRST, _USER_WAIT_SECONDS
+                if code != sqlite3.SQLITE_BUSY or time.monotonic() - began > patience:
                     message = f"Cannot {verb} the journal {self.name}: {error}."
-                    raise JournalError(f"{message} {_FIXES.get(code, '')}".rstrip()) from error
+                    raise JournalError(f"{message} {fix}".rstrip()) from error
                 time.sleep(0.001)
 
 

@@ -1,5 +1,8 @@
 """As `langgraph.config`."""
 
 from towpath.execution.runtime import get_config, get_store, get_stream_writer
+from towpath.langgraph._absent import fallback_for
 
 __all__ = ["get_config", "get_store", "get_stream_writer"]
+
+__getattr__ = fallback_for(__name__)

@@ -10,6 +10,7 @@ from towpath.core.errors import (
     ParentCommand,
     UnknownInterruptError,
 )
+from towpath.langgraph._absent import fallback_for
 
 __all__ = [
     "EmptyInputError",
@@ -21,3 +22,5 @@ __all__ = [
     "ParentCommand",
     "UnknownInterruptError",
 ]
+
+__getattr__ = fallback_for(__name__)

@@ -28,6 +28,7 @@ from towpath.graph.types import (
     ValuesStreamPart,
     omit_payload,
 )
+from towpath.langgraph._absent import fallback_for
 
 __all__ = [
     "All",
@@ -60,3 +61,5 @@ __all__ = [
     "interrupt",
     "omit_payload",
 ]
+
+__getattr__ = fallback_for(__name__)

@@ -2,7 +2,10 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
+from towpath.core.errors import SerializationError
+from towpath.core.values import shallow_copy
 from towpath.store.base import IndexConfig, Namespace
 from towpath.store.shelf import Row, Shelf
 
@@ -14,6 +17,12 @@ class InMemoryStore(Shelf):
         super().__init__(index, is_durable=False)
         self._lock = threading.Lock()
         self._shelves: dict[Namespace, dict[str, Row]] = {}
+
+    def _pack(self, value: Any, key: str) -> Any:
+        try:
+            return super()._pack(value, key)
+        except SerializationError:  # A client or a lock, say, which memory can hold as it is.
+            return shallow_copy(value)
 
     def _row(self, namespace: Namespace, key: str) -> Row | None:
         with self._lock:

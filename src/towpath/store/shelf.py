@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.values import shallow_copy
 from towpath.journal.codec.decoding import decode_leniently
 from towpath.journal.codec.encoding import Codec
 from towpath.store.base import (
@@ -31,7 +32,7 @@ from towpath.store.offloading import off_loop
 class Row(NamedTuple):
     namespace: Namespace
     key: str
-    value: bytes
+    value: Any  # As `_pack` gives it.
     vectors: list[Vector]
     created_at: float
     updated_at: float
@@ -79,6 +80,9 @@ class Shelf(BaseStore):
     def _renew(self, rows: Sequence[Row]) -> None:
         """Start their times to live again."""
 
+    def _pack(self, value: Any, key: str) -> Any:
+        return self._codec.store(value, f"the item {key!r}").data
+
     def _texts(self, ops: list[Op]) -> tuple[list[str], list[str]]:
         documents = {text: None for op in ops for text in self._texts_of(op)}
         searches = (op for op in ops if isinstance(op, SearchOp) and self._embedder is not None)
@@ -114,7 +118,7 @@ class Shelf(BaseStore):
     def _new_row(self, op: PutOp, vectors: list[Vector]) -> Row | None:
         if op.value is None:
             return None
-        data, now = self._codec.store(op.value, f"the item {op.key!r}").data, time.time()
+        data, now = self._pack(op.value, op.key), time.time()
         return Row(tuple(op.namespace), op.key, data, vectors, now, now, op.ttl)
 
     def _get_one(self, op: GetOp) -> Item | None:
@@ -126,7 +130,7 @@ class Shelf(BaseStore):
     def _find(self, op: SearchOp, query: Vector | None) -> list[SearchItem]:
         rows = self._rows(checked_labels(op.namespace_prefix), query is not None)
         if op.filter:
-            rows = (row for row in rows if passes(decode_leniently(row.value), op.filter))
+            rows = (row for row in rows if passes(_value_of(row), op.filter))
         scored: Iterable[tuple[float | None, Row]] = (
             (similarity(query, row.vectors) if query and row.vectors else None, row) for row in rows
         )
@@ -143,11 +147,15 @@ class Shelf(BaseStore):
         return sorted({it[: op.max_depth] for it in found})[op.offset : op.offset + op.limit]
 
 
+def _value_of(row: Row) -> Any:
+    return decode_leniently(row.value) if type(row.value) is bytes else shallow_copy(row.value)
+
+
 def _fields(row: Row) -> dict[str, Any]:
     return {
         "namespace": row.namespace,
         "key": row.key,
-        "value": decode_leniently(row.value),
+        "value": _value_of(row),
         "created_at": datetime.fromtimestamp(row.created_at, UTC),
         "updated_at": datetime.fromtimestamp(row.updated_at, UTC),
     }

@@ -10,9 +10,8 @@ from typing import Any, Self
 import ormsgpack
 
 from towpath.core.errors import JournalError
-from towpath.journal.location import sqlite_location
+from towpath.journal.connections import database_behind
 from towpath.journal.sql import Execute, SqlJournal
-from towpath.journal.sqlite import SqliteDatabase
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
 from towpath.store.offloading import off_loop
 from towpath.store.shelf import Row, Shelf
@@ -37,11 +36,10 @@ class _SqlStore(Shelf):
     def __init__(
         self, conn: Any, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
     ) -> None:
-        location = sqlite_location(conn)
-        super().__init__(index, is_durable=location != ":memory:")
+        self._database = database_behind(conn)
+        super().__init__(index, is_durable=self._database.name != ":memory:")
         self.conn = conn
         self.ttl_config = ttl
-        self._database = SqliteDatabase(location)
         self._stop_sweeping = threading.Event()
         SqlJournal(self._database)  # It brings the schema up to date.
 

@@ -15,4 +15,8 @@ FORMS: dict[type, Form] = {
         cls: Form(f"pydantic.{cls.__name__}", lambda url: (str(url),), cls)
         for cls in (pydantic.AnyUrl, pydantic.AnyHttpUrl, pydantic.HttpUrl, pydantic.FileUrl)
     },
+    **{
+        cls: Form(f"pydantic.{cls.__name__}", lambda secret: (secret.get_secret_value(),), cls)
+        for cls in (pydantic.SecretStr, pydantic.SecretBytes)
+    },
 }

@@ -10,6 +10,7 @@ from towpath.core.channels import (
     Topic,
     UntrackedValue,
 )
+from towpath.langgraph._absent import fallback_for
 
 __all__ = [
     "AnyValue",
@@ -21,3 +22,5 @@ __all__ = [
     "Topic",
     "UntrackedValue",
 ]
+
+__getattr__ = fallback_for(__name__)

@@ -1,5 +1,10 @@
 """As `langgraph.checkpoint.base`."""
 
-from towpath.graph.savers import BaseCheckpointSaver, CheckpointTuple
+from towpath.graph.savers import (
+    BaseCheckpointSaver,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
 
-__all__ = ["BaseCheckpointSaver", "CheckpointTuple"]
+__all__ = ["BaseCheckpointSaver", "Checkpoint", "CheckpointMetadata", "CheckpointTuple"]

@@ -1,7 +1,7 @@
 """As `langgraph.checkpoint.memory`."""
 
-from towpath.graph.savers import InMemorySaver
+from towpath.graph.savers import BaseCheckpointSaver, InMemorySaver
 
 MemorySaver = InMemorySaver
 
-__all__ = ["InMemorySaver", "MemorySaver"]
+__all__ = ["BaseCheckpointSaver", "InMemorySaver", "MemorySaver"]

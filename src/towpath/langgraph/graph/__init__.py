@@ -3,5 +3,8 @@
 from towpath.core.commands import END, START
 from towpath.graph.builder import StateGraph
 from towpath.graph.messages import MessagesState, add_messages
+from towpath.langgraph._absent import fallback_for
 
 __all__ = ["END", "START", "MessagesState", "StateGraph", "add_messages"]
+
+__getattr__ = fallback_for(__name__)

@@ -1,5 +1,6 @@
 """As `langgraph.store.memory`."""
 
+from towpath.store.base import BaseStore, IndexConfig
 from towpath.store.memory import InMemoryStore
 
-__all__ = ["InMemoryStore"]
+__all__ = ["BaseStore", "InMemoryStore", "IndexConfig"]

@@ -1,0 +1,68 @@
+"""A node on its own, for a test: `graph.nodes[name]`, and `builder.nodes[name].runnable`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from towpath.core.dag_plan import DagNode, DagPlan
+from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.retry import RetryPolicy
+from towpath.execution import sync_driver
+from towpath.execution.call import Call
+from towpath.execution.callables import finished, is_async
+from towpath.execution.flow import AnyConfig, Flow, arun
+from towpath.execution.narrator import Narrator
+from towpath.execution.session import Session
+from towpath.graph.actions import calls_of, is_runnable, name_of
+
+
+class NodeFunction:
+    """It is run as a flow of one task, so that `config`, `runtime` and `writer` are filled in."""
+
+    def __init__(self, action: Any) -> None:
+        self.name = name_of(action)
+        self.func = None if is_async(action) else action
+        self.afunc = action if is_async(action) else None
+
+    def invoke(self, input: Any, config: AnyConfig = None) -> Any:
+        return sync_driver.run(self._session(input, config)).outcome()[self.name]
+
+    async def ainvoke(self, input: Any, config: AnyConfig = None) -> Any:
+        return (await arun(self._session(input, config)))[self.name]
+
+    def _session(self, input: Any, config: AnyConfig) -> Session:
+        call, acall = calls_of(self.func or self.afunc)
+        node = DagNode(name=self.name)
+        if call is not None:
+            node.run = lambda attempt: finished(call(input), attempt)
+        if acall is not None:
+            node.arun = lambda attempt: acall(input)
+        plan = DagPlan(
+            name=self.name,
+            nodes={self.name: node},
+            order=[self.name],
+            version=None,
+            inputs={},
+            limits=DEFAULT_LIMITS,
+        )
+        return Session(plan, {}, Call.within(None, Narrator, config))
+
+
+@dataclass(frozen=True)
+class CompiledNode:
+    """`invoke` gives what the node returns. It applies no reducer, and saves nothing."""
+
+    bound: Any
+    triggers: list[str]
+    metadata: Mapping[str, Any] | None
+    retry_policy: tuple[RetryPolicy, ...] | None
+
+    def invoke(self, input: Any, config: AnyConfig = None) -> Any:
+        return self.bound.invoke(input, config)
+
+    async def ainvoke(self, input: Any, config: AnyConfig = None) -> Any:
+        return await self.bound.ainvoke(input, config)
+
+
+def as_runnable(action: Any) -> Any:
+    return action if isinstance(action, Flow) or is_runnable(action) else NodeFunction(action)
