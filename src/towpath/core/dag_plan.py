@@ -7,6 +7,7 @@ from typing import Any, Literal
 from towpath.core.commands import Command
 from towpath.core.dag_rule import DagRule
 from towpath.core.errors import InvalidInputError
+from towpath.core.limits import Limits
 from towpath.core.machine import Machine
 from towpath.core.names import did_you_mean, listing
 from towpath.core.plan import Node, Plan
@@ -102,3 +103,14 @@ class DagPlan(Plan):
         others = (name for name in self.nodes if name != task)
         close = did_you_mean(key, others).replace("mean", "mean the task", 1)
         return f"Pass it, or give the parameter a default.{close}"
+
+
+def plan_of_one(node: DagNode, limits: Limits) -> DagPlan:
+    return DagPlan(
+        name=node.title,
+        nodes={node.name: node},
+        order=[node.name],
+        version=None,
+        inputs={},
+        limits=limits,
+    )

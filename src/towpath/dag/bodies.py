@@ -90,7 +90,7 @@ class FlowBody(_Body):
 
 
 def _is_in(value: Any, result: Any) -> bool:
-    parts = (
-        result.values() if type(result) is dict else result if type(result) in (list, tuple) else ()
-    )
+    if type(result) is dict:
+        return value is result or any(value is part for part in result.values())
+    parts = result if type(result) in (list, tuple) else ()
     return value is result or any(value is part for part in parts)

@@ -13,6 +13,7 @@ from towpath.execution.config import Config
 
 if TYPE_CHECKING:
     from towpath.execution.attempt import Attempt
+    from towpath.execution.call import Call
 
 TAG_NOSTREAM = "nostream"
 TAG_HIDDEN = "langsmith:hidden"
@@ -47,20 +48,25 @@ def task_config(attempt: Attempt) -> TaskConfig:
     return config
 
 
+def call_metadata(call: Call) -> dict[str, Any]:
+    metadata, configurable = dict(call.config["metadata"]), call.config["configurable"]
+    if "thread_id" in configurable:
+        metadata["thread_id"] = configurable["thread_id"]
+    if call.parent is not None:
+        metadata["checkpoint_ns"] = call.scope
+    return metadata
+
+
 def task_metadata(attempt: Attempt) -> dict[str, Any]:
     execution, task = attempt.execution, attempt.task
-    metadata = execution.config["metadata"] | {
+    metadata = call_metadata(execution.call) | {
         "langgraph_step": execution.step,
         "langgraph_node": task.node.title,
         "langgraph_triggers": task.triggers,
         "langgraph_path": task.pregel_path,
         "langgraph_checkpoint_ns": attempt.scope,
     }
-    if "thread_id" in execution.config["configurable"]:
-        metadata["thread_id"] = execution.config["configurable"]["thread_id"]
-    if execution.parent is not None:
-        metadata["checkpoint_ns"] = execution.call.scope
-    return metadata | task.node.metadata  # type: ignore[no-any-return]
+    return metadata | dict(task.node.metadata)
 
 
 class _Ambient(Mapping[str, Any]):

@@ -17,7 +17,7 @@ from towpath.core.commands import START
 from towpath.core.errors import GraphBubbleUp
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps, aresolve, resolve
-from towpath.execution.task_config import TAG_HIDDEN, task_metadata
+from towpath.execution.task_config import TAG_HIDDEN, call_metadata, task_metadata
 
 if TYPE_CHECKING:
     from towpath.execution.call import Call
@@ -32,7 +32,7 @@ class Trace:
         self.run: Any = None
 
     def start(self) -> Steps[None]:
-        config: Any = self._call.config | {"metadata": self._metadata()}
+        config: Any = self._call.config | {"metadata": call_metadata(self._call)}
         if self._call.is_async:
             manager: Any = get_async_callback_manager_for_config(config)
         else:
@@ -57,14 +57,6 @@ class Trace:
     def fail(self, error: BaseException) -> Steps[None]:
         if self.run is not None:
             yield self.run.on_chain_error(error)
-
-    def _metadata(self) -> dict[str, Any]:
-        call = self._call
-        place = {
-            "thread_id": call.config["configurable"].get("thread_id"),
-            "checkpoint_ns": call.scope or None,
-        }
-        return {**call.config["metadata"], **{k: it for k, it in place.items() if it is not None}}
 
 
 class _Continued(Trace):

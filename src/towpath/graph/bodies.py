@@ -162,7 +162,7 @@ class NodeBody:
 
     def _keep(self, attempt: Attempt, writes: dict[str, Any], lent: Lent) -> None:
         for key, copy, original in lent:
-            if differs(copy, original) and not self._is_returned(writes, key, copy, original):
+            if self._loses_change(writes, key, copy, original):
                 warn_of_lost_change(f"Task {attempt.path!r}", key, copy)
         if (codec := attempt.execution.codec) is not None:
             # Stored at once: a reducer that is run for a router may change what it is given.
@@ -174,13 +174,13 @@ class NodeBody:
             }
             attempt.stored = (stored, (), ())
 
-    def _is_returned(self, writes: dict[str, Any], key: str, copy: Any, original: Any) -> bool:
-        if any(value is copy for value in writes.values()):
-            return True
-        if key not in writes:
+    def _loses_change(self, writes: dict[str, Any], key: str, copy: Any, original: Any) -> bool:
+        is_replaced = key in writes and (
+            key not in self._plan.reducers or type(writes[key]) in (Overwrite, Several)
+        )
+        if is_replaced or not differs(copy, original) or any(it is copy for it in writes.values()):
             return False
-        is_merged = key in self._plan.reducers and type(writes[key]) not in (Overwrite, Several)
-        return not is_merged or carries_change(writes[key], copy, original)
+        return key not in writes or not carries_change(writes[key], copy, original)
 
     def _preview(self, attempt: Attempt, writes: dict[str, Any]) -> dict[str, Any]:
         """The state as a router sees it: the step's, with this task's writes alone."""

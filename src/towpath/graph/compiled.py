@@ -316,8 +316,10 @@ class CompiledStateGraph(
 
     def _has_own_thread(self, parent: Attempt, config: AnyConfig) -> bool:
         """Called in a task, it is part of that run, unless it has a saver and names a thread."""
+        if not isinstance(self.checkpointer, BaseCheckpointSaver):
+            return False
         given = read_config(config)["configurable"]
-        if not isinstance(self.checkpointer, BaseCheckpointSaver) or given.get("checkpoint_ns"):
+        if given.get("checkpoint_ns"):
             return False  # A config with a namespace is the task's own, or a copy of it.
         thread = given.get("thread_id")
         if thread is None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from towpath.core.dag_plan import DagNode, DagPlan
+from towpath.core.dag_plan import DagNode, plan_of_one
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.retry import RetryPolicy
 from towpath.execution import sync_driver
@@ -37,15 +37,7 @@ class NodeFunction:
             node.run = lambda attempt: finished(call(input), attempt)
         if acall is not None:
             node.arun = lambda attempt: acall(input)
-        plan = DagPlan(
-            name=self.name,
-            nodes={self.name: node},
-            order=[self.name],
-            version=None,
-            inputs={},
-            limits=DEFAULT_LIMITS,
-        )
-        return Session(plan, {}, Call.within(None, Narrator, config))
+        return Session(plan_of_one(node, DEFAULT_LIMITS), {}, Call.within(None, Narrator, config))
 
 
 @dataclass(frozen=True)

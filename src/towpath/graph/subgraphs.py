@@ -5,6 +5,7 @@ from typing import Any
 
 from towpath.core.step_plan import StepPlan
 from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.copies import differs
 from towpath.execution.flow import Flow, arun_nested, run_nested
 from towpath.execution.reports import warn
 from towpath.graph.updates import pairs_of
@@ -48,7 +49,4 @@ class FlowCall:
 def _starts_with(new: Any, old: Any) -> bool:
     if not (isinstance(new, list) and isinstance(old, list) and 0 < len(old) <= len(new)):
         return False
-    try:
-        return new[: len(old)] == old
-    except ValueError:  # An array has no single truth value.
-        return False
+    return not differs(new[: len(old)], old)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from towpath.core.commands import Interrupt
-from towpath.core.dag_plan import DagNode, DagPlan
+from towpath.core.dag_plan import DagNode, plan_of_one
 from towpath.core.names import label
 from towpath.core.retry import RetryPolicy
 from towpath.core.task import PUSH, TaskState
@@ -89,15 +89,7 @@ class TaskFunction(Generic[P, T]):
             node.arun = lambda attempt: aresolve(self._attempt(attempt))
         else:
             node.run = lambda attempt: resolve(self._attempt(attempt), attempt)
-        limits = holder.execution.machine.plan.limits
-        plan = DagPlan(
-            name=self._name,
-            nodes={name: node},
-            order=[name],
-            version=None,
-            inputs={},
-            limits=limits,
-        )
+        plan = plan_of_one(node, holder.execution.machine.plan.limits)
         call, outer = Call.within(holder, _CallNarrator), holder.execution.call
         call.taps, call.trace = outer.taps, outer.trace and outer.trace.continued(holder)
         kind, input = CALL_MARK + name.replace("|", "/"), {_ARGUMENTS: arguments}

@@ -17,13 +17,13 @@ def database_behind(connection: Any) -> SqliteDatabase:
     """A path stands for itself."""
     if isinstance(connection, str | os.PathLike):
         return SqliteDatabase(connection)
-    if file := _file_of(connection):
-        return SqliteDatabase(file, lambda: _is_in_transaction(connection))
-    return kept_with(connection, _database_in_memory)
+    return file_behind(connection) or kept_with(connection, _database_in_memory)
 
 
-def is_in_memory(connection: Any) -> bool:
-    return not _file_of(connection)
+def file_behind(connection: Any) -> SqliteDatabase | None:
+    """None for a database in memory."""
+    file = _file_of(connection)
+    return SqliteDatabase(file, lambda: _is_in_transaction(connection)) if file else None
 
 
 def kept_with(connection: Any, make: Callable[[], T]) -> T:

@@ -28,9 +28,8 @@ def journal_behind(connection: Any) -> Journal:
     """For a path, or a connection of sqlite3 or aiosqlite."""
     if isinstance(connection, str | os.PathLike):
         return open_journal(connection)
-    from towpath.journal.connections import database_behind, is_in_memory, kept_with
+    from towpath.journal.connections import file_behind, kept_with
     from towpath.journal.sql import SqlJournal
 
-    if is_in_memory(connection):
-        return kept_with(connection, MemoryJournal)
-    return SqlJournal(database_behind(connection))
+    file = file_behind(connection)
+    return kept_with(connection, MemoryJournal) if file is None else SqlJournal(file)
