@@ -16,6 +16,9 @@ from towpath.langgraph.types import Command, Send, StreamWriter
 if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
 
+    # mypy --strict fails on an ignore that is not needed, so this misspelling must be caught.
+    from towpath.langgraph.graph import StateGarph  # type: ignore[attr-defined]  # noqa: F401
+
 
 class Question(TypedDict):
     name: str

@@ -1,8 +1,11 @@
 """As `langgraph.config`."""
 
+from typing import TYPE_CHECKING
+
 from towpath.execution.runtime import get_config, get_store, get_stream_writer
 from towpath.langgraph._absent import fallback_for
 
 __all__ = ["get_config", "get_store", "get_stream_writer"]
 
-__getattr__ = fallback_for(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = fallback_for(__name__)

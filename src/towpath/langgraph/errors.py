@@ -1,5 +1,7 @@
 """As `langgraph.errors`."""
 
+from typing import TYPE_CHECKING
+
 from towpath.core.errors import (
     EmptyInputError,
     GraphBubbleUp,
@@ -23,4 +25,5 @@ __all__ = [
     "UnknownInterruptError",
 ]
 
-__getattr__ = fallback_for(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = fallback_for(__name__)

@@ -1,5 +1,7 @@
 """As `langgraph.types`."""
 
+from typing import TYPE_CHECKING
+
 from towpath.core.commands import Command, Interrupt, Overwrite, Send
 from towpath.core.retry import RetryPolicy
 from towpath.execution.asking import interrupt
@@ -62,4 +64,5 @@ __all__ = [
     "omit_payload",
 ]
 
-__getattr__ = fallback_for(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = fallback_for(__name__)

@@ -1,5 +1,7 @@
 """As `langgraph.channels`."""
 
+from typing import TYPE_CHECKING
+
 from towpath.core.channels import (
     AnyValue,
     BaseChannel,
@@ -23,4 +25,5 @@ __all__ = [
     "UntrackedValue",
 ]
 
-__getattr__ = fallback_for(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = fallback_for(__name__)

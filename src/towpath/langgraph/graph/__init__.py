@@ -1,5 +1,7 @@
 """As `langgraph.graph`."""
 
+from typing import TYPE_CHECKING
+
 from towpath.core.commands import END, START
 from towpath.graph.builder import StateGraph
 from towpath.graph.messages import MessagesState, add_messages
@@ -7,4 +9,5 @@ from towpath.langgraph._absent import fallback_for
 
 __all__ = ["END", "START", "MessagesState", "StateGraph", "add_messages"]
 
-__getattr__ = fallback_for(__name__)
+if not TYPE_CHECKING:
+    __getattr__ = fallback_for(__name__)

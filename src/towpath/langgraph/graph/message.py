@@ -1,8 +1,13 @@
 """As `langgraph.graph.message`."""
 
+from typing import TYPE_CHECKING
+
 from towpath.graph.messages import REMOVE_ALL_MESSAGES, Messages, MessagesState, add_messages
 from towpath.langgraph._absent import fallback_for
 
 __all__ = ["REMOVE_ALL_MESSAGES", "Messages", "MessagesState", "add_messages"]
 
-__getattr__ = fallback_for(__name__)
+if TYPE_CHECKING:
+    from langchain_core.messages import AnyMessage as AnyMessage
+else:
+    __getattr__ = fallback_for(__name__)

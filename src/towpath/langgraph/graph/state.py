@@ -1,5 +1,7 @@
 """As `langgraph.graph.state`."""
 
+from typing import TYPE_CHECKING
+
 from towpath.core.commands import END, START, Command
 from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import CompiledStateGraph
@@ -7,4 +9,7 @@ from towpath.langgraph._absent import fallback_for
 
 __all__ = ["END", "START", "Command", "CompiledStateGraph", "StateGraph"]
 
-__getattr__ = fallback_for(__name__)
+if TYPE_CHECKING:
+    from langchain_core.runnables import RunnableConfig as RunnableConfig
+else:
+    __getattr__ = fallback_for(__name__)
