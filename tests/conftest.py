@@ -1,8 +1,10 @@
 import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.world import Gate, World
 
 from towpath import Engine
 
@@ -39,6 +41,33 @@ def engine(location):
             assert list(run.events())
             if run.status in ("succeeded", "failed", "cancelled"):
                 assert not [t for t in run.tasks if t.status in ("running", "failed")]
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@pytest.fixture
+def gate():
+    gate = Gate()
+    yield gate
+    gate.open()
+
+
+@pytest.fixture(params=["sync", "async"])
+def start(request, engine):
+    """Runs a flow on the engine through one driver, and in the next test through the other."""
+    if request.param == "sync":
+        return engine.run
+    return lambda *args, **options: asyncio.run(engine.arun(*args, **options))
+
+
+@pytest.fixture
+def background():
+    """Calls a function on another thread, and gives its future."""
+    with ThreadPoolExecutor(8) as pool:
+        yield pool.submit
 
 
 @pytest.fixture(params=["sync", "async"])

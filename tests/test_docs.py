@@ -79,5 +79,8 @@ def test_the_public_api_is_the_documented_list():
     for module, cells in rows:
         documented.setdefault(module, set()).update(re.findall(r"`(\w+)`", cells))
     aliases = pkgutil.walk_packages(towpath.langgraph.__path__, "towpath.langgraph.")
-    modules = map(importlib.import_module, ["towpath", *(module.name for module in aliases)])
+    modules = map(
+        importlib.import_module,
+        ["towpath", "towpath.testing", *(module.name for module in aliases)],
+    )
     assert {m.__name__: set(m.__all__) for m in modules if hasattr(m, "__all__")} == documented

@@ -1,24 +1,36 @@
 """Towpath runs workflows for AI agents and data pipelines, and finishes them through crashes.
 
-What this module and `towpath.langgraph` export is public. Every other module is private.
+What this module, `towpath.testing` and `towpath.langgraph` export is public. The rest is private.
 """
 
+from towpath.core.book import EffectStatus
+from towpath.core.budget import Budget
 from towpath.core.commands import END, START, Command, Interrupt, Overwrite, Send
 from towpath.core.errors import (
     AlreadyAnswered,
+    BudgetExceededError,
+    Cancelled,
+    CircuitOpenError,
+    ContractError,
     EmptyInputError,
     Fatal,
     GraphDrained,
     GraphInterrupt,
     GraphRecursionError,
     IncompatibleFlowError,
+    IncompleteError,
     InvalidFlowError,
     InvalidInputError,
     InvalidUpdateError,
     JournalError,
     LeaseLostError,
     LimitError,
+    NeedsAttentionError,
+    NodeError,
+    NodeTimeoutError,
+    ProcessDiedError,
     Retryable,
+    RunCancelledError,
     RunConflictError,
     RunFailedError,
     SerializationError,
@@ -32,14 +44,18 @@ from towpath.core.failure import Failure, FailureKind
 from towpath.core.limits import Limits
 from towpath.core.retry import RetryPolicy, retry_policy
 from towpath.core.status import RunStatus, TaskStatus
+from towpath.core.timeouts import TimeoutPolicy
 from towpath.dag.builder import DAG
 from towpath.dag.task import Task
 from towpath.engine.engine import Engine
-from towpath.engine.records import AttemptInfo, Event, Question, TaskInfo
+from towpath.engine.records import AttemptInfo, Cancellation, EffectInfo, Event, Question, TaskInfo
 from towpath.engine.run import Run
 from towpath.execution.asking import interrupt
+from towpath.execution.breakers import CircuitBreaker
 from towpath.execution.call import RunControl
+from towpath.execution.effects import NOT_DONE, effect
 from towpath.execution.flow import Flow
+from towpath.execution.pools import Pool
 from towpath.execution.runtime import Runtime, get_config, get_runtime, get_store, get_stream_writer
 from towpath.graph.builder import StateGraph
 from towpath.graph.caching import CachePolicy
@@ -58,13 +74,23 @@ from towpath.store.memory import InMemoryStore
 __all__ = [
     "DAG",
     "END",
+    "NOT_DONE",
     "START",
     "AlreadyAnswered",
     "AttemptInfo",
     "BaseStore",
+    "Budget",
+    "BudgetExceededError",
     "CachePolicy",
+    "Cancellation",
+    "Cancelled",
+    "CircuitBreaker",
+    "CircuitOpenError",
     "Command",
     "CompiledStateGraph",
+    "ContractError",
+    "EffectInfo",
+    "EffectStatus",
     "EmptyInputError",
     "Engine",
     "Event",
@@ -80,6 +106,7 @@ __all__ = [
     "InMemorySaver",
     "InMemoryStore",
     "IncompatibleFlowError",
+    "IncompleteError",
     "InertRecord",
     "Interrupt",
     "InvalidFlowError",
@@ -91,12 +118,18 @@ __all__ = [
     "LimitError",
     "Limits",
     "MessagesState",
+    "NeedsAttentionError",
+    "NodeError",
+    "NodeTimeoutError",
     "Overwrite",
+    "Pool",
+    "ProcessDiedError",
     "Question",
     "RemainingSteps",
     "RetryPolicy",
     "Retryable",
     "Run",
+    "RunCancelledError",
     "RunConflictError",
     "RunControl",
     "RunFailedError",
@@ -111,11 +144,13 @@ __all__ = [
     "TaskInfo",
     "TaskStatus",
     "ThreadBusyError",
+    "TimeoutPolicy",
     "TowpathError",
     "TowpathWarning",
     "UnknownInterruptError",
     "UnknownRunError",
     "add_messages",
+    "effect",
     "entrypoint",
     "get_config",
     "get_runtime",

@@ -55,10 +55,10 @@ def test_a_flow_that_cannot_carry_the_run_on_leaves_it_as_it_is(db, flow, cause)
     assert run.status == "queued"
 
 
-def test_a_finished_task_with_new_dependencies_warns(db):
+def test_a_finished_task_with_new_dependencies_is_refused(db):
     failed_run(db, DAG([Task("a", failing(1)), Task("b", arguments), Task("c", arguments)]))
     flow = DAG([Task("a", arguments), Task("b", arguments), Task("c", arguments, depends_on="b")])
-    with pytest.warns(TowpathWarning, match="dependencies of 'c' have changed"):
+    with pytest.raises(IncompatibleFlowError, match="'c' has finished, and now depends on 'b'"):
         Engine(db, flows=[flow]).get("r").resume()
 
 

@@ -123,7 +123,7 @@ def test_another_engine_reads_with_no_flow_and_resumes_only_with_the_right_one(d
     assert Engine(db).get("r").state == {"a": (1,)}
     with pytest.raises(IncompatibleFlowError, match="flows="):
         Engine(db).get("r").resume()
-    with pytest.raises(IncompatibleFlowError, match="a task 'a'"):
+    with pytest.raises(IncompatibleFlowError, match="task 'a', 'b', which this flow lacks"):
         Engine(db, flows=[DAG([Task("z", arguments)], name="f")]).get("r").resume()
     assert Engine(db, flows=[flow]).get("r").resume().status == "succeeded"
 

@@ -292,11 +292,6 @@ def test_a_graph_on_its_caller_s_saver_and_thread_is_part_of_that_run():
     assert outer.invoke(Command(resume="yes"), THREAD) == {"log": ["yes"]}
 
 
-def test_a_step_timeout_is_refused_and_not_ignored():
-    with pytest.raises(NotImplementedError, match="step_timeout"):
-        graph_of(">a").compile().step_timeout = 1
-
-
 def test_a_secret_comes_back_as_a_secret():
     graph = saved(graph_of(">a"))
     graph.invoke({"n": pydantic.SecretStr("key")}, THREAD)

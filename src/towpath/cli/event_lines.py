@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from towpath.cli.summary import gist
-from towpath.cli.terminal import coloured, length, printable
+from towpath.cli.terminal import coloured, gist, length, printable
 from towpath.cli.values import preview, public_fields
 from towpath.engine.records import Event
 
@@ -16,8 +15,14 @@ def describe_event(event: Event) -> str:
     whose = f" of {event.task}" if event.task else ""
     if event.kind == "checkpoint":
         return printable(f"checkpoint {event.detail}{whose}  {event.checkpoint}")
-    if subject in ("step", "question", "answer"):
-        by = f" by {event.by}" if event.by else ""
+    by = f" by {event.by}" if event.by else ""
+    if subject in ("effect", "compensation"):
+        name, _, how = event.detail.partition(", ")
+        what = f"{'compensation of' if subject == 'compensation' else subject} {name}"
+        remark = gist(event.error) if event.error else printable(how)
+        words = f"{printable(f'{what} in {event.task}')} {coloured(happened)}"
+        return f"{words}: {remark}" if remark else words
+    if subject in ("step", "question", "answer", "cancel") or happened == "migrated":
         return printable(
             f"{subject}{whose} {happened}{by}{': ' * bool(event.detail)}{event.detail}"
         )

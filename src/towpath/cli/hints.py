@@ -7,14 +7,32 @@ from collections.abc import Iterator, Sequence
 from towpath.cli.database import DEFAULT_DB
 from towpath.cli.report import Report
 from towpath.cli.terminal import printable
-from towpath.core.status import RunStatus
+from towpath.core.book import IN_DOUBT, EffectStatus
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.records import EffectInfo
+
+_UNDONE = (EffectStatus.COMPENSATED, EffectStatus.HANDED_OVER)
 
 
 def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
     """`app` is the one that this very command was given, if it was given one."""
     if db == ":memory:":
         return
-    if report.shown_status == RunStatus.FAILED:
+    effects, id = report.run.effects, report.row.id
+    is_left = report.run._engine._keeper.live_holder(report.row.thread) is None
+    if stuck := [effect for effect in effects if effect.needs_attention]:
+        yield from _resolving(stuck[0], id, db)
+        yield "  " + _command(report, db, app, needs_retry=False)
+    elif report.shown_status == RunStatus.FAILED and any(it.status in _UNDONE for it in effects):
+        yield "Its effects were undone. Once the cause is fixed, start again from them with:"
+        yield "  " + printable(_towpath("fork", [id], db))
+    elif is_left and report.row.status not in ENDED and report.run.cancellation is not None:
+        yield "It has cleaning up to do. Let it finish that with:"
+        yield "  " + _command(report, db, app, needs_retry=False)
+    elif is_left and report.row.status in (RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION):
+        yield "Carry it on with:"
+        yield "  " + _command(report, db, app, needs_retry=False)
+    elif report.shown_status == RunStatus.FAILED:
         yield "Once the cause is fixed, run what is left with:"
         yield "  " + _command(report, db, app, needs_retry=True)
     elif report.shown_status == RunStatus.WAITING and (questions := report.run.questions):
@@ -25,6 +43,20 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
     elif report.shown_status in ("interrupted", RunStatus.QUEUED, RunStatus.WAITING):
         yield "Carry it on with:"
         yield "  " + _command(report, db, app, needs_retry=False)
+
+
+def _resolving(effect: EffectInfo, id: str, db: str) -> Iterator[str]:
+    def say_so(*flags: str) -> str:
+        return "  " + printable(_towpath("resolve", [id, effect.key], db, flags))
+
+    if effect.status in IN_DOUBT:
+        yield printable(f"Find out whether {effect.name} has happened, and say so with one of:")
+        yield from (say_so("--done", "--result", "VALUE"), say_so("--not-done"))
+        yield "Then carry the run on with:"
+    else:
+        yield printable(f"If you undo {effect.name} by hand, say so with:")
+        yield say_so("--done")
+        yield "Then, or to try its compensation again, run:"
 
 
 def resume_command(id: str, app: str, db: str) -> str:

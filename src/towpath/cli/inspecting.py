@@ -1,32 +1,49 @@
 """The commands that look at a flow and do not run it: `check` and `draw`."""
 
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from towpath.cli import exits
 from towpath.cli.apps import load_flow
-from towpath.cli.database import db_option, open_existing
+from towpath.cli.database import DEFAULT_DB, db_option, open_existing
 from towpath.cli.reading import json_option
 from towpath.cli.terminal import counted, printable, say
 from towpath.cli.values import to_json
 from towpath.core.errors import InvalidInputError
+from towpath.core.status import ENDED, RunStatus
 from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
+from towpath.engine.migrating import what_strands
 from towpath.engine.pictures import outline_of, statuses_of
+from towpath.execution.compatibility import FIX
+from towpath.execution.flow import Flow
 from towpath.graph.checks import check_flow
+from towpath.graph.findings import Finding
+from towpath.journal.reader import ThreadReader
 
 _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermaid", ".txt": "ascii"}
 
 
 @click.command()
 @click.argument("app")
+@click.option(
+    "--db",
+    metavar="[PATH]",
+    is_flag=False,
+    flag_value="",
+    help="Also list this journal's open runs that APP could not carry on.",
+)
 @json_option
-def check(app: str, as_json: bool) -> None:
+def check(app: str, db: str | None, as_json: bool) -> None:
     """Find faults in a flow's wiring before it runs. Exits with 1 if there are any."""
     flow = load_flow(app)
     findings = list(check_flow(flow))
+    if db is not None:
+        findings += _stranded(flow, db or os.environ.get("TOWPATH_DB") or DEFAULT_DB)
     if as_json:
         say(to_json({"flow": flow.name, "findings": [it._asdict() for it in findings]}))
     else:
@@ -39,6 +56,16 @@ def check(app: str, as_json: bool) -> None:
             )
         )
     sys.exit(exits.FAILED if findings else exits.SUCCEEDED)
+
+
+def _stranded(flow: Flow, db: str) -> Iterator[Finding]:
+    with open_existing(db) as engine:
+        journal = engine._keeper.journal
+        for status in (status for status in RunStatus if status not in ENDED):
+            for run in journal.runs(status=status, flow=flow.name):
+                if obstacles := what_strands(ThreadReader(journal, run.thread), run, flow._plan):
+                    message = f"Run {run.id!r} ({status}) would be stranded. {' '.join(obstacles)}"
+                    yield Finding("stranded_run", [], message, FIX, run=run.id)
 
 
 @click.command()

@@ -42,6 +42,7 @@ def main() -> None:
 
 for command in (
     *(running.run, running.resume, steering.retry, steering.answer, steering.fork),
+    *(steering.cancel, steering.resolve),
     *(reading.runs, reading.show, reading.history, inspecting.check, inspecting.draw),
 ):
     main.add_command(command)

@@ -28,7 +28,7 @@ class Report:
         row = run._row()
         follower = follower or Follower(run._journal, row)
         follower.skip_ahead()
-        error = failure_of(run._reader, row) if row.status is RunStatus.FAILED else None
+        error = failure_of(run._reader, row)
         return cls(run, row, follower.timeline, error, shown_status(run._engine._keeper, row))
 
     def input(self) -> dict[str, Any]:
@@ -49,6 +49,8 @@ class Report:
         has_result = self.row.status is RunStatus.SUCCEEDED
         return row_as_json(self.row, self.shown_status) | {
             "error": self.error,
+            "cancellation": self.run.cancellation,
+            "effects": self.run.effects,
             "input": self.input(),
             "questions": self.run.questions,
             "result": result_of(self.run._reader, self.row) if has_result else None,

@@ -1,4 +1,4 @@
-"""The commands that record a person's word on a run, and run nothing: `retry`, `answer`, `fork`."""
+"""The commands that record a person's word on a run, and run nothing."""
 
 import getpass
 from collections.abc import Iterable
@@ -10,15 +10,62 @@ import click
 
 from towpath.cli import summary
 from towpath.cli.database import db_option, open_existing
+from towpath.cli.effect_lines import cancellation
 from towpath.cli.hints import next_step
 from towpath.cli.inputs import json_or_text, read_setting, split_setting
 from towpath.cli.reading import json_option
 from towpath.cli.report import Report
 from towpath.cli.terminal import say
 from towpath.cli.values import preview, to_json
+from towpath.core.errors import InvalidInputError
 from towpath.engine.run import Run
 
 _KINDS = (str, Path, bool, int, float)
+_SECONDS_TO_WATCH = 2
+
+
+def _user_name() -> str | None:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return None
+
+
+by_option = click.option("--by", default=_user_name, help="Who you are.  [default: your user name]")
+
+
+@click.command()
+@click.argument("id")
+@click.option("--reason", help="Why.")
+@by_option
+@db_option
+@json_option
+def cancel(id: str, reason: str | None, by: str | None, db: str, as_json: bool) -> None:
+    """Cancel a run. If no process has it and it has effects to undo, then resume it."""
+    with open_existing(db) as engine:
+        run = engine.get(id).cancel(by, reason)
+        if engine._keeper.live_holder(run.thread) is not None:
+            with suppress(TimeoutError):
+                run.wait(_SECONDS_TO_WATCH)
+        _tell(run, db, as_json)
+
+
+@click.command()
+@click.argument("id")
+@click.argument("key")
+@click.option("--done/--not-done", default=None, help="Whether it has happened. Give one.")
+@click.option("--result", metavar="VALUE", help="What it gave: JSON, or else text.")
+@by_option
+@db_option
+@json_option
+def resolve(
+    id: str, key: str, done: bool | None, result: str | None, by: str | None, db: str, as_json: bool
+) -> None:
+    """Say whether an effect in doubt, or a failed compensation, has happened. Then resume it."""
+    if done is None and result is None:
+        raise InvalidInputError("Say whether it has happened, with --done or --not-done.")
+    given = None if result is None else json_or_text("--result", result)
+    with open_existing(db) as engine:
+        _tell(engine.get(id).resolve(key, done=done is not False, result=given, by=by), db, as_json)
 
 
 @click.command()
@@ -36,15 +83,13 @@ def retry(id: str, task: str | None, db: str, as_json: bool) -> None:
 @click.argument("id")
 @click.argument("value")
 @click.option("--question", help="Of several: its id, or its task's name.")
-@click.option("--by", help="Who answers.  [default: your user name]")
+@by_option
 @db_option
 @json_option
 def answer(
     id: str, value: str, question: str | None, by: str | None, db: str, as_json: bool
 ) -> None:
     """Answer a run's question, once. VALUE is JSON, or else text. Then resume it."""
-    with suppress(KeyError, OSError):  # A container's user may have no name.
-        by = by or getpass.getuser()
     with open_existing(db) as engine:
         run = engine.get(id)
         asked = (it for it in run.questions if question in (None, it.id, it.task))
@@ -67,15 +112,26 @@ def _is_text(schema: dict[str, Any]) -> bool:
 @click.option("--at", help="A task's name, or a graph's checkpoint id or step.")
 @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One update.")
 @click.option("--id", "new_id", help="The new run's id.")
+@click.option("--repeat-effects", is_flag=True, help="Allow it to call effects again that stand.")
 @db_option
 @json_option
 def fork(
-    id: str, at: str | None, settings: tuple[str, ...], new_id: str | None, db: str, as_json: bool
+    id: str,
+    at: str | None,
+    settings: tuple[str, ...],
+    new_id: str | None,
+    repeat_effects: bool,
+    db: str,
+    as_json: bool,
 ) -> None:
     """Make a new run that goes on from an earlier point of this one. Then resume it."""
     with open_existing(db) as engine:
         run = engine.get(id)
-        _tell(run.fork(at, _update(run, settings), id=new_id), db, as_json)
+        _tell(
+            run.fork(at, _update(run, settings), id=new_id, repeat_effects=repeat_effects),
+            db,
+            as_json,
+        )
 
 
 def _update(run: Run, settings: Iterable[str]) -> dict[str, Any]:
@@ -97,4 +153,4 @@ def _tell(run: Run, db: str, as_json: bool) -> None:
     if as_json:
         say(to_json(report.as_json()))
     else:
-        say("\n".join([summary.headline(report), *next_step(report, db)]))
+        say("\n".join([summary.headline(report), *cancellation(report), *next_step(report, db)]))

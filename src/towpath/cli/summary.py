@@ -9,8 +9,18 @@ from typing import Any
 
 import click
 
+from towpath.cli import effect_lines
 from towpath.cli.report import Report, lineage
-from towpath.cli.terminal import coloured, counted, indented, length, local_time, printable, table
+from towpath.cli.terminal import (
+    coloured,
+    counted,
+    gist,
+    indented,
+    length,
+    local_time,
+    printable,
+    table,
+)
 from towpath.cli.values import preview, readable_json
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED, RunStatus, TaskStatus
@@ -36,9 +46,11 @@ def in_full(report: Report) -> Iterator[str]:
         yield printable(
             f"Forked from {fork['of']}" + ("" if fork["at"] is None else f" at {fork['at']}")
         )
+    yield from effect_lines.cancellation(report)
     yield from _values("Input", report.input())
     yield from _task_table(report)
     yield from _troubles(report, only_lasting=False)
+    yield from effect_lines.effects(report)
     yield from _ending(report)
 
 
@@ -46,9 +58,12 @@ def in_brief(report: Report) -> Iterator[str]:
     """For the end of `run` and `resume`, which have shown the tasks as they went."""
     if report.error is not None:
         yield from _troubles(report, only_lasting=True)
+    if report.row.status not in (RunStatus.SUCCEEDED, RunStatus.WAITING):
+        yield from effect_lines.effects(report)
     yield from _ending(report)
     yield ""
     yield headline(report)
+    yield from effect_lines.cancellation(report)
 
 
 def headline(report: Report) -> str:
@@ -59,14 +74,6 @@ def headline(report: Report) -> str:
     if report.error is not None:
         line += f". {gist(report.error, with_task=True)}"
     return line
-
-
-def gist(failure: Failure, with_task: bool = False) -> str:
-    first, has_more, _ = failure.message.strip().partition("\n")
-    text = f"{failure.type}: {first[:300]}" if first else failure.type
-    if with_task and failure.task is not None:
-        text = f"{failure.task}: {text}"
-    return printable(text) + (" …" if has_more or len(first) > 300 else "")
 
 
 def tally(tasks: list[TaskInfo]) -> str:
@@ -93,6 +100,8 @@ def remark(task: TaskInfo) -> str:
         return gist(task.error)
     if task.reason:
         return printable(task.reason)
+    if task.history and task.history[-1].stand_in:
+        return f"by its {task.history[-1].stand_in}"
     return "" if task.items is None else counted(task.items, "item")
 
 
@@ -173,6 +182,8 @@ def _attempts(task: TaskInfo) -> Iterator[str]:
 
 def _attempt_line(attempt: AttemptInfo) -> str:
     line = f"{attempt.number}. {local_time(attempt.started_at)} {coloured(attempt.status)}"
+    if attempt.stand_in is not None:
+        line += f" in its {attempt.stand_in}"
     if attempt.ended_at is not None:
         line += f" after {length((attempt.ended_at - attempt.started_at).total_seconds())}"
     return line if attempt.error is None else f"{line}: {gist(attempt.error)}"

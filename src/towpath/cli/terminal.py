@@ -9,6 +9,8 @@ from datetime import datetime
 import click
 from rich.cells import cell_len
 
+from towpath.core.failure import Failure
+
 # What moves the cursor, starts an escape sequence, or turns the line's direction round.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
@@ -22,6 +24,11 @@ COLOURS = {
     "waiting": "yellow",
     "queued": "yellow",
     "cancelled": "yellow",
+    "compensating": "cyan",
+    "compensated": "yellow",
+    "needs_attention": "red",
+    "unknown": "red",
+    "compensation_failed": "red",
 }
 
 
@@ -77,3 +84,11 @@ def local_time(at: datetime) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def gist(failure: Failure, with_task: bool = False) -> str:
+    first, has_more, _ = failure.message.strip().partition("\n")
+    text = f"{failure.type}: {first[:300]}" if first else failure.type
+    if with_task and failure.task is not None:
+        text = f"{failure.task}: {text}"
+    return printable(text) + (" …" if has_more or len(first) > 300 else "")

@@ -16,6 +16,7 @@ from towpath.journal import owners
 from towpath.journal.leases import Keeper
 
 _SECONDS_BETWEEN_LOOKS = 0.05
+_NEWS = ("task_", "effect_unknown", "compensation_")
 _REST_RATIO = 4  # Drawing a large run must leave most of the interpreter to the run itself.
 
 
@@ -71,7 +72,7 @@ class Watcher:
     def _show(self, is_live: bool) -> None:
         events = self._catch_up()
         if self._table is None:
-            news = (it for it in events if it.task is not None and it.kind.startswith("task_"))
+            news = (it for it in events if it.task is not None and it.kind.startswith(_NEWS))
             lines = [f"{it.at.astimezone():%H:%M:%S} {describe_event(it)}" for it in news]
             if lines:
                 say("\n".join(lines), err=self._err)

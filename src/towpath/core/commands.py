@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
+from towpath.core.timeouts import Timeout, TimeoutPolicy, in_seconds
 from towpath.core.typevars import Subscriptable
 
 N = TypeVar("N")
@@ -21,12 +22,30 @@ GOTO_KEY = "__goto__"
 NOTHING: Any = object()
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(slots=True, unsafe_hash=True, init=False, repr=False)
 class Send:
     """Run `node` in the next step, with `arg` in place of the state."""
 
     node: str
     arg: Any
+    timeout: TimeoutPolicy | None = None
+    """In place of the node's own."""
+
+    def __init__(self, node: str, arg: Any, *, timeout: Timeout = None) -> None:
+        self.node, self.arg = node, arg
+        self.timeout = None if timeout is None else in_seconds(timeout)
+
+    def __repr__(self) -> str:
+        timeout = "" if self.timeout is None else f", timeout={self.timeout!r}"
+        return f"Send(node={self.node!r}, arg={self.arg!r}{timeout})"
+
+
+@dataclass(slots=True)
+class Timed:
+    """The argument of a `Send` that has a time-out."""
+
+    arg: Any
+    timeout: TimeoutPolicy
 
 
 @dataclass(frozen=True, init=False, repr=False)

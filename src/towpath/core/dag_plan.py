@@ -30,6 +30,7 @@ class DagNode(Node):
 
     def __post_init__(self) -> None:
         self.upstream = tuple(dict.fromkeys(self.depends_on + self.after))
+        self.is_cleanup = self.join == "always"
         self.quorum = 1 if self.join == "any" else self.join if isinstance(self.join, int) else 0
         self.racers = frozenset(self.depends_on or self.after) if self.quorum else _NO_RACERS
 
@@ -58,6 +59,8 @@ class DagPlan(Plan):
             "inputs": list(self.inputs),
             "types": self.input_types(),
         }
+        if self.cleans_up:
+            shape["cleans_up"] = True
         conditional = [name for name, node in self.nodes.items() if node.when is not None]
         return shape | {"conditional": conditional} if conditional else shape
 

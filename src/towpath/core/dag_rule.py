@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Any
 
 from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
 from towpath.core.events import Pause
-from towpath.core.machine import Machine
+from towpath.core.machine import BY_CANCEL, Machine
 from towpath.core.names import did_you_mean, listing
-from towpath.core.status import ABORTED, COMPLETED, PENDING, SETTLED
+from towpath.core.status import ABORTED, COMPLETED, PENDING, SETTLED, RunStatus
 from towpath.core.tally import Tally, Verdict
 from towpath.core.task import TaskState
 from towpath.core.values import Gathered, Stored, loaded, own_copy, shareable
@@ -94,12 +94,32 @@ class DagRule:
     def idle(self) -> None:
         nodes = self._plan.nodes
         blamed = [task for task in self._given_up if not self._is_forgiven(nodes[task.node.name])]
+        ending = self._machine.ending
         if self._machine.waiting:
-            self._machine.pause(Pause.QUESTION)
+            ending.pause(Pause.QUESTION)
+        elif self._machine.is_cancelling:
+            for task in (task for task in blamed if task.is_shielded):
+                self._machine.setup.warn(f"Cleaning up after the cancel failed: {task.failure}")
+            ending.end(RunStatus.CANCELLED)
         elif blamed:
-            self._machine.blame(blamed)
+            ending.blame(blamed)
         else:
-            self._machine.succeed()
+            ending.finish()
+
+    def begins_step(self, task: TaskState) -> bool:
+        return not task.attempt
+
+    def cancel(self) -> None:
+        """As `finally` does, a task that joins "always" runs if what it waits for has begun."""
+        entered: set[str] = set()
+        for name in self._plan.order:
+            node, task = self._plan.nodes[name], self._tasks[name]
+            is_kept = node.is_cleanup and not entered.isdisjoint(node.upstream)
+            if is_kept or task.attempt or task.size is not None:
+                entered.add(name)
+            if task.status not in SETTLED and not (node.is_cleanup and name in entered):
+                self._wind_down(node, task)
+        self._spread_news()
 
     def result(self) -> dict[str, Any]:
         tasks = self._tasks.items()
@@ -182,6 +202,15 @@ class DagRule:
             self._machine.stop(task, reason, collateral)
             self._news.append(task)
 
+    def _wind_down(self, node: DagNode, task: TaskState) -> None:
+        parts = [task] if task.size is None else self._items.get(node.name, {}).values()
+        for part in parts:
+            self._machine.wind_down(part)
+        left = self._items_open[node.name] = sum(it.status not in SETTLED for it in parts)
+        if not left:
+            self._machine.stop(task, BY_CANCEL)
+            self._news.append(task)
+
     def _open_group(self, node: DagNode, results: list[Any]) -> None:
         assert node.for_each is not None
         position = node.depends_on.index(node.for_each)
@@ -204,6 +233,9 @@ class DagRule:
 
     def _close_group(self, node: DagNode) -> None:
         group = self._tasks[node.name]
+        if self._machine.is_cancelling and not node.is_cleanup:
+            self._stop(node, BY_CANCEL)
+            return
         items = () if node.optional else self._items.get(node.name, {}).values()
         failure = next((item.failure for item in items if item.status is ABORTED), None)
         self._machine.close_group(group, failure)

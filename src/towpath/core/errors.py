@@ -1,11 +1,12 @@
 """Every exception and warning that Towpath raises on purpose."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from towpath.core.commands import Command, Interrupt
 from towpath.core.duration import Duration, seconds
-from towpath.core.failure import Failure
+from towpath.core.failure import Failure, FailureKind
 
 
 class TowpathWarning(UserWarning):
@@ -14,6 +15,8 @@ class TowpathWarning(UserWarning):
 
 class TowpathError(Exception):
     """The base of Towpath's own errors."""
+
+    _kind = FailureKind.ERROR
 
 
 class InvalidFlowError(TowpathError, ValueError):
@@ -74,6 +77,90 @@ class RunFailedError(TowpathError):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
         self.failure = failure
+
+
+class RunCancelledError(TowpathError):
+    """What the caller of a flow gets once its run has been cancelled."""
+
+
+class NeedsAttentionError(TowpathError):
+    """The run has stopped at an effect that only a person can settle."""
+
+
+class NodeTimeoutError(TowpathError):
+    """An attempt ran out of time. Not being a `TimeoutError`, it is retried by default."""
+
+    _kind = FailureKind.TIMEOUT
+
+    def __init__(
+        self,
+        node: str,
+        elapsed: float,
+        *,
+        kind: Literal["idle", "run"] = "run",
+        idle_timeout: float | None = None,
+        run_timeout: float | None = None,
+    ) -> None:
+        super().__init__(node, elapsed)
+        self.node, self.elapsed, self.kind = node, elapsed, kind
+        self.idle_timeout, self.run_timeout = idle_timeout, run_timeout
+        self.timeout = (idle_timeout if kind == "idle" else run_timeout) or elapsed
+
+    def __str__(self) -> str:
+        idle = " without making progress" if self.kind == "idle" else ""
+        return (
+            f"Node {self.node!r} exceeded its {self.kind} timeout of {self.timeout:.3f}s{idle} "
+            f"(elapsed: {self.elapsed:.3f}s)."
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
+
+class StepTimeoutError(TowpathError, TimeoutError):
+    """A step took longer than its graph's `step_timeout`."""
+
+    _kind = FailureKind.TIMEOUT
+
+
+class ProcessDiedError(TowpathError):
+    """The child process of a task with `isolate="process"` ended without a result."""
+
+    _kind = FailureKind.CRASHED
+
+
+class CircuitOpenError(TowpathError):
+    """The task was not called, because its `CircuitBreaker` is open."""
+
+
+class BudgetExceededError(TowpathError):
+    """The flow has used up a part of its `Budget`."""
+
+    _kind = FailureKind.BUDGET
+
+
+class ContractError(TowpathError):
+    """A task has broken its `reads`, `writes` or `pure`, or has misused an effect's key."""
+
+    _kind = FailureKind.CONTRACT
+
+
+class IncompleteError(TowpathError):
+    """The flow came to its end, and its `succeeded_when` does not hold."""
+
+    _kind = FailureKind.INCOMPLETE
+
+
+class Cancelled(BaseException):
+    """Raised in a task whose work is no longer wanted. `except Exception` lets it pass."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeError:
+    """The failure that a fallback, an error handler or an error edge's target is running for."""
+
+    node: str
+    error: BaseException
 
 
 class InvalidUpdateError(TowpathError):

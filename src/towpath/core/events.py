@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from towpath.core import book_events
 from towpath.core.failure import Failure
 from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.values import Stored
@@ -23,6 +24,9 @@ Asked = tuple[str, str, Any]
 
 The content is the value, the answer's JSON Schema, and whether the task checks answers against it.
 """
+
+Caught = tuple[str, Failure, Any]
+"""A failure that is being handled: its node, itself, and its exception, stored if it could be."""
 
 
 class Pause(StrEnum):
@@ -73,6 +77,30 @@ class RunEnded(NamedTuple):
     blamed: list[tuple[str, int | None]]
 
 
+class RunCompensating(NamedTuple):
+    """Its effects are being undone. It will then end as this says, unless it is cancelled."""
+
+    status: RunStatus
+    failure: Failure | None
+    blamed: list[tuple[str, int | None]]
+
+
+class RunNeedsAttention(NamedTuple):
+    """It has stopped at effects that only a person can settle."""
+
+
+class RunMigrated(NamedTuple):
+    """The flow goes on under other code. `migrations.py` reads what came before in its terms."""
+
+    flow: str
+    version: str | None
+    shape: Stored
+    renamed: dict[str, str]
+    input: dict[str, Stored]
+    results: dict[str, Stored]  # Those of a DAG's that have changed.
+    by: str | None
+
+
 class Checkpoint(NamedTuple):
     """A step of a state graph ended: how the state changed, and the tasks of the next step."""
 
@@ -93,6 +121,8 @@ class Checkpoint(NamedTuple):
     parent: int | None = None  # Unless it follows the one before it. 0 if it has none.
     origin: Sequence[Place] = ()  # In a fork: its source, and where its nested flows go on from.
     updates: Sequence[Stored] = ()  # In a fork made without the code: for the reducers to add.
+    edits: int = 0  # How many of the steps so far were a person's, and ran no node.
+    caught: Sequence[tuple[str, Caught]] = ()  # The next nodes that error edges led to.
 
 
 class StepAmended(NamedTuple):
@@ -126,6 +156,9 @@ class TaskFailed(NamedTuple):
     retry_at: float | None
     failures: int
     crashes: int
+    role: str = ""  # The stand-in that takes over.
+    routed: str | None = None  # The target of the error edge that is taken.
+    error: Stored | None = None  # For either of those.
 
 
 class TaskDropped(NamedTuple):
@@ -197,7 +230,18 @@ class QuestionWithdrawn(NamedTuple):
     id: str
 
 
-RunEvent = RunStarted | RunResumed | RunStopped | RunRetried | RunPaused | RunQueued | RunEnded
+RunEvent = (
+    RunStarted
+    | RunResumed
+    | RunStopped
+    | RunRetried
+    | RunPaused
+    | RunQueued
+    | RunEnded
+    | RunCompensating
+    | RunNeedsAttention
+    | RunMigrated
+)
 TaskEvent = (
     TaskStarted
     | TaskCompleted
@@ -210,7 +254,7 @@ TaskEvent = (
     | TaskReplaced
 )
 QuestionEvent = QuestionAnswered | AnswerRefused | QuestionWithdrawn
-Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent
+Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent | book_events.BookEvent
 
 EVENT_TYPES: tuple[type[Event], ...] = (
     RunStarted,
@@ -234,6 +278,18 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     QuestionAnswered,
     AnswerRefused,
     QuestionWithdrawn,
+    RunCompensating,
+    RunNeedsAttention,
+    RunMigrated,
+    book_events.CancelRequested,
+    book_events.BudgetUsed,
+    book_events.EffectStarted,
+    book_events.EffectCompleted,
+    book_events.EffectFailed,
+    book_events.EffectLost,
+    book_events.CompensationStarted,
+    book_events.CompensationFailed,
+    book_events.CompensationCompleted,
 )
 
 
@@ -255,5 +311,7 @@ _RUN_STATUS_AFTER: dict[type, RunStatus] = {
     RunRetried: RunStatus.QUEUED,
     RunPaused: RunStatus.WAITING,
     RunQueued: RunStatus.QUEUED,
+    RunCompensating: RunStatus.COMPENSATING,
+    RunNeedsAttention: RunStatus.NEEDS_ATTENTION,
 }
 STATUS_EVENTS = frozenset({RunStarted, RunEnded, *_RUN_STATUS_AFTER})

@@ -13,7 +13,7 @@ the end of one task shares a commit with the start of the next.
 
 Attempts, retries and statuses are the machine's. Which task may start when is its rule's, and the
 second half of this class is what a rule may ask of it. `replay.py` brings a new machine to where
-a dead one stood.
+a dead one stood, and `ending.py` brings it to rest.
 """
 
 from collections import deque
@@ -22,13 +22,13 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
+from towpath.core.budget import Meter
+from towpath.core.ending import Ending
 from towpath.core.errors import LimitError
 from towpath.core.events import (
     Asked,
     Event,
     Pause,
-    RunEnded,
-    RunPaused,
     TaskAsked,
     TaskCompleted,
     TaskDropped,
@@ -37,8 +37,9 @@ from towpath.core.events import (
     TaskStarted,
 )
 from towpath.core.failure import Failure, FailureKind
+from towpath.core.gate import Gate
 from towpath.core.plan import Plan
-from towpath.core.retry import retry_delay
+from towpath.core.rescue import Sequel, after_failure
 from towpath.core.rule import Setup
 from towpath.core.status import (
     ABORTED,
@@ -48,6 +49,7 @@ from towpath.core.status import (
     FAILED,
     PENDING,
     RUNNING,
+    SETTLED,
     SKIPPED,
     WAITING,
     RunStatus,
@@ -58,6 +60,7 @@ from towpath.core.task import TaskState
 from towpath.core.values import Stored
 
 CRASH_LIMIT = 5
+BY_CANCEL = "the run was cancelled"
 
 _HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {
     PENDING: SKIPPED,
@@ -68,7 +71,9 @@ _HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {
 
 
 class Machine:
-    def __init__(self, plan: Plan, setup: Setup) -> None:
+    is_cancelling = False
+
+    def __init__(self, plan: Plan, setup: Setup, meter: Meter | None = None) -> None:
         self.plan = plan
         self.setup = setup
         self.status = RunStatus.QUEUED
@@ -86,6 +91,9 @@ class Machine:
         self._ready: deque[TaskState] = deque()
         self.slots = setup.max_concurrency
         self._timer_order = count()
+        self.meter = meter
+        self.gate = Gate(self, meter) if meter is not None or plan.has_pools else None
+        self.ending = Ending(self)
         self.rule = plan.rule(self)
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None = None) -> None:
@@ -94,6 +102,8 @@ class Machine:
 
     def advance(self) -> list[TaskState]:
         """The tasks to start now. If the run has ended, `active` turns false."""
+        if self.gate is not None:
+            return self._advance_through(self.gate)
         starts: list[TaskState] = []
         ready, running, events = self._ready, self.running, self.events
         while self.active:
@@ -129,27 +139,49 @@ class Machine:
         chance: float,
     ) -> None:
         """An attempt raised. `chance`, drawn from [0, 1), is for the jitter."""
+        if self.is_cancelling and not task.is_shielded:
+            self.wound_down(task)
+            return
+        if self.setup.host.is_in_doubt(task):
+            self.wait(task, (), seconds)
+            return
         del self.running[task]
         task.failures += 1
         task.crashes = 0
-        task.error = error
-        try:
-            delay = retry_delay(task.node.retry, error, task.failures, chance)
-        except Exception as broken:
-            self.setup.warn(
-                f"Task {task.label!r} is not retried, because its retry_on raised {broken!r}."
-            )
-            delay = None
-        self._note_failure(task, failure, seconds, None if delay is None else now + delay)
-        if delay is None:
+        task.error, task.failure = error, failure
+        sequel = after_failure(task, self.setup, self.meter, now, chance)
+        self._note_failure(task, task.failure, seconds, sequel)
+        if sequel.retry_at is None:
             self.rule.settled(task)
-        else:
-            self.offer(task)
+            return
+        if sequel.role:
+            task.move(PENDING)
+        self.offer(task)
+
+    def refuse(self, task: TaskState, error: Exception) -> None:
+        """Fail an attempt that may not begin."""
+        self._start_unseen(task)
+        self.running[task] = None
+        failure = self.setup.describe(error, self.path_of(task))
+        self.fail(task, error, failure, 0.0, self.setup.host.now(), 0.0)
+
+    def cancel(self) -> None:
+        """Stop all work but the cleaning up. The flow then ends as cancelled."""
+        if self.active and not self.is_cancelling:
+            self.is_cancelling = True
+            self.rule.cancel()
+
+    def wound_down(self, task: TaskState) -> None:
+        """A nested flow, which a cancel had left running, has done its cleaning up."""
+        del self.running[task]
+        self.drop(task, CANCELLED, BY_CANCEL)
+        self.rule.settled(task)
 
     def wait(self, task: TaskState, questions: Sequence[Asked], seconds: float) -> None:
         del self.running[task]
         task.move(WAITING)
         task.questions, task.crashes = questions, 0
+        task.was_in_doubt = not questions and self.setup.host.is_in_doubt(task)
         self.waiting[task] = None
         self.record(TaskAsked(task.node.name, task.item, seconds, questions))
 
@@ -160,8 +192,19 @@ class Machine:
         task.was_woken = True
         self._ready.append(task)
 
+    def wake_cleared(self) -> bool:
+        """Wake the tasks whose effects are no longer in doubt. Gives whether there were any."""
+        is_in_doubt = self.setup.host.is_in_doubt
+        cleared = [task for task in self.waiting if task.was_in_doubt and not is_in_doubt(task)]
+        for task in cleared:
+            self.wake(task)
+        return bool(cleared)
+
     def crash(self, task: TaskState) -> None:
         """A replay has left this task running: its process went away under it."""
+        if self.setup.host.is_in_doubt(task):
+            self.wait(task, (), 0.0)
+            return
         del self.running[task]
         # A nested flow is in flight at every crash of its own tasks, and they keep the count.
         task.crashes += not (task.was_let_go or task.node.is_flow)
@@ -173,7 +216,7 @@ class Machine:
             message = "the process died while this task was running"
         task.was_let_go = False
         failure = Failure(FailureKind.CRASHED, self.path_of(task), "Crash", message)
-        self._note_failure(task, failure, None, 0.0 if task.crashes < CRASH_LIMIT else None)
+        self._note_failure(task, failure, None, Sequel(0.0 if task.crashes < CRASH_LIMIT else None))
 
     @property
     def wake_at(self) -> float | None:
@@ -203,17 +246,39 @@ class Machine:
         if self.events is not None:
             self.events.append(event)
 
+    def _advance_through(self, gate: Gate) -> list[TaskState]:
+        starts: list[TaskState] = []
+        while self.active:
+            for task in gate.admit(self._ready):
+                self._start_unseen(task)
+                self.running[task] = None
+                starts.append(task)
+            if self.running or gate.holds_any or self.wake_at is not None:
+                break
+            self.rule.idle()
+        return [task for task in starts if task in self.running]  # A refusal may have stopped some.
+
     def _note_failure(
-        self, task: TaskState, failure: Failure, seconds: float | None, retry_at: float | None
+        self, task: TaskState, failure: Failure, seconds: float | None, sequel: Sequel
     ) -> None:
         task.move(FAILED)
         task.failure = failure
-        name, item = task.node.name, task.item
-        self.record(TaskFailed(name, item, seconds, failure, retry_at, task.failures, task.crashes))
+        (retry_at, role, routed), name, kept = sequel, task.node.name, None
+        if role or routed:
+            assert task.error is not None
+            kept, caught = self.setup.host.keep(task.error), (name, failure, task.error)
+            if role:
+                task.hand_over(role, caught)
+            task.routed, task.caught = routed, caught
+        counts = task.failures, task.crashes
+        self.record(
+            TaskFailed(name, task.item, seconds, failure, retry_at, *counts, role, routed, kept)
+        )
         if retry_at is None:
             task.gave_up = True
             attempts = "" if task.attempt == 1 else f" after {task.attempt} attempts"
-            self.drop(task, ABORTED, f"failed{attempts}")
+            onwards = f", and its error edge leads to {routed}" if routed else ""
+            self.drop(task, ABORTED, f"failed{attempts}{onwards}")
         else:
             task.retry_at = retry_at
 
@@ -243,12 +308,22 @@ class Machine:
             status = ABORTED if never_started else _HOW_TO_STOP[task.status]
             self.drop(task, status, reason, collateral)
 
+    def wind_down(self, task: TaskState) -> None:
+        """Stop a task for a cancel. A nested flow that has begun gets to do its own cleaning up."""
+        if task.status in SETTLED or not (task.attempt and task.node.winds_down):
+            self.stop(task, BY_CANCEL)
+        elif task.status is WAITING:
+            self.wake(task)
+        elif task.status is FAILED:
+            task.move(PENDING)
+            self._ready.append(task)
+
     def reject(self, task: TaskState, error: Exception) -> None:
         """Fail a task for good without running it, because its own set-up raised."""
         self._start_unseen(task)
         task.failures += 1
         task.error = error
-        self._note_failure(task, self.setup.describe(error, self.path_of(task)), 0.0, None)
+        self._note_failure(task, self.setup.describe(error, self.path_of(task)), 0.0, Sequel())
 
     def pass_through(self, task: TaskState, result: Any, stored: Any) -> None:
         """Complete a task that has no code to run."""
@@ -286,30 +361,3 @@ class Machine:
                 "Give each task more to do, or raise Limits(tasks=...)."
             )
         self.tasks_left -= tasks
-
-    def pause(self, reason: Pause) -> None:
-        self.move(RunStatus.WAITING)
-        self.paused_for = reason
-        self.record(RunPaused(reason))
-
-    def succeed(self) -> None:
-        self._end(RunStatus.SUCCEEDED, ())
-
-    def blame(self, tasks: Sequence[TaskState]) -> None:
-        """Fail the run on account of these tasks. The first is reported as the cause."""
-        self.culprit, self.failure, self.error = tasks[0], tasks[0].failure, tasks[0].error
-        self._end(RunStatus.FAILED, tasks)
-
-    def collapse(self, error: Exception) -> None:
-        """Fail the run on an error that is no task's."""
-        holder = self.setup.prefix.removesuffix("/") or None
-        self.failure, self.error = self.setup.describe(error, holder), error
-        self._end(RunStatus.FAILED, ())
-
-    def _end(self, status: RunStatus, blamed: Sequence[TaskState]) -> None:
-        for task in list(self.waiting):
-            self.stop(task, f"the flow has {status}", collateral=True)
-        self.move(status)
-        if self.events is not None:
-            names = [(task.node.name, task.item) for task in blamed]
-            self.events.append(RunEnded(status, self.failure, names))

@@ -1,8 +1,12 @@
 """What a task of a state graph gives back. Plain tuples, since one is made at every step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from towpath.core.commands import Timed
+from towpath.core.plan import Guards, Node
+from towpath.core.task import TaskState
 from towpath.core.values import Stored
 
 Sent = tuple[str, Any, Stored | None]
@@ -29,3 +33,12 @@ def load_sends(stored: Sequence[tuple[str, Stored]]) -> list[Sent]:
 
 def stored_sends(sends: Sequence[Sent]) -> list[tuple[str, Stored]]:
     return [(name, stored) for name, _, stored in sends if stored is not None]
+
+
+def sent_task(
+    node: Node, item: int, state: dict[str, Any], argument: Any, is_alone: bool
+) -> TaskState:
+    if type(argument) is Timed:
+        guards = (node.guards or Guards())._replace(timeout=argument.timeout)
+        node, argument = replace(node, guards=guards), argument.arg
+    return TaskState(node, item, (state, argument, is_alone))

@@ -5,16 +5,31 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from towpath.core.budget import Budget
+from towpath.core.error_edges import ErrorEdge, targets_on_cancel
 from towpath.core.limits import Limits
 from towpath.core.retry import RetryPolicy
+from towpath.core.timeouts import TimeoutPolicy
 
 if TYPE_CHECKING:
     from towpath.core.machine import Machine
     from towpath.core.rule import Rule
 
 DEFAULT_CONCURRENCY = 32
+
+
+FALLBACK, HANDLER = "fallback", "error_handler"
+
+
+class Guards(NamedTuple):
+    """What a driver sees to around an attempt, which therefore never runs on its own thread."""
+
+    timeout: TimeoutPolicy | None = None
+    breaker: Any = None
+    pool: Any = None
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -28,7 +43,13 @@ class Node:
     run: Callable[[Any], Any] | None = None
     arun: Callable[[Any], Awaitable[Any]] | None = None
     retry: tuple[RetryPolicy, ...] = ()
-    is_flow: bool = False
+    guards: Guards | None = None
+    stand_ins: tuple[Node, ...] = ()  # Those that take over, in turn, when it gives up.
+    role: str = ""  # Of a stand-in: FALLBACK or HANDLER.
+    error_edges: tuple[ErrorEdge, ...] = ()
+    is_pure: bool = False
+    is_cleanup: bool = False  # A cancel does not stop it, and nor does a spent budget.
+    inner: Callable[[], Plan] | None = None  # If it is a flow.
     trace_policy: Any = None
     alias: str = ""  # What streams call it, if not by its name.
     metadata: Mapping[str, Any] = field(default_factory=dict)
@@ -37,6 +58,15 @@ class Node:
     @property
     def title(self) -> str:
         return self.alias or self.name
+
+    @property
+    def is_flow(self) -> bool:
+        return self.inner is not None
+
+    @property
+    def winds_down(self) -> bool:
+        """It is a flow with cleaning up of its own to do, so a cancel lets it end by itself."""
+        return self.inner is not None and self.inner().cleans_up
 
 
 class Input(NamedTuple):
@@ -56,6 +86,20 @@ class Plan(ABC):
     inputs: Mapping[str, Input]
     limits: Limits
     max_concurrency: int = DEFAULT_CONCURRENCY
+    budget: Budget | None = None
+    succeeded_when: Callable[[Any], object] | None = None
+
+    @cached_property
+    def has_pools(self) -> bool:
+        return any(node.guards and node.guards.pool for node in self.nodes.values())
+
+    @cached_property
+    def cleans_up(self) -> bool:
+        """Whether any of its code has to run when it is cancelled."""
+        return any(
+            node.is_cleanup or node.winds_down or targets_on_cancel(node.error_edges)
+            for node in self.nodes.values()
+        )
 
     @abstractmethod
     def rule(self, machine: Machine) -> Rule:

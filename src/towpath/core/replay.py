@@ -7,12 +7,15 @@ statuses what is left to do.
 
 from collections.abc import Iterable, Sequence
 
+from towpath.core.book import Book
 from towpath.core.errors import RunConflictError
 from towpath.core.events import (
     Event,
     Pause,
+    RunCompensating,
     RunEnded,
     RunPaused,
+    RunQueued,
     RunResumed,
     RunRetried,
     RunStopped,
@@ -56,6 +59,12 @@ def replay(machine: Machine, events: Iterable[Event]) -> list[TaskState]:
 
 def reopen(machine: Machine) -> list[TaskState]:
     """Take up a replayed run that has not ended. Gives the tasks that one crash too many ends."""
+    if machine.ending.verdict is not None:
+        machine.ending.begin_closing()
+        return []
+    if machine.status is RunStatus.NEEDS_ATTENTION:
+        machine.move(RunStatus.QUEUED)
+        machine.record(RunQueued())
     if not machine.active:
         machine.move(RunStatus.RUNNING)
     machine.paused_for = None
@@ -74,7 +83,9 @@ def _replay_run_event(machine: Machine, event: Event) -> None:
         assert status is not None
         machine.move(status)
         machine.paused_for = Pause(event.reason) if isinstance(event, RunPaused) else None
-        machine.failure = event.failure if isinstance(event, RunEnded) else None
+        if isinstance(event, RunEnded | RunCompensating | RunRetried):
+            machine.failure = getattr(event, "failure", None)
+            machine.ending.verdict = event if isinstance(event, RunCompensating) else None
 
 
 def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> None:
@@ -94,6 +105,11 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
         case TaskFailed():
             task.move(FAILED)
             task.failure, task.retry_at = event.failure, event.retry_at or 0.0
+            caught = (event.name, event.failure, event.error)
+            if event.role:
+                task.hand_over(event.role, caught)
+            elif event.routed:
+                task.routed, task.caught = event.routed, caught
             task.failures, task.crashes = event.failures, event.crashes
             # A group that fails on account of an item counts no failure of its own.
             task.gave_up = event.retry_at is None and bool(event.failures or event.crashes)
@@ -136,6 +152,15 @@ def retry_events(events: Sequence[Event], only: str | None = None) -> list[Event
         elif isinstance(event, TaskRenewed):
             collateral.pop((event.name, event.item), None)
     return [RunRetried(), *(TaskRenewed(*task) for task in renewed | collateral)]
+
+
+def check_nothing_undone(run_id: str, book: Book) -> None:
+    if undone := book.undone():
+        raise RunConflictError(
+            f"Run {run_id!r} cannot be retried: the effects "
+            f"{listing(dict.fromkeys(it.intent.name for it in undone))} were undone, and its "
+            "finished tasks count on them. Fork it, or start a new run."
+        )
 
 
 def _is_named(name: str, item: int | None, wanted: str | None) -> bool:

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import (
+    BudgetExceededError,
+    ContractError,
     Fatal,
+    IncompleteError,
     InvalidFlowError,
     LimitError,
     ParentCommand,
@@ -31,6 +34,15 @@ _PROGRAM_FAULTS = (
     SyntaxError,
     TypeError,
     ValueError,
+)
+_HOPELESS = (
+    BudgetExceededError,
+    ContractError,
+    Fatal,
+    IncompleteError,
+    LimitError,
+    ParentCommand,
+    SerializationError,
 )
 _HTTP_STATUS_ERRORS = {("httpx", "HTTPStatusError"), ("requests", "HTTPError")}
 _JITTER_FACTOR = 1.5
@@ -124,10 +136,16 @@ def retry_delay(
     return min(interval, policy.max_interval) + chance
 
 
+def is_fatal(policies: Sequence[RetryPolicy], error: Exception) -> bool:
+    """Whether it was given up for what it is, and not for want of attempts."""
+    is_covered = not policies or any(_covers(policy.retry_on, error) for policy in policies)
+    return _is_hopeless(error) or not is_covered
+
+
 def _is_hopeless(error: Exception) -> bool:
     if isinstance(error, RunFailedError):
-        return error.failure.kind is FailureKind.CRASHED
-    return isinstance(error, Fatal | SerializationError | LimitError | ParentCommand)
+        return error.failure.kind not in (FailureKind.ERROR, FailureKind.TIMEOUT)
+    return isinstance(error, _HOPELESS)
 
 
 def _covers(retry_on: Any, error: Exception) -> bool:

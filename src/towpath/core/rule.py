@@ -26,6 +26,29 @@ class Ledger(Protocol):
         """The keys whose values have been changed in place since they were last stored."""
 
 
+class Host:
+    """What a machine asks about the world around it. These answers are for one that is alone."""
+
+    def now(self) -> float:
+        return 0.0
+
+    def take_slot(self, task: TaskState) -> bool:
+        """In the task's pool."""
+        return True
+
+    def is_in_doubt(self, task: TaskState) -> bool:
+        """Whether an effect of the task waits for a person."""
+        return False
+
+    def keep(self, error: Exception) -> Stored | None:
+        """The exception as the journal holds it, if it can."""
+        return None
+
+    def seal(self) -> bool:
+        """The run is about to rest, so take no more cancels. Gives whether one has been taken."""
+        return False
+
+
 class Setup(NamedTuple):
     """What a machine needs from its caller. Without a `ledger` it records nothing."""
 
@@ -42,6 +65,7 @@ class Setup(NamedTuple):
     within: Sequence[Place] = ()  # These two are for its checkpoints to carry.
     is_transient: bool = False
     is_free: Callable[[TaskState], bool] | None = None  # Which of a step's tasks take no slot.
+    host: Host = Host()
 
 
 class Rule(Protocol):
@@ -63,7 +87,13 @@ class Rule(Protocol):
         """After a replay, offer what is left. `settled` is in the order in which they ended."""
 
     def settled(self, task: TaskState) -> None:
-        """A task that ran has completed, or has failed for good."""
+        """A task that ran has completed, has failed for good, or has wound down."""
+
+    def begins_step(self, task: TaskState) -> bool:
+        """Whether starting this task counts as a step, for a budget."""
+
+    def cancel(self) -> None:
+        """Wind every task down, but for those that clean up."""
 
     def idle(self) -> None:
         """Nothing runs, is ready or waits for a retry: offer more, or pause or end the run."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from towpath.core.commands import NOTHING
 from towpath.core.events import StepAmended, TaskReplaced
-from towpath.core.outcomes import Outcome, Sent, load_sends, stored_sends
+from towpath.core.outcomes import Outcome, Sent, load_sends, sent_task, stored_sends
 from towpath.core.status import COMPLETED
 from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
@@ -21,7 +21,7 @@ def amend(rule: StepRule, outcome: Outcome) -> None:
     added = sorted(set(names) - by_edge.keys())
     by_edge |= {name: TaskState(plan.nodes[name], None, (state, NOTHING)) for name in added}
     for name, argument, _ in sends:
-        sent.append(TaskState(plan.nodes[name], len(sent), (state, argument)))
+        sent.append(sent_task(plan.nodes[name], len(sent), state, argument, False))
     rule.tasks = [*(by_edge[name] for name in sorted(by_edge)), *sent]
     for task in rule.tasks:
         task.input = (state, task.input[1], len(rule.tasks) == 1)
@@ -35,7 +35,7 @@ def copy_step(rule: StepRule, amendments: Sequence[StepAmended] = ()) -> None:
     rule.check_nodes(rule.unknown)
     stored = [*rule.last_checkpoint.sends, *(send for it in amendments for send in it.sends)]
     names = [task.node.name for task in rule.tasks if task.item is None]
-    rule.next_step("fork", (), names, load_sends(stored))
+    rule.next_step("fork", (), names, load_sends(stored), rule.last_checkpoint.caught)
     rule.last_step += 1
 
 
@@ -54,7 +54,8 @@ def write_in_place(rule: StepRule, writes: dict[str, object], sends: Sequence[Se
     rule.check_nodes(rule.unknown)
     rule.state = rule.shown_state = rule.plan.merged(rule.state, [("the update", writes)])
     names = [task.node.name for task in rule.tasks if task.item is None]
-    rule.next_step("update", writes, names, sends)
+    caught = rule.last_checkpoint.caught if rule.last_checkpoint else ()
+    rule.next_step("update", writes, names, sends, caught)
 
 
 def clear_step(rule: StepRule) -> None:

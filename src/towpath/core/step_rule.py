@@ -12,14 +12,16 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from towpath.core.commands import GOTO_KEY, NOTHING
+from towpath.core.commands import GOTO_KEY, NOTHING, START
 from towpath.core.errors import GraphRecursionError, IncompatibleFlowError, ParentCommand
-from towpath.core.events import Checkpoint, Pause, StepAmended
+from towpath.core.events import Caught, Checkpoint, Pause, StepAmended
 from towpath.core.frontier import Frontier
 from towpath.core.machine import Machine
 from towpath.core.names import did_you_mean, listing
-from towpath.core.outcomes import Sent, load_sends, load_writes, stored_sends
-from towpath.core.status import COMPLETED, RUNNING, SETTLED
+from towpath.core.outcomes import Sent, load_sends, load_writes, sent_task, stored_sends
+from towpath.core.plan import HANDLER
+from towpath.core.status import COMPLETED, RUNNING, SETTLED, RunStatus
+from towpath.core.step_errors import as_stored, clean_up, divert, mark_handlers
 from towpath.core.task import TaskState
 from towpath.core.values import Stored, shallow_copy
 
@@ -48,6 +50,7 @@ class StepRule:
     input: dict[str, Stored] | None = None  # While the entry has yet to write it.
     unknown: Sequence[str] = ()  # Stored as next, and not in this graph.
     shown_state: dict[str, Any] | None = None  # The state, as of the last write that a caller sees.
+    edits = 0
     _escape: Any = None
 
     def __init__(self, plan: StepPlan, machine: Machine) -> None:
@@ -70,7 +73,7 @@ class StepRule:
     ) -> None:
         self.state = self.shown_state = self.plan.in_order(self.state | state)
         self.last_checkpoint, self.step = checkpoint, checkpoint.step
-        self.ran, self.input = checkpoint.ran, checkpoint.input
+        self.ran, self.input, self.edits = checkpoint.ran, checkpoint.input, checkpoint.edits
         self.last_step = checkpoint.step + 2 + self.machine.setup.step_limit
         self.frontier.restore(checkpoint)
         names = sorted({*checkpoint.next, *(name for it in amendments for name in it.next)})
@@ -79,6 +82,7 @@ class StepRule:
         self.unknown = [name for name in wanted if name not in self.plan.nodes]
         if not self.unknown:
             self.make_tasks(names, load_sends(sends))
+            mark_handlers(self.tasks, checkpoint.caught, checkpoint.source)
             self._positions = {(t.node.name, t.item): i for i, t in enumerate(self.tasks)}
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
@@ -86,7 +90,7 @@ class StepRule:
         try:
             self.await_input(stored)
         except Exception as error:
-            self.machine.collapse(error)
+            self.machine.ending.collapse(error)
         else:
             self._enter(input)
 
@@ -101,10 +105,10 @@ class StepRule:
 
     def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
         self.check_nodes(self.unknown)
-        self._failed = [task for task in settled if task.gave_up]
+        self._failed = [task for task in settled if task.gave_up and not divert(task)]
         self.tell_of_resuming()
-        if self._failed:
-            self._halt(self._failed[0])
+        if self._failed and not self._failed[0].cleans_up:
+            self.halt(f"{self._failed[0].label} failed")
         elif self.input is not None:
             self._enter(dict(load_writes(self.input)))
         elif self.tasks:
@@ -130,30 +134,47 @@ class StepRule:
 
     def settled(self, task: TaskState) -> None:
         if task.status is not COMPLETED:
-            self._failed.append(task)
-            if len(self._failed) == 1:
-                self._halt(task)
+            if task.gave_up and not divert(task):
+                self._failed.append(task)
+                if len(self._failed) == 1 and not task.cleans_up:
+                    self.halt(f"{task.label} failed")
         elif task.escape is not None and self._escape is None:
             self._escape = task.escape
 
+    def begins_step(self, task: TaskState) -> bool:
+        return task.node.name != START and not any(each.attempt for each in self.tasks)
+
+    def cancel(self) -> None:
+        for task in self.tasks:
+            if not task.cleans_up:
+                self.machine.wind_down(task)
+
+    def halt(self, reason: str) -> None:
+        """The step cannot end now. A sync task cannot be stopped, so its work is awaited."""
+        for task in self.tasks:
+            if task.status is not RUNNING or task.node.run is None:
+                self.machine.stop(task, reason, collateral=True)
+
     def idle(self) -> None:
         machine = self.machine
-        if self._failed:
-            machine.blame(self._failed)
+        if machine.is_cancelling and not machine.waiting:
+            clean_up(self)
+        elif self._failed and not machine.is_cancelling:
+            machine.ending.blame(self._failed)
         elif self._escape is not None:
             if machine.waiting:
                 machine.setup.warn(
                     f"A Command to the parent has ended the graph, so the question of "
                     f"{listing(map(machine.path_of, machine.waiting))} is dropped."
                 )
-            machine.succeed()
+            machine.ending.end(RunStatus.SUCCEEDED)
         elif machine.waiting:
-            machine.pause(Pause.QUESTION)
+            machine.ending.pause(Pause.QUESTION)
         else:
             try:
                 self._turn()
             except Exception as error:
-                machine.collapse(error)
+                machine.ending.collapse(error)
 
     def result(self) -> Any:
         if self._escape is not None:
@@ -173,12 +194,13 @@ class StepRule:
     def end_step(self, tasks: Sequence[TaskState], source: str = "loop") -> None:
         plan = self.plan
         names: Sequence[str]
-        if len(tasks) == 1 and self._is_plain:
+        caught: Sequence[tuple[str, Caught]] = ()
+        if len(tasks) == 1 and self._is_plain and not tasks[0].routed:
             task = tasks[0]
             written, names, sends, state = task.result
             if state is None:
                 state = plan.applied(self.state, written, shallow_copy)
-            edges = plan.nodes[task.node.name].edges
+            edges = task.node.edges  # type: ignore[attr-defined]
             if not names:
                 names = edges
             elif edges or len(names) > 1:
@@ -186,6 +208,7 @@ class StepRule:
             changed = written
         else:
             state, written, names, sends = self._merge(tasks, source)
+            caught = [(it.routed, it.caught) for it in tasks if it.routed and it.caught]
             changed = [*written, *(key for key in plan.lapsing if key not in written)]
         if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
             self.shown_state = state
@@ -194,17 +217,24 @@ class StepRule:
             self.input = None
             if source == "loop":
                 self.ran = [task.node.name for task in tasks if task.item is None] or self.ran
-        self.next_step(source, changed, names, sends)
+        self.next_step(source, changed, names, sends, caught)
         if self.watcher is not None:
             self.watcher.stepped(written, self.last_checkpoint)
 
     def next_step(
-        self, source: str, changed: Iterable[str], names: Sequence[str], sends: Sequence[Sent]
+        self,
+        source: str,
+        changed: Iterable[str],
+        names: Sequence[str],
+        sends: Sequence[Sent],
+        caught: Sequence[tuple[str, Caught]] = (),
     ) -> None:
         self.step += 1
         if self._ledger is not None:
-            self._checkpoint(source, changed, names, sends)
+            self._checkpoint(source, changed, names, sends, caught)
         self.make_tasks(names, sends)
+        if caught:
+            mark_handlers(self.tasks, caught, source)
 
     def make_tasks(self, names: Sequence[str], sends: Sequence[Sent]) -> None:
         nodes, state = self.plan.nodes, self.state
@@ -214,7 +244,7 @@ class StepRule:
             tasks.append(TaskState(nodes[name], None, (state, NOTHING, alone)))
         if sends:
             for item, (name, argument, _) in enumerate(sends):
-                tasks.append(TaskState(nodes[name], item, (state, argument, alone)))
+                tasks.append(sent_task(nodes[name], item, state, argument, alone))
 
     def check_nodes(self, names: Iterable[str]) -> None:
         for name in names:
@@ -239,7 +269,7 @@ class StepRule:
             )
         if not self.tasks:
             self._warn_of_loose_ends()
-            machine.succeed()
+            machine.ending.finish()
         elif not (self._has_gates and self._is_held(self.tasks, machine.setup.before)):
             machine.spend(len(self.tasks))
             self._launch()
@@ -247,7 +277,7 @@ class StepRule:
     def _launch(self) -> None:
         machine = self.machine
         if self._has_gates and machine.setup.is_draining and machine.setup.is_draining():
-            machine.pause(Pause.DRAINED)
+            machine.ending.pause(Pause.DRAINED)
             return
         if self.watcher is not None:
             self.watcher.launching()
@@ -263,8 +293,8 @@ class StepRule:
             self.watcher.held()
         # With nothing left to hold back, only a flow around this one has a reason to wait.
         if self.tasks or self.machine.setup.prefix:
-            self.machine.pause(Pause.BREAKPOINT)
-        return not self.machine.active
+            self.machine.ending.pause(Pause.BREAKPOINT)
+        return not self.machine.active or self.machine.is_cancelling
 
     def _enter(self, input: dict[str, Any]) -> None:
         """The input is what the entry writes, or what it is called with."""
@@ -278,12 +308,6 @@ class StepRule:
             self.machine.pass_through(entry, (input, (), (), None), (self.input, (), ()))
             for task in self.tasks:
                 self.machine.offer(task)
-
-    def _halt(self, failed: TaskState) -> None:
-        """The step cannot end now. A sync task cannot be stopped, so its work is awaited."""
-        for task in self.tasks:
-            if task.status is not RUNNING or task.node.run is None:
-                self.machine.stop(task, f"{failed.label} failed", collateral=True)
 
     def _merge(
         self, tasks: Sequence[TaskState], source: str
@@ -305,11 +329,17 @@ class StepRule:
         if source == "loop":
             self.frontier.begun(due)
         owed = set() if source == "loop" else self.frontier.owed(due)
-        names = self.frontier.after({task.node.name for task in tasks}, chosen, owed)
+        ran = {task.node.name for task in tasks if not task.routed and task.node.role != HANDLER}
+        names = self.frontier.after(ran, chosen, owed)
         return state, written, names, sends
 
     def _checkpoint(
-        self, source: str, changed: Iterable[str], names: Sequence[str], sends: Sequence[Sent]
+        self,
+        source: str,
+        changed: Iterable[str],
+        names: Sequence[str],
+        sends: Sequence[Sent],
+        caught: Sequence[tuple[str, Caught]],
     ) -> None:
         assert self._ledger is not None
         setup, frontier = self.machine.setup, self.frontier
@@ -330,6 +360,10 @@ class StepRule:
             setup.within,
             setup.is_transient,
         )
+        if self.edits or caught or source != "loop":
+            self.edits += source in ("update", "fork")
+            kept = [(target, as_stored(each, setup.host)) for target, each in caught]
+            checkpoint = checkpoint._replace(edits=self.edits, caught=kept)
         if self.lineage is not None:
             checkpoint, self.lineage = checkpoint._replace(**self.lineage), None
         self.last_checkpoint = checkpoint

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from towpath.core.events import Asked
+from towpath.core.events import Asked, Caught
 from towpath.core.failure import Failure
 from towpath.core.names import label
-from towpath.core.plan import Node
+from towpath.core.plan import HANDLER, Node
 from towpath.core.status import PENDING, TASK_MOVES, IllegalMoveError, TaskStatus
 
 PULL, PUSH = "__pregel_pull", "__pregel_push"
@@ -27,11 +27,16 @@ class TaskState:
     size: int | None = None  # If it stands for the items of a `for_each`. It then takes no slot.
     was_let_go = False  # Its owner stopped knowingly while it ran.
     was_woken = False  # In this process, from waiting.
+    was_in_doubt = False  # It waits for the outcome of an effect, and not for an answer.
     questions: Sequence[Asked] = ()  # The last that it asked.
     escape: Any = None  # The `Command` that it sends to the graph around its own.
     result: Any = None
     failure: Failure | None = None
     error: Exception | None = None  # Known only to the process in which it was raised.
+    main: Node | None = None  # Its own node, once a stand-in has taken that one's place.
+    caught: Caught | None = None  # The failure that it runs for.
+    routed: str | None = None  # It has given up, and an error edge leads there.
+    cleans_up = False  # An error edge has led to it from a cancel.
 
     def __init__(self, node: Node, item: int | None = None, input: Any = None) -> None:
         self.node = node
@@ -51,6 +56,24 @@ class TaskState:
     def pregel_path(self) -> tuple[str | int, ...]:
         return pregel_path(self.node.name, self.item)
 
+    @property
+    def is_shielded(self) -> bool:
+        """From a cancel."""
+        return self.cleans_up or self.node.is_cleanup
+
+    @property
+    def is_unmetered(self) -> bool:
+        """It deals with a failure, which may be that the budget is spent."""
+        if self.node.role:
+            return self.is_shielded or self.node.role == HANDLER
+        return self.is_shielded or (self.caught is not None and self.caught[1].kind == "budget")
+
+    def hand_over(self, role: str, caught: Caught) -> None:
+        """Its next attempt is the stand-in's, if the code at hand still has that."""
+        self.main = self.main or self.node
+        self.node = next((it for it in self.main.stand_ins if it.role == role), self.main)
+        self.caught, self.failures = caught, 0
+
     def move(self, status: TaskStatus) -> None:
         if status not in TASK_MOVES[self.status]:
             raise IllegalMoveError(f"task {self.label!r}", self.status, status)
@@ -58,4 +81,6 @@ class TaskState:
 
     def successor(self) -> "TaskState":
         """The new task that a person's retry puts in this one's place."""
-        return TaskState(self.node, self.item, self.input)
+        task = TaskState(self.main or self.node, self.item, self.input)
+        task.caught = self.caught if self.main is None else None
+        return task

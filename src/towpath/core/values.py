@@ -48,3 +48,14 @@ def shareable(value: Any) -> Any:
         return plain if type(plain) in ATOMS else value
     items = plain.values() if type(plain) is dict else plain
     return plain if ATOMS.issuperset(map(type, items)) else value
+
+
+def are_equal(old: Any, new: Any) -> bool:
+    """Each is a value, or a stored one."""
+    if isinstance(old, Stored) and isinstance(new, Stored) and old.data == new.data:
+        return True
+    try:  # Equal values have other bytes where a dict or a set is in another order.
+        before, now = loaded(old), loaded(new)
+        return type(before) is type(now) and bool(before == now)
+    except (TypeError, ValueError):  # An array or a frame has no single truth value.
+        return False

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from inspect import Parameter
+from inspect import Parameter, signature
 from typing import Any
 
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import listing
 from towpath.core.plan import Input, Plan
 from towpath.core.step_plan import StepPlan
-from towpath.execution.callables import parameters, scalar_type
+from towpath.execution.callables import is_async, parameters, scalar_type
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -67,6 +67,39 @@ def bind_function(
                 "so it cannot come from the input. Add a dependency for it."
             )
     return binding
+
+
+def bind_fallback(
+    task: str, function: Callable[..., Any], fallback: Callable[..., Any], binding: Binding
+) -> Callable[..., Any]:
+    """What the task takes by name, the fallback takes by the same name, or else in that order."""
+    accepted, own = parameters(fallback), parameters(function)
+    if accepted is None or own is None:
+        return fallback
+    named, count = {*binding.keywords, *binding.inputs}, len(binding.depends_on)
+    places, names = [None] * (count - len(binding.keywords)), [it for it in own if it.name in named]
+    needed = [it for it in names if it.default is Parameter.empty or it.name in binding.keywords]
+    takes_all = any(it.kind is Parameter.VAR_KEYWORD for it in accepted)
+    taken = {it.name for it in accepted[len(places) :] if it.kind in NAMED}
+    by_name = [it.name for it in names if takes_all or it.name in taken]
+    in_order = [] if all(it.name in by_name for it in needed) else needed
+    by_name = [name for name in by_name if all(name != it.name for it in in_order)]
+    try:
+        signature(fallback).bind(*places, *in_order, **dict.fromkeys(by_name))
+    except TypeError as error:
+        raise InvalidFlowError(
+            f"The fallback of task {task!r} is called with the task's own arguments "
+            f"({', '.join(it.name for it in own)}), and does not fit them: {error}."
+        ) from None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = {name: kwargs[name] for name in by_name if name in kwargs}
+        return fallback(*args, *(kwargs[it.name] for it in in_order), **given)
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return acall if is_async(fallback) else call
 
 
 def bind_flow(task: str, plan: Plan, depends_on: Sequence[str], for_each: str | None) -> Binding:

@@ -71,6 +71,20 @@ class FunctionBody(_Body):
         return self._keep(attempt, result)
 
 
+class InputBody(FunctionBody):
+    """The fallback of a task that is a flow. It is called with that flow's input."""
+
+    __slots__ = ("_flow",)
+
+    def __init__(self, function: Callable[..., Any], binding: Binding, flow: Flow) -> None:
+        super().__init__(function, binding)
+        self._flow = flow
+
+    def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], _Lengths]:
+        plan = self._flow._plan
+        return [flow_input(plan, self._binding.depends_on, *self._arguments(attempt))], {}, []
+
+
 class FlowBody(_Body):
     __slots__ = ("_flow",)
 

@@ -1,8 +1,9 @@
 """The `DAG` class."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 
+from towpath.core.budget import Budget
 from towpath.core.dag_plan import DagPlan, Join
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidFlowError, LimitError
@@ -14,11 +15,12 @@ from towpath.dag import ordering
 from towpath.dag.compiler import compile_tasks
 from towpath.dag.task import Names, Task
 from towpath.execution.flow import Flow
+from towpath.execution.options import ResilienceOptions, check_flow_options
 
 F = TypeVar("F", bound=Callable[..., Any] | Flow)
 
 
-class TaskOptions(TypedDict, total=False):
+class TaskOptions(ResilienceOptions, total=False):
     name: str
     depends_on: Names
     after: Names
@@ -45,6 +47,8 @@ class DAG(Flow):
         on_failure: Policies = None,
         max_concurrency: int = DEFAULT_CONCURRENCY,
         limits: Limits = DEFAULT_LIMITS,
+        budget: Budget | None = None,
+        succeeded_when: Callable[[dict[str, Any]], object] | None = None,
     ) -> None:
         if isinstance(tasks, str):
             raise InvalidFlowError(f"A DAG's name is given by keyword: DAG(name={tasks!r}).")
@@ -53,6 +57,8 @@ class DAG(Flow):
         self._on_failure = check_policies(on_failure, "on_failure")
         self._max_concurrency = check_count(max_concurrency, "max_concurrency")
         self._limits = limits
+        check_flow_options(budget, succeeded_when)
+        self._budget, self._succeeded_when = budget, succeeded_when
         self._tasks: dict[str, Task] = {}
         self._decorated: set[str] = set()
         for task in tasks:
@@ -141,6 +147,8 @@ class DAG(Flow):
             inputs=inputs,
             limits=self._limits,
             max_concurrency=self._max_concurrency,
+            budget=self._budget,
+            succeeded_when=self._succeeded_when,
             nodes=nodes,
             order=[name for level in levels for name in level],
         )

@@ -1,18 +1,20 @@
 """From declared tasks to a plan."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from towpath.core.dag_plan import DagNode
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import did_you_mean
-from towpath.core.plan import Input
+from towpath.core.plan import FALLBACK, Input
 from towpath.core.retry import RetryPolicy, check_policies
-from towpath.dag.binding import Binding, bind_flow, bind_function
-from towpath.dag.bodies import FlowBody, FunctionBody
+from towpath.dag.binding import Binding, bind_fallback, bind_flow, bind_function
+from towpath.dag.bodies import FlowBody, FunctionBody, InputBody
 from towpath.dag.conditions import bind_condition
 from towpath.dag.task import Task
 from towpath.execution.callables import is_async
 from towpath.execution.flow import Flow
+from towpath.execution.options import with_stand_ins
 
 
 def compile_tasks(
@@ -58,21 +60,17 @@ def _node(
     task: Task, by_parameter: Collection[str], on_failure: tuple[RetryPolicy, ...]
 ) -> tuple[DagNode, Binding]:
     name, declared = str.__str__(task.name), tuple(task.depends_on)
-    body: FlowBody | FunctionBody
     if isinstance(task.fn, Flow):
         binding = bind_flow(name, task.fn._plan, declared, task.for_each)
-        body, has_run, has_arun = FlowBody(task.fn, binding), True, True
     else:
         binding = bind_function(name, task.fn, declared, task.for_each, by_parameter)
-        body, has_arun = FunctionBody(task.fn, binding), is_async(task.fn)
-        has_run = not has_arun
     depends_on = tuple(binding.depends_on)
     node = DagNode(
         name=name,
-        run=body.run if has_run else None,
-        arun=body.arun if has_arun else None,
+        **_code(task._isolated(task.fn), binding),
         retry=on_failure if task.retry_policy is None else check_policies(task.retry_policy, name),
-        is_flow=isinstance(task.fn, Flow),
+        guards=task._guards(),
+        is_pure=task.pure,
         depends_on=depends_on,
         after=tuple(task.after),
         join=task.join,
@@ -84,4 +82,21 @@ def _node(
             f"Task {name!r} has join={task.join!r}, and only {len(node.racers)} dependencies to "
             "choose from. Lower the number, or add dependencies."
         )
+    if task.fallback is not None:
+        fallback, stands_for = task.fallback, task.fn if isinstance(task.fn, Flow) else None
+        if not isinstance(fallback, Flow) and not isinstance(task.fn, Flow):
+            fallback = bind_fallback(name, task.fn, fallback, binding)
+        with_stand_ins(node, [{"role": FALLBACK, **_code(fallback, binding, stands_for)}])
     return node, binding
+
+
+def _code(action: Any, binding: Binding, stands_for: Flow | None = None) -> dict[str, Any]:
+    if isinstance(action, Flow):
+        nested = FlowBody(action, binding)
+        return {"run": nested.run, "arun": nested.arun, "inner": lambda: action._plan}
+    body = (
+        FunctionBody(action, binding)
+        if stands_for is None
+        else InputBody(action, binding, stands_for)
+    )
+    return {"run": None, "arun": body.arun} if is_async(action) else {"run": body.run, "arun": None}

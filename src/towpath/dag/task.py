@@ -9,12 +9,13 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.retry import Policies, check_policies
 from towpath.execution.callables import is_async
 from towpath.execution.flow import Flow
+from towpath.execution.options import Resilience
 
 Names = str | Iterable[str]
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class Task(Resilience):
     """One step of a DAG: any callable, sync or async, or another flow.
 
     It is called with the results of `depends_on`, in that order. Its other parameters are filled
@@ -51,6 +52,7 @@ class Task:
         if isinstance(self.depends_on, Set) and len(self.depends_on) > 1:
             raise self._error("needs a list for `depends_on`: its order is that of the arguments.")
         check_policies(self.retry_policy, f"The retry_policy of task {self.name!r}")
+        self._check_resilience(f"task {self.name!r}", self.fn)
         for option in ("depends_on", "after"):
             object.__setattr__(self, option, self._names(option))
 

@@ -70,8 +70,15 @@ def _graph_edges(outline: Outline, guesses: bool) -> list[Edge]:
             if edge.conditional and label is not None and edge.data not in (None, label):
                 edges[source, target] = edge._replace(data=f"{edge.data}, {label}")
     sources, targets = ({pair[side] for pair in edges} for side in (0, 1))
+    errors = [
+        Edge(name, target, f"on {', '.join(on for to, on in ends if to == target)}", True)
+        for name, ends in outline.get("errors", {}).items()
+        for target in dict(ends)
+    ]
+    targets.update(name for edge in errors for name in edge[:2])
     dead_ends = sorted((targets | {START}) - sources - {END})
-    return [*(edges[pair] for pair in sorted(edges)), *(Edge(name, END) for name in dead_ends)]
+    ordinary = [*(edges[pair] for pair in sorted(edges)), *(Edge(name, END) for name in dead_ends)]
+    return [*ordinary, *errors]
 
 
 def _metadata(outline: Outline, name: str) -> dict[str, Any] | None:

@@ -13,10 +13,11 @@ from towpath.core.errors import (
 )
 from towpath.core.events import Event, QuestionAnswered, RunQueued
 from towpath.core.limits import DEFAULT_LIMITS
-from towpath.core.names import check_name, did_you_mean, listing
+from towpath.core.names import did_you_mean, listing
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.records import Question
+from towpath.engine.steering import checked_by
 from towpath.execution.desk import as_message
 from towpath.execution.session import pauses, present_caller
 from towpath.journal.base import ROOT, Journal, Lease, RunRow
@@ -68,8 +69,7 @@ def record_answer(
     reader = ThreadReader(journal, run.thread)
     question = _choose(reader, run, wanted)
     _check_shape(value, question)
-    if by is not None:
-        by = check_name(by, "`by`", DEFAULT_LIMITS, InvalidInputError)
+    by = checked_by(by)
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
     receipt, is_posted = os.urandom(8).hex(), False
     answer = QuestionAnswered(question.id, stored, by, receipt)

@@ -15,6 +15,7 @@ from towpath.execution.execution import new_run_id
 from towpath.execution.flow import Flow, traced
 from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import RunRow
+from towpath.journal.clock import SYSTEM_CLOCK, SystemClock
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS, Keeper
 from towpath.journal.location import open_journal
 from towpath.journal.reader import ThreadReader
@@ -26,7 +27,7 @@ class Engine:
     """Runs flows on a journal: a SQLite file's path, or ":memory:".
 
     `flows` are those that `resume` may carry on, and `run` adds its own. `lease` is how long a
-    process that has gone silent keeps its runs.
+    process that has gone silent keeps its runs. `clock` is for tests.
     """
 
     def __init__(
@@ -35,13 +36,17 @@ class Engine:
         *,
         flows: Iterable[Flow] = (),
         lease: Duration = DEFAULT_LEASE_SECONDS,
+        clock: SystemClock | None = None,
     ) -> None:
+        if not isinstance(clock, SystemClock | None):
+            raise InvalidInputError(f"clock must be a towpath.testing.Clock, not {clock!r:.60}.")
         lease_seconds = seconds(lease, "lease")
         if not lease_seconds:
             raise InvalidInputError("lease must be longer than 0 seconds.")
         self._flows = Catalogue(flows)
         self._unfinished: dict[str, Flow] = {}  # By run, of those that were run here.
         self._keeper = Keeper(open_journal(db), lease_seconds)
+        self._keeper.journal.clock = clock or SYSTEM_CLOCK
 
     def run(
         self,

@@ -22,6 +22,8 @@ from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_name, did_you_mean, label, listing
 from towpath.core.status import ABORTED
 from towpath.core.values import Stored
+from towpath.engine.forked_effects import ForkedEffects
+from towpath.engine.results import dag_events
 from towpath.execution.attempt import join_scope, scope_in
 from towpath.execution.execution import new_run_id
 from towpath.journal.base import ROOT, RunRow
@@ -34,7 +36,12 @@ from towpath.journal.writer import ThreadWriter
 
 
 def record_fork(
-    keeper: Keeper, run: RunRow, at: str | int | None, update: Mapping[str, Any], id: str | None
+    keeper: Keeper,
+    run: RunRow,
+    at: str | int | None,
+    update: Mapping[str, Any],
+    id: str | None,
+    repeat_effects: bool,
 ) -> RunRow:
     journal = keeper.journal
     id = check_name(id or new_run_id(), "A run's id", DEFAULT_LIMITS, InvalidInputError)
@@ -48,7 +55,7 @@ def record_fork(
         raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
     try:
         fork = _Fork(ThreadReader(journal, run.thread), run, ThreadWriter(journal, lease), id)
-        fork.stage(at, update)
+        fork.stage(at, update, repeat_effects)
         fork.writer.commit()
     finally:
         keeper.release(lease)
@@ -63,17 +70,24 @@ class _Fork:
         self._id = id
         self._codec = Codec(DEFAULT_LIMITS, portable=reader.journal.is_durable)
 
-    def stage(self, at: str | int | None, update: Mapping[str, Any]) -> None:
+    def stage(self, at: str | int | None, update: Mapping[str, Any], repeat_effects: bool) -> None:
         started = self._reader.start_of(self._run)
         settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
         started = started._replace(settings=self._codec.store(settings, "`at`"), is_queued=True)
+        effects = ForkedEffects(self._reader, self._run, repeat_effects)
         if started.rule == DagPlan.rule_name:
-            self.writer.stage(ROOT, self._dag_events(started, at, update), self._id)
+            self.writer.stage(ROOT, self._dag_events(started, at, update, effects), self._id)
         else:
-            self._stage_graph(started, self._find_checkpoint(at), update)
+            places = self._find_checkpoint(at, effects.first_undone if at is None else None)
+            effects.check_from(places[-1][1])
+            self._stage_graph(started, places, update)
 
     def _dag_events(
-        self, started: RunStarted, at: str | int | None, update: Mapping[str, Any]
+        self,
+        started: RunStarted,
+        at: str | int | None,
+        update: Mapping[str, Any],
+        effects: ForkedEffects,
     ) -> list[Event]:
         shape = started.shape.load()
         upstream: dict[str, list[str]] = shape["tasks"]
@@ -83,12 +97,14 @@ class _Fork:
                 + (did_you_mean(at, upstream) or f" Its tasks are {listing(upstream)}.")
             )
         events, finished = self._task_events()
+        finished -= effects.undone_tasks() - update.keys()
         kept: set[str] = set()
         for name, needs in upstream.items():  # Each comes after all that it needs.
             is_stale = any(it in update and it not in shape["inputs"] for it in needs)
             if name in finished and name != at and kept.issuperset(needs) and not is_stale:
                 kept.add(name)
         self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
+        effects.check_tasks_but(kept)
         given = self._stored(update)
         inputs = {key: value for key, value in given.items() if key in shape["inputs"]}
         replaced = given.keys() - inputs.keys()
@@ -102,7 +118,7 @@ class _Fork:
         events: list[TaskEvent] = []
         renewals: dict[tuple[str, int | None], int] = {}
         finished: set[str] = set()
-        for _, _, event in self._reader.forwards(ROOT, *self._reader.span_of(self._run)):
+        for event in dag_events(self._reader, self._run):
             if not isinstance(event, TaskEvent):
                 continue
             events.append(event)
@@ -114,12 +130,14 @@ class _Fork:
         lives = enumerate(events)
         return [it for at, it in lives if at >= renewals.get((it.name, it.item), 0)], finished
 
-    def _find_checkpoint(self, at: str | int | None) -> list[Place]:
+    def _find_checkpoint(self, at: str | int | None, before: int | None) -> list[Place]:
         """It, after those of the graphs around it. Of a task's several turns, the last counts."""
         reader, names = self._reader, set()
         paths = {ROOT: ""}
         found: list[Place] = []
         for seq, entry, event in reader.forwards(None, *reader.span_of(self._run)):
+            if before is not None and seq > before:
+                break
             if isinstance(event, RunStarted):
                 paths[entry.scope] = f"{event.path}/" if event.path else ""
             elif isinstance(event, Checkpoint) and entry.scope in paths:

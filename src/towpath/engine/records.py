@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from towpath.core.book import EffectStatus
 from towpath.core.failure import Failure
 from towpath.core.status import TaskStatus
 from towpath.journal.deltas import Change, readable
@@ -18,6 +19,8 @@ class AttemptInfo:
     ended_at: datetime | None = None
     """None while it runs, and after a crash, when nobody was there to note the time."""
     error: Failure | None = None
+    stand_in: str | None = None
+    """"fallback" or "error_handler", if it was that which ran."""
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +60,30 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Cancellation:
+    by: str | None
+    reason: str | None
+    at: datetime
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EffectInfo:
+    key: str
+    name: str
+    task: str
+    status: EffectStatus
+    idempotency_key: str
+    """What the receiver was given. It is `key`, unless that has been undone and used again."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+    error: Failure | None = None
+    needs_attention: bool = False
+    detail: str = ""
+    """How it came to its status, if not by its own call, such as "resolved by ada"."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
     seq: int
     """Its number in the thread, to pass to `events(after=...)`."""
@@ -79,6 +106,8 @@ class Event:
     checkpoint: str | None = None
     """The id of the checkpoint that it is, to pass to `fork(at=...)`."""
     question: str | None = None
+    effect: str | None = None
+    """The key of the effect that it is about."""
     by: str | None = None
     _changes: Mapping[str, Change] = field(default_factory=dict, repr=False, compare=False)
 

@@ -4,8 +4,18 @@ from collections.abc import Container
 from typing import Any
 
 from towpath.core.dag_plan import DagPlan
-from towpath.core.events import RunEnded, TaskCompleted, TaskExpanded
+from towpath.core.events import (
+    STATUS_EVENTS,
+    Event,
+    RunCompensating,
+    RunEnded,
+    RunNeedsAttention,
+    TaskCompleted,
+    TaskExpanded,
+)
 from towpath.core.failure import Failure
+from towpath.core.migrations import in_present_terms
+from towpath.core.status import RunStatus
 from towpath.core.values import loaded
 from towpath.journal.base import ROOT, RunRow
 from towpath.journal.reader import ThreadReader
@@ -34,16 +44,31 @@ def result_of(reader: ThreadReader, run: RunRow) -> Any:
     return {key: state[key] for key in shape.get("outputs", state) if key in state}
 
 
+def verdict_of(reader: ThreadReader, run: RunRow) -> RunEnded | RunCompensating | None:
+    """How it has ended, or will end once its effects are undone."""
+    for _, _, event in reader.backwards(ROOT, *reader.span_of(run)):
+        if isinstance(event, RunEnded | RunCompensating):
+            return event
+        if type(event) in STATUS_EVENTS and not isinstance(event, RunNeedsAttention):
+            break
+    return None
+
+
 def failure_of(reader: ThreadReader, run: RunRow) -> Failure | None:
-    last = next(reader.backwards(ROOT, *reader.span_of(run))).event
-    return last.failure if isinstance(last, RunEnded) else None
+    may_have = run.status in (RunStatus.FAILED, RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION)
+    verdict = verdict_of(reader, run) if may_have else None
+    return None if verdict is None else verdict.failure
+
+
+def dag_events(reader: ThreadReader, run: RunRow) -> list[Event]:
+    return in_present_terms([it.event for it in reader.forwards(ROOT, *reader.span_of(run))])
 
 
 def _dag_results(reader: ThreadReader, run: RunRow, leave_out: Container[str]) -> dict[str, Any]:
     results: dict[str, Any] = {}
     sizes: dict[str, int] = {}
     items: dict[tuple[str, int], Any] = {}
-    for _, _, event in reader.forwards(ROOT, *reader.span_of(run)):
+    for event in dag_events(reader, run):
         if isinstance(event, TaskExpanded):
             sizes[event.name] = event.items
         elif not isinstance(event, TaskCompleted) or event.name in leave_out:

@@ -3,10 +3,11 @@
 import time
 
 from towpath.core.errors import RunConflictError
-from towpath.core.replay import retry_events
+from towpath.core.replay import check_nothing_undone, retry_events
 from towpath.core.status import ENDED, RunStatus
 from towpath.execution.session import pauses
 from towpath.journal.base import ROOT, Journal, RunRow
+from towpath.journal.books import read_book
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import present_events
@@ -24,6 +25,7 @@ def record_retry(keeper: Keeper, run: RunRow, task: str | None) -> None:
         writer = ThreadWriter(journal, lease)
         writer.run = run = _retryable(journal, run)
         reader = ThreadReader(journal, run.thread)
+        check_nothing_undone(run.id, read_book(reader, run.id))
         writer.stage(ROOT, retry_events(present_events(reader, run.first_seq), task))
         writer.commit()
     finally:
@@ -39,6 +41,8 @@ def _retryable(journal: Journal, run: RunRow) -> RunRow:
     if latest.status is not RunStatus.FAILED:
         is_open = latest.status not in ENDED
         fix = "To carry it on, resume it." if is_open else "To do it again, start a new run."
+        if latest.status is RunStatus.NEEDS_ATTENTION:
+            fix = "Resolve its effects, or resume it to try its compensations again."
         raise RunConflictError(
             f"Only a failed run can be retried, and {run.id!r} has status {latest.status}. {fix}"
         )

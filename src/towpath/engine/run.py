@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,11 +11,14 @@ from towpath.core.duration import Duration, seconds
 from towpath.core.failure import Failure
 from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.engine.answering import open_questions, record_answer
+from towpath.engine.effects import cancellation_of, effects_of
 from towpath.engine.follower import Follower
 from towpath.engine.forking import record_fork
-from towpath.engine.records import Event, Question, TaskInfo
+from towpath.engine.migrating import record_migration
+from towpath.engine.records import Cancellation, EffectInfo, Event, Question, TaskInfo
 from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.retrying import record_retry
+from towpath.engine.steering import record_cancel, record_resolution
 from towpath.engine.timeline import moment
 from towpath.execution import sync_driver
 from towpath.execution.flow import Flow
@@ -59,8 +62,17 @@ class Run:
 
     @property
     def error(self) -> Failure | None:
-        row = self._row()
-        return failure_of(self._reader, row) if row.status is RunStatus.FAILED else None
+        """Why it has failed. It is there as soon as its effects are being undone."""
+        return failure_of(self._reader, self._row())
+
+    @property
+    def cancellation(self) -> Cancellation | None:
+        return cancellation_of(self._reader, self._row())
+
+    @property
+    def effects(self) -> list[EffectInfo]:
+        """Oldest first, with those of nested flows."""
+        return effects_of(self._reader, self._row())
 
     @property
     def tasks(self) -> list[TaskInfo]:
@@ -122,19 +134,54 @@ class Run:
         record_answer(self._engine._keeper, self._row(), value, wanted, by)
         return self
 
+    def cancel(self, by: str | None = None, reason: str | None = None) -> Self:
+        """Record that it must stop. The process that has the run, or else `resume`, cleans up."""
+        record_cancel(self._engine._keeper, self._row(), by, reason)
+        return self
+
+    def resolve(
+        self, key: EffectInfo | str, *, done: bool, result: Any = None, by: str | None = None
+    ) -> Self:
+        """Say whether an effect in doubt has happened, and with what result. Then call `resume`.
+
+        Of a compensation that has failed, say whether it has been done by hand.
+        """
+        wanted = key.key if isinstance(key, EffectInfo) else str(key)
+        record_resolution(self._engine._keeper, self._row(), wanted, done, result, by)
+        return self
+
+    def migrate(
+        self,
+        flow: Flow,
+        *,
+        rename: Mapping[str, str] | None = None,
+        state: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        by: str | None = None,
+    ) -> Self:
+        """Move it to changed code. It is recorded only if that code can then carry the run on.
+
+        `rename` maps old names of tasks to new ones. `state` is given a graph's state, or a DAG's
+        inputs and results, and returns the whole new one.
+        """
+        self._engine._flows.add(flow)
+        record_migration(self._engine._keeper, self._row(), flow._plan, rename or {}, state, by)
+        self._flow = self._engine._unfinished[self.id] = flow
+        return self
+
     def fork(
         self,
         at: str | int | None = None,
         update: Mapping[str, Any] | None = None,
         *,
         id: str | None = None,
+        repeat_effects: bool = False,
     ) -> Run:
         """A new run, queued on a thread of its own, that goes on from an earlier point of this one.
 
         `at` is a task's name or, in a graph, a checkpoint's id or step. `update` is written to a
         graph's state when the run is resumed. In a DAG it replaces inputs or kept results.
         """
-        row = record_fork(self._engine._keeper, self._row(), at, update or {}, id)
+        row = record_fork(self._engine._keeper, self._row(), at, update or {}, id, repeat_effects)
         return Run(self._engine, row, self._flow or self._engine._unfinished.get(self.id))
 
     def __repr__(self) -> str:

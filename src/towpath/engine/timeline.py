@@ -8,12 +8,15 @@ from functools import cache
 from typing import Any
 
 from towpath.core import events as stored
+from towpath.core.book import Book
+from towpath.core.book_events import BookEvent, EffectLost
 from towpath.core.commands import START
 from towpath.core.dag_plan import DagPlan
 from towpath.core.names import label
 from towpath.core.status import SETTLED, TaskStatus
+from towpath.engine.book_timeline import tell
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
-from towpath.journal.base import ROOT
+from towpath.journal.base import ROOT, book_scope, is_aside
 from towpath.journal.deltas import SET
 from towpath.journal.entries import Recorded
 from towpath.journal.steps import checkpoint_id
@@ -27,6 +30,7 @@ class Branch:
     parent: "Branch | None" = None
     children: "list[Branch]" = field(default_factory=list)
     read: tuple[int, str] | None = None  # The state version and digest of its last attempt.
+    role: str | None = None  # The stand-in that has taken over.
 
 
 @dataclass(slots=True)
@@ -46,6 +50,7 @@ class Timeline:
         self._thread = thread
         self._asked_by: dict[str, str] = {}
         self._flows: dict[str, _Flow] = {}
+        self._book = Book()
 
     def tasks(self) -> list[TaskInfo]:
         return [branch.task for branch in descendants(self.root) if is_shown(branch.task)]
@@ -54,6 +59,12 @@ class Timeline:
         """None for an event that is of no interest to a reader."""
         seq, entry, event = recorded
         at = moment(entry.at)
+        if is_aside(entry.scope):
+            if entry.scope != book_scope(self._run_id) or not isinstance(event, BookEvent):
+                return None
+            if (told := tell(self._book, event)) is None:
+                return None
+            return Event(seq=seq, run=self._run_id, kind=_kind(event), at=at, **told)
         if isinstance(event, stored.RunStarted):
             self._open_flow(entry.scope, event)
         flow = self._flows.get(entry.scope)
@@ -90,12 +101,38 @@ class Timeline:
                 fields["detail"] = event.flow
             case stored.RunStopped() | stored.RunPaused():
                 fields["detail"] = event.reason
-            case stored.RunEnded():
+            case stored.RunMigrated():
+                self._migrate(flow, event)
+                renamed = (f"{old} is now {new}" for old, new in event.renamed.items())
+                version = [] if event.version is None else [f"to version {event.version}"]
+                fields |= {"by": event.by, "detail": ", ".join([*version, *renamed])}
+                fields["_changes"] = {name: (SET, it) for name, it in event.results.items()}
+            case stored.RunEnded() | stored.RunCompensating():
                 fields["error"] = event.failure
                 # Also what a nested flow has recorded while it was being stopped.
                 inside = [it for branch in flow.current.values() for it in descendants(branch)]
                 _cut_short([*flow.current.values(), *inside], "the run was cancelled")
         return fields
+
+    def _migrate(self, flow: _Flow, event: stored.RunMigrated) -> None:
+        """Tasks that have not ended go on under their new names, and so do those inside them."""
+        names, before = event.renamed, flow.current
+        flow.current = {(names.get(name, name), item): it for (name, item), it in before.items()}
+        for (name, item), branch in before.items():
+            if name in names and (item is None or not flow.is_dag):
+                old, new = flow.prefix + name, flow.prefix + names[name]
+                inside = [branch, *descendants(branch)]
+                for each in inside:
+                    each.task.name = new + each.task.name.removeprefix(old)
+                    self.by_name[each.task.name] = each
+                for nested in (it for it in self._flows.values() if it.holder in inside):
+                    nested.prefix = f"{nested.holder.task.name}/"
+        if flow.is_dag:
+            tasks = event.shape.load()["tasks"]
+            for name, item in [key for key in flow.current if key[0] not in tasks]:
+                flow.holder.children.remove(flow.current.pop((name, item)))
+            for name in tasks:
+                self._branch(flow, name, None)
 
     def _step_event(
         self, flow: _Flow, event: stored.Checkpoint | stored.StepAmended, seq: int
@@ -134,6 +171,7 @@ class Timeline:
         match event:
             case stored.TaskStarted():
                 _start(branch.task, event.attempt, at)
+                branch.task.history[-1].stand_in = branch.role
                 branch.read = flow.version, checksum.hex()
             case stored.TaskExpanded():
                 _start(branch.task, 1, at)
@@ -146,6 +184,7 @@ class Timeline:
                 _cut_short(branch.children, f"{branch.task.name} ended without it")
             case stored.TaskFailed():
                 _fail(branch.task, event, at)
+                branch.role = event.role or branch.role
             case stored.TaskDropped():
                 _end(branch.task, event.status, at, None)
                 branch.task.reason = event.reason
@@ -154,6 +193,7 @@ class Timeline:
             case stored.TaskRenewed():
                 old = branch.task
                 branch.task, branch.read = TaskInfo(old.name, step=old.step, replaces=old), None
+                branch.role = None
             case stored.TaskAsked():
                 _end(branch.task, TaskStatus.WAITING, at, event.seconds)
                 self._asked_by |= {id: path for id, path, _ in event.questions}
@@ -207,7 +247,8 @@ def _fail(task: TaskInfo, event: stored.TaskFailed, at: datetime) -> None:
     has_crashed = event.seconds is None and task.items is None
     _end(task, TaskStatus.FAILED, None if has_crashed else at, event.seconds)
     task.history[-1].error = event.failure
-    task.retry_at = moment(event.retry_at) if event.retry_at else None
+    task.retry_at = moment(event.retry_at) if event.retry_at and not event.role else None
+    task.reason = f"its {event.role} takes over" if event.role else None
 
 
 def _cut_short(branches: Iterable[Branch], reason: str) -> None:
@@ -252,4 +293,8 @@ def _snake_case(class_name: str) -> str:
     return re.sub("(?<=.)(?=[A-Z])", "_", class_name).lower()
 
 
-_KINDS: dict[type, str] = {stored.TaskAsked: "task_waiting", stored.RunPaused: "run_waiting"}
+_KINDS: dict[type, str] = {
+    stored.TaskAsked: "task_waiting",
+    stored.RunPaused: "run_waiting",
+    EffectLost: "effect_unknown",
+}

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import aresolve
-from towpath.execution.execution import Abandoned, Execution
+from towpath.execution.execution import Execution
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.loops import call_on, in_thread
 from towpath.execution.session import Session, pauses
@@ -49,6 +49,8 @@ async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
 
 class _Driver:
     execution: Execution
+    _task: asyncio.Task[Any] | None = None
+    _is_cut_short = False
 
     def __init__(self, session: Session) -> None:
         session.call.is_async = True
@@ -97,9 +99,10 @@ class _Driver:
 
     async def _open(self) -> Flights:
         waits = pauses()
-        while (execution := await self._call(self._session.open)) is None:
+        while (execution := await self._call(self._session.open_next)) is None:
             await asyncio.sleep(next(waits))
         self.execution, self._starts, execution.loop = execution, None, self._inbox.loop
+        execution.stop_inline = partial(call_on, self._inbox.loop, self._cut_short, execution)
         self._flights = Flights(execution, self._inbox.put)
         return self._flights
 
@@ -107,16 +110,21 @@ class _Driver:
         execution, starts, blocks = self.execution, self._starts, self._session.blocks
         machine, narrator, tap = execution.machine, execution.narrator, execution.call.tap
         flying, is_recorded = flights.flying, execution.recorder is not None
-        may_inline = tap is None or not tap.is_live
+        may_inline = (tap is None or not tap.is_live) and not (machine.gate or flights.is_timed)
         yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
-        while not execution.is_abandoned:
+        self._task = asyncio.current_task()
+        while True:
+            if execution.is_poked:
+                starts = execution.look(starts)
             if starts is not None:
                 is_alone = len(starts) == 1 and not (
-                    flying or machine.timers or execution.expects_mail
+                    flying or machine.timers or execution.expects_mail or starts[0].node.guards
                 )
                 if is_alone and may_inline and starts[0].node.arun:
                     attempt = execution.inline = execution.new_attempt(starts[0], execution)
                     await _in_context(execution.context.copy(), attempt.arun())
+                    if self._is_cut_short:
+                        self._take_back_cancel()
                     execution.settle(attempt)
                     if time.monotonic() > yield_at and not blocks:
                         await asyncio.sleep(0)
@@ -137,15 +145,24 @@ class _Driver:
             if tap is not None and tap.chunks and not tap.is_held:
                 self._starts = starts
                 return True
-        raise Abandoned
+
+    def _cut_short(self, execution: Execution) -> None:
+        """An attempt that the driver awaits by itself is cancelled through the driver's task."""
+        attempt = execution.inline
+        if self._task and attempt and attempt.is_cancelled and not attempt.is_over:
+            self._is_cut_short = self._is_cut_short or self._task.cancel()
+
+    def _take_back_cancel(self) -> None:
+        self._is_cut_short = False
+        if self._task is not None and self._task.uncancel():
+            raise asyncio.CancelledError  # The caller has cancelled it too.
 
     async def _fly(self, flights: Flights, starts: list[TaskState]) -> None:
         execution = self.execution
         for task in starts:
             flights.launch(task)
-        flights.land(await self._inbox.take(execution.seconds_to_wake()))
-        if execution.machine.timers:
-            execution.machine.tick(time.time())
+        flights.land(await self._inbox.take(flights.seconds_to_wake()))
+        flights.keep_time()
         if execution.expects_mail:
             await self._call(execution.read_mail)
 

@@ -7,6 +7,9 @@ from itertools import count
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any
 
+from towpath.core.book import EffectRecord
+from towpath.core.book_events import Site
+from towpath.core.errors import Cancelled, ContractError
 from towpath.core.events import Asked
 from towpath.core.failure import Failure
 from towpath.core.task import TaskState
@@ -16,6 +19,9 @@ from towpath.execution.task_config import current_attempt, task_config
 if TYPE_CHECKING:
     from towpath.execution.execution import Execution
     from towpath.execution.futures import Futures
+
+isolated_runtime: list[Any] = []
+"""In the child process of an isolated task: its `Runtime`."""
 
 
 class Attempt:
@@ -39,6 +45,10 @@ class Attempt:
     was_cached = False
     was_handed_up = False  # Its result is a `Command` that a subgraph sent to its parent.
     span: Any = None  # Its run, for LangChain's callbacks.
+    began_at = 0.0  # These three are kept only if it has a time-out.
+    beat_at = 0.0
+    is_starting_up = False  # Its child process is, which does not count against the time-out.
+    is_timed_out = False
 
     def __init__(self, task: TaskState, execution: Execution) -> None:
         self.task = task
@@ -55,7 +65,32 @@ class Attempt:
 
     @property
     def scope(self) -> str:
-        return scope_in(self.execution.call.scope, self.task.node.title, self.id)
+        execution, title = self.execution, self.task.node.title
+        return scope_in(execution.call.scope, execution.first_names.get(title, title), self.id)
+
+    @property
+    def site(self) -> tuple[str, ...]:
+        return self.execution.site_of(self.task)
+
+    @property
+    def has_timed_out(self) -> bool:
+        return any(holder.is_timed_out for holder in self.holders())
+
+    @property
+    def is_watched(self) -> bool:
+        """By an idle time-out, its own or that of a task around it."""
+        guards = self.task.node.guards
+        return self.execution.is_watched or bool(
+            guards and guards.timeout and guards.timeout.idle_timeout
+        )
+
+    @property
+    def is_wanted(self) -> bool:
+        """False once its result would be thrown away."""
+        execution = self.execution
+        if self.is_over or any(holder.is_cancelled for holder in self.holders()):
+            return False
+        return self.task.is_shielded or not execution.must_cancel
 
     @property
     def config(self) -> Config:
@@ -102,6 +137,39 @@ class Attempt:
             self.error = error
         self.seconds = perf_counter() - began
 
+    def holders(self) -> list[Attempt]:
+        """Itself, and the attempts around it from the nearest outwards."""
+        holders = [self]
+        while (outer := holders[-1].execution.parent) is not None:
+            holders.append(outer)
+        return holders
+
+    def check_wanted(self) -> None:
+        if not self.is_wanted:
+            why = "has timed out" if self.has_timed_out else "is no longer wanted"
+            raise Cancelled(f"Task {self.path!r} {why}.")
+
+    def beat(self, is_heartbeat: bool = False) -> None:
+        """A sign of life, for the idle time-outs of this task and of those around it."""
+        for holder in self.holders():
+            guards = holder.task.node.guards
+            if guards and guards.timeout and (is_heartbeat or guards.timeout.refresh_on == "auto"):
+                holder.beat_at = self.execution.now()
+
+    def breach(self, problem: str) -> ContractError:
+        """The error to raise. The attempt fails with it even if the task catches it."""
+        self.error = ContractError(f"Task {self.path!r} {problem}")
+        return self.error
+
+    def unmatched_calls(self, site: Site, effect: str) -> dict[str, EffectRecord]:
+        """The calls that earlier attempts made, and that this one has yet to make again."""
+        unmatched = vars(self).setdefault("_unmatched", {})
+        if (*site, effect) not in unmatched:
+            earlier = self.execution.clerk.book.calls_at(site, effect)
+            unmatched.setdefault((*site, effect), {record.key: record for record in earlier})
+        calls: dict[str, EffectRecord] = unmatched[*site, effect]
+        return calls
+
     def first_seen_at(self) -> float:
         """When, in any of its attempts in this process, the task first looked at its runtime."""
         return float(vars(self.task).setdefault("first_seen_at", time()))
@@ -136,6 +204,11 @@ def join_scope(*parts: str) -> str:
 
 def running_attempt(what: str) -> Attempt:
     attempt = current_attempt.get()
+    if attempt is None and isolated_runtime:
+        raise ContractError(
+            f'{what} cannot be used in a task with isolate="process". Return what it needs, and '
+            "use it in the next task."
+        )
     if attempt is None:
         raise RuntimeError(
             f"Called get_config outside of a runnable context: {what} was called outside a task. "

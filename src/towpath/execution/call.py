@@ -51,6 +51,8 @@ class Call:
     taps: tuple[Tap, ...] = ()  # That, and those of the flows around it that want its chunks.
     trace: Trace | None = None
     scope: str = ""
+    suffix: str = ""  # What tells it from its task's other calls.
+    step_timeout: float | None = None
 
     @classmethod
     def within(

@@ -13,6 +13,7 @@ from towpath.core.commands import Interrupt
 from towpath.core.events import AnswerRefused, Asked, QuestionAnswered, QuestionEvent
 from towpath.core.questions import Questions
 from towpath.core.values import Stored, loaded
+from towpath.execution.letters import read_letter
 from towpath.journal.base import ROOT
 from towpath.journal.codec.decoding import decode_exactly
 
@@ -65,6 +66,8 @@ class Desk:
         assert recorder is not None
         journal = recorder.reader.journal
         for receipt, message in journal.mail(recorder.reader.thread).items():
+            if read_letter(message) is not None:
+                continue
             id, value, by = ormsgpack.unpackb(message)
             if id in self.questions.ever_asked and not self.questions.is_closed(id):
                 self.unread.add(id)

@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from random import SystemRandom
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from towpath.core.budget import Meter
 from towpath.core.commands import INTERRUPT, Interrupt
 from towpath.core.errors import (
+    Cancelled,
     GraphBubbleUp,
     GraphDrained,
     GraphInterrupt,
-    RunFailedError,
 )
-from towpath.core.events import Asked, Pause, Place, TaskAsked
+from towpath.core.events import Asked, Place, TaskAsked
 from towpath.core.machine import Machine
+from towpath.core.names import label
 from towpath.core.plan import Plan
 from towpath.core.rule import Setup
-from towpath.core.status import RunStatus
 from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
+from towpath.execution.clerk import Clerk
 from towpath.execution.config import DEFAULT_STEP_LIMIT, checkpoint_metadata
-from towpath.execution.desk import Desk, as_interrupts
+from towpath.execution.desk import Desk
+from towpath.execution.endings import ending_of
+from towpath.execution.host import ProcessHost
 from towpath.execution.reports import describe, warn
 from towpath.execution.task_config import context_for_tasks
+from towpath.journal.clock import SYSTEM_CLOCK, SystemClock
 from towpath.journal.steps import checkpoint_id, task_id
 
 if TYPE_CHECKING:
@@ -44,22 +51,30 @@ CALL_MARK = "@"
 """Begins the part of a scope that stands for a `@task` call, which a stream does not show."""
 
 
-class Abandoned(BaseException):
-    """Unwinds a nested flow whose task has been cancelled. `except Exception` lets it pass."""
-
-
 class Execution:
     loop: AbstractEventLoop | None = None  # The async driver's.
     inline: Attempt | None = None  # The last attempt that the driver ran by itself.
     wake: Callable[[], None] | None = None
     narrator: Narrator | None = None
     new_attempt: type[Attempt] = Attempt
+    stop_inline: Callable[[], None] | None = None
     is_abandoned = False
+    is_poked = False  # Another thread has news for the driver, which is to call `look`.
+    is_closing = False  # It is not a user's flow, but ties a run's loose ends.
+    is_shielded = False  # It is part of cleaning up, so a cancel does not concern it.
+    is_watched = False  # A task around it has an idle time-out.
+    first_names: Mapping[str, str] = MappingProxyType({})  # Of tasks that a migration has renamed.
+    _clerk: Clerk | None = None
     expects_mail = False  # It has open questions, which others may answer while it runs.
     _mail_due = 0.0
 
     def __init__(
-        self, plan: Plan, call: Call, recorder: Recorder | None = None, run_id: str = ""
+        self,
+        plan: Plan,
+        call: Call,
+        recorder: Recorder | None = None,
+        run_id: str = "",
+        is_new: bool = True,
     ) -> None:
         self.call = call
         self.config = call.config
@@ -68,7 +83,19 @@ class Execution:
         self.codec = None if recorder is None else recorder.codec
         self.context = context_for_tasks()
         self._run_id = run_id
-        self.machine = Machine(plan, self._setup(plan))
+        self.clock: SystemClock = (
+            SYSTEM_CLOCK if recorder is None else recorder.reader.journal.clock
+        )
+        self.now: Callable[[], float] = self.clock._stopwatch()
+        if self.parent is not None:
+            self._inherit(self.parent)
+        elif recorder is not None:
+            self._clerk = Clerk(self, is_new)
+        self.host = ProcessHost(self)
+        self.machine = Machine(plan, self._setup(plan), self._meter(plan))
+        if self._clerk is not None and not self.is_closing:
+            self.machine.ending.book = self._clerk.book
+            self.is_poked = self.must_cancel
         if call.trace is not None:
             from towpath.execution.tracing import TracedAttempt
 
@@ -77,6 +104,8 @@ class Execution:
             self.narrator = call.narrator(self)
         if self.parent is not None:
             self.parent.on_cancel(self.abandon)
+            if self.parent.task.node.is_flow and self.has_clerk:
+                self.clerk.enrol(self)
 
     @property
     def run_id(self) -> str:
@@ -90,6 +119,27 @@ class Execution:
             return self.parent.execution.desk
         desk: Desk = vars(self).get("_desk") or vars(self).setdefault("_desk", Desk(self))
         return desk
+
+    @property
+    def clerk(self) -> Clerk:
+        """A run with no journal has none until it calls an effect or has a budget."""
+        if self.parent is not None:
+            return self.parent.execution.clerk
+        if self._clerk is None:
+            clerk: Clerk = vars(self).setdefault("_clerk", Clerk(self, is_new=True))
+            if "machine" in vars(self):
+                self.machine.ending.book = clerk.book
+            return clerk
+        return self._clerk
+
+    @property
+    def has_clerk(self) -> bool:
+        return self._clerk is not None if self.parent is None else self.parent.execution.has_clerk
+
+    @property
+    def must_cancel(self) -> bool:
+        is_exposed = self.has_clerk and not self.is_shielded
+        return is_exposed and self.clerk.book.cancellation is not None
 
     @property
     def is_task_call(self) -> bool:
@@ -111,10 +161,21 @@ class Execution:
             return self.machine.rule.step + 1
         return 0 if self.parent is None else self.parent.execution.step
 
+    def label_of(self, task: TaskState) -> str:
+        """The same after a migration has renamed it."""
+        return label(self.first_names.get(task.node.name, task.node.name), task.item)
+
     def id_of(self, task: TaskState) -> str:
+        name = self.label_of(task) + task.node.role
         if self.recorder is not None:
-            return task_id(self.recorder.reader.thread, self.recorder.epoch, task.label)
-        return task_id(self.call.scope or self.run_id, self.step, task.label)
+            return task_id(self.recorder.reader.thread, self.recorder.epoch, name)
+        return task_id(self.call.scope or self.run_id, self.step, name)
+
+    def site_of(self, task: TaskState) -> tuple[str, ...]:
+        rule = self.machine.rule
+        turn = rule.step - rule.edits if isinstance(rule, StepRule) else ""
+        outer = () if self.parent is None else (*self.parent.site, self.call.suffix)
+        return (*outer, f"{self.label_of(task)}@{turn}")
 
     def places(self) -> list[Place]:
         """Where each recorded flow stands, from the run's own down to this one."""
@@ -129,7 +190,9 @@ class Execution:
 
     def commit(self) -> None:
         assert self.recorder is not None
-        self.recorder.commit(self.machine, self.call)
+        if self.machine.meter is not None and self.machine.events:
+            self.clerk.record_use(self.machine.meter, self.now())
+        self.recorder.commit(self)
 
     def halt(self, error: Exception) -> None:
         """Stop the run at its next commit and leave it resumable, since no task is at fault."""
@@ -139,6 +202,10 @@ class Execution:
     def settle(self, attempt: Attempt) -> None:
         """Tell the machine how an attempt ended."""
         attempt.is_over = True
+        if (self.is_poked or attempt.error is not None) and self._is_overtaken(attempt):
+            return
+        if self.is_watched:
+            attempt.beat()
         if attempt.error is None and attempt.asked is None:
             self.machine.complete(attempt.task, attempt.result, attempt.stored, attempt.seconds)
         elif (questions := self._questions_of(attempt)) is not None:
@@ -161,10 +228,34 @@ class Execution:
         wakes_all = is_resuming and self.call.asks_again and isinstance(machine.rule, StepRule)
         for task in list(machine.waiting) if machine.active else ():
             is_answered = any(questions.is_closed(id) for id, _, _ in task.questions)
-            if wakes_all or is_answered or (is_resuming and not task.questions):
+            if not task.questions and self.host.is_in_doubt(task):
+                task.was_in_doubt = True
+            elif wakes_all or is_answered or (is_resuming and not task.questions):
                 machine.wake(task)
         if self.parent is None and self.recorder is not None:
             self.expects_mail = bool(machine.waiting or questions.open())
+
+    def poke(self) -> None:
+        """From any thread."""
+        self.is_poked, attempt = True, self.inline
+        is_going = attempt is not None and not attempt.is_over and not attempt.is_cancelled
+        if attempt and is_going and not (attempt.is_wanted or attempt.task.node.winds_down):
+            attempt.cancel()
+            if self.stop_inline is not None:
+                self.stop_inline()
+        if self.wake is not None:
+            self.wake()
+
+    def look(self, starts: list[TaskState] | None = None) -> list[TaskState] | None:
+        """Act on a poke. Gives those of the tasks about to start that are still wanted."""
+        self.is_poked = False
+        if self.is_abandoned:
+            raise Cancelled("The task around this flow is no longer wanted.")
+        if self.must_cancel:
+            self.machine.cancel()
+        if self.machine.active:
+            self.machine.wake_cleared()
+        return [task for task in starts or () if task in self.machine.running] or None
 
     def read_mail(self) -> None:
         if time.monotonic() >= self._mail_due:
@@ -172,54 +263,47 @@ class Execution:
             self.desk.read_mail()
             self.wake_due()
 
-    def seconds_to_wake(self) -> float | None:
-        wake_at = self.machine.wake_at
-        # Waits are short, so that a laptop that slept or a clock that was set is noticed.
-        longest = MAIL_SECONDS if self.expects_mail else 60.0
-        if wake_at is None:
-            return longest if self.expects_mail else None
-        return min(max(wake_at - time.time(), 0.0), longest)
-
-    def questions(self) -> list[Asked]:
-        """Those of the waiting tasks, in the order in which a snapshot lists the tasks."""
-        tasks = list(self.machine.waiting)
-        if len(tasks) > 1:
-            places = {name: place for place, name in enumerate(self.machine.plan.nodes)}
-            tasks.sort(key=lambda it: (it.item is None, it.item, places[it.node.name]))
-        return [question for task in tasks for question in task.questions]
+    def seconds_to_wake(self, deadline: float) -> float | None:
+        """`deadline` is that of the attempts in flight."""
+        wake_at, host = self.machine.wake_at, self.host
+        due_in = min(deadline, math.inf if wake_at is None else wake_at) - self.now()
+        due_in, host.seconds_to_slot = min(due_in, host.seconds_to_slot), math.inf
+        if due_in == math.inf and not self.expects_mail:
+            return None
+        longest = min(self.clock._longest_wait, MAIL_SECONDS if self.expects_mail else math.inf)
+        return min(max(due_in, 0.0), longest)
 
     def ending(self) -> tuple[Any, tuple[Interrupt, ...]]:
         """The flow's result and the questions that it has stopped at, or else an exception."""
-        machine = self.machine
-        if machine.status is RunStatus.SUCCEEDED:
-            return self._result(), ()
-        if machine.status is not RunStatus.WAITING:
-            raise self._error()
-        questions, control = self.questions(), self.call.control
-        if self.parent is not None:
-            self.parent.ask(questions)
-        is_drained = machine.paused_for is Pause.DRAINED or not questions
-        if control is not None and control.drain_reason is not None and is_drained:
-            raise GraphDrained(control.drain_reason)
-        if self.parent is not None:
-            raise GraphInterrupt(as_interrupts(questions))
-        if self.desk.refused is not None:
-            raise self.desk.refused
-        return self._result(), as_interrupts(questions)
+        return ending_of(self)
 
     def outcome(self) -> Any:
         """What `invoke` gives."""
-        result, interrupts = self.ending()
+        result, interrupts = ending_of(self)
         if not interrupts:
             return result
         return (result if isinstance(result, dict) else {}) | {INTERRUPT: list(interrupts)}
 
     def abandon(self) -> None:
         self.is_abandoned = True
+        self.is_poked = True
         if self.inline is not None:
             self.inline.cancel()
         if self.wake is not None:
             self.wake()
+
+    def _inherit(self, parent: Attempt) -> None:
+        outer = parent.execution
+        self.clock, self.now, self.is_closing = outer.clock, outer.now, outer.is_closing
+        self.is_shielded = outer.is_shielded or parent.task.is_shielded
+        self.is_watched = parent.is_watched
+
+    def _meter(self, plan: Plan) -> Meter | None:
+        parent = self.parent
+        is_inherited = parent is not None and parent.execution.machine.meter is not None
+        if plan.budget is None and not is_inherited:
+            return None
+        return self.clerk.meter(self, plan.name, plan.budget)
 
     def _setup(self, plan: Plan) -> Setup:
         call, config, parent, control = self.call, self.config, self.parent, self.call.control
@@ -240,10 +324,28 @@ class Execution:
             () if parent is None else parent.execution.places(),
             call.durability == "exit",
             None if "max_concurrency" in config else self.needs_no_thread,
+            self.host,
         )
 
     def needs_no_thread(self, task: TaskState) -> bool:
         return task.node.run is None or (self.call.is_async and task.node.arun is not None)
+
+    def _is_overtaken(self, attempt: Attempt) -> bool:
+        """By a cancel, which its task may have seen before the driver did."""
+        machine, error = self.machine, attempt.error
+        if not self.must_cancel:
+            return False
+        machine.cancel()
+        if attempt.task in machine.running and isinstance(error, Cancelled):
+            machine.wound_down(attempt.task)
+        if attempt.task in machine.running:
+            return False
+        if error is not None and not isinstance(error, Exception | Cancelled | GraphBubbleUp):
+            from asyncio import CancelledError
+
+            if not isinstance(error, CancelledError | BaseExceptionGroup):
+                raise error
+        return True
 
     def _questions_of(self, attempt: Attempt) -> list[Asked] | None:
         """None unless the attempt has paused."""
@@ -266,6 +368,12 @@ class Execution:
         if isinstance(error, BaseExceptionGroup):
             error = error.split(GraphInterrupt)[1]
         assert error is not None
+        if isinstance(error, Cancelled) and not (self.is_abandoned or attempt.is_cancelled):
+            cause, error = (
+                error,
+                RuntimeError("The task raised Cancelled, and nobody had cancelled it."),
+            )
+            error.__cause__ = cause
         if not isinstance(error, Exception):
             from towpath.execution.loops import own_cancellation
 
@@ -275,26 +383,7 @@ class Execution:
             error = failed
         nested = attempt.nested_failure
         failure = nested[1] if nested and nested[0] is error else describe(error, attempt.path)
-        self.machine.fail(attempt.task, error, failure, attempt.seconds, time.time(), _chance())
-
-    def _result(self) -> Any:
-        rule, keys = self.machine.rule, self.call.output_keys
-        if keys is None or not isinstance(rule, StepRule):
-            return rule.result()
-        return rule.plan.shown(rule.output() or rule.state, keys)
-
-    def _error(self) -> Exception:
-        machine = self.machine
-        assert machine.failure is not None
-        error = machine.error or RunFailedError(machine.failure)
-        if self.parent is not None:
-            self.parent.nested_failure = (error, machine.failure)
-        if (task := machine.culprit) is not None:
-            note = f"During task with name {task.node.title!r} and id {self.id_of(task)!r}"
-            notes = vars(error).setdefault("__notes__", [])
-            if note not in notes:
-                notes.append(note)
-        return error
+        self.machine.fail(attempt.task, error, failure, attempt.seconds, self.now(), _chance())
 
 
 def new_run_id() -> str:

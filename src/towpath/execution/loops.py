@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _depth: ContextVar[int] = ContextVar("towpath_loop_depth", default=0)
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
+_left_running: set[asyncio.Task[Any]] = set()  # A loop holds its tasks only weakly.
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
@@ -90,6 +91,20 @@ async def in_thread(function: Callable[[], T]) -> T:
         raise
 
 
+async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Attempt) -> T:
+    """If the run drops the attempt, the work goes on without it. Any other cancel stops both."""
+    task = asyncio.ensure_future(work())
+    _left_running.add(task)
+    task.add_done_callback(_forget)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if attempt.has_timed_out or attempt.is_wanted:
+            task.cancel()
+            await asyncio.wait([task])
+        raise
+
+
 def own_cancellation(
     error: BaseException, loop: asyncio.AbstractEventLoop | None
 ) -> Exception | None:
@@ -100,6 +115,12 @@ def own_cancellation(
     failure = RuntimeError("The task raised CancelledError: something it awaited was cancelled.")
     failure.__cause__ = error
     return failure
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _left_running.remove(task)
+    if not task.cancelled():
+        task.exception()  # It is in the book, so asyncio need not log it.
 
 
 def _keep_running(loop: asyncio.AbstractEventLoop) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from towpath.core.commands import INTERRUPT, Interrupt
 from towpath.core.dag_rule import DagRule
-from towpath.core.status import COMPLETED, FAILED, WAITING
+from towpath.core.status import COMPLETED, FAILED, PENDING, WAITING
 from towpath.core.task import TaskState
 from towpath.core.values import loaded, own_copy
 from towpath.execution.desk import as_interrupts
@@ -71,7 +71,7 @@ class Narrator:
             self._waits(interrupts)
         elif task.status is COMPLETED:
             self._completed(attempt)
-        if self.tells_tasks and task.status is not FAILED and not attempt.was_cached:
+        if self.tells_tasks and task.status not in (FAILED, PENDING) and not attempt.was_cached:
             ending = {
                 "id": attempt.id,
                 "name": task.node.title,

@@ -42,7 +42,9 @@ class NestedSession(Session):
         # A task's own code may call a DAG with another input when it runs again, or from several
         # threads in any order, so there the input tells the calls apart.
         self._suffix = place_call(call, _digest(plan, self._stored) if kind is None else kind)
-        self._lane = join_scope(self._outer.lane, self._parent.task.label, self._suffix)
+        self._lane = join_scope(
+            self._outer.lane, self._parent.execution.label_of(self._parent.task), self._suffix
+        )
         self._remembers = remembers
         if remembers:
             call.scope = self._lane
@@ -51,6 +53,7 @@ class NestedSession(Session):
         outer = self._outer
         recorder = Recorder(outer.writer, outer.reader, outer.codec, self.call.scope, self.plan)
         recorder.lane = self._lane
+        recorder.take_scope(self._parent)
         execution = Execution(self.plan, self.call, recorder)
         try:
             if self._remembers or self._parent.task.attempt > 1:
@@ -75,18 +78,23 @@ class NestedSession(Session):
         machine, started = execution.machine, recorder.started()
         if started is None:
             return False
+        started = recorder.reader.as_it_stands(started, execution.run_id, recorder.scope)
         if self._remembers:
             step = History(recorder.reader, recorder.scope).newest()
             if step is None or [*map(tuple, step.checkpoint.within)] != [*machine.setup.within]:
                 return False
-            started = started._replace(version=self.plan.version)
-        recorder.replay(machine, started._replace(input=self._stored), retry=True)
+            shape = self._outer.codec.store(self.plan.shape(), "the flow's shape")
+            started = started._replace(version=self.plan.version, shape=shape)
+        recorder.replay(execution, started._replace(input=self._stored), retry=True)
         # After a crash, a breakpoint is passed only if a person has seen the run stand at it.
         is_unseen = machine.paused_for is Pause.BREAKPOINT and not all(
-            it.task.was_woken for it in self._holders()
+            it.task.was_woken for it in self._parent.holders()
         )
-        if not machine.ended and not is_unseen:
-            recorder.reopen(machine)
+        if not machine.ended and (not is_unseen or execution.must_cancel):
+            failure = self._parent.task.failure
+            for task in machine.running if failure and failure.kind != "crashed" else ():
+                task.was_let_go = True  # By a time-out of the task around it.
+            recorder.reopen(execution)
             recorder.go_on(execution, self._stored)
         return True
 
@@ -94,24 +102,17 @@ class NestedSession(Session):
         machine, reader, origin = execution.machine, recorder.reader, self._origin()
         recorder.announce(machine, {}, {})
         history = History.back_from(reader, *origin[0]) if origin else None
-        if history is not None and (step := recorder.restore(machine, history, is_head=False)):
+        if history is not None and (step := recorder.restore(execution, history, is_head=False)):
             machine.move(RunStatus.RUNNING)
             recorder.fork(machine, step, origin)
             recorder.go_on(execution, {})
             return
         if self._remembers:
-            root = self._holders()[-1].execution
+            root = self._parent.holders()[-1].execution
             has_branches = root.recorder is not None and isinstance(root.machine.rule, StepRule)
             point = machine.setup.within[0][1] if has_branches else None
-            recorder.restore(machine, *memory_at(reader, recorder.scope, point))
+            recorder.restore(execution, *memory_at(reader, recorder.scope, point))
         machine.begin(self._input, self._stored)
-
-    def _holders(self) -> list[Attempt]:
-        """The attempts around it, from the nearest outwards."""
-        holders = [self._parent]
-        while (outer := holders[-1].execution.parent) is not None:
-            holders.append(outer)
-        return holders
 
     def _origin(self) -> Sequence[Place]:
         """Where it goes on from, if the graph around it was forked at a checkpoint of this one."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from towpath.core.events import (
     Checkpoint,
@@ -15,9 +16,10 @@ from towpath.core.events import (
     last_status_event,
 )
 from towpath.core.machine import Machine
+from towpath.core.migrations import former_names, in_present_terms
 from towpath.core.names import listing
 from towpath.core.plan import Plan
-from towpath.core.replay import reopen, replay, retry_events
+from towpath.core.replay import check_nothing_undone, reopen, replay, retry_events
 from towpath.core.status import RunStatus
 from towpath.core.step_edits import copy_step
 from towpath.core.step_plan import StepPlan
@@ -26,8 +28,7 @@ from towpath.core.task import TaskState
 from towpath.core.values import Stored
 from towpath.execution import threads
 from towpath.execution.attempt import Attempt
-from towpath.execution.call import Call
-from towpath.execution.compatibility import check_can_carry_on, warn_of_rewiring
+from towpath.execution.compatibility import Standing, check_can_carry_on
 from towpath.journal.base import END_OF_THREAD
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.deltas import StateLedger
@@ -55,6 +56,8 @@ class Recorder:
         self.epoch = 0  # The event that the tasks now in flight follow from.
         self.seqs: dict[int, int] = {}  # Of the latest checkpoints, by their steps.
         self._new_run = ""
+        self.is_replaced = False  # A later attempt at the task around its flow has the scope.
+        self.nested: WeakValueDictionary[str, Recorder] | None = None  # The run's, by scope.
         self._settled: list[TaskState] = []
 
     def announce(
@@ -75,9 +78,11 @@ class Recorder:
             RunStarted(path, plan.name, plan.version, plan.rule_name, shape, given, kept)
         )
 
-    def restore(self, machine: Machine, history: History, is_head: bool = True) -> Step | None:
+    def restore(
+        self, execution: "Execution", history: History, is_head: bool = True
+    ) -> Step | None:
         """Take up a graph's state. Unless it is the scope's latest, what follows branches off."""
-        rule = machine.rule
+        rule = execution.machine.rule
         if not isinstance(rule, StepRule):
             return None
         step = history.newest()
@@ -90,6 +95,7 @@ class Recorder:
             self.ledger.adopt(state, history.cost())
         rule.restore(checkpoint, state, step.amendments)
         self.epoch, self.seqs = step.seq, {checkpoint.step: step.seq}
+        execution.first_names = former_names(step.events)
         return step
 
     def fork(self, machine: Machine, step: Step, origin: Sequence[Place]) -> None:
@@ -102,35 +108,44 @@ class Recorder:
 
     def replay(
         self,
-        machine: Machine,
+        execution: "Execution",
         started: RunStarted,
         span: tuple[int, int] = (1, END_OF_THREAD),
         retry: bool = False,
     ) -> list[Event]:
         """Bring the machine to where the journal says that the flow stands."""
-        check_can_carry_on(machine.plan, started)
+        machine = execution.machine
         if isinstance(machine.plan, StepPlan):
-            step = self.restore(machine, History(self.reader, self.scope, span[1]))
+            step = self.restore(execution, History(self.reader, self.scope, span[1]))
             events = [] if step is None else step.events_of_last_run()
         else:
             first, *rest = self.reader.forwards(self.scope, *span)
-            self.epoch, events = first.seq, [recorded.event for recorded in rest]
+            self.epoch, events = first.seq, in_present_terms([it.event for it in rest])
+            step, execution.first_names = None, former_names(events)
+        check_can_carry_on(
+            Standing(machine.plan, self.scope, started, self.epoch, events, step), execution
+        )
         ended = last_status_event(events)
         if retry and isinstance(ended, RunEnded) and ended.status is RunStatus.FAILED:
+            if execution.parent is None:
+                check_nothing_undone(execution.run_id, execution.clerk.book)
             for event in retry_events(events):
                 machine.record(event)
                 events.append(event)
         self._settled = replay(machine, events)
         if machine.status is RunStatus.SUCCEEDED and isinstance(machine.rule, StepRule):
             machine.rule.tell_of_resuming()
-        warn_of_rewiring(machine.plan, started, events)
         return events
 
-    def reopen(self, machine: Machine) -> None:
-        self._settled += reopen(machine)
+    def reopen(self, execution: "Execution") -> None:
+        if execution.parent is None:
+            execution.clerk.note_crash()
+        self._settled += reopen(execution.machine)
 
     def go_on(self, execution: "Execution", input: dict[str, Stored]) -> None:
         rule = execution.machine.rule
+        if execution.machine.ending.is_closing:
+            return
         checkpoint = rule.last_checkpoint if isinstance(rule, StepRule) else None
         if checkpoint is not None and checkpoint.updates:
             assert isinstance(rule, StepRule) and rule.plan.apply_update is not None
@@ -139,21 +154,27 @@ class Recorder:
                     rule.plan.apply_update(execution, update)
                 except Exception as error:
                     error.add_note(f"The fork's update of {listing(update)} does not fit.")
-                    execution.machine.collapse(error)
+                    execution.machine.ending.collapse(error)
                     return
         rule.recover(input, self._settled)
         execution.wake_due(is_resuming=True)
 
-    def commit(self, machine: Machine, call: Call) -> None:
+    def commit(self, execution: "Execution") -> None:
+        machine, call = execution.machine, execution.call
         events = machine.events
         if not events:
             return
         machine.events = []
-        first = self.writer.stage(self.scope, events, self._new_run)
+        with self.writer.staging:
+            if self.is_replaced:
+                return
+            first = self.writer.stage(self.scope, events, self._new_run)
         for seq, event in enumerate(events, first):
             if type(event) is Checkpoint:
                 self.epoch = self.seqs[event.step] = seq
                 self.seqs.pop(event.step - 8, None)
+                if execution.first_names:
+                    execution.first_names = {}
             elif type(event) is RunStarted and not self.seqs:
                 self.epoch = seq
         if call.parent is not None and any(type(event) is TaskCompleted for event in events):
@@ -162,6 +183,18 @@ class Recorder:
             self.writer.commit()
         else:
             self._commit_later(call.durability)
+
+    def take_scope(self, holder: Attempt) -> None:
+        """A flow that was left behind, as at a time-out, may still be running in it."""
+        root = holder.holders()[-1].execution.recorder
+        assert root is not None
+        with self.writer.staging:
+            if any(each.is_cancelled for each in holder.holders()):
+                holder.check_wanted()
+            root.nested = WeakValueDictionary() if root.nested is None else root.nested
+            if (earlier := root.nested.get(self.scope)) is not None:
+                earlier.is_replaced = True
+            root.nested[self.scope] = self
 
     def started(self) -> RunStarted | None:
         """How this nested flow began, if it has."""

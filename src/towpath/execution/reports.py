@@ -6,7 +6,7 @@ import sys
 import traceback
 import warnings
 
-from towpath.core.errors import RunFailedError, TowpathWarning
+from towpath.core.errors import RunFailedError, TowpathError, TowpathWarning
 from towpath.core.failure import Failure, FailureKind
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -22,7 +22,7 @@ def describe(error: BaseException, task: str | None) -> Failure:
     _drop_own_frames(report)
     has_frames = report.stack or report.__cause__
     return Failure(
-        FailureKind.ERROR,
+        error._kind if isinstance(error, TowpathError) else FailureKind.ERROR,
         task,
         type(error).__name__,
         _storable(str(report), _LONGEST_MESSAGE),

@@ -7,10 +7,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
+from towpath.core.budget import check_cost
+from towpath.core.errors import NodeError, RunFailedError, SerializationError
 from towpath.core.step_rule import StepRule
 from towpath.core.typevars import ContextT, Subscriptable
-from towpath.execution.attempt import Attempt, running_attempt
+from towpath.core.values import loaded
+from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
 from towpath.execution.call import RunControl
+from towpath.execution.task_config import current_attempt
 
 if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
@@ -25,6 +29,7 @@ ProgressListener = Callable[[str, float, float | None], None]
 progress_listener: ContextVar[ProgressListener | None] = ContextVar(
     "towpath_progress", default=None
 )
+effect_key: ContextVar[str | None] = ContextVar("towpath_effect_key", default=None)
 
 
 def _do_nothing(*_: Any) -> None:
@@ -74,6 +79,16 @@ class Runtime(Subscriptable, Generic[ContextT]):
         return self._own.task.attempt
 
     @property
+    def idempotency_key(self) -> str:
+        """For the other side to know a repeat by: the effect's or, outside one, the task's."""
+        return effect_key.get() or self._own.id
+
+    @property
+    def error(self) -> NodeError | None:
+        """In a fallback, an error handler or an error edge's target: the failure that led there."""
+        return error_of(self._own)
+
+    @property
     def drain_requested(self) -> bool:
         return self.drain_reason is not None
 
@@ -83,9 +98,30 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Move the task's bar in `towpath run`. It is cheap, and is not stored."""
+        self._own.beat()
         listener = progress_listener.get()
         if listener is not None:
             listener(self.task, float(done), None if total is None else float(total))
+
+    def check_cancelled(self) -> None:
+        """Raise `Cancelled` if the run is cancelled, or this attempt timed out or was dropped."""
+        self._own.check_wanted()
+
+    def spend(self, cost: float) -> None:
+        """Add to the run's cost, and raise `BudgetExceededError` if that is now past its budget."""
+        attempt, amount = self._own, check_cost(cost, ValueError)
+        execution, meter = attempt.execution, attempt.execution.machine.meter
+        if meter is None:
+            return
+        with execution.clerk.lock:
+            for each in meter.chain():
+                each.cost += amount
+            execution.clerk.record_use(meter, execution.now())
+        if (
+            not attempt.task.is_unmetered
+            and (refusal := meter.refusal(execution.now())) is not None
+        ):
+            raise refusal
 
     def override(self, **overrides: Any) -> Self:
         return replace(self, **overrides)
@@ -117,6 +153,7 @@ def runtime_of(attempt: Attempt) -> Runtime[Any]:
         context=call.context,
         store=call.store,
         stream_writer=writer_of(attempt),
+        heartbeat=lambda: attempt.beat(is_heartbeat=True),
         previous=previous_of(attempt),
         execution_info=info,
         control=call.control,
@@ -126,9 +163,23 @@ def runtime_of(attempt: Attempt) -> Runtime[Any]:
 
 def writer_of(attempt: Attempt) -> StreamWriter:
     narrator = attempt.execution.narrator
-    if narrator is None or "custom" not in narrator.modes:
-        return _do_nothing
-    return lambda chunk: None if attempt.is_cancelled else narrator.emit("custom", chunk)
+
+    def write(chunk: Any) -> None:
+        attempt.beat()
+        if narrator is not None and "custom" in narrator.modes and not attempt.is_cancelled:
+            narrator.emit("custom", chunk)
+
+    return write
+
+
+def error_of(attempt: Attempt) -> NodeError | None:
+    if attempt.task.caught is None:
+        return None
+    node, failure, error = attempt.task.caught
+    try:
+        return NodeError(node, loaded(error) or RunFailedError(failure))
+    except SerializationError:
+        return NodeError(node, RunFailedError(failure))
 
 
 def previous_of(attempt: Attempt) -> Any:
@@ -140,6 +191,8 @@ def previous_of(attempt: Attempt) -> Any:
 
 def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
     """`context_schema` only tells a type checker what the context is."""
+    if isolated_runtime and current_attempt.get() is None:
+        return cast("Runtime[ContextT]", isolated_runtime[0])
     return runtime_of(running_attempt("get_runtime()"))
 
 
@@ -154,4 +207,6 @@ def get_store() -> BaseStore:
 
 def get_stream_writer() -> StreamWriter:
     """What it is called with goes to the stream's `custom` mode."""
+    if isolated_runtime:
+        return get_runtime().stream_writer
     return writer_of(running_attempt("get_stream_writer()"))

@@ -19,6 +19,7 @@ from towpath.journal.codec.encoding import Codec
 class Session:
     blocks = False
     """Whether `open`, `close` and commits wait for I/O."""
+    _left_off: Execution | None = None
 
     def __init__(self, plan: Plan, input: dict[str, Any], call: Call) -> None:
         self.plan = plan
@@ -31,13 +32,27 @@ class Session:
         execution.machine.begin(self._input)
         return execution
 
+    def open_next(self) -> Execution | None:
+        """A run that has loose ends is followed by its `Closing`, and that by the run again."""
+        last, self._left_off = self._left_off, None
+        if last is None:
+            return self.open()
+        from towpath.execution.closing import Closing
+
+        if not isinstance(last, Closing):
+            return Closing(last)
+        last.root.machine.ending.conclude()
+        return last.root
+
     def parked(self, reader: object, execution: Execution) -> AbstractContextManager[None]:
         """Around the time for which a stream's reader has the floor."""
         return nullcontext()
 
     def is_done_with(self, execution: Execution) -> bool:
         """If not, the driver opens the session again."""
-        return True
+        if execution.machine.ending.is_closing or (execution.is_closing and not execution.parent):
+            self._left_off = execution
+        return self._left_off is None
 
     def close(self, error: BaseException | None) -> None:
         """Called once, however the call ends."""
@@ -46,7 +61,7 @@ class Session:
 def place_call(call: Call, kind: str = "") -> str:
     """Give a nested call its scope. The suffix, which is returned, tells a task's calls apart."""
     assert call.parent is not None
-    suffix = f"{kind}{call.parent.number_call(kind) or ''}"
+    suffix = call.suffix = f"{kind}{call.parent.number_call(kind) or ''}"
     call.scope = join_scope(call.parent.scope, suffix)
     return suffix
 

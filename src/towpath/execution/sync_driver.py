@@ -11,7 +11,7 @@ from typing import Any
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import resolve
-from towpath.execution.execution import Abandoned, Execution
+from towpath.execution.execution import Execution
 from towpath.execution.finalisers import outside_collector, watch_collector
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.session import Session, pauses
@@ -84,7 +84,7 @@ class _Driver:
 
     def _open(self) -> Flights:
         waits = pauses()
-        while (execution := self._session.open()) is None:
+        while (execution := self._session.open_next()) is None:
             time.sleep(next(waits))
         self.execution, self._starts = execution, None
         self._flights = Flights(execution, self._inbox.put)
@@ -94,11 +94,13 @@ class _Driver:
         execution, starts = self.execution, self._starts
         machine, narrator, tap = execution.machine, execution.narrator, execution.call.tap
         flying, is_recorded = flights.flying, execution.recorder is not None
-        may_inline = tap is None or not tap.is_live
-        while not execution.is_abandoned:
+        may_inline = (tap is None or not tap.is_live) and not (machine.gate or flights.is_timed)
+        while True:
+            if execution.is_poked:
+                starts = execution.look(starts)
             if starts is not None:
                 is_alone = len(starts) == 1 and not (
-                    flying or machine.timers or execution.expects_mail
+                    flying or machine.timers or execution.expects_mail or starts[0].node.guards
                 )
                 if is_alone and may_inline and starts[0].node.run:
                     # Nothing else can happen meanwhile, and a thread hop costs more than a step.
@@ -119,7 +121,6 @@ class _Driver:
             if tap is not None and tap.chunks and not tap.is_held:
                 self._starts = starts
                 return True
-        raise Abandoned
 
     def _fly(self, flights: Flights, starts: list[TaskState]) -> None:
         """Wait for one attempt, and take all that have ended, so that they share a commit."""
@@ -127,10 +128,9 @@ class _Driver:
         for task in starts:
             flights.launch(task)
         with suppress(Empty):
-            arrivals = [inbox.get(timeout=execution.seconds_to_wake())]
+            arrivals = [inbox.get(timeout=flights.seconds_to_wake())]
             flights.land(arrivals + [inbox.get() for _ in range(inbox.qsize())])
-        if execution.machine.timers:
-            execution.machine.tick(time.time())
+        flights.keep_time()
         if execution.expects_mail:
             execution.read_mail()
 

@@ -44,7 +44,13 @@ def task_config(attempt: Attempt) -> TaskConfig:
         config["callbacks"] = _silent_callbacks(attempt)
     wants_tokens = any("messages" in tap.modes for tap in attempt.execution.call.taps)
     if wants_tokens and ("langchain_core" in sys.modules or find_spec("langchain_core")):
-        _add_token_handler(config, attempt)
+        from towpath.execution.tokens import TokenHandler
+
+        _add_handler(config, TokenHandler(attempt))
+    if attempt.is_watched and _CALLBACKS in sys.modules:
+        from towpath.execution.tokens import LifeSigns
+
+        _add_handler(config, LifeSigns(attempt))
     return config
 
 
@@ -116,7 +122,7 @@ def without_token_handlers(config: Config) -> None:
     tokens = sys.modules.get("towpath.execution.tokens")
     callbacks = config["callbacks"]
     handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
-    ours = [it for it in handlers if tokens is not None and isinstance(it, tokens.TokenHandler)]
+    ours = [it for it in handlers if tokens is not None and isinstance(it, tokens.OwnHandler)]
     if len(ours) == len(handlers):
         del config["callbacks"]
     elif isinstance(callbacks, list):
@@ -137,14 +143,14 @@ def _silent_callbacks(attempt: Attempt) -> Any:
     return manager([], parent_run_id=UUID(attempt.id))
 
 
-def _add_token_handler(config: Config, attempt: Attempt) -> None:
-    from towpath.execution.tokens import TokenHandler
-
+def _add_handler(config: Config, handler: Any) -> None:
     if config["callbacks"] is None:
-        config["callbacks"] = [TokenHandler(attempt)]
+        config["callbacks"] = [handler]
+    elif isinstance(config["callbacks"], list):
+        config["callbacks"] = [*config["callbacks"], handler]
     else:
         config["callbacks"] = config["callbacks"].copy()
-        config["callbacks"].add_handler(TokenHandler(attempt), inherit=True)
+        config["callbacks"].add_handler(handler, inherit=True)
 
 
 def _langchain_variable() -> ContextVar[Any] | None:

@@ -11,7 +11,7 @@ from towpath.core.names import listing
 from towpath.core.plan import Plan
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
-from towpath.core.values import Stored
+from towpath.core.values import Stored, are_equal
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
 from towpath.execution.config import read_config, storable_part
@@ -22,6 +22,7 @@ from towpath.execution.session import Session, present_caller, store_input
 from towpath.execution.task_config import current_attempt
 from towpath.journal import owners
 from towpath.journal.base import ROOT, Journal, Lease, RunRow
+from towpath.journal.books import read_book
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
@@ -80,6 +81,7 @@ class ThreadSession(Session):
         recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
         execution = self._start(recorder, self._latest_run())
         self._writer = writer
+        self._keeper.listen(self._lease, execution.clerk.listen)
         return execution
 
     def parked(self, reader: object, execution: Execution) -> AbstractContextManager[None]:
@@ -109,7 +111,7 @@ class ThreadSession(Session):
         if run is not None:
             execution = self._replayed(recorder, run)
             if not execution.machine.ended:
-                recorder.reopen(execution.machine)
+                recorder.reopen(execution)
                 recorder.go_on(execution, self._reader.start_of(run).input)
             return execution
         if self._stored is None:
@@ -117,14 +119,15 @@ class ThreadSession(Session):
                 f"Received no input for __start__, and thread {self._reader.thread!r} has no run "
                 "to carry on. Pass a dict, or check the thread_id."
             )
-        self._warn_of_dropping(latest)
         execution = self._new_run(recorder, latest)
-        recorder.restore(execution.machine, History(self._reader, ROOT))
+        self._warn_of_dropping(latest)
+        recorder.restore(execution, History(self._reader, ROOT))
         execution.machine.begin(self._input, self._stored)
         return execution
 
     def _new_run(self, recorder: Recorder, latest: RunRow | None) -> Execution:
         if latest is not None and latest.status not in ENDED:
+            self._check_no_loose_ends(latest)
             recorder.writer.run = latest
             recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
         run_id = self._run_id or new_run_id()
@@ -140,11 +143,20 @@ class ThreadSession(Session):
             kept = read_config(started.settings.load().get("config"))
             self.call.config = read_config(self.call.config, kept)
         recorder.writer.run = run
-        execution = Execution(self.plan, self.call, recorder, run.id)
+        execution = Execution(self.plan, self.call, recorder, run.id, is_new=False)
         span = self._reader.span_of(run)
-        events = recorder.replay(execution.machine, started, span, retry=self._run_id is None)
+        events = recorder.replay(execution, started, span, retry=self._run_id is None)
         execution.desk.questions = Questions(events)
         return execution
+
+    def _check_no_loose_ends(self, run: RunRow) -> None:
+        loose = read_book(self._reader, run.id).loose_ends(is_undoing=True)
+        if loose or run.status is RunStatus.COMPENSATING:
+            raise RunConflictError(
+                f"Thread {run.thread!r} has an unfinished run, {run.id!r}, whose effects would be "
+                f"left as they are: {listing(dict.fromkeys(it.intent.name for it in loose))}. "
+                "Finish that run first, or cancel and resume it so that they are undone."
+            )
 
     def _warn_of_dropping(self, latest: RunRow | None) -> None:
         """A caller knows that a run waits, or that it has closed its stream, but not of a crash."""
@@ -182,7 +194,7 @@ class ThreadSession(Session):
             difference = f"of the flow {run.flow!r}"
         elif run.thread != self._reader.thread:
             difference = f"on the thread {run.thread!r}"
-        elif keys := _differing_keys(self._reader.start_of(run), stored):
+        elif keys := _differing_keys(self._reader.first_start_of(run), stored):
             difference = f"with another input (it differs in {listing(keys)})"
         else:
             return
@@ -205,15 +217,7 @@ def runs_on(attempt: Attempt, journal: Journal, thread: str) -> bool:
 def _differing_keys(started: RunStarted, stored: dict[str, Stored]) -> list[str]:
     old = started.input
     return [
-        k for k in old | stored if k not in old or k not in stored or _differ(old[k], stored[k])
+        k
+        for k in old | stored
+        if k not in old or k not in stored or not are_equal(old[k], stored[k])
     ]
-
-
-def _differ(old: Stored, new: Stored) -> bool:
-    if old.data == new.data:
-        return False
-    try:  # Equal values have other bytes where a dict or a set is in another order.
-        before, now = old.load(), new.load()
-        return type(before) is not type(now) or bool(before != now)
-    except (TypeError, ValueError):  # An array or a frame has no single truth value.
-        return True

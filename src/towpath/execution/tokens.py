@@ -1,4 +1,4 @@
-"""Catches what a LangChain chat model says inside a task. Imported only for `messages` mode."""
+"""Catches what LangChain's models and tools do inside a task. Imported on use."""
 
 from typing import Any, TypeVar
 from uuid import UUID
@@ -12,11 +12,29 @@ from towpath.execution.task_config import TAG_NOSTREAM
 T = TypeVar("T")
 
 
-class TokenHandler(BaseCallbackHandler):
+class OwnHandler(BaseCallbackHandler):
     run_inline = True  # Else an async model hands each token to a thread, and their order is lost.
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
+
+
+class LifeSigns(OwnHandler):
+    """For an idle time-out."""
+
+    def _beat(self, *_: Any, **details: Any) -> None:
+        self._attempt.beat()
+
+    on_llm_start = on_chat_model_start = on_llm_new_token = on_llm_end = _beat
+    on_chain_start = on_chain_end = on_tool_start = on_tool_end = _beat
+    on_retriever_start = on_retriever_end = on_custom_event = _beat
+
+
+class TokenHandler(OwnHandler):
+    """For `messages` mode."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
         self._metadata: dict[UUID, dict[str, Any]] = {}
 
     # A model streams, even under `invoke`, if one of its handlers has these two.

@@ -14,7 +14,7 @@ from langchain_core.runnables.config import (
 )
 
 from towpath.core.commands import START
-from towpath.core.errors import GraphBubbleUp
+from towpath.core.errors import Cancelled, GraphBubbleUp
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps, aresolve, resolve
 from towpath.execution.task_config import TAG_HIDDEN, call_metadata, task_metadata
@@ -49,7 +49,7 @@ class Trace:
     def end(self, execution: Execution) -> Steps[None]:
         try:
             result, _ = execution.ending()
-        except (Exception, GraphBubbleUp) as error:
+        except (Exception, GraphBubbleUp, Cancelled) as error:
             yield from self.fail(error)
         else:
             yield self.run.on_chain_end(result)

@@ -1,6 +1,7 @@
 """A node's or a router's callable: what its annotations say, and what is filled in for it."""
 
 import inspect
+import re
 import sys
 import typing
 import warnings
@@ -14,7 +15,7 @@ from towpath.core.commands import Command
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.callables import is_async, parameters
 from towpath.execution.flow import Flow
-from towpath.execution.runtime import previous_of, runtime_of, writer_of
+from towpath.execution.runtime import error_of, previous_of, runtime_of, writer_of
 from towpath.graph.schema import fields_of
 
 
@@ -66,8 +67,9 @@ def name_of(action: Any) -> str:
 
 def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[..., Any]:
     """It is the same function if it asks for nothing but its first `after` arguments."""
-    wanted = [it for it in (parameters(function) or [])[after:] if _is_injected(it)]
-    if not wanted:
+    rest = (parameters(function) or [])[after:]
+    wanted, errors = list(filter(_is_injected, rest)), list(filter(_takes_error, rest))
+    if not wanted and not errors:
         return function
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -77,7 +79,7 @@ def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[...
                 value = _INJECTED[parameter.name](attempt)
                 if value is not None or parameter.default is Parameter.empty:
                     kwargs[parameter.name] = value
-        return function(*args, **kwargs)
+        return function(*args, **{it.name: error_of(attempt) for it in errors} | kwargs)
 
     return call
 
@@ -152,6 +154,14 @@ def _is_injected(parameter: Parameter) -> bool:
             stacklevel=6,
         )
     return False
+
+
+def _takes_error(parameter: Parameter) -> bool:
+    is_bare = parameter.annotation is Parameter.empty and parameter.default is Parameter.empty
+    return parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY) and (
+        bool(re.search(r"\bNodeError\b", str(parameter.annotation)))
+        or (is_bare and parameter.name == "error")
+    )
 
 
 def _is_generator(action: Any) -> bool:

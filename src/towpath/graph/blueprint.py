@@ -6,10 +6,13 @@ from typing import Any
 
 from towpath.core.channels import BaseChannel
 from towpath.core.commands import END, START
+from towpath.core.error_edges import ErrorEdge
 from towpath.core.errors import InvalidFlowError
 from towpath.core.frontier import JoinEdge
 from towpath.core.names import did_you_mean
 from towpath.core.retry import RetryPolicy
+from towpath.core.timeouts import TimeoutPolicy
+from towpath.execution.options import Resilience
 from towpath.graph.caching import CachePolicy
 from towpath.graph.node_handles import as_runnable
 from towpath.graph.router import Router
@@ -26,6 +29,10 @@ class NodeSpec:
     trace_policy: Any = None
     defer: bool = False
     ends: Mapping[str, str | None] = field(default_factory=dict)  # Its gotos, with their labels.
+    resilience: Resilience = field(default_factory=Resilience)
+    error_handler: Any = None
+    reads: tuple[str, ...] | None = None
+    writes: tuple[str, ...] | None = None
 
     @property
     def runnable(self) -> Any:
@@ -45,6 +52,9 @@ class Blueprint:
     joins: list[JoinEdge] = field(default_factory=list)
     default_retry: tuple[RetryPolicy, ...] = ()
     default_cache: CachePolicy | None = None
+    default_timeout: TimeoutPolicy | None = None
+    default_handler: Any = None
+    error_edges: dict[str, list[ErrorEdge]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.add_schema(self.state)
@@ -70,7 +80,7 @@ class Blueprint:
 
     def check(self, breakpoints: Collection[str] = ()) -> None:
         nodes, sources = self.nodes, self.edges | self.routers
-        for source in sources:
+        for source in (*sources, *self.error_edges):
             if source != START and source not in nodes:
                 raise InvalidFlowError(
                     f"Found edge starting at unknown node {source!r}.{did_you_mean(source, nodes)}"
@@ -86,13 +96,29 @@ class Blueprint:
                         f"At {router.source!r} node, {router.name!r} branch found unknown target "
                         f"{target!r}.{did_you_mean(target, nodes)}"
                     )
-        for targets in (*self.edges.values(), *(spec.ends for spec in nodes.values())):
+        rescuers = [edge.target for edges in self.error_edges.values() for edge in edges]
+        for targets in (*self.edges.values(), *(spec.ends for spec in nodes.values()), rescuers):
             for name in targets:
                 if name != END and name not in nodes:
                     raise InvalidFlowError(
                         f"Found edge ending at unknown node `{name}`.{did_you_mean(name, nodes)}"
                     )
         check_breakpoints(breakpoints, nodes)
+        self._check_contracts()
+
+    def handler_of(self, name: str) -> Any:
+        own = self.nodes[name].error_handler
+        return self.default_handler if own is None else own
+
+    def _check_contracts(self) -> None:
+        known = [*self.channels, *(key for it in self.schemas.values() for key in it.managed)]
+        for name, spec in self.nodes.items():
+            for key in (*(spec.reads or ()), *(spec.writes or ())):
+                if key not in known:
+                    raise InvalidFlowError(
+                        f"The contract of node {name!r} names {key!r}, which is not a key of the "
+                        f"state.{did_you_mean(key, known)}"
+                    )
 
     def outline(self) -> dict[str, Any]:
         """The wiring as plain data. A router that may lead anywhere has None for its targets."""
@@ -103,6 +129,10 @@ class Blueprint:
             "edges": {name: list(dict.fromkeys(self.edges.get(name, ()))) for name in names},
             "routes": routes,
             "gotos": gotos,
+            "errors": {
+                name: [[edge.target, edge.label] for edge in edges]
+                for name, edges in self.error_edges.items()
+            },
             "joins": [[join.target, list(join.sources)] for join in dict.fromkeys(self.joins)],
             "deferred": [name for name, spec in self.nodes.items() if spec.defer],
         }

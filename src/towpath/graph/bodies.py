@@ -20,12 +20,15 @@ from towpath.execution.copies import Lent, carries_change, differs, lend, warn_o
 from towpath.execution.execution import Execution
 from towpath.graph.actions import Calls, is_runnable
 from towpath.graph.caching import Cached
+from towpath.graph.contracts import Contract, unguarded
 from towpath.graph.router import Router
 from towpath.graph.updates import EXTRA_KEY, Update, UpdateReader, as_pairs, as_writes
 from towpath.graph.views import View
 
 
 class NodeBody:
+    _contract: Contract | None = None
+
     def __init__(
         self,
         plan: StepPlan,
@@ -50,6 +53,9 @@ class NodeBody:
             and len(routers) < 2
             and all(seen.is_whole and None in router.calls for router, seen in routers)
         )
+
+    def bind_to(self, contract: Contract) -> None:
+        self._contract, self._is_common = contract, False
 
     def run(self, attempt: Attempt) -> Outcome:
         state, argument, _ = attempt.task.input
@@ -146,6 +152,8 @@ class NodeBody:
     def _attempt(self, attempt: Attempt, is_async: bool) -> Steps[Outcome]:
         argument, lent = self._view.for_task(attempt.task.input, attempt.execution)
         call: Any = self.calls.awaited if is_async else self.calls.sync
+        if (contract := self._contract) is not None and attempt.task.input[1] is NOTHING:
+            argument = contract.shown(argument, self._plan.channels, attempt)
         try:
             if self.cached is None:
                 result = yield call(argument)
@@ -155,7 +163,12 @@ class NodeBody:
                 )
         except ParentCommand as raised:
             result, attempt.was_handed_up = raised.args[0], True
-        return (yield from self.conclude(attempt, result, lent, is_async))
+        if contract is None:
+            return (yield from self.conclude(attempt, result, lent, is_async))
+        result = contract.without_echoes(unguarded(result), attempt.task.input[0])
+        outcome = yield from self.conclude(attempt, result, lent, is_async)
+        contract.check_writes(outcome[0], attempt)
+        return outcome
 
     def _read(self, result: Any, who: str) -> Update:
         return self._reader.read(result, who)

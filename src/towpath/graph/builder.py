@@ -1,17 +1,23 @@
 """The `StateGraph` class. Its errors begin with LangGraph's words, which programs may match."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Literal, Self
 
+from towpath.core.budget import Budget
 from towpath.core.channels import BaseChannel
 from towpath.core.commands import END, START
+from towpath.core.error_edges import Causes, ErrorEdge, check_causes
 from towpath.core.errors import InvalidFlowError
 from towpath.core.frontier import JoinEdge
 from towpath.core.limits import DEFAULT_LIMITS, Limits
 from towpath.core.names import check_name, did_you_mean
 from towpath.core.retry import Policies, check_policies
+from towpath.core.timeouts import Timeout, in_seconds
 from towpath.core.typevars import ContextT, InputT, OutputT, StateT, Subscriptable
+from towpath.execution.breakers import CircuitBreaker
 from towpath.execution.flow import Flow
+from towpath.execution.options import Resilience, check_flow_options
+from towpath.execution.pools import Pool
 from towpath.graph.actions import is_runnable, literal_gotos, name_of, state_annotation
 from towpath.graph.blueprint import Blueprint, NodeSpec
 from towpath.graph.caching import CachePolicy
@@ -83,6 +89,15 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         cache_policy: CachePolicy | None = None,
         destinations: Mapping[str, str] | Sequence[str] | None = None,
         trace_policy: TracePolicy | None = None,
+        timeout: Timeout = None,
+        error_handler: Action | None = None,
+        isolate: Literal["process"] | None = None,
+        fallback: Callable[..., Any] | Flow | None = None,
+        breaker: CircuitBreaker | None = None,
+        pool: Pool | None = None,
+        reads: Iterable[str] | None = None,
+        writes: Iterable[str] | None = None,
+        pure: bool = False,
         **old: Any,
     ) -> Self:
         """Add a function of the state, a flow or a runnable. With no name it takes that one's."""
@@ -100,8 +115,18 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         gotos = literal_gotos(action) if destinations is None else destinations
         labels = gotos if isinstance(gotos, Mapping) else {}
         ends = {str.__str__(target): labels.get(target) for target in gotos}
+        resilience = Resilience(
+            timeout=timeout,
+            isolate=isolate,
+            fallback=fallback,
+            breaker=breaker,
+            pool=pool,
+            pure=pure,
+        )
+        resilience._check_resilience(f"node {name!r}", action)
         self._blueprint.nodes[name] = NodeSpec(
-            action, schema, metadata, retry_policy, cache_policy, trace_policy, defer, ends
+            *(action, schema, metadata, retry_policy, cache_policy, trace_policy, defer, ends),
+            *(resilience, _checked_handler(error_handler), _keys(reads), _keys(writes)),
         )
         return self
 
@@ -124,12 +149,21 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         return self
 
     def set_node_defaults(
-        self, *, retry_policy: Policies = None, cache_policy: CachePolicy | None = None, **rest: Any
+        self,
+        *,
+        retry_policy: Policies = None,
+        cache_policy: CachePolicy | None = None,
+        error_handler: Action | None = None,
+        timeout: Timeout = None,
+        **rest: Any,
     ) -> Self:
         """For every node, added before or after, that has no policy of its own."""
         refuse_unsupported("set_node_defaults", rest)
         if retry_policy is not None:
             self._blueprint.default_retry = check_policies(retry_policy, "retry_policy")
+        if error_handler is not None:
+            self._blueprint.default_handler = _checked_handler(error_handler)
+        self._blueprint.default_timeout = in_seconds(timeout) or self._blueprint.default_timeout
         self._blueprint.default_cache = cache_policy or self._blueprint.default_cache
         return self
 
@@ -155,6 +189,27 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
                 )
         plain = tuple(dict.fromkeys(map(str.__str__, sources)))
         self._blueprint.joins.append(JoinEdge(target, plain))
+        return self
+
+    def add_error_edge(self, node: str, target: str, *, on: Causes = Exception) -> Self:
+        """Go to `target`, and nowhere else, when `node` has failed for good in one of these ways.
+
+        `on` is exception classes, or "retries_exhausted", "fatal", "timeout", "budget" and
+        "cancelled". The narrowest match counts.
+        """
+        if not (isinstance(node, str) and isinstance(target, str)) or {node, target} & {START, END}:
+            raise InvalidFlowError(
+                f"An error edge goes between two nodes' names, not from {node!r:.60} to "
+                f"{target!r:.60}. To end the run there, lead to a node that does nothing."
+            )
+        edges = self._blueprint.error_edges.setdefault(str.__str__(node), [])
+        for cause in check_causes(on):
+            if cause != "cancelled" and any(edge.on == cause for edge in edges):
+                raise InvalidFlowError(
+                    f"Node `{node}` already has an error edge on {ErrorEdge(target, cause).label}. "
+                    "A failure leads to one node: give that one edges to the others."
+                )
+            edges.append(ErrorEdge(str.__str__(target), cause))
         return self
 
     def add_conditional_edges(
@@ -205,10 +260,13 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         name: str | None = None,
         version: str | int | None = None,
         limits: Limits = DEFAULT_LIMITS,
+        budget: Budget | None = None,
+        succeeded_when: Callable[[Any], object] | None = None,
         **rest: Any,
     ) -> CompiledStateGraph[StateT, ContextT, InputT, OutputT]:
         refuse_unsupported("compile", rest)
         check_checkpointer(checkpointer)
+        check_flow_options(budget, succeeded_when)
         named = (each for each in (interrupt_before, interrupt_after) if each and each != "*")
         self.validate(
             [name for each in named for name in ([each] if isinstance(each, str) else each)]
@@ -217,6 +275,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         program = compile_program(
             self._blueprint, name, None if version is None else str(version), limits
         )
+        program.plan.budget, program.plan.succeeded_when = budget, succeeded_when
         graph = CompiledStateGraph[StateT, ContextT, InputT, OutputT](program, self.context_schema)
         graph.builder, graph.checkpointer, graph.debug = self, checkpointer, debug
         graph.store, graph.cache = store, cache
@@ -241,3 +300,17 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
             raise TypeError(
                 f"Expected a Runnable, callable or dict. Node `{name}` is {action!r:.60}.{fix}"
             )
+
+
+def _checked_handler(handler: Any) -> Any:
+    if not (
+        handler is None or callable(handler) or isinstance(handler, Flow) or is_runnable(handler)
+    ):
+        raise InvalidFlowError(
+            f"error_handler must be a function of the state, not {handler!r:.60}."
+        )
+    return handler
+
+
+def _keys(keys: Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)

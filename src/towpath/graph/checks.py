@@ -1,26 +1,17 @@
 """Faults in a graph's wiring that can be found before it runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from graphlib import TopologicalSorter
-from typing import NamedTuple, TypeVar
 
 from towpath.core.commands import END, START
 from towpath.core.names import did_you_mean, listing
 from towpath.drawing.layout import back_edges
 from towpath.execution.flow import Flow
 from towpath.graph.blueprint import Blueprint
-from towpath.graph.choices import choices_of
+from towpath.graph.choices import choices_of, detours_of
+from towpath.graph.contract_checks import parallel_writes, unwritten_reads
+from towpath.graph.findings import Finding, reachable
 from towpath.graph.simulation import MOST_MOVES, Position, Simulation
-
-T = TypeVar("T")
-
-
-class Finding(NamedTuple):
-    kind: str
-    nodes: list[str]
-    message: str
-    fix: str
-    within: str = ""  # The path of the task that holds the graph, if it is nested.
 
 
 def check_flow(flow: Flow, within: str = "", seen: set[int] | None = None) -> Iterator[Finding]:
@@ -38,28 +29,38 @@ class _Check:
         self._blueprint = blueprint
         self._choices = choices_of(blueprint)
         self._targets = {it: set(blueprint.edges.get(it, ())) for it in (START, *blueprint.nodes)}
+        self._detours = detours_of(blueprint)
+        for name, detour in self._detours.items():
+            self._targets[name].update(detour.targets)
         for name, choices in self._choices.items():
             self._targets[name].update(*(choice.targets for choice in choices))
         for join in blueprint.joins:
             for source in join.sources:
                 self._targets[source].add(join.target)
         self._targets = {name: targets - {END} for name, targets in self._targets.items()}
-        self._reached = _reachable([START], self._targets.__getitem__)
+        self._reached = reachable([START], self._targets.__getitem__)
         self._is_open = any(
             it.is_open for name in self._reached for it in self._choices.get(name, ())
-        )
+        ) or any(detour.is_open for detour in self._detours.values())
 
     def findings(self) -> Iterator[Finding]:
         whole = Simulation(self._blueprint, self._choices)
         pairs = [(name, target) for name, each in self._targets.items() for target in sorted(each)]
         once = Simulation(self._blueprint, self._choices, back_edges(self._targets, pairs))
+        rough = (
+            Simulation(self._blueprint, self._choices, (), self._detours)
+            if self._detours
+            else whole
+        )
         yield from self._unknown_targets()
         yield from self._unreachable()
-        yield from self._endless(whole.moves) if whole.is_complete else ()
+        yield from self._endless(rough.moves) if rough.is_complete else ()
         yield from self._starved(whole.moves)
         yield from self._run_twice(once.moves)
         yield from self._gotos_beside_edges()
-        if not (whole.is_complete and once.is_complete):
+        yield from parallel_writes(self._blueprint, rough.moves)
+        yield from () if self._is_open else unwritten_reads(self._blueprint, self._targets)
+        if not (rough.is_complete and once.is_complete):
             message = (
                 f"It can take more than {MOST_MOVES:,} courses, and only so many were checked."
             )
@@ -91,7 +92,7 @@ class _Check:
         for position, following in moves.items():
             for each in following:
                 before[each].append(position)
-        hopeful = _reachable([it for it in moves if not it.due], before.__getitem__)
+        hopeful = reachable([it for it in moves if not it.due], before.__getitem__)
         doomed = {name for it in moves if it not in hopeful for name in it.due}
         doomed -= {name for it in hopeful for name in it.due}
         # A node that merely runs beside a loop, or after it, is not what keeps the run going.
@@ -101,7 +102,7 @@ class _Check:
         for name, targets in inside.items():
             for target in targets:
                 sources[target].append(name)
-        trapped = _reachable([name for name, _ in closing], sources.__getitem__) - {START}
+        trapped = reachable([name for name, _ in closing], sources.__getitem__) - {START}
         if names := [name for name in inside if name in trapped]:
             edges = self._blueprint.edges
             fixed = [f"{it} → {to}" for it in names for to in edges.get(it, ()) if to in trapped]
@@ -171,13 +172,3 @@ class _Check:
                         f"to {listing(fixed)}. Both are followed: a goto does not replace an edge.",
                         f"Remove the edge, and goto {listing(fixed)} where that should run.",
                     )
-
-
-def _reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
-    pending = list(starts)
-    found = set(pending)
-    while pending:
-        new = set(following(pending.pop())) - found
-        found |= new
-        pending += new
-    return found

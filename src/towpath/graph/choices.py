@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from towpath.core.commands import END
 from towpath.execution.flow import Flow
-from towpath.graph.actions import flow_used_by, literal_results
+from towpath.graph.actions import flow_used_by, literal_gotos, literal_results
 from towpath.graph.blueprint import Blueprint
 from towpath.graph.reading_code import Sent, Way, goto_ways, router_ways
 from towpath.graph.router import Router
@@ -38,7 +38,22 @@ def choices_of(blueprint: Blueprint) -> dict[str, list[Choice]]:
             optional = [frozenset[str]()] if from_inside else []
             choice = choice._replace(ways=choice.ways + optional, is_goto=True)
             choices.setdefault(name, []).append(choice)
+    for name, spec in blueprint.nodes.items():
+        if spec.resilience.fallback is not None and (ways := goto_ways(spec.resilience.fallback)):
+            choices.setdefault(name, []).append(_refined([*ways, frozenset()], None, known))
     return choices
+
+
+def detours_of(blueprint: Blueprint) -> dict[str, Choice]:
+    """Where a node's failure can lead, in place of its edges and routers."""
+    known, detours = {*blueprint.nodes, END}, {}
+    for name in blueprint.nodes:
+        ways: list[Way] = [frozenset([edge.target]) for edge in blueprint.error_edges.get(name, ())]
+        if (handler := blueprint.handler_of(name)) is not None:
+            ways += [*goto_ways(handler), *(frozenset([it]) for it in literal_gotos(handler))]
+        if ways:
+            detours[name] = _refined(ways, None, known)
+    return detours
 
 
 def guessed_targets(blueprint: Blueprint, nodes: Collection[str]) -> dict[str, list[str]]:

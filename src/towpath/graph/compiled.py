@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args, overload
 
 from towpath.core.commands import START, Command, has_answer
+from towpath.core.duration import Duration, seconds
 from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
 from towpath.core.names import did_you_mean
 from towpath.core.typevars import ContextT, InputT, OutputT, StateT, Subscriptable
@@ -66,6 +67,7 @@ class CompiledStateGraph(
     stream_mode: StreamModes = "updates"
     debug = False
     input_channels = START
+    _step_timeout: float | None = None
 
     def __init__(
         self, program: Program | None = None, context_schema: Any = None, **parts: Any
@@ -190,12 +192,12 @@ class CompiledStateGraph(
 
     @property
     def step_timeout(self) -> float | None:
-        return None
+        """How long one step may take. Past that, the run fails with `TimeoutError`."""
+        return self._step_timeout
 
     @step_timeout.setter
-    def step_timeout(self, seconds: float | None) -> None:
-        if seconds is not None:
-            raise NotImplementedError("step_timeout is not supported. Steps have no time-outs.")
+    def step_timeout(self, limit: Duration | None) -> None:
+        self._step_timeout = None if limit is None else seconds(limit, "step_timeout")
 
     @property
     def stream_channels_list(self) -> list[str]:
@@ -271,6 +273,7 @@ class CompiledStateGraph(
             call.parent = None
         call.store = self.store if call.store is None else call.store
         call.cache = self.cache if call.cache is None else call.cache
+        call.step_timeout = self._step_timeout or None
         call.before = self._breakpoints(self.interrupt_before_nodes)
         call.after = self._breakpoints(self.interrupt_after_nodes)
         return call

@@ -8,12 +8,16 @@ from towpath.core.commands import END, ROOT_KEY, START
 from towpath.core.errors import InvalidFlowError
 from towpath.core.limits import Limits
 from towpath.core.names import check_name
+from towpath.core.plan import FALLBACK, HANDLER
 from towpath.core.step_plan import StepNode, StepPlan
+from towpath.core.task import PUSH
 from towpath.execution.flow import Flow
+from towpath.execution.options import timed, with_stand_ins
 from towpath.graph.actions import Calls, calls_of
 from towpath.graph.blueprint import Blueprint, NodeSpec
 from towpath.graph.bodies import NodeBody, StartBody
 from towpath.graph.caching import Cached
+from towpath.graph.contracts import Contract
 from towpath.graph.schema import Schema
 from towpath.graph.stand_ins import apply_fork_update
 from towpath.graph.subgraphs import FlowCall
@@ -61,7 +65,7 @@ def compile_program(
     views = {source: View(schema, plan) for source, schema in blueprint.schemas.items()}
     for key, spec in {START: NodeSpec(None, blueprint.state), **blueprint.nodes}.items():
         check_name(key, "A node's name", limits, InvalidFlowError)
-        plan.nodes[key] = _node(key, spec, blueprint, _body(key, spec, blueprint, program, views))
+        plan.nodes[key] = _node(key, spec, blueprint, program, views)
         if key != START:
             program.actions[key] = spec.action
     for join in plan.joins:
@@ -70,41 +74,74 @@ def compile_program(
     return program
 
 
-def _body(
+def _node(
     name: str, spec: NodeSpec, blueprint: Blueprint, program: Program, views: dict[Any, View]
-) -> NodeBody:
-    plan, action, view = program.plan, spec.action, views[spec.input_schema]
+) -> StepNode:
+    plan, reader, view = program.plan, program.reader, views[spec.input_schema]
     routers = [
         (it, views[it.schema or spec.input_schema]) for it in blueprint.routers.get(name, ())
     ]
+    edges = tuple(sorted(set(blueprint.edges.get(name, ())) - {END}))
     if name == START:
         has_async = any(router.calls.sync is None for router, _ in routers)
         calls = Calls(None, _as_it_is) if has_async else Calls(_as_it_is, None)
-        return StartBody(plan, program.reader, view, calls, routers)
-    if isinstance(action, Flow):
-        nested = FlowCall(action, plan)
-        calls = Calls(nested.call, nested.acall)
-    else:
-        calls = calls_of(action)
-    policy = spec.cache_policy or blueprint.default_cache
-    cached = None if policy is None else Cached(policy, action, name)
-    return NodeBody(plan, program.reader, view, calls, routers, cached)
+        start = StartBody(plan, reader, view, calls, routers)
+        return StepNode(name=name, **_code(None, start), triggers=(START,), edges=edges)
 
+    def code(action: Any, cached: Cached | None = None) -> dict[str, Any]:
+        body = NodeBody(plan, reader, view, _calls(action, plan), routers, cached)
+        if spec.reads is not None or spec.writes is not None:
+            body.bind_to(Contract(spec.reads, spec.writes, isinstance(action, Flow)))
+        return _code(action, body)
 
-def _node(name: str, spec: NodeSpec, blueprint: Blueprint, body: NodeBody) -> StepNode:
-    retry = blueprint.default_retry if spec.retry_policy is None else spec.retry_policy
-    return StepNode(
+    options, policy = spec.resilience, spec.cache_policy or blueprint.default_cache
+    cached = None if policy is None else Cached(policy, spec.action, name)
+    node = StepNode(
         name=name,
-        run=None if body.calls.sync is None else body.run,
-        arun=None if body.calls.awaited is None else body.arun,
-        body=body,
-        retry=() if name == START else retry,
-        is_flow=isinstance(spec.action, Flow),
+        **code(options._isolated(spec.action), cached),
+        retry=blueprint.default_retry if spec.retry_policy is None else spec.retry_policy,
+        guards=options._guards(blueprint.default_timeout),
+        error_edges=tuple(blueprint.error_edges.get(name, ())),
+        is_pure=options.pure,
         trace_policy=spec.trace_policy,
         metadata=dict(spec.metadata or {}),
-        triggers=(START if name == START else f"branch:to:{name}",),
-        edges=tuple(sorted(set(blueprint.edges.get(name, ())) - {END})),
+        triggers=(f"branch:to:{name}",),
+        edges=edges,
     )
+    stand_ins = [] if options.fallback is None else [{"role": FALLBACK, **code(options.fallback)}]
+    if (handler := blueprint.handler_of(name)) is not None:
+        body = NodeBody(plan, reader, view, _calls(handler, plan))
+        stand_ins.append(_code(handler, body) | _as_handler(node, blueprint))
+    return with_stand_ins(node, stand_ins)
+
+
+def _as_handler(node: StepNode, blueprint: Blueprint) -> dict[str, Any]:
+    timeout = blueprint.default_timeout or (node.guards.timeout if node.guards else None)
+    return {
+        "role": HANDLER,
+        "alias": f"__error_handler__{node.name}",
+        "retry": blueprint.default_retry,
+        "guards": timed(timeout),
+        "is_pure": False,
+        "triggers": (PUSH,),
+        "edges": (),
+    }
+
+
+def _calls(action: Any, plan: StepPlan) -> Calls:
+    if not isinstance(action, Flow):
+        return calls_of(action)
+    nested = FlowCall(action, plan)
+    return Calls(nested.call, nested.acall)
+
+
+def _code(action: Any, body: NodeBody) -> dict[str, Any]:
+    return {
+        "run": None if body.calls.sync is None else body.run,
+        "arun": None if body.calls.awaited is None else body.arun,
+        "body": body,
+        "inner": (lambda: action._plan) if isinstance(action, Flow) else None,
+    }
 
 
 def _as_it_is(input: Any) -> Any:

@@ -8,7 +8,7 @@ from towpath.core.errors import InvalidInputError, InvalidUpdateError
 from towpath.core.events import Pause, QuestionWithdrawn, TaskCompleted
 from towpath.core.names import label, listing
 from towpath.core.questions import Questions
-from towpath.core.status import COMPLETED
+from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.step_edits import clear_step, copy_step
 from towpath.core.step_rule import StepRule
 from towpath.execution.call import Call
@@ -63,9 +63,9 @@ class EditSession(GraphSession):
             self._apply(execution, rule, updates, step)
             step = None
         if self._scope == ROOT and rule.tasks:
-            machine.pause(Pause.EDITED)
+            machine.ending.pause(Pause.EDITED)
         elif self._scope == ROOT:
-            machine.succeed()
+            machine.ending.end(RunStatus.SUCCEEDED)
         return execution
 
     def _take_up_nested(self, root: Recorder, seq: int | None) -> tuple[Execution, Step]:

@@ -13,12 +13,14 @@ from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.outcomes import Outcome
 from towpath.core.retry import Policies, check_policies
 from towpath.core.step_plan import StepNode, StepPlan
+from towpath.core.timeouts import Timeout
 from towpath.core.typevars import Subscriptable
 from towpath.core.values import shallow_copy
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps, parameters
 from towpath.execution.copies import Lent
 from towpath.execution.execution import Execution
+from towpath.execution.options import timed
 from towpath.execution.runtime import PREVIOUS_KEY
 from towpath.graph.actions import calls_of
 from towpath.graph.bodies import NodeBody
@@ -49,6 +51,7 @@ def task(
     name: str | None = None,
     retry_policy: Policies = None,
     cache_policy: CachePolicy | None = None,
+    timeout: Timeout = None,
 ) -> Callable[[Callable[P, T]], TaskFunction[P, T]]: ...
 
 
@@ -59,6 +62,7 @@ def task(
     name: str | None = None,
     retry_policy: Policies = None,
     cache_policy: CachePolicy | None = None,
+    timeout: Timeout = None,
     **old: Any,
 ) -> Any:
     """Calling the function in an entrypoint or a node gives a future, and records its result."""
@@ -66,9 +70,12 @@ def task(
         old_keyword(old, "retry", "retry_policy", retry_policy), "retry_policy"
     )
     refuse_unsupported("task", old)
+    guards = timed(timeout)
 
     def decorate(function: Callable[..., Any]) -> Any:
-        return update_wrapper(TaskFunction(function, name, policies, cache_policy), function)
+        return update_wrapper(
+            TaskFunction(function, name, policies, cache_policy, guards), function
+        )
 
     return decorate if function is None else decorate(function)
 
@@ -91,6 +98,7 @@ class entrypoint(Subscriptable):
         context_schema: Any = None,
         cache_policy: CachePolicy | None = None,
         retry_policy: Policies = None,
+        timeout: Timeout = None,
         **old: Any,
     ) -> None:
         if inspect.isfunction(checkpointer):
@@ -101,6 +109,7 @@ class entrypoint(Subscriptable):
         refuse_unsupported("entrypoint", old)
         self._retry = check_policies(retry_policy, "retry_policy")
         self._cache_policy = cache_policy
+        self._guards = timed(timeout)
         self._settings = {"checkpointer": checkpointer, "store": store, "cache": cache}
 
     def __call__(self, function: Callable[..., Any]) -> CompiledStateGraph[Any, Any, Any, Any]:
@@ -125,6 +134,7 @@ class entrypoint(Subscriptable):
             arun=None if calls.awaited is None else body.arun,
             body=body,
             retry=self._retry,
+            guards=self._guards,
             triggers=(START,),
         )
         flow = CompiledStateGraph[Any, Any, Any, Any](program, self._context_schema)

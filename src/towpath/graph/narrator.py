@@ -125,7 +125,7 @@ class GraphNarrator(Narrator):
             update = [{key: value} for key, value in shown]
         else:
             update = lend(dict(shown))[0] or None
-        return {task.node.name: update}
+        return {task.node.title: update}
 
     def _told(
         self, checkpoint: Checkpoint, values: Any, fates: dict[TaskKey, Any], is_old: bool

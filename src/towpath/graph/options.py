@@ -7,8 +7,6 @@ from typing import Any
 from towpath.execution.reports import warn
 
 _UNSUPPORTED = {
-    "timeout": "Tasks have no time-outs.",
-    "error_handler": "Catch the exception in the node, and return a Command.",
     "transformers": 'They belong to stream v3: use stream(version="v2") or astream_events.',
 }
 

@@ -16,7 +16,7 @@ from towpath.execution.config import read_config
 from towpath.execution.session import pauses, present_caller
 from towpath.graph.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
-from towpath.journal.base import END_OF_THREAD, ROOT, Journal
+from towpath.journal.base import END_OF_THREAD, ROOT, Journal, is_aside
 from towpath.journal.leases import Keeper
 from towpath.journal.location import journal_behind, open_journal
 from towpath.journal.reader import ThreadReader
@@ -137,7 +137,9 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
         return [ThreadReader(journal, each) for each in dict.fromkeys(threads)]
 
     def _scopes(self, reader: ThreadReader, scope: str | None) -> builtins.list[str]:
-        return [ROOT, *reader.journal.scopes(reader.thread)] if scope is None else [scope]
+        if scope is not None:
+            return [scope]
+        return [ROOT, *(it for it in reader.journal.scopes(reader.thread) if not is_aside(it))]
 
     def _delete(self, thread: str, caller: object) -> None:
         waits, deadline = pauses(), time.monotonic() + thread_session.THREAD_WAIT_SECONDS

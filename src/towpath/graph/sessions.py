@@ -3,8 +3,9 @@
 from typing import Any
 
 from towpath.core.commands import Command, has_answer
-from towpath.core.errors import EmptyInputError, InvalidInputError
+from towpath.core.errors import EmptyInputError, InvalidInputError, RunConflictError
 from towpath.core.events import Place, RunResumed
+from towpath.core.names import listing
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.step_edits import amend
@@ -19,6 +20,7 @@ from towpath.graph.answers import Reply
 from towpath.graph.compiler import Program
 from towpath.graph.updates import as_writes
 from towpath.journal.base import ROOT, RunRow
+from towpath.journal.books import repeatable_after
 from towpath.journal.leases import Keeper
 from towpath.journal.steps import History, Step, checkpoint_seq
 
@@ -81,8 +83,9 @@ class GraphSession(ThreadSession):
         if execution.machine.ended:
             return execution
         if not has_ended:
-            recorder.reopen(execution.machine)
-        self._obey(execution, command)
+            recorder.reopen(execution)
+        if not execution.machine.ending.is_closing:
+            self._obey(execution, command)
         recorder.go_on(execution, {})
         return execution
 
@@ -95,6 +98,7 @@ class GraphSession(ThreadSession):
             return execution
         execution, step = self._take_up(recorder, latest, origin[0][1])
         assert step is not None
+        self._warn_of_repeats(execution, origin[-1][1])
         recorder.fork(execution.machine, step, origin)
         if self._reply is not None:
             self._reply.hand_in(execution.desk, Questions(step.events), self._reader, True)
@@ -103,6 +107,18 @@ class GraphSession(ThreadSession):
         recorder.go_on(execution, {})
         return execution
 
+    def _warn_of_repeats(self, execution: Execution, seq: int) -> None:
+        reader, own = self._reader, execution.run_id
+        runs = (it for it in reader.journal.runs(thread=reader.thread) if it.id != own)
+        later = (run for run in runs if run.last_seq > seq or run.status not in ENDED)
+        if names := [
+            it.intent.name for run in later for it in repeatable_after(reader, run.id, seq)
+        ]:
+            warn(
+                f"The effects {listing(dict.fromkeys(names))} were called after this checkpoint, "
+                "and going on from it can call them again. A key=... would prevent that."
+            )
+
     def _take_up(
         self, recorder: Recorder, latest: RunRow | None, seq: int | None
     ) -> tuple[Execution, Step | None]:
@@ -110,8 +126,14 @@ class GraphSession(ThreadSession):
         head = History(self._reader, ROOT).newest()
         is_head = seq is None or (head is not None and head.seq == seq)
         if is_head and latest is not None and latest.status not in ENDED:
+            if latest.status in (RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION):
+                raise RunConflictError(
+                    f"The run of thread {latest.thread!r} has status {latest.status}, so its state "
+                    "cannot be changed. Resolve its effects, and resume it."
+                )
             recorder.writer.run = latest
-            execution = Execution(self.plan, self.call, recorder, latest.id)
+            execution = Execution(self.plan, self.call, recorder, latest.id, is_new=False)
+            execution.clerk.note_crash()
             execution.machine.record(RunResumed())
         else:
             execution = self._new_run(recorder, latest)
@@ -123,10 +145,10 @@ class GraphSession(ThreadSession):
         history = History(self._reader, recorder.scope)
         head = history.newest()
         if seq is None or (head is not None and head.seq == seq):
-            return recorder.restore(execution.machine, history)
+            return recorder.restore(execution, history)
         older = History.back_from(self._reader, recorder.scope, seq)
         assert older is not None
-        return recorder.restore(execution.machine, older, is_head=False)
+        return recorder.restore(execution, older, is_head=False)
 
     def _origin_places(self) -> list[Place]:
         """The checkpoint that the config names, after those of the flows around it."""

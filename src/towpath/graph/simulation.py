@@ -29,10 +29,12 @@ class Simulation:
         blueprint: Blueprint,
         choices: Mapping[str, list[Choice]],
         cut: Collection[tuple[str, str]] = (),
+        detours: Mapping[str, Choice] | None = None,
     ) -> None:
         self._blueprint = blueprint
         self._choices = choices
         self._cut = cut
+        self._detours = detours or {}
         self._deferred = {name for name, spec in blueprint.nodes.items() if spec.defer}
         self._joins: dict[str, list[JoinEdge]] = {}
         for join in blueprint.joins:
@@ -53,11 +55,18 @@ class Simulation:
         return budget > 0
 
     def _after(self, position: Position) -> Iterator[Position]:
-        if not position.due:
-            return
-        certain, arrived = set[str](), set(position.arrived)
+        if position.due:
+            yield from self._stepped(position, position.due, frozenset())
+        for name in position.due & self._detours.keys():  # One failure in a step is enough.
+            for way in self._detours[name].ways:
+                yield from self._stepped(position, position.due - {name}, self._uncut(name, way))
+
+    def _stepped(
+        self, position: Position, completed: frozenset[str], detour: frozenset[str]
+    ) -> Iterator[Position]:
+        certain, arrived = set(detour), set(position.arrived)
         options: list[list[frozenset[str]]] = []
-        for name in position.due:
+        for name in completed:
             certain |= self._uncut(name, self._blueprint.edges.get(name, ()))
             joins = self._joins.get(name, ())
             arrived |= {(it, name) for it in joins if (name, it.target) not in self._cut}

@@ -10,15 +10,19 @@ from towpath.core.events import (
     Checkpoint,
     Place,
     RunEnded,
+    RunNeedsAttention,
     RunPaused,
     RunStopped,
     TaskAsked,
     TaskCompleted,
     TaskFailed,
+    TaskRenewed,
     TaskReplaced,
 )
+from towpath.core.migrations import former_names
 from towpath.core.names import label
 from towpath.core.outcomes import load_writes
+from towpath.core.plan import HANDLER
 from towpath.core.step_plan import StepPlan
 from towpath.core.task import pregel_path
 from towpath.core.values import shallow_copy
@@ -111,13 +115,15 @@ class Snapshots:
         return listed_order(self.plan, names, sends)
 
     def _task(self, step: Step, key: TaskKey, fates: "_Fates", is_latest: bool) -> PregelTask:
-        name, id = key[0], task_id(self.reader.thread, step.seq, label(*key))
+        name, first = key[0], fates.first_names.get(key[0], key[0])
+        id = task_id(self.reader.thread, step.seq, label(first, key[1]))
         writes = fates.writes(key)
         result = None if writes is None else shown_result(writes)
         if writes is not None and self.plan is not None and self.plan.sole_key is not None:
             result = writes.get(self.plan.sole_key)
+        result = None if key in fates.handled else result
         interrupts = () if is_latest and writes is not None else fates.interrupts(key)
-        state = self.inner(name, scope_in(self.scope, name, id))
+        state = self.inner(name, scope_in(self.scope, first, id))
         return PregelTask(
             id, name, pregel_path(*key), fates.errors.get(key), interrupts, state, result
         )
@@ -129,14 +135,25 @@ class _Fates:
     def __init__(self, step: Step) -> None:
         self.results: dict[TaskKey, Any] = {}
         self.errors: dict[TaskKey, str] = {}
+        self.handled: set[TaskKey] = set()  # Their error stands, and their writes are a handler's.
+        self.first_names = former_names(step.events)
         self._asked: dict[TaskKey, TaskAsked] = {}
         for event in step.events:
             if isinstance(event, TaskCompleted | TaskReplaced):
                 self.results[event.name, event.item] = event.result
+            elif isinstance(event, TaskRenewed):
+                self.handled.discard((event.name, event.item))
             elif isinstance(event, TaskAsked):
                 self._asked[event.name, event.item] = event
-                self.errors.pop((event.name, event.item), None)
-            elif isinstance(event, TaskFailed) and event.retry_at is None:
+                if (event.name, event.item) not in self.handled:
+                    self.errors.pop((event.name, event.item), None)
+            elif isinstance(event, TaskFailed) and (
+                event.retry_at is None or event.role == HANDLER
+            ):
+                if (event.name, event.item) in self.handled:
+                    continue
+                if event.role:
+                    self.handled.add((event.name, event.item))
                 self.errors[event.name, event.item] = event.failure._repr or str(event.failure)
 
     def writes(self, key: TaskKey) -> dict[str, Any] | None:
@@ -186,7 +203,7 @@ def _ids(thread: str, places: Sequence[Place]) -> dict[str, str]:
 
 
 def _is_listed(step: Step) -> bool:
-    endings = (RunEnded, RunPaused, RunStopped)
+    endings = (RunEnded, RunNeedsAttention, RunPaused, RunStopped)
     return not step.checkpoint.is_transient or any(type(it) in endings for it in step.events)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 from towpath.core.commands import Interrupt
 from towpath.core.dag_plan import DagNode, plan_of_one
 from towpath.core.names import label
+from towpath.core.plan import Guards
 from towpath.core.retry import RetryPolicy
 from towpath.core.task import PUSH, TaskState
 from towpath.core.values import loaded
@@ -44,7 +45,9 @@ class TaskFunction(Generic[P, T]):
         name: str | None,
         retry: tuple[RetryPolicy, ...],
         cache_policy: CachePolicy | None,
+        guards: Guards | None,
     ) -> None:
+        self._guards = guards
         self.func = function
         self._name = name or getattr(function, "__name__", type(function).__name__)
         self._retry = retry
@@ -84,7 +87,9 @@ class TaskFunction(Generic[P, T]):
 
     def _session(self, holder: Attempt, arguments: Any) -> Session:
         name = label(self._name, holder.number_call(f"task {self._name}"))
-        node = DagNode(name=name, alias=self._name, retry=self._retry, triggers=(PUSH,))
+        node = DagNode(
+            name=name, alias=self._name, retry=self._retry, guards=self._guards, triggers=(PUSH,)
+        )
         if self._is_async:
             node.arun = lambda attempt: aresolve(self._attempt(attempt))
         else:

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
-from towpath.core.commands import END, GOTO_KEY, ROOT_KEY, START, Command, Send, Several
+from towpath.core.commands import END, GOTO_KEY, ROOT_KEY, START, Command, Send, Several, Timed
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.names import did_you_mean
 from towpath.core.outcomes import Repeating, Sent
 from towpath.core.step_plan import StepPlan
 from towpath.execution.reports import warn
+from towpath.graph.contracts import unguarded
 from towpath.graph.messages import is_add_messages, with_ids
 from towpath.graph.schema import Schema, is_model
 from towpath.journal.codec.encoding import Codec
@@ -85,9 +86,10 @@ class UpdateReader:
                 raise InvalidUpdateError("Cannot send a packet to the END node.")
             name = known_node(choice.node, self._plan, who)
             what = f"the Send to {name!r} ({who})"
-            sent.append(
-                (name, choice.arg, None if codec is None else codec.store(choice.arg, what))
-            )
+            argument = unguarded(choice.arg)
+            if choice.timeout is not None:
+                argument = Timed(argument, choice.timeout)
+            sent.append((name, argument, None if codec is None else codec.store(argument, what)))
         return names, sent
 
     def _pairs(self, value: Any, in_command: bool = False) -> Pairs:

@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from towpath.core.errors import LeaseLostError, RunConflictError
+from towpath.core.errors import LeaseLostError, RunConflictError, TowpathError
 from towpath.core.status import RunStatus
+from towpath.journal.clock import SYSTEM_CLOCK
 
 ROOT = ""
 """The scope of a run's own flow. Each nested flow has a scope of its own."""
+
+ASIDE = "!:"
+"""Begins the scopes that are no flow's: a run's book, and the list of a flow's migrations."""
 
 END_OF_THREAD = 2**62
 
@@ -39,6 +43,34 @@ class RunRow(NamedTuple):
     last_seq: int  # As of the last change of status.
 
 
+class KeyRow(NamedTuple):
+    """The index of business keys. A row has all that another run needs, and outlives its own."""
+
+    key: str
+    effect: str
+    status: str
+    generation: int
+    arguments: bytes
+    result: bytes | None
+    run: str  # The one that last acted on it.
+    users: Sequence[str]  # The runs that rely on it, of which the last to fail undoes it.
+    version: int  # Each write raises it by one.
+
+
+class KeyWrite(NamedTuple):
+    """A claim replaces the row of that version, or makes one if that is 0, or else is refused.
+
+    Any other write sets the status and the result, and is passed over unless `run` is the same.
+    """
+
+    row: KeyRow
+    is_claim: bool = False
+
+
+class KeyTakenError(TowpathError):
+    """Another run has written the key's row since it was read."""
+
+
 class Lease(NamedTuple):
     thread: str
     key: int
@@ -56,6 +88,7 @@ class Journal(ABC):
     name: str
     is_durable: bool
     """It outlives the process, and so it also blocks on I/O."""
+    clock = SYSTEM_CLOCK
 
     @abstractmethod
     def holder(self, thread: str) -> Holder | None:
@@ -74,7 +107,13 @@ class Journal(ABC):
         """Free the thread, unless it has been taken over."""
 
     @abstractmethod
-    def append(self, lease: Lease, entries: Sequence[Entry], runs: Sequence[RunRow]) -> None:
+    def append(
+        self,
+        lease: Lease,
+        entries: Sequence[Entry],
+        runs: Sequence[RunRow],
+        keys: Sequence[KeyWrite] = (),
+    ) -> None:
         """Store all of this durably, or none of it. Refused unless the token is the latest."""
 
     @abstractmethod
@@ -104,6 +143,10 @@ class Journal(ABC):
         """The runs that match, newest first."""
 
     @abstractmethod
+    def key(self, key: str) -> KeyRow | None:
+        """What is known of a business key."""
+
+    @abstractmethod
     def post(self, thread: str, id: str, message: bytes) -> None:
         """Leave a message for the thread's owner, who alone may record what it asks for."""
 
@@ -112,16 +155,32 @@ class Journal(ABC):
         """The messages that have been left, by their ids, oldest first."""
 
     @abstractmethod
+    def addressees(self) -> set[str]:
+        """The threads that have messages."""
+
+    @abstractmethod
     def discard(self, id: str) -> None:
         """Remove a message."""
 
     @abstractmethod
     def erase(self, lease: Lease) -> None:
-        """Remove the thread's entries, runs and messages."""
+        """Remove the thread's entries, runs and messages. Business keys stay."""
 
     @abstractmethod
     def close(self) -> None:
         """Let go of connections. They are opened again if the journal is used again."""
+
+
+def book_scope(run_id: str) -> str:
+    return f"{ASIDE}book:{run_id}"
+
+
+def migrations_scope(run_id: str, scope: str) -> str:
+    return f"{ASIDE}migrations:{run_id}:{scope}"
+
+
+def is_aside(scope: str) -> bool:
+    return scope.startswith(ASIDE)
 
 
 def lease_lost(lease: Lease) -> LeaseLostError:

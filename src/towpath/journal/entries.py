@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import ormsgpack
 
 from towpath.core.errors import JournalError
-from towpath.core.events import EVENT_TYPES, Event, RunEnded, TaskDropped
+from towpath.core.events import EVENT_TYPES, Event, RunCompensating, RunEnded, TaskDropped
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.values import Stored
@@ -78,7 +78,7 @@ def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[
     rows = ormsgpack.unpackb(entry.events[: -len(FIRST_LINK)], ext_hook=resolve)
     for seq, (code, *fields) in enumerate(rows, entry.seq):
         cls = EVENT_TYPES[code]
-        if cls is RunEnded:
+        if cls is RunEnded or cls is RunCompensating:
             fields[0] = RunStatus(fields[0])
         elif cls is TaskDropped:
             fields[2] = TaskStatus(fields[2])

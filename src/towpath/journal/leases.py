@@ -18,6 +18,10 @@ from towpath.journal.base import Holder, Journal, Lease, lease_lost
 
 DEFAULT_LEASE_SECONDS = 15.0
 PARKING_SECONDS = 2.0
+POLL_SECONDS = 0.2
+
+Listener = Callable[[bool], None]
+"""Called at each poll, off the path of user code, with whether its thread has mail."""
 
 
 class _Parking(NamedTuple):
@@ -31,6 +35,7 @@ class _Parking(NamedTuple):
 
 
 _parked: dict[str, _Parking] = {}  # By owner.
+_listeners: dict[str, Listener] = {}
 
 
 class Keeper:
@@ -82,6 +87,16 @@ class Keeper:
             if holder is None or holder.owner != owner:
                 raise lease_lost(lease)
 
+    def listen(self, lease: Lease, listener: Listener) -> None:
+        """Until the lease is released."""
+        _listeners[self._held[lease]] = listener
+
+    def ring(self, thread: str) -> None:
+        """If this very process has the thread, let it read its mail now."""
+        holder = self.journal.holder(thread)
+        if holder is not None and owners.is_this_process(holder.owner):
+            _listeners.get(holder.owner, lambda has_mail: None)(True)
+
     def live_holder(self, thread: str) -> Holder | None:
         holder = self.journal.holder(thread)
         return holder if holder is not None and is_live(holder) else None
@@ -89,6 +104,7 @@ class Keeper:
     def release(self, lease: Lease) -> None:
         with self._lock:
             owner = self._held.pop(lease)
+        _listeners.pop(owner, None)
         try:
             # The work is recorded, and a lease that cannot be given back expires by itself.
             with suppress(JournalError):
@@ -101,26 +117,39 @@ class Keeper:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._held: dict[Lease, str] = {}
-        self._is_renewing = False
+        self._is_tending = False
 
     def _keep(self, lease: Lease, owner: str) -> None:
         with self._lock:
             self._held[lease] = owner
-            if not self._is_renewing:
-                threading.Thread(target=self._renew, name="towpath-leases", daemon=True).start()
-                self._is_renewing = True
+            if not self._is_tending:
+                threading.Thread(target=self._tend, name="towpath-leases", daemon=True).start()
+                self._is_tending = True
 
-    def _renew(self) -> None:
+    def _tend(self) -> None:
+        renew_at = time.monotonic() + self._seconds / 3
         while True:
-            time.sleep(self._seconds / 3)
+            time.sleep(min(POLL_SECONDS, self._seconds / 3))
+            is_due = time.monotonic() >= renew_at
             with self._lock:
-                if not self._held:
-                    self._is_renewing = False
+                if is_due and not self._held:
+                    self._is_tending = False
                     return
-                leases = [lease for lease, owner in self._held.items() if not _is_left(owner)]
+                held = self._held.copy()
             # If the journal stays unwritable, the run's next commit says so.
             with suppress(JournalError):
-                self.journal.renew(leases, self._seconds)
+                if is_due:
+                    renew_at = time.monotonic() + self._seconds / 3
+                    leases = [lease for lease, owner in held.items() if not _is_left(owner)]
+                    self.journal.renew(leases, self._seconds)
+                self._deliver(held)
+
+    def _deliver(self, held: dict[Lease, str]) -> None:
+        addressees = self.journal.addressees() if held else ()
+        for lease, owner in held.items():
+            if (listener := _listeners.get(owner)) is not None:
+                with suppress(JournalError):
+                    listener(lease.thread in addressees)
 
 
 def is_live(holder: Holder) -> bool:

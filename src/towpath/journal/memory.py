@@ -9,7 +9,19 @@ from itertools import islice
 from operator import attrgetter
 
 from towpath.core.status import RunStatus
-from towpath.journal.base import ROOT, Entry, Holder, Journal, Lease, RunRow, id_taken, lease_lost
+from towpath.journal.base import (
+    ROOT,
+    Entry,
+    Holder,
+    Journal,
+    KeyRow,
+    KeyTakenError,
+    KeyWrite,
+    Lease,
+    RunRow,
+    id_taken,
+    lease_lost,
+)
 
 _SEQ = attrgetter("seq")
 
@@ -32,6 +44,7 @@ class MemoryJournal(Journal):
         self._lock = threading.Lock()
         self._threads: dict[str, _Thread] = {}
         self._runs: dict[str, RunRow] = {}
+        self._keys: dict[str, KeyRow] = {}
         self._mail: dict[str, tuple[str, bytes]] = {}
 
     def holder(self, thread: str) -> Holder | None:
@@ -62,7 +75,13 @@ class MemoryJournal(Journal):
             if (held := self._held_by(lease)) is not None:
                 held.owner = None
 
-    def append(self, lease: Lease, entries: Sequence[Entry], runs: Sequence[RunRow]) -> None:
+    def append(
+        self,
+        lease: Lease,
+        entries: Sequence[Entry],
+        runs: Sequence[RunRow],
+        keys: Sequence[KeyWrite] = (),
+    ) -> None:
         with self._lock:
             held = self._held_by(lease)
             if held is None:
@@ -70,6 +89,8 @@ class MemoryJournal(Journal):
             for run in runs:
                 if self._runs.get(run.id, run).thread != run.thread:
                     raise id_taken(run)
+            if keys:
+                self._write_keys(keys)
             held.entries += entries
             for entry in entries:
                 if entry.scope != ROOT:
@@ -125,6 +146,9 @@ class MemoryJournal(Journal):
             )
             return list(islice(matches, limit))
 
+    def key(self, key: str) -> KeyRow | None:
+        return self._keys.get(key)
+
     def post(self, thread: str, id: str, message: bytes) -> None:
         with self._lock:
             self._mail[id] = thread, message
@@ -132,6 +156,10 @@ class MemoryJournal(Journal):
     def mail(self, thread: str) -> dict[str, bytes]:
         with self._lock:
             return {id: message for id, (to, message) in self._mail.items() if to == thread}
+
+    def addressees(self) -> set[str]:
+        with self._lock:
+            return {thread for thread, _ in self._mail.values()}
 
     def discard(self, id: str) -> None:
         with self._lock:
@@ -149,6 +177,18 @@ class MemoryJournal(Journal):
 
     def close(self) -> None:
         """There is nothing to let go of, and the runs stay readable."""
+
+    def _write_keys(self, writes: Sequence[KeyWrite]) -> None:
+        for row, is_claim in sorted(writes, key=lambda write: not write.is_claim):
+            held = self._keys.get(row.key)
+            if is_claim:
+                if row.version != (0 if held is None else held.version):
+                    raise KeyTakenError
+                self._keys[row.key] = row._replace(version=row.version + 1)
+            elif held is not None and held.run == row.run:
+                self._keys[row.key] = held._replace(
+                    status=row.status, result=row.result, version=held.version + 1
+                )
 
     def _held_by(self, lease: Lease) -> _Thread | None:
         held = self._threads[lease.thread]

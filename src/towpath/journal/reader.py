@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from towpath.core.events import RunStarted
+from towpath.core.events import RunMigrated, RunStarted
+from towpath.core.migrations import as_migrated
 from towpath.core.status import ENDED
-from towpath.journal.base import END_OF_THREAD, ROOT, Entry, Journal, RunRow
+from towpath.journal.base import END_OF_THREAD, ROOT, Entry, Journal, RunRow, migrations_scope
 from towpath.journal.codec.decoding import decode_leniently
 from towpath.journal.entries import Decode, Recorded, check, damaged, unpack
 
@@ -39,10 +40,20 @@ class ThreadReader:
         return (it for it in self.forwards(scope, holding[0].seq if holding else 1) if it.seq > seq)
 
     def start_of(self, run: RunRow) -> RunStarted:
+        return self.as_it_stands(self.first_start_of(run), run.id, ROOT)
+
+    def first_start_of(self, run: RunRow) -> RunStarted:
         first = next(self.forwards(ROOT, run.first_seq, run.first_seq), None)
         if first is None or not isinstance(first.event, RunStarted):
             raise damaged(self.journal, self.thread, run.first_seq, "it is missing")
         return first.event
+
+    def as_it_stands(self, started: RunStarted, run_id: str, scope: str) -> RunStarted:
+        """How a flow began, with the version, shape and input of its last migration."""
+        last = next(self.backwards(migrations_scope(run_id, scope)), None)
+        if last is None or not isinstance(last.event, RunMigrated):
+            return started
+        return as_migrated(started, last.event)
 
     def span_of(self, run: RunRow) -> tuple[int, int]:
         """The first and last event that can be this run's."""

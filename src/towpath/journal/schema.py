@@ -62,4 +62,17 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             UNIQUE (namespace, name)
         )""",
     ),
+    (
+        """CREATE TABLE towpath_keys (
+            key        TEXT PRIMARY KEY,
+            effect     TEXT NOT NULL,
+            status     TEXT NOT NULL,
+            generation INTEGER NOT NULL,
+            arguments  {bytes} NOT NULL,
+            result     {bytes},
+            run        TEXT NOT NULL,
+            users      {bytes} NOT NULL,
+            version    BIGINT NOT NULL
+        )""",
+    ),
 )

@@ -5,9 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
+import ormsgpack
+
 from towpath.core.errors import JournalError, TowpathError
 from towpath.core.status import RunStatus
-from towpath.journal.base import Entry, Holder, Journal, Lease, RunRow, id_taken, lease_lost
+from towpath.journal.base import (
+    Entry,
+    Holder,
+    Journal,
+    KeyRow,
+    KeyTakenError,
+    KeyWrite,
+    Lease,
+    RunRow,
+    id_taken,
+    lease_lost,
+)
 from towpath.journal.schema import MIGRATIONS
 
 T = TypeVar("T")
@@ -16,6 +29,7 @@ Execute = Callable[[str, Sequence[Any]], Any]
 
 _INLINE_PAYLOAD_BYTES = 16_384
 _RUN_COLUMNS = ", ".join(RunRow._fields)
+_KEY_COLUMNS = ", ".join(KeyRow._fields)
 _IS_HELD = "key = ? AND token = ? AND owner IS NOT NULL"
 _THREAD_KEY = "(SELECT key FROM towpath_threads WHERE id = ?)"
 
@@ -38,6 +52,7 @@ class _Append:
     lease: Lease
     entries: Sequence[Entry]
     runs: Sequence[RunRow]
+    keys: Sequence[KeyWrite]
     is_done: bool = False
     error: TowpathError | None = None
 
@@ -88,9 +103,15 @@ class SqlJournal(Journal):
         statement = f"UPDATE towpath_threads SET owner = NULL WHERE {_IS_HELD}"
         self._database.write(lambda execute: execute(statement, (lease.key, lease.token)))
 
-    def append(self, lease: Lease, entries: Sequence[Entry], runs: Sequence[RunRow]) -> None:
+    def append(
+        self,
+        lease: Lease,
+        entries: Sequence[Entry],
+        runs: Sequence[RunRow],
+        keys: Sequence[KeyWrite] = (),
+    ) -> None:
         """Whoever gets to commit takes along the appends that queued during the last commit."""
-        mine = _Append(lease, entries, runs)
+        mine = _Append(lease, entries, runs, keys)
         self._waiting.append(mine)
         with self._committing:
             if not mine.is_done:
@@ -159,6 +180,10 @@ class SqlJournal(Journal):
         )
         return [RunRow._make(row)._replace(status=RunStatus(row[3])) for row in rows]
 
+    def key(self, key: str) -> KeyRow | None:
+        rows = self._database.read(f"SELECT {_KEY_COLUMNS} FROM towpath_keys WHERE key = ?", (key,))
+        return KeyRow._make(rows[0])._replace(users=ormsgpack.unpackb(rows[0][7])) if rows else None
+
     def post(self, thread: str, id: str, message: bytes) -> None:
         statement = "INSERT INTO towpath_mail (id, thread, message) VALUES (?,?,?)"
         self._database.write(lambda execute: execute(statement, (id, thread, message)))
@@ -166,6 +191,9 @@ class SqlJournal(Journal):
     def mail(self, thread: str) -> dict[str, bytes]:
         query = "SELECT id, message FROM towpath_mail WHERE thread = ? ORDER BY key"
         return dict(self._database.read(query, (thread,)))
+
+    def addressees(self) -> set[str]:
+        return {thread for (thread,) in self._database.read("SELECT thread FROM towpath_mail", ())}
 
     def discard(self, id: str) -> None:
         statement = "DELETE FROM towpath_mail WHERE id = ?"
@@ -220,6 +248,9 @@ def _insert(execute: Execute, append: _Append) -> None:
         if execute(query, (run.id, run.thread)).fetchone() is not None:
             append.error = id_taken(run)
             return
+    if append.keys and not _write_keys(execute, append.keys):
+        append.error = KeyTakenError()
+        return
     for entry in append.entries:
         execute("INSERT INTO towpath_entries VALUES (?,?,?,?,?,?,?,?,?)", (lease.key, *entry))
     for run in append.runs:
@@ -229,3 +260,24 @@ def _insert(execute: Execute, append: _Append) -> None:
             "updated_at = excluded.updated_at, last_seq = excluded.last_seq",
             run._replace(status=run.status.value),  # type: ignore[arg-type]
         )
+
+
+def _write_keys(execute: Execute, writes: Sequence[KeyWrite]) -> bool:
+    """False, with nothing written, if the claim among them is refused. There is at most one."""
+    for row, is_claim in sorted(writes, key=lambda write: not write.is_claim):
+        if not is_claim:
+            execute(
+                "UPDATE towpath_keys SET status = ?, result = ?, version = version + 1 "
+                "WHERE key = ? AND run = ?",
+                (row.status, row.result, row.key, row.run),
+            )
+            continue
+        changes = ", ".join(f"{column} = excluded.{column}" for column in KeyRow._fields[1:])
+        claimed = execute(
+            f"INSERT INTO towpath_keys AS held ({_KEY_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?) "
+            f"ON CONFLICT (key) DO UPDATE SET {changes} WHERE held.version = excluded.version - 1",
+            (*row[:7], ormsgpack.packb(row.users), row.version + 1),
+        )
+        if not claimed.rowcount:
+            return False
+    return True

@@ -7,7 +7,8 @@ from hashlib import blake2b
 from typing import Any
 
 from towpath.core.dag_plan import DagPlan
-from towpath.core.events import Checkpoint, Event, RunStarted, StepAmended
+from towpath.core.events import Checkpoint, Event, RunMigrated, RunStarted, StepAmended
+from towpath.core.migrations import in_present_terms
 from towpath.journal.base import END_OF_THREAD, ROOT
 from towpath.journal.deltas import DROP, SET, Change, apply_changes, cost_of
 from towpath.journal.entries import Recorded
@@ -21,6 +22,14 @@ class Step:
     checkpoint: Checkpoint
     events: list[Event]  # From this checkpoint to the next.
     amendments: list[StepAmended]
+
+    @classmethod
+    def of(cls, seq: int, at: float, checkpoint: Checkpoint, events: list[Event]) -> "Step":
+        if RunMigrated in map(type, events):
+            renamed, *events = in_present_terms([checkpoint, *events])
+            assert isinstance(renamed, Checkpoint)
+            checkpoint = renamed
+        return cls(seq, at, checkpoint, events, [it for it in events if type(it) is StepAmended])
 
     def events_of_last_run(self) -> list[Event]:
         """A `Command` on a thread whose run has ended begins another at the same checkpoint."""
@@ -102,8 +111,7 @@ def _steps(newest_first: Iterator[Recorded]) -> Iterator[Step]:
     for seq, entry, event in newest_first:
         if type(event) is Checkpoint:
             events.reverse()
-            amendments = [each for each in events if type(each) is StepAmended]
-            yield Step(seq, entry.at, event, events, amendments)
+            yield Step.of(seq, entry.at, event, events)
             events = []
         elif type(event) is RunStarted and event.rule == DagPlan.rule_name:
             events = []  # Those were a DAG's, which had the thread in between.
@@ -118,7 +126,7 @@ def present_events(reader: ThreadReader, first: int, last: int = END_OF_THREAD) 
         if type(recorded.event) is Checkpoint:
             break
         events.append(recorded.event)
-    return events[::-1]
+    return in_present_terms(events[::-1])
 
 
 def checkpoint_id(thread: str, seq: int) -> str:

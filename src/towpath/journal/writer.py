@@ -1,14 +1,22 @@
 """The owner's side of a thread: numbering events, chaining them, and committing them."""
 
 import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from towpath.core.errors import JournalError, TowpathError
 from towpath.core.events import STATUS_EVENTS, Event, RunStarted, RunStopped, run_status_after
 from towpath.core.status import RunStatus, move_run
-from towpath.journal.base import ROOT, Entry, Journal, Lease, RunRow
+from towpath.journal.base import (
+    ROOT,
+    Entry,
+    Journal,
+    KeyRow,
+    KeyTakenError,
+    KeyWrite,
+    Lease,
+    RunRow,
+)
 from towpath.journal.entries import FIRST_LINK, pack
 from towpath.journal.reader import ThreadReader
 
@@ -22,37 +30,60 @@ class ThreadWriter:
 
     def __init__(self, journal: Journal, lease: Lease) -> None:
         self.run: RunRow | None = None
-        self._journal = journal
+        self.journal = journal
         self._lease = lease
         self._head = ThreadReader(journal, lease.thread).head()
         self._staged: list[Entry] = []
         self._runs: dict[str, RunRow] = {}
+        self._keys: list[KeyWrite] = []
         self._error: BaseException | None = None
-        self._staging = threading.Lock()
-        self._committing = threading.Lock()
+        self._now = journal.clock._timestamp
+        self.staging = threading.RLock()
+        self._committing = threading.RLock()
 
     def stage(self, scope: str, events: Sequence[Event], new_run: str = "") -> int:
         """Add events to the next commit, and give the number of the first."""
-        with self._staging:
+        with self.staging:
             head = self._head
             seq, link = (1, FIRST_LINK) if head is None else (head.seq + head.size, head.checksum)
-            entry = pack(events, seq, scope, time.time(), link)
+            entry = pack(events, seq, scope, self._now(), link)
             if scope == ROOT and not STATUS_EVENTS.isdisjoint(map(type, events)):
                 self._index(events, entry, new_run)
             self._staged.append(entry)
             self._head = entry
             return seq
 
+    def stage_with_key(self, scope: str, events: Sequence[Event], row: KeyRow) -> None:
+        with self.staging:
+            self.stage(scope, events)
+            self._keys.append(KeyWrite(row))
+
+    def commit_claim(self, scope: str, events: Sequence[Event], row: KeyRow) -> bool:
+        """Commit these events if the key's row is still of that version, and else none of them."""
+        with self._committing, self.staging:
+            if self._keys:  # They would otherwise land after the claim.
+                self.commit()
+            before = self._head, self._staged.copy(), self._runs.copy()
+            self.stage(scope, events)
+            self._keys.append(KeyWrite(row, is_claim=True))
+            try:
+                self.commit()
+            except KeyTakenError:
+                (self._head, self._staged, self._runs), self._error = before, None
+                return False
+            return True
+
     def commit(self) -> None:
         with self._committing:
             if self._error is not None:
                 raise self._error
             try:
-                with self._staging:
+                with self.staging:
                     entries, self._staged = self._staged, []
                     runs, self._runs = self._runs, {}
+                    keys, self._keys = self._keys, []
                 if entries:
-                    self._journal.append(self._lease, entries, list(runs.values()))
+                    self.journal.append(self._lease, entries, list(runs.values()), keys)
             except BaseException as error:
                 self._error = error
                 raise
@@ -74,12 +105,12 @@ class ThreadWriter:
         with self._committing, suppress(TowpathError):
             self.refuse(JournalError(f"The run was stopped: {reason}"))
             # An interrupted commit may have gone through, so only the journal knows its head.
-            head = ThreadReader(self._journal, self._lease.thread).head()
-            latest = self._journal.runs(thread=self._lease.thread, limit=1)
+            head = ThreadReader(self.journal, self._lease.thread).head()
+            latest = self.journal.runs(thread=self._lease.thread, limit=1)
             if head and latest[0].status is RunStatus.RUNNING and self.run is not None:
                 seq = head.seq + head.size
-                entry = pack([RunStopped(reason)], seq, ROOT, time.time(), head.checksum)
-                self._journal.append(self._lease, [entry], [])
+                entry = pack([RunStopped(reason)], seq, ROOT, self._now(), head.checksum)
+                self.journal.append(self._lease, [entry], [])
 
     def _index(self, events: Sequence[Event], entry: Entry, new_run: str) -> None:
         run, at = self.run, entry.at

@@ -14,7 +14,6 @@ _LEFT_OUT = {
     "MessageGraph": "Use StateGraph(MessagesState).",
     "NamedBarrierValue": "Join with add_edge([...], target).",
     "NodeInterrupt": "Call interrupt(value).",
-    "TimeoutPolicy": "Tasks have no time-outs.",
     "push_message": "Return the message from the node, or call get_stream_writer().",
 }
 

@@ -9,6 +9,8 @@ from towpath.core.errors import (
     GraphInterrupt,
     GraphRecursionError,
     InvalidUpdateError,
+    NodeError,
+    NodeTimeoutError,
     ParentCommand,
     UnknownInterruptError,
 )
@@ -21,6 +23,8 @@ __all__ = [
     "GraphInterrupt",
     "GraphRecursionError",
     "InvalidUpdateError",
+    "NodeError",
+    "NodeTimeoutError",
     "ParentCommand",
     "UnknownInterruptError",
 ]

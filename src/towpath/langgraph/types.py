@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from towpath.core.commands import Command, Interrupt, Overwrite, Send
 from towpath.core.retry import RetryPolicy
+from towpath.core.timeouts import TimeoutPolicy
 from towpath.execution.asking import interrupt
 from towpath.execution.call import Durability
 from towpath.execution.runtime import StreamWriter
@@ -57,6 +58,7 @@ __all__ = [
     "TaskPayload",
     "TaskResultPayload",
     "TasksStreamPart",
+    "TimeoutPolicy",
     "TracePolicy",
     "UpdatesStreamPart",
     "ValuesStreamPart",

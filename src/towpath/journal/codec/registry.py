@@ -6,7 +6,8 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from towpath.core.commands import Command, Interrupt, Overwrite, Send, Several
+from towpath.core.commands import Command, Interrupt, Overwrite, Send, Several, Timed
+from towpath.core.timeouts import TimeoutPolicy
 from towpath.journal.codec.form import Unavailable
 
 T = TypeVar("T")
@@ -100,5 +101,13 @@ def _in_modules(name: str) -> object:
     return found
 
 
-for _own in (Command, Interrupt, Overwrite, Send, Several):  # So that their modules may move.
+for _own in (
+    Command,
+    Interrupt,
+    Overwrite,
+    Send,
+    Several,
+    Timed,
+    TimeoutPolicy,
+):  # So that their modules may move.
     register_type(_own, name=f"towpath:{_own.__name__}")

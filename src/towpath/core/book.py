@@ -1,0 +1,164 @@
+"""A run's book: its effects, its cancellation, and what it has used of its budgets.
+
+These belong to the run and not to one flow or step in it, so they are recorded in a scope of their
+own, which recovery reads whole without reading anything else.
+
+An effect goes from `started` to `completed`, `failed` or `unknown`. Only the last is hard: the
+call may or may not have taken hold. It leaves that status through `reconcile`, through another
+call under the same key if it is idempotent, or through a person's word.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from towpath.core.book_events import (
+    HANDED_OVER,
+    BookEvent,
+    BudgetUsed,
+    CancelRequested,
+    CompensationCompleted,
+    CompensationFailed,
+    CompensationStarted,
+    EffectCompleted,
+    EffectEvent,
+    EffectFailed,
+    EffectLost,
+    EffectStarted,
+    Site,
+)
+from towpath.core.failure import Failure
+
+
+class EffectStatus(StrEnum):
+    STARTED = "started"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+    COMPENSATING = "compensating"
+    COMPENSATED = "compensated"
+    COMPENSATION_FAILED = "compensation_failed"
+    HANDED_OVER = "handed_over"
+
+
+_E = EffectStatus
+IN_DOUBT = frozenset({_E.STARTED, _E.UNKNOWN})
+IN_FORCE = frozenset({_E.COMPLETED, _E.COMPENSATING, _E.COMPENSATION_FAILED})
+VOID = frozenset({_E.FAILED, _E.COMPENSATED})
+
+
+@dataclass(slots=True, eq=False)
+class EffectRecord:
+    intent: EffectStarted
+    status: EffectStatus = _E.STARTED
+    result: Any = None
+    failure: Failure | None = None
+    how: str = ""  # These two are those of the event that gave it its status.
+    by: str | None = None
+    crashes: int = 0  # In a row, during its compensation.
+
+    @property
+    def key(self) -> str:
+        return self.intent.key
+
+    @property
+    def idempotency_key(self) -> str:
+        return idempotency_key(self.intent.key, self.intent.generation)
+
+    @property
+    def can_be_settled(self) -> bool:
+        """Without a person."""
+        return self.intent.can_reconcile or self.intent.is_idempotent
+
+    @property
+    def would_repeat(self) -> bool:
+        """If another run did the same: it may stand, and no business key guards it."""
+        return not self.intent.is_business and self.status not in VOID
+
+    def is_within(self, site: Site) -> bool:
+        return [*self.intent.site[: len(site)]] == [*site]
+
+    def is_loose(self, is_undoing: bool) -> bool:
+        """Whether the run may not end while it stands so."""
+        must_undo = is_undoing and self.intent.can_undo
+        if self.status is _E.UNKNOWN and self.intent.is_idempotent:
+            # Calling it again is worth it only to undo it: the run has gone on without it.
+            return must_undo or self.intent.can_reconcile
+        return self.status in IN_DOUBT or (must_undo and self.status in IN_FORCE)
+
+
+def idempotency_key(key: str, generation: int) -> str:
+    return key if generation == 1 else f"{key}~{generation}"
+
+
+class Book:
+    def __init__(self, events: Iterable[BookEvent] = ()) -> None:
+        self.effects: dict[str, EffectRecord] = {}  # Oldest first.
+        self.in_doubt: dict[str, EffectRecord] = {}
+        self.cancellation: CancelRequested | None = None
+        self.used: dict[str, BudgetUsed] = {}
+        self._keys_by_call: dict[tuple[str, ...], dict[str, None]] = {}
+        for event in events:
+            self.add(event)
+
+    def add(self, event: BookEvent) -> None:
+        if isinstance(event, CancelRequested):
+            self.cancellation = self.cancellation or event
+        elif isinstance(event, BudgetUsed):
+            self.used[event.flow] = event
+        else:
+            record = (
+                self._started(event) if isinstance(event, EffectStarted) else self._moved(event)
+            )
+            if record.status in IN_DOUBT:
+                self.in_doubt[record.key] = record
+            else:
+                self.in_doubt.pop(record.key, None)
+
+    def calls_at(self, site: Site, name: str) -> list[EffectRecord]:
+        """Those under a default key, which earlier attempts at a task have made."""
+        return [self.effects[key] for key in self._keys_by_call.get((*site, name), ())]
+
+    def blocking(self, site: Site = ()) -> list[EffectRecord]:
+        """The effects there that wait for a person, so that their tasks cannot go on."""
+        unknown = (it for it in list(self.in_doubt.values()) if it.status is _E.UNKNOWN)
+        return [it for it in unknown if not it.can_be_settled and it.is_within(site)]
+
+    def loose_ends(self, is_undoing: bool) -> list[EffectRecord]:
+        """Newest first."""
+        return [it for it in list(self.effects.values())[::-1] if it.is_loose(is_undoing)]
+
+    def undone(self) -> list[EffectRecord]:
+        """Those that the run can no longer build on."""
+        return [it for it in self.effects.values() if it.status in (_E.COMPENSATED, _E.HANDED_OVER)]
+
+    def _started(self, intent: EffectStarted) -> EffectRecord:
+        # One in doubt keeps its place, since it may have happened back then.
+        if intent.key not in self.in_doubt:
+            self.effects.pop(intent.key, None)
+        record = self.effects[intent.key] = EffectRecord(intent)
+        if not intent.is_business:
+            self._keys_by_call.setdefault((*intent.site, intent.name), {})[intent.key] = None
+        return record
+
+    def _moved(self, event: EffectEvent) -> EffectRecord:
+        record = self.effects[event.key]
+        record.how, record.by = getattr(event, "how", ""), getattr(event, "by", None)
+        match event:
+            case EffectCompleted():
+                record.status, record.result, record.failure = _E.COMPLETED, event.result, None
+            case EffectFailed():
+                record.status, record.failure = _E.FAILED, event.failure or record.failure
+            case EffectLost():
+                record.status, record.failure = _E.UNKNOWN, event.failure
+            case CompensationStarted():
+                record.status = _E.COMPENSATING
+                record.crashes += 1  # Until it is seen to end.
+            case CompensationFailed():
+                record.failure, record.crashes = event.failure, 0
+                record.status = _E.COMPENSATION_FAILED if event.is_final else _E.COMPENSATING
+            case CompensationCompleted():
+                record.status = _E.HANDED_OVER if event.how == HANDED_OVER else _E.COMPENSATED
+                record.failure = None
+        return record

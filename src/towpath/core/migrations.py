@@ -1,0 +1,81 @@
+"""Reading a migrated flow's earlier events under its present names. Nothing stored is changed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from towpath.core.events import (
+    Checkpoint,
+    Event,
+    RunCompensating,
+    RunEnded,
+    RunMigrated,
+    RunStarted,
+    StepAmended,
+    TaskCompleted,
+    TaskEvent,
+    TaskFailed,
+)
+
+
+def in_present_terms(events: Sequence[Event]) -> list[Event]:
+    """The events of one flow or, in a graph, of one step."""
+    present: list[Event] = []
+    for event in events:
+        if type(event) is RunMigrated:
+            present = after_migration(present, event)
+        else:
+            present.append(event)
+    return present
+
+
+def after_migration(events: Sequence[Event], migration: RunMigrated) -> list[Event]:
+    return [*(_migrated(event, migration) for event in events), migration]
+
+
+def former_names(events: Sequence[Event]) -> dict[str, str]:
+    """What renamed tasks were first called. Their ids, and so their answers, hang on that."""
+    former: dict[str, str] = {}
+    for number, event in enumerate(it for it in events if type(it) is RunMigrated):
+        vacated = {old: f"{old}\0{number}" for old in event.renamed}
+        former |= vacated | {new: former.get(old, old) for old, new in event.renamed.items()}
+    return former
+
+
+def as_migrated(started: RunStarted, migration: RunMigrated) -> RunStarted:
+    return started._replace(
+        flow=migration.flow, version=migration.version, shape=migration.shape, input=migration.input
+    )
+
+
+def _migrated(event: Event, migration: RunMigrated) -> Event:
+    names = migration.renamed
+    changes: dict[str, Any] = {}
+    if isinstance(event, TaskEvent):
+        changes["name"] = names.get(event.name, event.name)
+    match event:
+        case TaskCompleted(item=None) if changes["name"] in migration.results:
+            changes["result"] = migration.results[changes["name"]]
+        case TaskCompleted(result=[writes, chosen, sends, *rest]):
+            changes["result"] = [writes, _all(chosen, names), _firsts(sends, names), *rest]
+        case TaskFailed() if event.routed is not None:
+            changes["routed"] = names.get(event.routed, event.routed)
+        case RunEnded() | RunCompensating():
+            changes["blamed"] = _firsts(event.blamed, names)
+        case Checkpoint() | StepAmended():
+            changes = {"next": _all(event.next, names), "sends": _firsts(event.sends, names)}
+    if isinstance(event, Checkpoint):
+        changes |= {part: _all(getattr(event, part), names) for part in ("deferred", "ran")}
+        changes["caught"] = _firsts(event.caught, names)
+        changes["joins"] = [
+            (names.get(target, target), _all(sources, names), _all(arrived, names))
+            for target, sources, arrived in event.joins
+        ]
+    return event._replace(**changes) if changes else event
+
+
+def _all(old: Sequence[str], names: Mapping[str, str]) -> list[str]:
+    return [names.get(name, name) for name in old]
+
+
+def _firsts(pairs: Sequence[tuple[str, Any]], names: Mapping[str, str]) -> list[tuple[str, Any]]:
+    return [(names.get(name, name), other) for name, other in pairs]

@@ -1,0 +1,46 @@
+"""A run's book, as a reader is shown it."""
+
+from towpath.core.book import EffectRecord
+from towpath.core.book_events import CancelRequested
+from towpath.core.status import RunStatus
+from towpath.core.values import loaded
+from towpath.engine.book_timeline import how_it_came
+from towpath.engine.records import Cancellation, EffectInfo
+from towpath.engine.results import verdict_of
+from towpath.engine.timeline import moment
+from towpath.journal.base import RunRow, book_scope
+from towpath.journal.books import read_book
+from towpath.journal.reader import ThreadReader
+
+
+def effects_of(reader: ThreadReader, run: RunRow) -> list[EffectInfo]:
+    book = read_book(reader, run.id)
+    stuck = {record.key for record in book.blocking()}
+    if run.status is RunStatus.NEEDS_ATTENTION:
+        is_undoing = verdict_of(reader, run) is not None
+        stuck.update(record.key for record in book.loose_ends(is_undoing))
+    return [_described(record, record.key in stuck) for record in book.effects.values()]
+
+
+def cancellation_of(reader: ThreadReader, run: RunRow) -> Cancellation | None:
+    for _, entry, event in reader.forwards(book_scope(run.id)):
+        if isinstance(event, CancelRequested):
+            return Cancellation(by=event.by, reason=event.reason, at=moment(entry.at))
+    return None
+
+
+def _described(record: EffectRecord, needs_attention: bool) -> EffectInfo:
+    args, kwargs = loaded(record.intent.arguments)
+    return EffectInfo(
+        key=record.key,
+        name=record.intent.name,
+        task=record.intent.task,
+        status=record.status,
+        idempotency_key=record.idempotency_key,
+        args=args,
+        kwargs=kwargs,
+        result=loaded(record.result),
+        error=record.failure,
+        needs_attention=needs_attention,
+        detail=how_it_came(record.how, record.by),
+    )

@@ -1,0 +1,151 @@
+"""A person's cancel, and word on an effect. They only record, so they need no user code."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from towpath.core.book import Book, EffectRecord
+from towpath.core.book_events import RESOLVED
+from towpath.core.errors import InvalidInputError, RunConflictError
+from towpath.core.events import Event, RunCompensating, RunEnded, RunQueued
+from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.names import check_name, did_you_mean, listing
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.results import verdict_of
+from towpath.execution.letters import Cancel, Letter, Resolve, as_message, is_resolvable
+from towpath.execution.session import pauses, present_caller
+from towpath.journal.base import ROOT, Lease, RunRow
+from towpath.journal.books import BookWriter, read_book
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.leases import Keeper
+from towpath.journal.reader import ThreadReader
+from towpath.journal.writer import ThreadWriter
+
+_LONGEST_REASON = 10_000
+
+
+def record_cancel(keeper: Keeper, run: RunRow, by: str | None, reason: str | None) -> None:
+    reader = ThreadReader(keeper.journal, run.thread)
+    if reason is not None:
+        reason = str(reason)[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
+
+    def is_recorded(run: RunRow, is_idle: bool) -> bool:
+        if run.status is RunStatus.CANCELLED or read_book(reader, run.id).cancellation is not None:
+            return True
+        if run.status in ENDED:
+            raise RunConflictError(f"Run {run.id!r} has {run.status}, so it cannot be cancelled.")
+        return False
+
+    def sequel(run: RunRow, book: Book) -> list[Event]:
+        if run.status is RunStatus.COMPENSATING or verdict_of(reader, run) is not None:
+            return []
+        cleans_up = reader.start_of(run).shape.load().get("cleans_up")
+        if not cleans_up and not book.loose_ends(is_undoing=True):
+            return [RunEnded(RunStatus.CANCELLED, None, [])]
+        return [] if run.status in (RunStatus.RUNNING, RunStatus.QUEUED) else [RunQueued()]
+
+    _deliver(keeper, run, Cancel(run.id, checked_by(by), reason), is_recorded, sequel)
+
+
+def record_resolution(
+    keeper: Keeper, run: RunRow, key: str, done: bool, result: Any, by: str | None
+) -> None:
+    journal = keeper.journal
+    reader = ThreadReader(journal, run.thread)
+    if not isinstance(done, bool):
+        raise InvalidInputError(f"done is True or False, not {done!r:.60}.")
+    if result is not None and not done:
+        raise InvalidInputError("What was not done has no result. Leave it out, or say done=True.")
+    before = _find(run, read_book(reader, run.id), key)
+    stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(result, "the result")
+    letter = Resolve(run.id, before.key, done, stored.data, checked_by(by))
+
+    def is_recorded(run: RunRow, is_idle: bool) -> bool:
+        record = read_book(reader, run.id).effects[before.key]
+        if record.status is not before.status and (record.how, record.by) == (RESOLVED, by):
+            return True
+        if not is_resolvable(record, is_idle or keeper.live_holder(run.thread) is None):
+            raise RunConflictError(
+                f"The effect {record.key!r} has status {record.status}, so it needs no word."
+            )
+        return False
+
+    def sequel(run: RunRow, book: Book) -> list[Event]:
+        if run.status is not RunStatus.NEEDS_ATTENTION or book.blocking():
+            return []
+        verdict = verdict_of(reader, run)
+        return [RunQueued() if verdict is None else RunCompensating(*verdict)]
+
+    _deliver(keeper, run, letter, is_recorded, sequel)
+
+
+def checked_by(by: str | None) -> str | None:
+    return None if by is None else check_name(by, "`by`", DEFAULT_LIMITS, InvalidInputError)
+
+
+def _find(run: RunRow, book: Book, wanted: str) -> EffectRecord:
+    """By its key or, if that tells it from the others in doubt, by its name or its task."""
+    if wanted in book.effects:
+        return book.effects[wanted]
+    open = [record for record in book.effects.values() if is_resolvable(record, is_idle=True)]
+    matching = [it for it in open if wanted in (it.idempotency_key, it.intent.name, it.intent.task)]
+    if len(matching) == 1:
+        return matching[0]
+    keys = [record.key for record in matching or open]
+    if matching:
+        raise InvalidInputError(f"{wanted!r} fits several effects. Name one key: {listing(keys)}.")
+    others = (
+        f" Those in doubt are {listing(keys)}." if keys else " None of its effects is in doubt."
+    )
+    raise InvalidInputError(
+        f"Run {run.id!r} has no effect with the key {wanted!r:.80}."
+        + (did_you_mean(wanted, keys) or others)
+    )
+
+
+def _deliver(
+    keeper: Keeper,
+    run: RunRow,
+    letter: Letter,
+    is_recorded: Callable[[RunRow, bool], bool],
+    sequel: Callable[[RunRow, Book], list[Event]],
+) -> None:
+    """If a process has the run, the letter is posted to it, and this waits until it is recorded."""
+    journal, waits, receipt = keeper.journal, pauses(), os.urandom(8).hex()
+    is_posted, lease = False, None
+    try:
+        while not is_recorded(journal.runs(id=run.id)[0], False):
+            # A stream that this very caller reads is to hear of it, and not to give way.
+            lease = keeper.acquire(run.thread, present_caller() if is_posted else None)
+            if lease is not None:
+                if not is_recorded(run := journal.runs(id=run.id)[0], True):
+                    _record(keeper, lease, run, letter, sequel)
+                return
+            if is_posted:
+                time.sleep(next(waits))
+            else:
+                journal.post(run.thread, receipt, as_message(letter))
+                is_posted = True
+                keeper.ring(run.thread)
+    finally:
+        if lease is not None:
+            keeper.release(lease)
+        if is_posted:
+            journal.discard(receipt)
+
+
+def _record(
+    keeper: Keeper,
+    lease: Lease,
+    run: RunRow,
+    letter: Letter,
+    sequel: Callable[[RunRow, Book], list[Event]],
+) -> None:
+    writer = ThreadWriter(keeper.journal, lease)
+    writer.run = run
+    books = BookWriter(read_book(ThreadReader(keeper.journal, run.thread), run.id), run.id, writer)
+    letter.apply(books, is_idle=True)
+    if events := sequel(run, books.book):
+        writer.stage(ROOT, events)
+    writer.commit()

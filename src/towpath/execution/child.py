@@ -1,0 +1,93 @@
+"""The child process of an isolated task. See `isolation.py`."""
+
+import inspect
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from typing import Any, BinaryIO
+
+import cloudpickle
+
+from towpath.core.errors import SerializationError
+from towpath.execution.attempt import isolated_runtime
+from towpath.execution.runtime import Runtime
+
+
+class _Line:
+    """To the parent, on what was standard output. What the task prints goes to standard error."""
+
+    def __init__(self) -> None:
+        self._file = os.fdopen(os.dup(1), "wb")
+        self._lock = threading.Lock()
+        os.dup2(2, 1)
+
+    def send(self, *message: Any) -> None:
+        data = cloudpickle.dumps(message)
+        sys.stdout.flush()
+        with self._lock:
+            pickle.dump(data, self._file)
+            self._file.flush()
+
+
+def main() -> None:
+    line, parent = _Line(), os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    job = pickle.load(parent)
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    try:
+        result = _work(line, job)
+    except BaseException as error:
+        line.send("error", _portable(error), "".join(traceback.format_exception(error)))
+        return
+    try:
+        line.send("result", result)
+    except Exception as error:
+        problem = SerializationError(f"The result cannot leave the child process: {error}.")
+        line.send("error", problem, "")
+
+
+def _work(line: _Line, job: bytes) -> Any:
+    function, args, kwargs, remade, facts, fields = pickle.loads(job)
+    runtime = _runtime(line, facts, fields)
+    isolated_runtime.append(runtime)
+    kwargs |= {name: runtime.stream_writer if name == "writer" else runtime for name in remade}
+    line.send("ready")
+    result = function(*args, **kwargs)
+    if not inspect.iscoroutine(result):
+        return result
+    import asyncio
+
+    return asyncio.run(result)
+
+
+def _runtime(line: _Line, facts: dict[str, Any], fields: dict[str, Any]) -> Runtime[Any]:
+    methods = {
+        "progress": lambda _, done, total=None: line.send("progress", done, total),
+        "spend": lambda _, cost: line.send("spend", cost),
+        "check_cancelled": lambda _: None,  # It would have been killed.
+    }
+    runtime: Runtime[Any] = type("Runtime", (Runtime,), facts | methods)(
+        stream_writer=lambda chunk: line.send("stream_writer", chunk),
+        heartbeat=lambda: line.send("heartbeat"),
+        **fields,
+    )
+    return runtime
+
+
+def _portable(error: BaseException) -> Exception:
+    try:
+        if isinstance(error, Exception) and pickle.loads(cloudpickle.dumps(error)):
+            return error
+    except Exception:
+        pass
+    return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _die_with(parent: BinaryIO) -> None:
+    os.read(parent.fileno(), 1)  # Nothing more is sent, so this returns when the parent is gone.
+    if sys.platform != "win32":
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)

@@ -1,0 +1,113 @@
+"""A run's book while a process has the run. All its flows and threads write through one clerk."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from towpath.core.book import Book, EffectStatus
+from towpath.core.book_events import BudgetUsed, EffectLost
+from towpath.core.budget import Budget, Meter
+from towpath.core.failure import Failure, FailureKind
+from towpath.execution.letters import read_letter
+from towpath.journal.books import BookWriter, read_book
+
+if TYPE_CHECKING:
+    from towpath.execution.attempt import Attempt
+    from towpath.execution.execution import Execution
+
+_NO_LIMITS = Budget()
+
+
+class Clerk(BookWriter):
+    def __init__(self, root: Execution, is_new: bool) -> None:
+        recorder = root.recorder
+        book = Book() if is_new or recorder is None else read_book(recorder.reader, root.run_id)
+        super().__init__(book, root.run_id, None if recorder is None else recorder.writer)
+        self.codec = root.codec
+        self.lock = threading.RLock()
+        self.is_sealed = False  # The run has come to rest.
+        self.callers: dict[str, Attempt] = {}  # By the keys of the effects in flight.
+        self.declarations: dict[str, Any] = {}  # Of the effects that were called here, by key.
+        self._root = root
+        self._nested: WeakSet[Execution] | None = None
+        self._meters: dict[str, Meter] = {}
+
+    def note_crash(self) -> None:
+        """The run is taken up again, so what was in flight has an unknown outcome."""
+        for key, record in list(self.book.in_doubt.items()):
+            if record.status is EffectStatus.STARTED:
+                message = "the process stopped during the call"
+                failure = Failure(FailureKind.CRASHED, record.intent.task, "Crash", message)
+                self.record(EffectLost(key, failure))
+
+    def give_up_on(self, attempt: Attempt, failure: Failure) -> None:
+        """It has timed out. Other runs are not told, since its calls may still be going on."""
+        with self.lock:
+            for key, caller in self.callers.items():
+                if self.book.effects[key].status is EffectStatus.STARTED and (
+                    attempt in caller.holders()
+                ):
+                    self.record(EffectLost(key, failure), tells_others=False)
+
+    def seal(self) -> bool:
+        with self.lock:
+            is_cancelled = self.book.cancellation is not None
+            self.is_sealed = not is_cancelled
+            return is_cancelled
+
+    def enrol(self, nested: Execution) -> None:
+        """For a flow that hears of a cancel by itself, and not through the task around it."""
+        with self.lock:
+            self._nested = self._nested or WeakSet()
+            self._nested.add(nested)
+            nested.is_poked |= self.book.cancellation is not None
+
+    def poke(self) -> None:
+        with self.lock:
+            flows = [self._root, *(self._nested or ())]
+        for execution in flows:
+            execution.poke()
+
+    def listen(self, has_mail: bool) -> None:
+        """A cancel is told again and again, since a driver may have been between two tasks."""
+        if (has_mail and self._read_mail()) or self.book.cancellation is not None:
+            self.poke()
+
+    def meter(self, execution: Execution, name: str, budget: Budget | None) -> Meter:
+        """It goes on from where this flow's last one stopped."""
+        parent, now = execution.parent, execution.now()
+        flow = "" if parent is None else "/".join([*parent.site, execution.call.suffix])
+        earlier = self._meters.get(flow)
+        used = self.book.used.get(flow, BudgetUsed(flow))
+        if earlier is not None:
+            used = earlier.used(now)._replace(seconds=used.seconds)
+        # What cleans up is free of the budgets around it.
+        is_free = parent is None or parent.task.is_unmetered
+        outer = None if parent is None or is_free else parent.execution.machine.meter
+        meter = Meter(name, budget or _NO_LIMITS, outer, used, now)
+        if budget is not None:
+            self._meters[flow] = meter
+        return meter
+
+    def record_use(self, meter: Meter, now: float) -> None:
+        with self.lock:
+            for each in meter.chain():
+                if self._meters.get(each.flow) is each:
+                    self.record(each.used(now))
+
+    def _read_mail(self) -> bool:
+        assert self.writer is not None and self._root.recorder is not None
+        journal, has_news = self.writer.journal, False
+        for receipt, message in journal.mail(self._root.recorder.reader.thread).items():
+            if (letter := read_letter(message)) is None:
+                continue
+            with self.lock:
+                if self.is_sealed:  # Its sender will find the thread free.
+                    return has_news
+                if letter.run == self.run_id:
+                    has_news |= letter.apply(self, is_idle=False)
+            self.commit()
+            journal.discard(receipt)
+        return has_news

@@ -1,0 +1,175 @@
+"""Tying a run's loose ends: waiting for effects in flight, settling doubts, and compensating.
+
+That is itself a flow, a chain in which each link runs however the one before it ended. So it has
+retries and time-outs like any other. It is not recorded as a flow: the book says what is left, and
+a new chain is made from that each time the run is taken up.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from towpath.core.book import IN_DOUBT, IN_FORCE, VOID, EffectRecord, EffectStatus
+from towpath.core.book_events import (
+    HANDED_OVER,
+    RECONCILED,
+    CompensationCompleted,
+    CompensationFailed,
+    CompensationStarted,
+    EffectFailed,
+    EffectLost,
+)
+from towpath.core.dag_plan import DagNode, DagPlan
+from towpath.core.errors import Fatal, JournalError
+from towpath.core.failure import Failure, FailureKind
+from towpath.core.machine import CRASH_LIMIT
+from towpath.core.retry import retry_policy
+from towpath.core.values import loaded, own_copy
+from towpath.execution.attempt import Attempt
+from towpath.execution.call import Call
+from towpath.execution.callables import finished, resolve
+from towpath.execution.effect_calls import EffectCall
+from towpath.execution.effects import Effect, declared_effect
+from towpath.execution.execution import Execution
+from towpath.execution.narrator import Narrator
+from towpath.execution.options import timed
+from towpath.execution.runtime import effect_key
+from towpath.execution.session import pauses
+
+IN_FLIGHT_SECONDS = 60.0
+"""How long the run waits for an effect in flight, if its task has no time-out."""
+
+_RETRY = retry_policy(4, base_delay=0.1, retry_on=lambda it: not isinstance(it, JournalError))
+_WAIT = "effects in flight"
+
+
+class Closing(Execution):
+    is_closing = True
+    is_shielded = True
+
+    def __init__(self, root: Execution) -> None:
+        self.root = root
+        self.parent, self._clerk = None, root.clerk
+        self._is_undoing = root.machine.ending.is_undoing
+        self._keys: dict[str, str] = {}  # By node.
+        outer = root.call
+        call = Call(outer.config, Narrator, None, outer.is_async, outer.context, outer.store)
+        super().__init__(self._plan(), call, None, root.run_id)
+        self.now, self.clock = root.now, root.clock
+        self.machine.begin({})
+
+    def settle(self, attempt: Attempt) -> None:
+        super().settle(attempt)
+        task, clerk = attempt.task, self.clerk
+        if attempt.error is None or task.failure is None or task.node.name == _WAIT:
+            return
+        with clerk.lock:
+            record = clerk.book.effects[self._keys[task.node.name]]
+            if record.status is EffectStatus.COMPENSATING:
+                clerk.record(CompensationFailed(record.key, task.failure, task.gave_up))
+            elif record.status in IN_DOUBT and task.failure.type == Fatal.__name__:
+                clerk.record(EffectLost(record.key, task.failure), tells_others=False)
+
+    def _plan(self) -> DagPlan:
+        nodes = [DagNode(name=_WAIT, run=self._wait_for_calls)]
+        for record in self.clerk.book.loose_ends(self._is_undoing):
+            intent, name = record.intent, f"closing {record.idempotency_key}"
+            self._keys[name] = record.key
+            retry, timeout = None, None
+            with suppress(Fatal):  # Its attempt says so.
+                retry, timeout = self._effect(record)._retry, self._effect(record)._timeout
+            node = DagNode(
+                name=name,
+                alias=intent.name,
+                run=partial(self._tie, record.key),
+                retry=(_RETRY,) if retry is None else retry,
+                guards=timed(timeout or intent.timeout),
+                after=(nodes[-1].name,),
+                join="always",
+            )
+            nodes.append(node)
+        return DagPlan(
+            name="closing",
+            nodes={node.name: node for node in nodes},
+            order=[node.name for node in nodes],
+            version=None,
+            inputs={},
+            limits=self.root.machine.plan.limits,
+        )
+
+    def _effect(self, record: EffectRecord) -> Effect[..., Any]:
+        known, name = self.clerk.declarations, record.intent.name
+        by_name = f"\0{record.intent.module}\0{name}"  # No key holds a NUL.
+        if record.key not in known and by_name not in known:
+            known[by_name] = declared_effect(record.intent, [self.root.machine.plan])
+        effect: Effect[..., Any] = known.get(record.key) or known[by_name]
+        return effect
+
+    def _wait_for_calls(self, attempt: Attempt) -> None:
+        clerk, began, waits = self.clerk, self.now(), pauses()
+        for key, record in list(clerk.book.in_doubt.items()):
+            patience = record.intent.timeout or IN_FLIGHT_SECONDS
+            while record.status is EffectStatus.STARTED and self.now() < began + patience:
+                time.sleep(next(waits))
+            with clerk.lock:
+                if record.status is EffectStatus.STARTED:
+                    message = f"the call had not returned {patience:g} s after the run was over"
+                    failure = Failure(FailureKind.TIMEOUT, record.intent.task, "Timeout", message)
+                    clerk.record(EffectLost(key, failure), tells_others=False)
+
+    def _tie(self, key: str, attempt: Attempt) -> None:
+        effects = self.clerk.book.effects
+        if effects[key].status in IN_DOUBT and effects[key].is_loose(self._is_undoing):
+            self._settle_doubt(effects[key], attempt)
+        if effects[key].status in IN_FORCE and effects[key].is_loose(self._is_undoing):
+            self._undo(effects[key], attempt)
+
+    def _settle_doubt(self, record: EffectRecord, attempt: Attempt) -> None:
+        intent, clerk = record.intent, self.clerk
+        row = clerk.shared_row(record.key) if intent.is_business else None
+        if row is not None and row.status in VOID:  # Another run has found out.
+            with clerk.lock:
+                clerk.record(EffectFailed(record.key, None, RECONCILED, row.run), False)
+        elif record.can_be_settled:
+            call = EffectCall(self._effect(record), attempt, intent, loaded(intent.arguments))
+            call.may_call = not intent.can_reconcile
+            resolve(call.steps(), attempt)
+
+    def _undo(self, record: EffectRecord, attempt: Attempt) -> None:
+        clerk, crashes = self.clerk, record.crashes
+        if not self._begin_undoing(record):
+            return
+        if crashes >= CRASH_LIMIT:
+            raise Fatal(f"The process died {CRASH_LIMIT} times in a row during the compensation.")
+        compensate: Callable[..., Any] | None = self._effect(record)._compensate
+        if compensate is None:
+            raise Fatal(f"The effect {record.intent.name!r} no longer has a compensate function.")
+        args, kwargs = loaded(record.intent.arguments)
+        effect_key.set(f"{record.idempotency_key}~undo")
+        finished(compensate(own_copy(record.result), *args, **kwargs), attempt)
+        if attempt.asked is not None:  # It has caught the pause of an effect inside it.
+            return
+        with clerk.lock:
+            if record.status in IN_FORCE and not clerk.is_sealed:
+                clerk.record(CompensationCompleted(record.key))
+        clerk.commit()
+
+    def _begin_undoing(self, record: EffectRecord) -> bool:
+        """False if other runs rely on the effect. The last of them to fail will undo it."""
+        clerk, key = self.clerk, record.key
+        with clerk.lock:
+            while record.intent.is_business and (row := clerk.shared_row(key)) is not None:
+                others = [user for user in row.users if user != clerk.run_id]
+                if others or row.generation != record.intent.generation:
+                    leaves = CompensationCompleted(key, HANDED_OVER, next(iter(others), row.run))
+                    if clerk.claim([leaves], row._replace(users=others)):
+                        return False
+                    continue
+                mine = row._replace(status=EffectStatus.COMPENSATING.value, run=clerk.run_id)
+                if clerk.claim([CompensationStarted(key)], mine):
+                    return True
+            clerk.record(CompensationStarted(key))
+        clerk.commit()
+        return True

@@ -1,0 +1,272 @@
+"""One call of an effect: claim its key, settle any doubt, call it, and record how that went."""
+
+import inspect
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+from towpath.core.book import IN_DOUBT, VOID, EffectRecord, EffectStatus
+from towpath.core.book_events import (
+    RECONCILED,
+    EffectCompleted,
+    EffectFailed,
+    EffectLost,
+    EffectStarted,
+)
+from towpath.core.errors import ContractError, GraphInterrupt, JournalError
+from towpath.core.names import check_name
+from towpath.core.values import Stored, are_equal, own_copy, shallow_copy
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.callables import Steps, aresolve, resolve
+from towpath.execution.doubts import leaves_doubt
+from towpath.execution.effect_claims import Claim, claim
+from towpath.execution.effects import NOT_DONE, Effect
+from towpath.execution.reports import describe
+from towpath.execution.runtime import effect_key
+from towpath.execution.session import pauses
+
+_in_flight: dict[tuple[object, str], set["EffectCall"]] = {}
+"""By journal and key. A call that has timed out stays here for as long as its thread goes on."""
+
+call_listener: ContextVar[Callable[[str, str], object] | None] = ContextVar(
+    "towpath_effect_listener", default=None
+)
+"""Told the name and key of each call that has returned, unless that may safely be repeated."""
+
+
+def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    attempt = running_attempt(f"The effect {effect.name!r}")
+    for holder in attempt.holders():
+        if holder.task.node.is_pure:
+            raise holder.breach(f"is pure, and has called the effect {effect.name!r}.")
+    with suppress(ValueError):  # Some built-ins have no signature.
+        bound = inspect.signature(effect._function).bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs
+    call = EffectCall(effect, attempt, _intent(effect, attempt, args, kwargs), (args, kwargs))
+    if not effect._is_async:
+        return resolve(call.steps(), attempt)
+    from towpath.execution.loops import past_a_cancel
+
+    call.is_async = True
+    return past_a_cancel(lambda: aresolve(call.steps()), attempt)
+
+
+def _intent(
+    effect: Effect[..., Any], attempt: Attempt, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> EffectStarted:
+    execution, codec, key = attempt.execution, attempt.execution.clerk.codec, ""
+    if effect._key is not None:
+        given = effect._key(*args, **kwargs)
+        what, limits = f"The key of effect {effect.name!r}", execution.machine.plan.limits
+        key = check_name(str(given) if type(given) is int else given, what, limits, ContractError)
+    arguments: Any = (tuple(map(shallow_copy, args)), dict(kwargs))
+    if codec is not None:
+        arguments = codec.store(arguments, f"the arguments of effect {effect.name!r}")
+    guards, around = attempt.task.node.guards, effect_key.get()
+    timeout = guards.timeout.run_timeout if guards and guards.timeout else None
+    return EffectStarted(
+        key,
+        effect.name,
+        effect._module,
+        attempt.path,
+        attempt.site if around is None else (*attempt.site, around),
+        "".join(holder.task.node.role for holder in attempt.holders()),
+        arguments,
+        generation=1,
+        is_business=bool(key),
+        is_idempotent=effect._is_idempotent,
+        can_reconcile=effect._reconcile is not None,
+        can_undo=effect._compensate is not None and not execution.is_closing,
+        timeout=timeout if isinstance(timeout, float) else None,
+    )
+
+
+class EffectCall:
+    """Written once, as steps, for sync and async effects."""
+
+    is_async = False
+    may_call = True  # Else it only finds out whether an earlier call took hold.
+    _record: EffectRecord | None = None  # Once it has recorded its intent.
+    _was_called = False
+    _is_clear = False  # No call under its key can have taken hold.
+
+    def __init__(
+        self, effect: Effect[..., Any], attempt: Attempt, intent: EffectStarted, arguments: Any
+    ) -> None:
+        self._effect = effect
+        self._attempt = attempt
+        self._intent = intent
+        self._args, self._kwargs = arguments
+        self._clerk = attempt.execution.clerk
+        journal = self._clerk.writer and self._clerk.writer.journal
+        self._blocks = bool(journal and journal.is_durable)
+        self._realm: object = journal.name if journal and self._blocks else journal or self._clerk
+
+    def steps(self) -> Steps[Any]:
+        handled_before, waits = sys.exception(), pauses()
+        try:
+            while (outcome := (yield self._io(self._claim))) is Claim.BUSY:
+                yield self._sleep(next(waits))
+            if outcome is Claim.RECORDED:
+                result = own_copy(self._clerk.book.effects[self._intent.key].result)
+            else:
+                result = yield from self._carry_out()
+        except BaseException as error:
+            self._note_failure(error, leaves_doubt(error, handled_before))
+            if self._record is not None and not isinstance(error, GeneratorExit):
+                with suppress(JournalError):  # The writer keeps it, for the driver to raise.
+                    yield self._io(self._clerk.commit)
+            if isinstance(error, Exception) and self._needs_a_person():
+                self._attempt.check_wanted()
+                raise self._pause() from None
+            raise
+        self._attempt.beat()
+        self._attempt.check_wanted()
+        return result
+
+    def _claim(self) -> Claim:
+        clerk, attempt = self._clerk, self._attempt
+        with clerk.lock:
+            attempt.check_wanted()
+            if not self._intent.key:
+                self._intent = self._intent._replace(key=self._default_key())
+            key = self._intent.key
+            if self._needs_a_person():
+                raise self._pause()
+            outcome = claim(clerk, self._intent)
+            if outcome is not Claim.BUSY:
+                clerk.declarations[key] = self._effect
+            if outcome is Claim.GRANTED:
+                self._record, clerk.callers[key] = clerk.book.effects[key], attempt
+                self._is_clear = not self._record.intent.was_in_doubt
+                _in_flight.setdefault((self._realm, key), set()).add(self)
+        clerk.commit()
+        return outcome
+
+    def _default_key(self) -> str:
+        """That of the same call in an earlier attempt at the task, or else a new one."""
+        intent, attempt = self._intent, self._attempt
+        unmatched = attempt.unmatched_calls(intent.site, intent.name)
+        for key, record in unmatched.items():
+            if are_equal(record.intent.arguments, intent.arguments):
+                del unmatched[key]
+                return key
+        effects = self._clerk.book.effects
+        for key in unmatched:
+            if effects[key].status not in VOID and effects[key].intent.role == intent.role:
+                raise ContractError(
+                    f"Task {attempt.path!r} has run again, and calls the effect {intent.name!r} "
+                    "with other arguments than before, so it cannot be told whether this is the "
+                    "same call. Work out what varies, such as a time or an id, inside the effect "
+                    "or in an earlier task, or give the effect a key."
+                )
+        return f"{re.sub('[^A-Za-z0-9_]', '', intent.name)[:24]}-{os.urandom(12).hex()}"
+
+    def _carry_out(self) -> Steps[Any]:
+        record, effect = self._record, self._effect
+        assert record is not None
+        token = effect_key.set(record.idempotency_key)
+        try:
+            if not self._is_clear and effect._reconcile is not None:
+                if (found := (yield from self._reconcile(effect._reconcile))) is not NOT_DONE:
+                    return (yield from self._complete(found, RECONCILED))
+                if not self.may_call:
+                    self._finish(EffectFailed(record.key, None, RECONCILED))
+                    return (yield self._io(self._clerk.commit))
+            if not (self._is_clear or (effect._is_idempotent and self.may_call)):
+                raise ConnectionError("Another run has called it, and lost track of the outcome.")
+            self._attempt.check_wanted()
+            self._was_called = True
+            result = yield effect._function(*self._args, **self._kwargs)
+            if (listener := call_listener.get()) is not None and not effect._is_idempotent:
+                listener(effect.name, record.idempotency_key)
+            return (yield from self._complete(result, ""))
+        finally:
+            with suppress(ValueError):  # It is being closed by the garbage collector.
+                effect_key.reset(token)
+
+    def _reconcile(self, reconcile: Callable[..., Any]) -> Steps[Any]:
+        """While an earlier call is still going on, "not done" only means "not yet"."""
+        assert self._record is not None
+        while True:
+            had_company, waits = self._has_company(), pauses()
+            found = yield reconcile(self._record.idempotency_key, *self._args, **self._kwargs)
+            if found is not NOT_DONE or not had_company:
+                self._is_clear = found is NOT_DONE
+                return found
+            if not self.may_call:
+                raise TimeoutError("An earlier call is still going on, and may yet take hold.")
+            if self._effect._is_idempotent:
+                return NOT_DONE
+            while self._has_company():
+                self._attempt.check_wanted()
+                yield self._sleep(next(waits))
+            if self._record.status is EffectStatus.COMPLETED:
+                return own_copy(self._record.result)
+
+    def _complete(self, result: Any, how: str) -> Steps[Any]:
+        self._is_clear, codec = False, self._clerk.codec  # If it cannot be stored, it is lost.
+        what = f"the result of effect {self._intent.name!r}"
+        kept: Stored | Any = shallow_copy(result) if codec is None else codec.store(result, what)
+        self._finish(EffectCompleted(self._intent.key, kept, how))
+        yield self._io(self._clerk.commit)
+        return result
+
+    def _note_failure(self, error: BaseException, is_cut_off: bool) -> None:
+        intent = self._intent
+        if self._record is not None:
+            failure = describe(error, intent.task)
+            is_void = self._is_clear and not (self._was_called and is_cut_off)
+            self._finish((EffectFailed if is_void else EffectLost)(intent.key, failure))
+        record = self._clerk.book.effects.get(intent.key)
+        if record is not None and not intent.is_business:  # The task's own loop may call it again.
+            self._attempt.unmatched_calls(intent.site, intent.name)[intent.key] = record
+
+    def _finish(self, event: EffectCompleted | EffectFailed | EffectLost) -> None:
+        """A result counts however late it comes. A failure counts only for the latest call."""
+        clerk, key = self._clerk, event.key
+        with clerk.lock:
+            record = clerk.book.effects[key]
+            is_latest, is_result = record is self._record, isinstance(event, EffectCompleted)
+            is_old_news = isinstance(event, EffectLost) and record.status is EffectStatus.UNKNOWN
+            is_open = record.status in IN_DOUBT and not clerk.is_sealed
+            if is_open and (is_result or is_latest) and not is_old_news:
+                clerk.record(event)
+            if is_latest:
+                clerk.callers.pop(key, None)
+            calls = _in_flight.get((self._realm, key), set())
+            calls.discard(self)
+            if not calls:
+                _in_flight.pop((self._realm, key), None)
+        if is_open and self._attempt.has_timed_out:
+            clerk.poke()
+
+    def _has_company(self) -> bool:
+        return len(_in_flight.get((self._realm, self._intent.key), ())) > 1
+
+    def _needs_a_person(self) -> bool:
+        record, effect = self._clerk.book.in_doubt.get(self._intent.key), self._effect
+        can_be_settled = effect._is_idempotent or effect._reconcile is not None
+        return record is not None and record.status is EffectStatus.UNKNOWN and not can_be_settled
+
+    def _pause(self) -> GraphInterrupt:
+        self._attempt.ask([])
+        return GraphInterrupt()
+
+    def _io(self, function: Callable[[], Any]) -> Any:
+        if not (self.is_async and self._blocks):
+            return function()
+        from towpath.execution.loops import in_thread
+
+        return in_thread(function)
+
+    def _sleep(self, seconds: float) -> Any:
+        sleep: Callable[[float], Any] = (
+            sys.modules["asyncio"].sleep if self.is_async else time.sleep
+        )
+        return sleep(seconds)

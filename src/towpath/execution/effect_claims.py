@@ -1,0 +1,126 @@
+"""Before an effect is called: what is known of its key, and recording the intent.
+
+A default key is known only to its run's book. A business key also has a row in the journal, which
+has the last word, and which a run may replace only if nobody has done so since it was read.
+"""
+
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from towpath.core.book import IN_DOUBT, IN_FORCE, VOID, EffectStatus
+from towpath.core.book_events import REUSED, BookEvent, EffectCompleted, EffectStarted
+from towpath.core.errors import ContractError, RunConflictError
+from towpath.core.status import RunStatus
+from towpath.core.values import Stored, are_equal
+from towpath.execution.clerk import Clerk
+from towpath.journal.base import Journal, KeyRow
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.leases import is_live
+
+_E = EffectStatus
+
+
+class Claim(Enum):
+    RECORDED = auto()  # The book has its result.
+    GRANTED = auto()  # The book has its intent.
+    BUSY = auto()  # Somebody else is at it. Ask again.
+
+
+class _Prior(NamedTuple):
+    effect: str
+    status: str
+    generation: int
+    arguments: Any
+
+
+def claim(clerk: Clerk, intent: EffectStarted) -> Claim:
+    """Call this with the clerk's lock."""
+    own = clerk.book.effects.get(intent.key)
+    prior = None if own is None else _Prior(own.intent.name, own.status, *_terms(own.intent))
+    if own is not None and prior is not None and own.status in (*IN_FORCE, _E.STARTED):
+        _check_same(intent, prior)
+        return Claim.BUSY if own.status is _E.STARTED else Claim.RECORDED
+    if not intent.is_business or clerk.writer is None:
+        clerk.record(_following(intent, prior))
+        return Claim.GRANTED
+    row = clerk.shared_row(intent.key)
+    if row is not None:
+        prior = _Prior(
+            row.effect, row.status, row.generation, Stored(row.arguments, decode_exactly)
+        )
+    intent = _following(intent, prior)
+    if row is not None and row.status not in VOID and _is_busy(clerk, clerk.writer.journal, row):
+        return Claim.BUSY
+    if row is not None and row.status == _E.COMPLETED:
+        return _reuse(clerk, clerk.writer.journal, intent, row)
+    users = [*row.users] if row is not None and row.status in IN_DOUBT else []
+    new = KeyRow(
+        *(intent.key, intent.name, _E.STARTED.value, intent.generation, intent.arguments.data),
+        *(None, clerk.run_id, [*{*users, clerk.run_id}], 0 if row is None else row.version),
+    )
+    return Claim.GRANTED if clerk.claim([intent], new) else Claim.BUSY
+
+
+def _terms(intent: EffectStarted) -> tuple[int, Any]:
+    return intent.generation, intent.arguments
+
+
+def _following(intent: EffectStarted, prior: _Prior | None) -> EffectStarted:
+    """The receiver must see a new key for what is a new request to it, and else the same key."""
+    if prior is None:
+        return intent
+    if prior.status in VOID:
+        is_new = prior.status == _E.COMPENSATED or not are_equal(prior.arguments, intent.arguments)
+        return intent._replace(generation=prior.generation + is_new, was_in_doubt=False)
+    _check_same(intent, prior)
+    return intent._replace(generation=prior.generation, was_in_doubt=prior.status in IN_DOUBT)
+
+
+def _check_same(intent: EffectStarted, prior: _Prior) -> None:
+    if prior.effect != intent.name:
+        raise ContractError(
+            f"The key {intent.key!r} belongs to the effect {prior.effect!r}, and {intent.name!r} "
+            f"was called with it. Add the effect's name to its keys or, if it was renamed, give it "
+            f"name={prior.effect!r}."
+        )
+    if not are_equal(prior.arguments, intent.arguments):
+        raise ContractError(
+            f"The effect {intent.name!r} was called with the key {intent.key!r} before, and with "
+            "other arguments. Use a new key for a new request, or pass the same arguments."
+        )
+
+
+def _is_busy(clerk: Clerk, journal: Journal, row: KeyRow) -> bool:
+    others = [] if row.run == clerk.run_id else journal.runs(id=row.run)
+    for run in others:
+        holder = journal.holder(run.thread)
+        is_at_work = run.status in (RunStatus.RUNNING, RunStatus.COMPENSATING)
+        if (
+            is_at_work
+            and row.status in (_E.STARTED, _E.COMPENSATING)
+            and holder
+            and is_live(holder)
+        ):
+            return True
+    if row.status in (_E.COMPENSATING, _E.COMPENSATION_FAILED):
+        raise RunConflictError(
+            f"Run {row.run!r} has begun to undo the effect with the key {row.key!r}, and has not "
+            "finished. Resume or resolve that run, and then retry this one."
+        )
+    return False
+
+
+def _reuse(clerk: Clerk, journal: Journal, intent: EffectStarted, row: KeyRow) -> Claim:
+    """This run now relies on the effect too, so that the first one may not undo it alone."""
+    assert row.result is not None
+    users = (journal.runs(id=user) for user in row.users if user != clerk.run_id)
+    stands_for_good = any(not runs or runs[0].status is RunStatus.SUCCEEDED for runs in users)
+    intent = intent._replace(is_reused=True, can_undo=intent.can_undo and not stands_for_good)
+    result = Stored(row.result, decode_exactly)
+    events: list[BookEvent] = [intent, EffectCompleted(intent.key, result, REUSED, row.run)]
+    if intent.can_undo:
+        joined = row._replace(users=[*{*row.users, clerk.run_id}])
+        return Claim.RECORDED if clerk.claim(events, joined) else Claim.BUSY
+    for event in events:
+        clerk.record(event, tells_others=False)
+    return Claim.RECORDED

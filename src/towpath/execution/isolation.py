@@ -1,0 +1,142 @@
+"""`isolate="process"`: one attempt in a child process of its own.
+
+The child is a new interpreter and not a fork, which would inherit locks that other threads hold.
+Unlike one of `multiprocessing`, it does not run the program's main script again, and it can tell
+its parent of progress and cost as it goes. `child.py` is its side.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from importlib.machinery import PathFinder
+from typing import Any
+
+from towpath.core.errors import ProcessDiedError, SerializationError
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.config import storable_part
+from towpath.execution.runtime import Runtime, runtime_of
+from towpath.execution.task_config import TaskConfig
+
+try:
+    import cloudpickle
+except ImportError as error:
+    raise ImportError('isolate="process" needs: pip install "towpath[process]"') from error
+
+_START = "import sys; sys.path[:] = sys.argv[1:]; from towpath.execution.child import main; main()"
+_pickling = threading.Lock()
+
+
+class ChildTraceback(Exception):
+    """Where in the child an exception was raised."""
+
+
+def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        attempt = running_attempt("An isolated task")
+        attempt.is_starting_up = True
+        job = _job(attempt, function, args, kwargs)
+        with subprocess.Popen(
+            [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # So that what it starts can be killed with it.
+        ) as child:
+            try:
+                attempt.on_cancel(lambda: _kill(child))
+                return _converse(attempt, child, job)
+            finally:
+                _kill(child)
+                with suppress(OSError):
+                    assert child.stdin is not None
+                    child.stdin.close()
+
+    return call
+
+
+def _job(attempt: Attempt, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    runtime = runtime_of(attempt)
+    facts = {name: getattr(runtime, name) for name in ("run_id", "task", "attempt")}
+    facts |= {"idempotency_key": runtime.idempotency_key, "error": None}
+    fields = {"context": runtime.context, "execution_info": runtime.execution_info}
+    # What was filled in for a node belongs to this process, so the child makes its own.
+    remade = [
+        name for name, it in kwargs.items() if isinstance(it, Runtime) or _is_writer(name, it)
+    ]
+    plain = {
+        name: storable_part(it) if type(it) is TaskConfig else it
+        for name, it in kwargs.items()
+        if name not in remade
+    }
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    is_by_value = module is not None and not _can_be_imported(module.__name__)
+    with _pickling:
+        try:
+            if is_by_value:
+                cloudpickle.register_pickle_by_value(module)
+            return bytes(cloudpickle.dumps((function, args, plain, remade, facts, fields)))
+        except Exception as error:
+            raise SerializationError(
+                f"Task {attempt.path!r} cannot be sent to a child process: {error}. Its function "
+                "and arguments must be picklable, so open connections and locks inside it."
+            ) from error
+        finally:
+            if is_by_value:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_writer(name: str, value: Any) -> bool:
+    return name == "writer" and getattr(value, "__module__", "") == Runtime.__module__
+
+
+def _can_be_imported(module: str) -> bool:
+    package = module.partition(".")[0]
+    is_script = package == "__main__"  # cloudpickle sends those by value anyway.
+    return is_script or package in sys.builtin_module_names or bool(PathFinder.find_spec(package))
+
+
+def _converse(attempt: Attempt, child: "subprocess.Popen[bytes]", job: bytes) -> Any:
+    assert child.stdin is not None and child.stdout is not None
+    runtime = runtime_of(attempt)
+    with suppress(BrokenPipeError):
+        pickle.dump(job, child.stdin)
+        child.stdin.flush()
+    while True:
+        try:
+            message = pickle.load(child.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            attempt.check_wanted()
+            raise ProcessDiedError(_cause_of_death(attempt, child.wait())) from None
+        kind, *content = pickle.loads(message)
+        if kind == "ready":
+            attempt.began_at = attempt.beat_at = attempt.execution.now()
+            attempt.is_starting_up = False
+        elif kind == "result":
+            return content[0]
+        elif kind == "error":
+            raise content[0] from ChildTraceback(f"\n{content[1]}")
+        else:
+            getattr(runtime, kind)(*content)
+
+
+def _cause_of_death(attempt: Attempt, code: int) -> str:
+    how = f"exited with code {code}"
+    if code < 0:
+        how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"The process of task {attempt.path!r} {how} before it gave a result."
+
+
+def _kill(child: "subprocess.Popen[bytes]") -> None:
+    if child.returncode is not None:  # It has been waited for, so its id may be another's by now.
+        return
+    with suppress(ProcessLookupError, PermissionError):
+        if sys.platform == "win32":
+            child.kill()
+        else:
+            os.killpg(child.pid, signal.SIGKILL)

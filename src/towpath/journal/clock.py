@@ -1,0 +1,24 @@
+"""The time as runs see it. Leases never use it, so that a test's clock cannot expire them."""
+
+import time
+from collections.abc import Callable
+
+
+class SystemClock:
+    # Waits are short, so that a laptop that slept or a clock that was set is noticed.
+    _longest_wait = 60.0
+
+    def _timestamp(self) -> float:
+        """For the journal."""
+        return time.time()
+
+    def _stopwatch(self) -> Callable[[], float]:
+        """The time for one stretch of a run: its retries, time-outs and budget."""
+        return time.time
+
+    def _ticks(self) -> float:
+        """Seconds that never go back, for what the runs of a process share."""
+        return time.monotonic()
+
+
+SYSTEM_CLOCK = SystemClock()

@@ -1,0 +1,172 @@
+"""Crashing a flow at each of its writes to the journal, to see what then happens twice."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, Literal
+
+from towpath.core.errors import JournalError
+from towpath.core.status import RunStatus
+from towpath.engine.engine import Engine
+from towpath.engine.run import Run
+from towpath.execution.effect_calls import call_listener
+from towpath.execution.flow import Flow
+from towpath.journal.base import Entry, KeyWrite, Lease, RunRow
+from towpath.journal.leases import Keeper
+from towpath.journal.memory import MemoryJournal
+
+Moment = Literal["before", "after"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrashTrial:
+    write: int
+    """Counted from 1."""
+    moment: Moment
+    """Whether the crash came before that write was stored, or after."""
+    run: Run
+    """As it stands once it has been resumed."""
+    repeated: list[str]
+    """The effects that took hold, and were then called again though they are not idempotent."""
+    rerun: list[str]
+    """The tasks that began again. What they do outside an effect may have happened twice."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrashReport:
+    undisturbed: Run
+    trials: list[CrashTrial]
+
+    @property
+    def repeated(self) -> list[str]:
+        """The effects that any trial repeated."""
+        return sorted({name for trial in self.trials for name in trial.repeated})
+
+    @property
+    def needing_attention(self) -> list[str]:
+        """The effects that any trial left to a person."""
+        effects = (effect for trial in self.trials for effect in trial.run.effects)
+        return sorted({effect.name for effect in effects if effect.needs_attention})
+
+    def __str__(self) -> str:
+        endings = Counter(trial.run.status for trial in self.trials)
+        return (
+            f"{len(self.trials)} crashes: {', '.join(f'{n} {it}' for it, n in endings.items())}. "
+            f"Repeated: {', '.join(self.repeated) or 'no effect'}. "
+            f"Left to a person: {', '.join(self.needing_attention) or 'no effect'}."
+        )
+
+
+def crash_at_every_write(
+    flow: Flow,
+    input: Mapping[str, Any] | None = None,
+    *,
+    answers: Sequence[Any] = (),
+    reset: Callable[[], object] | None = None,
+    check: Callable[[Run], object] | None = None,
+) -> CrashReport:
+    """Run the flow once undisturbed, and then with a crash before and after each write in turn.
+
+    Each run has a new journal in memory, and is resumed after its crash. `reset` is called before
+    it, to put the outside world back, and `check` after it. `answers` go to its questions in order.
+    """
+
+    def trial(write: int, moment: Moment) -> tuple[CrashTrial, bool]:
+        if reset is not None:
+            reset()
+        journal = _CrashingJournal(write, moment)
+        done = _trial(flow, input, answers, journal)
+        try:
+            if check is not None:
+                check(done.run)
+        except Exception as error:
+            when = f"a crash {moment} write {write}" if journal.has_crashed else "no crash"
+            error.add_note(f"This was with {when}. The run's status is {done.run.status}.")
+            raise
+        return done, journal.has_crashed
+
+    undisturbed, trials = trial(0, "before")[0].run, []
+    moments: tuple[Moment, Moment] = ("before", "after")
+    for write, moment in ((write, moment) for write in count(1) for moment in moments):
+        done, has_crashed = trial(write, moment)
+        if not has_crashed:
+            break
+        trials.append(done)
+    return CrashReport(undisturbed=undisturbed, trials=trials)
+
+
+class _CrashingJournal(MemoryJournal):
+    """After the crash its owner can write nothing, so it can begin no task and no effect."""
+
+    has_crashed = False
+
+    def __init__(self, write: int, moment: Moment) -> None:
+        super().__init__()
+        self.write = write
+        self.moment: Moment = moment
+        self._writes = count(1)
+        self._dead: Lease | None = None
+
+    def append(
+        self,
+        lease: Lease,
+        entries: Sequence[Entry],
+        runs: Sequence[RunRow],
+        keys: Sequence[KeyWrite] = (),
+    ) -> None:
+        is_last = lease != self._dead and next(self._writes) == self.write
+        if lease != self._dead and not (is_last and self.moment == "before"):
+            super().append(lease, entries, runs, keys)
+        if is_last:
+            self._dead, self.has_crashed = lease, True
+        if lease == self._dead:
+            raise _Crash("A simulated crash.")
+
+
+class _Crash(JournalError):
+    pass
+
+
+def _trial(
+    flow: Flow, input: Mapping[str, Any] | None, answers: Sequence[Any], journal: _CrashingJournal
+) -> CrashTrial:
+    engine, took_hold = Engine(":memory:"), Counter[tuple[str, str]]()
+    engine._keeper = Keeper(journal)
+    token = call_listener.set(lambda name, key: took_hold.update([(name, key)]))
+    try:
+        try:
+            run = _carry_through(engine, flow, input, answers)
+        except _Crash:
+            run = _carry_through(engine, flow, input, answers)
+    finally:
+        call_listener.reset(token)
+    return CrashTrial(
+        write=journal.write,
+        moment=journal.moment,
+        run=run,
+        repeated=_unique(name for (name, _), times in took_hold.items() if times > 1),
+        rerun=_unique(
+            task.name
+            for task in run.tasks
+            if any(it.error and it.error.kind == "crashed" for it in task.history[:-1])
+        ),
+    )
+
+
+def _carry_through(
+    engine: Engine, flow: Flow, input: Mapping[str, Any] | None, answers: Sequence[Any]
+) -> Run:
+    run = engine.run(flow, input, id="trial")
+    while run.status is RunStatus.WAITING:
+        given = sum(event.kind == "question_answered" for event in run.events())
+        if run.questions and given >= len(answers):
+            break
+        if run.questions:
+            run.answer(answers[given], run.questions[0])
+        run.resume()
+    return run
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))

@@ -1,0 +1,125 @@
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from support.graphs import graph_of
+from support.processes import lines, started, wait_until
+from support.tasks import at_once, returning
+
+from towpath import DAG, Budget, Engine, InvalidFlowError, Task, get_runtime, interrupt
+from towpath.testing import Clock
+
+
+def isolated(function, **options):
+    return DAG([Task("a", function, isolate="process", **options)])
+
+
+def is_gone(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return not stat.exists() or stat.read_text().rpartition(")")[2].split()[0] == "Z"
+
+
+def spinning(file):
+    def spin():
+        helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"])
+        Path(file).write_text(f"{os.getpid()}\n{helper.pid}\n")
+        while True:
+            pass
+
+    return spin
+
+
+def test_it_runs_in_another_process_with_its_arguments_and_runtime(start):
+    async def work(n):
+        print("noise")
+        return os.getpid(), n, get_runtime().run_id, get_runtime().attempt
+
+    pid, *rest = start(isolated(work), {"n": 2}, id="r").result["a"]
+    assert pid != os.getpid()
+    assert rest == [2, "r", 1]
+
+
+def test_a_node_keeps_its_injected_arguments():
+    def node(state, runtime, writer, config):
+        writer("hello")
+        return {"log": [runtime.context, config["configurable"]["user"]]}
+
+    graph = graph_of(">a", a=(node, {"isolate": "process"})).compile()
+    chunks = graph.stream({}, {"user": "ada"}, context="c", stream_mode=["custom", "updates"])
+    assert list(chunks) == [("custom", "hello"), ("updates", {"a": {"log": ["c", "ada"]}})]
+
+
+def test_its_exception_arrives_with_its_type_and_traceback():
+    def work():
+        raise KeyError("sku")
+
+    error = Engine(":memory:").run(isolated(work)).error
+    assert (error.type, error.message) == ("KeyError", "'sku'")
+    assert 'raise KeyError("sku")' in error.traceback
+
+
+def test_a_segfault_is_a_failed_attempt():
+    def work():
+        return ctypes.string_at(0) if get_runtime().attempt == 1 else "ok"
+
+    run = Engine(":memory:").run(isolated(work, retry_policy=at_once(1)))
+    error = run.tasks[0].history[0].error
+    assert (run.result, error.kind, error.type) == ({"a": "ok"}, "crashed", "ProcessDiedError")
+    assert "Segmentation fault" in error.message
+
+
+@pytest.mark.parametrize("how", ["timeout", "cancel"])
+def test_it_is_killed_with_what_it_started(how, tmp_path, background):
+    clock, file = Clock(), tmp_path / "pids"
+    engine = Engine(":memory:", clock=clock)
+    running = background(engine.run, isolated(spinning(file), timeout="1h"), id="r")
+    wait_until(lambda: len(lines(file)) == 2)
+    clock.advance("2h") if how == "timeout" else engine.get("r").cancel()
+    assert running.result().status == {"timeout": "failed", "cancel": "cancelled"}[how]
+    wait_until(lambda: all(map(is_gone, lines(file))))
+
+
+def test_it_dies_with_its_parent(tmp_path):
+    (tmp_path / "app.py").write_text("""
+import os, time, towpath
+def work():
+    open("pid", "w").write(f"{os.getpid()}\\n")
+    time.sleep(60)
+towpath.DAG([towpath.Task("a", work, isolate="process")]).invoke()
+""")
+    with started(sys.executable, "app.py", cwd=tmp_path) as parent:
+        wait_until(lambda: lines(tmp_path / "pid"))
+        parent.kill()
+        wait_until(lambda: is_gone(lines(tmp_path / "pid")[0]))
+
+
+def test_what_it_spends_counts():
+    def work():
+        get_runtime().spend(2)
+        time.sleep(60)
+
+    flow = DAG([Task("a", work, isolate="process")], budget=Budget(cost=1))
+    assert Engine(":memory:").run(flow).error.kind == "budget"
+
+
+@pytest.mark.parametrize(
+    ("work", "problem"),
+    [
+        (lambda lock=threading.Lock(): 1, "cannot be sent to a child process"),  # noqa: B008
+        (lambda: threading.Lock(), "result cannot leave the child process"),
+        (lambda: interrupt("ok?"), 'interrupt() cannot be used in a task with isolate="process"'),
+        (lambda: os._exit(3), "exited with code 3"),
+    ],
+)
+def test_what_cannot_work_says_why(work, problem):
+    assert problem in Engine(":memory:").run(isolated(work)).error.message
+
+
+def test_a_flow_cannot_be_isolated():
+    with pytest.raises(InvalidFlowError, match="Isolate the tasks inside it"):
+        isolated(DAG([Task("a", returning(1))]))
