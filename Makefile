@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+SEEDS ?= 100000
+
+.PHONY: demo test lint bench simulate chaos
 
 demo: $(VENV)/.examples
 	$(BIN)/towpath run examples/sales_report.py --set out=out
@@ -20,6 +22,12 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/against_langgraph.py
 	$(BIN)/python benchmarks/growth.py
+
+simulate: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m simulation $(SEEDS)
+
+chaos: $(VENV)/.dev
+	$(BIN)/python benchmarks/chaos.py
 
 # One stamp file for each dependency group. Groups need pip 25.1.
 $(VENV)/.%: pyproject.toml

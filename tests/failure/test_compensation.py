@@ -9,6 +9,7 @@ from towpath import (
     DAG,
     Command,
     Engine,
+    Fatal,
     RunConflictError,
     Task,
     TowpathWarning,
@@ -132,6 +133,15 @@ def test_a_doubt_is_settled_before_it_is_undone(engine, world, means, moment):
     assert "unknown" not in dict(effect_statuses(run)).values()
 
 
+@pytest.mark.parametrize(("error", "status"), [(Fatal, "failed"), (OSError, "needs_attention")])
+def test_only_a_refusal_for_good_shows_that_an_earlier_call_did_not_hold(
+    engine, world, error, status
+):
+    world.before("charge", TimeoutError(), error())
+    run = engine.run(saga(world, options={"idempotent": True, "compensate_retry": at_once(0)}))
+    assert (run.status, world.log) == (status, ["reserve", "undo reserve"])
+
+
 def test_a_compensation_may_be_an_effect_itself(engine, world):
     refund = world.effect("refund", idempotent=True)
     world.after("refund", TimeoutError())
@@ -141,9 +151,9 @@ def test_a_compensation_may_be_an_effect_itself(engine, world):
 
 def test_a_retry_is_refused_once_effects_were_undone_and_a_fork_redoes_them(engine, world):
     run = engine.run(saga(world, last=failing(1)))
-    with pytest.raises(RunConflictError, match="'reserve', 'charge' were undone.*Fork it"):
+    with pytest.raises(RunConflictError, match=r"'reserve', 'charge' were undone.*Fork it"):
         run.retry()
-    with pytest.raises(RunConflictError, match="repeat effects.*mail in pay/charge"):
+    with pytest.raises(RunConflictError, match=r"repeat effects.*mail in pay/charge"):
         run.fork()
     assert run.fork(repeat_effects=True).resume().status == "succeeded"
     assert world.log[5:] == UNDONE[:3]
@@ -159,7 +169,7 @@ def test_a_graphs_fork_neither_builds_on_what_was_undone_nor_repeats_what_stands
     run = engine.run(graph_of(">mail", "mail>pay", "pay>ship", **nodes, ship=flaky).compile())
     with pytest.raises(RunConflictError, match="Fork at 'pay' or before it"):
         run.fork("ship")
-    with pytest.raises(RunConflictError, match="would repeat effects.*mail in mail"):
+    with pytest.raises(RunConflictError, match=r"would repeat effects.*mail in mail"):
         run.fork("mail")
     assert run.fork().resume().status == "succeeded"
     assert world.log == ["mail", "charge", "undo charge", "charge"]

@@ -88,7 +88,7 @@ def test_a_pure_task_may_call_no_effect_even_through_another(engine, world):
 
 
 def test_a_contract_with_an_unknown_key_is_refused():
-    with pytest.raises(InvalidFlowError, match="names 'lgo'.*Did you mean 'log'"):
+    with pytest.raises(InvalidFlowError, match=r"names 'lgo'.*Did you mean 'log'"):
         node_with(print, reads=["lgo"])
 
 

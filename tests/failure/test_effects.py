@@ -212,7 +212,8 @@ def test_a_doubt_that_the_run_has_gone_past_is_reconciled_or_warned_of(engine, w
 def test_real_clients_tell_a_refused_connection_from_a_broken_one(get, engine, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as server:
-        flow = only(effect(lambda url=f"http://127.0.0.1:{server.getsockname()[1]}": get(url)))
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        flow = only(effect(lambda: get(url)))
         hang_up = threading.Thread(
             target=lambda: (it := server.accept()[0], it.recv(1), it.close())
         )

@@ -183,7 +183,7 @@ def test_cost_adds_up_over_nested_flows_and_resumes():
     graph.invoke({}, THREAD)
     for _ in range(2):
         graph.invoke(Command(resume=True), THREAD)
-    with pytest.raises(BudgetExceededError, match="has spent 0.4"):
+    with pytest.raises(BudgetExceededError, match=r"has spent 0.4"):
         graph.invoke(Command(resume=True), THREAD)
 
 

@@ -57,7 +57,7 @@ def test_a_fallback_may_name_its_parameters_as_it_likes():
     flow.task(lambda: 1, name="one")
     flow.task(lambda one, size: 1 / 0, name="a", fallback=lambda x, y: (x, y))
     assert flow.invoke({"size": 2})["a"] == (1, 2)
-    with pytest.raises(InvalidFlowError, match="fallback of task 'a'.*does not fit"):
+    with pytest.raises(InvalidFlowError, match=r"fallback of task 'a'.*does not fit"):
         DAG([Task("a", lambda size: 1, fallback=lambda: 2)])
 
 

@@ -39,7 +39,7 @@ def test_a_hung_task_fails_with_kind_timeout(start, gate, is_async):
 
 def test_it_works_from_any_thread_and_on_a_sync_node(invoke, gate, background):
     graph = graph_of(">a", a=(gate, {"timeout": "20ms"})).compile()
-    with pytest.raises(NodeTimeoutError, match="'a' exceeded its run timeout of 0.020s"):
+    with pytest.raises(NodeTimeoutError, match=r"'a' exceeded its run timeout of 0.020s"):
         background(invoke, graph, {}).result()
 
 
@@ -171,7 +171,7 @@ def test_a_timed_out_nested_flow_is_carried_on_by_the_retry_alone(engine, gate):
 def test_a_step_timeout_fails_the_step_and_a_resume_keeps_what_finished(invoke, gate):
     graph = saved(graph_of(">quick", ">slow", slow=gate))
     graph.step_timeout = 0.3
-    with pytest.raises(TimeoutError, match="step_timeout of 0.3 s"):
+    with pytest.raises(TimeoutError, match=r"step_timeout of 0.3 s"):
         invoke(graph, {}, THREAD)
     gate.open()
     graph.step_timeout = None

@@ -43,6 +43,19 @@ def test_every_format_opens_whole_and_its_runs_carry_on(version, db):
     assert SqliteStore(db).get(("users", "ada"), "likes").value == {"tea": (1,)}
 
 
+@pytest.mark.parametrize("version", range(2, len(MIGRATIONS) + 1))
+def test_effects_cancels_and_migrations_open_too(version, db):
+    shutil.copy(FIXTURES / f"{version}.db", db)
+    log = []
+    with Engine(db, flows=[stored_flows.saga(log)]) as engine:
+        run = engine.get("saga")
+        assert (run.cancellation.by, list(statuses(run))) == ("ada", ["reserve", "ship", "pay"])
+        assert run.resume().status == "needs_attention"
+        assert run.resolve("stored charge", done=True, result="r1").resume().status == "cancelled"
+        assert log == ["release", "refund r1"]
+        assert engine.run(stored_flows.saga(log)).effects[0].idempotency_key == "A:stock~2"
+
+
 def test_a_newer_format_is_refused_and_left_alone(db):
     Engine(db).close()
     alter(db, "UPDATE towpath_schema SET version = 99")

@@ -14,7 +14,19 @@ from zoneinfo import ZoneInfo
 
 import polars as pl
 
-from towpath import DAG, END, START, Engine, Send, StateGraph, Task, interrupt
+from towpath import (
+    DAG,
+    END,
+    START,
+    Budget,
+    Engine,
+    Send,
+    StateGraph,
+    Task,
+    effect,
+    get_runtime,
+    interrupt,
+)
 from towpath.langgraph.store.sqlite import SqliteStore
 
 
@@ -63,6 +75,30 @@ def flows(is_broken=False):
     ]
 
 
+def saga(log, last="ship"):
+    """From format 2 on."""
+    reserve = effect(
+        lambda: log.append("reserve"),
+        name="stored reserve",
+        key=lambda: "A:stock",
+        compensate=lambda _: log.append("release"),
+    )
+
+    @effect(name="stored charge", compensate=lambda receipt, cents: log.append(f"refund {receipt}"))
+    def charge(cents):
+        raise ConnectionResetError
+
+    def give_up():
+        raise KeyError("card")
+
+    tasks = [
+        Task("reserve", lambda: (reserve(), get_runtime().spend(1))),
+        Task("pay", give_up, after="reserve", fallback=lambda: charge(5)),
+        Task(last, lambda: interrupt("ship?")),
+    ]
+    return DAG(tasks, name="saga", budget=Budget(cost=2))
+
+
 if __name__ == "__main__":
     sys.tracebacklimit = 0  # So that the file holds no path of the machine that made it.
     with Engine(sys.argv[1]) as engine, suppress(KeyboardInterrupt):
@@ -71,5 +107,7 @@ if __name__ == "__main__":
     with Engine(sys.argv[1], flows=flows()) as engine:
         engine.get("waiting").answer("A", by="ada").resume()
         engine.get("stopped").fork(1, {"log": ["forked"]}, id="fork")
+        engine.run(saga([], last="send"), id="saga").migrate(saga([]), rename={"send": "ship"})
+        engine.get("saga").cancel(by="ada", reason="late")
     with SqliteStore.from_conn_string(sys.argv[1]) as store:
         store.put(("users", "ada"), "likes", {"tea": (1,)})

@@ -304,8 +304,8 @@ class Machine:
             self.cancels.append(task)
         self.waiting.pop(task, None)
         if task.status in _HOW_TO_STOP:
-            never_started = collateral and task.status is PENDING
-            status = ABORTED if never_started else _HOW_TO_STOP[task.status]
+            is_no_skip = task.status is PENDING and (collateral or task.attempt > 0)
+            status = ABORTED if is_no_skip else _HOW_TO_STOP[task.status]
             self.drop(task, status, reason, collateral)
 
     def wind_down(self, task: TaskState) -> None:

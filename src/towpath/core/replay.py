@@ -33,7 +33,16 @@ from towpath.core.events import (
 )
 from towpath.core.machine import Machine
 from towpath.core.names import did_you_mean, label, listing
-from towpath.core.status import COMPLETED, FAILED, PENDING, RUNNING, SETTLED, WAITING, RunStatus
+from towpath.core.status import (
+    COMPLETED,
+    FAILED,
+    PENDING,
+    RUNNING,
+    SETTLED,
+    TASK_MOVES,
+    WAITING,
+    RunStatus,
+)
 from towpath.core.task import TaskState
 
 
@@ -118,6 +127,8 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
             task.questions, task.crashes = event.questions, 0
             machine.waiting[task] = None
         case TaskDropped():
+            if event.status not in TASK_MOVES[task.status]:
+                task.move(PENDING)  # It had been woken, which is not recorded until it starts.
             task.move(event.status)
         case TaskRenewed():
             machine.rule.replace(task.successor())

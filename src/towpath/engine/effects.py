@@ -8,6 +8,7 @@ from towpath.engine.book_timeline import how_it_came
 from towpath.engine.records import Cancellation, EffectInfo
 from towpath.engine.results import verdict_of
 from towpath.engine.timeline import moment
+from towpath.execution.letters import is_resolvable
 from towpath.journal.base import RunRow, book_scope
 from towpath.journal.books import read_book
 from towpath.journal.reader import ThreadReader
@@ -18,7 +19,8 @@ def effects_of(reader: ThreadReader, run: RunRow) -> list[EffectInfo]:
     stuck = {record.key for record in book.blocking()}
     if run.status is RunStatus.NEEDS_ATTENTION:
         is_undoing = verdict_of(reader, run) is not None
-        stuck.update(record.key for record in book.loose_ends(is_undoing))
+        loose = book.loose_ends(is_undoing) if is_undoing or not stuck else ()
+        stuck.update(record.key for record in loose if is_resolvable(record, is_idle=True))
     return [_described(record, record.key in stuck) for record in book.effects.values()]
 
 

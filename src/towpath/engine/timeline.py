@@ -141,6 +141,8 @@ class Timeline:
         if isinstance(event, stored.Checkpoint):
             if event.source != "loop":
                 _cut_short(flow.current.values(), f"the {event.source} took its place")
+            for branch in flow.current.values():  # One may have left by an error edge.
+                _cut_short(descendants(branch), "its step ended without it")
             flow.current = {}
             fields["checkpoint"] = checkpoint_id(self._thread, seq)
             source = "" if event.source == "loop" else f" ({event.source})"

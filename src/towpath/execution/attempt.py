@@ -85,10 +85,15 @@ class Attempt:
         )
 
     @property
+    def is_dropped(self) -> bool:
+        """By its driver, or by that of a flow around it."""
+        return any(it.is_cancelled or it.execution.is_abandoned for it in self.holders())
+
+    @property
     def is_wanted(self) -> bool:
         """False once its result would be thrown away."""
         execution = self.execution
-        if self.is_over or any(holder.is_cancelled for holder in self.holders()):
+        if self.is_over or self.is_dropped:
             return False
         return self.task.is_shielded or not execution.must_cancel
 

@@ -1,19 +1,22 @@
 """The child process of an isolated task. See `isolation.py`."""
 
 import inspect
+import linecache
 import os
 import pickle
 import signal
 import sys
 import threading
-import traceback
 from typing import Any, BinaryIO
 
 import cloudpickle
 
 from towpath.core.errors import SerializationError
 from towpath.execution.attempt import isolated_runtime
+from towpath.execution.reports import describe
 from towpath.execution.runtime import Runtime
+
+_BY_VALUE = "<dynamic-code>"  # The file that cloudpickle gives a function that it cannot import.
 
 
 class _Line:
@@ -35,12 +38,12 @@ class _Line:
 def main() -> None:
     line, parent = _Line(), os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    job = pickle.load(parent)
+    job, source = pickle.load(parent)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     try:
         result = _work(line, job)
     except BaseException as error:
-        line.send("error", _portable(error), "".join(traceback.format_exception(error)))
+        line.send("error", _portable(error), _traceback(error, source))
         return
     try:
         line.send("result", result)
@@ -75,6 +78,11 @@ def _runtime(line: _Line, facts: dict[str, Any], fields: dict[str, Any]) -> Runt
         **fields,
     )
     return runtime
+
+
+def _traceback(error: BaseException, source: str) -> str:
+    linecache.cache[_BY_VALUE] = (0, None, linecache.getlines(source), _BY_VALUE)
+    return describe(error, None).traceback.replace(_BY_VALUE, source or _BY_VALUE)
 
 
 def _portable(error: BaseException) -> Exception:

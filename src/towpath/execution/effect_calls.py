@@ -18,7 +18,7 @@ from towpath.core.book_events import (
     EffectLost,
     EffectStarted,
 )
-from towpath.core.errors import ContractError, GraphInterrupt, JournalError
+from towpath.core.errors import ContractError, Fatal, GraphInterrupt, JournalError
 from towpath.core.names import check_name
 from towpath.core.values import Stored, are_equal, own_copy, shallow_copy
 from towpath.execution.attempt import Attempt, running_attempt
@@ -221,7 +221,9 @@ class EffectCall:
         intent = self._intent
         if self._record is not None:
             failure = describe(error, intent.task)
-            is_void = self._is_clear and not (self._was_called and is_cut_off)
+            # A receiver that honours the key would not refuse, for good, what it has done already.
+            is_refused = self._was_called and isinstance(error, Fatal) and not self._has_company()
+            is_void = (self._is_clear or is_refused) and not (self._was_called and is_cut_off)
             self._finish((EffectFailed if is_void else EffectLost)(intent.key, failure))
         record = self._clerk.book.effects.get(intent.key)
         if record is not None and not intent.is_business:  # The task's own loop may call it again.

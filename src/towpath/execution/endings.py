@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from towpath.core.commands import Interrupt
+from towpath.core.dag_rule import DagRule
 from towpath.core.errors import (
     Cancelled,
     GraphDrained,
@@ -58,7 +59,13 @@ def ending_of(execution: Execution) -> tuple[Any, tuple[Interrupt, ...]]:
 
 def _result(execution: Execution) -> Any:
     rule, keys = execution.machine.rule, execution.call.output_keys
-    if keys is None or not isinstance(rule, StepRule):
+    if not isinstance(rule, StepRule):
+        return rule.result()
+    if keys is None:
+        # A graph that has written nothing gives None, but not once it has been resumed.
+        holder = execution.parent
+        if holder is not None and isinstance(holder.execution.machine.rule, DagRule):
+            rule.shown_state = rule.state
         return rule.result()
     return rule.plan.shown(rule.output() or rule.state, keys)
 

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from random import SystemRandom
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from towpath.core.errors import (
     GraphDrained,
     GraphInterrupt,
 )
-from towpath.core.events import Asked, Place, TaskAsked
+from towpath.core.events import Asked, Place, TaskAsked, TaskCompleted
 from towpath.core.machine import Machine
 from towpath.core.names import label
 from towpath.core.plan import Plan
@@ -190,9 +191,16 @@ class Execution:
 
     def commit(self) -> None:
         assert self.recorder is not None
+        if self.is_abandoned:
+            self.keep_only_results()
         if self.machine.meter is not None and self.machine.events:
             self.clerk.record_use(self.machine.meter, self.now())
         self.recorder.commit(self)
+
+    def keep_only_results(self) -> None:
+        """It is being stopped, so what its machine has decided since will never be done."""
+        if events := self.machine.events:
+            self.machine.events = [*takewhile(lambda it: type(it) is TaskCompleted, events)]
 
     def halt(self, error: Exception) -> None:
         """Stop the run at its next commit and leave it resumable, since no task is at fault."""
@@ -368,7 +376,7 @@ class Execution:
         if isinstance(error, BaseExceptionGroup):
             error = error.split(GraphInterrupt)[1]
         assert error is not None
-        if isinstance(error, Cancelled) and not (self.is_abandoned or attempt.is_cancelled):
+        if isinstance(error, Cancelled) and not attempt.is_dropped:
             cause, error = (
                 error,
                 RuntimeError("The task raised Cancelled, and nobody had cancelled it."),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import takewhile
 
 from towpath.core.errors import (
     BudgetExceededError,
@@ -15,7 +14,6 @@ from towpath.core.errors import (
     SerializationError,
     TowpathError,
 )
-from towpath.core.events import TaskCompleted
 from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
 from towpath.execution import threads
@@ -106,7 +104,7 @@ class Flights:
             if self._lands(attempt) and attempt.error is None and attempt.asked is None:
                 execution.settle(attempt)
         if machine.events:
-            machine.events = [*takewhile(lambda it: type(it) is TaskCompleted, machine.events)]
+            execution.keep_only_results()
             with suppress(TowpathError):
                 execution.commit()
 

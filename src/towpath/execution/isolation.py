@@ -50,7 +50,7 @@ def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
         ) as child:
             try:
                 attempt.on_cancel(lambda: _kill(child))
-                return _converse(attempt, child, job)
+                return _converse(attempt, child, job, _source_of(function))
             finally:
                 _kill(child)
                 with suppress(OSError):
@@ -91,6 +91,10 @@ def _job(attempt: Attempt, function: Any, args: tuple[Any, ...], kwargs: dict[st
                 cloudpickle.unregister_pickle_by_value(module)
 
 
+def _source_of(function: Callable[..., Any]) -> str:
+    return str(getattr(getattr(function, "__code__", None), "co_filename", ""))
+
+
 def _is_writer(name: str, value: Any) -> bool:
     return name == "writer" and getattr(value, "__module__", "") == Runtime.__module__
 
@@ -101,11 +105,12 @@ def _can_be_imported(module: str) -> bool:
     return is_script or package in sys.builtin_module_names or bool(PathFinder.find_spec(package))
 
 
-def _converse(attempt: Attempt, child: "subprocess.Popen[bytes]", job: bytes) -> Any:
+def _converse(attempt: Attempt, child: "subprocess.Popen[bytes]", job: bytes, source: str) -> Any:
+    """`source` is the file of the task's function."""
     assert child.stdin is not None and child.stdout is not None
     runtime = runtime_of(attempt)
     with suppress(BrokenPipeError):
-        pickle.dump(job, child.stdin)
+        pickle.dump((job, source), child.stdin)
         child.stdin.flush()
     while True:
         try:

@@ -189,7 +189,7 @@ class Recorder:
         root = holder.holders()[-1].execution.recorder
         assert root is not None
         with self.writer.staging:
-            if any(each.is_cancelled for each in holder.holders()):
+            if holder.is_dropped:
                 holder.check_wanted()
             root.nested = WeakValueDictionary() if root.nested is None else root.nested
             if (earlier := root.nested.get(self.scope)) is not None:

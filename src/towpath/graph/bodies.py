@@ -165,8 +165,7 @@ class NodeBody:
             result, attempt.was_handed_up = raised.args[0], True
         if contract is None:
             return (yield from self.conclude(attempt, result, lent, is_async))
-        result = contract.without_echoes(unguarded(result), attempt.task.input[0])
-        outcome = yield from self.conclude(attempt, result, lent, is_async)
+        outcome = yield from self.conclude(attempt, unguarded(result), lent, is_async)
         contract.check_writes(outcome[0], attempt)
         return outcome
 

@@ -89,7 +89,7 @@ def _node(
         return StepNode(name=name, **_code(None, start), triggers=(START,), edges=edges)
 
     def code(action: Any, cached: Cached | None = None) -> dict[str, Any]:
-        body = NodeBody(plan, reader, view, _calls(action, plan), routers, cached)
+        body = NodeBody(plan, reader, view, _calls(action, plan, spec.writes), routers, cached)
         if spec.reads is not None or spec.writes is not None:
             body.bind_to(Contract(spec.reads, spec.writes, isinstance(action, Flow)))
         return _code(action, body)
@@ -110,7 +110,7 @@ def _node(
     )
     stand_ins = [] if options.fallback is None else [{"role": FALLBACK, **code(options.fallback)}]
     if (handler := blueprint.handler_of(name)) is not None:
-        body = NodeBody(plan, reader, view, _calls(handler, plan))
+        body = NodeBody(plan, reader, view, _calls(handler, plan, None))
         stand_ins.append(_code(handler, body) | _as_handler(node, blueprint))
     return with_stand_ins(node, stand_ins)
 
@@ -128,10 +128,10 @@ def _as_handler(node: StepNode, blueprint: Blueprint) -> dict[str, Any]:
     }
 
 
-def _calls(action: Any, plan: StepPlan) -> Calls:
+def _calls(action: Any, plan: StepPlan, writes: tuple[str, ...] | None) -> Calls:
     if not isinstance(action, Flow):
         return calls_of(action)
-    nested = FlowCall(action, plan)
+    nested = FlowCall(action, plan, writes)
     return Calls(nested.call, nested.acall)
 
 

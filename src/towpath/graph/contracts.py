@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from towpath.core.names import listing
 from towpath.execution.attempt import Attempt
-from towpath.execution.copies import differs
 
 Check = Callable[[object], None]
 
@@ -13,7 +12,7 @@ Check = Callable[[object], None]
 class Contract(NamedTuple):
     reads: Collection[str] | None
     writes: Collection[str] | None
-    is_flow: bool  # A subgraph is handed what it may read, and gives back keys that it left alone.
+    is_flow: bool  # A subgraph looks for every key that it knows, so it is not watched.
 
     def shown(self, state: Any, keys: Collection[str], attempt: Attempt) -> Any:
         if (reads := self.reads) is None:
@@ -32,12 +31,6 @@ class Contract(NamedTuple):
         if self.is_flow:
             return {key: getattr(state, key) for key in reads if hasattr(state, key)}
         return _GuardedObject(state, check)
-
-    def without_echoes(self, result: Any, state: Mapping[str, Any]) -> Any:
-        if self.writes is None or not (self.is_flow and isinstance(result, dict)):
-            return result
-        is_echo = {key: key in state and not differs(it, state[key]) for key, it in result.items()}
-        return {key: it for key, it in result.items() if key in self.writes or not is_echo[key]}
 
     def check_writes(self, written: Collection[str], attempt: Attempt) -> None:
         if self.writes is not None and (extra := [it for it in written if it not in self.writes]):

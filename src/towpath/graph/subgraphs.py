@@ -1,6 +1,7 @@
 """A flow as a node: it takes the keys that it knows, and gives back those of the state."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 from towpath.core.step_plan import StepPlan
@@ -12,7 +13,8 @@ from towpath.graph.updates import pairs_of
 
 
 class FlowCall:
-    def __init__(self, inner: Flow, outer: StepPlan) -> None:
+    def __init__(self, inner: Flow, outer: StepPlan, writes: Collection[str] | None) -> None:
+        self._writes = writes
         self._inner = inner
         self._outer = outer
 
@@ -36,6 +38,9 @@ class FlowCall:
             return result
         update = {key: value for key, value in result.items() if key in outer.channels}
         state = attempt.task.input[0]
+        for key in update.keys() - self._writes if self._writes is not None else ():
+            if key in state and not differs(update[key], state[key]):
+                del update[key]  # Giving a key back as it was breaks no contract.
         for key, value in update.items():
             if outer.reducers.get(key) is operator.add and _starts_with(value, state.get(key)):
                 warn(
