@@ -85,7 +85,7 @@ def test_a_doubt_that_needs_a_person_stops_every_run_and_one_word_counts(engine,
     assert [run.status for run in runs] == ["needs_attention"] * 2
     runs[0].resolve("A:charge", done=True, result="charge done").resume()
     assert engine.run(order()).result == runs[0].result
-    assert runs[1].resolve("A:charge", done=False).resume().result == runs[0].result
+    assert runs[1].resume().result == runs[0].result
     assert world.log == ["charge"]
 
 
@@ -106,3 +106,12 @@ def test_a_tasks_own_key_is_stable_over_attempts_and_its_own(engine):
     engine.run(flow), engine.run(flow)
     assert keys[::2] == keys[1::2]
     assert len(set(keys)) == 4
+
+
+def test_a_wrong_word_in_a_second_run_does_not_lose_the_refund(engine, world, order):
+    world.after("charge", ConnectionResetError())
+    first, second = (engine.run(order(), {"then": "ask"}) for _ in range(2))
+    first.resolve("A:charge", done=True, result="charge done").resume()
+    assert second.resolve("A:charge", done=False).effects[0].result == "charge done"
+    assert [run.cancel().resume().status for run in (second, first)] == ["cancelled"] * 2
+    assert world.log == ["charge", "undo charge"]

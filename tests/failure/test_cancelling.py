@@ -231,3 +231,14 @@ def test_a_cancel_that_returns_always_counts(engine, background):
         except RunConflictError:
             expected = "succeeded"
         assert running.result().status == expected
+
+
+def test_code_on_the_runs_own_loop_can_cancel_it_as_it_pauses(db):
+    async def main(engine, id):
+        running = asyncio.create_task(engine.arun(graph_of(">a", a=asks("a")).compile(), id=id))
+        while not engine.runs(status="waiting"):
+            await asyncio.sleep(0)
+        engine.get(id).cancel()
+        return (await running).status
+
+    assert {asyncio.run(main(Engine(db), id)) for id in "abcde"} == {"cancelled"}

@@ -167,3 +167,16 @@ def test_a_migration_that_does_not_work_changes_nothing(db, options, error, prob
     assert run.answer(1).resume().answer(2).resume().status == "succeeded"
     with pytest.raises(RunConflictError, match="is over"):
         run.migrate(approval())
+
+
+def test_an_update_after_a_rename_does_not_repeat_an_effect(db, world):
+    mail = world.effect("mail")
+
+    def graph(name):
+        node = {name: lambda state: {"log": [mail(), interrupt("?")]}}
+        return graph_of(">a", f"a>{name}", **node).compile(SqliteSaver(db))
+
+    waiting(db, graph("old")).migrate(new := graph("new"), rename={"old": "new"})
+    new.update_state({"thread_id": "r"}, {"n": 1})
+    new.invoke(None, {"thread_id": "r"})
+    assert world.log == ["mail"]

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 
 import pytest
@@ -11,11 +12,13 @@ from towpath import (
     Engine,
     Fatal,
     RunConflictError,
+    SqliteSaver,
     Task,
     TowpathWarning,
     effect,
     get_runtime,
     interrupt,
+    task,
 )
 
 
@@ -187,10 +190,16 @@ def test_a_thread_guards_its_effects_from_new_input_retries_and_replays(world):
     with pytest.raises(RunConflictError, match="were undone"):
         graph.invoke(None, THREAD)
 
-    graph.invoke({}, THREAD)
+    with pytest.raises(RunConflictError, match="counts on effects that were undone"):
+        graph.update_state(THREAD, {"n": 1})
+
+    with pytest.warns(TowpathWarning, match="were undone, and thread 't' still has the state"):
+        graph.invoke({}, THREAD)
     graph.invoke(Command(resume=1), THREAD)
     before = next(it for it in graph.get_state_history(THREAD) if it.next == ("a",))
-    with pytest.warns(TowpathWarning, match="effects 'charge' were called after this checkpoint"):
+    with pytest.warns(
+        TowpathWarning, match="effects 'charge in a' were called after this checkpoint"
+    ):
         graph.invoke(None, before.config)
 
 
@@ -201,3 +210,80 @@ def test_an_incomplete_run_is_undone(engine, world):
         succeeded_when=lambda result: "ship" in result,
     )
     assert (engine.run(flow).error.kind, world.log) == ("incomplete", ["charge", "undo charge"])
+
+
+@pytest.mark.parametrize("options", [{}, {"key": lambda: "A"}])
+@pytest.mark.parametrize("kind", ["dag", "graph"])
+def test_a_fork_shares_the_effects_that_it_keeps(engine, world, kind, options):
+    charge = world.effect("charge", **options)
+    flow = DAG([Task("pay", lambda: charge()), Task("ship", lambda: interrupt("?"), after="pay")])
+    if kind == "graph":
+        flow = graph_of(
+            ">pay", "pay>ship", pay=lambda _: {"log": [charge()]}, ship=asks("")
+        ).compile()
+    source = engine.run(flow)
+    fork = source.fork("ship").resume()
+    assert (source.cancel().resume().status, world.log) == ("cancelled", ["charge"])
+    if kind == "dag" and not options:
+        with pytest.raises(RunConflictError, match="would repeat"):
+            fork.fork("pay")
+    assert (fork.cancel().resume().status, world.log) == ("cancelled", ["charge", "undo charge"])
+
+
+def test_a_cancelled_run_is_not_carried_on_by_an_update(db):
+    graph = graph_of(">a", "a>ship", a=asks("a")).compile(SqliteSaver(db))
+    graph.invoke({}, THREAD)
+    Engine(db).runs()[0].cancel()
+    with pytest.raises(RunConflictError, match="cancelled there, and that is final"):
+        graph.update_state(THREAD, {"n": 1})
+    with pytest.raises(RunConflictError, match="cancelled there, and that is final"):
+        graph.invoke(Command(update={"n": 1}), THREAD)
+
+
+def test_a_sibling_that_is_being_dropped_starts_no_effect_that_stays(db, world):
+    charge = world.effect("charge")
+
+    async def fails(state):
+        raise ValueError
+
+    async def sibling(state):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        charge()
+
+    graph = graph_of(">a", ">b", a=fails, b=sibling).compile()
+    for turns in range(12):  # noqa: B007
+        run = asyncio.run(Engine(db).arun(graph))
+        assert {it.status for it in run.effects} <= {"compensated", "failed"}
+    assert world.log.count("charge") == world.log.count("undo charge")
+
+
+def test_a_failed_call_does_not_cut_off_its_siblings_effect(start):
+    log, began, failed = [], asyncio.Event(), asyncio.Event()
+
+    @effect(compensate=lambda _: log.append("refund"))
+    async def charge():
+        began.set()
+        await failed.wait()
+        await asyncio.sleep(0.05)
+        log.append("charge")
+
+    async def pays():
+        await charge()
+
+    async def fails():
+        await began.wait()
+        failed.set()
+        raise ValueError
+
+    async def both():
+        await asyncio.gather(task(pays)(), task(fails)())
+
+    assert (start(DAG([Task("a", both)])).status, log) == ("failed", ["charge", "refund"])
+
+
+def test_with_no_journal_a_stop_from_outside_warns(world):
+    stream = saga(world).stream()
+    next(stream)
+    with pytest.warns(TowpathWarning, match="cannot be undone: 'reserve'"):
+        stream.close()

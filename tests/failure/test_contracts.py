@@ -14,6 +14,7 @@ from towpath import (
     ContractError,
     IncompleteError,
     InvalidFlowError,
+    Send,
     StateGraph,
     Task,
     task,
@@ -103,6 +104,10 @@ def test_check_finds_parallel_writes_to_a_plain_key():
     assert findings(graph_of(">a", ">b", **writers("n"))) == [("parallel_write", ["a", "b"])]
     assert findings(graph_of(">a", ">b", **writers("log"))) == []
     assert findings(graph_of(">a", "a>b", **writers("n"))) == []
+    fan_out = graph_of(a=writers("n")["a"]).add_conditional_edges(
+        "__start__", lambda s: [Send("a", n) for n in s["log"]]
+    )
+    assert findings(fan_out) == [("parallel_write", ["a"])]
     either = graph_of(**writers("n")).add_conditional_edges(
         "__start__", lambda s: "a" if s else "b"
     )

@@ -2,6 +2,7 @@ import asyncio
 import socket
 import threading
 import urllib.request
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -15,6 +16,7 @@ from towpath import (
     NOT_DONE,
     Command,
     Engine,
+    InvalidFlowError,
     InvalidInputError,
     NeedsAttentionError,
     RunConflictError,
@@ -233,3 +235,102 @@ def test_what_cannot_be_stored_is_not_called_or_is_left_to_a_person(engine, worl
 def test_outside_a_task_it_raises(world):
     with pytest.raises(RuntimeError, match="effect 'charge' was called outside a task"):
         world.effect("charge")()
+
+
+def test_an_update_after_a_failure_does_not_repeat_the_failed_nodes_effect(world):
+    mail = world.effect("mail", undoes=False)
+    graph = saved(graph_of(">a", "a>b", b=lambda state: {"log": [mail(), state["n"]]}))
+    with pytest.raises(KeyError):
+        graph.invoke({}, THREAD)
+    graph.update_state(THREAD, {"n": 1})
+    assert (graph.invoke(None, THREAD)["log"], world.log) == (["a", "mail done", 1], ["mail"])
+
+
+def test_an_update_that_ends_a_turn_makes_the_next_a_new_call(world):
+    mail = world.effect("mail")
+    graph = saved(graph_of(">a", "a>a", a=lambda state: {"log": [mail(), interrupt("?")]}))
+    graph.invoke({}, THREAD)
+    graph.update_state(THREAD, {"n": 1}, as_node="a")
+    graph.invoke(None, THREAD)
+    assert world.log == ["mail", "mail"]
+
+
+@pytest.mark.parametrize("checkpointer", [None, True])
+def test_a_subgraph_that_begins_again_after_an_update_does_not_repeat(world, checkpointer):
+    mail = world.effect("mail")
+    inner = graph_of(">x", x=lambda state: {"n": mail() and interrupt("?")}).compile(checkpointer)
+    graph = saved(graph_of(">a", "a>b", a=returning(None), b=inner))
+    graph.invoke({}, THREAD)
+    graph.update_state(THREAD, {"n": 1})
+    graph.invoke(None, THREAD)
+    assert world.log == ["mail"]
+
+
+def test_a_dag_that_a_retry_calls_with_another_input_does_not_repeat(engine, world):
+    mail, flaky = world.effect("mail"), failing(1)
+    inner = DAG([Task("x", lambda at: mail())])
+    engine.run(
+        only(lambda: flaky(inner.invoke({"at": get_runtime().attempt})), retry_policy=at_once())
+    )
+    assert world.log == ["mail"]
+
+
+def test_a_loop_may_catch_one_unknown_outcome_and_go_on(engine, world):
+    notify = world.effect("notify", reconciles=True)
+    world.after("notify", TimeoutError())
+
+    def everybody():
+        for who in "abc":
+            with suppress(TimeoutError):
+                notify(who)
+
+    assert (engine.run(only(everybody)).status, len(world.log)) == ("succeeded", 3)
+
+
+def test_a_sync_effect_in_an_async_task_may_have_an_async_reconcile(start, world):
+    async def reconcile(key):
+        return world.held[key]
+
+    charge = world.effect("charge", reconcile=reconcile)
+    world.after("charge", TimeoutError())
+
+    async def pay():
+        return charge()
+
+    assert start(DAG([Task("a", pay, retry_policy=at_once())])).result == {"a": "charge done"}
+
+
+def test_a_pause_waits_for_the_effect_of_a_races_loser(engine, world, gate):
+    book = world.effect("book")
+    world.before("book", gate)
+    ask = Task(
+        "ask", lambda *_: (gate.open(), interrupt("?")), depends_on=["slow", "quick"], join="any"
+    )
+    run = engine.run(DAG([Task("slow", lambda: book()), Task("quick", gate.wait), ask]))
+    assert (run.status, effect_statuses(run)) == ("waiting", [("book", "completed")])
+
+
+@pytest.mark.parametrize("slip", [{}.get, lambda key: key in {"other"}])
+def test_a_reconcile_that_cannot_say_not_done_is_not_believed(engine, world, slip):
+    world.before("charge", TimeoutError())
+    run = engine.run(
+        only(world.effect("charge", reconcile=lambda key: slip(key)), retry_policy=at_once())
+    )
+    assert run.status == "needs_attention"
+    assert "otherwise towpath.NOT_DONE" in run.effects[0].error.message
+
+
+def test_a_gateways_timeout_leaves_the_outcome_unknown(engine, world):
+    request = httpx.Request("POST", "http://127.0.0.1")
+    world.after("charge", httpx.HTTPStatusError("", request=request, response=httpx.Response(504)))
+    assert engine.run(only(world.effect("charge"))).status == "needs_attention"
+
+
+def test_slips_in_declaring_one_are_caught_before_the_call(engine, world):
+    charge = world.effect("charge", compensate=lambda amount: None)
+    assert "will call compensate(result, ...)" in engine.run(only(lambda: charge(5))).error.message
+    assert world.log == []
+    with pytest.raises(InvalidFlowError, match="write name='charge'"):
+        effect("charge")
+    with pytest.raises(InvalidFlowError, match="Put @effect below"):
+        effect(DAG().task(lambda: 1, name="a"))

@@ -228,3 +228,43 @@ def test_a_retry_that_would_come_after_the_budget_is_not_waited_for(engine):
 def test_bad_settings_are_refused(make):
     with pytest.raises(InvalidFlowError):
         make()
+
+
+@pytest.mark.parametrize("way_back", ["repair", "call", "handler"])
+def test_a_budget_ends_a_loop_through_a_rescue(engine, way_back):
+    calls = []
+
+    def call(state):
+        calls.append(get_runtime().spend(1))
+        raise ValueError
+
+    handler = {"error_handler": lambda state: Command(goto="call")} if way_back == "handler" else {}
+    builder = graph_of(">call", "repair>call", call=(call, handler))
+    if not handler:
+        builder.add_error_edge("call", way_back)
+    assert engine.run(builder.compile(budget=Budget(cost=3))).error.kind == "budget"
+    assert len(calls) <= 4
+
+
+def test_a_budget_ends_the_wait_for_a_pool(name, gate):
+    hung = Task("a", gate, pool=Pool(name, size=1), timeout=0.01, retry_policy=at_once())
+    assert Engine(":memory:").run(DAG([hung], budget=Budget(seconds=0.1))).error.kind == "budget"
+
+
+def test_a_stream_that_is_not_being_read_keeps_no_slot(name):
+    pool = Pool(name, size=1)
+    other = DAG([Task("x", returning(1), pool=pool)])
+    graph = graph_of(">a", "a>b", b=(None, {"pool": pool})).compile()
+    assert [other.invoke() for _ in graph.stream({})] == [{"x": 1}] * 2
+
+
+def test_a_slot_is_lent_to_one_nested_task_at_a_time(name):
+    pool, lock = Pool(name, size=1), threading.Lock()
+
+    def alone():
+        assert lock.acquire(blocking=False)
+        threading.Event().wait(0.01)
+        lock.release()
+
+    inner = DAG([Task(it, alone, pool=pool) for it in "abcd"])
+    assert len(DAG([Task("inner", inner, pool=pool)]).invoke()["inner"]) == 4

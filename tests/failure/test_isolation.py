@@ -123,3 +123,18 @@ def test_what_cannot_work_says_why(work, problem):
 def test_a_flow_cannot_be_isolated():
     with pytest.raises(InvalidFlowError, match="Isolate the tasks inside it"):
         isolated(DAG([Task("a", returning(1))]))
+
+
+class Declined(Exception):
+    def __init__(self, code, *, card):
+        super().__init__(f"{code} {card}")
+        self.code, self.lock = code, threading.Lock()
+
+
+def test_an_exception_with_its_own_constructor_keeps_its_class():
+    def work():
+        raise Declined(51, card="visa")
+
+    with pytest.raises(Declined, match="51 visa") as raised:
+        isolated(work).invoke()
+    assert raised.value.code == 51

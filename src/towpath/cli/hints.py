@@ -24,7 +24,7 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
         yield from _resolving(stuck[0], id, db)
         yield "  " + _command(report, db, app, needs_retry=False)
     elif report.shown_status == RunStatus.FAILED and any(it.status in _UNDONE for it in effects):
-        yield "Its effects were undone. Once the cause is fixed, start again from them with:"
+        yield "It has given up its effects, as listed. Once the cause is fixed, redo them with:"
         yield "  " + printable(_towpath("fork", [id], db))
     elif is_left and report.row.status not in ENDED and report.run.cancellation is not None:
         yield "It has cleaning up to do. Let it finish that with:"

@@ -14,6 +14,7 @@ from towpath.cli.reading import json_option
 from towpath.cli.terminal import counted, printable, say
 from towpath.cli.values import to_json
 from towpath.core.errors import InvalidInputError
+from towpath.core.names import listing
 from towpath.core.status import ENDED, RunStatus
 from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
@@ -60,12 +61,16 @@ def check(app: str, db: str | None, as_json: bool) -> None:
 
 def _stranded(flow: Flow, db: str) -> Iterator[Finding]:
     with open_existing(db) as engine:
-        journal = engine._keeper.journal
+        journal, others = engine._keeper.journal, set[str]()
         for status in (status for status in RunStatus if status not in ENDED):
-            for run in journal.runs(status=status, flow=flow.name):
+            runs = journal.runs(status=status)
+            others.update(run.flow for run in runs if run.flow != flow.name)
+            for run in (run for run in runs if run.flow == flow.name):
                 if obstacles := what_strands(ThreadReader(journal, run.thread), run, flow._plan):
                     message = f"Run {run.id!r} ({status}) would be stranded. {' '.join(obstacles)}"
                     yield Finding("stranded_run", [], message, FIX, run=run.id)
+    if others:
+        say(printable(f"The open runs of {listing(sorted(others))} were not checked."), err=True)
 
 
 @click.command()

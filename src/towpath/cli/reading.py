@@ -9,7 +9,7 @@ from towpath.cli.hints import next_step
 from towpath.cli.report import Report, row_as_json, shown_status
 from towpath.cli.terminal import coloured, length, local_time, printable, say, table
 from towpath.cli.values import to_json
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import AT_WORK, ENDED
 from towpath.engine.engine import Engine
 from towpath.engine.timeline import moment
 from towpath.journal.base import RunRow
@@ -79,7 +79,7 @@ def _matching(
 ) -> list[tuple[RunRow, str]]:
     wants_interrupted = status == "interrupted"
     if wants_interrupted:
-        rows = engine._rows(RunStatus.RUNNING, flow, None)
+        rows = [row for status in AT_WORK for row in engine._rows(status, flow, None)]
     else:
         rows = engine._rows(status, flow, limit)
     found = [(row, shown_status(engine._keeper, row)) for row in rows]

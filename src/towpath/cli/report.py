@@ -5,7 +5,7 @@ from typing import Any
 
 from towpath.core.dag_plan import DagPlan
 from towpath.core.failure import Failure
-from towpath.core.status import RunStatus
+from towpath.core.status import AT_WORK, RunStatus
 from towpath.engine.follower import Follower
 from towpath.engine.records import TaskInfo
 from towpath.engine.results import failure_of, result_of, state_of
@@ -59,11 +59,11 @@ class Report:
 
 
 def shown_status(keeper: Keeper, row: RunRow) -> str:
-    """A run that is running and that no live process holds is shown as "interrupted"."""
-    if row.status is not RunStatus.RUNNING or keeper.live_holder(row.thread) is not None:
+    """A run that is at work, and that no live process holds, is shown as "interrupted"."""
+    if row.status not in AT_WORK or keeper.live_holder(row.thread) is not None:
         return row.status
     status = keeper.journal.runs(id=row.id)[0].status  # It may have ended just now.
-    return "interrupted" if status is RunStatus.RUNNING else row.status
+    return "interrupted" if status in AT_WORK else row.status
 
 
 def row_as_json(row: RunRow, shown: str) -> dict[str, Any]:

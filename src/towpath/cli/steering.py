@@ -65,7 +65,13 @@ def resolve(
         raise InvalidInputError("Say whether it has happened, with --done or --not-done.")
     given = None if result is None else json_or_text("--result", result)
     with open_existing(db) as engine:
-        _tell(engine.get(id).resolve(key, done=done is not False, result=given, by=by), db, as_json)
+        run = engine.get(id).resolve(key, done=done is not False, result=given, by=by)
+        if any(
+            it.status == "completed" and it.result is None and key in (it.key, it.name)
+            for it in run.effects
+        ):
+            say("Its task and its compensation will be given None as its result.", err=True)
+        _tell(run, db, as_json)
 
 
 @click.command()

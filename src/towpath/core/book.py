@@ -8,6 +8,7 @@ call may or may not have taken hold. It leaves that status through `reconcile`, 
 call under the same key if it is idempotent, or through a person's word.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -76,8 +77,9 @@ class EffectRecord:
         """If another run did the same: it may stand, and no business key guards it."""
         return not self.intent.is_business and self.status not in VOID
 
-    def is_within(self, site: Site) -> bool:
-        return [*self.intent.site[: len(site)]] == [*site]
+    @property
+    def needs_a_person(self) -> bool:
+        return self.status is _E.UNKNOWN and not self.can_be_settled
 
     def is_loose(self, is_undoing: bool) -> bool:
         """Whether the run may not end while it stands so."""
@@ -98,6 +100,7 @@ class Book:
         self.in_doubt: dict[str, EffectRecord] = {}
         self.cancellation: CancelRequested | None = None
         self.used: dict[str, BudgetUsed] = {}
+        self._blocked_sites: Counter[tuple[str, ...]] = Counter()  # With every site around them.
         self._keys_by_call: dict[tuple[str, ...], dict[str, None]] = {}
         for event in events:
             self.add(event)
@@ -108,9 +111,11 @@ class Book:
         elif isinstance(event, BudgetUsed):
             self.used[event.flow] = event
         else:
+            self._count(self.effects.get(event.key), -1)
             record = (
                 self._started(event) if isinstance(event, EffectStarted) else self._moved(event)
             )
+            self._count(record, 1)
             if record.status in IN_DOUBT:
                 self.in_doubt[record.key] = record
             else:
@@ -120,10 +125,16 @@ class Book:
         """Those under a default key, which earlier attempts at a task have made."""
         return [self.effects[key] for key in self._keys_by_call.get((*site, name), ())]
 
-    def blocking(self, site: Site = ()) -> list[EffectRecord]:
-        """The effects there that wait for a person, so that their tasks cannot go on."""
-        unknown = (it for it in list(self.in_doubt.values()) if it.status is _E.UNKNOWN)
-        return [it for it in unknown if not it.can_be_settled and it.is_within(site)]
+    @property
+    def has_call_in_flight(self) -> bool:
+        return any(it.status is _E.STARTED for it in list(self.in_doubt.values()))
+
+    def blocking(self) -> list[EffectRecord]:
+        return [record for record in list(self.in_doubt.values()) if record.needs_a_person]
+
+    def is_blocked(self, site: Site) -> bool:
+        """Whether an effect of that task, or of one inside it, waits for a person."""
+        return self._blocked_sites[tuple(site)] > 0
 
     def loose_ends(self, is_undoing: bool) -> list[EffectRecord]:
         """Newest first."""
@@ -132,6 +143,11 @@ class Book:
     def undone(self) -> list[EffectRecord]:
         """Those that the run can no longer build on."""
         return [it for it in self.effects.values() if it.status in (_E.COMPENSATED, _E.HANDED_OVER)]
+
+    def _count(self, record: EffectRecord | None, change: int) -> None:
+        if record is not None and record.needs_a_person:
+            for depth in range(len(record.intent.site)):
+                self._blocked_sites[tuple(record.intent.site[: depth + 1])] += change
 
     def _started(self, intent: EffectStarted) -> EffectRecord:
         # One in doubt keeps its place, since it may have happened back then.

@@ -53,6 +53,7 @@ class Meter:
         self._name = name
         self._budget = budget
         self._outer = outer
+        self._rescued: dict[str, int] = {}
         self._began = now - spent
         own = self._began + budget.seconds if isinstance(budget.seconds, float) else math.inf
         self.deadline: float = own if outer is None else min(own, outer.deadline)
@@ -80,6 +81,10 @@ class Meter:
                 return meter._exceeded("seconds")
         return None
 
+    def may_rescue(self, node: str) -> bool:
+        """In one step only. What rescues it runs past the budget, and could lead back to it."""
+        return self._rescued.setdefault(node, self.steps) == self.steps
+
     def take_retry(self, at: float) -> BudgetExceededError | None:
         """Count a retry at that time, or say why there can be none."""
         for meter in self.chain():
@@ -93,5 +98,5 @@ class Meter:
     def _exceeded(self, part: str, more: str = "") -> BudgetExceededError:
         return BudgetExceededError(
             f"{self._name!r} has used up its Budget({part}={getattr(self._budget, part):g}){more}. "
-            "To go on, raise the budget and retry the run."
+            "To go on, raise the budget, and retry or fork the run."
         )

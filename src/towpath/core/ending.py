@@ -2,7 +2,8 @@
 
 A nested flow simply ends. The run's own flow has the book, and may first have loose ends to tie:
 effects in doubt to settle and, unless it has succeeded, effects to undo. Its machine then stands
-still with `is_closing` set, while the driver sees to those, and `conclude` ends it.
+still with `is_closing` set, while the driver sees to those, and `conclude` ends it. Before a
+pause it waits in the same way for the effects in flight, such as that of a race's loser.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ class Ending:
     book: Book | None = None
     verdict: RunCompensating | None = None  # How it will end.
     is_closing = False
+    _pausing_for: Pause | None = None
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -36,7 +38,9 @@ class Ending:
         machine = self._machine
         if machine.wake_cleared():
             return
-        if machine.setup.host.seal() and not machine.is_cancelling:
+        if self.book is not None and self.book.has_call_in_flight:
+            self._pausing_for, self.is_closing, machine.active = reason, True, False
+        elif machine.setup.host.seal() and not machine.is_cancelling:
             machine.cancel()
         elif self.book is not None and self.book.blocking():
             self._call_a_person()
@@ -100,8 +104,12 @@ class Ending:
 
     def conclude(self) -> None:
         machine, verdict = self._machine, self.verdict
-        assert verdict is not None
         self.is_closing = False
+        if verdict is None:
+            assert self._pausing_for is not None
+            machine.active = True
+            self.pause(self._pausing_for)
+            return
         if machine.setup.host.seal() and verdict.status is not RunStatus.CANCELLED:
             machine.failure, had_undone = None, self.is_undoing
             if not had_undone:

@@ -121,8 +121,9 @@ class Checkpoint(NamedTuple):
     parent: int | None = None  # Unless it follows the one before it. 0 if it has none.
     origin: Sequence[Place] = ()  # In a fork: its source, and where its nested flows go on from.
     updates: Sequence[Stored] = ()  # In a fork made without the code: for the reducers to add.
-    edits: int = 0  # How many of the steps so far were a person's, and ran no node.
+    edits: int = 0  # The steps before its input, and those since that were a person's.
     caught: Sequence[tuple[str, Caught]] = ()  # The next nodes that error edges led to.
+    first_names: dict[str, str] | None = None  # Of renamed tasks that an edit has left pending.
 
 
 class StepAmended(NamedTuple):

@@ -32,9 +32,11 @@ def after_migration(events: Sequence[Event], migration: RunMigrated) -> list[Eve
     return [*(_migrated(event, migration) for event in events), migration]
 
 
-def former_names(events: Sequence[Event]) -> dict[str, str]:
+def former_names(
+    events: Sequence[Event], before: Mapping[str, str] | None = None
+) -> dict[str, str]:
     """What renamed tasks were first called. Their ids, and so their answers, hang on that."""
-    former: dict[str, str] = {}
+    former = dict(before or {})
     for number, event in enumerate(it for it in events if type(it) is RunMigrated):
         vacated = {old: f"{old}\0{number}" for old in event.renamed}
         former |= vacated | {new: former.get(old, old) for old, new in event.renamed.items()}

@@ -7,7 +7,7 @@ statuses what is left to do.
 
 from collections.abc import Iterable, Sequence
 
-from towpath.core.book import Book
+from towpath.core.book import Book, EffectStatus
 from towpath.core.errors import RunConflictError
 from towpath.core.events import (
     Event,
@@ -167,9 +167,11 @@ def retry_events(events: Sequence[Event], only: str | None = None) -> list[Event
 
 def check_nothing_undone(run_id: str, book: Book) -> None:
     if undone := book.undone():
+        is_left = any(record.status is EffectStatus.HANDED_OVER for record in undone)
         raise RunConflictError(
             f"Run {run_id!r} cannot be retried: the effects "
-            f"{listing(dict.fromkeys(it.intent.name for it in undone))} were undone, and its "
+            f"{listing(dict.fromkeys(it.intent.name for it in undone))} were undone"
+            f"{' or handed over to another run' * is_left}, and its "
             "finished tasks count on them. Fork it, or start a new run."
         )
 

@@ -24,6 +24,8 @@ def after_failure(
     """If the budget stands in the way of a retry, that becomes the task's failure."""
     error, policies = task.error, task.node.retry
     assert error is not None and task.failure is not None
+    if task.node.role and task.caught and isinstance(first := task.caught[2], Exception):
+        error.__context__ = error.__context__ or (None if first is error else first)
     try:
         delay = retry_delay(policies, error, task.failures, chance)
         was_fatal = delay is None and bool(task.node.error_edges) and is_fatal(policies, error)
@@ -42,6 +44,9 @@ def after_failure(
     if role == HANDLER or kind is FailureKind.CONTRACT or isinstance(error, ParentCommand):
         return Sequel()
     roles = [stand_in.role for stand_in in (task.main or task.node).stand_ins]
+    may_loop = kind is FailureKind.BUDGET and (task.node.error_edges or HANDLER in roles)
+    if may_loop and meter is not None and not meter.may_rescue(task.node.name):
+        return Sequel()
     if FALLBACK in roles and not role:
         return Sequel(now, FALLBACK)
     if (target := target_for(task.node.error_edges, error, kind, was_fatal)) is not None:

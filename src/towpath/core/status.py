@@ -59,6 +59,7 @@ RUN_MOVES: dict[RunStatus, tuple[RunStatus, ...]] = {
     _R.CANCELLED: (),
 }
 ENDED = frozenset({_R.SUCCEEDED, _R.FAILED, _R.CANCELLED})
+AT_WORK = (_R.RUNNING, _R.COMPENSATING)
 AT_REST = ENDED | {_R.WAITING, _R.NEEDS_ATTENTION}
 """Nothing more happens until a person acts."""
 

@@ -46,6 +46,8 @@ def write_as(rule: StepRule, stand_ins: Sequence[tuple[TaskState, object]]) -> N
         if rule.lineage is None and (task.node.name, task.item) in pending:
             rule.machine.record(TaskReplaced(task.node.name, task.item, stored))
     rule.unknown = ()
+    # One that stands in for a pending task ends that task's turn, as a step would.
+    rule.edits -= any((task.node.name, task.item) in pending for task, _ in stand_ins)
     rule.end_step([task for task, _ in stand_ins], "update")
 
 

@@ -51,6 +51,7 @@ class StepRule:
     unknown: Sequence[str] = ()  # Stored as next, and not in this graph.
     shown_state: dict[str, Any] | None = None  # The state, as of the last write that a caller sees.
     edits = 0
+    first_names: dict[str, str] | None = None  # Those of the restored step, for an edit to keep.
     _escape: Any = None
 
     def __init__(self, plan: StepPlan, machine: Machine) -> None:
@@ -359,11 +360,16 @@ class StepRule:
             list(changed) if whole and source != "input" else (),
             setup.within,
             setup.is_transient,
+            edits=self.edits,
         )
-        if self.edits or caught or source != "loop":
+        if caught or source != "loop":
             self.edits += source in ("update", "fork")
-            kept = [(target, as_stored(each, setup.host)) for target, each in caught]
-            checkpoint = checkpoint._replace(edits=self.edits, caught=kept)
+            self.edits = self.step + 1 if source == "input" else self.edits
+            checkpoint = checkpoint._replace(
+                edits=self.edits,
+                caught=[(target, as_stored(each, setup.host)) for target, each in caught],
+                first_names=self.first_names if source in ("update", "fork") else None,
+            )
         if self.lineage is not None:
             checkpoint, self.lineage = checkpoint._replace(**self.lineage), None
         self.last_checkpoint = checkpoint

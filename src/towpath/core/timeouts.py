@@ -17,6 +17,10 @@ class TimeoutPolicy:
     idle_timeout: Duration | None = None
     refresh_on: Literal["auto", "heartbeat"] = "auto"
 
+    @classmethod
+    def coerce(cls, value: "Timeout") -> "TimeoutPolicy | None":
+        return in_seconds(value)
+
 
 Timeout = Duration | TimeoutPolicy | None
 
@@ -31,8 +35,10 @@ def in_seconds(timeout: Timeout) -> TimeoutPolicy | None:
     for name in ("run_timeout", "idle_timeout"):
         if (limit := getattr(policy, name)) is None:
             continue
-        is_negative = isinstance(limit, int | float) and limit < 0
+        is_negative = isinstance(limit, int | float) and (limit < 0 or limit is True)
         limits[name] = 0 if is_negative else seconds(limit, name if is_policy else "timeout")
         if not limits[name]:
-            raise ValueError(f"{name} must be greater than 0. For no limit, give None.")
+            raise ValueError(
+                f"{name} must be greater than 0. Give a duration or None, not {limit!r}."
+            )
     return TimeoutPolicy(**limits, refresh_on=policy.refresh_on) if limits else None

@@ -1,6 +1,7 @@
 """The `DAG` class."""
 
 from collections.abc import Callable, Iterable, Mapping
+from inspect import isfunction
 from typing import Any, TypeVar, Unpack, overload
 
 from towpath.core.budget import Budget
@@ -14,6 +15,7 @@ from towpath.core.retry import Policies, check_policies
 from towpath.dag import ordering
 from towpath.dag.compiler import compile_tasks
 from towpath.dag.task import Names, Task
+from towpath.execution.callables import DECORATED_AS_TASKS
 from towpath.execution.flow import Flow
 from towpath.execution.options import ResilienceOptions, check_flow_options
 
@@ -86,6 +88,8 @@ class DAG(Flow):
         self._add(task)
         self._decorated.add(task.name)
         self._compiled = None
+        if isfunction(fn):
+            DECORATED_AS_TASKS.add(fn)
         return fn
 
     def topological_order(self) -> list[str]:

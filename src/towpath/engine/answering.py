@@ -21,6 +21,7 @@ from towpath.engine.steering import checked_by
 from towpath.execution.desk import as_message
 from towpath.execution.session import pauses, present_caller
 from towpath.journal.base import ROOT, Journal, Lease, RunRow
+from towpath.journal.books import read_book
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
@@ -67,6 +68,11 @@ def record_answer(
     """If another process has the run, the answer is posted to it, and this waits for its word."""
     journal, waits = keeper.journal, pauses()
     reader = ThreadReader(journal, run.thread)
+    # A cancel queues a run that waits, so one that waits again has a question of its cleaning up.
+    if run.status is RunStatus.QUEUED and read_book(reader, run.id).cancellation is not None:
+        raise RunConflictError(
+            f"Run {run.id!r} has been cancelled. Resume it, so that it cleans up."
+        )
     question = _choose(reader, run, wanted)
     _check_shape(value, question)
     by = checked_by(by)

@@ -1,65 +1,86 @@
-"""What a fork means for a run's effects: it may neither repeat one nor build on one undone."""
+"""A fork and its source's effects. It shares those that it keeps, and repeats none unasked."""
 
 from collections.abc import Collection, Iterable
 
-from towpath.core.book import EffectRecord
-from towpath.core.book_events import EffectStarted
+from towpath.core.book import EffectRecord, EffectStatus
+from towpath.core.book_events import REUSED, BookEvent, EffectCompleted
 from towpath.core.errors import RunConflictError
 from towpath.core.migrations import former_names
-from towpath.core.names import listing
+from towpath.core.status import RunStatus
 from towpath.engine.results import dag_events
-from towpath.journal.base import RunRow, book_scope
-from towpath.journal.books import read_book
+from towpath.execution.checkpoint_effects import CheckpointEffects, listed
+from towpath.journal.base import RunRow
+from towpath.journal.books import BookWriter
 from towpath.journal.reader import ThreadReader
 
 
-class ForkedEffects:
+class ForkedEffects(CheckpointEffects):
     def __init__(self, reader: ThreadReader, run: RunRow, may_repeat: bool) -> None:
+        super().__init__(reader, run.id)
         self._reader = reader
         self._run = run
-        book = read_book(reader, run.id)
-        self._undone = book.undone()
-        self._standing = [it for it in book.effects.values() if it.would_repeat and not may_repeat]
-        recorded = list(reader.forwards(book_scope(run.id)))[::-1]
-        self._seqs = {it.event.key: it.seq for it in recorded if type(it.event) is EffectStarted}
+        self._may_repeat = may_repeat
+        self._kept: list[EffectRecord] = []
         self._names: dict[str, str] | None = None
 
-    @property
-    def first_undone(self) -> int | None:
-        return min((self._seqs[record.key] for record in self._undone), default=None)
-
-    def check_from(self, seq: int) -> None:
+    def keep_before(self, seq: int) -> None:
         """For a graph that goes on from the checkpoint with this number."""
-        if earlier := [record for record in self._undone if self._seqs[record.key] < seq]:
-            raise RunConflictError(
-                f"The state at that point counts on effects that were undone: {_listed(earlier)}. "
-                f"Fork at {earlier[0].intent.task!r} or before it."
-            )
-        self._refuse(record for record in self._standing if self._seqs[record.key] > seq)
+        self.check_none_undone_before(seq, "")
+        self._keep(self.before(seq), self.repeatable_from(seq))
 
     def undone_tasks(self) -> set[str]:
         """A DAG's, which its fork must run again."""
-        return {self._task_of(record) for record in self._undone}
+        return {self._task_of(record) for record in self.book.undone()}
 
-    def check_tasks_but(self, kept: Collection[str]) -> None:
-        self._refuse(record for record in self._standing if self._task_of(record) not in kept)
+    def keep_of_tasks(self, tasks: Collection[str]) -> None:
+        records = self.book.effects.values()
+        others = (it for it in records if it.would_repeat and self._task_of(it) not in tasks)
+        self._keep((it for it in records if self._task_of(it) in tasks), list(others))
 
-    def _task_of(self, record: EffectRecord) -> str:
+    def share_with(self, books: BookWriter) -> None:
+        """Then the last of the two runs to fail undoes them, and a succeeded source never does."""
+        source = self._run.id
+        for record in self._kept:
+            can_undo = record.intent.can_undo and self._run.status is not RunStatus.SUCCEEDED
+            site = record.intent.site
+            if self._names is not None:  # A DAG's fork has only its present names.
+                site = [self._present_label(record) + "@", *site[1:]]
+            intent = record.intent._replace(is_reused=True, can_undo=can_undo, site=site)
+            events: list[BookEvent] = [
+                intent,
+                EffectCompleted(record.key, record.result, REUSED, source),
+            ]
+            while can_undo:
+                row = books.shared_row(record.key)
+                row = row or books.row_of(record)._replace(run=source, users=[source])
+                if books.claim(events, row._replace(users=[*row.users, books.run_id])):
+                    break
+            for event in () if can_undo else events:
+                books.record(event, tells_others=False)
+
+    def _keep(self, kept: Iterable[EffectRecord], repeated: list[EffectRecord]) -> None:
+        if self._run.status is RunStatus.COMPENSATING:
+            raise RunConflictError(
+                f"Run {self._run.id!r} is undoing its effects. Fork it once that is done."
+            )
+        if repeated and not self._may_repeat:
+            raise RunConflictError(
+                f"This fork would repeat effects of run {self._run.id!r} that stand: "
+                f"{listed(repeated)}. Fork after them, or pass repeat_effects=True "
+                "(--repeat-effects)."
+            )
+        self._kept = [record for record in kept if record.status is EffectStatus.COMPLETED]
+
+    def _present_label(self, record: EffectRecord) -> str:
         if self._names is None:
             former = former_names(dag_events(self._reader, self._run))
             tasks = self._reader.start_of(self._run).shape.load()["tasks"]
             self._names = {former.get(name, name): name for name in tasks}
         label = record.intent.site[0].removesuffix("@")
-        return self._names.get(label) or self._names.get(label.rpartition("[")[0], label)
+        name, bracket, item = label.rpartition("[")
+        return self._names.get(label) or self._names.get(name, name) + bracket + item
 
-    def _refuse(self, records: Iterable[EffectRecord]) -> None:
-        if repeated := list(records):
-            raise RunConflictError(
-                f"This fork would repeat effects of run {self._run.id!r} that stand: "
-                f"{_listed(repeated)}. Fork after them, or pass repeat_effects=True "
-                "(--repeat-effects)."
-            )
-
-
-def _listed(records: Iterable[EffectRecord]) -> str:
-    return listing(f"{it.intent.name} in {it.intent.task}" for it in records)
+    def _task_of(self, record: EffectRecord) -> str:
+        label = self._present_label(record)
+        is_item = record.intent.site[0].removesuffix("@") not in (self._names or ())
+        return label.rpartition("[")[0] if is_item else label

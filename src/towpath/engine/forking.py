@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from towpath.core.book import Book
 from towpath.core.dag_plan import DagPlan
 from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import (
@@ -27,6 +28,7 @@ from towpath.engine.results import dag_events
 from towpath.execution.attempt import join_scope, scope_in
 from towpath.execution.execution import new_run_id
 from towpath.journal.base import ROOT, RunRow
+from towpath.journal.books import BookWriter
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.memories import memory_at
@@ -79,8 +81,9 @@ class _Fork:
             self.writer.stage(ROOT, self._dag_events(started, at, update, effects), self._id)
         else:
             places = self._find_checkpoint(at, effects.first_undone if at is None else None)
-            effects.check_from(places[-1][1])
+            effects.keep_before(places[-1][1])
             self._stage_graph(started, places, update)
+        effects.share_with(BookWriter(Book(), self._id, self.writer))
 
     def _dag_events(
         self,
@@ -104,7 +107,7 @@ class _Fork:
             if name in finished and name != at and kept.issuperset(needs) and not is_stale:
                 kept.add(name)
         self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
-        effects.check_tasks_but(kept)
+        effects.keep_of_tasks(kept)
         given = self._stored(update)
         inputs = {key: value for key, value in given.items() if key in shape["inputs"]}
         replaced = given.keys() - inputs.keys()

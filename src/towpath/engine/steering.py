@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from towpath.core.book import Book, EffectRecord
-from towpath.core.book_events import RESOLVED
+from towpath.core.book_events import RECONCILED, RESOLVED, REUSED
 from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import Event, RunCompensating, RunEnded, RunQueued
 from towpath.core.limits import DEFAULT_LIMITS
@@ -63,7 +63,9 @@ def record_resolution(
 
     def is_recorded(run: RunRow, is_idle: bool) -> bool:
         record = read_book(reader, run.id).effects[before.key]
-        if record.status is not before.status and (record.how, record.by) == (RESOLVED, by):
+        if record.status is not before.status and (
+            (record.how, record.by) == (RESOLVED, by) or record.how in (REUSED, RECONCILED)
+        ):
             return True
         if not is_resolvable(record, is_idle or keeper.live_holder(run.thread) is None):
             raise RunConflictError(

@@ -133,9 +133,9 @@ class _Driver:
                     await self._fly(flights, starts)
             starts = machine.advance()
             if blocks and machine.events:
-                await in_thread(execution.commit)
+                await in_thread(partial(self._commit, execution))
             elif is_recorded:
-                execution.commit()
+                self._commit(execution)
             if machine.cancels:
                 flights.obey_cancels()
             if narrator is not None:
@@ -143,8 +143,14 @@ class _Driver:
             if not machine.active:
                 return False
             if tap is not None and tap.chunks and not tap.is_held:
-                self._starts = starts
+                self._starts = flights.put_off(starts)
                 return True
+
+    def _commit(self, execution: Execution) -> None:
+        execution.commit()
+        if not (execution.machine.active or execution.machine.ending.is_closing):
+            # At once, since code on the loop that sees the run at rest may wait for its thread.
+            self._session.let_go()
 
     def _cut_short(self, execution: Execution) -> None:
         """An attempt that the driver awaits by itself is cancelled through the driver's task."""

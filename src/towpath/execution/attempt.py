@@ -7,11 +7,10 @@ from itertools import count
 from time import perf_counter, time
 from typing import TYPE_CHECKING, Any
 
-from towpath.core.book import EffectRecord
-from towpath.core.book_events import Site
 from towpath.core.errors import Cancelled, ContractError
 from towpath.core.events import Asked
 from towpath.core.failure import Failure
+from towpath.core.status import ABORTED, CANCELLED
 from towpath.core.task import TaskState
 from towpath.execution.config import Config
 from towpath.execution.task_config import current_attempt, task_config
@@ -87,7 +86,11 @@ class Attempt:
     @property
     def is_dropped(self) -> bool:
         """By its driver, or by that of a flow around it."""
-        return any(it.is_cancelled or it.execution.is_abandoned for it in self.holders())
+        return any(
+            # The machine drops a task before the commit, and the driver cancels it only after.
+            it.is_cancelled or it.execution.is_abandoned or it.task.status in (CANCELLED, ABORTED)
+            for it in self.holders()
+        )
 
     @property
     def is_wanted(self) -> bool:
@@ -165,15 +168,6 @@ class Attempt:
         """The error to raise. The attempt fails with it even if the task catches it."""
         self.error = ContractError(f"Task {self.path!r} {problem}")
         return self.error
-
-    def unmatched_calls(self, site: Site, effect: str) -> dict[str, EffectRecord]:
-        """The calls that earlier attempts made, and that this one has yet to make again."""
-        unmatched = vars(self).setdefault("_unmatched", {})
-        if (*site, effect) not in unmatched:
-            earlier = self.execution.clerk.book.calls_at(site, effect)
-            unmatched.setdefault((*site, effect), {record.key: record for record in earlier})
-        calls: dict[str, EffectRecord] = unmatched[*site, effect]
-        return calls
 
     def first_seen_at(self) -> float:
         """When, in any of its attempts in this process, the task first looked at its runtime."""

@@ -8,12 +8,15 @@ from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from towpath.execution.attempt import Attempt
 
 T = TypeVar("T")
 Steps = Generator[Any, Any, T]
 """Code written once for both drivers. It yields what may be a coroutine, and is sent its result."""
+
+DECORATED_AS_TASKS: WeakSet[Callable[..., Any]] = WeakSet()
 
 _PATHS = {Path.__name__, PurePath.__name__, "PathLike"}
 _SCALARS: dict[type, set[str]] = {

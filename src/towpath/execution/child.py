@@ -43,7 +43,11 @@ def main() -> None:
     try:
         result = _work(line, job)
     except BaseException as error:
-        line.send("error", _portable(error), _traceback(error, source))
+        line.send(
+            "error",
+            error if isinstance(error, Exception) and _travels(error) else _Portable(error),
+            _traceback(error, source),
+        )
         return
     try:
         line.send("result", result)
@@ -85,13 +89,37 @@ def _traceback(error: BaseException, source: str) -> str:
     return describe(error, None).traceback.replace(_BY_VALUE, source or _BY_VALUE)
 
 
-def _portable(error: BaseException) -> Exception:
+class _Portable:
+    """Arrives as the exception, though its class's `__init__` may take other things than `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        if not isinstance(error, Exception) or not _travels(type(error)):
+            return RuntimeError, (f"{type(error).__name__}: {error}",)
+        args = tuple(it if _travels(it) else repr(it) for it in error.args)
+        return _rebuilt, (
+            type(error),
+            args,
+            {k: it for k, it in vars(error).items() if _travels(it)},
+        )
+
+
+def _rebuilt(cls: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _travels(value: object) -> bool:
     try:
-        if isinstance(error, Exception) and pickle.loads(cloudpickle.dumps(error)):
-            return error
+        pickle.loads(cloudpickle.dumps(value))
     except Exception:
-        pass
-    return RuntimeError(f"{type(error).__name__}: {error}")
+        return False
+    return True
 
 
 def _die_with(parent: BinaryIO) -> None:

@@ -41,6 +41,7 @@ class Clerk(BookWriter):
                 message = "the process stopped during the call"
                 failure = Failure(FailureKind.CRASHED, record.intent.task, "Crash", message)
                 self.record(EffectLost(key, failure))
+            self.learn_from_others(record)
 
     def give_up_on(self, attempt: Attempt, failure: Failure) -> None:
         """It has timed out. Other runs are not told, since its calls may still be going on."""

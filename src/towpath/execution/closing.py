@@ -11,14 +11,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from towpath.core.book import IN_DOUBT, IN_FORCE, VOID, EffectRecord, EffectStatus
+from towpath.core.book import IN_DOUBT, IN_FORCE, EffectRecord, EffectStatus
 from towpath.core.book_events import (
     HANDED_OVER,
-    RECONCILED,
     CompensationCompleted,
     CompensationFailed,
     CompensationStarted,
-    EffectFailed,
     EffectLost,
 )
 from towpath.core.dag_plan import DagNode, DagPlan
@@ -54,6 +52,7 @@ class Closing(Execution):
         self.parent, self._clerk = None, root.clerk
         self._is_undoing = root.machine.ending.is_undoing
         self._keys: dict[str, str] = {}  # By node.
+        self._found: dict[tuple[str, str], Effect[..., Any]] = {}
         outer = root.call
         call = Call(outer.config, Narrator, None, outer.is_async, outer.context, outer.store)
         super().__init__(self._plan(), call, None, root.run_id)
@@ -74,7 +73,8 @@ class Closing(Execution):
 
     def _plan(self) -> DagPlan:
         nodes = [DagNode(name=_WAIT, run=self._wait_for_calls)]
-        for record in self.clerk.book.loose_ends(self._is_undoing):
+        is_ending = self.root.machine.ending.verdict is not None
+        for record in self.clerk.book.loose_ends(self._is_undoing) if is_ending else ():
             intent, name = record.intent, f"closing {record.idempotency_key}"
             self._keys[name] = record.key
             retry, timeout = None, None
@@ -100,12 +100,13 @@ class Closing(Execution):
         )
 
     def _effect(self, record: EffectRecord) -> Effect[..., Any]:
-        known, name = self.clerk.declarations, record.intent.name
-        by_name = f"\0{record.intent.module}\0{name}"  # No key holds a NUL.
-        if record.key not in known and by_name not in known:
-            known[by_name] = declared_effect(record.intent, [self.root.machine.plan])
-        effect: Effect[..., Any] = known.get(record.key) or known[by_name]
-        return effect
+        intent = record.intent
+        effect: Effect[..., Any] | None = self.clerk.declarations.get(record.key)
+        if effect is None and (intent.module, intent.name) not in self._found:
+            self._found[intent.module, intent.name] = declared_effect(
+                intent, [self.root.machine.plan]
+            )
+        return effect or self._found[intent.module, intent.name]
 
     def _wait_for_calls(self, attempt: Attempt) -> None:
         clerk, began, waits = self.clerk, self.now(), pauses()
@@ -128,11 +129,9 @@ class Closing(Execution):
 
     def _settle_doubt(self, record: EffectRecord, attempt: Attempt) -> None:
         intent, clerk = record.intent, self.clerk
-        row = clerk.shared_row(record.key) if intent.is_business else None
-        if row is not None and row.status in VOID:  # Another run has found out.
-            with clerk.lock:
-                clerk.record(EffectFailed(record.key, None, RECONCILED, row.run), False)
-        elif record.can_be_settled:
+        with clerk.lock:
+            is_known = clerk.learn_from_others(record)
+        if not is_known and record.can_be_settled:
             call = EffectCall(self._effect(record), attempt, intent, loaded(intent.arguments))
             call.may_call = not intent.can_reconcile
             resolve(call.steps(), attempt)
@@ -152,7 +151,7 @@ class Closing(Execution):
         if attempt.asked is not None:  # It has caught the pause of an effect inside it.
             return
         with clerk.lock:
-            if record.status in IN_FORCE and not clerk.is_sealed:
+            if record.status in IN_FORCE:
                 clerk.record(CompensationCompleted(record.key))
         clerk.commit()
 
@@ -160,8 +159,8 @@ class Closing(Execution):
         """False if other runs rely on the effect. The last of them to fail will undo it."""
         clerk, key = self.clerk, record.key
         with clerk.lock:
-            while record.intent.is_business and (row := clerk.shared_row(key)) is not None:
-                others = [user for user in row.users if user != clerk.run_id]
+            while (row := clerk.shared_row(key)) is not None:  # A fork shares default keys too.
+                others = clerk.others_relying_on(row)
                 if others or row.generation != record.intent.generation:
                     leaves = CompensationCompleted(key, HANDED_OVER, next(iter(others), row.run))
                     if clerk.claim([leaves], row._replace(users=others)):

@@ -56,7 +56,8 @@ class Standing:
 
     def nested(self, reader: ThreadReader, run_id: str) -> Iterator[tuple[str, Standing]]:
         """The flows that its unfinished tasks are, each with its task's name."""
-        nodes, first_names = self.plan.nodes, former_names(self.events)
+        nodes, step = self.plan.nodes, self.step
+        first_names = former_names(self.events) if step is None else step.first_names
         if not any(node.is_flow for node in nodes.values()):
             return
         begun = {(it.name, it.item): None for it in self.events if type(it) is TaskStarted}

@@ -26,6 +26,8 @@ def leaves_doubt(error: BaseException, handled_before: BaseException | None) -> 
         return any(leaves_doubt(each, handled_before) for each in error.exceptions)
     if not isinstance(error, Exception):
         return not isinstance(error, GraphBubbleUp)
+    if any(map(_is_from_a_gateway, _chain(error, handled_before))):
+        return True
     causes = [{cls.__name__ for cls in type(it).__mro__} for it in _chain(error, handled_before)]
     for names in reversed(causes):  # The first thing that went wrong tells most.
         if not _NEVER_SENT.isdisjoint(names):
@@ -33,6 +35,14 @@ def leaves_doubt(error: BaseException, handled_before: BaseException | None) -> 
         if any(map(_CUT_OFF.search, names)):
             return not (_is_timeout(names) and any(_NEVER_SENT & outer for outer in causes))
     return False
+
+
+def _is_from_a_gateway(error: BaseException) -> bool:
+    """HTTP 502 and 504 say that the connection broke further on."""
+    parts = (error, vars(error).get("response"))
+    return any(
+        getattr(it, name, None) in (502, 504) for it in parts for name in ("status_code", "status")
+    )
 
 
 def _is_timeout(names: set[str]) -> bool:

@@ -1,16 +1,15 @@
 """One call of an effect: claim its key, settle any doubt, call it, and record how that went."""
 
 import inspect
-import os
-import re
 import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
-from towpath.core.book import IN_DOUBT, VOID, EffectRecord, EffectStatus
+from towpath.core.book import IN_DOUBT, EffectRecord, EffectStatus
 from towpath.core.book_events import (
     RECONCILED,
     EffectCompleted,
@@ -20,15 +19,17 @@ from towpath.core.book_events import (
 )
 from towpath.core.errors import ContractError, Fatal, GraphInterrupt, JournalError
 from towpath.core.names import check_name
-from towpath.core.values import Stored, are_equal, own_copy, shallow_copy
-from towpath.execution.attempt import Attempt, running_attempt
+from towpath.core.values import Stored, own_copy, shallow_copy
+from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
 from towpath.execution.callables import Steps, aresolve, resolve
 from towpath.execution.doubts import leaves_doubt
+from towpath.execution.earlier_calls import EarlierCalls
 from towpath.execution.effect_claims import Claim, claim
 from towpath.execution.effects import NOT_DONE, Effect
 from towpath.execution.reports import describe
 from towpath.execution.runtime import effect_key
 from towpath.execution.session import pauses
+from towpath.execution.task_config import current_attempt
 
 _in_flight: dict[tuple[object, str], set["EffectCall"]] = {}
 """By journal and key. A call that has timed out stays here for as long as its thread goes on."""
@@ -39,7 +40,17 @@ call_listener: ContextVar[Callable[[str, str], object] | None] = ContextVar(
 """Told the name and key of each call that has returned, unless that may safely be repeated."""
 
 
+class UnknownOutcome(Exception):
+    pass
+
+
 def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if current_attempt.get() is None and not isolated_runtime:
+        raise RuntimeError(
+            f"The effect {effect.name!r} was called outside a task, where nothing can record it. "
+            "In a thread that a task starts, use contextvars.copy_context().run. In a unit test, "
+            "call its __wrapped__."
+        )
     attempt = running_attempt(f"The effect {effect.name!r}")
     for holder in attempt.holders():
         if holder.task.node.is_pure:
@@ -47,13 +58,16 @@ def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[st
     with suppress(ValueError):  # Some built-ins have no signature.
         bound = inspect.signature(effect._function).bind(*args, **kwargs)
         args, kwargs = bound.args, bound.kwargs
+    effect._check_helpers_fit(args, kwargs)
     call = EffectCall(effect, attempt, _intent(effect, attempt, args, kwargs), (args, kwargs))
     if not effect._is_async:
         return resolve(call.steps(), attempt)
     from towpath.execution.loops import past_a_cancel
 
     call.is_async = True
-    return past_a_cancel(lambda: aresolve(call.steps()), attempt)
+    coroutine: Any = past_a_cancel(lambda: aresolve(call.steps()), attempt)
+    coroutine.__qualname__ = effect.name  # For the warning that it was never awaited.
+    return coroutine
 
 
 def _intent(
@@ -117,10 +131,11 @@ class EffectCall:
             else:
                 result = yield from self._carry_out()
         except BaseException as error:
-            self._note_failure(error, leaves_doubt(error, handled_before))
-            if self._record is not None and not isinstance(error, GeneratorExit):
-                with suppress(JournalError):  # The writer keeps it, for the driver to raise.
-                    yield self._io(self._clerk.commit)
+            note = partial(self._note_failure, error, leaves_doubt(error, handled_before))
+            if isinstance(error, GeneratorExit):  # Its loop is gone, so nothing can be awaited.
+                note()
+            else:
+                yield self._io(note)
             if isinstance(error, Exception) and self._needs_a_person():
                 self._attempt.check_wanted()
                 raise self._pause() from None
@@ -134,7 +149,9 @@ class EffectCall:
         with clerk.lock:
             attempt.check_wanted()
             if not self._intent.key:
-                self._intent = self._intent._replace(key=self._default_key())
+                self._intent = self._intent._replace(
+                    key=EarlierCalls.of(attempt, self._intent).key_for(self._intent)
+                )
             key = self._intent.key
             if self._needs_a_person():
                 raise self._pause()
@@ -148,25 +165,6 @@ class EffectCall:
         clerk.commit()
         return outcome
 
-    def _default_key(self) -> str:
-        """That of the same call in an earlier attempt at the task, or else a new one."""
-        intent, attempt = self._intent, self._attempt
-        unmatched = attempt.unmatched_calls(intent.site, intent.name)
-        for key, record in unmatched.items():
-            if are_equal(record.intent.arguments, intent.arguments):
-                del unmatched[key]
-                return key
-        effects = self._clerk.book.effects
-        for key in unmatched:
-            if effects[key].status not in VOID and effects[key].intent.role == intent.role:
-                raise ContractError(
-                    f"Task {attempt.path!r} has run again, and calls the effect {intent.name!r} "
-                    "with other arguments than before, so it cannot be told whether this is the "
-                    "same call. Work out what varies, such as a time or an id, inside the effect "
-                    "or in an earlier task, or give the effect a key."
-                )
-        return f"{re.sub('[^A-Za-z0-9_]', '', intent.name)[:24]}-{os.urandom(12).hex()}"
-
     def _carry_out(self) -> Steps[Any]:
         record, effect = self._record, self._effect
         assert record is not None
@@ -176,10 +174,11 @@ class EffectCall:
                 if (found := (yield from self._reconcile(effect._reconcile))) is not NOT_DONE:
                     return (yield from self._complete(found, RECONCILED))
                 if not self.may_call:
-                    self._finish(EffectFailed(record.key, None, RECONCILED))
-                    return (yield self._io(self._clerk.commit))
+                    return self._finish_and_commit(EffectFailed(record.key, None, RECONCILED))
             if not (self._is_clear or (effect._is_idempotent and self.may_call)):
-                raise ConnectionError("Another run has called it, and lost track of the outcome.")
+                raise UnknownOutcome(
+                    "An earlier call under this key, by another run, lost track of it."
+                )
             self._attempt.check_wanted()
             self._was_called = True
             result = yield effect._function(*self._args, **self._kwargs)
@@ -196,6 +195,7 @@ class EffectCall:
         while True:
             had_company, waits = self._has_company(), pauses()
             found = yield reconcile(self._record.idempotency_key, *self._args, **self._kwargs)
+            self._effect._check_found(found)
             if found is not NOT_DONE or not had_company:
                 self._is_clear = found is NOT_DONE
                 return found
@@ -213,8 +213,8 @@ class EffectCall:
         self._is_clear, codec = False, self._clerk.codec  # If it cannot be stored, it is lost.
         what = f"the result of effect {self._intent.name!r}"
         kept: Stored | Any = shallow_copy(result) if codec is None else codec.store(result, what)
-        self._finish(EffectCompleted(self._intent.key, kept, how))
-        yield self._io(self._clerk.commit)
+        event = EffectCompleted(self._intent.key, kept, how)
+        yield self._io(partial(self._finish_and_commit, event))
         return result
 
     def _note_failure(self, error: BaseException, is_cut_off: bool) -> None:
@@ -225,9 +225,16 @@ class EffectCall:
             is_refused = self._was_called and isinstance(error, Fatal) and not self._has_company()
             is_void = (self._is_clear or is_refused) and not (self._was_called and is_cut_off)
             self._finish((EffectFailed if is_void else EffectLost)(intent.key, failure))
-        record = self._clerk.book.effects.get(intent.key)
-        if record is not None and not intent.is_business:  # The task's own loop may call it again.
-            self._attempt.unmatched_calls(intent.site, intent.name)[intent.key] = record
+        with self._clerk.lock:
+            if intent.key in self._clerk.book.effects and not intent.is_business:
+                EarlierCalls.of(self._attempt, intent).offer(intent)  # Its task may try it again.
+        if self._record is not None:
+            with suppress(JournalError):  # The writer keeps it, for the driver to raise.
+                self._clerk.commit()
+
+    def _finish_and_commit(self, event: EffectCompleted | EffectFailed) -> None:
+        self._finish(event)
+        self._clerk.commit()
 
     def _finish(self, event: EffectCompleted | EffectFailed | EffectLost) -> None:
         """A result counts however late it comes. A failure counts only for the latest call."""
@@ -235,10 +242,13 @@ class EffectCall:
         with clerk.lock:
             record = clerk.book.effects[key]
             is_latest, is_result = record is self._record, isinstance(event, EffectCompleted)
-            is_old_news = isinstance(event, EffectLost) and record.status is EffectStatus.UNKNOWN
-            is_open = record.status in IN_DOUBT and not clerk.is_sealed
+            is_known = isinstance(event, EffectLost) and record.status is EffectStatus.UNKNOWN
+            is_old_news = is_known and not record.intent.is_business  # Other runs hear of it now.
+            is_open = record.status in IN_DOUBT
             if is_open and (is_result or is_latest) and not is_old_news:
-                clerk.record(event)
+                clerk.record(
+                    EffectLost(key, record.failure) if is_known and record.failure else event
+                )
             if is_latest:
                 clerk.callers.pop(key, None)
             calls = _in_flight.get((self._realm, key), set())

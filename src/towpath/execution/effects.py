@@ -3,19 +3,19 @@
 import gc
 import inspect
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import update_wrapper
 from itertools import count
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from weakref import WeakSet
 
 from towpath.core.book_events import EffectStarted
-from towpath.core.errors import Fatal, InvalidFlowError
+from towpath.core.errors import ContractError, Fatal, InvalidFlowError
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_name
 from towpath.core.retry import Policies, check_policies
 from towpath.core.timeouts import Timeout, in_seconds
-from towpath.execution.callables import is_async
+from towpath.execution.callables import DECORATED_AS_TASKS, is_async, parameters
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +61,15 @@ class Effect(Generic[P, T]):
         compensate_retry: Policies = None,
         compensate_timeout: Timeout = None,
     ) -> None:
+        if not callable(function):
+            raise InvalidFlowError(
+                f"An effect is a function. To name it, write name={function!r:.40}."
+            )
+        if inspect.isfunction(function) and function in DECORATED_AS_TASKS:
+            raise InvalidFlowError(
+                "The flow has this function as it is, so it would not be an effect there. Put "
+                "@effect below @flow.task."
+            )
         update_wrapper(self, function, updated=())
         own_name = getattr(function, "__name__", type(function).__name__)
         self.name = check_name(
@@ -92,6 +101,28 @@ class Effect(Generic[P, T]):
 
         result: T = call_effect(self, args, kwargs)
         return result
+
+    def _check_helpers_fit(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Before the call, and not first when it has to be undone."""
+        helpers = {"reconcile(key": self._reconcile, "compensate(result": self._compensate}
+        for usage, helper in helpers.items():
+            try:
+                if helper is not None and parameters(helper) is not None:
+                    inspect.signature(helper).bind(None, *args, **kwargs)
+            except TypeError as error:
+                raise ContractError(
+                    f"The effect {self.name!r} will call {usage}, ...) with its own arguments, "
+                    f"which do not fit: {error}."
+                ) from None
+
+    def _check_found(self, found: object) -> None:
+        """`store.get(key)` and `key in store` are easy slips, and would pass for a result."""
+        code = getattr(self._reconcile, "__code__", None)
+        if (found is None or found is False) and code and "NOT_DONE" not in code.co_names:
+            raise Fatal(
+                f"The reconcile of effect {self.name!r} has returned {found}. Return the result "
+                "if the effect has happened, and otherwise towpath.NOT_DONE."
+            )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

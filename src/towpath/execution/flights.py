@@ -66,6 +66,15 @@ class Flights:
         else:
             context.run(start_on, loop, attempt, post)
 
+    def put_off(self, starts: list[TaskState]) -> list[TaskState]:
+        """Those that can wait for a stream's reader. One with a slot in a pool starts now."""
+        with_slots = (
+            self._execution.host.slots.keys() & starts if self._execution.host.slots else ()
+        )
+        for task in with_slots:
+            self.launch(task)
+        return [task for task in starts if task not in with_slots]
+
     def land(self, arrivals: Iterable[Attempt | None]) -> None:
         """None among them is a mere wake-up."""
         # Results go first, so that a failure beside them does not cancel work that is done.
@@ -146,7 +155,7 @@ class Flights:
             return post
 
         def free_and_post(ended: Attempt | None) -> None:
-            pool._slots.give_back()
+            pool.give_back()
             post(ended)
 
         return free_and_post
@@ -181,7 +190,7 @@ class Flights:
 
     def _cancel(self, task: TaskState) -> None:
         if (pool := self._execution.host.slots.pop(task, None)) is not None:
-            pool._slots.give_back()
+            pool.give_back()
         if (attempt := self.flying.pop(task, None)) is not None:
             self._report(attempt, Cancelled())
             attempt.cancel()

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from towpath.core.errors import TowpathError
 from towpath.core.rule import Host
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
+from towpath.execution.pools import Pool, Slots
 
 if TYPE_CHECKING:
     from towpath.execution.execution import Execution
-    from towpath.execution.pools import Pool
 
 
 class ProcessHost(Host):
@@ -20,7 +21,7 @@ class ProcessHost(Host):
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
-        self.slots: dict[TaskState, Pool] = {}  # Taken, and not yet handed to an attempt.
+        self.slots: dict[TaskState, Slots] = {}  # Taken, and not yet handed to an attempt.
 
     def now(self) -> float:
         return self._execution.now()
@@ -28,22 +29,19 @@ class ProcessHost(Host):
     def take_slot(self, task: TaskState) -> bool:
         execution, guards = self._execution, task.node.guards
         assert guards is not None
-        holders = () if execution.parent is None else execution.parent.holders()
-        outer = (it.task.node.guards.pool for it in holders if it.task.node.guards)
-        if any(pool and pool.name == guards.pool.name for pool in outer):
-            return True  # It works within the slot of a task around it, which waits for it.
-        wait = guards.pool._slots.take(execution.clock._ticks(), execution.poke)
-        if wait:
-            self.seconds_to_slot = min(self.seconds_to_slot, wait)
-        else:
-            self.slots[task] = guards.pool
-        return not wait
+        ticks, wait = execution.clock._ticks(), math.inf
+        for slots in (*self._lent(guards.pool), guards.pool._slots):
+            if not (wait := min(wait, slots.take(ticks, execution.poke))):
+                self.slots[task] = slots
+                return True
+        self.seconds_to_slot = min(self.seconds_to_slot, wait)
+        return False
 
     def is_in_doubt(self, task: TaskState) -> bool:
         execution = self._execution
         if not execution.has_clerk or not execution.clerk.book.in_doubt:
             return False
-        return bool(execution.clerk.book.blocking(execution.site_of(task)))
+        return execution.clerk.book.is_blocked(execution.site_of(task))
 
     def keep(self, error: Exception) -> Stored | None:
         codec = self._execution.codec
@@ -55,3 +53,12 @@ class ProcessHost(Host):
     def seal(self) -> bool:
         execution = self._execution
         return execution.machine.ending.book is not None and execution.clerk.seal()
+
+    def _lent(self, pool: Pool) -> Iterator[Slots]:
+        """A task that has a slot, and waits for the tasks inside it, lends it to one at a time."""
+        parent = self._execution.parent
+        for holder in () if parent is None else parent.holders():
+            guards = holder.task.node.guards
+            if guards is not None and guards.pool is not None and guards.pool.name == pool.name:
+                yield vars(holder).setdefault("_lent_slot", Slots())
+                return

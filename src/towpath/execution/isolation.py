@@ -26,7 +26,9 @@ from towpath.execution.task_config import TaskConfig
 try:
     import cloudpickle
 except ImportError as error:
-    raise ImportError('isolate="process" needs: pip install "towpath[process]"') from error
+    raise ImportError(
+        "Isolated tasks need Towpath's extra `process`: run `pip install cloudpickle`."
+    ) from error
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from towpath.execution.child import main; main()"
 _pickling = threading.Lock()

@@ -48,6 +48,8 @@ class Resolve(NamedTuple):
             if self.done:
                 books.record(CompensationCompleted(self.key, RESOLVED, self.by))
             return True
+        if books.learn_from_others(record):
+            return True
         event: EffectEvent = EffectFailed(self.key, None, RESOLVED, self.by)
         if self.done:
             event = EffectCompleted(

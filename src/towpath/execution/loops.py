@@ -59,7 +59,9 @@ def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *a
 
 def wait_for(awaitable: Awaitable[T], attempt: Attempt) -> T:
     """Finish what a sync callable has returned, as `lambda: fetch(url)` returns a coroutine."""
-    loop = attempt.execution.loop or background_loop()
+    loop = attempt.execution.loop
+    if loop is None or loop is asyncio._get_running_loop():  # It cannot run while this waits.
+        loop = background_loop()
 
     async def finish() -> T:
         _step_down(loop)
@@ -99,7 +101,8 @@ async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Att
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        if attempt.has_timed_out or attempt.is_wanted:
+        has_caller_failed = any(holder.error is not None for holder in attempt.holders())
+        if attempt.has_timed_out or (attempt.is_wanted and not has_caller_failed):
             task.cancel()
             await asyncio.wait([task])
         raise

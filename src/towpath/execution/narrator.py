@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from towpath.core.commands import INTERRUPT, Interrupt
 from towpath.core.dag_rule import DagRule
+from towpath.core.plan import FALLBACK, HANDLER
 from towpath.core.status import COMPLETED, FAILED, PENDING, WAITING
 from towpath.core.task import TaskState
 from towpath.core.values import loaded, own_copy
@@ -71,10 +72,13 @@ class Narrator:
             self._waits(interrupts)
         elif task.status is COMPLETED:
             self._completed(attempt)
-        if self.tells_tasks and task.status not in (FAILED, PENDING) and not attempt.was_cached:
+        is_handled = task.status is PENDING and task.node.role == HANDLER
+        has_ended = is_handled or task.status not in (FAILED, PENDING)
+        if self.tells_tasks and has_ended and not attempt.was_cached:
+            own = task.successor() if is_handled or task.node.role == FALLBACK else task
             ending = {
-                "id": attempt.id,
-                "name": task.node.title,
+                "id": self.execution.id_of(own),
+                "name": own.node.title,
                 "error": None if task.status in (COMPLETED, WAITING) else attempt.error,
                 "result": self._result_of(attempt) if task.status is COMPLETED else {},
                 "interrupts": [asdict(interrupt) for interrupt in interrupts],

@@ -42,6 +42,8 @@ class NestedSession(Session):
         # A task's own code may call a DAG with another input when it runs again, or from several
         # threads in any order, so there the input tells the calls apart.
         self._suffix = place_call(call, _digest(plan, self._stored) if kind is None else kind)
+        if kind is None:  # Its effects are the same calls, whatever its input.
+            call.suffix = f"{plan.name} {self._parent.number_call(f'site {plan.name}')}"
         self._lane = join_scope(
             self._outer.lane, self._parent.execution.label_of(self._parent.task), self._suffix
         )

@@ -8,10 +8,12 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.limits import check_count
 from towpath.execution.shared import Shared, shared
 
+_ASK_AGAIN_SECONDS = 0.25  # Only the first in line is woken, and it may have left.
 
-class _Slots(Shared):
-    size: int
-    rate: float | None
+
+class Slots(Shared):
+    size = 1
+    rate: float | None = None
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -24,9 +26,10 @@ class _Slots(Shared):
         with self._lock:
             if self._taken >= self.size:
                 self._waiters[wake] = None
-                return math.inf
+                return _ASK_AGAIN_SECONDS
             if now < self._next_start:
                 return self._next_start - now
+            self._waiters.pop(wake, None)
             self._taken += 1
             self._next_start = now + 1 / self.rate if self.rate else -math.inf
             return 0.0
@@ -34,9 +37,10 @@ class _Slots(Shared):
     def give_back(self) -> None:
         with self._lock:
             self._taken -= 1
-            waiters, self._waiters = self._waiters, {}
-        for wake in waiters:
-            wake()
+            if (wake := next(iter(self._waiters), None)) is None:
+                return
+            del self._waiters[wake]
+        wake()
 
 
 class Pool:
@@ -46,7 +50,7 @@ class Pool:
         if rate is not None and not (isinstance(rate, int | float) and rate > 0):
             raise InvalidFlowError(f"rate is starts a second, above 0, or None, not {rate!r}.")
         self.name, self.size, self.rate = name, check_count(size, "A pool's size"), rate
-        self._slots = shared(_Slots, "Pool", name, size=size, rate=rate)
+        self._slots = shared(Slots, "Pool", name, size=size, rate=rate)
 
     def __repr__(self) -> str:
         return f"Pool({self.name!r}, size={self.size}, rate={self.rate})"

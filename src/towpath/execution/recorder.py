@@ -95,7 +95,8 @@ class Recorder:
             self.ledger.adopt(state, history.cost())
         rule.restore(checkpoint, state, step.amendments)
         self.epoch, self.seqs = step.seq, {checkpoint.step: step.seq}
-        execution.first_names = former_names(step.events)
+        execution.first_names = step.first_names
+        rule.first_names = step.first_names or None
         return step
 
     def fork(self, machine: Machine, step: Step, origin: Sequence[Place]) -> None:
@@ -174,7 +175,7 @@ class Recorder:
                 self.epoch = self.seqs[event.step] = seq
                 self.seqs.pop(event.step - 8, None)
                 if execution.first_names:
-                    execution.first_names = {}
+                    execution.first_names = event.first_names or {}
             elif type(event) is RunStarted and not self.seqs:
                 self.epoch = seq
         if call.parent is not None and any(type(event) is TaskCompleted for event in events):

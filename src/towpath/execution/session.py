@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from typing import Any
 
+from towpath.core.names import listing
 from towpath.core.plan import Plan
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored
 from towpath.execution.attempt import join_scope
 from towpath.execution.call import Call
 from towpath.execution.execution import Execution
+from towpath.execution.reports import warn
 from towpath.journal.codec.encoding import Codec
 
 
@@ -20,6 +22,7 @@ class Session:
     blocks = False
     """Whether `open`, `close` and commits wait for I/O."""
     _left_off: Execution | None = None
+    _unrecorded: Execution | None = None
 
     def __init__(self, plan: Plan, input: dict[str, Any], call: Call) -> None:
         self.plan = plan
@@ -29,6 +32,7 @@ class Session:
     def open(self) -> Execution | None:
         """None means that the thread is busy: pause, and ask again."""
         execution = Execution(self.plan, self.call)
+        self._unrecorded = execution
         execution.machine.begin(self._input)
         return execution
 
@@ -54,8 +58,18 @@ class Session:
             self._left_off = execution
         return self._left_off is None
 
+    def let_go(self) -> None:
+        """The flow has come to rest, and all of it is recorded."""
+
     def close(self, error: BaseException | None) -> None:
         """Called once, however the call ends."""
+        book = self._unrecorded.machine.ending.book if error and self._unrecorded else None
+        if book is not None and (loose := book.loose_ends(is_undoing=True)):
+            names = listing(dict.fromkeys(record.intent.name for record in loose))
+            warn(
+                f"{self.plan.name!r} was stopped by {type(error).__name__}, and with no journal "
+                f"its effects cannot be undone: {names}."
+            )
 
 
 def place_call(call: Call, kind: str = "") -> str:

@@ -119,7 +119,7 @@ class _Driver:
             if not machine.active:
                 return False
             if tap is not None and tap.chunks and not tap.is_held:
-                self._starts = starts
+                self._starts = flights.put_off(starts)
                 return True
 
     def _fly(self, flights: Flights, starts: list[TaskState]) -> None:

@@ -95,6 +95,9 @@ class ThreadSession(Session):
 
         return self._keeper.parked(self._lease, reader, give_way)
 
+    def let_go(self) -> None:
+        self.close(None)
+
     def close(self, error: BaseException | None) -> None:
         lease, self._lease = self._lease, None
         if lease is None:
@@ -160,6 +163,13 @@ class ThreadSession(Session):
 
     def _warn_of_dropping(self, latest: RunRow | None) -> None:
         """A caller knows that a run waits, or that it has closed its stream, but not of a crash."""
+        has_failed = latest is not None and latest.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+        if latest and has_failed and (undone := read_book(self._reader, latest.id).undone()):
+            warn(
+                f"The effects {listing(dict.fromkeys(it.intent.name for it in undone))} of run "
+                f"{latest.id!r} were undone, and thread {latest.thread!r} still has the state that "
+                "it wrote. Overwrite their results in the input, or use a new thread."
+            )
         if latest is None or latest.status in (*ENDED, RunStatus.WAITING):
             return
         if next(self._reader.backwards(ROOT)).event != RunStopped(_STREAM_CLOSED):

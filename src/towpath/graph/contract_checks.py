@@ -6,6 +6,7 @@ from towpath.core.commands import START
 from towpath.core.names import listing
 from towpath.graph.blueprint import Blueprint
 from towpath.graph.findings import Finding, reachable
+from towpath.graph.reading_code import Sent, goto_ways, router_ways
 from towpath.graph.simulation import Position
 
 
@@ -20,15 +21,28 @@ def parallel_writes(blueprint: Blueprint, positions: Iterable[Position]) -> Iter
             channel = blueprint.channels.get(key)
             if names[1:] and channel is not None and not channel._takes_many:
                 clashes.setdefault(key, set()).update(names)
+    for name in sorted(_sent_to(blueprint) & blueprint.nodes.keys()):
+        for key in blueprint.nodes[name].writes or ():
+            if key in blueprint.channels and not blueprint.channels[key]._takes_many:
+                clashes.setdefault(key, set()).add(name)
     for key, clashing in sorted(clashes.items()):
         yield Finding(
             "parallel_write",
             sorted(clashing),
-            f"{listing(sorted(clashing))} can run in the same step, and each writes {key!r}, "
+            f"{'' if len(clashing) > 1 else 'Several Sends to '}{listing(sorted(clashing))} "
+            f"can run in the same step, and each writes {key!r}, "
             "which takes one value a step.",
             f"Give it a reducer, as in `{key}: Annotated[list, operator.add]`, or give each node "
             "a key of its own.",
         )
+
+
+def _sent_to(blueprint: Blueprint) -> set[str]:
+    ways = [
+        way for each in blueprint.routers.values() for it in each for way in router_ways(it.path)
+    ]
+    ways += [way for spec in blueprint.nodes.values() for way in goto_ways(spec.action)]
+    return {it.node for way in ways for it in way or () if isinstance(it, Sent)}
 
 
 def unwritten_reads(blueprint: Blueprint, targets: Mapping[str, Set[str]]) -> Iterator[Finding]:

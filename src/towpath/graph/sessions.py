@@ -4,13 +4,13 @@ from typing import Any
 
 from towpath.core.commands import Command, has_answer
 from towpath.core.errors import EmptyInputError, InvalidInputError, RunConflictError
-from towpath.core.events import Place, RunResumed
-from towpath.core.names import listing
+from towpath.core.events import Place, RunResumed, RunRetried
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.step_edits import amend
 from towpath.core.step_rule import StepRule
 from towpath.execution.call import Call
+from towpath.execution.checkpoint_effects import CheckpointEffects, listed
 from towpath.execution.execution import Execution
 from towpath.execution.recorder import Recorder
 from towpath.execution.reports import warn
@@ -20,7 +20,7 @@ from towpath.graph.answers import Reply
 from towpath.graph.compiler import Program
 from towpath.graph.updates import as_writes
 from towpath.journal.base import ROOT, RunRow
-from towpath.journal.books import repeatable_after
+from towpath.journal.books import read_book
 from towpath.journal.leases import Keeper
 from towpath.journal.steps import History, Step, checkpoint_seq
 
@@ -98,7 +98,6 @@ class GraphSession(ThreadSession):
             return execution
         execution, step = self._take_up(recorder, latest, origin[0][1])
         assert step is not None
-        self._warn_of_repeats(execution, origin[-1][1])
         recorder.fork(execution.machine, step, origin)
         if self._reply is not None:
             self._reply.hand_in(execution.desk, Questions(step.events), self._reader, True)
@@ -107,39 +106,65 @@ class GraphSession(ThreadSession):
         recorder.go_on(execution, {})
         return execution
 
-    def _warn_of_repeats(self, execution: Execution, seq: int) -> None:
-        reader, own = self._reader, execution.run_id
-        runs = (it for it in reader.journal.runs(thread=reader.thread) if it.id != own)
-        later = (run for run in runs if run.last_seq > seq or run.status not in ENDED)
-        if names := [
-            it.intent.name for run in later for it in repeatable_after(reader, run.id, seq)
-        ]:
-            warn(
-                f"The effects {listing(dict.fromkeys(names))} were called after this checkpoint, "
-                "and going on from it can call them again. A key=... would prevent that."
-            )
-
     def _take_up(
         self, recorder: Recorder, latest: RunRow | None, seq: int | None
     ) -> tuple[Execution, Step | None]:
         """Stand at a checkpoint, with its tasks not begun. Only an unfinished run goes on there."""
         head = History(self._reader, ROOT).newest()
         is_head = seq is None or (head is not None and head.seq == seq)
-        if is_head and latest is not None and latest.status not in ENDED:
-            if latest.status in (RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION):
-                raise RunConflictError(
-                    f"The run of thread {latest.thread!r} has status {latest.status}, so its state "
-                    "cannot be changed. Resolve its effects, and resume it."
-                )
+        if is_head and latest is not None and self._can_be_reopened(latest):
             recorder.writer.run = latest
             execution = Execution(self.plan, self.call, recorder, latest.id, is_new=False)
             execution.clerk.note_crash()
+            if latest.status is RunStatus.FAILED:
+                execution.machine.record(RunRetried())
             execution.machine.record(RunResumed())
         else:
+            if head is not None:
+                self._guard_effects(head if is_head else None, seq or head.seq)
             execution = self._new_run(recorder, latest)
         step = self._restore(recorder, execution, seq)
         execution.machine.move(RunStatus.RUNNING)
         return execution, step
+
+    def _can_be_reopened(self, run: RunRow) -> bool:
+        """A failed run goes on as itself if it has effects, so that they are not called again."""
+        if run.status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
+            return False
+        book = read_book(self._reader, run.id)
+        if run.status is RunStatus.FAILED:
+            return bool(book.effects) and not book.undone()
+        if book.cancellation or run.status in (RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION):
+            why = "is being cancelled" if book.cancellation else f"has status {run.status}"
+            raise RunConflictError(
+                f"The run of thread {run.thread!r} {why}, so its state cannot be changed. Resolve "
+                "any effects that need attention, and resume it."
+            )
+        return True
+
+    def _guard_effects(self, head: Step | None, seq: int) -> None:
+        """For a new run that goes on from this checkpoint, which may be the thread's `head`."""
+        reader, repeats = self._reader, []
+        for run in reader.journal.runs(thread=reader.thread, limit=None if head is None else 1):
+            if run.last_seq < seq and run.status in ENDED:
+                break
+            effects = CheckpointEffects(reader, run.id)
+            effects.check_none_undone_before(seq, ", or give the thread new input")
+            repeats += effects.repeatable_from(seq)
+            if (
+                head
+                and effects.book.cancellation
+                and (head.checkpoint.next or head.checkpoint.sends)
+            ):
+                raise RunConflictError(
+                    f"Run {run.id!r} was cancelled there, and that is final. Give the thread new "
+                    "input, or fork the run."
+                )
+        if repeats:
+            warn(
+                f"The effects {listed(repeats)} were called after this checkpoint, and going on "
+                "from it can call them again. A key=... would prevent that."
+            )
 
     def _restore(self, recorder: Recorder, execution: Execution, seq: int | None) -> Step | None:
         history = History(self._reader, recorder.scope)

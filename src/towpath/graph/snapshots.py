@@ -19,7 +19,6 @@ from towpath.core.events import (
     TaskRenewed,
     TaskReplaced,
 )
-from towpath.core.migrations import former_names
 from towpath.core.names import label
 from towpath.core.outcomes import load_writes
 from towpath.core.plan import HANDLER
@@ -136,7 +135,7 @@ class _Fates:
         self.results: dict[TaskKey, Any] = {}
         self.errors: dict[TaskKey, str] = {}
         self.handled: set[TaskKey] = set()  # Their error stands, and their writes are a handler's.
-        self.first_names = former_names(step.events)
+        self.first_names = step.first_names
         self._asked: dict[TaskKey, TaskAsked] = {}
         for event in step.events:
             if isinstance(event, TaskCompleted | TaskReplaced):

@@ -3,10 +3,19 @@
 from collections.abc import Sequence
 from typing import cast
 
-from towpath.core.book import Book, EffectRecord
-from towpath.core.book_events import BookEvent, EffectStarted
+from towpath.core.book import IN_DOUBT, IN_FORCE, Book, EffectRecord
+from towpath.core.book_events import (
+    RECONCILED,
+    REUSED,
+    BookEvent,
+    EffectCompleted,
+    EffectFailed,
+    EffectStarted,
+)
+from towpath.core.status import RunStatus
 from towpath.core.values import Stored
 from towpath.journal.base import KeyRow, book_scope
+from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.reader import ThreadReader
 from towpath.journal.writer import ThreadWriter
 
@@ -15,12 +24,10 @@ def read_book(reader: ThreadReader, run_id: str) -> Book:
     return Book(cast(BookEvent, it.event) for it in reader.forwards(book_scope(run_id)))
 
 
-def repeatable_after(reader: ThreadReader, run_id: str, seq: int) -> list[EffectRecord]:
-    """The effects that were called after this event, and that another run would call again."""
-    recorded = list(reader.forwards(book_scope(run_id)))
-    later = {it.event.key for it in recorded if it.seq > seq and type(it.event) is EffectStarted}
-    book = Book(cast(BookEvent, it.event) for it in recorded)
-    return [it for it in book.effects.values() if it.key in later and it.would_repeat]
+def first_calls(reader: ThreadReader, run_id: str) -> dict[str, int]:
+    """The number of the event at which each of a run's effects began, by its key."""
+    recorded = reader.backwards(book_scope(run_id))
+    return {it.event.key: it.seq for it in recorded if type(it.event) is EffectStarted}
 
 
 class BookWriter:
@@ -65,6 +72,31 @@ class BookWriter:
         except Exception as error:
             self.writer.refuse(error)  # No fault of the task's: the run stays as it is.
             raise
+
+    def learn_from_others(self, record: EffectRecord) -> bool:
+        """Settle a doubt of this run's, if another run that shares the key has found out."""
+        row = self.shared_row(record.key) if record.intent.is_business else None
+        if row is None or (row.status in IN_DOUBT and row.generation == record.intent.generation):
+            return False
+        event: BookEvent = EffectFailed(record.key, None, RECONCILED, row.run)
+        if row.status in IN_FORCE and row.generation == record.intent.generation and row.result:
+            event = EffectCompleted(record.key, Stored(row.result, decode_exactly), REUSED, row.run)
+        self.record(event, tells_others=False)
+        return True
+
+    def others_relying_on(self, row: KeyRow) -> list[str]:
+        """Each of them has either succeeded, or will yet undo the effect if it fails."""
+        assert self.writer is not None
+        journal = self.writer.journal
+
+        def relies(user: str) -> bool:
+            for run in journal.runs(id=user):
+                record = read_book(ThreadReader(journal, run.thread), user).effects.get(row.key)
+                is_over = run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+                return not is_over and record is not None and record.is_loose(is_undoing=True)
+            return True  # It has been pruned, long after it ended.
+
+        return [user for user in row.users if user != self.run_id and relies(user)]
 
     def row_of(self, record: EffectRecord) -> KeyRow:
         intent, run = record.intent, self.run_id

@@ -148,8 +148,15 @@ class Keeper:
         addressees = self.journal.addressees() if held else ()
         for lease, owner in held.items():
             if (listener := _listeners.get(owner)) is not None:
-                with suppress(JournalError):
-                    listener(lease.thread in addressees)
+                if lease.thread in addressees:  # It commits, which must not hold up a renewal.
+                    threading.Thread(target=_tell, args=(listener,), daemon=True).start()
+                else:
+                    listener(False)
+
+
+def _tell(listener: Listener) -> None:
+    with suppress(JournalError):
+        listener(True)
 
 
 def is_live(holder: Holder) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from towpath.core.dag_plan import DagPlan
 from towpath.core.events import Checkpoint, Event, RunMigrated, RunStarted, StepAmended
-from towpath.core.migrations import in_present_terms
+from towpath.core.migrations import former_names, in_present_terms
 from towpath.journal.base import END_OF_THREAD, ROOT
 from towpath.journal.deltas import DROP, SET, Change, apply_changes, cost_of
 from towpath.journal.entries import Recorded
@@ -30,6 +30,10 @@ class Step:
             assert isinstance(renamed, Checkpoint)
             checkpoint = renamed
         return cls(seq, at, checkpoint, events, [it for it in events if type(it) is StepAmended])
+
+    @property
+    def first_names(self) -> dict[str, str]:
+        return former_names(self.events, self.checkpoint.first_names)
 
     def events_of_last_run(self) -> list[Event]:
         """A `Command` on a thread whose run has ended begins another at the same checkpoint."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import iscoroutine
 from itertools import count
 from typing import Any, Literal
 
@@ -78,8 +79,12 @@ def crash_at_every_write(
         journal = _CrashingJournal(write, moment)
         done = _trial(flow, input, answers, journal)
         try:
-            if check is not None:
-                check(done.run)
+            verdict = None if check is None else check(done.run)
+            if iscoroutine(verdict):
+                verdict.close()
+                raise TypeError("check must be a plain, sync function.")
+            if verdict is False:
+                raise AssertionError("check has returned False.")
         except Exception as error:
             when = f"a crash {moment} write {write}" if journal.has_crashed else "no crash"
             error.add_note(f"This was with {when}. The run's status is {done.run.status}.")
