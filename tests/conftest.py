@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.servers import Absent, Postgres, Temporal
 from support.world import Gate, World
 
 from towpath import Engine
+from towpath.testing import Clock
 
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
 os.environ.pop("TOWPATH_DB", None)
@@ -27,9 +29,42 @@ def db(tmp_path):
     return tmp_path / "runs.db"
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+def serve(kind, *settings):
+    try:
+        server = kind(*settings)
+    except Absent as reason:
+        (pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip)(str(reason))
+    with server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from serve(Postgres, "fsync=off", "max_connections=300")
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    yield from serve(Temporal)
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def location(request, db):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").new_url()
     return ":memory:" if request.param == "memory" else db
+
+
+@pytest.fixture
+def clock():
+    return Clock("2026-01-01T00:00Z")
+
+
+@pytest.fixture
+def timed(location, clock):
+    """An engine on the `clock`."""
+    with Engine(location, clock=clock) as engine:
+        yield engine
 
 
 @pytest.fixture

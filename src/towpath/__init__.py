@@ -29,6 +29,7 @@ from towpath.core.errors import (
     NodeError,
     NodeTimeoutError,
     ProcessDiedError,
+    QuestionExpired,
     Retryable,
     RunCancelledError,
     RunConflictError,
@@ -39,6 +40,7 @@ from towpath.core.errors import (
     TowpathWarning,
     UnknownInterruptError,
     UnknownRunError,
+    UnknownScheduleError,
 )
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.limits import Limits
@@ -48,9 +50,12 @@ from towpath.core.timeouts import TimeoutPolicy
 from towpath.dag.builder import DAG
 from towpath.dag.task import Task
 from towpath.engine.engine import Engine
+from towpath.engine.pruning import Pruned
 from towpath.engine.records import AttemptInfo, Cancellation, EffectInfo, Event, Question, TaskInfo
 from towpath.engine.run import Run
-from towpath.execution.asking import interrupt
+from towpath.engine.schedule_handle import ScheduleHandle
+from towpath.engine.schedules import Schedule
+from towpath.execution.asking import interrupt, sleep
 from towpath.execution.breakers import CircuitBreaker
 from towpath.execution.call import RunControl
 from towpath.execution.effects import NOT_DONE, effect
@@ -63,7 +68,7 @@ from towpath.graph.compiled import CompiledStateGraph
 from towpath.graph.functional import entrypoint, task
 from towpath.graph.managed import IsLastStep, RemainingSteps
 from towpath.graph.messages import MessagesState, add_messages
-from towpath.graph.savers import InMemorySaver, SqliteSaver
+from towpath.graph.savers import InMemorySaver, PostgresSaver, SqliteSaver
 from towpath.graph.types import GraphOutput, StateSnapshot
 from towpath.journal.codec.form import InertRecord
 from towpath.journal.codec.registry import register_type
@@ -123,8 +128,11 @@ __all__ = [
     "NodeTimeoutError",
     "Overwrite",
     "Pool",
+    "PostgresSaver",
     "ProcessDiedError",
+    "Pruned",
     "Question",
+    "QuestionExpired",
     "RemainingSteps",
     "RetryPolicy",
     "Retryable",
@@ -135,6 +143,8 @@ __all__ = [
     "RunFailedError",
     "RunStatus",
     "Runtime",
+    "Schedule",
+    "ScheduleHandle",
     "Send",
     "SerializationError",
     "SqliteSaver",
@@ -149,6 +159,7 @@ __all__ = [
     "TowpathWarning",
     "UnknownInterruptError",
     "UnknownRunError",
+    "UnknownScheduleError",
     "add_messages",
     "effect",
     "entrypoint",
@@ -159,5 +170,6 @@ __all__ = [
     "interrupt",
     "register_type",
     "retry_policy",
+    "sleep",
     "task",
 ]

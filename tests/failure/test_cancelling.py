@@ -101,7 +101,7 @@ def test_it_is_checked_between_items(engine, cancel):
 
 
 def test_it_ends_the_wait_for_a_retry(engine, background):
-    flow = DAG([Task("a", broken)], on_failure=retry_policy(base_delay="1h", max_delay="1d"))
+    flow = DAG([Task("a", broken)], on_failure=retry_policy(base_delay=59))
     running = background(engine.run, flow, id="r")
     wait_until(lambda: [it for it in engine.runs() if statuses(it) == {"a": "failed"}])
     engine.get("r").cancel()

@@ -4,21 +4,18 @@ from datetime import UTC, datetime
 
 import pytest
 from support.graphs import graph_of
-from support.processes import wait_until
-from support.tasks import broken, failing, statuses
+from support.tasks import broken, failing
 
 from towpath import DAG, NOT_DONE, Engine, InvalidInputError, Task, interrupt, retry_policy
 from towpath.testing import Clock, crash_at_every_write
 
 
-def test_the_clock_dates_runs_and_skips_a_long_retry(background):
+def test_the_clock_dates_runs_and_skips_a_long_retry():
     clock = Clock("2026-03-29T01:00Z")
-    engine = Engine(":memory:", clock=clock)
     flow = DAG([Task("a", failing(1))], on_failure=retry_policy(base_delay="1h", max_delay="1h"))
-    running = background(engine.run, flow)
-    wait_until(lambda: [run for run in engine.runs() if statuses(run) == {"a": "failed"}])
+    run = Engine(":memory:", clock=clock).run(flow)
     clock.advance("2h")
-    events = list(running.result().events())
+    events = list(run.resume().events())
     assert (events[0].at, events[-1].at) == (datetime(2026, 3, 29, 1, tzinfo=UTC), clock.now())
     with pytest.raises(InvalidInputError, match="is not a time"):
         Clock("yesterday")

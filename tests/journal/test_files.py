@@ -12,6 +12,7 @@ from support.tasks import arguments, exactly, statuses
 from towpath import DAG, Engine, JournalError, Task
 from towpath.journal.schema import MIGRATIONS
 from towpath.langgraph.store.sqlite import SqliteStore
+from towpath.testing import Clock
 
 FIXTURES = Path(__file__).with_name("formats")
 
@@ -54,6 +55,17 @@ def test_effects_cancels_and_migrations_open_too(version, db):
         assert run.resolve("stored charge", done=True, result="r1").resume().status == "cancelled"
         assert log == ["release", "refund r1"]
         assert engine.run(stored_flows.saga(log)).effects[0].idempotency_key == "A:stock~2"
+
+
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+def test_a_worker_takes_up_the_runs_timers_and_schedules_of_every_format(version, db):
+    shutil.copy(FIXTURES / f"{version}.db", db)
+    flows = [*stored_flows.flows(), stored_flows.napping()]
+    with Engine(db, flows=flows, clock=Clock("2026-01-02")) as engine:
+        engine.work(until_idle=True)
+        assert {engine.get(id).status for id in ("fork", "stopped")} == {"succeeded"}
+        napping = [run.status for run in engine.runs(flow="napping")]
+        assert (napping, engine.verify()) == (["waiting", "succeeded"] * (version > 1), [])
 
 
 def test_a_newer_format_is_refused_and_left_alone(db):

@@ -28,7 +28,13 @@ class Flows:
         return self._chance.randrange(many) == 0
 
     def _options(self):
-        options = {"retry_policy": retry_policy(self._chance.randrange(4))}
+        options = {
+            "retry_policy": retry_policy(
+                self._chance.randrange(4),
+                base_delay=self._chance.choice([1, 1, 100]),
+                max_delay=200,
+            )
+        }
         return options | {"timeout": TIMEOUT} if self._one_in(2) else options
 
     def _names(self, prefix, depth):

@@ -18,6 +18,7 @@ from towpath import (
     effect,
     get_runtime,
     interrupt,
+    sleep,
 )
 from towpath.engine.follower import Follower
 from towpath.execution.attempt import running_attempt
@@ -126,7 +127,7 @@ class Trial(MemoryJournal):
 
     def _work(self, needs):
         effects = self._shape.choices(self._effects, k=self._shape.choice([0, 0, 1, 1, 2]))
-        asks = self._shape.randrange(8) == 0
+        asks, sleeps = (self._shape.randrange(8) == 0 for _ in range(2))
 
         def work():
             attempt = running_attempt("work")
@@ -136,6 +137,8 @@ class Trial(MemoryJournal):
                 call(f"{attempt.path} {attempt.task.node.role} {number}")
             if asks:
                 self.promise(interrupt("ok?") == "yes", "an answer has changed")
+            if sleeps:
+                sleep(100)
             self._hazard(ValueError)
 
         return work
@@ -198,6 +201,8 @@ class Trial(MemoryJournal):
             run.resolve(stuck[0], done=what is not None, result=what)
         elif run.questions:
             run.answer("yes", run.questions[0])
+        elif run.wakes_at:
+            self.clock.sleep(100)
 
     # The promises.
 

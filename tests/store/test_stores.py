@@ -9,13 +9,17 @@ import pytest
 from support.tasks import exactly
 
 from towpath import Engine, InMemoryStore, SerializationError
+from towpath.langgraph.store.postgres import PostgresStore
 from towpath.langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
 
 
-@pytest.fixture(params=["memory", "file", "connection"])
+@pytest.fixture(params=["memory", "file", "connection", "postgres"])
 def make(request, db):
     if request.param == "memory":
         return InMemoryStore
+    if request.param == "postgres":
+        url = request.getfixturevalue("postgres").new_url()
+        return lambda **options: PostgresStore(url, **options)
     place = db if request.param == "file" else sqlite3.connect(":memory:")
     return lambda **options: SqliteStore(place, **options)
 

@@ -35,10 +35,10 @@ def started(*command, cwd, **env):
             child.kill()
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, "waited for a minute"
+        assert time.monotonic() < deadline, f"waited for {seconds} s"
         time.sleep(0.005)
 
 

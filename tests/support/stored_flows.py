@@ -26,8 +26,10 @@ from towpath import (
     effect,
     get_runtime,
     interrupt,
+    sleep,
 )
 from towpath.langgraph.store.sqlite import SqliteStore
+from towpath.testing import Clock
 
 
 @dataclass
@@ -99,6 +101,13 @@ def saga(log, last="ship"):
     return DAG(tasks, name="saga", budget=Budget(cost=2))
 
 
+def napping():
+    """From format 2 on."""
+    return DAG(
+        [Task("nap", lambda: sleep("1h") and interrupt("?", timeout=0, default=1))], name="napping"
+    )
+
+
 if __name__ == "__main__":
     sys.tracebacklimit = 0  # So that the file holds no path of the machine that made it.
     with Engine(sys.argv[1]) as engine, suppress(KeyboardInterrupt):
@@ -109,5 +118,8 @@ if __name__ == "__main__":
         engine.get("stopped").fork(1, {"log": ["forked"]}, id="fork")
         engine.run(saga([], last="send"), id="saga").migrate(saga([]), rename={"send": "ship"})
         engine.get("saga").cancel(by="ada", reason="late")
+    with Engine(sys.argv[1], clock=Clock("2026-01-01")) as engine:
+        engine.schedule(napping(), "@daily")
+        engine.run(napping(), id="napping")
     with SqliteStore.from_conn_string(sys.argv[1]) as store:
         store.put(("users", "ada"), "likes", {"tea": (1,)})

@@ -11,13 +11,42 @@ from types import ModuleType
 
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import did_you_mean, listing
+from towpath.engine.schedules import Schedule
 from towpath.execution.flow import Flow
 
 _USUAL_NAMES = ("flow", "app", "graph")
 
 
-def load_flow(app: str, wanted: str | None = None) -> Flow:
-    """`wanted` is the name of the flow that a run was begun with."""
+def load_app(app: str) -> tuple[list[Flow], list[Schedule]]:
+    """All its flows and schedules or, if it names a flow, that one and its schedules."""
+    source, members, flows = _load(app)
+    is_named = source != app
+    schedules = [it for it in members.values() if isinstance(it, Schedule)]
+    schedules = [it for it in schedules if not is_named or it.flow in flows.values()]
+    return list(dict.fromkeys([*flows.values(), *(it.flow for it in schedules)])), schedules
+
+
+def load_flow(app: str, wanted: str | None = None, version: str | None = None) -> Flow:
+    """`wanted` and `version` are those of the flow that a run was begun with."""
+    source, _, flows = _load(app)
+    matching = {name: flow for name, flow in flows.items() if wanted in (None, flow.name)}
+    if not matching:
+        raise InvalidInputError(
+            f"The run is of the flow {wanted!r}, and {app} has only "
+            f"{listing(flow.name for flow in flows.values())}. Name the file that began it."
+        )
+    exact = {name: it for name, it in matching.items() if wanted and it._plan.version == version}
+    return _only_one(source, exact or matching)
+
+
+def load_flow_and_versions(app: str) -> tuple[Flow, list[Flow]]:
+    """Its flow, and the flows of that name that the file has beside it."""
+    source, members, flows = _load(app)
+    flow = _only_one(source, flows)
+    return flow, [it for it in members.values() if isinstance(it, Flow) and it.name == flow.name]
+
+
+def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:
     source, _, variable = app.rpartition(":")
     if not source or not variable.isidentifier():
         source, variable = app, ""
@@ -31,13 +60,7 @@ def load_flow(app: str, wanted: str | None = None) -> Flow:
         raise InvalidInputError(
             f"{source} has no flow. Assign a DAG, or a compiled graph, to a name at its top level."
         )
-    matching = {name: flow for name, flow in flows.items() if wanted in (None, flow.name)}
-    if not matching:
-        raise InvalidInputError(
-            f"The run is of the flow {wanted!r}, and {app} has only "
-            f"{listing(flow.name for flow in flows.values())}. Name the file that began it."
-        )
-    return _only_one(source, matching)
+    return source, members, flows
 
 
 def _only_one(source: str, flows: dict[str, Flow]) -> Flow:

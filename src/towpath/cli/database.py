@@ -2,6 +2,7 @@
 
 import os
 from contextlib import closing
+from typing import Any
 
 import click
 
@@ -13,16 +14,16 @@ DEFAULT_DB = os.path.join(".towpath", "runs.db")
 
 db_option = click.option(
     "--db",
-    metavar="PATH",
+    metavar="PATH|URL",
     envvar="TOWPATH_DB",
     default=DEFAULT_DB,
     help=f"The journal.  [default: $TOWPATH_DB, then {DEFAULT_DB}]",
 )
 
 
-def open_or_create(db: str) -> Engine:
+def open_or_create(db: str, **options: Any) -> Engine:
     is_new(db)
-    return Engine(db)
+    return Engine(db, **options)
 
 
 def open_existing(db: str) -> Engine:

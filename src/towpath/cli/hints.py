@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from towpath.cli.database import DEFAULT_DB
 from towpath.cli.report import Report
-from towpath.cli.terminal import printable
+from towpath.cli.terminal import local_time, printable
 from towpath.core.book import IN_DOUBT, EffectStatus
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.records import EffectInfo
+from towpath.journal.addresses import without_password
 
 _UNDONE = (EffectStatus.COMPENSATED, EffectStatus.HANDED_OVER)
 
@@ -39,6 +40,9 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
         which = ["--question", questions[0].id] if len(questions) > 1 else []
         yield f"Answer {'each' if which else 'it'}, and then carry the run on, with:"
         yield "  " + printable(_towpath("answer", [report.row.id, "VALUE"], db, which))
+        yield "  " + _command(report, db, app, needs_retry=False)
+    elif (wakes_at := report.run.wakes_at) is not None:
+        yield f"It is due at {local_time(wakes_at)}. A worker then carries it on, or you do with:"
         yield "  " + _command(report, db, app, needs_retry=False)
     elif report.shown_status in ("interrupted", RunStatus.QUEUED, RunStatus.WAITING):
         yield "Carry it on with:"
@@ -70,7 +74,7 @@ def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str
         app = origin.get("app", "APP")
         if origin.get("folder", os.getcwd()) != os.getcwd():
             steps.append(shlex.join(["cd", origin["folder"]]))
-            db = os.path.abspath(os.path.expanduser(db))
+            db = db if "://" in db else os.path.abspath(os.path.expanduser(db))
     if needs_retry:
         steps.append(_towpath("retry", [id], db))
     steps.append(_towpath("resume", [id, app], db))
@@ -78,8 +82,9 @@ def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str
 
 
 def _towpath(command: str, arguments: list[str], db: str, more: Sequence[str] = ()) -> str:
-    is_implied = db == DEFAULT_DB and not os.environ.get("TOWPATH_DB")
-    options = [*more] if is_implied else [*more, "--db", db]
+    in_environment = os.environ.get("TOWPATH_DB")
+    is_implied = "://" in db if db == in_environment else db == DEFAULT_DB and not in_environment
+    options = [*more] if is_implied else [*more, "--db", without_password(db)]
     if any(argument.startswith("-") for argument in arguments):
         return shlex.join(["towpath", command, *options, "--", *arguments])
     return shlex.join(["towpath", command, *arguments, *options])

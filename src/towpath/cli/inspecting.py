@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from towpath.cli import exits
-from towpath.cli.apps import load_flow
+from towpath.cli.apps import load_flow, load_flow_and_versions
 from towpath.cli.database import DEFAULT_DB, db_option, open_existing
 from towpath.cli.reading import json_option
 from towpath.cli.terminal import counted, printable, say
@@ -41,10 +41,10 @@ _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermai
 @json_option
 def check(app: str, db: str | None, as_json: bool) -> None:
     """Find faults in a flow's wiring before it runs. Exits with 1 if there are any."""
-    flow = load_flow(app)
+    flow, beside = load_flow_and_versions(app)
     findings = list(check_flow(flow))
     if db is not None:
-        findings += _stranded(flow, db or os.environ.get("TOWPATH_DB") or DEFAULT_DB)
+        findings += _stranded(flow, beside, db or os.environ.get("TOWPATH_DB") or DEFAULT_DB)
     if as_json:
         say(to_json({"flow": flow.name, "findings": [it._asdict() for it in findings]}))
     else:
@@ -59,14 +59,16 @@ def check(app: str, db: str | None, as_json: bool) -> None:
     sys.exit(exits.FAILED if findings else exits.SUCCEEDED)
 
 
-def _stranded(flow: Flow, db: str) -> Iterator[Finding]:
+def _stranded(flow: Flow, versions: list[Flow], db: str) -> Iterator[Finding]:
+    plans = {it._plan.version or "": it._plan for it in (*versions, flow)}
     with open_existing(db) as engine:
         journal, others = engine._keeper.journal, set[str]()
         for status in (status for status in RunStatus if status not in ENDED):
             runs = journal.runs(status=status)
             others.update(run.flow for run in runs if run.flow != flow.name)
             for run in (run for run in runs if run.flow == flow.name):
-                if obstacles := what_strands(ThreadReader(journal, run.thread), run, flow._plan):
+                plan = plans.get(run.version or "", flow._plan)
+                if obstacles := what_strands(ThreadReader(journal, run.thread), run, plan):
                     message = f"Run {run.id!r} ({status}) would be stranded. {' '.join(obstacles)}"
                     yield Finding("stranded_run", [], message, FIX, run=run.id)
     if others:
@@ -116,7 +118,11 @@ def _graph(app: str | None, run_id: str | None, xray: bool, db: str) -> Graph:
         return load_flow(app).get_graph(xray=xray)
     with open_existing(db) as engine:
         run = engine.get(run_id)
-        outline = outline_of(run) if app is None else load_flow(app, run.flow)._outline(sys.maxsize)
+        outline = (
+            outline_of(run)
+            if app is None
+            else load_flow(app, run.flow, run.version)._outline(sys.maxsize)
+        )
         return graph_of(outline if xray else outline | {"nested": {}}, statuses_of(run))
 
 

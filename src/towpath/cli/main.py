@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from towpath.cli import inspecting, reading, running, steering
+from towpath.cli import inspecting, reading, running, scheduling, steering, upkeep, working
 from towpath.cli.exits import WRONG_USAGE
 from towpath.cli.terminal import complain, printable, say
 from towpath.core.errors import TowpathError, TowpathWarning
@@ -42,7 +42,8 @@ def main() -> None:
 
 for command in (
     *(running.run, running.resume, steering.retry, steering.answer, steering.fork),
-    *(steering.cancel, steering.resolve),
+    *(steering.cancel, steering.resolve, working.worker, scheduling.schedules),
+    *(upkeep.prune, upkeep.verify, upkeep.export, upkeep.import_),
     *(reading.runs, reading.show, reading.history, inspecting.check, inspecting.draw),
 ):
     main.add_command(command)

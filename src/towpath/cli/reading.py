@@ -11,7 +11,9 @@ from towpath.cli.terminal import coloured, length, local_time, printable, say, t
 from towpath.cli.values import to_json
 from towpath.core.status import AT_WORK, ENDED
 from towpath.engine.engine import Engine
+from towpath.engine.presence import lacks_worker, workers_of
 from towpath.engine.timeline import moment
+from towpath.journal.addresses import without_password
 from towpath.journal.base import RunRow
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -28,16 +30,26 @@ def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: boo
     is_unused = db == DEFAULT_DB and is_new(db)
     with Engine(":memory:") if is_unused else open_existing(db) as engine:
         found = _matching(engine, status and status.lower(), flow, limit + 1)
+        workers = workers_of(engine._keeper.journal)
+        stuck = {row.id for row, _ in found if lacks_worker(row, _is_held(engine, row), workers)}
     if as_json:
-        say(to_json([row_as_json(*each) for each in found[:limit]]))
+        say(to_json([row_as_json(*it) | {"no_worker": it[0].id in stuck} for it in found[:limit]]))
     elif found:
         has_threads = any(row.thread != row.id for row, _ in found)
-        header = ["Id", "Flow", "Status", "Started", "Took", "Thread" * has_threads]
-        say("\n".join(table(header, [_cells(*each) for each in found[:limit]])))
+        header = ["Id", "Flow", "Status", "Started", "Took", "Thread" * has_threads, ""]
+        say(
+            "\n".join(
+                table(header, [[*_cells(*it), _remark(it[0], stuck)] for it in found[:limit]])
+            )
+        )
         if len(found) > limit:
             say(f"These are the newest {limit:,}. For more, raise --limit.", err=True)
     else:
-        say(printable(f"There are no {'such ' if status or flow else ''}runs in {db}."))
+        say(
+            printable(
+                f"There are no {'such ' if status or flow else ''}runs in {without_password(db)}."
+            )
+        )
 
 
 @click.command()
@@ -90,4 +102,14 @@ def _cells(row: RunRow, shown: str) -> list[str]:
     took = length(row.updated_at - row.created_at) if row.status in ENDED else ""
     started = local_time(moment(row.created_at))
     thread = "" if row.thread == row.id else printable(row.thread)
-    return [printable(row.id), printable(row.flow), coloured(shown), started, took, thread]
+    flow = f"{row.flow} {row.version}" if row.version else row.flow
+    return [printable(row.id), printable(flow), coloured(shown), started, took, thread]
+
+
+def _is_held(engine: Engine, row: RunRow) -> bool:
+    return row.status in AT_WORK and engine._keeper.live_holder(row.thread) is not None
+
+
+def _remark(row: RunRow, stuck: set[str]) -> str:
+    due = [] if row.wake_at is None else [f"due at {local_time(moment(row.wake_at))}"]
+    return "; ".join([*due, *["no worker can take it"] * (row.id in stuck)])

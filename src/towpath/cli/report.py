@@ -72,6 +72,8 @@ def row_as_json(row: RunRow, shown: str) -> dict[str, Any]:
         "thread": row.thread,
         "flow": row.flow,
         "status": row.status,
+        "version": row.version or None,
+        "wakes_at": None if row.wake_at is None else moment(row.wake_at),
         "interrupted": shown == "interrupted",
         "created_at": moment(row.created_at),
         "updated_at": moment(row.updated_at),

@@ -20,7 +20,7 @@ from towpath.cli.terminal import complain, printable, say
 from towpath.cli.values import to_json
 from towpath.cli.watcher import Watcher
 from towpath.core.errors import JournalError
-from towpath.core.status import AT_REST, ENDED
+from towpath.core.status import ENDED
 from towpath.engine.engine import Engine
 from towpath.execution.execution import new_run_id
 
@@ -46,8 +46,8 @@ def run(
         input = read_input(flow._plan, file, settings)
         with open_or_create(db) as engine:
             id = new_run_id() if id is None else id
-            session = engine._starting(flow, input, id, None, None, origin)
-            if (existing := session.existing_run()) is None or existing.status not in AT_REST:
+            session = engine._starting(flow, input, id, None, None, {"origin": origin})
+            if (existing := session.existing_run()) is None or engine._is_due(existing):
                 verb = "Starting" if existing is None else "Resuming"
                 say(printable(f"{verb} run {id} of {flow.name}"))
             _carry_out(lambda: engine._run(flow, session), engine, id, app, db, print_json)
@@ -63,7 +63,7 @@ def resume(id: str, app: str, db: str, as_json: bool) -> None:
     with _output(as_json) as print_json, open_existing(db) as engine:
         stopped = engine.get(id)
         folder = os.getcwd()
-        engine._flows.add(load_flow(app, stopped.flow))
+        engine._flows.add(load_flow(app, stopped.flow, stopped.version))
         if stopped.status not in ENDED:
             say(printable(f"Resuming run {id} of {stopped.flow}"))
             if (began_in := stopped._origin().get("folder", folder)) != folder:

@@ -46,7 +46,7 @@ def cancel(id: str, reason: str | None, by: str | None, db: str, as_json: bool) 
         if engine._keeper.live_holder(run.thread) is not None:
             with suppress(TimeoutError):
                 run.wait(_SECONDS_TO_WATCH)
-        _tell(run, db, as_json)
+        tell(run, db, as_json)
 
 
 @click.command()
@@ -71,7 +71,7 @@ def resolve(
             for it in run.effects
         ):
             say("Its task and its compensation will be given None as its result.", err=True)
-        _tell(run, db, as_json)
+        tell(run, db, as_json)
 
 
 @click.command()
@@ -82,7 +82,7 @@ def resolve(
 def retry(id: str, task: str | None, db: str, as_json: bool) -> None:
     """Make a failed run's failed tasks, or just TASK, due again. Then resume it."""
     with open_existing(db) as engine:
-        _tell(engine.get(id).retry(task), db, as_json)
+        tell(engine.get(id).retry(task), db, as_json)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # VALUE may be -1.
@@ -104,7 +104,7 @@ def answer(
         run.answer(given, question, by)
         if not as_json:
             say(f"Answered {preview(given)}")
-        _tell(run, db, as_json)
+        tell(run, db, as_json)
 
 
 def _is_text(schema: dict[str, Any]) -> bool:
@@ -133,7 +133,7 @@ def fork(
     """Make a new run that goes on from an earlier point of this one. Then resume it."""
     with open_existing(db) as engine:
         run = engine.get(id)
-        _tell(
+        tell(
             run.fork(at, _update(run, settings), id=new_id, repeat_effects=repeat_effects),
             db,
             as_json,
@@ -154,7 +154,7 @@ def _update(run: Run, settings: Iterable[str]) -> dict[str, Any]:
     return {key: read_setting(key, text, kind_of(key)) for key, text in pairs}
 
 
-def _tell(run: Run, db: str, as_json: bool) -> None:
+def tell(run: Run, db: str, as_json: bool) -> None:
     report = Report.of(run)
     if as_json:
         say(to_json(report.as_json()))

@@ -96,6 +96,8 @@ def remark(task: TaskInfo) -> str:
         wait = (task.retry_at - datetime.now(UTC)).total_seconds()
         due = f"retry in {length(wait)}" if wait > 0 else "retry is due"
         return f"{due}; {gist(task.error)}" if task.error else due
+    if task.wakes_at is not None:
+        return f"until {local_time(task.wakes_at)}"
     if task.error is not None and task.items is None:
         return gist(task.error)
     if task.reason:
@@ -219,6 +221,8 @@ def _questions(report: Report) -> Iterator[str]:
             yield from indented(text if key is None else f"{key}: {text}", 2)
         if question.response_schema is not None:
             yield f"  The answer must fit: {printable(readable_json(question.response_schema))}"
+        if question.deadline is not None:
+            yield f"  The deadline is {local_time(question.deadline)}"
         if question.refusal is not None:
             yield f"  The last answer was refused: {printable(question.refusal)}"
     if len(questions) > _MOST_VALUES:

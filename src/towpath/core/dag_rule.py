@@ -95,7 +95,7 @@ class DagRule:
         nodes = self._plan.nodes
         blamed = [task for task in self._given_up if not self._is_forgiven(nodes[task.node.name])]
         ending = self._machine.ending
-        if self._machine.waiting:
+        if self._machine.is_held:
             ending.pause(Pause.QUESTION)
         elif self._machine.is_cancelling:
             for task in (task for task in blamed if task.is_shielded):

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from towpath.core.book import Book
+from towpath.core.book import Book, EffectStatus
 from towpath.core.errors import IncompleteError
 from towpath.core.events import Pause, RunCompensating, RunEnded, RunNeedsAttention, RunPaused
 from towpath.core.status import RunStatus
@@ -45,9 +45,12 @@ class Ending:
         elif self.book is not None and self.book.blocking():
             self._call_a_person()
         else:
+            wake_at = machine.wake_at
+            if wake_at is not None and not any(task.questions for task in machine.waiting):
+                reason = Pause.TIMER
             machine.move(RunStatus.WAITING)
             machine.paused_for = reason
-            machine.record(RunPaused(reason))
+            machine.record(RunPaused(reason, wake_at))
 
     def finish(self) -> None:
         """Nothing is left to run. The flow has succeeded, unless its own test says otherwise."""
@@ -84,7 +87,7 @@ class Ending:
 
     def end(self, status: RunStatus, blamed: Sequence[TaskState] = ()) -> None:
         machine = self._machine
-        for task in list(machine.waiting):
+        for task in [*machine.waiting, *(task for task, _ in machine.timers.live())]:
             machine.stop(task, f"the flow has {status}", collateral=True)
         names = [(task.node.name, task.item) for task in blamed]
         self.verdict = RunCompensating(status, machine.failure, names)
@@ -104,7 +107,8 @@ class Ending:
 
     def conclude(self) -> None:
         machine, verdict = self._machine, self.verdict
-        self.is_closing = False
+        # With no closing, an intent that has come in since is a dropped task's, and is not called.
+        has_closed, self.is_closing = self.is_closing, False
         if verdict is None:
             assert self._pausing_for is not None
             machine.active = True
@@ -117,7 +121,7 @@ class Ending:
                 return
             verdict = self.verdict = RunCompensating(RunStatus.CANCELLED, None, [])
         if self.book is not None:
-            if self.book.loose_ends(self.is_undoing):
+            if has_closed and self.book.loose_ends(self.is_undoing):
                 self._call_a_person()
                 return
             self._warn_of_doubts(self.book)
@@ -129,7 +133,9 @@ class Ending:
         self._machine.record(RunNeedsAttention())
 
     def _warn_of_doubts(self, book: Book) -> None:
-        for record in list(book.in_doubt.values()):
+        for record in [
+            it for it in list(book.in_doubt.values()) if it.status is EffectStatus.UNKNOWN
+        ]:
             self._machine.setup.warn(
                 f"The run has ended, and nobody knows whether the effect {record.intent.name!r} of "
                 f"task {record.intent.task!r} happened. Its key is {record.key!r}. Give the effect "

@@ -43,6 +43,10 @@ class JournalError(TowpathError):
     """The journal cannot be read or written. The run has not failed, and can be resumed."""
 
 
+class DamagedJournalError(JournalError):
+    """What is stored is not what was written."""
+
+
 class LeaseLostError(JournalError):
     """Another process has taken the thread over, so this one may no longer write."""
 
@@ -61,6 +65,16 @@ class RunConflictError(TowpathError, ValueError):
 
 class AlreadyAnswered(RunConflictError):
     """The question has an answer, and only the first one counts."""
+
+
+class QuestionExpired(RunConflictError):
+    """The question's deadline has passed. Its task gets this, and so does a late answer."""
+
+    _kind = FailureKind.TIMEOUT
+
+
+class UnknownScheduleError(TowpathError, LookupError):
+    """The journal has no schedule of this name."""
 
 
 class UnknownInterruptError(InvalidInputError):

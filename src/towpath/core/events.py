@@ -22,7 +22,8 @@ Place = tuple[str, int]
 Asked = tuple[str, str, Any]
 """A question: its id, the path of the task that asks, and its content, stored if need be.
 
-The content is the value, the answer's JSON Schema, and whether the task checks answers against it.
+The content is the value, the answer's JSON Schema, whether the task checks answers against it, and
+the deadline if there is one.
 """
 
 Caught = tuple[str, Failure, Any]
@@ -34,6 +35,7 @@ class Pause(StrEnum):
     BREAKPOINT = "breakpoint"
     DRAINED = "drained"
     EDITED = "edited"
+    TIMER = "timer"
 
 
 class RunStarted(NamedTuple):
@@ -47,6 +49,7 @@ class RunStarted(NamedTuple):
     input: dict[str, Stored]
     settings: Stored
     is_queued: bool = False
+    follows: str | None = None  # The run that must end before a worker takes this one.
 
 
 class RunResumed(NamedTuple):
@@ -65,6 +68,7 @@ class RunRetried(NamedTuple):
 
 class RunPaused(NamedTuple):
     reason: str  # A `Pause`.
+    wake_at: float | None = None
 
 
 class RunQueued(NamedTuple):
@@ -201,6 +205,8 @@ class TaskAsked(NamedTuple):
     item: int | None
     seconds: float
     questions: Sequence[Asked]
+    wake_at: float | None = None
+    deadlines: dict[str, float] | None = None  # Of all its sleeps and questions so far, by id.
 
 
 class TaskReplaced(NamedTuple):
@@ -231,6 +237,16 @@ class QuestionWithdrawn(NamedTuple):
     id: str
 
 
+class QuestionLapsed(NamedTuple):
+    """Its deadline has passed with no answer."""
+
+    id: str
+
+
+class HistoryPruned(NamedTuple):
+    """Stands for the events that `prune` has removed. It is never stored itself."""
+
+
 RunEvent = (
     RunStarted
     | RunResumed
@@ -242,6 +258,7 @@ RunEvent = (
     | RunCompensating
     | RunNeedsAttention
     | RunMigrated
+    | HistoryPruned
 )
 TaskEvent = (
     TaskStarted
@@ -254,7 +271,7 @@ TaskEvent = (
     | TaskAsked
     | TaskReplaced
 )
-QuestionEvent = QuestionAnswered | AnswerRefused | QuestionWithdrawn
+QuestionEvent = QuestionAnswered | AnswerRefused | QuestionWithdrawn | QuestionLapsed
 Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent | book_events.BookEvent
 
 EVENT_TYPES: tuple[type[Event], ...] = (
@@ -291,6 +308,7 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     book_events.CompensationStarted,
     book_events.CompensationFailed,
     book_events.CompensationCompleted,
+    QuestionLapsed,
 )
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Gate:
     """A task that waits for its pool stays pending, and so keeps no other task from starting."""
 
+    is_shut = False
+
     def __init__(self, machine: Machine, meter: Meter | None) -> None:
         self.meter = meter
         self._machine = machine
@@ -43,7 +45,7 @@ class Gate:
         machine, queue = self._machine, self._queues[pool_name]
         while queue:
             task = queue[0]
-            if task.status is PENDING and len(machine.running) >= machine.slots:
+            if task.status is PENDING and (self.is_shut or len(machine.running) >= machine.slots):
                 return
             if task.status is PENDING and not self._refuses(task):
                 if pool_name is not None and not machine.setup.host.take_slot(task):

@@ -18,8 +18,6 @@ a dead one stood, and `ending.py` brings it to rest.
 
 from collections import deque
 from collections.abc import Sequence
-from heapq import heappop, heappush
-from itertools import count
 from typing import Any
 
 from towpath.core.budget import Meter
@@ -57,6 +55,7 @@ from towpath.core.status import (
     move_run,
 )
 from towpath.core.task import TaskState
+from towpath.core.timers import Timers
 from towpath.core.values import Stored
 
 CRASH_LIMIT = 5
@@ -86,11 +85,10 @@ class Machine:
         self.running: dict[TaskState, None] = {}
         self.waiting: dict[TaskState, None] = {}
         self.paused_for: Pause | None = None
-        self.timers: list[tuple[float, int, TaskState]] = []
+        self.timers = Timers()
         self.tasks_left = plan.limits.tasks
         self._ready: deque[TaskState] = deque()
         self.slots = setup.max_concurrency
-        self._timer_order = count()
         self.meter = meter
         self.gate = Gate(self, meter) if meter is not None or plan.has_pools else None
         self.ending = Ending(self)
@@ -116,7 +114,7 @@ class Machine:
                     starts.append(task)
                     if events is not None:
                         events.append(TaskStarted(task.node.name, task.item, task.attempt))
-            if running or (self.timers and self.wake_at is not None):
+            if running or (self.timers and self._stays()):
                 break
             self.rule.idle()
         return starts
@@ -177,13 +175,22 @@ class Machine:
         self.drop(task, CANCELLED, BY_CANCEL)
         self.rule.settled(task)
 
-    def wait(self, task: TaskState, questions: Sequence[Asked], seconds: float) -> None:
+    def wait(
+        self,
+        task: TaskState,
+        questions: Sequence[Asked],
+        seconds: float,
+        wake_at: float | None = None,
+    ) -> None:
         del self.running[task]
         task.move(WAITING)
         task.questions, task.crashes = questions, 0
         task.was_in_doubt = not questions and self.setup.host.is_in_doubt(task)
         self.waiting[task] = None
-        self.record(TaskAsked(task.node.name, task.item, seconds, questions))
+        task.wake_at = wake_at
+        self.timers.set(task)
+        deadlines = task.deadlines and task.deadlines.copy()
+        self.record(TaskAsked(task.node.name, task.item, seconds, questions, wake_at, deadlines))
 
     def wake(self, task: TaskState) -> None:
         """Run a waiting task again, from its first line."""
@@ -220,16 +227,22 @@ class Machine:
 
     @property
     def wake_at(self) -> float | None:
-        timers = self.timers
-        while timers and timers[0][2].status is not FAILED:
-            heappop(timers)
-        return timers[0][0] if timers else None
+        return self.timers.first
+
+    @property
+    def is_held(self) -> bool:
+        """Some task waits for a person or for a timer."""
+        return bool(self.waiting) or (bool(self.timers) and self.timers.first is not None)
 
     def tick(self, now: float) -> None:
-        while (due := self.wake_at) is not None and due <= now:
-            task = heappop(self.timers)[2]
+        for task in self.timers.take_due(now):
+            self.waiting.pop(task, None)
             task.move(PENDING)
             self._ready.append(task)
+
+    def start_nothing_more(self) -> None:
+        self.gate = self.gate or Gate(self, self.meter)
+        self.gate.is_shut = True
 
     def move(self, status: RunStatus) -> None:
         self.status = move_run(self.status, status)
@@ -246,6 +259,10 @@ class Machine:
         if self.events is not None:
             self.events.append(event)
 
+    def _stays(self) -> bool:
+        host = self.setup.host
+        return any(host.waits_for(task, at) for task, at in self.timers.live())
+
     def _advance_through(self, gate: Gate) -> list[TaskState]:
         starts: list[TaskState] = []
         while self.active:
@@ -253,7 +270,7 @@ class Machine:
                 self._start_unseen(task)
                 self.running[task] = None
                 starts.append(task)
-            if self.running or gate.holds_any or self.wake_at is not None:
+            if self.running or gate.holds_any or self._stays():
                 break
             self.rule.idle()
         return [task for task in starts if task in self.running]  # A refusal may have stopped some.
@@ -289,7 +306,7 @@ class Machine:
         if task.status is PENDING:
             self._ready.append(task)
         elif task.status is FAILED:
-            heappush(self.timers, (task.retry_at, next(self._timer_order), task))
+            self.timers.set(task)
 
     def drop(
         self, task: TaskState, status: TaskStatus, reason: str, collateral: bool = False

@@ -12,6 +12,7 @@ from towpath.core.events import (
     Asked,
     Event,
     QuestionAnswered,
+    QuestionLapsed,
     QuestionWithdrawn,
     TaskAsked,
     TaskCompleted,
@@ -26,6 +27,7 @@ class Questions:
         self.answers: dict[str, QuestionAnswered] = {}
         self.refusals: dict[str, str] = {}
         self.withdrawn: set[str] = set()
+        self.lapsed: set[str] = set()
         self.ever_asked: dict[str, Asked] = {}
         self._ids_by_path: dict[str, dict[str, None]] = {}
         self._by_task: dict[tuple[str, int | None], list[Asked]] = {}
@@ -38,6 +40,7 @@ class Questions:
                 self._by_task[event.name, event.item] = list(event.questions)
                 for asked in event.questions:
                     self.ever_asked[asked[0]] = asked
+                    self.lapsed.discard(asked[0])  # A person's retry asks it anew.
                     self._ids_by_path.setdefault(asked[1], {})[asked[0]] = None
             case TaskCompleted():
                 self._by_task.pop((event.name, event.item), None)
@@ -50,6 +53,8 @@ class Questions:
                 self.refusals[event.id] = event.reason
             case QuestionWithdrawn():
                 self.withdrawn.add(event.id)
+            case QuestionLapsed():
+                self.lapsed.add(event.id)
 
     def asked(self) -> dict[str, Asked]:
         """The latest questions of the tasks that have not finished, answered or not."""
@@ -59,7 +64,7 @@ class Questions:
         return {id: asked for id, asked in self.asked().items() if not self.is_closed(id)}
 
     def is_closed(self, id: str) -> bool:
-        return id in self.answers or id in self.withdrawn
+        return id in self.answers or id in self.withdrawn or id in self.lapsed
 
     def answers_before(self, id: str, only_withdrawn: bool) -> list[Stored]:
         """Those that its task had been given when it asked this question."""

@@ -125,6 +125,7 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
         case TaskAsked():
             task.move(WAITING)
             task.questions, task.crashes = event.questions, 0
+            task.wake_at, task.deadlines = event.wake_at, event.deadlines and {**event.deadlines}
             machine.waiting[task] = None
         case TaskDropped():
             if event.status not in TASK_MOVES[task.status]:

@@ -12,6 +12,7 @@ from towpath.core.errors import (
     InvalidFlowError,
     LimitError,
     ParentCommand,
+    QuestionExpired,
     Retryable,
     RunFailedError,
     SerializationError,
@@ -42,6 +43,7 @@ _HOPELESS = (
     IncompleteError,
     LimitError,
     ParentCommand,
+    QuestionExpired,
     SerializationError,
 )
 _HTTP_STATUS_ERRORS = {("httpx", "HTTPStatusError"), ("requests", "HTTPError")}

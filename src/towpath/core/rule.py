@@ -32,6 +32,10 @@ class Host:
     def now(self) -> float:
         return 0.0
 
+    def waits_for(self, task: TaskState, at: float) -> bool:
+        """Whether the driver stays for this timer. If it stays for none, the flow pauses."""
+        return True
+
     def take_slot(self, task: TaskState) -> bool:
         """In the task's pool."""
         return True

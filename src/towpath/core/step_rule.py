@@ -158,7 +158,7 @@ class StepRule:
 
     def idle(self) -> None:
         machine = self.machine
-        if machine.is_cancelling and not machine.waiting:
+        if machine.is_cancelling and not machine.is_held:
             clean_up(self)
         elif self._failed and not machine.is_cancelling:
             machine.ending.blame(self._failed)
@@ -169,7 +169,7 @@ class StepRule:
                     f"{listing(map(machine.path_of, machine.waiting))} is dropped."
                 )
             machine.ending.end(RunStatus.SUCCEEDED)
-        elif machine.waiting:
+        elif machine.is_held:
             machine.ending.pause(Pause.QUESTION)
         else:
             try:

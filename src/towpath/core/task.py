@@ -23,6 +23,8 @@ class TaskState:
     failures = 0  # Ordinary ones, which count against its retry policy.
     crashes = 0  # In a row.
     retry_at = 0.0
+    wake_at: float | None = None  # While it waits.
+    deadlines: dict[str, float] | None = None
     gave_up = False  # It was aborted for its own failure, and not for another task's.
     size: int | None = None  # If it stands for the items of a `for_each`. It then takes no slot.
     was_let_go = False  # Its owner stopped knowingly while it ran.

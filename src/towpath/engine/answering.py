@@ -8,16 +8,18 @@ from typing import Any
 from towpath.core.errors import (
     AlreadyAnswered,
     InvalidInputError,
+    QuestionExpired,
     RunConflictError,
     UnknownInterruptError,
 )
-from towpath.core.events import Event, QuestionAnswered, RunQueued
+from towpath.core.events import Event, QuestionAnswered, QuestionLapsed, RunQueued
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import did_you_mean, listing
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.records import Question
 from towpath.engine.steering import checked_by
+from towpath.engine.timeline import moment
 from towpath.execution.desk import as_message
 from towpath.execution.session import pauses, present_caller
 from towpath.journal.base import ROOT, Journal, Lease, RunRow
@@ -41,7 +43,9 @@ _JSON_TYPES: dict[str, type | tuple[type, ...]] = {
 
 def open_questions(reader: ThreadReader, run: RunRow) -> list[Question]:
     questions = _questions(reader, run)
-    return [_described(id, questions) for id in questions.open()]
+    now = moment(reader.journal.clock._timestamp())
+    described = (_described(id, questions) for id in questions.open())
+    return [it for it in described if it.deadline is None or now < it.deadline]
 
 
 def _questions(reader: ThreadReader, run: RunRow) -> Questions:
@@ -50,7 +54,7 @@ def _questions(reader: ThreadReader, run: RunRow) -> Questions:
 
 def _described(id: str, questions: Questions) -> Question:
     _, task, content = questions.ever_asked[id]
-    value, schema, is_checked = content.load()
+    value, schema, is_checked, *deadline = content.load()
     refusal = questions.refusals.get(id)
     return Question(
         id=id,
@@ -58,6 +62,7 @@ def _described(id: str, questions: Questions) -> Question:
         value=value,
         response_schema=schema,
         refusal=refusal,
+        deadline=moment(deadline[0]) if deadline else None,
         _is_checked=is_checked,
     )
 
@@ -74,6 +79,8 @@ def record_answer(
             f"Run {run.id!r} has been cancelled. Resume it, so that it cleans up."
         )
     question = _choose(reader, run, wanted)
+    if question.deadline is not None and moment(journal.clock._timestamp()) >= question.deadline:
+        raise _too_late(run)
     _check_shape(value, question)
     by = checked_by(by)
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
@@ -111,7 +118,9 @@ def _is_recorded(reader: ThreadReader, run: RunRow, answer: QuestionAnswered) ->
     questions = _questions(reader, run)
     is_open = answer.id in questions.open()
     may_have_come = not is_open or answer.id in questions.refusals
-    if may_have_come and any(it.receipt == answer.receipt for it in _answers(reader, run)):
+    if may_have_come and any(
+        getattr(it, "receipt", None) == answer.receipt for it in _closings(reader, run)
+    ):
         return True
     if not is_open:
         raise _closed(reader, run, answer.id)
@@ -127,7 +136,7 @@ def _choose(reader: ThreadReader, run: RunRow, wanted: str | None) -> Question:
     choices = listing(f"{id} ({open[id]})" for id in matching or open)
     if matching:
         raise InvalidInputError(f"Run {run.id!r} has several open questions. Name one: {choices}.")
-    if wanted is None or wanted in (it.id for it in _answers(reader, run)):
+    if wanted is None or wanted in (it.id for it in _closings(reader, run)):
         raise _closed(reader, run, wanted)
     close = did_you_mean(wanted, [*open, *open.values()])
     others = f" Its open ones are {choices}." if open else ""
@@ -135,20 +144,29 @@ def _choose(reader: ThreadReader, run: RunRow, wanted: str | None) -> Question:
 
 
 def _closed(reader: ThreadReader, run: RunRow, id: str | None) -> RunConflictError:
-    for answer in _answers(reader, run):
+    for answer in _closings(reader, run):
         if id in (None, answer.id):
+            if isinstance(answer, QuestionLapsed):
+                return _too_late(run)
             who = "" if answer.by is None else f" by {answer.by}"
             return AlreadyAnswered(
                 f"The question of run {run.id!r} has been answered{who}. Only one answer counts."
             )
-    fix = " It stands at a breakpoint: resume it." if run.status is RunStatus.WAITING else ""
+    is_held = run.status is RunStatus.WAITING and run.wake_at is None
+    fix = " It stands at a breakpoint: resume it." if is_held else ""
     return RunConflictError(f"Run {run.id!r} is {run.status}, and has no open question.{fix}")
 
 
-def _answers(reader: ThreadReader, run: RunRow) -> list[QuestionAnswered]:
+def _too_late(run: RunRow) -> QuestionExpired:
+    return QuestionExpired(
+        f"The question of run {run.id!r} is past its deadline. The answer is not used."
+    )
+
+
+def _closings(reader: ThreadReader, run: RunRow) -> list[QuestionAnswered | QuestionLapsed]:
     """Newest first."""
     events = (it.event for it in reader.backwards(ROOT, *reader.span_of(run)))
-    return [event for event in events if isinstance(event, QuestionAnswered)]
+    return [event for event in events if isinstance(event, QuestionAnswered | QuestionLapsed)]
 
 
 def _check_shape(value: Any, question: Question) -> None:

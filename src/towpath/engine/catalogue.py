@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
 from towpath.core.events import RunStarted
-from towpath.core.names import listing
+from towpath.core.names import did_you_mean, listing
 from towpath.execution.flow import Flow
+from towpath.journal.base import FlowId
 
 _Traits = tuple[str | None, frozenset[str]]
 
@@ -30,6 +31,23 @@ class Catalogue:
         alike, traits = self._flows.setdefault(flow.name, {}), _traits(flow)
         earlier, alike[traits] = alike.get(traits), flow
         return earlier
+
+    def ids(self) -> list[FlowId]:
+        flows = self._flows.copy().items()
+        return sorted({(name, version or "") for name, alike in flows for version, _ in [*alike]})
+
+    def versions_of(self, name: str) -> list[str]:
+        return [version for its_name, version in self.ids() if its_name == name]
+
+    def exactly(self, name: str, version: str) -> Flow:
+        for (its_version, _), flow in reversed(self._flows.get(name, {}).items()):
+            if (its_version or "") == version:
+                return flow
+        which = f"{name!r} with version={version!r}" if version else repr(name)
+        raise IncompatibleFlowError(
+            f"This engine has no flow {which}.{did_you_mean(name, self._flows)} Pass it in "
+            "Engine(..., flows=[...])."
+        )
 
     def flow_of(self, run_id: str, started: RunStarted) -> Flow:
         alike = self._flows.get(started.flow)

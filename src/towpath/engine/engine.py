@@ -1,16 +1,25 @@
 """The `Engine` class."""
 
 import os
+import threading
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError, UnknownRunError
+from towpath.core.limits import DEFAULT_LIMITS, check_count
 from towpath.core.names import check_name, did_you_mean, is_storable, listing
-from towpath.core.status import AT_REST, RunStatus
+from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.engine.catalogue import Catalogue
+from towpath.engine.pruning import Pruned, Pruning
+from towpath.engine.releases import end_canary, record_release, release_of, version_for
 from towpath.engine.run import Run
+from towpath.engine.schedule_handle import ScheduleHandle
+from towpath.engine.schedules import CatchUp, Overlap, Schedule, declare, stored_schedules
+from towpath.engine.sessions import SubmitSession
+from towpath.engine.transfer import damage_in, import_run
 from towpath.execution import sync_driver
+from towpath.execution.call import Call
 from towpath.execution.execution import new_run_id
 from towpath.execution.flow import Flow, traced
 from towpath.execution.thread_session import ThreadSession
@@ -20,14 +29,20 @@ from towpath.journal.leases import DEFAULT_LEASE_SECONDS, Keeper
 from towpath.journal.location import open_journal
 from towpath.journal.reader import ThreadReader
 
+S = TypeVar("S", bound=ThreadSession)
+
+DEFAULT_MAX_RUNS = 8
+DEFAULT_GRACE_SECONDS = 25.0
+
+_PATIENCE_SECONDS = 60.0
 _RUNS_TO_SUGGEST_FROM = 200
 
 
 class Engine:
-    """Runs flows on a journal: a SQLite file's path, or ":memory:".
+    """Runs flows on a journal: a SQLite file's path, a postgresql:// address, or ":memory:".
 
-    `flows` are those that `resume` may carry on, and `run` adds its own. `lease` is how long a
-    process that has gone silent keeps its runs. `clock` is for tests.
+    `flows` are those that `work` and `resume` may carry on. `run`, `submit` and `schedule` add
+    theirs. `lease` is how long a process that has gone silent keeps its runs. `clock` is for tests.
     """
 
     def __init__(
@@ -50,7 +65,7 @@ class Engine:
 
     def run(
         self,
-        flow: Flow,
+        flow: Flow | str,
         input: Mapping[str, Any] | None = None,
         *,
         id: str | None = None,
@@ -61,11 +76,12 @@ class Engine:
 
         The same id with the same input gives the same run, and carries it on if it is due.
         """
+        flow, id = self._chosen(flow, id)
         return self._run(flow, self._starting(flow, input, id, thread, config))
 
     async def arun(
         self,
-        flow: Flow,
+        flow: Flow | str,
         input: Mapping[str, Any] | None = None,
         *,
         id: str | None = None,
@@ -75,12 +91,117 @@ class Engine:
         from towpath.execution import async_driver
         from towpath.execution.loops import in_thread
 
-        session = await in_thread(lambda: self._starting(flow, input, id, thread, config))
+        chosen, own_id = await in_thread(lambda: self._chosen(flow, id))
+        session = await in_thread(lambda: self._starting(chosen, input, own_id, thread, config))
         row = await in_thread(session.existing_run)
-        if row is None or row.status not in AT_REST:
+        if row is None or self._is_due(row):
             run_id = (await async_driver.run(session)).run_id
             row = await in_thread(lambda: self._row(run_id))
-        return self._handle(row, flow)
+        return self._handle(row, chosen)
+
+    def submit(
+        self,
+        flow: Flow | str,
+        input: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        thread: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> Run:
+        """Queue a run for a worker. The same id with the same input gives the same run."""
+        flow, id = self._chosen(flow, id)
+        self._submit(flow, input, id, thread, config)
+        return self.get(id)
+
+    def work(
+        self,
+        until_idle: bool = False,
+        *,
+        max_runs: int = DEFAULT_MAX_RUNS,
+        grace: Duration = DEFAULT_GRACE_SECONDS,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """Carry on the runs that are due, and fire schedules, until SIGTERM, Ctrl-C or `stop`.
+
+        Tasks in flight then have `grace` to finish, and their runs are left to other workers.
+        """
+        from towpath.engine.worker import Worker
+
+        check_count(max_runs, "max_runs")
+        Worker(self, max_runs, seconds(grace, "grace"), stop or threading.Event()).work(until_idle)
+
+    def schedule(
+        self,
+        flow: Flow,
+        when: Duration,
+        *,
+        input: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        tz: str = "UTC",
+        catch_up: CatchUp = "latest",
+        overlap: Overlap = "queue",
+    ) -> ScheduleHandle:
+        """Have workers run the flow at a cron line's times, or at an interval.
+
+        Its name is the flow's, unless one is given. Declaring it again changes only what differs.
+        """
+        return self._declare(
+            Schedule(flow, when, input=input, name=name, tz=tz, catch_up=catch_up, overlap=overlap)
+        )
+
+    def schedules(self) -> dict[str, ScheduleHandle]:
+        return {
+            it.name: ScheduleHandle(self, it.name) for it in stored_schedules(self._keeper.journal)
+        }
+
+    def release(self, flow: Flow, *, share: float = 1.0) -> None:
+        """Give this version the new runs that are asked for by name, or that share of them."""
+        self._flows.add(flow)
+        known = self._flows.versions_of(flow._plan.name)
+        record_release(
+            self._keeper.journal, flow._plan.name, flow._plan.version or "", share, known
+        )
+
+    def promote(self, flow: Flow | str) -> None:
+        """Give the flow's canary all new runs."""
+        end_canary(self._keeper.journal, _name_of(flow), is_promoted=True)
+
+    def withdraw(self, flow: Flow | str) -> None:
+        """Give the flow's canary no more runs. Those that it has stay on it."""
+        end_canary(self._keeper.journal, _name_of(flow), is_promoted=False)
+
+    def prune(
+        self,
+        *,
+        older_than: Duration,
+        status: str | Iterable[str] | None = None,
+        keep_checkpoints: int | None = None,
+        keys: bool = False,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Remove the threads whose runs have all ended that long ago, with one of these statuses.
+
+        With `keep_checkpoints`, threads are instead shortened to that many or more. `keys` also
+        removes the business keys of the runs that go, so that their effects can happen again.
+        """
+        names = ENDED if status is None else [status] if isinstance(status, str) else status
+        statuses = {_status(name) for name in names}
+        if not ENDED.issuperset(statuses):
+            raise InvalidInputError(
+                "Only runs that have succeeded, failed or been cancelled are pruned."
+            )
+        if keep_checkpoints is not None:
+            check_count(keep_checkpoints, "keep_checkpoints")
+        before = self._keeper.journal.clock._timestamp() - seconds(older_than, "older_than")
+        return Pruning(self._keeper, before, statuses, keep_checkpoints, keys, dry_run).carry_out()
+
+    def verify(self) -> list[str]:
+        """Read the whole journal. Each text names a damaged event."""
+        return list(damage_in(self._keeper.journal))
+
+    def import_run(self, exported: Mapping[str, Any]) -> Run:
+        """Add a run as `Run.export` gave it. It can then be carried on here."""
+        return self.get(import_run(self._keeper, exported))
 
     def get(self, id: str) -> Run:
         """The run with this id. Reading it needs no flow."""
@@ -103,18 +224,12 @@ class Engine:
         self.close()
 
     def _rows(self, status: str | None, flow: str | Flow | None, limit: int | None) -> list[RunRow]:
-        if status is not None and status not in list(RunStatus):
-            known = [status.value for status in RunStatus]
-            raise InvalidInputError(
-                f"{status!r} is not a run's status.{did_you_mean(status, known)} "
-                f"Use one of {listing(known)}."
-            )
+        wanted = None if status is None else _status(status)
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise InvalidInputError(f"limit must be None or a whole number, not {limit!r}.")
         name = flow.name if isinstance(flow, Flow) else flow
         if name is not None and not is_storable(name):
             return []
-        wanted = None if status is None else RunStatus(status)
         return self._keeper.journal.runs(status=wanted, flow=name, limit=limit)
 
     def _row(self, id: str) -> RunRow:
@@ -128,32 +243,88 @@ class Engine:
             f"There is no run {id!r:.80} in {journal.name}.{did_you_mean(id, recent)}"
         )
 
+    def _chosen(self, flow: Flow | str, id: str | None) -> tuple[Flow, str]:
+        """A flow that is asked for by name has the version that is released for this id."""
+        id, journal = new_run_id() if id is None else id, self._keeper.journal
+        if not isinstance(flow, str):
+            return flow, id
+        check_name(id, "A run's id", DEFAULT_LIMITS, InvalidInputError)
+        versions = self._flows.versions_of(flow)
+        for run in journal.runs(id=id, flow=flow) if versions else ():
+            started = ThreadReader(journal, run.thread).start_of(run)
+            return self._flows.exactly(flow, started.version or ""), id
+        if versions[1:] and release_of(journal, flow) is None:
+            raise InvalidInputError(
+                f"{flow!r} has the versions {listing(versions)}. Say which gets new runs with "
+                "engine.release(flow), or pass the flow itself."
+            )
+        version = version_for(journal, flow, id, versions[0]) if versions else ""
+        return self._flows.exactly(flow, version), id
+
+    def _declare(self, schedule: Schedule) -> ScheduleHandle:
+        self._flows.add(schedule.flow)
+        return ScheduleHandle(self, declare(self._keeper, schedule))
+
+    def _submit(
+        self,
+        flow: Flow,
+        input: Mapping[str, Any] | None,
+        id: str,
+        thread: str | None,
+        config: Mapping[str, Any] | None,
+        settings: Mapping[str, Any] | None = None,
+        follows: str | None = None,
+    ) -> None:
+        session = self._session(SubmitSession, flow, input, id, thread, config, settings)
+        session.follows = follows
+        session.submit()
+
     def _starting(
         self,
         flow: Flow,
         input: Mapping[str, Any] | None,
-        id: str | None,
+        id: str,
         thread: str | None,
         config: Mapping[str, Any] | None,
-        origin: Mapping[str, str] | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> ThreadSession:
+        session = self._session(ThreadSession, flow, input, id, thread, config, settings)
+        session.existing_run()  # It raises if the id is another run's.
+        self._unfinished[id] = flow
+        traced(session, flow.name, input)
+        return session
+
+    def _session(
+        self,
+        kind: type[S],
+        flow: Flow,
+        input: Mapping[str, Any] | None,
+        id: str,
+        thread: str | None,
+        config: Mapping[str, Any] | None,
+        settings: Mapping[str, Any] | None,
+    ) -> S:
         self._flows.add(flow)
-        plan, call = flow._plan, flow._call_in(None, config)
+        plan, call = flow._plan, self._call(flow, config, _PATIENCE_SECONDS)
         checked = call.config
         values = plan.check_input({} if input is None else input)
-        id = check_name(
-            new_run_id() if id is None else id, "A run's id", plan.limits, InvalidInputError
-        )
+        id = check_name(id, "A run's id", plan.limits, InvalidInputError)
         if thread is None and "thread_id" in checked["configurable"]:
             thread = str(checked["configurable"]["thread_id"])
         if thread is None:
             thread = next((run.thread for run in self._keeper.journal.runs(id=id)), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
-        session = ThreadSession(plan, values, call, self._keeper, thread, id, origin)
-        session.existing_run()  # It raises if the id is another run's.
-        self._unfinished[id] = flow
-        traced(session, flow.name, input)
-        return session
+        return kind(plan, values, call, self._keeper, thread, id, settings)
+
+    def _call(self, flow: Flow, config: Mapping[str, Any] | None, patience: float) -> Call:
+        call = flow._call_in(None, config)
+        call.patience = min(patience, self._keeper.journal.clock._longest_stay)
+        return call
+
+    def _is_due(self, run: RunRow) -> bool:
+        if run.status not in AT_REST:
+            return True
+        return run.wake_at is not None and run.wake_at <= self._keeper.journal.clock._timestamp()
 
     def _handle(self, row: RunRow, flow: Flow) -> Run:
         if row.status is RunStatus.SUCCEEDED:
@@ -162,14 +333,31 @@ class Engine:
 
     def _run(self, flow: Flow, session: ThreadSession) -> Run:
         row = session.existing_run()
-        if row is None or row.status not in AT_REST:
+        if row is None or self._is_due(row):
             row = self._row(sync_driver.run(session).run_id)
         return self._handle(row, flow)
 
-    def _resuming(self, run: RunRow, flow: Flow | None) -> ThreadSession:
+    def _resuming(
+        self, run: RunRow, flow: Flow | None, kind: type[S], patience: float = _PATIENCE_SECONDS
+    ) -> S:
         flow = flow or self._unfinished.get(run.id)
         if flow is None:
             started = ThreadReader(self._keeper.journal, run.thread).start_of(run)
             flow = self._flows.flow_of(run.id, started)
-        call = flow._call_in(None, None)
-        return ThreadSession(flow._plan, None, call, self._keeper, run.thread, run.id)
+        return kind(
+            flow._plan, None, self._call(flow, None, patience), self._keeper, run.thread, run.id
+        )
+
+
+def _name_of(flow: Flow | str) -> str:
+    return flow._plan.name if isinstance(flow, Flow) else flow
+
+
+def _status(name: str) -> RunStatus:
+    known = [status.value for status in RunStatus]
+    if name not in known:
+        raise InvalidInputError(
+            f"{name!r} is not a run's status.{did_you_mean(name, known)} "
+            f"Use one of {listing(known)}."
+        )
+    return RunStatus(name)

@@ -10,6 +10,7 @@ from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import (
     Checkpoint,
     Event,
+    HistoryPruned,
     Place,
     RunStarted,
     StepAmended,
@@ -75,7 +76,9 @@ class _Fork:
     def stage(self, at: str | int | None, update: Mapping[str, Any], repeat_effects: bool) -> None:
         started = self._reader.start_of(self._run)
         settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
-        started = started._replace(settings=self._codec.store(settings, "`at`"), is_queued=True)
+        started = started._replace(
+            settings=self._codec.store(settings, "`at`"), is_queued=True, follows=None
+        )
         effects = ForkedEffects(self._reader, self._run, repeat_effects)
         if started.rule == DagPlan.rule_name:
             self.writer.stage(ROOT, self._dag_events(started, at, update, effects), self._id)
@@ -135,12 +138,14 @@ class _Fork:
 
     def _find_checkpoint(self, at: str | int | None, before: int | None) -> list[Place]:
         """It, after those of the graphs around it. Of a task's several turns, the last counts."""
-        reader, names = self._reader, set()
+        reader, names = self._reader, set[str]()
         paths = {ROOT: ""}
         found: list[Place] = []
         for seq, entry, event in reader.forwards(None, *reader.span_of(self._run)):
             if before is not None and seq > before:
                 break
+            if isinstance(event, HistoryPruned):
+                found, names = [], set()
             if isinstance(event, RunStarted):
                 paths[entry.scope] = f"{event.path}/" if event.path else ""
             elif isinstance(event, Checkpoint) and entry.scope in paths:

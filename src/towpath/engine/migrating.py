@@ -72,6 +72,7 @@ def record_migration(
         migration = _Migration(reader, latest, Codec(plan.limits, portable=journal.is_durable), by)
         entries = list(migration.entries(_standing(reader, latest, plan), rename, change))
         writer = ThreadWriter(journal, lease)
+        writer.run = latest
         for scope, events in entries:
             writer.stage(scope, events)
             writer.stage(migrations_scope(run.id, scope), events[:1])

@@ -38,6 +38,8 @@ class TaskInfo:
     items: int | None = field(default=None, repr=False)
     """For a `for_each`, how many tasks it stands for."""
     retry_at: datetime | None = field(default=None, repr=False)
+    wakes_at: datetime | None = field(default=None, repr=False)
+    """While it waits: the end of its sleep, or its question's deadline."""
     replaces: "TaskInfo | None" = field(default=None, repr=False)
     """The task that was aborted before a person's retry made this one."""
 
@@ -56,6 +58,7 @@ class Question:
     response_schema: dict[str, Any] | None = None
     refusal: str | None = None
     """Why the last answer did not fit the schema, if one has not."""
+    deadline: datetime | None = None
     _is_checked: bool = field(default=False, repr=False)
 
 

@@ -20,9 +20,11 @@ from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.retrying import record_retry
 from towpath.engine.steering import record_cancel, record_resolution
 from towpath.engine.timeline import moment
+from towpath.engine.transfer import export_run
 from towpath.execution import sync_driver
 from towpath.execution.flow import Flow
 from towpath.execution.session import pauses
+from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import RunRow
 from towpath.journal.reader import ThreadReader
 
@@ -48,6 +50,23 @@ class Run:
     def status(self) -> RunStatus:
         """A run whose process has died stays "running" until it is resumed."""
         return self._row().status
+
+    @property
+    def version(self) -> str | None:
+        """Of its flow."""
+        return self._reader.start_of(self._row()).version
+
+    @property
+    def scheduled_at(self) -> datetime | None:
+        """If a schedule made it: the time that it is for."""
+        at = self._reader.start_of(self._row()).settings.load().get("scheduled_at")
+        return None if at is None else moment(at)
+
+    @property
+    def wakes_at(self) -> datetime | None:
+        """While it waits: when a sleep, a retry's delay or a question's deadline makes it due."""
+        at = self._row().wake_at
+        return None if at is None else moment(at)
 
     @property
     def result(self) -> Any:
@@ -97,13 +116,14 @@ class Run:
             time.sleep(next(waits))
 
     def wait(self, timeout: Duration | None = None) -> Self:
-        """Wait until it has ended, or waits for a person. Raises `TimeoutError` after `timeout`."""
+        """Wait until it has ended, or waits itself. Raises `TimeoutError` after `timeout`."""
         deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
         waits = pauses()
         while (status := self.status) not in AT_REST:
             if deadline is not None and time.monotonic() >= deadline:
                 raise TimeoutError(
-                    f"Run {self.id!r} is still {status}. If no process has it, call resume()."
+                    f"Run {self.id!r} is still {status}. If no process has it, start a worker or "
+                    "call resume()."
                 )
             time.sleep(next(waits))
         return self
@@ -115,7 +135,7 @@ class Run:
         """Carry it on in this process. A failed run stays failed until `retry` is called."""
         row = self._row()
         if row.status not in ENDED:
-            sync_driver.run(self._engine._resuming(row, self._flow))
+            sync_driver.run(self._engine._resuming(row, self._flow, ThreadSession))
         return self
 
     def retry(self, task: str | None = None) -> Self:
@@ -184,11 +204,15 @@ class Run:
         row = record_fork(self._engine._keeper, self._row(), at, update or {}, id, repeat_effects)
         return Run(self._engine, row, self._flow or self._engine._unfinished.get(self.id))
 
+    def export(self) -> dict[str, Any]:
+        """All that the journal has of it, ready for `json.dump` and `Engine.import_run`."""
+        return export_run(self._journal, self._row())
+
     def __repr__(self) -> str:
         return f"<Run {self.id!r} of {self.flow!r}: {self.status}>"
 
     def _row(self) -> RunRow:
-        return self._journal.runs(id=self.id)[0]
+        return self._engine._row(self.id)
 
     def _origin(self) -> dict[str, str]:
         """The APP and the folder that `towpath run` had. It is shown, and is never loaded."""

@@ -101,6 +101,9 @@ class Timeline:
                 fields["detail"] = event.flow
             case stored.RunStopped() | stored.RunPaused():
                 fields["detail"] = event.reason
+            case stored.HistoryPruned():
+                flow.holder.children.clear()
+                flow.current = {}
             case stored.RunMigrated():
                 self._migrate(flow, event)
                 renamed = (f"{old} is now {new}" for old, new in event.renamed.items())
@@ -198,6 +201,7 @@ class Timeline:
                 branch.role = None
             case stored.TaskAsked():
                 _end(branch.task, TaskStatus.WAITING, at, event.seconds)
+                branch.task.wakes_at = moment(event.wake_at) if event.wake_at else None
                 self._asked_by |= {id: path for id, path, _ in event.questions}
             case stored.TaskReplaced():
                 _cut_short([branch], "an update gave its result")
@@ -234,6 +238,7 @@ def moment(timestamp: float) -> datetime:
 
 def _start(task: TaskInfo, number: int, at: datetime) -> None:
     task.status, task.attempts, task.retry_at, task.reason = TaskStatus.RUNNING, number, None, None
+    task.wakes_at = None
     task.history.append(AttemptInfo(number, at))
 
 
@@ -242,13 +247,14 @@ def _end(task: TaskInfo, status: TaskStatus, at: datetime | None, seconds: float
         attempt = task.history[-1]
         attempt.status = status
         attempt.ended_at = attempt.started_at + timedelta(seconds=seconds) if seconds else at
-    task.status, task.retry_at = status, None
+    task.status, task.retry_at, task.wakes_at = status, None, None
 
 
 def _fail(task: TaskInfo, event: stored.TaskFailed, at: datetime) -> None:
     has_crashed = event.seconds is None and task.items is None
     _end(task, TaskStatus.FAILED, None if has_crashed else at, event.seconds)
-    task.history[-1].error = event.failure
+    if task.history:  # Else its start has been pruned.
+        task.history[-1].error = event.failure
     task.retry_at = moment(event.retry_at) if event.retry_at and not event.role else None
     task.reason = f"its {event.role} takes over" if event.role else None
 
@@ -276,7 +282,9 @@ def _told(branch: Branch) -> dict[str, Any]:
         fields |= {"started_at": attempt.started_at, "ended_at": attempt.ended_at}
     if branch.read is not None:
         fields["state_version"], fields["input_digest"] = branch.read
-    if task.retry_at is not None and attempt.ended_at is not None:
+    if task.wakes_at is not None:
+        fields["detail"] = f"until {task.wakes_at.isoformat(' ', 'seconds')}"
+    elif task.retry_at is not None and task.history and attempt.ended_at is not None:
         wait = (task.retry_at - attempt.ended_at).total_seconds()
         fields["detail"] = f"retry in {max(wait, 0):.1f} s"
     elif task.items is not None and task.status is TaskStatus.RUNNING:
@@ -298,5 +306,6 @@ def _snake_case(class_name: str) -> str:
 _KINDS: dict[type, str] = {
     stored.TaskAsked: "task_waiting",
     stored.RunPaused: "run_waiting",
+    stored.QuestionLapsed: "question_expired",
     EffectLost: "effect_unknown",
 }

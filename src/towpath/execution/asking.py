@@ -1,45 +1,90 @@
-"""`interrupt`: how a task asks a person."""
+"""`interrupt` and `sleep`: how a task waits for a person, or for a time."""
 
+from collections.abc import Generator
 from typing import Any, TypeVar, overload
 
-from towpath.core.commands import Interrupt
+from towpath.core.commands import NOTHING, Interrupt
+from towpath.core.duration import Duration, seconds
 from towpath.core.errors import GraphInterrupt
-from towpath.execution.attempt import running_attempt
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.desk import expired
 from towpath.journal.steps import question_id
 
 T = TypeVar("T")
 
 
 @overload
-def interrupt(value: Any, *, response_schema: type[T]) -> T: ...
+def interrupt(value: Any, *, response_schema: type[T], timeout: Duration | None = None) -> T: ...
 
 
 @overload
-def interrupt(value: Any, *, response_schema: Any = None) -> Any: ...
+def interrupt(
+    value: Any, *, response_schema: Any = None, timeout: Duration | None = None, default: Any = ...
+) -> Any: ...
 
 
-def interrupt(value: Any, *, response_schema: Any = None) -> Any:
+def interrupt(
+    value: Any,
+    *,
+    response_schema: Any = None,
+    timeout: Duration | None = None,
+    default: Any = NOTHING,
+) -> Any:
     """Pause the task until `value` has been answered, and give the answer.
 
     The task then runs again from its first line, and its questions are matched with their answers
     by their order. `response_schema` is a type that pydantic checks the answer against, or a JSON
-    Schema, which only describes it.
+    Schema, which only describes it. After `timeout` it gives `default`, or raises
+    `QuestionExpired`.
     """
     attempt = running_attempt("interrupt()")
+    if timeout is None and default is not NOTHING:
+        raise TypeError("A default is what a question gives at its deadline. Add timeout=...")
     desk = attempt.execution.desk
     id = question_id(attempt.id, attempt.number_call("question"))
     is_type = response_schema is not None and not isinstance(response_schema, dict)
     adapter = _adapter(response_schema) if is_type else None
-    if (answer := desk.answer_to(id, attempt.path)) is not None:
+    deadline = None if timeout is None else _deadline(attempt, id, seconds(timeout, "timeout"))
+    has_lapsed = deadline is not None and attempt.execution.now() >= deadline and desk.lapses(id)
+    if not has_lapsed and (answer := desk.answer_to(id, attempt.path)) is not None:
         given = answer.load()
         try:
             return given if adapter is None else adapter.validate_python(given)
         except ValueError as error:
             desk.refuse(id, error, _reason(error))
+    if has_lapsed and default is not NOTHING:
+        return default
     schema = response_schema if adapter is None else adapter.json_schema()
-    content = desk.keep((value, schema, is_type), f"the question of task {attempt.path!r}")
-    attempt.ask([(id, attempt.path, content)])
+    content = (value, schema, is_type) if deadline is None else (value, schema, is_type, deadline)
+    asked = (id, attempt.path, desk.keep(content, f"the question of task {attempt.path!r}"))
+    if has_lapsed:
+        raise expired(asked)
+    attempt.ask([asked], deadline)
     raise GraphInterrupt([Interrupt(value, id, schema)])
+
+
+class Slept:
+    """So that an async task may write `await sleep(...)`."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+def sleep(duration: Duration) -> Slept:
+    """Pause the task on a durable timer. Then it runs again from its first line, and goes on."""
+    attempt = running_attempt("sleep()")
+    id = f"sleep {attempt.task.node.role}{attempt.number_call('sleep')}"
+    deadline = _deadline(attempt, id, seconds(duration, "duration"))
+    if attempt.execution.now() >= deadline:
+        return Slept()
+    attempt.ask([], deadline)
+    raise GraphInterrupt
+
+
+def _deadline(attempt: Attempt, id: str, length: float) -> float:
+    """It is fixed the first time that the task gets here."""
+    deadlines = attempt.task.deadlines = attempt.task.deadlines or {}
+    return deadlines.setdefault(id, attempt.execution.clock._timestamp() + length)
 
 
 def _adapter(kind: Any) -> Any:

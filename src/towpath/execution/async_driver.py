@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import aresolve
-from towpath.execution.execution import Execution
+from towpath.execution.execution import Execution, HandedBack
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.loops import call_on, in_thread
 from towpath.execution.session import Session, pauses
@@ -167,6 +167,8 @@ class _Driver:
         execution = self.execution
         for task in starts:
             flights.launch(task)
+        if execution.is_handing_back and not flights.flying:
+            raise HandedBack
         flights.land(await self._inbox.take(flights.seconds_to_wake()))
         flights.keep_time()
         if execution.expects_mail:

@@ -48,6 +48,7 @@ class Attempt:
     beat_at = 0.0
     is_starting_up = False  # Its child process is, which does not count against the time-out.
     is_timed_out = False
+    wake_at: float | None = None
 
     def __init__(self, task: TaskState, execution: Execution) -> None:
         self.task = task
@@ -173,7 +174,9 @@ class Attempt:
         """When, in any of its attempts in this process, the task first looked at its runtime."""
         return float(vars(self.task).setdefault("first_seen_at", time()))
 
-    def ask(self, questions: Sequence[Asked]) -> None:
+    def ask(self, questions: Sequence[Asked], wake_at: float | None = None) -> None:
+        if wake_at is not None:
+            self.wake_at = wake_at if self.wake_at is None else min(wake_at, self.wake_at)
         vars(self).setdefault("asked", []).append(questions)
 
     def on_cancel(self, stop: Callable[[], object]) -> None:

@@ -53,6 +53,10 @@ class Call:
     scope: str = ""
     suffix: str = ""  # What tells it from its task's other calls.
     step_timeout: float | None = None
+    patience: float | None = (
+        None  # Under an engine: the longest wait for a retry that it stays for.
+    )
+    scheduled_at: float | None = None
 
     @classmethod
     def within(
@@ -73,7 +77,8 @@ class Call:
             outer = parent.execution.call
             call.context, call.store, call.cache = outer.context, outer.store, outer.cache
             call.control, call.durability = outer.control, outer.durability
-            call.asks_again = outer.asks_again
+            call.asks_again, call.patience = outer.asks_again, outer.patience
+            call.scheduled_at = outer.scheduled_at
             call.taps = tuple(tap for tap in outer.taps if tap.subgraphs)
         return call
 

@@ -65,10 +65,12 @@ class Clerk(BookWriter):
             self._nested.add(nested)
             nested.is_poked |= self.book.cancellation is not None
 
-    def poke(self) -> None:
+    def flows(self) -> list[Execution]:
         with self.lock:
-            flows = [self._root, *(self._nested or ())]
-        for execution in flows:
+            return [self._root, *(self._nested or ())]
+
+    def poke(self) -> None:
+        for execution in self.flows():
             execution.poke()
 
     def listen(self, has_mail: bool) -> None:

@@ -5,12 +5,20 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import ormsgpack
 
 from towpath.core.commands import Interrupt
-from towpath.core.events import AnswerRefused, Asked, QuestionAnswered, QuestionEvent
+from towpath.core.errors import QuestionExpired
+from towpath.core.events import (
+    AnswerRefused,
+    Asked,
+    QuestionAnswered,
+    QuestionEvent,
+    QuestionLapsed,
+)
 from towpath.core.questions import Questions
 from towpath.core.values import Stored, loaded
 from towpath.execution.letters import read_letter
@@ -50,6 +58,15 @@ class Desk:
         self._unasked.setdefault(task, deque()).append(value)
         self._unasked_step = self._root.step
 
+    def lapses(self, id: str) -> bool:
+        """Its deadline has passed, so close it. False if an answer has just got in first."""
+        with self._lock:
+            if id not in self.questions.answers and id not in self.questions.lapsed:
+                if self._root.recorder is None:
+                    return True
+                self.record(QuestionLapsed(id))
+            return id not in self.questions.answers
+
     def refuse(self, id: str, error: Exception, reason: str) -> None:
         self.refused = self.refused or error
         self.record(AnswerRefused(id, reason))
@@ -69,10 +86,11 @@ class Desk:
             if read_letter(message) is not None:
                 continue
             id, value, by = ormsgpack.unpackb(message)
-            if id in self.questions.ever_asked and not self.questions.is_closed(id):
-                self.unread.add(id)
-                self.record(QuestionAnswered(id, Stored(value, decode_exactly), by, receipt))
-                recorder.writer.commit()
+            with self._lock:
+                if id in self.questions.ever_asked and not self.questions.is_closed(id):
+                    self.unread.add(id)
+                    self.record(QuestionAnswered(id, Stored(value, decode_exactly), by, receipt))
+            recorder.writer.commit()
             journal.discard(receipt)
 
 
@@ -82,4 +100,16 @@ def as_message(answer: QuestionAnswered) -> bytes:
 
 def as_interrupts(questions: Iterable[Asked]) -> tuple[Interrupt, ...]:
     contents = ((id, loaded(content)) for id, _, content in questions)
-    return tuple(Interrupt(value, id, schema) for id, (value, schema, _) in contents)
+    return tuple(Interrupt(value, id, schema) for id, (value, schema, *_) in contents)
+
+
+def deadline_of(asked: Asked) -> float | None:
+    _, _, _, *deadline = loaded(asked[2])
+    return deadline[0] if deadline else None
+
+
+def expired(asked: Asked) -> QuestionExpired:
+    at = datetime.fromtimestamp(deadline_of(asked) or 0, UTC).isoformat(" ", "seconds")
+    return QuestionExpired(
+        f"The question of task {asked[1]!r} had no answer by its deadline, {at}."
+    )

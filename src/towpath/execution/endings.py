@@ -46,7 +46,7 @@ def ending_of(execution: Execution) -> tuple[Any, tuple[Interrupt, ...]]:
         raise _error(execution)
     questions, control = _questions(execution), execution.call.control
     if execution.parent is not None:
-        execution.parent.ask(questions)
+        execution.parent.ask(questions, machine.wake_at)
     is_drained = machine.paused_for is Pause.DRAINED or not questions
     if control is not None and control.drain_reason is not None and is_drained:
         raise GraphDrained(control.drain_reason)

@@ -52,6 +52,10 @@ CALL_MARK = "@"
 """Begins the part of a scope that stands for a `@task` call, which a stream does not show."""
 
 
+class HandedBack(BaseException):
+    """Stops a flow between two tasks, so that another worker can carry it on."""
+
+
 class Execution:
     loop: AbstractEventLoop | None = None  # The async driver's.
     inline: Attempt | None = None  # The last attempt that the driver ran by itself.
@@ -61,6 +65,7 @@ class Execution:
     stop_inline: Callable[[], None] | None = None
     is_abandoned = False
     is_poked = False  # Another thread has news for the driver, which is to call `look`.
+    is_handing_back = False
     is_closing = False  # It is not a user's flow, but ties a run's loose ends.
     is_shielded = False  # It is part of cleaning up, so a cancel does not concern it.
     is_watched = False  # A task around it has an idle time-out.
@@ -217,7 +222,7 @@ class Execution:
         if attempt.error is None and attempt.asked is None:
             self.machine.complete(attempt.task, attempt.result, attempt.stored, attempt.seconds)
         elif (questions := self._questions_of(attempt)) is not None:
-            self.machine.wait(attempt.task, questions, attempt.seconds)
+            self.machine.wait(attempt.task, questions, attempt.seconds, attempt.wake_at)
             attempt.cancel()  # Flows that it has left running go on when it is woken.
             if self.parent is None:
                 task = attempt.task
@@ -238,8 +243,10 @@ class Execution:
             is_answered = any(questions.is_closed(id) for id, _, _ in task.questions)
             if not task.questions and self.host.is_in_doubt(task):
                 task.was_in_doubt = True
-            elif wakes_all or is_answered or (is_resuming and not task.questions):
+            elif is_answered or (wakes_all if task.questions else is_resuming and not task.wake_at):
                 machine.wake(task)
+            elif is_resuming:
+                machine.timers.set(task)
         if self.parent is None and self.recorder is not None:
             self.expects_mail = bool(machine.waiting or questions.open())
 
@@ -263,6 +270,8 @@ class Execution:
             self.machine.cancel()
         if self.machine.active:
             self.machine.wake_cleared()
+        if self.is_handing_back:
+            self.machine.start_nothing_more()
         return [task for task in starts or () if task in self.machine.running] or None
 
     def read_mail(self) -> None:
@@ -292,6 +301,11 @@ class Execution:
             return result
         return (result if isinstance(result, dict) else {}) | {INTERRUPT: list(interrupts)}
 
+    def hand_back(self) -> None:
+        """From any thread: let the tasks in flight finish, start no others, and then stop."""
+        self.is_handing_back = True
+        self.poke()
+
     def abandon(self) -> None:
         self.is_abandoned = True
         self.is_poked = True
@@ -305,6 +319,7 @@ class Execution:
         self.clock, self.now, self.is_closing = outer.clock, outer.now, outer.is_closing
         self.is_shielded = outer.is_shielded or parent.task.is_shielded
         self.is_watched = parent.is_watched
+        self.is_poked = self.is_handing_back = outer.is_handing_back and parent.task.node.is_flow
 
     def _meter(self, plan: Plan) -> Meter | None:
         parent = self.parent
@@ -341,6 +356,11 @@ class Execution:
     def _is_overtaken(self, attempt: Attempt) -> bool:
         """By a cancel, which its task may have seen before the driver did."""
         machine, error = self.machine, attempt.error
+        if isinstance(error, HandedBack):  # Its flow goes on with the run's next owner.
+            self.hand_back()
+            return True
+        if self.is_handing_back:
+            machine.start_nothing_more()
         if not self.must_cancel:
             return False
         machine.cancel()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from towpath.core.errors import TowpathError
 from towpath.core.rule import Host
+from towpath.core.status import WAITING
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
 from towpath.execution.pools import Pool, Slots
@@ -25,6 +26,15 @@ class ProcessHost(Host):
 
     def now(self) -> float:
         return self._execution.now()
+
+    def waits_for(self, task: TaskState, at: float) -> bool:
+        execution = self._execution
+        patience, left = execution.call.patience, at - execution.now()
+        if task.status is not WAITING:
+            return patience is None or execution.recorder is None or left <= patience
+        # A caller of `invoke` is given a question at once, and waits out a sleep.
+        is_asleep = not task.questions and (patience is None or execution.recorder is None)
+        return is_asleep or left <= 0
 
     def take_slot(self, task: TaskState) -> bool:
         execution, guards = self._execution, task.node.guards

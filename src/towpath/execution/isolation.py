@@ -64,7 +64,7 @@ def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _job(attempt: Attempt, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
     runtime = runtime_of(attempt)
-    facts = {name: getattr(runtime, name) for name in ("run_id", "task", "attempt")}
+    facts = {name: getattr(runtime, name) for name in ("run_id", "task", "attempt", "scheduled_at")}
     facts |= {"idempotency_key": runtime.idempotency_key, "error": None}
     fields = {"context": runtime.context, "execution_info": runtime.execution_info}
     # What was filled in for a node belongs to this process, so the child makes its own.

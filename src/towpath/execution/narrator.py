@@ -66,7 +66,7 @@ class Narrator:
     def settled(self, attempt: Attempt) -> None:
         task = attempt.task
         interrupts = as_interrupts(task.questions) if task.status is WAITING else ()
-        if task.status is WAITING:
+        if task.status is WAITING and (interrupts or task.wake_at is None):
             for tap in self.execution.call.taps:
                 tap.is_held = tap.holds_at_questions
             self._waits(interrupts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 from towpath.core.budget import check_cost
@@ -77,6 +78,12 @@ class Runtime(Subscriptable, Generic[ContextT]):
     def attempt(self) -> int:
         """Counted from 1. A crash, or an answer to a question, also begins a new one."""
         return self._own.task.attempt
+
+    @property
+    def scheduled_at(self) -> datetime | None:
+        """If a schedule made the run: the time that it is for, in UTC, however late it began."""
+        at = self._own.execution.call.scheduled_at
+        return None if at is None else datetime.fromtimestamp(at, UTC)
 
     @property
     def idempotency_key(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import resolve
-from towpath.execution.execution import Execution
+from towpath.execution.execution import Execution, HandedBack
 from towpath.execution.finalisers import outside_collector, watch_collector
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.session import Session, pauses
@@ -127,6 +127,8 @@ class _Driver:
         execution, inbox = self.execution, self._inbox
         for task in starts:
             flights.launch(task)
+        if execution.is_handing_back and not flights.flying:
+            raise HandedBack
         with suppress(Empty):
             arrivals = [inbox.get(timeout=flights.seconds_to_wake())]
             flights.land(arrivals + [inbox.get() for _ in range(inbox.qsize())])

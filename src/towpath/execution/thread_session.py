@@ -45,7 +45,7 @@ class ThreadSession(Session):
         keeper: Keeper,
         thread: str,
         run_id: str | None = None,
-        origin: Mapping[str, str] | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(plan, input or {}, call)
         call.parent, call.taps = None, () if call.tap is None else (call.tap,)
@@ -56,7 +56,7 @@ class ThreadSession(Session):
         self._journal = keeper.journal
         self._reader = ThreadReader(keeper.journal, thread, decode_exactly)
         self._run_id = run_id
-        self._origin = origin
+        self._settings = settings or {}
         self._codec = Codec(plan.limits, portable=keeper.journal.is_durable)
         self._stored = None if input is None else store_input(self._codec, plan, input)
         self._deadline = time.monotonic() + THREAD_WAIT_SECONDS
@@ -134,7 +134,7 @@ class ThreadSession(Session):
             recorder.writer.run = latest
             recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
         run_id = self._run_id or new_run_id()
-        settings = {"config": storable_part(self.call.config), "origin": self._origin}
+        settings = {"config": storable_part(self.call.config), **self._settings}
         execution = Execution(self.plan, self.call, recorder, run_id)
         kept = {name: setting for name, setting in settings.items() if setting}
         recorder.announce(execution.machine, self._stored or {}, kept, run_id)
@@ -143,8 +143,9 @@ class ThreadSession(Session):
     def _replayed(self, recorder: Recorder, run: RunRow) -> Execution:
         started = self._reader.start_of(run)
         if self._run_id is not None:
-            kept = read_config(started.settings.load().get("config"))
-            self.call.config = read_config(self.call.config, kept)
+            settings = started.settings.load()
+            self.call.config = read_config(self.call.config, read_config(settings.get("config")))
+            self.call.scheduled_at = settings.get("scheduled_at")
         recorder.writer.run = run
         execution = Execution(self.plan, self.call, recorder, run.id, is_new=False)
         span = self._reader.span_of(run)

@@ -1,5 +1,6 @@
 """`Command(resume=...)`: which question each answer is for."""
 
+import math
 import re
 from typing import Any
 
@@ -8,7 +9,7 @@ from towpath.core.events import QuestionAnswered
 from towpath.core.names import listing
 from towpath.core.questions import Questions
 from towpath.core.values import Stored
-from towpath.execution.desk import Desk
+from towpath.execution.desk import Desk, deadline_of, expired
 from towpath.journal.base import ROOT, RunRow
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import is_live
@@ -45,7 +46,7 @@ class Reply:
 
     def hand_in(self, desk: Desk, asked: Questions, reader: ThreadReader, is_fork: bool) -> None:
         """`asked` is of the step that it answers. A fork of that step asks under new ids."""
-        open, known = asked.open(), asked.ever_asked
+        open, known, now = asked.open(), asked.ever_asked, reader.journal.clock._timestamp()
         if None in self._answers and len(open) > 1:
             raise RuntimeError(
                 "When there are multiple pending interrupts, you must specify the interrupt id "
@@ -60,6 +61,8 @@ class Reply:
                 for earlier in asked.answers_before(id, only_withdrawn=not is_fork):
                     desk.answer_ahead(known[id][1], earlier)
                 desk.answer_ahead(known[id][1], value)
+            elif id in open and (deadline_of(open[id]) or math.inf) <= now:
+                raise expired(open[id])
             elif id in open:
                 desk.record(QuestionAnswered(id, value))
             elif not self._repeats(id, value, asked):

@@ -3,7 +3,7 @@
 import builtins
 import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from heapq import merge
 from itertools import islice
@@ -18,7 +18,7 @@ from towpath.graph.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
 from towpath.journal.base import END_OF_THREAD, ROOT, Journal, is_aside
 from towpath.journal.leases import Keeper
-from towpath.journal.location import journal_behind, open_journal
+from towpath.journal.location import journal_behind, open_journal, postgres_journal
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import checkpoint_seq
 from towpath.store.offloading import off_loop
@@ -160,38 +160,59 @@ class InMemorySaver(BaseCheckpointSaver):
         super().__init__(open_journal(":memory:"), serde)
 
 
-class SqliteSaver(BaseCheckpointSaver):
-    """Keeps threads in a SQLite file, which `Engine` and the `towpath` command can also read.
+class _SqlSaver(BaseCheckpointSaver):
+    """A connection only says which database: the saver opens its own, and leaves yours as it is."""
 
-    A connection only says which file: the saver opens its own, and leaves yours as it is.
-    """
+    _journal_behind: Callable[[Any], Journal]
 
     def __init__(self, conn: Any, *, serde: Any = None) -> None:
         self.conn = conn
-        super().__init__(journal_behind(conn), serde)
+        super().__init__(self._journal_behind(conn), serde)
 
+
+class _SyncSqlSaver(_SqlSaver):
     @classmethod
     @contextmanager
-    def from_conn_string(cls, conn_string: str | os.PathLike[str]) -> Iterator[Self]:
+    def from_conn_string(
+        cls, conn_string: str | os.PathLike[str], *, pipeline: bool = False
+    ) -> Iterator[Self]:
         with cls(conn_string) as saver:
             yield saver
 
 
-class AsyncSqliteSaver(BaseCheckpointSaver):
-    """`SqliteSaver` with LangGraph's async constructors. Either serves sync and async calls."""
-
-    def __init__(self, conn: Any, *, serde: Any = None) -> None:
-        self.conn = conn
-        super().__init__(journal_behind(conn), serde)
+class _AsyncSqlSaver(_SqlSaver):
+    """With LangGraph's async constructors. Either kind serves sync and async calls."""
 
     async def setup(self) -> None:
         """There is nothing left to do."""
 
     @classmethod
     @asynccontextmanager
-    async def from_conn_string(cls, conn_string: str | os.PathLike[str]) -> AsyncIterator[Self]:
+    async def from_conn_string(
+        cls, conn_string: str | os.PathLike[str], *, pipeline: bool = False
+    ) -> AsyncIterator[Self]:
         async with await off_loop(cls, conn_string) as saver:
             yield saver
+
+
+class SqliteSaver(_SyncSqlSaver):
+    """Keeps threads in a SQLite file, which `Engine` and the `towpath` command can also read."""
+
+    _journal_behind = staticmethod(journal_behind)
+
+
+class AsyncSqliteSaver(_AsyncSqlSaver):
+    _journal_behind = staticmethod(journal_behind)
+
+
+class PostgresSaver(_SyncSqlSaver):
+    """Keeps threads in PostgreSQL. It takes an address, or a connection or pool of psycopg's."""
+
+    _journal_behind = staticmethod(postgres_journal)
+
+
+class AsyncPostgresSaver(_AsyncSqlSaver):
+    _journal_behind = staticmethod(postgres_journal)
 
 
 Checkpointer = BaseCheckpointSaver | bool | None

@@ -1,7 +1,8 @@
 """What a store must do to be a journal. All policy is above this interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from threading import Event
 from typing import NamedTuple
 
 from towpath.core.errors import LeaseLostError, RunConflictError, TowpathError
@@ -41,6 +42,13 @@ class RunRow(NamedTuple):
     updated_at: float
     first_seq: int
     last_seq: int  # As of the last change of status.
+    version: str | None = None  # "" if its flow has none, and None if it is of format 1.
+    wake_at: float | None = None  # While it waits.
+    follows: str | None = None  # The run that must end before a worker takes this one.
+
+
+FlowId = tuple[str, str]
+"""A name, and a version or ""."""
 
 
 class KeyRow(NamedTuple):
@@ -143,8 +151,40 @@ class Journal(ABC):
         """The runs that match, newest first."""
 
     @abstractmethod
+    def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+        """Of these flows: the runs whose timers have run out, and then the queued, oldest first."""
+
+    @abstractmethod
+    def at_work(self) -> list[tuple[RunRow, Holder | None]]:
+        """The runs that are running or compensating."""
+
+    @abstractmethod
+    def next_timer(self, after: float) -> float | None:
+        """Of any run or note."""
+
+    @abstractmethod
+    def watch(self, ring: Callable[[], object], stop: Event) -> None:
+        """Until `stop` is set, call `ring` soon after each write that may have made work due."""
+
+    @abstractmethod
+    def notes(
+        self, kind: str, name: str | None = None, due: float | None = None
+    ) -> dict[str, bytes]:
+        """What is kept beside the runs: schedules, releases, and which workers there are."""
+
+    @abstractmethod
+    def put_note(
+        self, kind: str, name: str, note: bytes | None, due_at: float | None = None
+    ) -> None:
+        """None removes it."""
+
+    @abstractmethod
     def key(self, key: str) -> KeyRow | None:
         """What is known of a business key."""
+
+    @abstractmethod
+    def forget_key(self, row: KeyRow) -> None:
+        """Remove it, unless it has been written since it was read."""
 
     @abstractmethod
     def post(self, thread: str, id: str, message: bytes) -> None:
@@ -167,8 +207,18 @@ class Journal(ABC):
         """Remove the thread's entries, runs and messages. Business keys stay."""
 
     @abstractmethod
+    def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
+        """Put each gap in the place of the entries that it spans, and remove these runs."""
+
+    @abstractmethod
     def close(self) -> None:
         """Let go of connections. They are opened again if the journal is used again."""
+
+
+def is_of(run: RunRow, flows: Collection[FlowId]) -> bool:
+    if run.version is None:
+        return any(name == run.flow for name, _ in flows)
+    return (run.flow, run.version) in flows
 
 
 def book_scope(run_id: str) -> str:

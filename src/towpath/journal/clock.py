@@ -1,5 +1,6 @@
 """The time as runs see it. Leases never use it, so that a test's clock cannot expire them."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -7,6 +8,8 @@ from collections.abc import Callable
 class SystemClock:
     # Waits are short, so that a laptop that slept or a clock that was set is noticed.
     _longest_wait = 60.0
+    _longest_stay = math.inf  # For a retry, before an engine lets the run wait in the journal.
+    _is_real = True
 
     def _timestamp(self) -> float:
         """For the journal."""

@@ -15,18 +15,26 @@ from typing import Any, NamedTuple
 
 import ormsgpack
 
-from towpath.core.errors import JournalError
-from towpath.core.events import EVENT_TYPES, Event, RunCompensating, RunEnded, TaskDropped
+from towpath.core.errors import DamagedJournalError, JournalError
+from towpath.core.events import (
+    EVENT_TYPES,
+    Event,
+    HistoryPruned,
+    RunCompensating,
+    RunEnded,
+    TaskDropped,
+)
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.values import Stored
-from towpath.journal.base import Entry, Journal
+from towpath.journal.base import ROOT, Entry, Journal
 
 Decode = Callable[[bytes], Any]
 
 FIRST_LINK = bytes(8)
 
 _VALUE, _FAILURE = 1, 2
+_GAP = b"\xc1"  # No MessagePack begins with it.
 _CODES = {cls: code for code, cls in enumerate(EVENT_TYPES)}
 _PACK_OPTIONS = ormsgpack.OPT_PASSTHROUGH_DATACLASS
 
@@ -55,17 +63,34 @@ def pack(events: Sequence[Event], seq: int, scope: str, at: float, link: bytes) 
     return Entry(seq, len(rows), scope, at, link, checksum, body, payload)
 
 
+def gap_for(first: Entry, last: Entry) -> Entry:
+    """Stands for these entries and those between them, and keeps the chain whole."""
+    size = last.seq + last.size - first.seq
+    gap = Entry(first.seq, size, ROOT, last.at, first.link, last.checksum, b"", b"")
+    return gap._replace(events=_gap_mark(gap))
+
+
+def is_gap(entry: Entry) -> bool:
+    return entry.events[:1] == _GAP
+
+
+def _gap_mark(gap: Entry) -> bytes:
+    return _GAP + _checksum(gap.link, gap.seq, gap.size, gap.scope, gap.at, gap.checksum)
+
+
 def check(entry: Entry, journal: Journal, thread: str) -> None:
     try:
         expected = _checksum(entry.link, entry.seq, entry.size, entry.scope, entry.at, entry.events)
     except TypeError:
         expected = None
-    if entry.checksum != expected:
+    if entry.checksum != expected and not (expected and entry.events == _gap_mark(entry)):
         raise damaged(journal, thread, entry.seq, "its checksum does not match")
 
 
 def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[Recorded]:
     """The events of an entry that has been checked."""
+    if is_gap(entry):
+        return [Recorded(entry.seq + entry.size - 1, entry, HistoryPruned())]
     payload = _Payload(entry, journal, thread)
 
     def resolve(code: int, data: bytes) -> Stored | Failure:
@@ -86,8 +111,16 @@ def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[
     return recorded
 
 
+def check_values(entry: Entry, journal: Journal, thread: str) -> bytes:
+    """Gives the entry's payload, which it fetches if need be."""
+    data = entry.payload or journal.payload(thread, entry.seq)
+    if not is_gap(entry) and not (isinstance(data, bytes) and entry.events.endswith(_digest(data))):
+        raise damaged(journal, thread, entry.seq, "a value has been altered")
+    return data
+
+
 def damaged(journal: Journal, thread: str, seq: int, how: str) -> JournalError:
-    return JournalError(
+    return DamagedJournalError(
         f"The journal {journal.name} is damaged at event {seq} of thread {thread!r}: {how}. "
         "Restore it from a backup, or start a new run."
     )
@@ -104,11 +137,7 @@ class _Payload:
 
     def __getitem__(self, place: int) -> bytes:
         if self._values is None:
-            entry = self._entry
-            data = entry.payload or self._journal.payload(self._thread, entry.seq)
-            if not isinstance(data, bytes) or not entry.events.endswith(_digest(data)):
-                raise damaged(self._journal, self._thread, entry.seq, "a value has been altered")
-            self._values = ormsgpack.unpackb(data)
+            self._values = ormsgpack.unpackb(check_values(self._entry, self._journal, self._thread))
         return self._values[place]
 
 

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from towpath.core.errors import JournalError
+from towpath.journal.addresses import is_postgres
 from towpath.journal.base import Journal
 from towpath.journal.memory import MemoryJournal
 
@@ -12,11 +13,16 @@ def open_journal(location: str | os.PathLike[str]) -> Journal:
     name = os.fspath(location)
     if name == ":memory:":
         return MemoryJournal()
+    if is_postgres(name):
+        return postgres_journal(name)
     scheme, is_url, _ = name.partition("://")
     if is_url or not name:
         # The rest of a URL may hold a password.
         given = f"a {scheme}:// address" if is_url else "empty"
-        raise JournalError(f'The database is {given}. Give a SQLite file\'s path, or ":memory:".')
+        raise JournalError(
+            f"The database is {given}. Give a SQLite file's path, a postgresql:// address, or "
+            '":memory:".'
+        )
     # Imported on use, so that a program with no journal on disk does not load sqlite3.
     from towpath.journal.sql import SqlJournal
     from towpath.journal.sqlite import SqliteDatabase
@@ -33,3 +39,10 @@ def journal_behind(connection: Any) -> Journal:
 
     file = file_behind(connection)
     return kept_with(connection, MemoryJournal) if file is None else SqlJournal(file)
+
+
+def postgres_journal(source: Any) -> Journal:
+    from towpath.journal.postgres import PostgresDatabase
+    from towpath.journal.sql import SqlJournal
+
+    return SqlJournal(PostgresDatabase(source))

@@ -3,15 +3,16 @@
 import threading
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 
-from towpath.core.status import RunStatus
+from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
     ROOT,
     Entry,
+    FlowId,
     Holder,
     Journal,
     KeyRow,
@@ -20,6 +21,7 @@ from towpath.journal.base import (
     Lease,
     RunRow,
     id_taken,
+    is_of,
     lease_lost,
 )
 
@@ -44,6 +46,8 @@ class MemoryJournal(Journal):
         self._lock = threading.Lock()
         self._threads: dict[str, _Thread] = {}
         self._runs: dict[str, RunRow] = {}
+        self._notes: dict[tuple[str, str], tuple[bytes, float | None]] = {}
+        self._bells: list[Callable[[], object]] = []
         self._keys: dict[str, KeyRow] = {}
         self._mail: dict[str, tuple[str, bytes]] = {}
 
@@ -99,6 +103,8 @@ class MemoryJournal(Journal):
                 if run.id not in self._runs:
                     held.run_ids.append(run.id)
                 self._runs[run.id] = run
+        for ring in self._bells if runs else ():
+            ring()
 
     def entries(
         self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
@@ -146,6 +152,58 @@ class MemoryJournal(Journal):
             )
             return list(islice(matches, limit))
 
+    def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+        def is_free(run: RunRow) -> bool:
+            return run.follows not in self._runs or self._runs[run.follows].status in ENDED
+
+        with self._lock:
+            own = [run for run in self._runs.values() if is_of(run, flows)]
+            timers = [run for run in own if run.wake_at is not None and run.wake_at <= now]
+            queued = [run for run in own if run.status is RunStatus.QUEUED and is_free(run)]
+        return [*sorted(timers, key=attrgetter("wake_at")), *queued][:limit]
+
+    def at_work(self) -> list[tuple[RunRow, Holder | None]]:
+        return [(run, self.holder(run.thread)) for it in AT_WORK for run in self.runs(status=it)]
+
+    def next_timer(self, after: float) -> float | None:
+        with self._lock:
+            times = [
+                *(it.wake_at for it in self._runs.values()),
+                *(at for _, at in self._notes.values()),
+            ]
+        return min((at for at in times if at is not None and at > after), default=None)
+
+    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
+        self._bells.append(ring)
+        ring()
+        stop.wait()
+        self._bells.remove(ring)
+
+    def notes(
+        self, kind: str, name: str | None = None, due: float | None = None
+    ) -> dict[str, bytes]:
+        return {
+            its_name: note
+            for (its_kind, its_name), (note, at) in sorted(self._notes.copy().items())
+            if its_kind == kind and name in (None, its_name)
+            if due is None or (at is not None and at <= due)
+        }
+
+    def put_note(
+        self, kind: str, name: str, note: bytes | None, due_at: float | None = None
+    ) -> None:
+        if note is None:
+            self._notes.pop((kind, name), None)
+        else:
+            self._notes[kind, name] = note, due_at
+        for ring in self._bells:
+            ring()
+
+    def forget_key(self, row: KeyRow) -> None:
+        with self._lock:
+            if self._keys.get(row.key) == row:
+                del self._keys[row.key]
+
     def key(self, key: str) -> KeyRow | None:
         return self._keys.get(key)
 
@@ -174,6 +232,23 @@ class MemoryJournal(Journal):
                 del self._runs[id]
             self._mail = {id: it for id, it in self._mail.items() if it[0] != lease.thread}
             self._threads[lease.thread] = _Thread(held.token, held.owner, held.expires_at)
+
+    def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
+        with self._lock:
+            held = self._held_by(lease)
+            if held is None:
+                raise lease_lost(lease)
+            for gap in gaps:
+                ends = (
+                    bisect_left(held.entries, it, key=_SEQ) for it in (gap.seq, gap.seq + gap.size)
+                )
+                held.entries[slice(*ends)] = [gap]
+            held.nested = {}
+            for entry in (entry for entry in held.entries if entry.scope != ROOT):
+                held.nested.setdefault(entry.scope, []).append(entry)
+            held.run_ids = [id for id in held.run_ids if id not in run_ids]
+            for id in run_ids:
+                del self._runs[id]
 
     def close(self) -> None:
         """There is nothing to let go of, and the runs stay readable."""

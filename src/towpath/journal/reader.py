@@ -24,13 +24,13 @@ class ThreadReader:
         self, scope: str | None, first: int = 1, last: int = END_OF_THREAD
     ) -> Iterator[Recorded]:
         """`first` must be the first event of an entry."""
-        for entry in self._entries(scope, first, last, backwards=False):
+        for entry in self.entries(scope, first, last, backwards=False):
             yield from unpack(entry, self.journal, self.thread, self._decode)
 
     def backwards(
         self, scope: str | None, first: int = 1, last: int = END_OF_THREAD
     ) -> Iterator[Recorded]:
-        for entry in self._entries(scope, first, last, backwards=True):
+        for entry in self.entries(scope, first, last, backwards=True):
             for recorded in reversed(unpack(entry, self.journal, self.thread, self._decode)):
                 if recorded.seq <= last:
                     yield recorded
@@ -69,9 +69,7 @@ class ThreadReader:
             check(newest[0], self.journal, self.thread)
         return newest[0] if newest else None
 
-    def _entries(
-        self, scope: str | None, first: int, last: int, backwards: bool
-    ) -> Iterator[Entry]:
+    def entries(self, scope: str | None, first: int, last: int, backwards: bool) -> Iterator[Entry]:
         # The root's entries are picked out here, so that every link between them is checked.
         narrowed = None if scope == ROOT else scope
         size, previous = _FIRST_PAGE, None

@@ -74,5 +74,16 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             users      {bytes} NOT NULL,
             version    BIGINT NOT NULL
         )""",
+        "ALTER TABLE towpath_runs ADD COLUMN version TEXT",
+        "ALTER TABLE towpath_runs ADD COLUMN wake_at DOUBLE PRECISION",
+        "ALTER TABLE towpath_runs ADD COLUMN follows TEXT",
+        "CREATE INDEX towpath_runs_timers ON towpath_runs (wake_at) WHERE wake_at IS NOT NULL",
+        """CREATE TABLE towpath_notes (
+            kind       TEXT NOT NULL,
+            name       TEXT NOT NULL,
+            due_at     DOUBLE PRECISION,
+            note       {bytes} NOT NULL,
+            PRIMARY KEY (kind, name)
+        )""",
     ),
 )

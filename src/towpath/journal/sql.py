@@ -1,60 +1,37 @@
 """The journal in SQL. What differs between databases is behind `Database`."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import ormsgpack
 
-from towpath.core.errors import JournalError, TowpathError
-from towpath.core.status import RunStatus
+from towpath.core.errors import JournalError
+from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
     Entry,
+    FlowId,
     Holder,
     Journal,
     KeyRow,
-    KeyTakenError,
     KeyWrite,
     Lease,
     RunRow,
-    id_taken,
     lease_lost,
 )
+from towpath.journal.database import Database, Execute
 from towpath.journal.schema import MIGRATIONS
-
-T = TypeVar("T")
-Execute = Callable[[str, Sequence[Any]], Any]
-"""Runs one statement, with `?` for each parameter, and gives a cursor."""
+from towpath.journal.sql_appends import (
+    INSERT_ENTRY,
+    IS_HELD,
+    KEY_COLUMNS,
+    RUN_COLUMNS,
+    Append,
+    Appender,
+)
 
 _INLINE_PAYLOAD_BYTES = 16_384
-_RUN_COLUMNS = ", ".join(RunRow._fields)
-_KEY_COLUMNS = ", ".join(KeyRow._fields)
-_IS_HELD = "key = ? AND token = ? AND owner IS NOT NULL"
 _THREAD_KEY = "(SELECT key FROM towpath_threads WHERE id = ?)"
-
-
-class Database(Protocol):
-    name: str
-    words: ClassVar[Mapping[str, str]]
-    """`serial` and `bytes` for the schema, `now` in Unix seconds, and `has_table` as a query."""
-
-    def read(self, query: str, parameters: Sequence[Any]) -> list[Any]: ...
-
-    def write(self, transaction: Callable[[Execute], T]) -> T:
-        """Run the function in one transaction, and commit it durably."""
-
-    def close(self) -> None: ...
-
-
-@dataclass(slots=True)
-class _Append:
-    lease: Lease
-    entries: Sequence[Entry]
-    runs: Sequence[RunRow]
-    keys: Sequence[KeyWrite]
-    is_done: bool = False
-    error: TowpathError | None = None
 
 
 class SqlJournal(Journal):
@@ -64,8 +41,7 @@ class SqlJournal(Journal):
         self.name = database.name
         self._database = database
         self._now = database.words["now"]
-        self._waiting: list[_Append] = []
-        self._committing = threading.Lock()
+        self._appender = Appender(database)
         if self._version(database.read) < len(MIGRATIONS):
             database.write(self._migrate)
 
@@ -82,7 +58,8 @@ class SqlJournal(Journal):
             "INSERT INTO towpath_threads AS held (id, token, owner, expires_at) "
             f"VALUES (?, 1, ?, {self._now} + ?) ON CONFLICT (id) DO UPDATE "
             "SET token = held.token + 1, owner = excluded.owner, expires_at = excluded.expires_at "
-            f"WHERE held.owner IS NULL OR held.owner = ? OR held.expires_at <= {self._now}"
+            f"WHERE held.owner IS NULL OR held.owner IN (?, excluded.owner) "
+            f"OR held.expires_at <= {self._now}"
         )
 
         def take(execute: Execute) -> Lease | None:
@@ -94,13 +71,13 @@ class SqlJournal(Journal):
         return self._database.write(take)
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
-        statement = f"UPDATE towpath_threads SET expires_at = {self._now} + ? WHERE {_IS_HELD}"
+        statement = f"UPDATE towpath_threads SET expires_at = {self._now} + ? WHERE {IS_HELD}"
         self._database.write(
             lambda execute: [execute(statement, (seconds, it.key, it.token)) for it in leases]
         )
 
     def release(self, lease: Lease) -> None:
-        statement = f"UPDATE towpath_threads SET owner = NULL WHERE {_IS_HELD}"
+        statement = f"UPDATE towpath_threads SET owner = NULL WHERE {IS_HELD}"
         self._database.write(lambda execute: execute(statement, (lease.key, lease.token)))
 
     def append(
@@ -110,32 +87,7 @@ class SqlJournal(Journal):
         runs: Sequence[RunRow],
         keys: Sequence[KeyWrite] = (),
     ) -> None:
-        """Whoever gets to commit takes along the appends that queued during the last commit."""
-        mine = _Append(lease, entries, runs, keys)
-        self._waiting.append(mine)
-        with self._committing:
-            if not mine.is_done:
-                batch = self._waiting[:]
-                del self._waiting[: len(batch)]
-                self._commit(batch)
-        if mine.error is not None:
-            raise mine.error
-
-    def _commit(self, batch: list[_Append]) -> None:
-        def insert_all(execute: Execute) -> None:
-            for each in batch:
-                _insert(execute, each)
-
-        try:
-            self._database.write(insert_all)
-        except BaseException as error:
-            cause = str(error) if isinstance(error, JournalError) else "A commit was interrupted."
-            for each in batch:
-                each.error = JournalError(cause)
-            raise
-        finally:
-            for each in batch:
-                each.is_done = True
+        self._appender.append(Append(lease, entries, runs, keys))
 
     def entries(
         self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
@@ -175,17 +127,83 @@ class SqlJournal(Journal):
         wanted = {column: str(value) for column, value in filters.items() if value is not None}
         where = " AND ".join(f"{column} = ?" for column in wanted) or "TRUE"
         rows = self._database.read(
-            f"SELECT {_RUN_COLUMNS} FROM towpath_runs WHERE {where} ORDER BY key DESC LIMIT ?",
+            f"SELECT {RUN_COLUMNS} FROM towpath_runs WHERE {where} ORDER BY key DESC LIMIT ?",
             (*wanted.values(), min(2**62 if limit is None else limit, 2**62)),
         )
-        return [RunRow._make(row)._replace(status=RunStatus(row[3])) for row in rows]
+        return list(map(_run, rows))
+
+    def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+        is_own = " OR ".join(["flow = ? AND coalesce(version = ?, TRUE)"] * len(flows)) or "FALSE"
+        select = f"SELECT {RUN_COLUMNS} FROM towpath_runs AS run WHERE ({is_own}) AND "
+        names = [part for flow in flows for part in flow]
+        timers = self._database.read(
+            f"{select} wake_at <= ? ORDER BY wake_at LIMIT ?", (*names, now, limit)
+        )
+        queued = self._database.read(
+            f"{select} status = 'queued' AND NOT EXISTS (SELECT 1 FROM towpath_runs AS earlier "
+            f"WHERE earlier.id = run.follows AND earlier.status NOT IN {_among(ENDED)}) "
+            "ORDER BY key LIMIT ?",
+            (*names, limit - len(timers)),
+        )
+        return list(map(_run, [*timers, *queued]))
+
+    def at_work(self) -> list[tuple[RunRow, Holder | None]]:
+        rows = self._database.read(
+            f"SELECT {', '.join(f'run.{column}' for column in RunRow._fields)}, held.owner, "
+            f"held.expires_at - {self._now} FROM towpath_runs AS run JOIN towpath_threads AS held "
+            f"ON held.id = run.thread WHERE run.status IN {_among(AT_WORK)} ORDER BY run.key",
+            (),
+        )
+        return [(_run(run), owner and Holder(owner, left)) for *run, owner, left in rows]
+
+    def next_timer(self, after: float) -> float | None:
+        [times] = self._database.read(
+            "SELECT (SELECT min(wake_at) FROM towpath_runs WHERE wake_at > ?), "
+            "(SELECT min(due_at) FROM towpath_notes WHERE due_at > ?)",
+            (after, after),
+        )
+        return min((at for at in times if at is not None), default=None)
+
+    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
+        self._database.watch(ring, stop)
+
+    def notes(
+        self, kind: str, name: str | None = None, due: float | None = None
+    ) -> dict[str, bytes]:
+        filters = {"kind = ?": kind, "name = ?": name, "due_at <= ?": due}
+        wanted = {test: value for test, value in filters.items() if value is not None}
+        query = f"SELECT name, note FROM towpath_notes WHERE {' AND '.join(wanted)} ORDER BY name"
+        return dict(self._database.read(query, [*wanted.values()]))
+
+    def put_note(
+        self, kind: str, name: str, note: bytes | None, due_at: float | None = None
+    ) -> None:
+        def put(execute: Execute) -> None:
+            if note is None:
+                execute("DELETE FROM towpath_notes WHERE kind = ? AND name = ?", (kind, name))
+                return
+            execute(
+                "INSERT INTO towpath_notes VALUES (?,?,?,?) ON CONFLICT (kind, name) DO UPDATE "
+                "SET due_at = excluded.due_at, note = excluded.note",
+                (kind, name, due_at, note),
+            )
+            if due_at is not None and "notify" in self._database.words:
+                execute(self._database.words["notify"], ())
+
+        self._database.write(put)
+
+    def forget_key(self, row: KeyRow) -> None:
+        statement = "DELETE FROM towpath_keys WHERE key = ? AND version = ?"
+        self._database.write(lambda execute: execute(statement, (row.key, row.version)))
 
     def key(self, key: str) -> KeyRow | None:
-        rows = self._database.read(f"SELECT {_KEY_COLUMNS} FROM towpath_keys WHERE key = ?", (key,))
+        rows = self._database.read(f"SELECT {KEY_COLUMNS} FROM towpath_keys WHERE key = ?", (key,))
         return KeyRow._make(rows[0])._replace(users=ormsgpack.unpackb(rows[0][7])) if rows else None
 
     def post(self, thread: str, id: str, message: bytes) -> None:
-        statement = "INSERT INTO towpath_mail (id, thread, message) VALUES (?,?,?)"
+        statement = (
+            "INSERT INTO towpath_mail (id, thread, message) VALUES (?,?,?) ON CONFLICT DO NOTHING"
+        )
         self._database.write(lambda execute: execute(statement, (id, thread, message)))
 
     def mail(self, thread: str) -> dict[str, bytes]:
@@ -201,13 +219,28 @@ class SqlJournal(Journal):
 
     def erase(self, lease: Lease) -> None:
         def delete(execute: Execute) -> None:
-            if not _is_held(execute, lease):
+            if not self._appender.is_held(execute, lease):
                 raise lease_lost(lease)
             execute("DELETE FROM towpath_entries WHERE thread = ?", (lease.key,))
             execute("DELETE FROM towpath_runs WHERE thread = ?", (lease.thread,))
             execute("DELETE FROM towpath_mail WHERE thread = ?", (lease.thread,))
 
         self._database.write(delete)
+
+    def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
+        def replace(execute: Execute) -> None:
+            if not self._appender.is_held(execute, lease):
+                raise lease_lost(lease)
+            for gap in gaps:
+                execute(
+                    "DELETE FROM towpath_entries WHERE thread = ? AND seq >= ? AND seq < ?",
+                    (lease.key, gap.seq, gap.seq + gap.size),
+                )
+                execute(INSERT_ENTRY, (lease.key, *gap))
+            for id in run_ids:
+                execute("DELETE FROM towpath_runs WHERE id = ?", (id,))
+
+        self._database.write(replace)
 
     def close(self) -> None:
         self._database.close()
@@ -224,6 +257,8 @@ class SqlJournal(Journal):
         return version
 
     def _migrate(self, execute: Execute) -> None:
+        if "lock" in self._database.words:
+            execute(self._database.words["lock"], ("schema",))
         # Read again under the write lock: another process may have been first.
         version = self._version(lambda *query: list(execute(*query)))
         for migration in MIGRATIONS[version:]:
@@ -232,52 +267,9 @@ class SqlJournal(Journal):
         execute("UPDATE towpath_schema SET version = ?", (len(MIGRATIONS),))
 
 
-def _is_held(execute: Execute, lease: Lease) -> bool:
-    fence = execute(f"SELECT 1 FROM towpath_threads WHERE {_IS_HELD}", (lease.key, lease.token))
-    return fence.fetchone() is not None
+def _run(row: Sequence[Any]) -> RunRow:
+    return RunRow._make(row)._replace(status=RunStatus(row[3]))
 
 
-def _insert(execute: Execute, append: _Append) -> None:
-    """All checks come before the first write, so a refusal leaves the others' commit whole."""
-    lease = append.lease
-    if not _is_held(execute, lease):
-        append.error = lease_lost(lease)
-        return
-    for run in append.runs:
-        query = "SELECT 1 FROM towpath_runs WHERE id = ? AND thread <> ?"
-        if execute(query, (run.id, run.thread)).fetchone() is not None:
-            append.error = id_taken(run)
-            return
-    if append.keys and not _write_keys(execute, append.keys):
-        append.error = KeyTakenError()
-        return
-    for entry in append.entries:
-        execute("INSERT INTO towpath_entries VALUES (?,?,?,?,?,?,?,?,?)", (lease.key, *entry))
-    for run in append.runs:
-        execute(
-            f"INSERT INTO towpath_runs ({_RUN_COLUMNS}) VALUES (?,?,?,?,?,?,?,?) "
-            "ON CONFLICT (id) DO UPDATE SET status = excluded.status, "
-            "updated_at = excluded.updated_at, last_seq = excluded.last_seq",
-            run._replace(status=run.status.value),  # type: ignore[arg-type]
-        )
-
-
-def _write_keys(execute: Execute, writes: Sequence[KeyWrite]) -> bool:
-    """False, with nothing written, if the claim among them is refused. There is at most one."""
-    for row, is_claim in sorted(writes, key=lambda write: not write.is_claim):
-        if not is_claim:
-            execute(
-                "UPDATE towpath_keys SET status = ?, result = ?, version = version + 1 "
-                "WHERE key = ? AND run = ?",
-                (row.status, row.result, row.key, row.run),
-            )
-            continue
-        changes = ", ".join(f"{column} = excluded.{column}" for column in KeyRow._fields[1:])
-        claimed = execute(
-            f"INSERT INTO towpath_keys AS held ({_KEY_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?) "
-            f"ON CONFLICT (key) DO UPDATE SET {changes} WHERE held.version = excluded.version - 1",
-            (*row[:7], ormsgpack.packb(row.users), row.version + 1),
-        )
-        if not claimed.rowcount:
-            return False
-    return True
+def _among(statuses: Collection[RunStatus]) -> str:
+    return str(tuple(sorted(status.value for status in statuses)))

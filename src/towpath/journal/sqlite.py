@@ -6,16 +6,18 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from towpath.core.errors import JournalError
-from towpath.journal.sql import Execute
+from towpath.journal.database import Execute
 
 T = TypeVar("T")
 
 _LOCK_WAIT_SECONDS = 60.0
 _USER_WAIT_SECONDS = 5.0
+_WATCH_SECONDS = 0.04
 _SETTINGS = (
     "PRAGMA journal_mode = WAL",
     "PRAGMA synchronous = FULL",
@@ -36,10 +38,12 @@ _COMMIT_FIRST = "The connection that you gave has a write that is not committed.
 
 
 class SqliteDatabase:
+    writers = 1
     words: ClassVar[Mapping[str, str]] = {
         "serial": "INTEGER PRIMARY KEY",
         "bytes": "BLOB",
         "now": "((julianday('now') - 2440587.5) * 86400.0)",
+        "for_update": "",
         "has_table": "SELECT 1 FROM sqlite_master WHERE name = ?",
     }
 
@@ -73,6 +77,14 @@ class SqliteDatabase:
                 return transaction(db.execute)
 
         return self._use(self._writer, "write to", run)
+
+    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
+        seen = None
+        while not stop.wait(_WATCH_SECONDS):
+            with suppress(JournalError):
+                if (version := self.read("PRAGMA data_version", ())) != seen:
+                    seen = version
+                    ring()
 
     def close(self) -> None:
         self._reader.close()

@@ -7,7 +7,14 @@ from hashlib import blake2b
 from typing import Any
 
 from towpath.core.dag_plan import DagPlan
-from towpath.core.events import Checkpoint, Event, RunMigrated, RunStarted, StepAmended
+from towpath.core.events import (
+    Checkpoint,
+    Event,
+    HistoryPruned,
+    RunMigrated,
+    RunStarted,
+    StepAmended,
+)
 from towpath.core.migrations import former_names, in_present_terms
 from towpath.journal.base import END_OF_THREAD, ROOT
 from towpath.journal.deltas import DROP, SET, Change, apply_changes, cost_of
@@ -52,8 +59,12 @@ class History:
     def back_from(cls, reader: ThreadReader, scope: str, seq: int) -> "History | None":
         """From the checkpoint with this number, if there is one."""
         # What became of its tasks is told by the events up to the next checkpoint.
-        later = (it.seq - 1 for it in reader.after(scope, seq) if type(it.event) is Checkpoint)
-        history = cls(reader, scope, next(later, END_OF_THREAD))
+        ends = (
+            it for it in reader.after(scope, seq) if type(it.event) in (Checkpoint, HistoryPruned)
+        )
+        if (end := next(ends, None)) is not None and type(end.event) is HistoryPruned:
+            return None
+        history = cls(reader, scope, END_OF_THREAD if end is None else end.seq - 1)
         step = history.newest()
         return history if step is not None and step.seq == seq else None
 
@@ -117,6 +128,8 @@ def _steps(newest_first: Iterator[Recorded]) -> Iterator[Step]:
             events.reverse()
             yield Step.of(seq, entry.at, event, events)
             events = []
+        elif type(event) is HistoryPruned:
+            return
         elif type(event) is RunStarted and event.rule == DagPlan.rule_name:
             events = []  # Those were a DAG's, which had the thread in between.
         else:

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from towpath.core.errors import JournalError, TowpathError
-from towpath.core.events import STATUS_EVENTS, Event, RunStarted, RunStopped, run_status_after
+from towpath.core.events import (
+    STATUS_EVENTS,
+    Event,
+    RunMigrated,
+    RunStarted,
+    RunStopped,
+    run_status_after,
+)
 from towpath.core.status import RunStatus, move_run
 from towpath.journal.base import (
     ROOT,
@@ -19,6 +26,8 @@ from towpath.journal.base import (
 )
 from towpath.journal.entries import FIRST_LINK, pack
 from towpath.journal.reader import ThreadReader
+
+_INDEXED = STATUS_EVENTS | {RunMigrated}
 
 
 class ThreadWriter:
@@ -47,7 +56,7 @@ class ThreadWriter:
             head = self._head
             seq, link = (1, FIRST_LINK) if head is None else (head.seq + head.size, head.checksum)
             entry = pack(events, seq, scope, self._now(), link)
-            if scope == ROOT and not STATUS_EVENTS.isdisjoint(map(type, events)):
+            if scope == ROOT and not _INDEXED.isdisjoint(map(type, events)):
                 self._index(events, entry, new_run)
             self._staged.append(entry)
             self._head = entry
@@ -118,7 +127,12 @@ class ThreadWriter:
             if isinstance(event, RunStarted):
                 thread = self._lease.thread
                 run = RunRow(new_run, thread, event.flow, RunStatus.QUEUED, at, at, entry.seq, 0)
+                run = run._replace(follows=event.follows)
             assert run is not None
+            if isinstance(event, RunStarted | RunMigrated):
+                run = run._replace(version=event.version or "")
+            if type(event) in STATUS_EVENTS:
+                run = run._replace(wake_at=getattr(event, "wake_at", None))
             if (status := run_status_after(event)) is not None and status is not run.status:
                 run = run._replace(status=move_run(run.status, status))
         assert run is not None

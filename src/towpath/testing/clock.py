@@ -16,6 +16,8 @@ class Clock(SystemClock):
     """
 
     _longest_wait = 0.01  # That is how a waiting run notices `advance`.
+    _longest_stay = 2.0
+    _is_real = False
 
     def __init__(self, start: datetime | str | float | None = None) -> None:
         try:

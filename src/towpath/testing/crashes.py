@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from inspect import iscoroutine
 from itertools import count
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from towpath.execution.flow import Flow
 from towpath.journal.base import Entry, KeyWrite, Lease, RunRow
 from towpath.journal.leases import Keeper
 from towpath.journal.memory import MemoryJournal
+from towpath.testing.clock import Clock
 
 Moment = Literal["before", "after"]
 
@@ -108,6 +110,7 @@ class _CrashingJournal(MemoryJournal):
 
     def __init__(self, write: int, moment: Moment) -> None:
         super().__init__()
+        self.clock = Clock()
         self.write = write
         self.moment: Moment = moment
         self._writes = count(1)
@@ -162,12 +165,15 @@ def _trial(
 def _carry_through(
     engine: Engine, flow: Flow, input: Mapping[str, Any] | None, answers: Sequence[Any]
 ) -> Run:
-    run = engine.run(flow, input, id="trial")
+    run, clock = engine.run(flow, input, id="trial"), engine._keeper.journal.clock
+    assert isinstance(clock, Clock)
     while run.status is RunStatus.WAITING:
         given = sum(event.kind == "question_answered" for event in run.events())
         if run.questions and given >= len(answers):
             break
-        if run.questions:
+        if not run.questions and run.wakes_at is not None:
+            clock.advance(max(run.wakes_at - clock.now(), timedelta()) + timedelta(seconds=1))
+        elif run.questions:
             run.answer(answers[given], run.questions[0])
         run.resume()
     return run

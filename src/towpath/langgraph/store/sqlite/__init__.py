@@ -1,5 +1,5 @@
 """As `langgraph.store.sqlite`."""
 
-from towpath.store.sqlite import AsyncSqliteStore, SqliteStore
+from towpath.store.sql import AsyncSqliteStore, SqliteStore
 
 __all__ = ["AsyncSqliteStore", "SqliteStore"]

@@ -1,5 +1,5 @@
 """As `langgraph.store.sqlite.aio`."""
 
-from towpath.store.sqlite import AsyncSqliteStore
+from towpath.store.sql import AsyncSqliteStore
 
 __all__ = ["AsyncSqliteStore"]

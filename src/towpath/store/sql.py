@@ -1,9 +1,9 @@
-"""The long-term store in SQLite. Its table is in the journal's schema, so they may share a file."""
+"""The long-term store in SQL. Its table is in the journal's schema, so they may share one."""
 
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Self
 
@@ -11,7 +11,8 @@ import ormsgpack
 
 from towpath.core.errors import JournalError
 from towpath.journal.connections import database_behind
-from towpath.journal.sql import Execute, SqlJournal
+from towpath.journal.database import Database, Execute
+from towpath.journal.sql import SqlJournal
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
 from towpath.store.offloading import off_loop
 from towpath.store.shelf import Row, Shelf
@@ -32,11 +33,12 @@ class _SqlStore(Shelf):
     """A search lists the items that were put last first. An expired item is never given."""
 
     supports_ttl = True
+    _database_behind: Callable[[Any], Database]
 
     def __init__(
         self, conn: Any, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
     ) -> None:
-        self._database = database_behind(conn)
+        self._database = self._database_behind(conn)
         super().__init__(index, is_durable=self._database.name != ":memory:")
         self.conn = conn
         self.ttl_config = ttl
@@ -125,13 +127,18 @@ class _SqlStore(Shelf):
         self._database.close()
 
 
-class SqliteStore(_SqlStore):
-    """A connection only says which file: the store opens its own."""
+class _SyncSqlStore(_SqlStore):
+    """A connection only says which database: the store opens its own."""
 
     @classmethod
     @contextmanager
     def from_conn_string(
-        cls, conn_string: str | os.PathLike[str], **options: Any
+        cls,
+        conn_string: str | os.PathLike[str],
+        *,
+        pipeline: bool = False,
+        pool_config: Any = None,
+        **options: Any,
     ) -> Iterator[Self]:
         store = cls(conn_string, **options)
         try:
@@ -154,13 +161,18 @@ class SqliteStore(_SqlStore):
         return True
 
 
-class AsyncSqliteStore(_SqlStore):
-    """`SqliteStore` with LangGraph's async constructors. Either serves sync and async calls."""
+class _AsyncSqlStore(_SqlStore):
+    """With LangGraph's async constructors. Either kind serves sync and async calls."""
 
     @classmethod
     @asynccontextmanager
     async def from_conn_string(
-        cls, conn_string: str | os.PathLike[str], **options: Any
+        cls,
+        conn_string: str | os.PathLike[str],
+        *,
+        pipeline: bool = False,
+        pool_config: Any = None,
+        **options: Any,
     ) -> AsyncIterator[Self]:
         store = await off_loop(cls, conn_string, **options)
         try:
@@ -180,6 +192,28 @@ class AsyncSqliteStore(_SqlStore):
     async def stop_ttl_sweeper(self, timeout: float | None = None) -> bool:
         self._stop_sweeping.set()
         return True
+
+
+def _postgres(source: Any) -> Database:
+    from towpath.journal.postgres import PostgresDatabase
+
+    return PostgresDatabase(source)
+
+
+class SqliteStore(_SyncSqlStore):
+    _database_behind = staticmethod(database_behind)
+
+
+class AsyncSqliteStore(_AsyncSqlStore):
+    _database_behind = staticmethod(database_behind)
+
+
+class PostgresStore(_SyncSqlStore):
+    _database_behind = staticmethod(_postgres)
+
+
+class AsyncPostgresStore(_AsyncSqlStore):
+    _database_behind = staticmethod(_postgres)
 
 
 def _packed(namespace: Namespace) -> bytes:

@@ -1,0 +1,131 @@
+"""The `schedules` commands."""
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+
+from towpath.cli.apps import load_flow
+from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing, open_or_create
+from towpath.cli.inputs import read_input
+from towpath.cli.options import as_duration
+from towpath.cli.reading import json_option
+from towpath.cli.terminal import printable, say, table
+from towpath.cli.values import to_json
+from towpath.engine.engine import Engine
+from towpath.engine.presence import workers_of
+from towpath.engine.schedule_handle import ScheduleHandle
+from towpath.engine.schedules import CatchUp, Overlap
+
+
+@click.group(invoke_without_command=True)
+@db_option
+@json_option
+@click.pass_context
+def schedules(context: click.Context, db: str, as_json: bool) -> None:
+    """List schedules with their next times, or change one."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_all, db=db, as_json=as_json)
+    else:  # So that the options may stand on either side of the command's name.
+        context.default_map = {context.invoked_subcommand: {"db": db, "as_json": as_json}}
+
+
+@schedules.command("list")
+@db_option
+@json_option
+def list_all(db: str, as_json: bool) -> None:
+    """List schedules with their next times."""
+    with Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_existing(db) as engine:
+        found = list(map(_facts, engine.schedules().values()))
+    say(to_json(found) if as_json else _table(found) if found else "There are no schedules.")
+
+
+@schedules.command()
+@click.argument("app")
+@click.argument("when")
+@click.option("--name", help="[default: the flow's]")
+@click.option("--tz", default="UTC", show_default=True, help="Such as Asia/Shanghai.")
+@click.option(
+    "--catch-up", type=click.Choice(get_args(CatchUp), False), default="latest", show_default=True
+)
+@click.option(
+    "--overlap", type=click.Choice(get_args(Overlap), False), default="queue", show_default=True
+)
+@click.option("--input", "file", metavar="FILE", help="The input, as JSON, YAML or TOML.")
+@click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One input.")
+@db_option
+@json_option
+def add(
+    app: str,
+    when: str,
+    file: str | None,
+    settings: tuple[str, ...],
+    db: str,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Add a schedule, or change one. WHEN is "0 2 * * *", "@daily", or an interval such as 15m."""
+    flow = load_flow(app)
+    input = read_input(flow._plan, file, settings)
+    with open_or_create(db) as engine:
+        _tell(engine.schedule(flow, as_duration(when), input=input, **options), as_json)
+
+
+def _on_one(function: Callable[..., None]) -> click.Command:
+    return schedules.command()(click.argument("name")(db_option(json_option(function))))
+
+
+@_on_one
+def pause(name: str, db: str, as_json: bool) -> None:
+    """Make no runs until it is resumed."""
+    with open_existing(db) as engine:
+        _tell(ScheduleHandle(engine, name).pause(), as_json)
+
+
+@_on_one
+def resume(name: str, db: str, as_json: bool) -> None:
+    """Go on from now. The ticks of the pause are left out."""
+    with open_existing(db) as engine:
+        _tell(ScheduleHandle(engine, name).resume(), as_json)
+
+
+@_on_one
+def trigger(name: str, db: str, as_json: bool) -> None:
+    """Have a worker make one run now."""
+    with open_existing(db) as engine:
+        id = ScheduleHandle(engine, name).trigger()
+    say(to_json({"id": id}) if as_json else printable(f"A worker will run it as {id}"))
+
+
+@_on_one
+def remove(name: str, db: str, as_json: bool) -> None:
+    """Remove it. Its runs stay, and an APP that declares it adds it again."""
+    with open_existing(db) as engine:
+        ScheduleHandle(engine, name).remove()
+    say(to_json({"removed": name}) if as_json else printable(f"Removed {name}"))
+
+
+def _tell(handle: ScheduleHandle, as_json: bool) -> None:
+    say(to_json(_facts(handle)) if as_json else _table([_facts(handle)]))
+
+
+def _facts(handle: ScheduleHandle) -> dict[str, Any]:
+    stored = handle._stored()
+    served = {name for worker in workers_of(handle._journal) for name, _ in worker.flows}
+    fields = ("name", "flow", "when", "tz", "catch_up", "overlap", "last_run")
+    return {field: getattr(stored, field) for field in fields} | {
+        "paused": stored.is_paused,
+        "next": handle.next_times(),
+        "no_worker": stored.flow not in served,
+    }
+
+
+def _table(found: list[dict[str, Any]]) -> str:
+    def cells(facts: dict[str, Any]) -> list[str]:
+        when = facts["when"] if isinstance(facts["when"], str) else f"every {facts['when']:g} s"
+        times = ", ".join(f"{at:%Y-%m-%d %H:%M:%S}".removesuffix(":00") for at in facts["next"][:2])
+        remark = "no worker has its flow" if facts["no_worker"] else ""
+        return [facts["name"], facts["flow"], when, facts["tz"], times or "paused", remark]
+
+    rows = [list(map(printable, cells(facts))) for facts in found]
+    return "\n".join(table(["Name", "Flow", "When", "Zone", "Next", ""], rows))

@@ -1,0 +1,96 @@
+"""The commands that look after a journal: `prune`, `verify`, `export` and `import`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+
+from towpath.cli import exits
+from towpath.cli.database import db_option, open_existing, open_or_create
+from towpath.cli.options import DURATION
+from towpath.cli.reading import json_option
+from towpath.cli.steering import tell
+from towpath.cli.terminal import counted, printable, say
+from towpath.cli.values import to_json
+from towpath.core.errors import InvalidInputError
+from towpath.core.status import ENDED
+
+
+@click.command()
+@click.option("--older-than", type=DURATION, required=True, help="Since a run ended, such as 30d.")
+@click.option(
+    "--status",
+    type=click.Choice(sorted(map(str, ENDED)), False),
+    multiple=True,
+    help="[default: all three]",
+)
+@click.option(
+    "--keep-checkpoints", type=click.IntRange(1), help="Shorten threads, and remove none."
+)
+@click.option(
+    "--keys", is_flag=True, help="Business keys too, whose effects can then happen again."
+)
+@click.option("--dry-run", is_flag=True, help="Only count.")
+@db_option
+@json_option
+def prune(status: tuple[str, ...], db: str, as_json: bool, **options: Any) -> None:
+    """Remove old runs that have ended, or old checkpoints of long threads."""
+    with open_existing(db) as engine:
+        gone = engine.prune(status=status or None, **options)
+    counts = (
+        counted(gone.runs, "run"),
+        counted(gone.checkpoints, "checkpoint"),
+        counted(gone.keys, "business key"),
+    )
+    verb = "Would remove" if options["dry_run"] else "Removed"
+    say(to_json(gone) if as_json else f"{verb} {', '.join(counts)}")
+
+
+@click.command()
+@db_option
+@json_option
+def verify(db: str, as_json: bool) -> None:
+    """Read the whole journal, and name any damaged event. Exits with 1 if there is one."""
+    with open_existing(db) as engine:
+        damage = engine.verify()
+    say(
+        to_json({"damage": damage})
+        if as_json
+        else "\n".join(map(printable, damage)) or "No damage."
+    )
+    sys.exit(exits.FAILED if damage else exits.SUCCEEDED)
+
+
+@click.command()
+@click.argument("id")
+@click.option("--output", "-o", metavar="FILE", help="[default: standard output]")
+@db_option
+def export(id: str, output: str | None, db: str) -> None:
+    """Write a run as JSON, with the earlier runs of its thread."""
+    with open_existing(db) as engine:
+        text = json.dumps(engine.get(id).export(), indent=1)
+    if output is None:
+        say(text)
+        return
+    try:
+        Path(output).expanduser().write_text(f"{text}\n")
+    except OSError as error:
+        raise InvalidInputError(f"Cannot write {output}: {error.strerror}.") from None
+
+
+@click.command("import")
+@click.argument("file", type=click.File("rb"))
+@db_option
+@json_option
+def import_(file: BinaryIO, db: str, as_json: bool) -> None:
+    """Add a run that `export` has written. FILE may be - for standard input."""
+    try:
+        exported = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(
+            f"That is not the JSON that `towpath export` writes: {error}."
+        ) from None
+    with open_or_create(db) as engine:
+        tell(engine.import_run(exported), db, as_json)

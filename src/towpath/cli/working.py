@@ -1,0 +1,119 @@
+"""The `worker` command."""
+
+import logging
+import os
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from towpath.cli.apps import load_app
+from towpath.cli.database import db_option, open_or_create
+from towpath.cli.options import DURATION
+from towpath.cli.terminal import printable, say
+from towpath.core.errors import InvalidInputError
+from towpath.core.names import listing
+from towpath.engine.engine import DEFAULT_GRACE_SECONDS, DEFAULT_MAX_RUNS, Engine
+from towpath.engine.worker import Worker, log
+from towpath.journal.leases import DEFAULT_LEASE_SECONDS
+
+_HEARTBEAT_SECONDS = 3.0
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        at = logging.Formatter().formatTime(record, "%Y-%m-%d %H:%M:%S")
+        say(f"{at} {printable(record.getMessage())}", err=record.levelno > logging.INFO)
+
+
+@click.command()
+@click.argument("app")
+@db_option
+@click.option(
+    "--max-runs",
+    type=click.IntRange(1),
+    default=DEFAULT_MAX_RUNS,
+    show_default=True,
+    help="At once.",
+)
+@click.option(
+    "--grace",
+    type=DURATION,
+    default=DEFAULT_GRACE_SECONDS,
+    show_default=True,
+    help="For tasks in flight at SIGTERM.",
+)
+@click.option(
+    "--lease",
+    type=DURATION,
+    help="How long a silent worker keeps its runs.  [default: 15s, on Temporal 3s]",
+)
+@click.option("--until-idle", is_flag=True, help="Stop when nothing is due.")
+@click.option("--temporal", metavar="HOST:PORT", help="Take runs through Temporal.")
+@click.option("--namespace", default="default", show_default=True, help="Temporal's.")
+@click.option("--task-queue", default="towpath", show_default=True, help="One for each journal.")
+@click.option("--tls", is_flag=True, help="Implied by the next three, and by $TEMPORAL_API_KEY.")
+@click.option("--tls-ca", type=_FILE, help="The authority that signed Temporal's certificate.")
+@click.option("--tls-cert", type=_FILE, help="This worker's certificate.")
+@click.option("--tls-key", type=_FILE, help="Its private key.")
+def worker(
+    app: str,
+    db: str,
+    max_runs: int,
+    grace: float,
+    lease: float | None,
+    until_idle: bool,
+    **cluster: Any,
+) -> None:
+    """Carry on the runs of APP's flows that are due, and fire its schedules, until stopped."""
+    flows, schedules = load_app(app)
+    names = Counter(it.name or it.flow.name for it in schedules)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise InvalidInputError(f"Two schedules are called {listing(twice)}. Give each a name=...")
+    if lease is None:
+        lease = _HEARTBEAT_SECONDS if cluster["temporal"] else DEFAULT_LEASE_SECONDS
+    with open_or_create(db, flows=flows, lease=lease) as engine:
+        if cluster["temporal"]:
+            chosen = _on_temporal(engine, max_runs, grace, lease, cluster)
+        else:
+            chosen = Worker(engine, max_runs, grace, threading.Event())
+        log.addHandler(_Lines())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        ids = ", ".join(" ".join(filter(None, flow)) for flow in engine._flows.ids())
+        log.info("Working on %s, in %s", ids, engine._keeper.journal.name)
+        for handle in map(engine._declare, schedules):
+            upcoming = "".join(
+                f"is next at {at.isoformat(' ', 'seconds')}" for at in handle.next_times(1)
+            )
+            log.info("Schedule %s %s", handle.name, upcoming or "is paused")
+        chosen.work(until_idle)
+
+
+def _on_temporal(
+    engine: Engine, max_runs: int, grace: float, lease: float, options: dict[str, Any]
+) -> Worker:
+    try:
+        from temporalio.client import TLSConfig
+    except ImportError:
+        raise InvalidInputError(
+            "--temporal needs Towpath's extra `temporal`: run `pip install temporalio`."
+        ) from None
+    from towpath.temporal.worker import Cluster, TemporalWorker
+
+    ca, cert, key = (
+        options[it] and options[it].read_bytes() for it in ("tls_ca", "tls_cert", "tls_key")
+    )
+    if (cert is None) != (key is None):
+        raise InvalidInputError("--tls-cert and --tls-key go together.")
+    api_key = os.environ.get("TEMPORAL_API_KEY") or None
+    tls: TLSConfig | bool = bool(options["tls"] or api_key)
+    if ca or cert:
+        tls = TLSConfig(server_root_ca_cert=ca, client_cert=cert, client_private_key=key)
+    cluster = Cluster(
+        options["temporal"], options["namespace"], options["task_queue"], tls, api_key, lease
+    )
+    return TemporalWorker(engine, max_runs, grace, cluster)

@@ -1,0 +1,47 @@
+"""Which workers a journal has, so that a run that none of them can take is shown as such."""
+
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+import ormsgpack
+
+from towpath.core.status import AT_WORK, RunStatus
+from towpath.journal import owners
+from towpath.journal.base import FlowId, Journal, RunRow, is_of
+
+KIND = "worker"
+EVERY_SECONDS = 10.0
+_GONE_AFTER_SECONDS = 45.0
+
+
+class Presence(NamedTuple):
+    seen_at: float
+    flows: Collection[FlowId]
+    refused: Collection[str]  # Runs of those flows that it has found it cannot carry on.
+
+
+def announce(
+    journal: Journal, owner: str, flows: Collection[FlowId], refused: Collection[str]
+) -> None:
+    journal.put_note(KIND, owner, ormsgpack.packb((time.time(), [*flows], [*refused])))
+
+
+def workers_of(journal: Journal, tidy: bool = False) -> list[Presence]:
+    present = []
+    for owner, note in journal.notes(KIND).items():
+        seen_at, flows, refused = ormsgpack.unpackb(note)
+        if time.time() < seen_at + _GONE_AFTER_SECONDS and not owners.is_gone(owner):
+            present.append(Presence(seen_at, {(name, version) for name, version in flows}, refused))
+        elif tidy:
+            journal.put_note(KIND, owner, None)
+    return present
+
+
+def lacks_worker(run: RunRow, is_held: bool, workers: Collection[Presence]) -> bool:
+    """It needs a worker, now or at its timer, and none can take it."""
+    is_left = run.status in AT_WORK and not is_held
+    needs_one = is_left or run.status is RunStatus.QUEUED or run.wake_at is not None
+    return needs_one and not any(
+        is_of(run, it.flows) and run.id not in it.refused for it in workers
+    )

@@ -1,0 +1,61 @@
+"""Which version of a flow its new runs get, when they are asked for by the flow's name."""
+
+from collections.abc import Collection
+from hashlib import blake2b
+from typing import NamedTuple
+
+import ormsgpack
+
+from towpath.core.errors import InvalidInputError
+from towpath.core.names import listing
+from towpath.journal.base import Journal
+
+KIND = "release"
+
+
+class Release(NamedTuple):
+    stable: str
+    canary: str | None = None
+    share: float = 0.0
+
+
+def release_of(journal: Journal, flow: str) -> Release | None:
+    notes = journal.notes(KIND, flow).values()
+    return next((Release(*ormsgpack.unpackb(note)) for note in notes), None)
+
+
+def version_for(journal: Journal, flow: str, run_id: str, otherwise: str) -> str:
+    """By the run's id, so that all workers agree, and a run that is sent again is the same run."""
+    release = release_of(journal, flow)
+    if release is None:
+        return otherwise
+    lot = int.from_bytes(blake2b(run_id.encode(errors="replace"), digest_size=8).digest()) / 2**64
+    return release.canary if release.canary is not None and lot < release.share else release.stable
+
+
+def record_release(
+    journal: Journal, flow: str, version: str, share: float, known: Collection[str]
+) -> None:
+    """`known` are the versions that the engine has."""
+    if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
+        raise InvalidInputError(f"share is above 0 and at most 1, as in 0.1, not {share!r:.40}.")
+    old = release_of(journal, flow)
+    others = [old.stable] if old is not None else [it for it in known if it != version]
+    if share < 1 and len(others) != 1:
+        raise InvalidInputError(
+            f"A canary of {flow!r} needs a stable version beside it, and there are "
+            f"{listing(others) or 'no others'}. Release that one first, with no share."
+        )
+    is_canary = share < 1 and others != [version]
+    _save(journal, flow, Release(others[0], version, share) if is_canary else Release(version))
+
+
+def end_canary(journal: Journal, flow: str, is_promoted: bool) -> None:
+    release = release_of(journal, flow)
+    if release is None or release.canary is None:
+        raise InvalidInputError(f"{flow!r} has no canary. Begin one with release(flow, share=0.1).")
+    _save(journal, flow, Release(release.canary if is_promoted else release.stable))
+
+
+def _save(journal: Journal, flow: str, release: Release) -> None:
+    journal.put_note(KIND, flow, ormsgpack.packb(tuple(release)))

@@ -1,0 +1,76 @@
+"""The `ScheduleHandle` class."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta
+from itertools import islice
+from typing import TYPE_CHECKING, Self
+from zoneinfo import ZoneInfo
+
+from towpath.engine.schedules import KIND, StoredSchedule, holding, stored_schedule
+from towpath.engine.ticks import run_id_for
+from towpath.execution.execution import new_run_id
+
+if TYPE_CHECKING:
+    from towpath.engine.engine import Engine
+
+
+class ScheduleHandle:
+    """A schedule in a journal. Like a `Run`, it reads the journal each time it is asked."""
+
+    def __init__(self, engine: Engine, name: str) -> None:
+        self.name = name
+        self._engine = engine
+        self._journal = engine._keeper.journal
+
+    @property
+    def flow(self) -> str:
+        return self._stored().flow
+
+    @property
+    def when(self) -> str | timedelta:
+        when = self._stored().when
+        return when if isinstance(when, str) else timedelta(seconds=when)
+
+    @property
+    def paused(self) -> bool:
+        return self._stored().is_paused
+
+    def next_times(self, count: int = 3) -> list[datetime]:
+        """In its own time zone. None while it is paused."""
+        stored = self._stored()
+        after = max(stored.cursor, self._journal.clock._timestamp())
+        ticks = () if stored.is_paused else islice(stored.ticks(after), count)
+        return [datetime.fromtimestamp(tick, ZoneInfo(stored.tz)) for tick in ticks]
+
+    def pause(self) -> Self:
+        with holding(self._engine._keeper, self.name):
+            self._stored()._replace(is_paused=True).save(self._journal)
+        return self
+
+    def resume(self) -> Self:
+        """The ticks of the pause are not caught up on."""
+        with holding(self._engine._keeper, self.name):
+            if (stored := self._stored()).is_paused:
+                now = self._journal.clock._timestamp()
+                stored._replace(is_paused=False, cursor=now).save(self._journal)
+        return self
+
+    def trigger(self) -> str:
+        """Have a worker make one run for the present moment, even if it is paused. Gives its id."""
+        with holding(self._engine._keeper, self.name):
+            stored, now = self._stored(), self._journal.clock._timestamp()
+            id = f"{run_id_for(stored, int(now))}-{new_run_id()[:6]}"
+            stored._replace(triggered=[*stored.triggered, (now, id)]).save(self._journal)
+        return id
+
+    def remove(self) -> None:
+        """The runs that it has made stay."""
+        with holding(self._engine._keeper, self.name):
+            self._journal.put_note(KIND, self._stored().name, None)
+
+    def __repr__(self) -> str:
+        return f"<ScheduleHandle {self.name!r}>"
+
+    def _stored(self) -> StoredSchedule:
+        return stored_schedule(self._journal, self.name)

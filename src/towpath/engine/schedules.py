@@ -1,0 +1,153 @@
+"""Schedules: how one is declared, and how it is kept in the journal."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+import ormsgpack
+
+from towpath.core.duration import Duration
+from towpath.core.errors import InvalidInputError, UnknownScheduleError
+from towpath.core.names import check_name, did_you_mean, is_storable, listing
+from towpath.core.values import Stored, are_equal
+from towpath.engine.timing import checked_when, checked_zone, ticks_after
+from towpath.execution.flow import Flow
+from towpath.execution.session import pauses
+from towpath.journal.base import ASIDE, Journal
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.leases import Keeper
+
+KIND = "schedule"
+
+CatchUp = Literal["all", "latest", "none"]
+Overlap = Literal["queue", "skip", "allow"]
+
+_ROOM_FOR_TIME = 40  # A run's id is its schedule's name and its time.
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """At the top level of an APP file, `towpath worker` declares it. See `Engine.schedule`."""
+
+    flow: Flow
+    when: Duration
+    _: KW_ONLY
+    input: Mapping[str, Any] | None = None
+    name: str | None = None
+    tz: str = "UTC"
+    catch_up: CatchUp = "latest"
+    overlap: Overlap = "queue"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.flow, Flow):
+            raise TypeError(f"A schedule needs a DAG or a compiled graph, not {self.flow!r:.80}.")
+        for option, choices in (("catch_up", get_args(CatchUp)), ("overlap", get_args(Overlap))):
+            if (given := getattr(self, option)) not in choices:
+                raise InvalidInputError(
+                    f"{option} is one of {listing(choices)}, not {given!r:.60}."
+                )
+        checked_when(self.when), checked_zone(self.tz)
+
+
+class StoredSchedule(NamedTuple):
+    name: str
+    flow: str
+    version: str
+    input: bytes
+    when: str | float
+    tz: str
+    catch_up: str
+    overlap: str
+    anchor: float  # When it was given this timing.
+    cursor: float  # Every tick up to here has been dealt with.
+    is_paused: bool = False
+    last_run: str | None = None
+    triggered: Sequence[tuple[float, str]] = ()  # Runs that a person has asked for, with their ids.
+
+    @classmethod
+    def of(cls, schedule: Schedule, journal: Journal) -> Self:
+        plan, now = schedule.flow._plan, journal.clock._timestamp()
+        limits = replace(plan.limits, name_length=max(plan.limits.name_length - _ROOM_FOR_TIME, 1))
+        name = plan.name if schedule.name is None else schedule.name
+        input = {} if schedule.input is None else schedule.input
+        plan.check_input(input)
+        stored = Codec(plan.limits, portable=journal.is_durable).store(
+            input, "the schedule's input"
+        )
+        return cls(
+            name=check_name(name, "A schedule's name", limits, InvalidInputError),
+            flow=plan.name,
+            version=plan.version or "",
+            input=stored.data,
+            when=checked_when(schedule.when),
+            tz=checked_zone(schedule.tz),
+            catch_up=schedule.catch_up,
+            overlap=schedule.overlap,
+            anchor=now,
+            cursor=now,
+        )
+
+    def ticks(self, after: float) -> Iterator[float]:
+        return ticks_after(self.when, self.tz, self.anchor, after)
+
+    def save(self, journal: Journal) -> None:
+        due_at = None if self.is_paused else next(self.ticks(self.cursor), None)
+        due_at = 0.0 if self.triggered else due_at
+        journal.put_note(KIND, self.name, ormsgpack.packb(tuple(self)), due_at)
+
+
+def stored_schedules(
+    journal: Journal, name: str | None = None, due: float | None = None
+) -> list[StoredSchedule]:
+    notes = journal.notes(KIND, name, due) if name is None or is_storable(name) else {}
+    return [StoredSchedule(*ormsgpack.unpackb(note)) for note in notes.values()]
+
+
+def stored_schedule(journal: Journal, name: str) -> StoredSchedule:
+    for found in stored_schedules(journal, name):
+        return found
+    known = journal.notes(KIND)
+    raise UnknownScheduleError(
+        f"There is no schedule {name!r:.80} in {journal.name}."
+        + (did_you_mean(name, known) or (f" It has {listing(known)}." if known else ""))
+    )
+
+
+@contextmanager
+def holding(keeper: Keeper, name: str, wait: bool = True) -> Iterator[bool]:
+    """One process at a time changes or fires a schedule, under the lease of a thread of its own."""
+    waits = pauses()
+    while (lease := keeper.acquire(f"{ASIDE}{KIND}:{name}")) is None and wait:
+        time.sleep(next(waits))
+    try:
+        yield lease is not None
+    finally:
+        if lease is not None:
+            keeper.release(lease)
+
+
+def declare(keeper: Keeper, schedule: Schedule) -> str:
+    """Gives its name. One that is there already keeps its place in time, and stays paused."""
+    journal = keeper.journal
+    new = StoredSchedule.of(schedule, journal)
+    with holding(keeper, new.name):
+        for old in stored_schedules(journal, new.name):
+            if old.flow != new.flow:
+                raise InvalidInputError(
+                    f"The schedule {new.name!r} is of the flow {old.flow!r}. Give this one "
+                    "another name=..., or remove that one first."
+                )
+            new = new._replace(
+                is_paused=old.is_paused, last_run=old.last_run, triggered=old.triggered
+            )
+            if (old.when, old.tz) == (new.when, new.tz):
+                new = new._replace(anchor=old.anchor, cursor=old.cursor)
+            if are_equal(Stored(old.input, decode_exactly), Stored(new.input, decode_exactly)):
+                new = new._replace(input=old.input)
+            if new == old:
+                return new.name
+        new.save(journal)
+    return new.name

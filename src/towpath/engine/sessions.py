@@ -1,0 +1,97 @@
+"""Two more ways to hold a thread: to queue a run on it, and to take a run up as a worker."""
+
+import time
+
+from towpath.core.errors import ThreadBusyError
+from towpath.core.events import RunStarted
+from towpath.core.status import AT_REST
+from towpath.core.step_rule import StepRule
+from towpath.execution.execution import Execution
+from towpath.execution.recorder import Recorder
+from towpath.execution.session import pauses
+from towpath.execution.thread_session import ThreadSession
+from towpath.journal.base import ROOT, RunRow
+from towpath.journal.steps import History
+
+
+class SubmitSession(ThreadSession):
+    follows: str | None = None
+
+    def submit(self) -> None:
+        waits = pauses()
+        try:
+            while self.existing_run() is None:
+                self._check_is_free(self._latest_run())
+                if self._open_only() is not None:
+                    return
+                time.sleep(next(waits))
+        finally:
+            self.close(None)
+
+    def _open_only(self) -> Execution | None:
+        try:
+            return self.open()
+        except _AlreadyThere:
+            return None
+
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+        if self.existing_run() is not None:
+            raise _AlreadyThere
+        self._check_is_free(latest)
+        execution = self._new_run(recorder, latest)
+        machine = execution.machine
+        assert machine.events
+        started = machine.events[0]
+        assert isinstance(started, RunStarted)
+        machine.events[0] = started._replace(is_queued=True, follows=self.follows)
+        recorder.restore(execution, History(self._reader, ROOT))
+        if isinstance(machine.rule, StepRule):
+            machine.rule.await_input(self._stored)
+        execution.commit()
+        return execution
+
+    def _check_is_free(self, latest: RunRow | None) -> None:
+        if latest is not None and latest.id != self._run_id and latest.status not in AT_REST:
+            raise ThreadBusyError(
+                f"Thread {latest.thread!r} has run {latest.id!r}, which is {latest.status}. Wait "
+                "for that or cancel it, and then submit the next."
+            )
+
+
+class _AlreadyThere(Exception):
+    pass
+
+
+class Taken(Exception):
+    """Somebody else has the run, or has had it since it was seen to be due."""
+
+
+class WorkerSession(ThreadSession):
+    seen: RunRow
+    _execution: Execution | None = None
+    _is_handing_back = False
+
+    def open_next(self) -> Execution:
+        if (execution := super().open_next()) is None:
+            raise Taken
+        self._execution = execution
+        if self._is_handing_back:
+            self.hand_back()
+        return execution
+
+    def hand_back(self) -> None:
+        self._is_handing_back = True
+        if (execution := self._execution) is not None:
+            for each in (execution, *execution.clerk.flows()):
+                each.hand_back()
+
+    def break_off(self, error: BaseException) -> None:
+        """From another thread than the run's, which may be stuck in a task."""
+        if (execution := self._execution) is not None:
+            self.close(error)
+            execution.abandon()
+
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+        if latest != self.seen:
+            raise Taken
+        return super()._start(recorder, latest)

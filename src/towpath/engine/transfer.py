@@ -1,0 +1,155 @@
+"""Checking a journal, and moving a run from one to another as JSON. None needs user code."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from towpath.core.errors import DamagedJournalError, InvalidInputError, RunConflictError
+from towpath.core.events import STATUS_EVENTS, run_status_after
+from towpath.core.status import RunStatus
+from towpath.journal.base import (
+    END_OF_THREAD,
+    ROOT,
+    Entry,
+    Journal,
+    KeyRow,
+    KeyTakenError,
+    KeyWrite,
+    RunRow,
+)
+from towpath.journal.books import read_book
+from towpath.journal.entries import check_values, damaged
+from towpath.journal.leases import Keeper
+from towpath.journal.memory import MemoryJournal
+from towpath.journal.reader import ThreadReader
+from towpath.journal.schema import MIGRATIONS
+
+_KIND = "towpath run"
+_BINARY = {"link", "checksum", "events", "payload", "arguments", "result"}
+
+
+def damage_in(journal: Journal) -> Iterator[str]:
+    """The first that is found in each thread."""
+    for thread in dict.fromkeys(run.thread for run in reversed(journal.runs())):
+        try:
+            _verify(ThreadReader(journal, thread))
+        except DamagedJournalError as error:
+            if journal.runs(thread=thread, limit=1):  # Else it has just been pruned.
+                yield str(error)
+
+
+def _verify(reader: ThreadReader) -> None:
+    journal, thread = reader.journal, reader.thread
+    runs = journal.runs(thread=thread)
+    for entry in reader.entries(None, 1, END_OF_THREAD, backwards=False):
+        check_values(entry, journal, thread)
+    for run in runs:
+        reader.first_start_of(run), reader.span_of(run)
+        events = (it.event for it in reader.backwards(ROOT, run.first_seq, run.last_seq))
+        last = next(event for event in events if type(event) in STATUS_EVENTS)
+        if run_status_after(last) is not run.status:
+            raise damaged(
+                journal, thread, run.last_seq, f"run {run.id!r} is listed as {run.status}"
+            )
+
+
+def export_run(journal: Journal, run: RunRow) -> dict[str, Any]:
+    """With the earlier runs of its thread, on whose state it builds."""
+    reader = ThreadReader(journal, run.thread)
+    while True:  # A process may be writing, and the index must be that of these very entries.
+        every = journal.runs(thread=run.thread)[::-1]
+        runs = [it for it in every if it.first_seq <= run.first_seq]
+        end = every[len(runs)].first_seq - 1 if every[len(runs) :] else END_OF_THREAD
+        entries = [
+            entry._replace(payload=check_values(entry, journal, run.thread))
+            for entry in reader.entries(None, 1, end, backwards=False)
+        ]
+        if journal.runs(thread=run.thread)[::-1] == every:
+            break
+    records = (record for it in runs for record in read_book(reader, it.id).effects.values())
+    keys = dict.fromkeys(record.key for record in records if record.intent.is_business)
+    return {
+        "kind": _KIND,
+        "format": len(MIGRATIONS),
+        "id": run.id,
+        "runs": [_as_json(it._replace(status=it.status.value)) for it in runs],  # type: ignore[arg-type]
+        "keys": [_as_json(row) for row in filter(None, map(journal.key, keys))],
+        "entries": list(map(_as_json, entries)),
+    }
+
+
+def import_run(keeper: Keeper, data: Mapping[str, Any]) -> str:
+    """Gives the run's id. Importing the same again changes nothing."""
+    runs, entries, keys = _read(data)
+    journal, thread = keeper.journal, runs[-1].thread
+    if (lease := keeper.acquire(thread)) is None:
+        raise RunConflictError(f"A process has thread {thread!r} in {journal.name}.")
+    try:
+        last = entries[-1]
+        there = journal.entries(thread, None, last.seq, last.seq, False, 1)
+        if there and there[0].checksum == last.checksum:
+            return runs[-1].id
+        if journal.runs(thread=thread, limit=1) or any(journal.runs(id=run.id) for run in runs):
+            raise RunConflictError(
+                f"{journal.name} has another run {runs[-1].id!r}, or another thread {thread!r}."
+            )
+        held = {row.key: journal.key(row.key) for row in keys}
+        try:
+            if any(it and it[:-1] != row[:-1] for row in keys if (it := held[row.key])):
+                raise KeyTakenError
+            for row in (row for row in keys if held[row.key] is None):
+                journal.append(lease, [], [], [KeyWrite(row._replace(version=0), is_claim=True)])
+        except KeyTakenError:
+            taken = next(
+                row.key for row in keys if (it := journal.key(row.key)) and it[:-1] != row[:-1]
+            )
+            raise RunConflictError(
+                f"Another run in {journal.name} has used the business key {taken!r}, so that "
+                "effect may have happened twice. The run was not imported."
+            ) from None
+        journal.append(lease, entries, runs)
+    finally:
+        keeper.release(lease)
+    return runs[-1].id
+
+
+def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyRow]]:
+    if not isinstance(data, Mapping) or data.get("kind") != _KIND:
+        raise InvalidInputError("That is not a run as `towpath export` writes it.")
+    if isinstance(data.get("format"), int) and data["format"] > len(MIGRATIONS):
+        raise InvalidInputError(
+            f"The run has format {data['format']}. Upgrade Towpath to import it."
+        )
+    try:
+        runs = [RunRow(**it)._replace(status=RunStatus(it["status"])) for it in data["runs"]]
+        entries = [Entry(**_from_json(it)) for it in data["entries"]]
+        keys = [KeyRow(**_from_json(it)) for it in data["keys"]]
+        trial = MemoryJournal()
+        trial.name, thread = "in the export", runs[-1].thread
+        lease = trial.claim(thread, "import", 0, None)
+        if lease is None or any(run.thread != thread or type(run.id) is not str for run in runs):
+            raise ValueError("its runs are of several threads")
+        trial.append(lease, entries, runs)
+        _verify(ThreadReader(trial, thread))
+    except (LookupError, TypeError, ValueError, AttributeError, DamagedJournalError) as error:
+        cause = (
+            str(error).partition(". Restore")[0]
+            if isinstance(error, DamagedJournalError)
+            else repr(error)
+        )
+        raise InvalidInputError(
+            f"The export has been changed or cut short: {cause}. Export the run again."
+        ) from None
+    return runs, entries, keys
+
+
+def _as_json(row: RunRow | Entry | KeyRow) -> dict[str, Any]:
+    fields = row._asdict().items()
+    return {name: b64encode(it).decode() if isinstance(it, bytes) else it for name, it in fields}
+
+
+def _from_json(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: b64decode(it, validate=True) if name in _BINARY and it is not None else it
+        for name, it in fields.items()
+    }

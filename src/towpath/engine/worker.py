@@ -1,0 +1,215 @@
+"""A worker: it finds the runs that are due, and carries each on in a thread of its own.
+
+Workers agree on nothing but leases. Any number may see the same run as due. The one that gets its
+thread checks that the run still stands as it was seen, and the others go on to the next.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from typing import TYPE_CHECKING
+
+from towpath.core.errors import DamagedJournalError, JournalError, TowpathError
+from towpath.engine import presence
+from towpath.engine.sessions import Taken, WorkerSession
+from towpath.engine.ticks import fire_due
+from towpath.execution import sync_driver, threads
+from towpath.execution.execution import HandedBack
+from towpath.journal import owners
+from towpath.journal.base import RunRow, is_of
+from towpath.journal.leases import is_live
+
+if TYPE_CHECKING:
+    from towpath.engine.engine import Engine
+
+log = logging.getLogger("towpath.worker")
+
+_LOOK_SECONDS = 0.5  # For orphans, of which no write tells.
+_PATIENCE_SECONDS = 5.0
+_SOON_SECONDS = 1.0
+_BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
+
+
+class Worker:
+    def __init__(self, engine: Engine, max_runs: int, grace: float, stop: threading.Event) -> None:
+        self._engine = engine
+        self._journal = engine._keeper.journal
+        self._max_runs = max_runs
+        self._grace = grace
+        self._stop = stop
+        self._is_signalled = False
+        self._bell = threading.Event()
+        self._active: dict[str, WorkerSession | None] = {}
+        self._not_before: dict[str, float] = {}
+        self._refused: dict[str, RunRow] = {}
+        self._announce_at = 0.0
+
+    def work(self, until_idle: bool) -> None:
+        owner, is_over = owners.new_owner(), threading.Event()
+        watch = (self._bell.set, is_over)
+        threading.Thread(
+            target=self._journal.watch, args=watch, name="towpath-watch", daemon=True
+        ).start()
+        with self._stopped_by_signals():
+            try:
+                while not self.is_stopping:
+                    self._bell.clear()
+                    try:
+                        self._announce(owner)
+                        is_idle, wait = self._look()
+                    except JournalError as error:
+                        if until_idle:
+                            raise
+                        log.warning("%s", error)
+                        is_idle, wait = False, _TROUBLE_SECONDS
+                    if is_idle and until_idle:
+                        return
+                    self._bell.wait(wait)
+            finally:
+                is_over.set()
+                self._hand_back()
+                owners.retire(owner)
+                with suppress(JournalError):
+                    self._journal.put_note(presence.KIND, owner, None)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._is_signalled or self._stop.is_set()
+
+    def _look(self) -> tuple[bool, float]:
+        """Gives whether there is nothing to do, and how long to wait if nothing else happens."""
+        clock, ticks = self._journal.clock, time.monotonic()
+        now, was_busy = clock._timestamp(), bool(self._active)
+        has_more_ticks = fire_due(self._engine, now)
+        for id in [id for id, at in self._not_before.copy().items() if at <= ticks]:
+            self._not_before.pop(id, None)
+        due = self._due(now)
+        self._offer([run for run in due if not self._must_wait(run)])
+        to_timer = (self._journal.next_timer(now) or math.inf) - now if clock._is_real else math.inf
+        to_next_try = min(self._not_before.copy().values(), default=math.inf) - ticks
+        wait = (
+            0.0
+            if has_more_ticks
+            else min(to_timer, to_next_try, _LOOK_SECONDS, clock._longest_wait)
+        )
+        has_work = was_busy or has_more_ticks or any(run.id not in self._refused for run in due)
+        return not (has_work or self._active or self._is_due_soon(now, to_timer)), wait
+
+    def _is_due_soon(self, now: float, to_timer: float) -> bool:
+        flows = self._engine._flows.ids()
+        soon = (
+            self._journal.due(flows, now + _SOON_SECONDS, len(self._refused) + 1)
+            if to_timer <= _SOON_SECONDS
+            else ()
+        )
+        return any(run.id not in self._refused for run in soon)
+
+    def _room(self) -> int:
+        return self._max_runs - len(self._active)
+
+    def _due(self, now: float) -> list[RunRow]:
+        if self._room() <= 0:
+            return []
+        flows, at_work = self._engine._flows.ids(), self._journal.at_work()
+        orphans = [run for run, it in at_work if is_of(run, flows) and not (it and is_live(it))]
+        most = self._room() + len(self._active) + len(self._not_before)
+        return [*orphans, *self._journal.due(flows, now, most)]
+
+    def _must_wait(self, run: RunRow) -> bool:
+        is_too_soon = time.monotonic() < self._not_before.get(run.id, 0.0)
+        has_changed = self._refused.get(run.id, run) != run  # As by a migration, or a cancel.
+        return run.id in self._active or (is_too_soon and not has_changed)
+
+    def _offer(self, runs: list[RunRow]) -> None:
+        for run in runs[: self._room()]:
+            self._take(run)
+
+    def _take(self, run: RunRow, done: Callable[[], object] = lambda: None) -> None:
+        def carry_on() -> None:
+            try:
+                self._carry_on(run)
+            finally:
+                del self._active[run.id]
+                done()
+                self._bell.set()
+
+        self._active[run.id], context = None, copy_context()
+        threads.submit(lambda: context.run(carry_on))
+
+    def _carry_on(self, run: RunRow) -> None:
+        try:
+            session = self._engine._resuming(run, None, WorkerSession, _PATIENCE_SECONDS)
+            session.seen, self._active[run.id] = run, session
+            if self.is_stopping:
+                return
+            status = sync_driver.run(session).machine.status
+        except Taken:
+            self._not_before[run.id] = time.monotonic() + _BUSY_SECONDS
+        except BaseException as error:
+            self._note_trouble(run, error)
+        else:
+            log.info("Run %s of %s: %s", run.id, run.flow, status)
+            if self._refused.pop(run.id, None) is not None:
+                self._announce_at = 0.0
+
+    def _note_trouble(self, run: RunRow, error: BaseException) -> None:
+        if self.is_stopping:
+            log.info("Run %s of %s: handed back", run.id, run.flow)
+        elif isinstance(error, JournalError) and not isinstance(error, DamagedJournalError):
+            log.warning("Run %s of %s was stopped: %s", run.id, run.flow, error)
+            self._not_before[run.id] = time.monotonic() + _TROUBLE_SECONDS
+        else:
+            cause = error if isinstance(error, TowpathError) else repr(error)
+            log.error("Run %s of %s cannot go on here: %s", run.id, run.flow, cause)
+            with suppress(JournalError):
+                run = next(iter(self._journal.runs(id=run.id)), run)
+            self._refused[run.id], self._announce_at = run, 0.0
+            self._not_before[run.id] = time.monotonic() + _REFUSAL_SECONDS
+
+    def _announce(self, owner: str) -> None:
+        if time.monotonic() >= self._announce_at:
+            self._announce_at = time.monotonic() + presence.EVERY_SECONDS
+            presence.announce(self._journal, owner, self._engine._flows.ids(), self._refused.copy())
+            presence.workers_of(self._journal, tidy=True)
+
+    def _hand_back(self) -> None:
+        self._is_signalled, deadline = True, time.monotonic() + self._grace
+        try:
+            for session in filter(None, self._active.copy().values()):
+                session.hand_back()
+            if self._active:
+                log.info("Stopping. Tasks in flight have %g s to finish.", self._grace)
+            while self._active and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            for id, left in self._active.copy().items():
+                if left is not None:
+                    log.warning("Run %s is handed back with a task unfinished.", id)
+                    left.break_off(HandedBack())
+
+    @contextmanager
+    def _stopped_by_signals(self) -> Iterator[None]:
+        """A second signal does not wait for the tasks in flight."""
+
+        def stop(*_: object) -> None:
+            if self._is_signalled:
+                raise KeyboardInterrupt
+            self._is_signalled = True
+            # Setting an event takes a lock, which the interrupted code may be holding.
+            threading.Thread(target=self._bell.set, daemon=True).start()
+
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        before = {number: signal.signal(number, stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,33 @@
+"""What differs between SQL databases."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, TypeVar
+
+T = TypeVar("T")
+Execute = Callable[[str, Sequence[Any]], Any]
+"""Runs one statement, with `?` for each parameter, and gives a cursor."""
+
+
+class Database(Protocol):
+    name: str
+    writers: int
+    """How many transactions may usefully write at once."""
+    words: ClassVar[Mapping[str, str]]
+    """`serial` and `bytes` for the schema, `now` in Unix seconds, and `for_update` as a clause.
+
+    And statements: `has_table`, and if it needs them `lock`, on a name until the commit, and
+    `notify`, which `watch` hears.
+    """
+
+    def read(self, query: str, parameters: Sequence[Any]) -> list[Any]: ...
+
+    def write(self, transaction: Callable[[Execute], T]) -> T:
+        """Run the function in one transaction, and commit it durably.
+
+        If the connection breaks, the function is run again, though the commit may have held.
+        """
+
+    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,5 @@
+"""As `langgraph.checkpoint.postgres`."""
+
+from towpath.graph.savers import PostgresSaver
+
+__all__ = ["PostgresSaver"]

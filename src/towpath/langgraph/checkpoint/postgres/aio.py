@@ -1,0 +1,5 @@
+"""As `langgraph.checkpoint.postgres.aio`."""
+
+from towpath.graph.savers import AsyncPostgresSaver
+
+__all__ = ["AsyncPostgresSaver"]

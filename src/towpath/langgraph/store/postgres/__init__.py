@@ -1,0 +1,5 @@
+"""As `langgraph.store.postgres`."""
+
+from towpath.store.sql import AsyncPostgresStore, PostgresStore
+
+__all__ = ["AsyncPostgresStore", "PostgresStore"]

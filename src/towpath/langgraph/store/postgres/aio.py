@@ -1,0 +1,5 @@
+"""As `langgraph.store.postgres.aio`."""
+
+from towpath.store.sql import AsyncPostgresStore
+
+__all__ = ["AsyncPostgresStore"]

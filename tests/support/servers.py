@@ -1,0 +1,140 @@
+"""PostgreSQL and Temporal, each started on a free loopback port and ended by its own id."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import closing, suppress
+from itertools import count
+from pathlib import Path
+
+import psycopg
+
+from support.processes import wait_until
+
+PASSWORD = "s3cret-pass"
+_DEBIAN = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+
+
+class Absent(Exception):
+    pass
+
+
+def free_port():
+    with closing(socket.create_server(("127.0.0.1", 0))) as server:
+        return server.getsockname()[1]
+
+
+def _program(name, fix):
+    path = os.pathsep.join([os.environ["PATH"], *map(str, _DEBIAN)])
+    if (found := shutil.which(name, path=path)) is None:
+        raise Absent(f"`{name}` is not on PATH: install {fix}")
+    return Path(found).resolve()
+
+
+class _Server:
+    process = None
+
+    def __enter__(self):
+        self.folder, self.port = Path(tempfile.mkdtemp(prefix="towpath-")), free_port()
+        try:
+            self._prepare()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def start(self):
+        with (self.folder / "log").open("a") as log:
+            self.process = self._launch(stdout=log, stderr=log, cwd=self.folder)
+        wait_until(lambda: self.process.poll() is not None or self._is_up())
+        assert self.process.poll() is None, (self.folder / "log").read_text()
+
+    def stop(self):
+        """With no warning to its clients."""
+        if self.process is not None:
+            self.process.send_signal(self._SIGNAL)
+            self.process.wait()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+
+class Postgres(_Server):
+    _SIGNAL = signal.SIGQUIT
+
+    def __init__(self, *settings):
+        self._bin = _program("initdb", "Debian's or conda-forge's postgresql").parent
+        self._settings = [part for setting in settings for part in ("-c", setting)]
+        self._user = {"user": "nobody"} if os.geteuid() == 0 else {}  # It refuses to run as root.
+        self._numbers = count()
+
+    @property
+    def url(self):
+        return f"postgresql://ada:{PASSWORD}@127.0.0.1:{self.port}/postgres"
+
+    def new_url(self):
+        """Of an empty schema."""
+        schema = f"test_{next(self._numbers)}"
+        with psycopg.connect(self.url, autocommit=True) as db:
+            db.execute(f"CREATE SCHEMA {schema}")
+        return f"{self.url}?options=-csearch_path%3D{schema}"
+
+    def _prepare(self):
+        self.folder.chmod(0o777)
+        (self.folder / "password").write_text(PASSWORD)
+        options = ["-D", "data", "-U", "ada", "-A", "password", "--pwfile", "password", "-N"]
+        command = [self._bin / "initdb", *options, "-E", "UTF8", "--no-locale"]
+        subprocess.run(command, cwd=self.folder, check=True, capture_output=True, **self._user)
+
+    def _launch(self, **options):
+        address = ["-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        command = [self._bin / "postgres", "-D", "data", *address, *self._settings]
+        return subprocess.Popen(command, **options, **self._user)
+
+    def _is_up(self):
+        with suppress(psycopg.OperationalError), psycopg.connect(self.url):
+            return True
+
+
+class Temporal(_Server):
+    _SIGNAL = signal.SIGKILL
+
+    def __init__(self):
+        self._program = _program("temporal", "conda-forge's temporalio-cli")
+
+    @property
+    def address(self):
+        return f"127.0.0.1:{self.port}"
+
+    def _prepare(self):
+        pass
+
+    def _launch(self, **options):
+        command = [self._program, "server", "start-dev", "--ip", "127.0.0.1", "--headless"]
+        command += [
+            "--port",
+            str(self.port),
+            "--db-filename",
+            "temporal.db",
+            "--namespace",
+            "other",
+        ]
+        command += ["--dynamic-config-value", "frontend.enableServerVersionCheck=false"]
+        return subprocess.Popen(command, **options)
+
+    def _is_up(self):
+        return b"Temporal Server:" in (self.folder / "log").read_bytes().rpartition(b"\0")[2]
+
+    def start(self):
+        with (self.folder / "log").open("a") as log:
+            log.write("\0")  # What follows is this start's.
+        super().start()

@@ -1,0 +1,124 @@
+"""What is particular to PostgreSQL. The other suites run on it too."""
+
+import asyncio
+import logging
+
+import psycopg
+import pytest
+from psycopg_pool import ConnectionPool
+from support.graphs import THREAD, asks, graph_of
+from support.processes import towpath
+from support.servers import PASSWORD, free_port
+from support.tasks import returning
+
+from towpath import DAG, Command, Engine, JournalError, PostgresSaver, Task
+from towpath.journal.postgres import PostgresDatabase
+from towpath.langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+from towpath.langgraph.store.postgres import AsyncPostgresStore
+
+
+@pytest.fixture
+def url(postgres):
+    return postgres.new_url()
+
+
+def test_a_saver_takes_an_address_a_connection_or_a_pool(url):
+    builder = graph_of(">a", a=asks("a", times=3))
+    with PostgresSaver.from_conn_string(url) as saver:
+        saver.setup()
+        builder.compile(saver).invoke({}, THREAD)
+    with psycopg.connect(url) as connection, ConnectionPool(url, min_size=1, open=True) as pool:
+        for source in (connection, pool):
+            with PostgresSaver(source) as saver:
+                builder.compile(saver).invoke(Command(resume=1), THREAD)
+
+    async def last():
+        async with (
+            AsyncPostgresSaver.from_conn_string(url) as saver,
+            AsyncPostgresStore.from_conn_string(url) as store,
+        ):
+            await saver.setup(), await store.setup()
+            return await builder.compile(saver, store=store).ainvoke(Command(resume=2), THREAD)
+
+    assert asyncio.run(last()) == {"log": [1, 1, 2]}
+
+
+def test_processes_that_start_together_make_the_schema_once(url, background):
+    for engine in [it.result() for it in [background(Engine, url) for _ in range(6)]]:
+        with engine:
+            assert engine.runs() == []
+
+
+def test_a_restart_in_mid_run_is_survived(postgres, url):
+    flow = DAG([Task("a", postgres.restart), Task("b", returning(1), after="a")])
+    with Engine(url) as engine:
+        run = engine.run(flow)
+        assert (run.status, [task.attempts for task in run.tasks]) == ("succeeded", [1, 1])
+
+
+def test_a_commit_whose_acknowledgement_was_lost_is_not_applied_twice(url, world, monkeypatch):
+    def forgetful(database, verb, work):
+        def work_and_hang_up(db):
+            result = work(db)
+            if not lost and verb == "write to":
+                lost.append(True)
+                db.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+            return result
+
+        lost = []
+        return use(database, verb, work_and_hang_up)
+
+    use, charge = PostgresDatabase._use, world.effect("charge", key=lambda: "A")
+    monkeypatch.setattr(PostgresDatabase, "_use", forgetful)
+    graph = graph_of(">a", "a>b", a=lambda state: {"log": [charge()]}, b=asks("b")).compile()
+    with Engine(url) as engine:
+        run = engine.run(graph).answer("yes").resume()
+        assert (run.result["log"], world.log) == (["charge done", "yes"], ["charge"])
+        assert ([task.attempts for task in run.tasks], engine.verify()) == ([1, 2], [])
+
+
+def test_an_owner_that_freezes_in_mid_commit_does_not_keep_its_thread(url, gate, background):
+    with Engine(url) as frozen, Engine(url) as other:
+        journal = frozen._keeper.journal
+        lease = journal.claim("t", "ada", 0, None)
+        background(
+            journal._database.write, lambda it: (journal._appender.is_held(it, lease), gate())
+        )
+        gate.wait()
+        assert other._keeper.journal.claim("t", "bob", 60, None).token == lease.token + 1
+        gate.open()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda url: url.replace(PASSWORD, f"{PASSWORD}x"),
+        lambda url: url.replace("/postgres?", "/missing?"),
+        lambda url: f"postgresql://ada:{PASSWORD}@127.0.0.1:{free_port()}/db",
+        lambda url: f"postgresql://127.0.0.1:{free_port()}/db?password={PASSWORD}",
+        lambda url: url.replace(PASSWORD, f"x@{PASSWORD}"),
+        lambda url: url.replace(PASSWORD, f"{PASSWORD}/x"),
+        lambda url: url.replace(PASSWORD, f"{PASSWORD}%zz"),
+        lambda url: f"{url}&unknown=1",
+    ],
+)
+def test_a_bad_address_is_told_at_once_and_without_its_password(url, spoil, caplog):
+    caplog.set_level(logging.DEBUG)
+    with pytest.raises(JournalError) as raised:
+        Engine(spoil(url))
+    assert PASSWORD not in f"{raised.value} {raised.value.__cause__} {caplog.text}"
+
+
+def test_the_command_line_never_prints_the_password(url, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import towpath\nflow = towpath.DAG([towpath.Task('a', lambda: 1 / 0)])"
+    )
+    commands = [
+        ("runs",),
+        ("run", "app.py", "--id", "r"),
+        ("show", "x"),
+        ("worker", "app.py", "--until-idle"),
+    ]
+    outputs = [towpath(*command, "--db", url, cwd=tmp_path) for command in commands]
+    assert "--db 'postgresql://ada@127.0.0.1" in outputs[1].stdout
+    assert not [it for it in outputs if PASSWORD in it.stdout + it.stderr]

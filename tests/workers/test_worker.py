@@ -1,0 +1,190 @@
+import threading
+from contextlib import contextmanager
+
+import pytest
+from support.graphs import asks, graph_of
+from support.processes import wait_until
+from support.tasks import broken, failing, returning, statuses
+
+from towpath import (
+    DAG,
+    Engine,
+    IncompatibleFlowError,
+    InvalidInputError,
+    RunConflictError,
+    Task,
+    ThreadBusyError,
+    get_runtime,
+    interrupt,
+    sleep,
+)
+from towpath.engine.sessions import WorkerSession
+
+
+@contextmanager
+def working(engine, **options):
+    stop = threading.Event()
+    thread = threading.Thread(target=engine.work, kwargs={"stop": stop, **options})
+    thread.start()
+    try:
+        yield stop
+    finally:
+        stop.set()
+        thread.join()
+
+
+def versioned(version):
+    return DAG([Task("a", lambda: (version, interrupt("?")))], name="shop", version=version)
+
+
+def test_submit_only_queues_and_the_same_id_is_the_same_run(engine):
+    work = failing(0)
+    flow = DAG([Task("a", lambda n: work())])
+    run = engine.submit(flow, {"n": 1}, id="r")
+    assert (run.status, statuses(run), work.calls) == ("queued", {"a": "pending"}, 0)
+    with pytest.raises(RunConflictError, match="another input"):
+        engine.submit(flow, {"n": 2}, id="r")
+    with pytest.raises(InvalidInputError, match="'n' is missing"):
+        engine.submit(flow)
+    engine.work(until_idle=True)
+    assert (engine.submit(flow, {"n": 1}, id="r").result, work.calls) == ({"a": "ok"}, 1)
+
+
+def test_a_thread_takes_one_submitted_run_at_a_time_and_keeps_its_state(engine):
+    graph = graph_of(">a").compile()
+    engine.submit(graph, {"log": [1]}, thread="chat")
+    with pytest.raises(ThreadBusyError, match="which is queued"):
+        engine.submit(graph, {"log": [2]}, thread="chat")
+    engine.work(until_idle=True)
+    run = engine.submit(graph, {"log": [2]}, thread="chat")
+    engine.work(until_idle=True)
+    assert run.result == {"log": [1, "a", 2, "a"]}
+
+
+def test_it_takes_queued_answered_due_retried_and_orphaned_runs_unprompted(engine):
+    orphan = DAG([Task("a", failing(1, error=KeyboardInterrupt))], name="orphan")
+    with pytest.raises(KeyboardInterrupt):
+        engine.run(orphan)
+    with working(engine):
+        engine.submit(DAG([Task("a", lambda: sleep(0.05) and None)], name="due"))
+        engine.submit(graph_of(">a", a=asks("a")).compile()).wait(60).answer(1)
+        engine.submit(DAG([Task("a", failing(1))], name="retried")).wait(60).retry()
+        wait_until(lambda: [run.status for run in engine.runs()] == ["succeeded"] * 4)
+
+
+def test_it_leaves_a_breakpoint_and_a_failure_alone(engine):
+    held = engine.submit(graph_of(">a").compile(interrupt_before=["a"]))
+    failed = engine.submit(DAG([Task("a", broken)]))
+    for _ in range(2):
+        engine.work(until_idle=True)
+    assert (held.status, failed.status, failed.tasks[0].attempts) == ("waiting", "failed", 1)
+
+
+def test_it_keeps_to_its_limit_and_takes_the_oldest_first(engine, gate):
+    began = []
+    flow = DAG([Task("a", lambda: (began.append(get_runtime().run_id), gate()))])
+    for id in "abcd":
+        engine.submit(flow, id=id)
+    with working(engine, max_runs=2):
+        wait_until(lambda: len(began) == 2)
+        assert [run.id for run in engine.runs(status="queued")] == ["d", "c"]
+        gate.open()
+        wait_until(lambda: len(engine.runs(status="succeeded")) == 4)
+
+
+def test_several_workers_run_each_task_once_and_pass_no_breakpoint(engine):
+    calls = []
+    graph = graph_of(">a", "a>b", a=lambda state: calls.append(get_runtime().run_id))
+    runs = [engine.submit(graph.compile(interrupt_before=["b"])) for _ in range(30)]
+    with working(engine), working(engine), working(engine):
+        assert {run.wait(60).status for run in runs} == {"waiting"}
+    assert sorted(calls) == sorted(run.id for run in runs)
+    assert {statuses(run)["b"] for run in runs} == {"pending"}
+
+
+def test_it_takes_only_the_flows_and_versions_that_it_has(db):
+    old, new = (Engine(db).submit(versioned(version)) for version in (1, 2))
+    other = Engine(db).submit(DAG([Task("a", broken)]))
+    Engine(db, flows=[versioned(2)]).work(until_idle=True)
+    assert [run.status for run in (old, new, other)] == ["queued", "waiting", "queued"]
+
+
+def test_a_run_that_its_code_does_not_fit_is_passed_over_until_it_is_migrated(db, caplog):
+    stranded = Engine(db).run(versioned(1)).answer("yes")
+    renamed = DAG([Task("b", lambda: interrupt("?"))], name="shop", version=1)
+    engine = Engine(db, flows=[renamed])
+    with working(engine, max_runs=1):
+        assert engine.submit(renamed).wait(60).status == "waiting"
+        assert (stranded.status, "which this flow lacks" in caplog.text) == ("queued", True)
+        wait_until(lambda: engine._keeper.journal.holder(stranded.thread) is None)
+        assert stranded.migrate(renamed, rename={"a": "b"}).wait(30).result == {"b": "yes"}
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_stop_lets_the_task_in_flight_finish_and_hands_the_run_back(
+    engine, gate, is_nested, monkeypatch
+):
+    def hand_back(session):
+        real(session)
+        gate.open()
+
+    real = WorkerSession.hand_back
+    monkeypatch.setattr(WorkerSession, "hand_back", hand_back)
+    flow = DAG([Task("a", gate), Task("b", returning(1), after="a")])
+    run = engine.submit(DAG([Task("inner", flow)]) if is_nested else flow)
+    with working(engine):
+        gate.wait()
+    assert [task.status for task in run.tasks[-2:]] == ["completed", "pending"]
+    engine.work(until_idle=True)
+    assert (run.status, [task.attempts for task in run.tasks[-2:]]) == ("succeeded", [1, 1])
+
+
+def test_a_task_that_outlasts_the_grace_is_left_and_its_late_result_is_refused(engine, gate):
+    run = engine.submit(
+        DAG([Task("a", lambda: gate() or "late" if get_runtime().attempt == 1 else "new")])
+    )
+    with working(engine, grace=0.01):
+        gate.wait()
+    engine.work(until_idle=True)
+    gate.open()
+    assert run.result == {"a": "new"}
+    assert "was stopped" in run.tasks[0].history[0].error.message
+
+
+def versions_of_new_runs(engine, count=40):
+    return [engine.submit("shop").version for _ in range(count)]
+
+
+def test_a_canary_takes_its_share_and_is_promoted(engine):
+    engine.release(versioned(1))
+    early = engine.run("shop", id="early")
+    engine.release(versioned(2), share=0.25)
+    assert 10 < [engine.submit("shop", id=f"r{n}").version for n in range(100)].count("2") < 40
+    engine.promote("shop")
+    assert set(versions_of_new_runs(engine, 10)) == {"2"}
+    assert engine.run("shop", id="early").version == "1"
+    assert early.answer("yes").resume().result == {"a": (1, "yes")}
+
+
+def test_a_withdrawn_canary_keeps_the_runs_that_it_has(db):
+    engine = Engine(db, flows=[versioned(1), versioned(2)])
+    with pytest.raises(InvalidInputError, match="has the versions '1', '2'"):
+        engine.submit("shop")
+    engine.release(versioned(2), share=0.999999)
+    canary = engine.run("shop").answer("yes")
+    Engine(db).withdraw("shop")
+    assert set(versions_of_new_runs(engine, 10)) == {"1"}
+    engine.work(until_idle=True)
+    assert canary.result == {"a": (2, "yes")}
+
+
+def test_bad_releases_are_refused():
+    engine = Engine(":memory:")
+    with pytest.raises(IncompatibleFlowError, match="has no flow 'shop'"):
+        engine.submit("shop")
+    with pytest.raises(InvalidInputError, match="needs a stable version"):
+        engine.release(versioned(1), share=0.5)
+    with pytest.raises(InvalidInputError, match="at most 1"):
+        engine.release(versioned(1), share=10)
+    with pytest.raises(InvalidInputError, match="has no canary"):
+        engine.promote("shop")
