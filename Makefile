@@ -28,6 +28,7 @@ simulate: $(VENV)/.dev
 
 chaos: $(VENV)/.dev
 	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/fleet.py
 
 # One stamp file for each dependency group. Groups need pip 25.1.
 $(VENV)/.%: pyproject.toml

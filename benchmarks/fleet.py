@@ -78,7 +78,8 @@ def main(runs):
             Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2)
         )
         print(
-            "| Workers | Runs | Kills | Freezes | Restarts | " "Tasks cut off | After a kill | After a freeze |"
+            "| Workers | Runs | Kills | Freezes | Restarts | "
+            "Tasks cut off | After a kill | After a freeze |"
         )
         print("|---" * 8 + "|")
         harm("4, on SQLite", Fleet(local, local / "runs.db", 4, LEASE), runs)

@@ -71,7 +71,7 @@ def test_business_keys_stay_unless_asked(engine, world):
     assert world.log == ["charge", "charge"]
 
 
-@pytest.mark.parametrize(("runs", "steps"), [(1, 300), (100, 1)])
+@pytest.mark.parametrize(("runs", "steps"), [(1, 700), (100, 1)])
 def test_a_long_thread_is_shortened_and_goes_on(engine, runs, steps):
     for turn in range(runs):
         last = engine.run(counting(steps), {} if turn else {"note": "kept"}, thread="t")
@@ -79,7 +79,7 @@ def test_a_long_thread_is_shortened_and_goes_on(engine, runs, steps):
         gone = engine.prune(older_than=0, keep_checkpoints=5)
         assert gone.checkpoints > 150
         assert (len(engine.runs(limit=None)) < 50, engine.verify()) == (True, [])
-        assert 0 < len(last.tasks) < 150
+        assert 0 < len(last.tasks) < 350
         assert engine.prune(older_than=0, keep_checkpoints=5) == Pruned()
         before = last.result["n"]
         for _ in range(runs):
@@ -88,17 +88,18 @@ def test_a_long_thread_is_shortened_and_goes_on(engine, runs, steps):
 
 
 def test_what_is_left_of_a_history_is_right_and_the_rest_is_gone(db):
-    graph, thread = counting(200, checkpointer=SqliteSaver(db)), {"thread_id": "t"}
-    graph.invoke({"note": "kept"}, thread)
+    graph, thread = counting(700, checkpointer=SqliteSaver(db)), {"thread_id": "t"}
+    graph.invoke({"n": -1, "note": "kept"}, thread)
+    graph.invoke({}, thread)
     before = list(graph.get_state_history(thread))
     Engine(db).prune(older_than=0, keep_checkpoints=10)
     left = list(graph.get_state_history(thread))
-    assert 10 <= len(left) < 100
+    assert 10 <= len(left) < 350
     assert [(it.values, it.config) for it in left] == [
         (it.values, it.config) for it in before[: len(left)]
     ]
-    assert graph.invoke(None, left[-1].config) == {"n": 200, "note": "kept"}
-    for pruned in (before[150], before[-1]):
+    assert graph.invoke(None, left[-1].config) == {"n": 700, "note": "kept"}
+    for pruned in (before[500], before[700], before[-1]):
         with pytest.raises(Exception, match="has no checkpoint"):
             graph.invoke(None, pruned.config)
 

@@ -66,7 +66,10 @@ class History:
             return None
         history = cls(reader, scope, END_OF_THREAD if end is None else end.seq - 1)
         step = history.newest()
-        return history if step is not None and step.seq == seq else None
+        if step is None or step.seq != seq:
+            return None
+        # The start of a run outlasts a pruning, though the state that it builds on may not.
+        return history if any(it.checkpoint.whole for it in history._back_to_snapshot()) else None
 
     def __iter__(self) -> Iterator[Step]:
         """The other methods are about the step that was yielded last."""
