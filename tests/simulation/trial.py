@@ -33,6 +33,7 @@ def check_seed(seed):
     trial = Trial(seed, has_faults=True)
     run = trial.carry_out()
     is_plain = {task.status for task in run.tasks} == {"completed"} and not trial.flows.has_race
+    is_plain &= not any(task.replaces for task in run.tasks)  # Its `finally` has run without it.
     handled = any(it.stand_in == "error_handler" for task in run.tasks for it in task.history)
     if run.status == "succeeded" and is_plain and not handled:
         undisturbed = Trial(seed, has_faults=False).carry_out()
