@@ -1,5 +1,6 @@
 """`Run.questions` and `Run.answer`, for DAGs and graphs."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -129,3 +130,13 @@ def test_an_answer_reaches_a_subgraph_that_is_busy_with_an_earlier_one(engine):
         run.answer("B")
         answered.set()
     assert run.result == {"log": ["A", True, "B"]}
+
+
+def test_code_on_the_runs_own_loop_can_answer_while_another_branch_runs(engine):
+    async def answers():
+        while not engine.get("r").questions:
+            await asyncio.sleep(0.001)
+        engine.get("r").answer("yes")
+
+    flow = DAG([Task("ask", lambda: interrupt("?")), Task("other", answers)])
+    assert asyncio.run(engine.arun(flow, id="r")).result["ask"] == "yes"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from towpath.engine import answering, steering
-from towpath.execution import closing, effect_calls, execution, sync_driver, threads
+from towpath.execution import closing, effect_calls, execution, setbacks, sync_driver, threads
 from towpath.journal.clock import SystemClock
 
 
@@ -70,7 +70,7 @@ class Scheduler(SystemClock):
         time = SimpleNamespace(sleep=self.sleep, monotonic=self._timestamp)
         with ExitStack() as stack:
             stack.enter_context(patch.object(threads, "submit", self.submit))
-            stack.enter_context(patch.object(execution, "_chance", self._chance.random))
+            stack.enter_context(patch.object(setbacks, "_chance", self._chance.random))
             stack.enter_context(patch.object(sync_driver, "SimpleQueue", lambda: _Inbox(self)))
             for module in (answering, closing, effect_calls, execution, steering, sync_driver):
                 stack.enter_context(patch.object(module, "time", time))

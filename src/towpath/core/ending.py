@@ -42,6 +42,8 @@ class Ending:
             self._pausing_for, self.is_closing, machine.active = reason, True, False
         elif machine.setup.host.seal() and not machine.is_cancelling:
             machine.cancel()
+        elif machine.setup.host.wake_answered():
+            return
         elif self.book is not None and self.book.blocking():
             self._call_a_person()
         else:

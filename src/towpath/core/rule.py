@@ -48,6 +48,10 @@ class Host:
         """The exception as the journal holds it, if it can."""
         return None
 
+    def wake_answered(self) -> bool:
+        """After `seal`: wake the tasks whose answers have just come. If any, it is unsealed."""
+        return False
+
     def seal(self) -> bool:
         """The run is about to rest, so take no more cancels. Gives whether one has been taken."""
         return False

@@ -91,6 +91,7 @@ def record_answer(
             if not is_posted:
                 journal.post(run.thread, receipt, as_message(answer))
                 is_posted = True
+                keeper.ring(run.thread)
             time.sleep(next(waits))
             if _is_recorded(reader, run, answer):
                 return

@@ -21,7 +21,7 @@ from towpath.engine import presence
 from towpath.engine.sessions import Taken, WorkerSession
 from towpath.engine.ticks import fire_due
 from towpath.execution import sync_driver, threads
-from towpath.execution.execution import HandedBack
+from towpath.execution.setbacks import HandedBack
 from towpath.journal import owners
 from towpath.journal.base import RunRow, is_of
 from towpath.journal.leases import is_live

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import aresolve
-from towpath.execution.execution import Execution, HandedBack
+from towpath.execution.execution import Execution
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.loops import call_on, in_thread
 from towpath.execution.session import Session, pauses
+from towpath.execution.setbacks import HandedBack
 
 T = TypeVar("T")
 

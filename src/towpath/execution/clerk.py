@@ -104,12 +104,13 @@ class Clerk(BookWriter):
         assert self.writer is not None and self._root.recorder is not None
         journal, has_news = self.writer.journal, False
         for receipt, message in journal.mail(self._root.recorder.reader.thread).items():
-            if (letter := read_letter(message)) is None:
-                continue
+            letter = read_letter(message)
             with self.lock:
                 if self.is_sealed:  # Its sender will find the thread free.
                     return has_news
-                if letter.run == self.run_id:
+                if letter is None:  # An answer, whose sender may be blocking the driver's loop.
+                    self._root.desk.read_answer(receipt, message)
+                elif letter.run == self.run_id:
                     has_news |= letter.apply(self, is_idle=False)
             self.commit()
             journal.discard(receipt)

@@ -83,15 +83,17 @@ class Desk:
         assert recorder is not None
         journal = recorder.reader.journal
         for receipt, message in journal.mail(recorder.reader.thread).items():
-            if read_letter(message) is not None:
-                continue
-            id, value, by = ormsgpack.unpackb(message)
-            with self._lock:
-                if id in self.questions.ever_asked and not self.questions.is_closed(id):
-                    self.unread.add(id)
-                    self.record(QuestionAnswered(id, Stored(value, decode_exactly), by, receipt))
-            recorder.writer.commit()
-            journal.discard(receipt)
+            if read_letter(message) is None:
+                self.read_answer(receipt, message)
+                recorder.writer.commit()
+                journal.discard(receipt)
+
+    def read_answer(self, receipt: str, message: bytes) -> None:
+        id, value, by = ormsgpack.unpackb(message)
+        with self._lock:
+            if id in self.questions.ever_asked and not self.questions.is_closed(id):
+                self.unread.add(id)
+                self.record(QuestionAnswered(id, Stored(value, decode_exactly), by, receipt))
 
 
 def as_message(answer: QuestionAnswered) -> bytes:

@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from itertools import takewhile
-from random import SystemRandom
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -15,17 +14,15 @@ from towpath.core.budget import Meter
 from towpath.core.commands import INTERRUPT, Interrupt
 from towpath.core.errors import (
     Cancelled,
-    GraphBubbleUp,
-    GraphDrained,
-    GraphInterrupt,
 )
-from towpath.core.events import Asked, Place, TaskAsked, TaskCompleted
+from towpath.core.events import Place, TaskAsked, TaskCompleted
 from towpath.core.machine import Machine
 from towpath.core.names import label
 from towpath.core.plan import Plan
 from towpath.core.rule import Setup
 from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
+from towpath.execution import setbacks
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
 from towpath.execution.clerk import Clerk
@@ -44,16 +41,9 @@ if TYPE_CHECKING:
     from towpath.execution.narrator import Narrator
     from towpath.execution.recorder import Recorder
 
-# Not the shared generator: a retry must not disturb, or depend on, a seed that the user has set.
-_chance = SystemRandom().random
-
 MAIL_SECONDS = 0.1
 CALL_MARK = "@"
 """Begins the part of a scope that stands for a `@task` call, which a stream does not show."""
-
-
-class HandedBack(BaseException):
-    """Stops a flow between two tasks, so that another worker can carry it on."""
 
 
 class Execution:
@@ -215,13 +205,13 @@ class Execution:
     def settle(self, attempt: Attempt) -> None:
         """Tell the machine how an attempt ended."""
         attempt.is_over = True
-        if (self.is_poked or attempt.error is not None) and self._is_overtaken(attempt):
+        if (self.is_poked or attempt.error is not None) and setbacks.is_overtaken(attempt):
             return
         if self.is_watched:
             attempt.beat()
         if attempt.error is None and attempt.asked is None:
             self.machine.complete(attempt.task, attempt.result, attempt.stored, attempt.seconds)
-        elif (questions := self._questions_of(attempt)) is not None:
+        elif (questions := setbacks.questions_of(attempt)) is not None:
             self.machine.wait(attempt.task, questions, attempt.seconds, attempt.wake_at)
             attempt.cancel()  # Flows that it has left running go on when it is woken.
             if self.parent is None:
@@ -231,7 +221,7 @@ class Execution:
                 if not self.desk.unread.isdisjoint(id for id, _, _ in questions):
                     self._mail_due = 0.0
         else:
-            self._fail(attempt)
+            setbacks.fail(attempt)
         if self.narrator is not None:
             self.narrator.settled(attempt)
 
@@ -352,66 +342,6 @@ class Execution:
 
     def needs_no_thread(self, task: TaskState) -> bool:
         return task.node.run is None or (self.call.is_async and task.node.arun is not None)
-
-    def _is_overtaken(self, attempt: Attempt) -> bool:
-        """By a cancel, which its task may have seen before the driver did."""
-        machine, error = self.machine, attempt.error
-        if isinstance(error, HandedBack):  # Its flow goes on with the run's next owner.
-            self.hand_back()
-            return True
-        if self.is_handing_back:
-            machine.start_nothing_more()
-        if not self.must_cancel:
-            return False
-        machine.cancel()
-        if attempt.task in machine.running and isinstance(error, Cancelled):
-            machine.wound_down(attempt.task)
-        if attempt.task in machine.running:
-            return False
-        if error is not None and not isinstance(error, Exception | Cancelled | GraphBubbleUp):
-            from asyncio import CancelledError
-
-            if not isinstance(error, CancelledError | BaseExceptionGroup):
-                raise error
-        return True
-
-    def _questions_of(self, attempt: Attempt) -> list[Asked] | None:
-        """None unless the attempt has paused."""
-        error = attempt.error
-        if isinstance(error, BaseExceptionGroup):
-            error = error.split(GraphBubbleUp)[1]
-        if isinstance(error, GraphInterrupt):
-            # Of several calls that have asked side by side, only the one that stopped it is heard.
-            known = {asked[0]: asked for each in attempt.asked or () for asked in each}
-            keep, path = self.desk.keep, attempt.path
-            return [
-                known.get(it.id) or (it.id, path, keep((it.value, it.response_schema, False), path))
-                for it in error.args[0]
-            ]
-        is_caught = error is None or isinstance(error, GraphDrained)
-        return list(attempt.asked[0]) if attempt.asked is not None and is_caught else None
-
-    def _fail(self, attempt: Attempt) -> None:
-        error = attempt.error
-        if isinstance(error, BaseExceptionGroup):
-            error = error.split(GraphInterrupt)[1]
-        assert error is not None
-        if isinstance(error, Cancelled) and not attempt.is_dropped:
-            cause, error = (
-                error,
-                RuntimeError("The task raised Cancelled, and nobody had cancelled it."),
-            )
-            error.__cause__ = cause
-        if not isinstance(error, Exception):
-            from towpath.execution.loops import own_cancellation
-
-            failed = None if attempt.is_cancelled else own_cancellation(error, self.loop)
-            if failed is None:
-                raise error  # Such as Ctrl-C: the task has not failed, the run is being stopped.
-            error = failed
-        nested = attempt.nested_failure
-        failure = nested[1] if nested and nested[0] is error else describe(error, attempt.path)
-        self.machine.fail(attempt.task, error, failure, attempt.seconds, self.now(), _chance())
 
 
 def new_run_id() -> str:

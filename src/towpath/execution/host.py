@@ -60,6 +60,14 @@ class ProcessHost(Host):
         except TowpathError:
             return None
 
+    def wake_answered(self) -> bool:
+        execution, waiting = self._execution, len(self._execution.machine.waiting)
+        if execution.parent is not None or not execution.expects_mail or not execution.desk.unread:
+            return False
+        execution.wake_due()
+        execution.clerk.is_sealed &= len(execution.machine.waiting) == waiting
+        return len(execution.machine.waiting) < waiting
+
     def seal(self) -> bool:
         execution = self._execution
         return execution.machine.ending.book is not None and execution.clerk.seal()

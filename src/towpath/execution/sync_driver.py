@@ -11,10 +11,11 @@ from typing import Any
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import resolve
-from towpath.execution.execution import Execution, HandedBack
+from towpath.execution.execution import Execution
 from towpath.execution.finalisers import outside_collector, watch_collector
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.session import Session, pauses
+from towpath.execution.setbacks import HandedBack
 
 
 def run(session: Session) -> Execution:
