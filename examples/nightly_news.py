@@ -13,6 +13,7 @@ from contextlib import closing
 from html.parser import HTMLParser
 from io import BytesIO
 from pathlib import Path
+from urllib.parse import urljoin
 from urllib.request import urlopen
 
 import feedparser
@@ -56,7 +57,9 @@ def fetch(source: str) -> list[dict]:
         raise Fatal(f"{source} is not an RSS or Atom feed of at most {LARGEST_FEED:,} bytes.")
     return [
         {
-            "link": entry.get("link") or entry.get("id") or f"{source} {entry.get('title')}",
+            "link": urljoin(
+                source, entry.get("link") or entry.get("id") or f"#{entry.get('title')}"
+            ),
             "title": plain_text(entry.get("title", "")),
             "summary": plain_text(entry.get("summary", "")),
         }
@@ -104,6 +107,7 @@ def plain_text(html: str) -> str:
     parts: list[str] = []
     parser = HTMLParser()
     parser.handle_data = parts.append
+    parser.handle_starttag = lambda tag, _: parts.append(" " * (tag in ("p", "br", "div", "li")))
     parser.feed(html)
     parser.close()
-    return " ".join(" ".join(parts).split())
+    return " ".join("".join(parts).split())

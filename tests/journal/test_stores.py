@@ -125,3 +125,16 @@ def test_only_its_owner_erases_a_thread(journal):
     assert journal.scopes("t") == ["inner"]
     journal.erase(lease)
     assert (seqs(journal), journal.runs(), journal.scopes("t")) == ([], [], [])
+
+
+def test_a_replaced_owner_can_write_no_note_and_an_erased_threads_owner_nothing(journal):
+    stale = journal.claim("t", "ada", -1, None)
+    lease = journal.claim("t", "bob", 60, None)
+    with pytest.raises(LeaseLostError):
+        journal.put_note("kind", "name", b"stale", None, stale)
+    journal.erase(lease)
+    journal.claim("t", "eve", 60, None)
+    for old in (stale, lease):
+        with pytest.raises(LeaseLostError):
+            journal.append(old, [entry(1)], [])
+    assert journal.notes("kind") == {}

@@ -1,5 +1,6 @@
 """Real worker processes. `benchmarks/fleet.py` is the full size of the first two."""
 
+import runpy
 import signal
 
 import pytest
@@ -124,4 +125,58 @@ def test_export_import_verify_and_prune(tmp_path, app, encoding):
         assert "not the JSON" in towpath("import", "app.py", cwd=tmp_path).stderr
         assert towpath("resume", "r", "app.py", cwd=tmp_path).returncode == 0
         assert towpath_json("verify", cwd=tmp_path) == {"damage": []}
-        assert "Removed 1 run," in towpath("prune", "--older-than", "0", cwd=tmp_path).stdout
+        assert "Removed 1 run," in towpath("prune", "--older-than", "0s", cwd=tmp_path).stdout
+
+
+POISON = """
+import os, time
+from towpath import DAG, Task
+
+def work(is_poison: bool):
+    time.sleep(0.2 if is_poison else 0.6)
+    if is_poison:
+        os._exit(9)
+
+flow = DAG([Task("work", work)], name="poison")
+"""
+
+
+def test_a_task_that_kills_its_worker_fails_alone(tmp_path):
+    (tmp_path / "poison.py").write_text(POISON)
+    exec(POISON, namespace := {})
+    engine = Engine(tmp_path / ".towpath/runs.db")
+    runs = [engine.submit(namespace["flow"], {"is_poison": it}) for it in (True, False, False)]
+    while towpath("worker", "poison.py", "--until-idle", cwd=tmp_path).returncode == 9:
+        pass
+    assert [run.status for run in runs] == ["failed", "succeeded", "succeeded"]
+
+
+def test_on_temporal_a_migrated_run_does_not_wait_for_its_old_version(tmp_path, postgres, temporal):
+    for version in (1, 2):
+        (tmp_path / f"v{version}.py").write_text(
+            APP.replace('name="job"', f'name="job", version={version}')
+        )
+    url, flows = (
+        postgres.new_url(),
+        [runpy.run_path(tmp_path / f"v{it}.py")["flow"] for it in (1, 2)],
+    )
+    options = (
+        "--db",
+        url,
+        "--temporal",
+        temporal.address,
+        "--task-queue",
+        "versions",
+        "--grace",
+        "0",
+    )
+    with Engine(url) as engine:
+        run = engine.submit(flows[0], {"hold": True})
+        with started(*TOWPATH, "worker", "v1.py:flow", *options, cwd=tmp_path) as old:
+            wait_until((tmp_path / "began").exists)
+            old.terminate()
+            assert old.wait() == 0
+        (tmp_path / "go").touch()
+        run.migrate(flows[1])
+        with started(*TOWPATH, "worker", "v2.py:flow", *options, cwd=tmp_path):
+            assert run.wait(25).status == "succeeded"

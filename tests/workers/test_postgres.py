@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from pathlib import Path
 
 import psycopg
 import pytest
+from psycopg.conninfo import make_conninfo
 from psycopg_pool import ConnectionPool
 from support.graphs import THREAD, asks, graph_of
 from support.processes import towpath
@@ -12,6 +14,7 @@ from support.servers import PASSWORD, free_port
 from support.tasks import returning
 
 from towpath import DAG, Command, Engine, JournalError, PostgresSaver, Task
+from towpath.journal.addresses import without_password
 from towpath.journal.postgres import PostgresDatabase
 from towpath.langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from towpath.langgraph.store.postgres import AsyncPostgresStore
@@ -122,3 +125,26 @@ def test_the_command_line_never_prints_the_password(url, tmp_path):
     outputs = [towpath(*command, "--db", url, cwd=tmp_path) for command in commands]
     assert "--db 'postgresql://ada@127.0.0.1" in outputs[1].stdout
     assert not [it for it in outputs if PASSWORD in it.stdout + it.stderr]
+
+
+def test_renewals_and_shared_commits_do_not_deadlock(postgres, url, background):
+    builder = graph_of(">a", a=lambda state: {"n": state["n"] + 1})
+    graph = builder.add_conditional_edges(
+        "a", lambda it: "a" if it["n"] < 150 else "__end__"
+    ).compile()
+    with Engine(url, lease=0.03) as engine:
+        runs = [background(engine.run, graph, {"n": 0}) for _ in range(8)]
+        assert {run.result().status for run in runs} == {"succeeded"}
+    assert "deadlock detected" not in (postgres.folder / "log").read_text()
+
+
+def test_the_keyword_form_works_and_a_mangled_address_makes_no_file(
+    postgres, url, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with Engine(make_conninfo(url)) as engine:
+        assert engine.run(DAG()).status == "succeeded"
+    with pytest.raises(JournalError, match="cannot use") as raised:
+        Engine(Path(url))
+    assert (PASSWORD in str(raised.value), list(tmp_path.iterdir())) == (False, [])
+    assert PASSWORD not in without_password(make_conninfo(url))

@@ -216,3 +216,30 @@ def test_a_frequent_line_keeps_its_pace_across_a_clock_change(change, offset):
     zone, at = change
     ticks = takewhile((at + 5 * 3600).__ge__, ticks_after("*/15 * * * *", zone, 0, at + offset))
     assert {b - a for a, b in pairwise(ticks)} == {900}
+
+
+@pytest.mark.parametrize("overlap", ["queue", "skip"])
+def test_cancelling_a_later_run_lets_none_start_beside_the_first(timed, clock, overlap):
+    schedule = timed.schedule(DAG([Task("a", lambda: interrupt("?"))]), "1h", overlap=overlap)
+    after(timed, clock, "1h")
+    second = schedule.trigger()
+    after(timed, clock, "1m")
+    timed.get(second).cancel()
+    after(timed, clock, "1h")
+    assert len(timed.runs(status="waiting")) == 1
+
+
+def test_a_tick_that_can_make_no_run_is_kept_and_told_of(db, clock, job, ran, caplog):
+    Engine(db, clock=clock).schedule(job, "1h", input={"n": 1}, catch_up="all")
+    after(Engine(db, flows=[DAG(name="job")], clock=clock), clock, "2h")
+    assert "Schedule job is held up: 'job' has no input 'n'" in caplog.text
+    after(Engine(db, flows=[job], clock=clock), clock, 0)
+    assert ran == ["01 01:00", "01 02:00"]
+
+
+def test_an_interval_is_due_exactly_at_its_end(job):
+    for start in (1_800_000_000.0004, 1_800_000_000.0006):
+        engine = Engine(":memory:", clock=(clock := Clock(start)))
+        engine.schedule(job, "1h")
+        after(engine, clock, "1h")
+        assert len(engine.runs()) == 1

@@ -178,3 +178,22 @@ def test_an_import_that_clashes_or_was_changed_is_refused(engine, world):
     with pytest.raises(InvalidInputError, match="Upgrade"):
         engine.import_run(exported | {"format": 99})
     assert [run.id for run in engine.runs()] == ["r", "mine"]
+
+
+def test_a_subgraph_remembers_through_a_shortening(engine):
+    inner = graph_of(">x", x=lambda state: {"log": ["x"], "n": len(state["log"])}).compile(
+        checkpointer=True
+    )
+    builder = graph_of(schema=Counter, inner=inner, other=returning(None))
+    graph = builder.add_conditional_edges("__start__", lambda state: state["note"]).compile()
+    for note in ["inner"] * 3 + ["other"] * 120:
+        engine.run(graph, {"note": note}, thread="t")
+    assert engine.prune(older_than=0, keep_checkpoints=1).runs > 3
+    assert engine.run(graph, {"note": "inner"}, thread="t").result["n"] == 3
+
+
+def test_a_later_export_of_a_thread_adds_what_is_new(engine):
+    source = Engine(":memory:")
+    for _ in range(3):
+        run = engine.import_run(source.run(counting(1), thread="t").export())
+    assert (run.result, len(engine.runs()), engine.verify()) == ({"n": 3}, 3, [])

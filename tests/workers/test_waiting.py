@@ -12,6 +12,7 @@ from towpath import (
     Engine,
     QuestionExpired,
     Task,
+    effect,
     interrupt,
     retry_policy,
     sleep,
@@ -155,3 +156,44 @@ def test_a_default_needs_a_timeout():
 def test_timers_survive_a_crash_at_every_write():
     flow = DAG([Task("a", nap), Task("b", returning(1), after="a")])
     assert {trial.run.status for trial in crash_at_every_write(flow).trials} == {"succeeded"}
+
+
+def test_a_short_sleep_that_has_passed_does_not_stand_for_a_long_one(timed, clock):
+    paid = []
+
+    def remind():
+        while not paid:
+            sleep("1m")
+        sleep("7d")
+
+    run = timed.run(DAG([Task("a", remind)]))
+    paid.append(clock.advance("1m"))
+    work(timed)
+    assert run.wakes_at == clock.now() + timedelta(days=7)
+
+
+def test_a_sleep_keeps_its_time_when_its_function_is_edited(db, clock):
+    Engine(db, clock=clock).run(DAG([Task("a", lambda: sleep("1h"))]), id="r")
+    clock.advance("1h")
+    edited = DAG([Task("a", lambda: print() or sleep("1h"))])
+    assert Engine(db, flows=[edited], clock=clock).get("r").resume().status == "succeeded"
+
+
+@pytest.mark.parametrize("wait", [lambda: sleep(1), lambda: interrupt("?")])
+def test_an_effect_may_not_wait(engine, wait):
+    call = effect(wait, name="waits")
+    assert "inside an effect" in engine.run(DAG([Task("a", lambda: call())])).error.message
+
+
+def test_a_timer_takes_no_run_past_a_nested_breakpoint(timed, clock):
+    held = graph_of(">pay").compile(interrupt_before=["pay"])
+    run = timed.run(DAG([Task("held", held), Task("nap", lambda: sleep("1h"))]))
+    clock.advance("1h")
+    work(timed)
+    assert (statuses(run)["nap"], statuses(run)["held/pay"]) == ("completed", "pending")
+    assert run.resume().status == "succeeded"
+
+
+def test_a_long_base_delay_is_not_cut_short_by_the_default_cap(timed, clock):
+    run = timed.run(DAG([Task("a", broken)], on_failure=retry_policy(base_delay="1h")))
+    assert run.wakes_at - clock.now() > timedelta(minutes=39)

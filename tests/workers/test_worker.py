@@ -1,3 +1,4 @@
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -188,3 +189,15 @@ def test_bad_releases_are_refused():
         engine.release(versioned(1), share=10)
     with pytest.raises(InvalidInputError, match="has no canary"):
         engine.promote("shop")
+
+
+def test_a_task_that_calls_exit_fails(engine):
+    run = engine.submit(DAG([Task("a", lambda: sys.exit(3))]))
+    engine.work(until_idle=True)
+    assert run.error.message == "The task called sys.exit(3)."
+
+
+def test_flows_with_no_name_are_told_apart_by_the_engine_that_was_given_them(engine):
+    runs = [engine.submit(DAG([Task("a", returning(it))])) for it in ("refund", "charge")]
+    engine.work(until_idle=True)
+    assert [run.result["a"] for run in runs] == ["refund", "charge"]

@@ -21,7 +21,8 @@ def load_app(app: str) -> tuple[list[Flow], list[Schedule]]:
     """All its flows and schedules or, if it names a flow, that one and its schedules."""
     source, members, flows = _load(app)
     is_named = source != app
-    schedules = [it for it in members.values() if isinstance(it, Schedule)]
+    lists = (it if isinstance(it, list | tuple) else [it] for it in members.values())
+    schedules = list(dict.fromkeys(it for each in lists for it in each if isinstance(it, Schedule)))
     schedules = [it for it in schedules if not is_named or it.flow in flows.values()]
     return list(dict.fromkeys([*flows.values(), *(it.flow for it in schedules)])), schedules
 

@@ -1,6 +1,7 @@
 """The `schedules` commands."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, get_args
 
 import click
@@ -14,6 +15,7 @@ from towpath.cli.terminal import printable, say, table
 from towpath.cli.values import to_json
 from towpath.engine.engine import Engine
 from towpath.engine.presence import workers_of
+from towpath.engine.releases import Release, release_of
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import CatchUp, Overlap
 
@@ -68,6 +70,11 @@ def add(
     flow = load_flow(app)
     input = read_input(flow._plan, file, settings)
     with open_or_create(db) as engine:
+        if (name := options["name"] or flow.name) in engine.schedules():
+            say(
+                printable(f"This replaces the schedule {name}. For a second one, give --name."),
+                err=True,
+            )
         _tell(engine.schedule(flow, as_duration(when), input=input, **options), as_json)
 
 
@@ -111,20 +118,32 @@ def _tell(handle: ScheduleHandle, as_json: bool) -> None:
 
 def _facts(handle: ScheduleHandle) -> dict[str, Any]:
     stored = handle._stored()
-    served = {name for worker in workers_of(handle._journal) for name, _ in worker.flows}
-    fields = ("name", "flow", "when", "tz", "catch_up", "overlap", "last_run")
+    release = release_of(handle._journal, stored.flow) or Release(stored.version)
+    served = {flow for worker in workers_of(handle._journal) for flow in worker.flows}
+    lacking = [
+        it
+        for it in (release.stable, release.canary)
+        if it is not None and (stored.flow, it) not in served
+    ]
+    fields = ("name", "flow", "when", "tz", "catch_up", "overlap", "last_run", "problem")
     return {field: getattr(stored, field) for field in fields} | {
         "paused": stored.is_paused,
         "next": handle.next_times(),
-        "no_worker": stored.flow not in served,
+        "no_worker": bool(lacking),
+        "unserved_versions": [version for version in lacking if version],
     }
 
 
 def _table(found: list[dict[str, Any]]) -> str:
     def cells(facts: dict[str, Any]) -> list[str]:
-        when = facts["when"] if isinstance(facts["when"], str) else f"every {facts['when']:g} s"
+        when = (
+            facts["when"]
+            if isinstance(facts["when"], str)
+            else f"every {timedelta(seconds=facts['when'])}"
+        )
         times = ", ".join(f"{at:%Y-%m-%d %H:%M:%S}".removesuffix(":00") for at in facts["next"][:2])
-        remark = "no worker has its flow" if facts["no_worker"] else ""
+        which = "".join(f" version {it}" for it in facts["unserved_versions"]) or " its flow"
+        remark = facts["problem"] or (f"no worker is up with{which}" if facts["no_worker"] else "")
         return [facts["name"], facts["flow"], when, facts["tz"], times or "paused", remark]
 
     rows = [list(map(printable, cells(facts))) for facts in found]

@@ -9,7 +9,6 @@ import click
 
 from towpath.cli import exits
 from towpath.cli.database import db_option, open_existing, open_or_create
-from towpath.cli.options import DURATION
 from towpath.cli.reading import json_option
 from towpath.cli.steering import tell
 from towpath.cli.terminal import counted, printable, say
@@ -19,7 +18,7 @@ from towpath.core.status import ENDED
 
 
 @click.command()
-@click.option("--older-than", type=DURATION, required=True, help="Since a run ended, such as 30d.")
+@click.option("--older-than", required=True, metavar="AGE", help="Since a run ended, such as 30d.")
 @click.option(
     "--status",
     type=click.Choice(sorted(map(str, ENDED)), False),
@@ -75,6 +74,8 @@ def export(id: str, output: str | None, db: str) -> None:
         say(text)
         return
     try:
+        if Path(output).expanduser().resolve() == Path(db).expanduser().resolve():
+            raise InvalidInputError(f"{output} is the journal itself. Name another file.")
         Path(output).expanduser().write_text(f"{text}\n")
     except OSError as error:
         raise InvalidInputError(f"Cannot write {output}: {error.strerror}.") from None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from towpath.cli.apps import load_app
 from towpath.cli.database import db_option, open_or_create
@@ -69,6 +70,11 @@ def worker(
     **cluster: Any,
 ) -> None:
     """Carry on the runs of APP's flows that are due, and fire its schedules, until stopped."""
+    source_of = click.get_current_context().get_parameter_source
+    if not cluster["temporal"] and any(
+        source_of(it) is not ParameterSource.DEFAULT for it in cluster
+    ):
+        raise InvalidInputError("Temporal's options need --temporal HOST:PORT.")
     flows, schedules = load_app(app)
     names = Counter(it.name or it.flow.name for it in schedules)
     if twice := [name for name, count in names.items() if count > 1]:
@@ -83,6 +89,7 @@ def worker(
         log.addHandler(_Lines())
         log.setLevel(logging.INFO)
         log.propagate = False
+        logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # It reports each reconnection.
         ids = ", ".join(" ".join(filter(None, flow)) for flow in engine._flows.ids())
         log.info("Working on %s, in %s", ids, engine._keeper.journal.name)
         for handle in map(engine._declare, schedules):

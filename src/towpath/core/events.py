@@ -49,7 +49,7 @@ class RunStarted(NamedTuple):
     input: dict[str, Stored]
     settings: Stored
     is_queued: bool = False
-    follows: str | None = None  # The run that must end before a worker takes this one.
+    line: str | None = None  # A worker takes it once the earlier runs of this line have ended.
 
 
 class RunResumed(NamedTuple):

@@ -83,13 +83,17 @@ def retry_policy(
     max_retries: int = 3,
     *,
     base_delay: Duration = 1.0,
-    max_delay: Duration = 60,
+    max_delay: Duration | None = None,
     retry_on: RetryOn = Exception,
 ) -> RetryPolicy:
-    """A policy that doubles the delay and adds jitter, and never waits longer than `max_delay`."""
+    """A policy that doubles the delay and adds jitter, and never waits longer than `max_delay`.
+
+    That is by default 60 s, or `base_delay` if that is longer.
+    """
+    first = seconds(base_delay, "base_delay")
     return _JitterInsideCap(
-        initial_interval=seconds(base_delay, "base_delay"),
-        max_interval=seconds(max_delay, "max_delay"),
+        initial_interval=first,
+        max_interval=max(first, 60.0) if max_delay is None else seconds(max_delay, "max_delay"),
         max_attempts=check_count(max_retries, "max_retries", least=0) + 1,
         retry_on=retry_on,
     )

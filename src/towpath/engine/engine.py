@@ -35,6 +35,7 @@ DEFAULT_MAX_RUNS = 8
 DEFAULT_GRACE_SECONDS = 25.0
 
 _PATIENCE_SECONDS = 60.0
+_NO_NAMES = ("dag", "LangGraph")
 _RUNS_TO_SUGGEST_FROM = 200
 
 
@@ -273,11 +274,17 @@ class Engine:
         thread: str | None,
         config: Mapping[str, Any] | None,
         settings: Mapping[str, Any] | None = None,
-        follows: str | None = None,
+        line: str | None = None,
     ) -> None:
         session = self._session(SubmitSession, flow, input, id, thread, config, settings)
-        session.follows = follows
+        session.line = line
         session.submit()
+        self._remember(id, flow)
+
+    def _remember(self, id: str, flow: Flow) -> None:
+        """Two flows that were given no name may differ only in their code."""
+        if flow.name in _NO_NAMES:
+            self._unfinished[id] = flow
 
     def _starting(
         self,
@@ -290,7 +297,7 @@ class Engine:
     ) -> ThreadSession:
         session = self._session(ThreadSession, flow, input, id, thread, config, settings)
         session.existing_run()  # It raises if the id is another run's.
-        self._unfinished[id] = flow
+        self._remember(id, flow)
         traced(session, flow.name, input)
         return session
 

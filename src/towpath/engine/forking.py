@@ -77,7 +77,7 @@ class _Fork:
         started = self._reader.start_of(self._run)
         settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
         started = started._replace(
-            settings=self._codec.store(settings, "`at`"), is_queued=True, follows=None
+            settings=self._codec.store(settings, "`at`"), is_queued=True, line=None
         )
         effects = ForkedEffects(self._reader, self._run, repeat_effects)
         if started.rule == DagPlan.rule_name:

@@ -11,6 +11,7 @@ from towpath.journal.base import ROOT, Entry, Lease, RunRow, book_scope, is_asid
 from towpath.journal.books import read_book
 from towpath.journal.entries import gap_for
 from towpath.journal.leases import Keeper
+from towpath.journal.memories import outlasts_a_cut
 from towpath.journal.reader import ThreadReader
 
 
@@ -72,18 +73,23 @@ class Pruning:
         """The first entry to keep. It holds a whole state, so nothing before it is needed."""
         last = next((run.first_seq for run in runs if not self._may_go(run)), None)
         cut, start, newer, older = None, 0, 0, 0
-        for _, entry, event in reader.backwards(ROOT):
+        for seq, entry, event in reader.backwards(ROOT):
             if type(event) is not Checkpoint:
                 continue
             newer += 1
             is_early = newer >= (self.keep_checkpoints or 0) and (last is None or entry.seq <= last)
-            if cut is None and event.whole and is_early:
+            if cut is None and event.whole and is_early and _memories_outlast(reader, seq):
                 cut = entry.seq
                 start = max(run.first_seq for run in runs if run.first_seq <= entry.seq)
             elif cut is not None and entry.seq not in (cut, start):
                 older += 1
         pruned.checkpoints += older
         return cut if older else None
+
+
+def _memories_outlast(reader: ThreadReader, point: int) -> bool:
+    scopes = (scope for scope in reader.journal.scopes(reader.thread) if ":" not in scope)
+    return all(outlasts_a_cut(reader, scope, point) for scope in scopes)
 
 
 def _gaps(reader: ThreadReader, cut: int, run: RunRow) -> Iterator[Entry]:

@@ -44,30 +44,30 @@ class ScheduleHandle:
         return [datetime.fromtimestamp(tick, ZoneInfo(stored.tz)) for tick in ticks]
 
     def pause(self) -> Self:
-        with holding(self._engine._keeper, self.name):
-            self._stored()._replace(is_paused=True).save(self._journal)
+        with holding(self._engine._keeper, self.name) as lease:
+            self._stored()._replace(is_paused=True).save(self._journal, lease)
         return self
 
     def resume(self) -> Self:
         """The ticks of the pause are not caught up on."""
-        with holding(self._engine._keeper, self.name):
+        with holding(self._engine._keeper, self.name) as lease:
             if (stored := self._stored()).is_paused:
                 now = self._journal.clock._timestamp()
-                stored._replace(is_paused=False, cursor=now).save(self._journal)
+                stored._replace(is_paused=False, cursor=now).save(self._journal, lease)
         return self
 
     def trigger(self) -> str:
         """Have a worker make one run for the present moment, even if it is paused. Gives its id."""
-        with holding(self._engine._keeper, self.name):
+        with holding(self._engine._keeper, self.name) as lease:
             stored, now = self._stored(), self._journal.clock._timestamp()
             id = f"{run_id_for(stored, int(now))}-{new_run_id()[:6]}"
-            stored._replace(triggered=[*stored.triggered, (now, id)]).save(self._journal)
+            stored._replace(triggered=[*stored.triggered, (now, id)]).save(self._journal, lease)
         return id
 
     def remove(self) -> None:
         """The runs that it has made stay."""
-        with holding(self._engine._keeper, self.name):
-            self._journal.put_note(KIND, self._stored().name, None)
+        with holding(self._engine._keeper, self.name) as lease:
+            self._journal.put_note(KIND, self._stored().name, None, None, lease)
 
     def __repr__(self) -> str:
         return f"<ScheduleHandle {self.name!r}>"

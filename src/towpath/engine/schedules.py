@@ -1,5 +1,6 @@
 """Schedules: how one is declared, and how it is kept in the journal."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from towpath.core.values import Stored, are_equal
 from towpath.engine.timing import checked_when, checked_zone, ticks_after
 from towpath.execution.flow import Flow
 from towpath.execution.session import pauses
-from towpath.journal.base import ASIDE, Journal
+from towpath.journal.base import ASIDE, Journal, Lease
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
@@ -66,10 +67,12 @@ class StoredSchedule(NamedTuple):
     is_paused: bool = False
     last_run: str | None = None
     triggered: Sequence[tuple[float, str]] = ()  # Runs that a person has asked for, with their ids.
+    problem: str | None = None  # Why its next tick has made no run.
 
     @classmethod
     def of(cls, schedule: Schedule, journal: Journal) -> Self:
-        plan, now = schedule.flow._plan, journal.clock._timestamp()
+        plan = schedule.flow._plan
+        now = math.floor(journal.clock._timestamp() * 1000) / 1000  # Ticks are whole milliseconds.
         limits = replace(plan.limits, name_length=max(plan.limits.name_length - _ROOM_FOR_TIME, 1))
         name = plan.name if schedule.name is None else schedule.name
         input = {} if schedule.input is None else schedule.input
@@ -93,10 +96,10 @@ class StoredSchedule(NamedTuple):
     def ticks(self, after: float) -> Iterator[float]:
         return ticks_after(self.when, self.tz, self.anchor, after)
 
-    def save(self, journal: Journal) -> None:
+    def save(self, journal: Journal, lease: Lease) -> None:
         due_at = None if self.is_paused else next(self.ticks(self.cursor), None)
         due_at = 0.0 if self.triggered else due_at
-        journal.put_note(KIND, self.name, ormsgpack.packb(tuple(self)), due_at)
+        journal.put_note(KIND, self.name, ormsgpack.packb(tuple(self)), due_at, lease)
 
 
 def stored_schedules(
@@ -116,24 +119,27 @@ def stored_schedule(journal: Journal, name: str) -> StoredSchedule:
     )
 
 
-@contextmanager
-def holding(keeper: Keeper, name: str, wait: bool = True) -> Iterator[bool]:
+def try_to_hold(keeper: Keeper, name: str) -> Lease | None:
     """One process at a time changes or fires a schedule, under the lease of a thread of its own."""
+    return keeper.acquire(f"{ASIDE}{KIND}:{name}")
+
+
+@contextmanager
+def holding(keeper: Keeper, name: str) -> Iterator[Lease]:
     waits = pauses()
-    while (lease := keeper.acquire(f"{ASIDE}{KIND}:{name}")) is None and wait:
+    while (lease := try_to_hold(keeper, name)) is None:
         time.sleep(next(waits))
     try:
-        yield lease is not None
+        yield lease
     finally:
-        if lease is not None:
-            keeper.release(lease)
+        keeper.release(lease)
 
 
 def declare(keeper: Keeper, schedule: Schedule) -> str:
     """Gives its name. One that is there already keeps its place in time, and stays paused."""
     journal = keeper.journal
     new = StoredSchedule.of(schedule, journal)
-    with holding(keeper, new.name):
+    with holding(keeper, new.name) as lease:
         for old in stored_schedules(journal, new.name):
             if old.flow != new.flow:
                 raise InvalidInputError(
@@ -147,7 +153,7 @@ def declare(keeper: Keeper, schedule: Schedule) -> str:
                 new = new._replace(anchor=old.anchor, cursor=old.cursor)
             if are_equal(Stored(old.input, decode_exactly), Stored(new.input, decode_exactly)):
                 new = new._replace(input=old.input)
-            if new == old:
+            if new == old._replace(problem=None):
                 return new.name
-        new.save(journal)
+        new.save(journal, lease)
     return new.name

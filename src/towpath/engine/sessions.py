@@ -4,10 +4,13 @@ import time
 
 from towpath.core.errors import ThreadBusyError
 from towpath.core.events import RunStarted
-from towpath.core.status import AT_REST
+from towpath.core.names import listing
+from towpath.core.status import ENDED
 from towpath.core.step_rule import StepRule
+from towpath.execution.config import storable_part
 from towpath.execution.execution import Execution
 from towpath.execution.recorder import Recorder
+from towpath.execution.reports import warn
 from towpath.execution.session import pauses
 from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import ROOT, RunRow
@@ -15,10 +18,18 @@ from towpath.journal.steps import History
 
 
 class SubmitSession(ThreadSession):
-    follows: str | None = None
+    line: str | None = None
 
     def submit(self) -> None:
-        waits = pauses()
+        waits, given = pauses(), self.call.config["configurable"]
+        if lost := given.keys() - {
+            "thread_id",
+            *storable_part(self.call.config).get("configurable", ()),
+        }:
+            warn(
+                f"A queued run keeps only text, numbers and booleans of its config, "
+                f"so not {listing(sorted(lost))}."
+            )
         try:
             while self.existing_run() is None:
                 self._check_is_free(self._latest_run())
@@ -43,7 +54,7 @@ class SubmitSession(ThreadSession):
         assert machine.events
         started = machine.events[0]
         assert isinstance(started, RunStarted)
-        machine.events[0] = started._replace(is_queued=True, follows=self.follows)
+        machine.events[0] = started._replace(is_queued=True, line=self.line)
         recorder.restore(execution, History(self._reader, ROOT))
         if isinstance(machine.rule, StepRule):
             machine.rule.await_input(self._stored)
@@ -51,7 +62,7 @@ class SubmitSession(ThreadSession):
         return execution
 
     def _check_is_free(self, latest: RunRow | None) -> None:
-        if latest is not None and latest.id != self._run_id and latest.status not in AT_REST:
+        if latest is not None and latest.id != self._run_id and latest.status not in ENDED:
             raise ThreadBusyError(
                 f"Thread {latest.thread!r} has run {latest.id!r}, which is {latest.status}. Wait "
                 "for that or cancel it, and then submit the next."

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import logging
+import time
 from datetime import UTC, datetime
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from towpath.core.errors import JournalError, TowpathError
-from towpath.core.status import ENDED
+from towpath.core.status import ENDED, RunStatus
 from towpath.engine.releases import version_for
-from towpath.engine.schedules import StoredSchedule, holding, stored_schedules
+from towpath.engine.schedules import (
+    StoredSchedule,
+    stored_schedule,
+    stored_schedules,
+    try_to_hold,
+)
 from towpath.engine.timing import latest_tick
 from towpath.execution.flow import Flow
+from towpath.journal.base import Lease
 from towpath.journal.codec.decoding import decode_exactly
 
 if TYPE_CHECKING:
@@ -24,21 +31,47 @@ ON_TIME_SECONDS = 60.0
 """With `catch_up="none"`, a tick that is later than this has been missed."""
 
 _MOST_AT_ONCE = 100
+_OTHERS_TURN_SECONDS, _TROUBLE_SECONDS = 1.0, 60.0
 
 
-def fire_due(engine: Engine, now: float) -> bool:
-    """Gives whether there is more to catch up on."""
-    keeper, has_more = engine._keeper, False
-    names = {name for name, _ in engine._flows.ids()}
-    for seen in stored_schedules(keeper.journal, due=now):
-        if seen.flow not in names:
-            continue
-        if any(_flow_for(engine, seen, tick) is None for tick in _due_ticks(seen, now)[:1]):
-            continue
-        with holding(keeper, seen.name, wait=False) as is_held:
-            for schedule in stored_schedules(keeper.journal, seen.name, now) if is_held else ():
-                has_more |= _fire(engine, schedule, now)
-    return has_more
+class Ticker:
+    """One worker's part in firing the schedules."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._troubled: dict[str, tuple[StoredSchedule, float]] = {}  # And until when.
+
+    def fire_due(self, now: float) -> bool:
+        """Gives whether there is more to catch up on."""
+        engine, has_more = self._engine, False
+        keeper, names = engine._keeper, {name for name, _ in engine._flows.ids()}
+        for seen in (it for it in stored_schedules(keeper.journal, due=now) if it.flow in names):
+            was, until = self._troubled.get(seen.name, (None, 0.0))
+            is_known = was == seen and time.monotonic() < until
+            first = _due_ticks(seen, now)[:1]
+            if first and _flow_for(engine, seen, first[0]) is None:
+                if not is_known and now - first[0].at > _OTHERS_TURN_SECONDS:
+                    self._note(seen, "no worker has taken the version that it is due for")
+            elif not (is_known and seen.problem) and (lease := try_to_hold(keeper, seen.name)):
+                try:
+                    has_more |= self._fire_under(lease, seen.name, now)
+                finally:
+                    keeper.release(lease)
+        return has_more
+
+    def _fire_under(self, lease: Lease, name: str, now: float) -> bool:
+        journal = self._engine._keeper.journal
+        for stored in stored_schedules(journal, name, now):
+            after, has_more = _fire(self._engine, stored._replace(problem=None), now)
+            after.save(journal, lease)
+            if after.problem is not None:
+                self._note(stored_schedule(journal, name), after.problem)
+            return has_more
+        return False
+
+    def _note(self, schedule: StoredSchedule, problem: str) -> None:
+        self._troubled[schedule.name] = (schedule, time.monotonic() + _TROUBLE_SECONDS)
+        log.error("Schedule %s is held up: %s", schedule.name, problem)
 
 
 def run_id_for(schedule: StoredSchedule, tick: float) -> str:
@@ -71,40 +104,45 @@ def _flow_for(engine: Engine, schedule: StoredSchedule, tick: _Tick) -> Flow | N
     return engine._flows.exactly(schedule.flow, version) if is_here else None
 
 
-def _fire(engine: Engine, schedule: StoredSchedule, now: float) -> bool:
+def _fire(engine: Engine, schedule: StoredSchedule, now: float) -> tuple[StoredSchedule, bool]:
+    """Gives how it then stands, and whether more is due. A tick that fails here is not used up."""
     journal, ticks = engine._keeper.journal, _due_ticks(schedule, now)
     for tick in ticks:
         if (flow := _flow_for(engine, schedule, tick)) is None:
-            schedule.save(journal)
-            return False
+            return schedule, False
+        try:
+            if journal.runs(id=tick.id) or _make_run(engine, schedule, flow, tick):
+                schedule = schedule._replace(last_run=tick.id)
+        except JournalError:
+            raise
+        except TowpathError as error:
+            return schedule._replace(problem=str(error).encode(errors="replace").decode()), False
         if tick.is_triggered:
             schedule = schedule._replace(triggered=schedule.triggered[1:])
         else:
             schedule = schedule._replace(cursor=tick.at)
-        if journal.runs(id=tick.id) or _make_run(engine, schedule, flow, tick):
-            schedule = schedule._replace(last_run=tick.id)
     has_more = len(ticks) >= _MOST_AT_ONCE
-    (schedule if has_more else schedule._replace(cursor=max(now, schedule.cursor))).save(journal)
-    return has_more
+    return schedule if has_more else schedule._replace(cursor=max(now, schedule.cursor)), has_more
 
 
 def _make_run(engine: Engine, schedule: StoredSchedule, flow: Flow, tick: _Tick) -> bool:
-    earlier = engine._keeper.journal.runs(id=schedule.last_run or "")
-    # A run that was itself caught up on was not going at the time of the next missed tick.
-    was_going = any(
-        run.created_at <= tick.at and (run.status not in ENDED or run.updated_at > tick.at)
-        for run in earlier
-    )
-    if schedule.overlap == "skip" and was_going and not tick.is_triggered:
-        log.info("Tick %s is skipped: run %s had not ended.", tick.id, schedule.last_run)
+    if (
+        schedule.overlap == "skip"
+        and not tick.is_triggered
+        and _was_busy(engine, schedule, tick.at)
+    ):
+        log.info("Tick %s is skipped: an earlier run had not ended.", tick.id)
         return False
-    follows = None if schedule.overlap == "allow" else schedule.last_run
+    line = None if schedule.overlap == "allow" else schedule.name
     settings = {"schedule": schedule.name, "scheduled_at": tick.at}
-    try:
-        engine._submit(flow, decode_exactly(schedule.input), tick.id, None, None, settings, follows)
-    except JournalError:
-        raise
-    except TowpathError as error:
-        log.error("Tick %s has made no run: %s", tick.id, error)
-        return False
+    engine._submit(flow, decode_exactly(schedule.input), tick.id, None, None, settings, line)
     return True
+
+
+def _was_busy(engine: Engine, schedule: StoredSchedule, at: float) -> bool:
+    """A run that was itself caught up on was not going at the time of the next missed tick."""
+    journal = engine._keeper.journal
+    last = [run for run in journal.runs(id=schedule.last_run or "") if run.updated_at > at]
+    open = (journal.runs(status=it, flow=schedule.flow) for it in RunStatus if it not in ENDED)
+    own = (run for runs in open for run in runs if run.line == schedule.name)
+    return any(run.created_at <= at for run in chain(last, own))

@@ -15,6 +15,7 @@ from towpath.journal.base import (
     KeyRow,
     KeyTakenError,
     KeyWrite,
+    Lease,
     RunRow,
 )
 from towpath.journal.books import read_book
@@ -87,30 +88,47 @@ def import_run(keeper: Keeper, data: Mapping[str, Any]) -> str:
     try:
         last = entries[-1]
         there = journal.entries(thread, None, last.seq, last.seq, False, 1)
-        if there and there[0].checksum == last.checksum:
-            return runs[-1].id
-        if journal.runs(thread=thread, limit=1) or any(journal.runs(id=run.id) for run in runs):
-            raise RunConflictError(
-                f"{journal.name} has another run {runs[-1].id!r}, or another thread {thread!r}."
-            )
-        held = {row.key: journal.key(row.key) for row in keys}
-        try:
-            if any(it and it[:-1] != row[:-1] for row in keys if (it := held[row.key])):
-                raise KeyTakenError
-            for row in (row for row in keys if held[row.key] is None):
-                journal.append(lease, [], [], [KeyWrite(row._replace(version=0), is_claim=True)])
-        except KeyTakenError:
-            taken = next(
-                row.key for row in keys if (it := journal.key(row.key)) and it[:-1] != row[:-1]
-            )
-            raise RunConflictError(
-                f"Another run in {journal.name} has used the business key {taken!r}, so that "
-                "effect may have happened twice. The run was not imported."
-            ) from None
-        journal.append(lease, entries, runs)
+        if not there or there[0].checksum != last.checksum:
+            new = _new_entries(journal, runs, entries)
+            _take_keys(journal, lease, keys, {run.id for run in runs})
+            journal.append(lease, new, runs)
     finally:
         keeper.release(lease)
     return runs[-1].id
+
+
+def _new_entries(journal: Journal, runs: list[RunRow], entries: list[Entry]) -> list[Entry]:
+    """The journal may have the thread's beginning already, from an earlier export."""
+    thread, head = runs[-1].thread, ThreadReader(journal, runs[-1].thread).head()
+    is_beginning = head is None or any(entry.checksum == head.checksum for entry in entries)
+    if not is_beginning or any(
+        it.thread != thread for run in runs for it in journal.runs(id=run.id)
+    ):
+        raise RunConflictError(
+            f"{journal.name} has another run {runs[-1].id!r}, or its thread {thread!r} has gone "
+            "another way there."
+        )
+    return [entry for entry in entries if head is None or entry.seq > head.seq]
+
+
+def _take_keys(journal: Journal, lease: Lease, keys: list[KeyRow], run_ids: set[str]) -> None:
+    """Before the run, so that no moment has it without them. Importing it again completes that."""
+    held = {row.key: journal.key(row.key) for row in keys}
+    changed = [(row, it) for row in keys if (it := held[row.key]) is None or it[:-1] != row[:-1]]
+    for row, other in changed:
+        if other is not None and not run_ids.issuperset([other.run, *other.users]):
+            raise RunConflictError(
+                f"Another run in {journal.name} has used the business key {row.key!r}, so that "
+                "effect may have happened twice. The run was not imported."
+            )
+    for row, other in changed:
+        claim = KeyWrite(row._replace(version=other.version if other else 0), is_claim=True)
+        try:
+            journal.append(lease, [], [], [claim])
+        except KeyTakenError:
+            raise RunConflictError(
+                f"The key {row.key!r} has just changed. Import it again."
+            ) from None
 
 
 def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyRow]]:

@@ -14,17 +14,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from towpath.core.errors import DamagedJournalError, JournalError, TowpathError
+from towpath.core.events import TaskFailed
+from towpath.core.status import AT_WORK
 from towpath.engine import presence
 from towpath.engine.sessions import Taken, WorkerSession
-from towpath.engine.ticks import fire_due
+from towpath.engine.ticks import Ticker
 from towpath.execution import sync_driver, threads
 from towpath.execution.setbacks import HandedBack
 from towpath.journal import owners
 from towpath.journal.base import RunRow, is_of
 from towpath.journal.leases import is_live
+from towpath.journal.reader import ThreadReader
 
 if TYPE_CHECKING:
     from towpath.engine.engine import Engine
@@ -34,6 +38,7 @@ log = logging.getLogger("towpath.worker")
 _LOOK_SECONDS = 0.5  # For orphans, of which no write tells.
 _PATIENCE_SECONDS = 5.0
 _SOON_SECONDS = 1.0
+_SUSPECT_CRASHES = 2
 _BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
 
 
@@ -49,6 +54,8 @@ class Worker:
         self._active: dict[str, WorkerSession | None] = {}
         self._not_before: dict[str, float] = {}
         self._refused: dict[str, RunRow] = {}
+        self._ticker = Ticker(engine)
+        self._quarantine = threading.Lock()
         self._announce_at = 0.0
 
     def work(self, until_idle: bool) -> None:
@@ -78,6 +85,7 @@ class Worker:
                 owners.retire(owner)
                 with suppress(JournalError):
                     self._journal.put_note(presence.KIND, owner, None)
+                self._journal.give_up_after(math.inf)
 
     @property
     def is_stopping(self) -> bool:
@@ -87,9 +95,10 @@ class Worker:
         """Gives whether there is nothing to do, and how long to wait if nothing else happens."""
         clock, ticks = self._journal.clock, time.monotonic()
         now, was_busy = clock._timestamp(), bool(self._active)
-        has_more_ticks = fire_due(self._engine, now)
+        has_more_ticks = self._ticker.fire_due(now)
         for id in [id for id, at in self._not_before.copy().items() if at <= ticks]:
             self._not_before.pop(id, None)
+            self._refused.pop(id, None)
         due = self._due(now)
         self._offer([run for run in due if not self._must_wait(run)])
         to_timer = (self._journal.next_timer(now) or math.inf) - now if clock._is_real else math.inf
@@ -146,18 +155,39 @@ class Worker:
     def _carry_on(self, run: RunRow) -> None:
         try:
             session = self._engine._resuming(run, None, WorkerSession, _PATIENCE_SECONDS)
-            session.seen, self._active[run.id] = run, session
+            session.seen, session.call.is_unattended, self._active[run.id] = run, True, session
             if self.is_stopping:
                 return
-            status = sync_driver.run(session).machine.status
+            with self._alone_if_suspect(run):
+                machine = sync_driver.run(session).machine
         except Taken:
             self._not_before[run.id] = time.monotonic() + _BUSY_SECONDS
         except BaseException as error:
             self._note_trouble(run, error)
         else:
-            log.info("Run %s of %s: %s", run.id, run.flow, status)
+            why = machine.failure or (machine.paused_for if machine.status == "waiting" else None)
+            log.info(
+                "Run %s of %s: %s%s", run.id, run.flow, machine.status, f" ({why})" if why else ""
+            )
+            if machine.ended:
+                self._engine._unfinished.pop(run.id, None)
             if self._refused.pop(run.id, None) is not None:
                 self._announce_at = 0.0
+
+    @contextmanager
+    def _alone_if_suspect(self, run: RunRow) -> Iterator[None]:
+        """So that a task which kills its process does not use up the crashes of those beside it."""
+        reader = ThreadReader(self._journal, run.thread)
+        recent = islice(reader.backwards(None, run.first_seq), 100) if run.status in AT_WORK else ()
+        failures = (it.event for it in recent if type(it.event) is TaskFailed)
+        is_suspect = any(it.crashes >= _SUSPECT_CRASHES for it in failures)
+        if is_suspect and not self._quarantine.acquire(blocking=False):
+            raise Taken
+        try:
+            yield
+        finally:
+            if is_suspect:
+                self._quarantine.release()
 
     def _note_trouble(self, run: RunRow, error: BaseException) -> None:
         if self.is_stopping:
@@ -202,6 +232,7 @@ class Worker:
             if self._is_signalled:
                 raise KeyboardInterrupt
             self._is_signalled = True
+            self._journal.give_up_after(self._grace)
             # Setting an event takes a lock, which the interrupted code may be holding.
             threading.Thread(target=self._bell.set, daemon=True).start()
 

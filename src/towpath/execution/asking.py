@@ -1,16 +1,25 @@
 """`interrupt` and `sleep`: how a task waits for a person, or for a time."""
 
+import sys
 from collections.abc import Generator
+from dataclasses import dataclass
+from itertools import chain
+from types import FrameType
 from typing import Any, TypeVar, overload
+from zlib import crc32
 
 from towpath.core.commands import NOTHING, Interrupt
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import GraphInterrupt
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.desk import expired
+from towpath.execution.runtime import effect_key
+from towpath.journal.codec.registry import register_type
 from towpath.journal.steps import question_id
 
 T = TypeVar("T")
+
+_LONGEST_SECONDS = 1000 * 365.25 * 86_400
 
 
 @overload
@@ -37,7 +46,7 @@ def interrupt(
     Schema, which only describes it. After `timeout` it gives `default`, or raises
     `QuestionExpired`.
     """
-    attempt = running_attempt("interrupt()")
+    attempt = _pausable("interrupt()")
     if timeout is None and default is not NOTHING:
         raise TypeError("A default is what a question gives at its deadline. Add timeout=...")
     desk = attempt.execution.desk
@@ -63,6 +72,7 @@ def interrupt(
     raise GraphInterrupt([Interrupt(value, id, schema)])
 
 
+@dataclass(frozen=True)
 class Slept:
     """So that an async task may write `await sleep(...)`."""
 
@@ -70,19 +80,50 @@ class Slept:
         yield from ()
 
 
+register_type(Slept, name="towpath:Slept")  # A lambda returns it.
+
+
 def sleep(duration: Duration) -> Slept:
     """Pause the task on a durable timer. Then it runs again from its first line, and goes on."""
-    attempt = running_attempt("sleep()")
-    id = f"sleep {attempt.task.node.role}{attempt.number_call('sleep')}"
-    deadline = _deadline(attempt, id, seconds(duration, "duration"))
+    attempt, length = _pausable("sleep()"), seconds(duration, "duration")
+    deadline = _deadline(attempt, _sleep_id(attempt, sys._getframe(1), length), length)
     if attempt.execution.now() >= deadline:
         return Slept()
     attempt.ask([], deadline)
     raise GraphInterrupt
 
 
+def _pausable(what: str) -> Attempt:
+    attempt = running_attempt(what)
+    if effect_key.get() is not None:
+        raise attempt.breach(
+            f"has called {what} inside an effect or a compensation, which would then run twice. "
+            "Call it in the task, between two effects."
+        )
+    return attempt
+
+
+def _sleep_id(attempt: Attempt, caller: FrameType, length: float) -> str:
+    """By where it is called, so that a short sleep that has passed cannot stand for a long one.
+
+    Once the calling function has been edited, its earlier sleeps are known by their lengths.
+    """
+    function = f"{attempt.task.node.role} {caller.f_code.co_qualname}"
+    edition = f"{function}|{crc32(caller.f_code.co_code)}|"
+    place = f"{edition}{caller.f_lasti}|"
+    passed: set[str] = vars(attempt).setdefault("_sleeps_passed", set())
+    known = attempt.task.deadlines or {}
+    earlier = [id for id in known if id.startswith(f"{function}|") and id not in passed]
+    here = (id for id in earlier if id.startswith(place))
+    moved = (id for id in earlier if not id.startswith(edition) and id.endswith(f"|{length}"))
+    passed.add(id := next(chain(here, moved), f"{place}{len(known)}|{length}"))
+    return id
+
+
 def _deadline(attempt: Attempt, id: str, length: float) -> float:
     """It is fixed the first time that the task gets here."""
+    if length > _LONGEST_SECONDS:
+        raise ValueError(f"A task can wait for at most 1,000 years, not for {length:g} s.")
     deadlines = attempt.task.deadlines = attempt.task.deadlines or {}
     return deadlines.setdefault(id, attempt.execution.clock._timestamp() + length)
 

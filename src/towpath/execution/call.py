@@ -57,6 +57,7 @@ class Call:
         None  # Under an engine: the longest wait for a retry that it stays for.
     )
     scheduled_at: float | None = None
+    is_unattended: bool = False  # A worker has taken it up, and no person.
 
     @classmethod
     def within(
@@ -78,7 +79,7 @@ class Call:
             call.context, call.store, call.cache = outer.context, outer.store, outer.cache
             call.control, call.durability = outer.control, outer.durability
             call.asks_again, call.patience = outer.asks_again, outer.patience
-            call.scheduled_at = outer.scheduled_at
+            call.scheduled_at, call.is_unattended = outer.scheduled_at, outer.is_unattended
             call.taps = tuple(tap for tap in outer.taps if tap.subgraphs)
         return call
 

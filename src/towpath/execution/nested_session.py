@@ -89,8 +89,9 @@ class NestedSession(Session):
             started = started._replace(version=self.plan.version, shape=shape)
         recorder.replay(execution, started._replace(input=self._stored), retry=True)
         # After a crash, a breakpoint is passed only if a person has seen the run stand at it.
-        is_unseen = machine.paused_for is Pause.BREAKPOINT and not all(
-            it.task.was_woken for it in self._parent.holders()
+        is_seen = all(it.task.was_woken for it in self._parent.holders())
+        is_unseen = machine.paused_for is Pause.BREAKPOINT and (
+            self.call.is_unattended or not is_seen
         )
         if not machine.ended and (not is_unseen or execution.must_cancel):
             failure = self._parent.task.failure

@@ -62,8 +62,11 @@ def fail(attempt: Attempt) -> None:
         error = error.split(GraphInterrupt)[1]
     assert error is not None
     if isinstance(error, Cancelled) and not attempt.is_dropped:
-        cause = error
+        cause: BaseException = error
         error = RuntimeError("The task raised Cancelled, and nobody had cancelled it.")
+        error.__cause__ = cause
+    if isinstance(error, SystemExit) and execution.call.is_unattended:
+        cause, error = error, RuntimeError(f"The task called sys.exit({error.code!r}).")
         error.__cause__ = cause
     if not isinstance(error, Exception):
         from towpath.execution.loops import own_cancellation

@@ -171,7 +171,7 @@ class ThreadSession(Session):
                 f"{latest.id!r} were undone, and thread {latest.thread!r} still has the state that "
                 "it wrote. Overwrite their results in the input, or use a new thread."
             )
-        if latest is None or latest.status in (*ENDED, RunStatus.WAITING):
+        if latest is None or (latest.status in (*ENDED, RunStatus.WAITING) and not latest.wake_at):
             return
         if next(self._reader.backwards(ROOT)).event != RunStopped(_STREAM_CLOSED):
             warn(

@@ -1,5 +1,6 @@
 """What a store must do to be a journal. All policy is above this interface."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from threading import Event
@@ -44,7 +45,7 @@ class RunRow(NamedTuple):
     last_seq: int  # As of the last change of status.
     version: str | None = None  # "" if its flow has none, and None if it is of format 1.
     wake_at: float | None = None  # While it waits.
-    follows: str | None = None  # The run that must end before a worker takes this one.
+    line: str | None = None  # A worker takes it once the earlier runs of this line have ended.
 
 
 FlowId = tuple[str, str]
@@ -174,9 +175,14 @@ class Journal(ABC):
 
     @abstractmethod
     def put_note(
-        self, kind: str, name: str, note: bytes | None, due_at: float | None = None
+        self,
+        kind: str,
+        name: str,
+        note: bytes | None,
+        due_at: float | None = None,
+        lease: Lease | None = None,
     ) -> None:
-        """None removes it."""
+        """None removes it. With a lease, it is refused unless the token is the latest."""
 
     @abstractmethod
     def key(self, key: str) -> KeyRow | None:
@@ -204,15 +210,23 @@ class Journal(ABC):
 
     @abstractmethod
     def erase(self, lease: Lease) -> None:
-        """Remove the thread's entries, runs and messages. Business keys stay."""
+        """Remove the thread with its entries, runs and messages. Business keys stay."""
 
     @abstractmethod
     def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
         """Put each gap in the place of the entries that it spans, and remove these runs."""
 
+    def give_up_after(self, seconds: float) -> None:  # noqa: B027
+        """From that long after now, do not wait for a server that is away."""
+
     @abstractmethod
     def close(self) -> None:
         """Let go of connections. They are opened again if the journal is used again."""
+
+
+def first_token() -> int:
+    """Not 1, which the owner of an erased thread of that name or key may still be holding."""
+    return time.time_ns() // 1000
 
 
 def is_of(run: RunRow, flows: Collection[FlowId]) -> bool:

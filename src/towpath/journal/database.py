@@ -11,6 +11,8 @@ Execute = Callable[[str, Sequence[Any]], Any]
 
 class Database(Protocol):
     name: str
+    gives_up_at: float
+    """By `time.monotonic`. After it, a broken connection is not waited out."""
     writers: int
     """How many transactions may usefully write at once."""
     words: ClassVar[Mapping[str, str]]

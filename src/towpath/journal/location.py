@@ -4,21 +4,26 @@ import os
 from typing import Any
 
 from towpath.core.errors import JournalError
-from towpath.journal.addresses import is_postgres
+from towpath.journal.addresses import is_address, is_postgres
 from towpath.journal.base import Journal
 from towpath.journal.memory import MemoryJournal
 
 
 def open_journal(location: str | os.PathLike[str]) -> Journal:
+    if not isinstance(location, str | os.PathLike):
+        raise JournalError(
+            f"A database is given by its path or address, not as a {type(location).__name__}."
+        )
     name = os.fspath(location)
     if name == ":memory:":
         return MemoryJournal()
     if is_postgres(name):
         return postgres_journal(name)
-    scheme, is_url, _ = name.partition("://")
-    if is_url or not name:
-        # The rest of a URL may hold a password.
-        given = f"a {scheme}:// address" if is_url else "empty"
+    if is_address(name) or not name:
+        # The rest of an address may hold a password.
+        given = (
+            f"a {name.partition(':')[0][:40]}: address that Towpath cannot use" if name else "empty"
+        )
         raise JournalError(
             f"The database is {given}. Give a SQLite file's path, a postgresql:// address, or "
             '":memory:".'

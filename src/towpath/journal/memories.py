@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from towpath.core.events import HistoryPruned
 from towpath.journal.base import ROOT
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import History
@@ -16,9 +17,28 @@ def memory_at(reader: ThreadReader, scope: str, point: int | None) -> tuple[Hist
         held_by = step.checkpoint.within[0][1] if step.checkpoint.within else 0
         while oldest > held_by > 0:
             kept.add(oldest := next(earlier, 0))
-        if held_by in kept and (history := History.back_from(reader, scope, step.seq)):
+        is_pruned = oldest == 0 and held_by <= _pruned_up_to(reader)
+        if (held_by in kept or is_pruned) and (
+            history := History.back_from(reader, scope, step.seq)
+        ):
             return history, place == 0
     return History(reader, scope, 0), False
+
+
+def outlasts_a_cut(reader: ThreadReader, scope: str, point: int) -> bool:
+    """After a pruning, the newest memory from before it counts. Whether that is the right one."""
+    earlier = (
+        it
+        for it in History(reader, scope)
+        if not it.checkpoint.within or it.checkpoint.within[0][1] < point
+    )
+    newest, right = next(earlier, None), memory_at(reader, scope, point)[0].newest()
+    return (newest and newest.seq) == (right and right.seq)
+
+
+def _pruned_up_to(reader: ThreadReader) -> int:
+    gaps = (it.seq for it in reader.backwards(ROOT) if type(it.event) is HistoryPruned)
+    return next(gaps, 0)
 
 
 def _steps_leading_to(reader: ThreadReader, point: int) -> Iterator[int]:

@@ -20,6 +20,7 @@ from towpath.journal.base import (
     KeyWrite,
     Lease,
     RunRow,
+    first_token,
     id_taken,
     is_of,
     lease_lost,
@@ -60,7 +61,7 @@ class MemoryJournal(Journal):
 
     def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
         with self._lock:
-            held = self._threads.setdefault(thread, _Thread())
+            held = self._threads.setdefault(thread, _Thread(first_token()))
             now = time.time()
             if held.owner not in (None, oust) and held.expires_at > now:
                 return None
@@ -153,13 +154,16 @@ class MemoryJournal(Journal):
             return list(islice(matches, limit))
 
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
-        def is_free(run: RunRow) -> bool:
-            return run.follows not in self._runs or self._runs[run.follows].status in ENDED
-
         with self._lock:
-            own = [run for run in self._runs.values() if is_of(run, flows)]
-            timers = [run for run in own if run.wake_at is not None and run.wake_at <= now]
-            queued = [run for run in own if run.status is RunStatus.QUEUED and is_free(run)]
+            open = [run for run in self._runs.values() if run.status not in ENDED]
+        firsts = {run.line: run for run in reversed(open) if run.line is not None}
+        own = [run for run in open if is_of(run, flows)]
+        timers = [run for run in own if run.wake_at is not None and run.wake_at <= now]
+        queued = [
+            it
+            for it in own
+            if it.status is RunStatus.QUEUED and firsts.get(it.line or "", it) is it
+        ]
         return [*sorted(timers, key=attrgetter("wake_at")), *queued][:limit]
 
     def at_work(self) -> list[tuple[RunRow, Holder | None]]:
@@ -190,8 +194,15 @@ class MemoryJournal(Journal):
         }
 
     def put_note(
-        self, kind: str, name: str, note: bytes | None, due_at: float | None = None
+        self,
+        kind: str,
+        name: str,
+        note: bytes | None,
+        due_at: float | None = None,
+        lease: Lease | None = None,
     ) -> None:
+        if lease is not None and self._held_by(lease) is None:
+            raise lease_lost(lease)
         if note is None:
             self._notes.pop((kind, name), None)
         else:
@@ -231,7 +242,7 @@ class MemoryJournal(Journal):
             for id in held.run_ids:
                 del self._runs[id]
             self._mail = {id: it for id, it in self._mail.items() if it[0] != lease.thread}
-            self._threads[lease.thread] = _Thread(held.token, held.owner, held.expires_at)
+            del self._threads[lease.thread]
 
     def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
         with self._lock:
@@ -266,5 +277,5 @@ class MemoryJournal(Journal):
                 )
 
     def _held_by(self, lease: Lease) -> _Thread | None:
-        held = self._threads[lease.thread]
-        return held if held.token == lease.token and held.owner is not None else None
+        held = self._threads.get(lease.thread)
+        return held if held and held.token == lease.token and held.owner is not None else None

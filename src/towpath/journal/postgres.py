@@ -1,5 +1,6 @@
 """PostgreSQL as a `Database`: a pool of connections, which it replaces when they break."""
 
+import math
 import os
 import threading
 import time
@@ -47,6 +48,7 @@ _PASSING = (errors.DeadlockDetected, errors.SerializationFailure, errors.ReadOnl
 
 class PostgresDatabase:
     writers = 4
+    gives_up_at = math.inf
     words: ClassVar[Mapping[str, str]] = {
         "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
         "bytes": "BYTEA",
@@ -119,7 +121,9 @@ class PostgresDatabase:
                         is_broken = db.broken
             except psycopg.Error as error:
                 is_passing = is_broken or isinstance(error, _PASSING)
-                if not is_passing or time.monotonic() - began > OUTAGE_SECONDS:
+                if not is_passing or time.monotonic() > min(
+                    began + OUTAGE_SECONDS, self.gives_up_at
+                ):
                     raise self._error(verb, error, "Once that is put right, resume.") from None
                 time.sleep(min((time.monotonic() - began) / 4, 0.5))
 
@@ -158,7 +162,7 @@ def _settings_of(source: Any) -> dict[str, Any]:
     # An @ or a / in a password that is not escaped leaves a part of it in another field.
     is_split = settings is not None and (
         "@" in f"{settings.get('host')}{settings.get('dbname')}"
-        or not str(settings.get("port", 0)).replace(",", "").isdigit()
+        or bool(str(settings.get("port", "")).strip("0123456789,"))
     )
     if settings is None or is_split:
         raise JournalError(

@@ -76,7 +76,9 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "ALTER TABLE towpath_runs ADD COLUMN version TEXT",
         "ALTER TABLE towpath_runs ADD COLUMN wake_at DOUBLE PRECISION",
-        "ALTER TABLE towpath_runs ADD COLUMN follows TEXT",
+        "ALTER TABLE towpath_runs ADD COLUMN line TEXT",
+        """CREATE INDEX towpath_runs_lines ON towpath_runs (line, key)
+            WHERE line IS NOT NULL AND status NOT IN ('cancelled', 'failed', 'succeeded')""",
         "CREATE INDEX towpath_runs_timers ON towpath_runs (wake_at) WHERE wake_at IS NOT NULL",
         """CREATE TABLE towpath_notes (
             kind       TEXT NOT NULL,

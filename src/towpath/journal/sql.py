@@ -1,6 +1,7 @@
 """The journal in SQL. What differs between databases is behind `Database`."""
 
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from towpath.journal.base import (
     KeyWrite,
     Lease,
     RunRow,
+    first_token,
     lease_lost,
 )
 from towpath.journal.database import Database, Execute
@@ -56,14 +58,14 @@ class SqlJournal(Journal):
     def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
         statement = (
             "INSERT INTO towpath_threads AS held (id, token, owner, expires_at) "
-            f"VALUES (?, 1, ?, {self._now} + ?) ON CONFLICT (id) DO UPDATE "
+            f"VALUES (?, ?, ?, {self._now} + ?) ON CONFLICT (id) DO UPDATE "
             "SET token = held.token + 1, owner = excluded.owner, expires_at = excluded.expires_at "
             f"WHERE held.owner IS NULL OR held.owner IN (?, excluded.owner) "
             f"OR held.expires_at <= {self._now}"
         )
 
         def take(execute: Execute) -> Lease | None:
-            if not execute(statement, (thread, owner, seconds, oust)).rowcount:
+            if not execute(statement, (thread, first_token(), owner, seconds, oust)).rowcount:
                 return None
             held = execute("SELECT key, token FROM towpath_threads WHERE id = ?", (thread,))
             return Lease(thread, *held.fetchone())
@@ -72,8 +74,9 @@ class SqlJournal(Journal):
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         statement = f"UPDATE towpath_threads SET expires_at = {self._now} + ? WHERE {IS_HELD}"
+        in_order = sorted(leases, key=lambda it: it.key)  # As appends lock them, or both deadlock.
         self._database.write(
-            lambda execute: [execute(statement, (seconds, it.key, it.token)) for it in leases]
+            lambda execute: [execute(statement, (seconds, it.key, it.token)) for it in in_order]
         )
 
     def release(self, lease: Lease) -> None:
@@ -141,7 +144,8 @@ class SqlJournal(Journal):
         )
         queued = self._database.read(
             f"{select} status = 'queued' AND NOT EXISTS (SELECT 1 FROM towpath_runs AS earlier "
-            f"WHERE earlier.id = run.follows AND earlier.status NOT IN {_among(ENDED)}) "
+            "WHERE earlier.line = run.line AND earlier.key < run.key "
+            f"AND earlier.status NOT IN {_among(ENDED)}) "
             "ORDER BY key LIMIT ?",
             (*names, limit - len(timers)),
         )
@@ -176,9 +180,16 @@ class SqlJournal(Journal):
         return dict(self._database.read(query, [*wanted.values()]))
 
     def put_note(
-        self, kind: str, name: str, note: bytes | None, due_at: float | None = None
+        self,
+        kind: str,
+        name: str,
+        note: bytes | None,
+        due_at: float | None = None,
+        lease: Lease | None = None,
     ) -> None:
         def put(execute: Execute) -> None:
+            if lease is not None and not self._appender.is_held(execute, lease):
+                raise lease_lost(lease)
             if note is None:
                 execute("DELETE FROM towpath_notes WHERE kind = ? AND name = ?", (kind, name))
                 return
@@ -224,6 +235,7 @@ class SqlJournal(Journal):
             execute("DELETE FROM towpath_entries WHERE thread = ?", (lease.key,))
             execute("DELETE FROM towpath_runs WHERE thread = ?", (lease.thread,))
             execute("DELETE FROM towpath_mail WHERE thread = ?", (lease.thread,))
+            execute("DELETE FROM towpath_threads WHERE key = ?", (lease.key,))
 
         self._database.write(delete)
 
@@ -241,6 +253,9 @@ class SqlJournal(Journal):
                 execute("DELETE FROM towpath_runs WHERE id = ?", (id,))
 
         self._database.write(replace)
+
+    def give_up_after(self, seconds: float) -> None:
+        self._database.gives_up_at = time.monotonic() + seconds
 
     def close(self) -> None:
         self._database.close()

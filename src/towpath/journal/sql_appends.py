@@ -90,7 +90,7 @@ class Appender:
         return execute(self._fence, (lease.key, lease.token)).fetchone() is not None
 
     def _insert_all(self, batch: list[Append], execute: Execute) -> None:
-        for append in batch:
+        for append in sorted(batch, key=lambda it: it.lease.key):  # One order of locks for all.
             self._insert(execute, append)
 
     def _insert(self, execute: Execute, append: Append) -> None:

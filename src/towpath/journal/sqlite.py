@@ -1,5 +1,6 @@
 """SQLite as a `Database`: WAL, fully synced, and shared by many processes."""
 
+import math
 import os
 import sqlite3
 import threading
@@ -39,6 +40,7 @@ _COMMIT_FIRST = "The connection that you gave has a write that is not committed.
 
 class SqliteDatabase:
     writers = 1
+    gives_up_at = math.inf
     words: ClassVar[Mapping[str, str]] = {
         "serial": "INTEGER PRIMARY KEY",
         "bytes": "BLOB",

@@ -127,7 +127,7 @@ class ThreadWriter:
             if isinstance(event, RunStarted):
                 thread = self._lease.thread
                 run = RunRow(new_run, thread, event.flow, RunStatus.QUEUED, at, at, entry.seq, 0)
-                run = run._replace(follows=event.follows)
+                run = run._replace(line=event.line)
             assert run is not None
             if isinstance(event, RunStarted | RunMigrated):
                 run = run._replace(version=event.version or "")

@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -23,6 +23,7 @@ from hashlib import blake2b
 
 from temporalio import activity
 from temporalio import worker as sdk
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, TLSConfig
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
@@ -59,7 +60,6 @@ class TemporalWorker(Worker):
         self._cluster = cluster
         self._signalled: dict[str, tuple[RunRow, float]] = {}
         self._signalling = asyncio.Semaphore(_SIGNALS_AT_ONCE)
-        self._slots = asyncio.Semaphore(max_runs)
         self._has_ended = asyncio.Event()
         self._warned_at = -_SIGNAL_AGAIN_SECONDS
 
@@ -94,6 +94,8 @@ class TemporalWorker(Worker):
                 tls=cluster.tls,
                 api_key=cluster.api_key,
             )
+            request = DescribeNamespaceRequest(namespace=cluster.namespace)
+            await self._client.workflow_service.describe_namespace(request)
             pollers = self._pollers()
             polling = asyncio.gather(*(poller.run() for poller in pollers))
             ready.set_result(None)
@@ -158,7 +160,8 @@ class TemporalWorker(Worker):
             if version is None:
                 version = ThreadReader(self._journal, run.thread).start_of(run).version or ""
             wake = Wake(run.id, self._queue_of((run.flow, version)), self._cluster.heartbeat)
-            asyncio.run_coroutine_threadsafe(self._signal(run, wake), self._loop)
+            with suppress(RuntimeError):  # Its loop has closed, and `_failure` says why.
+                asyncio.run_coroutine_threadsafe(self._signal(run, wake), self._loop)
 
     async def _signal(self, run: RunRow, wake: Wake) -> None:
         try:
@@ -166,7 +169,8 @@ class TemporalWorker(Worker):
                 await self._client.start_workflow(
                     WORKFLOW,
                     wake,
-                    id=self._name(run.thread),
+                    # By its queue too, so that one which waits for a version holds up no other.
+                    id=self._name(f"{wake.task_queue.partition('/')[2]}/{run.thread}"),
                     task_queue=self._cluster.task_queue,
                     task_timeout=timedelta(seconds=max(wake.heartbeat, 1)),
                     start_signal=WAKE,
@@ -184,8 +188,11 @@ class TemporalWorker(Worker):
         """If Temporal cancels it, the run goes on: only its lease says whose it is."""
         beating = asyncio.create_task(self._beat())
         try:
-            async with self._slots:
-                await self._see_to(run_id)
+            if not await asyncio.to_thread(self._journal.runs, id=run_id):
+                log.warning(
+                    "Run %s is not in this journal. Give each journal its own --task-queue.", run_id
+                )
+            await self._see_to(run_id)
         finally:
             beating.cancel()
 
@@ -194,7 +201,7 @@ class TemporalWorker(Worker):
             if self.is_stopping or (run_id in self._refused and super()._must_wait(run)):
                 category = ApplicationErrorCategory.BENIGN
                 raise ApplicationError("Another worker must take this run.", category=category)
-            if super()._must_wait(run):
+            if super()._must_wait(run) or len(self._active) >= self._max_runs:
                 await asyncio.sleep(0.1)
                 continue
             done = Future[None]()
