@@ -30,13 +30,14 @@ flow = DAG([Task("a", lambda nap=0: sleep(nap) and None)], name="idle")
 def harm(name, fleet, runs, restarts=()):
     with fleet:
         fleet.finish(runs, turns=max(runs // 25, 3), restarts=restarts)
-        counts = [fleet.harm[it] for it in ("kills", "freezes", "restarts", "tasks cut off")]
+        kinds = ("kills", "freezes", "restarts", "tasks cut off", "charges doubled")
+        counts = [fleet.harm[it] for it in kinds]
         times = [
             max(fleet.time_to_take_over(how, f"{how}{n}") for n in range(3))
             for how in ("kill", "freeze")
         ]
     cells = [name, runs, *counts, *(f"{seconds:.1f} s" for seconds in times)]
-    print(f"| {' | '.join(map(str, cells))} |")
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def usage_of(pid):
@@ -79,9 +80,9 @@ def main(runs):
         )
         print(
             "| Workers | Runs | Kills | Freezes | Restarts | "
-            "Tasks cut off | After a kill | After a freeze |"
+            "Tasks cut off | Charges doubled | After a kill | After a freeze |"
         )
-        print("|---" * 8 + "|")
+        print("|---" * 9 + "|")
         harm("4, on SQLite", Fleet(local, local / "runs.db", 4, LEASE), runs)
         on_temporal = Fleet(cluster, postgres.new_url(), 3, LEASE, "--temporal", temporal.address)
         harm("3, on Temporal and PostgreSQL", on_temporal, runs, [postgres, temporal])

@@ -79,6 +79,66 @@ def test_a_frozen_process_that_was_replaced_cannot_write(tmp_path):
     assert lines(tmp_path / "log") == ["first", "middle", "middle", "last"]
 
 
+CHARGING = """
+import asyncio, os, sys, time
+from towpath import DAG, NOT_DONE, Engine, Task, effect
+
+def stop_at(place):
+    if sys.argv[1] == place:
+        open("stopped", "w").close()
+        while not os.path.exists("gate"):
+            time.sleep(0.01)
+
+def find(key):
+    found = "found" if os.path.exists("charges") else NOT_DONE
+    stop_at("before")
+    return found
+
+def charge():
+    if sys.argv[1] == "crash":
+        os._exit(1)
+    stop_at("inside")
+    with open("charges", "a") as charges:
+        charges.write("charged\\n")
+
+async def charge_async():
+    charge()
+
+is_async = sys.argv[2] == "async"
+pay = effect(charge_async if is_async else charge, reconcile=find)
+
+async def pay_async():
+    await pay()
+
+flow = DAG([Task("pay", pay_async if is_async else lambda: pay())], name="order")
+Engine(".towpath/runs.db", lease="1s").run(flow, id="order")
+"""
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+@pytest.mark.parametrize(("place", "charges"), [("before", 1), ("inside", 2)])
+def test_a_replaced_process_begins_no_effect_and_tells_of_one_under_way(
+    tmp_path, kind, place, charges
+):
+    def program(place):
+        return started(sys.executable, "-c", CHARGING, place, kind, cwd=tmp_path)
+
+    with program("crash") as first:
+        first.wait()
+    with program(place) as frozen:
+        wait_until((tmp_path / "stopped").exists)
+        freeze(frozen, tmp_path)
+        with program("nowhere") as heir:
+            assert heir.wait() == 0
+        (tmp_path / "gate").touch()
+        frozen.send_signal(signal.SIGCONT)
+        errors = frozen.communicate()[1]
+
+    assert "LeaseLostError" in errors
+    assert len(lines(tmp_path / "charges")) == charges
+    assert ("may have happened twice" in errors) == (place == "inside")
+
+
 def test_a_task_that_blocks_for_longer_than_the_lease_keeps_it(tmp_path):
     with script(tmp_path, lease="2s") as owner:
         wait_for_middle(tmp_path)

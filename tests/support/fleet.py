@@ -114,5 +114,9 @@ class Fleet:
             assert [it.status for it in task.history].count("completed") == 1
             self.harm["tasks cut off"] += sum(it.error is not None for it in task.history)
         charges = Counter(lines(self.folder / "charges"))
-        assert (len(charges), max(charges.values())) == (runs, 1), "A charge was lost or doubled."
+        assert len(charges) == runs, "A charge was lost."
+        for key in (key for key, count in charges.items() if count > 1):
+            # The receiver ignores keys, so nothing can stop a worker that thaws inside the call.
+            assert f"{key!r}, went on after" in (self.folder / "workers.log").read_text()
+            self.harm["charges doubled"] += 1
         assert self.engine.verify() == []

@@ -1,6 +1,8 @@
 """One call of an effect: claim its key, settle any doubt, call it, and record how that went."""
 
 import inspect
+import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -17,7 +19,7 @@ from towpath.core.book_events import (
     EffectLost,
     EffectStarted,
 )
-from towpath.core.errors import ContractError, Fatal, GraphInterrupt, JournalError
+from towpath.core.errors import ContractError, Fatal, GraphInterrupt, JournalError, LeaseLostError
 from towpath.core.names import check_name
 from towpath.core.values import Stored, own_copy, shallow_copy
 from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
@@ -30,6 +32,13 @@ from towpath.execution.reports import describe
 from towpath.execution.runtime import effect_key
 from towpath.execution.session import pauses
 from towpath.execution.task_config import current_attempt
+
+log = logging.getLogger("towpath.effects")
+
+_OUTLASTED = (
+    "A call of the effect %r, with the key %r, went on after another process had taken over run "
+    "%r. It may have happened twice: check with its receiver."
+)
 
 _in_flight: dict[tuple[object, str], set["EffectCall"]] = {}
 """By journal and key. A call that has timed out stays here for as long as its thread goes on."""
@@ -179,15 +188,26 @@ class EffectCall:
                 raise UnknownOutcome(
                     "An earlier call under this key, by another run, lost track of it."
                 )
+            yield from self._check_lease()
             self._attempt.check_wanted()
             self._was_called = True
             result = yield effect._function(*self._args, **self._kwargs)
             if (listener := call_listener.get()) is not None and not effect._is_idempotent:
                 listener(effect.name, record.idempotency_key)
             return (yield from self._complete(result, ""))
+        except LeaseLostError:
+            if self._was_called and not effect._is_idempotent:
+                log.error(_OUTLASTED, effect.name, record.idempotency_key, self._clerk.run_id)
+            raise
         finally:
             with suppress(ValueError):  # It is being closed by the garbage collector.
                 effect_key.reset(token)
+
+    def _check_lease(self) -> Steps[None]:
+        """If this process stood still after the intent, its heir may have made the call by now."""
+        writer, until = self._clerk.writer, -math.inf
+        while writer is not None and self._blocks and time.monotonic() >= until:
+            until = yield self._io(writer.held_until)
 
     def _reconcile(self, reconcile: Callable[..., Any]) -> Steps[Any]:
         """While an earlier call is still going on, "not done" only means "not yet"."""

@@ -89,6 +89,7 @@ class Lease(NamedTuple):
 class Holder(NamedTuple):
     owner: str
     seconds_left: float
+    token: int
 
 
 class Journal(ABC):

@@ -57,7 +57,7 @@ class MemoryJournal(Journal):
             held = self._threads.get(thread)
             if held is None or held.owner is None:
                 return None
-            return Holder(held.owner, held.expires_at - time.time())
+            return Holder(held.owner, held.expires_at - time.time(), held.token)
 
     def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
         with self._lock:

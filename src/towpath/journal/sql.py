@@ -49,7 +49,7 @@ class SqlJournal(Journal):
 
     def holder(self, thread: str) -> Holder | None:
         rows = self._database.read(
-            f"SELECT owner, expires_at - {self._now} FROM towpath_threads "
+            f"SELECT owner, expires_at - {self._now}, token FROM towpath_threads "
             "WHERE id = ? AND owner IS NOT NULL",
             (thread,),
         )
@@ -154,11 +154,14 @@ class SqlJournal(Journal):
     def at_work(self) -> list[tuple[RunRow, Holder | None]]:
         rows = self._database.read(
             f"SELECT {', '.join(f'run.{column}' for column in RunRow._fields)}, held.owner, "
-            f"held.expires_at - {self._now} FROM towpath_runs AS run JOIN towpath_threads AS held "
+            f"held.expires_at - {self._now}, held.token "
+            "FROM towpath_runs AS run JOIN towpath_threads AS held "
             f"ON held.id = run.thread WHERE run.status IN {_among(AT_WORK)} ORDER BY run.key",
             (),
         )
-        return [(_run(run), owner and Holder(owner, left)) for *run, owner, left in rows]
+        return [
+            (_run(run), owner and Holder(owner, left, token)) for *run, owner, left, token in rows
+        ]
 
     def next_timer(self, after: float) -> float | None:
         [times] = self._database.read(

@@ -1,6 +1,7 @@
 """The owner's side of a thread: numbering events, chaining them, and committing them."""
 
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -23,8 +24,10 @@ from towpath.journal.base import (
     KeyWrite,
     Lease,
     RunRow,
+    lease_lost,
 )
 from towpath.journal.entries import FIRST_LINK, pack
+from towpath.journal.leases import DEFAULT_LEASE_SECONDS
 from towpath.journal.reader import ThreadReader
 
 _INDEXED = STATUS_EVENTS | {RunMigrated}
@@ -96,6 +99,16 @@ class ThreadWriter:
             except BaseException as error:
                 self._error = error
                 raise
+
+    def held_until(self) -> float:
+        """Before this `time.monotonic()`, nobody else can have taken the thread over."""
+        asked_at, holder = time.monotonic(), self.journal.holder(self._lease.thread)
+        if holder is None or holder.token != self._lease.token:
+            self.refuse(error := lease_lost(self._lease))
+            raise error
+        if holder.seconds_left <= 0:
+            self.journal.renew([self._lease], DEFAULT_LEASE_SECONDS)
+        return asked_at + holder.seconds_left
 
     @property
     def backlog(self) -> int:
