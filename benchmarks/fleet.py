@@ -33,7 +33,7 @@ def harm(name, fleet, runs, restarts=()):
         kinds = ("kills", "freezes", "restarts", "tasks cut off", "charges doubled")
         counts = [fleet.harm[it] for it in kinds]
         times = [
-            max(fleet.time_to_take_over(how, f"{how}{n}") for n in range(3))
+            max(fleet.time_to_take_over(how, f"{how}{n}") for n in range(10))
             for how in ("kill", "freeze")
         ]
     cells = [name, runs, *counts, *(f"{seconds:.1f} s" for seconds in times)]

@@ -20,7 +20,7 @@ from towpath.engine.engine import DEFAULT_GRACE_SECONDS, DEFAULT_MAX_RUNS, Engin
 from towpath.engine.worker import Worker, log
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
 
-_HEARTBEAT_SECONDS = 3.0
+_TEMPORAL_LEASE_SECONDS = 3.0
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -80,7 +80,7 @@ def worker(
     if twice := [name for name, count in names.items() if count > 1]:
         raise InvalidInputError(f"Two schedules are called {listing(twice)}. Give each a name=...")
     if lease is None:
-        lease = _HEARTBEAT_SECONDS if cluster["temporal"] else DEFAULT_LEASE_SECONDS
+        lease = _TEMPORAL_LEASE_SECONDS if cluster["temporal"] else DEFAULT_LEASE_SECONDS
     with open_or_create(db, flows=flows, lease=lease) as engine:
         if cluster["temporal"]:
             chosen = _on_temporal(engine, max_runs, grace, lease, cluster)
@@ -120,7 +120,8 @@ def _on_temporal(
     tls: TLSConfig | bool = bool(options["tls"] or api_key)
     if ca or cert:
         tls = TLSConfig(server_root_ca_cert=ca, client_cert=cert, client_private_key=key)
+    heartbeat = max(lease / 2, 1.0)  # So that the next attempt is waiting when the lease runs out.
     cluster = Cluster(
-        options["temporal"], options["namespace"], options["task_queue"], tls, api_key, lease
+        options["temporal"], options["namespace"], options["task_queue"], tls, api_key, heartbeat
     )
     return TemporalWorker(engine, max_runs, grace, cluster)

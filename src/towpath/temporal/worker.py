@@ -5,8 +5,8 @@ threads' workflows. So a program that submits, answers or cancels needs only the
 signal that is lost, even with all of Temporal's state, is sent again.
 
 Temporal then gives each segment to one worker as an activity, and to another if its heartbeats
-stop. The lease lasts as long as the heartbeat's time-out, and an attempt only ever takes one that
-has run out. So a worker that thaws cannot evict the live one, and the journal refuses its writes.
+stop. An attempt only ever takes a lease that has run out. So a worker that thaws cannot evict the
+live one, and the journal refuses its writes.
 A run's failure is in the journal, and is no failure of the activity.
 """
 
@@ -130,6 +130,8 @@ class TemporalWorker(Worker):
                 activities=[self._segment],
                 max_concurrent_activities=self._max_runs,
                 max_heartbeat_throttle_interval=beat,
+                # Each open poll of a frozen worker swallows an attempt, until that times out.
+                activity_task_poller_behavior=sdk.PollerBehaviorSimpleMaximum(1),
             )
             for flow in self._engine._flows.ids()
         )
