@@ -1,5 +1,6 @@
 """PYTHONPATH=tests python -m simulation [SEEDS [FIRST]]"""
 
+import logging
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -9,6 +10,7 @@ from simulation.trial import check_seed
 
 def check_seeds(seeds):
     seen = Counter()
+    logging.disable()  # Each owner that is replaced in mid-effect would say so.
     for seed in seeds:
         try:
             seen.update({getattr(it, "__name__", it): n for it, n in check_seed(seed).items()})

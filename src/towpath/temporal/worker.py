@@ -40,6 +40,7 @@ _MOST_SIGNALLED = 1000
 _SIGNAL_AGAIN_SECONDS = 30.0
 _SIGNALS_AT_ONCE = 16
 _LONGEST_NAME = 200
+_MOST_WAITS = 5
 
 
 @dataclass(frozen=True)
@@ -199,14 +200,18 @@ class TemporalWorker(Worker):
             beating.cancel()
 
     async def _see_to(self, run_id: str) -> None:
+        """A task of a lost run keeps its place here until it returns, unknown to Temporal."""
+        waits = 0
         while (run := await asyncio.to_thread(self._unsettled, run_id)) is not None:
-            if self.is_stopping or (run_id in self._refused and super()._must_wait(run)):
+            is_refused = run_id in self._refused and super()._must_wait(run)
+            if self.is_stopping or is_refused or waits >= _MOST_WAITS:
                 category = ApplicationErrorCategory.BENIGN
                 raise ApplicationError("Another worker must take this run.", category=category)
             if super()._must_wait(run) or len(self._active) >= self._max_runs:
+                waits += 1
                 await asyncio.sleep(0.1)
                 continue
-            done = Future[None]()
+            waits, done = 0, Future[None]()
             done.set_running_or_notify_cancel()
             self._take(run, partial(done.set_result, None))
             await asyncio.wrap_future(done)
