@@ -1,6 +1,7 @@
 """`entrypoint` and `task`."""
 
 import asyncio
+import time
 
 from support.peers import THREAD, attempt, differential
 
@@ -99,7 +100,9 @@ def test_with_graphs_the_cache_and_the_store(lg):
     @lg.entrypoint(cache=lg.InMemoryCache(), store=lg.InMemoryStore())
     def flow(n, store, runtime, config):
         store.put(("a",), "k", {"n": n})
-        return cached(n).result(), cached(n).result(), runtime.context, store.get(("a",), "k").value
+        first = cached(n).result()
+        time.sleep(0.3)  # LangGraph fills its cache in the background.
+        return first, cached(n).result(), runtime.context, store.get(("a",), "k").value
 
     yield lg.stream(flow, 1, subgraphs=True, context="c"), calls
     graph = lg.saved(lg.graph(">a", a=lambda state: {"log": [cached(7).result()]}))
