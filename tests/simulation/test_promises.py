@@ -25,6 +25,10 @@ def test_the_promises_hold():
     assert all(seen[it] >= 10 for it in [*happenings, "succeeded", "failed", "cancelled"]), seen
 
 
+def test_a_task_that_a_cancelled_flow_recorded_late_is_not_left_running():
+    assert check_seed(62752)["cancelled"] == 1
+
+
 def test_a_seed_decides_everything():
     assert [check_seed(seed) for seed in range(30)] == [check_seed(seed) for seed in range(30)]
 

@@ -112,8 +112,8 @@ class Timeline:
                 fields["_changes"] = {name: (SET, it) for name, it in event.results.items()}
             case stored.RunEnded() | stored.RunCompensating():
                 fields["error"] = event.failure
-                # Also what a nested flow has recorded while it was being stopped.
-                inside = [it for branch in flow.current.values() for it in descendants(branch)]
+                # Also what a nested flow of any step has recorded while it was being stopped.
+                inside = [it for branch in flow.holder.children for it in descendants(branch)]
                 _cut_short([*flow.current.values(), *inside], "the run was cancelled")
         return fields
 
