@@ -22,6 +22,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/against_langgraph.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/studio.py
 
 simulate: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m simulation $(SEEDS)

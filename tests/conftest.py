@@ -8,6 +8,7 @@ from support.servers import Absent, Postgres, Temporal
 from support.world import Gate, World
 
 from towpath import Engine
+from towpath.execution import observer
 from towpath.testing import Clock
 
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
@@ -22,6 +23,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def metrics_off_again():
+    yield
+    observer.metrics = None
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def test_examples(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-        text = (page.parent / file if file else page).read_text()
+        text = (page.parent / file if file else page).read_text(errors="ignore")
         headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings
@@ -81,6 +81,6 @@ def test_the_public_api_is_the_documented_list():
     aliases = pkgutil.walk_packages(towpath.langgraph.__path__, "towpath.langgraph.")
     modules = map(
         importlib.import_module,
-        ["towpath", "towpath.testing", *(module.name for module in aliases)],
+        ["towpath", "towpath.server", "towpath.testing", *(module.name for module in aliases)],
     )
     assert {m.__name__: set(m.__all__) for m in modules if hasattr(m, "__all__")} == documented

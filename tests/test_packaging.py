@@ -23,4 +23,5 @@ def test_the_wheel_runs_a_flow_and_loads_no_optional_library(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", FLOW], cwd=tmp_path, text=True)
 
     assert output.splitlines() == ["[]", str(tmp_path / "towpath/__init__.py")]
-    assert (tmp_path / "towpath/py.typed").exists()
+    for file in ("py.typed", "server/studio/templates/run.html", "server/studio/static/live.js"):
+        assert (tmp_path / "towpath" / file).exists()

@@ -1,6 +1,7 @@
 """Towpath runs workflows for AI agents and data pipelines, and finishes them through crashes.
 
-What this module, `towpath.testing` and `towpath.langgraph` export is public. The rest is private.
+What this module, `towpath.server`, `towpath.testing` and `towpath.langgraph` export is public.
+The rest is private.
 """
 
 from towpath.core.book import EffectStatus
@@ -50,8 +51,17 @@ from towpath.core.timeouts import TimeoutPolicy
 from towpath.dag.builder import DAG
 from towpath.dag.task import Task
 from towpath.engine.engine import Engine
+from towpath.engine.metrics import enable_metrics
 from towpath.engine.pruning import Pruned
-from towpath.engine.records import AttemptInfo, Cancellation, EffectInfo, Event, Question, TaskInfo
+from towpath.engine.records import (
+    AttemptInfo,
+    Cancellation,
+    EffectInfo,
+    Event,
+    LogLine,
+    Question,
+    TaskInfo,
+)
 from towpath.engine.run import Run
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import Schedule
@@ -122,6 +132,7 @@ __all__ = [
     "LeaseLostError",
     "LimitError",
     "Limits",
+    "LogLine",
     "MessagesState",
     "NeedsAttentionError",
     "NodeError",
@@ -162,6 +173,7 @@ __all__ = [
     "UnknownScheduleError",
     "add_messages",
     "effect",
+    "enable_metrics",
     "entrypoint",
     "get_config",
     "get_runtime",

@@ -44,6 +44,14 @@ def test_every_format_opens_whole_and_its_runs_carry_on(version, db):
     assert SqliteStore(db).get(("users", "ada"), "likes").value == {"tea": (1,)}
 
 
+@pytest.mark.parametrize("version", range(3, len(MIGRATIONS) + 1))
+def test_logs_and_who_started_a_run_open_too(version, db):
+    shutil.copy(FIXTURES / f"{version}.db", db)
+    with Engine(db) as engine:
+        run = engine.get("logged")
+        assert ([line.message for line in run.logs], next(run.events()).by) == (["kept"], "ada")
+
+
 @pytest.mark.parametrize("version", range(2, len(MIGRATIONS) + 1))
 def test_effects_cancels_and_migrations_open_too(version, db):
     shutil.copy(FIXTURES / f"{version}.db", db)

@@ -3,6 +3,7 @@
 python -m support.stored_flows journal/formats/N.db
 """
 
+import logging
 import operator
 import sys
 from contextlib import suppress
@@ -121,5 +122,7 @@ if __name__ == "__main__":
     with Engine(sys.argv[1], clock=Clock("2026-01-01")) as engine:
         engine.schedule(napping(), "@daily")
         engine.run(napping(), id="napping")
+        logged = DAG([Task("log", lambda: logging.getLogger("stored").warning("kept"))])
+        engine.submit(logged, id="logged", by="ada").resume()
     with SqliteStore.from_conn_string(sys.argv[1]) as store:
         store.put(("users", "ada"), "likes", {"tea": (1,)})

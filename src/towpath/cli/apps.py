@@ -3,9 +3,11 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import logging
 import os
 import sys
 import traceback
+from collections import Counter
 from pathlib import Path
 from types import ModuleType
 
@@ -24,6 +26,9 @@ def load_app(app: str) -> tuple[list[Flow], list[Schedule]]:
     lists = (it if isinstance(it, list | tuple) else [it] for it in members.values())
     schedules = list(dict.fromkeys(it for each in lists for it in each if isinstance(it, Schedule)))
     schedules = [it for it in schedules if not is_named or it.flow in flows.values()]
+    names = Counter(it.name or it.flow.name for it in schedules)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise InvalidInputError(f"Two schedules are called {listing(twice)}. Give each a name=...")
     return list(dict.fromkeys([*flows.values(), *(it.flow for it in schedules)])), schedules
 
 
@@ -52,6 +57,8 @@ def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:
     if not source or not variable.isidentifier():
         source, variable = app, ""
     members = vars(_import(source))
+    if not logging.root.handlers and logging.root.level == logging.WARNING:
+        logging.root.setLevel(logging.INFO)  # For the journal. Only warnings are still printed.
     flows = {name: value for name, value in members.items() if isinstance(value, Flow)}
     if variable:
         if variable not in flows:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import click
 
-from towpath.cli.report import Report
 from towpath.cli.terminal import coloured, gist, local_time, printable, table
 from towpath.cli.values import preview
 from towpath.engine.records import EffectInfo
+from towpath.reports.report import Report
 
 _MOST_ROWS, _MOST_TROUBLES = 50, 10
 

@@ -1,11 +1,11 @@
 """An event as one line, for `history` and for progress in a pipe."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from towpath.cli.terminal import coloured, gist, length, printable
-from towpath.cli.values import preview, public_fields
+from towpath.cli.terminal import coloured, gist, printable
+from towpath.cli.values import preview
 from towpath.engine.records import Event
+from towpath.reports.words import length
 
 _SIGNS = {"set": "=", "append": "+=", "patch": "|=", "remove": "-="}
 
@@ -27,7 +27,7 @@ def describe_event(event: Event) -> str:
             f"{subject}{whose} {happened}{by}{': ' * bool(event.detail)}{event.detail}"
         )
     who = "run" if event.task is None else printable(event.task)
-    words = f"{who} {'flow ' if subject == 'flow' else ''}{coloured(happened)}"
+    words = f"{who} {'flow ' if subject == 'flow' else ''}{coloured(happened)}{printable(by)}"
     if subject == "task" and (event.attempt or 1) > 1 and happened != "aborted":
         words += f" (attempt {event.attempt})"
     if happened in ("completed", "failed") and event.started_at and event.ended_at:
@@ -43,7 +43,3 @@ def describe_changes(event: Event) -> Iterator[str]:
         for operation, value in change.items():
             how = f"{_SIGNS[operation]} {preview(value)}" if operation in _SIGNS else "is emptied"
             yield f"{printable(key)} {how}"
-
-
-def event_as_json(event: Event) -> dict[str, Any]:
-    return public_fields(event) | {"changes": event.changes}

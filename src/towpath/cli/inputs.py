@@ -7,34 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from towpath.core.errors import InvalidInputError, LimitError
-from towpath.core.names import did_you_mean, listing
+from towpath.core.names import listing
 from towpath.core.plan import Plan
-
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+from towpath.reports.inputs import from_text, typed_input
 
 
 def read_input(plan: Plan, file: str | None, settings: Iterable[str]) -> dict[str, Any]:
     values = {} if file is None else _read_file(Path(file).expanduser(), plan)
     for key, text in map(split_setting, settings):
         values[key] = text if _is_text(plan, key) else json_or_text(f"--set {key}", text)
-    if getattr(plan, "sole_key", None) is not None:  # It takes one value, and has no keys to check.
-        return values
-    for key, value in values.items():
-        # A graph would drop an unknown key, and here that is always a slip of the hand.
-        if key not in plan.inputs:
-            raise InvalidInputError(
-                f"{plan.name!r} has no input {key!r}.{did_you_mean(key, plan.inputs)} "
-                f"It takes {listing(plan.inputs) or 'no input'}."
-            )
-        if isinstance(value, str):
-            values[key] = _from_text(key, value, plan.inputs[key].scalar_type)
-    plan.check_input(values)
-    return values
+    return typed_input(plan, values)
 
 
 def read_setting(key: str, text: str, kind: type | None) -> Any:
     value = text if kind in (str, Path) else json_or_text(f"--set {key}", text)
-    return _from_text(key, value, kind) if isinstance(value, str) else value
+    return from_text(key, value, kind) if isinstance(value, str) else value
 
 
 def split_setting(setting: str) -> tuple[str, str]:
@@ -42,17 +29,6 @@ def split_setting(setting: str) -> tuple[str, str]:
     if not has_value or not key.strip():
         raise InvalidInputError(f"--set takes KEY=VALUE, not {setting!r:.80}.")
     return key.strip(), text
-
-
-def _from_text(key: str, text: str, kind: type | None) -> Any:
-    """As text, "False" would be true and "3" * 2 would be "33"."""
-    try:
-        return _BOOLEANS[text.strip().lower()] if kind is bool else (kind or str)(text)
-    except (KeyError, ValueError):
-        wanted = (
-            "true or false" if kind is bool else "a whole number" if kind is int else "a number"
-        )
-        raise InvalidInputError(f"The input {key!r} must be {wanted}, not {text!r:.80}.") from None
 
 
 def _is_text(plan: Plan, key: str) -> bool:

@@ -11,8 +11,7 @@ from towpath.cli import exits
 from towpath.cli.apps import load_flow, load_flow_and_versions
 from towpath.cli.database import DEFAULT_DB, db_option, open_existing
 from towpath.cli.reading import json_option
-from towpath.cli.terminal import counted, printable, say
-from towpath.cli.values import to_json
+from towpath.cli.terminal import printable, say
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import listing
 from towpath.core.status import ENDED, RunStatus
@@ -25,6 +24,9 @@ from towpath.execution.flow import Flow
 from towpath.graph.checks import check_flow
 from towpath.graph.findings import Finding
 from towpath.journal.reader import ThreadReader
+from towpath.reports.report import Report
+from towpath.reports.values import to_json
+from towpath.reports.words import counted
 
 _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermaid", ".txt": "ascii"}
 
@@ -118,12 +120,13 @@ def _graph(app: str | None, run_id: str | None, xray: bool, db: str) -> Graph:
         return load_flow(app).get_graph(xray=xray)
     with open_existing(db) as engine:
         run = engine.get(run_id)
+        timeline = Report.of(run).timeline
         outline = (
-            outline_of(run)
+            outline_of(timeline)
             if app is None
             else load_flow(app, run.flow, run.version)._outline(sys.maxsize)
         )
-        return graph_of(outline if xray else outline | {"nested": {}}, statuses_of(run))
+        return graph_of(outline if xray else outline | {"nested": {}}, statuses_of(timeline))
 
 
 def _drawn(graph: Graph, kind: str) -> bytes:

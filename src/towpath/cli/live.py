@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from towpath.cli.summary import remark, seconds_taken, tally
-from towpath.cli.terminal import COLOURS, length, printable
+from towpath.cli.terminal import COLOURS, printable
 from towpath.core.status import SETTLED, TaskStatus
 from towpath.engine.timeline import Branch, Timeline, is_shown
+from towpath.reports.words import length
 
 Progress = Mapping[str, tuple[float, float | None]]
 

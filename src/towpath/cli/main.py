@@ -7,7 +7,17 @@ from typing import Any
 
 import click
 
-from towpath.cli import inspecting, reading, running, scheduling, steering, upkeep, working
+from towpath.cli import (
+    inspecting,
+    reading,
+    running,
+    scheduling,
+    serving,
+    statistics,
+    steering,
+    upkeep,
+    working,
+)
 from towpath.cli.exits import WRONG_USAGE
 from towpath.cli.terminal import complain, printable, say
 from towpath.core.errors import TowpathError, TowpathWarning
@@ -45,5 +55,6 @@ for command in (
     *(steering.cancel, steering.resolve, working.worker, scheduling.schedules),
     *(upkeep.prune, upkeep.verify, upkeep.export, upkeep.import_),
     *(reading.runs, reading.show, reading.history, inspecting.check, inspecting.draw),
+    *(statistics.stats, serving.serve),
 ):
     main.add_command(command)

@@ -4,17 +4,18 @@ import click
 
 from towpath.cli import summary
 from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing
-from towpath.cli.event_lines import describe_changes, describe_event, event_as_json
+from towpath.cli.event_lines import describe_changes, describe_event
 from towpath.cli.hints import next_step
-from towpath.cli.report import Report, row_as_json, shown_status
-from towpath.cli.terminal import coloured, length, local_time, printable, say, table
-from towpath.cli.values import to_json
+from towpath.cli.terminal import coloured, local_time, printable, say, table
 from towpath.core.status import AT_WORK, ENDED
 from towpath.engine.engine import Engine
 from towpath.engine.presence import lacks_worker, workers_of
 from towpath.engine.timeline import moment
 from towpath.journal.addresses import without_password
 from towpath.journal.base import RunRow
+from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
+from towpath.reports.values import to_json
+from towpath.reports.words import length
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

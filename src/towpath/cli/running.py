@@ -15,14 +15,14 @@ from towpath.cli.database import db_option, open_existing, open_or_create
 from towpath.cli.hints import next_step, resume_command
 from towpath.cli.inputs import read_input
 from towpath.cli.reading import json_option
-from towpath.cli.report import Report
 from towpath.cli.terminal import complain, printable, say
-from towpath.cli.values import to_json
 from towpath.cli.watcher import Watcher
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
 from towpath.engine.engine import Engine
 from towpath.execution.execution import new_run_id
+from towpath.reports.report import Report
+from towpath.reports.values import to_json
 
 
 class Terminated(BaseException):

@@ -11,13 +11,13 @@ from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing, o
 from towpath.cli.inputs import read_input
 from towpath.cli.options import as_duration
 from towpath.cli.reading import json_option
+from towpath.cli.steering import user_name
 from towpath.cli.terminal import printable, say, table
-from towpath.cli.values import to_json
 from towpath.engine.engine import Engine
-from towpath.engine.presence import workers_of
-from towpath.engine.releases import Release, release_of
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import CatchUp, Overlap
+from towpath.reports.schedules import schedule_facts
+from towpath.reports.values import to_json
 
 
 @click.group(invoke_without_command=True)
@@ -38,7 +38,7 @@ def schedules(context: click.Context, db: str, as_json: bool) -> None:
 def list_all(db: str, as_json: bool) -> None:
     """List schedules with their next times."""
     with Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_existing(db) as engine:
-        found = list(map(_facts, engine.schedules().values()))
+        found = list(map(schedule_facts, engine.schedules().values()))
     say(to_json(found) if as_json else _table(found) if found else "There are no schedules.")
 
 
@@ -86,21 +86,21 @@ def _on_one(function: Callable[..., None]) -> click.Command:
 def pause(name: str, db: str, as_json: bool) -> None:
     """Make no runs until it is resumed."""
     with open_existing(db) as engine:
-        _tell(ScheduleHandle(engine, name).pause(), as_json)
+        _tell(ScheduleHandle(engine, name).pause(by=user_name()), as_json)
 
 
 @_on_one
 def resume(name: str, db: str, as_json: bool) -> None:
     """Go on from now. The ticks of the pause are left out."""
     with open_existing(db) as engine:
-        _tell(ScheduleHandle(engine, name).resume(), as_json)
+        _tell(ScheduleHandle(engine, name).resume(by=user_name()), as_json)
 
 
 @_on_one
 def trigger(name: str, db: str, as_json: bool) -> None:
     """Have a worker make one run now."""
     with open_existing(db) as engine:
-        id = ScheduleHandle(engine, name).trigger()
+        id = ScheduleHandle(engine, name).trigger(by=user_name())
     say(to_json({"id": id}) if as_json else printable(f"A worker will run it as {id}"))
 
 
@@ -113,25 +113,7 @@ def remove(name: str, db: str, as_json: bool) -> None:
 
 
 def _tell(handle: ScheduleHandle, as_json: bool) -> None:
-    say(to_json(_facts(handle)) if as_json else _table([_facts(handle)]))
-
-
-def _facts(handle: ScheduleHandle) -> dict[str, Any]:
-    stored = handle._stored()
-    release = release_of(handle._journal, stored.flow) or Release(stored.version)
-    served = {flow for worker in workers_of(handle._journal) for flow in worker.flows}
-    lacking = [
-        it
-        for it in (release.stable, release.canary)
-        if it is not None and (stored.flow, it) not in served
-    ]
-    fields = ("name", "flow", "when", "tz", "catch_up", "overlap", "last_run", "problem")
-    return {field: getattr(stored, field) for field in fields} | {
-        "paused": stored.is_paused,
-        "next": handle.next_times(),
-        "no_worker": bool(lacking),
-        "unserved_versions": [version for version in lacking if version],
-    }
+    say(to_json(schedule_facts(handle)) if as_json else _table([schedule_facts(handle)]))
 
 
 def _table(found: list[dict[str, Any]]) -> str:

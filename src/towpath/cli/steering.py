@@ -14,23 +14,24 @@ from towpath.cli.effect_lines import cancellation
 from towpath.cli.hints import next_step
 from towpath.cli.inputs import json_or_text, read_setting, split_setting
 from towpath.cli.reading import json_option
-from towpath.cli.report import Report
 from towpath.cli.terminal import say
-from towpath.cli.values import preview, to_json
+from towpath.cli.values import preview
 from towpath.core.errors import InvalidInputError
 from towpath.engine.run import Run
+from towpath.reports.report import Report
+from towpath.reports.values import to_json
 
 _KINDS = (str, Path, bool, int, float)
 _SECONDS_TO_WATCH = 2
 
 
-def _user_name() -> str | None:
+def user_name() -> str | None:
     with suppress(KeyError, OSError):  # A container's user may have no name.
         return getpass.getuser()
     return None
 
 
-by_option = click.option("--by", default=_user_name, help="Who you are.  [default: your user name]")
+by_option = click.option("--by", default=user_name, help="Who you are.  [default: your user name]")
 
 
 @click.command()
@@ -77,12 +78,13 @@ def resolve(
 @click.command()
 @click.argument("id")
 @click.argument("task", required=False)
+@by_option
 @db_option
 @json_option
-def retry(id: str, task: str | None, db: str, as_json: bool) -> None:
+def retry(id: str, task: str | None, by: str | None, db: str, as_json: bool) -> None:
     """Make a failed run's failed tasks, or just TASK, due again. Then resume it."""
     with open_existing(db) as engine:
-        tell(engine.get(id).retry(task), db, as_json)
+        tell(engine.get(id).retry(task, by=by), db, as_json)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # VALUE may be -1.
@@ -119,6 +121,7 @@ def _is_text(schema: dict[str, Any]) -> bool:
 @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One update.")
 @click.option("--id", "new_id", help="The new run's id.")
 @click.option("--repeat-effects", is_flag=True, help="Allow it to call effects again that stand.")
+@by_option
 @db_option
 @json_option
 def fork(
@@ -127,6 +130,7 @@ def fork(
     settings: tuple[str, ...],
     new_id: str | None,
     repeat_effects: bool,
+    by: str | None,
     db: str,
     as_json: bool,
 ) -> None:
@@ -134,7 +138,7 @@ def fork(
     with open_existing(db) as engine:
         run = engine.get(id)
         tell(
-            run.fork(at, _update(run, settings), id=new_id, repeat_effects=repeat_effects),
+            run.fork(at, _update(run, settings), id=new_id, repeat_effects=repeat_effects, by=by),
             db,
             as_json,
         )

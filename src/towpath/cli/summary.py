@@ -10,24 +10,17 @@ from typing import Any
 import click
 
 from towpath.cli import effect_lines
-from towpath.cli.report import Report, lineage
-from towpath.cli.terminal import (
-    coloured,
-    counted,
-    gist,
-    indented,
-    length,
-    local_time,
-    printable,
-    table,
-)
-from towpath.cli.values import preview, readable_json
+from towpath.cli.terminal import coloured, gist, indented, local_time, printable, table
+from towpath.cli.values import preview
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.engine.timeline import Branch, descendants, is_shown, moment
+from towpath.reports.report import Report, attempts_of, lineage
+from towpath.reports.values import readable_json
+from towpath.reports.words import counted, length
 
-_MOST_ROWS, _MOST_TROUBLES, _MOST_VALUES = 100, 10, 20
+_MOST_ROWS, _MOST_TROUBLES, _MOST_VALUES, _MOST_LINES = 100, 10, 20, 30
 
 # The first frame of a traceback stays, since the task itself may be in an installed package.
 _LIBRARY_FRAMES = re.compile(
@@ -50,6 +43,7 @@ def in_full(report: Report) -> Iterator[str]:
     yield from _values("Input", report.input())
     yield from _task_table(report)
     yield from _troubles(report, only_lasting=False)
+    yield from _logs(report)
     yield from effect_lines.effects(report)
     yield from _ending(report)
 
@@ -167,12 +161,12 @@ def _troubles(report: Report, only_lasting: bool) -> Iterator[str]:
 def _has_own_failure(branch: Branch) -> bool:
     """A group, or a nested flow, repeats the failure of a task inside it."""
     name = branch.task.name
-    attempts = (attempt for task in lineage(branch.task) for attempt in task.history)
+    attempts = attempts_of(branch.task)
     return is_shown(branch.task) and any(it.error and it.error.task == name for it in attempts)
 
 
 def _attempts(task: TaskInfo) -> Iterator[str]:
-    attempts = [attempt for each in lineage(task) for attempt in each.history]
+    attempts = attempts_of(task)
     for place, attempt in enumerate(attempts):
         if place and attempt.number == 1:
             yield "  Retried by a person:"
@@ -199,6 +193,23 @@ def _particulars(failure: Failure, depth: int) -> Iterator[str]:
         yield from indented(_LIBRARY_FRAMES.sub(folded, failure.traceback), depth)
     elif gist(failure).endswith("…"):
         yield from indented(failure.message, depth)
+
+
+def _logs(report: Report) -> Iterator[str]:
+    """The last lines. Those of the task that failed the run come before any others."""
+    lines, cause = report.run.logs, report.error and report.error.task
+    chosen = nsmallest(_MOST_LINES, reversed(lines), key=lambda line: line.task != cause)
+    if lines:
+        yield ""
+        yield click.style("Logs", bold=True)
+    for line in sorted(chosen, key=lambda line: line.number):
+        first, _, rest = line.message.partition("\n")
+        yield printable(
+            f"  {local_time(line.at)} {line.level} {line.task} #{line.attempt}: {first}"
+        )
+        yield from indented(rest, 6) if rest else ()
+    if lines and lines[-1].number > len(chosen):
+        yield f"These are {len(chosen)} of {lines[-1].number:,} lines. --json has {len(lines):,}."
 
 
 def _ending(report: Report) -> Iterator[str]:

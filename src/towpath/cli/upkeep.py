@@ -11,10 +11,11 @@ from towpath.cli import exits
 from towpath.cli.database import db_option, open_existing, open_or_create
 from towpath.cli.reading import json_option
 from towpath.cli.steering import tell
-from towpath.cli.terminal import counted, printable, say
-from towpath.cli.values import to_json
+from towpath.cli.terminal import printable, say
 from towpath.core.errors import InvalidInputError
 from towpath.core.status import ENDED
+from towpath.reports.values import to_json
+from towpath.reports.words import counted
 
 
 @click.command()

@@ -3,9 +3,9 @@
 import logging
 import os
 import threading
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from click.core import ParameterSource
@@ -15,10 +15,13 @@ from towpath.cli.database import db_option, open_or_create
 from towpath.cli.options import DURATION
 from towpath.cli.terminal import printable, say
 from towpath.core.errors import InvalidInputError
-from towpath.core.names import listing
 from towpath.engine.engine import DEFAULT_GRACE_SECONDS, DEFAULT_MAX_RUNS, Engine
+from towpath.engine.metrics import enable_metrics
+from towpath.engine.schedules import Schedule
 from towpath.engine.worker import Worker, log
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _TEMPORAL_LEASE_SECONDS = 3.0
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -30,28 +33,38 @@ class _Lines(logging.Handler):
         say(f"{at} {printable(record.getMessage())}", err=record.levelno > logging.INFO)
 
 
+def worker_options(command: F) -> F:
+    """Those that `serve` has too."""
+    runs = click.option(
+        "--max-runs",
+        type=click.IntRange(1),
+        default=DEFAULT_MAX_RUNS,
+        show_default=True,
+        help="At once.",
+    )
+    grace = click.option(
+        "--grace",
+        type=DURATION,
+        default=DEFAULT_GRACE_SECONDS,
+        show_default=True,
+        help="For tasks in flight at SIGTERM.",
+    )
+    lease = click.option(
+        "--lease",
+        type=DURATION,
+        help="How long a silent worker keeps its runs.  [default: 15s, on Temporal 3s]",
+    )
+    return runs(grace(lease(command)))
+
+
 @click.command()
 @click.argument("app")
 @db_option
+@worker_options
 @click.option(
-    "--max-runs",
-    type=click.IntRange(1),
-    default=DEFAULT_MAX_RUNS,
-    show_default=True,
-    help="At once.",
+    "--metrics-port", type=click.IntRange(0, 65535), help="Serve Prometheus metrics there."
 )
-@click.option(
-    "--grace",
-    type=DURATION,
-    default=DEFAULT_GRACE_SECONDS,
-    show_default=True,
-    help="For tasks in flight at SIGTERM.",
-)
-@click.option(
-    "--lease",
-    type=DURATION,
-    help="How long a silent worker keeps its runs.  [default: 15s, on Temporal 3s]",
-)
+@click.option("--metrics-host", default="127.0.0.1", show_default=True, help="Their address.")
 @click.option("--until-idle", is_flag=True, help="Stop when nothing is due.")
 @click.option("--temporal", metavar="HOST:PORT", help="Take runs through Temporal.")
 @click.option("--namespace", default="default", show_default=True, help="Temporal's.")
@@ -66,6 +79,8 @@ def worker(
     max_runs: int,
     grace: float,
     lease: float | None,
+    metrics_port: int | None,
+    metrics_host: str,
     until_idle: bool,
     **cluster: Any,
 ) -> None:
@@ -76,9 +91,6 @@ def worker(
     ):
         raise InvalidInputError("Temporal's options need --temporal HOST:PORT.")
     flows, schedules = load_app(app)
-    names = Counter(it.name or it.flow.name for it in schedules)
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise InvalidInputError(f"Two schedules are called {listing(twice)}. Give each a name=...")
     if lease is None:
         lease = _TEMPORAL_LEASE_SECONDS if cluster["temporal"] else DEFAULT_LEASE_SECONDS
     with open_or_create(db, flows=flows, lease=lease) as engine:
@@ -86,18 +98,40 @@ def worker(
             chosen = _on_temporal(engine, max_runs, grace, lease, cluster)
         else:
             chosen = Worker(engine, max_runs, grace, threading.Event())
-        log.addHandler(_Lines())
-        log.setLevel(logging.INFO)
-        log.propagate = False
-        logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # It reports each reconnection.
-        ids = ", ".join(" ".join(filter(None, flow)) for flow in engine._flows.ids())
-        log.info("Working on %s, in %s", ids, engine._keeper.journal.name)
-        for handle in map(engine._declare, schedules):
-            upcoming = "".join(
-                f"is next at {at.isoformat(' ', 'seconds')}" for at in handle.next_times(1)
-            )
-            log.info("Schedule %s %s", handle.name, upcoming or "is paused")
+        announce(engine, schedules)
+        if metrics_port is not None:
+            _serve_metrics(engine, metrics_host, metrics_port)
         chosen.work(until_idle)
+
+
+def announce(engine: Engine, schedules: list[Schedule]) -> None:
+    """Declare the schedules, and from now on print what the worker does."""
+    log.addHandler(_Lines())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # It reports each reconnection.
+    ids = ", ".join(" ".join(filter(None, flow)) for flow in engine._flows.ids())
+    log.info("Working on %s, in %s", ids, engine._keeper.journal.name)
+    for handle in map(engine._declare, schedules):
+        upcoming = "".join(
+            f"is next at {at.isoformat(' ', 'seconds')}" for at in handle.next_times(1)
+        )
+        log.info("Schedule %s %s", handle.name, upcoming or "is paused")
+
+
+def _serve_metrics(engine: Engine, host: str, port: int) -> None:
+    try:
+        enable_metrics(engine)
+        from prometheus_client import start_http_server
+
+        server, _ = start_http_server(port, host)
+    except ImportError as error:
+        raise InvalidInputError(str(error)) from None
+    except (OSError, UnicodeError) as error:
+        raise InvalidInputError(
+            f"Cannot serve metrics on {host}:{port}: {error}. Give another --metrics-port."
+        ) from None
+    log.info("Metrics are at http://%s:%d/metrics", host, server.server_port)
 
 
 def _on_temporal(

@@ -18,6 +18,7 @@ Join = Literal["all", "any", "always"] | int | None
 @dataclass(eq=False, kw_only=True, slots=True)
 class DagNode(Node):
     depends_on: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()  # Those of the run's that it takes.
     after: tuple[str, ...] = ()
     when: Callable[[Sequence[Any], Mapping[str, Any]], object] | None = None
     join: Join = None
@@ -61,8 +62,16 @@ class DagPlan(Plan):
         }
         if self.cleans_up:
             shape["cleans_up"] = True
-        conditional = [name for name, node in self.nodes.items() if node.when is not None]
-        return shape | {"conditional": conditional} if conditional else shape
+        nodes = self.nodes.items()
+        rare = {
+            "conditional": [name for name, node in nodes if node.when is not None],
+            "for_each": {name: node.for_each for name, node in nodes if node.for_each},
+            "awaits": {
+                name: node.upstream[len({*node.depends_on}) :] for name, node in nodes if node.after
+            },
+            "reads": {name: node.inputs for name, node in nodes if node.inputs},
+        }
+        return shape | {key: found for key, found in rare.items() if found}
 
     def check_input(self, input: Any) -> dict[str, Any]:
         if input is None:

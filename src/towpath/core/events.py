@@ -50,6 +50,7 @@ class RunStarted(NamedTuple):
     settings: Stored
     is_queued: bool = False
     line: str | None = None  # A worker takes it once the earlier runs of this line have ended.
+    by: str | None = None
 
 
 class RunResumed(NamedTuple):
@@ -64,6 +65,8 @@ class RunStopped(NamedTuple):
 
 class RunRetried(NamedTuple):
     """A failed run is due again. A `TaskRenewed` follows for each task that will be tried."""
+
+    by: str | None = None
 
 
 class RunPaused(NamedTuple):

@@ -13,10 +13,12 @@ class Limits:
     nesting: int = 200
     tasks: int = 1_000_000
     name_length: int = 1024
+    log_lines: int = 2000
+    """How many of a run's newest log lines the journal keeps. It may be 0."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            check_count(getattr(self, field.name), field.name)
+            check_count(getattr(self, field.name), field.name, least=field.name != "log_lines")
 
 
 def check_count(value: object, option: str, least: int = 1) -> int:
@@ -26,3 +28,4 @@ def check_count(value: object, option: str, least: int = 1) -> int:
 
 
 DEFAULT_LIMITS = Limits()
+HTTP_BODY_BYTES = 16 * 1024 * 1024

@@ -9,6 +9,7 @@ from towpath.core.limits import Limits
 
 # PostgreSQL's text refuses NUL, and UTF-8 has no lone surrogates.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_ITEM = re.compile(r"\[\d+\](?=/|$)")
 
 
 def check_name(name: object, what: str, limits: Limits, error: type[TowpathError]) -> str:
@@ -31,6 +32,11 @@ def is_storable(name: str) -> bool:
 def label(name: str, item: int | None) -> str:
     """`fetch`, or `fetch[3]` for an item of a `for_each` or a `Send`."""
     return name if item is None else f"{name}[{item}]"
+
+
+def without_items(path: str) -> str:
+    """`etl/fetch` for `etl[2]/fetch[3]`."""
+    return _ITEM.sub("", path)
 
 
 def did_you_mean(wrong: object, known: Iterable[str]) -> str:

@@ -74,6 +74,7 @@ class Input(NamedTuple):
 
     needed_by: str | None = None
     scalar_type: type | None = None
+    default: str = ""  # For a form to show, if it is a number, a boolean or text.
 
 
 @dataclass(eq=False, kw_only=True)

@@ -141,7 +141,9 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
         machine.waiting.pop(task, None)
 
 
-def retry_events(events: Sequence[Event], only: str | None = None) -> list[Event]:
+def retry_events(
+    events: Sequence[Event], only: str | None = None, by: str | None = None
+) -> list[Event]:
     """What to record so that a failed run is due again. This needs no plan, and so no user code.
 
     The tasks that were blamed (or just `only`) are renewed, and so is everything that was dropped
@@ -163,7 +165,7 @@ def retry_events(events: Sequence[Event], only: str | None = None) -> list[Event
             collateral[event.name, event.item] = None
         elif isinstance(event, TaskRenewed):
             collateral.pop((event.name, event.item), None)
-    return [RunRetried(), *(TaskRenewed(*task) for task in renewed | collateral)]
+    return [RunRetried(by), *(TaskRenewed(*task) for task in renewed | collateral)]
 
 
 def check_nothing_undone(run_id: str, book: Book) -> None:

@@ -67,6 +67,8 @@ class StepPlan(Plan):
         shape = {"keys": list(self.channels), "types": self.input_types(), **self.outline}
         if self.cleans_up:
             shape["cleans_up"] = True
+        if self.reducers:
+            shape["reduced"] = list(self.reducers)
         if self.hides_keys:
             shape["outputs"] = list(self.outputs)
         return shape if self.sole_key is None else shape | {"sole_key": self.sole_key}

@@ -60,7 +60,9 @@ def bind_function(
             binding.keywords.append(name)
         elif parameter.kind in NAMED:
             needed_by = task if is_required else None
-            binding.inputs[name] = Input(needed_by, scalar_type(parameter.annotation))
+            is_plain = type(parameter.default) in (str, int, float, bool)
+            shown = str(parameter.default) if is_plain else ""
+            binding.inputs[name] = Input(needed_by, scalar_type(parameter.annotation), shown)
         elif parameter.kind is Parameter.POSITIONAL_ONLY and is_required:
             raise InvalidFlowError(
                 f"Nothing fills the parameter {name!r} of task {task!r}: it is positional-only, "

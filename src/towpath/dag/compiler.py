@@ -39,7 +39,9 @@ def _add_inputs(inputs: dict[str, Input], taken: Mapping[str, Input]) -> None:
     for key, spec in taken.items():
         known = inputs.get(key, spec)
         inputs[key] = Input(
-            known.needed_by or spec.needed_by, known.scalar_type or spec.scalar_type
+            known.needed_by or spec.needed_by,
+            known.scalar_type or spec.scalar_type,
+            known.default or spec.default,
         )
 
 
@@ -72,6 +74,7 @@ def _node(
         guards=task._guards(),
         is_pure=task.pure,
         depends_on=depends_on,
+        inputs=tuple(binding.inputs),
         after=tuple(task.after),
         join=task.join,
         optional=task.optional,

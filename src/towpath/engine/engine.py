@@ -17,6 +17,7 @@ from towpath.engine.run import Run
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import CatchUp, Overlap, Schedule, declare, stored_schedules
 from towpath.engine.sessions import SubmitSession
+from towpath.engine.steering import checked_by
 from towpath.engine.transfer import damage_in, import_run
 from towpath.execution import sync_driver
 from towpath.execution.call import Call
@@ -61,6 +62,7 @@ class Engine:
             raise InvalidInputError("lease must be longer than 0 seconds.")
         self._flows = Catalogue(flows)
         self._unfinished: dict[str, Flow] = {}  # By run, of those that were run here.
+        self._is_served = False
         self._keeper = Keeper(open_journal(db), lease_seconds)
         self._keeper.journal.clock = clock or SYSTEM_CLOCK
 
@@ -108,10 +110,11 @@ class Engine:
         id: str | None = None,
         thread: str | None = None,
         config: Mapping[str, Any] | None = None,
+        by: str | None = None,
     ) -> Run:
         """Queue a run for a worker. The same id with the same input gives the same run."""
         flow, id = self._chosen(flow, id)
-        self._submit(flow, input, id, thread, config)
+        self._submit(flow, input, id, thread, config, by=by)
         return self.get(id)
 
     def work(
@@ -275,9 +278,10 @@ class Engine:
         config: Mapping[str, Any] | None,
         settings: Mapping[str, Any] | None = None,
         line: str | None = None,
+        by: str | None = None,
     ) -> None:
         session = self._session(SubmitSession, flow, input, id, thread, config, settings)
-        session.line = line
+        session.line, session.by = line, checked_by(by)
         session.submit()
         self._remember(id, flow)
 
@@ -326,6 +330,7 @@ class Engine:
     def _call(self, flow: Flow, config: Mapping[str, Any] | None, patience: float) -> Call:
         call = flow._call_in(None, config)
         call.patience = min(patience, self._keeper.journal.clock._longest_stay)
+        call.is_relayed = self._is_served
         return call
 
     def _is_due(self, run: RunRow) -> bool:

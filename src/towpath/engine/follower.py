@@ -17,6 +17,11 @@ class Follower:
         self._reader = ThreadReader(journal, run.thread)
         self._first = self._next = self._reader.span_of(run)[0]
 
+    @property
+    def last_seq(self) -> int:
+        """Of the events that it has read."""
+        return self._next - 1
+
     def catch_up(self) -> Iterator[Event]:
         for recorded in self._reader.forwards(None, self._next):
             seq, entry, stored = recorded

@@ -38,6 +38,10 @@ from towpath.journal.steps import History, checkpoint_id, task_id
 from towpath.journal.writer import ThreadWriter
 
 
+class UnknownPointError(InvalidInputError):
+    """A run cannot be forked at the point that was named."""
+
+
 def record_fork(
     keeper: Keeper,
     run: RunRow,
@@ -45,6 +49,7 @@ def record_fork(
     update: Mapping[str, Any],
     id: str | None,
     repeat_effects: bool,
+    by: str | None,
 ) -> RunRow:
     journal = keeper.journal
     id = check_name(id or new_run_id(), "A run's id", DEFAULT_LIMITS, InvalidInputError)
@@ -58,7 +63,7 @@ def record_fork(
         raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
     try:
         fork = _Fork(ThreadReader(journal, run.thread), run, ThreadWriter(journal, lease), id)
-        fork.stage(at, update, repeat_effects)
+        fork.stage(at, update, repeat_effects, by)
         fork.writer.commit()
     finally:
         keeper.release(lease)
@@ -73,11 +78,13 @@ class _Fork:
         self._id = id
         self._codec = Codec(DEFAULT_LIMITS, portable=reader.journal.is_durable)
 
-    def stage(self, at: str | int | None, update: Mapping[str, Any], repeat_effects: bool) -> None:
+    def stage(
+        self, at: str | int | None, update: Mapping[str, Any], repeat_effects: bool, by: str | None
+    ) -> None:
         started = self._reader.start_of(self._run)
         settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
         started = started._replace(
-            settings=self._codec.store(settings, "`at`"), is_queued=True, line=None
+            settings=self._codec.store(settings, "`at`"), is_queued=True, line=None, by=by
         )
         effects = ForkedEffects(self._reader, self._run, repeat_effects)
         if started.rule == DagPlan.rule_name:
@@ -98,7 +105,7 @@ class _Fork:
         shape = started.shape.load()
         upstream: dict[str, list[str]] = shape["tasks"]
         if at is not None and at not in upstream:
-            raise InvalidInputError(
+            raise UnknownPointError(
                 f"Run {self._run.id!r} has no task {at!r} to fork at."
                 + (did_you_mean(at, upstream) or f" Its tasks are {listing(upstream)}.")
             )
@@ -155,7 +162,7 @@ class _Fork:
                     found = [*map(tuple, event.within), (entry.scope, seq)]  # type: ignore[list-item]
                 names |= tasks
         if not found:
-            raise InvalidInputError(
+            raise UnknownPointError(
                 f"Run {self._run.id!r} has no checkpoint, step or task {at!r}."
                 + (did_you_mean(at, names) or " Its history lists them.")
             )
@@ -169,7 +176,7 @@ class _Fork:
         for place, inner in zip_longest(places, places[1:]):
             history = History.back_from(self._reader, *place)
             if history is None or (step := history.newest()) is None:
-                raise InvalidInputError(
+                raise UnknownPointError(
                     "That checkpoint is inside a DAG or a @task. Fork at the task around it."
                 )
             start = started if place[0] == ROOT else self._start_of(place[0])

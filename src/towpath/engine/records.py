@@ -87,6 +87,19 @@ class EffectInfo:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class LogLine:
+    number: int
+    """Among the run's lines, from 1. If the first has a higher one, the earlier were dropped."""
+    at: datetime
+    task: str
+    attempt: int
+    level: str
+    logger: str
+    message: str
+    _seq: int = field(default=0, repr=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
     seq: int
     """Its number in the thread, to pass to `events(after=...)`."""

@@ -1,6 +1,6 @@
 """A run's values, read from the journal without its flow."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 from towpath.core.dag_plan import DagPlan
@@ -33,6 +33,10 @@ def state_of(reader: ThreadReader, run: RunRow, leave_out: Container[str] = ()) 
             History(reader, ROOT, reader.span_of(run)[1]).state(),
             shape["keys"],
         )
+    return in_order(values, order)
+
+
+def in_order(values: dict[str, Any], order: Iterable[str]) -> dict[str, Any]:
     return {key: values[key] for key in order if key in values} | values
 
 

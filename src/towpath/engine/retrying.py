@@ -14,7 +14,7 @@ from towpath.journal.steps import present_events
 from towpath.journal.writer import ThreadWriter
 
 
-def record_retry(keeper: Keeper, run: RunRow, task: str | None) -> None:
+def record_retry(keeper: Keeper, run: RunRow, task: str | None, by: str | None) -> None:
     journal, waits = keeper.journal, pauses()
     _retryable(journal, run)
     # The owner of a failed run is about to let go. Any other changes what `_retryable` finds.
@@ -26,7 +26,7 @@ def record_retry(keeper: Keeper, run: RunRow, task: str | None) -> None:
         writer.run = run = _retryable(journal, run)
         reader = ThreadReader(journal, run.thread)
         check_nothing_undone(run.id, read_book(reader, run.id))
-        writer.stage(ROOT, retry_events(present_events(reader, run.first_seq), task))
+        writer.stage(ROOT, retry_events(present_events(reader, run.first_seq), task, by))
         writer.commit()
     finally:
         keeper.release(lease)

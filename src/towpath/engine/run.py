@@ -15,10 +15,11 @@ from towpath.engine.effects import cancellation_of, effects_of
 from towpath.engine.follower import Follower
 from towpath.engine.forking import record_fork
 from towpath.engine.migrating import record_migration
-from towpath.engine.records import Cancellation, EffectInfo, Event, Question, TaskInfo
+from towpath.engine.records import Cancellation, EffectInfo, Event, LogLine, Question, TaskInfo
+from towpath.engine.remarks import logs_of
 from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.retrying import record_retry
-from towpath.engine.steering import record_cancel, record_resolution
+from towpath.engine.steering import checked_by, record_cancel, record_resolution
 from towpath.engine.timeline import moment
 from towpath.engine.transfer import export_run
 from towpath.execution import sync_driver
@@ -105,6 +106,11 @@ class Run:
         """Those that wait for an answer."""
         return open_questions(self._reader, self._row())
 
+    @property
+    def logs(self) -> list[LogLine]:
+        """The newest lines that its tasks have given to `logging`, oldest first."""
+        return logs_of(self._journal, self.id)
+
     def events(self, after: int | None = None, follow: bool = False) -> Iterator[Event]:
         """What happened, in order, past the `seq` of `after`. `follow` goes on as `wait` does."""
         follower, waits = Follower(self._journal, self._row()), pauses()
@@ -138,9 +144,9 @@ class Run:
             sync_driver.run(self._engine._resuming(row, self._flow, ThreadSession))
         return self
 
-    def retry(self, task: str | None = None) -> Self:
+    def retry(self, task: str | None = None, *, by: str | None = None) -> Self:
         """Make the failed tasks, or just one, due again and keep all else. Then call `resume`."""
-        record_retry(self._engine._keeper, self._row(), task)
+        record_retry(self._engine._keeper, self._row(), task, checked_by(by))
         return self
 
     def answer(
@@ -195,13 +201,16 @@ class Run:
         *,
         id: str | None = None,
         repeat_effects: bool = False,
+        by: str | None = None,
     ) -> Run:
         """A new run, queued on a thread of its own, that goes on from an earlier point of this one.
 
         `at` is a task's name or, in a graph, a checkpoint's id or step. `update` is written to a
         graph's state when the run is resumed. In a DAG it replaces inputs or kept results.
         """
-        row = record_fork(self._engine._keeper, self._row(), at, update or {}, id, repeat_effects)
+        row = record_fork(
+            self._engine._keeper, self._row(), at, update or {}, id, repeat_effects, checked_by(by)
+        )
         return Run(self._engine, row, self._flow or self._engine._unfinished.get(self.id))
 
     def export(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from zoneinfo import ZoneInfo
 
 from towpath.engine.schedules import KIND, StoredSchedule, holding, stored_schedule
+from towpath.engine.steering import checked_by
 from towpath.engine.ticks import run_id_for
 from towpath.execution.execution import new_run_id
 
@@ -43,25 +44,29 @@ class ScheduleHandle:
         ticks = () if stored.is_paused else islice(stored.ticks(after), count)
         return [datetime.fromtimestamp(tick, ZoneInfo(stored.tz)) for tick in ticks]
 
-    def pause(self) -> Self:
+    def pause(self, *, by: str | None = None) -> Self:
         with holding(self._engine._keeper, self.name) as lease:
-            self._stored()._replace(is_paused=True).save(self._journal, lease)
+            self._stored()._replace(is_paused=True, paused_by=checked_by(by)).save(
+                self._journal, lease
+            )
         return self
 
-    def resume(self) -> Self:
+    def resume(self, *, by: str | None = None) -> Self:
         """The ticks of the pause are not caught up on."""
         with holding(self._engine._keeper, self.name) as lease:
             if (stored := self._stored()).is_paused:
                 now = self._journal.clock._timestamp()
-                stored._replace(is_paused=False, cursor=now).save(self._journal, lease)
+                stored = stored._replace(is_paused=False, cursor=now, paused_by=checked_by(by))
+                stored.save(self._journal, lease)
         return self
 
-    def trigger(self) -> str:
+    def trigger(self, *, by: str | None = None) -> str:
         """Have a worker make one run for the present moment, even if it is paused. Gives its id."""
         with holding(self._engine._keeper, self.name) as lease:
             stored, now = self._stored(), self._journal.clock._timestamp()
             id = f"{run_id_for(stored, int(now))}-{new_run_id()[:6]}"
-            stored._replace(triggered=[*stored.triggered, (now, id)]).save(self._journal, lease)
+            triggered = [*stored.triggered, (now, id, checked_by(by))]
+            stored._replace(triggered=triggered).save(self._journal, lease)
         return id
 
     def remove(self) -> None:

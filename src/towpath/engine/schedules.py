@@ -66,8 +66,9 @@ class StoredSchedule(NamedTuple):
     cursor: float  # Every tick up to here has been dealt with.
     is_paused: bool = False
     last_run: str | None = None
-    triggered: Sequence[tuple[float, str]] = ()  # Runs that a person has asked for, with their ids.
+    triggered: Sequence[Sequence[Any]] = ()  # Runs that were asked for: when, their ids, by whom.
     problem: str | None = None  # Why its next tick has made no run.
+    paused_by: str | None = None  # Or, if it is not paused, resumed by.
 
     @classmethod
     def of(cls, schedule: Schedule, journal: Journal) -> Self:
@@ -147,7 +148,10 @@ def declare(keeper: Keeper, schedule: Schedule) -> str:
                     "another name=..., or remove that one first."
                 )
             new = new._replace(
-                is_paused=old.is_paused, last_run=old.last_run, triggered=old.triggered
+                is_paused=old.is_paused,
+                last_run=old.last_run,
+                triggered=old.triggered,
+                paused_by=old.paused_by,
             )
             if (old.when, old.tz) == (new.when, new.tz):
                 new = new._replace(anchor=old.anchor, cursor=old.cursor)

@@ -9,6 +9,7 @@ from towpath.core.status import ENDED
 from towpath.core.step_rule import StepRule
 from towpath.execution.config import storable_part
 from towpath.execution.execution import Execution
+from towpath.execution.observer import has_spans, note_span
 from towpath.execution.recorder import Recorder
 from towpath.execution.reports import warn
 from towpath.execution.session import pauses
@@ -19,6 +20,7 @@ from towpath.journal.steps import History
 
 class SubmitSession(ThreadSession):
     line: str | None = None
+    by: str | None = None
 
     def submit(self) -> None:
         waits, given = pauses(), self.call.config["configurable"]
@@ -54,10 +56,12 @@ class SubmitSession(ThreadSession):
         assert machine.events
         started = machine.events[0]
         assert isinstance(started, RunStarted)
-        machine.events[0] = started._replace(is_queued=True, line=self.line)
+        machine.events[0] = started._replace(is_queued=True, line=self.line, by=self.by)
         recorder.restore(execution, History(self._reader, ROOT))
         if isinstance(machine.rule, StepRule):
             machine.rule.await_input(self._stored)
+        if has_spans():
+            note_span(execution)
         execution.commit()
         return execution
 

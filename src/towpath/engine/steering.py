@@ -13,6 +13,7 @@ from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_name, did_you_mean, listing
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.results import verdict_of
+from towpath.execution import observer
 from towpath.execution.letters import Cancel, Letter, Resolve, as_message, is_resolvable
 from towpath.execution.session import pauses, present_caller
 from towpath.journal.base import ROOT, Lease, RunRow
@@ -151,3 +152,5 @@ def _record(
     if events := sequel(run, books.book):
         writer.stage(ROOT, events)
     writer.commit()
+    if observer.metrics is not None and writer.run.status is RunStatus.CANCELLED is not run.status:
+        observer.metrics.run_ended(run.flow, RunStatus.CANCELLED)

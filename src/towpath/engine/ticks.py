@@ -82,6 +82,7 @@ def run_id_for(schedule: StoredSchedule, tick: float) -> str:
 class _Tick(NamedTuple):
     at: float
     id: str
+    by: str | None = None
     is_triggered: bool = False
 
 
@@ -93,7 +94,7 @@ def _due_ticks(schedule: StoredSchedule, now: float) -> list[_Tick]:
         at = latest_tick(schedule.when, schedule.tz, schedule.anchor, schedule.cursor, now)
         if at is not None and (schedule.catch_up == "latest" or now - at <= ON_TIME_SECONDS):
             times.append(at)
-    triggered = (_Tick(at, id, is_triggered=True) for at, id in schedule.triggered)
+    triggered = (_Tick(*asked)._replace(is_triggered=True) for asked in schedule.triggered)
     return [*triggered, *(_Tick(at, run_id_for(schedule, at)) for at in times)]
 
 
@@ -135,7 +136,9 @@ def _make_run(engine: Engine, schedule: StoredSchedule, flow: Flow, tick: _Tick)
         return False
     line = None if schedule.overlap == "allow" else schedule.name
     settings = {"schedule": schedule.name, "scheduled_at": tick.at}
-    engine._submit(flow, decode_exactly(schedule.input), tick.id, None, None, settings, line)
+    engine._submit(
+        flow, decode_exactly(schedule.input), tick.id, None, None, settings, line, tick.by
+    )
     return True
 
 

@@ -1,11 +1,11 @@
 """A run's stored events, folded into its tasks and told as public events."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.core import events as stored
 from towpath.core.book import Book
@@ -28,28 +28,53 @@ class Branch:
 
     task: TaskInfo
     parent: "Branch | None" = None
+    flow: "FlowRun | None" = None
+    key: tuple[str, int | None] = ("", None)  # Its node and its item, in that flow.
+    number: int = -1  # Its place in `Timeline.branches`.
+    checkpoint: int = 0  # In a graph, the one that it follows.
+    starts: list[int] = field(default_factory=list)  # The events that began its attempts.
+    completion: int | None = None  # The event that has its result.
     children: "list[Branch]" = field(default_factory=list)
     read: tuple[int, str] | None = None  # The state version and digest of its last attempt.
     role: str | None = None  # The stand-in that has taken over.
 
 
-@dataclass(slots=True)
-class _Flow:
+@dataclass(slots=True, eq=False)
+class FlowRun:
+    """The run's own flow, or one call of a nested one."""
+
     holder: Branch
     prefix: str
+    scope: str
     is_dag: bool
+    shape: dict[str, Any]
     version: int = 0
+    checkpoint: int = 0
     current: dict[tuple[str, int | None], Branch] = field(default_factory=dict)
+
+
+class Stop(NamedTuple):
+    """A checkpoint of the run's own graph."""
+
+    seq: int
+    step: int
+    source: str
+    at: datetime
+    next: Sequence[str]
 
 
 class Timeline:
     def __init__(self, run_id: str, thread: str) -> None:
         self.root = Branch(TaskInfo(""))
         self.by_name: dict[str, Branch] = {}
+        self.branches: list[Branch] = []
+        self.flows: dict[str, FlowRun] = {}  # By scope.
+        self.stops: list[Stop] = []
+        self.started_by: str | None = None
+        self.settings: dict[str, Any] = {}  # Such as the schedule, or the run that it is a fork of.
         self._run_id = run_id
         self._thread = thread
         self._asked_by: dict[str, str] = {}
-        self._flows: dict[str, _Flow] = {}
         self._book = Book()
 
     def tasks(self) -> list[TaskInfo]:
@@ -67,17 +92,17 @@ class Timeline:
             return Event(seq=seq, run=self._run_id, kind=_kind(event), at=at, **told)
         if isinstance(event, stored.RunStarted):
             self._open_flow(entry.scope, event)
-        flow = self._flows.get(entry.scope)
+        flow = self.flows.get(entry.scope)
         if flow is None:  # A subgraph of an earlier run, whose state has been edited or copied.
             return None
         kind = _kind(event)
         fields: dict[str, Any] | None
         if isinstance(event, stored.TaskEvent):
-            fields = self._task_event(flow, event, at, entry.checksum)
+            fields = self._task_event(flow, event, seq, at, entry.checksum)
         elif isinstance(event, stored.QuestionEvent):
             fields = self._question_event(event)
         elif isinstance(event, stored.Checkpoint | stored.StepAmended):
-            fields = self._step_event(flow, event, seq)
+            fields = self._step_event(flow, event, seq, at)
         else:
             fields = self._flow_event(flow, event) | {"task": flow.holder.task.name or None}
             kind = kind if entry.scope == ROOT else kind.replace("run_", "flow_")
@@ -89,21 +114,27 @@ class Timeline:
         holder = self.root if scope == ROOT else self.by_name.get(event.path)
         if holder is None:
             return
+        if scope == ROOT:
+            self.started_by, self.settings = event.by, event.settings.load()
         prefix = "" if scope == ROOT else f"{event.path}/"
-        flow = self._flows[scope] = _Flow(holder, prefix, event.rule == DagPlan.rule_name)
-        for name in event.shape.load()["tasks"] if flow.is_dag else ():
+        flow = self.flows[scope] = FlowRun(
+            holder, prefix, scope, event.rule == DagPlan.rule_name, event.shape.load()
+        )
+        for name in flow.shape["tasks"] if flow.is_dag else ():
             self._branch(flow, name, None)
 
-    def _flow_event(self, flow: _Flow, event: stored.Event) -> dict[str, Any]:
+    def _flow_event(self, flow: FlowRun, event: stored.Event) -> dict[str, Any]:
         fields: dict[str, Any] = {"outcome": stored.run_status_after(event)}
         match event:
             case stored.RunStarted():
-                fields["detail"] = event.flow
+                fields |= {"detail": event.flow, "by": event.by}
+            case stored.RunRetried():
+                fields["by"] = event.by
             case stored.RunStopped() | stored.RunPaused():
                 fields["detail"] = event.reason
             case stored.HistoryPruned():
                 flow.holder.children.clear()
-                flow.current = {}
+                flow.current, self.stops = {}, []
             case stored.RunMigrated():
                 self._migrate(flow, event)
                 renamed = (f"{old} is now {new}" for old, new in event.renamed.items())
@@ -117,28 +148,30 @@ class Timeline:
                 _cut_short([*flow.current.values(), *inside], "the run was cancelled")
         return fields
 
-    def _migrate(self, flow: _Flow, event: stored.RunMigrated) -> None:
+    def _migrate(self, flow: FlowRun, event: stored.RunMigrated) -> None:
         """Tasks that have not ended go on under their new names, and so do those inside them."""
-        names, before = event.renamed, flow.current
-        flow.current = {(names.get(name, name), item): it for (name, item), it in before.items()}
+        names, flow.shape = event.renamed, event.shape.load()
+        before, flow.current, moved = flow.current, {}, set[Branch]()
         for (name, item), branch in before.items():
+            branch.key = names.get(name, name), item
+            flow.current[branch.key] = branch
             if name in names and (item is None or not flow.is_dag):
                 old, new = flow.prefix + name, flow.prefix + names[name]
-                inside = [branch, *descendants(branch)]
-                for each in inside:
+                for each in (branch, *descendants(branch)):
                     each.task.name = new + each.task.name.removeprefix(old)
                     self.by_name[each.task.name] = each
-                for nested in (it for it in self._flows.values() if it.holder in inside):
-                    nested.prefix = f"{nested.holder.task.name}/"
+                    moved.add(each)
+        for nested in (it for it in self.flows.values() if it.holder in moved):
+            nested.prefix = f"{nested.holder.task.name}/"
         if flow.is_dag:
-            tasks = event.shape.load()["tasks"]
-            for name, item in [key for key in flow.current if key[0] not in tasks]:
-                flow.holder.children.remove(flow.current.pop((name, item)))
+            tasks = flow.shape["tasks"]
+            gone = {flow.current.pop(key) for key in list(flow.current) if key[0] not in tasks}
+            flow.holder.children[:] = [it for it in flow.holder.children if it not in gone]
             for name in tasks:
                 self._branch(flow, name, None)
 
     def _step_event(
-        self, flow: _Flow, event: stored.Checkpoint | stored.StepAmended, seq: int
+        self, flow: FlowRun, event: stored.Checkpoint | stored.StepAmended, seq: int, at: datetime
     ) -> dict[str, Any] | None:
         fields: dict[str, Any] = {"task": flow.holder.task.name or None, "_changes": event.changes}
         if isinstance(event, stored.Checkpoint):
@@ -146,7 +179,10 @@ class Timeline:
                 _cut_short(flow.current.values(), f"the {event.source} took its place")
             for branch in flow.current.values():  # One may have left by an error edge.
                 _cut_short(descendants(branch), "its step ended without it")
-            flow.current = {}
+            flow.current, flow.checkpoint = {}, seq
+            if flow.scope == ROOT:
+                following = dict.fromkeys([*event.next, *(name for name, _ in event.sends)])
+                self.stops.append(Stop(seq, event.step, event.source, at, [*following]))
             fields["checkpoint"] = checkpoint_id(self._thread, seq)
             source = "" if event.source == "loop" else f" ({event.source})"
             fields["detail"] = f"step {event.step}{source}"
@@ -170,7 +206,7 @@ class Timeline:
         return fields | {"detail": getattr(event, "reason", "")}
 
     def _task_event(
-        self, flow: _Flow, event: stored.TaskEvent, at: datetime, checksum: bytes
+        self, flow: FlowRun, event: stored.TaskEvent, seq: int, at: datetime, checksum: bytes
     ) -> dict[str, Any] | None:
         branch = self._branch(flow, event.name, event.item)
         match event:
@@ -178,6 +214,7 @@ class Timeline:
                 _start(branch.task, event.attempt, at)
                 branch.task.history[-1].stand_in = branch.role
                 branch.read = flow.version, checksum.hex()
+                branch.starts.append(seq)
             case stored.TaskExpanded():
                 _start(branch.task, 1, at)
                 branch.task.items = event.items
@@ -185,7 +222,7 @@ class Timeline:
                     self._branch(flow, event.name, item)
             case stored.TaskCompleted():
                 _end(branch.task, TaskStatus.COMPLETED, at, event.seconds)
-                flow.version += flow.is_dag
+                flow.version, branch.completion = flow.version + flow.is_dag, seq
                 _cut_short(branch.children, f"{branch.task.name} ended without it")
             case stored.TaskFailed():
                 _fail(branch.task, event, at)
@@ -198,7 +235,7 @@ class Timeline:
             case stored.TaskRenewed():
                 old = branch.task
                 branch.task, branch.read = TaskInfo(old.name, step=old.step, replaces=old), None
-                branch.role = None
+                branch.role = branch.completion = None
             case stored.TaskAsked():
                 _end(branch.task, TaskStatus.WAITING, at, event.seconds)
                 branch.task.wakes_at = moment(event.wake_at) if event.wake_at else None
@@ -209,12 +246,14 @@ class Timeline:
                 return None
         return _told(branch) if is_shown(branch.task) else None
 
-    def _branch(self, flow: _Flow, name: str, item: int | None) -> Branch:
+    def _branch(self, flow: FlowRun, name: str, item: int | None) -> Branch:
         if (name, item) not in flow.current:
             is_item = flow.is_dag and item is not None
             parent = self._branch(flow, name, None) if is_item else flow.holder
             step = None if flow.is_dag else flow.version + 1
-            branch = Branch(TaskInfo(flow.prefix + label(name, item), step=step), parent)
+            task = TaskInfo(flow.prefix + label(name, item), step=step)
+            branch = Branch(task, parent, flow, (name, item), len(self.branches), flow.checkpoint)
+            self.branches.append(branch)
             parent.children.append(branch)
             flow.current[name, item] = self.by_name[branch.task.name] = branch
         return flow.current[name, item]

@@ -139,7 +139,7 @@ def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyR
             f"The run has format {data['format']}. Upgrade Towpath to import it."
         )
     try:
-        runs = [RunRow(**it)._replace(status=RunStatus(it["status"])) for it in data["runs"]]
+        runs = [_run_from(it) for it in data["runs"]]
         entries = [Entry(**_from_json(it)) for it in data["entries"]]
         keys = [KeyRow(**_from_json(it)) for it in data["keys"]]
         trial = MemoryJournal()
@@ -159,6 +159,12 @@ def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyR
             f"The export has been changed or cut short: {cause}. Export the run again."
         ) from None
     return runs, entries, keys
+
+
+def _run_from(fields: Mapping[str, Any]) -> RunRow:
+    status = RunStatus(fields["status"])
+    may_ask = bool(fields.get("may_ask", status in (RunStatus.WAITING, RunStatus.QUEUED)))
+    return RunRow(**fields)._replace(status=status, may_ask=may_ask)
 
 
 def _as_json(row: RunRow | Entry | KeyRow) -> dict[str, Any]:

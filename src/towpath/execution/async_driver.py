@@ -81,6 +81,8 @@ class _Driver:
         return False
 
     async def finish(self) -> Execution:
+        if (observer := self._session.observer) is not None:
+            observer.end(None)
         if (trace := self._session.call.trace) is not None:
             await aresolve(trace.end(self.execution))
         return self.execution
@@ -92,6 +94,8 @@ class _Driver:
             await self._unwind()
         finally:
             await self._call(lambda: self._session.close(error))
+        if (observer := self._session.observer) is not None:
+            observer.end(error)
         if (trace := self._session.call.trace) is not None:
             await aresolve(trace.fail(error))
 

@@ -8,7 +8,7 @@ from typing import Literal
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import CircuitOpenError
 from towpath.core.limits import check_count
-from towpath.execution.shared import Shared, shared
+from towpath.execution.shared import Shared, all_shared, shared
 
 BreakerState = Literal["closed", "open", "half_open"]
 Report = Callable[[bool | None], None]
@@ -73,3 +73,7 @@ class CircuitBreaker:
 
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r}: {self.state}>"
+
+
+def breaker_states() -> dict[str, BreakerState]:
+    return {name: circuit.state for name, circuit in all_shared("CircuitBreaker").items()}

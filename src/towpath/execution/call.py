@@ -58,6 +58,7 @@ class Call:
     )
     scheduled_at: float | None = None
     is_unattended: bool = False  # A worker has taken it up, and no person.
+    is_relayed: bool = False  # The journal keeps its tokens and custom chunks, for a server.
 
     @classmethod
     def within(
@@ -80,6 +81,7 @@ class Call:
             call.control, call.durability = outer.control, outer.durability
             call.asks_again, call.patience = outer.asks_again, outer.patience
             call.scheduled_at, call.is_unattended = outer.scheduled_at, outer.is_unattended
+            call.is_relayed = outer.is_relayed
             call.taps = tuple(tap for tap in outer.taps if tap.subgraphs)
         return call
 

@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import logging
 import os
 import pickle
 import signal
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from towpath.core.errors import SerializationError
+from towpath.core.values import ATOMS
 from towpath.execution.attempt import isolated_runtime
 from towpath.execution.reports import describe
 from towpath.execution.runtime import Runtime
@@ -35,10 +37,27 @@ class _Line:
             self._file.flush()
 
 
+class _ToParent(logging.Handler):
+    def __init__(self, line: _Line) -> None:
+        super().__init__()
+        self._line = line
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            plain = {key: it for key, it in vars(record).items() if type(it) in ATOMS}
+            text = {"msg": self.format(record), "args": None, "exc_text": None, "stack_info": None}
+            self._line.send("log", logging.makeLogRecord(plain | text))
+        except Exception:
+            self.handleError(record)
+
+
 def main() -> None:
     line, parent = _Line(), os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    job, source = pickle.load(parent)
+    job, source, levels = pickle.load(parent)
+    logging.root.addHandler(_ToParent(line))
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     try:
         result = _work(line, job)

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
     from towpath.execution.narrator import Narrator
+    from towpath.execution.observer import Observer
     from towpath.execution.recorder import Recorder
 
 MAIL_SECONDS = 0.1
@@ -51,6 +52,7 @@ class Execution:
     inline: Attempt | None = None  # The last attempt that the driver ran by itself.
     wake: Callable[[], None] | None = None
     narrator: Narrator | None = None
+    observer: Observer | None = None
     new_attempt: type[Attempt] = Attempt
     stop_inline: Callable[[], None] | None = None
     is_abandoned = False
@@ -186,7 +188,7 @@ class Execution:
 
     def commit(self) -> None:
         assert self.recorder is not None
-        if self.is_abandoned:
+        if self.is_abandoned or (self.parent is not None and self.parent.is_dropped):
             self.keep_only_results()
         if self.machine.meter is not None and self.machine.events:
             self.clerk.record_use(self.machine.meter, self.now())
@@ -224,6 +226,8 @@ class Execution:
             setbacks.fail(attempt)
         if self.narrator is not None:
             self.narrator.settled(attempt)
+        if self.observer is not None:
+            self.observer.settled(attempt)
 
     def wake_due(self, is_resuming: bool = False) -> None:
         """Wake the tasks that have an answer or, on a resume, that wait for none."""

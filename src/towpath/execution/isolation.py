@@ -5,6 +5,7 @@ Unlike one of `multiprocessing`, it does not run the program's main script again
 its parent of progress and cost as it goes. `child.py` is its side.
 """
 
+import logging
 import os
 import pickle
 import signal
@@ -112,7 +113,7 @@ def _converse(attempt: Attempt, child: "subprocess.Popen[bytes]", job: bytes, so
     assert child.stdin is not None and child.stdout is not None
     runtime = runtime_of(attempt)
     with suppress(BrokenPipeError):
-        pickle.dump((job, source), child.stdin)
+        pickle.dump((job, source, _log_levels()), child.stdin)
         child.stdin.flush()
     while True:
         try:
@@ -124,12 +125,20 @@ def _converse(attempt: Attempt, child: "subprocess.Popen[bytes]", job: bytes, so
         if kind == "ready":
             attempt.began_at = attempt.beat_at = attempt.execution.now()
             attempt.is_starting_up = False
+        elif kind == "log":
+            logging.getLogger(content[0].name).handle(content[0])
         elif kind == "result":
             return content[0]
         elif kind == "error":
             raise content[0] from ChildTraceback(f"\n{content[1]}")
         else:
             getattr(runtime, kind)(*content)
+
+
+def _log_levels() -> dict[str, int]:
+    loggers = logging.root.manager.loggerDict.copy().items()
+    own = {name: it.level for name, it in loggers if isinstance(it, logging.Logger) and it.level}
+    return {"": logging.root.level, **own}
 
 
 def _cause_of_death(attempt: Attempt, code: int) -> str:

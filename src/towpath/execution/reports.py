@@ -25,9 +25,9 @@ def describe(error: BaseException, task: str | None) -> Failure:
         error._kind if isinstance(error, TowpathError) else FailureKind.ERROR,
         task,
         type(error).__name__,
-        _storable(str(report), _LONGEST_MESSAGE),
-        _storable("".join(report.format()), _LONGEST_TRACEBACK) if has_frames else "",
-        _storable(_REPR.repr(error), _LONGEST_MESSAGE),
+        storable(str(report), _LONGEST_MESSAGE),
+        storable("".join(report.format()), _LONGEST_TRACEBACK) if has_frames else "",
+        storable(_REPR.repr(error), _LONGEST_MESSAGE),
     )
 
 
@@ -51,7 +51,7 @@ def _drop_own_frames(report: traceback.TracebackException) -> None:
         reports += [other for other in linked if other is not None]
 
 
-def _storable(text: str, longest: int) -> str:
+def storable(text: str, longest: int) -> str:
     if len(text) > longest:
         cut = len(text) - longest
         text = f"{text[: longest // 2]}\n[{cut:,} characters left out]\n{text[-longest // 2 :]}"

@@ -15,6 +15,7 @@ from towpath.core.typevars import ContextT, Subscriptable
 from towpath.core.values import loaded
 from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
 from towpath.execution.call import RunControl
+from towpath.execution.remarks import relay
 from towpath.execution.task_config import current_attempt
 
 if TYPE_CHECKING:
@@ -175,6 +176,8 @@ def writer_of(attempt: Attempt) -> StreamWriter:
         attempt.beat()
         if narrator is not None and "custom" in narrator.modes and not attempt.is_cancelled:
             narrator.emit("custom", chunk)
+        if attempt.execution.call.is_relayed and not attempt.is_cancelled:
+            relay(attempt, "custom", chunk)
 
     return write
 

@@ -4,6 +4,8 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
 from itertools import repeat
 from typing import Any
 
@@ -14,6 +16,7 @@ from towpath.core.values import Stored
 from towpath.execution.attempt import join_scope
 from towpath.execution.call import Call
 from towpath.execution.execution import Execution
+from towpath.execution.observer import Observer, observer_for
 from towpath.execution.reports import warn
 from towpath.journal.codec.encoding import Codec
 
@@ -21,6 +24,10 @@ from towpath.journal.codec.encoding import Codec
 class Session:
     blocks = False
     """Whether `open`, `close` and commits wait for I/O."""
+    is_run = True
+    """Else it only changes a thread's state, which metrics and spans are not told of."""
+    observer: Observer | None = None
+    """Only a run's own session has one, and the driver ends it."""
     _left_off: Execution | None = None
     _unrecorded: Execution | None = None
 
@@ -40,13 +47,27 @@ class Session:
         """A run that has loose ends is followed by its `Closing`, and that by the run again."""
         last, self._left_off = self._left_off, None
         if last is None:
-            return self.open()
+            return self._observed(self.open())
         from towpath.execution.closing import Closing
 
         if not isinstance(last, Closing):
-            return Closing(last)
+            return self._observed(Closing(last))
         last.root.machine.ending.conclude()
         return last.root
+
+    def _observed(self, execution: Execution | None) -> Execution | None:
+        if execution is None or not self.is_run:
+            return execution
+        if execution.parent is not None:
+            observer = execution.parent.execution.observer
+        elif execution.is_closing:
+            observer = self.observer
+        else:
+            _capture_logs()
+            observer = self.observer = observer_for(execution)
+        if observer is not None:
+            observer.watch(execution)
+        return execution
 
     def parked(self, reader: object, execution: Execution) -> AbstractContextManager[None]:
         """Around the time for which a stream's reader has the floor."""
@@ -70,6 +91,11 @@ class Session:
                 f"{self.plan.name!r} was stopped by {type(error).__name__}, and with no journal "
                 f"its effects cannot be undone: {names}."
             )
+
+
+@cache
+def _capture_logs() -> None:
+    import_module("towpath.execution.logs")  # Not sooner, since `logging` is slow to import.
 
 
 def place_call(call: Call, kind: str = "") -> str:

@@ -32,3 +32,8 @@ def shared(cls: type[S], kind: str, name: str, **settings: Any) -> S:
             "To keep them apart, give them different names."
         )
     return state
+
+
+def all_shared(kind: str) -> dict[str, Any]:
+    with _lock:
+        return {name: state for (its_kind, name), state in _by_name.items() if its_kind == kind}

@@ -69,6 +69,8 @@ class _Driver:
         return False
 
     def finish(self) -> Execution:
+        if (observer := self._session.observer) is not None:
+            observer.end(None)
         if (trace := self._session.call.trace) is not None:
             resolve(trace.end(self.execution), None)
         return self.execution
@@ -80,6 +82,8 @@ class _Driver:
                 self._unwind()
         finally:
             self._session.close(error)
+        if (observer := self._session.observer) is not None:
+            observer.end(error)
         if (trace := self._session.call.trace) is not None:
             resolve(trace.fail(error), None)
 

@@ -42,8 +42,7 @@ def task_config(attempt: Attempt) -> TaskConfig:
     config.setdefault("tags", [])
     if "callbacks" not in config:
         config["callbacks"] = _silent_callbacks(attempt)
-    wants_tokens = any("messages" in tap.modes for tap in attempt.execution.call.taps)
-    if wants_tokens and ("langchain_core" in sys.modules or find_spec("langchain_core")):
+    if wants_tokens(attempt) and ("langchain_core" in sys.modules or find_spec("langchain_core")):
         from towpath.execution.tokens import TokenHandler
 
         _add_handler(config, TokenHandler(attempt))
@@ -52,6 +51,11 @@ def task_config(attempt: Attempt) -> TaskConfig:
 
         _add_handler(config, LifeSigns(attempt))
     return config
+
+
+def wants_tokens(attempt: Attempt) -> bool:
+    call = attempt.execution.call
+    return call.is_relayed or any("messages" in tap.modes for tap in call.taps)
 
 
 def call_metadata(call: Call) -> dict[str, Any]:

@@ -146,6 +146,7 @@ class ThreadSession(Session):
             settings = started.settings.load()
             self.call.config = read_config(self.call.config, read_config(settings.get("config")))
             self.call.scheduled_at = settings.get("scheduled_at")
+            self.call.is_relayed |= bool(settings.get("is_relayed"))
         recorder.writer.run = run
         execution = Execution(self.plan, self.call, recorder, run.id, is_new=False)
         span = self._reader.span_of(run)

@@ -7,6 +7,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 
 from towpath.execution.attempt import Attempt
 from towpath.execution.messages import tell_message
+from towpath.execution.remarks import relay
 from towpath.execution.task_config import TAG_NOSTREAM
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class TokenHandler(OwnHandler):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._metadata: dict[UUID, dict[str, Any]] = {}
+        self._streamed: set[UUID] = set()
 
     # A model streams, even under `invoke`, if one of its handlers has these two.
     def tap_output_iter(self, run_id: UUID, output: T) -> T:
@@ -62,3 +64,7 @@ class TokenHandler(OwnHandler):
         message = getattr(generation, "message", None)
         if message is not None and run_id in self._metadata and not self._attempt.is_cancelled:
             tell_message(self._attempt, message, self._metadata[run_id], is_token)
+            is_news = is_token or run_id not in self._streamed
+            self._streamed.add(run_id)
+            if is_news and self._attempt.execution.call.is_relayed and (text := str(message.text)):
+                relay(self._attempt, "token", {"text": text, "message": message.id})

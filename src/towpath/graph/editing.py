@@ -31,6 +31,8 @@ _AS_INPUT, _AS_COPY = "__input__", "__copy__"
 class EditSession(GraphSession):
     """`program` is that of the graph, nested or not, whose checkpoint the config names."""
 
+    is_run = False
+
     def __init__(
         self,
         program: Program,

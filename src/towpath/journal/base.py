@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from threading import Event
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 from towpath.core.errors import LeaseLostError, RunConflictError, TowpathError
 from towpath.core.status import RunStatus
@@ -46,6 +46,51 @@ class RunRow(NamedTuple):
     version: str | None = None  # "" if its flow has none, and None if it is of format 1.
     wake_at: float | None = None  # While it waits.
     line: str | None = None  # A worker takes it once the earlier runs of this line have ended.
+    may_ask: bool = False  # It has paused for a person, and has not been taken up since.
+
+
+class RunQuery(TypedDict, total=False):
+    """What runs are looked up by. None counts as left out."""
+
+    id: str | None
+    thread: str | None
+    flow: str | None
+    status: RunStatus | None
+    search: str | None  # Part of the id or of the thread's, in any letter case.
+    since: float | None  # These two are about when it was created.
+    until: float | None
+    older_than: str | None  # A run's id.
+    may_ask: bool
+
+
+class Headcount(NamedTuple):
+    """Of the runs that have one flow and one status."""
+
+    flow: str
+    status: RunStatus
+    runs: int
+    earliest: float  # When the first of them came to that status.
+    latest: float
+
+
+class Remark(NamedTuple):
+    """A log line, a chunk of a stream or a span's id. Nothing that a run does depends on it."""
+
+    number: int  # Among its run's remarks of that kind, from 1.
+    seq: int  # The event that it came after.
+    at: float
+    task: str
+    attempt: int
+    body: bytes
+
+
+class Remarks(NamedTuple):
+    """New ones, in order. Of the run's remarks of this kind, only the last `keep` stay."""
+
+    run: str
+    kind: str
+    new: Sequence[Remark]
+    keep: int
 
 
 FlowId = tuple[str, str]
@@ -84,6 +129,7 @@ class Lease(NamedTuple):
     thread: str
     key: int
     token: int
+    seconds: float  # The length that it was claimed for.
 
 
 class Holder(NamedTuple):
@@ -123,6 +169,7 @@ class Journal(ABC):
         entries: Sequence[Entry],
         runs: Sequence[RunRow],
         keys: Sequence[KeyWrite] = (),
+        remarks: Sequence[Remarks] = (),
     ) -> None:
         """Store all of this durably, or none of it. Refused unless the token is the latest."""
 
@@ -141,16 +188,20 @@ class Journal(ABC):
         """The payload that `entries` left out."""
 
     @abstractmethod
-    def runs(
-        self,
-        *,
-        id: str | None = None,
-        thread: str | None = None,
-        flow: str | None = None,
-        status: RunStatus | None = None,
-        limit: int | None = None,
-    ) -> list[RunRow]:
+    def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
         """The runs that match, newest first."""
+
+    @abstractmethod
+    def census(self, status: RunStatus | None = None) -> list[Headcount]:
+        """By flow and status."""
+
+    @abstractmethod
+    def remarks(self, run: str, kind: str, after: int = 0) -> list[Remark]:
+        """Those with a higher number than `after`, in order."""
+
+    @abstractmethod
+    def last_remark(self, run: str, kind: str) -> int:
+        """Its number, or 0."""
 
     @abstractmethod
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
@@ -211,7 +262,7 @@ class Journal(ABC):
 
     @abstractmethod
     def erase(self, lease: Lease) -> None:
-        """Remove the thread with its entries, runs and messages. Business keys stay."""
+        """Remove the thread with its entries, runs, remarks and messages. Business keys stay."""
 
     @abstractmethod
     def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:

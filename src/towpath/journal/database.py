@@ -18,8 +18,7 @@ class Database(Protocol):
     words: ClassVar[Mapping[str, str]]
     """`serial` and `bytes` for the schema, `now` in Unix seconds, and `for_update` as a clause.
 
-    And statements: `has_table`, and if it needs them `lock`, on a name until the commit, and
-    `notify`, which `watch` hears.
+    And the statement `has_table`.
     """
 
     def read(self, query: str, parameters: Sequence[Any]) -> list[Any]: ...
@@ -29,6 +28,12 @@ class Database(Protocol):
 
         If the connection breaks, the function is run again, though the commit may have held.
         """
+
+    def lock(self, execute: Execute, name: str) -> None:
+        """Keep other transactions that lock this name waiting until the commit."""
+
+    def notify(self, execute: Execute) -> None:
+        """Have `watch` ring, in every process, after the commit."""
 
     def watch(self, ring: Callable[[], object], stop: threading.Event) -> None: ...
 

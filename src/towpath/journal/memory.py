@@ -5,20 +5,25 @@ import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 from operator import attrgetter
+from typing import Unpack
 
 from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
     ROOT,
     Entry,
     FlowId,
+    Headcount,
     Holder,
     Journal,
     KeyRow,
     KeyTakenError,
     KeyWrite,
     Lease,
+    Remark,
+    Remarks,
+    RunQuery,
     RunRow,
     first_token,
     id_taken,
@@ -51,6 +56,7 @@ class MemoryJournal(Journal):
         self._bells: list[Callable[[], object]] = []
         self._keys: dict[str, KeyRow] = {}
         self._mail: dict[str, tuple[str, bytes]] = {}
+        self._remarks: dict[str, dict[str, list[Remark]]] = {}  # By run and kind.
 
     def holder(self, thread: str) -> Holder | None:
         with self._lock:
@@ -67,7 +73,7 @@ class MemoryJournal(Journal):
                 return None
             held.owner, held.expires_at = owner, now + seconds
             held.token += 1
-            return Lease(thread, 0, held.token)
+            return Lease(thread, 0, held.token, seconds)
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         with self._lock:
@@ -86,6 +92,7 @@ class MemoryJournal(Journal):
         entries: Sequence[Entry],
         runs: Sequence[RunRow],
         keys: Sequence[KeyWrite] = (),
+        remarks: Sequence[Remarks] = (),
     ) -> None:
         with self._lock:
             held = self._held_by(lease)
@@ -104,6 +111,10 @@ class MemoryJournal(Journal):
                 if run.id not in self._runs:
                     held.run_ids.append(run.id)
                 self._runs[run.id] = run
+            for batch in remarks:
+                kept = self._remarks.setdefault(batch.run, {}).setdefault(batch.kind, [])
+                kept += batch.new
+                del kept[: -batch.keep]
         for ring in self._bells if runs else ():
             ring()
 
@@ -128,30 +139,34 @@ class MemoryJournal(Journal):
     def payload(self, thread: str, seq: int) -> bytes:
         return self.entries(thread, None, seq, seq, False, 1)[0].payload or b""
 
-    def runs(
-        self,
-        *,
-        id: str | None = None,
-        thread: str | None = None,
-        flow: str | None = None,
-        status: RunStatus | None = None,
-        limit: int | None = None,
-    ) -> list[RunRow]:
+    def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
+        id, thread, cursor = query.get("id"), query.get("thread"), query.get("older_than")
         with self._lock:
             if id is not None:
-                newest_first = reversed([id] if id in self._runs else [])
+                ids = [id] if id in self._runs else []
             elif thread is not None:
-                newest_first = reversed((self._threads.get(thread) or _Thread()).run_ids)
+                ids = (self._threads.get(thread) or _Thread()).run_ids
             else:
-                newest_first = reversed(list(self._runs))
-            matches = (
-                run
-                for run in map(self._runs.__getitem__, newest_first)
-                if thread in (None, run.thread)
-                and flow in (None, run.flow)
-                and status in (None, run.status)
-            )
-            return list(islice(matches, limit))
+                ids = list(self._runs)
+            older = self._runs if cursor is None else self._older_than(cursor)
+            found = (self._runs[id] for id in reversed(ids) if id in older)
+            return list(islice((run for run in found if _matches(run, query)), limit))
+
+    def census(self, status: RunStatus | None = None) -> list[Headcount]:
+        times: dict[tuple[str, RunStatus], list[float]] = {}
+        for run in self.runs(status=status):
+            times.setdefault((run.flow, run.status), []).append(run.updated_at)
+        return [Headcount(*group, len(it), min(it), max(it)) for group, it in times.items()]
+
+    def remarks(self, run: str, kind: str, after: int = 0) -> list[Remark]:
+        with self._lock:
+            kept = self._remarks.get(run, {}).get(kind, [])
+            return kept[bisect_right(kept, after, key=attrgetter("number")) :]
+
+    def last_remark(self, run: str, kind: str) -> int:
+        with self._lock:
+            kept = self._remarks.get(run, {}).get(kind)
+            return kept[-1].number if kept else 0
 
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
         with self._lock:
@@ -241,6 +256,7 @@ class MemoryJournal(Journal):
                 raise lease_lost(lease)
             for id in held.run_ids:
                 del self._runs[id]
+                self._remarks.pop(id, None)
             self._mail = {id: it for id, it in self._mail.items() if it[0] != lease.thread}
             del self._threads[lease.thread]
 
@@ -260,6 +276,7 @@ class MemoryJournal(Journal):
             held.run_ids = [id for id in held.run_ids if id not in run_ids]
             for id in run_ids:
                 del self._runs[id]
+                self._remarks.pop(id, None)
 
     def close(self) -> None:
         """There is nothing to let go of, and the runs stay readable."""
@@ -276,6 +293,22 @@ class MemoryJournal(Journal):
                     status=row.status, result=row.result, version=held.version + 1
                 )
 
+    def _older_than(self, id: str) -> set[str]:
+        return set(takewhile(id.__ne__, self._runs)) if id in self._runs else set()
+
     def _held_by(self, lease: Lease) -> _Thread | None:
         held = self._threads.get(lease.thread)
         return held if held and held.token == lease.token and held.owner is not None else None
+
+
+def _matches(run: RunRow, query: RunQuery) -> bool:
+    search, since, until = query.get("search"), query.get("since"), query.get("until")
+    return (
+        query.get("thread") in (None, run.thread)
+        and query.get("flow") in (None, run.flow)
+        and query.get("status") in (None, run.status)
+        and (search is None or any(search.lower() in it.lower() for it in (run.id, run.thread)))
+        and (since is None or run.created_at >= since)
+        and (until is None or run.created_at < until)
+        and (run.may_ask or not query.get("may_ask"))
+    )

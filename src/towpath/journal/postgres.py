@@ -56,8 +56,6 @@ class PostgresDatabase:
         "for_update": "FOR UPDATE",
         "has_table": "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() "
         "AND tablename = ?",
-        "lock": "SELECT pg_advisory_xact_lock(hashtext('towpath'), hashtext(?))",
-        "notify": "NOTIFY towpath",
     }
 
     def __init__(self, source: Any) -> None:
@@ -89,6 +87,12 @@ class PostgresDatabase:
                 )
 
         return self._use("write to", run)
+
+    def lock(self, execute: Execute, name: str) -> None:
+        execute("SELECT pg_advisory_xact_lock(hashtext('towpath'), hashtext(?))", (name,))
+
+    def notify(self, execute: Execute) -> None:
+        execute("NOTIFY towpath", ())
 
     def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
         while not stop.is_set():

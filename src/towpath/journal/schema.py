@@ -88,4 +88,21 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (kind, name)
         )""",
     ),
+    (
+        "ALTER TABLE towpath_runs ADD COLUMN may_ask INTEGER NOT NULL DEFAULT 0",
+        "UPDATE towpath_runs SET may_ask = 1 WHERE status IN ('waiting', 'queued')",
+        "CREATE INDEX towpath_runs_asking ON towpath_runs (key) WHERE may_ask = 1",
+        "CREATE INDEX towpath_runs_flow ON towpath_runs (flow, key)",
+        """CREATE TABLE towpath_remarks (
+            run        TEXT NOT NULL,
+            kind       TEXT NOT NULL,
+            number     BIGINT NOT NULL,
+            seq        BIGINT NOT NULL,
+            at         DOUBLE PRECISION NOT NULL,
+            task       TEXT NOT NULL,
+            attempt    INTEGER NOT NULL,
+            body       {bytes} NOT NULL,
+            PRIMARY KEY (run, kind, number)
+        )""",
+    ),
 )

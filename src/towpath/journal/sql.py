@@ -1,9 +1,10 @@
 """The journal in SQL. What differs between databases is behind `Database`."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import ormsgpack
 
@@ -12,11 +13,15 @@ from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
     Entry,
     FlowId,
+    Headcount,
     Holder,
     Journal,
     KeyRow,
     KeyWrite,
     Lease,
+    Remark,
+    Remarks,
+    RunQuery,
     RunRow,
     first_token,
     lease_lost,
@@ -34,6 +39,13 @@ from towpath.journal.sql_appends import (
 
 _INLINE_PAYLOAD_BYTES = 16_384
 _THREAD_KEY = "(SELECT key FROM towpath_threads WHERE id = ?)"
+_RUN_TESTS = {
+    **{column: f"{column} = ?" for column in ("id", "thread", "flow", "status")},
+    "search": "(lower(id) LIKE lower(?) ESCAPE '!' OR lower(thread) LIKE lower(?) ESCAPE '!')",
+    "since": "created_at >= ?",
+    "until": "created_at < ?",
+    "older_than": "key < (SELECT key FROM towpath_runs WHERE id = ?)",
+}
 
 
 class SqlJournal(Journal):
@@ -68,7 +80,7 @@ class SqlJournal(Journal):
             if not execute(statement, (thread, first_token(), owner, seconds, oust)).rowcount:
                 return None
             held = execute("SELECT key, token FROM towpath_threads WHERE id = ?", (thread,))
-            return Lease(thread, *held.fetchone())
+            return Lease._make((thread, *held.fetchone(), seconds))
 
         return self._database.write(take)
 
@@ -89,8 +101,9 @@ class SqlJournal(Journal):
         entries: Sequence[Entry],
         runs: Sequence[RunRow],
         keys: Sequence[KeyWrite] = (),
+        remarks: Sequence[Remarks] = (),
     ) -> None:
-        self._appender.append(Append(lease, entries, runs, keys))
+        self._appender.append(Append(lease, entries, runs, keys, remarks))
 
     def entries(
         self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
@@ -117,23 +130,37 @@ class SqlJournal(Journal):
         rows = self._database.read(query, (thread, seq))
         return bytes(rows[0][0]) if rows else b""
 
-    def runs(
-        self,
-        *,
-        id: str | None = None,
-        thread: str | None = None,
-        flow: str | None = None,
-        status: RunStatus | None = None,
-        limit: int | None = None,
-    ) -> list[RunRow]:
-        filters = {"id": id, "thread": thread, "flow": flow, "status": status}
-        wanted = {column: str(value) for column, value in filters.items() if value is not None}
-        where = " AND ".join(f"{column} = ?" for column in wanted) or "TRUE"
+    def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
+        wanted = {name: value for name, value in query.items() if value is not None}
+        tests = ["may_ask = 1" if wanted.pop("may_ask", False) else "TRUE"]
+        tests += (_RUN_TESTS[name] for name in wanted)
+        values = [it for name, value in wanted.items() for it in _parameters(name, value)]
         rows = self._database.read(
-            f"SELECT {RUN_COLUMNS} FROM towpath_runs WHERE {where} ORDER BY key DESC LIMIT ?",
-            (*wanted.values(), min(2**62 if limit is None else limit, 2**62)),
+            f"SELECT {RUN_COLUMNS} FROM towpath_runs WHERE {' AND '.join(tests)} "
+            "ORDER BY key DESC LIMIT ?",
+            (*values, min(2**62 if limit is None else limit, 2**62)),
         )
         return list(map(_run, rows))
+
+    def census(self, status: RunStatus | None = None) -> list[Headcount]:
+        rows = self._database.read(
+            "SELECT flow, status, count(*), min(updated_at), max(updated_at) FROM towpath_runs "
+            f"{'' if status is None else 'WHERE status = ?'} GROUP BY flow, status",
+            () if status is None else (status.value,),
+        )
+        return [Headcount(flow, RunStatus(status), *rest) for flow, status, *rest in rows]
+
+    def remarks(self, run: str, kind: str, after: int = 0) -> list[Remark]:
+        rows = self._database.read(
+            f"SELECT {', '.join(Remark._fields)} FROM towpath_remarks "
+            "WHERE run = ? AND kind = ? AND number > ? ORDER BY number",
+            (run, kind, after),
+        )
+        return list(map(Remark._make, rows))
+
+    def last_remark(self, run: str, kind: str) -> int:
+        query = "SELECT max(number) FROM towpath_remarks WHERE run = ? AND kind = ?"
+        return self._database.read(query, (run, kind))[0][0] or 0
 
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
         is_own = " OR ".join(["flow = ? AND coalesce(version = ?, TRUE)"] * len(flows)) or "FALSE"
@@ -201,8 +228,8 @@ class SqlJournal(Journal):
                 "SET due_at = excluded.due_at, note = excluded.note",
                 (kind, name, due_at, note),
             )
-            if due_at is not None and "notify" in self._database.words:
-                execute(self._database.words["notify"], ())
+            if due_at is not None:
+                self._database.notify(execute)
 
         self._database.write(put)
 
@@ -236,6 +263,11 @@ class SqlJournal(Journal):
             if not self._appender.is_held(execute, lease):
                 raise lease_lost(lease)
             execute("DELETE FROM towpath_entries WHERE thread = ?", (lease.key,))
+            execute(
+                "DELETE FROM towpath_remarks "
+                "WHERE run IN (SELECT id FROM towpath_runs WHERE thread = ?)",
+                (lease.thread,),
+            )
             execute("DELETE FROM towpath_runs WHERE thread = ?", (lease.thread,))
             execute("DELETE FROM towpath_mail WHERE thread = ?", (lease.thread,))
             execute("DELETE FROM towpath_threads WHERE key = ?", (lease.key,))
@@ -254,6 +286,7 @@ class SqlJournal(Journal):
                 execute(INSERT_ENTRY, (lease.key, *gap))
             for id in run_ids:
                 execute("DELETE FROM towpath_runs WHERE id = ?", (id,))
+                execute("DELETE FROM towpath_remarks WHERE run = ?", (id,))
 
         self._database.write(replace)
 
@@ -275,8 +308,7 @@ class SqlJournal(Journal):
         return version
 
     def _migrate(self, execute: Execute) -> None:
-        if "lock" in self._database.words:
-            execute(self._database.words["lock"], ("schema",))
+        self._database.lock(execute, "schema")
         # Read again under the write lock: another process may have been first.
         version = self._version(lambda *query: list(execute(*query)))
         for migration in MIGRATIONS[version:]:
@@ -286,7 +318,13 @@ class SqlJournal(Journal):
 
 
 def _run(row: Sequence[Any]) -> RunRow:
-    return RunRow._make(row)._replace(status=RunStatus(row[3]))
+    return RunRow._make(row)._replace(status=RunStatus(row[3]), may_ask=bool(row[-1]))
+
+
+def _parameters(name: str, value: object) -> list[object]:
+    if name == "search":
+        return [f"%{re.sub('[!%_]', lambda sign: f'!{sign[0]}', str(value))}%"] * 2
+    return [str(value) if isinstance(value, str) else value]
 
 
 def _among(statuses: Collection[RunStatus]) -> str:

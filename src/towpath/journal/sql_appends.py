@@ -15,6 +15,7 @@ from towpath.journal.base import (
     KeyTakenError,
     KeyWrite,
     Lease,
+    Remarks,
     RunRow,
     id_taken,
     lease_lost,
@@ -29,7 +30,8 @@ INSERT_ENTRY = "INSERT INTO towpath_entries VALUES (?,?,?,?,?,?,?,?,?)"
 _UPSERT_RUN = (
     f"INSERT INTO towpath_runs ({RUN_COLUMNS}) VALUES ({','.join('?' * len(RunRow._fields))}) "
     "ON CONFLICT (id) DO UPDATE SET status = excluded.status, updated_at = excluded.updated_at, "
-    "last_seq = excluded.last_seq, version = excluded.version, wake_at = excluded.wake_at"
+    "last_seq = excluded.last_seq, version = excluded.version, wake_at = excluded.wake_at, "
+    "may_ask = excluded.may_ask"
 )
 
 
@@ -39,6 +41,7 @@ class Append:
     entries: Sequence[Entry]
     runs: Sequence[RunRow]
     keys: Sequence[KeyWrite]
+    remarks: Sequence[Remarks]
     is_taken: bool = False
     is_done: bool = False
     was_tried: bool = False
@@ -95,7 +98,7 @@ class Appender:
 
     def _insert(self, execute: Execute, append: Append) -> None:
         """All checks come before the first write, so a refusal leaves the others' commit whole."""
-        lease, words = append.lease, self._database.words
+        lease = append.lease
         is_held, append.error = self.is_held(execute, lease), None
         if append.was_tried and _is_stored(execute, append):
             return  # Only the acknowledgement was lost.
@@ -104,8 +107,8 @@ class Appender:
             append.error = lease_lost(lease)
             return
         for run in append.runs:
-            if "lock" in words and append.entries and run.first_seq >= append.entries[0].seq:
-                execute(words["lock"], (f"run {run.id}",))
+            if append.entries and run.first_seq >= append.entries[0].seq:
+                self._database.lock(execute, f"run {run.id}")
             query = "SELECT 1 FROM towpath_runs WHERE id = ? AND thread <> ?"
             if execute(query, (run.id, run.thread)).fetchone() is not None:
                 append.error = id_taken(run)
@@ -116,15 +119,30 @@ class Appender:
         for entry in append.entries:
             execute(INSERT_ENTRY, (lease.key, *entry))
         for run in append.runs:
-            execute(_UPSERT_RUN, (*run[:3], run.status.value, *run[4:]))
-            if "notify" in words and run.status not in AT_WORK:
-                execute(words["notify"], ())
+            execute(_UPSERT_RUN, (*run[:3], run.status.value, *run[4:-1], int(run.may_ask)))
+            if run.status not in AT_WORK:
+                self._database.notify(execute)
+        for batch in append.remarks:
+            _write_remarks(execute, batch)
 
 
 def _is_stored(execute: Execute, append: Append) -> bool:
     query = "SELECT 1 FROM towpath_entries WHERE thread = ? AND seq = ? AND checksum = ?"
     lasts = ((append.lease.key, it.seq, it.checksum) for it in append.entries[-1:])
     return any(execute(query, last).fetchone() is not None for last in lasts)
+
+
+def _write_remarks(execute: Execute, batch: Remarks) -> None:
+    for remark in batch.new:
+        execute(
+            "INSERT INTO towpath_remarks VALUES (?,?,?,?,?,?,?,?) ON CONFLICT DO NOTHING",
+            (batch.run, batch.kind, *remark),
+        )
+    if (outdated := batch.new[-1].number - batch.keep) > 0:
+        execute(
+            "DELETE FROM towpath_remarks WHERE run = ? AND kind = ? AND number <= ?",
+            (batch.run, batch.kind, outdated),
+        )
 
 
 def _write_keys(execute: Execute, writes: Sequence[KeyWrite]) -> bool:

@@ -80,6 +80,12 @@ class SqliteDatabase:
 
         return self._use(self._writer, "write to", run)
 
+    def lock(self, execute: Execute, name: str) -> None:
+        """A transaction that writes is alone anyway."""
+
+    def notify(self, execute: Execute) -> None:
+        """`watch` sees every commit."""
+
     def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
         seen = None
         while not stop.wait(_WATCH_SECONDS):

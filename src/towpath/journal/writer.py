@@ -9,7 +9,10 @@ from towpath.core.errors import JournalError, TowpathError
 from towpath.core.events import (
     STATUS_EVENTS,
     Event,
+    Pause,
     RunMigrated,
+    RunPaused,
+    RunQueued,
     RunStarted,
     RunStopped,
     run_status_after,
@@ -23,12 +26,14 @@ from towpath.journal.base import (
     KeyTakenError,
     KeyWrite,
     Lease,
+    Remark,
+    Remarks,
     RunRow,
     lease_lost,
 )
 from towpath.journal.entries import FIRST_LINK, pack
-from towpath.journal.leases import DEFAULT_LEASE_SECONDS
 from towpath.journal.reader import ThreadReader
+from towpath.journal.remarks import RemarkQueue
 
 _INDEXED = STATUS_EVENTS | {RunMigrated}
 
@@ -48,6 +53,7 @@ class ThreadWriter:
         self._staged: list[Entry] = []
         self._runs: dict[str, RunRow] = {}
         self._keys: list[KeyWrite] = []
+        self._remarks: RemarkQueue | None = None
         self._error: BaseException | None = None
         self._now = journal.clock._timestamp
         self.staging = threading.RLock()
@@ -73,7 +79,7 @@ class ThreadWriter:
     def commit_claim(self, scope: str, events: Sequence[Event], row: KeyRow) -> bool:
         """Commit these events if the key's row is still of that version, and else none of them."""
         with self._committing, self.staging:
-            if self._keys:  # They would otherwise land after the claim.
+            if self._keys or self._remarks:  # Else they land after the claim, or are lost with it.
                 self.commit()
             before = self._head, self._staged.copy(), self._runs.copy()
             self.stage(scope, events)
@@ -94,11 +100,32 @@ class ThreadWriter:
                     entries, self._staged = self._staged, []
                     runs, self._runs = self._runs, {}
                     keys, self._keys = self._keys, []
-                if entries:
+                    remarks = self._remarks.take() if self._remarks else None
+                if remarks is not None:
+                    self._append_with(remarks, entries, list(runs.values()), keys)
+                elif entries:
                     self.journal.append(self._lease, entries, list(runs.values()), keys)
             except BaseException as error:
                 self._error = error
                 raise
+
+    def remark(self, run: str, kind: str, keep: int, task: str, attempt: int, body: bytes) -> bool:
+        """Add it to the next commit. Gives whether it is the first that waits for one."""
+        with self.staging:
+            if self._remarks is None:
+                self._remarks = RemarkQueue(self.journal)
+            is_first, head = not self._remarks, self._head
+            seq = 0 if head is None else head.seq + head.size - 1
+            self._remarks.add(run, kind, keep, Remark(0, seq, self._now(), task, attempt, body))
+            return is_first
+
+    def commit_remarks(self) -> None:
+        """Without the events that wait. If that fails, the run's own next commit will say why."""
+        with self._committing, suppress(JournalError):
+            with self.staging:
+                remarks = self._remarks.take() if self._remarks else None
+            if remarks is not None:
+                self._append_with(remarks, (), (), ())
 
     def held_until(self) -> float:
         """Before this `time.monotonic()`, nobody else can have taken the thread over."""
@@ -107,7 +134,7 @@ class ThreadWriter:
             self.refuse(error := lease_lost(self._lease))
             raise error
         if holder.seconds_left <= 0:
-            self.journal.renew([self._lease], DEFAULT_LEASE_SECONDS)
+            self.journal.renew([self._lease], self._lease.seconds)
         return asked_at + holder.seconds_left
 
     @property
@@ -134,6 +161,18 @@ class ThreadWriter:
                 entry = pack([RunStopped(reason)], seq, ROOT, self._now(), head.checksum)
                 self.journal.append(self._lease, [entry], [])
 
+    def _append_with(
+        self,
+        remarks: list[Remarks],
+        entries: Sequence[Entry],
+        runs: Sequence[RunRow],
+        keys: Sequence[KeyWrite],
+    ) -> None:
+        assert self._remarks is not None
+        self.journal.append(
+            self._lease, entries, runs, keys, [*map(self._remarks.numbered, remarks)]
+        )
+
     def _index(self, events: Sequence[Event], entry: Entry, new_run: str) -> None:
         run, at = self.run, entry.at
         for event in events:
@@ -145,9 +184,17 @@ class ThreadWriter:
             if isinstance(event, RunStarted | RunMigrated):
                 run = run._replace(version=event.version or "")
             if type(event) in STATUS_EVENTS:
-                run = run._replace(wake_at=getattr(event, "wake_at", None))
+                run = run._replace(
+                    wake_at=getattr(event, "wake_at", None), may_ask=_may_ask(run, event)
+                )
             if (status := run_status_after(event)) is not None and status is not run.status:
                 run = run._replace(status=move_run(run.status, status))
         assert run is not None
         last_seq = entry.seq + entry.size - 1
         self.run = self._runs[run.id] = run._replace(updated_at=at, last_seq=last_seq)
+
+
+def _may_ask(run: RunRow, event: Event) -> bool:
+    if isinstance(event, RunPaused):
+        return event.reason != Pause.TIMER
+    return run.may_ask and isinstance(event, RunQueued)

@@ -14,7 +14,13 @@ from towpath.engine.engine import Engine
 from towpath.engine.run import Run
 from towpath.execution.effect_calls import call_listener
 from towpath.execution.flow import Flow
-from towpath.journal.base import Entry, KeyWrite, Lease, RunRow
+from towpath.journal.base import (
+    Entry,
+    KeyWrite,
+    Lease,
+    Remarks,
+    RunRow,
+)
 from towpath.journal.leases import Keeper
 from towpath.journal.memory import MemoryJournal
 from towpath.testing.clock import Clock
@@ -122,10 +128,12 @@ class _CrashingJournal(MemoryJournal):
         entries: Sequence[Entry],
         runs: Sequence[RunRow],
         keys: Sequence[KeyWrite] = (),
+        remarks: Sequence[Remarks] = (),
     ) -> None:
-        is_last = lease != self._dead and next(self._writes) == self.write
+        # Log lines alone are written on a timer, which would make the count differ each time.
+        is_last = bool(entries) and lease != self._dead and next(self._writes) == self.write
         if lease != self._dead and not (is_last and self.moment == "before"):
-            super().append(lease, entries, runs, keys)
+            super().append(lease, entries, runs, keys, remarks)
         if is_last:
             self._dead, self.has_crashed = lease, True
         if lease == self._dead:

@@ -7,12 +7,13 @@ from towpath.core.dag_plan import DagPlan
 from towpath.core.failure import Failure
 from towpath.core.status import AT_WORK, RunStatus
 from towpath.engine.follower import Follower
-from towpath.engine.records import TaskInfo
+from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.run import Run
 from towpath.engine.timeline import Timeline, moment
 from towpath.journal.base import RunRow
 from towpath.journal.leases import Keeper
+from towpath.reports.values import public_fields
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Report:
             "cancellation": self.run.cancellation,
             "effects": self.run.effects,
             "input": self.input(),
+            "logs": self.run.logs,
             "questions": self.run.questions,
             "result": result_of(self.run._reader, self.row) if has_result else None,
             "tasks": [_task_as_json(task) for task in self.timeline.tasks()],
@@ -80,12 +82,21 @@ def row_as_json(row: RunRow, shown: str) -> dict[str, Any]:
     }
 
 
+def event_as_json(event: Event) -> dict[str, Any]:
+    return public_fields(event) | {"changes": event.changes}
+
+
 def lineage(task: TaskInfo) -> list[TaskInfo]:
     """The tasks that a person's retries have replaced, oldest first, and then this one."""
     tasks = [task]
     while tasks[-1].replaces is not None:
         tasks.append(tasks[-1].replaces)
     return tasks[::-1]
+
+
+def attempts_of(task: TaskInfo) -> list[AttemptInfo]:
+    """With those from before a person's retry."""
+    return [attempt for each in lineage(task) for attempt in each.history]
 
 
 def _task_as_json(task: TaskInfo) -> dict[str, Any]:
@@ -97,5 +108,5 @@ def _task_as_json(task: TaskInfo) -> dict[str, Any]:
         "error": task.error,
         "step": task.step,
         "items": task.items,
-        "history": [attempt for each in lineage(task) for attempt in each.history],
+        "history": attempts_of(task),
     }

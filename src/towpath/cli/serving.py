@@ -1,0 +1,102 @@
+"""The `serve` command."""
+
+import os
+import secrets
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from towpath.cli.apps import load_app
+from towpath.cli.database import db_option, open_existing, open_or_create
+from towpath.cli.terminal import printable, say
+from towpath.cli.working import announce, worker_options
+from towpath.core.errors import InvalidInputError
+from towpath.core.limits import HTTP_BODY_BYTES
+from towpath.journal.leases import DEFAULT_LEASE_SECONDS
+
+DEFAULT_PORT = 8420
+
+
+@click.command()
+@click.argument("app", required=False)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=DEFAULT_PORT,
+    show_default=True,
+    help="0 takes a free one.",
+)
+@click.option(
+    "--max-body",
+    type=click.IntRange(1),
+    default=HTTP_BODY_BYTES,
+    show_default=True,
+    help="A request's bytes.",
+)
+@db_option
+@worker_options
+def serve(
+    app: str | None,
+    host: str,
+    port: int,
+    max_body: int,
+    db: str,
+    max_runs: int,
+    grace: float,
+    lease: float | None,
+) -> None:
+    """Serve the HTTP API and Studio. With an APP, also be its worker."""
+    try:
+        from towpath.server import create_app
+        from towpath.server.running import in_background
+    except ImportError as error:
+        raise InvalidInputError(str(error)) from None
+    flows, schedules = ([], []) if app is None else load_app(app)
+    options: dict[str, Any] = {
+        "flows": flows,
+        "lease": DEFAULT_LEASE_SECONDS if lease is None else lease,
+    }
+    with (
+        _listen(host, port) as listener,
+        open_or_create(db, **options) if app else open_existing(db) as engine,
+    ):
+        token = os.environ.get("TOWPATH_TOKEN", "").strip()
+        made = "" if token else secrets.token_urlsafe(24)
+        if app is not None:
+            announce(engine, schedules)
+        with in_background(create_app(engine, token=token or made, max_body=max_body), listener):
+            link = _link(host, listener.getsockname()[1])
+            how = f"?token={made}" if made else " (sign in with $TOWPATH_TOKEN)"
+            say(printable(f"Studio is at {link}{how}"))
+            if app is None:
+                _wait_for_signal()
+            else:
+                engine.work(max_runs=max_runs, grace=grace)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InvalidInputError(
+            f"Cannot listen on {host}:{port}: {cause}. Give another --port or --host."
+        ) from None
+
+
+def _link(host: str, port: int) -> str:
+    name = "localhost" if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    return f"http://{name}:{port}/"
+
+
+def _wait_for_signal() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(3600)

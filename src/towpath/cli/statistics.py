@@ -1,0 +1,67 @@
+"""The `stats` command."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing
+from towpath.cli.options import DURATION
+from towpath.cli.reading import json_option
+from towpath.cli.terminal import printable, say, table
+from towpath.core.errors import InvalidInputError
+from towpath.core.names import did_you_mean, listing
+from towpath.engine.engine import Engine
+from towpath.reports.stats import DEFAULT_RUNS, stats_of
+from towpath.reports.values import to_json
+from towpath.reports.words import counted, length, percent
+
+_HEADER = ["", "Count", "Success", "By retry", "By fallback", "p50", "p95", "Critical"]
+
+
+@click.command()
+@click.option("--flow", help="Only the flow with this name.")
+@click.option("--since", type=DURATION, help="Only runs begun within this time, such as 7d.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1),
+    default=DEFAULT_RUNS,
+    show_default=True,
+    help="Of each flow's newest runs.",
+)
+@db_option
+@json_option
+def stats(flow: str | None, since: float | None, limit: int, db: str, as_json: bool) -> None:
+    """Tell how often flows and tasks succeed, what rescued them, and how long they take."""
+    with Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_existing(db) as engine:
+        journal = engine._keeper.journal
+        names = sorted({it.flow for it in journal.census()})
+        if flow is not None and flow not in names:
+            others = f" There are runs of {listing(names)}." if names else ""
+            raise InvalidInputError(
+                f"There is no run of {flow!r}.{did_you_mean(flow, names) or others}"
+            )
+        start = None if since is None else time.time() - since
+        found = [stats_of(journal, name, start, limit) for name in names if flow in (None, name)]
+    found = [it for it in found if it["count"] or it["cancelled"]]
+    if as_json:
+        say(to_json(found))
+    else:
+        say("\n\n".join("\n".join(_lines(it)) for it in found) or "No such run has ended yet.")
+
+
+def _lines(flow: dict[str, Any]) -> Iterator[str]:
+    rows = [[click.style(printable(flow["flow"]), bold=True), *_cells(flow), ""]]
+    rows += (
+        [f"  {printable(it['task'])}", *_cells(it), percent(it["critical"])] for it in flow["tasks"]
+    )
+    yield from table(_HEADER, rows)
+    if flow["cancelled"]:
+        yield f"Not counted: {counted(flow['cancelled'], 'cancelled run')}."
+
+
+def _cells(figures: dict[str, Any]) -> list[str]:
+    shares = (figures[it] for it in ("success_rate", "rescued_by_retry", "rescued_by_fallback"))
+    times = ("–" if figures[it] is None else length(figures[it]) for it in ("p50", "p95"))
+    return [f"{figures['count']:,}", *map(percent, shares), *times]

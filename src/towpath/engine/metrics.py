@@ -1,0 +1,52 @@
+"""Turning Prometheus metrics on."""
+
+from __future__ import annotations
+
+import threading
+from functools import cache
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from towpath.engine.engine import Engine
+from towpath.execution import observer
+from towpath.execution.breakers import breaker_states
+
+if TYPE_CHECKING:
+    from towpath.telemetry.metrics import ProcessMetrics, QueueMetrics
+
+_queues: WeakKeyDictionary[Any, QueueMetrics | None] = WeakKeyDictionary()  # By registry.
+_lock = threading.Lock()
+
+
+def enable_metrics(engine: Engine | None = None, *, registry: Any = None) -> None:
+    """Count this process's tasks and runs, in prometheus-client's default registry or in this one.
+
+    With an engine, the registry also shows that engine's queue, in place of any other's.
+    """
+    counters = _process_metrics()
+    from prometheus_client import REGISTRY
+
+    registry = REGISTRY if registry is None else registry
+    with _lock:
+        observer.metrics = counters
+        if registry not in _queues:
+            registry.register(counters)
+            _queues[registry] = None
+        if engine is not None:
+            if _queues[registry] is not None:
+                registry.unregister(_queues[registry])
+            _queues[registry] = queue_metrics(engine)
+            registry.register(_queues[registry])
+
+
+def queue_metrics(engine: Engine) -> QueueMetrics:
+    from towpath.telemetry.metrics import QueueMetrics
+
+    return QueueMetrics(engine._keeper.journal, lambda: (name for name, _ in engine._flows.ids()))
+
+
+@cache
+def _process_metrics() -> ProcessMetrics:
+    from towpath.telemetry.metrics import ProcessMetrics
+
+    return ProcessMetrics(breaker_states)

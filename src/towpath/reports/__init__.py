@@ -1,0 +1,1 @@
+"""What the command line and the server both say of runs, as data."""

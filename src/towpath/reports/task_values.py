@@ -1,0 +1,75 @@
+"""What one task was given and what it gave, read from the journal on demand."""
+
+from typing import Any
+
+from towpath.core.commands import Timed
+from towpath.core.events import Checkpoint, Event, StepAmended, TaskCompleted
+from towpath.engine.results import in_order
+from towpath.engine.timeline import Branch
+from towpath.journal.base import ROOT, RunRow
+from towpath.journal.reader import ThreadReader
+from towpath.journal.steps import History
+
+
+def input_of(reader: ThreadReader, run: RunRow, branch: Branch) -> dict[str, Any] | None:
+    """By name. None where the journal does not have it, as for the arguments of a `@task`."""
+    flow, (name, item) = branch.flow, branch.key
+    assert flow is not None
+    if not flow.is_dag:
+        state = _state_or_argument(reader, flow.scope, branch.checkpoint, item)
+        return state and in_order(state, flow.shape["keys"])
+    shape, given = flow.shape, {}
+    only_awaited = shape.get("awaits", {}).get(name, ())
+    for needed in (it for it in shape["tasks"].get(name, ()) if it not in only_awaited):
+        if (source := flow.current.get((needed, None))) is not None:
+            is_itemised = item is not None and shape.get("for_each", {}).get(name) == needed
+            given[needed] = (
+                _item_of(reader, source, item or 0) if is_itemised else _result(reader, source)
+            )
+    if flow.scope != ROOT:
+        return given or None
+    inputs, wanted = reader.start_of(run).input, shape.get("reads", {}).get(name, ())
+    return given | {key: inputs[key].load() for key in wanted if key in inputs}
+
+
+def output_of(reader: ThreadReader, branch: Branch) -> dict[str, Any]:
+    """A DAG task's result under its own name, or what a graph's node wrote."""
+    assert branch.flow is not None and branch.completion is not None
+    if branch.flow.is_dag:
+        return {branch.key[0]: _result(reader, branch)}
+    event = event_at(reader, branch.completion)
+    writes = event.result[0] if isinstance(event, TaskCompleted) and event.result else {}
+    return {key: value.load() for key, value in writes.items()}
+
+
+def event_at(reader: ThreadReader, seq: int) -> Event | None:
+    return next((it.event for it in reader.after(None, seq - 1)), None)
+
+
+def _result(reader: ThreadReader, branch: Branch) -> Any:
+    if branch.completion is None:
+        return None
+    if branch.task.items is not None:
+        return [_result(reader, item) for item in branch.children]
+    event = event_at(reader, branch.completion)
+    return event.result.load() if isinstance(event, TaskCompleted) and event.result else None
+
+
+def _item_of(reader: ThreadReader, source: Branch, item: int) -> Any:
+    if source.task.items is not None:
+        return _result(reader, source.children[item])
+    return list(_result(reader, source))[item]
+
+
+def _state_or_argument(
+    reader: ThreadReader, scope: str, seq: int, item: int | None
+) -> dict[str, Any] | None:
+    history = History.back_from(reader, scope, seq)
+    if history is None or (step := history.newest()) is None:
+        return None
+    if item is None:
+        return history.state()
+    parts: list[Checkpoint | StepAmended] = [step.checkpoint, *step.amendments]
+    argument = [stored for part in parts for _, stored in part.sends][item].load()
+    argument = argument.arg if isinstance(argument, Timed) else argument
+    return argument if isinstance(argument, dict) else {"argument": argument}

@@ -1,0 +1,114 @@
+"""A run's values as JSON has them: whole, or cut down to a preview."""
+
+import dataclasses
+import json
+import math
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from datetime import date, time
+from enum import Enum
+from typing import Any
+
+from towpath.journal.codec.form import InertRecord
+
+_SHARE = 0.7  # Of the room that is left, for an item that has others after it.
+_SHORTEST_TEXT = 80
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(Plain().of(value), allow_nan=False)
+
+
+def readable_json(value: Any) -> str:
+    return json.dumps(Plain().of(value), ensure_ascii=False)
+
+
+def excerpt(value: Any, room: int) -> tuple[Any, bool]:
+    """Of about that many characters at most, and whether anything was left out."""
+    plain = Plain()
+    return plain.of(value, room), plain.is_cut
+
+
+def is_json(value: Any) -> bool:
+    """Whether it would come back from JSON as it is."""
+    if type(value) is dict:
+        return all(type(key) is str and is_json(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(is_json, value))
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+    is_text = isinstance(value, str) and not isinstance(value, Enum)
+    return (is_number and not bulk(value)) or is_text or type(value) in (bool, type(None))
+
+
+def public_fields(record: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(record))
+    return {name: getattr(record, name, None) for name in names if not name.startswith("_")}
+
+
+def bulk(value: Any) -> str | None:
+    """A table, an array or bytes are only described."""
+    if isinstance(value, bytes | bytearray):
+        return f"<{len(value):,} bytes>"
+    if isinstance(value, int) and value.bit_length() > 10_000:  # Python refuses to print it.
+        return f"<an int of {value.bit_length():,} bits>"
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and shape and all(type(size) is int for size in shape):
+        return f"<{type(value).__name__} {' × '.join(f'{size:,}' for size in shape)}>"
+    return None
+
+
+class Plain:
+    """What JSON lacks becomes text."""
+
+    is_cut = False
+    _used = 0
+
+    def of(self, value: Any, room: float = math.inf) -> Any:
+        self._used += 8
+        if isinstance(value, Enum | InertRecord):
+            return self.of(value.value, room)
+        if isinstance(value, str):
+            return self._text(value, room)
+        if isinstance(value, float):
+            return value if math.isfinite(value) else str(value)
+        if value is None or isinstance(value, int):
+            return bulk(value) or value
+        if isinstance(value, Mapping):
+            return self._mapping(value, room)
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            items = list(self._items(value, room))
+            return items + [f"… {len(value) - len(items):,} more"] * (len(items) < len(value))
+        if isinstance(value, date | time):
+            return value.isoformat()
+        if dataclasses.is_dataclass(value):
+            return self.of(public_fields(value), room)
+        if hasattr(type(value), "model_fields"):
+            return self.of(dict(value), room)
+        if getattr(value, "shape", None) == () and type(item := value.item()) is not type(value):
+            return self.of(item, room)
+        return bulk(value) or self._text(str(value), room)
+
+    def _text(self, text: str, room: float) -> str:
+        if len(text) > max(room, _SHORTEST_TEXT):
+            kept, self.is_cut = int(max(room, _SHORTEST_TEXT)), True
+            text = f"{text[:kept]}… {len(text) - kept:,} more characters"
+        self._used += len(text)
+        return text
+
+    def _mapping(self, value: Mapping[Any, Any], room: float) -> dict[str, Any]:
+        pairs = zip(self._items(value.values(), room), value, strict=False)
+        plain = {self._key(key, room): item for item, key in pairs}
+        left_out = len(value) - len(plain) if self.is_cut else 0
+        return plain | {"…": f"{left_out:,} more"} if left_out else plain
+
+    def _key(self, key: Any, room: float) -> str:
+        plain = self.of(key, room)
+        return plain if isinstance(plain, str) else json.dumps(plain)
+
+    def _items(self, items: Collection[Any], room: float) -> Iterable[Any]:
+        end = self._used + room
+        for number, item in enumerate(items, 1):
+            if (left := end - self._used) <= 0:
+                self.is_cut = True
+                return
+            yield self.of(item, left if number == len(items) else left * _SHARE)

@@ -1,0 +1,102 @@
+"""Putting the app together."""
+
+import os
+import secrets
+import sys
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import REGISTRY
+from prometheus_client.exposition import choose_encoder
+
+from towpath.core.errors import InvalidInputError
+from towpath.core.limits import HTTP_BODY_BYTES, check_count
+from towpath.engine.engine import Engine
+from towpath.engine.metrics import enable_metrics, queue_metrics
+from towpath.server import api, errors
+from towpath.server.access import Access, Authenticate
+from towpath.server.bodies import BodyLimit
+from towpath.server.feeds import Feeds
+from towpath.server.models import Problem
+from towpath.server.paths import KeepSlashes
+from towpath.server.studio import list_pages, run_pages
+from towpath.server.studio.followers import Followers
+
+router = APIRouter()
+
+
+def create_app(
+    engine: Engine,
+    *,
+    token: str | None = None,
+    authenticate: Authenticate | None = None,
+    max_body: int = HTTP_BODY_BYTES,
+) -> FastAPI:
+    """The API and Studio, to serve or to mount under any prefix. It runs no worker.
+
+    The token is this one, or $TOWPATH_TOKEN, or a new one that is printed. `authenticate` is given
+    each request that has no token, and returns its user's name, or None to refuse it.
+    """
+    if not isinstance(engine, Engine):
+        raise TypeError(f"create_app needs an Engine, not {engine!r:.80}.")
+    if token is not None and not (isinstance(token, str) and token.strip()):
+        raise InvalidInputError(
+            "token must be text that is not empty. Leave it out to have one made."
+        )
+    token = (token or os.environ.get("TOWPATH_TOKEN", "")).strip() or None
+    if token is None and authenticate is None:
+        token = secrets.token_urlsafe(24)
+        print(f"To sign in to Towpath, add ?token={token} to its address.", file=sys.stderr)
+    app = FastAPI(
+        title="Towpath",
+        version=version("towpath"),
+        docs_url=None,  # Those pages load their scripts from the network.
+        redoc_url=None,
+        # A page's address may hold the token, and pages poll.
+        telemetry={"exclude": lambda scope: "/api/" not in scope["path"]},
+    )
+    app.state.engine, app.state.token = engine, token
+    app.state.feeds, app.state.followers = Feeds(engine._keeper.journal), Followers()
+    for each in (api.router, router, list_pages.router, run_pages.router):
+        app.include_router(each)
+    app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))
+    errors.install(app)
+    app.add_middleware(BodyLimit, most=check_count(max_body, "max_body"))
+    app.add_middleware(Access, token=token, authenticate=authenticate)
+    app.add_middleware(KeepSlashes)
+    engine._is_served = True
+    enable_metrics()
+    return app
+
+
+@router.get("/healthz")
+async def healthz() -> dict[str, str]:
+    """Whether the server is up. It needs no token."""
+    return {"status": "ok"}
+
+
+@router.get(
+    "/metrics",
+    response_class=Response,
+    dependencies=[api.BEARER],
+    responses={401: {"model": Problem}},
+)
+def metrics(request: Request) -> Response:
+    """This process's Prometheus metrics, and the journal's queue."""
+    encode, media_type = choose_encoder(request.headers.get("accept", ""))
+    return Response(encode(_Scrape(request.app.state.engine)), media_type=media_type)
+
+
+class _Scrape:
+    """The default registry, with this engine's queue even if it has another's."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterable[Any]:
+        families = (*REGISTRY.collect(), *queue_metrics(self._engine).collect())
+        return {family.name: family for family in families}.values()

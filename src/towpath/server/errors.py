@@ -1,0 +1,101 @@
+"""Every expected error as a response that names its cause and, if there is one, its field."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from towpath.core.errors import (
+    JournalError,
+    RunConflictError,
+    ThreadBusyError,
+    TowpathError,
+    UnknownRunError,
+    UnknownScheduleError,
+)
+from towpath.reports.values import to_json
+from towpath.server.paths import own_path
+from towpath.server.studio.rendering import page
+
+_STATUSES: list[tuple[type[TowpathError], int]] = [
+    (UnknownRunError, 404),
+    (UnknownScheduleError, 404),
+    (RunConflictError, 409),
+    (ThreadBusyError, 409),
+    (JournalError, 503),
+    (TowpathError, 422),
+]
+
+
+class FieldError(Exception):
+    def __init__(self, field: str, cause: TowpathError) -> None:
+        self.field = field
+        self.cause = cause
+
+
+@contextmanager
+def about(field: str, *kinds: type[TowpathError]) -> Iterator[None]:
+    """Errors of these kinds, or else all that are of bad input, are this field's fault."""
+    try:
+        yield
+    except TowpathError as error:
+        if isinstance(error, kinds) if kinds else _status_of(error) == 422:
+            raise FieldError(field, error) from None
+        raise
+
+
+def as_json(value: Any, status: int = 200) -> Response:
+    return Response(to_json(value), status, media_type="application/json")
+
+
+def is_for_a_person(request: Request) -> bool:
+    path = own_path(request.scope)
+    return request.method == "GET" and not path.startswith(("/api/", "/metrics", "/openapi.json"))
+
+
+def refusal(
+    request: Request, status: int, detail: str, field: str | None = None, error: str | None = None
+) -> Response:
+    detail = detail if field is None else f"{field}: {detail}"
+    if is_for_a_person(request):
+        return page(request, "problem.html", status, status_code=status, detail=detail)
+    return as_json({"detail": detail, "field": field, "error": error}, status)
+
+
+def install(app: FastAPI) -> None:
+    for kind in (TowpathError, FieldError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        is_unparsed = error.status_code == 400
+        detail = "body: It is not UTF-8, or is nested too deep." if is_unparsed else error.detail
+        response = refusal(request, error.status_code, detail)
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, RequestValidationError):
+        place, problem = _first_problem(error)
+        return refusal(request, 422, problem, place, "InvalidInputError")
+    field, cause = (error.field, error.cause) if isinstance(error, FieldError) else (None, error)
+    return refusal(request, _status_of(cause), str(cause), field, type(cause).__name__)
+
+
+def _status_of(error: Exception) -> int:
+    return next(status for kind, status in _STATUSES if isinstance(error, kind))
+
+
+def _first_problem(error: RequestValidationError) -> tuple[str, str]:
+    # An unknown field first, since it is usually the misspelt form of a missing one.
+    problem = min(error.errors(), key=lambda it: it["type"] != "extra_forbidden")
+    place, *path = problem["loc"]
+    if problem["type"] == "json_invalid":
+        return "body", f"It is not JSON: {problem['ctx']['error']} at character {path[0]}."
+    if not path:
+        return place, "Send a JSON object, with the header `Content-Type: application/json`."
+    if problem["type"] == "extra_forbidden":
+        return str(path[0])[:80], "There is no such field."
+    return str(path[0])[:80], f"{problem['msg'].removeprefix('Value error, ')}."

@@ -1,0 +1,140 @@
+"""The bodies of requests, and for the OpenAPI document those of responses."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, Field, StrictBool
+
+from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.names import is_storable
+from towpath.core.status import RunStatus
+
+_LONGEST_BYTES = 2048  # What PostgreSQL can index.
+
+
+def _storable(text: str) -> str:
+    if not is_storable(text):
+        raise ValueError("It may hold neither NUL nor a lone surrogate")
+    if len(text.encode()) > _LONGEST_BYTES:
+        raise ValueError(f"It may have at most {_LONGEST_BYTES:,} bytes")
+    return text
+
+
+Name = Annotated[
+    str, Field(min_length=1, max_length=DEFAULT_LIMITS.name_length), AfterValidator(_storable)
+]
+Time = Annotated[datetime, AfterValidator(lambda at: at if at.tzinfo else at.replace(tzinfo=UTC))]
+
+
+class Action(BaseModel, extra="forbid"):
+    by: Name | None = Field(None, description="Who takes it. The host app's word overrides this.")
+
+
+class Start(Action):
+    flow: Name
+    input: Any = None
+    id: Name | None = Field(None, description="The same id with the same input is the same run.")
+    thread: Name | None = None
+
+
+class Answer(Action):
+    value: Any
+    question: Name | None = Field(None, description="Of several: its id, or its task's name.")
+
+
+class Cancel(Action):
+    reason: str | None = None
+
+
+class Retry(Action):
+    task: Name | None = None
+
+
+class Resolve(Action):
+    key: Name
+    done: StrictBool
+    result: Any = None
+
+
+class Fork(Action):
+    at: Name | int | None = Field(None, description="A task, or a graph's checkpoint id or step.")
+    update: dict[str, Any] | None = None
+    id: Name | None = None
+    repeat_effects: StrictBool = False
+
+
+class RunFilter(BaseModel, extra="forbid"):
+    flow: Name | None = None
+    status: RunStatus | None = None
+    thread: Name | None = None
+    search: Name | None = Field(None, description="Part of the run's id, or of its thread's.")
+    since: Time | None = Field(None, description="Of its creation. With no offset, it is UTC.")
+    until: Time | None = None
+    limit: int = Field(50, ge=1, le=1000)
+    cursor: Name | None = Field(None, description="The `next_cursor` of the page before.")
+
+
+class Problem(BaseModel):
+    detail: str
+    field: str | None
+    error: str | None = Field(description="The name of Towpath's exception, if it was one.")
+
+
+class RunSummary(BaseModel):
+    id: str
+    thread: str
+    flow: str
+    version: str | None
+    status: RunStatus
+    interrupted: bool = Field(description="It was at work, and no live process has it.")
+    wakes_at: datetime | None
+    created_at: datetime
+    updated_at: datetime
+
+
+class RunPage(BaseModel):
+    runs: list[RunSummary]
+    next_cursor: str | None
+
+
+class RunDetail(RunSummary):
+    input: dict[str, Any]
+    result: Any
+    error: dict[str, Any] | None
+    cancellation: dict[str, Any] | None
+    tasks: list[dict[str, Any]]
+    questions: list[dict[str, Any]]
+    effects: list[dict[str, Any]]
+    logs: list[dict[str, Any]]
+
+
+class HistoryPage(BaseModel):
+    events: list[dict[str, Any]]
+    next_after: int | None
+
+
+class FlowInput(BaseModel):
+    name: str
+    type: str | None
+    required: bool
+
+
+class FlowInfo(BaseModel):
+    name: str
+    versions: list[str]
+    can_start: bool = Field(description="False for a flow that only the journal knows.")
+    inputs: list[FlowInput]
+
+
+class ScheduleInfo(BaseModel, extra="allow"):
+    name: str
+    flow: str
+    when: str | float
+    tz: str
+    paused: bool
+    next: list[datetime]
+    last_run: str | None
+
+
+class Triggered(BaseModel):
+    id: str = Field(description="Of the run that a worker will make.")

@@ -1,0 +1,31 @@
+"""Serving an app from a thread, which leaves the main one, and its signals, to the worker."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+
+@contextmanager
+def in_background(app: FastAPI, listener: socket.socket) -> Iterator[None]:
+    # asyncio sets this only on sockets that it has made. Without it, each reply waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # An access log would hold the token of a sign-in link.
+    config = uvicorn.Config(
+        app, access_log=False, log_level="warning", ws="none", timeout_graceful_shutdown=3
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(
+        target=server.run, args=([listener],), name="towpath-server", daemon=True
+    )
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        if feeds := getattr(app.state, "feeds", None):  # A stream would hold the server up.
+            feeds.is_closed = True
+        thread.join()

@@ -1,0 +1,1 @@
+"""Studio's pages. They only read: every action goes through the API."""

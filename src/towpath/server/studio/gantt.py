@@ -1,0 +1,137 @@
+"""A run's timeline as rows of bars. Many items of one node are folded into one row."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from heapq import nsmallest
+from typing import NamedTuple
+
+from towpath.core.names import without_items
+from towpath.core.status import AT_WORK, ENDED, TaskStatus
+from towpath.engine.pictures import status_of, urgency
+from towpath.engine.records import AttemptInfo, TaskInfo
+from towpath.engine.timeline import Branch, is_shown
+from towpath.reports.critical_path import critical_path
+from towpath.reports.report import Report, attempts_of
+from towpath.reports.words import length
+from towpath.server.studio.axis import Axis
+
+PAGE = 150
+_MOST_UNFOLDED, _MOST_NOTABLE, _MOST_BARS = 12, 5, 50
+_QUIET = (
+    TaskStatus.COMPLETED,
+    TaskStatus.PENDING,
+    TaskStatus.SKIPPED,
+    TaskStatus.CANCELLED,
+    TaskStatus.ABORTED,
+)
+
+
+class Bar(NamedTuple):
+    left: float
+    width: float
+    kind: str  # An attempt's status, or "wait".
+    title: str
+
+
+@dataclass
+class Row:
+    branch: Branch
+    depth: int
+    name: str
+    folded: list[Branch] = field(default_factory=list)
+    status: str = ""
+    tally: str = ""
+    is_critical: bool = False
+    seconds: float | None = None
+    bars: list[Bar] = field(default_factory=list)
+
+
+class Gantt:
+    """One page of rows: the one asked for, or else the one with the selected task."""
+
+    def __init__(self, report: Report, selected: Branch | None, page: int | None) -> None:
+        row, root = report.row, report.timeline.root
+        self._is_live = report.shown_status in AT_WORK
+        self._end = (
+            row.updated_at if row.status in ENDED else report.run._journal.clock._timestamp()
+        )
+        self._critical, self._selected = critical_path(root), selected
+        rows = list(self._rows_inside(root, 0))
+        if page is None:
+            page = next((at for at, it in enumerate(rows) if it.branch is selected), 0) // PAGE + 1
+        self.pages = max((len(rows) + PAGE - 1) // PAGE, 1)
+        self.page = min(page, self.pages)
+        self.rows = rows[(self.page - 1) * PAGE : self.page * PAGE]
+        tasks = (it.task for it in report.timeline.branches if it.task.items is None)
+        self.axis = Axis(
+            row.created_at,
+            self._end,
+            (self._span(it) for task in tasks for it in attempts_of(task)),
+        )
+        for each in self.rows:
+            self._fill(each)
+
+    def _rows_inside(self, holder: Branch, depth: int) -> Iterator[Row]:
+        groups: dict[tuple[str, int], list[Branch]] = {}
+        for child in (it for it in holder.children if is_shown(it.task)):
+            groups.setdefault((without_items(child.task.name), child.checkpoint), []).append(child)
+        for group in groups.values():
+            is_folded, indent = len(group) > _MOST_UNFOLDED, depth
+            if is_folded and holder.task.items is None:
+                yield Row(group[0], depth, without_items(_own_name(group[0])), group)
+                indent += 1
+            for branch in self._notable(group) if is_folded else group:
+                items = branch.children if branch.task.items else []
+                yield Row(branch, indent, _own_name(branch), items)
+                if branch.children:
+                    yield from self._rows_inside(branch, indent + 1)
+
+    def _notable(self, group: list[Branch]) -> list[Branch]:
+        loud = (it for it in group if it.task.error is not None or it.task.status not in _QUIET)
+        chosen = set(nsmallest(_MOST_NOTABLE, loud, key=lambda it: urgency(status_of(it.task))))
+        return [it for it in group if it in chosen or it in self._critical or it is self._selected]
+
+    def _fill(self, row: Row) -> None:
+        tasks = [it.task for it in row.folded or [row.branch]]
+        row.status = status_of(*tasks)
+        row.is_critical = not self._critical.isdisjoint([row.branch, *row.folded])
+        spans = [self._span(attempt) for task in tasks for attempt in attempts_of(task)]
+        if spans:
+            start, end = min(spans)[0], max(end for _, end in spans)
+            row.seconds = (self._end if row.status == TaskStatus.WAITING else end) - start
+        if row.folded:
+            counts = Counter(map(status_of, tasks)).most_common()
+            row.tally = ", ".join(f"{count:,} {status}" for status, count in counts)
+            row.bars = [Bar(*self.axis.span(start, end), row.status, row.tally)] if spans else []
+        else:
+            row.bars = list(self._bars(tasks[0]))
+
+    def _bars(self, task: TaskInfo) -> Iterator[Bar]:
+        attempts = attempts_of(task)[-_MOST_BARS:]
+        is_waiting = task.status in (TaskStatus.WAITING, TaskStatus.FAILED)
+        nexts = [
+            *(it.started_at.timestamp() for it in attempts[1:]),
+            self._end if is_waiting else 0,
+        ]
+        for attempt, following in zip(attempts, nexts, strict=False):
+            start, end = self._span(attempt)
+            if following > end:
+                yield Bar(
+                    *self.axis.span(end, following), "wait", f"Waited {length(following - end)}"
+                )
+            title = f"Attempt {attempt.number}: {attempt.status}, {length(end - start)}"
+            yield Bar(*self.axis.span(start, end), attempt.status, title)
+
+    def _span(self, attempt: AttemptInfo) -> tuple[float, float]:
+        """Nobody knows when an attempt ended that a crash cut off."""
+        start = attempt.started_at.timestamp()
+        if attempt.ended_at is not None:
+            return start, attempt.ended_at.timestamp()
+        return start, max(
+            self._end, start
+        ) if self._is_live and attempt.status is TaskStatus.RUNNING else start
+
+
+def _own_name(branch: Branch) -> str:
+    return branch.task.name.removeprefix(branch.flow.prefix if branch.flow else "")

@@ -1,0 +1,66 @@
+"""A run's graph. It is laid out once, with no statuses, and the script paints those on it."""
+
+import json
+from collections import Counter
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any
+
+from towpath.core.commands import END, START
+from towpath.core.errors import LimitError
+from towpath.core.names import without_items
+from towpath.core.status import TaskStatus
+from towpath.drawing.outlines import graph_of
+from towpath.drawing.parts import printable
+from towpath.engine.pictures import latest_turns, outline_of, status_of
+from towpath.engine.timeline import Timeline
+from towpath.reports.values import to_json
+
+_MOST_NODES = 1000
+_BLANK = "not reached yet"  # It also makes room in a node for the longest note.
+
+
+def version_of(timeline: Timeline) -> str:
+    """It changes when a nested flow begins, or a migration changes the tasks."""
+    return blake2b(repr(_paths(outline_of(timeline))).encode(), digest_size=6).hexdigest()
+
+
+def svg_of(timeline: Timeline) -> str | None:
+    """None if it is too large to be of use."""
+    outline = outline_of(timeline)
+    return None if len(_paths(outline)) > _MOST_NODES else _laid_out(to_json(outline))
+
+
+def paint_of(timeline: Timeline, is_live: bool) -> dict[str, tuple[str, str]]:
+    """By each node's name in the picture: its status, and the note to write under it."""
+    turns = latest_turns(timeline)
+    steps = Counter(
+        path for path, _ in {(without_items(it.name), it.step) for it in timeline.tasks()}
+    )
+    paint = {}
+    for path, tasks in turns.items() if len(turns) <= _MOST_NODES else ():
+        status = note = status_of(*tasks).value
+        if status == TaskStatus.RUNNING and not is_live:
+            status = note = "interrupted"
+        if items := [it for it in tasks if it.items is None and it.name.endswith("]")]:
+            note = f"{sum(it.status is TaskStatus.COMPLETED for it in items):,} of {len(items):,}"
+        elif steps[path] > 1:
+            note += f" ×{steps[path]:,}"
+        paint[printable(path)] = status, note
+    return paint
+
+
+@lru_cache(maxsize=32)
+def _laid_out(outline_json: str) -> str | None:
+    outline = json.loads(outline_json)
+    try:
+        return graph_of(outline, dict.fromkeys(_paths(outline), _BLANK)).draw_svg()
+    except LimitError:
+        return None
+
+
+def _paths(outline: dict[str, Any], prefix: str = "") -> list[str]:
+    """Of the nodes that hold no flow."""
+    names, nested = outline.get("tasks") or outline.get("edges", ()), outline["nested"]
+    own = [prefix + name for name in names if name not in nested and name not in (START, END)]
+    return own + [path for name, it in nested.items() for path in _paths(it, f"{prefix}{name}/")]

@@ -1,0 +1,80 @@
+"""Templates, and what they may call. All that they are given is escaped."""
+
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlencode
+
+from fastapi import Request, Response
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from towpath.core.names import without_items
+from towpath.engine.pictures import status_of
+from towpath.engine.timeline import moment
+from towpath.reports.report import attempts_of
+from towpath.reports.values import readable_json
+from towpath.reports.words import counted, length, percent
+from towpath.server.paths import own_path
+from towpath.server.studio.forms import answer_fields
+from towpath.server.studio.previews import preview_of
+
+# What is invisible, or turns the direction of the text round.
+_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
+    prefix = quote(request.scope.get("root_path", ""))
+
+    def link(*segments: str, **query: Any) -> str:
+        path = "/".join([prefix, *(quote(it, safe="") for it in segments)])
+        given = {name: it for name, it in query.items() if it is not None}
+        return f"{path or '/'}?{urlencode(given)}" if given else path or "/"
+
+    def here(**changes: Any) -> str:
+        query = {**request.query_params, **changes}
+        return f"?{urlencode({name: it for name, it in query.items() if it is not None})}"
+
+    markup = _TEMPLATES.get_template(template).render(
+        values,
+        link=link,
+        here=here,
+        section=own_path(request.scope).strip("/").partition("/")[0] or "runs",
+        vouched_user=getattr(request.state, "user", None),
+        own_name=unquote(request.cookies.get("towpath_user", "")),
+        theme=request.cookies.get("towpath_theme", ""),
+    )
+    return Response(markup.encode(errors="backslashreplace"), status, media_type="text/html")
+
+
+def _visible(value: Any) -> Any:
+    is_plain_text = type(value) is str
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], value) if is_plain_text else value
+
+
+def _in_utc(at: datetime | float) -> datetime:
+    return at.astimezone(UTC) if isinstance(at, datetime) else moment(at)
+
+
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    finalize=_visible,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.filters.update(
+    took=length,
+    counted=counted,
+    percent=percent,
+    thousands="{:,}".format,
+    in_utc=_in_utc,
+    json=readable_json,
+    preview=preview_of,
+    answer_fields=answer_fields,
+    shown_status=status_of,
+    attempts=attempts_of,
+    without_items=without_items,
+)

@@ -1,0 +1,170 @@
+"""A run's page, and the parts of it that are fetched apart because they may be slow."""
+
+from collections import Counter
+from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from markupsafe import Markup
+from pydantic import BaseModel, Field
+
+from towpath.core.names import without_items
+from towpath.core.status import AT_WORK, ENDED
+from towpath.drawing.parts import printable
+from towpath.engine.pictures import status_of
+from towpath.engine.presence import lacks_worker, workers_of
+from towpath.engine.run import Run
+from towpath.journal.base import ROOT
+from towpath.journal.books import read_book
+from towpath.reports.report import Report
+from towpath.reports.task_values import input_of, output_of
+from towpath.server.api import OwnRun
+from towpath.server.studio import picture
+from towpath.server.studio.gantt import Gantt
+from towpath.server.studio.inbox import frame_of
+from towpath.server.studio.rendering import page
+from towpath.server.studio.selection import chosen_branch, selection_of
+from towpath.server.studio.travel import moment_at, points_of
+
+router = APIRouter(prefix="/runs/{id}", include_in_schema=False)
+
+_EVENTS_A_PAGE = 200
+_POINTS_AROUND = 50
+
+
+class View(BaseModel):
+    view: Literal["overview", "travel", "data", "logs", "events"] = "overview"
+    task: str | None = None
+    turn: int | None = Field(None, ge=0)
+    page: int | None = Field(None, ge=1)
+    point: int | None = None
+    after: int = Field(0, ge=0)
+
+
+@router.get("")
+def run_page(
+    request: Request,
+    run: OwnRun,
+    wanted: Annotated[View, Query()],
+    towpath_mark: Annotated[str, Header()] = "",
+) -> Response:
+    """The script sends back the page's mark, which spares a run that has ended a second reading."""
+    row = run._row()
+    mark = str(row.last_seq) if row.status in ENDED else ""
+    if mark and mark == towpath_mark:
+        return Response(status_code=204)
+    with _reading(request, run) as report:
+        values = frame_of(run._engine) | _header(report)
+        values |= {"mark": mark, "view": wanted.view}
+        if wanted.view == "overview":
+            values |= _overview(report, wanted, values["effects"])
+        elif wanted.view == "travel":
+            values |= _travel(report, wanted.point)
+        elif wanted.view == "events":
+            events = list(islice(run.events(wanted.after), _EVENTS_A_PAGE + 1))
+            values |= {
+                "events": events[:_EVENTS_A_PAGE],
+                "has_more": len(events) > _EVENTS_A_PAGE,
+                "after": wanted.after,
+            }
+        return page(request, f"run_{wanted.view}.html", **values)
+
+
+@router.get("/graph")
+def graph_part(request: Request, run: OwnRun) -> Response:
+    with _reading(request, run) as report:
+        svg = picture.svg_of(report.timeline)
+    return page(request, "part_graph.html", svg=svg and Markup(svg))  # Its texts are escaped.
+
+
+@router.get("/values/{which}")
+def values_part(
+    request: Request,
+    run: OwnRun,
+    which: Literal["input", "output"],
+    turn: Annotated[int | None, Query(ge=0)] = None,
+) -> Response:
+    """A task's or, with no turn, the run's."""
+    values: dict[str, Any] | None
+    with _reading(request, run) as report:
+        branch = None if turn is None else chosen_branch(report, "", turn)
+        if branch is not None and which == "input":
+            values = input_of(run._reader, report.row, branch)
+        elif branch is not None:
+            values = {} if branch.completion is None else output_of(run._reader, branch)
+        else:
+            values = report.input() if which == "input" else run.state
+    return page(request, "part_values.html", values=values)
+
+
+@router.get("/points/{number}")
+def point_part(request: Request, run: OwnRun, number: int) -> Response:
+    with _reading(request, run) as report:
+        point = next((it for it in points_of(report) if it.number == number), None)
+        moment = point and moment_at(report, point)
+        is_dag = report.timeline.flows[ROOT].is_dag
+    return page(
+        request,
+        "part_point.html",
+        run=run,
+        point=point,
+        moment=moment,
+        is_dag=is_dag,
+        has_effects=bool(run.effects),
+    )
+
+
+def _reading(request: Request, run: Run) -> AbstractContextManager[Report]:
+    reading: AbstractContextManager[Report] = request.app.state.followers.reading(run)
+    return reading
+
+
+def _header(report: Report) -> dict[str, Any]:
+    run, row, timeline = report.run, report.row, report.timeline
+    is_held = report.shown_status in AT_WORK
+    tasks = [task for task in timeline.tasks() if task.items is None]
+    end = row.updated_at if row.status in ENDED else run._journal.clock._timestamp()
+    return {
+        "run": run,
+        "row": row,
+        "status": report.shown_status,
+        "has_ended": row.status in ENDED,
+        "seconds": end - row.created_at,
+        "error": report.error,
+        "culprit": report.error and timeline.by_name.get(report.error.task or ""),
+        "started_by": timeline.started_by,
+        "origin": timeline.settings,
+        "cancellation": run.cancellation,
+        "questions": run.questions,
+        "effects": run.effects,
+        "is_undone": bool(read_book(run._reader, run.id).undone()),
+        "tally": Counter(map(status_of, tasks)).most_common(),
+        "lacks_worker": lacks_worker(row, is_held, workers_of(run._journal)),
+        "is_dag": timeline.flows[ROOT].is_dag,
+    }
+
+
+def _overview(report: Report, wanted: View, effects: list[Any]) -> dict[str, Any]:
+    branch = chosen_branch(report, wanted.task, wanted.turn)
+    return {
+        "graph_version": picture.version_of(report.timeline),
+        "paint": picture.paint_of(report.timeline, report.shown_status in AT_WORK),
+        "gantt": Gantt(report, branch, wanted.page),
+        "selection": branch and selection_of(report, branch, effects),
+        "asked_for": wanted.task,
+        "selected_node": branch and printable(without_items(branch.task.name)),
+    }
+
+
+def _travel(report: Report, number: int | None) -> dict[str, Any]:
+    points = points_of(report)
+    if number is None and report.error is not None and report.timeline.flows[ROOT].is_dag:
+        outermost = without_items(report.error.task or "").partition("/")[0]
+        number = next((it.number for it in points if it.title == outermost), None)
+    at = next((at for at, it in enumerate(points) if it.number == number), len(points) - 1)
+    return {
+        "points": points,
+        "at": at,
+        "near": points[max(at - _POINTS_AROUND, 0) : at + _POINTS_AROUND],
+    }

@@ -1,0 +1,147 @@
+"""Time travel: the points of a run, what each changed, and the fields with which to fork there."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from towpath.core.commands import OVERWRITE, START
+from towpath.core.events import Checkpoint
+from towpath.engine.pictures import status_of
+from towpath.engine.results import in_order
+from towpath.journal.base import ROOT
+from towpath.journal.deltas import readable
+from towpath.journal.steps import History, checkpoint_id
+from towpath.reports.report import Report
+from towpath.reports.task_values import input_of, output_of
+from towpath.reports.values import excerpt, is_json
+from towpath.server.studio.forms import Field
+from towpath.server.studio.previews import as_text
+
+_MOST_EDITABLE = 100_000
+
+
+@dataclass
+class Point:
+    """A graph's checkpoint, or the moment before one of a DAG's tasks."""
+
+    number: int  # Its event's, or its task's.
+    title: str
+    note: str
+    at: datetime | None
+    fork_at: str
+
+
+@dataclass
+class Change:
+    key: str
+    how: str  # "set", "append", "patch", "remove" or "drop".
+    value: Any
+    before: list[Any]  # The value that it replaced, if there was one.
+
+
+@dataclass
+class Moment:
+    state: dict[str, Any]
+    changes: list[Change]
+    fields: list[Field]
+
+
+def points_of(report: Report) -> list[Point]:
+    timeline = report.timeline
+    if timeline.flows[ROOT].is_dag:
+        return [
+            Point(
+                it.number,
+                it.task.name,
+                status_of(it.task),
+                it.task.history[0].started_at if it.task.history else None,
+                it.task.name,
+            )
+            for it in timeline.root.children
+        ]
+    return [
+        Point(
+            stop.seq,
+            "Input" if stop.step < 0 or START in stop.next else f"Step {stop.step}",
+            ("" if stop.source in ("loop", "input") else f"{stop.source}; ")
+            + (f"next: {', '.join(stop.next)}" if stop.next else "the end"),
+            stop.at,
+            checkpoint_id(report.row.thread, stop.seq),
+        )
+        for stop in timeline.stops
+    ]
+
+
+def moment_at(report: Report, point: Point) -> Moment | None:
+    """None if it has been pruned."""
+    return (_of_dag if report.timeline.flows[ROOT].is_dag else _of_graph)(report, point)
+
+
+def _of_dag(report: Report, point: Point) -> Moment | None:
+    branch, reader = report.timeline.branches[point.number], report.run._reader
+    shape = report.timeline.flows[ROOT].shape
+    given = input_of(reader, report.row, branch) or {}
+    result = {} if branch.completion is None else output_of(reader, branch)
+    # Only a finished task is kept by a fork, and so only its result can be replaced.
+    kept = {it.key[0] for it in report.timeline.root.children if it.completion is not None}
+    inputs = report.input()
+    fields = [_field(key, given, False) for key in given if key in kept]
+    fields += (_field(key, inputs, False) for key in _inputs_from(shape, branch.key[0], kept))
+    return Moment(given, [Change(key, "set", it, []) for key, it in result.items()], fields)
+
+
+def _inputs_from(shape: dict[str, Any], first: str, kept: set[str]) -> dict[str, None]:
+    """Those of the tasks that a fork at this one runs. Changing any other would do nothing."""
+    again = {first}
+    for name, needs in shape["tasks"].items():
+        if name not in kept or not again.isdisjoint(needs):
+            again.add(name)
+    reads = shape.get("reads", {}).items()
+    return dict.fromkeys(key for name, keys in reads if name in again for key in keys)
+
+
+def _of_graph(report: Report, point: Point) -> Moment | None:
+    reader, shape = report.run._reader, report.timeline.flows[ROOT].shape
+    history = History.back_from(reader, ROOT, point.number)
+    if history is None or (step := history.newest()) is None:
+        return None
+    state, checkpoint = in_order(history.state(), shape["keys"]), step.checkpoint
+    if checkpoint.input is not None:  # It is yet to be written, and a fork's update replaces it.
+        given = {key: stored.load() for key, stored in checkpoint.input.items()}
+        changes = [Change(key, "input", value, []) for key, value in given.items()]
+        return Moment(state, changes, [_field(key, given, False) for key in shape["keys"]])
+    parent = checkpoint.parent
+    earlier = (
+        History(reader, ROOT, point.number - 1)
+        if parent is None
+        else History.back_from(reader, ROOT, parent)
+    )
+    changes = _changes(checkpoint, {} if earlier is None else earlier.state())
+    reduced = shape.get("reduced", ())
+    return Moment(state, changes, [_field(key, state, key in reduced) for key in shape["keys"]])
+
+
+def _changes(checkpoint: Checkpoint, before: dict[str, Any]) -> list[Change]:
+    return [
+        Change(key, how, value, [before[key]] if how in ("set", "drop") and key in before else [])
+        for key, change in checkpoint.changes.items()
+        if not checkpoint.whole or key in checkpoint.written
+        for how, value in readable(change).items()
+    ]
+
+
+def _field(key: str, values: dict[str, Any], has_reducer: bool) -> Field:
+    """What JSON cannot hold exactly is not offered for editing, which would change its type."""
+    plain, is_cut = excerpt(values.get(key), _MOST_EDITABLE)
+    if key in values and not is_cut and is_json(values[key]):
+        path = ["update", key, OVERWRITE] if has_reducer else ["update", key]
+        return Field(path, key, "json", value=as_text(plain), is_edit=True)
+    if has_reducer:
+        return Field(["update", key], key, "loose", help="What you give is added by its reducer.")
+    why = "too large to edit" if is_cut else "no JSON value"
+    return Field(
+        ["update", key],
+        key,
+        "loose",
+        help=f"It is {why}. What you give replaces it." if key in values else "",
+    )

@@ -1,0 +1,93 @@
+"""Prometheus metrics. A label holds a flow's, a task's or a breaker's name, and never an id."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from towpath.core.status import RunStatus
+from towpath.journal.base import Journal
+
+try:
+    from prometheus_client import Counter, Gauge, Histogram
+    from prometheus_client.core import GaugeMetricFamily, Metric
+except ImportError as error:
+    raise ImportError(
+        "Metrics need Towpath's extra `telemetry`: run `pip install prometheus-client`."
+    ) from error
+
+_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
+_BREAKER_STATES = ("closed", "half_open", "open")
+
+
+class ProcessMetrics:
+    """What this process has done. As a collector, it may be in any number of registries."""
+
+    def __init__(self, breakers: Callable[[], Mapping[str, str]]) -> None:
+        self._breakers = breakers
+        self._executions = _new(
+            Counter, "task_executions", "Attempts that ended.", "task_name", "status"
+        )
+        self._durations = _new(
+            Histogram,
+            "task_duration_seconds",
+            "How long attempts took.",
+            "task_name",
+            buckets=_SECONDS,
+        )
+        self._retries = _new(Counter, "task_retries", "Failures that led to a retry.", "task_name")
+        self._runs = _new(Counter, "runs", "Runs that ended.", "flow", "status")
+        self.active = _new(Gauge, "active_tasks", "Attempts that are running.")
+
+    def attempt_ended(self, task: str, seconds: float, has_failed: bool, is_retried: bool) -> None:
+        # Both series exist from the first attempt on, so that a ratio of them is never missing.
+        self._executions.labels(task, "success").inc(not has_failed)
+        self._executions.labels(task, "failure").inc(has_failed)
+        self._durations.labels(task).observe(seconds)
+        if is_retried:
+            self._retries.labels(task).inc()
+
+    def run_ended(self, flow: str, status: RunStatus) -> None:
+        self._runs.labels(flow, status.value).inc()
+
+    def collect(self) -> Iterable[Metric]:
+        for each in (self._executions, self._durations, self._retries, self._runs, self.active):
+            yield from each.collect()
+        states = _gauge(
+            "breaker_state", "1 for the state that a breaker is in.", "breaker", "state"
+        )
+        for name, present in self._breakers().items():
+            for state in _BREAKER_STATES:
+                states.add_metric([name, state], state == present)
+        yield states
+
+
+class QueueMetrics:
+    """Read from the journal at each scrape, so they are the same in every process."""
+
+    def __init__(self, journal: Journal, flows: Callable[[], Iterable[str]]) -> None:
+        self._journal = journal
+        self._flows = flows
+
+    @staticmethod
+    def describe() -> list[GaugeMetricFamily]:
+        return [
+            _gauge("queue_depth", "Runs that wait for a worker.", "flow"),
+            _gauge("queue_age_seconds", "How long the first of them has waited.", "flow"),
+        ]
+
+    def collect(self) -> Iterable[Metric]:
+        depth, age = self.describe()
+        queued, now = self._journal.census(RunStatus.QUEUED), self._journal.clock._timestamp()
+        figures = dict.fromkeys(self._flows(), (0, 0.0))
+        figures |= {it.flow: (it.runs, max(now - it.earliest, 0.0)) for it in queued}
+        for flow, (runs, seconds) in figures.items():
+            depth.add_metric([flow], runs)
+            age.add_metric([flow], seconds)
+        return depth, age
+
+
+def _new(kind: type, name: str, about: str, *labels: str, **options: Any) -> Any:
+    return kind(f"workflow_{name}", about, labels, registry=None, **options)
+
+
+def _gauge(name: str, about: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"workflow_{name}", about, labels=labels)

@@ -1,0 +1,169 @@
+import pytest
+from support import served_flows as flows
+
+from towpath import DAG, Engine, Task
+from towpath.server import create_app
+
+VERDICT = {"approve": True, "boxes": 2}
+
+
+def people(api, id):
+    events = api.get(f"/api/runs/{id}/history").json()["events"]
+    return {it["kind"]: it["by"] for it in events if it["by"]}
+
+
+def test_a_run_is_started_answered_and_read(api, served):
+    start = {"flow": "order", "input": {"item": "rope", "units": "2"}, "id": "a", "by": "ada"}
+    made = api.post("/api/runs", json=start)
+    assert (made.status_code, made.headers["location"]) == (201, "/api/runs/a")
+    assert api.post("/api/runs", json=start).json() == made.json()
+    served.work(until_idle=True)
+
+    run = api.get("/api/runs/a").json()
+    assert (run["status"], run["questions"][0]["value"]) == ("waiting", "Ship 2?")
+    assert [line["message"] for line in run["logs"]] == ["packing rope"]
+    assert api.post("/api/runs/a/answer", json={"value": VERDICT}).json()["status"] == "queued"
+    again = api.post("/api/runs/a/answer", json={"value": VERDICT})
+    assert (again.status_code, again.json()["error"]) == (409, "AlreadyAnswered")
+    served.work(until_idle=True)
+
+    assert api.get("/api/runs/a").json()["result"]["approve"]["boxes"] == 2
+    assert people(api, "a") == {"run_started": "ada", "question_answered": "api@127.0.0.1"}
+
+
+def test_retry_resolve_fork_and_cancel_record_who_took_them(api, served):
+    served.run("flaky", id="f"), served.run("payment", id="p")
+    served.run("counter", {"n": 1}, id="c"), served.submit("flaky", id="q")
+    flows.mended.set()
+    api.post("/api/runs/f/retry", json={"by": "ada"})
+    api.post("/api/runs/p/resolve", json={"key": "charge", "done": True, "result": 7, "by": "bo"})
+    api.post("/api/runs/c/fork", json={"at": "add", "update": {"n": 10}, "id": "c2", "by": "cy"})
+    api.post("/api/runs/q/cancel", json={"reason": "late", "by": "di"})
+    served.work(until_idle=True)
+
+    results = [served.get(id).result for id in ("f", "p", "c2", "q")]
+    assert results == [{"call": "ok"}, {"pay": 7}, {"n": 11, "log": ["double", "add"]}, None]
+    assert [people(api, id) for id in ("f", "p", "c2", "q")] == [
+        {"run_retried": "ada"},
+        {"effect_completed": "bo"},
+        {"run_started": "cy"},
+        {"cancel_requested": "di"},
+    ]
+
+
+def test_runs_are_filtered_and_paged(location, listen, clock):
+    first, second = (DAG([Task("t", lambda n: 1 / n)], name=name) for name in ("first", "second"))
+    with Engine(location, clock=clock) as engine, listen(create_app(engine, token="secret")) as api:
+        for n in range(6):
+            engine.run(second if n % 2 else first, {"n": n}, id=f"Run{'_%'[n // 5]}{n}")
+            clock.advance("1h")
+
+        def numbers(**query):
+            page = api.get("/api/runs", params=query).json()
+            return "".join(run["id"][-1] for run in page["runs"]), page["next_cursor"]
+
+        assert numbers() == ("543210", None)
+        assert numbers(flow="first", status="succeeded")[0] == "42"
+        assert [numbers(search=it)[0] for it in ("run_", "%", "N_3", "!")] == [
+            "43210",
+            "5",
+            "3",
+            "",
+        ]
+        assert numbers(since="2026-01-01T03:00+01:00", until="2026-01-01T04:00")[0] == "32"
+        page, cursor = numbers(limit=4)
+        engine.run(first, {"n": 9}, id="9")
+        assert (page, numbers(limit=2, cursor=cursor)) == ("5432", ("10", None))
+        assert api.get("/api/flows").json()[0]["inputs"] == [
+            {"name": "n", "type": None, "required": True}
+        ]
+
+
+def test_history_is_paged(api, served):
+    whole = [event.seq for event in served.run("counter", {"n": 1}, id="c").events()]
+    first = api.get("/api/runs/c/history", params={"limit": 3}).json()
+    rest = api.get("/api/runs/c/history", params={"after": first["next_after"]}).json()
+    assert [it["seq"] for it in first["events"] + rest["events"]] == whole
+    assert {"n": {"set": 3}, "log": {"append": ["add"]}} in [it["changes"] for it in rest["events"]]
+    assert rest["next_after"] is None
+
+
+def test_any_id_can_be_addressed(api, served):
+    served.run("counter", {"n": 0}, id="a")
+    for id in ("a/history", "50%2F", "a b?#", "订单/1", "x\ny"):
+        made = api.post("/api/runs", json={"flow": "flaky", "id": id})
+        assert api.get(made.headers["location"]).json()["id"] == id
+        assert api.get(made.headers["location"].removeprefix("/api")).status_code == 200
+
+
+def test_schedules_are_listed_paused_and_triggered(api, served):
+    served.schedule(flows.flaky, "@daily", name="a/b")
+    paused = api.post("/api/schedules/a%2Fb/pause", json={"by": "ada"}).json()
+    assert (paused["paused"], paused["paused_by"], paused["next"]) == (True, "ada", [])
+    id = api.post("/api/schedules/a%2Fb/trigger", json={"by": "bo"}).json()["id"]
+    served.work(until_idle=True)
+    assert next(served.get(id).events()).by == "bo"
+    api.post("/api/schedules/a%2Fb/resume")
+    assert [len(it["next"]) for it in api.get("/api/schedules").json()] == [3]
+    assert api.post("/api/schedules/other/pause").status_code == 404
+
+
+def test_bad_input_names_its_field(api, served):
+    served.run("order", {"item": "rope"}, id="o"), served.run("counter", {"n": 1}, id="c")
+    deep = []
+    for _ in range(300):
+        deep = [deep]
+    cases = [
+        ("/api/runs", {}, "flow: Field required"),
+        (
+            "/api/runs",
+            {"flow": "ordr"},
+            "flow: This server has no flow 'ordr'. Did you mean 'order'",
+        ),
+        ("/api/runs", {"flwo": "order"}, "flwo: There is no such field"),
+        ("/api/runs", {"flow": "order"}, "input: The input 'item' is missing"),
+        (
+            "/api/runs",
+            {"flow": "order", "input": {"item": "a", "units": "x"}},
+            "input: The input 'units' must",
+        ),
+        (
+            "/api/runs",
+            {"flow": "order", "input": {"item": "a", "units": [2]}},
+            "input: The input 'units' must",
+        ),
+        ("/api/runs", {"flow": "counter", "input": {"m": 1}}, "input: 'counter' has no input 'm'"),
+        ("/api/runs", {"flow": "counter", "input": [1]}, "input: Expected dict"),
+        ("/api/runs", {"flow": "counter", "input": {"log": deep}}, "input: "),
+        ("/api/runs", {"flow": "flaky", "id": "a\0"}, "id: It may hold neither NUL"),
+        ("/api/runs", {"flow": "flaky", "thread": "t" * 2000}, "thread: "),
+        ("/api/runs/o/answer", {"value": 3}, "value: 3 does not answer"),
+        (
+            "/api/runs/o/answer",
+            {"value": VERDICT, "question": "x"},
+            "question: Run 'o' has no open",
+        ),
+        ("/api/runs/o/resolve", {"key": "k", "done": "yes"}, "done: "),
+        ("/api/runs/o/resolve", {"key": "k", "done": True}, "key: Run 'o' has no effect"),
+        ("/api/runs/c/fork", {"at": "ad"}, "at: Run 'c' has no checkpoint"),
+        ("/api/runs/c/fork", {"update": {"m": 1}}, "update: The update has 'm'"),
+        ("/api/runs?status=done", None, "status: "),
+        ("/api/runs?cursor=nothing", None, "cursor: "),
+        ("/api/runs?search=%00", None, "search: "),
+        ("/api/runs/c/events?after=x", None, "after: "),
+    ]
+    for path, body, start in cases:
+        reply = api.get(path) if body is None else api.post(path, json=body)
+        assert (reply.status_code, reply.json()["detail"][: len(start)]) == (422, start)
+        assert reply.json()["field"] == start.partition(":")[0]
+    assert len(served.runs()) == 2
+    assert "Did you mean 'o'" in api.get("/api/runs/oo").json()["detail"]
+
+
+@pytest.mark.parametrize(
+    "body", [b"{", b"\xff", b"[" * 100_000, b'{"flow": "\\ud800"}', b"NaN"], ids=len
+)
+def test_a_body_that_is_not_json_is_refused(api, body):
+    reply = api.post("/api/runs", content=body, headers={"content-type": "application/json"})
+    assert reply.status_code in (400, 422)
+    assert reply.json()["detail"].startswith(("body: ", "flow: "))

@@ -1,0 +1,147 @@
+"""What Studio's pages hold. `test_browser.py` has what they do."""
+
+import html
+import re
+import shutil
+from typing import TypedDict
+
+import pytest
+from support import served_flows as flows
+from support.processes import ROOT
+
+from towpath import DAG, START, Engine, Send, StateGraph, Task, interrupt, sleep
+from towpath.journal.schema import MIGRATIONS
+from towpath.server import create_app
+from towpath.server.studio.axis import Axis
+from towpath.server.studio.forms import answer_fields
+
+
+def crawl(api):
+    """Every page and part that a link leads to."""
+    pages, queue = {}, ["/"]
+    for address in queue:
+        if address not in pages:
+            reply = api.get(address)
+            assert reply.status_code == 200, address
+            pages[address], path = reply.text, address.partition("?")[0]
+            for link in map(
+                html.unescape, re.findall(r'(?:href|data-load)="([^"#]+)"', reply.text)
+            ):
+                if "?" not in address or not link.startswith("?"):
+                    queue.append(path + link if link.startswith("?") else link)
+    return pages
+
+
+def text_of(reply):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", reply.text)).split())
+
+
+@pytest.mark.parametrize("version", [1, len(MIGRATIONS)])
+def test_every_page_of_a_stored_journal_opens_with_no_code(version, db, listen):
+    shutil.copy(ROOT / f"tests/journal/formats/{version}.db", db)
+    with Engine(db) as engine, listen(create_app(engine, token="secret")) as api:
+        pages = crawl(api)
+    assert len(pages) > 60 and "b?" in pages["/inbox"]
+    assert not [it for it in pages.values() if re.search(r"(src|href)=.https?:", it)]
+
+
+def test_a_task_shows_its_own_input_and_result(api, served):
+    class State(TypedDict):
+        n: int
+
+    graph = (
+        StateGraph(State)
+        .add_node("each", lambda sent: None)
+        .add_node("up", lambda it: {"n": it["n"] + 100})
+    )
+    graph.add_conditional_edges("up", lambda it: "up" if it["n"] < 200 else Send("each", {"x": 55}))
+    tasks = [
+        Task("items", lambda: [11, 22]),
+        Task("n", lambda: 7),
+        Task("each", lambda item, factor: item * factor, for_each="items", after="n"),
+        Task("graph", graph.add_edge(START, "up").compile(), depends_on=["n"]),
+    ]
+    served.run(DAG(tasks), {"factor": 3}, id="a")
+
+    def values(task):
+        page = api.get("/runs/a", params={"task": task}).text
+        return [
+            text_of(api.get(html.unescape(it)))
+            for it in re.findall(r'data-load="([^"]*values[^"]*)', page)
+        ]
+
+    assert values("each[1]") == ["each 66", "items 22 factor 3"]
+    assert values("graph/up") == ["n 207", "n 107"]
+    assert values("graph/each[0]") == ["None.", "x 55"]
+
+
+def test_many_items_are_folded_and_a_large_value_is_a_preview(api, served):
+    tasks = [
+        Task("items", lambda: list(range(600))),
+        Task("each", lambda n: 1 / (n - 345), for_each="items", optional=True),
+        Task("large", lambda: {"text": "x" * 5_000_000, "rows": [[1, 2]] * 50_000}),
+    ]
+    served.run(DAG(tasks), id="a")
+    page = api.get("/runs/a").text
+    assert (
+        page.count('class="lane') < 10 and "599 completed, 1 failed" in page and "each[345]" in page
+    )
+    values = api.get("/runs/a/values/output")
+    assert len(values.text) < 200_000 and "more characters" in values.text and "rows" in values.text
+
+
+def test_the_inbox_has_questions_by_deadline_and_no_sleepers(api, served):
+    def asking(timeout):
+        return DAG([Task("ask", lambda: interrupt(f"in {timeout}", timeout=timeout))], name=timeout)
+
+    for timeout in ("1d", "3d", "2d"):
+        served.run(asking(timeout))
+    served.run(DAG([Task("nap", lambda: sleep("1h"))]), id="sleeper"), served.run("payment")
+    text = text_of(api.get("/inbox"))
+    assert re.findall(r"Inbox \d|Did charge|in \dd|sleeper", text) == [
+        "Inbox 4",
+        "Did charge",
+        "in 1d",
+        "in 2d",
+        "in 3d",
+    ]
+
+
+def test_a_flow_shows_its_success_rate_and_tasks(api, served):
+    for _ in range(3):
+        served.run("flaky")
+        flows.mended.set()
+    assert "flaky 3 0 66.7%" in text_of(api.get("/flows"))
+    assert re.search(r"Success rate 66.7% .* call \d+ ms", text_of(api.get("/flows/flaky")))
+    assert [api.get(it).status_code for it in ("/flows/no", "/runs/no", "/runs?status=no")] == [
+        404,
+        404,
+        422,
+    ]
+
+
+def test_a_long_wait_is_drawn_short():
+    axis = Axis(0, 86_402, [(0, 1), (86_401, 86_402)])
+    assert axis.span(0, 1)[1] == axis.span(86_401, 86_402)[1] > 40
+    assert [gap.seconds for gap in axis.breaks] == [86_400]
+
+
+@pytest.mark.parametrize(
+    ("schema", "kinds"),
+    [
+        (None, ["loose"]),
+        (flows.Verdict.model_json_schema(), ["choice", "choice", "integer", "text"]),
+        ({"type": ["string", "null"]}, ["loose"]),
+        ({"type": "array"}, ["json"]),
+        (
+            {
+                "$ref": "#/$defs/A",
+                "$defs": {"A": {"properties": {"a": {"$ref": "#/$defs/A"}}, "required": ["a"]}},
+            },
+            ["loose"],
+        ),
+        ({"properties": 3}, ["json"]),
+    ],
+)
+def test_any_schema_gives_a_form(schema, kinds):
+    assert [field.kind for field in answer_fields(schema)] == kinds

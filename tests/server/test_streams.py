@@ -1,0 +1,89 @@
+import json
+import socket
+from contextlib import ExitStack
+
+from langchain_core.language_models import GenericFakeChatModel
+from support import served_flows as flows
+
+from towpath import DAG, Engine, Task, get_runtime, get_stream_writer, retry_policy
+
+
+def messages(lines):
+    fields = {}
+    for line in lines:
+        name, _, value = line.partition(": ")
+        fields[name] = value
+        if name == "data":
+            yield fields["id"], json.loads(value)
+
+
+def read(api, id, **options):
+    return list(messages(api.get(f"/api/runs/{id}/events", **options).text.splitlines()))
+
+
+def talk():
+    attempt = get_runtime().attempt
+    GenericFakeChatModel(messages=iter([f"try {attempt}"])).invoke("hi")
+    get_stream_writer()({"done": attempt} if attempt > 1 else object())
+    assert attempt > 1
+
+
+def test_chunks_from_another_engine_are_tagged_and_a_stream_resumes_anywhere(api, served, db):
+    flow = DAG([Task("talk", talk)], name="talk", on_failure=retry_policy(1, base_delay=0))
+    served._flows.add(flow)
+    api.post("/api/runs", json={"flow": "talk", "id": "a"})
+    with Engine(db, flows=[flow]) as elsewhere:
+        elsewhere.work(until_idle=True)
+
+    whole = read(api, "a")
+    tries = [[it for _, it in whole if it["attempt"] == attempt] for attempt in (1, 2)]
+    assert [it["kind"] for it in tries[1]] == [
+        "task_started",
+        *["token"] * 3,
+        "custom",
+        "task_completed",
+    ]
+    assert ["".join(it["data"]["text"] for it in each[1:4]) for each in tries] == ["try 1", "try 2"]
+    assert "register_type" in tries[0][4]["data"]["left_out"] and tries[1][4]["data"] == {"done": 2}
+    for place, (id, _) in enumerate(whole[:-1], 1):
+        assert read(api, "a", headers={"last-event-id": id}) == whole[place:]
+    assert api.get("/api/runs/a/events", headers={"last-event-id": whole[-1][0]}).status_code == 204
+
+
+def test_a_chunk_arrives_while_its_task_runs(api, served, worker, gate):
+    served.submit(DAG([Task("slow", lambda: (get_stream_writer()("half"), gate()))]), id="a")
+    with api.stream("GET", "/api/runs/a/events") as stream:
+        events = (data for _, data in messages(stream.iter_lines()))
+        assert next(it for it in events if it["kind"] == "custom")["data"] == "half"
+        assert read(api, "a", params={"follow": False})[-1][1]["kind"] == "custom"
+        gate.open()
+        assert [it["kind"] for it in events] == ["task_completed", "run_succeeded"]
+
+
+def test_a_run_that_no_server_knows_of_stores_no_chunks(api, served, db):
+    with Engine(db) as elsewhere:
+        elsewhere.run(flows.flaky, id="quiet")
+    served.run(flows.flaky, id="loud")
+    assert [
+        [it["kind"] for _, it in read(api, id)].count("custom") for id in ("quiet", "loud")
+    ] == [0, 2]
+
+
+def test_200_open_streams_stall_neither_the_server_nor_its_worker(api, served, worker):
+    runs = [served.run("order", {"item": "rope"}, id=f"r{n}") for n in range(20)]
+    request = "GET /api/runs/{}/events HTTP/1.0\r\nauthorization: Bearer secret\r\n\r\n"
+    with ExitStack() as stack:
+        streams = []
+        for run in runs * 10:
+            link = stack.enter_context(
+                socket.create_connection(("127.0.0.1", api.base_url.port), 60)
+            )
+            link.sendall(request.format(run.id).encode())
+            streams.append(stack.enter_context(link.makefile()))
+        assert all("event: run_waiting\n" in stream for stream in streams)
+
+        api.post("/api/runs", json={"flow": "counter", "input": {"n": 1}, "id": "new"})
+        assert read(api, "new")[-1][1]["kind"] == "run_succeeded"
+        for run in runs:
+            api.post(f"/api/runs/{run.id}/answer", json={"value": {"approve": True, "boxes": 1}})
+        assert all("event: run_succeeded" in stream.read() for stream in streams)

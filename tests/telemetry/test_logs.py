@@ -1,0 +1,98 @@
+import logging
+import subprocess
+import sys
+
+from support.processes import towpath
+
+from towpath import DAG, Engine, Limits, Task, effect, get_runtime, interrupt, retry_policy
+
+log, aside = logging.getLogger("a task"), logging.Logger("aside")
+aside.addHandler(logging.NullHandler())
+
+
+def said(run):
+    return [(line.task, line.attempt, line.message) for line in run.logs]
+
+
+def test_lines_are_kept_with_their_task_and_attempt(start, caplog):
+    def flaky():
+        log.warning("try %d", get_runtime().attempt)
+        log.debug("too quiet")
+        assert get_runtime().attempt > 1
+
+    async def inner():
+        aside.error("bad \ud800", exc_info=KeyError("k"))
+
+    tasks = [Task("flaky", flaky), Task("outer", DAG([Task("inner", inner)]), after="flaky")]
+    run = start(DAG(tasks, on_failure=retry_policy(1, base_delay=0)))
+    log.warning("outside")
+
+    assert said(run) == [
+        ("flaky", 1, "try 1"),
+        ("flaky", 2, "try 2"),
+        ("outer/inner", 1, "bad \\ud800\nKeyError: 'k'"),
+    ]
+    first = caplog.records[0]
+    assert (first.towpath_run, first.towpath_task, first.towpath_attempt) == (run.id, "flaky", 1)
+    assert (run.logs[0].level, run.logs[0].logger) == ("WARNING", "a task")
+
+
+def test_only_the_newest_lines_are_kept_over_resumes_and_prune_removes_them(engine):
+    def chatty():
+        for n in range(5):
+            log.warning("%d %s", n, "x" * 10_000 * (n == 4))
+        interrupt("?")
+
+    flow = DAG([Task("chatty", chatty)], limits=Limits(log_lines=7))
+    run = engine.run(flow, id="a").answer(1).resume()
+    assert [(line.number, line.message[0]) for line in run.logs] == list(enumerate("3401234", 4))
+    assert len(run.logs[-1].message) < 4100
+
+    engine.prune(older_than=0)
+    assert engine.run(DAG([Task("chatty", chatty)], limits=Limits(log_lines=0)), id="a").logs == []
+
+
+def test_filters_apply_before_a_line_is_kept(engine, monkeypatch):
+    def redact(record):
+        record.msg = record.msg.replace("hunter2", "***")
+        return record.msg != "noise"
+
+    monkeypatch.setattr(log, "filters", [redact])
+    run = engine.run(DAG([Task("t", lambda: [log.warning(it) for it in ("noise", "key hunter2")])]))
+    assert said(run) == [("t", 1, "key ***")]
+
+
+def test_compensations_and_isolated_tasks_are_heard(db):
+    def apart():
+        logging.getLogger("child").warning("from %s", "afar")
+        raise KeyError
+
+    book = effect(lambda: 1, name="logged", compensate=lambda _: log.warning("undoing"))
+    tasks = [Task("book", lambda: book()), Task("apart", apart, after="book", isolate="process")]
+    assert [line.message for line in Engine(db).run(DAG(tasks)).logs] == ["from afar", "undoing"]
+
+
+def test_show_has_the_lines_from_before_a_kill(tmp_path):
+    (tmp_path / "app.py").write_text("""
+import logging, os, time
+from towpath import DAG, Engine, Task, get_runtime
+def die():
+    logging.getLogger("app").info("about to \\x1b[2J die")
+    while not Engine(".towpath/runs.db").get("a").logs:
+        time.sleep(0.01)
+    os.kill(os.getpid(), 9)
+flow = DAG([Task("die", die)])
+""")
+    assert "about to" not in towpath("run", "app.py", "--id", "a", cwd=tmp_path).stderr
+    assert r"INFO die #1: about to \x1b[2J die" in towpath("show", "a", cwd=tmp_path).stdout
+
+
+def test_a_programs_own_logging_is_as_it_was():
+    program = """
+import logging, towpath
+towpath.DAG([towpath.Task("t", lambda: logging.getLogger("x").warning("bare"))]).invoke()
+logging.basicConfig(format="set up: %(message)s")
+logging.warning("later")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr == "bare\nset up: later\n"
