@@ -12,6 +12,7 @@ from towpath.execution import observer
 from towpath.testing import Clock
 
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("TOWPATH_DB", None)
 
 settings.register_profile(

@@ -83,6 +83,7 @@ class BudgetUsed(NamedTuple):
     seconds: float = 0.0
     retries: int = 0
     cost: float = 0.0
+    tokens: int = 0
 
 
 EffectEvent = (

@@ -26,9 +26,11 @@ class Budget:
     """Of all its tasks together."""
     cost: float | None = None
     """The sum of what its tasks give to `get_runtime().spend`."""
+    tokens: int | None = None
+    """Of models, read and written. Agents count theirs, and `spend(tokens=...)` adds others."""
 
     def __post_init__(self) -> None:
-        for name in ("steps", "retries"):
+        for name in ("steps", "retries", "tokens"):
             if getattr(self, name) is not None:
                 check_count(getattr(self, name), f"A budget's {name}", least=0)
         if self.seconds is not None:
@@ -49,7 +51,7 @@ class Meter:
     def __init__(
         self, name: str, budget: Budget, outer: Meter | None, used: BudgetUsed, now: float
     ) -> None:
-        self.flow, self.steps, spent, self.retries, self.cost = used
+        self.flow, self.steps, spent, self.retries, self.cost, self.tokens = used
         self._name = name
         self._budget = budget
         self._outer = outer
@@ -67,7 +69,7 @@ class Meter:
     def used(self, now: float) -> BudgetUsed:
         # The step that was refused has not been taken.
         steps = self.steps if self._budget.steps is None else min(self.steps, self._budget.steps)
-        return BudgetUsed(self.flow, steps, now - self._began, self.retries, self.cost)
+        return BudgetUsed(self.flow, steps, now - self._began, self.retries, self.cost, self.tokens)
 
     def refusal(self, now: float) -> BudgetExceededError | None:
         """Why no more work may start."""
@@ -77,9 +79,15 @@ class Meter:
                 return meter._exceeded("steps")
             if budget.cost is not None and meter.cost > budget.cost * (1 + _ROUNDING):
                 return meter._exceeded("cost", f", and has spent {meter.cost:g}")
+            if budget.tokens is not None and meter.tokens > budget.tokens:
+                return meter._exceeded("tokens", f", and has used {meter.tokens}")
             if isinstance(budget.seconds, float) and now >= meter._began + budget.seconds:
                 return meter._exceeded("seconds")
         return None
+
+    @property
+    def limits_cost(self) -> bool:
+        return any(meter._budget.cost is not None for meter in self.chain())
 
     def may_rescue(self, node: str) -> bool:
         """In one step only. What rescues it runs past the budget, and could lead back to it."""
@@ -97,6 +105,7 @@ class Meter:
 
     def _exceeded(self, part: str, more: str = "") -> BudgetExceededError:
         return BudgetExceededError(
-            f"{self._name!r} has used up its Budget({part}={getattr(self._budget, part):g}){more}. "
+            f"{self._name!r} has used up its "
+            f"Budget({part}={getattr(self._budget, part):.12g}){more}. "
             "To go on, raise the budget, and retry or fork the run."
         )

@@ -92,7 +92,7 @@ def _work(line: _Line, job: bytes) -> Any:
 def _runtime(line: _Line, facts: dict[str, Any], fields: dict[str, Any]) -> Runtime[Any]:
     methods = {
         "progress": lambda _, done, total=None: line.send("progress", done, total),
-        "spend": lambda _, cost: line.send("spend", cost),
+        "spend": lambda _, cost=0.0, *, tokens=0: line.send("spend", cost, tokens),
         "check_cancelled": lambda _: None,  # It would have been killed.
     }
     runtime: Runtime[Any] = type("Runtime", (Runtime,), facts | methods)(

@@ -127,6 +127,8 @@ def _converse(attempt: Attempt, child: "subprocess.Popen[bytes]", job: bytes, so
             attempt.is_starting_up = False
         elif kind == "log":
             logging.getLogger(content[0].name).handle(content[0])
+        elif kind == "spend":
+            runtime.spend(content[0], tokens=content[1])
         elif kind == "result":
             return content[0]
         elif kind == "error":

@@ -30,11 +30,12 @@ def tell_new_messages(attempt: Attempt, given: Iterable[Any], returned: Iterable
 
 
 def tell_message(attempt: Attempt, message: Any, metadata: Any, is_token: bool = False) -> None:
-    if message.id is None:
+    if not isinstance(message, dict) and message.id is None:
         message.id = str(uuid4())
+    id = message["id"] if isinstance(message, dict) else message.id
     for tap in attempt.execution.call.taps:
-        if is_token or message.id not in tap.seen_messages:
-            tap.seen_messages.add(message.id)
+        if is_token or id not in tap.seen_messages:
+            tap.seen_messages.add(id)
             tap.put(attempt.execution.ns, "messages", (message, metadata))
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 from towpath.core.budget import check_cost
 from towpath.core.errors import NodeError, RunFailedError, SerializationError
+from towpath.core.limits import check_count
 from towpath.core.step_rule import StepRule
 from towpath.core.typevars import ContextT, Subscriptable
 from towpath.core.values import loaded
@@ -115,8 +116,9 @@ class Runtime(Subscriptable, Generic[ContextT]):
         """Raise `Cancelled` if the run is cancelled, or this attempt timed out or was dropped."""
         self._own.check_wanted()
 
-    def spend(self, cost: float) -> None:
-        """Add to the run's cost, and raise `BudgetExceededError` if that is now past its budget."""
+    def spend(self, cost: float = 0.0, *, tokens: int = 0) -> None:
+        """Add to the run's use, and raise `BudgetExceededError` if that is past its budget."""
+        check_count(tokens, "tokens", least=0)
         attempt, amount = self._own, check_cost(cost, ValueError)
         execution, meter = attempt.execution, attempt.execution.machine.meter
         if meter is None:
@@ -124,6 +126,7 @@ class Runtime(Subscriptable, Generic[ContextT]):
         with execution.clerk.lock:
             for each in meter.chain():
                 each.cost += amount
+                each.tokens += tokens
             execution.clerk.record_use(meter, execution.now())
         if (
             not attempt.task.is_unmetered

@@ -68,6 +68,22 @@ class Tap:
         return (mode, data) if self.names_modes else data
 
 
+class MessagesTap(Tap):
+    """Hands a nested flow's messages to a reader who has not asked for subgraphs."""
+
+    def __init__(self, reader: Tap, ns: Namespace) -> None:
+        super().__init__("messages")
+        self.seen_messages = reader.seen_messages
+        self._reader = reader
+        self._ns = ns
+
+    def put(
+        self, ns: Namespace, mode: str, data: Any, interrupts: Sequence[Interrupt] = ()
+    ) -> None:
+        if mode == "messages":
+            self._reader.put(self._ns, mode, data)
+
+
 def check_version(version: str) -> None:
     if version not in ("v1", "v2"):
         raise InvalidInputError(f'version={version!r} is not supported. Use "v1" or "v2".')

@@ -17,6 +17,7 @@ from towpath.execution.callables import is_async, parameters
 from towpath.execution.flow import Flow
 from towpath.execution.runtime import error_of, previous_of, runtime_of, writer_of
 from towpath.graph.schema import fields_of
+from towpath.graph.steps_node import StepsNode
 
 
 class Calls(NamedTuple):
@@ -41,6 +42,8 @@ _ANNOTATED_AS = {
 
 
 def calls_of(action: Any) -> Calls:
+    if isinstance(action, StepsNode):
+        return Calls(action, action._acall)
     if isinstance(action, dict) or _is_generator(action):
         from langchain_core.runnables import RunnableLambda, RunnableParallel
 

@@ -105,6 +105,10 @@ class NodeBody:
     def input_of(self, input: tuple[Any, ...], execution: Execution) -> Any:
         return self._view.for_task(input, execution)[0]
 
+    def state_for(self, attempt: Attempt) -> Any:
+        """As the node would see it, even if it has been sent something else."""
+        return self._view.of(attempt.task.input[0], attempt.execution)[0]
+
     def conclude(
         self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
     ) -> Steps[Outcome]:

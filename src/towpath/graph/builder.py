@@ -26,6 +26,7 @@ from towpath.graph.compiler import compile_program
 from towpath.graph.options import old_keyword, refuse_unsupported
 from towpath.graph.router import Router
 from towpath.graph.savers import Checkpointer, check_checkpointer
+from towpath.graph.steps_node import StepsNode
 from towpath.graph.types import Invocable, TracePolicy
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
@@ -108,6 +109,9 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         retry_policy = old_keyword(old, "retry", "retry_policy", retry_policy)
         schema = old_keyword(old, "input", "input_schema", input_schema)
         refuse_unsupported("add_node", old)
+        if isinstance(action, StepsNode):
+            retry_policy = action._retry_policy if retry_policy is None else retry_policy
+            destinations = action._destinations if destinations is None else destinations
         schema = schema or state_annotation(action) or self.state_schema
         self._blueprint.add_schema(schema)
         if retry_policy is not None:

@@ -55,6 +55,15 @@ def is_add_messages(reducer: Any) -> bool:
     return getattr(reducer, "func", reducer) is add_messages
 
 
+def import_message_classes() -> None:
+    """The journal rebuilds only classes that are imported, and a program may name none of these."""
+    if has_langchain():
+        from langchain_core import messages
+
+        for kind in ("AI", "Chat", "Function", "Human", "Remove", "System", "Tool"):
+            getattr(messages, f"{kind}Message")
+
+
 def with_ids(write: Any) -> Any:
     """A write to a conversation whose messages have their ids, so that it applies alike twice."""
     if (overwrite := as_overwrite(write)) is not None:

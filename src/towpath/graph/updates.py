@@ -11,7 +11,7 @@ from towpath.core.outcomes import Repeating, Sent
 from towpath.core.step_plan import StepPlan
 from towpath.execution.reports import warn
 from towpath.graph.contracts import unguarded
-from towpath.graph.messages import is_add_messages, with_ids
+from towpath.graph.messages import import_message_classes, is_add_messages, with_ids
 from towpath.graph.schema import Schema, is_model
 from towpath.journal.codec.encoding import Codec
 
@@ -32,6 +32,8 @@ class UpdateReader:
         self._plan = plan
         self._state = state
         self._conversations = {key for key, it in plan.reducers.items() if is_add_messages(it)}
+        if self._conversations:
+            import_message_classes()
         self._model: Any = state.source if is_model(state.source) else None
         self.plain_keys = frozenset(
             ()

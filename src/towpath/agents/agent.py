@@ -1,0 +1,187 @@
+"""`Agent`: a state graph in which each model call and each tool call is a task of its own.
+
+So all that holds for tasks holds for them: they are recorded, retried, cancelled and budgeted.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from towpath.agents import chat
+from towpath.agents.answers import AnswerCheck
+from towpath.agents.models import Model
+from towpath.agents.outages import MODEL_RETRY
+from towpath.agents.tool_calls import CallTool, no_such_tool, tell_of_error
+from towpath.agents.tools import Tool, tools_by_name
+from towpath.agents.usage import Price
+from towpath.core.budget import Budget
+from towpath.core.commands import END, START, Command, Send
+from towpath.core.errors import BudgetExceededError, InvalidFlowError
+from towpath.core.limits import check_count
+from towpath.core.names import did_you_mean, listing
+from towpath.core.retry import Policies, retry_policy
+from towpath.core.timeouts import Timeout
+from towpath.execution.attempt import Attempt
+from towpath.execution.call import Call
+from towpath.execution.callables import Steps
+from towpath.execution.flow import AnyConfig
+from towpath.execution.tap import MessagesTap
+from towpath.graph.builder import StateGraph
+from towpath.graph.compiled import CompiledStateGraph
+from towpath.graph.messages import MessagesState
+from towpath.graph.savers import Checkpointer
+from towpath.graph.steps_node import StepsNode
+from towpath.store.base import BaseStore
+
+BEGIN, MODEL, ANSWER = "begin", "model", "answer"
+
+_TOOL_RETRY = retry_policy(3, base_delay=0.5, retry_on=())  # Only what is `Retryable`.
+
+
+class _Answered(MessagesState):
+    answer: Any
+
+
+class _State(MessagesState):
+    agent_steps: int
+    agent_repairs: int
+
+
+class Agent(CompiledStateGraph[Any, Any, Any, Any]):
+    """Asks the model, calls the tools that it names, and asks again, until it names none.
+
+    `max_steps` bounds the model's calls in one run. Past it, or past `budget`, the agent fails with
+    `BudgetExceededError`. `timeout` and `retry_policy` are for each call of the model.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tools: Iterable[Any] = (),
+        *,
+        instructions: str | None = None,
+        max_steps: int = 10,
+        budget: Budget | None = None,
+        price: Price | None = None,
+        approve: Iterable[str | Callable[..., Any]] = (),
+        answer_type: Any = None,
+        max_repairs: int = 2,
+        retry_policy: Policies = MODEL_RETRY,
+        timeout: Timeout = None,
+        tool_timeout: Timeout = None,
+        name: str = "agent",
+        version: str | int | None = None,
+        checkpointer: Checkpointer = None,
+        store: BaseStore | None = None,
+    ) -> None:
+        if not isinstance(instructions, str | None):
+            raise InvalidFlowError(f"instructions must be text, not {instructions!r:.60}.")
+        by_name, check = tools_by_name(tools), None
+        check_count(max_repairs, "max_repairs", least=0)
+        output = MessagesState if answer_type is None else _Answered
+        builder = StateGraph[Any, Any, Any, Any](
+            _State, input_schema=MessagesState, output_schema=output
+        )
+        if answer_type is not None:
+            check = AnswerCheck(answer_type, max_repairs, MODEL)
+            builder.add_node(ANSWER, check, destinations=[MODEL, END])
+        system = "\n\n".join(filter(None, (instructions, check.instructions if check else None)))
+        asked = Model(model, [tool.spec for tool in by_name.values()], price)
+        turn = _Turn(
+            name, asked, system, [*by_name], check_count(max_steps, "max_steps"), check is not None
+        )
+        builder.add_node(BEGIN, _begin).add_node(
+            MODEL, turn, retry_policy=retry_policy, timeout=timeout
+        )
+        builder.add_edge(START, BEGIN).add_edge(BEGIN, MODEL)
+        _add_tools(builder, by_name, _approved(approve, by_name), tool_timeout)
+        vars(self).update(
+            vars(
+                builder.compile(
+                    checkpointer, store=store, name=name, version=version, budget=budget
+                )
+            )
+        )
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name!r}>"
+
+    def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
+        """To a reader of the graph around it, it is one node, whose tokens are that node's."""
+        call = super()._call_in(parent, config)
+        if parent is not None:
+            outer = parent.execution
+            readers = (it for it in outer.call.taps if "messages" in it.modes and not it.subgraphs)
+            call.taps += tuple(MessagesTap(reader, outer.ns) for reader in readers)
+        return call
+
+
+class _Turn(StepsNode):
+    """One call of the model, and where its reply leads."""
+
+    def __init__(
+        self,
+        agent: str,
+        model: Model,
+        system: str,
+        tools: list[str],
+        max_steps: int,
+        has_check: bool,
+    ) -> None:
+        self._agent = agent
+        self._model = model
+        self._system = system
+        self._tools = tools
+        self._max_steps = max_steps
+        self._end = ANSWER if has_check else END
+        self._destinations = [*map(_node_of, tools), self._end]
+
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+        if (steps := state.get("agent_steps", 0)) >= self._max_steps:
+            raise BudgetExceededError(
+                f"{self._agent!r} has used up its max_steps={self._max_steps} with no final "
+                "answer. To go on, raise it, and retry the run."
+            )
+        reply = yield from self._model.ask(self._system, state["messages"], attempt, is_async)
+        calls = chat.calls_in(reply)
+        sends = [Send(_node_of(it.name), it._asdict()) for it in calls if it.name in self._tools]
+        unknown = [no_such_tool(it, self._tools) for it in calls if it.name not in self._tools]
+        update = {"messages": [reply, *unknown], "agent_steps": steps + 1}
+        return Command(update=update, goto=sends or (MODEL if calls else self._end))
+
+
+def _begin(state: dict[str, Any]) -> dict[str, Any]:
+    """The bounds are for one run, and a thread has many."""
+    chat.messages_in(state)
+    return {"agent_steps": 0, "agent_repairs": 0}
+
+
+def _add_tools(
+    builder: StateGraph[Any, Any, Any, Any],
+    tools: dict[str, Tool],
+    approved: set[str],
+    timeout: Timeout,
+) -> None:
+    for name, tool in tools.items():
+        call = CallTool(tool, name in approved)
+        builder.add_node(
+            _node_of(name), call, retry_policy=_TOOL_RETRY, timeout=timeout, fallback=tell_of_error
+        )
+        builder.add_edge(_node_of(name), MODEL)
+
+
+def _node_of(tool: str) -> str:
+    return f"{tool} tool" if tool in (BEGIN, MODEL, ANSWER, START, END) else tool
+
+
+def _approved(approve: Iterable[Any], tools: dict[str, Tool]) -> set[str]:
+    """A misspelt name would let its tool run unasked."""
+    if isinstance(approve, bool) or callable(approve):
+        raise InvalidFlowError(
+            'approve is a list of tools or of their names, as in approve=["refund"].'
+        )
+    given = [approve] if isinstance(approve, str) else approve
+    names = {it if isinstance(it, str) else next(iter(tools_by_name([it]))) for it in given}
+    for name in sorted(names - tools.keys()):
+        fix = did_you_mean(name, tools) or f" The tools are {listing(tools) or 'none'}."
+        raise InvalidFlowError(f"approve has {name!r}, which is no tool of this agent.{fix}")
+    return names

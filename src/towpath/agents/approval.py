@@ -1,0 +1,67 @@
+"""Asking a person whether a tool may be called."""
+
+from typing import Annotated, Any, NamedTuple
+
+import pydantic
+
+from towpath.agents.chat import ToolCall
+from towpath.agents.tools import Tool, problems_in
+from towpath.execution.asking import interrupt
+
+_SCHEMA = {
+    "type": ["boolean", "object"],
+    "properties": {
+        "approve": {"type": "boolean", "title": "Approve"},
+        "reason": {"type": "string", "title": "Reason", "description": "The model is told it."},
+        "arguments": {
+            "type": "object",
+            "title": "Arguments to change",
+            "description": "The others stay as they are.",
+        },
+    },
+    "required": ["approve"],
+}
+_FORMS = 'Answer true, false, {"approve": false, "reason": "..."} or {"arguments": {...}}'
+
+
+class Verdict(NamedTuple):
+    is_approved: bool
+    reason: str | None
+    arguments: dict[str, Any]
+
+
+class _Answer(pydantic.BaseModel, extra="forbid", strict=True):
+    approve: bool | None = None
+    reason: str | None = None
+    arguments: dict[str, Any] | None = None
+
+
+def ask_about(call: ToolCall, tool: Tool) -> Verdict:
+    """An answer that is unclear, or whose arguments do not fit, leaves the question open."""
+
+    def read(given: Any) -> Verdict:
+        try:
+            answer = _Answer.model_validate(
+                {"approve": given} if isinstance(given, bool) else given
+            )
+        except pydantic.ValidationError:
+            raise ValueError(_FORMS) from None
+        if answer.approve is None and answer.arguments is None:
+            raise ValueError(_FORMS)
+        verdict = Verdict(
+            answer.approve is not False, answer.reason, call.arguments | (answer.arguments or {})
+        )
+        try:
+            if verdict.is_approved:
+                tool.check(verdict.arguments)
+        except pydantic.ValidationError as error:
+            raise ValueError(
+                f"The arguments do not fit {tool.name}: {problems_in(error)}"
+            ) from None
+        return verdict
+
+    schema = Annotated[Any, pydantic.PlainValidator(read), pydantic.WithJsonSchema(_SCHEMA)]
+    verdict: Verdict = interrupt(
+        {"tool": call.name, "arguments": call.arguments}, response_schema=schema
+    )
+    return verdict

@@ -1,0 +1,132 @@
+"""Messages as a state has them (LangChain's, if that is installed), and as OpenAI's dicts."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from towpath.graph.messages import add_messages, has_langchain
+
+Message = Any
+
+_NOT_RUN = "This call was not made: the run was stopped before it."
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: Any  # A dict or, if the model's text is no JSON object, that text.
+
+
+def messages_in(given: Any) -> list[Message]:
+    """Of a state, or of what `add_messages` reads."""
+    is_state = isinstance(given, Mapping) and "role" not in given
+    found = given.get("messages") if is_state else getattr(given, "messages", given)
+    if not found or (
+        not isinstance(found, str | list | tuple | Mapping) and not hasattr(found, "content")
+    ):
+        raise ValueError(f'There are no messages in {given!r:.80}. Give {{"messages": [...]}}.')
+    return add_messages([], found)
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") if isinstance(message, dict) else message.content
+    if isinstance(content, list):
+        return "".join(it if isinstance(it, str) else it.get("text", "") for it in content)
+    return str(content or "")
+
+
+def calls_in(message: Message) -> list[ToolCall]:
+    if isinstance(message, dict):
+        functions = ((it["id"], it["function"]) for it in message.get("tool_calls") or ())
+        return [ToolCall(id, it["name"], parsed(it["arguments"])) for id, it in functions]
+    calls = (*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ()))
+    return [ToolCall(it["id"], it["name"] or "", it["args"] or {}) for it in calls]
+
+
+def assistant_message(text: Any, calls: Sequence[ToolCall] = (), id: str | None = None) -> Message:
+    id = id or str(uuid4())
+    if not has_langchain():
+        return {"role": "assistant", "content": text, "id": id} | _as_tool_calls(calls)
+    from langchain_core.messages import AIMessage
+
+    parts = [{"id": it.id, "name": it.name, "args": it.arguments} for it in calls]
+    return AIMessage(
+        text or "",
+        id=id,
+        tool_calls=[it for it in parts if isinstance(it["args"], dict)],
+        invalid_tool_calls=[
+            it | {"error": None} for it in parts if not isinstance(it["args"], dict)
+        ],
+    )
+
+
+def from_openai(reply: Mapping[str, Any]) -> Message:
+    """Some servers give calls no ids, or the same one."""
+    calls: dict[str, ToolCall] = {}
+    for call in reply.get("tool_calls") or ():
+        id, function = call.get("id"), call.get("function") or {}
+        id = id if id and id not in calls else f"call_{uuid4().hex[:24]}"
+        calls[id] = ToolCall(id, function.get("name") or "", parsed(function.get("arguments")))
+    return assistant_message(
+        reply.get("content") or reply.get("refusal"), [*calls.values()], reply.get("id")
+    )
+
+
+def tool_message(call: ToolCall, content: Any, is_error: bool = False) -> Message:
+    if not has_langchain():
+        return {"role": "tool", "content": content, "tool_call_id": call.id, "name": call.name}
+    from langchain_core.messages import ToolMessage
+
+    return ToolMessage(
+        content, name=call.name, tool_call_id=call.id, status="error" if is_error else "success"
+    )
+
+
+def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    plain: list[dict[str, Any]] = []
+    for message in messages:
+        if isinstance(message, dict):
+            plain.append({key: it for key, it in message.items() if key != "id"})
+            continue
+        from langchain_core.messages import convert_to_openai_messages
+
+        plain += convert_to_openai_messages([message])
+        plain[-1] |= _as_tool_calls(calls_in(message))  # It leaves the malformed ones out.
+    return plain
+
+
+def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
+    """A thread may hold calls that a budget or a cancel cut off, which providers refuse."""
+    whole: list[Message] = []
+    open: dict[str, ToolCall] = {}
+    for message in messages:
+        fields = message if isinstance(message, dict) else vars(message)
+        if "tool_call_id" in fields:
+            open.pop(fields["tool_call_id"], None)
+        else:
+            whole += (tool_message(call, _NOT_RUN, True) for call in open.values())
+            open = {call.id: call for call in calls_in(message)}
+        whole.append(message)
+    return whole + [tool_message(call, _NOT_RUN, True) for call in open.values()]
+
+
+def _as_tool_calls(calls: Sequence[ToolCall]) -> dict[str, Any]:
+    def as_text(arguments: Any) -> str:
+        return (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
+
+    functions = ((it.id, {"name": it.name, "arguments": as_text(it.arguments)}) for it in calls)
+    listed = [{"id": id, "type": "function", "function": function} for id, function in functions]
+    return {"tool_calls": listed} if listed else {}
+
+
+def parsed(arguments: Any) -> Any:
+    if isinstance(arguments, Mapping):
+        return dict(arguments)
+    try:
+        found = json.loads(arguments or "{}")
+    except (ValueError, TypeError, RecursionError):
+        found = None
+    return found if isinstance(found, dict) else str(arguments)

@@ -1,0 +1,40 @@
+"""The parameters of a LangChain tool that the graph fills in, and that the model never sees."""
+
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from langchain_core.tools import InjectedToolArg
+from langchain_core.tools.base import _DirectlyInjectedToolArg
+from pydantic_core import core_schema
+
+from towpath.core.typevars import ContextT, StateT, Subscriptable
+
+
+class InjectedState(InjectedToolArg):
+    """`Annotated[dict, InjectedState]` is the state, and `InjectedState("key")` one of its keys."""
+
+    def __init__(self, field: str | None = None) -> None:
+        self.field = field
+
+
+class InjectedStore(InjectedToolArg):
+    """`Annotated[BaseStore, InjectedStore]` is the graph's store."""
+
+
+@dataclass
+class ToolRuntime(Subscriptable, _DirectlyInjectedToolArg, Generic[ContextT, StateT]):
+    """A parameter of this type gets all that there is to know about the call."""
+
+    state: StateT
+    context: ContextT
+    config: Any
+    stream_writer: Any
+    tool_call_id: str | None
+    store: Any
+    tools: list[Any] = field(default_factory=list)
+    execution_info: Any = None
+    server_info: Any = None
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> Any:
+        return core_schema.any_schema()

@@ -1,0 +1,154 @@
+"""LangChain's tools, for `Agent` and for `ToolNode`. Imported on use."""
+
+import typing
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import wraps
+from typing import Any
+
+import pydantic
+from langchain_core.tools import BaseTool, InjectedToolArg
+from langchain_core.tools import tool as as_langchain_tool
+from langchain_core.tools.base import get_all_basemodel_annotations
+from langchain_core.utils.function_calling import convert_to_openai_tool
+
+from towpath.agents.chat import ToolCall
+from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
+from towpath.agents.threads import off_the_loop
+from towpath.agents.tools import Tool
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.callables import Steps
+from towpath.execution.effects import Effect
+from towpath.execution.runtime import Runtime, runtime_of
+
+
+class LangChainTool(Tool):
+    def __init__(self, given: Any) -> None:
+        self.tool: BaseTool = (
+            given if isinstance(given, BaseTool) else as_langchain_tool(_as_function(given))
+        )
+        self.name = self.tool.name
+        function = (
+            getattr(self.tool, "func", None)
+            or getattr(self.tool, "coroutine", None)
+            or self.tool._run
+        )
+        hints = _hints(function) | get_all_basemodel_annotations(self.tool.get_input_schema())
+        self.injected = {name: mark for name, hint in hints.items() for mark in _marks(hint)}
+        has_own_async = getattr(self.tool, "coroutine", type(self.tool)._arun is not BaseTool._arun)
+        self._may_await = bool(has_own_async)
+        self._must_await = self._may_await and getattr(self.tool, "func", True) is None
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        return convert_to_openai_tool(self.tool)
+
+    def check(self, arguments: dict[str, Any]) -> None:
+        schema = self.tool.tool_call_schema
+        if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel):
+            schema.model_validate(arguments)
+
+    def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
+        attempt = running_attempt("A tool")
+        runtime = tool_runtime(attempt, state_around(attempt), call.id, attempt.config, [self.tool])
+        return self.run_with(call, runtime, is_async)
+
+    def run_with(
+        self, call: ToolCall, runtime: ToolRuntime[Any, Any], is_async: bool
+    ) -> Steps[Any]:
+        # What a model gives for an injected parameter is never used.
+        given = {key: it for key, it in call.arguments.items() if key not in self.injected}
+        full = {
+            "type": "tool_call",
+            "id": call.id,
+            "name": call.name,
+            "args": given | dict(self._filled(runtime)),
+        }
+        if self._must_await or (is_async and self._may_await):
+            return (yield self.tool.ainvoke(full, runtime.config))
+        return (yield from off_the_loop(lambda: self.tool.invoke(full, runtime.config), is_async))
+
+    def _filled(self, runtime: ToolRuntime[Any, Any]) -> Iterator[tuple[str, Any]]:
+        state = runtime.state
+        for name, mark in self.injected.items():
+            if mark is ToolRuntime:
+                yield name, runtime
+            elif isinstance(mark, InjectedStore):
+                if runtime.store is None:
+                    raise ValueError(
+                        "Cannot inject store into tools with InjectedStore annotations - please "
+                        "compile your graph with a store."
+                    )
+                yield name, runtime.store
+            elif isinstance(mark, InjectedState):
+                keyed = {"messages": state} if isinstance(state, list) else state
+                if mark.field is None:
+                    yield name, keyed
+                else:
+                    yield (
+                        name,
+                        keyed[mark.field]
+                        if isinstance(keyed, dict)
+                        else getattr(keyed, mark.field),
+                    )
+
+
+def needs_langchain(given: Any) -> bool:
+    is_injected = (mark for hint in _hints(given).values() for mark in _marks(hint))
+    return isinstance(given, BaseTool) or any(is_injected)
+
+
+def tool_runtime(
+    attempt: Attempt | None, state: Any, id: str, config: Any, tools: Sequence[BaseTool]
+) -> ToolRuntime[Any, Any]:
+    runtime = Runtime[Any]() if attempt is None else runtime_of(attempt)
+    return ToolRuntime(
+        state,
+        runtime.context,
+        config,
+        runtime.stream_writer,
+        id,
+        runtime.store,
+        [*tools],
+        runtime.execution_info,
+    )
+
+
+def state_around(attempt: Attempt | None) -> Any:
+    """That of the attempt's graph. A Send need not carry it, which would store it at each step."""
+    body = None if attempt is None else getattr(attempt.task.node, "body", None)
+    return {} if body is None else body.state_for(attempt)
+
+
+def _hints(function: Any) -> dict[str, Any]:
+    with suppress(NameError, TypeError):
+        return typing.get_type_hints(function, include_extras=True)
+    return {}
+
+
+def _marks(hint: Any) -> Iterator[Any]:
+    if ToolRuntime in (hint, typing.get_origin(hint)):
+        yield ToolRuntime
+    elif isinstance(hint, InjectedToolArg):
+        yield hint
+    elif isinstance(hint, type) and issubclass(hint, InjectedToolArg):
+        yield hint()
+    else:
+        for part in typing.get_args(hint):
+            yield from _marks(part)
+
+
+def _as_function(given: Any) -> Any:
+    """LangChain cannot tell that an effect is async, and reads its hints from a function."""
+    if not isinstance(given, Effect):
+        return given
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return given(*args, **kwargs)
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await given(*args, **kwargs)
+
+    function = wraps(given._function)(acall if given._is_async else call)
+    function.__name__ = given.name
+    return function

@@ -1,0 +1,112 @@
+"""One way to ask the three kinds of model: LangChain's, `OpenAIChat`, and any callable."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from uuid import uuid4
+
+from towpath.agents import chat
+from towpath.agents.chat import Message
+from towpath.agents.openai_chat import OpenAIChat
+from towpath.agents.outages import as_retryable
+from towpath.agents.streaming import Tokens, is_quiet
+from towpath.agents.threads import off_the_loop
+from towpath.agents.usage import Price, Usage, charge, check_price
+from towpath.core.errors import BudgetExceededError, InvalidFlowError
+from towpath.execution.attempt import Attempt
+from towpath.execution.callables import Steps
+from towpath.execution.callables import is_async as is_async_function
+from towpath.execution.task_config import TAG_NOSTREAM
+from towpath.graph.actions import is_runnable
+from towpath.graph.messages import has_langchain
+
+_CHARACTERS_A_TOKEN = 4
+
+
+class Model:
+    def __init__(self, model: Any, tools: Sequence[dict[str, Any]], price: Price | None) -> None:
+        if not (callable(model) or is_runnable(model)):
+            raise InvalidFlowError(
+                "A model is a LangChain chat model, OpenAIChat(name), or a function of messages "
+                f"and tools, not {model!r:.60}."
+            )
+        check_price(price)
+        self._model = model.bind_tools(tools) if tools and hasattr(model, "bind_tools") else model
+        self._tools = list(tools)
+        self._price = price
+
+    def ask(
+        self, system: str | None, history: Sequence[Message], attempt: Attempt, is_async: bool
+    ) -> Steps[Message]:
+        """A reply that spends the budget is still recorded, and no task starts after it."""
+        messages = chat.messages_in([("system", system)]) if system else []
+        messages += chat.with_every_call_answered(history)
+        ask = self._ask_runnable if is_runnable(self._model) else self._ask_function
+        try:
+            reply, usage = yield from ask(messages, attempt, is_async)
+        except Exception as error:
+            raise as_retryable(error)  # noqa: B904
+        if attempt.execution.machine.meter is not None:
+            with suppress(BudgetExceededError):
+                charge(attempt, usage or _estimate(messages, reply), self._price)
+        return reply
+
+    def _ask_runnable(
+        self, messages: list[Message], attempt: Attempt, is_async: bool
+    ) -> Steps[tuple[Message, Usage | None]]:
+        config = attempt.config | {
+            "tags": [*attempt.config["tags"], *[TAG_NOSTREAM] * is_quiet.get()]
+        }
+        reply = yield (self._model.ainvoke if is_async else self._model.invoke)(messages, config)
+        if isinstance(reply, str):
+            return chat.assistant_message(reply), None
+        [reply] = chat.messages_in([reply])
+        if any(reply.id == it.id for it in messages):  # A cached reply would replace its twin.
+            reply = reply.model_copy(update={"id": str(uuid4())})
+        used = getattr(reply, "usage_metadata", None)
+        return reply, Usage(used["input_tokens"], used["output_tokens"]) if used else None
+
+    def _ask_function(
+        self, messages: list[Message], attempt: Attempt, is_async: bool
+    ) -> Steps[tuple[Message, Usage | None]]:
+        model = self._model
+        is_own = isinstance(model, OpenAIChat)
+        may_block = not (model._is_async if is_own else is_async_function(model))
+        reply = yield from off_the_loop(
+            lambda: model(chat.to_openai(messages), self._tools), is_async and may_block
+        )
+        fields = _as_fields(reply)
+        message = chat.from_openai(fields if is_own else fields | {"id": None})
+        if not vars(attempt).get("has_streamed"):
+            Tokens(message["id"] if isinstance(message, dict) else message.id).tell(
+                chat.text_of(message)
+            )
+        if not (used := fields.get("usage")):
+            return message, None
+        usage = Usage(
+            used.get("prompt_tokens") or 0, used.get("completion_tokens") or 0, used.get("cost")
+        )
+        if has_langchain():
+            counts = {"input_tokens": usage.input, "output_tokens": usage.output}
+            message.usage_metadata = counts | {"total_tokens": sum(counts.values())}
+        return message, usage
+
+
+def _as_fields(reply: Any) -> dict[str, Any]:
+    if isinstance(reply, str):
+        return {"content": reply}
+    if hasattr(reply, "role") and hasattr(reply, "model_dump"):  # The openai client's own.
+        reply = reply.model_dump()
+    if not isinstance(reply, Mapping) or reply.keys().isdisjoint({"content", "tool_calls"}):
+        raise TypeError(
+            f"The model returned {reply!r:.80}. Return text, or a message in OpenAI's chat format: "
+            '{"role": "assistant", "content": ..., "tool_calls": [...]}.'
+        )
+    return dict(reply)
+
+
+def _estimate(messages: Sequence[Message], reply: Message) -> Usage:
+    """For a model that does not count, so that a budget still bounds it."""
+    read, written = (len(json.dumps(chat.to_openai(it), default=str)) for it in (messages, [reply]))
+    return Usage(read // _CHARACTERS_A_TOKEN, written // _CHARACTERS_A_TOKEN)

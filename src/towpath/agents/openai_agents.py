@@ -1,0 +1,132 @@
+"""A run of the OpenAI Agents SDK as one node."""
+
+from dataclasses import replace
+from typing import Any
+
+from towpath.agents import chat
+from towpath.agents.streaming import Tokens
+from towpath.agents.tools import as_text
+from towpath.agents.usage import Price, Usage, charge, check_price
+from towpath.core.errors import BudgetExceededError, IncompleteError, InvalidFlowError
+from towpath.core.limits import check_count
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.runtime import writer_of
+
+
+class OpenAIAgentsNode:
+    """Gives `Runner` the agent and the state's messages, and adds its final output to them.
+
+    `options` go to `Runner.run_streamed`.
+    """
+
+    def __init__(
+        self, agent: Any, *, max_steps: int = 10, price: Price | None = None, **options: Any
+    ) -> None:
+        from agents import Agent
+
+        if not isinstance(agent, Agent):
+            raise InvalidFlowError(f"Give an Agent of the OpenAI Agents SDK, not {agent!r:.60}.")
+        if "max_turns" in options:
+            raise InvalidFlowError("The bound is called max_steps here, and not max_turns.")
+        check_price(price)
+        self._agent = agent
+        self._max_steps = check_count(max_steps, "max_steps")
+        self._price = price
+        self._options = options
+
+    async def __call__(self, state: Any) -> dict[str, Any]:
+        from agents import MaxTurnsExceeded, Runner
+
+        attempt = running_attempt("An OpenAIAgentsNode")
+        options = self._options | {"hooks": self._hooks(attempt), "run_config": self._run_config()}
+        result = Runner.run_streamed(
+            self._agent, _input_in(state), max_turns=self._max_steps, **options
+        )
+        try:
+            tokens = await _relay_events(result, attempt)
+        except MaxTurnsExceeded as error:
+            raise BudgetExceededError(
+                f"{attempt.path!r} has used up its max_steps={self._max_steps} with no final "
+                "answer."
+            ) from error
+        finally:
+            if not result.is_complete:
+                result.cancel()
+        attempt.check_wanted()
+        if result.interruptions:
+            raise IncompleteError(
+                "A tool of the SDK's needs approval, which cannot be given inside this node. Use "
+                "towpath.agents.Agent(approve=[...]), or ask in a node before this one."
+            )
+        return {"messages": [chat.assistant_message(as_text(result.final_output), id=tokens.id)]}
+
+    def _run_config(self) -> Any:
+        """The SDK asks only OpenAI's own servers for a stream's usage."""
+        from agents import ModelSettings, RunConfig
+
+        config = self._options.get("run_config") or RunConfig()
+        if self._agent.model_settings.include_usage is not None:
+            return config
+        return replace(
+            config, model_settings=ModelSettings(include_usage=True).resolve(config.model_settings)
+        )
+
+    def _hooks(self, attempt: Attempt) -> Any:
+        """The user's own, and the budget's, which is heard before a reply's tools are run."""
+        from agents import RunHooks
+
+        own, hooks = self._options.get("hooks") or RunHooks(), RunHooks[Any]()
+        vars(hooks).update(
+            {name: getattr(own, name) for name in dir(hooks) if name.startswith("on_")}
+        )
+        charged = Usage(0, 0)
+
+        async def on_llm_end(context: Any, agent: Any, response: Any) -> None:
+            nonlocal charged
+            await own.on_llm_end(context, agent, response)
+            # The context's count also has the agents that were called as tools.
+            before, charged = (
+                charged,
+                Usage(context.usage.input_tokens, context.usage.output_tokens),
+            )
+            try:
+                charge(
+                    attempt,
+                    Usage(charged.input - before.input, charged.output - before.output),
+                    self._price,
+                )
+            except BudgetExceededError:
+                if any(item.type not in ("message", "reasoning") for item in response.output):
+                    raise
+
+        vars(hooks)["on_llm_end"] = on_llm_end
+        return hooks
+
+
+async def _relay_events(result: Any, attempt: Attempt) -> Tokens:
+    """Gives the tokens of the last reply."""
+    tokens, write = Tokens(), writer_of(attempt)
+    async for event in result.stream_events():
+        if event.type == "agent_updated_stream_event":
+            write({"agent": event.new_agent.name})
+        elif event.type == "raw_response_event":
+            tokens = Tokens() if event.data.type == "response.created" else tokens
+            tokens.tell(
+                event.data.delta if event.data.type == "response.output_text.delta" else None
+            )
+        elif event.name == "tool_called":
+            call = event.item.raw_item
+            write(
+                {
+                    "tool": getattr(call, "name", None),
+                    "arguments": chat.parsed(getattr(call, "arguments", None)),
+                }
+            )
+        elif event.name == "tool_output":
+            write({"output": as_text(event.item.output)})
+    return tokens
+
+
+def _input_in(state: Any) -> list[Any]:
+    said = (it for it in chat.to_openai(chat.messages_in(state)) if it["role"] != "tool")
+    return [{"role": it["role"], "content": chat.text_of(it)} for it in said if chat.text_of(it)]

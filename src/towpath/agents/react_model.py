@@ -1,0 +1,120 @@
+"""The nodes of `create_react_agent` that call its model."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableSequence
+
+from towpath.execution.attempt import Attempt
+from towpath.execution.callables import Steps
+from towpath.execution.runtime import runtime_of
+from towpath.graph.actions import calls_of
+from towpath.graph.steps_node import StepsNode
+
+_OUT_OF_STEPS = "Sorry, need more steps to process this request."
+
+
+class ModelSource:
+    """A model, its name for LangChain to look up, or a function of the state that picks one."""
+
+    def __init__(self, model: Any, tools: Sequence[Any]) -> None:
+        if isinstance(model, str):
+            try:
+                from langchain.chat_models import init_chat_model
+            except ImportError as error:
+                raise ImportError(
+                    "A model that is given by its name needs `pip install langchain`."
+                ) from error
+            model = init_chat_model(model)
+        if tools and isinstance(model, Runnable) and not _has_tools(model):
+            model = model.bind_tools(tools)  # type: ignore[attr-defined]
+        self._model = model
+
+    def model_for(self, state: Any, attempt: Attempt) -> Steps[Any]:
+        if isinstance(self._model, Runnable):
+            return self._model
+        return (yield self._model(state, runtime_of(attempt)))
+
+
+class CallModel(StepsNode):
+    def __init__(
+        self, source: ModelSource, prompt: Any, name: str | None, direct: Collection[str]
+    ) -> None:
+        self._source = source
+        self._prompt = SystemMessage(prompt) if isinstance(prompt, str) else prompt
+        is_fixed = isinstance(self._prompt, SystemMessage | None)
+        self._make_prompt = None if is_fixed else calls_of(self._prompt)
+        self._name = name
+        self._direct = direct
+
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+        messages = value_in(state, "llm_input_messages") or value_in(state, "messages")
+        _check_calls_are_answered(messages)
+        model = yield from self._source.model_for(state, attempt)
+        given = [self._prompt, *messages] if self._prompt is not None else messages
+        if (calls := self._make_prompt) is not None:
+            make: Any = (calls.awaited if is_async else calls.sync) or calls.sync or calls.awaited
+            given = yield make(
+                state | {"messages": messages}
+                if isinstance(state, dict)
+                else state.model_copy(update={"messages": messages})
+            )
+        reply = yield (model.ainvoke if is_async else model.invoke)(given, attempt.config)
+        reply.name = self._name
+        if self._is_out_of_steps(reply, value_in(state, "remaining_steps")):
+            reply = AIMessage(_OUT_OF_STEPS, id=reply.id)
+        return {"messages": [reply]}
+
+    def _is_out_of_steps(self, reply: Any, left: int | None) -> bool:
+        if left is None or not isinstance(reply, AIMessage):
+            return False
+        return left < 2 if reply.tool_calls else left < 1
+
+
+class Respond(StepsNode):
+    def __init__(self, source: ModelSource, response_format: Any) -> None:
+        self._source = source
+        self._prompt, self._schema = (
+            response_format if isinstance(response_format, tuple) else (None, response_format)
+        )
+
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+        system = [] if self._prompt is None else [SystemMessage(self._prompt)]
+        model = _bare((yield from self._source.model_for(state, attempt))).with_structured_output(
+            self._schema
+        )
+        messages = [*system, *value_in(state, "messages")]
+        return {
+            "structured_response": (
+                yield (model.ainvoke if is_async else model.invoke)(messages, attempt.config)
+            )
+        }
+
+
+def value_in(state: Any, key: str) -> Any:
+    return state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+
+
+def _parts(model: Any) -> list[Any]:
+    return list(model.steps) if isinstance(model, RunnableSequence) else [model]
+
+
+def _has_tools(model: Any) -> bool:
+    return any(isinstance(it, RunnableBinding) and "tools" in it.kwargs for it in _parts(model))
+
+
+def _bare(model: Any) -> Any:
+    """The chat model itself, without the tools that are bound to it."""
+    unbound = (it.bound if isinstance(it, RunnableBinding) else it for it in _parts(model))
+    return next((it for it in unbound if hasattr(it, "with_structured_output")), model)
+
+
+def _check_calls_are_answered(messages: Sequence[Any]) -> None:
+    answered = {it.tool_call_id for it in messages if isinstance(it, ToolMessage)}
+    calls = (call for it in messages if isinstance(it, AIMessage) for call in it.tool_calls)
+    if open := [call for call in calls if call["id"] not in answered]:
+        raise ValueError(
+            "Found AIMessages with tool_calls that do not have a corresponding ToolMessage. Add "
+            f"one for each, or remove those messages. The first calls are {open[:3]}."
+        )

@@ -1,0 +1,85 @@
+"""Several calls within one task, at once, each recorded and each with questions of its own."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+from towpath.core.dag_plan import DagNode, DagPlan
+from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.task import TaskState
+from towpath.execution import sync_driver
+from towpath.execution.attempt import Attempt
+from towpath.execution.call import Call
+from towpath.execution.callables import Steps, aresolve, resolve
+from towpath.execution.execution import CALL_MARK
+from towpath.execution.flow import arun, calling_attempt
+from towpath.execution.narrator import Narrator
+from towpath.execution.nested_session import NestedSession
+from towpath.execution.session import Session, place_call
+from towpath.execution.task_config import task_metadata
+
+Job = Callable[[], Steps[Any]]
+
+
+def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> Steps[list[Any]]:
+    """They are a DAG that no stream shows. A rerun keeps results if `identity` is the same."""
+    holder = calling_attempt()
+    nodes = {
+        name: DagNode(name=name, metadata={} if holder is None else task_metadata(holder))
+        for name in jobs
+    }
+    for name, node in nodes.items():
+        if is_async:
+            node.arun = partial(_arun, jobs[name])
+        else:
+            node.run = partial(_run, jobs[name])
+    limits = DEFAULT_LIMITS if holder is None else holder.execution.machine.plan.limits
+    plan = DagPlan(
+        name="calls", nodes=nodes, order=[*nodes], version=None, inputs={}, limits=limits
+    )
+    session = _session(
+        plan,
+        holder,
+        CALL_MARK + blake2b(identity.encode(errors="replace"), digest_size=8).hexdigest(),
+    )
+    results = (yield arun(session)) if is_async else sync_driver.run(session).outcome()
+    return [results[name] for name in jobs]
+
+
+def _session(plan: DagPlan, holder: Attempt | None, kind: str) -> Session:
+    call = Call.within(holder, _Silent)
+    if holder is None:
+        return Session(plan, {}, call)
+    call.taps = holder.execution.call.taps
+    if holder.execution.recorder is not None:
+        return NestedSession(plan, {}, call, kind)
+    place_call(call, kind)
+    return Session(plan, {}, call)
+
+
+def _run(job: Job, attempt: Attempt) -> Any:
+    return _kept(resolve(job(), attempt), attempt)
+
+
+async def _arun(job: Job, attempt: Attempt) -> Any:
+    return _kept(await aresolve(job()), attempt)
+
+
+def _kept(result: Any, attempt: Attempt) -> Any:
+    if (codec := attempt.execution.codec) is not None:
+        attempt.stored = codec.store(result, f"the result of {attempt.path!r}")
+    return result
+
+
+class _Silent(Narrator):
+    """It passes on only what the calls write themselves."""
+
+    def flush(self, starts: Any) -> None:
+        pass
+
+    def settled(self, attempt: Attempt) -> None:
+        pass
+
+    def _finished(self, task: TaskState) -> None:
+        pass

@@ -1,0 +1,39 @@
+"""A reply's tokens on their way to a stream's `messages` mode, and to the HTTP API."""
+
+from contextvars import ContextVar
+from uuid import uuid4
+
+from towpath.execution.messages import tell_message
+from towpath.execution.remarks import relay
+from towpath.execution.task_config import current_attempt, task_metadata, wants_tokens
+from towpath.graph.messages import has_langchain
+
+is_quiet: ContextVar[bool] = ContextVar("towpath_is_quiet", default=False)
+"""What the model says now is no part of the conversation."""
+
+
+class Tokens:
+    """Of one message, which should be given this `id`, so that it is not streamed a second time."""
+
+    def __init__(self, id: str | None = None) -> None:
+        self.id = id or str(uuid4())
+        self._attempt = attempt = current_attempt.get()
+        self.are_wanted = attempt is not None and wants_tokens(attempt) and not is_quiet.get()
+
+    def tell(self, text: str | None) -> None:
+        """With no text, it is only a sign of life."""
+        if (attempt := self._attempt) is None:
+            return
+        attempt.check_wanted()
+        attempt.beat()
+        if not (text and self.are_wanted):
+            return
+        vars(attempt)["has_streamed"] = True
+        chunk: object = {"role": "assistant", "content": text, "id": self.id}
+        if has_langchain():
+            from langchain_core.messages import AIMessageChunk
+
+            chunk = AIMessageChunk(content=text, id=self.id)
+        tell_message(attempt, chunk, task_metadata(attempt), is_token=True)
+        if attempt.execution.call.is_relayed:
+            relay(attempt, "token", {"text": text, "message": self.id})

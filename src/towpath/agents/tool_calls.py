@@ -1,0 +1,119 @@
+"""An agent's task for one tool call, and what the model is told when that goes wrong."""
+
+from collections.abc import Collection
+from typing import Any
+
+import pydantic
+
+from towpath.agents.approval import ask_about
+from towpath.agents.chat import Message, ToolCall, tool_message
+from towpath.agents.tools import Tool, as_text, problems_in
+from towpath.core.commands import Command
+from towpath.core.errors import (
+    BudgetExceededError,
+    Fatal,
+    IncompatibleFlowError,
+    Retryable,
+)
+from towpath.core.names import did_you_mean, listing
+from towpath.execution.attempt import Attempt, running_attempt
+from towpath.execution.callables import Steps
+from towpath.execution.runtime import error_of
+from towpath.graph.steps_node import StepsNode
+
+_LONGEST_ERROR = 2000
+_NOT_FOR_THE_MODEL = (BudgetExceededError, Fatal, IncompatibleFlowError)
+
+
+class CallTool(StepsNode):
+    """It is sent a call, as a dict."""
+
+    def __init__(self, tool: Tool, needs_approval: bool) -> None:
+        self._tool = tool
+        self._needs_approval = needs_approval
+
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+        call, remarks = ToolCall(**state), []
+        if (problem := self._problem_with(call)) is not None:
+            return _told(
+                call, f"The arguments are wrong: {problem}. Correct them, and call it again."
+            )
+        if self._needs_approval:
+            verdict = ask_about(call, self._tool)
+            if not verdict.is_approved:
+                why = f" Their reason: {verdict.reason}" if verdict.reason else ""
+                return _told(call, f"A person has refused this call, so it was not made.{why}")
+            if verdict.arguments != call.arguments:
+                remarks.append(f"A person changed the arguments to {as_text(verdict.arguments)}.")
+                call = call._replace(arguments=verdict.arguments)
+            remarks += [f"A person approved it, and said: {verdict.reason}"] * bool(verdict.reason)
+        try:
+            result = yield from self._tool.run(call, is_async)
+        except Exception as error:
+            if _has_effect_in_doubt(attempt):  # Only this task's own retry has the same key.
+                raise Retryable(f"{type(error).__name__}: {error}") from error
+            raise
+        return _as_update(result, call, " ".join(remarks))
+
+    def _problem_with(self, call: ToolCall) -> str | None:
+        if not isinstance(call.arguments, dict):
+            return "they are not a JSON object"
+        try:
+            self._tool.check(call.arguments)
+        except pydantic.ValidationError as error:
+            return problems_in(error)
+        return None
+
+
+def tell_of_error(sent: dict[str, Any]) -> dict[str, Any]:
+    """A tool's fallback. As a failed attempt, its error also stays in the run's history."""
+    attempt = running_attempt("A tool's fallback")
+    caught = error_of(attempt)
+    assert caught is not None and attempt.task.caught is not None
+    failure = attempt.task.caught[1]
+    is_fatal = isinstance(caught.error, _NOT_FOR_THE_MODEL) or failure.type in (
+        it.__name__ for it in _NOT_FOR_THE_MODEL
+    )
+    # Told of an effect in doubt, the model might call it again, which would be under a new key.
+    if is_fatal or _has_effect_in_doubt(attempt):
+        raise caught.error
+    return _told(ToolCall(**sent), f"{failure.type}: {failure.message[:_LONGEST_ERROR]}")
+
+
+def no_such_tool(call: ToolCall, names: Collection[str]) -> Message:
+    others = f" The tools are {listing(names, most=50)}." if names else " There are no tools."
+    return _told(
+        call, f"There is no tool {call.name!r:.80}.{did_you_mean(call.name, names)}{others}"
+    )["messages"][0]
+
+
+def _told(call: ToolCall, problem: str) -> dict[str, Any]:
+    return {"messages": [tool_message(call, f"Error: {problem}", is_error=True)]}
+
+
+def _has_effect_in_doubt(attempt: Attempt) -> bool:
+    execution, site = attempt.execution, attempt.site
+    records = list(execution.clerk.book.in_doubt.values()) if execution.has_clerk else ()
+    return any(tuple(record.intent.site[: len(site)]) == site for record in records)
+
+
+def _as_update(result: Any, call: ToolCall, remark: str) -> Any:
+    parts = result if isinstance(result, list) else [result]
+    commands = [part for part in parts if isinstance(part, Command)]
+    messages = [_with_remark(part, remark) for part in parts if not isinstance(part, Command)]
+    if not commands:
+        return {"messages": messages}
+    has_reply = messages or any(
+        isinstance(it.update, dict) and "messages" in it.update for it in commands
+    )
+    return [*commands, {"messages": messages if has_reply else [tool_message(call, "Done.")]}]
+
+
+def _with_remark(message: Message, remark: str) -> Message:
+    if remark:
+        fields: Any = message if isinstance(message, dict) else vars(message)
+        old = fields["content"]
+        fields["content"] = (
+            f"{remark}\n{old}" if isinstance(old, str) else [{"type": "text", "text": remark}, *old]
+        )
+    return message

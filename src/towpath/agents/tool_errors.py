@@ -1,0 +1,57 @@
+"""What a `ToolNode` tells a model of an error. The wording is what LangGraph's programs expect."""
+
+import typing
+from collections.abc import Collection
+from types import UnionType
+from typing import Any
+
+from langchain_core.tools import ToolException
+from pydantic import ValidationError
+
+from towpath.execution.callables import parameters
+
+
+class ToolInvocationError(ToolException):
+    """A tool was called with arguments that do not fit it."""
+
+    def __init__(
+        self,
+        tool_name: str,
+        source: ValidationError,
+        tool_kwargs: dict[str, Any],
+        hidden: Collection[str] = (),
+    ) -> None:
+        shown = (it for it in source.errors() if not it["loc"] or it["loc"][0] not in hidden)
+        problems = "\n".join(
+            f"{'.'.join(map(str, it['loc']))}: {it['msg']}".removeprefix(": ") for it in shown
+        )
+        self.tool_name, self.source, self.tool_kwargs = tool_name, source, tool_kwargs
+        self.message = (
+            f"Error invoking tool '{tool_name}' with kwargs {tool_kwargs} with error:\n "
+            f"{problems}\n Please fix the error and try again."
+        )
+        super().__init__(self.message)
+
+
+def only_bad_arguments(error: ToolInvocationError) -> str:
+    return error.message
+
+
+def text_for(error: Exception, handling: Any) -> str | None:
+    """None if `handle_tool_errors` does not cover it."""
+    if isinstance(handling, type | tuple):
+        handling = isinstance(error, handling)
+    if callable(handling):
+        return handling(error) if isinstance(error, _handled_by(handling)) else None
+    if isinstance(handling, str):
+        return handling or None
+    return f"Error: {error!r}\n Please fix your mistakes." if handling else None
+
+
+def _handled_by(handler: Any) -> Any:
+    """The classes that its first parameter is annotated with."""
+    first = next(iter(parameters(handler) or ()), None)
+    hint = Exception if first is None or first.annotation is first.empty else first.annotation
+    if isinstance(hint, str) and first is not None:
+        hint = typing.get_type_hints(handler)[first.name]
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, UnionType) else hint

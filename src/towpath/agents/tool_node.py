@@ -1,0 +1,173 @@
+"""LangGraph's `ToolNode` and `tools_condition`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, Self
+
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+from langchain_core.tools import BaseTool
+from pydantic import ValidationError
+
+from towpath.agents.chat import ToolCall, tool_message
+from towpath.agents.injected import ToolRuntime
+from towpath.agents.langchain_tools import LangChainTool, state_around, tool_runtime
+from towpath.agents.side_by_side import side_by_side
+from towpath.agents.threads import off_the_loop
+from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
+from towpath.agents.tool_results import checked, combined
+from towpath.core.errors import GraphBubbleUp
+from towpath.core.names import label
+from towpath.execution.callables import Steps, aresolve, resolve
+from towpath.execution.flow import calling_attempt
+from towpath.execution.task_config import current_attempt
+
+
+@dataclass
+class ToolCallRequest:
+    """What `wrap_tool_call` is given."""
+
+    tool_call: Any
+    tool: BaseTool | None
+    state: Any
+    runtime: ToolRuntime[Any, Any]
+
+    def override(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+
+class ToolNode(Runnable[Any, Any]):
+    """Makes the tool calls of the last AI message, side by side.
+
+    Its input is a state, a list of messages, or a list of calls.
+    """
+
+    def __init__(
+        self,
+        tools: Sequence[BaseTool | Callable[..., Any]],
+        *,
+        name: str = "tools",
+        tags: list[str] | None = None,
+        handle_tool_errors: Any = only_bad_arguments,
+        messages_key: str = "messages",
+        wrap_tool_call: Callable[..., Any] | None = None,
+        awrap_tool_call: Callable[..., Any] | None = None,
+    ) -> None:
+        self.name, self.tags = name, tags
+        self._tools = {tool.name: tool for tool in map(LangChainTool, tools)}
+        self._handling = handle_tool_errors
+        self._key = messages_key
+        self._wrap, self._awrap = wrap_tool_call, awrap_tool_call
+
+    @property
+    def tools_by_name(self) -> dict[str, BaseTool]:
+        return {name: it.tool for name, it in self._tools.items()}
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return resolve(self._steps(input, ensure_config(config), False), calling_attempt())
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return await aresolve(self._steps(input, ensure_config(config), True))
+
+    def _steps(self, input: Any, config: RunnableConfig, is_async: bool) -> Steps[Any]:
+        is_list = isinstance(input, list)
+        are_calls = (
+            is_list
+            and bool(input)
+            and isinstance(input[-1], dict)
+            and input[-1].get("type") == "tool_call"
+        )
+        calls = input if are_calls else _calls_in(input, self._key)
+        state = state_around(calling_attempt()) if are_calls else input
+        key = None if is_list and not are_calls else self._key
+        jobs = {
+            label(call["name"][:64], place): partial(self._call, call, state, config, key, is_async)
+            for place, call in enumerate(calls)
+        }
+        if len(jobs) == 1:
+            return combined([(yield from jobs.popitem()[1]())], key)
+        identity = repr([(call["id"], call["name"], call["args"]) for call in calls])
+        return combined((yield from side_by_side(jobs, identity, is_async)) if jobs else [], key)
+
+    def _call(
+        self, call: Any, state: Any, config: RunnableConfig, key: str | None, is_async: bool
+    ) -> Steps[Any]:
+        tools = self.tools_by_name
+        runtime = tool_runtime(current_attempt.get(), state, call["id"], config, [*tools.values()])
+        request = ToolCallRequest(call, tools.get(call["name"]), state, runtime)
+        try:
+            if is_async and self._awrap is not None:
+                return (
+                    yield self._awrap(request, lambda it: aresolve(self._execute(it, key, True)))
+                )
+            if (wrap := self._wrap) is not None:
+                return (
+                    yield from off_the_loop(
+                        lambda: wrap(
+                            request,
+                            lambda it: resolve(
+                                self._execute(it, key, False), current_attempt.get()
+                            ),
+                        ),
+                        is_async,
+                    )
+                )
+        except GraphBubbleUp:
+            raise
+        except Exception as error:
+            return self._told_of(error, call)
+        return (yield from self._execute(request, key, is_async))
+
+    def _execute(self, request: ToolCallRequest, key: str | None, is_async: bool) -> Steps[Any]:
+        given = request.tool_call
+        call = ToolCall(given["id"], given["name"], given["args"])
+        if request.tool is None:
+            problem = (
+                f"Error: {call.name} is not a valid tool, try one of [{', '.join(self._tools)}]."
+            )
+            return tool_message(call, problem, is_error=True)
+        tool = self._tools.get(request.tool.name)
+        tool = (
+            tool if tool is not None and tool.tool is request.tool else LangChainTool(request.tool)
+        )
+        try:
+            try:
+                result = yield from tool.run_with(call, request.runtime, is_async)
+            except ValidationError as error:
+                raise ToolInvocationError(
+                    call.name, error, call.arguments, tool.injected
+                ) from error
+            return checked(result, call, key)
+        except GraphBubbleUp:
+            raise
+        except Exception as error:
+            return self._told_of(error, given)
+
+    def _told_of(self, error: Exception, call: Any) -> Any:
+        if (text := text_for(error, self._handling)) is None:
+            raise error
+        return tool_message(ToolCall(call["id"], call["name"], call["args"]), text, is_error=True)
+
+
+def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tools", "__end__"]:
+    """A router: to "tools" if the last message calls any, and else to the end."""
+    messages = _messages_in(state, messages_key)
+    if not messages and not isinstance(state, list):
+        raise ValueError(f"No messages found in input state to tool_edge: {state}")
+    return "tools" if getattr(messages[-1], "tool_calls", None) else "__end__"
+
+
+def _messages_in(state: Any, key: str) -> Any:
+    if isinstance(state, list):
+        return state
+    return state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+
+
+def _calls_in(input: Any, key: str) -> list[Any]:
+    if not (messages := _messages_in(input, key)):
+        raise ValueError("No message found in input")
+    for message in reversed(messages):
+        if isinstance(message, AIMessage):
+            return message.tool_calls
+    raise ValueError("No AIMessage found in input")

@@ -1,0 +1,158 @@
+"""A tool: what a model is told of it, how its arguments are checked, and how it is called."""
+
+import inspect
+import re
+import sys
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import docstring_parser
+import pydantic
+import pydantic_core
+
+from towpath.agents.chat import ToolCall, tool_message
+from towpath.agents.threads import off_the_loop
+from towpath.core.commands import Command
+from towpath.core.errors import InvalidFlowError
+from towpath.execution.callables import Steps
+from towpath.execution.callables import is_async as is_async_function
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class Tool(ABC):
+    name: str
+
+    @property
+    @abstractmethod
+    def spec(self) -> dict[str, Any]:
+        """In OpenAI's format."""
+
+    @abstractmethod
+    def check(self, arguments: dict[str, Any]) -> None:
+        """Raises pydantic's `ValidationError`."""
+
+    @abstractmethod
+    def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
+        """Gives a tool message, a `Command`, or a list of those."""
+
+
+class FunctionTool(Tool):
+    """A plain function or an effect, sync or async."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        own = _innermost(function)
+        self.name = getattr(function, "name", None) or getattr(own, "__name__", type(own).__name__)
+        self._is_async = is_async_function(function) or is_async_function(own)
+        self._doc = docstring_parser.parse(inspect.getdoc(own) or "")
+        fixed = function.keywords if isinstance(function, partial) else {}
+        parameters = inspect.signature(function).parameters.values()
+        self._parameters = [
+            it for it in parameters if it.kind not in _STARRED and it.name not in fixed
+        ]
+        try:
+            self._model = self._model_of(own)
+            self._schema = self._model.model_json_schema()
+        except (NameError, pydantic.PydanticUserError) as error:
+            raise InvalidFlowError(
+                f"The parameters of the tool {self.name!r} have no JSON Schema: "
+                f"{str(error).partition('. ')[0]}. Use types that JSON can hold, defined at the "
+                "top level, and bind the others with functools.partial."
+            ) from error
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        about = "\n\n".join(filter(None, (self._doc.short_description, self._doc.long_description)))
+        schema = {key: it for key, it in self._schema.items() if key != "title"}
+        return {
+            "type": "function",
+            "function": {"name": self.name, "description": about, "parameters": schema},
+        }
+
+    def check(self, arguments: dict[str, Any]) -> None:
+        self._model.model_validate(arguments)
+
+    def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
+        pairs = list(
+            zip(
+                self._parameters,
+                dict(self._model.model_validate(call.arguments)).values(),
+                strict=True,
+            )
+        )
+        args = [value for it, value in pairs if it.kind is it.POSITIONAL_ONLY]
+        kwargs = {it.name: value for it, value in pairs if it.kind is not it.POSITIONAL_ONLY}
+        result = yield from off_the_loop(
+            partial(self._function, *args, **kwargs), is_async and not self._is_async
+        )
+        return result if isinstance(result, Command) else tool_message(call, as_text(result))
+
+    def _model_of(self, own: Any) -> type[pydantic.BaseModel]:
+        """Its fields go by alias, since a parameter may be called `schema` or `_id`."""
+        hints = typing.get_type_hints(
+            own if inspect.isroutine(own) else type(own).__call__, include_extras=True
+        )
+        about = {it.arg_name: it.description for it in self._doc.params if it.description}
+        fields: dict[str, Any] = {}
+        for number, it in enumerate(self._parameters):
+            described: Any = {"description": about[it.name]} if it.name in about else {}
+            named = pydantic.Field(alias=it.name, **described)
+            default = ... if it.default is it.empty else it.default
+            fields[f"field_{number}"] = (typing.Annotated[hints.get(it.name, Any), named], default)
+        model: type[pydantic.BaseModel] = pydantic.create_model(
+            self.name, __config__={"extra": "forbid"}, **fields
+        )
+        return model
+
+
+def tools_by_name(given: Iterable[Any]) -> dict[str, Tool]:
+    if callable(given) or not isinstance(given, Iterable):
+        raise InvalidFlowError("tools is a list, as in tools=[lookup].")
+    tools: dict[str, Tool] = {}
+    for tool in map(_as_tool, given):
+        if not _NAME.fullmatch(tool.name):
+            raise InvalidFlowError(
+                f"A tool cannot be called {tool.name!r}. Give it a name of up to 64 ASCII letters, "
+                "digits, - and _, with def."
+            )
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InvalidFlowError(f"Two tools are called {tool.name!r}. Rename one.")
+    return tools
+
+
+def as_text(result: Any) -> str:
+    if isinstance(result, str):
+        return result
+    try:
+        return pydantic_core.to_json(result, fallback=str).decode()
+    except ValueError:  # The tool has done its work, which must not be reported as an error.
+        return repr(result)
+
+
+def problems_in(error: pydantic.ValidationError) -> str:
+    places = ((".".join(map(str, it["loc"])), it["msg"]) for it in error.errors())
+    return "; ".join(f"{place}: {message}" if place else message for place, message in places)
+
+
+def _as_tool(given: Any) -> Tool:
+    if "langchain_core.tools.base" in sys.modules:
+        from towpath.agents.langchain_tools import LangChainTool, needs_langchain
+
+        if needs_langchain(given):
+            return LangChainTool(given)
+    if not callable(given) or isinstance(given, type):
+        raise InvalidFlowError(
+            f"A tool is a function, an effect or a LangChain tool, not {given!r:.60}."
+        )
+    return FunctionTool(given)
+
+
+def _innermost(function: Any) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.unwrap(getattr(function, "__func__", function))

@@ -1,0 +1,48 @@
+"""What a model call has used, and charging that to the run's budget."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from towpath.core.budget import check_cost
+from towpath.core.errors import InvalidFlowError
+from towpath.execution.attempt import Attempt
+from towpath.execution.reports import warn
+from towpath.execution.runtime import runtime_of
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Price:
+    """For a million tokens, in the unit of `Budget(cost=...)`."""
+
+    input: float
+    output: float
+
+    def __post_init__(self) -> None:
+        for name in ("input", "output"):
+            object.__setattr__(self, name, check_cost(getattr(self, name), InvalidFlowError))
+
+
+class Usage(NamedTuple):
+    input: int
+    output: int
+    cost: float | None = None  # If the provider has said.
+
+
+def check_price(price: object) -> None:
+    if not isinstance(price, Price | None):
+        raise InvalidFlowError(f"price must be Price(input=..., output=...), not {price!r:.60}.")
+
+
+def charge(attempt: Attempt, usage: Usage, price: Price | None) -> None:
+    """Raises `BudgetExceededError` if the budget is now spent."""
+    meter, cost = attempt.execution.machine.meter, usage.cost
+    if meter is None:
+        return
+    if price is not None:
+        cost = (usage.input * price.input + usage.output * price.output) / 1_000_000
+    if cost is None and meter.limits_cost:
+        warn(
+            "A model's calls do not count against Budget(cost=...), since it has no "
+            "price=Price(...)."
+        )
+    runtime_of(attempt).spend(cost or 0.0, tokens=usage.input + usage.output)

@@ -1,0 +1,12 @@
+from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
+from towpath.agents.react import create_react_agent
+from towpath.agents.tool_node import ToolNode, tools_condition
+
+__all__ = [
+    "InjectedState",
+    "InjectedStore",
+    "ToolNode",
+    "ToolRuntime",
+    "create_react_agent",
+    "tools_condition",
+]
