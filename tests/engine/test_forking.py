@@ -94,7 +94,7 @@ def test_what_cannot_be_forked_is_refused_and_leaves_nothing(engine, dag):
 
 def test_an_update_that_a_reducer_refuses_fails_the_fork(engine):
     fork = engine.run(graph_of(">a").compile()).fork("a", {"log": "text"}).resume()
-    assert (fork.status, fork.error.type) == ("failed", "TypeError")
+    assert (fork.status, fork.error.type) == ("failed", "InvalidUpdateError")
 
 
 def test_an_update_neither_repeats_sends_nor_drops_a_goto(engine):

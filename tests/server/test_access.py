@@ -2,7 +2,8 @@ import re
 import signal
 
 import httpx
-from fastapi import FastAPI
+import pytest
+from fastapi import FastAPI, HTTPException
 from support import served_flows as flows
 from support.processes import ROOT, TOWPATH, started, towpath
 
@@ -127,3 +128,20 @@ def test_serve_with_no_app_shows_a_savers_journal(tmp_path, db):
         assert "secret" not in link and "41" in client.get(f"/runs/{run['id']}/values/output").text
         assert 'data-node="keep"' in client.get(f"/runs/{run['id']}/graph").text
         assert "Start it with an APP" in client.post("/api/runs", json={"flow": run["flow"]}).text
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [HTTPException(401, "expired"), HTTPException(307, headers={"location": "/login"})],
+    ids=["401", "307"],
+)
+def test_the_host_app_may_refuse_by_raising(served, listen, refusal):
+    def refuse(request):
+        raise refusal
+
+    with listen(create_app(served, authenticate=refuse)) as api:
+        for reply in map(api.get, ("/runs", "/api/runs")):
+            assert (reply.status_code, reply.headers.get("location")) == (
+                refusal.status_code,
+                refusal.headers and "/login",
+            )

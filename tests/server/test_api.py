@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 from support import served_flows as flows
 
-from towpath import DAG, Engine, Task
+from towpath import DAG, Engine, Task, interrupt
 from towpath.server import create_app
 
 VERDICT = {"approve": True, "boxes": 2}
@@ -86,6 +88,7 @@ def test_history_is_paged(api, served):
     assert [it["seq"] for it in first["events"] + rest["events"]] == whole
     assert {"n": {"set": 3}, "log": {"append": ["add"]}} in [it["changes"] for it in rest["events"]]
     assert rest["next_after"] is None
+    assert api.get("/api/runs/c/history", params={"limit": 3}).json() == first
 
 
 def test_any_id_can_be_addressed(api, served):
@@ -148,6 +151,9 @@ def test_bad_input_names_its_field(api, served):
         ("/api/runs/c/fork", {"at": "ad"}, "at: Run 'c' has no checkpoint"),
         ("/api/runs/c/fork", {"update": {"m": 1}}, "update: The update has 'm'"),
         ("/api/runs?status=done", None, "status: "),
+        ("/api/runs?since=7d", None, "since: Give a time such as"),
+        ("/api/runs", {"flow": "flaky", "id": ".."}, "id: "),
+        ("/api/runs/c/fork", {"at": True}, "at: "),
         ("/api/runs?cursor=nothing", None, "cursor: "),
         ("/api/runs?search=%00", None, "search: "),
         ("/api/runs/c/events?after=x", None, "after: "),
@@ -167,3 +173,50 @@ def test_a_body_that_is_not_json_is_refused(api, body):
     reply = api.post("/api/runs", content=body, headers={"content-type": "application/json"})
     assert reply.status_code in (400, 422)
     assert reply.json()["detail"].startswith(("body: ", "flow: "))
+
+
+def test_a_forks_update_is_read_as_a_starts_input_is(api, served):
+    def echo(out: Path, n: int):
+        return out, n
+
+    served.run(DAG([Task("echo", echo)]), {"out": Path("a"), "n": 1}, id="a")
+    for update in ({"n": "abc"}, {"n": 2.5}, {"n": True}, {"out": 3}):
+        assert (
+            api.post("/api/runs/a/fork", json={"at": "echo", "update": update}).json()["field"]
+            == "update"
+        )
+    api.post("/api/runs/a/fork", json={"at": "echo", "update": {"out": "b", "n": "2"}, "id": "b"})
+    assert served.get("b").resume().result == {"echo": (Path("b"), 2)}
+
+
+def test_a_forks_update_that_a_reducer_refuses_is_named(api, served):
+    served.run("counter", {"n": 1}, id="a")
+    api.post("/api/runs/a/fork", json={"at": "add", "update": {"log": "oops"}, "id": "b"})
+    fork = served.get("b").resume()
+    assert (
+        "update of 'log' does not fit" in fork.error.message
+        and fork.tasks[0].reason == "the run has failed"
+    )
+
+
+def test_an_answer_must_fit_a_plain_schema(api, served):
+    properties = {
+        "ok": {"type": "boolean"},
+        "size": {"enum": ["S"]},
+        "ns": {"items": {"minimum": 1, "maximum": 5}},
+    }
+    served.run(
+        DAG([Task("ask", lambda: interrupt("?", response_schema={"properties": properties}))]),
+        id="a",
+    )
+    answers = [
+        {"ok": "no"},
+        {"size": "XL"},
+        {"ns": [0]},
+        {"ns": [6]},
+        {"ok": False, "size": "S", "ns": [5]},
+    ]
+    assert [api.post("/api/runs/a/answer", json={"value": it}).status_code for it in answers] == [
+        *[422] * 4,
+        200,
+    ]

@@ -3,11 +3,14 @@
 import html
 import re
 import shutil
+import sqlite3
+from contextlib import closing
+from fractions import Fraction
 from typing import TypedDict
 
 import pytest
 from support import served_flows as flows
-from support.processes import ROOT
+from support.processes import ROOT, wait_until
 
 from towpath import DAG, START, Engine, Send, StateGraph, Task, interrupt, sleep
 from towpath.journal.schema import MIGRATIONS
@@ -145,3 +148,47 @@ def test_a_long_wait_is_drawn_short():
 )
 def test_any_schema_gives_a_form(schema, kinds):
     assert [field.kind for field in answer_fields(schema)] == kinds
+
+
+def test_the_nearest_deadline_is_on_the_first_page_of_a_long_inbox(api, served):
+    flow = DAG([Task("ask", lambda hours: interrupt(f"in {hours} h", timeout=hours * 3600))])
+    for hours in (1, *range(60, 111)):
+        served.run(flow, {"hours": hours})
+    assert re.findall(r"in \d+ h", api.get("/inbox").text)[:2] == ["in 1 h", "in 60 h"]
+
+
+def test_the_inbox_counts_a_question_of_a_run_that_is_at_work(api, served, worker, gate):
+    run = served.submit(DAG([Task("ask", lambda: interrupt("now?")), Task("busy", gate)]))
+    wait_until(lambda: run.questions)
+    assert re.findall(r"Inbox \d|now\?", text_of(api.get("/inbox"))) == ["Inbox 1", "now?"]
+    run.answer(1)
+    assert re.findall(r"Inbox \d|now\?", text_of(api.get("/inbox"))) == []
+    gate.open()
+
+
+def test_odd_values_and_a_damaged_run_hide_nothing_else(api, served, db):
+    odd = {10**5000: Fraction(10**5000, 3), 1: "number", "1": "text"}
+    for id in ("odd", "damaged"):
+        served.run(
+            DAG(
+                [
+                    Task(
+                        "ask",
+                        lambda: interrupt(
+                            odd, response_schema={"type": "integer", "minimum": 10**5000}
+                        ),
+                    )
+                ]
+            ),
+            id=id,
+        )
+    with closing(sqlite3.connect(db)) as connection, connection:
+        connection.execute("UPDATE towpath_entries SET at = 0 WHERE thread = 2")
+    assert re.findall("is damaged|cannot be printed", text_of(api.get("/inbox"))) == [
+        "cannot be printed",
+        "is damaged",
+    ]
+    assert [*api.get("/api/runs/odd").json()["questions"][0]["value"].values()][1:] == [
+        "number",
+        "text",
+    ]

@@ -2,7 +2,7 @@ import logging
 import subprocess
 import sys
 
-from support.processes import towpath
+from support.processes import towpath, towpath_json
 
 from towpath import DAG, Engine, Limits, Task, effect, get_runtime, interrupt, retry_policy
 
@@ -96,3 +96,47 @@ logging.warning("later")
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stderr == "bare\nset up: later\n"
+
+
+def test_a_filter_on_towpath_kept_changes_only_the_journals_line(engine, monkeypatch, caplog):
+    def redact(record):
+        record.msg, record.args = record.getMessage().replace("hunter2", "***"), ()
+        return True
+
+    monkeypatch.setattr(logging.getLogger("towpath.kept"), "filters", [redact])
+    run = engine.run(DAG([Task("t", lambda: log.warning("key %s", "hunter2"))]))
+    assert (said(run), caplog.messages) == ([("t", 1, "key ***")], ["key hunter2"])
+
+
+def test_the_command_keeps_no_info_of_libraries_and_no_line_of_a_forked_child(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/client.py").write_text(
+        "def get(log): log.info('GET ?key=1'); log.warning('slow')"
+    )
+    (tmp_path / "app.py").write_text("""
+import logging, multiprocessing, sys, time
+sys.path.append("./site-packages")
+import client
+from towpath import DAG, Task
+log = logging.getLogger("app")
+def child():
+    log.info("child")
+    time.sleep(0.2)
+def work():
+    client.get(log)
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start(), process.join()
+    log.info("after")
+flow = DAG([Task("work", work)])
+""")
+    assert [it["message"] for it in towpath_json("run", "app.py", cwd=tmp_path)["logs"]] == [
+        "slow",
+        "after",
+    ]
+
+
+def test_a_burst_of_lines_is_kept_in_order(engine):
+    flow = DAG(
+        [Task("t", lambda: [aside.warning(n) for n in range(5000)])], limits=Limits(log_lines=4500)
+    )
+    assert [int(line.message) for line in engine.run(flow).logs] == [*range(500, 5000)]

@@ -23,6 +23,7 @@ def test_stats_tell_success_rescues_and_the_critical_path(db):
     with Engine(db) as engine:
         for failures in (0, 0, 1, 2, 3):
             engine.run(flow, {"failures": failures})
+        engine.runs(status="succeeded")[0].fork("save").resume()
         engine.submit(flow, {"failures": 0}).cancel()
         engine.submit(flow, {"failures": 0})
 
@@ -34,7 +35,7 @@ def test_stats_tell_success_rescues_and_the_critical_path(db):
         [4, 1, 0, 0],
     ]
     assert (own["cancelled"], [it["critical"] for it in own["tasks"]]) == (1, [1, 1])
-    table = CliRunner().invoke(stats, ["--db", str(db), "--limit", "3"]).stdout
+    table = CliRunner().invoke(stats, ["--db", str(db), "--limit", "4"]).stdout
     assert table.splitlines()[1].split()[:5] == ["calls", "2", "50%", "0%", "50%"]
     assert "Did you mean 'calls'" in str(
         CliRunner().invoke(stats, ["--db", str(db), "--flow", "call"]).exception

@@ -3,7 +3,6 @@
 import importlib
 import importlib.machinery
 import importlib.util
-import logging
 import os
 import sys
 import traceback
@@ -15,6 +14,7 @@ from towpath.core.errors import InvalidInputError
 from towpath.core.names import did_you_mean, listing
 from towpath.engine.schedules import Schedule
 from towpath.execution.flow import Flow
+from towpath.execution.logs import keep_info_of
 
 _USUAL_NAMES = ("flow", "app", "graph")
 
@@ -57,8 +57,7 @@ def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:
     if not source or not variable.isidentifier():
         source, variable = app, ""
     members = vars(_import(source))
-    if not logging.root.handlers and logging.root.level == logging.WARNING:
-        logging.root.setLevel(logging.INFO)  # For the journal. Only warnings are still printed.
+    keep_info_of(os.path.dirname(members.get("__file__") or "") + os.sep)
     flows = {name: value for name, value in members.items() if isinstance(value, Flow)}
     if variable:
         if variable not in flows:

@@ -9,7 +9,7 @@ from typing import Any
 from towpath.core.errors import InvalidInputError, LimitError
 from towpath.core.names import listing
 from towpath.core.plan import Plan
-from towpath.reports.inputs import from_text, typed_input
+from towpath.reports.inputs import typed, typed_input
 
 
 def read_input(plan: Plan, file: str | None, settings: Iterable[str]) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def read_input(plan: Plan, file: str | None, settings: Iterable[str]) -> dict[st
 
 def read_setting(key: str, text: str, kind: type | None) -> Any:
     value = text if kind in (str, Path) else json_or_text(f"--set {key}", text)
-    return from_text(key, value, kind) if isinstance(value, str) else value
+    return typed(key, value, kind) if isinstance(value, str) else value
 
 
 def split_setting(setting: str) -> tuple[str, str]:

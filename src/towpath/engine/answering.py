@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Mapping
 from typing import Any
 
 from towpath.core.errors import (
@@ -17,6 +16,7 @@ from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import did_you_mean, listing
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
+from towpath.engine.answer_shapes import check_shape
 from towpath.engine.records import Question
 from towpath.engine.steering import checked_by
 from towpath.engine.timeline import moment
@@ -29,16 +29,6 @@ from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import present_events
 from towpath.journal.writer import ThreadWriter
-
-_SCALARS = ("boolean", "integer", "number")
-_JSON_TYPES: dict[str, type | tuple[type, ...]] = {
-    "object": Mapping,
-    "array": (list, tuple, set),
-    "string": str,
-    "boolean": bool,
-    "integer": int,
-    "number": (int, float),
-}
 
 
 def open_questions(reader: ThreadReader, run: RunRow) -> list[Question]:
@@ -81,7 +71,7 @@ def record_answer(
     question = _choose(reader, run, wanted)
     if question.deadline is not None and moment(journal.clock._timestamp()) >= question.deadline:
         raise _too_late(run)
-    _check_shape(value, question)
+    check_shape(value, question)
     by = checked_by(by)
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
     receipt, is_posted = os.urandom(8).hex(), False
@@ -168,28 +158,3 @@ def _closings(reader: ThreadReader, run: RunRow) -> list[QuestionAnswered | Ques
     """Newest first."""
     events = (it.event for it in reader.backwards(ROOT, *reader.span_of(run)))
     return [event for event in events if isinstance(event, QuestionAnswered | QuestionLapsed)]
-
-
-def _check_shape(value: Any, question: Question) -> None:
-    """What can be told without the user's type. The task checks the rest when it is resumed."""
-    schema = question.response_schema or {}
-    kind, problem = schema.get("type"), None
-    if hasattr(value, "__dict__"):  # An instance of the type itself.
-        return
-    # pydantic reads a number or a boolean from other scalars, and is the one to say if it can.
-    may_be_read = question._is_checked and kind in _SCALARS and isinstance(value, str | int | float)
-    if isinstance(kind, str) and not (
-        may_be_read or isinstance(value, _JSON_TYPES.get(kind, object))
-    ):
-        problem = f"it must be of type {kind}"
-    elif "enum" in schema and kind == "string" and value not in schema["enum"]:
-        problem = f"it must be one of {listing(schema['enum'])}"
-    elif kind == "object" and (
-        lacks := [it for it in schema.get("required", ()) if it not in value]
-    ):
-        problem = f"it lacks {listing(lacks)}"
-    if problem is not None:
-        raise InvalidInputError(
-            f"{value!r:.80} does not answer the question of {question.task!r}: {problem}. "
-            "The question is still open."
-        )

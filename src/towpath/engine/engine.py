@@ -36,7 +36,7 @@ DEFAULT_MAX_RUNS = 8
 DEFAULT_GRACE_SECONDS = 25.0
 
 _PATIENCE_SECONDS = 60.0
-_NO_NAMES = ("dag", "LangGraph")
+NO_NAMES = ("dag", "LangGraph")
 _RUNS_TO_SUGGEST_FROM = 200
 
 
@@ -287,7 +287,7 @@ class Engine:
 
     def _remember(self, id: str, flow: Flow) -> None:
         """Two flows that were given no name may differ only in their code."""
-        if flow.name in _NO_NAMES:
+        if flow.name in NO_NAMES:
             self._unfinished[id] = flow
 
     def _starting(

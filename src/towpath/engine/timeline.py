@@ -145,7 +145,8 @@ class Timeline:
                 fields["error"] = event.failure
                 # Also what a nested flow of any step has recorded while it was being stopped.
                 inside = [it for branch in flow.holder.children for it in descendants(branch)]
-                _cut_short([*flow.current.values(), *inside], "the run was cancelled")
+                why = "was cancelled" if event.failure is None else "has failed"
+                _cut_short([*flow.current.values(), *inside], f"the run {why}")
         return fields
 
     def _migrate(self, flow: FlowRun, event: stored.RunMigrated) -> None:

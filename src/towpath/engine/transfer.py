@@ -6,7 +6,7 @@ from typing import Any
 
 from towpath.core.errors import DamagedJournalError, InvalidInputError, RunConflictError
 from towpath.core.events import STATUS_EVENTS, run_status_after
-from towpath.core.status import RunStatus
+from towpath.core.status import ENDED, RunStatus
 from towpath.journal.base import (
     END_OF_THREAD,
     ROOT,
@@ -163,7 +163,7 @@ def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyR
 
 def _run_from(fields: Mapping[str, Any]) -> RunRow:
     status = RunStatus(fields["status"])
-    may_ask = bool(fields.get("may_ask", status in (RunStatus.WAITING, RunStatus.QUEUED)))
+    may_ask = bool(fields.get("may_ask", status not in ENDED))
     return RunRow(**fields)._replace(status=status, may_ask=may_ask)
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from towpath.core.errors import InvalidUpdateError
 from towpath.core.events import (
     Checkpoint,
     Event,
@@ -154,8 +155,12 @@ class Recorder:
                 try:
                     rule.plan.apply_update(execution, update)
                 except Exception as error:
-                    error.add_note(f"The fork's update of {listing(update)} does not fit.")
-                    execution.machine.ending.collapse(error)
+                    misfit = InvalidUpdateError(
+                        f"The fork's update of {listing(update)} does not fit: "
+                        f"{type(error).__name__}: {error}. Fork again with another value."
+                    )
+                    misfit.__cause__ = error
+                    execution.machine.ending.collapse(misfit)
                     return
         rule.recover(input, self._settled)
         execution.wake_due(is_resuming=True)

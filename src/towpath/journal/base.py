@@ -42,11 +42,11 @@ class RunRow(NamedTuple):
     created_at: float
     updated_at: float
     first_seq: int
-    last_seq: int  # As of the last change of status.
+    last_seq: int  # As of the last change to this row.
     version: str | None = None  # "" if its flow has none, and None if it is of format 1.
     wake_at: float | None = None  # While it waits.
     line: str | None = None  # A worker takes it once the earlier runs of this line have ended.
-    may_ask: bool = False  # It has paused for a person, and has not been taken up since.
+    may_ask: bool = False  # It has asked a person, or stood at a breakpoint, and may still.
 
 
 class RunQuery(TypedDict, total=False):
@@ -61,6 +61,7 @@ class RunQuery(TypedDict, total=False):
     until: float | None
     older_than: str | None  # A run's id.
     may_ask: bool
+    by_wake_time: bool  # Only those that have one, and the soonest first.
 
 
 class Headcount(NamedTuple):

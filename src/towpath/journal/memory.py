@@ -150,7 +150,10 @@ class MemoryJournal(Journal):
                 ids = list(self._runs)
             older = self._runs if cursor is None else self._older_than(cursor)
             found = (self._runs[id] for id in reversed(ids) if id in older)
-            return list(islice((run for run in found if _matches(run, query)), limit))
+            found = (run for run in found if _matches(run, query))
+            if query.get("by_wake_time"):
+                return sorted((it for it in found if it.wake_at), key=attrgetter("wake_at"))[:limit]
+            return list(islice(found, limit))
 
     def census(self, status: RunStatus | None = None) -> list[Headcount]:
         times: dict[tuple[str, RunStatus], list[float]] = {}

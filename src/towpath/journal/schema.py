@@ -90,7 +90,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
     ),
     (
         "ALTER TABLE towpath_runs ADD COLUMN may_ask INTEGER NOT NULL DEFAULT 0",
-        "UPDATE towpath_runs SET may_ask = 1 WHERE status IN ('waiting', 'queued')",
+        "UPDATE towpath_runs SET may_ask = 1 WHERE status IN ('waiting', 'queued', 'running')",
         "CREATE INDEX towpath_runs_asking ON towpath_runs (key) WHERE may_ask = 1",
         "CREATE INDEX towpath_runs_flow ON towpath_runs (flow, key)",
         """CREATE TABLE towpath_remarks (

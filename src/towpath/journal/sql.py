@@ -133,11 +133,13 @@ class SqlJournal(Journal):
     def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
         wanted = {name: value for name, value in query.items() if value is not None}
         tests = ["may_ask = 1" if wanted.pop("may_ask", False) else "TRUE"]
+        is_timed = wanted.pop("by_wake_time", False)
+        tests += ["wake_at IS NOT NULL"] if is_timed else []
         tests += (_RUN_TESTS[name] for name in wanted)
         values = [it for name, value in wanted.items() for it in _parameters(name, value)]
         rows = self._database.read(
             f"SELECT {RUN_COLUMNS} FROM towpath_runs WHERE {' AND '.join(tests)} "
-            "ORDER BY key DESC LIMIT ?",
+            f"ORDER BY {'wake_at' if is_timed else 'key DESC'} LIMIT ?",
             (*values, min(2**62 if limit is None else limit, 2**62)),
         )
         return list(map(_run, rows))

@@ -27,6 +27,7 @@ KEY_COLUMNS = ", ".join(KeyRow._fields)
 IS_HELD = "key = ? AND token = ? AND owner IS NOT NULL"
 INSERT_ENTRY = "INSERT INTO towpath_entries VALUES (?,?,?,?,?,?,?,?,?)"
 
+_ROWS_A_STATEMENT = 2000
 _UPSERT_RUN = (
     f"INSERT INTO towpath_runs ({RUN_COLUMNS}) VALUES ({','.join('?' * len(RunRow._fields))}) "
     "ON CONFLICT (id) DO UPDATE SET status = excluded.status, updated_at = excluded.updated_at, "
@@ -133,10 +134,13 @@ def _is_stored(execute: Execute, append: Append) -> bool:
 
 
 def _write_remarks(execute: Execute, batch: Remarks) -> None:
-    for remark in batch.new:
+    # Not a statement a row: beside a busy task each waits for the GIL, with the write lock held.
+    for start in range(0, len(batch.new), _ROWS_A_STATEMENT):
+        rows = batch.new[start : start + _ROWS_A_STATEMENT]
+        places = ",".join(["(?,?,?,?,?,?,?,?)"] * len(rows))
         execute(
-            "INSERT INTO towpath_remarks VALUES (?,?,?,?,?,?,?,?) ON CONFLICT DO NOTHING",
-            (batch.run, batch.kind, *remark),
+            f"INSERT INTO towpath_remarks VALUES {places} ON CONFLICT DO NOTHING",
+            [value for row in rows for value in (batch.run, batch.kind, *row)],
         )
     if (outdated := batch.new[-1].number - batch.keep) > 0:
         execute(

@@ -1,5 +1,6 @@
 """The owner's side of a thread: numbering events, chaining them, and committing them."""
 
+import os
 import threading
 import time
 from collections.abc import Sequence
@@ -10,11 +11,13 @@ from towpath.core.events import (
     STATUS_EVENTS,
     Event,
     Pause,
+    RunCompensating,
+    RunEnded,
     RunMigrated,
     RunPaused,
-    RunQueued,
     RunStarted,
     RunStopped,
+    TaskAsked,
     run_status_after,
 )
 from towpath.core.status import RunStatus, move_run
@@ -35,7 +38,7 @@ from towpath.journal.entries import FIRST_LINK, pack
 from towpath.journal.reader import ThreadReader
 from towpath.journal.remarks import RemarkQueue
 
-_INDEXED = STATUS_EVENTS | {RunMigrated}
+_INDEXED = STATUS_EVENTS | {RunMigrated, TaskAsked}
 
 
 class ThreadWriter:
@@ -49,6 +52,7 @@ class ThreadWriter:
         self.run: RunRow | None = None
         self.journal = journal
         self._lease = lease
+        self._pid = os.getpid()
         self._head = ThreadReader(journal, lease.thread).head()
         self._staged: list[Entry] = []
         self._runs: dict[str, RunRow] = {}
@@ -111,6 +115,8 @@ class ThreadWriter:
 
     def remark(self, run: str, kind: str, keep: int, task: str, attempt: int, body: bytes) -> bool:
         """Add it to the next commit. Gives whether it is the first that waits for one."""
+        if os.getpid() != self._pid:  # A forked child has this writer, but not its lease or locks.
+            return False
         with self.staging:
             if self._remarks is None:
                 self._remarks = RemarkQueue(self.journal)
@@ -184,9 +190,8 @@ class ThreadWriter:
             if isinstance(event, RunStarted | RunMigrated):
                 run = run._replace(version=event.version or "")
             if type(event) in STATUS_EVENTS:
-                run = run._replace(
-                    wake_at=getattr(event, "wake_at", None), may_ask=_may_ask(run, event)
-                )
+                run = run._replace(wake_at=getattr(event, "wake_at", None))
+            run = run._replace(may_ask=_may_ask(run, event))
             if (status := run_status_after(event)) is not None and status is not run.status:
                 run = run._replace(status=move_run(run.status, status))
         assert run is not None
@@ -197,4 +202,6 @@ class ThreadWriter:
 def _may_ask(run: RunRow, event: Event) -> bool:
     if isinstance(event, RunPaused):
         return event.reason != Pause.TIMER
-    return run.may_ask and isinstance(event, RunQueued)
+    if isinstance(event, TaskAsked):
+        return run.may_ask or bool(event.questions)
+    return run.may_ask and not isinstance(event, RunEnded | RunCompensating)

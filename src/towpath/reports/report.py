@@ -99,6 +99,10 @@ def attempts_of(task: TaskInfo) -> list[AttemptInfo]:
     return [attempt for each in lineage(task) for attempt in each.history]
 
 
+def has_had_trouble(task: TaskInfo) -> bool:
+    return any(attempt.error is not None for attempt in attempts_of(task))
+
+
 def _task_as_json(task: TaskInfo) -> dict[str, Any]:
     return {
         "name": task.name,

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import Any
 
+from towpath.core.errors import DamagedJournalError
 from towpath.core.names import without_items
 from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.engine.follower import Follower
 from towpath.engine.timeline import Branch, descendants, is_shown
+from towpath.execution.reports import warn
 from towpath.journal.base import Journal, RunRow
 from towpath.reports.critical_path import critical_path
-from towpath.reports.report import attempts_of
+from towpath.reports.report import attempts_of, has_had_trouble
 
 DEFAULT_RUNS = 1000
 
@@ -77,8 +79,14 @@ def stats_of(
 
 def _add_run(journal: Journal, row: RunRow, own: _Tally, tasks: dict[str, _Tally]) -> int:
     """Gives how many tasks it has."""
-    follower = Follower(journal, row)
-    follower.skip_ahead()
+    try:
+        follower = Follower(journal, row)
+        follower.skip_ahead()
+    except DamagedJournalError as error:
+        warn(f"Run {row.id!r} is not counted. {error}")
+        return 0
+    if "fork" in follower.timeline.settings:  # Part of its work, and of its time, is another run's.
+        return len(follower.timeline.branches)
     root = follower.timeline.root
     counted = [branch for branch in descendants(root) if _is_counted(branch)]
     names = {branch: without_items(branch.task.name) for branch in counted}
@@ -113,4 +121,4 @@ def _rescue(branch: Branch) -> str | None:
         return None
     if task.history[-1].stand_in is not None:
         return "fallback"
-    return "retry" if any(attempt.error for attempt in attempts_of(task)) else None
+    return "retry" if has_had_trouble(task) else None

@@ -86,7 +86,7 @@ class Plain:
             return self.of(dict(value), room)
         if getattr(value, "shape", None) == () and type(item := value.item()) is not type(value):
             return self.of(item, room)
-        return bulk(value) or self._text(str(value), room)
+        return bulk(value) or self._text(_printed(value), room)
 
     def _text(self, text: str, room: float) -> str:
         if len(text) > max(room, _SHORTEST_TEXT):
@@ -97,7 +97,12 @@ class Plain:
 
     def _mapping(self, value: Mapping[Any, Any], room: float) -> dict[str, Any]:
         pairs = zip(self._items(value.values(), room), value, strict=False)
-        plain = {self._key(key, room): item for item, key in pairs}
+        plain: dict[str, Any] = {}
+        for item, key in pairs:
+            name = self._key(key, room)
+            while not isinstance(key, str) and (name in plain or name in value):  # As 1 beside "1".
+                name += f" ({type(key).__name__})"
+            plain[name] = item
         left_out = len(value) - len(plain) if self.is_cut else 0
         return plain | {"…": f"{left_out:,} more"} if left_out else plain
 
@@ -112,3 +117,10 @@ class Plain:
                 self.is_cut = True
                 return
             yield self.of(item, left if number == len(items) else left * _SHARE)
+
+
+def _printed(value: Any) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return f"<a {type(value).__name__} that cannot be printed>"

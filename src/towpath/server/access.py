@@ -8,10 +8,11 @@ from urllib.parse import quote
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from towpath.server.errors import is_for_a_person, refusal
+from towpath.server.errors import is_for_a_person, refusal, respond_to
 from towpath.server.paths import own_path
 from towpath.server.studio.rendering import page
 
@@ -64,8 +65,11 @@ class Access:
         if scheme.lower() == "bearer" and _is_same(bearer.strip(), self._token):
             return None
         if self._authenticate is not None:
-            user = await run_in_threadpool(self._authenticate, request)
-            user = await user if inspect.isawaitable(user) else user
+            try:
+                user = await run_in_threadpool(self._authenticate, request)
+                user = await user if inspect.isawaitable(user) else user
+            except HTTPException as error:
+                return await respond_to(request, error)
             if user:
                 request.state.user = str(user)
                 return None

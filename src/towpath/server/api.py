@@ -1,6 +1,5 @@
 """The HTTP API. Each route is one call of `Engine` or `Run`, and its docstring is its summary."""
 
-from itertools import islice
 from typing import Annotated
 from urllib.parse import quote, unquote
 
@@ -21,7 +20,7 @@ from towpath.engine.forking import UnknownPointError
 from towpath.engine.run import Run
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import stored_schedule
-from towpath.reports.inputs import typed_input
+from towpath.reports.inputs import kinds_in, typed, typed_input
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.schedules import schedule_facts
 from towpath.server import models
@@ -117,12 +116,13 @@ def get_run(run: OwnRun) -> Response:
 
 @router.get("/runs/{id}/history", response_model=models.HistoryPage)
 def get_history(
+    request: Request,
     run: OwnRun,
     after: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
     """A run's events, oldest first, with what each step changed."""
-    events = list(islice(run.events(after), limit + 1))
+    events = request.app.state.followers.events(run, after, limit + 1)
     next_after = events[-2].seq if len(events) > limit else None
     return as_json({"events": [*map(event_as_json, events[:limit])], "next_after": next_after})
 
@@ -185,10 +185,12 @@ def resolve_effect(request: Request, run: OwnRun, body: models.Resolve) -> Respo
 def fork_run(request: Request, run: OwnRun, body: models.Fork | None = None) -> Response:
     """Queue a new run that goes on from an earlier point of this one."""
     body = body or models.Fork.model_validate({})
+    kinds = kinds_in(run._reader.start_of(run._row()).shape.load())
     with about("update"), about("at", UnknownPointError):
+        update = {key: typed(key, it, kinds.get(key)) for key, it in (body.update or {}).items()}
         fork = run.fork(
             body.at,
-            body.update,
+            update,
             id=body.id,
             repeat_effects=body.repeat_effects,
             by=who(request, body),

@@ -21,10 +21,10 @@ from towpath.server import api, errors
 from towpath.server.access import Access, Authenticate
 from towpath.server.bodies import BodyLimit
 from towpath.server.feeds import Feeds
+from towpath.server.followers import Followers
 from towpath.server.models import Problem
 from towpath.server.paths import KeepSlashes
 from towpath.server.studio import list_pages, run_pages
-from towpath.server.studio.followers import Followers
 
 router = APIRouter()
 

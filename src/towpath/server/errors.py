@@ -67,12 +67,12 @@ def refusal(
 
 def install(app: FastAPI) -> None:
     for kind in (TowpathError, FieldError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _respond)
+        app.add_exception_handler(kind, respond_to)
 
 
-async def _respond(request: Request, error: Exception) -> Response:
+async def respond_to(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        is_unparsed = error.status_code == 400
+        is_unparsed = error.status_code == 400 and error.__cause__ is not None
         detail = "body: It is not UTF-8, or is nested too deep." if is_unparsed else error.detail
         response = refusal(request, error.status_code, detail)
         response.headers.update(error.headers or {})
@@ -96,6 +96,8 @@ def _first_problem(error: RequestValidationError) -> tuple[str, str]:
         return "body", f"It is not JSON: {problem['ctx']['error']} at character {path[0]}."
     if not path:
         return place, "Send a JSON object, with the header `Content-Type: application/json`."
+    if problem["type"].startswith("datetime"):
+        return str(path[0]), "Give a time such as 2026-01-31T08:00Z."
     if problem["type"] == "extra_forbidden":
         return str(path[0])[:80], "There is no such field."
     return str(path[0])[:80], f"{problem['msg'].removeprefix('Value error, ')}."

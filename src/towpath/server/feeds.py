@@ -19,6 +19,7 @@ from towpath.core.status import ENDED
 from towpath.engine.follower import Follower
 from towpath.engine.records import Event
 from towpath.engine.remarks import Chunk, chunks_of
+from towpath.execution.remarks import MOST_CHUNKS
 from towpath.journal.base import Journal, RunRow
 from towpath.reports.values import excerpt, public_fields, to_json
 
@@ -53,9 +54,19 @@ class _Feed:
         self.messages: list[tuple[Position, bytes]] = []
         self.readers = 0
         self.rounds = 0
+        self._dropped = 0
         self.is_over = False
         self.changed = asyncio.Event()
         self.task: asyncio.Task[None] | None = None
+
+    def add(self, news: list[tuple[Position, bytes]]) -> None:
+        """Like the journal, it keeps only the newest chunks."""
+        self.messages += news
+        self.rounds += 1
+        newest = max((number for (_, number), _ in news), default=0)
+        if newest > self._dropped + 2 * MOST_CHUNKS:
+            self._dropped = newest - MOST_CHUNKS
+            self.messages = [it for it in self.messages if not 0 < it[0][1] <= self._dropped]
 
     def ring(self) -> None:
         changed, self.changed = self.changed, asyncio.Event()
@@ -96,8 +107,7 @@ class Feeds:
             reader = await to_thread.run_sync(_Reader, self._journal, run, limiter=self._turns)
             while feed.readers and not (feed.is_over or self.is_closed):
                 news, feed.is_over = await to_thread.run_sync(reader.read_on, limiter=self._turns)
-                feed.messages += news
-                feed.rounds += 1
+                feed.add(news)
                 feed.ring()
                 idle = max(_IDLE_SECONDS, _IDLE_SECONDS_A_FEED * len(self._feeds))
                 wait = _SOONEST_SECONDS if news else min(wait * 1.5, idle)
@@ -122,7 +132,7 @@ def _of_event(event: Event) -> tuple[Position, bytes]:
 
 def _of_chunk(run_id: str, chunk: Chunk) -> tuple[Position, bytes]:
     data = {"run": run_id} | {
-        it: getattr(chunk, it) for it in ("kind", "at", "task", "attempt", "data")
+        it: getattr(chunk, it) for it in ("kind", "number", "at", "task", "attempt", "data")
     }
     return (chunk.seq, chunk.number), _message(f"{chunk.seq}.{chunk.number}", data)
 

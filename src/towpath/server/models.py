@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, Field, StrictBool
+from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
 
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import is_storable
@@ -26,6 +26,15 @@ Name = Annotated[
 Time = Annotated[datetime, AfterValidator(lambda at: at if at.tzinfo else at.replace(tzinfo=UTC))]
 
 
+def _addressable(id: str) -> str:
+    if id in (".", ".."):
+        raise ValueError("A URL cannot hold it. Use another")
+    return id
+
+
+Id = Annotated[Name, AfterValidator(_addressable)]
+
+
 class Action(BaseModel, extra="forbid"):
     by: Name | None = Field(None, description="Who takes it. The host app's word overrides this.")
 
@@ -33,7 +42,7 @@ class Action(BaseModel, extra="forbid"):
 class Start(Action):
     flow: Name
     input: Any = None
-    id: Name | None = Field(None, description="The same id with the same input is the same run.")
+    id: Id | None = Field(None, description="The same id with the same input is the same run.")
     thread: Name | None = None
 
 
@@ -57,9 +66,11 @@ class Resolve(Action):
 
 
 class Fork(Action):
-    at: Name | int | None = Field(None, description="A task, or a graph's checkpoint id or step.")
+    at: Name | StrictInt | None = Field(
+        None, description="A task, or a graph's checkpoint id or step."
+    )
     update: dict[str, Any] | None = None
-    id: Name | None = None
+    id: Id | None = None
     repeat_effects: StrictBool = False
 
 

@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from towpath.core.names import listing
 from towpath.execution.flow import Flow
-from towpath.reports.values import readable_json
+from towpath.reports.values import excerpt, readable_json
 
 Kind = Literal["text", "line", "integer", "number", "choice", "json", "loose"]
 """A loose field holds JSON or, if it is none, text."""
 
 _DEEPEST = 3
+_CONTROLS = {"date": "date", "date-time": "datetime-local", "time": "time", "email": "email"}
 _YES_OR_NO = [("true", "Yes"), ("false", "No")]
 _OF_SCHEMA_TYPE: dict[str, Kind] = {"string": "text", "integer": "integer", "number": "number"}
 _OF_PYTHON_TYPE: dict[str, Kind] = {
@@ -31,6 +33,7 @@ class Field:
     choices: list[tuple[str, str]] = field(default_factory=list)  # As JSON, and as shown.
     value: str = ""
     is_edit: bool = False  # It is sent only if it has been changed.
+    control: str = "text"
     low: Any = None
     high: Any = None
 
@@ -74,21 +77,22 @@ def _fields(
             )
         ]
     own = Field(path, label or "Answer", "json" if kind else "loose", is_required)
-    own.help, own.low, own.high = (
-        str(schema.get("description", "")),
-        schema.get("minimum"),
-        schema.get("maximum"),
-    )
+    own.help = str(schema.get("description", ""))
+    own.low, own.high = (excerpt(schema.get(it), 80)[0] for it in ("minimum", "maximum"))
     if "enum" in schema or kind == "boolean":
         named = [(readable_json(it), str(it)) for it in schema.get("enum", ())]
         own.kind, own.choices = (
             "choice",
             (named or _YES_OR_NO) + [("null", "None")] * (may_be_null and is_required),
         )
+    elif kind == "string" and schema.get("format") in _CONTROLS:
+        own.kind, own.control = "line", _CONTROLS[schema["format"]]
+    elif properties:
+        own.help = f"{own.help} An object with {listing(properties)}.".strip()
     elif kind in _OF_SCHEMA_TYPE:
         own.kind = "loose" if may_be_null and is_required else _OF_SCHEMA_TYPE[kind]
     if (default := schema.get("default")) is not None:
-        own.value = str(default) if own.kind == "text" else readable_json(default)
+        own.value = str(default) if own.kind in ("text", "line") else readable_json(default)
     return [own]
 
 

@@ -12,7 +12,7 @@ from towpath.engine.pictures import status_of, urgency
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.engine.timeline import Branch, is_shown
 from towpath.reports.critical_path import critical_path
-from towpath.reports.report import Report, attempts_of
+from towpath.reports.report import Report, attempts_of, has_had_trouble
 from towpath.reports.words import length
 from towpath.server.studio.axis import Axis
 
@@ -88,7 +88,7 @@ class Gantt:
                     yield from self._rows_inside(branch, indent + 1)
 
     def _notable(self, group: list[Branch]) -> list[Branch]:
-        loud = (it for it in group if it.task.error is not None or it.task.status not in _QUIET)
+        loud = (it for it in group if has_had_trouble(it.task) or it.task.status not in _QUIET)
         chosen = set(nsmallest(_MOST_NOTABLE, loud, key=lambda it: urgency(status_of(it.task))))
         return [it for it in group if it in chosen or it in self._critical or it is self._selected]
 
@@ -116,7 +116,10 @@ class Gantt:
         ]
         for attempt, following in zip(attempts, nexts, strict=False):
             start, end = self._span(attempt)
-            if following > end:
+            if following > end and attempt.ended_at is None:
+                title = "Its process died somewhere in this stretch"
+                yield Bar(*self.axis.span(end, following), "unknown", title)
+            elif following > end:
                 yield Bar(
                     *self.axis.span(end, following), "wait", f"Waited {length(following - end)}"
                 )

@@ -14,6 +14,7 @@ from towpath.drawing.outlines import graph_of
 from towpath.drawing.parts import printable
 from towpath.engine.pictures import latest_turns, outline_of, status_of
 from towpath.engine.timeline import Timeline
+from towpath.reports.report import has_had_trouble
 from towpath.reports.values import to_json
 
 _MOST_NODES = 1000
@@ -44,6 +45,8 @@ def paint_of(timeline: Timeline, is_live: bool) -> dict[str, tuple[str, str]]:
             status = note = "interrupted"
         if items := [it for it in tasks if it.items is None and it.name.endswith("]")]:
             note = f"{sum(it.status is TaskStatus.COMPLETED for it in items):,} of {len(items):,}"
+        elif status == TaskStatus.COMPLETED and has_had_trouble(tasks[0]):
+            note = "by fallback" if tasks[0].history[-1].stand_in else "by retry"
         elif steps[path] > 1:
             note += f" ×{steps[path]:,}"
         paint[printable(path)] = status, note

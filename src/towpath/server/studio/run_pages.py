@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager
-from itertools import islice
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -62,7 +61,7 @@ def run_page(
         elif wanted.view == "travel":
             values |= _travel(report, wanted.point)
         elif wanted.view == "events":
-            events = list(islice(run.events(wanted.after), _EVENTS_A_PAGE + 1))
+            events = request.app.state.followers.events(run, wanted.after, _EVENTS_A_PAGE + 1)
             values |= {
                 "events": events[:_EVENTS_A_PAGE],
                 "has_more": len(events) > _EVENTS_A_PAGE,

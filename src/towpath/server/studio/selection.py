@@ -11,7 +11,7 @@ from towpath.engine.pictures import status_of, urgency
 from towpath.engine.records import EffectInfo, LogLine
 from towpath.engine.remarks import chunks_of
 from towpath.engine.timeline import Branch, is_shown
-from towpath.reports.report import Report
+from towpath.reports.report import Report, has_had_trouble
 from towpath.server.studio.previews import preview_of
 
 _MOST_TURNS, _MOST_CHUNKS, _MOST_EFFECTS = 16, 200, 50
@@ -66,9 +66,7 @@ def selection_of(report: Report, branch: Branch, effects: list[EffectInfo]) -> S
             output += (
                 (attempt, preview_of(it.data, 500).text) for it in list(group)[-_MOST_CHUNKS:]
             )
-    shown = nsmallest(
-        _MOST_TURNS, alike, key=lambda it: (it is not branch, urgency(status_of(it.task)))
-    )
+    shown = nsmallest(_MOST_TURNS, alike, key=lambda it: (it is not branch, _rank(it)))
     return Selection(
         branch,
         sorted(shown, key=lambda it: it.number) if len(alike) > 1 else [],
@@ -80,4 +78,8 @@ def selection_of(report: Report, branch: Branch, effects: list[EffectInfo]) -> S
 
 
 def _most_telling(branches: list[Branch]) -> Branch | None:
-    return min(reversed(branches), key=lambda it: urgency(status_of(it.task)), default=None)
+    return min(reversed(branches), key=_rank, default=None)
+
+
+def _rank(branch: Branch) -> tuple[int, bool]:
+    return urgency(status_of(branch.task)), not has_had_trouble(branch.task)

@@ -85,8 +85,10 @@ def _of_dag(report: Report, point: Point) -> Moment | None:
     # Only a finished task is kept by a fork, and so only its result can be replaced.
     kept = {it.key[0] for it in report.timeline.root.children if it.completion is not None}
     inputs = report.input()
-    fields = [_field(key, given, False) for key in given if key in kept]
-    fields += (_field(key, inputs, False) for key in _inputs_from(shape, branch.key[0], kept))
+    fields = [_field(key, given, shape, False) for key in given if key in kept]
+    fields += (
+        _field(key, inputs, shape, False) for key in _inputs_from(shape, branch.key[0], kept)
+    )
     return Moment(given, [Change(key, "set", it, []) for key, it in result.items()], fields)
 
 
@@ -109,7 +111,7 @@ def _of_graph(report: Report, point: Point) -> Moment | None:
     if checkpoint.input is not None:  # It is yet to be written, and a fork's update replaces it.
         given = {key: stored.load() for key, stored in checkpoint.input.items()}
         changes = [Change(key, "input", value, []) for key, value in given.items()]
-        return Moment(state, changes, [_field(key, given, False) for key in shape["keys"]])
+        return Moment(state, changes, [_field(key, given, shape, False) for key in shape["keys"]])
     parent = checkpoint.parent
     earlier = (
         History(reader, ROOT, point.number - 1)
@@ -118,7 +120,9 @@ def _of_graph(report: Report, point: Point) -> Moment | None:
     )
     changes = _changes(checkpoint, {} if earlier is None else earlier.state())
     reduced = shape.get("reduced", ())
-    return Moment(state, changes, [_field(key, state, key in reduced) for key in shape["keys"]])
+    return Moment(
+        state, changes, [_field(key, state, shape, key in reduced) for key in shape["keys"]]
+    )
 
 
 def _changes(checkpoint: Checkpoint, before: dict[str, Any]) -> list[Change]:
@@ -130,18 +134,15 @@ def _changes(checkpoint: Checkpoint, before: dict[str, Any]) -> list[Change]:
     ]
 
 
-def _field(key: str, values: dict[str, Any], has_reducer: bool) -> Field:
+def _field(key: str, values: dict[str, Any], shape: dict[str, Any], has_reducer: bool) -> Field:
     """What JSON cannot hold exactly is not offered for editing, which would change its type."""
-    plain, is_cut = excerpt(values.get(key), _MOST_EDITABLE)
-    if key in values and not is_cut and is_json(values[key]):
+    value, kind = values.get(key), shape["types"].get(key)
+    plain, is_cut = excerpt(value, _MOST_EDITABLE)
+    if key in values and not is_cut and (is_json(value) or kind == "Path"):
         path = ["update", key, OVERWRITE] if has_reducer else ["update", key]
-        return Field(path, key, "json", value=as_text(plain), is_edit=True)
-    if has_reducer:
-        return Field(["update", key], key, "loose", help="What you give is added by its reducer.")
-    why = "too large to edit" if is_cut else "no JSON value"
-    return Field(
-        ["update", key],
-        key,
-        "loose",
-        help=f"It is {why}. What you give replaces it." if key in values else "",
-    )
+        if isinstance(plain, str):
+            return Field(path, key, "text", value=plain, is_edit=True)
+        return Field(path, key, "json", help="JSON", value=as_text(plain), is_edit=True)
+    why = f"It is {'too large to edit' if is_cut else 'no JSON value'}. What you give replaces it."
+    help = "What you give is added by its reducer." if has_reducer else why * (key in values)
+    return Field(["update", key], key, "line" if kind in ("str", "Path") else "loose", help=help)
