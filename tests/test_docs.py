@@ -81,6 +81,12 @@ def test_the_public_api_is_the_documented_list():
     aliases = pkgutil.walk_packages(towpath.langgraph.__path__, "towpath.langgraph.")
     modules = map(
         importlib.import_module,
-        ["towpath", "towpath.server", "towpath.testing", *(module.name for module in aliases)],
+        [
+            "towpath",
+            "towpath.agents",
+            "towpath.server",
+            "towpath.testing",
+            *(module.name for module in aliases),
+        ],
     )
     assert {m.__name__: set(m.__all__) for m in modules if hasattr(m, "__all__")} == documented

@@ -1,7 +1,7 @@
 """Towpath runs workflows for AI agents and data pipelines, and finishes them through crashes.
 
-What this module, `towpath.server`, `towpath.testing` and `towpath.langgraph` export is public.
-The rest is private.
+What this module, `towpath.agents`, `towpath.server`, `towpath.testing` and `towpath.langgraph`
+export is public. The rest is private.
 """
 
 from towpath.core.book import EffectStatus
