@@ -4,7 +4,7 @@ import openai
 import pytest
 from support.model_server import Drop, Refusal, calls
 
-from towpath import DAG, START, Budget, MessagesState, StateGraph, Task, retry_policy
+from towpath import DAG, START, Budget, MessagesState, StateGraph, Task, effect, retry_policy
 from towpath.agents import OpenAIAgentsNode, Price, SmolagentsNode
 
 HI = {"messages": "hi"}
@@ -112,6 +112,14 @@ def test_a_bound_ends_it_as_budget(library, server, engine, bound):
     )
 
 
+def test_no_tool_runs_after_the_budget_is_spent(library, server, engine):
+    server.will_say(adding)
+    assert (engine.run(library.graph(Budget(tokens=1)), HI).error.kind, library.added) == (
+        "budget",
+        [],
+    )
+
+
 def test_a_cancel_stops_its_loop(library, server, engine, start, background):
     server.will_say(adding)
     library.meanwhile = lambda: engine.get("a").cancel()
@@ -161,3 +169,40 @@ def test_the_sdks_own_hooks_are_heard_and_its_approvals_do_not_pass_for_success(
         Library("sdk", server).graph(hooks=(hooks := Hooks()), needs_approval=True), HI
     )
     assert (run.error.kind, hooks.replies) == ("incomplete", 1)
+
+
+def test_smolagents_managed_agents_are_charged_and_a_code_agent_may_call_effects(server, engine):
+    import smolagents
+
+    book = effect(lambda: "booked", name="book", key=lambda: "booking")
+
+    def reserve() -> str:
+        """Reserve."""
+        return book()
+
+    reserve = smolagents.tool(reserve)
+    model, quiet = (
+        smolagents.OpenAIModel("scripted", *server.address.values()),
+        {"verbosity_level": -1},
+    )
+    server.will_say("<code>final_answer(reserve())</code>")
+    run = engine.run(
+        DAG(
+            [Task("code", SmolagentsNode(lambda: smolagents.CodeAgent([reserve], model, **quiet)))]
+        ),
+        HI,
+    )
+    assert run.result["code"]["messages"][0].content == run.effects[0].result == "booked"
+
+    inner = smolagents.ToolCallingAgent(
+        [reserve], model, name="inner", description="Helps.", **quiet
+    )
+    outer = smolagents.ToolCallingAgent([], model, managed_agents=[inner], **quiet)
+    server.will_say(calls(inner={"task": "go"}), lambda _: calls(reserve={}))
+    run = engine.run(DAG([Task("team", SmolagentsNode(outer))], budget=Budget(tokens=300)), HI)
+    assert (run.error.kind, len(server.requests), outer.model, inner.model) == (
+        "budget",
+        4,
+        model,
+        model,
+    )

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Annotated, Literal
 
 import pytest
-from langchain_core.tools import tool
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import StructuredTool, Tool, tool
 from pydantic import BaseModel, Field
 from support.model_server import USAGE, Script, calls
 
@@ -207,7 +208,7 @@ def test_each_turn_of_a_thread_has_its_own_steps_and_a_whole_history():
         with pytest.raises(BudgetExceededError):
             agent.invoke(HI, thread)
     assert [it["role"] for it in model.seen[2]] == ["user", *["assistant", "tool"] * 2, "user"]
-    assert "was not made" in model.seen[2][4]["content"] and len(model.seen) == 4
+    assert "may have been made" in model.seen[2][4]["content"] and len(model.seen) == 4
 
 
 class Quote(BaseModel):
@@ -241,7 +242,16 @@ def test_a_tool_may_hand_over_to_another_node():
         "agent", Agent(Script(calls(escalate={})), [escalate])
     )
     graph.add_node("person", lambda _: {"messages": [("ai", "Hello")]}).add_edge(START, "agent")
-    assert graph.compile().invoke(HI)["messages"][-1].content == "Hello"
+    assert [it.content for it in graph.compile().invoke(HI)["messages"]] == [
+        "hi",
+        "",
+        "Done.",
+        "Hello",
+    ]
+
+
+def takes_a_key(user: Annotated[str, InjectedState("user")]):
+    """Look."""
 
 
 def takes_a_lock(lock: type(threading.Lock())): ...
@@ -258,6 +268,8 @@ def takes_a_lock(lock: type(threading.Lock())): ...
         ({"approve": ["ad"]}, "Did you mean 'add'"),
         ({"approve": True}, "list of tools"),
         ({"max_steps": 0}, "max_steps"),
+        ({"tools": [takes_a_key]}, "has only messages"),
+        ({"answer_type": {"type": "object"}}, "answer_type"),
         ({"price": 3}, "Price"),
         ({"answer_type": threading.Thread}, "answer_type"),
     ],
@@ -285,3 +297,45 @@ assert token == state["messages"][-1] and token["content"] == "2"
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_langchains_other_tools_are_checked_and_a_model_cannot_choose_a_config(invoke):
+    def whose(config: RunnableConfig):
+        """Tell the user."""
+        return config["configurable"]["user"]
+
+    schema = {"type": "object", "properties": {"cents": {"type": "integer"}}, "required": ["cents"]}
+    pay = StructuredTool(
+        name="pay", description="Pay.", args_schema=schema, func=lambda cents: cents
+    )
+    reply = calls(
+        ("pay", {}),
+        ("pay", {"cents": 1, "to": "x"}),
+        ("pay", {"cents": 2}),
+        simple={"__arg1": "a"},
+        whose={},
+    )
+    model = Script(reply, "ok")
+    state = invoke(
+        Agent(model, [pay, Tool("simple", str.upper, "Shout."), whose]),
+        HI,
+        {"configurable": {"user": "ada"}},
+    )
+    lacking, unknown, *results = told(state)
+    assert ("lacks 'cents'" in lacking, "no 'to'" in unknown, results) == (
+        True,
+        True,
+        ["2", "A", "ada"],
+    )
+    assert model.tools[2]["function"]["parameters"]["properties"] == {}
+
+
+def test_a_reply_has_a_bound_on_its_calls():
+    results = told(Agent(Script(calls(*[("add", {"a": 1})] * 70), "ok"), [add]).invoke(HI))
+    assert (results.count("2"), len(results)) == (64, 70)
+
+
+def test_usage_may_have_other_names_and_text_needs_no_quotes():
+    model = Script({"content": "yes", "usage": {"input_tokens": 7, "output_tokens": 1}})
+    state = Agent(model, answer_type=Literal["yes", "no"]).invoke(HI)
+    assert (state["answer"], state["messages"][-1].usage_metadata["total_tokens"]) == ("yes", 8)

@@ -9,8 +9,19 @@ import pytest
 from langchain_openai import ChatOpenAI
 from support.model_server import Drop, Refusal, calls
 
-from towpath import START, Budget, MessagesState, Retryable, StateGraph, retry_policy
+from towpath import (
+    DAG,
+    START,
+    Budget,
+    MessagesState,
+    Retryable,
+    StateGraph,
+    Task,
+    TowpathWarning,
+    retry_policy,
+)
 from towpath.agents import Agent, OpenAIChat
+from towpath.langgraph.prebuilt import create_react_agent
 
 HI = {"messages": "hi"}
 AT_ONCE = retry_policy(5, base_delay=0, retry_on=())
@@ -102,3 +113,16 @@ def test_a_clients_time_out_is_retryable(server, gate):
     server.will_say(lambda _: gate())
     with pytest.raises(Retryable, match="APITimeoutError"):
         OpenAIChat("scripted", client=openai.OpenAI(timeout=0.05, **server.address))([])
+
+
+def test_a_reply_that_was_cut_off_gives_a_warning(server, model):
+    server.will_say({"role": "assistant", "content": "It is", "finish_reason": "length"})
+    with pytest.warns(TowpathWarning, match="not whole"):
+        Agent(model).invoke(HI)
+
+
+def test_a_react_agent_charges_its_tokens(server, engine):
+    server.will_say(lambda _: calls(add={"a": 1, "b": 2}))
+    agent = create_react_agent(ChatOpenAI(model="scripted", **server.address), [add])
+    run = engine.run(DAG([Task("agent", agent)], budget=Budget(tokens=200)), HI)
+    assert (run.error.kind, len(server.requests)) == ("budget", 2)

@@ -1,9 +1,20 @@
 import pytest
+from langchain_core.messages import AIMessage
 from support.model_server import Script, calls
 from support.processes import TOWPATH, lines, started, towpath
 
-from towpath import Engine, effect, get_runtime
+from towpath import (
+    START,
+    Engine,
+    Fatal,
+    InvalidInputError,
+    MessagesState,
+    StateGraph,
+    effect,
+    get_runtime,
+)
 from towpath.agents import Agent
+from towpath.langgraph.prebuilt import ToolNode
 from towpath.server.studio.forms import answer_fields
 
 HI = {"messages": "hi"}
@@ -31,9 +42,9 @@ def test_each_call_is_approved_refused_or_edited_by_itself(start):
         "json",
     ]
 
+    with pytest.raises(InvalidInputError, match="boolean or object"):
+        run.answer("no", asked["d"])
     for unclear in (
-        "no",
-        1,
         {"cents": 1},
         {"reason": "hm"},
         {"approve": "no"},
@@ -87,6 +98,32 @@ def test_an_idempotent_effect_is_tried_again_under_its_key_and_no_other(timed, c
     assert len(set(keys)) == 1 and (run.status, len(model.seen)) == (
         ("succeeded", 2) if outages == 2 else ("failed", 1)
     )
+
+
+def test_an_idempotent_effect_that_times_out_is_tried_again(engine, gate):
+    @effect(idempotent=True)
+    def charge():
+        return "paid" if get_runtime().attempt > 1 else gate()
+
+    run = engine.run(Agent(Script(calls(charge={}), "ok"), [charge], tool_timeout=0.5), HI)
+    assert run.result["messages"][2].content == "paid"
+
+
+@pytest.mark.filterwarnings("ignore:The run has ended, and nobody knows")
+@pytest.mark.parametrize("error", [TimeoutError, Fatal])
+def test_a_tool_node_too_keeps_those_from_the_model(engine, error):
+    @effect(idempotent=True)
+    def charge():
+        """Charge."""
+        raise error
+
+    graph = (
+        StateGraph(MessagesState)
+        .add_node(ToolNode([charge], handle_tool_errors=True))
+        .add_edge(START, "tools")
+    )
+    asked = AIMessage("", tool_calls=[{"name": "charge", "args": {}, "id": "1"}])
+    assert engine.run(graph.compile(), {"messages": [asked]}).error.type == error.__name__
 
 
 APP = """

@@ -22,6 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = [
     pytest.mark.skipif("TRANSFORMERS" not in os.environ, reason="it is opt-in"),
     pytest.mark.timeout(900),
+    pytest.mark.filterwarnings("ignore:.*is not whole"),
 ]
 
 

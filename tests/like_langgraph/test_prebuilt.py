@@ -11,7 +11,7 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables import RunnableLambda
-from langchain_core.tools import InjectedToolCallId, ToolException, tool
+from langchain_core.tools import InjectedToolArg, InjectedToolCallId, ToolException, tool
 from support.peers import THREAD, Side, attempt, differential
 
 HI = {"messages": [("user", "hi")]}
@@ -170,6 +170,22 @@ def test_injected_arguments(lg):
     calls = [("look", {"q": 1, "n": "forged"}), ("look", {}), ("recall", {})]
     yield output(lg, node, {"messages": [asking(*calls)], "n": 7}, store=store)
     yield output(lg, node, {"messages": [asking(calls[2])]})
+
+
+@differential
+def test_injected_arguments_that_are_not_there(lg):
+    def optional(city: Annotated[str | None, lg.InjectedState("city")] = None):
+        """Tell."""
+        return city
+
+    def unfilled(user: Annotated[str, InjectedToolArg]):
+        """Tell."""
+
+    yield output(
+        lg,
+        lg.ToolNode([optional, unfilled]),
+        {"messages": [asking(("optional", {}), ("unfilled", {}))]},
+    )
 
 
 @differential

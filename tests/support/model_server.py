@@ -143,4 +143,4 @@ def _envelope(kind, choices):
 
 
 def _ending(reply):
-    return "tool_calls" if reply.get("tool_calls") else "stop"
+    return reply.get("finish_reason") or ("tool_calls" if reply.get("tool_calls") else "stop")

@@ -10,12 +10,12 @@ from towpath.agents import chat
 from towpath.agents.answers import AnswerCheck
 from towpath.agents.models import Model
 from towpath.agents.outages import MODEL_RETRY
-from towpath.agents.tool_calls import CallTool, no_such_tool, tell_of_error
+from towpath.agents.tool_calls import CallTool, no_such_tool, tell_of_error, too_many
 from towpath.agents.tools import Tool, tools_by_name
 from towpath.agents.usage import Price
 from towpath.core.budget import Budget
 from towpath.core.commands import END, START, Command, Send
-from towpath.core.errors import BudgetExceededError, InvalidFlowError
+from towpath.core.errors import BudgetExceededError, InvalidFlowError, NodeTimeoutError
 from towpath.core.limits import check_count
 from towpath.core.names import did_you_mean, listing
 from towpath.core.retry import Policies, retry_policy
@@ -34,7 +34,7 @@ from towpath.store.base import BaseStore
 
 BEGIN, MODEL, ANSWER = "begin", "model", "answer"
 
-_TOOL_RETRY = retry_policy(3, base_delay=0.5, retry_on=())  # Only what is `Retryable`.
+_MOST_CALLS = 64
 
 
 class _Answered(MessagesState):
@@ -139,13 +139,17 @@ class _Turn(StepsNode):
         if (steps := state.get("agent_steps", 0)) >= self._max_steps:
             raise BudgetExceededError(
                 f"{self._agent!r} has used up its max_steps={self._max_steps} with no final "
-                "answer. To go on, raise it, and retry the run."
+                "answer. To go on, raise it, and retry or fork the run."
             )
         reply = yield from self._model.ask(self._system, state["messages"], attempt, is_async)
         calls = chat.calls_in(reply)
+        calls, excess = (
+            calls[:_MOST_CALLS],
+            [too_many(it, _MOST_CALLS) for it in calls[_MOST_CALLS:]],
+        )
         sends = [Send(_node_of(it.name), it._asdict()) for it in calls if it.name in self._tools]
         unknown = [no_such_tool(it, self._tools) for it in calls if it.name not in self._tools]
-        update = {"messages": [reply, *unknown], "agent_steps": steps + 1}
+        update = {"messages": [reply, *unknown, *excess], "agent_steps": steps + 1}
         return Command(update=update, goto=sends or (MODEL if calls else self._end))
 
 
@@ -163,8 +167,17 @@ def _add_tools(
 ) -> None:
     for name, tool in tools.items():
         call = CallTool(tool, name in approved)
+        for key in set(tool.state_keys) - {"messages"}:
+            raise InvalidFlowError(
+                f"The tool {name!r} asks for the state's {key!r}, and an agent's state has only "
+                "messages. Pass it in the call's context, and read get_runtime().context."
+            )
+        # Whatever else a tool raises is retried only if it is `Retryable`.
+        retry = retry_policy(
+            3, base_delay=0.5, retry_on=(NodeTimeoutError,) * tool.can_settle_doubt
+        )
         builder.add_node(
-            _node_of(name), call, retry_policy=_TOOL_RETRY, timeout=timeout, fallback=tell_of_error
+            _node_of(name), call, retry_policy=retry, timeout=timeout, fallback=tell_of_error
         )
         builder.add_edge(_node_of(name), MODEL)
 

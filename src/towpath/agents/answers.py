@@ -2,9 +2,11 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import pydantic
+from pydantic_core import SchemaError
 
 from towpath.agents import chat
 from towpath.agents.tools import problems_in
@@ -21,7 +23,7 @@ class AnswerCheck:
         try:
             self._adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(answer_type)
             self._schema = json.dumps(self._adapter.json_schema(), ensure_ascii=False)
-        except (pydantic.PydanticUserError, TypeError) as error:
+        except (pydantic.PydanticUserError, SchemaError, TypeError, KeyError) as error:
             raise InvalidFlowError(
                 f"answer_type must be a type that pydantic can check, not {answer_type!r:.60}: "
                 f"{str(error).partition('. ')[0]}."
@@ -51,6 +53,8 @@ class AnswerCheck:
         try:
             return self._adapter.validate_json(text)
         except pydantic.ValidationError:
+            with suppress(pydantic.ValidationError):  # Text needs no quotes.
+                return self._adapter.validate_python(text.strip(), strict=True)
             if (fenced := _FENCED.search(text)) is None:
                 raise
         return self._adapter.validate_json(fenced[1])

@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 import pydantic
 
 from towpath.agents.chat import ToolCall
-from towpath.agents.tools import Tool, problems_in
+from towpath.agents.tools import Tool
 from towpath.execution.asking import interrupt
 
 _SCHEMA = {
@@ -51,13 +51,8 @@ def ask_about(call: ToolCall, tool: Tool) -> Verdict:
         verdict = Verdict(
             answer.approve is not False, answer.reason, call.arguments | (answer.arguments or {})
         )
-        try:
-            if verdict.is_approved:
-                tool.check(verdict.arguments)
-        except pydantic.ValidationError as error:
-            raise ValueError(
-                f"The arguments do not fit {tool.name}: {problems_in(error)}"
-            ) from None
+        if verdict.is_approved and (problem := tool.problem_with(verdict.arguments)):
+            raise ValueError(f"The arguments do not fit {tool.name}: {problem}")
         return verdict
 
     schema = Annotated[Any, pydantic.PlainValidator(read), pydantic.WithJsonSchema(_SCHEMA)]

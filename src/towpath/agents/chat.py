@@ -9,7 +9,8 @@ from towpath.graph.messages import add_messages, has_langchain
 
 Message = Any
 
-_NOT_RUN = "This call was not made: the run was stopped before it."
+_NOT_SENT = ("id", "usage", "finish_reason")
+_CUT_OFF = "The run was stopped here. This call may have been made: check before you repeat it."
 
 
 class ToolCall(NamedTuple):
@@ -87,7 +88,7 @@ def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
     plain: list[dict[str, Any]] = []
     for message in messages:
         if isinstance(message, dict):
-            plain.append({key: it for key, it in message.items() if key != "id"})
+            plain.append({key: it for key, it in message.items() if key not in _NOT_SENT})
             continue
         from langchain_core.messages import convert_to_openai_messages
 
@@ -105,10 +106,10 @@ def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
         if "tool_call_id" in fields:
             open.pop(fields["tool_call_id"], None)
         else:
-            whole += (tool_message(call, _NOT_RUN, True) for call in open.values())
+            whole += (tool_message(call, _CUT_OFF, True) for call in open.values())
             open = {call.id: call for call in calls_in(message)}
         whole.append(message)
-    return whole + [tool_message(call, _NOT_RUN, True) for call in open.values()]
+    return whole + [tool_message(call, _CUT_OFF, True) for call in open.values()]
 
 
 def _as_tool_calls(calls: Sequence[ToolCall]) -> dict[str, Any]:

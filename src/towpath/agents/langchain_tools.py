@@ -3,10 +3,11 @@
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any
 
 import pydantic
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolArg
 from langchain_core.tools import tool as as_langchain_tool
 from langchain_core.tools.base import get_all_basemodel_annotations
@@ -15,9 +16,11 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from towpath.agents.chat import ToolCall
 from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
 from towpath.agents.threads import off_the_loop
-from towpath.agents.tools import Tool
+from towpath.agents.tools import Tool, refusal_by
+from towpath.core.json_shapes import misfits
+from towpath.core.names import listing
 from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.callables import Steps
+from towpath.execution.callables import Steps, parameters
 from towpath.execution.effects import Effect
 from towpath.execution.runtime import Runtime, runtime_of
 
@@ -35,18 +38,36 @@ class LangChainTool(Tool):
         )
         hints = _hints(function) | get_all_basemodel_annotations(self.tool.get_input_schema())
         self.injected = {name: mark for name, hint in hints.items() for mark in _marks(hint)}
+        self.filled = {
+            name
+            for name, it in self.injected.items()
+            if it is ToolRuntime or isinstance(it, InjectedState | InjectedStore)
+        }
+        self.state_keys = [
+            it.field for it in self.injected.values() if isinstance(it, InjectedState) and it.field
+        ]
+        self._defaults = {
+            it.name: it.default for it in parameters(function) or () if it.default is not it.empty
+        }
         has_own_async = getattr(self.tool, "coroutine", type(self.tool)._arun is not BaseTool._arun)
         self._may_await = bool(has_own_async)
         self._must_await = self._may_await and getattr(self.tool, "func", True) is None
 
-    @property
+    @cached_property
     def spec(self) -> dict[str, Any]:
         return convert_to_openai_tool(self.tool)
 
-    def check(self, arguments: dict[str, Any]) -> None:
-        schema = self.tool.tool_call_schema
+    def problem_with(self, arguments: dict[str, Any]) -> str | None:
+        """LangChain itself drops an unknown argument, and does not check a plain JSON Schema."""
+        given = {key: it for key, it in arguments.items() if key not in self.injected}
+        shown = self.spec["function"].get("parameters", {})
+        known = shown.get("properties", {})
+        if (unknown := given.keys() - known) and known and not shown.get("additionalProperties"):
+            return f"there is no {listing(sorted(unknown))}, only {listing(known)}"
+        schema = self.tool.tool_call_schema if self.tool.args_schema is not None else None
         if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel):
-            schema.model_validate(arguments)
+            return refusal_by(schema, given)
+        return next(misfits(given, shown, "it", has_type=False), None)
 
     def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
         attempt = running_attempt("A tool")
@@ -69,7 +90,6 @@ class LangChainTool(Tool):
         return (yield from off_the_loop(lambda: self.tool.invoke(full, runtime.config), is_async))
 
     def _filled(self, runtime: ToolRuntime[Any, Any]) -> Iterator[tuple[str, Any]]:
-        state = runtime.state
         for name, mark in self.injected.items():
             if mark is ToolRuntime:
                 yield name, runtime
@@ -81,21 +101,29 @@ class LangChainTool(Tool):
                     )
                 yield name, runtime.store
             elif isinstance(mark, InjectedState):
-                keyed = {"messages": state} if isinstance(state, list) else state
-                if mark.field is None:
-                    yield name, keyed
-                else:
-                    yield (
-                        name,
-                        keyed[mark.field]
-                        if isinstance(keyed, dict)
-                        else getattr(keyed, mark.field),
-                    )
+                yield name, self._from_state(name, mark.field, runtime.state)
+
+    def _from_state(self, parameter: str, key: str | None, state: Any) -> Any:
+        state = {"messages": state} if isinstance(state, list) else state
+        if key is None:
+            return state
+        values = state if isinstance(state, dict) else vars(state)
+        return (
+            values.get(key, self._defaults[parameter])
+            if parameter in self._defaults
+            else values[key]
+        )
 
 
 def needs_langchain(given: Any) -> bool:
-    is_injected = (mark for hint in _hints(given).values() for mark in _marks(hint))
-    return isinstance(given, BaseTool) or any(is_injected)
+    """Also a function that asks for what the graph fills in, which a model must not choose."""
+    hints = _hints(given).values()
+    takes_config = any(RunnableConfig in (hint, *typing.get_args(hint)) for hint in hints)
+    return (
+        isinstance(given, BaseTool)
+        or takes_config
+        or any(mark for it in hints for mark in _marks(it))
+    )
 
 
 def tool_runtime(

@@ -17,6 +17,7 @@ from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
 from towpath.execution.callables import is_async as is_async_function
+from towpath.execution.reports import warn
 from towpath.execution.task_config import TAG_NOSTREAM
 from towpath.graph.actions import is_runnable
 from towpath.graph.messages import has_langchain
@@ -64,6 +65,7 @@ class Model:
         [reply] = chat.messages_in([reply])
         if any(reply.id == it.id for it in messages):  # A cached reply would replace its twin.
             reply = reply.model_copy(update={"id": str(uuid4())})
+        _warn_if_cut(reply.response_metadata.get("finish_reason"), attempt)
         used = getattr(reply, "usage_metadata", None)
         return reply, Usage(used["input_tokens"], used["output_tokens"]) if used else None
 
@@ -82,15 +84,27 @@ class Model:
             Tokens(message["id"] if isinstance(message, dict) else message.id).tell(
                 chat.text_of(message)
             )
-        if not (used := fields.get("usage")):
+        _warn_if_cut(fields.get("finish_reason"), attempt)
+        if (usage := _usage_in(fields.get("usage") or {})) is None:
             return message, None
-        usage = Usage(
-            used.get("prompt_tokens") or 0, used.get("completion_tokens") or 0, used.get("cost")
-        )
         if has_langchain():
             counts = {"input_tokens": usage.input, "output_tokens": usage.output}
             message.usage_metadata = counts | {"total_tokens": sum(counts.values())}
         return message, usage
+
+
+def _warn_if_cut(reason: object, attempt: Attempt) -> None:
+    if reason in ("length", "content_filter"):
+        warn(
+            f"The model's reply in {attempt.path!r} is not whole: its finish_reason is {reason!r}."
+        )
+
+
+def _usage_in(used: Mapping[str, Any]) -> Usage | None:
+    read = used.get("prompt_tokens") or used.get("input_tokens") or 0
+    written = used.get("completion_tokens") or used.get("output_tokens") or 0
+    read = read or max((used.get("total_tokens") or 0) - written, 0)
+    return Usage(read, written, used.get("cost")) if read or written or used.get("cost") else None
 
 
 def _as_fields(reply: Any) -> dict[str, Any]:

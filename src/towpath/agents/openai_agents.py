@@ -22,8 +22,10 @@ class OpenAIAgentsNode:
     def __init__(
         self, agent: Any, *, max_steps: int = 10, price: Price | None = None, **options: Any
     ) -> None:
-        from agents import Agent
-
+        try:
+            from agents import Agent
+        except ImportError as error:
+            raise ImportError("OpenAIAgentsNode needs `pip install openai-agents`.") from error
         if not isinstance(agent, Agent):
             raise InvalidFlowError(f"Give an Agent of the OpenAI Agents SDK, not {agent!r:.60}.")
         if "max_turns" in options:
@@ -34,13 +36,13 @@ class OpenAIAgentsNode:
         self._price = price
         self._options = options
 
-    async def __call__(self, state: Any) -> dict[str, Any]:
+    async def __call__(self, messages: Any) -> dict[str, Any]:
         from agents import MaxTurnsExceeded, Runner
 
         attempt = running_attempt("An OpenAIAgentsNode")
         options = self._options | {"hooks": self._hooks(attempt), "run_config": self._run_config()}
         result = Runner.run_streamed(
-            self._agent, _input_in(state), max_turns=self._max_steps, **options
+            self._agent, _input_in(messages), max_turns=self._max_steps, **options
         )
         try:
             tokens = await _relay_events(result, attempt)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from towpath.agents.chat import to_openai
 from towpath.agents.outages import as_retryable
 from towpath.agents.streaming import Tokens
 from towpath.core.errors import InvalidFlowError, Retryable
@@ -36,9 +37,14 @@ class OpenAIChat:
         self._options = options
 
     def __call__(
-        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()
+        self, messages: str | Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()
     ) -> Any:
         reply = _Reply()
+        messages = (
+            [{"role": "user", "content": messages}]
+            if isinstance(messages, str)
+            else to_openai(messages)
+        )
         request = {
             "model": self.name,
             "messages": messages,
@@ -89,19 +95,20 @@ class _Reply:
         self._calls: list[dict[str, Any]] = []
         self._by_index: dict[object, dict[str, Any]] = {}
         self._usage: Any = None
-        self._is_finished = False
+        self._ending: str | None = None
 
     def whole(self, response: Any) -> dict[str, Any]:
         if not getattr(response, "choices", None):
             raise Retryable(f"The server's reply has no message: {response!r:.300}")
         self._usage, message = response.usage, response.choices[0].message
+        self._ending = response.choices[0].finish_reason
         calls = [call.to_dict(warnings=False) for call in message.tool_calls or ()]
         return self._message(message.content or message.refusal, calls)
 
     def add(self, chunk: Any) -> None:
         self._usage = chunk.usage or self._usage
         for choice in (chunk.choices or ())[:1]:
-            self._is_finished |= choice.finish_reason is not None
+            self._ending = choice.finish_reason or self._ending
             if (delta := choice.delta) is not None:
                 self._text.append(delta.content or delta.refusal or "")
                 self.tokens.tell(self._text[-1])
@@ -109,7 +116,7 @@ class _Reply:
                     self._add_to_call(part)
 
     def gathered(self) -> dict[str, Any]:
-        if not self._is_finished:
+        if self._ending is None:
             raise Retryable("The stream ended before the model had finished its reply.")
         return self._message("".join(self._text) or None, self._calls)
 
@@ -128,5 +135,10 @@ class _Reply:
 
     def _message(self, text: str | None, calls: list[dict[str, Any]]) -> dict[str, Any]:
         extras = {"tool_calls": calls, "usage": self._usage and self._usage.to_dict(warnings=False)}
-        message = {"role": "assistant", "content": text, "id": self.tokens.id}
+        message = {
+            "role": "assistant",
+            "content": text,
+            "id": self.tokens.id,
+            "finish_reason": self._ending,
+        }
         return message | {key: it for key, it in extras.items() if it}

@@ -1,11 +1,13 @@
 """The nodes of `create_react_agent` that call its model."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableSequence
 
+from towpath.core.errors import BudgetExceededError
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
 from towpath.execution.runtime import runtime_of
@@ -62,6 +64,10 @@ class CallModel(StepsNode):
             )
         reply = yield (model.ainvoke if is_async else model.invoke)(given, attempt.config)
         reply.name = self._name
+        with suppress(BudgetExceededError):  # It is recorded, and no task starts after it.
+            runtime_of(attempt).spend(
+                tokens=(getattr(reply, "usage_metadata", None) or {}).get("total_tokens", 0)
+            )
         if self._is_out_of_steps(reply, value_in(state, "remaining_steps")):
             reply = AIMessage(_OUT_OF_STEPS, id=reply.id)
         return {"messages": [reply]}

@@ -1,17 +1,18 @@
 """A smolagents agent as one node."""
 
 import threading
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from towpath.agents import chat
+from towpath.agents.smolagents_parts import watched
 from towpath.agents.streaming import Tokens
 from towpath.agents.tools import as_text
-from towpath.agents.usage import Price, Usage, charge, check_price
+from towpath.agents.usage import Price, check_price
 from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.core.limits import check_count
 from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.runtime import writer_of
+from towpath.execution.runtime import runtime_of, writer_of
 
 
 class SmolagentsNode:
@@ -33,10 +34,10 @@ class SmolagentsNode:
         self._price = price
         self._turn = threading.Lock()
 
-    def __call__(self, state: Any) -> dict[str, Any]:
+    def __call__(self, messages: Any) -> dict[str, Any]:
         from smolagents import MultiStepAgent
 
-        attempt, task = running_attempt("A SmolagentsNode"), _task_in(state)
+        attempt, task = running_attempt("A SmolagentsNode"), _task_in(messages)
         if not isinstance(self._agent, MultiStepAgent):
             return self._run(self._agent(), task, attempt)
         while not self._turn.acquire(timeout=0.1):
@@ -47,50 +48,50 @@ class SmolagentsNode:
             self._turn.release()
 
     def _run(self, agent: Any, task: str, attempt: Attempt) -> dict[str, Any]:
-        from smolagents import (
-            ActionStep,
-            ChatMessageStreamDelta,
-            FinalAnswerStep,
-            PlanningStep,
-            ToolCall,
-        )
+        from smolagents import AgentGenerationError
 
-        most, tokens, write = self._max_steps or agent.max_steps, Tokens(), writer_of(attempt)
-        events = agent.run(task, stream=True, max_steps=most)
-        try:
-            for event in events:
-                attempt.check_wanted()
-                if isinstance(event, ChatMessageStreamDelta):
-                    tokens.tell(event.content)
-                elif isinstance(event, ToolCall):
-                    write({"tool": event.name, "arguments": event.arguments})
-                elif isinstance(event, FinalAnswerStep):
-                    answer = getattr(event.output, "to_raw", lambda it=event: it.output)()
-                elif isinstance(event, ActionStep | PlanningStep):
-                    tokens = Tokens()
-                    self._end_step(event, most, attempt)
-        finally:
-            with suppress(RuntimeError):  # It yields its step once more as it is closed.
+        most = self._max_steps or agent.max_steps
+        with watched(agent, attempt, self._price):
+            events = agent.run(task, stream=True, max_steps=most)
+            try:
+                return {
+                    "messages": [chat.assistant_message(as_text(_follow(events, most, attempt)))]
+                }
+            except AgentGenerationError as error:
+                if isinstance(error.__cause__, BudgetExceededError):
+                    raise error.__cause__ from None
+                raise
+            finally:
+                with suppress(RuntimeError):  # It yields its step once more as it is closed.
+                    events.close()
                 events.close()
-            events.close()
-        return {"messages": [chat.assistant_message(as_text(answer))]}
 
-    def _end_step(self, step: Any, most: int, attempt: Attempt) -> None:
-        is_final, used = getattr(step, "is_final_answer", False), step.token_usage
-        if step.model_output_message is None and getattr(step, "error", None) is None:
-            return  # The model's call has raised, and that error comes next.
-        with suppress(BudgetExceededError) if is_final else nullcontext():
-            if used is not None:
-                charge(attempt, Usage(used.input_tokens, used.output_tokens), self._price)
-        if (number := getattr(step, "step_number", None)) is None:
-            return
-        writer_of(attempt)(
-            {"step": number, "output": step.observations, "error": step.error and str(step.error)}
-        )
-        if number >= most and not is_final:  # It would go on to make an answer up.
-            raise BudgetExceededError(
-                f"{attempt.path!r} has used up its max_steps={most} with no final answer."
-            )
+
+def _follow(events: Any, most: int, attempt: Attempt) -> Any:
+    """Gives the final answer. A call is told before it is made, so raising here prevents it."""
+    from smolagents import ActionStep, ChatMessageStreamDelta, FinalAnswerStep, ToolCall
+
+    tokens, write = Tokens(), writer_of(attempt)
+    for event in events:
+        attempt.check_wanted()
+        if isinstance(event, ChatMessageStreamDelta):
+            tokens.tell(event.content)
+        elif isinstance(event, ToolCall):
+            code = event.arguments if event.name == "python_interpreter" else ""
+            if event.name != "final_answer" and "final_answer(" not in code:
+                runtime_of(attempt).spend()
+            write({"tool": event.name, "arguments": event.arguments})
+        elif isinstance(event, FinalAnswerStep):
+            return event.output.to_raw() if hasattr(event.output, "to_raw") else event.output
+        # A step with neither is one whose model has raised, and that error comes next.
+        elif isinstance(event, ActionStep) and (event.model_output_message or event.error):
+            tokens, error = Tokens(), event.error and str(event.error)
+            write({"step": event.step_number, "output": event.observations, "error": error})
+            if event.step_number >= most and not event.is_final_answer:  # It would make one up.
+                break
+    raise BudgetExceededError(
+        f"{attempt.path!r} has used up its max_steps={most} with no final answer."
+    )
 
 
 def _task_in(state: Any) -> str:

@@ -1,19 +1,19 @@
 """An agent's task for one tool call, and what the model is told when that goes wrong."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
-
-import pydantic
 
 from towpath.agents.approval import ask_about
 from towpath.agents.chat import Message, ToolCall, tool_message
-from towpath.agents.tools import Tool, as_text, problems_in
+from towpath.agents.tools import Tool, as_text
 from towpath.core.commands import Command
 from towpath.core.errors import (
     BudgetExceededError,
     Fatal,
     IncompatibleFlowError,
     Retryable,
+    SerializationError,
 )
 from towpath.core.names import did_you_mean, listing
 from towpath.execution.attempt import Attempt, running_attempt
@@ -22,7 +22,7 @@ from towpath.execution.runtime import error_of
 from towpath.graph.steps_node import StepsNode
 
 _LONGEST_ERROR = 2000
-_NOT_FOR_THE_MODEL = (BudgetExceededError, Fatal, IncompatibleFlowError)
+_NOT_FOR_THE_MODEL = (BudgetExceededError, Fatal, IncompatibleFlowError, SerializationError)
 
 
 class CallTool(StepsNode):
@@ -53,16 +53,12 @@ class CallTool(StepsNode):
             if _has_effect_in_doubt(attempt):  # Only this task's own retry has the same key.
                 raise Retryable(f"{type(error).__name__}: {error}") from error
             raise
-        return _as_update(result, call, " ".join(remarks))
+        return _as_update(result, call, " ".join(remarks), attempt.task.input[0]["messages"])
 
     def _problem_with(self, call: ToolCall) -> str | None:
         if not isinstance(call.arguments, dict):
             return "they are not a JSON object"
-        try:
-            self._tool.check(call.arguments)
-        except pydantic.ValidationError as error:
-            return problems_in(error)
-        return None
+        return self._tool.problem_with(call.arguments)
 
 
 def tell_of_error(sent: dict[str, Any]) -> dict[str, Any]:
@@ -71,13 +67,19 @@ def tell_of_error(sent: dict[str, Any]) -> dict[str, Any]:
     caught = error_of(attempt)
     assert caught is not None and attempt.task.caught is not None
     failure = attempt.task.caught[1]
-    is_fatal = isinstance(caught.error, _NOT_FOR_THE_MODEL) or failure.type in (
-        it.__name__ for it in _NOT_FOR_THE_MODEL
-    )
-    # Told of an effect in doubt, the model might call it again, which would be under a new key.
-    if is_fatal or _has_effect_in_doubt(attempt):
+    if not is_for_the_model(failure.type, caught.error, attempt):
         raise caught.error
     return _told(ToolCall(**sent), f"{failure.type}: {failure.message[:_LONGEST_ERROR]}")
+
+
+def is_for_the_model(name: str, error: BaseException, attempt: Attempt | None) -> bool:
+    """Told of an effect in doubt, it might call that again, which would be under a new key."""
+    is_fatal = any(isinstance(error, it) or name == it.__name__ for it in _NOT_FOR_THE_MODEL)
+    return not is_fatal and not (attempt is not None and _has_effect_in_doubt(attempt))
+
+
+def too_many(call: ToolCall, most: int) -> Message:
+    return _told(call, f"This call was not made. One reply may have {most} calls.")["messages"][0]
 
 
 def no_such_tool(call: ToolCall, names: Collection[str]) -> Message:
@@ -97,7 +99,7 @@ def _has_effect_in_doubt(attempt: Attempt) -> bool:
     return any(tuple(record.intent.site[: len(site)]) == site for record in records)
 
 
-def _as_update(result: Any, call: ToolCall, remark: str) -> Any:
+def _as_update(result: Any, call: ToolCall, remark: str, history: list[Message]) -> Any:
     parts = result if isinstance(result, list) else [result]
     commands = [part for part in parts if isinstance(part, Command)]
     messages = [_with_remark(part, remark) for part in parts if not isinstance(part, Command)]
@@ -106,7 +108,20 @@ def _as_update(result: Any, call: ToolCall, remark: str) -> Any:
     has_reply = messages or any(
         isinstance(it.update, dict) and "messages" in it.update for it in commands
     )
-    return [*commands, {"messages": messages if has_reply else [tool_message(call, "Done.")]}]
+    messages = messages if has_reply else [tool_message(call, "Done.")]
+    return [*(_with_history(it, [*history, *messages]) for it in commands), {"messages": messages}]
+
+
+def _with_history(command: Command[Any], history: list[Message]) -> Command[Any]:
+    """A command to the parent is all that the parent gets of the agent's work."""
+    update = command.update or {}
+    if command.graph is None or not isinstance(update, dict):
+        return command
+    own = update.get("messages", [])
+    return replace(
+        command,
+        update=update | {"messages": [*history, *(own if isinstance(own, list) else [own])]},
+    )
 
 
 def _with_remark(message: Message, remark: str) -> Message:

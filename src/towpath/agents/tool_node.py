@@ -15,6 +15,7 @@ from towpath.agents.injected import ToolRuntime
 from towpath.agents.langchain_tools import LangChainTool, state_around, tool_runtime
 from towpath.agents.side_by_side import side_by_side
 from towpath.agents.threads import off_the_loop
+from towpath.agents.tool_calls import is_for_the_model
 from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
 from towpath.agents.tool_results import checked, combined
 from towpath.core.errors import GraphBubbleUp
@@ -135,9 +136,7 @@ class ToolNode(Runnable[Any, Any]):
             try:
                 result = yield from tool.run_with(call, request.runtime, is_async)
             except ValidationError as error:
-                raise ToolInvocationError(
-                    call.name, error, call.arguments, tool.injected
-                ) from error
+                raise ToolInvocationError(call.name, error, call.arguments, tool.filled) from error
             return checked(result, call, key)
         except GraphBubbleUp:
             raise
@@ -145,7 +144,8 @@ class ToolNode(Runnable[Any, Any]):
             return self._told_of(error, given)
 
     def _told_of(self, error: Exception, call: Any) -> Any:
-        if (text := text_for(error, self._handling)) is None:
+        is_for_model = is_for_the_model(type(error).__name__, error, current_attempt.get())
+        if not is_for_model or (text := text_for(error, self._handling)) is None:
             raise error
         return tool_message(ToolCall(call["id"], call["name"], call["args"]), text, is_error=True)
 

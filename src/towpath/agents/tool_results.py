@@ -42,25 +42,30 @@ def combined(results: Sequence[Any], key: str | None) -> Any:
     parts = [part for it in results for part in (it if isinstance(it, list) else [it])]
     if not any(isinstance(part, Command) for part in parts):
         return parts if key is None else {key: parts}
-    updates: list[Any] = []
-    sends: list[Send] = []
-    for part in parts:
-        if not isinstance(part, Command):
-            updates.append([part] if key is None else {key: [part]})
-        elif _only_sends_up(part):
-            sends += part.goto  # type: ignore[arg-type]
-        else:
-            updates.append(part)
-    return [*updates, Command(graph=Command.PARENT, goto=sends)] if sends else updates
+    updates = [
+        it if isinstance(it, Command) else [it] if key is None else {key: [it]}
+        for it in parts
+        if not _sends_up(it)
+    ]
+    ups = [it for it in parts if _sends_up(it)]
+    if len(ups) > 1:
+        writes = [pair for it in ups for pair in (it.update or {}).items()]
+        sends = [send for it in ups for send in it.goto]
+        ups = [Command(graph=Command.PARENT, goto=sends, update=writes or None)]
+    return [*updates, *ups]
 
 
-def _only_sends_up(command: Command[Any]) -> bool:
-    goto = command.goto if isinstance(command.goto, list) else []
+def _sends_up(part: Any) -> bool:
+    is_up = (
+        isinstance(part, Command)
+        and part.graph == Command.PARENT
+        and isinstance(part.update, dict | None)
+    )
     return (
-        command.graph == Command.PARENT
-        and not command.update
-        and bool(goto)
-        and all(isinstance(it, Send) for it in goto)
+        is_up
+        and isinstance(part.goto, list)
+        and bool(part.goto)
+        and all(isinstance(it, Send) for it in part.goto)
     )
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from towpath.core.commands import Command
 from towpath.core.errors import InvalidFlowError
 from towpath.execution.callables import Steps
 from towpath.execution.callables import is_async as is_async_function
+from towpath.execution.effects import Effect
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -26,6 +27,8 @@ _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 class Tool(ABC):
     name: str
+    state_keys: Collection[str] = ()  # Those that it has injected.
+    can_settle_doubt = False  # It is an effect that may safely be tried again.
 
     @property
     @abstractmethod
@@ -33,8 +36,8 @@ class Tool(ABC):
         """In OpenAI's format."""
 
     @abstractmethod
-    def check(self, arguments: dict[str, Any]) -> None:
-        """Raises pydantic's `ValidationError`."""
+    def problem_with(self, arguments: dict[str, Any]) -> str | None:
+        """None if they fit."""
 
     @abstractmethod
     def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
@@ -49,6 +52,9 @@ class FunctionTool(Tool):
         own = _innermost(function)
         self.name = getattr(function, "name", None) or getattr(own, "__name__", type(own).__name__)
         self._is_async = is_async_function(function) or is_async_function(own)
+        self.can_settle_doubt = isinstance(function, Effect) and bool(
+            function._is_idempotent or function._reconcile
+        )
         self._doc = docstring_parser.parse(inspect.getdoc(own) or "")
         fixed = function.keywords if isinstance(function, partial) else {}
         parameters = inspect.signature(function).parameters.values()
@@ -74,8 +80,8 @@ class FunctionTool(Tool):
             "function": {"name": self.name, "description": about, "parameters": schema},
         }
 
-    def check(self, arguments: dict[str, Any]) -> None:
-        self._model.model_validate(arguments)
+    def problem_with(self, arguments: dict[str, Any]) -> str | None:
+        return refusal_by(self._model, arguments)
 
     def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
         pairs = list(
@@ -134,20 +140,36 @@ def as_text(result: Any) -> str:
         return repr(result)
 
 
+def refusal_by(model: type[pydantic.BaseModel], arguments: dict[str, Any]) -> str | None:
+    try:
+        model.model_validate(arguments)
+    except pydantic.ValidationError as error:
+        return problems_in(error)
+    return None
+
+
 def problems_in(error: pydantic.ValidationError) -> str:
     places = ((".".join(map(str, it["loc"])), it["msg"]) for it in error.errors())
     return "; ".join(f"{place}: {message}" if place else message for place, message in places)
 
 
 def _as_tool(given: Any) -> Tool:
-    if "langchain_core.tools.base" in sys.modules:
+    if not sys.modules.keys().isdisjoint(
+        {"langchain_core.tools.base", "langchain_core.runnables.config"}
+    ):
         from towpath.agents.langchain_tools import LangChainTool, needs_langchain
 
         if needs_langchain(given):
             return LangChainTool(given)
-    if not callable(given) or isinstance(given, type):
+    is_foreign = hasattr(given, "forward")  # As those of smolagents have.
+    if (
+        not callable(given)
+        or isinstance(given, type)
+        or is_foreign
+        or inspect.isasyncgenfunction(given)
+    ):
         raise InvalidFlowError(
-            f"A tool is a function, an effect or a LangChain tool, not {given!r:.60}."
+            f"A tool is a function that returns, an effect or a LangChain tool, not {given!r:.60}."
         )
     return FunctionTool(given)
 

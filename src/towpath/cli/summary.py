@@ -245,6 +245,6 @@ def _values(title: str, values: Mapping[str, Any]) -> Iterator[str]:
         yield ""
         yield click.style(title, bold=True)
     for key in list(values)[:_MOST_VALUES]:
-        yield f"  {printable(key)}: {preview(values[key])}"
+        yield f"  {printable(key)}: {preview(values[key], last_message_only=True)}"
     if len(values) > _MOST_VALUES:
         yield f"  and {len(values) - _MOST_VALUES:,} more"

@@ -12,8 +12,14 @@ from towpath.reports.values import bulk
 _PREVIEW_LENGTH = 120
 
 
-def preview(value: Any) -> str:
-    text = printable(_Preview().repr(value))
+def preview(value: Any, last_message_only: bool = False) -> str:
+    is_chat = (
+        last_message_only
+        and type(value) is list
+        and len(value) > 1
+        and _said(value[-1]) is not None
+    )
+    text = printable(f"[… {_Preview().repr(value[-1])}]" if is_chat else _Preview().repr(value))
     return text if len(text) <= _PREVIEW_LENGTH else text[: _PREVIEW_LENGTH - 1] + "…"
 
 
@@ -26,7 +32,15 @@ class _Preview(reprlib.Repr):
     def repr1(self, x: Any, level: int) -> str:
         if isinstance(x, PurePath | date | time):
             return str(x)
-        fields = x.value if isinstance(x, InertRecord) else getattr(x, "__dict__", None)
-        if isinstance(fields, dict) and {"type", "content"} <= fields.keys():  # A chat message.
-            return f"{fields['type']}: {self.repr1(fields['content'], level)}"
+        if (said := _said(x)) is not None:
+            return f"{said[0]}: {self.repr1(said[1], level)}"
         return bulk(x) or super().repr1(x, level)
+
+
+def _said(value: Any) -> tuple[Any, Any] | None:
+    """The role and the content, if it is a chat message."""
+    if type(value) is dict:
+        return (value["role"], value["content"]) if {"role", "content"} <= value.keys() else None
+    fields = value.value if isinstance(value, InertRecord) else getattr(value, "__dict__", None)
+    is_message = isinstance(fields, dict) and {"type", "content"} <= fields.keys()
+    return (fields["type"], fields["content"]) if fields and is_message else None

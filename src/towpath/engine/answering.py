@@ -12,11 +12,11 @@ from towpath.core.errors import (
     UnknownInterruptError,
 )
 from towpath.core.events import Event, QuestionAnswered, QuestionLapsed, RunQueued
+from towpath.core.json_shapes import misfits
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import did_you_mean, listing
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
-from towpath.engine.answer_shapes import check_shape
 from towpath.engine.records import Question
 from towpath.engine.steering import checked_by
 from towpath.engine.timeline import moment
@@ -71,7 +71,7 @@ def record_answer(
     question = _choose(reader, run, wanted)
     if question.deadline is not None and moment(journal.clock._timestamp()) >= question.deadline:
         raise _too_late(run)
-    check_shape(value, question)
+    _check_shape(value, question)
     by = checked_by(by)
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
     receipt, is_posted = os.urandom(8).hex(), False
@@ -158,3 +158,12 @@ def _closings(reader: ThreadReader, run: RunRow) -> list[QuestionAnswered | Ques
     """Newest first."""
     events = (it.event for it in reader.backwards(ROOT, *reader.span_of(run)))
     return [event for event in events if isinstance(event, QuestionAnswered | QuestionLapsed)]
+
+
+def _check_shape(value: Any, question: Question) -> None:
+    """If the task has a type for it, it checks the rest when it is resumed."""
+    for problem in misfits(value, question.response_schema, "it", question._is_checked):
+        raise InvalidInputError(
+            f"{value!r:.80} does not answer the question of {question.task!r}: {problem}. "
+            "The question is still open."
+        )

@@ -36,8 +36,8 @@ from towpath.execution.task_config import current_attempt
 log = logging.getLogger("towpath.effects")
 
 _OUTLASTED = (
-    "A call of the effect %r, with the key %r, went on after another process had taken over run "
-    "%r. It may have happened twice: check with its receiver."
+    "A call of the effect %r, with the key %r, went on after this process had lost or let go of "
+    "run %r. If the run has gone on since, it may have happened twice: check with its receiver."
 )
 
 _in_flight: dict[tuple[object, str], set["EffectCall"]] = {}

@@ -44,6 +44,8 @@ class Report:
             inner = {name for names in started.shape.load()["tasks"].values() for name in names}
         elif "sole_key" in started.shape.load():
             return {"value": result_of(self.run._reader, self.row)}
+        elif "outputs" in started.shape.load():
+            return dict(result_of(self.run._reader, self.row))
         return state_of(self.run._reader, self.row, leave_out=inner)
 
     def as_json(self) -> dict[str, Any]:
