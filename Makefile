@@ -19,9 +19,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/against_langgraph.py
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/schedule.py $(TRACES)
 	$(BIN)/python benchmarks/studio.py
 
 simulate: $(VENV)/.dev

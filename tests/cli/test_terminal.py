@@ -14,7 +14,7 @@ flow = DAG()
 flow.task(lambda: [1, 2, 3], name="[red]items")
 flow.task(lambda item: item, name="each", for_each="[red]items")
 
-@flow.task
+@flow.task(estimate="1h")
 def crunch(each):
     get_runtime().progress(25, 200)
     while not Path("seen").exists():
@@ -43,3 +43,4 @@ def test_a_terminal_gets_a_row_for_each_task_with_bars(tmp_path):
     assert re.search(r"\[red\]items +completed +1 +\d", text)
     assert re.search(r"each +completed .*━+ 3/3", text)
     assert re.search(r"crunch +running +1 .*━.* 25/200", text)
+    assert re.search(r"about (1h|59m).* left", text)

@@ -192,3 +192,13 @@ def test_odd_values_and_a_damaged_run_hide_nothing_else(api, served, db):
         "number",
         "text",
     ]
+
+
+def test_a_running_dag_shows_the_time_left(api, served, gate, background):
+    flow = DAG([Task("slow", gate, estimate="10m 30s")], name="slow")
+    running = background(lambda: served.run(flow, id="timed"))
+    gate.wait()
+    assert "Left about 10m" in text_of(api.get("/runs/timed"))
+    gate.open()
+    running.result()
+    assert "Left about" not in text_of(api.get("/runs/timed"))

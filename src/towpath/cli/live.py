@@ -35,7 +35,9 @@ class LiveTable:
     def start(self) -> None:
         self._live.start()
 
-    def draw(self, timeline: Timeline, progress: Progress, is_live: bool) -> None:
+    def draw(
+        self, timeline: Timeline, progress: Progress, is_live: bool, left: float | None
+    ) -> None:
         branches = _rows(timeline.root)
         shown = _window(branches, max(self._live.console.height - 4, 3))
         table = Table(box=None, pad_edge=False, header_style="bold")
@@ -46,9 +48,9 @@ class LiveTable:
         table.add_column("")
         for branch in shown:
             table.add_row(*_cells(branch, progress, is_live))
-        if len(shown) < len(branches):
-            table.caption_justify = "left"
-            table.caption = tally([branch.task for branch in branches])
+        notes = [tally([branch.task for branch in branches])] if len(shown) < len(branches) else []
+        notes += [f"about {length(left)} left"] if left else []
+        table.caption, table.caption_justify = "; ".join(notes) or None, "left"
         # Room for the "^C" that a terminal echoes, which would otherwise wrap and shift the table.
         self._live.update(Constrain(table, self._live.console.width - 3), refresh=True)
 

@@ -14,6 +14,7 @@ from towpath.engine.records import Event
 from towpath.execution.runtime import progress_listener
 from towpath.journal import owners
 from towpath.journal.leases import Keeper
+from towpath.reports.remaining import seconds_left
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _NEWS = ("task_", "effect_unknown", "compensation_")
@@ -27,6 +28,7 @@ class Watcher:
         self._id = id
         self._err = err
         self._progress: dict[str, tuple[float, float | None]] = {}
+        self._flow = ""
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="towpath-watcher", daemon=True)
         self._table = None
@@ -80,7 +82,9 @@ class Watcher:
             for event in events:
                 if event.kind in ("task_completed", "task_failed"):
                     self._progress.pop(event.task or "", None)
-            self._table.draw(self.follower.timeline, self._progress, is_live)
+            timeline, journal = self.follower.timeline, self._keeper.journal
+            left = seconds_left(timeline, journal, self._flow) if is_live else None
+            self._table.draw(timeline, self._progress, is_live, left)
 
     def _catch_up(self) -> list[Event]:
         events: list[Event] = []
@@ -88,7 +92,7 @@ class Watcher:
         with suppress(JournalError):
             journal = self._keeper.journal
             if self.follower is None and (runs := journal.runs(id=self._id)):
-                self.follower = Follower(journal, runs[0])
+                self.follower, self._flow = Follower(journal, runs[0]), runs[0].flow
             if self.follower is not None:
                 events.extend(self.follower.catch_up())
         return events

@@ -1,16 +1,19 @@
 """The plan of a DAG."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from towpath.core.commands import Command
 from towpath.core.dag_rule import DagRule
 from towpath.core.errors import InvalidInputError
+from towpath.core.forecast import Cost, costs_of, ranks_of
 from towpath.core.limits import Limits
 from towpath.core.machine import Machine
 from towpath.core.names import did_you_mean, listing
-from towpath.core.plan import Node, Plan
+from towpath.core.plan import DEFAULT_CONCURRENCY, Node, Plan
 
 Join = Literal["all", "any", "always"] | int | None
 
@@ -24,6 +27,7 @@ class DagNode(Node):
     join: Join = None
     optional: bool = False
     for_each: str | None = None
+    estimate: float | None = None
     upstream: tuple[str, ...] = field(init=False)
     racers: frozenset[str] = field(init=False)
     quorum: int = field(init=False)
@@ -54,6 +58,25 @@ class DagPlan(Plan):
     def rule(self, machine: Machine) -> DagRule:
         return DagRule(self, machine)
 
+    @cached_property
+    def estimates(self) -> dict[str, float]:
+        return {name: it.estimate for name, it in self.nodes.items() if it.estimate is not None}
+
+    @cached_property
+    def most_at_once(self) -> float:
+        """A bound on the tasks that can be ready together. Those of one chain never are."""
+        if self.has_pools or any(node.for_each for node in self.nodes.values()):
+            return math.inf
+        depths: dict[str, int] = {}
+        for name in self.order:
+            depths[name] = 1 + max((depths[it] for it in self.nodes[name].upstream), default=0)
+        return len(depths) - max(depths.values(), default=0) + 1
+
+    def ranks(self, learned: Mapping[str, Cost], slots: int) -> dict[str, float]:
+        costs = costs_of(self.order, learned, self.estimates)
+        spans = {name: costs[name].span(slots) if costs else 1.0 for name in self.order}
+        return ranks_of({name: self.nodes[name].upstream for name in self.order}, spans)
+
     def shape(self) -> dict[str, Any]:
         shape: dict[str, Any] = {
             "tasks": {name: list(self.nodes[name].upstream) for name in self.order},
@@ -69,6 +92,8 @@ class DagPlan(Plan):
             "awaits": {
                 name: node.upstream[len({*node.depends_on}) :] for name, node in nodes if node.after
             },
+            "estimates": self.estimates,
+            "slots": self.max_concurrency != DEFAULT_CONCURRENCY and self.max_concurrency,
             "reads": {name: node.inputs for name, node in nodes if node.inputs},
         }
         return shape | {key: found for key, found in rare.items() if found}

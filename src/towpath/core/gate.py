@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from towpath.core.budget import Meter
+from towpath.core.ready import Ready
 from towpath.core.status import PENDING
 from towpath.core.task import TaskState
 
@@ -22,13 +22,13 @@ class Gate:
     def __init__(self, machine: Machine, meter: Meter | None) -> None:
         self.meter = meter
         self._machine = machine
-        self._queues: dict[str | None, deque[TaskState]] = {}
+        self._queues: dict[str | None, Ready] = {}
 
     @property
     def holds_any(self) -> bool:
         return bool(self._queues)
 
-    def admit(self, ready: deque[TaskState]) -> Iterator[TaskState]:
+    def admit(self, ready: Ready) -> Iterator[TaskState]:
         """Start each task before taking the next."""
         is_first_round = True
         while ready or is_first_round:  # A refusal can make more tasks ready.
@@ -36,7 +36,10 @@ class Gate:
             while ready:
                 task = ready.popleft()
                 pool = task.node.guards and task.node.guards.pool
-                self._queues.setdefault(pool.name if pool else None, deque()).append(task)
+                name = pool.name if pool else None
+                if name not in self._queues:
+                    self._queues[name] = self._machine.new_queue(is_pooled=name is not None)
+                self._queues[name].append(task)
             # Pools go first, or a stream of other tasks would take every slot of the run's.
             for pool_name in sorted(self._queues, key=lambda name: name is None):
                 yield from self._from_queue(pool_name)

@@ -17,7 +17,7 @@ a dead one stood, and `ending.py` brings it to rest.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from towpath.core.budget import Meter
@@ -37,6 +37,7 @@ from towpath.core.events import (
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.gate import Gate
 from towpath.core.plan import Plan
+from towpath.core.ready import RankedReady, Ready
 from towpath.core.rescue import Sequel, after_failure
 from towpath.core.rule import Setup
 from towpath.core.status import (
@@ -87,8 +88,9 @@ class Machine:
         self.paused_for: Pause | None = None
         self.timers = Timers()
         self.tasks_left = plan.limits.tasks
-        self._ready: deque[TaskState] = deque()
         self.slots = setup.max_concurrency
+        self._ranks: Mapping[str, float] | None = None
+        self._ready = self.new_queue()
         self.meter = meter
         self.gate = Gate(self, meter) if meter is not None or plan.has_pools else None
         self.ending = Ending(self)
@@ -258,6 +260,16 @@ class Machine:
     def record(self, event: Event) -> None:
         if self.events is not None:
             self.events.append(event)
+
+    def new_queue(self, is_pooled: bool = False) -> Ready:
+        if self.setup.rank is None:
+            return deque()
+        return RankedReady(self._rank, lambda: 0 if is_pooled else self.slots - len(self.running))
+
+    def _rank(self) -> Mapping[str, float]:
+        assert self.setup.rank is not None
+        self._ranks = self._ranks or self.setup.rank()
+        return self._ranks
 
     def _stays(self) -> bool:
         host = self.setup.host

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 from towpath.core.errors import LimitError, TowpathError
 from towpath.core.limits import Limits
@@ -42,6 +41,8 @@ def without_items(path: str) -> str:
 def did_you_mean(wrong: object, known: Iterable[str]) -> str:
     """A sentence to append to an error, or "" when nothing is close."""
     by_lower = {name.lower(): name for name in known if name != wrong}
+    from difflib import get_close_matches
+
     close = get_close_matches(str(wrong).lower()[:100], by_lower, n=1)
     return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
 

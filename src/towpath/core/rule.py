@@ -74,6 +74,7 @@ class Setup(NamedTuple):
     is_transient: bool = False
     is_free: Callable[[TaskState], bool] | None = None  # Which of a step's tasks take no slot.
     host: Host = Host()
+    rank: Callable[[], Mapping[str, float]] | None = None  # If a DAG's tasks may have to queue.
 
 
 class Rule(Protocol):

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from towpath.core.channels import (
@@ -86,6 +87,12 @@ class StepPlan(Plan):
         if isinstance(keys, str):
             return state.get(keys)
         return state if keys is None else {key: state[key] for key in keys if key in state}
+
+    @cached_property
+    def conversations(self) -> frozenset[str]:
+        """The keys that hold messages. Their reducer says so, also inside a `partial`."""
+        reducers = ((key, getattr(it, "func", it)) for key, it in self.reducers.items())
+        return frozenset(key for key, it in reducers if getattr(it, "_keeps_messages", 0) is True)
 
     def applied(
         self, state: dict[str, Any], writes: dict[str, Any], copy: Callable[[Any], Any]

@@ -9,7 +9,8 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.names import listing
 from towpath.core.plan import Input, Plan
 from towpath.core.step_plan import StepPlan
-from towpath.execution.callables import is_async, parameters, scalar_type
+from towpath.execution.callables import is_async, parameters
+from towpath.execution.scalars import scalar_type
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)

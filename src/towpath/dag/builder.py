@@ -31,6 +31,7 @@ class TaskOptions(ResilienceOptions, total=False):
     optional: bool
     for_each: str | None
     retry_policy: Policies
+    estimate: Duration | None
 
 
 class DAG(Flow):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from towpath.core.dag_plan import DagNode
+from towpath.core.duration import seconds
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import did_you_mean
 from towpath.core.plan import FALLBACK, Input
@@ -79,6 +80,7 @@ def _node(
         join=task.join,
         optional=task.optional,
         for_each=task.for_each,
+        estimate=None if task.estimate is None else seconds(task.estimate, "estimate"),
     )
     if node.quorum > len(node.racers):
         raise InvalidFlowError(

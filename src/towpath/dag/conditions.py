@@ -9,7 +9,8 @@ from towpath.core.names import listing
 from towpath.core.plan import Input
 from towpath.core.values import own_copy
 from towpath.dag.binding import NAMED, POSITIONAL, Binding
-from towpath.execution.callables import parameters, scalar_type
+from towpath.execution.callables import parameters
+from towpath.execution.scalars import scalar_type
 
 Condition = Callable[[Sequence[Any], Mapping[str, Any]], object]
 

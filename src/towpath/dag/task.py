@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from towpath.core.dag_plan import Join
+from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidFlowError
 from towpath.core.retry import Policies, check_policies
 from towpath.execution.callables import is_async
@@ -37,6 +38,8 @@ class Task(Resilience):
     for_each: str | None = None
     """The dependency for each of whose items the task is run."""
     retry_policy: Policies = None
+    estimate: Duration | None = None
+    """How long it takes, or each of its items does, until the journal knows better."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.fn, Flow) and not callable(self.fn):
@@ -51,6 +54,11 @@ class Task(Resilience):
             raise self._error("needs the name of a task, one that returns a list, for `for_each`.")
         if isinstance(self.depends_on, Set) and len(self.depends_on) > 1:
             raise self._error("needs a list for `depends_on`: its order is that of the arguments.")
+        if self.estimate is not None:
+            try:
+                seconds(self.estimate, "estimate")
+            except ValueError as error:
+                raise InvalidFlowError(f"In task {self.name!r}, {error}") from None
         check_policies(self.retry_policy, f"The retry_policy of task {self.name!r}")
         self._check_resilience(f"task {self.name!r}", self.fn)
         for option in ("depends_on", "after"):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from towpath.core.task import TaskState
+from towpath.execution import shared_commits
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import aresolve
 from towpath.execution.execution import Execution
@@ -137,7 +138,9 @@ class _Driver:
                 else:
                     await self._fly(flights, starts)
             starts = machine.advance()
-            if blocks and machine.events:
+            if blocks and machine.events and machine.active and execution.call.durability == "sync":
+                await shared_commits.commit(execution)
+            elif blocks and machine.events:
                 await in_thread(partial(self._commit, execution))
             elif is_recorded:
                 self._commit(execution)

@@ -1,12 +1,9 @@
 """What the builders need to know about a user's callable."""
 
 import inspect
-import re
 import types
-import typing
 from collections.abc import Callable, Generator
 from functools import partial
-from pathlib import Path, PurePath
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -17,15 +14,6 @@ Steps = Generator[Any, Any, T]
 """Code written once for both drivers. It yields what may be a coroutine, and is sent its result."""
 
 DECORATED_AS_TASKS: WeakSet[Callable[..., Any]] = WeakSet()
-
-_PATHS = {Path.__name__, PurePath.__name__, "PathLike"}
-_SCALARS: dict[type, set[str]] = {
-    Path: _PATHS,
-    str: {"str", *_PATHS},
-    bool: {"bool"},
-    int: {"int"},
-    float: {"int", "float"},
-}
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -78,18 +66,3 @@ async def aresolve(steps: Steps[T]) -> T:
             value = await value if type(value) is types.CoroutineType else value
         except BaseException as error:
             step, value = steps.throw, error
-
-
-def scalar_type(annotation: Any) -> type | None:
-    """`str`, `Path`, `bool`, `int` or `float`, if the annotation allows nothing else but None."""
-    if isinstance(annotation, str):
-        # Not evaluated: one name that is imported only for type checking would spoil them all.
-        bare = re.sub(r"^(?:\w+\.)?Annotated\[([^,]*),.*", r"\1", annotation.strip("'\""))
-        names = set(re.findall(r"\w+(?![\w.])", bare)) - {"None", "Optional", "Union"}
-    else:
-        origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-        if origin is typing.Annotated:
-            return scalar_type(arguments[0])
-        options = arguments if origin in (typing.Union, types.UnionType) else (annotation,)
-        names = {getattr(option, "__name__", "?") for option in options} - {"NoneType"}
-    return next((kind for kind, alike in _SCALARS.items() if names and names <= alike), None)

@@ -30,6 +30,7 @@ from towpath.execution.config import DEFAULT_STEP_LIMIT, checkpoint_metadata
 from towpath.execution.desk import Desk
 from towpath.execution.endings import ending_of
 from towpath.execution.host import ProcessHost
+from towpath.execution.ranking import ranker
 from towpath.execution.reports import describe, warn
 from towpath.execution.task_config import context_for_tasks
 from towpath.journal.clock import SYSTEM_CLOCK, SystemClock
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
     from towpath.execution.narrator import Narrator
     from towpath.execution.observer import Observer
     from towpath.execution.recorder import Recorder
+    from towpath.journal.durations import Learned
+    from towpath.journal.writer import ThreadWriter
 
 MAIL_SECONDS = 0.1
 CALL_MARK = "@"
@@ -62,6 +65,7 @@ class Execution:
     is_shielded = False  # It is part of cleaning up, so a cancel does not concern it.
     is_watched = False  # A task around it has an idle time-out.
     first_names: Mapping[str, str] = MappingProxyType({})  # Of tasks that a migration has renamed.
+    learned: Learned | None = None  # From earlier runs, once a DAG of this run has needed it.
     _clerk: Clerk | None = None
     expects_mail = False  # It has open questions, which others may answer while it runs.
     _mail_due = 0.0
@@ -186,13 +190,13 @@ class Execution:
         places = self.places() or [("", self.step + 1)]
         return {scope: checkpoint_id(thread, seq) for scope, seq in places}
 
-    def commit(self) -> None:
+    def commit(self, due: list[ThreadWriter] | None = None) -> None:
         assert self.recorder is not None
         if self.is_abandoned or (self.parent is not None and self.parent.is_dropped):
             self.keep_only_results()
         if self.machine.meter is not None and self.machine.events:
             self.clerk.record_use(self.machine.meter, self.now())
-        self.recorder.commit(self)
+        self.recorder.commit(self, due)
 
     def keep_only_results(self) -> None:
         """It is being stopped, so what its machine has decided since will never be done."""
@@ -327,8 +331,9 @@ class Execution:
         metadata = None
         if self.codec is not None and (scalars := checkpoint_metadata(config)):
             metadata = self.codec.store(scalars, "the config")
+        slots = config.get("max_concurrency", plan.max_concurrency)
         return Setup(
-            config.get("max_concurrency", plan.max_concurrency),
+            slots,
             config.get("recursion_limit", DEFAULT_STEP_LIMIT),
             describe,
             warn,
@@ -342,6 +347,7 @@ class Execution:
             call.durability == "exit",
             None if "max_concurrency" in config else self.needs_no_thread,
             self.host,
+            ranker(self, plan, slots),
         )
 
     def needs_no_thread(self, task: TaskState) -> bool:

@@ -1,9 +1,9 @@
 """A flow inside a recorded task. When that task runs again, the flow carries on."""
 
 from collections.abc import Sequence
-from hashlib import blake2b
 from typing import Any
 
+from towpath.core.digests import digest
 from towpath.core.errors import IncompatibleFlowError, JournalError, SerializationError
 from towpath.core.events import Pause, Place
 from towpath.core.failure import FailureKind
@@ -131,7 +131,5 @@ class NestedSession(Session):
 
 
 def _digest(plan: Plan, input: dict[str, Stored]) -> str:
-    digest = blake2b(plan.name.encode(), digest_size=8)
-    for key in sorted(input):
-        digest.update(key.encode() + b"\0" + input[key].data)
-    return digest.hexdigest()
+    parts = (key.encode() + b"\0" + input[key].data for key in sorted(input))
+    return digest(b"".join([plan.name.encode(), *parts]), 8).hex()

@@ -54,6 +54,8 @@ class Recorder:
         self.scope = scope
         self.lane = ""  # Its scope without the ids, so the same in every step.
         self.ledger = StateLedger(codec, plan.untracked if isinstance(plan, StepPlan) else ())
+        self.warm: StateLedger | None = None  # An earlier run's, which is at the thread's head.
+        self.has_checkpointed = False
         self.epoch = 0  # The event that the tasks now in flight follow from.
         self.seqs: dict[int, int] = {}  # Of the latest checkpoints, by their steps.
         self._new_run = ""
@@ -91,9 +93,13 @@ class Recorder:
             rule.lineage = {"parent": 0 if step is None else step.seq}
         if step is None:
             return None
-        state, checkpoint = history.state(), step.checkpoint
-        if is_head:
-            self.ledger.adopt(state, history.cost())
+        warm, self.warm, checkpoint = self.warm, None, step.checkpoint
+        is_latest = is_head and history.is_open_ended
+        state = self.ledger.take_over(warm, rule.plan.conversations) if warm and is_latest else None
+        if state is None:
+            state = history.state()
+            if is_head:
+                self.ledger.adopt(state, history.cost())
         rule.restore(checkpoint, state, step.amendments)
         self.epoch, self.seqs = step.seq, {checkpoint.step: step.seq}
         execution.first_names = step.first_names
@@ -165,7 +171,8 @@ class Recorder:
         rule.recover(input, self._settled)
         execution.wake_due(is_resuming=True)
 
-    def commit(self, execution: "Execution") -> None:
+    def commit(self, execution: "Execution", due: list[ThreadWriter] | None = None) -> None:
+        """With `due`, a commit that must be made now is left to the caller, by adding to it."""
         machine, call = execution.machine, execution.call
         events = machine.events
         if not events:
@@ -179,16 +186,19 @@ class Recorder:
             if type(event) is Checkpoint:
                 self.epoch = self.seqs[event.step] = seq
                 self.seqs.pop(event.step - 8, None)
+                self.has_checkpointed = True
                 if execution.first_names:
                     execution.first_names = event.first_names or {}
             elif type(event) is RunStarted and not self.seqs:
                 self.epoch = seq
         if call.parent is not None and any(type(event) is TaskCompleted for event in events):
             self._forgive_crashes(call.parent)
-        if call.durability == "sync" or (call.parent is None and not machine.active):
+        if call.durability != "sync" and (call.parent is not None or machine.active):
+            self._commit_later(call.durability)
+        elif due is None:
             self.writer.commit()
         else:
-            self._commit_later(call.durability)
+            due.append(self.writer)
 
     def take_scope(self, holder: Attempt) -> None:
         """A flow that was left behind, as at a time-out, may still be running in it."""

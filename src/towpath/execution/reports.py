@@ -3,11 +3,14 @@
 import os
 import reprlib
 import sys
-import traceback
 import warnings
+from typing import TYPE_CHECKING
 
 from towpath.core.errors import RunFailedError, TowpathError, TowpathWarning
 from towpath.core.failure import Failure, FailureKind
+
+if TYPE_CHECKING:
+    from traceback import TracebackException
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 10_000, 50_000
@@ -18,7 +21,9 @@ _REPR.maxother = _LONGEST_MESSAGE
 def describe(error: BaseException, task: str | None) -> Failure:
     if isinstance(error, RunFailedError):
         return error.failure
-    report = traceback.TracebackException.from_exception(error)
+    from traceback import TracebackException
+
+    report = TracebackException.from_exception(error)
     _drop_own_frames(report)
     has_frames = report.stack or report.__cause__
     return Failure(
@@ -38,7 +43,7 @@ def warn(message: str) -> None:
     warnings.warn(message, TowpathWarning, stacklevel=level)
 
 
-def _drop_own_frames(report: traceback.TracebackException) -> None:
+def _drop_own_frames(report: "TracebackException") -> None:
     reports = [report]
     while reports:
         report = reports.pop()

@@ -1,6 +1,6 @@
 """What it means when an attempt has ended with no result: a cancel, a pause, or a failure."""
 
-from random import SystemRandom
+import os
 
 from towpath.core.errors import Cancelled, GraphBubbleUp, GraphDrained, GraphInterrupt
 from towpath.core.events import Asked
@@ -8,7 +8,6 @@ from towpath.execution.attempt import Attempt
 from towpath.execution.reports import describe
 
 # Not the shared generator: a retry must not disturb, or depend on, a seed that the user has set.
-_chance = SystemRandom().random
 
 
 class HandedBack(BaseException):
@@ -80,3 +79,8 @@ def fail(attempt: Attempt) -> None:
     execution.machine.fail(
         attempt.task, error, failure, attempt.seconds, execution.now(), _chance()
     )
+
+
+def _chance() -> float:
+    """From the system, so that neither a user's seed nor a fork puts two back-offs in step."""
+    return int.from_bytes(os.urandom(4)) / 2**32

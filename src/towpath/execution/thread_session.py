@@ -11,6 +11,7 @@ from towpath.core.names import listing
 from towpath.core.plan import Plan
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
+from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored, are_equal
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
@@ -64,6 +65,7 @@ class ThreadSession(Session):
         self._calling_task = current_attempt.get()
         self._lease: Lease | None = None
         self._writer: ThreadWriter | None = None
+        self._recorder: Recorder | None = None
 
     def existing_run(self) -> RunRow | None:
         """The run that has this id. It raises if that run is not the one being asked for."""
@@ -79,8 +81,9 @@ class ThreadSession(Session):
             return None
         writer = ThreadWriter(self._journal, self._lease)
         recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
+        recorder.warm = self._keeper.warm.take(self._reader.thread, writer.checksum or b"")
         execution = self._start(recorder, self._latest_run())
-        self._writer = writer
+        self._writer, self._recorder = writer, recorder
         self._keeper.listen(self._lease, execution.clerk.listen)
         return execution
 
@@ -106,8 +109,18 @@ class ThreadSession(Session):
             if error is not None and self._writer is not None:
                 is_closed = isinstance(error, GeneratorExit)
                 self._writer.let_go(_STREAM_CLOSED if is_closed else type(error).__name__)
+            elif self._recorder is not None:
+                self._keep_warm(self._recorder)
         finally:
             self._keeper.release(lease)
+
+    def _keep_warm(self, recorder: Recorder) -> None:
+        """Only after a run that went well is the ledger sure to say what the journal does."""
+        run, head = recorder.writer.run, recorder.writer.checksum
+        went_well = run is not None and run.status in (RunStatus.SUCCEEDED, RunStatus.WAITING)
+        if went_well and head and recorder.has_checkpointed and isinstance(self.plan, StepPlan):
+            keys = self.plan.conversations
+            self._keeper.warm.keep(self._reader.thread, head, recorder.ledger, keys)
 
     def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
         run = latest if self._run_id is None and self._stored is None else self.existing_run()
@@ -125,6 +138,7 @@ class ThreadSession(Session):
         execution = self._new_run(recorder, latest)
         self._warn_of_dropping(latest)
         recorder.restore(execution, History(self._reader, ROOT))
+        recorder.ledger.trust_once()
         execution.machine.begin(self._input, self._stored)
         return execution
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from hashlib import blake2b
 from typing import Any
 
+from towpath.core.digests import digest
 from towpath.core.typevars import Subscriptable
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
@@ -38,8 +38,7 @@ class Cached:
         if cache is None:
             return (yield work())
         key = self._policy.key_func(*args, **kwargs)
-        digest = blake2b(key.encode() if isinstance(key, str) else key, digest_size=16)
-        full_key = (self.namespace, digest.hexdigest())
+        full_key = (self.namespace, digest(key.encode() if isinstance(key, str) else key, 16).hex())
         found = yield (cache.aget if is_async else cache.get)([full_key])
         if full_key in found:
             attempt.was_cached = True

@@ -7,6 +7,7 @@ in OpenAI's chat format.
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Annotated, Any, Literal, TypedDict, overload
 from uuid import uuid4
 
@@ -47,12 +48,11 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format = None) 
     return [part for message in merged for part in _in_openai_format(message)]
 
 
+vars(add_messages)["_keeps_messages"] = True
+
+
 class MessagesState(TypedDict):
     messages: Annotated[list[Any], add_messages]
-
-
-def is_add_messages(reducer: Any) -> bool:
-    return getattr(reducer, "func", reducer) is add_messages
 
 
 def import_message_classes() -> None:
@@ -93,7 +93,10 @@ def _merge(left: list[Any], right: list[Any]) -> list[Any]:
     for place in reversed(range(len(right))):
         if _is_removal(right[place]) and _id(right[place]) == REMOVE_ALL_MESSAGES:
             return right[place + 1 :]
-    merged = {_id(message): message for message in left}
+    ids, new = _ids(left), set(_ids(right))
+    if len(new) == len(right) and new.isdisjoint(ids) and not any(map(_is_removal, right)):
+        return left + right
+    merged = dict(zip(ids, left, strict=True))
     if len(merged) < len(left):  # Only an `Overwrite` can have put one id in twice.
         merged = {(_id(it) if merged[_id(it)] is it else at): it for at, it in enumerate(left)}
     for message in right:
@@ -110,6 +113,8 @@ def _as_messages(value: Any) -> list[Any]:
     items = value if isinstance(value, list) else [value]
     if not has_langchain():
         return [_as_dict(item) for item in items]
+    if _whole_message_types.issuperset(map(type, items)) and None not in _ids(items):
+        return items
     from langchain_core import messages as langchain
 
     messages = []
@@ -140,6 +145,10 @@ def _as_dict(item: Any) -> dict[str, Any]:
 
 def _id(message: Any) -> Any:
     return message["id"] if type(message) is dict else message.id
+
+
+def _ids(messages: list[Any]) -> list[Any]:
+    return [*map(attrgetter("id"), messages)] if has_langchain() else [*map(_id, messages)]
 
 
 def _is_removal(message: Any) -> bool:

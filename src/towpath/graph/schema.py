@@ -13,7 +13,8 @@ from towpath.core.channels import BaseChannel, BinaryOperatorAggregate, DeltaCha
 from towpath.core.commands import ROOT_KEY
 from towpath.core.errors import InvalidFlowError
 from towpath.core.plan import Input
-from towpath.execution.callables import parameters, scalar_type
+from towpath.execution.callables import parameters
+from towpath.execution.scalars import scalar_type
 from towpath.graph.managed import Managed
 
 _CONCRETE: dict[Any, type] = {

@@ -11,7 +11,7 @@ from towpath.core.outcomes import Repeating, Sent
 from towpath.core.step_plan import StepPlan
 from towpath.execution.reports import warn
 from towpath.graph.contracts import unguarded
-from towpath.graph.messages import import_message_classes, is_add_messages, with_ids
+from towpath.graph.messages import import_message_classes, with_ids
 from towpath.graph.schema import Schema, is_model
 from towpath.journal.codec.encoding import Codec
 
@@ -31,7 +31,7 @@ class UpdateReader:
     def __init__(self, plan: StepPlan, state: Schema) -> None:
         self._plan = plan
         self._state = state
-        self._conversations = {key for key, it in plan.reducers.items() if is_add_messages(it)}
+        self._conversations = plan.conversations
         if self._conversations:
             import_message_classes()
         self._model: Any = state.source if is_model(state.source) else None

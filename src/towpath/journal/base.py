@@ -139,6 +139,14 @@ class Holder(NamedTuple):
     token: int
 
 
+class Append(NamedTuple):
+    lease: Lease
+    entries: Sequence[Entry]
+    runs: Sequence[RunRow]
+    keys: Sequence[KeyWrite]
+    remarks: Sequence[Remarks]
+
+
 class Journal(ABC):
     """Every method may be called from any thread, and raises `JournalError` if the store fails."""
 
@@ -173,6 +181,17 @@ class Journal(ABC):
         remarks: Sequence[Remarks] = (),
     ) -> None:
         """Store all of this durably, or none of it. Refused unless the token is the latest."""
+
+    def append_all(self, appends: Sequence[Append]) -> list[BaseException | None]:
+        """As `append` for each, in one commit if the journal can. Gives what each would raise."""
+        errors: list[BaseException | None] = []
+        for append in appends:
+            try:
+                self.append(*append)
+                errors.append(None)
+            except BaseException as error:
+                errors.append(error)
+        return errors
 
     @abstractmethod
     def entries(

@@ -2,11 +2,14 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any, ClassVar, Protocol, TypeVar
 
 T = TypeVar("T")
 Execute = Callable[[str, Sequence[Any]], Any]
 """Runs one statement, with `?` for each parameter, and gives a cursor."""
+
+_ROWS_A_STATEMENT = 2000
 
 
 class Database(Protocol):
@@ -29,6 +32,9 @@ class Database(Protocol):
         If the connection breaks, the function is run again, though the commit may have held.
         """
 
+    def insert(self, execute: Execute, table: str, rows: Sequence[Sequence[Any]]) -> None:
+        """Many whole rows, in the database's quickest way."""
+
     def lock(self, execute: Execute, name: str) -> None:
         """Keep other transactions that lock this name waiting until the commit."""
 
@@ -38,3 +44,13 @@ class Database(Protocol):
     def watch(self, ring: Callable[[], object], stop: threading.Event) -> None: ...
 
     def close(self) -> None: ...
+
+
+def insert_values(
+    execute: Execute, table: str, rows: Sequence[Sequence[Any]], clause: str = ""
+) -> None:
+    # Not a statement a row: beside a busy task each waits for the GIL, with the write lock held.
+    for start in range(0, len(rows), _ROWS_A_STATEMENT):
+        some = rows[start : start + _ROWS_A_STATEMENT]
+        places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        execute(f"INSERT INTO {table} VALUES {places} {clause}", [*chain.from_iterable(some)])

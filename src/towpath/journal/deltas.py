@@ -2,21 +2,16 @@
 
 Changes are taken after the reducers have run, so reading never needs a reducer. A change sets a
 value, appends to a list, patches a dict, or drops a key.
-
-"It is the same object" does not prove "it is unchanged": a node or a reducer may have altered
-something deep inside it. Encoding the whole value again would prove it, but at a cost that grows
-with the value. So each stored value has a witness: every list, dict and set in it, and what each
-held when it was stored. Checking that they still hold the very same objects takes nanoseconds an
-item. Where that fails, or cannot be known (as for an array), the bytes are compared.
 """
 
 from collections.abc import Container, Iterable, Mapping
-from itertools import chain
 from operator import is_
 from typing import Any
 
 from towpath.core.values import Stored
+from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec, Footprint
+from towpath.journal.witness import Witness
 
 SET, APPEND, PATCH, DROP = "set", "append", "patch", "drop"
 Change = tuple[str, Stored]
@@ -28,35 +23,6 @@ _CHECKPOINT_COST, _TASK_COST = 100, 50
 
 _KEY_TYPES = frozenset({str, int})
 _ABSENT = object()
-
-
-class _Witness:
-    def __init__(self) -> None:
-        self.is_opaque = False
-        self._parts: list[Any] = []
-        self._lengths: list[int] = []
-        self._contents: list[Any] = []
-
-    def add(self, footprint: Footprint, value: Any = _ABSENT) -> None:
-        """`value` itself is left out, where the caller compares its items."""
-        parts = footprint.parts
-        if parts and parts[0] is value:
-            parts = parts[2 if type(value) is dict else 1 :]
-        self.is_opaque |= footprint.is_opaque
-        if parts:
-            self._parts += parts
-            self._lengths += map(len, parts)
-            self._contents += chain.from_iterable(parts)
-
-    def saw_a_change(self) -> bool:
-        parts = self._parts
-        return bool(parts) and not (
-            list(map(len, parts)) == self._lengths
-            and all(map(is_, chain.from_iterable(parts), self._contents))
-        )
-
-    def vouches(self) -> bool:
-        return not self.is_opaque and not self.saw_a_change()
 
 
 class _Baseline:
@@ -71,15 +37,34 @@ class _Baseline:
         self._entries: dict[Any, Any] | None = None
         self._entry_data: dict[Any, bytes] = {}
         self._replaced = 0
-        self.witness = _Witness()
+        self.witness = Witness()
         self.size = 0
+
+    @property
+    def length(self) -> int:
+        return len(self._items or ())
+
+    def lend(self, codec: Codec) -> list[Any] | None:
+        """A list's very items, for another run to go on from, unless they have been changed."""
+        if self._items is None or not self.witness.vouches():
+            return None
+        self._codec = codec
+        return self._items.copy()
+
+    def load(self) -> Any:
+        if self._items is not None:
+            return decode_exactly(b"\xdd" + len(self._items).to_bytes(4) + self._item_data)
+        if self._entries is not None:
+            return {key: decode_exactly(self._entry_data[key]) for key in self._entries}
+        assert self._data is not None
+        return decode_exactly(self._data)
 
     def set(self, value: Any) -> Change:
         footprint = Footprint()
         stored = self._codec.store(value, self._what, footprint)
         self._data = self._items = self._entries = None
         self.size = len(stored.data)
-        self.witness = _Witness()
+        self.witness = Witness()
         if type(value) is list:
             self._items, self._item_data = value.copy(), bytearray(_items_of(stored.data))
             self.witness.add(footprint, value)
@@ -132,7 +117,7 @@ class _Baseline:
         removed = [key for key in old if key not in value] if len(kept) < len(old) else []
         # A witness also watches values that have been replaced, until they outnumber the rest.
         if self._replaced > len(value) or not self.witness.vouches():
-            self.witness, self._replaced, suspects = _Witness(), 0, value
+            self.witness, self._replaced, suspects = Witness(), 0, value
         else:
             suspects = {key: it for key, it in value.items() if old.get(key, _ABSENT) is not it}
             self._replaced += len(removed) + len(old.keys() & suspects.keys())
@@ -170,23 +155,57 @@ class StateLedger:
         self._untracked = untracked
         self._baselines: dict[str, _Baseline] = {}
         self._cost: int | None = None  # Of reading back to the last snapshot, if there is one.
+        self._is_untouched = False
+        self._just_stored: Container[str] = ()
 
     def adopt(self, state: Mapping[str, Any], cost: int) -> None:
         """Start from a state that has been read from the journal."""
         self._snapshot(state)
         self._cost = cost
 
+    def take_over(self, earlier: "StateLedger", shared: Container[str]) -> dict[str, Any] | None:
+        """Start from where an earlier run left off, and give its state without reading the journal.
+
+        The lists in `shared` keep their items. If any of those has been changed, it gives None.
+        """
+        state, baselines = {}, {}
+        for key, baseline in earlier._baselines.items():
+            if key in self._untracked:
+                return None
+            if key in shared and baseline.length:
+                state[key], baselines[key] = baseline.lend(self._codec), baseline
+                if state[key] is None:
+                    return None
+            else:
+                state[key], baselines[key] = baseline.load(), _Baseline(self._codec, key)
+                baselines[key].set(state[key])
+        self._baselines, self._cost = baselines, earlier._cost
+        return state
+
+    def trust_once(self) -> None:
+        """No user's code will run between the restoring of the state and the next checkpoint."""
+        self._is_untouched = True
+
+    def length_of(self, key: str) -> int:
+        return self._baselines[key].length if key in self._baselines else 0
+
+    @property
+    def size(self) -> int:
+        return sum(baseline.size for baseline in self._baselines.values())
+
     def changes(
         self, state: Mapping[str, Any], keys: Iterable[str], tasks: int
     ) -> tuple[bool, dict[str, Change]]:
+        if self._is_untouched:
+            self._is_untouched = False
+            keys = [key for key in keys if key not in state or key not in self._baselines]
         if self._cost is None:
             return True, self._snapshot(state)
-        changes = self.differences(state, keys)
+        changes = self._just_stored = self.differences(state, keys)
         self._cost += cost_of(changes, tasks)
-        if self._cost > _SNAPSHOT_SLACK:
-            size = sum(baseline.size for baseline in self._baselines.values())
-            if self._cost > _SNAPSHOT_SLACK + _SNAPSHOT_RATIO * size:
-                return True, self._snapshot(state)
+        excess = self._cost - _SNAPSHOT_SLACK
+        if excess > 0 and excess > _SNAPSHOT_RATIO * self.size:
+            return True, self._snapshot(state)
         return False, changes
 
     def differences(self, state: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Change]:
@@ -205,7 +224,8 @@ class StateLedger:
         return changes
 
     def strays(self, state: Mapping[str, Any]) -> list[str]:
-        return [key for key, it in self._baselines.items() if it.witness.saw_a_change()]
+        others = (pair for pair in self._baselines.items() if pair[0] not in self._just_stored)
+        return [key for key, baseline in others if baseline.witness.saw_a_change()]
 
     def _snapshot(self, state: Mapping[str, Any]) -> dict[str, Change]:
         keys = [key for key in state if key not in self._untracked]

@@ -10,11 +10,11 @@ of its payload. So it stands for everything that the thread held up to there.
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import ormsgpack
 
+from towpath.core.digests import digest
 from towpath.core.errors import DamagedJournalError, JournalError
 from towpath.core.events import (
     EVENT_TYPES,
@@ -155,7 +155,7 @@ class _InPayload(Stored):
 
 
 def _digest(data: bytes) -> bytes:
-    return blake2b(data, digest_size=len(FIRST_LINK)).digest()
+    return digest(data, len(FIRST_LINK))
 
 
 def _checksum(link: bytes, seq: int, size: int, scope: str, at: float, events: bytes) -> bytes:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from towpath.core.errors import JournalError, LeaseLostError
 from towpath.journal import owners
 from towpath.journal.base import Holder, Journal, Lease, lease_lost
+from towpath.journal.warm import WarmThreads
 
 DEFAULT_LEASE_SECONDS = 15.0
 PARKING_SECONDS = 2.0
@@ -118,6 +119,7 @@ class Keeper:
         self._lock = threading.Lock()
         self._held: dict[Lease, str] = {}
         self._is_tending = False
+        self.warm = WarmThreads()
 
     def _keep(self, lease: Lease, owner: str) -> None:
         with self._lock:

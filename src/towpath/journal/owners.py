@@ -7,7 +7,6 @@ the same pid. The claim tells one lease of a process from its others.
 import os
 import sys
 from functools import cache
-from pathlib import Path
 
 _live_owners: set[str] = set()
 
@@ -59,8 +58,8 @@ def _machine() -> str:
     import socket
 
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{socket.gethostname()} {boot} {Path('/proc/self/ns/pid').stat().st_ino}"
+        boot = _read("/proc/sys/kernel/random/boot_id").decode().strip()
+        return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/pid').st_ino}"
     except OSError:
         return socket.gethostname()
 
@@ -68,7 +67,12 @@ def _machine() -> str:
 def _state_and_birth(pid: int) -> tuple[str, str]:
     """From Linux's /proc, which also shows a killed process that its parent has not reaped."""
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
     except OSError:
         return "", ""
     return (fields[0], fields[19]) if len(fields) > 19 else ("", "")
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()

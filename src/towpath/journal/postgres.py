@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
 from towpath.core.errors import JournalError
-from towpath.journal.database import Execute
+from towpath.journal.database import Execute, insert_values
 
 try:
     import psycopg
@@ -29,6 +29,7 @@ OUTAGE_SECONDS = 60.0
 """How long a read or a write keeps trying while the server is away."""
 
 _MOST_CONNECTIONS = 8
+_ROWS_WORTH_A_COPY = 6
 _DEFAULTS = {
     "application_name": "towpath",
     "client_encoding": "utf8",
@@ -44,6 +45,14 @@ _SESSION = (
     "WHERE current_setting('synchronous_commit') = 'off'"
 )
 _PASSING = (errors.DeadlockDetected, errors.SerializationFailure, errors.ReadOnlySqlTransaction)
+
+
+class _Statements:
+    def __init__(self, db: Connection) -> None:
+        self.db = db
+
+    def __call__(self, query: str, parameters: Sequence[Any]) -> Any:
+        return self.db.execute(_dialect(query), parameters)
 
 
 class PostgresDatabase:
@@ -82,11 +91,18 @@ class PostgresDatabase:
     def write(self, transaction: Callable[[Execute], T]) -> T:
         def run(db: Connection) -> T:
             with db.transaction():
-                return transaction(
-                    lambda query, parameters: db.execute(_dialect(query), parameters)
-                )
+                return transaction(_Statements(db))
 
         return self._use("write to", run)
+
+    def insert(self, execute: Execute, table: str, rows: Sequence[Sequence[Any]]) -> None:
+        if len(rows) < _ROWS_WORTH_A_COPY:
+            insert_values(execute, table, rows)
+            return
+        assert isinstance(execute, _Statements)
+        with execute.db.cursor().copy(f"COPY {table} FROM STDIN".encode()) as copy:
+            for row in rows:
+                copy.write_row(row)
 
     def lock(self, execute: Execute, name: str) -> None:
         execute("SELECT pg_advisory_xact_lock(hashtext('towpath'), hashtext(?))", (name,))

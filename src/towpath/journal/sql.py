@@ -11,6 +11,7 @@ import ormsgpack
 from towpath.core.errors import JournalError
 from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
+    Append,
     Entry,
     FlowId,
     Headcount,
@@ -33,7 +34,6 @@ from towpath.journal.sql_appends import (
     IS_HELD,
     KEY_COLUMNS,
     RUN_COLUMNS,
-    Append,
     Appender,
 )
 
@@ -82,7 +82,7 @@ class SqlJournal(Journal):
             held = execute("SELECT key, token FROM towpath_threads WHERE id = ?", (thread,))
             return Lease._make((thread, *held.fetchone(), seconds))
 
-        return self._database.write(take)
+        return self._appender.write_along(take)
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         statement = f"UPDATE towpath_threads SET expires_at = {self._now} + ? WHERE {IS_HELD}"
@@ -93,7 +93,7 @@ class SqlJournal(Journal):
 
     def release(self, lease: Lease) -> None:
         statement = f"UPDATE towpath_threads SET owner = NULL WHERE {IS_HELD}"
-        self._database.write(lambda execute: execute(statement, (lease.key, lease.token)))
+        self._appender.write_along(lambda execute: execute(statement, (lease.key, lease.token)))
 
     def append(
         self,
@@ -103,7 +103,12 @@ class SqlJournal(Journal):
         keys: Sequence[KeyWrite] = (),
         remarks: Sequence[Remarks] = (),
     ) -> None:
-        self._appender.append(Append(lease, entries, runs, keys, remarks))
+        [error] = self._appender.append_all([Append(lease, entries, runs, keys, remarks)])
+        if error is not None:
+            raise error
+
+    def append_all(self, appends: Sequence[Append]) -> list[BaseException | None]:
+        return self._appender.append_all(appends)
 
     def entries(
         self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int

@@ -1,16 +1,15 @@
-"""Appending to a SQL journal. Appends that queue up during a commit share the next one."""
+"""Appending to a SQL journal, for many threads in one transaction."""
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any, TypeVar, cast
 
 import ormsgpack
 
-from towpath.core.errors import JournalError, TowpathError
+from towpath.core.errors import TowpathError
 from towpath.core.status import AT_WORK
 from towpath.journal.base import (
-    Entry,
+    Append,
     KeyRow,
     KeyTakenError,
     KeyWrite,
@@ -20,14 +19,16 @@ from towpath.journal.base import (
     id_taken,
     lease_lost,
 )
-from towpath.journal.database import Database, Execute
+from towpath.journal.commit_queue import CommitQueue
+from towpath.journal.database import Database, Execute, insert_values
+
+T = TypeVar("T")
 
 RUN_COLUMNS = ", ".join(RunRow._fields)
 KEY_COLUMNS = ", ".join(KeyRow._fields)
 IS_HELD = "key = ? AND token = ? AND owner IS NOT NULL"
 INSERT_ENTRY = "INSERT INTO towpath_entries VALUES (?,?,?,?,?,?,?,?,?)"
 
-_ROWS_A_STATEMENT = 2000
 _UPSERT_RUN = (
     f"INSERT INTO towpath_runs ({RUN_COLUMNS}) VALUES ({','.join('?' * len(RunRow._fields))}) "
     "ON CONFLICT (id) DO UPDATE SET status = excluded.status, updated_at = excluded.updated_at, "
@@ -37,94 +38,98 @@ _UPSERT_RUN = (
 
 
 @dataclass(slots=True)
-class Append:
-    lease: Lease
-    entries: Sequence[Entry]
-    runs: Sequence[RunRow]
-    keys: Sequence[KeyWrite]
-    remarks: Sequence[Remarks]
-    is_taken: bool = False
-    is_done: bool = False
+class _Pending:
+    append: Append
     was_tried: bool = False
     error: TowpathError | None = None
+
+
+@dataclass(slots=True)
+class _Errand:
+    transaction: Callable[[Execute], Any]
+    result: Any = None
 
 
 class Appender:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._fence = (
-            f"SELECT 1 FROM towpath_threads WHERE {IS_HELD} {database.words['for_update']}"
-        )
-        self._waiting: list[Append] = []
-        self._free_writers = database.writers
-        self._turn = threading.Condition(threading.Lock())
+        self._for_update = database.words["for_update"]
+        self._fence = f"SELECT 1 FROM towpath_threads WHERE {IS_HELD} {self._for_update}"
+        self._queue = CommitQueue[_Pending | _Errand](self._commit, database.writers)
 
-    def append(self, mine: Append) -> None:
-        batch: list[Append] = []
-        try:
-            with self._turn:
-                self._waiting.append(mine)
-                while not mine.is_done and (mine.is_taken or not self._free_writers):
-                    self._turn.wait()
-                if not mine.is_done:
-                    batch, self._waiting = self._waiting, []
-                    self._free_writers -= 1
-                    for each in batch:
-                        each.is_taken = True
-            if batch:
-                self._database.write(partial(self._insert_all, batch))
-        except BaseException as error:
-            cause = str(error) if isinstance(error, JournalError) else "A commit was interrupted."
-            for each in batch:
-                each.error = JournalError(cause)
-            raise
-        finally:
-            with self._turn:
-                self._free_writers += bool(batch)
-                for each in batch:
-                    each.is_done = True
-                if not mine.is_taken:  # Its caller was interrupted while it queued.
-                    self._waiting = [each for each in self._waiting if each is not mine]
-                self._turn.notify_all()
-        if mine.error is not None:
-            raise mine.error
+    def append_all(self, appends: Sequence[Append]) -> list[BaseException | None]:
+        batch = [*map(_Pending, appends)]
+        self._queue.commit([*batch])
+        return [pending.error for pending in batch]
+
+    def write_along(self, transaction: Callable[[Execute], T]) -> T:
+        """As `Database.write`, for a function that raises nothing of its own."""
+        if self._database.writers > 1:  # In a shared commit, it would take its locks out of order.
+            return self._database.write(transaction)
+        errand = _Errand(transaction)
+        self._queue.commit([errand])
+        return cast(T, errand.result)
 
     def is_held(self, execute: Execute, lease: Lease) -> bool:
         """If so, it stays so until the commit."""
         return execute(self._fence, (lease.key, lease.token)).fetchone() is not None
 
-    def _insert_all(self, batch: list[Append], execute: Execute) -> None:
-        for append in sorted(batch, key=lambda it: it.lease.key):  # One order of locks for all.
-            self._insert(execute, append)
+    def _commit(self, batch: list[_Pending | _Errand]) -> None:
+        def write(execute: Execute) -> None:
+            if appends := [it for it in batch if isinstance(it, _Pending)]:
+                self._insert_all(appends, execute)
+            for errand in batch:
+                if isinstance(errand, _Errand):
+                    errand.result = errand.transaction(execute)
 
-    def _insert(self, execute: Execute, append: Append) -> None:
+        self._database.write(write)
+
+    def _insert_all(self, batch: list[_Pending], execute: Execute) -> None:
+        tokens = self._tokens(execute, [pending.append.lease for pending in batch])
+        rows: list[Sequence[object]] = []
+        for pending in sorted(batch, key=lambda it: it.append.lease.key):  # One order of locks.
+            append, lease, pending.error = pending.append, pending.append.lease, None
+            if pending.was_tried and _is_stored(execute, append):
+                continue  # Only the acknowledgement was lost.
+            pending.was_tried = True
+            if tokens.get(lease.key) != lease.token:
+                pending.error = lease_lost(lease)
+            elif append.runs or append.keys or append.remarks:
+                pending.error = self._write_rest(execute, append)
+            if pending.error is None:
+                rows += [(lease.key, *entry) for entry in append.entries]
+        if len(rows) == 1:
+            execute(INSERT_ENTRY, rows[0])
+        elif rows:
+            self._database.insert(execute, "towpath_entries", rows)
+
+    def _tokens(self, execute: Execute, leases: list[Lease]) -> dict[int, int]:
+        """By key, of the threads that have an owner. They stay so until the commit."""
+        if len(leases) == 1:
+            return {leases[0].key: leases[0].token} if self.is_held(execute, leases[0]) else {}
+        keys = ",".join([f"{lease.key:d}" for lease in leases])
+        query = (
+            f"SELECT key, token FROM towpath_threads WHERE key IN ({keys}) AND owner IS NOT NULL"
+        )
+        return dict(execute(f"{query} ORDER BY key {self._for_update}", ()).fetchall())
+
+    def _write_rest(self, execute: Execute, append: Append) -> TowpathError | None:
         """All checks come before the first write, so a refusal leaves the others' commit whole."""
-        lease = append.lease
-        is_held, append.error = self.is_held(execute, lease), None
-        if append.was_tried and _is_stored(execute, append):
-            return  # Only the acknowledgement was lost.
-        append.was_tried = True
-        if not is_held:
-            append.error = lease_lost(lease)
-            return
         for run in append.runs:
             if append.entries and run.first_seq >= append.entries[0].seq:
                 self._database.lock(execute, f"run {run.id}")
             query = "SELECT 1 FROM towpath_runs WHERE id = ? AND thread <> ?"
             if execute(query, (run.id, run.thread)).fetchone() is not None:
-                append.error = id_taken(run)
-                return
+                return id_taken(run)
         if append.keys and not _write_keys(execute, append.keys):
-            append.error = KeyTakenError()
-            return
-        for entry in append.entries:
-            execute(INSERT_ENTRY, (lease.key, *entry))
+            return KeyTakenError()
         for run in append.runs:
             execute(_UPSERT_RUN, (*run[:3], run.status.value, *run[4:-1], int(run.may_ask)))
             if run.status not in AT_WORK:
                 self._database.notify(execute)
         for batch in append.remarks:
             _write_remarks(execute, batch)
+        return None
 
 
 def _is_stored(execute: Execute, append: Append) -> bool:
@@ -134,14 +139,8 @@ def _is_stored(execute: Execute, append: Append) -> bool:
 
 
 def _write_remarks(execute: Execute, batch: Remarks) -> None:
-    # Not a statement a row: beside a busy task each waits for the GIL, with the write lock held.
-    for start in range(0, len(batch.new), _ROWS_A_STATEMENT):
-        rows = batch.new[start : start + _ROWS_A_STATEMENT]
-        places = ",".join(["(?,?,?,?,?,?,?,?)"] * len(rows))
-        execute(
-            f"INSERT INTO towpath_remarks VALUES {places} ON CONFLICT DO NOTHING",
-            [value for row in rows for value in (batch.run, batch.kind, *row)],
-        )
+    rows = [(batch.run, batch.kind, *row) for row in batch.new]
+    insert_values(execute, "towpath_remarks", rows, "ON CONFLICT DO NOTHING")
     if (outdated := batch.new[-1].number - batch.keep) > 0:
         execute(
             "DELETE FROM towpath_remarks WHERE run = ? AND kind = ? AND number <= ?",

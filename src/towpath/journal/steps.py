@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from hashlib import blake2b
 from typing import Any
 
 from towpath.core.dag_plan import DagPlan
+from towpath.core.digests import digest
 from towpath.core.events import (
     Checkpoint,
     Event,
@@ -54,6 +54,7 @@ class History:
     def __init__(self, reader: ThreadReader, scope: str, last: int = END_OF_THREAD) -> None:
         self._unread = _steps(reader.backwards(scope, 1, last))
         self._ahead: deque[Step] = deque()
+        self.is_open_ended = last == END_OF_THREAD
 
     @classmethod
     def back_from(cls, reader: ThreadReader, scope: str, seq: int) -> "History | None":
@@ -168,7 +169,7 @@ def task_id(thread: str, epoch: int, label: str) -> str:
 
 
 def _digest(text: str) -> str:
-    return blake2b(text.encode(), digest_size=16).hexdigest()
+    return digest(text.encode(), 16).hex()
 
 
 def _uuid_shaped(digits: str) -> str:

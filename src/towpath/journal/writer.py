@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from towpath.core.errors import JournalError, TowpathError
@@ -23,6 +23,7 @@ from towpath.core.events import (
 from towpath.core.status import RunStatus, move_run
 from towpath.journal.base import (
     ROOT,
+    Append,
     Entry,
     Journal,
     KeyRow,
@@ -100,18 +101,35 @@ class ThreadWriter:
             if self._error is not None:
                 raise self._error
             try:
-                with self.staging:
-                    entries, self._staged = self._staged, []
-                    runs, self._runs = self._runs, {}
-                    keys, self._keys = self._keys, []
-                    remarks = self._remarks.take() if self._remarks else None
-                if remarks is not None:
-                    self._append_with(remarks, entries, list(runs.values()), keys)
-                elif entries:
-                    self.journal.append(self._lease, entries, list(runs.values()), keys)
+                if (append := self._take()) is not None:
+                    self.journal.append(*append)
             except BaseException as error:
                 self._error = error
                 raise
+
+    @staticmethod
+    def commit_all(writers: Collection["ThreadWriter"]) -> dict["ThreadWriter", BaseException]:
+        """In one commit of the journal that they share. Gives the errors of those that failed."""
+        taken: dict[ThreadWriter, Append] = {}
+        in_order = sorted(set(writers), key=id)  # Or two such calls could wait for each other.
+        for writer in in_order:
+            writer._committing.acquire()
+        try:
+            for writer in in_order:
+                if writer._error is None and (append := writer._take()) is not None:
+                    taken[writer] = append
+            errors = in_order[0].journal.append_all([*taken.values()]) if taken else []
+            for writer, refusal in zip(taken, errors, strict=True):
+                if refusal is not None:
+                    writer.refuse(refusal)
+        except BaseException as error:
+            for writer in in_order:
+                writer.refuse(error)
+        finally:
+            failed = {writer: writer._error for writer in in_order if writer._error is not None}
+            for writer in in_order:
+                writer._committing.release()
+        return failed
 
     def remark(self, run: str, kind: str, keep: int, task: str, attempt: int, body: bytes) -> bool:
         """Add it to the next commit. Gives whether it is the first that waits for one."""
@@ -131,7 +149,7 @@ class ThreadWriter:
             with self.staging:
                 remarks = self._remarks.take() if self._remarks else None
             if remarks is not None:
-                self._append_with(remarks, (), (), ())
+                self.journal.append(self._lease, (), (), (), self._numbered(remarks))
 
     def held_until(self) -> float:
         """Before this `time.monotonic()`, nobody else can have taken the thread over."""
@@ -142,6 +160,12 @@ class ThreadWriter:
         if holder.seconds_left <= 0:
             self.journal.renew([self._lease], self._lease.seconds)
         return asked_at + holder.seconds_left
+
+    @property
+    def checksum(self) -> bytes | None:
+        """Of the thread, if the journal holds just what has been staged."""
+        is_whole = not self._staged and self._error is None
+        return self._head.checksum if self._head is not None and is_whole else None
 
     @property
     def backlog(self) -> int:
@@ -167,17 +191,20 @@ class ThreadWriter:
                 entry = pack([RunStopped(reason)], seq, ROOT, self._now(), head.checksum)
                 self.journal.append(self._lease, [entry], [])
 
-    def _append_with(
-        self,
-        remarks: list[Remarks],
-        entries: Sequence[Entry],
-        runs: Sequence[RunRow],
-        keys: Sequence[KeyWrite],
-    ) -> None:
+    def _take(self) -> Append | None:
+        with self.staging:
+            entries, self._staged = self._staged, []
+            runs, self._runs = self._runs, {}
+            keys, self._keys = self._keys, []
+            remarks = self._remarks.take() if self._remarks else None
+        if not entries and remarks is None:
+            return None
+        numbered = () if remarks is None else self._numbered(remarks)
+        return Append(self._lease, entries, [*runs.values()], keys, numbered)
+
+    def _numbered(self, remarks: list[Remarks]) -> list[Remarks]:
         assert self._remarks is not None
-        self.journal.append(
-            self._lease, entries, runs, keys, [*map(self._remarks.numbered, remarks)]
-        )
+        return [*map(self._remarks.numbered, remarks)]
 
     def _index(self, events: Sequence[Event], entry: Entry, new_run: str) -> None:
         run, at = self.run, entry.at

@@ -6,14 +6,11 @@ from typing import Any
 import ormsgpack
 
 from towpath.core.errors import UnreadableValueError
-from towpath.journal.codec import classes, standard
+from towpath.journal.codec import classes
 from towpath.journal.codec.form import InertRecord, Unavailable
-from towpath.journal.codec.libraries import forms_of_library
+from towpath.journal.codec.libraries import forms_of_library, standard_forms
 
-_joins: dict[str, Callable[..., Any]] = {
-    **{form.tag: form.join for form in standard.FORMS.values()},
-    **classes.JOINS,
-}
+_joins: dict[str, Callable[..., Any]] = dict(classes.JOINS)
 
 
 class _Reading:
@@ -48,7 +45,8 @@ class _Reading:
 def _join(tag: str, parts: list[Any]) -> Any:
     if tag not in _joins:
         try:
-            _joins.update({form.tag: form.join for form in forms_of_library(tag).values()})
+            forms = standard_forms() | forms_of_library(tag)
+            _joins.update({form.tag: form.join for form in forms.values()})
         except ImportError as error:
             raise Unavailable(tag, parts, f"Install {error.name}.") from error
     if tag not in _joins:

@@ -7,11 +7,11 @@ import ormsgpack
 from towpath.core.errors import LimitError, SerializationError
 from towpath.core.limits import Limits
 from towpath.core.values import ATOMS, Stored
-from towpath.journal.codec import registry, standard
+from towpath.journal.codec import registry
 from towpath.journal.codec.classes import form_of_class
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.form import EXTENSION_CODE, Form, Unstorable
-from towpath.journal.codec.libraries import forms_of_library
+from towpath.journal.codec.libraries import forms_of_library, standard_forms
 
 _TEXT_ONLY = frozenset({str})
 
@@ -76,7 +76,7 @@ class Codec:
 
     def _find_form(self, cls: type, value: Any) -> Form:
         if cls not in registry.conversions:
-            form = standard.FORMS.get(cls) or forms_of_library(cls.__module__).get(cls)
+            form = standard_forms().get(cls) or forms_of_library(cls.__module__).get(cls)
             if form is not None:
                 return form
         is_local = not registry.can_be_found_again(cls)
@@ -110,7 +110,7 @@ class _Walk:
             if depth == 0:
                 raise RecursionError
             if footprint is not None:
-                footprint.parts += (value, value.values()) if cls is dict else (value,)
+                footprint.parts += (value, value.values()) if cls is dict and value else (value,)
         if cls is list:
             if atoms.issuperset(map(type, value)):
                 return value

@@ -17,6 +17,10 @@ _MODULES = {
 }
 
 
+def standard_forms() -> dict[type, Form]:
+    return _import_forms("standard")
+
+
 def forms_of_library(dotted_name: str) -> dict[type, Form]:
     """The forms of the library that a class's module, or a stored tag, begins with."""
     module = _MODULES.get(dotted_name.partition(".")[0])

@@ -1,8 +1,8 @@
 """Names for users' classes, and the way back from a name, which imports nothing."""
 
+import os
 import sys
 from collections.abc import Callable
-from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -87,7 +87,7 @@ def _script_name() -> str:
     main = vars(sys.modules["__main__"])
     if main.get("__spec__") is not None:
         return str(main["__spec__"].name)
-    return PurePath(main["__file__"]).stem if "__file__" in main else "__main__"
+    return str(os.path.splitext(os.path.basename(main.get("__file__", "__main__")))[0])
 
 
 def _in_modules(name: str) -> object:

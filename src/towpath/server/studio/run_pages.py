@@ -9,13 +9,14 @@ from markupsafe import Markup
 from pydantic import BaseModel, Field
 
 from towpath.core.names import without_items
-from towpath.core.status import AT_WORK, ENDED
+from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.drawing.parts import printable
 from towpath.engine.pictures import status_of
 from towpath.engine.presence import lacks_worker, workers_of
 from towpath.engine.run import Run
 from towpath.journal.base import ROOT
 from towpath.journal.books import read_book
+from towpath.reports.remaining import seconds_left
 from towpath.reports.report import Report
 from towpath.reports.task_values import input_of, output_of
 from towpath.server.api import OwnRun
@@ -122,6 +123,7 @@ def _reading(request: Request, run: Run) -> AbstractContextManager[Report]:
 def _header(report: Report) -> dict[str, Any]:
     run, row, timeline = report.run, report.row, report.timeline
     is_held = report.shown_status in AT_WORK
+    is_running = report.shown_status == RunStatus.RUNNING
     tasks = [task for task in timeline.tasks() if task.items is None]
     end = row.updated_at if row.status in ENDED else run._journal.clock._timestamp()
     return {
@@ -130,6 +132,7 @@ def _header(report: Report) -> dict[str, Any]:
         "status": report.shown_status,
         "has_ended": row.status in ENDED,
         "seconds": end - row.created_at,
+        "seconds_left": is_running and seconds_left(timeline, run._journal, row.flow),
         "error": report.error,
         "culprit": report.error and timeline.by_name.get(report.error.task or ""),
         "started_by": timeline.started_by,

@@ -1,0 +1,92 @@
+"""A long chat, turn by turn, and many durable runs at once."""
+
+import asyncio
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import graph_workloads as graphs
+from graph_workloads import LANGGRAPH, TOWPATH
+from langchain_core.messages import AIMessage, HumanMessage
+from steps import in_new_folder
+
+from towpath import PostgresSaver, SqliteSaver
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.servers import Absent, Postgres
+
+TURNS, RUNS, STEPS, ROUNDS = 1000, 200, 50, 3
+
+
+def chat(package, folder):
+    """Milliseconds a turn: the medians of the first 50 and of the last 50."""
+    builder = graphs.builder_of(package, graphs.name_in(package, "graph.MessagesState"))
+    builder.add_node("reply", lambda _: {"messages": [AIMessage("An answer. " * 20)]})
+    with graphs.saver_of(package, "sqlite", folder) as saver:
+        graph, times = builder.add_edge("__start__", "reply").compile(saver), []
+        for turn in range(1, TURNS + 1):
+            micros, state = graphs.invoked(graph, {"messages": [HumanMessage("A question?")]}, 1)
+            assert len(state["messages"]) == 2 * turn
+            times.append(micros / 1000)
+    return median(times[:50]), median(times[-50:])
+
+
+def steps_a_second(saver, runs, is_async):
+    """The same number of steps in all, however many runs share them."""
+    steps = RUNS * STEPS // runs if runs > 1 else 2000
+
+    def again(state):
+        return "step" if state["count"] < steps else "__end__"
+
+    async def again_async(state):
+        return again(state)
+
+    code = (graphs.count_async, again_async) if is_async else (graphs.count, again)
+    graph = graphs.loop_graph(TOWPATH, graphs.Counter, *code, saver)
+    configs = [{"configurable": {"thread_id": f"{time.time_ns()}-{n}"}} for n in range(runs)]
+
+    async def together():
+        return await asyncio.gather(*(graph.ainvoke({"count": 0}, it) for it in configs))
+
+    def on_threads():
+        with ThreadPoolExecutor(runs) as pool:
+            return list(pool.map(partial(graph.invoke, {"count": 0}), configs))
+
+    micros, results = graphs.timed(
+        lambda: asyncio.run(together()) if is_async else on_threads(), steps * runs
+    )
+    assert results == [{"count": steps}] * runs
+    return 1e6 / micros
+
+
+def concurrency(name, saver):
+    for is_async in (True, False):
+        rounds = [
+            [steps_a_second(saver, runs, is_async) for runs in (1, RUNS)] for _ in range(ROUNDS)
+        ]
+        one, many = map(median, zip(*rounds, strict=True))
+        ratio = median(many / one for one, many in rounds)
+        how = "`ainvoke`" if is_async else "`invoke`, a thread each"
+        print(f"| {name} | {how} | {one:,.0f} | {many:,.0f} | {ratio:.1f}× |", flush=True)
+
+
+def main(words):
+    if "runs" not in words:
+        print(f"| A chat of {TURNS:,} turns | First turns | Last turns |\n|---|---|---|")
+        for name, package in {"Towpath": TOWPATH, "LangGraph": LANGGRAPH}.items():
+            first, last = in_new_folder(partial(chat, package))
+            print(f"| {name} | {first:.1f} ms | {last:.1f} ms |", flush=True)
+    print(f"\n| Steps a second | Called by | 1 run | {RUNS} runs | Ratio |\n|---|---|---|---|---|")
+    in_new_folder(lambda folder: concurrency("SQLite", SqliteSaver(folder / "runs.db")))
+    try:
+        with Postgres() as server, PostgresSaver.from_conn_string(server.url) as saver:
+            concurrency("PostgreSQL", saver)
+    except Absent as reason:
+        print(f"\nPostgreSQL is left out: {reason}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,38 @@
+"""How long a DAG's tasks are expected to take, and how much waits on each (HEFT's upward rank)."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    seconds: float  # Of the task, or of each of its items.
+    items: int = 1
+
+    def span(self, slots: int) -> float:
+        return self.seconds * math.ceil(self.items / slots)
+
+
+def costs_of(
+    names: Iterable[str], learned: Mapping[str, Cost], estimates: Mapping[str, float]
+) -> dict[str, Cost] | None:
+    """A task of which nothing is known counts as the mean of the rest. None if that is all."""
+    known = {
+        name: learned.get(name) or (Cost(estimates[name]) if name in estimates else None)
+        for name in names
+    }
+    times = [cost.seconds for cost in known.values() if cost is not None]
+    if not times:
+        return None
+    usual = Cost(sum(times) / len(times))
+    return {name: cost or usual for name, cost in known.items()}
+
+
+def ranks_of(upstream: Mapping[str, Sequence[str]], spans: Mapping[str, float]) -> dict[str, float]:
+    """The longest path from each task's start to the end. `upstream` lists needs before needers."""
+    ranks = dict.fromkeys(upstream, 0.0)
+    for name in reversed([*upstream]):
+        rank = ranks[name] = ranks[name] + spans[name]
+        for needed in upstream[name]:
+            ranks[needed] = max(ranks[needed], rank)
+    return ranks

@@ -1,0 +1,83 @@
+"""Runs share commits, and never each other's fate."""
+
+import asyncio
+from typing import TypedDict
+
+import pytest
+
+from towpath import END, START, Engine, LeaseLostError, RunStatus, StateGraph
+
+RUNS, STEPS = 20, 10
+
+
+class State(TypedDict):
+    name: str
+    count: int
+
+
+def loop_of(before_step):
+    all_have_begun = asyncio.Barrier(RUNS)
+
+    async def step(state):
+        if not state["count"]:
+            await all_have_begun.wait()
+        before_step(state)
+        return {"count": state["count"] + 1}
+
+    async def again(state):
+        return "step" if state["count"] < STEPS else END
+
+    builder = StateGraph(State).add_node(step).add_edge(START, "step")
+    return builder.add_conditional_edges("step", again).compile()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def durable(request, db):
+    where = db if request.param == "sqlite" else request.getfixturevalue("postgres").new_url()
+    with Engine(where) as engine:
+        yield engine
+
+
+def run_all(engine, graph, started=lambda tasks: None):
+    async def together():
+        inputs = [{"name": f"r{n}", "count": 0} for n in range(RUNS)]
+        tasks = [asyncio.create_task(engine.arun(graph, it, id=it["name"])) for it in inputs]
+        started(tasks)
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    return asyncio.run(together())
+
+
+def test_the_runs_of_one_loop_share_commits(durable, monkeypatch):
+    database, commits = durable._keeper.journal._database, []
+    write = database.write
+    monkeypatch.setattr(database, "write", lambda work: commits.append(1) or write(work))
+    runs = run_all(durable, loop_of(lambda state: None))
+    assert [run.result["count"] for run in runs] == [STEPS] * RUNS
+    assert len(commits) < RUNS * STEPS
+    assert durable.verify() == []
+
+
+def test_a_run_that_has_lost_its_lease_fails_alone(durable):
+    def oust(state):
+        if state == {"name": "r3", "count": 5}:
+            journal = durable._keeper.journal
+            journal.claim("r3", "elsewhere/1/1/1", 60, journal.holder("r3").owner)
+
+    runs = run_all(durable, loop_of(oust))
+    assert isinstance(runs.pop(3), LeaseLostError)
+    assert {run.status for run in runs} == {RunStatus.SUCCEEDED}
+    assert (durable.get("r3").state["count"], durable.verify()) == (5, [])
+
+
+def test_a_cancel_waits_for_the_commit(durable):
+    tasks = []
+
+    def cancel(state):
+        if state == {"name": "r3", "count": 5}:
+            asyncio.get_running_loop().call_soon(tasks[3].cancel)
+
+    runs = run_all(durable, loop_of(cancel), tasks.extend)
+    assert isinstance(runs.pop(3), asyncio.CancelledError)
+    assert {run.status for run in runs} == {RunStatus.SUCCEEDED}
+    assert (durable.get("r3").state["count"], durable.verify()) == (6, [])
