@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 SEEDS ?= 100000
 
-.PHONY: demo test lint bench simulate chaos
+.PHONY: demo test lint bench reference simulate chaos
 
 demo: $(VENV)/.examples
 	$(BIN)/towpath run examples/sales_report.py --set out=out
@@ -25,6 +25,9 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/schedule.py $(TRACES)
 	$(BIN)/python benchmarks/studio.py
+
+reference: $(VENV)/.dev
+	$(BIN)/python docs/write_reference.py
 
 simulate: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m simulation $(SEEDS)

@@ -1,13 +1,21 @@
-"""Time each workload at two sizes, ten times apart. Linear cost gives a ratio near 10."""
+"""Each workload at two sizes, ten times apart. Linear cost gives a ratio near 10."""
 
 import gc
 import operator
+import resource
+import subprocess
+import sys
 import time
+import tracemalloc
+from functools import partial
+from statistics import median
 from typing import Annotated, TypedDict
 
-from towpath import DAG, END, START, Engine, InMemorySaver, Send, StateGraph, Task
+from steps import in_new_folder
 
-ROUNDS = 3
+from towpath import DAG, END, START, Engine, InMemorySaver, Send, SqliteSaver, StateGraph, Task
+
+ROUNDS, SIZES, LONG_LOOP = 5, (1_000, 10_000), 1_000_000
 
 
 class State(TypedDict):
@@ -47,31 +55,89 @@ def recorded_loop(size):
     return builder.compile(InMemorySaver()).invoke({"count": 0}, config)["count"]
 
 
+def graph_chain(size):
+    builder = StateGraph(State)
+    builder.add_sequence((f"n{n}", lambda it: {"count": it["count"] + 1}) for n in range(size))
+    graph = builder.add_edge(START, "n0").compile()
+    return graph.invoke({"count": 0}, {"recursion_limit": size + 1})["count"]
+
+
+def runs(size):
+    def fill(folder):
+        with Engine(folder / "runs.db") as engine:
+            return sum(engine.run(flow).result["t0"] for _ in range(size // 10)) * 10
+
+    flow = chain_of(1)
+    return in_new_folder(fill)
+
+
 WORKLOADS = {
-    "Build and run a chain, no journal": (chain, 100_000),
-    "The same, in-memory journal": (recorded_chain, 100_000),
-    "for_each, in-memory journal": (for_each, 100_000),
-    "Sends into a list reducer, no journal": (sends, 100_000),
-    "One-node loop, in-memory journal": (recorded_loop, 100_000),
+    "Build and run a chain of nodes": graph_chain,
+    "Build and run a chain of DAG tasks": chain,
+    "The same, in-memory journal": recorded_chain,
+    "`for_each`, in-memory journal": for_each,
+    "Sends into a list reducer": sends,
+    "One-node loop, in-memory journal": recorded_loop,
+    "Runs in one SQLite journal (a tenth as many)": runs,
 }
 
 
-def timed(workload, size):
+def timed(workload, size, times=1):
     gc.collect()
     began = time.perf_counter()
-    assert workload(size) == size
-    return time.perf_counter() - began
+    for _ in range(times):
+        assert workload(size) == size
+    return (time.perf_counter() - began) / times
 
 
-def main():
-    print(f"Best of {ROUNDS} rounds\n")
-    print("| Workload | Tasks | Time | A tenth of the tasks | Ratio |\n|---|---|---|---|---|")
-    for name, (workload, size) in WORKLOADS.items():
-        rounds = [(timed(workload, size), timed(workload, size // 10)) for _ in range(ROUNDS)]
-        large, small = map(min, zip(*rounds, strict=True))
-        cells = f"{size:,} | {large:.2f} s | {small:.2f} s | {large / small:.1f}×"
-        print(f"| {name} | {cells} |", flush=True)
+def peak_bytes(workload, size):
+    gc.collect()
+    tracemalloc.start()
+    workload(size)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+def long_loop(journal, folder):
+    """The process's peak megabytes, after a tenth of the steps and after all."""
+    peaks = []
+
+    def step(state):
+        if state["count"] + 1 in (LONG_LOOP // 10, LONG_LOOP):
+            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+        return {"count": state["count"] + 1}
+
+    builder = StateGraph(State).add_node(step).add_edge(START, "step")
+    builder.add_conditional_edges("step", lambda it: "step" if it["count"] < LONG_LOOP else END)
+    graph = builder.compile(SqliteSaver(folder / "runs.db") if journal == "SQLite" else None)
+    config = {"configurable": {"thread_id": "1"}, "recursion_limit": LONG_LOOP + 1}
+    more = {"durability": "exit"} if journal == "SQLite" else {}
+    assert graph.invoke({"count": 0}, config, **more)["count"] == LONG_LOOP
+    print(f"| {journal} | {peaks[0]:.0f} MB | {peaks[1]:.0f} MB |", flush=True)
+
+
+def main(small, large):
+    print(f"| Workload | {small:,} | {large:,} | Time | Memory |\n|---|---|---|---|---|")
+    for name, workload in WORKLOADS.items():
+        workload(small)  # What it imports is no part of its cost.
+        # The small one runs ten times, so that both meet as much of the machine's noise.
+        rounds = [(timed(workload, small, 10), timed(workload, large)) for _ in range(ROUNDS)]
+        times = " | ".join(f"{median(it) * 1000:,.0f} ms" for it in zip(*rounds, strict=True))
+        ratio = median(slow / quick for quick, slow in rounds)
+        memory = peak_bytes(workload, large) / peak_bytes(workload, small)
+        print(f"| {name} | {times} | {ratio:.1f}× | {memory:.1f}× |", flush=True)
+    print(f"\n| Journal | After {LONG_LOOP // 10:,} steps | After {LONG_LOOP:,} |\n|---|---|---|")
+    for journal in ("None", "SQLite"):
+        sys.stdout.flush()
+        # The shell's fork keeps this process's own peak out of the figure.
+        subprocess.run(
+            ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, __file__, journal], check=True
+        )
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        in_new_folder(partial(long_loop, sys.argv[1]))
+    else:
+        main(*SIZES)

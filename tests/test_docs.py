@@ -8,6 +8,7 @@ import importlib
 import os
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
 
@@ -90,3 +91,8 @@ def test_the_public_api_is_the_documented_list():
         ],
     )
     assert {m.__name__: set(m.__all__) for m in modules if hasattr(m, "__all__")} == documented
+
+
+def test_the_reference_is_that_of_the_code():
+    written = runpy.run_path(str(ROOT / "docs/write_reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text() == written, "Run `make reference`."

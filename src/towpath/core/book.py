@@ -33,6 +33,8 @@ from towpath.core.failure import Failure
 
 
 class EffectStatus(StrEnum):
+    """Where an effect, or its compensation, stands."""
+
     STARTED = "started"
     COMPLETED = "completed"
     FAILED = "failed"

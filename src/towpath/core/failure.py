@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class FailureKind(StrEnum):
+    """The cause of a failure, which an error edge can choose by."""
+
     ERROR = "error"
     TIMEOUT = "timeout"
     CRASHED = "crashed"

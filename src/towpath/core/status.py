@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class TaskStatus(StrEnum):
+    """Where a task stands."""
+
     PENDING = "pending"
     RUNNING = "running"
     WAITING = "waiting"
@@ -15,6 +17,8 @@ class TaskStatus(StrEnum):
 
 
 class RunStatus(StrEnum):
+    """Where a run stands."""
+
     QUEUED = "queued"
     RUNNING = "running"
     WAITING = "waiting"

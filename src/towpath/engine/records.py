@@ -13,6 +13,8 @@ from towpath.journal.deltas import Change, readable
 
 @dataclass(slots=True)
 class AttemptInfo:
+    """One try at a task."""
+
     number: int
     started_at: datetime
     status: TaskStatus = TaskStatus.RUNNING
@@ -25,6 +27,8 @@ class AttemptInfo:
 
 @dataclass(slots=True, eq=False)
 class TaskInfo:
+    """One task of a run, with its attempts."""
+
     name: str
     """Such as "clean", "fetch[3]" for an item or a Send, or "etl/clean" in a nested flow."""
     status: TaskStatus = TaskStatus.PENDING
@@ -51,6 +55,8 @@ class TaskInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
+    """What a waiting task has asked with `interrupt`."""
+
     id: str
     task: str
     value: Any
@@ -64,6 +70,8 @@ class Question:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cancellation:
+    """Who asked that a run stop, why and when."""
+
     by: str | None
     reason: str | None
     at: datetime
@@ -71,6 +79,8 @@ class Cancellation:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EffectInfo:
+    """One call of an effect, as the journal has it."""
+
     key: str
     name: str
     task: str
@@ -88,6 +98,8 @@ class EffectInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LogLine:
+    """A line that a task gave to `logging`."""
+
     number: int
     """Among the run's lines, from 1. If the first has a higher one, the earlier were dropped."""
     at: datetime
@@ -101,6 +113,8 @@ class LogLine:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
+    """One thing that happened in a run."""
+
     seq: int
     """Its number in the thread, to pass to `events(after=...)`."""
     run: str

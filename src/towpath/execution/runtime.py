@@ -210,10 +210,12 @@ def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[Context
 
 
 def get_config() -> RunnableConfig:
+    """The config of the call that this task is part of."""
     return cast("RunnableConfig", running_attempt("get_config()").config)
 
 
 def get_store() -> BaseStore:
+    """The graph's long-term store, from inside a task."""
     store: BaseStore = running_attempt("get_store()").execution.call.store
     return store
 

@@ -52,6 +52,8 @@ vars(add_messages)["_keeps_messages"] = True
 
 
 class MessagesState(TypedDict):
+    """A state with one key, a conversation. Extend it to add more."""
+
     messages: Annotated[list[Any], add_messages]
 
 

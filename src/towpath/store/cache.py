@@ -60,6 +60,8 @@ class BaseCache(Subscriptable, ABC):
 
 
 class InMemoryCache(BaseCache):
+    """Keeps cached results for as long as the process lives."""
+
     def __init__(self, *, serde: Any = None) -> None:
         super().__init__(serde=serde)
         self._lock = threading.Lock()

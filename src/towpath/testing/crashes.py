@@ -30,6 +30,8 @@ Moment = Literal["before", "after"]
 
 @dataclass(frozen=True, kw_only=True)
 class CrashTrial:
+    """One crash, and how the run ended after it."""
+
     write: int
     """Counted from 1."""
     moment: Moment
@@ -44,6 +46,8 @@ class CrashTrial:
 
 @dataclass(frozen=True, kw_only=True)
 class CrashReport:
+    """What `crash_at_every_write` found."""
+
     undisturbed: Run
     trials: list[CrashTrial]
 
