@@ -10,8 +10,10 @@ demo: $(VENV)/.examples
 	$(BIN)/towpath run examples/sales_report.py --set out=out
 	@echo "Open out/report.html"
 
+# Many tests start a process, and where Python writes no bytecode each would compile the package.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pytest -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

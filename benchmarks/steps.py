@@ -3,6 +3,7 @@
 Words on the command line pick the workloads that have them in their names.
 """
 
+import compileall
 import os
 import platform
 import sys
@@ -64,9 +65,9 @@ def in_new_folder(measure):
 
 def compare(name, unit, peers):
     """Prints its rows, and gives the ratio to LangGraph. The first round only warms up."""
-    rounds = [{peer: in_new_folder(it) for peer, it in peers.items()} for _ in range(ROUNDS + 1)][
-        1:
-    ]
+    _, *rounds = (
+        {peer: in_new_folder(it) for peer, it in peers.items()} for _ in range(ROUNDS + 1)
+    )
     ratios = {peer: median(it[peer] / it["Towpath"] for it in rounds) for peer in peers}
     own, *others = ((peer, f"{median(it[peer] for it in rounds):,.1f} {unit}") for peer in peers)
     for place, (peer, figure) in enumerate(others):
@@ -76,6 +77,8 @@ def compare(name, unit, peers):
 
 
 def main(words):
+    # As pip does when it installs, and has done for the peers.
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     versions = ", ".join(f"{it} {version(it)}" for it in ("langgraph", "dbos", "apache-burr"))
     print(f"Python {platform.python_version()}, {versions}, {os.cpu_count()} cores\n")
     print("| Workload | Towpath | Peer | Its figure | Ratio |\n|---|---|---|---|---|")

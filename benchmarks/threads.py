@@ -18,54 +18,55 @@ from towpath import PostgresSaver, SqliteSaver
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.servers import Absent, Postgres
 
-TURNS, RUNS, STEPS, ROUNDS = 1000, 200, 50, 3
+TURNS, RUNS, STEPS, ROUNDS = 1000, 200, 50, 5
 
 
-def chat(package, folder):
+def chat(package, turns, folder):
     """Milliseconds a turn: the medians of the first 50 and of the last 50."""
     builder = graphs.builder_of(package, graphs.name_in(package, "graph.MessagesState"))
     builder.add_node("reply", lambda _: {"messages": [AIMessage("An answer. " * 20)]})
     with graphs.saver_of(package, "sqlite", folder) as saver:
         graph, times = builder.add_edge("__start__", "reply").compile(saver), []
-        for turn in range(1, TURNS + 1):
+        for turn in range(1, turns + 1):
             micros, state = graphs.invoked(graph, {"messages": [HumanMessage("A question?")]}, 1)
             assert len(state["messages"]) == 2 * turn
             times.append(micros / 1000)
     return median(times[:50]), median(times[-50:])
 
 
-def steps_a_second(saver, runs, is_async):
-    """The same number of steps in all, however many runs share them."""
-    steps = RUNS * STEPS // runs if runs > 1 else 2000
+def steps_a_second(saver, is_together, is_async):
+    """Of runs that are all alike: 200 at once, or a fifth as many one after another."""
 
     def again(state):
-        return "step" if state["count"] < steps else "__end__"
+        return "step" if state["count"] < STEPS else "__end__"
 
     async def again_async(state):
         return again(state)
 
     code = (graphs.count_async, again_async) if is_async else (graphs.count, again)
     graph = graphs.loop_graph(TOWPATH, graphs.Counter, *code, saver)
+    runs = RUNS if is_together else RUNS // 5
     configs = [{"configurable": {"thread_id": f"{time.time_ns()}-{n}"}} for n in range(runs)]
 
-    async def together():
-        return await asyncio.gather(*(graph.ainvoke({"count": 0}, it) for it in configs))
+    async def on_a_loop():
+        calls = (graph.ainvoke({"count": 0}, it) for it in configs)
+        return await asyncio.gather(*calls) if is_together else [await call for call in calls]
 
     def on_threads():
-        with ThreadPoolExecutor(runs) as pool:
+        with ThreadPoolExecutor(runs if is_together else 1) as pool:
             return list(pool.map(partial(graph.invoke, {"count": 0}), configs))
 
     micros, results = graphs.timed(
-        lambda: asyncio.run(together()) if is_async else on_threads(), steps * runs
+        lambda: asyncio.run(on_a_loop()) if is_async else on_threads(), STEPS * runs
     )
-    assert results == [{"count": steps}] * runs
+    assert results == [{"count": STEPS}] * runs
     return 1e6 / micros
 
 
 def concurrency(name, saver):
     for is_async in (True, False):
         rounds = [
-            [steps_a_second(saver, runs, is_async) for runs in (1, RUNS)] for _ in range(ROUNDS)
+            [steps_a_second(saver, it, is_async) for it in (False, True)] for _ in range(ROUNDS)
         ]
         one, many = map(median, zip(*rounds, strict=True))
         ratio = median(many / one for one, many in rounds)
@@ -75,11 +76,15 @@ def concurrency(name, saver):
 
 def main(words):
     if "runs" not in words:
-        print(f"| A chat of {TURNS:,} turns | First turns | Last turns |\n|---|---|---|")
-        for name, package in {"Towpath": TOWPATH, "LangGraph": LANGGRAPH}.items():
-            first, last = in_new_folder(partial(chat, package))
-            print(f"| {name} | {first:.1f} ms | {last:.1f} ms |", flush=True)
-    print(f"\n| Steps a second | Called by | 1 run | {RUNS} runs | Ratio |\n|---|---|---|---|---|")
+        print("| A chat | Turns | First 50 turns | Last 50 |\n|---|---|---|---|")
+        # LangGraph stores the whole conversation at each step, which is gigabytes for 1,000 turns.
+        for name, package, turns in [("Towpath", TOWPATH, TURNS), ("LangGraph", LANGGRAPH, 200)]:
+            first, last = in_new_folder(partial(chat, package, turns))
+            print(f"| {name} | {turns:,} | {first:.1f} ms | {last:.1f} ms |", flush=True)
+    print(
+        f"\n| Steps a second | Called by | One at a time | {RUNS} at once | Ratio "
+        "|\n|---|---|---|---|---|"
+    )
     in_new_folder(lambda folder: concurrency("SQLite", SqliteSaver(folder / "runs.db")))
     try:
         with Postgres() as server, PostgresSaver.from_conn_string(server.url) as saver:

@@ -34,13 +34,13 @@ def test_a_seed_decides_everything():
 
 
 def results_are_stored_late(monkeypatch):
-    def commit(recorder, execution):
+    def commit(recorder, execution, due):
         machine = execution.machine
         if (
             not (machine.active and TaskCompleted in map(type, machine.events[:1]))
             or len(machine.events) > 2
         ):
-            real(recorder, execution)
+            real(recorder, execution, due)
 
     real = Recorder.commit
     monkeypatch.setattr(Recorder, "commit", commit)
