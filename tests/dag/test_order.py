@@ -76,3 +76,17 @@ def test_the_time_left_is_the_longest_path_or_the_work_over_the_slots(engine, sl
 def test_no_time_is_guessed_from_hops(engine):
     run = engine.run(DAG([Task("ask", lambda: interrupt("Go?"))]))
     assert seconds_left(Report.of(run).timeline, run._journal, "dag") is None
+
+
+def test_the_time_left_counts_what_running_items_have_had(timed, clock, gate, background):
+    tasks = [
+        Task("items", lambda: [1]),
+        Task("each", lambda n: gate(), for_each="items", estimate="1h"),
+    ]
+    background(lambda: timed.run(DAG(tasks), id="r"))
+    gate.wait()
+    clock.advance("45m")
+    run = timed.get("r")
+    left = seconds_left(Report.of(run).timeline, run._journal, "dag")
+    gate.open()
+    assert left == pytest.approx(15 * 60, abs=60)

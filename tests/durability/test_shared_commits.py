@@ -5,7 +5,8 @@ from typing import TypedDict
 
 import pytest
 
-from towpath import END, START, Engine, LeaseLostError, RunStatus, StateGraph
+from towpath import END, START, Engine, JournalError, LeaseLostError, RunStatus, StateGraph
+from towpath.journal.sql_appends import INSERT_ENTRY
 
 RUNS, STEPS = 20, 10
 
@@ -81,3 +82,17 @@ def test_a_cancel_waits_for_the_commit(durable):
     assert isinstance(runs.pop(3), asyncio.CancelledError)
     assert {run.status for run in runs} == {RunStatus.SUCCEEDED}
     assert (durable.get("r3").state["count"], durable.verify()) == (6, [])
+
+
+def test_a_row_that_the_database_refuses_fails_only_its_own_run(durable):
+    def damage(state):
+        if state == {"name": "r3", "count": 5}:
+            journal = durable._keeper.journal
+            [head] = journal.entries("r3", None, 1, 2**62, True, 1)
+            [(key,)] = journal._database.read("SELECT key FROM towpath_threads WHERE id = 'r3'", ())
+            row = (key, *head._replace(seq=head.seq + head.size))
+            journal._database.write(lambda execute: execute(INSERT_ENTRY, row))
+
+    runs = run_all(durable, loop_of(damage))
+    assert isinstance(runs.pop(3), JournalError)
+    assert {run.status for run in runs} == {RunStatus.SUCCEEDED}

@@ -1,7 +1,7 @@
 """A long conversation is kept between turns, and must always be what the journal says."""
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 
 from towpath import START, Command, SqliteSaver, StateGraph, interrupt
 from towpath.journal.steps import History
@@ -93,3 +93,17 @@ def test_a_failure_and_a_branch_leave_nothing_stale(graphs):
     state = say(own, "b")
     assert [it.content for it in state["messages"][-4::2]] == ["branch", "b"]
     assert (len(state["messages"]), state) == (FEWEST_MESSAGES + 5, other.get_state(THREAD).values)
+
+
+def test_an_object_that_a_node_goes_on_using_is_stored_as_it_was(db):
+    def shop(state):
+        cart.append(len(cart))
+        return {"messages": [ToolMessage("Added", tool_call_id="1", artifact=cart)]}
+
+    cart = []
+    with SqliteSaver(db) as saver:
+        graph = StateGraph(MessagesState).add_node(shop).add_edge(START, "shop").compile(saver)
+        for messages in (["Hello"] * FEWEST_MESSAGES, [], []):
+            graph.invoke({"messages": messages}, THREAD)
+        stored = graph.get_state(THREAD).values["messages"]
+    assert [it.artifact for it in stored[-3:]] == [[0], [0, 1], [0, 1, 2]]

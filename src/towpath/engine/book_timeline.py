@@ -4,7 +4,7 @@ from typing import Any
 
 from towpath.core import book_events as stored
 from towpath.core.book import Book
-from towpath.journal.deltas import SET
+from towpath.journal.baseline import SET
 
 
 def tell(book: Book, event: stored.BookEvent) -> dict[str, Any] | None:

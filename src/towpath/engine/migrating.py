@@ -24,10 +24,10 @@ from towpath.engine.steering import checked_by
 from towpath.execution.compatibility import Standing, obstacles_in
 from towpath.execution.effects import declared_effect
 from towpath.journal.base import END_OF_THREAD, ROOT, RunRow, migrations_scope
+from towpath.journal.baseline import DROP, SET
 from towpath.journal.books import read_book
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.deltas import DROP, SET
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import History, Step

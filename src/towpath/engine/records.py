@@ -8,7 +8,8 @@ from typing import Any
 from towpath.core.book import EffectStatus
 from towpath.core.failure import Failure
 from towpath.core.status import TaskStatus
-from towpath.journal.deltas import Change, readable
+from towpath.journal.baseline import Change
+from towpath.journal.deltas import readable
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ from towpath.core.status import SETTLED, TaskStatus
 from towpath.engine.book_timeline import tell
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.journal.base import ROOT, book_scope, is_aside
-from towpath.journal.deltas import SET
+from towpath.journal.baseline import SET
 from towpath.journal.entries import Recorded
 from towpath.journal.steps import checkpoint_id
 

@@ -7,8 +7,6 @@ from towpath.core.events import Asked
 from towpath.execution.attempt import Attempt
 from towpath.execution.reports import describe
 
-# Not the shared generator: a retry must not disturb, or depend on, a seed that the user has set.
-
 
 class HandedBack(BaseException):
     """Stops a flow between two tasks, so that another worker can carry it on."""

@@ -32,6 +32,8 @@ async def commit(execution: Execution) -> None:
     loop = asyncio.get_running_loop()
     line, step = (loop, execution.recorder.writer.journal), _Step(execution, loop.create_future())
     if line not in _waiting:
+        for left in [it for it in _waiting.copy() if it[0].is_closed()]:
+            _waiting.pop(left, None)
         _waiting[line] = []
         loop.call_soon(_send, line)  # After the runs that are ready now have joined.
     _waiting[line].append(step)
@@ -69,8 +71,6 @@ def _write(line: _Line, steps: list[_Step]) -> None:
             assert step.execution.recorder is not None
             step.error = step.error or failed.get(step.execution.recorder.writer)
     call_on(line[0], _land, line, steps)
-    if line[0].is_closed():
-        _waiting.pop(line, None)
 
 
 def _land(line: _Line, steps: list[_Step]) -> None:

@@ -5,11 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any, ClassVar, Protocol, TypeVar
 
+from towpath.core.errors import JournalError
+
 T = TypeVar("T")
 Execute = Callable[[str, Sequence[Any]], Any]
 """Runs one statement, with `?` for each parameter, and gives a cursor."""
 
 _ROWS_A_STATEMENT = 2000
+
+
+class RowError(JournalError):
+    """The database is well, and has refused something in the transaction."""
 
 
 class Database(Protocol):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from statistics import fmean, median
 from weakref import WeakKeyDictionary
 
 from towpath.core.errors import JournalError
@@ -58,13 +59,8 @@ def _medians(events: Iterable[tuple[str, Recorded]]) -> Learned:
     learned: Learned = {}
     for (path, name), seconds in times.items():
         if (path, name) in sizes:
-            cost = Cost(sum(seconds) / len(seconds), int(_median(sizes[path, name])))
+            cost = Cost(fmean(seconds), int(median(sizes[path, name])))
         else:
-            cost = Cost(_median(seconds))
+            cost = Cost(median(seconds))
         learned.setdefault(path, {})[name] = cost
     return learned
-
-
-def _median(values: list[float]) -> float:
-    values, middle = sorted(values), len(values) // 2
-    return (values[middle] + values[~middle]) / 2

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
 from towpath.core.errors import JournalError
-from towpath.journal.database import Execute, insert_values
+from towpath.journal.database import Execute, RowError, insert_values
 
 try:
     import psycopg
@@ -44,6 +44,7 @@ _SESSION = (
     "SELECT set_config('synchronous_commit', 'on', false) "
     "WHERE current_setting('synchronous_commit') = 'off'"
 )
+_ABOUT_A_ROW = (errors.IntegrityError, errors.DataError, errors.ProgramLimitExceeded)
 _PASSING = (errors.DeadlockDetected, errors.SerializationFailure, errors.ReadOnlySqlTransaction)
 
 
@@ -167,7 +168,8 @@ class PostgresDatabase:
         cause = " ".join(str(error).split()).rstrip(".")
         if password := self._settings.get("password"):
             cause = cause.replace(f'"{password}"', '"***"')
-        return JournalError(f"Cannot {verb} the journal {self.name}: {cause}. {fix}")
+        kind = RowError if isinstance(error, _ABOUT_A_ROW) else JournalError
+        return kind(f"Cannot {verb} the journal {self.name}: {cause}. {fix}")
 
 
 def _settings_of(source: Any) -> dict[str, Any]:

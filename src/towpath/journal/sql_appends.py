@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import ormsgpack
 
-from towpath.core.errors import TowpathError
+from towpath.core.errors import JournalError, TowpathError
 from towpath.core.status import AT_WORK
 from towpath.journal.base import (
     Append,
@@ -20,7 +20,7 @@ from towpath.journal.base import (
     lease_lost,
 )
 from towpath.journal.commit_queue import CommitQueue
-from towpath.journal.database import Database, Execute, insert_values
+from towpath.journal.database import Database, Execute, RowError, insert_values
 
 T = TypeVar("T")
 
@@ -48,6 +48,7 @@ class _Pending:
 class _Errand:
     transaction: Callable[[Execute], Any]
     result: Any = None
+    error: TowpathError | None = None
 
 
 class Appender:
@@ -68,6 +69,8 @@ class Appender:
             return self._database.write(transaction)
         errand = _Errand(transaction)
         self._queue.commit([errand])
+        if errand.error is not None:
+            raise errand.error
         return cast(T, errand.result)
 
     def is_held(self, execute: Execute, lease: Lease) -> bool:
@@ -82,7 +85,14 @@ class Appender:
                 if isinstance(errand, _Errand):
                     errand.result = errand.transaction(execute)
 
-        self._database.write(write)
+        try:
+            self._database.write(write)
+        except RowError as error:
+            if len(batch) == 1:
+                batch[0].error = JournalError(str(error))
+                return
+            for each in batch:  # So that only the one at fault fails.
+                self._commit([each])
 
     def _insert_all(self, batch: list[_Pending], execute: Execute) -> None:
         tokens = self._tokens(execute, [pending.append.lease for pending in batch])

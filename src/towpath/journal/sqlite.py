@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from towpath.core.errors import JournalError
-from towpath.journal.database import Execute, insert_values
+from towpath.journal.database import Execute, RowError, insert_values
 
 T = TypeVar("T")
 
@@ -35,6 +35,7 @@ _FIXES = {
     sqlite3.SQLITE_READONLY: "Check the permissions of the file and of its folder.",
     sqlite3.SQLITE_CORRUPT: "The file is damaged: restore it from a backup.",
 }
+_ABOUT_A_ROW = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG)
 _COMMIT_FIRST = "The connection that you gave has a write that is not committed. Call its commit()."
 
 
@@ -117,7 +118,8 @@ class SqliteDatabase:
                     fix, patience = _COMMIT_FIRST, _USER_WAIT_SECONDS
                 if code != sqlite3.SQLITE_BUSY or time.monotonic() - began > patience:
                     message = f"Cannot {verb} the journal {self.name}: {error}."
-                    raise JournalError(f"{message} {fix}".rstrip()) from error
+                    kind = RowError if code in _ABOUT_A_ROW else JournalError
+                    raise kind(f"{message} {fix}".rstrip()) from error
                 time.sleep(0.001)
 
 

@@ -17,7 +17,8 @@ from towpath.core.events import (
 )
 from towpath.core.migrations import former_names, in_present_terms
 from towpath.journal.base import END_OF_THREAD, ROOT
-from towpath.journal.deltas import DROP, SET, Change, apply_changes, cost_of
+from towpath.journal.baseline import DROP, SET, Change
+from towpath.journal.deltas import apply_changes, cost_of
 from towpath.journal.entries import Recorded
 from towpath.journal.reader import ThreadReader
 

@@ -13,6 +13,8 @@ from typing import Any
 
 from towpath.journal.codec.encoding import Footprint
 
+Mark = tuple[int, int, int]
+
 
 class Witness:
     def __init__(self) -> None:
@@ -34,6 +36,19 @@ class Witness:
             self._parts += parts
             self._lengths += map(len, parts)
             self._contents += chain.from_iterable(parts)
+
+    def mark(self) -> Mark:
+        return len(self._empty), len(self._parts), len(self._contents)
+
+    def rewind(self, mark: Mark) -> None:
+        """Stop watching what has been added since the mark."""
+        empty, parts, contents = mark
+        del (
+            self._empty[empty:],
+            self._parts[parts:],
+            self._lengths[parts:],
+            self._contents[contents:],
+        )
 
     def saw_a_change(self) -> bool:
         parts = self._parts

@@ -116,8 +116,11 @@ class ThreadWriter:
             writer._committing.acquire()
         try:
             for writer in in_order:
-                if writer._error is None and (append := writer._take()) is not None:
-                    taken[writer] = append
+                try:
+                    if writer._error is None and (append := writer._take()) is not None:
+                        taken[writer] = append
+                except JournalError as error:
+                    writer.refuse(error)
             errors = in_order[0].journal.append_all([*taken.values()]) if taken else []
             for writer, refusal in zip(taken, errors, strict=True):
                 if refusal is not None:

@@ -1,9 +1,10 @@
 """How long a DAG's run may still take, by the estimates that order its tasks."""
 
-from towpath.core.forecast import Cost, costs_of, ranks_of
+from towpath.core.forecast import costs_of, ranks_of
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.core.status import SETTLED, TaskStatus
-from towpath.engine.timeline import Branch, Timeline
+from towpath.engine.records import TaskInfo
+from towpath.engine.timeline import Timeline
 from towpath.journal.base import ROOT, Journal
 from towpath.journal.durations import learned_durations
 
@@ -21,21 +22,23 @@ def seconds_left(timeline: Timeline, journal: Journal, flow_name: str) -> float 
     now = journal.clock._timestamp()
     spans, work = {}, 0.0
     for name, cost in costs.items():
-        left = _left_of(flow.current.get((name, None)), cost, now)
-        spans[name] = left.span(slots)
-        work += left.seconds * left.items
+        branch = flow.current.get((name, None))
+        if branch is None or (
+            branch.task.items is None and branch.task.status is TaskStatus.PENDING
+        ):
+            spans[name], own_work = cost.span(slots), cost.seconds * cost.items
+        else:
+            parts = [branch] if branch.task.items is None else branch.children
+            lefts = [_left_of(part.task, cost.seconds, now) for part in parts]
+            unseen = max((branch.task.items or 0) - len(parts), 0)
+            lefts = [] if branch.task.status in SETTLED else lefts + [cost.seconds] * unseen
+            own_work = sum(lefts)
+            spans[name] = max([own_work / slots, *lefts])
+        work += own_work
     return max([work / slots, *ranks_of(upstream, spans).values()])
 
 
-def _left_of(branch: Branch | None, cost: Cost, now: float) -> Cost:
-    if branch is None:
-        return cost
-    task = branch.task
-    if task.status in SETTLED:
-        return Cost(0.0)
-    if task.items is not None:
-        done = sum(item.task.status in SETTLED for item in branch.children)
-        return Cost(cost.seconds, task.items - done)
+def _left_of(task: TaskInfo, seconds: float, now: float) -> float:
     if task.status is TaskStatus.RUNNING and task.history:
-        return Cost(max(cost.seconds - (now - task.history[-1].started_at.timestamp()), 0.0))
-    return cost
+        return max(seconds - (now - task.history[-1].started_at.timestamp()), 0.0)
+    return 0.0 if task.status in SETTLED else seconds
