@@ -2,20 +2,46 @@
 
 import ast
 import inspect
+import re
 import textwrap
 from functools import cache
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
+import towpath
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
 MODULES = ["towpath", "towpath.agents", "towpath.server", "towpath.testing"]
 HEAD = """# API reference
 
 `make reference` writes this page from the code. [Public API](api.md) says what is supported, and
 lists the names under `towpath.langgraph`. A method such as `arun` is the async form of the one
-without the `a`.
+without the `a`. What is there only so that LangGraph's programs run, such as `serde`, is left out.
+
+| In a signature | Means |
+|---|---|
+| `Duration` | Seconds, a `timedelta`, or text such as `"1h 30m"` |
+| `Timeout` | A `Duration`, a `TimeoutPolicy` or None |
+| `Policies` | A `RetryPolicy`, a list of them, or None |
+| `Names` | A name, or several |
+| `AnyConfig` | A dict such as `{"configurable": {"thread_id": "1"}}`, or None |
+| `Checkpointer` | A saver, None, or for a [subgraph](graphs.md#subgraphs) True or False |
+| `SystemClock` | A [`Clock`](#clock), in tests |
+| `NOTHING` | The argument is left out, which is not the same as None |
+| `**old`, `**rest` | LangGraph's other keywords. See [moving from LangGraph](migration.md) |
 """
 NOT_FOR_USERS_TO_MAKE = {"CompiledStateGraph", "Run", "ScheduleHandle"}
+ONLY_FOR_LANGGRAPH = {
+    "branches",
+    "builder",
+    "coerce",
+    "input_channels",
+    "serde",
+    "server_info",
+    "stream_channels_list",
+}
 NOTES = {
     "END": "The target of an edge that ends a graph's branch.",
     "START": "The source of a graph's first edges.",
@@ -31,13 +57,37 @@ def definitions_in(module):
 
 
 def by_name(body):
-    """A function is given by its first overload, which has the types, with the last's docstring."""
+    """Of a function's overloads, the one that names most arguments, with the docstring of any."""
     found = {}
     for node in body:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            first = found.setdefault(node.name, node)
-            first.body = node.body if ast.get_docstring(node) else first.body
+        if isinstance(node, ast.ClassDef):
+            found[node.name] = node
+        elif isinstance(node, Function) and "setter" not in decorators_of(node):
+            pair = [node, found.get(node.name, node)]
+            best = found[node.name] = max(pair, key=detail_of)
+            best.body = next((it.body for it in pair if ast.get_docstring(it)), node.body)
     return found
+
+
+def decorators_of(function):
+    return " ".join(map(ast.unparse, function.decorator_list))
+
+
+def detail_of(function):
+    arguments = function.args
+    has_options = isinstance(getattr(arguments.kwarg, "annotation", None), ast.Subscript)
+    return has_options, len([*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs])
+
+
+def as_code(node, module):
+    """With the values of private constants, and without what only steers a dataclass."""
+
+    def value_of(name):
+        value = getattr(import_module(module), name[0], None)
+        return repr(value) if type(value) in (int, float) else name[0]
+
+    code = re.sub(r"\b[A-Z]+_[A-Z_]+\b", value_of, ast.unparse(node))
+    return re.sub(r" = field\(.*", "", code).replace("'", '"')
 
 
 def definition_of(thing):
@@ -53,37 +103,49 @@ def text_of(function, module):
     return "\n".join(filter(None, parts))
 
 
-def signature(function, name, is_method):
-    arguments = ast.unparse(function.args)
+def signature(function, name, module, is_method):
+    arguments = as_code(function.args, module)
     if is_method:
         arguments = arguments.partition(", ")[2].removeprefix("/, ")
     is_told = function.returns is not None and function.name != "__init__"
     returns = f" -> {ast.unparse(function.returns)}" if is_told else ""
-    if "property" in " ".join(map(ast.unparse, function.decorator_list)):
+    if "property" in decorators_of(function):
         return name + returns.replace(" ->", ":")
     is_async = isinstance(function, ast.AsyncFunctionDef)
     return f"{'async ' * is_async}{name}({arguments}){returns}".replace("'", '"')
 
 
-def members_of(cls):
-    """By name, each as its code and its docstring. A subclass's come first."""
+def own_members(cls, title):
+    """Each as its name, its code and its docstring."""
+    body, module = definition_of(cls).body, cls.__module__
+    functions = by_name(body)
+    for node, after in pairwise([*body, *getattr(functions.get("__init__"), "body", ()), None]):
+        if isinstance(node, Function):
+            name, node = title if node.name == "__init__" else node.name, functions[node.name]
+            yield name, signature(node, name, module, True), text_of(node, module)
+        elif isinstance(node, ast.ClassDef):
+            yield node.name, node.name, ast.get_docstring(node)
+        elif isinstance(node, ast.AnnAssign | ast.Assign):
+            code, text = (
+                as_code(node, module),
+                getattr(getattr(after, "value", None), "value", None),
+            )
+            if node not in body:
+                code = code.partition(" = ")[0].removeprefix("self.")
+            is_told = isinstance(after, ast.Expr) and isinstance(text, str)
+            if (node in body or ast.unparse(node).startswith("self.")) and "self." not in code:
+                yield re.split(r"\W", code)[0], code, inspect.cleandoc(text) if is_told else None
+
+
+def members_of(cls, left_out):
     members = {}
-    for base in (it for it in cls.__mro__ if it.__module__.startswith("towpath.")):
-        own, body = {}, definition_of(base).body
-        for node, after in pairwise([*body, None]):
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                title = cls.__name__ if node.name == "__init__" else node.name
-                node = by_name(body)[node.name]
-                own[title] = signature(node, title, True), text_of(node, base.__module__)
-            elif isinstance(node, ast.AnnAssign | ast.Assign):
-                code = ast.unparse(node).replace("'", '"')
-                text = inspect.cleandoc(after.value.value) if isinstance(after, ast.Expr) else None
-                own[code.replace(":", " ").split()[0]] = code, text
-        for name, (code, text) in own.items():
-            first_code, first_text = members.get(name, (code, None))
-            members[name] = first_code, first_text or text
-    hidden = NOT_FOR_USERS_TO_MAKE | {name for name in members if name[0] == "_"}
-    return {name: member for name, member in members.items() if name not in hidden}
+    for base in cls.__mro__:
+        if base.__module__.startswith("towpath.") and base not in left_out:
+            for name, code, text in own_members(base, cls.__name__):
+                first_code, first_text = members.get(name, (code, None))
+                members[name] = first_code, first_text or text
+    hidden = NOT_FOR_USERS_TO_MAKE | ONLY_FOR_LANGGRAPH
+    return [it for name, it in members.items() if name not in hidden and name[0] != "_"]
 
 
 def section(name, thing):
@@ -93,16 +155,17 @@ def section(name, thing):
     if not isinstance(node, ast.ClassDef):
         parts = [
             f"### {name}",
-            f"`{signature(node, name, False)}`",
+            f"`{signature(node, name, thing.__module__, False)}`",
             text_of(node, thing.__module__),
         ]
         return "\n\n".join(filter(None, parts))
     parts = [f"### {name}", ast.get_docstring(node)]
-    if issubclass(thing, BaseException):
-        parts.append(f"Extends {', '.join(f'`{it.__name__}`' for it in thing.__bases__)}.")
-        return "\n\n".join(filter(None, parts))
+    is_error = issubclass(thing, BaseException)
+    bases = [it for it in thing.__bases__ if is_error or it.__name__ in towpath.__all__]
+    if bases:
+        parts.append(f"Extends {', '.join(f'`{it.__name__}`' for it in bases)}.")
     items = []
-    for code, text in members_of(thing).values():
+    for code, text in members_of(thing, [it for base in bases for it in base.__mro__]):
         items.append(f"- `{code}`" + (f"\\\n{textwrap.indent(text, '  ')}" if text else ""))
     return "\n\n".join(filter(None, [*parts, "\n".join(items)]))
 

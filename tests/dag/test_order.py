@@ -57,9 +57,15 @@ def test_a_for_each_weighs_as_all_of_its_items(engine):
     assert log == ["other", "items", "items", "other"]
 
 
-def test_a_bad_estimate_names_its_task():
-    with pytest.raises(InvalidFlowError, match="In task 'a', estimate='soon' is not a duration"):
-        Task("a", lambda: 1, estimate="soon")
+@pytest.mark.parametrize("bad", ["soon", -1, True])
+def test_a_bad_estimate_names_its_task(bad):
+    with pytest.raises(InvalidFlowError, match=f"In task 'a', estimate={bad!r} is not a duration"):
+        Task("a", lambda: 1, estimate=bad)
+
+
+def test_the_critical_path_goes_by_estimates():
+    short = [Task("a", lambda: 1, estimate=1), Task("b", lambda: 1, after="a", estimate=1)]
+    assert DAG([*short, Task("long", lambda: 1, estimate="2h")]).critical_path() == ["long"]
 
 
 @pytest.mark.parametrize(("slots", "left"), [(1, 70), (8, 40)])

@@ -15,9 +15,20 @@ assert first == {"role": "user", "content": "hi", "id": first["id"]} and first["
 assert second["role"] == "assistant"
 changes = [first | {"content": "new"}, {"role": "remove", "id": second["id"]}]
 assert add_messages([first, second], changes) == changes[:1]
+for needy, package in [
+    (graph.as_tool, "langchain-core"),
+    (lambda: graph.invoke({"messages": []}, config | {"callbacks": [print]}), "langchain-core"),
+    (graph.get_input_schema, "pydantic"),
+]:
+    try:
+        needy()
+    except ImportError as error:
+        assert f"pip install {package}" in str(error), error
+    else:
+        sys.exit(f"It ran without {package}.")
 """
 
 
-def test_messages_are_dicts_with_ids():
+def test_messages_are_dicts_with_ids_and_the_rest_names_its_package():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

@@ -16,7 +16,11 @@ def seconds(duration: Duration, option: str) -> float:
         duration = duration.total_seconds()
     elif isinstance(duration, str) and re.fullmatch(f"(?:{_PART})+", text := duration.strip()):
         duration = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, text))
-    if isinstance(duration, int | float) and 0 <= duration < math.inf:
+    if (
+        isinstance(duration, int | float)
+        and type(duration) is not bool
+        and 0 <= duration < math.inf
+    ):
         return float(duration)
     raise ValueError(
         f"{option}={duration!r} is not a duration. Give seconds (0 or more), a timedelta, "

@@ -8,6 +8,7 @@ from towpath.core.budget import Budget
 from towpath.core.dag_plan import DagPlan, Join
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidFlowError, LimitError
+from towpath.core.forecast import costs_of
 from towpath.core.limits import DEFAULT_LIMITS, Limits, check_count
 from towpath.core.names import check_name, did_you_mean
 from towpath.core.plan import DEFAULT_CONCURRENCY
@@ -102,8 +103,10 @@ class DAG(Flow):
         return ordering.levels(self._upstream())
 
     def critical_path(self, *, durations: Mapping[str, Duration] | None = None) -> list[str]:
-        """The longest chain of tasks: by count, or by `durations`, where one left out takes 0."""
+        """The longest chain: by `durations`, where one left out takes 0, or estimates, or count."""
         cost = dict.fromkeys(self._tasks, 1.0 if durations is None else 0.0)
+        if durations is None and (costs := costs_of(cost, {}, self._plan.estimates)):
+            cost = {name: it.seconds for name, it in costs.items()}
         for name, duration in (durations or {}).items():
             if name not in cost:
                 raise InvalidFlowError(f"There is no task {name!r}.{did_you_mean(name, cost)}")

@@ -38,7 +38,7 @@ class ScheduleHandle:
         return self._stored().is_paused
 
     def next_times(self, count: int = 3) -> list[datetime]:
-        """In its own time zone. None while it is paused."""
+        """In its own time zone. Empty while it is paused."""
         stored = self._stored()
         after = max(stored.cursor, self._journal.clock._timestamp())
         ticks = () if stored.is_paused else islice(stored.ticks(after), count)

@@ -43,7 +43,7 @@ def interrupt(
 
     The task then runs again from its first line, and its questions are matched with their answers
     by their order. `response_schema` is a type that pydantic checks the answer against, or a JSON
-    Schema, which only describes it. After `timeout` it gives `default`, or raises
+    Schema, whose common keywords are checked. After `timeout` it gives `default`, or raises
     `QuestionExpired`.
     """
     attempt = _pausable("interrupt()")

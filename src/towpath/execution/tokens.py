@@ -3,12 +3,14 @@
 from typing import Any, TypeVar
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler
-
+from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt
 from towpath.execution.messages import tell_message
 from towpath.execution.remarks import relay
 from towpath.execution.task_config import TAG_NOSTREAM
+
+with needing("langchain-core", "Streaming tokens"):
+    from langchain_core.callbacks import BaseCallbackHandler
 
 T = TypeVar("T")
 

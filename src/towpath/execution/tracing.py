@@ -8,16 +8,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from langchain_core.runnables.config import (
-    get_async_callback_manager_for_config,
-    get_callback_manager_for_config,
-)
-
 from towpath.core.commands import START
 from towpath.core.errors import Cancelled, GraphBubbleUp
+from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps, aresolve, resolve
 from towpath.execution.task_config import TAG_HIDDEN, call_metadata, task_metadata
+
+with needing("langchain-core", "A call with callbacks"):
+    from langchain_core.runnables.config import (
+        get_async_callback_manager_for_config,
+        get_callback_manager_for_config,
+    )
 
 if TYPE_CHECKING:
     from towpath.execution.call import Call

@@ -4,7 +4,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from langchain_core.runnables import Runnable
+from towpath.core.packages import needing
+
+with needing("langchain-core", "Using a graph as a runnable"):
+    from langchain_core.runnables import Runnable
 
 
 class GraphRunnable(Runnable[Any, Any]):

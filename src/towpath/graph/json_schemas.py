@@ -4,11 +4,13 @@ import dataclasses
 import typing
 from typing import Any
 
-import pydantic
-import typing_extensions
-
+from towpath.core.packages import needing
 from towpath.graph.messages import MessagesState, has_langchain
 from towpath.graph.schema import fields_of, is_model
+
+with needing("pydantic", "A graph's schema"):
+    import pydantic
+    import typing_extensions
 
 
 def own_json_schema(source: Any) -> dict[str, Any]:

@@ -89,6 +89,7 @@ class RunnableMethods(GraphThreads, _Borrowed):
         return events
 
     def stream_events(self, *args: Any, **options: Any) -> Any:
+        """Not supported: it raises."""
         raise NotImplementedError(
             'stream_events is not supported. Use astream_events, or stream(version="v2").'
         )

@@ -1,6 +1,9 @@
-from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
-from towpath.agents.react import create_react_agent
-from towpath.agents.tool_node import ToolNode, tools_condition
+from towpath.core.packages import needing
+
+with needing("langchain-core", "towpath.langgraph.prebuilt"):
+    from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
+    from towpath.agents.react import create_react_agent
+    from towpath.agents.tool_node import ToolNode, tools_condition
 
 __all__ = [
     "InjectedState",
