@@ -11,7 +11,7 @@ from functools import partial
 from statistics import median
 from typing import Annotated, TypedDict
 
-from steps import in_new_folder
+from folders import in_new_folder
 
 from towpath import DAG, END, START, Engine, InMemorySaver, Send, SqliteSaver, StateGraph, Task
 

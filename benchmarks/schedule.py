@@ -9,7 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from steps import in_new_folder
+from folders import in_new_folder
 
 from towpath import DAG, Engine, Task
 

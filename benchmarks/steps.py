@@ -7,7 +7,6 @@ import compileall
 import os
 import platform
 import sys
-import tempfile
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +14,7 @@ from statistics import median
 
 import graph_workloads as graphs
 import other_peers
+from folders import in_new_folder
 from graph_workloads import LANGGRAPH, TOWPATH
 
 ROUNDS = 5
@@ -55,12 +55,6 @@ WORKLOADS = {
     ),
     "Importing StateGraph": ("ms", on_both(graphs.importing)),
 }
-
-
-def in_new_folder(measure):
-    # Beside the checkout, because the system's temporary folder may be in memory.
-    with tempfile.TemporaryDirectory(dir=Path(__file__).parent) as folder:
-        return measure(Path(folder))
 
 
 def compare(name, unit, peers):

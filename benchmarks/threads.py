@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import median
 
 import graph_workloads as graphs
+from folders import in_new_folder
 from graph_workloads import LANGGRAPH, TOWPATH
 from langchain_core.messages import AIMessage, HumanMessage
-from steps import in_new_folder
 
 from towpath import PostgresSaver, SqliteSaver
 

@@ -16,7 +16,7 @@ assert second["role"] == "assistant"
 changes = [first | {"content": "new"}, {"role": "remove", "id": second["id"]}]
 assert add_messages([first, second], changes) == changes[:1]
 for needy, package in [
-    (graph.as_tool, "langchain-core"),
+    (lambda: graph.as_tool(), "langchain-core"),
     (lambda: graph.invoke({"messages": []}, config | {"callbacks": [print]}), "langchain-core"),
     (graph.get_input_schema, "pydantic"),
 ]:
