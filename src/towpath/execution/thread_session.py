@@ -100,6 +100,7 @@ class ThreadSession(Session):
 
     def let_go(self) -> None:
         self.close(None)
+        self.blocks = False  # Nothing is left to write, so the driver's own close needs no thread.
 
     def close(self, error: BaseException | None) -> None:
         lease, self._lease = self._lease, None

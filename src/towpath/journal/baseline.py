@@ -3,7 +3,7 @@
 from operator import is_
 from typing import Any
 
-from towpath.core.values import Stored
+from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec, Footprint
 from towpath.journal.witness import Mark, Witness
@@ -26,6 +26,7 @@ class Baseline:
         self._entries: dict[Any, Any] | None = None
         self._entry_data: dict[Any, bytes] = {}
         self._replaced = 0
+        self._is_atom = False
         self.witness = Witness()
         self.size = 0
         self._lent = _NONE_LENT
@@ -62,7 +63,7 @@ class Baseline:
         stored = self._codec.store(value, self._what, footprint)
         self._data = self._items = self._entries = None
         self.size, self._lent = len(stored.data), _NONE_LENT
-        self.witness = Witness()
+        self.witness, self._is_atom = Witness(), type(value) in ATOMS
         if type(value) is list:
             self._items, self._item_data = value.copy(), bytearray(_items_of(stored.data))
             self.witness.add(footprint, value)
@@ -77,6 +78,10 @@ class Baseline:
         return SET, stored
 
     def change_to(self, value: Any) -> Change | None:
+        if self._is_atom and type(value) in ATOMS:  # The commonest case has nothing to witness.
+            stored, last = self._codec.store(value, self._what), self._data
+            self._data, self.size = stored.data, len(stored.data)
+            return None if stored.data == last else (SET, stored)
         if type(value) is list and self._items is not None:
             return self._change_list(value, self._items)
         if type(value) is dict and self._entries is not None:
