@@ -119,3 +119,8 @@ def invoke(request):
     if request.param == "sync":
         return lambda flow, *args: flow.invoke(*args)
     return lambda flow, *args: asyncio.run(flow.ainvoke(*args))
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests only wait for a process or a lease."""
+    return (os.cpu_count() or 1) + 1
