@@ -28,7 +28,6 @@ class Watcher:
         self._id = id
         self._err = err
         self._progress: dict[str, tuple[float, float | None]] = {}
-        self._flow = ""
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="towpath-watcher", daemon=True)
         self._table = None
@@ -83,7 +82,7 @@ class Watcher:
                 if event.kind in ("task_completed", "task_failed"):
                     self._progress.pop(event.task or "", None)
             timeline, journal = self.follower.timeline, self._keeper.journal
-            left = seconds_left(timeline, journal, self._flow) if is_live else None
+            left = seconds_left(timeline, journal, self.follower.flow) if is_live else None
             self._table.draw(timeline, self._progress, is_live, left)
 
     def _catch_up(self) -> list[Event]:
@@ -92,7 +91,7 @@ class Watcher:
         with suppress(JournalError):
             journal = self._keeper.journal
             if self.follower is None and (runs := journal.runs(id=self._id)):
-                self.follower, self._flow = Follower(journal, runs[0]), runs[0].flow
+                self.follower = Follower(journal, runs[0])
             if self.follower is not None:
                 events.extend(self.follower.catch_up())
         return events

@@ -13,6 +13,7 @@ class Follower:
     """Each `catch_up` reads on from where the last one stopped."""
 
     def __init__(self, journal: Journal, run: RunRow) -> None:
+        self.flow = run.flow
         self.timeline = Timeline(run.id, run.thread)
         self._reader = ThreadReader(journal, run.thread)
         self._first = self._next = self._reader.span_of(run)[0]

@@ -64,7 +64,6 @@ class ThreadSession(Session):
         self._caller = present_caller()
         self._calling_task = current_attempt.get()
         self._lease: Lease | None = None
-        self._writer: ThreadWriter | None = None
         self._recorder: Recorder | None = None
 
     def existing_run(self) -> RunRow | None:
@@ -83,7 +82,7 @@ class ThreadSession(Session):
         recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
         recorder.warm = self._keeper.warm.take(self._reader.thread, writer.checksum or b"")
         execution = self._start(recorder, self._latest_run())
-        self._writer, self._recorder = writer, recorder
+        self._recorder = recorder
         self._keeper.listen(self._lease, execution.clerk.listen)
         return execution
 
@@ -93,8 +92,8 @@ class ThreadSession(Session):
 
         def give_way() -> None:
             execution.abandon()
-            if self._writer is not None:
-                self._writer.let_go(_STREAM_CLOSED)
+            if self._recorder is not None:
+                self._recorder.writer.let_go(_STREAM_CLOSED)
 
         return self._keeper.parked(self._lease, reader, give_way)
 
@@ -107,9 +106,9 @@ class ThreadSession(Session):
         if lease is None:
             return
         try:
-            if error is not None and self._writer is not None:
+            if error is not None and self._recorder is not None:
                 is_closed = isinstance(error, GeneratorExit)
-                self._writer.let_go(_STREAM_CLOSED if is_closed else type(error).__name__)
+                self._recorder.writer.let_go(_STREAM_CLOSED if is_closed else type(error).__name__)
             elif self._recorder is not None:
                 self._keep_warm(self._recorder)
         finally:

@@ -1,10 +1,10 @@
 """How long a DAG's run may still take, by the estimates that order its tasks."""
 
-from towpath.core.forecast import costs_of, ranks_of
+from towpath.core.forecast import Cost, costs_of, ranks_of
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.core.status import SETTLED, TaskStatus
 from towpath.engine.records import TaskInfo
-from towpath.engine.timeline import Timeline
+from towpath.engine.timeline import Branch, Timeline
 from towpath.journal.base import ROOT, Journal
 from towpath.journal.durations import learned_durations
 
@@ -22,20 +22,23 @@ def seconds_left(timeline: Timeline, journal: Journal, flow_name: str) -> float 
     now = journal.clock._timestamp()
     spans, work = {}, 0.0
     for name, cost in costs.items():
-        branch = flow.current.get((name, None))
-        if branch is None or (
-            branch.task.items is None and branch.task.status is TaskStatus.PENDING
-        ):
-            spans[name], own_work = cost.span(slots), cost.seconds * cost.items
-        else:
-            parts = [branch] if branch.task.items is None else branch.children
-            lefts = [_left_of(part.task, cost.seconds, now) for part in parts]
-            unseen = max((branch.task.items or 0) - len(parts), 0)
-            lefts = [] if branch.task.status in SETTLED else lefts + [cost.seconds] * unseen
-            own_work = sum(lefts)
-            spans[name] = max([own_work / slots, *lefts])
+        spans[name], own_work = _span_and_work(flow.current.get((name, None)), cost, slots, now)
         work += own_work
     return max([work / slots, *ranks_of(upstream, spans).values()])
+
+
+def _span_and_work(
+    branch: Branch | None, cost: Cost, slots: int, now: float
+) -> tuple[float, float]:
+    """What is left of a task: in time, and summed over its items."""
+    if branch is None or (branch.task.items is None and branch.task.status is TaskStatus.PENDING):
+        return cost.span(slots), cost.seconds * cost.items
+    if branch.task.status in SETTLED:
+        return 0.0, 0.0
+    parts = [branch] if branch.task.items is None else branch.children
+    unseen = max((branch.task.items or 0) - len(parts), 0)
+    lefts = [_left_of(part.task, cost.seconds, now) for part in parts] + [cost.seconds] * unseen
+    return max([sum(lefts) / slots, *lefts]), sum(lefts)
 
 
 def _left_of(task: TaskInfo, seconds: float, now: float) -> float:
