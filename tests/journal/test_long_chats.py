@@ -107,3 +107,29 @@ def test_an_object_that_a_node_goes_on_using_is_stored_as_it_was(db):
             graph.invoke({"messages": messages}, THREAD)
         stored = graph.get_state(THREAD).values["messages"]
     assert [it.artifact for it in stored[-3:]] == [[0], [0, 1], [0, 1, 2]]
+
+
+@pytest.mark.parametrize("by_router", [False, True])
+@pytest.mark.parametrize("field", ["content", "name", "additional_kwargs", "extra"])
+def test_an_old_message_that_is_changed_in_place_is_stored_again(db, field, by_router):
+    def edit(state):
+        if state["messages"][-1].content == "edit":
+            first = state["messages"][0]
+            if field == "additional_kwargs":
+                first.additional_kwargs["new"] = 1
+            else:
+                setattr(first, field, "new")
+        return "node"
+
+    builder = StateGraph(MessagesState)
+    if by_router:
+        builder.add_node("node", lambda _: None).add_conditional_edges(START, edit)
+    else:
+        builder.add_node("node", lambda it: {"messages": [edit(it)]}).add_edge(START, "node")
+    with SqliteSaver(db) as saver:
+        graph = builder.compile(saver)
+        graph.invoke({"messages": ["Hello"] * FEWEST_MESSAGES}, THREAD)
+        say(graph, "a")
+        first = say(graph, "edit")["messages"][0]
+        assert "new" in getattr(first, field)
+        assert graph.get_state(THREAD).values["messages"][0] == first

@@ -13,7 +13,7 @@ from towpath.core.channels import (
     UntrackedValue,
     as_overwrite,
 )
-from towpath.core.commands import NOTHING, START, Overwrite, Several
+from towpath.core.commands import GOTO_KEY, NOTHING, START, Overwrite, Several
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.frontier import JoinEdge
 from towpath.core.machine import Machine
@@ -76,6 +76,10 @@ class StepPlan(Plan):
 
     def check_input(self, input: Any) -> dict[str, Any]:
         return self.read_input(input)
+
+    def only_writes(self, input: Mapping[str, Any]) -> bool:
+        """Whether the entry has no code to run for this input."""
+        return not self.entry_has_work and GOTO_KEY not in input
 
     def in_order(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The state with its keys as the schema lists them, whichever was written first."""

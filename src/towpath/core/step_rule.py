@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from towpath.core.commands import GOTO_KEY, NOTHING, START
+from towpath.core.commands import NOTHING, START
 from towpath.core.errors import GraphRecursionError, IncompatibleFlowError, ParentCommand
 from towpath.core.events import Caught, Checkpoint, Pause, StepAmended
 from towpath.core.frontier import Frontier
@@ -303,7 +303,7 @@ class StepRule:
         if entry.status in SETTLED:
             return
         entry.input = (self.state, input, len(self.tasks) == 1)
-        if self.plan.entry_has_work or GOTO_KEY in input:
+        if not self.plan.only_writes(input):
             self._launch()
         else:
             self.machine.pass_through(entry, (input, (), (), None), (self.input, (), ()))

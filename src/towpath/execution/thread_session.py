@@ -138,7 +138,8 @@ class ThreadSession(Session):
         execution = self._new_run(recorder, latest)
         self._warn_of_dropping(latest)
         recorder.restore(execution, History(self._reader, ROOT))
-        recorder.ledger.trust_once()
+        plan = self.plan
+        recorder.ledger.trust(isinstance(plan, StepPlan) and plan.only_writes(self._input))
         execution.machine.begin(self._input, self._stored)
         return execution
 

@@ -42,7 +42,7 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format = None) 
         )
     if format not in (None, "langchain-openai"):
         raise ValueError(f"Unrecognized {format=}. Expected one of 'langchain-openai', None.")
-    merged = _merge(_as_messages(left), _as_messages(right))
+    merged = _appended(left, right) or _merge(_as_messages(left), _as_messages(right))
     if format is None or not has_langchain():
         return merged
     return [part for message in merged for part in _in_openai_format(message)]
@@ -91,14 +91,21 @@ def _in_openai_format(message: Any) -> list[Any]:
     )
 
 
+def _appended(left: Any, right: Any) -> list[Any] | None:
+    """The short cut for most turns of a chat: new messages, after those that need no converting."""
+    if type(left) is not list or not _whole_message_types.issuperset(map(type, left)):
+        return None
+    added = _as_messages(right)
+    unwanted = {None, *map(_id, added)}
+    is_new = len(unwanted) > len(added) and unwanted.isdisjoint(map(attrgetter("id"), left))
+    return left + added if is_new and not any(map(_is_removal, added)) else None
+
+
 def _merge(left: list[Any], right: list[Any]) -> list[Any]:
     for place in reversed(range(len(right))):
         if _is_removal(right[place]) and _id(right[place]) == REMOVE_ALL_MESSAGES:
             return right[place + 1 :]
-    ids, new = _ids(left), set(_ids(right))
-    if len(new) == len(right) and new.isdisjoint(ids) and not any(map(_is_removal, right)):
-        return left + right
-    merged = dict(zip(ids, left, strict=True))
+    merged = {_id(message): message for message in left}
     if len(merged) < len(left):  # Only an `Overwrite` can have put one id in twice.
         merged = {(_id(it) if merged[_id(it)] is it else at): it for at, it in enumerate(left)}
     for message in right:
@@ -115,8 +122,6 @@ def _as_messages(value: Any) -> list[Any]:
     items = value if isinstance(value, list) else [value]
     if not has_langchain():
         return [_as_dict(item) for item in items]
-    if _whole_message_types.issuperset(map(type, items)) and None not in _ids(items):
-        return items
     from langchain_core import messages as langchain
 
     messages = []
@@ -147,10 +152,6 @@ def _as_dict(item: Any) -> dict[str, Any]:
 
 def _id(message: Any) -> Any:
     return message["id"] if type(message) is dict else message.id
-
-
-def _ids(messages: list[Any]) -> list[Any]:
-    return [*map(attrgetter("id"), messages)] if has_langchain() else [*map(_id, messages)]
 
 
 def _is_removal(message: Any) -> bool:

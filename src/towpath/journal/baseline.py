@@ -77,24 +77,25 @@ class Baseline:
             self.witness.add(footprint)
         return SET, stored
 
-    def change_to(self, value: Any) -> Change | None:
+    def change_to(self, value: Any, is_trusted: bool = False) -> Change | None:
+        """`is_trusted` says that nothing can have changed a list's items since `lend`."""
         if self._is_atom and type(value) in ATOMS:  # The commonest case has nothing to witness.
             stored, last = self._codec.store(value, self._what), self._data
             self._data, self.size = stored.data, len(stored.data)
             return None if stored.data == last else (SET, stored)
         if type(value) is list and self._items is not None:
-            return self._change_list(value, self._items)
+            return self._change_list(value, self._items, is_trusted)
         if type(value) is dict and self._entries is not None:
             return self._change_dict(value, self._entries)
         before = self._data
         change = self.set(value)
         return None if change[1].data == before else change
 
-    def _change_list(self, value: list[Any], old: list[Any]) -> Change | None:
+    def _change_list(self, value: list[Any], old: list[Any], is_trusted: bool) -> Change | None:
         kept = len(old)
         if len(value) < kept or (value and not old):
             return self.set(value)
-        if not (all(map(is_, value, old)) and self.witness.vouches()):
+        if not (all(map(is_, value, old)) and (is_trusted or self.witness.vouches())):
             before = self._item_data
             whole = self.set(value)
             # Each item's bytes say where it ends, so the same bytes mean the same items.

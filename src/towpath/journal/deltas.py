@@ -22,7 +22,9 @@ class StateLedger:
         self._untracked = untracked
         self._baselines: dict[str, Baseline] = {}
         self._cost: int | None = None  # Of reading back to the last snapshot, if there is one.
+        self._quiet_steps = 0
         self._is_untouched = False
+        self._lent: Container[str] = ()
         self._just_stored: Container[str] = ()
 
     def adopt(self, state: Mapping[str, Any], cost: int) -> None:
@@ -47,11 +49,15 @@ class StateLedger:
                 state[key], baselines[key] = baseline.load(), Baseline(self._codec, key)
                 baselines[key].set(state[key])
         self._baselines, self._cost = baselines, earlier._cost
+        self._lent = {key for key, it in baselines.items() if it is earlier._baselines[key]}
         return state
 
-    def trust_once(self) -> None:
-        """No user's code will run between the restoring of the state and the next checkpoint."""
-        self._is_untouched = True
+    def trust(self, through_the_input: bool) -> None:
+        """No user's code will run between the restoring of the state and the next checkpoint.
+
+        With `through_the_input`, only reducers will until the one after that.
+        """
+        self._is_untouched, self._quiet_steps = True, 1 + through_the_input
 
     def length_of(self, key: str) -> int:
         return self._baselines[key].length if key in self._baselines else 0
@@ -63,19 +69,23 @@ class StateLedger:
     def changes(
         self, state: Mapping[str, Any], keys: Iterable[str], tasks: int
     ) -> tuple[bool, dict[str, Change]]:
+        if is_quiet := self._quiet_steps > 0:
+            self._quiet_steps -= 1
         if self._is_untouched:
             self._is_untouched = False
             keys = [key for key in keys if key not in state or key not in self._baselines]
         if self._cost is None:
             return True, self._snapshot(state)
-        changes = self._just_stored = self.differences(state, keys)
+        changes = self._just_stored = self.differences(state, keys, is_quiet)
         self._cost += cost_of(changes, tasks)
         excess = self._cost - _SNAPSHOT_SLACK
         if excess > 0 and excess > _SNAPSHOT_RATIO * self.size:
             return True, self._snapshot(state)
         return False, changes
 
-    def differences(self, state: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Change]:
+    def differences(
+        self, state: Mapping[str, Any], keys: Iterable[str], is_quiet: bool = False
+    ) -> dict[str, Change]:
         baselines, changes = self._baselines, {}
         for key in keys:
             if key not in state:
@@ -86,7 +96,8 @@ class StateLedger:
                 if key in self._untracked:
                     continue
                 baselines[key] = Baseline(self._codec, key)
-            if (change := baselines[key].change_to(state[key])) is not None:
+            change = baselines[key].change_to(state[key], is_quiet and key in self._lent)
+            if change is not None:
                 changes[key] = change
         return changes
 

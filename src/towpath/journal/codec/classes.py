@@ -12,7 +12,7 @@ from functools import cached_property
 from types import MemberDescriptorType
 from typing import Any
 
-from towpath.journal.codec.form import Form, Unavailable
+from towpath.journal.codec.form import Fixed, Form, Unavailable
 from towpath.journal.codec.registry import conversions, find_class
 
 
@@ -114,7 +114,9 @@ def _model_form(cls: Any, name: str) -> Form:
     def split(model: Any) -> tuple[Any, ...]:
         extra = getattr(model, "__pydantic_extra__", None)
         private = getattr(model, "__pydantic_private__", None)
-        return name, attributes(model), sorted(model.__pydantic_fields_set__), extra, private
+        # A model's class fixes its keys, and the sorted names are nobody else's to change.
+        given = Fixed(sorted(model.__pydantic_fields_set__))
+        return name, Fixed(attributes(model)), given, extra, private
 
     # Validating an assignment gives the model a new __dict__.
     opaque = attributes is not vars or bool(cls.model_config.get("validate_assignment"))

@@ -10,7 +10,7 @@ from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec import registry
 from towpath.journal.codec.classes import form_of_class
 from towpath.journal.codec.decoding import decode_exactly
-from towpath.journal.codec.form import EXTENSION_CODE, Form, Unstorable
+from towpath.journal.codec.form import EXTENSION_CODE, Fixed, Form, Unstorable
 from towpath.journal.codec.libraries import forms_of_library, standard_forms
 
 _TEXT_ONLY = frozenset({str})
@@ -119,6 +119,8 @@ class _Walk:
             if atoms.issuperset(map(type, value.values())):
                 return value
             return {key: self.lower(item, depth - 1) for key, item in value.items()}
+        if cls is Fixed:
+            return self._lower_fixed(value.part, depth)
         form = self._codec.form_of(value)
         if form.opaque and footprint is not None:
             footprint.is_opaque = True
@@ -127,6 +129,13 @@ class _Walk:
             # Its order differs between processes, and equal values must have equal bytes.
             parts[1] = sorted(parts[1], key=ormsgpack.packb)
         return ormsgpack.Ext(EXTENSION_CODE, ormsgpack.packb(parts))
+
+    def _lower_fixed(self, part: Any, depth: int) -> Any:
+        if self._footprint is None:
+            return self.lower(part, depth)
+        place, plain = len(self._footprint.parts), self.lower(part, depth)
+        del self._footprint.parts[place]
+        return plain
 
     def _has_text_keys(self, mapping: dict[Any, Any]) -> bool:
         if not _TEXT_ONLY.issuperset(map(type, mapping)):

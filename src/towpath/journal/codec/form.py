@@ -14,6 +14,12 @@ class Form(NamedTuple):
     opaque: bool = False  # It can change in place without any of its parts changing.
 
 
+class Fixed(NamedTuple):
+    """Around a part that need not be watched itself, though what it holds must be."""
+
+    part: list[Any] | dict[str, Any]
+
+
 class Unstorable(Exception):
     """`culprit` is the value, perhaps deep inside the one being written, that has no exact form."""
 
