@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from towpath import LeaseLostError, RunConflictError, RunStatus
-from towpath.journal.base import END_OF_THREAD, Entry, RunRow
+from towpath.journal.base import END_OF_THREAD, Append, Entry, RunRow
 from towpath.journal.location import open_journal
 
 
@@ -44,7 +44,7 @@ def test_a_replaced_owner_can_change_nothing(journal, seconds, oust):
     stale = journal.claim("t", "ada", seconds, None)
     journal.claim("t", "bob", 60, oust)
     with pytest.raises(LeaseLostError):
-        journal.append(stale, [entry(1)], [row("r")])
+        journal.append(Append(stale, [entry(1)], [row("r")]))
     journal.renew([stale], -1)
     journal.release(stale)
     assert (seqs(journal), journal.runs()) == ([], [])
@@ -53,7 +53,7 @@ def test_a_replaced_owner_can_change_nothing(journal, seconds, oust):
 
 def test_an_expired_lease_that_nobody_took_is_still_good(journal):
     lease = journal.claim("t", "ada", -1, None)
-    journal.append(lease, [entry(1)], [])
+    journal.append(Append(lease, [entry(1)], []))
     journal.renew([lease], 60)
     assert journal.claim("t", "bob", 60, None) is None
 
@@ -61,7 +61,7 @@ def test_an_expired_lease_that_nobody_took_is_still_good(journal):
 def test_entries_are_read_in_pages_either_way_and_by_scope(journal):
     large = bytes(100_000)
     entries = [entry(1), entry(2, "inner"), entry(3, payload=large), entry(4, "inner")]
-    journal.append(journal.claim("t", "ada", 60, None), entries, [])
+    journal.append(Append(journal.claim("t", "ada", 60, None), entries, []))
     assert journal.entries("t", None, 1, 2, False, 9) == entries[:2]
     assert seqs(journal, first=2, limit=2) == [2, 3]
     assert seqs(journal, last=3, backwards=True, limit=2) == [3, 2]
@@ -72,8 +72,8 @@ def test_entries_are_read_in_pages_either_way_and_by_scope(journal):
 
 def test_runs_are_filtered_newest_first(journal):
     lease = journal.claim("t", "ada", 60, None)
-    journal.append(lease, [], [row("a"), row("b", flow="g"), row("c")])
-    journal.append(lease, [], [row("a", status=RunStatus.FAILED)])
+    journal.append(Append(lease, [], [row("a"), row("b", flow="g"), row("c")]))
+    journal.append(Append(lease, [], [row("a", status=RunStatus.FAILED)]))
 
     def ids(**filters):
         return "".join(run.id for run in journal.runs(**filters))
@@ -83,9 +83,9 @@ def test_runs_are_filtered_newest_first(journal):
 
 
 def test_a_refused_append_stores_nothing(journal):
-    journal.append(journal.claim("u", "ada", 60, None), [], [row("r", thread="u")])
+    journal.append(Append(journal.claim("u", "ada", 60, None), [], [row("r", thread="u")]))
     with pytest.raises(RunConflictError):
-        journal.append(journal.claim("t", "ada", 60, None), [entry(1)], [row("r")])
+        journal.append(Append(journal.claim("t", "ada", 60, None), [entry(1)], [row("r")]))
     assert seqs(journal) == []
 
 
@@ -97,7 +97,7 @@ def test_a_stale_writer_does_not_spoil_the_commit_that_it_shares(journal):
     def write(lease):
         together.wait()
         for seq in range(1, 21):
-            journal.append(lease, [entry(seq)], [])
+            journal.append(Append(lease, [entry(seq)], []))
 
     with ThreadPoolExecutor(8) as pool:
         stale, *live = [pool.submit(write, lease) for lease in leases]
@@ -118,7 +118,7 @@ def test_mail_waits_for_its_thread_until_it_is_discarded(journal):
 
 def test_only_its_owner_erases_a_thread(journal):
     stale = journal.claim("t", "ada", 60, None)
-    journal.append(stale, [entry(1), entry(2, "inner")], [row("r")])
+    journal.append(Append(stale, [entry(1), entry(2, "inner")], [row("r")]))
     lease = journal.claim("t", "bob", 60, "ada")
     with pytest.raises(LeaseLostError):
         journal.erase(stale)
@@ -136,5 +136,5 @@ def test_a_replaced_owner_can_write_no_note_and_an_erased_threads_owner_nothing(
     journal.claim("t", "eve", 60, None)
     for old in (stale, lease):
         with pytest.raises(LeaseLostError):
-            journal.append(old, [entry(1)], [])
+            journal.append(Append(old, [entry(1)], []))
     assert journal.notes("kind") == {}

@@ -112,11 +112,12 @@ class Trial(MemoryJournal):
             return
         self._is_cancelled = True
 
-    def append(self, lease, entries, runs, keys=(), remarks=()):
+    def append(self, append):
+        lease, runs = append.lease, append.runs
         fault = None if self._is_dead else self._befalls(25, "crash", "lost acknowledgement")
         self._is_dead |= fault == "crash"
         if not self._is_dead:
-            super().append(lease, entries, runs, keys, remarks)
+            super().append(append)
             self._leases += [lease] * (lease not in self._leases)
             self._follower = self._follower or Follower(self, runs[0])
             for event in self._follower.catch_up():

@@ -17,7 +17,7 @@ from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
 from towpath.execution.callables import is_async as is_async_function
-from towpath.execution.reports import warn
+from towpath.execution.diagnostics import warn
 from towpath.execution.task_config import TAG_NOSTREAM
 from towpath.graph.actions import is_runnable
 from towpath.graph.messages import has_langchain
@@ -80,7 +80,7 @@ class Model:
         )
         fields = _as_fields(reply)
         message = chat.from_openai(fields if is_own else fields | {"id": None})
-        if not vars(attempt).get("has_streamed"):
+        if not attempt.has_streamed:
             Tokens(message["id"] if isinstance(message, dict) else message.id).tell(
                 chat.text_of(message)
             )

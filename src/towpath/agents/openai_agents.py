@@ -9,6 +9,7 @@ from towpath.agents.tools import as_text
 from towpath.agents.usage import Price, Usage, charge, check_price
 from towpath.core.errors import BudgetExceededError, IncompleteError, InvalidFlowError
 from towpath.core.limits import check_count
+from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.runtime import writer_of
 
@@ -22,10 +23,8 @@ class OpenAIAgentsNode:
     def __init__(
         self, agent: Any, *, max_steps: int = 10, price: Price | None = None, **options: Any
     ) -> None:
-        try:
+        with needing("openai-agents", "OpenAIAgentsNode"):
             from agents import Agent
-        except ImportError as error:
-            raise ImportError("OpenAIAgentsNode needs `pip install openai-agents`.") from error
         if not isinstance(agent, Agent):
             raise InvalidFlowError(f"Give an Agent of the OpenAI Agents SDK, not {agent!r:.60}.")
         if "max_turns" in options:

@@ -7,6 +7,7 @@ from towpath.agents.chat import to_openai
 from towpath.agents.outages import as_retryable
 from towpath.agents.streaming import Tokens
 from towpath.core.errors import InvalidFlowError, Retryable
+from towpath.core.packages import needing
 
 
 class OpenAIChat:
@@ -17,12 +18,8 @@ class OpenAIChat:
     """
 
     def __init__(self, name: str, *, client: Any = None, **options: Any) -> None:
-        try:
+        with needing("openai", "OpenAIChat", "agents"):
             import openai
-        except ImportError as error:
-            raise ImportError(
-                "OpenAIChat needs Towpath's extra `agents`: run `pip install openai`."
-            ) from error
         if not isinstance(client, openai.OpenAI | openai.AsyncOpenAI | None):
             raise InvalidFlowError(
                 f"client must be an openai.OpenAI or AsyncOpenAI, not {client!r:.60}."

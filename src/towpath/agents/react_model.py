@@ -8,6 +8,7 @@ from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableSequence
 
 from towpath.core.errors import BudgetExceededError
+from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
 from towpath.execution.runtime import runtime_of
@@ -22,12 +23,8 @@ class ModelSource:
 
     def __init__(self, model: Any, tools: Sequence[Any]) -> None:
         if isinstance(model, str):
-            try:
+            with needing("langchain", "A model that is given by its name"):
                 from langchain.chat_models import init_chat_model
-            except ImportError as error:
-                raise ImportError(
-                    "A model that is given by its name needs `pip install langchain`."
-                ) from error
             model = init_chat_model(model)
         if tools and isinstance(model, Runnable) and not _has_tools(model):
             model = model.bind_tools(tools)  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ from towpath.agents.tools import as_text
 from towpath.agents.usage import Price, check_price
 from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.core.limits import check_count
+from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.runtime import runtime_of, writer_of
 
@@ -35,7 +36,8 @@ class SmolagentsNode:
         self._turn = threading.Lock()
 
     def __call__(self, messages: Any) -> dict[str, Any]:
-        from smolagents import MultiStepAgent
+        with needing("smolagents", "SmolagentsNode"):
+            from smolagents import MultiStepAgent
 
         attempt, task = running_attempt("A SmolagentsNode"), _task_in(messages)
         if not isinstance(self._agent, MultiStepAgent):

@@ -28,7 +28,7 @@ class Tokens:
         attempt.beat()
         if not (text and self.are_wanted):
             return
-        vars(attempt)["has_streamed"] = True
+        attempt.has_streamed = True
         chunk: object = {"role": "assistant", "content": text, "id": self.id}
         if has_langchain():
             from langchain_core.messages import AIMessageChunk

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from towpath.core.budget import check_cost
 from towpath.core.errors import InvalidFlowError
 from towpath.execution.attempt import Attempt
-from towpath.execution.reports import warn
+from towpath.execution.diagnostics import warn
 from towpath.execution.runtime import runtime_of
 
 

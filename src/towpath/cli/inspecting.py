@@ -18,12 +18,12 @@ from towpath.core.status import ENDED, RunStatus
 from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
 from towpath.engine.migrating import what_strands
-from towpath.engine.pictures import outline_of, statuses_of
 from towpath.execution.compatibility import FIX
 from towpath.execution.flow import Flow
 from towpath.graph.checks import check_flow
 from towpath.graph.findings import Finding
 from towpath.journal.reader import ThreadReader
+from towpath.reports.pictures import outline_of, statuses_of
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 from towpath.reports.words import counted

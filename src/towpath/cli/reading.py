@@ -10,9 +10,9 @@ from towpath.cli.terminal import coloured, local_time, printable, say, table
 from towpath.core.status import AT_WORK, ENDED
 from towpath.engine.engine import Engine
 from towpath.engine.presence import lacks_worker, workers_of
-from towpath.engine.timeline import moment
 from towpath.journal.addresses import without_password
 from towpath.journal.base import RunRow
+from towpath.journal.clock import moment
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.values import to_json
 from towpath.reports.words import length

@@ -51,11 +51,9 @@ def serve(
     lease: float | None,
 ) -> None:
     """Serve the HTTP API and Studio. With an APP, also be its worker."""
-    try:
-        from towpath.server import create_app
-        from towpath.server.running import in_background
-    except ImportError as error:
-        raise InvalidInputError(str(error)) from None
+    from towpath.server import create_app
+    from towpath.server.running import in_background
+
     flows, schedules = ([], []) if app is None else load_app(app)
     options: dict[str, Any] = {
         "flows": flows,

@@ -15,7 +15,8 @@ from towpath.cli.values import preview
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.engine.records import AttemptInfo, TaskInfo
-from towpath.engine.timeline import Branch, descendants, is_shown, moment
+from towpath.engine.timeline import Branch, descendants, is_shown
+from towpath.journal.clock import moment
 from towpath.reports.report import Report, attempts_of, lineage
 from towpath.reports.values import readable_json
 from towpath.reports.words import counted, length

@@ -15,6 +15,7 @@ from towpath.cli.database import db_option, open_or_create
 from towpath.cli.options import DURATION
 from towpath.cli.terminal import printable, say
 from towpath.core.errors import InvalidInputError
+from towpath.core.packages import needing
 from towpath.engine.engine import DEFAULT_GRACE_SECONDS, DEFAULT_MAX_RUNS, Engine
 from towpath.engine.metrics import enable_metrics
 from towpath.engine.schedules import Schedule
@@ -125,8 +126,6 @@ def _serve_metrics(engine: Engine, host: str, port: int) -> None:
         from prometheus_client import start_http_server
 
         server, _ = start_http_server(port, host)
-    except ImportError as error:
-        raise InvalidInputError(str(error)) from None
     except (OSError, UnicodeError) as error:
         raise InvalidInputError(
             f"Cannot serve metrics on {host}:{port}: {error}. Give another --metrics-port."
@@ -137,12 +136,8 @@ def _serve_metrics(engine: Engine, host: str, port: int) -> None:
 def _on_temporal(
     engine: Engine, max_runs: int, grace: float, lease: float, options: dict[str, Any]
 ) -> Worker:
-    try:
+    with needing("temporalio", "--temporal", "temporal"):
         from temporalio.client import TLSConfig
-    except ImportError:
-        raise InvalidInputError(
-            "--temporal needs Towpath's extra `temporal`: run `pip install temporalio`."
-        ) from None
     from towpath.temporal.worker import Cluster, TemporalWorker
 
     ca, cert, key = (

@@ -135,9 +135,8 @@ class Ending:
         self._machine.record(RunNeedsAttention())
 
     def _warn_of_doubts(self, book: Book) -> None:
-        for record in [
-            it for it in list(book.in_doubt.values()) if it.status is EffectStatus.UNKNOWN
-        ]:
+        doubts = list(book.in_doubt.values())
+        for record in (it for it in doubts if it.status is EffectStatus.UNKNOWN):
             self._machine.setup.warn(
                 f"The run has ended, and nobody knows whether the effect {record.intent.name!r} of "
                 f"task {record.intent.task!r} happened. Its key is {record.key!r}. Give the effect "

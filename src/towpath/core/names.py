@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from towpath.core.errors import LimitError, TowpathError
-from towpath.core.limits import Limits
+from towpath.core.errors import InvalidInputError, LimitError, TowpathError
+from towpath.core.limits import DEFAULT_LIMITS, Limits
 
 # PostgreSQL's text refuses NUL, and UTF-8 has no lone surrogates.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
@@ -22,6 +22,10 @@ def check_name(name: object, what: str, limits: Limits, error: type[TowpathError
     if not is_storable(name):
         raise error(f"{what} may hold neither NUL nor a lone surrogate, as {name!r} does.")
     return str.__str__(name)  # The plain text of a str-based enum.
+
+
+def check_by(by: str | None) -> str | None:
+    return None if by is None else check_name(by, "`by`", DEFAULT_LIMITS, InvalidInputError)
 
 
 def is_storable(name: str) -> bool:

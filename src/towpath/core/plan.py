@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from towpath.core.rule import Rule
 
 DEFAULT_CONCURRENCY = 32
+DAG_NAME, GRAPH_NAME = DEFAULT_NAMES = "dag", "LangGraph"
 
 
 FALLBACK, HANDLER = "fallback", "error_handler"
@@ -91,6 +92,11 @@ class Plan(ABC):
     succeeded_when: Callable[[Any], object] | None = None
 
     @cached_property
+    def places(self) -> dict[str, int]:
+        """Of the nodes, in the order in which they were added."""
+        return {name: place for place, name in enumerate(self.nodes)}
+
+    @cached_property
     def has_pools(self) -> bool:
         return any(node.guards and node.guards.pool for node in self.nodes.values())
 
@@ -117,3 +123,8 @@ class Plan(ABC):
     @abstractmethod
     def check_input(self, input: Any) -> dict[str, Any]:
         """The input as the rule takes it. Raises, before anything has run, if it does not fit."""
+
+
+def names_in(shape: Mapping[str, Any]) -> list[str]:
+    """Of the tasks or nodes of either kind of plan."""
+    return list(shape.get("tasks") or shape.get("edges", ()))

@@ -11,7 +11,7 @@ from towpath.core.errors import InvalidFlowError, LimitError
 from towpath.core.forecast import costs_of
 from towpath.core.limits import DEFAULT_LIMITS, Limits, check_count
 from towpath.core.names import check_name, did_you_mean
-from towpath.core.plan import DEFAULT_CONCURRENCY
+from towpath.core.plan import DAG_NAME, DEFAULT_CONCURRENCY
 from towpath.core.retry import Policies, check_policies
 from towpath.dag import ordering
 from towpath.dag.compiler import compile_tasks
@@ -46,7 +46,7 @@ class DAG(Flow):
         self,
         tasks: Iterable[Task] = (),
         *,
-        name: str = "dag",
+        name: str = DAG_NAME,
         version: str | int | None = None,
         on_failure: Policies = None,
         max_concurrency: int = DEFAULT_CONCURRENCY,

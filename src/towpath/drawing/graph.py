@@ -10,11 +10,13 @@ from typing import Any
 from towpath.core.commands import END, START
 from towpath.drawing.ascii import to_ascii
 from towpath.drawing.mermaid import to_mermaid
-from towpath.drawing.parts import EXTRA_NEEDED, Edge, Level, Node
+from towpath.drawing.parts import Edge, Level, Node
 from towpath.drawing.png import to_png
 from towpath.drawing.svg import to_svg
 
 FilePath = str | os.PathLike[str] | None
+
+_HINT = "For a picture, install Towpath's extra `draw`."
 
 
 @dataclass
@@ -84,5 +86,5 @@ class Graph:
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
         if find_spec("fast_sugiyama") is None:
-            return {"text/markdown": f"```mermaid\n{self.draw_mermaid()}```\n\n{EXTRA_NEEDED}"}
+            return {"text/markdown": f"```mermaid\n{self.draw_mermaid()}```\n\n{_HINT}"}
         return {"image/svg+xml": self.draw_svg()}

@@ -13,7 +13,8 @@ from statistics import median
 
 from towpath.core.commands import END
 from towpath.core.errors import LimitError
-from towpath.drawing.parts import EXTRA_NEEDED, Edge
+from towpath.core.packages import needing
+from towpath.drawing.parts import DRAWING, Edge
 
 MOST_VERTICES = 20_000
 _SWEEPS = 8
@@ -119,10 +120,8 @@ def _ranks(names: Iterable[str], pairs: Sequence[tuple[str, str]]) -> dict[str, 
 
 
 def _left_to_right(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
-    try:
+    with needing(*DRAWING):
         from fast_sugiyama import from_edges
-    except ImportError as error:
-        raise ImportError(EXTRA_NEEDED) from error
     places: dict[int, tuple[int, float]] = {}
     # The links are already ranked, and trying each pair of neighbours both ways is quadratic.
     options = {"ranking_type": "up", "transpose": count < 1_000, "check_layout": False}

@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-EXTRA_NEEDED = "Pictures need Towpath's extra `draw`: run `pip install fast-sugiyama resvg-py`."
+DRAWING = "fast-sugiyama resvg-py", "A picture", "draw"
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _LONGEST_LABEL = 60

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from html import escape
 
 from towpath.core.errors import TowpathWarning
-from towpath.drawing.parts import EXTRA_NEEDED
+from towpath.core.packages import needing
+from towpath.drawing.parts import DRAWING
 from towpath.drawing.svg import FONTS
 
 _MOST_PIXELS = 40_000_000
@@ -42,8 +43,6 @@ def _warn_of_missing_glyphs(names: Iterable[str]) -> None:
 
 
 def _render(svg: str, zoom: float = 1.0) -> bytes:
-    try:
+    with needing(*DRAWING):
         from resvg_py import svg_to_bytes
-    except ImportError as error:
-        raise ImportError(EXTRA_NEEDED) from error
     return bytes(svg_to_bytes(svg_string=svg, zoom=zoom))

@@ -14,16 +14,15 @@ from towpath.core.errors import (
 from towpath.core.events import Event, QuestionAnswered, QuestionLapsed, RunQueued
 from towpath.core.json_shapes import misfits
 from towpath.core.limits import DEFAULT_LIMITS
-from towpath.core.names import did_you_mean, listing
+from towpath.core.names import check_by, did_you_mean, listing
 from towpath.core.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.records import Question
-from towpath.engine.steering import checked_by
-from towpath.engine.timeline import moment
 from towpath.execution.desk import as_message
-from towpath.execution.session import pauses, present_caller
+from towpath.execution.session import present_caller
 from towpath.journal.base import ROOT, Journal, Lease, RunRow
 from towpath.journal.books import read_book
+from towpath.journal.clock import moment, pauses
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
@@ -72,7 +71,7 @@ def record_answer(
     if question.deadline is not None and moment(journal.clock._timestamp()) >= question.deadline:
         raise _too_late(run)
     _check_shape(value, question)
-    by = checked_by(by)
+    by = check_by(by)
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
     receipt, is_posted = os.urandom(8).hex(), False
     answer = QuestionAnswered(question.id, stored, by, receipt)

@@ -7,10 +7,10 @@ from towpath.core.values import loaded
 from towpath.engine.book_timeline import how_it_came
 from towpath.engine.records import Cancellation, EffectInfo
 from towpath.engine.results import verdict_of
-from towpath.engine.timeline import moment
 from towpath.execution.letters import is_resolvable
 from towpath.journal.base import RunRow, book_scope
 from towpath.journal.books import read_book
+from towpath.journal.clock import moment
 from towpath.journal.reader import ThreadReader
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError, UnknownRunError
 from towpath.core.limits import DEFAULT_LIMITS, check_count
-from towpath.core.names import check_name, did_you_mean, is_storable, listing
+from towpath.core.names import check_by, check_name, did_you_mean, is_storable, listing
 from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.engine.catalogue import Catalogue
 from towpath.engine.pruning import Pruned, Pruning
@@ -17,7 +17,6 @@ from towpath.engine.run import Run
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import CatchUp, Overlap, Schedule, declare, stored_schedules
 from towpath.engine.sessions import SubmitSession
-from towpath.engine.steering import checked_by
 from towpath.engine.transfer import damage_in, import_run
 from towpath.execution import sync_driver
 from towpath.execution.call import Call
@@ -281,7 +280,7 @@ class Engine:
         by: str | None = None,
     ) -> None:
         session = self._session(SubmitSession, flow, input, id, thread, config, settings)
-        session.line, session.by = line, checked_by(by)
+        session.line, session.by = line, check_by(by)
         session.submit()
         self._remember(id, flow)
 

@@ -1,6 +1,7 @@
 """A new run from an earlier point of another. It copies stored bytes, so it needs no user code."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import zip_longest
 from typing import Any
 
@@ -28,7 +29,7 @@ from towpath.engine.forked_effects import ForkedEffects
 from towpath.engine.results import dag_events
 from towpath.execution.attempt import join_scope, scope_in
 from towpath.execution.execution import new_run_id
-from towpath.journal.base import ROOT, RunRow
+from towpath.journal.base import ROOT, RunRow, is_memory
 from towpath.journal.books import BookWriter
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
@@ -58,15 +59,12 @@ def record_fork(
             f"A fork's update is a dict of names and values, not {update!r:.80}."
         )
     is_used = journal.runs(id=id) or journal.runs(thread=id, limit=1)
-    lease = None if is_used else keeper.acquire(id)
-    if lease is None:
-        raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
-    try:
+    with nullcontext() if is_used else keeper.holding_if_free(id) as lease:
+        if lease is None:
+            raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
         fork = _Fork(ThreadReader(journal, run.thread), run, ThreadWriter(journal, lease), id)
         fork.stage(at, update, repeat_effects, by)
         fork.writer.commit()
-    finally:
-        keeper.release(lease)
     return journal.runs(id=id)[0]
 
 
@@ -225,7 +223,7 @@ class _Fork:
     def _stage_memories(self, places: Sequence[Place]) -> None:
         """The state of each subgraph that keeps one over its calls."""
         for scope in self._reader.journal.scopes(self._reader.thread):
-            if ":" not in scope and scope not in dict(places):
+            if is_memory(scope) and scope not in dict(places):
                 history, _ = memory_at(self._reader, scope, places[0][1])
                 if (step := history.newest()) is not None:
                     start = self._start_of(scope)._replace(path="")

@@ -15,12 +15,11 @@ from towpath.core.events import (
     TaskExpanded,
 )
 from towpath.core.migrations import after_migration, as_migrated
-from towpath.core.names import did_you_mean, listing
-from towpath.core.plan import Plan
+from towpath.core.names import check_by, did_you_mean, listing
+from towpath.core.plan import Plan, names_in
 from towpath.core.status import RunStatus
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored, are_equal
-from towpath.engine.steering import checked_by
 from towpath.execution.compatibility import Standing, obstacles_in
 from towpath.execution.effects import declared_effect
 from towpath.journal.base import END_OF_THREAD, ROOT, RunRow, migrations_scope
@@ -57,9 +56,11 @@ def record_migration(
     by: str | None,
 ) -> None:
     journal = keeper.journal
-    if (lease := keeper.acquire(run.thread)) is None:
-        raise RunConflictError(f"A process has run {run.id!r}. Stop that before you migrate it.")
-    try:
+    with keeper.holding_if_free(run.thread) as lease:
+        if lease is None:
+            raise RunConflictError(
+                f"A process has run {run.id!r}. Stop that before you migrate it."
+            )
         latest = journal.runs(thread=run.thread, limit=1)[0]
         if latest.id != run.id or latest.status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
             raise RunConflictError(f"Run {run.id!r} is over, so there is nothing to migrate.")
@@ -77,8 +78,6 @@ def record_migration(
             writer.stage(scope, events)
             writer.stage(migrations_scope(run.id, scope), events[:1])
         writer.commit()
-    finally:
-        keeper.release(lease)
 
 
 def _standing(reader: ThreadReader, run: RunRow, plan: Plan) -> Standing:
@@ -90,7 +89,7 @@ class _Migration:
         self._reader = reader
         self._run = run
         self._codec = codec
-        self._by = checked_by(by)
+        self._by = check_by(by)
 
     def entries(
         self, standing: Standing, rename: Mapping[str, str], change: StateChange | None
@@ -200,8 +199,7 @@ class _Migration:
 
 
 def _names(standing: Standing) -> list[str]:
-    shape = standing.started.shape.load()
-    return list(shape.get("tasks") or shape.get("edges", ()))
+    return names_in(standing.started.shape.load())
 
 
 def _moved(standing: Standing, events: list[Event]) -> Standing:

@@ -7,7 +7,15 @@ from itertools import groupby, pairwise
 
 from towpath.core.events import Checkpoint
 from towpath.core.status import ENDED, RunStatus
-from towpath.journal.base import ROOT, Entry, Lease, RunRow, book_scope, is_aside, migrations_scope
+from towpath.journal.base import (
+    ROOT,
+    Entry,
+    Lease,
+    RunRow,
+    book_scope,
+    is_memory,
+    migrations_scope,
+)
 from towpath.journal.books import read_book
 from towpath.journal.entries import gap_for
 from towpath.journal.leases import Keeper
@@ -37,12 +45,9 @@ class Pruning:
         journal, pruned = self.keeper.journal, Pruned()
         old = (run for status in self.statuses for run in journal.runs(status=status))
         for thread in dict.fromkeys(run.thread for run in old if run.updated_at <= self.before):
-            if (lease := self.keeper.acquire(thread)) is None:
-                continue
-            try:
-                self._prune(lease, journal.runs(thread=thread)[::-1], pruned)
-            finally:
-                self.keeper.release(lease)
+            with self.keeper.holding_if_free(thread) as lease:
+                if lease is not None:
+                    self._prune(lease, journal.runs(thread=thread)[::-1], pruned)
         return pruned
 
     def _may_go(self, run: RunRow) -> bool:
@@ -88,7 +93,7 @@ class Pruning:
 
 
 def _memories_outlast(reader: ThreadReader, point: int) -> bool:
-    scopes = (scope for scope in reader.journal.scopes(reader.thread) if ":" not in scope)
+    scopes = filter(is_memory, reader.journal.scopes(reader.thread))
     return all(outlasts_a_cut(reader, scope, point) for scope in scopes)
 
 
@@ -96,11 +101,9 @@ def _gaps(reader: ThreadReader, cut: int, run: RunRow) -> Iterator[Entry]:
     """`run` is the one that the cut is in. Its start stays, and so does what subgraphs remember."""
 
     def stays(entry: Entry) -> bool:
-        is_memory = entry.scope != ROOT and ":" not in entry.scope
-        is_own = is_aside(entry.scope) and entry.scope.startswith(migrations_scope(run.id, ""))
-        return (
-            is_memory or is_own or entry.scope == book_scope(run.id) or entry.seq == run.first_seq
-        )
+        scope = entry.scope
+        is_own = scope == book_scope(run.id) or scope.startswith(migrations_scope(run.id, ""))
+        return is_own or is_memory(scope) or entry.seq == run.first_seq
 
     for is_kept, entries in groupby(reader.entries(None, 1, cut - 1, backwards=False), stays):
         if not is_kept:

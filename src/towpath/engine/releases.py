@@ -1,11 +1,11 @@
 """Which version of a flow its new runs get, when they are asked for by the flow's name."""
 
 from collections.abc import Collection
-from hashlib import blake2b
 from typing import NamedTuple
 
 import ormsgpack
 
+from towpath.core.digests import digest
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import listing
 from towpath.journal.base import Journal
@@ -29,7 +29,7 @@ def version_for(journal: Journal, flow: str, run_id: str, otherwise: str) -> str
     release = release_of(journal, flow)
     if release is None:
         return otherwise
-    lot = int.from_bytes(blake2b(run_id.encode(errors="replace"), digest_size=8).digest()) / 2**64
+    lot = int.from_bytes(digest(run_id.encode(errors="replace"), 8)) / 2**64
     return release.canary if release.canary is not None and lot < release.share else release.stable
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import ormsgpack
 
 from towpath.engine.records import LogLine
-from towpath.engine.timeline import moment
 from towpath.journal.base import Journal
+from towpath.journal.clock import moment
 from towpath.journal.codec.decoding import decode_leniently
 from towpath.journal.remarks import CHUNK, LOG
 

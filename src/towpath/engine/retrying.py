@@ -1,11 +1,8 @@
 """A person's retry. It only records, so it needs none of the user's code."""
 
-import time
-
 from towpath.core.errors import RunConflictError
 from towpath.core.replay import check_nothing_undone, retry_events
 from towpath.core.status import ENDED, RunStatus
-from towpath.execution.session import pauses
 from towpath.journal.base import ROOT, Journal, RunRow
 from towpath.journal.books import read_book
 from towpath.journal.leases import Keeper
@@ -15,21 +12,16 @@ from towpath.journal.writer import ThreadWriter
 
 
 def record_retry(keeper: Keeper, run: RunRow, task: str | None, by: str | None) -> None:
-    journal, waits = keeper.journal, pauses()
+    journal = keeper.journal
     _retryable(journal, run)
     # The owner of a failed run is about to let go. Any other changes what `_retryable` finds.
-    while (lease := keeper.acquire(run.thread)) is None:
-        time.sleep(next(waits))
-        _retryable(journal, run)
-    try:
+    with keeper.holding(run.thread, lambda: _retryable(journal, run)) as lease:
         writer = ThreadWriter(journal, lease)
         writer.run = run = _retryable(journal, run)
         reader = ThreadReader(journal, run.thread)
         check_nothing_undone(run.id, read_book(reader, run.id))
         writer.stage(ROOT, retry_events(present_events(reader, run.first_seq), task, by))
         writer.commit()
-    finally:
-        keeper.release(lease)
 
 
 def _retryable(journal: Journal, run: RunRow) -> RunRow:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from towpath.core.duration import Duration, seconds
 from towpath.core.failure import Failure
+from towpath.core.names import check_by
 from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.engine.answering import open_questions, record_answer
 from towpath.engine.effects import cancellation_of, effects_of
@@ -19,14 +20,13 @@ from towpath.engine.records import Cancellation, EffectInfo, Event, LogLine, Que
 from towpath.engine.remarks import logs_of
 from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.retrying import record_retry
-from towpath.engine.steering import checked_by, record_cancel, record_resolution
-from towpath.engine.timeline import moment
+from towpath.engine.steering import record_cancel, record_resolution
 from towpath.engine.transfer import export_run
 from towpath.execution import sync_driver
 from towpath.execution.flow import Flow
-from towpath.execution.session import pauses
 from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import RunRow
+from towpath.journal.clock import moment, pauses
 from towpath.journal.reader import ThreadReader
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ class Run:
 
     def retry(self, task: str | None = None, *, by: str | None = None) -> Self:
         """Make the failed tasks, or just one, due again and keep all else. Then call `resume`."""
-        record_retry(self._engine._keeper, self._row(), task, checked_by(by))
+        record_retry(self._engine._keeper, self._row(), task, check_by(by))
         return self
 
     def answer(
@@ -209,7 +209,7 @@ class Run:
         graph's state when the run is resumed. In a DAG it replaces inputs or kept results.
         """
         row = record_fork(
-            self._engine._keeper, self._row(), at, update or {}, id, repeat_effects, checked_by(by)
+            self._engine._keeper, self._row(), at, update or {}, id, repeat_effects, check_by(by)
         )
         return Run(self._engine, row, self._flow or self._engine._unfinished.get(self.id))
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import TYPE_CHECKING, Self
 from zoneinfo import ZoneInfo
 
-from towpath.engine.schedules import KIND, StoredSchedule, holding, stored_schedule
-from towpath.engine.steering import checked_by
+from towpath.core.names import check_by
+from towpath.engine.schedules import KIND, StoredSchedule, stored_schedule, thread_of
 from towpath.engine.ticks import run_id_for
 from towpath.execution.execution import new_run_id
+from towpath.journal.base import Lease
 
 if TYPE_CHECKING:
     from towpath.engine.engine import Engine
@@ -45,33 +47,33 @@ class ScheduleHandle:
         return [datetime.fromtimestamp(tick, ZoneInfo(stored.tz)) for tick in ticks]
 
     def pause(self, *, by: str | None = None) -> Self:
-        with holding(self._engine._keeper, self.name) as lease:
-            self._stored()._replace(is_paused=True, paused_by=checked_by(by)).save(
+        with self._holding() as lease:
+            self._stored()._replace(is_paused=True, paused_by=check_by(by)).save(
                 self._journal, lease
             )
         return self
 
     def resume(self, *, by: str | None = None) -> Self:
         """The ticks of the pause are not caught up on."""
-        with holding(self._engine._keeper, self.name) as lease:
+        with self._holding() as lease:
             if (stored := self._stored()).is_paused:
                 now = self._journal.clock._timestamp()
-                stored = stored._replace(is_paused=False, cursor=now, paused_by=checked_by(by))
+                stored = stored._replace(is_paused=False, cursor=now, paused_by=check_by(by))
                 stored.save(self._journal, lease)
         return self
 
     def trigger(self, *, by: str | None = None) -> str:
         """Have a worker make one run for the present moment, even if it is paused. Gives its id."""
-        with holding(self._engine._keeper, self.name) as lease:
+        with self._holding() as lease:
             stored, now = self._stored(), self._journal.clock._timestamp()
             id = f"{run_id_for(stored, int(now))}-{new_run_id()[:6]}"
-            triggered = [*stored.triggered, (now, id, checked_by(by))]
+            triggered = [*stored.triggered, (now, id, check_by(by))]
             stored._replace(triggered=triggered).save(self._journal, lease)
         return id
 
     def remove(self) -> None:
         """The runs that it has made stay."""
-        with holding(self._engine._keeper, self.name) as lease:
+        with self._holding() as lease:
             self._journal.put_note(KIND, self._stored().name, None, None, lease)
 
     def __repr__(self) -> str:
@@ -79,3 +81,6 @@ class ScheduleHandle:
 
     def _stored(self) -> StoredSchedule:
         return stored_schedule(self._journal, self.name)
+
+    def _holding(self) -> AbstractContextManager[Lease]:
+        return self._engine._keeper.holding(thread_of(self.name))

@@ -1,9 +1,7 @@
 """Schedules: how one is declared, and how it is kept in the journal."""
 
 import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, NamedTuple, Self, get_args
 
@@ -15,7 +13,6 @@ from towpath.core.names import check_name, did_you_mean, is_storable, listing
 from towpath.core.values import Stored, are_equal
 from towpath.engine.timing import checked_when, checked_zone, ticks_after
 from towpath.execution.flow import Flow
-from towpath.execution.session import pauses
 from towpath.journal.base import ASIDE, Journal, Lease
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
@@ -120,27 +117,16 @@ def stored_schedule(journal: Journal, name: str) -> StoredSchedule:
     )
 
 
-def try_to_hold(keeper: Keeper, name: str) -> Lease | None:
+def thread_of(name: str) -> str:
     """One process at a time changes or fires a schedule, under the lease of a thread of its own."""
-    return keeper.acquire(f"{ASIDE}{KIND}:{name}")
-
-
-@contextmanager
-def holding(keeper: Keeper, name: str) -> Iterator[Lease]:
-    waits = pauses()
-    while (lease := try_to_hold(keeper, name)) is None:
-        time.sleep(next(waits))
-    try:
-        yield lease
-    finally:
-        keeper.release(lease)
+    return f"{ASIDE}{KIND}:{name}"
 
 
 def declare(keeper: Keeper, schedule: Schedule) -> str:
     """Gives its name. One that is there already keeps its place in time, and stays paused."""
     journal = keeper.journal
     new = StoredSchedule.of(schedule, journal)
-    with holding(keeper, new.name) as lease:
+    with keeper.holding(thread_of(new.name)) as lease:
         for old in stored_schedules(journal, new.name):
             if old.flow != new.flow:
                 raise InvalidInputError(

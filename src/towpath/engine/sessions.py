@@ -8,13 +8,13 @@ from towpath.core.names import listing
 from towpath.core.status import ENDED
 from towpath.core.step_rule import StepRule
 from towpath.execution.config import storable_part
+from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution
 from towpath.execution.observer import has_spans, note_span
 from towpath.execution.recorder import Recorder
-from towpath.execution.reports import warn
-from towpath.execution.session import pauses
 from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import ROOT, RunRow
+from towpath.journal.clock import pauses
 from towpath.journal.steps import History
 
 

@@ -10,14 +10,15 @@ from towpath.core.book_events import RECONCILED, RESOLVED, REUSED
 from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import Event, RunCompensating, RunEnded, RunQueued
 from towpath.core.limits import DEFAULT_LIMITS
-from towpath.core.names import check_name, did_you_mean, listing
+from towpath.core.names import check_by, did_you_mean, listing
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.results import verdict_of
 from towpath.execution import observer
 from towpath.execution.letters import Cancel, Letter, Resolve, as_message, is_resolvable
-from towpath.execution.session import pauses, present_caller
+from towpath.execution.session import present_caller
 from towpath.journal.base import ROOT, Lease, RunRow
 from towpath.journal.books import BookWriter, read_book
+from towpath.journal.clock import pauses
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
@@ -46,7 +47,7 @@ def record_cancel(keeper: Keeper, run: RunRow, by: str | None, reason: str | Non
             return [RunEnded(RunStatus.CANCELLED, None, [])]
         return [] if run.status in (RunStatus.RUNNING, RunStatus.QUEUED) else [RunQueued()]
 
-    _deliver(keeper, run, Cancel(run.id, checked_by(by), reason), is_recorded, sequel)
+    _deliver(keeper, run, Cancel(run.id, check_by(by), reason), is_recorded, sequel)
 
 
 def record_resolution(
@@ -60,7 +61,7 @@ def record_resolution(
         raise InvalidInputError("What was not done has no result. Leave it out, or say done=True.")
     before = _find(run, read_book(reader, run.id), key)
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(result, "the result")
-    letter = Resolve(run.id, before.key, done, stored.data, checked_by(by))
+    letter = Resolve(run.id, before.key, done, stored.data, check_by(by))
 
     def is_recorded(run: RunRow, is_idle: bool) -> bool:
         record = read_book(reader, run.id).effects[before.key]
@@ -81,10 +82,6 @@ def record_resolution(
         return [RunQueued() if verdict is None else RunCompensating(*verdict)]
 
     _deliver(keeper, run, letter, is_recorded, sequel)
-
-
-def checked_by(by: str | None) -> str | None:
-    return None if by is None else check_name(by, "`by`", DEFAULT_LIMITS, InvalidInputError)
 
 
 def _find(run: RunRow, book: Book, wanted: str) -> EffectRecord:
@@ -152,5 +149,6 @@ def _record(
     if events := sequel(run, books.book):
         writer.stage(ROOT, events)
     writer.commit()
-    if observer.metrics is not None and writer.run.status is RunStatus.CANCELLED is not run.status:
+    has_just_ended = writer.run.status is RunStatus.CANCELLED and run.status not in ENDED
+    if observer.metrics is not None and has_just_ended:
         observer.metrics.run_ended(run.flow, RunStatus.CANCELLED)

@@ -15,7 +15,7 @@ from towpath.engine.schedules import (
     StoredSchedule,
     stored_schedule,
     stored_schedules,
-    try_to_hold,
+    thread_of,
 )
 from towpath.engine.timing import latest_tick
 from towpath.execution.flow import Flow
@@ -52,11 +52,9 @@ class Ticker:
             if first and _flow_for(engine, seen, first[0]) is None:
                 if not is_known and now - first[0].at > _OTHERS_TURN_SECONDS:
                     self._note(seen, "no worker has taken the version that it is due for")
-            elif not (is_known and seen.problem) and (lease := try_to_hold(keeper, seen.name)):
-                try:
-                    has_more |= self._fire_under(lease, seen.name, now)
-                finally:
-                    keeper.release(lease)
+            elif not (is_known and seen.problem):
+                with keeper.holding_if_free(thread_of(seen.name)) as lease:
+                    has_more |= lease is not None and self._fire_under(lease, seen.name, now)
         return has_more
 
     def _fire_under(self, lease: Lease, name: str, now: float) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from towpath.engine.book_timeline import tell
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.journal.base import ROOT, book_scope, is_aside
 from towpath.journal.baseline import SET
+from towpath.journal.clock import moment
 from towpath.journal.entries import Recorded
 from towpath.journal.steps import checkpoint_id
 
@@ -270,10 +271,6 @@ def descendants(branch: Branch) -> Iterator[Branch]:
 def is_shown(task: TaskInfo) -> bool:
     """START is a task only in that a router may hang on it, and is of interest if that fails."""
     return task.step is None or task.name.rpartition("/")[2] != START or task.error is not None
-
-
-def moment(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, UTC)
 
 
 def _start(task: TaskInfo, number: int, at: datetime) -> None:

@@ -10,6 +10,7 @@ from towpath.core.status import ENDED, RunStatus
 from towpath.journal.base import (
     END_OF_THREAD,
     ROOT,
+    Append,
     Entry,
     Journal,
     KeyRow,
@@ -83,17 +84,15 @@ def import_run(keeper: Keeper, data: Mapping[str, Any]) -> str:
     """Gives the run's id. Importing the same again changes nothing."""
     runs, entries, keys = _read(data)
     journal, thread = keeper.journal, runs[-1].thread
-    if (lease := keeper.acquire(thread)) is None:
-        raise RunConflictError(f"A process has thread {thread!r} in {journal.name}.")
-    try:
+    with keeper.holding_if_free(thread) as lease:
+        if lease is None:
+            raise RunConflictError(f"A process has thread {thread!r} in {journal.name}.")
         last = entries[-1]
         there = journal.entries(thread, None, last.seq, last.seq, False, 1)
         if not there or there[0].checksum != last.checksum:
             new = _new_entries(journal, runs, entries)
             _take_keys(journal, lease, keys, {run.id for run in runs})
-            journal.append(lease, new, runs)
-    finally:
-        keeper.release(lease)
+            journal.append(Append(lease, new, runs))
     return runs[-1].id
 
 
@@ -124,7 +123,7 @@ def _take_keys(journal: Journal, lease: Lease, keys: list[KeyRow], run_ids: set[
     for row, other in changed:
         claim = KeyWrite(row._replace(version=other.version if other else 0), is_claim=True)
         try:
-            journal.append(lease, [], [], [claim])
+            journal.append(Append(lease, keys=[claim]))
         except KeyTakenError:
             raise RunConflictError(
                 f"The key {row.key!r} has just changed. Import it again."
@@ -147,7 +146,7 @@ def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyR
         lease = trial.claim(thread, "import", 0, None)
         if lease is None or any(run.thread != thread or type(run.id) is not str for run in runs):
             raise ValueError("its runs are of several threads")
-        trial.append(lease, entries, runs)
+        trial.append(Append(lease, entries, runs))
         _verify(ThreadReader(trial, thread))
     except (LookupError, TypeError, ValueError, AttributeError, DamagedJournalError) as error:
         cause = (

@@ -11,6 +11,7 @@ from zlib import crc32
 from towpath.core.commands import NOTHING, Interrupt
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import GraphInterrupt
+from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.desk import expired
 from towpath.execution.runtime import effect_key
@@ -129,12 +130,8 @@ def _deadline(attempt: Attempt, id: str, length: float) -> float:
 
 
 def _adapter(kind: Any) -> Any:
-    try:
+    with needing("pydantic", "A type as response_schema"):
         from pydantic import TypeAdapter
-    except ImportError as error:
-        raise ImportError(
-            "A type as response_schema is checked by pydantic: run `pip install pydantic`."
-        ) from error
     return TypeAdapter(kind)
 
 

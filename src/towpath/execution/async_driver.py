@@ -16,8 +16,9 @@ from towpath.execution.callables import aresolve
 from towpath.execution.execution import Execution
 from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.loops import call_on, in_thread
-from towpath.execution.session import Session, pauses
+from towpath.execution.session import Session
 from towpath.execution.setbacks import HandedBack
+from towpath.journal.clock import pauses
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
         except BaseException as error:
             await driver.stop(error)
             raise
-    (await driver.finish()).ending()
+    (await driver.finish()).ending()  # It raises if the run has failed.
 
 
 class _Driver:
@@ -78,7 +79,8 @@ class _Driver:
         except BaseException as error:
             await self.stop(error)
             raise
-        await self._call(lambda: session.close(None))
+        if session.holds_thread:
+            await self._call(lambda: session.close(None))
         return False
 
     async def finish(self) -> Execution:
@@ -158,7 +160,7 @@ class _Driver:
         execution.commit()
         if not (execution.machine.active or execution.machine.ending.is_closing):
             # At once, since code on the loop that sees the run at rest may wait for its thread.
-            self._session.let_go()
+            self._session.close(None)
 
     def _cut_short(self, execution: Execution) -> None:
         """An attempt that the driver awaits by itself is cancelled through the driver's task."""

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from towpath.execution.execution import Execution
     from towpath.execution.futures import Futures
 
+SCOPE_NAME_LENGTH = 64
+
 isolated_runtime: list[Any] = []
 """In the child process of an isolated task: its `Runtime`."""
 
@@ -35,13 +37,12 @@ class Attempt:
     is_over = False
     is_cancelled = False
     nested_failure: tuple[Exception, Failure] | None = None
-    asked: list[Sequence[Asked]] | None = (
-        None  # If set, it pauses even where it has caught the exception.
-    )
+    asked: list[Sequence[Asked]] | None = None  # It pauses, even if it has caught the exception.
     futures: Futures | None = None  # Of the `@task` functions that it has called.
     returned: Any = None  # What a graph's node returned, and its writes in their order.
     pairs: Collection[tuple[str, Any]] = ()
     was_cached = False
+    has_streamed = False  # A model's tokens.
     was_handed_up = False  # Its result is a `Command` that a subgraph sent to its parent.
     span: Any = None  # Its run, for LangChain's callbacks.
     began_at = 0.0  # These three are kept only if it has a time-out.
@@ -197,7 +198,7 @@ class Attempt:
 
 
 def scope_in(outer: str, name: str, task_id: str) -> str:
-    return join_scope(outer, f"{name[:64]}:{task_id}")
+    return join_scope(outer, f"{name[:SCOPE_NAME_LENGTH]}:{task_id}")
 
 
 def join_scope(*parts: str) -> str:

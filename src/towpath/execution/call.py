@@ -53,9 +53,7 @@ class Call:
     scope: str = ""
     suffix: str = ""  # What tells it from its task's other calls.
     step_timeout: float | None = None
-    patience: float | None = (
-        None  # Under an engine: the longest wait for a retry that it stays for.
-    )
+    patience: float | None = None  # Under an engine: the longest delay of a retry to stay for.
     scheduled_at: float | None = None
     is_unattended: bool = False  # A worker has taken it up, and no person.
     is_relayed: bool = False  # The journal keeps its tokens and custom chunks, for a server.

@@ -15,7 +15,7 @@ import cloudpickle
 from towpath.core.errors import SerializationError
 from towpath.core.values import ATOMS
 from towpath.execution.attempt import isolated_runtime
-from towpath.execution.reports import describe
+from towpath.execution.diagnostics import describe
 from towpath.execution.runtime import Runtime
 
 _BY_VALUE = "<dynamic-code>"  # The file that cloudpickle gives a function that it cannot import.

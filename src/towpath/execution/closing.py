@@ -34,7 +34,7 @@ from towpath.execution.execution import Execution
 from towpath.execution.narrator import Narrator
 from towpath.execution.options import timed
 from towpath.execution.runtime import effect_key
-from towpath.execution.session import pauses
+from towpath.journal.clock import pauses
 
 IN_FLIGHT_SECONDS = 60.0
 """How long the run waits for an effect in flight, if its task has no time-out."""

@@ -14,7 +14,7 @@ from towpath.core.names import did_you_mean, label, listing
 from towpath.core.plan import Plan
 from towpath.core.step_plan import StepPlan
 from towpath.execution.attempt import scope_in
-from towpath.execution.reports import warn
+from towpath.execution.diagnostics import warn
 from towpath.journal.base import END_OF_THREAD
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import History, Step, task_id

@@ -3,7 +3,7 @@
 from typing import Any
 
 from towpath.core.values import CONTAINERS
-from towpath.execution.reports import warn
+from towpath.execution.diagnostics import warn
 
 Lent = list[tuple[str, Any, Any]]
 """The containers that an attempt was given: the name of each, the copy, and the original."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import ormsgpack
@@ -23,6 +22,7 @@ from towpath.core.questions import Questions
 from towpath.core.values import Stored, loaded
 from towpath.execution.letters import read_letter
 from towpath.journal.base import ROOT
+from towpath.journal.clock import moment
 from towpath.journal.codec.decoding import decode_exactly
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def deadline_of(asked: Asked) -> float | None:
 
 
 def expired(asked: Asked) -> QuestionExpired:
-    at = datetime.fromtimestamp(deadline_of(asked) or 0, UTC).isoformat(" ", "seconds")
+    at = moment(deadline_of(asked) or 0).isoformat(" ", "seconds")
     return QuestionExpired(
         f"The question of task {asked[1]!r} had no answer by its deadline, {at}."
     )

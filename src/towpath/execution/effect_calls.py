@@ -24,14 +24,14 @@ from towpath.core.names import check_name
 from towpath.core.values import Stored, own_copy, shallow_copy
 from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
 from towpath.execution.callables import Steps, aresolve, resolve
+from towpath.execution.diagnostics import describe
 from towpath.execution.doubts import leaves_doubt
 from towpath.execution.earlier_calls import EarlierCalls
 from towpath.execution.effect_claims import Claim, claim
 from towpath.execution.effects import NOT_DONE, Effect
-from towpath.execution.reports import describe
 from towpath.execution.runtime import effect_key
-from towpath.execution.session import pauses
 from towpath.execution.task_config import current_attempt
+from towpath.journal.clock import pauses
 
 log = logging.getLogger("towpath.effects")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from towpath.core.book import IN_DOUBT, IN_FORCE, VOID, EffectStatus
 from towpath.core.book_events import REUSED, BookEvent, EffectCompleted, EffectStarted
 from towpath.core.errors import ContractError, RunConflictError
-from towpath.core.status import RunStatus
+from towpath.core.status import AT_WORK, RunStatus
 from towpath.core.values import Stored, are_equal
 from towpath.execution.clerk import Clerk
 from towpath.journal.base import Journal, KeyRow
@@ -93,14 +93,8 @@ def _check_same(intent: EffectStarted, prior: _Prior) -> None:
 def _is_busy(clerk: Clerk, journal: Journal, row: KeyRow) -> bool:
     others = [] if row.run == clerk.run_id else journal.runs(id=row.run)
     for run in others:
-        holder = journal.holder(run.thread)
-        is_at_work = run.status in (RunStatus.RUNNING, RunStatus.COMPENSATING)
-        if (
-            is_at_work
-            and row.status in (_E.STARTED, _E.COMPENSATING)
-            and holder
-            and is_live(holder)
-        ):
+        holder, is_at_it = journal.holder(run.thread), row.status in (_E.STARTED, _E.COMPENSATING)
+        if is_at_it and run.status in AT_WORK and holder and is_live(holder):
             return True
     if row.status in (_E.COMPENSATING, _E.COMPENSATION_FAILED):
         raise RunConflictError(

@@ -28,7 +28,7 @@ def _questions(execution: Execution) -> list[Asked]:
     """Those of the waiting tasks, in the order in which a snapshot lists the tasks."""
     tasks = list(execution.machine.waiting)
     if len(tasks) > 1:
-        places = {name: place for place, name in enumerate(execution.machine.plan.nodes)}
+        places = execution.machine.plan.places
         tasks.sort(key=lambda it: (it.item is None, it.item, places[it.node.name]))
     return [question for task in tasks for question in task.questions]
 

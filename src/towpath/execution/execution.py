@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from towpath.core.budget import Meter
 from towpath.core.commands import INTERRUPT, Interrupt
-from towpath.core.errors import (
-    Cancelled,
-)
+from towpath.core.errors import Cancelled
 from towpath.core.events import Place, TaskAsked, TaskCompleted
 from towpath.core.machine import Machine
 from towpath.core.names import label
@@ -28,10 +26,10 @@ from towpath.execution.call import Call
 from towpath.execution.clerk import Clerk
 from towpath.execution.config import DEFAULT_STEP_LIMIT, checkpoint_metadata
 from towpath.execution.desk import Desk
+from towpath.execution.diagnostics import describe, warn
 from towpath.execution.endings import ending_of
 from towpath.execution.host import ProcessHost
 from towpath.execution.ranking import ranker
-from towpath.execution.reports import describe, warn
 from towpath.execution.task_config import context_for_tasks
 from towpath.journal.clock import SYSTEM_CLOCK, SystemClock
 from towpath.journal.steps import checkpoint_id, task_id
@@ -43,7 +41,6 @@ if TYPE_CHECKING:
     from towpath.execution.observer import Observer
     from towpath.execution.recorder import Recorder
     from towpath.journal.durations import Learned
-    from towpath.journal.writer import ThreadWriter
 
 MAIL_SECONDS = 0.1
 CALL_MARK = "@"
@@ -190,13 +187,13 @@ class Execution:
         places = self.places() or [("", self.step + 1)]
         return {scope: checkpoint_id(thread, seq) for scope, seq in places}
 
-    def commit(self, due: list[ThreadWriter] | None = None) -> None:
+    def commit(self, only_stage: bool = False) -> None:
         assert self.recorder is not None
         if self.is_abandoned or (self.parent is not None and self.parent.is_dropped):
             self.keep_only_results()
         if self.machine.meter is not None and self.machine.events:
             self.clerk.record_use(self.machine.meter, self.now())
-        self.recorder.commit(self, due)
+        self.recorder.commit(self, only_stage)
 
     def keep_only_results(self) -> None:
         """It is being stopped, so what its machine has decided since will never be done."""
@@ -352,6 +349,10 @@ class Execution:
 
     def needs_no_thread(self, task: TaskState) -> bool:
         return task.node.run is None or (self.call.is_async and task.node.arun is not None)
+
+
+def is_in_a_task_call(scope: str) -> bool:
+    return f"|{CALL_MARK}" in scope
 
 
 def new_run_id() -> str:

@@ -20,8 +20,8 @@ from towpath.execution import threads
 from towpath.execution.attempt import Attempt
 from towpath.execution.breakers import Report
 from towpath.execution.deadlines import Deadlines
+from towpath.execution.diagnostics import describe
 from towpath.execution.execution import Execution
-from towpath.execution.reports import describe
 
 UNWIND_SECONDS = 2.0
 """How long a run that is over waits for its cancelled async tasks to run their `finally`."""

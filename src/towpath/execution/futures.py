@@ -15,8 +15,8 @@ from towpath.core.errors import GraphBubbleUp
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.execution import threads
 from towpath.execution.attempt import Attempt
+from towpath.execution.diagnostics import warn
 from towpath.execution.loops import call_on
-from towpath.execution.reports import warn
 
 T = TypeVar("T")
 

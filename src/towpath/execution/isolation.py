@@ -19,17 +19,14 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from towpath.core.errors import ProcessDiedError, SerializationError
+from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.config import storable_part
 from towpath.execution.runtime import Runtime, runtime_of
 from towpath.execution.task_config import TaskConfig
 
-try:
+with needing("cloudpickle", "An isolated task", "process"):
     import cloudpickle
-except ImportError as error:
-    raise ImportError(
-        "Isolated tasks need Towpath's extra `process`: run `pip install cloudpickle`."
-    ) from error
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; from towpath.execution.child import main; main()"
 _pickling = threading.Lock()

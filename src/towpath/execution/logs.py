@@ -12,8 +12,8 @@ from contextlib import suppress
 import ormsgpack
 
 from towpath.execution.attempt import Attempt
+from towpath.execution.diagnostics import storable
 from towpath.execution.remarks import keep_remark
-from towpath.execution.reports import storable
 from towpath.execution.task_config import current_attempt
 from towpath.journal.remarks import LOG
 

@@ -11,7 +11,7 @@ from towpath.core.failure import Failure, FailureKind
 from towpath.core.names import without_items
 from towpath.core.status import CANCELLED, COMPLETED, FAILED, WAITING
 from towpath.execution.attempt import Attempt
-from towpath.execution.reports import describe
+from towpath.execution.diagnostics import describe
 from towpath.execution.setbacks import HandedBack, questions_of
 from towpath.journal.remarks import SPAN
 

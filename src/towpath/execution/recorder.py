@@ -171,8 +171,8 @@ class Recorder:
         rule.recover(input, self._settled)
         execution.wake_due(is_resuming=True)
 
-    def commit(self, execution: "Execution", due: list[ThreadWriter] | None = None) -> None:
-        """With `due`, a commit that must be made now is left to the caller, by adding to it."""
+    def commit(self, execution: "Execution", only_stage: bool) -> None:
+        """With `only_stage`, a commit that must be made now is left to the caller."""
         machine, call = execution.machine, execution.call
         events = machine.events
         if not events:
@@ -195,10 +195,8 @@ class Recorder:
             self._forgive_crashes(call.parent)
         if call.durability != "sync" and (call.parent is not None or machine.active):
             self._commit_later(call.durability)
-        elif due is None:
+        elif not only_stage:
             self.writer.commit()
-        else:
-            due.append(self.writer)
 
     def take_scope(self, holder: Attempt) -> None:
         """A flow that was left behind, as at a time-out, may still be running in it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Self, cast
 
 from towpath.core.budget import check_cost
@@ -18,6 +18,7 @@ from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
 from towpath.execution.call import RunControl
 from towpath.execution.remarks import relay
 from towpath.execution.task_config import current_attempt
+from towpath.journal.clock import moment
 
 if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
@@ -85,7 +86,7 @@ class Runtime(Subscriptable, Generic[ContextT]):
     def scheduled_at(self) -> datetime | None:
         """If a schedule made the run: the time that it is for, in UTC, however late it began."""
         at = self._own.execution.call.scheduled_at
-        return None if at is None else datetime.fromtimestamp(at, UTC)
+        return None if at is None else moment(at)
 
     @property
     def idempotency_key(self) -> str:

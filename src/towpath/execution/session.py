@@ -2,11 +2,9 @@
 
 import sys
 import threading
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
-from itertools import repeat
 from typing import Any
 
 from towpath.core.names import listing
@@ -15,9 +13,9 @@ from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored
 from towpath.execution.attempt import join_scope
 from towpath.execution.call import Call
+from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution
 from towpath.execution.observer import Observer, observer_for
-from towpath.execution.reports import warn
 from towpath.journal.codec.encoding import Codec
 
 
@@ -79,11 +77,13 @@ class Session:
             self._left_off = execution
         return self._left_off is None
 
-    def let_go(self) -> None:
-        """The flow has come to rest, and all of it is recorded."""
+    @property
+    def holds_thread(self) -> bool:
+        """If so, `close` gives it back."""
+        return False
 
     def close(self, error: BaseException | None) -> None:
-        """Called once, however the call ends."""
+        """Called however the call ends, and perhaps twice."""
         book = self._unrecorded.machine.ending.book if error and self._unrecorded else None
         if book is not None and (loose := book.loose_ends(is_undoing=True)):
             names = listing(dict.fromkeys(record.intent.name for record in loose))
@@ -114,12 +114,6 @@ def is_in_loop() -> bool:
 def present_caller() -> object:
     """The asyncio task that this code runs in, or else its thread."""
     return (is_in_loop() and sys.modules["asyncio"].current_task()) or threading.current_thread()
-
-
-def pauses() -> Iterator[float]:
-    """Seconds to wait between looks at a busy thread."""
-    yield from (0.002, 0.005, 0.01, 0.02)
-    yield from repeat(0.05)
 
 
 def store_input(

@@ -5,7 +5,7 @@ import os
 from towpath.core.errors import Cancelled, GraphBubbleUp, GraphDrained, GraphInterrupt
 from towpath.core.events import Asked
 from towpath.execution.attempt import Attempt
-from towpath.execution.reports import describe
+from towpath.execution.diagnostics import describe
 
 
 class HandedBack(BaseException):

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from towpath.core.errors import InvalidFlowError
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_name
-from towpath.execution.reports import warn
+from towpath.execution.diagnostics import warn
 
 
 class Shared:

@@ -6,79 +6,73 @@ from functools import partial
 
 from towpath.execution import threads
 from towpath.execution.execution import Execution
-from towpath.execution.loops import call_on
+from towpath.execution.loops import call_on, in_thread
 from towpath.journal.base import Journal
 from towpath.journal.writer import ThreadWriter
 
 _Line = tuple[asyncio.AbstractEventLoop, Journal]
 
 
-class _Step:
-    __slots__ = ("error", "execution", "is_done", "waiter")
-
-    def __init__(self, execution: Execution, waiter: asyncio.Future[None]) -> None:
-        self.execution = execution
-        self.waiter = waiter
-        self.is_done = False
-        self.error: BaseException | None = None
+class _Batch:
+    def __init__(self) -> None:
+        self.writers: list[ThreadWriter] = []
+        self.waiters: list[asyncio.Future[None]] = []
+        self.errors: dict[ThreadWriter, BaseException] | None = None  # Until it is done.
 
 
-_waiting: dict[_Line, list[_Step]] = {}  # A line is here while it has a commit under way.
+_filling: dict[_Line, _Batch] = {}  # A line is here while it has a commit under way.
 
 
 async def commit(execution: Execution) -> None:
     """A cancel waits for it, so that a commit is never left open."""
     assert execution.recorder is not None
-    loop = asyncio.get_running_loop()
-    line, step = (loop, execution.recorder.writer.journal), _Step(execution, loop.create_future())
-    if line not in _waiting:
-        for left in [it for it in _waiting.copy() if it[0].is_closed()]:
-            _waiting.pop(left, None)
-        _waiting[line] = []
-        loop.call_soon(_send, line)  # After the runs that are ready now have joined.
-    _waiting[line].append(step)
+    writer, loop = execution.recorder.writer, asyncio.get_running_loop()
+    # The loop must not wait for a lock that an effect, or a budget's clerk, holds during I/O.
+    if execution.machine.meter is None and writer.staging.acquire(blocking=False):
+        try:
+            execution.commit(only_stage=True)
+        finally:
+            writer.staging.release()
+    else:
+        await in_thread(partial(execution.commit, only_stage=True))
+    batch = _filling.get(line := (loop, writer.journal)) or _open(line)
+    batch.writers.append(writer)
+    batch.waiters.append(waiter := loop.create_future())
     try:
-        await step.waiter
+        await waiter
     except asyncio.CancelledError:
-        while not step.is_done:
-            step.waiter = loop.create_future()
+        while batch.errors is None:
+            batch.waiters.append(waiter := loop.create_future())
             with suppress(asyncio.CancelledError):
-                await step.waiter
+                await waiter
         raise
-    if step.error is not None:
-        raise step.error
+    if batch.errors and writer in batch.errors:
+        raise batch.errors[writer]
+
+
+def _open(line: _Line) -> _Batch:
+    for left in [it for it in _filling.copy() if it[0].is_closed()]:
+        _filling.pop(left, None)
+    line[0].call_soon(_send, line)  # After the runs that are ready now have joined.
+    return _filling.setdefault(line, _Batch())
 
 
 def _send(line: _Line) -> None:
-    steps, _waiting[line] = _waiting[line], []
+    batch, _filling[line] = _filling[line], _Batch()
     try:
-        threads.submit(partial(_write, line, steps))
+        threads.submit(
+            lambda: call_on(line[0], _land, line, batch, ThreadWriter.commit_all(batch.writers))
+        )
     except RuntimeError as error:  # No thread can be started.
-        for step in steps:
-            step.error = error
-        _land(line, steps)
+        _land(line, batch, dict.fromkeys(batch.writers, error))
 
 
-def _write(line: _Line, steps: list[_Step]) -> None:
-    due: list[ThreadWriter] = []
-    for step in steps:
-        try:
-            step.execution.commit(due)
-        except BaseException as error:
-            step.error = error
-    if failed := ThreadWriter.commit_all(due):
-        for step in steps:
-            assert step.execution.recorder is not None
-            step.error = step.error or failed.get(step.execution.recorder.writer)
-    call_on(line[0], _land, line, steps)
-
-
-def _land(line: _Line, steps: list[_Step]) -> None:
-    for step in steps:
-        step.is_done = True
-        if not step.waiter.done():
-            step.waiter.set_result(None)
-    if _waiting[line]:
+def _land(line: _Line, batch: _Batch, errors: dict[ThreadWriter, BaseException]) -> None:
+    batch.errors = errors
+    for waiter in batch.waiters:
+        if not waiter.done():
+            waiter.set_result(None)
+    if _filling[line].writers:
         line[0].call_soon(_send, line)
     else:
-        del _waiting[line]
+        del _filling[line]

@@ -14,8 +14,9 @@ from towpath.execution.callables import resolve
 from towpath.execution.execution import Execution
 from towpath.execution.finalisers import outside_collector, watch_collector
 from towpath.execution.flights import UNWIND_SECONDS, Flights
-from towpath.execution.session import Session, pauses
+from towpath.execution.session import Session
 from towpath.execution.setbacks import HandedBack
+from towpath.journal.clock import pauses
 
 
 def run(session: Session) -> Execution:
@@ -38,7 +39,7 @@ def stream(session: Session) -> Iterator[Any]:
         except BaseException as error:
             outside_collector(partial(driver.stop, error))
             raise
-    (driver.finish()).ending()
+    driver.finish().ending()  # It raises if the run has failed.
 
 
 class _Driver:

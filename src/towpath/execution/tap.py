@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from towpath.core.commands import INTERRUPT, Interrupt
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import did_you_mean
-from towpath.execution.reports import warn
+from towpath.execution.diagnostics import warn
 
 StreamMode = Literal["values", "updates", "checkpoints", "tasks", "debug", "messages", "custom"]
 StreamModes = StreamMode | Sequence[StreamMode]

@@ -16,9 +16,9 @@ from towpath.core.values import Stored, are_equal
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
 from towpath.execution.config import read_config, storable_part
+from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution, new_run_id
 from towpath.execution.recorder import Recorder
-from towpath.execution.reports import warn
 from towpath.execution.session import Session, present_caller, store_input
 from towpath.execution.task_config import current_attempt
 from towpath.journal import owners
@@ -81,7 +81,8 @@ class ThreadSession(Session):
         writer = ThreadWriter(self._journal, self._lease)
         recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
         recorder.warm = self._keeper.warm.take(self._reader.thread, writer.checksum or b"")
-        execution = self._start(recorder, self._latest_run())
+        is_new = writer.checksum is None and self._stored is not None
+        execution = self._start(recorder, None if is_new else self._latest_run())
         self._recorder = recorder
         self._keeper.listen(self._lease, execution.clerk.listen)
         return execution
@@ -97,9 +98,9 @@ class ThreadSession(Session):
 
         return self._keeper.parked(self._lease, reader, give_way)
 
-    def let_go(self) -> None:
-        self.close(None)
-        self.blocks = False  # Nothing is left to write, so the driver's own close needs no thread.
+    @property
+    def holds_thread(self) -> bool:
+        return self._lease is not None
 
     def close(self, error: BaseException | None) -> None:
         lease, self._lease = self._lease, None
@@ -137,7 +138,8 @@ class ThreadSession(Session):
             )
         execution = self._new_run(recorder, latest)
         self._warn_of_dropping(latest)
-        recorder.restore(execution, History(self._reader, ROOT))
+        if latest is not None:
+            recorder.restore(execution, History(self._reader, ROOT))
         plan = self.plan
         recorder.ledger.trust(isinstance(plan, StepPlan) and plan.only_writes(self._input))
         execution.machine.begin(self._input, self._stored)

@@ -11,6 +11,7 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.frontier import JoinEdge
 from towpath.core.limits import DEFAULT_LIMITS, Limits
 from towpath.core.names import check_name, did_you_mean
+from towpath.core.plan import GRAPH_NAME
 from towpath.core.retry import Policies, check_policies
 from towpath.core.timeouts import Timeout, in_seconds
 from towpath.core.typevars import ContextT, InputT, OutputT, StateT, Subscriptable
@@ -275,7 +276,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         self.validate(
             [name for each in named for name in ([each] if isinstance(each, str) else each)]
         )
-        name = check_name(name or "LangGraph", "A flow's name", limits, InvalidFlowError)
+        name = check_name(name or GRAPH_NAME, "A flow's name", limits, InvalidFlowError)
         program = compile_program(
             self._blueprint, name, None if version is None else str(version), limits
         )

@@ -14,10 +14,10 @@ from towpath.execution import sync_driver
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call, Durability, RunControl
 from towpath.execution.config import read_config
+from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution
 from towpath.execution.flow import AnyConfig
 from towpath.execution.nested_session import NestedSession
-from towpath.execution.reports import warn
 from towpath.execution.session import Session, place_call
 from towpath.execution.tap import StreamModes, Tap, check_version
 from towpath.execution.task_config import TaskConfig

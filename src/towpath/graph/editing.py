@@ -12,9 +12,9 @@ from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.step_edits import clear_step, copy_step
 from towpath.core.step_rule import StepRule
 from towpath.execution.call import Call
+from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution
 from towpath.execution.recorder import Recorder
-from towpath.execution.reports import warn
 from towpath.execution.session import store_input
 from towpath.graph.compiler import Program
 from towpath.graph.sessions import GraphSession

@@ -11,6 +11,7 @@ from towpath.core.commands import END, START
 from towpath.core.errors import InvalidFlowError
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.outcomes import Outcome
+from towpath.core.plan import GRAPH_NAME
 from towpath.core.retry import Policies, check_policies
 from towpath.core.step_plan import StepNode, StepPlan
 from towpath.core.timeouts import Timeout
@@ -138,7 +139,7 @@ class entrypoint(Subscriptable):
             triggers=(START,),
         )
         flow = CompiledStateGraph[Any, Any, Any, Any](program, self._context_schema)
-        vars(flow).update(self._settings, name="LangGraph")
+        vars(flow).update(self._settings, name=GRAPH_NAME)  # The journal has the function's.
         return flow
 
 

@@ -13,7 +13,7 @@ from towpath.core.errors import InvalidInputError, ThreadBusyError
 from towpath.core.typevars import Subscriptable, VersionT
 from towpath.execution import thread_session
 from towpath.execution.config import read_config
-from towpath.execution.session import pauses, present_caller
+from towpath.execution.session import present_caller
 from towpath.graph.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
 from towpath.journal.base import END_OF_THREAD, ROOT, Journal, is_aside
@@ -142,15 +142,14 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
         return [ROOT, *(it for it in reader.journal.scopes(reader.thread) if not is_aside(it))]
 
     def _delete(self, thread: str, caller: object) -> None:
-        waits, deadline = pauses(), time.monotonic() + thread_session.THREAD_WAIT_SECONDS
-        while (lease := self._keeper.acquire(thread, caller)) is None:
+        deadline = time.monotonic() + thread_session.THREAD_WAIT_SECONDS
+
+        def check_patience() -> None:
             if time.monotonic() > deadline:
                 raise ThreadBusyError(f"Thread {thread!r} is running. Delete it once it has ended.")
-            time.sleep(next(waits))
-        try:
+
+        with self._keeper.holding(thread, check_patience, caller) as lease:
             self._keeper.journal.erase(lease)
-        finally:
-            self._keeper.release(lease)
 
 
 class InMemorySaver(BaseCheckpointSaver):

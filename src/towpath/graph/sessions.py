@@ -11,9 +11,9 @@ from towpath.core.step_edits import amend
 from towpath.core.step_rule import StepRule
 from towpath.execution.call import Call
 from towpath.execution.checkpoint_effects import CheckpointEffects, listed
+from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution
 from towpath.execution.recorder import Recorder
-from towpath.execution.reports import warn
 from towpath.execution.session import store_input
 from towpath.execution.thread_session import ThreadSession
 from towpath.graph.answers import Reply

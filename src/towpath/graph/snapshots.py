@@ -167,8 +167,7 @@ def listed_order(
 ) -> list[TaskKey]:
     """As LangGraph lists tasks: Sends, and then nodes in the order in which they were added."""
     if plan is not None and len(names) > 1:
-        places = {name: place for place, name in enumerate(plan.nodes)}
-        names = sorted(names, key=lambda name: places.get(name, len(places)))
+        names = sorted(names, key=lambda name: plan.places.get(name, len(plan.places)))
     return [*((name, item) for item, name in enumerate(sends)), *((name, None) for name in names)]
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from towpath.core.step_plan import StepPlan
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.copies import differs
+from towpath.execution.diagnostics import warn
 from towpath.execution.flow import Flow, arun_nested, run_nested
-from towpath.execution.reports import warn
 from towpath.graph.updates import pairs_of
 
 

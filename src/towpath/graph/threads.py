@@ -11,7 +11,7 @@ from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_name
 from towpath.core.step_plan import StepPlan
 from towpath.execution import sync_driver
-from towpath.execution.attempt import join_scope
+from towpath.execution.attempt import SCOPE_NAME_LENGTH, join_scope
 from towpath.execution.call import Call
 from towpath.execution.config import Config, read_config
 from towpath.execution.flow import AnyConfig, Flow
@@ -179,7 +179,7 @@ class GraphThreads(Flow):
             lane = join_scope(lane, name)
             if graph is not None and not part.isdigit():
                 flows = graph._nested_flows().items()
-                graph = next((flow for key, flow in flows if key[:64] == name), None)
+                graph = next((flow for key, flow in flows if key[:SCOPE_NAME_LENGTH] == name), None)
         if not isinstance(graph, GraphThreads):
             return None, scope
         return graph, lane if graph.checkpointer is True else scope

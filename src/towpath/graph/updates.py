@@ -9,7 +9,7 @@ from towpath.core.errors import InvalidUpdateError
 from towpath.core.names import did_you_mean
 from towpath.core.outcomes import Repeating, Sent
 from towpath.core.step_plan import StepPlan
-from towpath.execution.reports import warn
+from towpath.execution.diagnostics import warn
 from towpath.graph.contracts import unguarded
 from towpath.graph.messages import import_message_classes, with_ids
 from towpath.graph.schema import Schema, is_model

@@ -7,7 +7,7 @@ from threading import Event
 from typing import NamedTuple, TypedDict, Unpack
 
 from towpath.core.errors import LeaseLostError, RunConflictError, TowpathError
-from towpath.core.status import RunStatus
+from towpath.core.status import AT_REST, RunStatus
 from towpath.journal.clock import SYSTEM_CLOCK
 
 ROOT = ""
@@ -47,6 +47,9 @@ class RunRow(NamedTuple):
     wake_at: float | None = None  # While it waits.
     line: str | None = None  # A worker takes it once the earlier runs of this line have ended.
     may_ask: bool = False  # It has asked a person, or stood at a breakpoint, and may still.
+
+    def is_due(self, now: float) -> bool:
+        return self.status not in AT_REST or (self.wake_at is not None and self.wake_at <= now)
 
 
 class RunQuery(TypedDict, total=False):
@@ -141,10 +144,10 @@ class Holder(NamedTuple):
 
 class Append(NamedTuple):
     lease: Lease
-    entries: Sequence[Entry]
-    runs: Sequence[RunRow]
-    keys: Sequence[KeyWrite]
-    remarks: Sequence[Remarks]
+    entries: Sequence[Entry] = ()
+    runs: Sequence[RunRow] = ()
+    keys: Sequence[KeyWrite] = ()
+    remarks: Sequence[Remarks] = ()
 
 
 class Journal(ABC):
@@ -172,14 +175,7 @@ class Journal(ABC):
         """Free the thread, unless it has been taken over."""
 
     @abstractmethod
-    def append(
-        self,
-        lease: Lease,
-        entries: Sequence[Entry],
-        runs: Sequence[RunRow],
-        keys: Sequence[KeyWrite] = (),
-        remarks: Sequence[Remarks] = (),
-    ) -> None:
+    def append(self, append: Append) -> None:
         """Store all of this durably, or none of it. Refused unless the token is the latest."""
 
     def append_all(self, appends: Sequence[Append]) -> list[BaseException | None]:
@@ -187,7 +183,7 @@ class Journal(ABC):
         errors: list[BaseException | None] = []
         for append in appends:
             try:
-                self.append(*append)
+                self.append(append)
                 errors.append(None)
             except BaseException as error:
                 errors.append(error)
@@ -317,6 +313,11 @@ def migrations_scope(run_id: str, scope: str) -> str:
 
 def is_aside(scope: str) -> bool:
     return scope.startswith(ASIDE)
+
+
+def is_memory(scope: str) -> bool:
+    """That of a subgraph which keeps its state over calls. Any other has a task's id in it."""
+    return scope != ROOT and ":" not in scope
 
 
 def lease_lost(lease: Lease) -> LeaseLostError:

@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from itertools import repeat
 
 
 class SystemClock:
@@ -25,3 +27,13 @@ class SystemClock:
 
 
 SYSTEM_CLOCK = SystemClock()
+
+
+def pauses() -> Iterator[float]:
+    """Seconds to wait between looks at a busy thread."""
+    yield from (0.002, 0.005, 0.01, 0.02)
+    yield from repeat(0.05)
+
+
+def moment(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC)

@@ -1,8 +1,12 @@
-"""Writes that queue up during a commit share the next one."""
+"""Writes that queue up during a commit share the next one.
+
+The callers of a commit are woken one by another. Hundreds at once would spend most of their time
+asking for the GIL.
+"""
 
 import threading
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from towpath.core.errors import JournalError
@@ -10,13 +14,20 @@ from towpath.core.errors import JournalError
 T = TypeVar("T")
 
 
-@dataclass(slots=True, eq=False)
 class _Turn(Generic[T]):
-    writes: list[T]
-    wake: threading.Condition | None = None  # Its own, so that a commit wakes nobody in vain.
-    is_taken: bool = False
-    is_done: bool = False
+    is_taken = False
+    is_done = False
+    has_left = False
     error: JournalError | None = None
+
+    def __init__(self, writes: list[T]) -> None:
+        self.writes = writes
+        self.bell = threading.Lock()  # It is held until it is rung.
+        self.bell.acquire()
+
+    def ring(self) -> None:
+        if self.bell.locked():
+            self.bell.release()
 
 
 class CommitQueue(Generic[T]):
@@ -26,6 +37,7 @@ class CommitQueue(Generic[T]):
         self._commit = commit
         self._free_writers = writers
         self._waiting: list[_Turn[T]] = []
+        self._asleep: deque[_Turn[T]] = deque()  # Their commits are done.
         self._lock = threading.Lock()
 
     def commit(self, writes: list[T]) -> None:
@@ -34,14 +46,10 @@ class CommitQueue(Generic[T]):
         try:
             with self._lock:
                 self._waiting.append(mine)
-                while not mine.is_done and (mine.is_taken or not self._free_writers):
-                    mine.wake = mine.wake or threading.Condition(self._lock)
-                    mine.wake.wait()
-                if not mine.is_done:
-                    batch, self._waiting = self._waiting, []
-                    self._free_writers -= 1
-                    for turn in batch:
-                        turn.is_taken = True
+                self._take(mine, batch)
+            while not batch and mine.bell.acquire() and not mine.is_done:
+                with self._lock:
+                    self._take(mine, batch)
             if batch:
                 self._commit([write for turn in batch for write in turn.writes])
         except BaseException as error:
@@ -50,18 +58,31 @@ class CommitQueue(Generic[T]):
                 turn.error = JournalError(cause)
             raise
         finally:
-            if not mine.is_done:
-                self._hand_on(mine, batch)
+            self._leave(mine, batch)
         if mine.error is not None:
             raise mine.error
 
-    def _hand_on(self, mine: _Turn[T], batch: list[_Turn[T]]) -> None:
+    def _take(self, mine: _Turn[T], batch: list[_Turn[T]]) -> None:
+        """Fill the batch with all that wait, if it falls to this caller to commit them."""
+        if self._free_writers and not mine.is_taken:
+            batch += self._waiting
+            self._waiting = []
+            self._free_writers -= 1
+            for turn in batch:
+                turn.is_taken = True
+
+    def _leave(self, mine: _Turn[T], batch: list[_Turn[T]]) -> None:
         with self._lock:
+            mine.has_left = True
             self._free_writers += bool(batch)
             for turn in batch:
                 turn.is_done = True
+            self._asleep += batch
             if not mine.is_taken:  # Its caller was interrupted while it queued.
                 self._waiting = [turn for turn in self._waiting if turn is not mine]
-            for turn in (*batch, *self._waiting[:1]):
-                if turn.wake is not None:
-                    turn.wake.notify()
+            if self._free_writers and self._waiting:
+                self._waiting[0].ring()
+            while self._asleep:
+                if not (turn := self._asleep.popleft()).has_left:
+                    turn.ring()
+                    break

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from towpath.core.errors import JournalError, LeaseLostError
 from towpath.journal import owners
 from towpath.journal.base import Holder, Journal, Lease, lease_lost
+from towpath.journal.clock import pauses
 from towpath.journal.warm import WarmThreads
 
 DEFAULT_LEASE_SECONDS = 15.0
@@ -67,6 +68,29 @@ class Keeper:
         if lease is not None:
             self._keep(lease, owner)
         return lease
+
+    @contextmanager
+    def holding(
+        self, thread: str, if_busy: Callable[[], object] = lambda: None, reader: object = None
+    ) -> Iterator[Lease]:
+        """Waits for the thread. `if_busy` is called before each wait, and may raise to give up."""
+        waits = pauses()
+        while True:
+            with self.holding_if_free(thread, reader) as lease:
+                if lease is not None:
+                    yield lease
+                    return
+            if_busy()
+            time.sleep(next(waits))
+
+    @contextmanager
+    def holding_if_free(self, thread: str, reader: object = None) -> Iterator[Lease | None]:
+        lease = self.acquire(thread, reader)
+        try:
+            yield lease
+        finally:
+            if lease is not None:
+                self.release(lease)
 
     @contextmanager
     def parked(self, lease: Lease, reader: object, stop: Callable[[], None]) -> Iterator[None]:

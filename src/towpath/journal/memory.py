@@ -12,6 +12,7 @@ from typing import Unpack
 from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
     ROOT,
+    Append,
     Entry,
     FlowId,
     Headcount,
@@ -22,7 +23,6 @@ from towpath.journal.base import (
     KeyWrite,
     Lease,
     Remark,
-    Remarks,
     RunQuery,
     RunRow,
     first_token,
@@ -86,14 +86,8 @@ class MemoryJournal(Journal):
             if (held := self._held_by(lease)) is not None:
                 held.owner = None
 
-    def append(
-        self,
-        lease: Lease,
-        entries: Sequence[Entry],
-        runs: Sequence[RunRow],
-        keys: Sequence[KeyWrite] = (),
-        remarks: Sequence[Remarks] = (),
-    ) -> None:
+    def append(self, append: Append) -> None:
+        lease, entries, runs, keys, remarks = append
         with self._lock:
             held = self._held_by(lease)
             if held is None:

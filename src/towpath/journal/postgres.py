@@ -10,17 +10,14 @@ from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
 from towpath.core.errors import JournalError
+from towpath.core.packages import needing
 from towpath.journal.database import Execute, RowError, insert_values
 
-try:
+with needing("'psycopg[binary,pool]'", "PostgreSQL", "postgres"):
     import psycopg
     from psycopg import errors
     from psycopg.conninfo import conninfo_to_dict
     from psycopg_pool import ConnectionPool
-except ImportError as error:
-    raise JournalError(
-        "PostgreSQL needs Towpath's extra `postgres`: run `pip install 'psycopg[binary,pool]'`."
-    ) from error
 
 T = TypeVar("T")
 Connection = psycopg.Connection[Any]

@@ -18,10 +18,8 @@ from towpath.journal.base import (
     Holder,
     Journal,
     KeyRow,
-    KeyWrite,
     Lease,
     Remark,
-    Remarks,
     RunQuery,
     RunRow,
     first_token,
@@ -95,15 +93,8 @@ class SqlJournal(Journal):
         statement = f"UPDATE towpath_threads SET owner = NULL WHERE {IS_HELD}"
         self._appender.write_along(lambda execute: execute(statement, (lease.key, lease.token)))
 
-    def append(
-        self,
-        lease: Lease,
-        entries: Sequence[Entry],
-        runs: Sequence[RunRow],
-        keys: Sequence[KeyWrite] = (),
-        remarks: Sequence[Remarks] = (),
-    ) -> None:
-        [error] = self._appender.append_all([Append(lease, entries, runs, keys, remarks)])
+    def append(self, append: Append) -> None:
+        [error] = self._appender.append_all([append])
         if error is not None:
             raise error
 

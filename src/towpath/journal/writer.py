@@ -102,7 +102,7 @@ class ThreadWriter:
                 raise self._error
             try:
                 if (append := self._take()) is not None:
-                    self.journal.append(*append)
+                    self.journal.append(append)
             except BaseException as error:
                 self._error = error
                 raise
@@ -152,7 +152,7 @@ class ThreadWriter:
             with self.staging:
                 remarks = self._remarks.take() if self._remarks else None
             if remarks is not None:
-                self.journal.append(self._lease, (), (), (), self._numbered(remarks))
+                self.journal.append(Append(self._lease, remarks=self._numbered(remarks)))
 
     def held_until(self) -> float:
         """Before this `time.monotonic()`, nobody else can have taken the thread over."""
@@ -192,7 +192,7 @@ class ThreadWriter:
             if head and latest[0].status is RunStatus.RUNNING and self.run is not None:
                 seq = head.seq + head.size
                 entry = pack([RunStopped(reason)], seq, ROOT, self._now(), head.checksum)
-                self.journal.append(self._lease, [entry], [])
+                self.journal.append(Append(self._lease, [entry]))
 
     def _take(self) -> Append | None:
         with self.staging:

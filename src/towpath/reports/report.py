@@ -10,8 +10,9 @@ from towpath.engine.follower import Follower
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.run import Run
-from towpath.engine.timeline import Timeline, moment
+from towpath.engine.timeline import Timeline
 from towpath.journal.base import RunRow
+from towpath.journal.clock import moment
 from towpath.journal.leases import Keeper
 from towpath.reports.values import public_fields
 

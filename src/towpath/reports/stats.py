@@ -10,7 +10,7 @@ from towpath.core.names import without_items
 from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.engine.follower import Follower
 from towpath.engine.timeline import Branch, descendants, is_shown
-from towpath.execution.reports import warn
+from towpath.execution.diagnostics import warn
 from towpath.journal.base import Journal, RunRow
 from towpath.reports.critical_path import critical_path
 from towpath.reports.report import attempts_of, has_had_trouble

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from operator import mul
 from typing import Any
 
+from towpath.core.packages import needing
 from towpath.store.base import Fields, IndexConfig
 from towpath.store.offloading import off_loop
 
@@ -22,7 +23,8 @@ class Embedder:
     def __init__(self, index: IndexConfig) -> None:
         embed = index.get("embed")
         if isinstance(embed, str):
-            from langchain.embeddings import init_embeddings
+            with needing("langchain", "An embedding model that is given by its name"):
+                from langchain.embeddings import init_embeddings
 
             embed = init_embeddings(embed)
         if not callable(embed) and not hasattr(embed, "embed_documents"):

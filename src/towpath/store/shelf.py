@@ -3,12 +3,12 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.values import shallow_copy
+from towpath.journal.clock import moment
 from towpath.journal.codec.decoding import decode_leniently
 from towpath.journal.codec.encoding import Codec
 from towpath.store.base import (
@@ -156,6 +156,6 @@ def _fields(row: Row) -> dict[str, Any]:
         "namespace": row.namespace,
         "key": row.key,
         "value": _value_of(row),
-        "created_at": datetime.fromtimestamp(row.created_at, UTC),
-        "updated_at": datetime.fromtimestamp(row.updated_at, UTC),
+        "created_at": moment(row.created_at),
+        "updated_at": moment(row.updated_at),
     }

@@ -3,16 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from towpath.core.packages import needing
 from towpath.core.status import RunStatus
 from towpath.journal.base import Journal
 
-try:
+with needing("prometheus-client", "Counting metrics", "telemetry"):
     from prometheus_client import Counter, Gauge, Histogram
     from prometheus_client.core import GaugeMetricFamily, Metric
-except ImportError as error:
-    raise ImportError(
-        "Metrics need Towpath's extra `telemetry`: run `pip install prometheus-client`."
-    ) from error
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600)
 _BREAKER_STATES = ("closed", "half_open", "open")

@@ -29,7 +29,6 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
 from towpath.core.errors import InvalidInputError
-from towpath.core.status import AT_WORK, RunStatus
 from towpath.engine.engine import Engine
 from towpath.engine.worker import Worker, log
 from towpath.journal.base import FlowId, RunRow
@@ -218,11 +217,7 @@ class TemporalWorker(Worker):
 
     def _unsettled(self, run_id: str) -> RunRow | None:
         now = self._journal.clock._timestamp()
-        for run in self._journal.runs(id=run_id):
-            is_woken = run.wake_at is not None and run.wake_at <= now
-            if is_woken or run.status is RunStatus.QUEUED or run.status in AT_WORK:
-                return run
-        return None
+        return next((run for run in self._journal.runs(id=run_id) if run.is_due(now)), None)
 
     async def _beat(self) -> None:
         while True:

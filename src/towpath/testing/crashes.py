@@ -15,11 +15,8 @@ from towpath.engine.run import Run
 from towpath.execution.effect_calls import call_listener
 from towpath.execution.flow import Flow
 from towpath.journal.base import (
-    Entry,
-    KeyWrite,
+    Append,
     Lease,
-    Remarks,
-    RunRow,
 )
 from towpath.journal.leases import Keeper
 from towpath.journal.memory import MemoryJournal
@@ -126,18 +123,12 @@ class _CrashingJournal(MemoryJournal):
         self._writes = count(1)
         self._dead: Lease | None = None
 
-    def append(
-        self,
-        lease: Lease,
-        entries: Sequence[Entry],
-        runs: Sequence[RunRow],
-        keys: Sequence[KeyWrite] = (),
-        remarks: Sequence[Remarks] = (),
-    ) -> None:
+    def append(self, append: Append) -> None:
         # Log lines alone are written on a timer, which would make the count differ each time.
-        is_last = bool(entries) and lease != self._dead and next(self._writes) == self.write
+        lease = append.lease
+        is_last = bool(append.entries) and lease != self._dead and next(self._writes) == self.write
         if lease != self._dead and not (is_last and self.moment == "before"):
-            super().append(lease, entries, runs, keys, remarks)
+            super().append(append)
         if is_last:
             self._dead, self.has_crashed = lease, True
         if lease == self._dead:

@@ -101,13 +101,6 @@ def _in_modules(name: str) -> object:
     return found
 
 
-for _own in (
-    Command,
-    Interrupt,
-    Overwrite,
-    Send,
-    Several,
-    Timed,
-    TimeoutPolicy,
-):  # So that their modules may move.
+# So that their modules may move.
+for _own in (Command, Interrupt, Overwrite, Send, Several, Timed, TimeoutPolicy):
     register_type(_own, name=f"towpath:{_own.__name__}")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from towpath.core.names import without_items
 from towpath.core.status import AT_WORK, ENDED, TaskStatus
-from towpath.engine.pictures import status_of, urgency
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.engine.timeline import Branch, is_shown
 from towpath.reports.critical_path import critical_path
+from towpath.reports.pictures import status_of, urgency
 from towpath.reports.report import Report, attempts_of, has_had_trouble
 from towpath.reports.words import length
 from towpath.server.studio.axis import Axis

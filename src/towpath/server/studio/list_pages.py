@@ -11,8 +11,8 @@ from towpath.core.names import is_storable
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.engine import NO_NAMES
 from towpath.engine.results import failure_of
-from towpath.engine.timeline import moment
 from towpath.journal.base import Headcount, Journal, RunRow
+from towpath.journal.clock import moment
 from towpath.journal.reader import ThreadReader
 from towpath.reports.report import shown_status
 from towpath.reports.schedules import schedule_facts

@@ -12,8 +12,8 @@ from towpath.core.names import without_items
 from towpath.core.status import TaskStatus
 from towpath.drawing.outlines import graph_of
 from towpath.drawing.parts import printable
-from towpath.engine.pictures import latest_turns, outline_of, status_of
 from towpath.engine.timeline import Timeline
+from towpath.reports.pictures import latest_turns, outline_of, status_of
 from towpath.reports.report import has_had_trouble
 from towpath.reports.values import to_json
 

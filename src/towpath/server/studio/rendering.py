@@ -10,8 +10,8 @@ from fastapi import Request, Response
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from towpath.core.names import without_items
-from towpath.engine.pictures import status_of
-from towpath.engine.timeline import moment
+from towpath.journal.clock import moment
+from towpath.reports.pictures import status_of
 from towpath.reports.report import attempts_of
 from towpath.reports.values import readable_json
 from towpath.reports.words import counted, length, percent

@@ -7,10 +7,10 @@ from itertools import groupby
 
 from towpath.core.names import without_items
 from towpath.drawing.parts import printable
-from towpath.engine.pictures import status_of, urgency
 from towpath.engine.records import EffectInfo, LogLine
 from towpath.engine.remarks import chunks_of
 from towpath.engine.timeline import Branch, is_shown
+from towpath.reports.pictures import status_of, urgency
 from towpath.reports.report import Report, has_had_trouble
 from towpath.server.studio.previews import preview_of
 

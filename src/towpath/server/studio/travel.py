@@ -6,11 +6,11 @@ from typing import Any
 
 from towpath.core.commands import OVERWRITE, START
 from towpath.core.events import Checkpoint
-from towpath.engine.pictures import status_of
 from towpath.engine.results import in_order
 from towpath.journal.base import ROOT
 from towpath.journal.deltas import readable
 from towpath.journal.steps import History, checkpoint_id
+from towpath.reports.pictures import status_of
 from towpath.reports.report import Report
 from towpath.reports.task_values import input_of, output_of
 from towpath.reports.values import excerpt, is_json

@@ -6,6 +6,7 @@ from towpath.core.names import without_items
 from towpath.core.status import TaskStatus
 from towpath.engine.records import TaskInfo
 from towpath.engine.timeline import Timeline
+from towpath.execution.execution import is_in_a_task_call
 
 _S = TaskStatus
 _MOST_TELLING_FIRST = (
@@ -17,7 +18,7 @@ _MOST_TELLING_FIRST = (
 def outline_of(timeline: Timeline) -> dict[str, Any]:
     """Its flow's, with those of the nested flows that have begun."""
     outlines: dict[str, dict[str, Any]] = {}
-    for flow in (it for it in timeline.flows.values() if "|@" not in it.scope):
+    for flow in (it for it in timeline.flows.values() if not is_in_a_task_call(it.scope)):
         path = without_items(flow.holder.task.name)
         outer, _, name = path.rpartition("/")
         if path not in outlines and (not path or outer in outlines):
