@@ -201,7 +201,7 @@ def test_cleaning_up_that_fails_warns(engine, cancel):
 def test_invoke_says_who_cancelled_and_the_thread_takes_new_input(db):
     def cancel_once(state):
         if not state.get("n"):
-            Engine(db).get(get_runtime().run_id).cancel("ada", "too dear")
+            Engine(db).get(get_runtime().run_id).cancel(by="ada", reason="too dear")
 
     graph = graph_of(">a", "a>b", a=cancel_once).compile(SqliteSaver(db))
     with pytest.raises(RunCancelledError, match="cancelled by ada: too dear"):

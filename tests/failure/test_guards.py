@@ -34,8 +34,11 @@ def name(request):
 
 def test_a_breaker_opens_tries_one_call_and_closes(name):
     clock, service = Clock(), failing(3)
-    engine, breaker = Engine(":memory:", clock=clock), CircuitBreaker(name, 2, reset_after="1h")
-    flow = DAG([Task("a", service, breaker=CircuitBreaker(name, 2, "1h"))])
+    engine, breaker = (
+        Engine(":memory:", clock=clock),
+        CircuitBreaker(name, failures=2, reset_after="1h"),
+    )
+    flow = DAG([Task("a", service, breaker=CircuitBreaker(name, failures=2, reset_after="1h"))])
 
     def outcome():
         error = engine.run(flow).error

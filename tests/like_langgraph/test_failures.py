@@ -65,7 +65,7 @@ def test_timeouts():
         builder = lg.graph(">a", a=(hung, {"timeout": 0.3, "error_handler": handler}))
         yield lg.invoke(builder.compile(), {})
         graph = lg.saved(lg.graph(">a", a=hung))
-        graph.step_timeout = 0.01
+        graph.step_timeout = 0.5  # LangGraph also times the step that takes in the input.
         yield lg.invoke(graph, {})
         yield lg.state(graph).next
         yield lg.Send("a", 1, timeout=2).timeout

@@ -22,6 +22,7 @@ from towpath import (
 )
 from towpath.engine.follower import Follower
 from towpath.execution.attempt import running_attempt
+from towpath.journal.base import Append
 from towpath.journal.leases import Keeper
 from towpath.journal.memory import MemoryJournal
 
@@ -249,7 +250,7 @@ class Trial(MemoryJournal):
             self._check_order(event.effect)
         if len(self._leases) > 1 and event.kind == "run_resumed":
             try:
-                super().append(self._leases[-2], [], [])
+                super().append(Append(self._leases[-2]))
                 self.promise(False, "a replaced owner could write")
             except LeaseLostError:
                 pass

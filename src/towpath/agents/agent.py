@@ -94,13 +94,10 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
         )
         builder.add_edge(START, BEGIN).add_edge(BEGIN, MODEL)
         _add_tools(builder, by_name, _approved(approve, by_name), tool_timeout)
-        vars(self).update(
-            vars(
-                builder.compile(
-                    checkpointer, store=store, name=name, version=version, budget=budget
-                )
-            )
+        graph = builder.compile(
+            checkpointer, store=store, name=name, version=version, budget=budget
         )
+        vars(self).update(vars(graph))
 
     def __repr__(self) -> str:
         return f"<Agent {self.name!r}>"

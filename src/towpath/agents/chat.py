@@ -30,6 +30,10 @@ def messages_in(given: Any) -> list[Message]:
     return add_messages([], found)
 
 
+def value_in(state: Any, key: str) -> Any:
+    return state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+
+
 def text_of(message: Message) -> str:
     content = message.get("content") if isinstance(message, dict) else message.content
     if isinstance(content, list):
@@ -63,15 +67,28 @@ def assistant_message(text: Any, calls: Sequence[ToolCall] = (), id: str | None 
 
 
 def from_openai(reply: Mapping[str, Any]) -> Message:
-    """Some servers give calls no ids, or the same one."""
-    calls: dict[str, ToolCall] = {}
+    calls, ids = [], set[str]()
     for call in reply.get("tool_calls") or ():
-        id, function = call.get("id"), call.get("function") or {}
-        id = id if id and id not in calls else f"call_{uuid4().hex[:24]}"
-        calls[id] = ToolCall(id, function.get("name") or "", parsed(function.get("arguments")))
-    return assistant_message(
-        reply.get("content") or reply.get("refusal"), [*calls.values()], reply.get("id")
-    )
+        id, function = _distinct(call.get("id"), ids), call.get("function") or {}
+        calls.append(ToolCall(id, function.get("name") or "", parsed(function.get("arguments"))))
+    return assistant_message(reply.get("content") or reply.get("refusal"), calls, reply.get("id"))
+
+
+def with_distinct_calls(reply: Message) -> Message:
+    """A LangChain message in which each tool call has an id of its own."""
+    ids = set[str]()
+    fields = (it for it in ("tool_calls", "invalid_tool_calls") if getattr(reply, it, None))
+    calls = {
+        field: [call | {"id": _distinct(call["id"], ids)} for call in getattr(reply, field)]
+        for field in fields
+    }
+    return reply.model_copy(update=calls) if calls else reply
+
+
+def _distinct(id: str | None, taken: set[str]) -> str:
+    """Some servers give calls no ids, or the same one."""
+    taken.add(id := id if id and id not in taken else f"call_{uuid4().hex[:24]}")
+    return id
 
 
 def tool_message(call: ToolCall, content: Any, is_error: bool = False) -> Message:

@@ -3,7 +3,7 @@
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any
 
 import pydantic
@@ -15,13 +15,14 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from towpath.agents.chat import ToolCall
 from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
-from towpath.agents.threads import off_the_loop
 from towpath.agents.tools import Tool, refusal_by
+from towpath.core.errors import InvalidFlowError
 from towpath.core.json_shapes import misfits
 from towpath.core.names import listing
 from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.callables import Steps, parameters
+from towpath.execution.callables import Steps, parameters, without_partials
 from towpath.execution.effects import Effect
+from towpath.execution.loops import off_the_loop
 from towpath.execution.runtime import Runtime, runtime_of
 
 
@@ -117,7 +118,8 @@ class LangChainTool(Tool):
 
 def needs_langchain(given: Any) -> bool:
     """Also a function that asks for what the graph fills in, which a model must not choose."""
-    hints = _hints(given).values()
+    bound = given.keywords if isinstance(given, partial) else ()
+    hints = [hint for name, hint in _hints(without_partials(given)).items() if name not in bound]
     takes_config = any(RunnableConfig in (hint, *typing.get_args(hint)) for hint in hints)
     return (
         isinstance(given, BaseTool)
@@ -168,6 +170,11 @@ def _marks(hint: Any) -> Iterator[Any]:
 
 def _as_function(given: Any) -> Any:
     """LangChain cannot tell that an effect is async, and reads its hints from a function."""
+    if isinstance(given, partial):
+        raise InvalidFlowError(
+            f"The tool {given!r:.80} is a partial, which LangChain cannot fill parameters of. "
+            "Define a function that calls it."
+        )
     if not isinstance(given, Effect):
         return given
 

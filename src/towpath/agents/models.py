@@ -11,13 +11,13 @@ from towpath.agents.chat import Message
 from towpath.agents.openai_chat import OpenAIChat
 from towpath.agents.outages import as_retryable
 from towpath.agents.streaming import Tokens, is_quiet
-from towpath.agents.threads import off_the_loop
 from towpath.agents.usage import Price, Usage, charge, check_price
 from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
 from towpath.execution.callables import is_async as is_async_function
 from towpath.execution.diagnostics import warn
+from towpath.execution.loops import off_the_loop
 from towpath.execution.task_config import TAG_NOSTREAM
 from towpath.graph.actions import is_runnable
 from towpath.graph.messages import has_langchain
@@ -33,7 +33,15 @@ class Model:
                 f"and tools, not {model!r:.60}."
             )
         check_price(price)
-        self._model = model.bind_tools(tools) if tools and hasattr(model, "bind_tools") else model
+        if tools and hasattr(model, "bind_tools"):
+            model = model.bind_tools(tools)
+        elif tools and is_runnable(model) and not has_tools(model):
+            warn(
+                f"The model is a {type(model).__name__}, which has no bind_tools, so it is not "
+                "told of the agent's tools. Pass the chat model itself, or bind them before you "
+                "wrap it."
+            )
+        self._model = model
         self._tools = list(tools)
         self._price = price
 
@@ -65,6 +73,7 @@ class Model:
         [reply] = chat.messages_in([reply])
         if any(reply.id == it.id for it in messages):  # A cached reply would replace its twin.
             reply = reply.model_copy(update={"id": str(uuid4())})
+        reply = chat.with_distinct_calls(reply)
         _warn_if_cut(reply.response_metadata.get("finish_reason"), attempt)
         used = getattr(reply, "usage_metadata", None)
         return reply, Usage(used["input_tokens"], used["output_tokens"]) if used else None
@@ -91,6 +100,13 @@ class Model:
             counts = {"input_tokens": usage.input, "output_tokens": usage.output}
             message.usage_metadata = counts | {"total_tokens": sum(counts.values())}
         return message, usage
+
+
+def has_tools(model: Any) -> bool:
+    """Whether any are bound to it, or to a runnable inside it."""
+    own = vars(model)
+    inner = (own.get("bound"), own.get("runnable"), *getattr(model, "steps", ()))
+    return "tools" in own.get("kwargs", ()) or any(map(has_tools, filter(is_runnable, inner)))
 
 
 def _warn_if_cut(reason: object, attempt: Attempt) -> None:

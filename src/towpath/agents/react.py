@@ -7,7 +7,8 @@ import pydantic
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from typing_extensions import TypedDict
 
-from towpath.agents.react_model import CallModel, ModelSource, Respond, value_in
+from towpath.agents.chat import value_in
+from towpath.agents.react_model import CallModel, ModelSource, Respond
 from towpath.agents.tool_node import ToolNode
 from towpath.core.commands import END, START, Send
 from towpath.graph.builder import StateGraph
@@ -74,7 +75,7 @@ def create_react_agent(
     builder = StateGraph[Any, Any, Any, Any](schema, context_schema)
     builder.add_node(
         AGENT,
-        CallModel(source, prompt, name, direct),
+        CallModel(source, prompt, name),
         input_schema=schema if pre_model_hook is None else _with_model_input(schema),
     )
     respond = None if response_format is None else Respond(source, response_format)

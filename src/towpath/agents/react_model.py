@@ -1,16 +1,21 @@
 """The nodes of `create_react_agent` that call its model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableSequence
 
+from towpath.agents.chat import value_in
+from towpath.agents.models import has_tools
 from towpath.core.errors import BudgetExceededError
 from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
+from towpath.execution.callables import is_async as is_async_function
+from towpath.execution.loops import off_the_loop
 from towpath.execution.runtime import runtime_of
 from towpath.graph.actions import calls_of
 from towpath.graph.steps_node import StepsNode
@@ -26,26 +31,24 @@ class ModelSource:
             with needing("langchain", "A model that is given by its name"):
                 from langchain.chat_models import init_chat_model
             model = init_chat_model(model)
-        if tools and isinstance(model, Runnable) and not _has_tools(model):
+        if tools and isinstance(model, Runnable) and not has_tools(model):
             model = model.bind_tools(tools)  # type: ignore[attr-defined]
         self._model = model
 
     def model_for(self, state: Any, attempt: Attempt) -> Steps[Any]:
         if isinstance(self._model, Runnable):
             return self._model
-        return (yield self._model(state, runtime_of(attempt)))
+        pick = partial(self._model, state, runtime_of(attempt))
+        return (yield from off_the_loop(pick, attempt.is_async and not is_async_function(pick)))
 
 
 class CallModel(StepsNode):
-    def __init__(
-        self, source: ModelSource, prompt: Any, name: str | None, direct: Collection[str]
-    ) -> None:
+    def __init__(self, source: ModelSource, prompt: Any, name: str | None) -> None:
         self._source = source
         self._prompt = SystemMessage(prompt) if isinstance(prompt, str) else prompt
         is_fixed = isinstance(self._prompt, SystemMessage | None)
         self._make_prompt = None if is_fixed else calls_of(self._prompt)
         self._name = name
-        self._direct = direct
 
     def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
         messages = value_in(state, "llm_input_messages") or value_in(state, "messages")
@@ -53,12 +56,13 @@ class CallModel(StepsNode):
         model = yield from self._source.model_for(state, attempt)
         given = [self._prompt, *messages] if self._prompt is not None else messages
         if (calls := self._make_prompt) is not None:
-            make: Any = (calls.awaited if is_async else calls.sync) or calls.sync or calls.awaited
-            given = yield make(
+            shown = (
                 state | {"messages": messages}
                 if isinstance(state, dict)
                 else state.model_copy(update={"messages": messages})
             )
+            make = partial(calls.best(is_async), shown)
+            given = yield from off_the_loop(make, is_async and calls.awaited is None)
         reply = yield (model.ainvoke if is_async else model.invoke)(given, attempt.config)
         reply.name = self._name
         with suppress(BudgetExceededError):  # It is recorded, and no task starts after it.
@@ -95,16 +99,8 @@ class Respond(StepsNode):
         }
 
 
-def value_in(state: Any, key: str) -> Any:
-    return state.get(key) if isinstance(state, dict) else getattr(state, key, None)
-
-
 def _parts(model: Any) -> list[Any]:
     return list(model.steps) if isinstance(model, RunnableSequence) else [model]
-
-
-def _has_tools(model: Any) -> bool:
-    return any(isinstance(it, RunnableBinding) and "tools" in it.kwargs for it in _parts(model))
 
 
 def _bare(model: Any) -> Any:

@@ -8,12 +8,12 @@ from towpath.agents import chat
 from towpath.agents.models import Model
 from towpath.agents.outages import MODEL_RETRY
 from towpath.agents.streaming import is_quiet
-from towpath.agents.threads import off_the_loop
 from towpath.agents.usage import Price
 from towpath.core.commands import Command
 from towpath.core.errors import InvalidFlowError
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
+from towpath.execution.loops import off_the_loop
 from towpath.graph.steps_node import StepsNode
 
 log = logging.getLogger("towpath.agents")

@@ -1,7 +1,7 @@
 """What a `ToolNode` tells a model of an error. The wording is what LangGraph's programs expect."""
 
 import typing
-from collections.abc import Collection
+from collections.abc import Sequence
 from types import UnionType
 from typing import Any
 
@@ -19,13 +19,14 @@ class ToolInvocationError(ToolException):
         tool_name: str,
         source: ValidationError,
         tool_kwargs: dict[str, Any],
-        hidden: Collection[str] = (),
+        filtered_errors: Sequence[Any] | None = None,
     ) -> None:
-        shown = (it for it in source.errors() if not it["loc"] or it["loc"][0] not in hidden)
+        shown = source.errors() if filtered_errors is None else filtered_errors
         problems = "\n".join(
             f"{'.'.join(map(str, it['loc']))}: {it['msg']}".removeprefix(": ") for it in shown
         )
         self.tool_name, self.source, self.tool_kwargs = tool_name, source, tool_kwargs
+        self.filtered_errors = filtered_errors
         self.message = (
             f"Error invoking tool '{tool_name}' with kwargs {tool_kwargs} with error:\n "
             f"{problems}\n Please fix the error and try again."

@@ -10,11 +10,9 @@ from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
 from pydantic import ValidationError
 
-from towpath.agents.chat import ToolCall, tool_message
+from towpath.agents.chat import ToolCall, tool_message, value_in
 from towpath.agents.injected import ToolRuntime
 from towpath.agents.langchain_tools import LangChainTool, state_around, tool_runtime
-from towpath.agents.side_by_side import side_by_side
-from towpath.agents.threads import off_the_loop
 from towpath.agents.tool_calls import is_for_the_model
 from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
 from towpath.agents.tool_results import checked, combined
@@ -22,6 +20,8 @@ from towpath.core.errors import GraphBubbleUp
 from towpath.core.names import label
 from towpath.execution.callables import Steps, aresolve, resolve
 from towpath.execution.flow import calling_attempt
+from towpath.execution.loops import off_the_loop
+from towpath.execution.side_by_side import side_by_side
 from towpath.execution.task_config import current_attempt
 
 
@@ -136,7 +136,8 @@ class ToolNode(Runnable[Any, Any]):
             try:
                 result = yield from tool.run_with(call, request.runtime, is_async)
             except ValidationError as error:
-                raise ToolInvocationError(call.name, error, call.arguments, tool.filled) from error
+                shown = [it for it in error.errors() if tool.filled.isdisjoint(it["loc"][:1])]
+                raise ToolInvocationError(call.name, error, call.arguments, shown) from error
             return checked(result, call, key)
         except GraphBubbleUp:
             raise
@@ -159,9 +160,7 @@ def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tool
 
 
 def _messages_in(state: Any, key: str) -> Any:
-    if isinstance(state, list):
-        return state
-    return state.get(key) if isinstance(state, dict) else getattr(state, key, None)
+    return state if isinstance(state, list) else value_in(state, key)
 
 
 def _calls_in(input: Any, key: str) -> list[Any]:

@@ -9,17 +9,18 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
-import docstring_parser
 import pydantic
 import pydantic_core
 
 from towpath.agents.chat import ToolCall, tool_message
-from towpath.agents.threads import off_the_loop
 from towpath.core.commands import Command
 from towpath.core.errors import InvalidFlowError
-from towpath.execution.callables import Steps
+from towpath.core.json_shapes import problems_in
+from towpath.core.packages import needing
+from towpath.execution.callables import Steps, without_partials
 from towpath.execution.callables import is_async as is_async_function
 from towpath.execution.effects import Effect
+from towpath.execution.loops import off_the_loop
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -49,12 +50,11 @@ class FunctionTool(Tool):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        own = _innermost(function)
+        own = innermost(function)
         self.name = getattr(function, "name", None) or getattr(own, "__name__", type(own).__name__)
         self._is_async = is_async_function(function) or is_async_function(own)
-        self.can_settle_doubt = isinstance(function, Effect) and bool(
-            function._is_idempotent or function._reconcile
-        )
+        with needing("docstring-parser", "A function as a tool", "agents"):
+            import docstring_parser
         self._doc = docstring_parser.parse(inspect.getdoc(own) or "")
         fixed = function.keywords if isinstance(function, partial) else {}
         parameters = inspect.signature(function).parameters.values()
@@ -96,7 +96,9 @@ class FunctionTool(Tool):
         result = yield from off_the_loop(
             partial(self._function, *args, **kwargs), is_async and not self._is_async
         )
-        return result if isinstance(result, Command) else tool_message(call, as_text(result))
+        parts = result if isinstance(result, list) else [result]
+        is_steering = bool(parts) and all(isinstance(part, Command) for part in parts)
+        return result if is_steering else tool_message(call, as_text(result))
 
     def _model_of(self, own: Any) -> type[pydantic.BaseModel]:
         """Its fields go by alias, since a parameter may be called `schema` or `_id`."""
@@ -120,7 +122,11 @@ def tools_by_name(given: Iterable[Any]) -> dict[str, Tool]:
     if callable(given) or not isinstance(given, Iterable):
         raise InvalidFlowError("tools is a list, as in tools=[lookup].")
     tools: dict[str, Tool] = {}
-    for tool in map(_as_tool, given):
+    for each in given:
+        tool, own = _as_tool(each), without_partials(each)
+        tool.can_settle_doubt = isinstance(own, Effect) and bool(
+            own._is_idempotent or own._reconcile
+        )
         if not _NAME.fullmatch(tool.name):
             raise InvalidFlowError(
                 f"A tool cannot be called {tool.name!r}. Give it a name of up to 64 ASCII letters, "
@@ -148,11 +154,6 @@ def refusal_by(model: type[pydantic.BaseModel], arguments: dict[str, Any]) -> st
     return None
 
 
-def problems_in(error: pydantic.ValidationError) -> str:
-    places = ((".".join(map(str, it["loc"])), it["msg"]) for it in error.errors())
-    return "; ".join(f"{place}: {message}" if place else message for place, message in places)
-
-
 def _as_tool(given: Any) -> Tool:
     if not sys.modules.keys().isdisjoint(
         {"langchain_core.tools.base", "langchain_core.runnables.config"}
@@ -174,7 +175,6 @@ def _as_tool(given: Any) -> Tool:
     return FunctionTool(given)
 
 
-def _innermost(function: Any) -> Any:
-    while isinstance(function, partial):
-        function = function.func
+def innermost(function: Any) -> Any:
+    function = without_partials(function)
     return inspect.unwrap(getattr(function, "__func__", function))

@@ -26,7 +26,7 @@ def load_app(app: str) -> tuple[list[Flow], list[Schedule]]:
     lists = (it if isinstance(it, list | tuple) else [it] for it in members.values())
     schedules = list(dict.fromkeys(it for each in lists for it in each if isinstance(it, Schedule)))
     schedules = [it for it in schedules if not is_named or it.flow in flows.values()]
-    names = Counter(it.name or it.flow.name for it in schedules)
+    names = Counter(it.name or it.flow._run_name for it in schedules)
     if twice := [name for name, count in names.items() if count > 1]:
         raise InvalidInputError(f"Two schedules are called {listing(twice)}. Give each a name=...")
     return list(dict.fromkeys([*flows.values(), *(it.flow for it in schedules)])), schedules
@@ -35,11 +35,11 @@ def load_app(app: str) -> tuple[list[Flow], list[Schedule]]:
 def load_flow(app: str, wanted: str | None = None, version: str | None = None) -> Flow:
     """`wanted` and `version` are those of the flow that a run was begun with."""
     source, _, flows = _load(app)
-    matching = {name: flow for name, flow in flows.items() if wanted in (None, flow.name)}
+    matching = {name: flow for name, flow in flows.items() if wanted in (None, flow._run_name)}
     if not matching:
         raise InvalidInputError(
             f"The run is of the flow {wanted!r}, and {app} has only "
-            f"{listing(flow.name for flow in flows.values())}. Name the file that began it."
+            f"{listing(flow._run_name for flow in flows.values())}. Name the file that began it."
         )
     exact = {name: it for name, it in matching.items() if wanted and it._plan.version == version}
     return _only_one(source, exact or matching)
@@ -49,7 +49,9 @@ def load_flow_and_versions(app: str) -> tuple[Flow, list[Flow]]:
     """Its flow, and the flows of that name that the file has beside it."""
     source, members, flows = _load(app)
     flow = _only_one(source, flows)
-    return flow, [it for it in members.values() if isinstance(it, Flow) and it.name == flow.name]
+    return flow, [
+        it for it in members.values() if isinstance(it, Flow) and it._run_name == flow._run_name
+    ]
 
 
 def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:

@@ -16,15 +16,20 @@ DEFAULT_DB = os.path.join(".towpath", "runs.db")
 db_option = click.option(
     "--db",
     metavar="PATH|URL",
-    envvar="TOWPATH_DB",
-    default=DEFAULT_DB,
+    # Not click's `envvar`, which would outrank a --db that stands before a subcommand.
+    default=lambda: os.environ.get("TOWPATH_DB") or DEFAULT_DB,
     help=f"The journal.  [default: $TOWPATH_DB, then {DEFAULT_DB}]",
 )
 
 
 def open_or_create(db: str, **options: Any) -> Engine:
-    is_new(db)
+    is_new(db)  # For its check that the file is nothing else.
     return Engine(db, **options)
+
+
+def open_or_empty(db: str) -> Engine:
+    """For a list, which is merely empty in a folder where nothing has run yet."""
+    return Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_existing(db)
 
 
 def open_existing(db: str) -> Engine:

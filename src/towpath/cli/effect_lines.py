@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import click
 
-from towpath.cli.terminal import coloured, gist, local_time, printable, table
+from towpath.cli.terminal import coloured, gist, local_time, table
 from towpath.cli.values import preview
+from towpath.core.text import printable
 from towpath.engine.records import EffectInfo
 from towpath.reports.report import Report
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from towpath.cli.terminal import coloured, gist, printable
+from towpath.cli.terminal import coloured, gist
 from towpath.cli.values import preview
+from towpath.core.text import printable
 from towpath.engine.records import Event
-from towpath.reports.words import length
+from towpath.reports.words import duration_text
 
 _SIGNS = {"set": "=", "append": "+=", "patch": "|=", "remove": "-="}
 
@@ -31,7 +32,7 @@ def describe_event(event: Event) -> str:
     if subject == "task" and (event.attempt or 1) > 1 and happened != "aborted":
         words += f" (attempt {event.attempt})"
     if happened in ("completed", "failed") and event.started_at and event.ended_at:
-        words += f" after {length((event.ended_at - event.started_at).total_seconds())}"
+        words += f" after {duration_text((event.ended_at - event.started_at).total_seconds())}"
     remarks = [printable(event.detail)] if event.detail else []
     if event.error is not None and happened == "failed":
         remarks.insert(0, gist(event.error, with_task=event.error.task != event.task))

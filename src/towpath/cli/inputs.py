@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,15 @@ from towpath.core.plan import Plan
 from towpath.reports.inputs import typed, typed_input
 
 
-def read_input(plan: Plan, file: str | None, settings: Iterable[str]) -> dict[str, Any]:
+def read_input(plan: Plan, file: str | None, settings: Sequence[str]) -> Any:
     values = {} if file is None else _read_file(Path(file).expanduser(), plan)
+    if not isinstance(values, dict):
+        if getattr(plan, "sole_key", None) is not None and not settings:
+            return values
+        raise InvalidInputError(
+            f"--input {file} holds a {type(values).__name__}, and must map names to values. "
+            f"{plan.name!r} takes {listing(plan.inputs) or 'no input'}."
+        )
     for key, text in map(split_setting, settings):
         values[key] = text if _is_text(plan, key) else json_or_text(f"--set {key}", text)
     return typed_input(plan, values)
@@ -45,7 +52,7 @@ def json_or_text(what: str, text: str) -> Any:
         raise LimitError(f"The value of {what} is nested too deep. Flatten it.") from None
 
 
-def _read_file(path: Path, plan: Plan) -> dict[str, Any]:
+def _read_file(path: Path, plan: Plan) -> Any:
     if path.suffix.lower() not in _READERS:
         raise InvalidInputError(f"The name of --input must end in {listing(_READERS)}: {path}")
     try:
@@ -67,11 +74,6 @@ def _read_file(path: Path, plan: Plan) -> dict[str, Any]:
         raise InvalidInputError(f"Cannot read --input {path}: {error}.") from None
     except RecursionError:
         raise LimitError(f"Cannot read --input {path}: it is nested too deep.") from None
-    if not isinstance(values, dict):
-        raise InvalidInputError(
-            f"--input {path} holds a {type(values).__name__}, and must map names to values. "
-            f"{plan.name!r} takes {listing(plan.inputs) or 'no input'}."
-        )
     return values
 
 

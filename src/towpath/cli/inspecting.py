@@ -10,11 +10,13 @@ import click
 from towpath.cli import exits
 from towpath.cli.apps import load_flow, load_flow_and_versions
 from towpath.cli.database import DEFAULT_DB, db_option, open_existing
-from towpath.cli.reading import json_option
-from towpath.cli.terminal import printable, say
+from towpath.cli.options import json_option
+from towpath.cli.output import write_output
+from towpath.cli.terminal import say
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import listing
 from towpath.core.status import ENDED, RunStatus
+from towpath.core.text import printable
 from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
 from towpath.engine.migrating import what_strands
@@ -48,16 +50,13 @@ def check(app: str, db: str | None, as_json: bool) -> None:
     if db is not None:
         findings += _stranded(flow, beside, db or os.environ.get("TOWPATH_DB") or DEFAULT_DB)
     if as_json:
-        say(to_json({"flow": flow.name, "findings": [it._asdict() for it in findings]}))
+        say(to_json({"flow": flow._run_name, "findings": [it._asdict() for it in findings]}))
     else:
         for finding in findings:
             place = f"In {finding.within!r}: " if finding.within else ""
             say(f"{printable(place + finding.message)}\n  Fix: {printable(finding.fix)}\n")
-        say(
-            printable(
-                f"{flow.name}: {counted(len(findings), 'finding') if findings else 'no findings'}"
-            )
-        )
+        count = counted(len(findings), "finding") if findings else "no findings"
+        say(printable(f"{flow._run_name}: {count}"))
     sys.exit(exits.FAILED if findings else exits.SUCCEEDED)
 
 
@@ -67,8 +66,8 @@ def _stranded(flow: Flow, versions: list[Flow], db: str) -> Iterator[Finding]:
         journal, others = engine._keeper.journal, set[str]()
         for status in (status for status in RunStatus if status not in ENDED):
             runs = journal.runs(status=status)
-            others.update(run.flow for run in runs if run.flow != flow.name)
-            for run in (run for run in runs if run.flow == flow.name):
+            others.update(run.flow for run in runs if run.flow != flow._run_name)
+            for run in (run for run in runs if run.flow == flow._run_name):
                 plan = plans.get(run.version or "", flow._plan)
                 if obstacles := what_strands(ThreadReader(journal, run.thread), run, plan):
                     message = f"Run {run.id!r} ({status}) would be stranded. {' '.join(obstacles)}"
@@ -106,10 +105,7 @@ def draw(
     if output is None:
         say(picture.decode().rstrip("\n"))
         return
-    try:
-        Path(output).expanduser().write_bytes(picture)
-    except OSError as error:
-        raise InvalidInputError(f"Cannot write {output}: {error.strerror}.") from None
+    write_output(output, picture)
     say(printable(f"Wrote {output}"))
 
 

@@ -11,10 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from towpath.cli.summary import remark, seconds_taken, tally
-from towpath.cli.terminal import COLOURS, printable
+from towpath.cli.terminal import COLOURS
 from towpath.core.status import SETTLED, TaskStatus
+from towpath.core.text import printable
 from towpath.engine.timeline import Branch, Timeline, is_shown
-from towpath.reports.words import length
+from towpath.reports.words import duration_text
 
 Progress = Mapping[str, tuple[float, float | None]]
 
@@ -49,7 +50,7 @@ class LiveTable:
         for branch in shown:
             table.add_row(*_cells(branch, progress, is_live))
         notes = [tally([branch.task for branch in branches])] if len(shown) < len(branches) else []
-        notes += [f"about {length(left)} left"] if left else []
+        notes += [f"about {duration_text(left)} left"] if left else []
         table.caption, table.caption_justify = "; ".join(notes) or None, "left"
         # Room for the "^C" that a terminal echoes, which would otherwise wrap and shift the table.
         self._live.update(Constrain(table, self._live.console.width - 3), refresh=True)
@@ -99,7 +100,7 @@ def _cells(branch: Branch, progress: Progress, is_live: bool) -> list[Renderable
         Text(printable(task.name)),
         Text(status, style=COLOURS.get(status, "dim")),
         str(task.attempts or ""),
-        "" if seconds is None else length(seconds),
+        "" if seconds is None else duration_text(seconds),
         detail,
     ]
 

@@ -19,8 +19,9 @@ from towpath.cli import (
     working,
 )
 from towpath.cli.exits import WRONG_USAGE
-from towpath.cli.terminal import complain, printable, say
+from towpath.cli.terminal import complain, say
 from towpath.core.errors import TowpathError, TowpathWarning
+from towpath.core.text import printable
 
 
 class _Commands(click.Group):

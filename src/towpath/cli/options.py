@@ -1,11 +1,17 @@
-"""Kinds of value that several commands take."""
+"""The options that several commands take."""
 
+import getpass
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from towpath.core.duration import Duration, seconds
+from towpath.engine.engine import DEFAULT_GRACE_SECONDS, DEFAULT_MAX_RUNS
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def as_duration(text: str) -> Duration:
@@ -14,7 +20,7 @@ def as_duration(text: str) -> Duration:
     return text
 
 
-class _Duration(click.ParamType[float]):
+class _Duration(click.ParamType):  # type: ignore[type-arg]  # It is generic only in newer versions.
     name = "duration"
 
     def convert(
@@ -27,3 +33,50 @@ class _Duration(click.ParamType[float]):
 
 
 DURATION = _Duration()
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def user_name() -> str | None:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return None
+
+
+by_option = click.option("--by", default=user_name, help="Who you are.  [default: your user name]")
+
+
+def input_options(command: F) -> F:
+    file = click.option("--input", "file", metavar="FILE", help="The input, as JSON, YAML or TOML.")
+    one = click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One input.")
+    return file(one(command))
+
+
+def worker_options(command: F) -> F:
+    runs = click.option(
+        "--max-runs",
+        type=click.IntRange(1),
+        default=DEFAULT_MAX_RUNS,
+        show_default=True,
+        help="At once.",
+    )
+    grace = click.option(
+        "--grace",
+        type=DURATION,
+        default=DEFAULT_GRACE_SECONDS,
+        show_default=True,
+        help="For tasks in flight at SIGTERM.",
+    )
+    lease = click.option(
+        "--lease",
+        type=DURATION,
+        help="How long a silent worker keeps its runs.  [default: 15s, on Temporal 3s]",
+    )
+    return runs(grace(lease(command)))
+
+
+def are_given(*names: str) -> bool:
+    """Whether any of these options of the present command is."""
+    source_of = click.get_current_context().get_parameter_source
+    return any(source_of(name) is not ParameterSource.DEFAULT for name in names)

@@ -3,11 +3,13 @@
 import click
 
 from towpath.cli import summary
-from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing
+from towpath.cli.database import db_option, open_existing, open_or_empty
 from towpath.cli.event_lines import describe_changes, describe_event
 from towpath.cli.hints import next_step
-from towpath.cli.terminal import coloured, local_time, printable, say, table
+from towpath.cli.options import json_option
+from towpath.cli.terminal import coloured, local_time, say, table
 from towpath.core.status import AT_WORK, ENDED
+from towpath.core.text import printable
 from towpath.engine.engine import Engine
 from towpath.engine.presence import lacks_worker, workers_of
 from towpath.journal.addresses import without_password
@@ -15,9 +17,7 @@ from towpath.journal.base import RunRow
 from towpath.journal.clock import moment
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.values import to_json
-from towpath.reports.words import length
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+from towpath.reports.words import duration_text
 
 
 @click.command()
@@ -28,8 +28,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 @json_option
 def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: bool) -> None:
     """List runs, newest first."""
-    is_unused = db == DEFAULT_DB and is_new(db)
-    with Engine(":memory:") if is_unused else open_existing(db) as engine:
+    with open_or_empty(db) as engine:
         found = _matching(engine, status and status.lower(), flow, limit + 1)
         workers = workers_of(engine._keeper.journal)
         stuck = {row.id for row, _ in found if lacks_worker(row, _is_held(engine, row), workers)}
@@ -100,7 +99,7 @@ def _matching(
 
 
 def _cells(row: RunRow, shown: str) -> list[str]:
-    took = length(row.updated_at - row.created_at) if row.status in ENDED else ""
+    took = duration_text(row.updated_at - row.created_at) if row.status in ENDED else ""
     started = local_time(moment(row.created_at))
     thread = "" if row.thread == row.id else printable(row.thread)
     flow = f"{row.flow} {row.version}" if row.version else row.flow

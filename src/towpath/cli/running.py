@@ -14,11 +14,12 @@ from towpath.cli.apps import load_flow
 from towpath.cli.database import db_option, open_existing, open_or_create
 from towpath.cli.hints import next_step, resume_command
 from towpath.cli.inputs import read_input
-from towpath.cli.reading import json_option
-from towpath.cli.terminal import complain, printable, say
+from towpath.cli.options import input_options, json_option
+from towpath.cli.terminal import complain, say
 from towpath.cli.watcher import Watcher
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
+from towpath.core.text import printable
 from towpath.engine.engine import Engine
 from towpath.execution.execution import new_run_id
 from towpath.reports.report import Report
@@ -31,8 +32,7 @@ class Terminated(BaseException):
 
 @click.command()
 @click.argument("app")
-@click.option("--input", "file", metavar="FILE", help="The input, as JSON, YAML or TOML.")
-@click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One input.")
+@input_options
 @click.option("--id", help="The run's id. With the same input, it is the same run.")
 @db_option
 @json_option
@@ -49,7 +49,7 @@ def run(
             session = engine._starting(flow, input, id, None, None, {"origin": origin})
             if (existing := session.existing_run()) is None or engine._is_due(existing):
                 verb = "Starting" if existing is None else "Resuming"
-                say(printable(f"{verb} run {id} of {flow.name}"))
+                say(printable(f"{verb} run {id} of {flow._run_name}"))
             _carry_out(lambda: engine._run(flow, session), engine, id, app, db, print_json)
 
 

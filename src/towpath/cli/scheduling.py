@@ -7,13 +7,11 @@ from typing import Any, get_args
 import click
 
 from towpath.cli.apps import load_flow
-from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing, open_or_create
+from towpath.cli.database import db_option, open_existing, open_or_create, open_or_empty
 from towpath.cli.inputs import read_input
-from towpath.cli.options import as_duration
-from towpath.cli.reading import json_option
-from towpath.cli.steering import user_name
-from towpath.cli.terminal import printable, say, table
-from towpath.engine.engine import Engine
+from towpath.cli.options import as_duration, by_option, input_options, json_option
+from towpath.cli.terminal import say, table
+from towpath.core.text import printable
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import CatchUp, Overlap
 from towpath.reports.schedules import schedule_facts
@@ -37,7 +35,7 @@ def schedules(context: click.Context, db: str, as_json: bool) -> None:
 @json_option
 def list_all(db: str, as_json: bool) -> None:
     """List schedules with their next times."""
-    with Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_existing(db) as engine:
+    with open_or_empty(db) as engine:
         found = list(map(schedule_facts, engine.schedules().values()))
     say(to_json(found) if as_json else _table(found) if found else "There are no schedules.")
 
@@ -53,8 +51,7 @@ def list_all(db: str, as_json: bool) -> None:
 @click.option(
     "--overlap", type=click.Choice(get_args(Overlap), False), default="queue", show_default=True
 )
-@click.option("--input", "file", metavar="FILE", help="The input, as JSON, YAML or TOML.")
-@click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One input.")
+@input_options
 @db_option
 @json_option
 def add(
@@ -70,7 +67,7 @@ def add(
     flow = load_flow(app)
     input = read_input(flow._plan, file, settings)
     with open_or_create(db) as engine:
-        if (name := options["name"] or flow.name) in engine.schedules():
+        if (name := options["name"] or flow._run_name) in engine.schedules():
             say(
                 printable(f"This replaces the schedule {name}. For a second one, give --name."),
                 err=True,
@@ -83,24 +80,27 @@ def _on_one(function: Callable[..., None]) -> click.Command:
 
 
 @_on_one
-def pause(name: str, db: str, as_json: bool) -> None:
+@by_option
+def pause(name: str, by: str | None, db: str, as_json: bool) -> None:
     """Make no runs until it is resumed."""
     with open_existing(db) as engine:
-        _tell(ScheduleHandle(engine, name).pause(by=user_name()), as_json)
+        _tell(ScheduleHandle(engine, name).pause(by=by), as_json)
 
 
 @_on_one
-def resume(name: str, db: str, as_json: bool) -> None:
+@by_option
+def resume(name: str, by: str | None, db: str, as_json: bool) -> None:
     """Go on from now. The ticks of the pause are left out."""
     with open_existing(db) as engine:
-        _tell(ScheduleHandle(engine, name).resume(by=user_name()), as_json)
+        _tell(ScheduleHandle(engine, name).resume(by=by), as_json)
 
 
 @_on_one
-def trigger(name: str, db: str, as_json: bool) -> None:
+@by_option
+def trigger(name: str, by: str | None, db: str, as_json: bool) -> None:
     """Have a worker make one run now."""
     with open_existing(db) as engine:
-        id = ScheduleHandle(engine, name).trigger(by=user_name())
+        id = ScheduleHandle(engine, name).trigger(by=by)
     say(to_json({"id": id}) if as_json else printable(f"A worker will run it as {id}"))
 
 

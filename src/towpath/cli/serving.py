@@ -12,10 +12,12 @@ import click
 
 from towpath.cli.apps import load_app
 from towpath.cli.database import db_option, open_existing, open_or_create
-from towpath.cli.terminal import printable, say
-from towpath.cli.working import announce, worker_options
+from towpath.cli.options import are_given, worker_options
+from towpath.cli.terminal import say
+from towpath.cli.working import announce
 from towpath.core.errors import InvalidInputError
 from towpath.core.limits import HTTP_BODY_BYTES
+from towpath.core.text import printable
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
 
 DEFAULT_PORT = 8420
@@ -54,6 +56,10 @@ def serve(
     from towpath.server import create_app
     from towpath.server.running import in_background
 
+    if app is None and are_given("max_runs", "grace", "lease"):
+        raise InvalidInputError(
+            "--max-runs, --grace and --lease are a worker's, so they need an APP."
+        )
     flows, schedules = ([], []) if app is None else load_app(app)
     options: dict[str, Any] = {
         "flows": flows,

@@ -6,16 +6,15 @@ from typing import Any
 
 import click
 
-from towpath.cli.database import DEFAULT_DB, db_option, is_new, open_existing
-from towpath.cli.options import DURATION
-from towpath.cli.reading import json_option
-from towpath.cli.terminal import printable, say, table
+from towpath.cli.database import db_option, open_or_empty
+from towpath.cli.options import DURATION, json_option
+from towpath.cli.terminal import say, table
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import did_you_mean, listing
-from towpath.engine.engine import Engine
+from towpath.core.text import printable
 from towpath.reports.stats import DEFAULT_RUNS, stats_of
 from towpath.reports.values import to_json
-from towpath.reports.words import counted, length, percent
+from towpath.reports.words import counted, duration_text, percent
 
 _HEADER = ["", "Count", "Success", "By retry", "By fallback", "p50", "p95", "Critical"]
 
@@ -34,7 +33,7 @@ _HEADER = ["", "Count", "Success", "By retry", "By fallback", "p50", "p95", "Cri
 @json_option
 def stats(flow: str | None, since: float | None, limit: int, db: str, as_json: bool) -> None:
     """Tell how often flows and tasks succeed, what rescued them, and how long they take."""
-    with Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_existing(db) as engine:
+    with open_or_empty(db) as engine:
         journal = engine._keeper.journal
         names = sorted({it.flow for it in journal.census()})
         if flow is not None and flow not in names:
@@ -63,5 +62,5 @@ def _lines(flow: dict[str, Any]) -> Iterator[str]:
 
 def _cells(figures: dict[str, Any]) -> list[str]:
     shares = (figures[it] for it in ("success_rate", "rescued_by_retry", "rescued_by_fallback"))
-    times = ("–" if figures[it] is None else length(figures[it]) for it in ("p50", "p95"))
+    times = ("–" if figures[it] is None else duration_text(figures[it]) for it in ("p50", "p95"))
     return [f"{figures['count']:,}", *map(percent, shares), *times]

@@ -1,6 +1,6 @@
 """The commands that record a person's word on a run, and run nothing."""
 
-import getpass
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -13,25 +13,17 @@ from towpath.cli.database import db_option, open_existing
 from towpath.cli.effect_lines import cancellation
 from towpath.cli.hints import next_step
 from towpath.cli.inputs import json_or_text, read_setting, split_setting
-from towpath.cli.reading import json_option
+from towpath.cli.options import by_option, json_option
 from towpath.cli.terminal import say
 from towpath.cli.values import preview
 from towpath.core.errors import InvalidInputError
 from towpath.engine.run import Run
+from towpath.reports.inputs import kinds_in, typed
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 
 _KINDS = (str, Path, bool, int, float)
 _SECONDS_TO_WATCH = 2
-
-
-def user_name() -> str | None:
-    with suppress(KeyError, OSError):  # A container's user may have no name.
-        return getpass.getuser()
-    return None
-
-
-by_option = click.option("--by", default=user_name, help="Who you are.  [default: your user name]")
 
 
 @click.command()
@@ -43,7 +35,7 @@ by_option = click.option("--by", default=user_name, help="Who you are.  [default
 def cancel(id: str, reason: str | None, by: str | None, db: str, as_json: bool) -> None:
     """Cancel a run. If no process has it and it has effects to undo, then resume it."""
     with open_existing(db) as engine:
-        run = engine.get(id).cancel(by, reason)
+        run = engine.get(id).cancel(by=by, reason=reason)
         if engine._keeper.live_holder(run.thread) is not None:
             with suppress(TimeoutError):
                 run.wait(_SECONDS_TO_WATCH)
@@ -87,7 +79,16 @@ def retry(id: str, task: str | None, by: str | None, db: str, as_json: bool) -> 
         tell(engine.get(id).retry(task, by=by), db, as_json)
 
 
-@click.command(context_settings={"ignore_unknown_options": True})  # VALUE may be -1.
+class _WithDashes(click.Command):
+    """VALUE may be -1 or "- first point", while a mistyped option must not become the answer."""
+
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        if any(re.match("-[^-a-zA-Z]", it) for it in args):
+            context.ignore_unknown_options, context.help_option_names = True, []
+        return super().parse_args(context, args)
+
+
+@click.command(cls=_WithDashes)
 @click.argument("id")
 @click.argument("value")
 @click.option("--question", help="Of several: its id, or its task's name.")
@@ -103,7 +104,7 @@ def answer(
         asked = (it for it in run.questions if question in (None, it.id, it.task))
         takes_text = any(_is_text(it.response_schema or {}) for it in asked)
         given = value if takes_text else json_or_text("VALUE", value)
-        run.answer(given, question, by)
+        run.answer(given, question, by=by)
         if not as_json:
             say(f"Answered {preview(given)}")
         tell(run, db, as_json)
@@ -148,14 +149,14 @@ def _update(run: Run, settings: Iterable[str]) -> dict[str, Any]:
     """Each is read as `run` would read it or, if it has no annotation, as the run's own value."""
     pairs = [split_setting(setting) for setting in settings]
     values = Report.of(run).input() | run.state if pairs else {}
-    named = run._reader.start_of(run._row()).shape.load()["types"]
+    annotated = kinds_in(run._reader.start_of(run._row()).shape.load())
 
-    def kind_of(key: str) -> type | None:
-        by_name = (kind for kind in _KINDS if kind.__name__ == named.get(key))
+    def read(key: str, text: str) -> Any:
         by_value = (kind for kind in _KINDS if isinstance(values.get(key), kind))
-        return next(by_name, None) or next(by_value, None)
+        value = read_setting(key, text, annotated.get(key) or next(by_value, None))
+        return value if isinstance(value, Path) else typed(key, value, annotated.get(key))
 
-    return {key: read_setting(key, text, kind_of(key)) for key, text in pairs}
+    return {key: read(key, text) for key, text in pairs}
 
 
 def tell(run: Run, db: str, as_json: bool) -> None:

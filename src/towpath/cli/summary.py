@@ -10,16 +10,17 @@ from typing import Any
 import click
 
 from towpath.cli import effect_lines
-from towpath.cli.terminal import coloured, gist, indented, local_time, printable, table
+from towpath.cli.terminal import coloured, gist, indented, local_time, table
 from towpath.cli.values import preview
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED, RunStatus, TaskStatus
+from towpath.core.text import printable
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.engine.timeline import Branch, descendants, is_shown
 from towpath.journal.clock import moment
 from towpath.reports.report import Report, attempts_of, lineage
 from towpath.reports.values import readable_json
-from towpath.reports.words import counted, length
+from towpath.reports.words import counted, duration_text
 
 _MOST_ROWS, _MOST_TROUBLES, _MOST_VALUES, _MOST_LINES = 100, 10, 20, 30
 
@@ -41,7 +42,8 @@ def in_full(report: Report) -> Iterator[str]:
             f"Forked from {fork['of']}" + ("" if fork["at"] is None else f" at {fork['at']}")
         )
     yield from effect_lines.cancellation(report)
-    yield from _values("Input", report.input())
+    given = report.input_as_given()
+    yield from _values("Input", given if isinstance(given, dict) else {"value": given})
     yield from _task_table(report)
     yield from _troubles(report, only_lasting=False)
     yield from _logs(report)
@@ -65,7 +67,7 @@ def headline(report: Report) -> str:
     row = report.row
     line = f"Run {printable(row.id)} of {printable(row.flow)}: {coloured(report.shown_status)}"
     if row.status in ENDED:
-        line += f" after {length(row.updated_at - row.created_at)}"
+        line += f" after {duration_text(row.updated_at - row.created_at)}"
     if report.error is not None:
         line += f". {gist(report.error, with_task=True)}"
     return line
@@ -89,7 +91,7 @@ def seconds_taken(task: TaskInfo, is_live: bool) -> float | None:
 def remark(task: TaskInfo) -> str:
     if task.retry_at is not None:
         wait = (task.retry_at - datetime.now(UTC)).total_seconds()
-        due = f"retry in {length(wait)}" if wait > 0 else "retry is due"
+        due = f"retry in {duration_text(wait)}" if wait > 0 else "retry is due"
         return f"{due}; {gist(task.error)}" if task.error else due
     if task.wakes_at is not None:
         return f"until {local_time(task.wakes_at)}"
@@ -114,11 +116,11 @@ def _task_table(report: Report) -> Iterator[str]:
         was_cut_off = task.status is TaskStatus.RUNNING and not is_live
         rows.append(
             [
-                *([str(task.step or "")] if has_steps else []),
+                *(["" if task.step is None else str(task.step)] if has_steps else []),
                 printable(task.name),
                 coloured("interrupted" if was_cut_off else task.status),
                 str(sum(each.attempts for each in lineage(task)) or ""),
-                "" if seconds is None else length(seconds),
+                "" if seconds is None else duration_text(seconds),
                 remark(task),
             ]
         )
@@ -182,7 +184,7 @@ def _attempt_line(attempt: AttemptInfo) -> str:
     if attempt.stand_in is not None:
         line += f" in its {attempt.stand_in}"
     if attempt.ended_at is not None:
-        line += f" after {length((attempt.ended_at - attempt.started_at).total_seconds())}"
+        line += f" after {duration_text((attempt.ended_at - attempt.started_at).total_seconds())}"
     return line if attempt.error is None else f"{line}: {gist(attempt.error)}"
 
 

@@ -1,7 +1,6 @@
 """Writing lines. Whatever came from a user or a journal goes through `printable` first."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -10,9 +9,7 @@ import click
 from rich.cells import cell_len
 
 from towpath.core.failure import Failure
-
-# What moves the cursor, starts an escape sequence, or turns the line's direction round.
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+from towpath.core.text import printable
 
 COLOURS = {
     "completed": "green",
@@ -30,11 +27,6 @@ COLOURS = {
     "unknown": "red",
     "compensation_failed": "red",
 }
-
-
-def printable(text: object) -> str:
-    """One line, with each control character written as its escape."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
 
 
 def indented(text: str, depth: int) -> Iterator[str]:

@@ -2,24 +2,31 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 
 from towpath.cli import exits
 from towpath.cli.database import db_option, open_existing, open_or_create
-from towpath.cli.reading import json_option
+from towpath.cli.options import DURATION, json_option
+from towpath.cli.output import write_output
 from towpath.cli.steering import tell
-from towpath.cli.terminal import printable, say
+from towpath.cli.terminal import say
 from towpath.core.errors import InvalidInputError
 from towpath.core.status import ENDED
+from towpath.core.text import printable
 from towpath.reports.values import to_json
 from towpath.reports.words import counted
 
 
 @click.command()
-@click.option("--older-than", required=True, metavar="AGE", help="Since a run ended, such as 30d.")
+@click.option(
+    "--older-than",
+    required=True,
+    type=DURATION,
+    metavar="AGE",
+    help="Since a run ended, such as 30d.",
+)
 @click.option(
     "--status",
     type=click.Choice(sorted(map(str, ENDED)), False),
@@ -73,13 +80,8 @@ def export(id: str, output: str | None, db: str) -> None:
         text = json.dumps(engine.get(id).export(), indent=1)
     if output is None:
         say(text)
-        return
-    try:
-        if Path(output).expanduser().resolve() == Path(db).expanduser().resolve():
-            raise InvalidInputError(f"{output} is the journal itself. Name another file.")
-        Path(output).expanduser().write_text(f"{text}\n")
-    except OSError as error:
-        raise InvalidInputError(f"Cannot write {output}: {error.strerror}.") from None
+    else:
+        write_output(output, f"{text}\n".encode())
 
 
 @click.command("import")

@@ -5,9 +5,8 @@ from datetime import date, time
 from pathlib import PurePath
 from typing import Any
 
-from towpath.cli.terminal import printable
-from towpath.journal.codec.form import InertRecord
-from towpath.reports.values import bulk
+from towpath.core.text import printable
+from towpath.reports.values import bulk, message_in
 
 _PREVIEW_LENGTH = 120
 
@@ -17,7 +16,7 @@ def preview(value: Any, last_message_only: bool = False) -> str:
         last_message_only
         and type(value) is list
         and len(value) > 1
-        and _said(value[-1]) is not None
+        and message_in(value[-1]) is not None
     )
     text = printable(f"[… {_Preview().repr(value[-1])}]" if is_chat else _Preview().repr(value))
     return text if len(text) <= _PREVIEW_LENGTH else text[: _PREVIEW_LENGTH - 1] + "…"
@@ -32,15 +31,6 @@ class _Preview(reprlib.Repr):
     def repr1(self, x: Any, level: int) -> str:
         if isinstance(x, PurePath | date | time):
             return str(x)
-        if (said := _said(x)) is not None:
+        if (said := message_in(x)) is not None:
             return f"{said[0]}: {self.repr1(said[1], level)}"
         return bulk(x) or super().repr1(x, level)
-
-
-def _said(value: Any) -> tuple[Any, Any] | None:
-    """The role and the content, if it is a chat message."""
-    if type(value) is dict:
-        return (value["role"], value["content"]) if {"role", "content"} <= value.keys() else None
-    fields = value.value if isinstance(value, InertRecord) else getattr(value, "__dict__", None)
-    is_message = isinstance(fields, dict) and {"type", "content"} <= fields.keys()
-    return (fields["type"], fields["content"]) if fields and is_message else None

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Self
 
 from towpath.cli.event_lines import describe_event
-from towpath.cli.terminal import printable, say
+from towpath.cli.terminal import say
 from towpath.core.errors import JournalError
+from towpath.core.text import printable
 from towpath.engine.follower import Follower
 from towpath.engine.records import Event
 from towpath.execution.runtime import progress_listener

@@ -3,26 +3,23 @@
 import logging
 import os
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from towpath.cli.apps import load_app
 from towpath.cli.database import db_option, open_or_create
-from towpath.cli.options import DURATION
-from towpath.cli.terminal import printable, say
+from towpath.cli.options import are_given, worker_options
+from towpath.cli.terminal import say
 from towpath.core.errors import InvalidInputError
 from towpath.core.packages import needing
-from towpath.engine.engine import DEFAULT_GRACE_SECONDS, DEFAULT_MAX_RUNS, Engine
+from towpath.core.text import printable
+from towpath.engine.engine import Engine
 from towpath.engine.metrics import enable_metrics
 from towpath.engine.schedules import Schedule
 from towpath.engine.worker import Worker, log
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _TEMPORAL_LEASE_SECONDS = 3.0
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -32,30 +29,6 @@ class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         at = logging.Formatter().formatTime(record, "%Y-%m-%d %H:%M:%S")
         say(f"{at} {printable(record.getMessage())}", err=record.levelno > logging.INFO)
-
-
-def worker_options(command: F) -> F:
-    """Those that `serve` has too."""
-    runs = click.option(
-        "--max-runs",
-        type=click.IntRange(1),
-        default=DEFAULT_MAX_RUNS,
-        show_default=True,
-        help="At once.",
-    )
-    grace = click.option(
-        "--grace",
-        type=DURATION,
-        default=DEFAULT_GRACE_SECONDS,
-        show_default=True,
-        help="For tasks in flight at SIGTERM.",
-    )
-    lease = click.option(
-        "--lease",
-        type=DURATION,
-        help="How long a silent worker keeps its runs.  [default: 15s, on Temporal 3s]",
-    )
-    return runs(grace(lease(command)))
 
 
 @click.command()
@@ -86,10 +59,7 @@ def worker(
     **cluster: Any,
 ) -> None:
     """Carry on the runs of APP's flows that are due, and fire its schedules, until stopped."""
-    source_of = click.get_current_context().get_parameter_source
-    if not cluster["temporal"] and any(
-        source_of(it) is not ParameterSource.DEFAULT for it in cluster
-    ):
+    if not cluster["temporal"] and are_given(*cluster):
         raise InvalidInputError("Temporal's options need --temporal HOST:PORT.")
     flows, schedules = load_app(app)
     if lease is None:

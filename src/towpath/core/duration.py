@@ -10,7 +10,7 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _PART = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d|w)\s*"
 
 
-def seconds(duration: Duration, option: str) -> float:
+def seconds(duration: Duration, option: str, error: type[Exception] = ValueError) -> float:
     """The duration in seconds. `option` names it in the error."""
     if isinstance(duration, timedelta):
         duration = duration.total_seconds()
@@ -22,7 +22,7 @@ def seconds(duration: Duration, option: str) -> float:
         and 0 <= duration < math.inf
     ):
         return float(duration)
-    raise ValueError(
+    raise error(
         f"{option}={duration!r} is not a duration. Give seconds (0 or more), a timedelta, "
         'or text such as "500ms", "90s", "1h 30m" or "3d".'
     )

@@ -49,3 +49,9 @@ def _misfits_within(value: Any, schema: dict[str, Any], place: str) -> Iterator[
     elif isinstance(value, list | tuple):
         for item in value:
             yield from misfits(item, schema.get("items"), f"each item of {place}", False)
+
+
+def problems_in(error: Any) -> str:
+    """A pydantic `ValidationError`, on one line."""
+    places = ((".".join(map(str, it["loc"])), it["msg"]) for it in error.errors())
+    return "; ".join(f"{place}: {message}" if place else message for place, message in places)

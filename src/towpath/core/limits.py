@@ -21,9 +21,11 @@ class Limits:
             check_count(getattr(self, field.name), field.name, least=field.name != "log_lines")
 
 
-def check_count(value: object, option: str, least: int = 1) -> int:
+def check_count(
+    value: object, option: str, least: int = 1, error: type[Exception] = InvalidFlowError
+) -> int:
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise InvalidFlowError(f"{option} must be a whole number, {least} or more, not {value!r}.")
+        raise error(f"{option} must be a whole number, {least} or more, not {value!r}.")
     return value
 
 

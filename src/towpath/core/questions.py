@@ -31,6 +31,7 @@ class Questions:
         self.ever_asked: dict[str, Asked] = {}
         self._ids_by_path: dict[str, dict[str, None]] = {}
         self._by_task: dict[tuple[str, int | None], list[Asked]] = {}
+        self._task_of: dict[str, tuple[str, int | None]] = {}
         for event in events:
             self.add(event)
 
@@ -40,6 +41,7 @@ class Questions:
                 self._by_task[event.name, event.item] = list(event.questions)
                 for asked in event.questions:
                     self.ever_asked[asked[0]] = asked
+                    self._task_of[asked[0]] = event.name, event.item
                     self.lapsed.discard(asked[0])  # A person's retry asks it anew.
                     self._ids_by_path.setdefault(asked[1], {})[asked[0]] = None
             case TaskCompleted():
@@ -62,6 +64,14 @@ class Questions:
 
     def open(self) -> dict[str, Asked]:
         return {id: asked for id, asked in self.asked().items() if not self.is_closed(id)}
+
+    def is_open(self, id: str) -> bool:
+        latest = self._by_task.get(self._task_of[id], ()) if id in self._task_of else ()
+        return not self.is_closed(id) and any(asked[0] == id for asked in latest)
+
+    def open_ones_called(self, name: str) -> list[str]:
+        """By an id, or by a task's path."""
+        return [id for id in (name, *self._ids_by_path.get(name, ())) if self.is_open(id)]
 
     def is_closed(self, id: str) -> bool:
         return id in self.answers or id in self.withdrawn or id in self.lapsed

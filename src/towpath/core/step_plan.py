@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from towpath.core.channels import (
@@ -41,6 +40,7 @@ class StepPlan(Plan):
     deferred: frozenset[str] = frozenset()
     channels: dict[str, BaseChannel]  # Every key, in the schemas' order.
     empties: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    conversations: frozenset[str] = frozenset()  # The keys that hold messages.
     outputs: tuple[str, ...]
     sole_key: str | None = None  # If the state is one value, and is shown without its key.
     read_input: Callable[[Any], dict[str, Any]]
@@ -91,12 +91,6 @@ class StepPlan(Plan):
         if isinstance(keys, str):
             return state.get(keys)
         return state if keys is None else {key: state[key] for key in keys if key in state}
-
-    @cached_property
-    def conversations(self) -> frozenset[str]:
-        """The keys that hold messages. Their reducer says so, also inside a `partial`."""
-        reducers = ((key, getattr(it, "func", it)) for key, it in self.reducers.items())
-        return frozenset(key for key, it in reducers if getattr(it, "_keeps_messages", 0) is True)
 
     def applied(
         self, state: dict[str, Any], writes: dict[str, Any], copy: Callable[[Any], Any]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack, overload
 from towpath.core.budget import Budget
 from towpath.core.dag_plan import DagPlan, Join
 from towpath.core.duration import Duration, seconds
-from towpath.core.errors import InvalidFlowError, LimitError
+from towpath.core.errors import InvalidFlowError, InvalidInputError, LimitError
 from towpath.core.forecast import costs_of
 from towpath.core.limits import DEFAULT_LIMITS, Limits, check_count
 from towpath.core.names import check_name, did_you_mean
@@ -56,7 +56,7 @@ class DAG(Flow):
     ) -> None:
         if isinstance(tasks, str):
             raise InvalidFlowError(f"A DAG's name is given by keyword: DAG(name={tasks!r}).")
-        self.name = check_name(name, "A flow's name", limits, InvalidFlowError)
+        self._name = check_name(name, "A flow's name", limits, InvalidFlowError)
         self._version = None if version is None else str(version)
         self._on_failure = check_policies(on_failure, "on_failure")
         self._max_concurrency = check_count(max_concurrency, "max_concurrency")
@@ -68,6 +68,10 @@ class DAG(Flow):
         for task in tasks:
             self._add(task)
         self._compiled: DagPlan | None = self._compile()
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self._name
 
     @overload
     def task(self, fn: F, /, **options: Unpack[TaskOptions]) -> F: ...
@@ -109,8 +113,8 @@ class DAG(Flow):
             cost = {name: it.seconds for name, it in costs.items()}
         for name, duration in (durations or {}).items():
             if name not in cost:
-                raise InvalidFlowError(f"There is no task {name!r}.{did_you_mean(name, cost)}")
-            cost[name] = seconds(duration, f"durations[{name!r}]")
+                raise InvalidInputError(f"There is no task {name!r}.{did_you_mean(name, cost)}")
+            cost[name] = seconds(duration, f"durations[{name!r}]", InvalidInputError)
         return ordering.longest_path(self._upstream(), self._plan.order, cost)
 
     def __repr__(self) -> str:

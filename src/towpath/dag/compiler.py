@@ -29,6 +29,8 @@ def compile_tasks(
         _check_names(task, tasks)
         nodes[name], bindings[name] = _node(task, tasks if name in decorated else (), on_failure)
         _add_inputs(inputs, bindings[name].inputs)
+        if task.fallback is not None:
+            _add_inputs(inputs, _add_fallback(nodes[name], task, bindings[name]))
     for name, task in tasks.items():
         if task.when is not None:
             nodes[name].when, taken = bind_condition(name, task.when, bindings[name], inputs, tasks)
@@ -87,12 +89,19 @@ def _node(
             f"Task {name!r} has join={task.join!r}, and only {len(node.racers)} dependencies to "
             "choose from. Lower the number, or add dependencies."
         )
-    if task.fallback is not None:
-        fallback, stands_for = task.fallback, task.fn if isinstance(task.fn, Flow) else None
-        if not isinstance(fallback, Flow) and not isinstance(task.fn, Flow):
-            fallback = bind_fallback(name, task.fn, fallback, binding)
-        with_stand_ins(node, [{"role": FALLBACK, **_code(fallback, binding, stands_for)}])
     return node, binding
+
+
+def _add_fallback(node: DagNode, task: Task, binding: Binding) -> Mapping[str, Input]:
+    """Gives the inputs that it takes."""
+    fallback: Any = task.fallback
+    if isinstance(fallback, Flow):
+        binding = bind_flow(node.name, fallback._plan, binding.depends_on, None)
+    elif not isinstance(task.fn, Flow):
+        fallback = bind_fallback(node.name, task.fn, fallback, binding)
+    stands_for = task.fn if isinstance(task.fn, Flow) else None
+    with_stand_ins(node, [{"role": FALLBACK, **_code(fallback, binding, stands_for)}])
+    return binding.inputs
 
 
 def _code(action: Any, binding: Binding, stands_for: Flow | None = None) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def bind_condition(
     accepted = parameters(when)
     if accepted is None or any(each.kind is Parameter.VAR_POSITIONAL for each in accepted):
         return _in_order(when), {}
+    accepted = [each for each in accepted if each.kind is not Parameter.VAR_KEYWORD]
     depends_on = binding.depends_on
     sources = binding.aliases | {name: name for name in depends_on}
     required = [each for each in accepted if each.default is Parameter.empty]

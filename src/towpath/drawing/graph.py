@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,31 @@ FilePath = str | os.PathLike[str] | None
 _HINT = "For a picture, install Towpath's extra `draw`."
 
 
-@dataclass
 class Graph:
     """`nodes` and `edges` are as LangGraph lists them. A nested flow's ids begin with "name:"."""
 
-    nodes: dict[str, Node]
-    edges: list[Edge]
-    _level: Level = field(repr=False, compare=False)
+    def __init__(self, declared: Level, with_guesses: Level) -> None:
+        self._declared = declared
+        self._level = with_guesses
+
+    @property
+    def nodes(self) -> dict[str, Node]:
+        return self._flattened[0]
+
+    @property
+    def edges(self) -> list[Edge]:
+        return self._flattened[1]
+
+    @cached_property
+    def _flattened(self) -> tuple[dict[str, Node], list[Edge]]:
+        """On demand, since each exit of a nested flow is joined to each entry of the next."""
+        return self._declared.flattened()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self._flattened == other._flattened
+
+    def __repr__(self) -> str:
+        return f"Graph(nodes={self.nodes!r}, edges={self.edges!r})"
 
     def first_node(self) -> Node | None:
         return self.nodes.get(START)
@@ -66,15 +84,25 @@ class Graph:
         output_file_path: FilePath = None,
         background_color: str = "white",
         padding: int = 10,
-        **for_a_browser: Any,
+        curve_style: Any = None,
+        node_colors: Any = None,
+        wrap_label_n_words: Any = None,
+        draw_method: Any = None,
+        max_retries: Any = None,
+        retry_delay: Any = None,
+        frontmatter_config: Any = None,
+        base_url: Any = None,
+        proxies: Any = None,
     ) -> bytes:
-        """The SVG picture as a PNG. Options for LangGraph's web service have no effect."""
+        """The SVG picture as a PNG. The options after `padding` are for LangGraph's web service."""
         png = to_png(to_svg(self._level, background_color, padding), self.nodes)
         if output_file_path is not None:
             Path(output_file_path).write_bytes(png)
         return png
 
-    def draw_png(self, output_file_path: FilePath = None, **for_graphviz: Any) -> bytes | None:
+    def draw_png(
+        self, output_file_path: FilePath = None, fontname: Any = None, labels: Any = None
+    ) -> bytes | None:
         png = self.draw_mermaid_png(output_file_path=output_file_path)
         return png if output_file_path is None else None
 

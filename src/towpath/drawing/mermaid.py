@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from towpath.core.commands import END, START
-from towpath.drawing.parts import Edge, Node, printable
+from towpath.core.text import printable
+from towpath.drawing.parts import Edge, Node
 from towpath.drawing.svg import STATUS_COLOURS
 
 Styles = tuple[str, Any, Mapping[str, Any]]

@@ -12,8 +12,7 @@ Outline = Mapping[str, Any]
 
 def graph_of(outline: Outline, statuses: Mapping[str, str] | None = None) -> Graph:
     """`statuses` are by task path. Only our own drawings show edges read from a router's code."""
-    nodes, edges = _level(outline, statuses or {}, "", guesses=False).flattened()
-    return Graph(nodes, edges, _level(outline, statuses or {}, "", guesses=True))
+    return Graph(*(_level(outline, statuses or {}, "", guesses) for guesses in (False, True)))
 
 
 def _level(outline: Outline, statuses: Mapping[str, str], path: str, guesses: bool) -> Level:

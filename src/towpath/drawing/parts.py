@@ -1,13 +1,13 @@
 """What pictures are made of."""
 
-import re
 import unicodedata
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from towpath.core.text import printable
+
 DRAWING = "fast-sugiyama resvg-py", "A picture", "draw"
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _LONGEST_LABEL = 60
 
 
@@ -57,10 +57,6 @@ class Level:
             for target in entries[edge.target]
         ]
         return nodes, edges + inside
-
-
-def printable(text: object) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def caption(text: object) -> str:

@@ -6,8 +6,9 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from towpath.core.commands import END, START
+from towpath.core.text import printable
 from towpath.drawing.layout import arrange
-from towpath.drawing.parts import Edge, Level, Node, caption, cells, printable, remarks
+from towpath.drawing.parts import Edge, Level, Node, caption, cells, remarks
 
 STATUS_COLOURS = {
     "pending": ("#f8fafc", "#94a3b8"),

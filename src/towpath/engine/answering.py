@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from towpath.core.errors import (
@@ -16,7 +17,8 @@ from towpath.core.json_shapes import misfits
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_by, did_you_mean, listing
 from towpath.core.questions import Questions
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import RunStatus
+from towpath.engine.asked import AskedSoFar
 from towpath.engine.records import Question
 from towpath.execution.desk import as_message
 from towpath.execution.session import present_caller
@@ -26,24 +28,19 @@ from towpath.journal.clock import moment, pauses
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
-from towpath.journal.steps import present_events
 from towpath.journal.writer import ThreadWriter
 
 
-def open_questions(reader: ThreadReader, run: RunRow) -> list[Question]:
-    questions = _questions(reader, run)
-    now = moment(reader.journal.clock._timestamp())
-    described = (_described(id, questions) for id in questions.open())
-    return [it for it in described if it.deadline is None or now < it.deadline]
-
-
-def _questions(reader: ThreadReader, run: RunRow) -> Questions:
-    return Questions(() if run.status in ENDED else present_events(reader, run.first_seq))
+def open_questions(asked: AskedSoFar, run: RunRow) -> list[Question]:
+    now = moment(asked.reader.journal.clock._timestamp())
+    with asked.of(run) as questions:
+        described = (_described(id, questions) for id in questions.open())
+        return [it for it in described if it.deadline is None or now < it.deadline]
 
 
 def _described(id: str, questions: Questions) -> Question:
     _, task, content = questions.ever_asked[id]
-    value, schema, is_checked, *deadline = content.load()
+    value, schema, _, *deadline = content.load()
     refusal = questions.refusals.get(id)
     return Question(
         id=id,
@@ -52,25 +49,26 @@ def _described(id: str, questions: Questions) -> Question:
         response_schema=schema,
         refusal=refusal,
         deadline=moment(deadline[0]) if deadline else None,
-        _is_checked=is_checked,
     )
 
 
 def record_answer(
-    keeper: Keeper, run: RunRow, value: Any, wanted: str | None, by: str | None
+    keeper: Keeper, asked: AskedSoFar, run: RunRow, value: Any, wanted: str | None, by: str | None
 ) -> None:
     """If another process has the run, the answer is posted to it, and this waits for its word."""
     journal, waits = keeper.journal, pauses()
-    reader = ThreadReader(journal, run.thread)
+    reader = asked.reader
     # A cancel queues a run that waits, so one that waits again has a question of its cleaning up.
     if run.status is RunStatus.QUEUED and read_book(reader, run.id).cancellation is not None:
         raise RunConflictError(
             f"Run {run.id!r} has been cancelled. Resume it, so that it cleans up."
         )
-    question = _choose(reader, run, wanted)
+    with asked.of(run) as questions:
+        question = _described(_choose(reader, run, questions, wanted), questions)
+        has_type = questions.ever_asked[question.id][2].load()[2]
     if question.deadline is not None and moment(journal.clock._timestamp()) >= question.deadline:
         raise _too_late(run)
-    _check_shape(value, question)
+    _check_shape(value, question, has_type)
     by = check_by(by)
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
     receipt, is_posted = os.urandom(8).hex(), False
@@ -82,10 +80,10 @@ def record_answer(
                 is_posted = True
                 keeper.ring(run.thread)
             time.sleep(next(waits))
-            if _is_recorded(reader, run, answer):
+            if _is_recorded(asked, run, answer):
                 return
         try:
-            if not _is_recorded(reader, run, answer):
+            if not _is_recorded(asked, run, answer):
                 _record(journal, lease, run, answer)
         finally:
             keeper.release(lease)
@@ -102,12 +100,12 @@ def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswere
     writer.commit()
 
 
-def _is_recorded(reader: ThreadReader, run: RunRow, answer: QuestionAnswered) -> bool:
+def _is_recorded(asked: AskedSoFar, run: RunRow, answer: QuestionAnswered) -> bool:
     """False while the question is still open. It raises if it has closed in any other way."""
-    run = reader.journal.runs(id=run.id)[0]
-    questions = _questions(reader, run)
-    is_open = answer.id in questions.open()
-    may_have_come = not is_open or answer.id in questions.refusals
+    reader = asked.reader
+    with asked.of(run := reader.journal.runs(id=run.id)[0]) as questions:
+        is_open = questions.is_open(answer.id)
+        may_have_come = not is_open or answer.id in questions.refusals
     if may_have_come and any(
         getattr(it, "receipt", None) == answer.receipt for it in _closings(reader, run)
     ):
@@ -117,12 +115,11 @@ def _is_recorded(reader: ThreadReader, run: RunRow, answer: QuestionAnswered) ->
     return False
 
 
-def _choose(reader: ThreadReader, run: RunRow, wanted: str | None) -> Question:
-    questions = _questions(reader, run)
-    open = {id: task for id, task, _ in questions.open().values()}
-    matching = [id for id, task in open.items() if wanted in (None, id, task)]
+def _choose(reader: ThreadReader, run: RunRow, questions: Questions, wanted: str | None) -> str:
+    matching = [*questions.open()] if wanted is None else questions.open_ones_called(wanted)
     if len(matching) == 1:
-        return _described(matching[0], questions)
+        return matching[0]
+    open = {id: task for id, task, _ in questions.open().values()}
     choices = listing(f"{id} ({open[id]})" for id in matching or open)
     if matching:
         raise InvalidInputError(f"Run {run.id!r} has several open questions. Name one: {choices}.")
@@ -153,15 +150,15 @@ def _too_late(run: RunRow) -> QuestionExpired:
     )
 
 
-def _closings(reader: ThreadReader, run: RunRow) -> list[QuestionAnswered | QuestionLapsed]:
+def _closings(reader: ThreadReader, run: RunRow) -> Iterator[QuestionAnswered | QuestionLapsed]:
     """Newest first."""
     events = (it.event for it in reader.backwards(ROOT, *reader.span_of(run)))
-    return [event for event in events if isinstance(event, QuestionAnswered | QuestionLapsed)]
+    return (event for event in events if isinstance(event, QuestionAnswered | QuestionLapsed))
 
 
-def _check_shape(value: Any, question: Question) -> None:
+def _check_shape(value: Any, question: Question, has_type: bool) -> None:
     """If the task has a type for it, it checks the rest when it is resumed."""
-    for problem in misfits(value, question.response_schema, "it", question._is_checked):
+    for problem in misfits(value, question.response_schema, "it", has_type):
         raise InvalidInputError(
             f"{value!r:.80} does not answer the question of {question.task!r}: {problem}. "
             "The question is still open."

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
 from towpath.core.events import RunStarted
 from towpath.core.names import did_you_mean, listing
+from towpath.core.plan import names_in
 from towpath.execution.flow import Flow
 from towpath.journal.base import FlowId
 
@@ -19,16 +20,15 @@ class Catalogue:
         for flow in flows:
             if self.add(flow) not in (None, flow):
                 raise InvalidFlowError(
-                    f"Two of the flows are called {flow.name!r}, and have the same version and "
-                    "tasks. Give each its own name=..., so that a run is resumed by the right one."
+                    f"Two of the flows are called {flow._run_name!r}, and have the same version "
+                    "and tasks. Give each its own name=..., so that a run is resumed by the "
+                    "right one."
                 )
 
     def add(self, flow: Flow) -> Flow | None:
         """Gives the flow that this one takes the place of."""
-        if not isinstance(flow, Flow):
-            fix = " Call .compile() on it." if hasattr(flow, "compile") else ""
-            raise TypeError(f"Expected a DAG or a compiled graph, not {flow!r:.80}.{fix}")
-        alike, traits = self._flows.setdefault(flow.name, {}), _traits(flow)
+        check_flow(flow)
+        alike, traits = self._flows.setdefault(flow._run_name, {}), _traits(flow)
         earlier, alike[traits] = alike.get(traits), flow
         return earlier
 
@@ -49,6 +49,9 @@ class Catalogue:
             "Engine(..., flows=[...])."
         )
 
+    def with_tasks(self, name: str, version: str, tasks: Iterable[str]) -> Flow | None:
+        return self._flows.get(name, {}).get((version or None, frozenset(tasks)))
+
     def flow_of(self, run_id: str, started: RunStarted) -> Flow:
         alike = self._flows.get(started.flow)
         if not alike:
@@ -56,10 +59,7 @@ class Catalogue:
                 f"Run {run_id!r} is of the flow {started.flow!r}, and this engine has "
                 f"{listing(self._flows) or 'no flows'}. Pass it in Engine(..., flows=[...])."
             )
-        shape = started.shape.load()
-        exact = alike.get(
-            (started.version, frozenset(shape.get("tasks") or shape.get("edges", ())))
-        )
+        exact = alike.get((started.version, frozenset(names_in(started.shape.load()))))
         of_version = [flow for (version, _), flow in alike.items() if version == started.version]
         if exact is None and len(of_version) > 1:
             raise IncompatibleFlowError(
@@ -71,3 +71,9 @@ class Catalogue:
 
 def _traits(flow: Flow) -> _Traits:
     return flow._plan.version, frozenset(flow._plan.nodes)
+
+
+def check_flow(flow: object) -> None:
+    if not isinstance(flow, Flow):
+        fix = " Call .compile() on it." if hasattr(flow, "compile") else ""
+        raise TypeError(f"Expected a DAG or a compiled graph, not {flow!r:.80}.{fix}")

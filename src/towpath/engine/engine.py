@@ -9,15 +9,17 @@ from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError, UnknownRunError
 from towpath.core.limits import DEFAULT_LIMITS, check_count
 from towpath.core.names import check_by, check_name, did_you_mean, is_storable, listing
-from towpath.core.status import AT_REST, ENDED, RunStatus
-from towpath.engine.catalogue import Catalogue
+from towpath.core.plan import DEFAULT_NAMES
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.catalogue import Catalogue, check_flow
 from towpath.engine.pruning import Pruned, Pruning
 from towpath.engine.releases import end_canary, record_release, release_of, version_for
 from towpath.engine.run import Run
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import CatchUp, Overlap, Schedule, declare, stored_schedules
 from towpath.engine.sessions import SubmitSession
-from towpath.engine.transfer import damage_in, import_run
+from towpath.engine.transfer import import_run
+from towpath.engine.verifying import damage_in
 from towpath.execution import sync_driver
 from towpath.execution.call import Call
 from towpath.execution.execution import new_run_id
@@ -35,7 +37,7 @@ DEFAULT_MAX_RUNS = 8
 DEFAULT_GRACE_SECONDS = 25.0
 
 _PATIENCE_SECONDS = 60.0
-NO_NAMES = ("dag", "LangGraph")
+_MOST_RUNS_REMEMBERED = 10_000
 _RUNS_TO_SUGGEST_FROM = 200
 
 
@@ -56,11 +58,12 @@ class Engine:
     ) -> None:
         if not isinstance(clock, SystemClock | None):
             raise InvalidInputError(f"clock must be a towpath.testing.Clock, not {clock!r:.60}.")
-        lease_seconds = seconds(lease, "lease")
+        lease_seconds = seconds(lease, "lease", InvalidInputError)
         if not lease_seconds:
             raise InvalidInputError("lease must be longer than 0 seconds.")
         self._flows = Catalogue(flows)
-        self._unfinished: dict[str, Flow] = {}  # By run, of those that were run here.
+        self._flow_by_run: dict[str, Flow] = {}  # These two tell flows apart that have one name.
+        self._flow_by_schedule: dict[str, Flow] = {}
         self._is_served = False
         self._keeper = Keeper(open_journal(db), lease_seconds)
         self._keeper.journal.clock = clock or SYSTEM_CLOCK
@@ -90,6 +93,7 @@ class Engine:
         thread: str | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> Run:
+        """As `run`, on the event loop."""
         from towpath.execution import async_driver
         from towpath.execution.loops import in_thread
 
@@ -118,8 +122,8 @@ class Engine:
 
     def work(
         self,
-        until_idle: bool = False,
         *,
+        until_idle: bool = False,
         max_runs: int = DEFAULT_MAX_RUNS,
         grace: Duration = DEFAULT_GRACE_SECONDS,
         stop: threading.Event | None = None,
@@ -130,8 +134,9 @@ class Engine:
         """
         from towpath.engine.worker import Worker
 
-        check_count(max_runs, "max_runs")
-        Worker(self, max_runs, seconds(grace, "grace"), stop or threading.Event()).work(until_idle)
+        check_count(max_runs, "max_runs", error=InvalidInputError)
+        grace_seconds = seconds(grace, "grace", InvalidInputError)
+        Worker(self, max_runs, grace_seconds, stop or threading.Event()).work(until_idle)
 
     def schedule(
         self,
@@ -153,17 +158,17 @@ class Engine:
         )
 
     def schedules(self) -> dict[str, ScheduleHandle]:
+        """All that the journal has, by name."""
         return {
             it.name: ScheduleHandle(self, it.name) for it in stored_schedules(self._keeper.journal)
         }
 
     def release(self, flow: Flow, *, share: float = 1.0) -> None:
         """Give this version the new runs that are asked for by name, or that share of them."""
+        check_flow(flow)
+        name, version = flow._run_name, flow._plan.version or ""
+        record_release(self._keeper.journal, name, version, share, self._flows.versions_of(name))
         self._flows.add(flow)
-        known = self._flows.versions_of(flow._plan.name)
-        record_release(
-            self._keeper.journal, flow._plan.name, flow._plan.version or "", share, known
-        )
 
     def promote(self, flow: Flow | str) -> None:
         """Give the flow's canary all new runs."""
@@ -194,8 +199,9 @@ class Engine:
                 "Only runs that have succeeded, failed or been cancelled are pruned."
             )
         if keep_checkpoints is not None:
-            check_count(keep_checkpoints, "keep_checkpoints")
-        before = self._keeper.journal.clock._timestamp() - seconds(older_than, "older_than")
+            check_count(keep_checkpoints, "keep_checkpoints", error=InvalidInputError)
+        age = seconds(older_than, "older_than", InvalidInputError)
+        before = self._keeper.journal.clock._timestamp() - age
         return Pruning(self._keeper, before, statuses, keep_checkpoints, keys, dry_run).carry_out()
 
     def verify(self) -> list[str]:
@@ -228,9 +234,9 @@ class Engine:
 
     def _rows(self, status: str | None, flow: str | Flow | None, limit: int | None) -> list[RunRow]:
         wanted = None if status is None else _status(status)
-        if limit is not None and (not isinstance(limit, int) or limit < 0):
-            raise InvalidInputError(f"limit must be None or a whole number, not {limit!r}.")
-        name = flow.name if isinstance(flow, Flow) else flow
+        if limit is not None:
+            check_count(limit, "limit", least=0, error=InvalidInputError)
+        name = None if flow is None else _name_of(flow)
         if name is not None and not is_storable(name):
             return []
         return self._keeper.journal.runs(status=wanted, flow=name, limit=limit)
@@ -265,8 +271,10 @@ class Engine:
         return self._flows.exactly(flow, version), id
 
     def _declare(self, schedule: Schedule) -> ScheduleHandle:
+        name = declare(self._keeper, schedule)
+        self._flow_by_schedule[name] = schedule.flow
         self._flows.add(schedule.flow)
-        return ScheduleHandle(self, declare(self._keeper, schedule))
+        return ScheduleHandle(self, name)
 
     def _submit(
         self,
@@ -286,8 +294,10 @@ class Engine:
 
     def _remember(self, id: str, flow: Flow) -> None:
         """Two flows that were given no name may differ only in their code."""
-        if flow.name in NO_NAMES:
-            self._unfinished[id] = flow
+        if flow._run_name in DEFAULT_NAMES:
+            self._flow_by_run[id] = flow
+        if len(self._flow_by_run) > 2 * _MOST_RUNS_REMEMBERED:  # Others may be ending them.
+            self._flow_by_run = dict([*self._flow_by_run.items()][-_MOST_RUNS_REMEMBERED:])
 
     def _starting(
         self,
@@ -333,13 +343,11 @@ class Engine:
         return call
 
     def _is_due(self, run: RunRow) -> bool:
-        if run.status not in AT_REST:
-            return True
-        return run.wake_at is not None and run.wake_at <= self._keeper.journal.clock._timestamp()
+        return run.is_due(self._keeper.journal.clock._timestamp())
 
     def _handle(self, row: RunRow, flow: Flow) -> Run:
         if row.status is RunStatus.SUCCEEDED:
-            self._unfinished.pop(row.id, None)
+            self._flow_by_run.pop(row.id, None)
         return Run(self, row, flow)
 
     def _run(self, flow: Flow, session: ThreadSession) -> Run:
@@ -351,7 +359,7 @@ class Engine:
     def _resuming(
         self, run: RunRow, flow: Flow | None, kind: type[S], patience: float = _PATIENCE_SECONDS
     ) -> S:
-        flow = flow or self._unfinished.get(run.id)
+        flow = flow or self._flow_by_run.get(run.id)
         if flow is None:
             started = ThreadReader(self._keeper.journal, run.thread).start_of(run)
             flow = self._flows.flow_of(run.id, started)
@@ -361,7 +369,7 @@ class Engine:
 
 
 def _name_of(flow: Flow | str) -> str:
-    return flow._plan.name if isinstance(flow, Flow) else flow
+    return flow._run_name if isinstance(flow, Flow) else flow
 
 
 def _status(name: str) -> RunStatus:

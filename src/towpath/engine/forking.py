@@ -119,7 +119,8 @@ class _Fork:
         given = self._stored(update)
         inputs = {key: value for key, value in given.items() if key in shape["inputs"]}
         replaced = given.keys() - inputs.keys()
-        copies = [event for event in events if event.name in kept - replaced]
+        kept -= replaced
+        copies = [event for event in events if event.name in kept]
         for name in (name for name in upstream if name in replaced):
             copies += [TaskStarted(name, None, 1), TaskCompleted(name, None, 0.0, given[name])]
         return [started._replace(input=started.input | inputs), *copies]
@@ -155,7 +156,7 @@ class _Fork:
                 paths[entry.scope] = f"{event.path}/" if event.path else ""
             elif isinstance(event, Checkpoint) and entry.scope in paths:
                 tasks = {paths[entry.scope] + name for task in _tasks(event) for name in task}
-                is_step = entry.scope == ROOT and str(at) in (str(None), str(event.step))
+                is_step = entry.scope == ROOT and (at is None or str(at) == str(event.step))
                 if is_step or at in tasks or at == checkpoint_id(reader.thread, seq):
                     found = [*map(tuple, event.within), (entry.scope, seq)]  # type: ignore[list-item]
                 names |= tasks

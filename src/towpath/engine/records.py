@@ -12,7 +12,7 @@ from towpath.journal.baseline import Change
 from towpath.journal.deltas import readable
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class AttemptInfo:
     """One try at a task."""
 
@@ -26,7 +26,7 @@ class AttemptInfo:
     """"fallback" or "error_handler", if it was that which ran."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class TaskInfo:
     """One task of a run, with its attempts."""
 
@@ -66,7 +66,6 @@ class Question:
     refusal: str | None = None
     """Why the last answer did not fit the schema, if one has not."""
     deadline: datetime | None = None
-    _is_checked: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

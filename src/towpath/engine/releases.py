@@ -46,6 +46,11 @@ def record_release(
             f"A canary of {flow!r} needs a stable version beside it, and there are "
             f"{listing(others) or 'no others'}. Release that one first, with no share."
         )
+    if share < 1 and old is not None and old.canary is not None and version == old.stable:
+        raise InvalidInputError(
+            f"{version!r} is the stable version of {flow!r}, and gets the runs that the canary "
+            f"{old.canary!r} does not. Give the share to that, or withdraw it."
+        )
     is_canary = share < 1 and others != [version]
     _save(journal, flow, Release(others[0], version, share) if is_canary else Release(version))
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
 from towpath.core.duration import Duration, seconds
+from towpath.core.errors import InvalidInputError, TowpathError
 from towpath.core.failure import Failure
 from towpath.core.names import check_by
 from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.engine.answering import open_questions, record_answer
+from towpath.engine.asked import AskedSoFar
+from towpath.engine.catalogue import check_flow
 from towpath.engine.effects import cancellation_of, effects_of
 from towpath.engine.follower import Follower
 from towpath.engine.forking import record_fork
@@ -45,6 +49,7 @@ class Run:
         self._engine = engine
         self._journal = engine._keeper.journal
         self._reader = ThreadReader(self._journal, row.thread)
+        self._asked = AskedSoFar(self._reader)
         self._flow = flow
 
     @property
@@ -87,6 +92,7 @@ class Run:
 
     @property
     def cancellation(self) -> Cancellation | None:
+        """Who has cancelled it, why and when, if anybody has."""
         return cancellation_of(self._reader, self._row())
 
     @property
@@ -104,14 +110,14 @@ class Run:
     @property
     def questions(self) -> list[Question]:
         """Those that wait for an answer."""
-        return open_questions(self._reader, self._row())
+        return open_questions(self._asked, self._row())
 
     @property
     def logs(self) -> list[LogLine]:
         """The newest lines that its tasks have given to `logging`, oldest first."""
         return logs_of(self._journal, self.id)
 
-    def events(self, after: int | None = None, follow: bool = False) -> Iterator[Event]:
+    def events(self, after: int | None = None, *, follow: bool = False) -> Iterator[Event]:
         """What happened, in order, past the `seq` of `after`. `follow` goes on as `wait` does."""
         follower, waits = Follower(self._journal, self._row()), pauses()
         while True:
@@ -123,10 +129,11 @@ class Run:
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Wait until it has ended, or waits itself. Raises `TimeoutError` after `timeout`."""
-        deadline = None if timeout is None else time.monotonic() + seconds(timeout, "timeout")
+        patience = math.inf if timeout is None else seconds(timeout, "timeout", InvalidInputError)
+        deadline = time.monotonic() + patience
         waits = pauses()
         while (status := self.status) not in AT_REST:
-            if deadline is not None and time.monotonic() >= deadline:
+            if time.monotonic() >= deadline:
                 raise TimeoutError(
                     f"Run {self.id!r} is still {status}. If no process has it, start a worker or "
                     "call resume()."
@@ -150,17 +157,17 @@ class Run:
         return self
 
     def answer(
-        self, value: Any, question: Question | str | None = None, by: str | None = None
+        self, value: Any, question: Question | str | None = None, *, by: str | None = None
     ) -> Self:
         """Record the answer, once only. Then call `resume`, unless a process still has the run.
 
         Of several open questions, name one: by itself, by its id, or by its task.
         """
         wanted = question.id if isinstance(question, Question) else question
-        record_answer(self._engine._keeper, self._row(), value, wanted, by)
+        record_answer(self._engine._keeper, self._asked, self._row(), value, wanted, by)
         return self
 
-    def cancel(self, by: str | None = None, reason: str | None = None) -> Self:
+    def cancel(self, *, by: str | None = None, reason: str | None = None) -> Self:
         """Record that it must stop. The process that has the run, or else `resume`, cleans up."""
         record_cancel(self._engine._keeper, self._row(), by, reason)
         return self
@@ -189,9 +196,10 @@ class Run:
         `rename` maps old names of tasks to new ones. `state` is given a graph's state, or a DAG's
         inputs and results, and returns the whole new one.
         """
-        self._engine._flows.add(flow)
+        check_flow(flow)
         record_migration(self._engine._keeper, self._row(), flow._plan, rename or {}, state, by)
-        self._flow = self._engine._unfinished[self.id] = flow
+        self._engine._flows.add(flow)
+        self._flow = self._engine._flow_by_run[self.id] = flow
         return self
 
     def fork(
@@ -211,14 +219,25 @@ class Run:
         row = record_fork(
             self._engine._keeper, self._row(), at, update or {}, id, repeat_effects, check_by(by)
         )
-        return Run(self._engine, row, self._flow or self._engine._unfinished.get(self.id))
+        return Run(self._engine, row, self._flow or self._engine._flow_by_run.get(self.id))
 
     def export(self) -> dict[str, Any]:
-        """All that the journal has of it, ready for `json.dump` and `Engine.import_run`."""
+        """Its events and values, without its logs, for `json.dump` and `Engine.import_run`."""
         return export_run(self._journal, self._row())
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Run):
+            return NotImplemented
+        return other.id == self.id and other._journal.identity == self._journal.identity
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     def __repr__(self) -> str:
-        return f"<Run {self.id!r} of {self.flow!r}: {self.status}>"
+        try:
+            return f"<Run {self.id!r} of {self.flow!r}: {self.status}>"
+        except TowpathError:  # It has been pruned, or the journal is away.
+            return f"<Run {self.id!r} of {self.flow!r}>"
 
     def _row(self) -> RunRow:
         return self._engine._row(self.id)

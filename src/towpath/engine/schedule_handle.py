@@ -8,6 +8,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Self
 from zoneinfo import ZoneInfo
 
+from towpath.core.errors import InvalidInputError
+from towpath.core.limits import check_count
 from towpath.core.names import check_by
 from towpath.engine.schedules import KIND, StoredSchedule, stored_schedule, thread_of
 from towpath.engine.ticks import run_id_for
@@ -41,12 +43,14 @@ class ScheduleHandle:
 
     def next_times(self, count: int = 3) -> list[datetime]:
         """In its own time zone. Empty while it is paused."""
+        check_count(count, "count", least=0, error=InvalidInputError)
         stored = self._stored()
         after = max(stored.cursor, self._journal.clock._timestamp())
         ticks = () if stored.is_paused else islice(stored.ticks(after), count)
         return [datetime.fromtimestamp(tick, ZoneInfo(stored.tz)) for tick in ticks]
 
     def pause(self, *, by: str | None = None) -> Self:
+        """It makes no runs until it is resumed."""
         with self._holding() as lease:
             self._stored()._replace(is_paused=True, paused_by=check_by(by)).save(
                 self._journal, lease
@@ -63,7 +67,10 @@ class ScheduleHandle:
         return self
 
     def trigger(self, *, by: str | None = None) -> str:
-        """Have a worker make one run for the present moment, even if it is paused. Gives its id."""
+        """Have a worker make one run for the present moment, even if it is paused.
+
+        It gives the id that the run will have, once a worker has made it.
+        """
         with self._holding() as lease:
             stored, now = self._stored(), self._journal.clock._timestamp()
             id = f"{run_id_for(stored, int(now))}-{new_run_id()[:6]}"
@@ -75,6 +82,14 @@ class ScheduleHandle:
         """The runs that it has made stay."""
         with self._holding() as lease:
             self._journal.put_note(KIND, self._stored().name, None, None, lease)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ScheduleHandle):
+            return NotImplemented
+        return other.name == self.name and other._journal.identity == self._journal.identity
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __repr__(self) -> str:
         return f"<ScheduleHandle {self.name!r}>"

@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 import ormsgpack
 
+from towpath.core.commands import START
 from towpath.core.duration import Duration
 from towpath.core.errors import InvalidInputError, UnknownScheduleError
 from towpath.core.names import check_name, did_you_mean, is_storable, listing
+from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.values import Stored, are_equal
 from towpath.engine.timing import checked_when, checked_zone, ticks_after
 from towpath.execution.flow import Flow
@@ -66,6 +68,7 @@ class StoredSchedule(NamedTuple):
     triggered: Sequence[Sequence[Any]] = ()  # Runs that were asked for: when, their ids, by whom.
     problem: str | None = None  # Why its next tick has made no run.
     paused_by: str | None = None  # Or, if it is not paused, resumed by.
+    tasks: Sequence[str] = ()  # Of a flow that has no name to tell it by.
 
     @classmethod
     def of(cls, schedule: Schedule, journal: Journal) -> Self:
@@ -89,6 +92,7 @@ class StoredSchedule(NamedTuple):
             overlap=schedule.overlap,
             anchor=now,
             cursor=now,
+            tasks=sorted(plan.nodes) if plan.name in DEFAULT_NAMES else [],
         )
 
     def ticks(self, after: float) -> Iterator[float]:
@@ -128,11 +132,7 @@ def declare(keeper: Keeper, schedule: Schedule) -> str:
     new = StoredSchedule.of(schedule, journal)
     with keeper.holding(thread_of(new.name)) as lease:
         for old in stored_schedules(journal, new.name):
-            if old.flow != new.flow:
-                raise InvalidInputError(
-                    f"The schedule {new.name!r} is of the flow {old.flow!r}. Give this one "
-                    "another name=..., or remove that one first."
-                )
+            _check_same_flow(old, new)
             new = new._replace(
                 is_paused=old.is_paused,
                 last_run=old.last_run,
@@ -147,3 +147,14 @@ def declare(keeper: Keeper, schedule: Schedule) -> str:
                 return new.name
         new.save(journal, lease)
     return new.name
+
+
+def _check_same_flow(old: StoredSchedule, new: StoredSchedule) -> None:
+    """A flow with no name is taken for an edit of the old one if it has any of its tasks."""
+    tasks = {*old.tasks} - {START}
+    if old.flow != new.flow or (tasks and tasks.isdisjoint(new.tasks)):
+        which = f"with the tasks {listing(sorted(tasks))}" if tasks else repr(old.flow)
+        raise InvalidInputError(
+            f"The schedule {new.name!r} is of the flow {which}. Give this one another name=..., "
+            "or remove that one first."
+        )

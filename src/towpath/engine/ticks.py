@@ -99,6 +99,12 @@ def _due_ticks(schedule: StoredSchedule, now: float) -> list[_Tick]:
 def _flow_for(engine: Engine, schedule: StoredSchedule, tick: _Tick) -> Flow | None:
     """None leaves the tick to a worker that has the version that it is for."""
     version = version_for(engine._keeper.journal, schedule.flow, tick.id, schedule.version)
+    if schedule.tasks and version == schedule.version:
+        own = engine._flow_by_schedule.get(schedule.name)
+        has_its_tasks = own is not None and own._plan.nodes.keys() == {*schedule.tasks}
+        if own is not None and has_its_tasks and (own._plan.version or "") == version:
+            return own
+        return engine._flows.with_tasks(schedule.flow, version, schedule.tasks)
     is_here = (schedule.flow, version) in engine._flows.ids()
     return engine._flows.exactly(schedule.flow, version) if is_here else None
 

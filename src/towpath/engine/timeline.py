@@ -52,6 +52,7 @@ class FlowRun:
     version: int = 0
     checkpoint: int = 0
     current: dict[tuple[str, int | None], Branch] = field(default_factory=dict)
+    own: list[Branch] = field(default_factory=list)  # Of every step. Its holder may have others.
 
 
 class Stop(NamedTuple):
@@ -66,7 +67,7 @@ class Stop(NamedTuple):
 
 class Timeline:
     def __init__(self, run_id: str, thread: str) -> None:
-        self.root = Branch(TaskInfo(""))
+        self.root = Branch(TaskInfo(name=""))
         self.by_name: dict[str, Branch] = {}
         self.branches: list[Branch] = []
         self.flows: dict[str, FlowRun] = {}  # By scope.
@@ -135,7 +136,7 @@ class Timeline:
                 fields["detail"] = event.reason
             case stored.HistoryPruned():
                 flow.holder.children.clear()
-                flow.current, self.stops = {}, []
+                flow.current, flow.own, self.stops = {}, [], []
             case stored.RunMigrated():
                 self._migrate(flow, event)
                 renamed = (f"{old} is now {new}" for old, new in event.renamed.items())
@@ -145,7 +146,7 @@ class Timeline:
             case stored.RunEnded() | stored.RunCompensating():
                 fields["error"] = event.failure
                 # Also what a nested flow of any step has recorded while it was being stopped.
-                inside = [it for branch in flow.holder.children for it in descendants(branch)]
+                inside = [it for branch in flow.own for it in descendants(branch)]
                 why = "was cancelled" if event.failure is None else "has failed"
                 _cut_short([*flow.current.values(), *inside], f"the run {why}")
         return fields
@@ -236,8 +237,8 @@ class Timeline:
                     _cut_short(branch.children, event.reason)
             case stored.TaskRenewed():
                 old = branch.task
-                branch.task, branch.read = TaskInfo(old.name, step=old.step, replaces=old), None
-                branch.role = branch.completion = None
+                branch.task = TaskInfo(name=old.name, step=old.step, replaces=old)
+                branch.read = branch.role = branch.completion = None
             case stored.TaskAsked():
                 _end(branch.task, TaskStatus.WAITING, at, event.seconds)
                 branch.task.wakes_at = moment(event.wake_at) if event.wake_at else None
@@ -253,10 +254,11 @@ class Timeline:
             is_item = flow.is_dag and item is not None
             parent = self._branch(flow, name, None) if is_item else flow.holder
             step = None if flow.is_dag else flow.version + 1
-            task = TaskInfo(flow.prefix + label(name, item), step=step)
+            task = TaskInfo(name=flow.prefix + label(name, item), step=step)
             branch = Branch(task, parent, flow, (name, item), len(self.branches), flow.checkpoint)
             self.branches.append(branch)
             parent.children.append(branch)
+            flow.own += () if is_item else (branch,)
             flow.current[name, item] = self.by_name[branch.task.name] = branch
         return flow.current[name, item]
 
@@ -276,7 +278,7 @@ def is_shown(task: TaskInfo) -> bool:
 def _start(task: TaskInfo, number: int, at: datetime) -> None:
     task.status, task.attempts, task.retry_at, task.reason = TaskStatus.RUNNING, number, None, None
     task.wakes_at = None
-    task.history.append(AttemptInfo(number, at))
+    task.history.append(AttemptInfo(number=number, started_at=at))
 
 
 def _end(task: TaskInfo, status: TaskStatus, at: datetime | None, seconds: float | None) -> None:

@@ -1,15 +1,14 @@
-"""Checking a journal, and moving a run from one to another as JSON. None needs user code."""
+"""Moving a run from one journal to another as JSON. It needs no user code."""
 
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, get_type_hints
 
 from towpath.core.errors import DamagedJournalError, InvalidInputError, RunConflictError
-from towpath.core.events import STATUS_EVENTS, run_status_after
 from towpath.core.status import ENDED, RunStatus
+from towpath.engine.verifying import verify_thread
 from towpath.journal.base import (
     END_OF_THREAD,
-    ROOT,
     Append,
     Entry,
     Journal,
@@ -20,39 +19,16 @@ from towpath.journal.base import (
     RunRow,
 )
 from towpath.journal.books import read_book
-from towpath.journal.entries import check_values, damaged
+from towpath.journal.clock import moment
+from towpath.journal.entries import check_values
 from towpath.journal.leases import Keeper
 from towpath.journal.memory import MemoryJournal
 from towpath.journal.reader import ThreadReader
 from towpath.journal.schema import MIGRATIONS
 
+_BAD_DATA = (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError)
 _KIND = "towpath run"
 _BINARY = {"link", "checksum", "events", "payload", "arguments", "result"}
-
-
-def damage_in(journal: Journal) -> Iterator[str]:
-    """The first that is found in each thread."""
-    for thread in dict.fromkeys(run.thread for run in reversed(journal.runs())):
-        try:
-            _verify(ThreadReader(journal, thread))
-        except DamagedJournalError as error:
-            if journal.runs(thread=thread, limit=1):  # Else it has just been pruned.
-                yield str(error)
-
-
-def _verify(reader: ThreadReader) -> None:
-    journal, thread = reader.journal, reader.thread
-    runs = journal.runs(thread=thread)
-    for entry in reader.entries(None, 1, END_OF_THREAD, backwards=False):
-        check_values(entry, journal, thread)
-    for run in runs:
-        reader.first_start_of(run), reader.span_of(run)
-        events = (it.event for it in reader.backwards(ROOT, run.first_seq, run.last_seq))
-        last = next(event for event in events if type(event) in STATUS_EVENTS)
-        if run_status_after(last) is not run.status:
-            raise damaged(
-                journal, thread, run.last_seq, f"run {run.id!r} is listed as {run.status}"
-            )
 
 
 def export_run(journal: Journal, run: RunRow) -> dict[str, Any]:
@@ -144,11 +120,11 @@ def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyR
         trial = MemoryJournal()
         trial.name, thread = "in the export", runs[-1].thread
         lease = trial.claim(thread, "import", 0, None)
-        if lease is None or any(run.thread != thread or type(run.id) is not str for run in runs):
+        if lease is None or any(run.thread != thread for run in runs):
             raise ValueError("its runs are of several threads")
         trial.append(Append(lease, entries, runs))
-        _verify(ThreadReader(trial, thread))
-    except (LookupError, TypeError, ValueError, AttributeError, DamagedJournalError) as error:
+        verify_thread(ThreadReader(trial, thread))
+    except (*_BAD_DATA, DamagedJournalError) as error:
         cause = (
             str(error).partition(". Restore")[0]
             if isinstance(error, DamagedJournalError)
@@ -163,7 +139,15 @@ def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyR
 def _run_from(fields: Mapping[str, Any]) -> RunRow:
     status = RunStatus(fields["status"])
     may_ask = bool(fields.get("may_ask", status not in ENDED))
-    return RunRow(**fields)._replace(status=status, may_ask=may_ask)
+    run = RunRow(**fields)._replace(status=status, may_ask=may_ask)
+    for name, kind in get_type_hints(RunRow).items():  # No checksum covers the index.
+        value = getattr(run, name)
+        if not isinstance(
+            float(value) if type(value) is int and name.endswith("_at") else value, kind
+        ):
+            raise TypeError(f"the {name} of a run is {value!r:.40}")
+    moment(run.created_at), moment(run.updated_at), moment(run.wake_at or 0)
+    return run
 
 
 def _as_json(row: RunRow | Entry | KeyRow) -> dict[str, Any]:

@@ -56,7 +56,8 @@ class Worker:
         self._refused: dict[str, RunRow] = {}
         self._ticker = Ticker(engine)
         self._quarantine = threading.Lock()
-        self._announce_at = 0.0
+        self._announced_at = -math.inf
+        self._has_news = False  # Of the runs that it refuses.
 
     def work(self, until_idle: bool) -> None:
         owner, is_over = owners.new_owner(), threading.Event()
@@ -93,16 +94,16 @@ class Worker:
 
     def _look(self) -> tuple[bool, float]:
         """Gives whether there is nothing to do, and how long to wait if nothing else happens."""
-        clock, ticks = self._journal.clock, time.monotonic()
+        clock, began = self._journal.clock, time.monotonic()
         now, was_busy = clock._timestamp(), bool(self._active)
         has_more_ticks = self._ticker.fire_due(now)
-        for id in [id for id, at in self._not_before.copy().items() if at <= ticks]:
+        for id in [id for id, at in self._not_before.copy().items() if at <= began]:
             self._not_before.pop(id, None)
             self._refused.pop(id, None)
         due = self._due(now)
         self._offer([run for run in due if not self._must_wait(run)])
         to_timer = (self._journal.next_timer(now) or math.inf) - now if clock._is_real else math.inf
-        to_next_try = min(self._not_before.copy().values(), default=math.inf) - ticks
+        to_next_try = min(self._not_before.copy().values(), default=math.inf) - began
         wait = (
             0.0
             if has_more_ticks
@@ -170,9 +171,9 @@ class Worker:
                 "Run %s of %s: %s%s", run.id, run.flow, machine.status, f" ({why})" if why else ""
             )
             if machine.ended:
-                self._engine._unfinished.pop(run.id, None)
+                self._engine._flow_by_run.pop(run.id, None)
             if self._refused.pop(run.id, None) is not None:
-                self._announce_at = 0.0
+                self._has_news = True
 
     @contextmanager
     def _alone_if_suspect(self, run: RunRow) -> Iterator[None]:
@@ -200,12 +201,13 @@ class Worker:
             log.error("Run %s of %s cannot go on here: %s", run.id, run.flow, cause)
             with suppress(JournalError):
                 run = next(iter(self._journal.runs(id=run.id)), run)
-            self._refused[run.id], self._announce_at = run, 0.0
+            self._refused[run.id], self._has_news = run, True
             self._not_before[run.id] = time.monotonic() + _REFUSAL_SECONDS
 
     def _announce(self, owner: str) -> None:
-        if time.monotonic() >= self._announce_at:
-            self._announce_at = time.monotonic() + presence.EVERY_SECONDS
+        rest = _LOOK_SECONDS if self._has_news else presence.EVERY_SECONDS
+        if time.monotonic() >= self._announced_at + rest:
+            self._announced_at, self._has_news = time.monotonic(), False
             presence.announce(self._journal, owner, self._engine._flows.ids(), self._refused.copy())
             presence.workers_of(self._journal, tidy=True)
 

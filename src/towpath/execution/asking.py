@@ -11,15 +11,18 @@ from zlib import crc32
 from towpath.core.commands import NOTHING, Interrupt
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import GraphInterrupt
+from towpath.core.json_shapes import problems_in
 from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.desk import expired
+from towpath.execution.diagnostics import storable
 from towpath.execution.runtime import effect_key
 from towpath.journal.codec.registry import register_type
 from towpath.journal.steps import question_id
 
 T = TypeVar("T")
 
+_LONGEST_REASON = 10_000
 _LONGEST_SECONDS = 1000 * 365.25 * 86_400
 
 
@@ -61,7 +64,7 @@ def interrupt(
         try:
             return given if adapter is None else adapter.validate_python(given)
         except ValueError as error:
-            desk.refuse(id, error, _reason(error))
+            desk.refuse(id, error, storable(problems_in(error), _LONGEST_REASON))
     if has_lapsed and default is not NOTHING:
         return default
     schema = response_schema if adapter is None else adapter.json_schema()
@@ -133,9 +136,3 @@ def _adapter(kind: Any) -> Any:
     with needing("pydantic", "A type as response_schema"):
         from pydantic import TypeAdapter
     return TypeAdapter(kind)
-
-
-def _reason(error: Any) -> str:
-    problems = ((".".join(map(str, it["loc"])), it["msg"]) for it in error.errors())
-    text = "; ".join(f"{place}: {message}" if place else message for place, message in problems)
-    return text.encode(errors="backslashreplace").decode()

@@ -59,7 +59,7 @@ class _Circuit(Shared):
 class CircuitBreaker:
     """After `failures` in a row, attempts fail at once for `reset_after`. Shared by name."""
 
-    def __init__(self, name: str, failures: int = 5, reset_after: Duration = 30) -> None:
+    def __init__(self, name: str, *, failures: int = 5, reset_after: Duration = 30) -> None:
         self.name = name
         self.failures = check_count(failures, "A breaker's failures")
         self.reset_after = seconds(reset_after, "reset_after")

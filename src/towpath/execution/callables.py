@@ -16,9 +16,14 @@ Steps = Generator[Any, Any, T]
 DECORATED_AS_TASKS: WeakSet[Callable[..., Any]] = WeakSet()
 
 
-def is_async(function: Callable[..., Any]) -> bool:
+def without_partials(function: Any) -> Any:
     while isinstance(function, partial):
         function = function.func
+    return function
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    function = without_partials(function)
     call = type(function).__call__
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
 

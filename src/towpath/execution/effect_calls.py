@@ -128,7 +128,7 @@ class EffectCall:
         self._clerk = attempt.execution.clerk
         journal = self._clerk.writer and self._clerk.writer.journal
         self._blocks = bool(journal and journal.is_durable)
-        self._realm: object = journal.name if journal and self._blocks else journal or self._clerk
+        self._realm: object = journal.identity if journal else self._clerk
 
     def steps(self) -> Steps[Any]:
         handled_before, waits = sys.exception(), pauses()

@@ -12,8 +12,8 @@ from towpath.execution import sync_driver
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
 from towpath.execution.narrator import Narrator
-from towpath.execution.nested_session import NestedSession
-from towpath.execution.session import Session, place_call
+from towpath.execution.nested_session import session_inside
+from towpath.execution.session import Session
 from towpath.execution.tap import StreamModes, Tap
 from towpath.execution.task_config import TaskConfig, current_attempt, is_in_tracing_block
 
@@ -84,6 +84,11 @@ class Flow(ABC):
     @abstractmethod
     def _plan(self) -> Plan: ...
 
+    @property
+    def _run_name(self) -> str:
+        """What the journal calls it. A graph's `name`, as in LangGraph, may be set to anything."""
+        return self._plan.name
+
     @abstractmethod
     def _nested_flows(self) -> dict[str, Flow]:
         """By the names of the tasks that they are, or are called in."""
@@ -103,15 +108,9 @@ class Flow(ABC):
         return traced(self._session(input, call, is_by_code), self.name, input)
 
     def _session(self, input: Any, call: Call, is_by_code: bool) -> Session:
-        """One that is recorded if, and where, the task around it is."""
-        plan, parent = self._plan, call.parent
-        checked = plan.check_input(input)
-        if parent is not None and parent.execution.recorder is not None:
-            tells_by_input = is_by_code and not isinstance(plan, StepPlan)
-            return NestedSession(plan, checked, call, None if tells_by_input else "")
-        if parent is not None:
-            place_call(call)
-        return Session(plan, checked, call)
+        plan = self._plan
+        tells_by_input = is_by_code and not isinstance(plan, StepPlan)
+        return session_inside(plan, plan.check_input(input), call, None if tells_by_input else "")
 
 
 def calling_attempt(config: AnyConfig = None) -> Attempt | None:

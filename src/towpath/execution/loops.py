@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from towpath.execution import threads
 from towpath.execution.attempt import Attempt
+from towpath.execution.callables import Steps
 
 T = TypeVar("T")
 
@@ -91,6 +92,29 @@ async def in_thread(function: Callable[[], T]) -> T:
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([waiter])
         raise
+
+
+def off_the_loop(function: Callable[[], Any], would_block_it: bool) -> Steps[Any]:
+    """For a user's function. If it gives a coroutine, that is awaited too."""
+    result = yield _on_own_thread(function) if would_block_it else function()
+    return (yield result)
+
+
+async def _on_own_thread(function: Callable[[], Any]) -> Any:
+    """A cancel leaves the thread behind. asyncio's own pool is small, and is waited for at exit."""
+    context, outcome = copy_context(), Future[Any]()
+    outcome.set_running_or_notify_cancel()
+
+    def job() -> None:
+        try:
+            outcome.set_result(context.run(function))
+        except StopIteration as error:  # A future of asyncio's cannot hold it, and would never end.
+            outcome.set_exception(RuntimeError(f"The function raised {error!r}."))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threads.submit(job)
+    return await asyncio.wrap_future(outcome)
 
 
 async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Attempt) -> T:

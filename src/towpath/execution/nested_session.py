@@ -130,6 +130,15 @@ class NestedSession(Session):
         return origin[1:] if origin[1][0] in (self._lane, join_scope(then, self._suffix)) else ()
 
 
+def session_inside(plan: Plan, input: dict[str, Any], call: Call, kind: str | None = "") -> Session:
+    """One that is recorded if, and where, the task around it is."""
+    if call.parent is not None and call.parent.execution.recorder is not None:
+        return NestedSession(plan, input, call, kind)
+    if call.parent is not None:
+        place_call(call, kind or "")
+    return Session(plan, input, call)
+
+
 def _digest(plan: Plan, input: dict[str, Stored]) -> str:
     parts = (key.encode() + b"\0" + input[key].data for key in sorted(input))
     return digest(b"".join([plan.name.encode(), *parts]), 8).hex()

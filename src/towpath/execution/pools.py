@@ -46,7 +46,7 @@ class Slots(Shared):
 class Pool:
     """At most `size` attempts at once, and `rate` starts a second. Shared by name in a process."""
 
-    def __init__(self, name: str, size: int = 4, rate: float | None = None) -> None:
+    def __init__(self, name: str, size: int = 4, *, rate: float | None = None) -> None:
         if rate is not None and not (isinstance(rate, int | float) and rate > 0):
             raise InvalidFlowError(f"rate is starts a second, above 0, or None, not {rate!r}.")
         self.name, self.size, self.rate = name, check_count(size, "A pool's size"), rate

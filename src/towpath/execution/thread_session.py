@@ -239,8 +239,7 @@ def runs_on(attempt: Attempt, journal: Journal, thread: str) -> bool:
         execution = execution.parent.execution
     if execution.recorder is None or execution.recorder.reader.thread != thread:
         return False
-    own = execution.recorder.reader.journal
-    return own is journal or (own.is_durable and own.name == journal.name)
+    return execution.recorder.reader.journal.identity == journal.identity
 
 
 def _differing_keys(started: RunStarted, stored: dict[str, Stored]) -> list[str]:

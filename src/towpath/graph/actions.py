@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from towpath.core.commands import Command
 from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.callables import is_async, parameters
+from towpath.execution.callables import is_async, parameters, without_partials
 from towpath.execution.flow import Flow
 from towpath.execution.runtime import error_of, previous_of, runtime_of, writer_of
 from towpath.graph.schema import fields_of
@@ -26,6 +26,9 @@ class Calls(NamedTuple):
     sync: Callable[[Any], Any] | None
     awaited: Callable[[Any], Any] | None
 
+    def best(self, is_async: bool) -> Any:
+        return (self.awaited if is_async else self.sync) or self.sync or self.awaited
+
 
 _INJECTED: dict[str, Callable[[Attempt], Any]] = {
     "config": lambda attempt: attempt.config,
@@ -35,10 +38,12 @@ _INJECTED: dict[str, Callable[[Attempt], Any]] = {
     "previous": previous_of,
 }
 _ANNOTATED_AS = {
-    "config": ("RunnableConfig", "Mapping", "Any"),
-    "writer": ("StreamWriter", "Callable"),
-    "store": ("Store",),
+    "config": r"\bRunnableConfig\b",
+    "writer": r"\bStreamWriter\b|Callable\[\[(typing\.)?Any\], None",
+    "store": r"\b(Base|InMemory|(Async)?(Sqlite|Postgres))Store\b",
 }
+# These serve too, but not where the user has given the parameter a value.
+_LOOSELY = {"config": r"^(?!(typing\.)?[dD]ict).*\b(Mapping|Any)\b", "writer": r"\bCallable\b"}
 
 
 def calls_of(action: Any) -> Calls:
@@ -144,12 +149,14 @@ def _is_injected(parameter: Parameter) -> bool:
         return False
     if parameter.annotation is Parameter.empty or parameter.name not in _ANNOTATED_AS:
         return True
-    annotation = str(parameter.annotation)
-    if not annotation.lower().startswith(("dict", "typing.dict")) and any(
-        word in annotation for word in _ANNOTATED_AS[parameter.name]
-    ):
+    name, annotation = parameter.name, str(parameter.annotation)
+    if re.search(_ANNOTATED_AS[name], annotation):
         return True
-    if parameter.name == "config":
+    if parameter.default is not Parameter.empty and parameter.default is not None:
+        return False
+    if name in _LOOSELY and re.search(_LOOSELY[name], annotation):
+        return True
+    if name == "config":
         warnings.warn(
             "The 'config' parameter should be typed as 'RunnableConfig' or 'RunnableConfig | None'"
             f", not '{annotation}', so it is not filled in. Change or remove the annotation.",
@@ -176,8 +183,7 @@ def _is_function(action: Any) -> bool:
 
 
 def function_in(action: Any) -> Any:
-    while isinstance(action, partial):
-        action = action.func
+    action = without_partials(action)
     if callable(action) and not inspect.isroutine(action):
         action = type(action).__call__
     return inspect.unwrap(getattr(action, "__func__", action))

@@ -13,9 +13,9 @@ from towpath.core.names import did_you_mean
 from towpath.core.retry import RetryPolicy
 from towpath.core.timeouts import TimeoutPolicy
 from towpath.execution.options import Resilience
+from towpath.graph.branch import Branch
 from towpath.graph.caching import CachePolicy
 from towpath.graph.node_handles import as_runnable
-from towpath.graph.router import Router
 from towpath.graph.schema import Schema, are_alike, read_schema
 
 
@@ -48,7 +48,7 @@ class Blueprint:
     channels: dict[str, BaseChannel] = field(default_factory=dict)
     nodes: dict[str, NodeSpec] = field(default_factory=dict)
     edges: dict[str, list[str]] = field(default_factory=dict)
-    routers: dict[str, list[Router]] = field(default_factory=dict)
+    routers: dict[str, list[Branch]] = field(default_factory=dict)
     joins: list[JoinEdge] = field(default_factory=list)
     default_retry: tuple[RetryPolicy, ...] = ()
     default_cache: CachePolicy | None = None
@@ -145,7 +145,7 @@ def check_breakpoints(breakpoints: Collection[str], nodes: Collection[str]) -> N
             raise InvalidFlowError(f"Interrupt node `{name}` not found.{did_you_mean(name, nodes)}")
 
 
-def _ends(router: Router) -> list[list[str | None]] | None:
+def _ends(router: Branch) -> list[list[str | None]] | None:
     if router.ends is None:
         return None
     ends = ((str.__str__(target), choice) for choice, target in router.ends.items())

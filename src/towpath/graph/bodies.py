@@ -19,9 +19,9 @@ from towpath.execution.callables import Steps, aresolve, finished, resolve
 from towpath.execution.copies import Lent, carries_change, differs, lend, warn_of_lost_change
 from towpath.execution.execution import Execution
 from towpath.graph.actions import Calls, is_runnable
+from towpath.graph.branch import Branch
 from towpath.graph.caching import Cached
 from towpath.graph.contracts import Contract, unguarded
-from towpath.graph.router import Router
 from towpath.graph.updates import EXTRA_KEY, Update, UpdateReader, as_pairs, as_writes
 from towpath.graph.views import View
 
@@ -35,7 +35,7 @@ class NodeBody:
         reader: UpdateReader,
         view: View,
         calls: Calls,
-        routers: Sequence[tuple[Router, View]] = (),
+        routers: Sequence[tuple[Branch, View]] = (),
         cached: Cached | None = None,
     ) -> None:
         self.routers = routers
@@ -46,7 +46,7 @@ class NodeBody:
         self.calls = calls
         self._call: Any = calls.sync
         self._acall: Any = calls.awaited
-        self._choose = next((it.calls.sync or it.calls.awaited for it, _ in routers), None)
+        self._choose = next((it.calls.best(False) for it, _ in routers), None)
         self._is_common = (
             view.is_whole
             and cached is None
@@ -96,7 +96,7 @@ class NodeBody:
             return result, (), (), None
         state = self._preview(attempt, result)
         argument, lent = lend(state)
-        choice = self._choose(argument)
+        choice = self.routers[0][0].ask_from_a_loop(argument)
         choice = await choice if type(choice) is CoroutineType else choice
         if lent:
             _warn_of_changes(self.routers[0][0], lent)
@@ -135,7 +135,7 @@ class NodeBody:
         state = None
         if self.routers or self._reader.is_checked:
             state = self._preview(attempt, writes)
-            self._reader.check(state, writes)
+            self._reader.check(state, writes, is_alone=attempt.task.input[2])
             for router, view in self.routers:
                 choice = yield from self._ask(attempt, router, view, state, is_async)
                 choices.append((router.who, router.targets(choice)))
@@ -163,7 +163,7 @@ class NodeBody:
                 result = yield call(argument)
             else:
                 result = yield from self.cached.call(
-                    attempt, is_async, lambda: call(argument), argument
+                    attempt, is_async, lambda: call(argument), unguarded(argument, 0)
                 )
         except ParentCommand as raised:
             result, attempt.was_handed_up = raised.args[0], True
@@ -208,13 +208,12 @@ class NodeBody:
         return self._plan.applied(state, copies, _copy_containers)
 
     def _ask(
-        self, attempt: Attempt, router: Router, view: View, state: dict[str, Any], is_async: bool
+        self, attempt: Attempt, router: Branch, view: View, state: dict[str, Any], is_async: bool
     ) -> Steps[Any]:
         seen, lent = view.of(state, attempt.execution)
         if router.schema is None and type(seen) is dict and not self._plan.sole_key:
             seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
-        calls = router.calls
-        call: Any = (calls.awaited if is_async else calls.sync) or calls.sync or calls.awaited
+        call = router.ask_from_a_loop if is_async else router.calls.best(False)
         if attempt.span is None:
             choice = yield call(seen)
         else:
@@ -251,7 +250,7 @@ class StartBody(NodeBody):
     def conclude(
         self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
     ) -> Steps[Outcome]:
-        return super().conclude(attempt, Input(result), [], is_async)
+        return super().conclude(attempt, _StartInput(result), [], is_async)
 
     def _read(self, result: Any, who: str) -> Update:
         writes = {key: it for key, it in result.items() if key not in (GOTO_KEY, EXTRA_KEY)}
@@ -261,11 +260,11 @@ class StartBody(NodeBody):
         return dict(attempt.returned.get(EXTRA_KEY, {}))
 
 
-class Input(dict[str, Any]):
+class _StartInput(dict[str, Any]):
     """Not a plain dict, so that it does not take the short cut for one."""
 
 
-def _warn_of_changes(router: Router, lent: Lent) -> None:
+def _warn_of_changes(router: Branch, lent: Lent) -> None:
     for key, copy, original in lent:
         if differs(copy, original):
             warn_of_lost_change(router.who, key, copy)

@@ -1,6 +1,7 @@
 """The `StateGraph` class. Its errors begin with LangGraph's words, which programs may match."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Generic, Literal, Self
 
 from towpath.core.budget import Budget
@@ -21,11 +22,11 @@ from towpath.execution.options import Resilience, check_flow_options
 from towpath.execution.pools import Pool
 from towpath.graph.actions import is_runnable, literal_gotos, name_of, state_annotation
 from towpath.graph.blueprint import Blueprint, NodeSpec
+from towpath.graph.branch import Branch
 from towpath.graph.caching import CachePolicy
 from towpath.graph.compiled import Breakpoints, CompiledStateGraph
 from towpath.graph.compiler import compile_program
-from towpath.graph.options import old_keyword, refuse_unsupported
-from towpath.graph.router import Router
+from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.savers import Checkpointer, check_checkpointer
 from towpath.graph.steps_node import StepsNode
 from towpath.graph.types import Invocable, TracePolicy
@@ -54,7 +55,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         self.output_schema = (
             old_keyword(old, "output", "output_schema", output_schema) or state_schema
         )
-        refuse_unsupported("StateGraph", old)
+        check_leftovers("StateGraph", old)
         self.compiled = False
         self._blueprint = Blueprint(state_schema, self.input_schema, self.output_schema)
 
@@ -67,17 +68,21 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         return self._blueprint.channels
 
     @property
-    def edges(self) -> set[tuple[str, str]]:
-        return {(source, it) for source, targets in self._blueprint.edges.items() for it in targets}
+    def edges(self) -> frozenset[tuple[str, str]]:
+        edges = self._blueprint.edges.items()
+        return frozenset((source, it) for source, targets in edges for it in targets)
 
     @property
-    def waiting_edges(self) -> set[tuple[tuple[str, ...], str]]:
-        return {(join.sources, join.target) for join in self._blueprint.joins}
+    def waiting_edges(self) -> frozenset[tuple[tuple[str, ...], str]]:
+        return frozenset((join.sources, join.target) for join in self._blueprint.joins)
 
     @property
-    def branches(self) -> dict[str, dict[str, Router]]:
+    def branches(self) -> Mapping[str, Mapping[str, Branch]]:
         routers = self._blueprint.routers.items()
-        return {source: {router.name: router for router in each} for source, each in routers}
+        by_source = {
+            source: MappingProxyType({it.name: it for it in each}) for source, each in routers
+        }
+        return MappingProxyType(by_source)
 
     def add_node(
         self,
@@ -109,7 +114,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         self._check_new_node(name, action)
         retry_policy = old_keyword(old, "retry", "retry_policy", retry_policy)
         schema = old_keyword(old, "input", "input_schema", input_schema)
-        refuse_unsupported("add_node", old)
+        check_leftovers("add_node", old)
         if isinstance(action, StepsNode):
             retry_policy = action._retry_policy if retry_policy is None else retry_policy
             destinations = action._destinations if destinations is None else destinations
@@ -130,8 +135,18 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         )
         resilience._check_resilience(f"node {name!r}", action)
         self._blueprint.nodes[name] = NodeSpec(
-            *(action, schema, metadata, retry_policy, cache_policy, trace_policy, defer, ends),
-            *(resilience, _checked_handler(error_handler), _keys(reads), _keys(writes)),
+            action,
+            schema,
+            metadata=metadata,
+            retry_policy=retry_policy,
+            cache_policy=cache_policy,
+            trace_policy=trace_policy,
+            defer=defer,
+            ends=ends,
+            resilience=resilience,
+            error_handler=_checked_handler(error_handler),
+            reads=_keys(reads),
+            writes=_keys(writes),
         )
         return self
 
@@ -163,7 +178,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         **rest: Any,
     ) -> Self:
         """For every node, added before or after, that has no policy of its own."""
-        refuse_unsupported("set_node_defaults", rest)
+        check_leftovers("set_node_defaults", rest)
         if retry_policy is not None:
             self._blueprint.default_retry = check_policies(retry_policy, "retry_policy")
         if error_handler is not None:
@@ -175,6 +190,10 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
     def add_edge(self, start_key: str | Sequence[str], end_key: str) -> Self:
         """Run `end_key` after `start_key` or, given a list, once all of those have run."""
         sources = [start_key] if isinstance(start_key, str) else list(start_key)
+        if not sources:
+            raise InvalidFlowError(
+                f"The edge to {end_key!r:.60} has no start. Name a node or more."
+            )
         if END in sources:
             raise InvalidFlowError("END cannot be a start node.")
         if end_key == START:
@@ -226,7 +245,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
                 f"Expected a Runnable, callable or dict. The router after `{source}` is "
                 f"{path!r:.60}. For a fixed edge, use add_edge."
             )
-        router = Router(source, path, path_map)
+        router = Branch(source, path, path_map)
         routers = self._blueprint.routers.setdefault(str.__str__(source), [])
         if any(other.name == router.name != "condition" for other in routers):
             raise InvalidFlowError(
@@ -269,7 +288,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         succeeded_when: Callable[[Any], object] | None = None,
         **rest: Any,
     ) -> CompiledStateGraph[StateT, ContextT, InputT, OutputT]:
-        refuse_unsupported("compile", rest)
+        check_leftovers("compile", rest)
         check_checkpointer(checkpointer)
         check_flow_options(budget, succeeded_when)
         named = (each for each in (interrupt_before, interrupt_after) if each and each != "*")

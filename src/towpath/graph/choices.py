@@ -7,8 +7,8 @@ from towpath.core.commands import END
 from towpath.execution.flow import Flow
 from towpath.graph.actions import flow_used_by, literal_gotos, literal_results
 from towpath.graph.blueprint import Blueprint
-from towpath.graph.reading_code import Sent, Way, goto_ways, router_ways
-from towpath.graph.router import Router
+from towpath.graph.branch import Branch
+from towpath.graph.reading_code import SendTo, Way, goto_ways, router_ways
 
 
 class Choice(NamedTuple):
@@ -74,12 +74,12 @@ def guessed_targets(blueprint: Blueprint, nodes: Collection[str]) -> dict[str, l
     }
 
 
-def _of_router(router: Router, known: Collection[str]) -> Choice:
+def _of_router(router: Branch, known: Collection[str]) -> Choice:
     ends, ways = router.ends, router_ways(router.path)
     if ends is None:
         return _refined(ways, None, known)
     mapped = [
-        way and frozenset(it if isinstance(it, Sent) else ends.get(it) for it in way)
+        way and frozenset(it if isinstance(it, SendTo) else ends.get(it) for it in way)
         for way in ways
     ]
     chosen = [*(it for way in ways for it in way or ()), *(literal_results(router.path) or ())]
@@ -93,13 +93,13 @@ def _refined(ways: list[Way], declared: Collection[str] | None, known: Collectio
     found = [way for way in named if way is not None]
     unseen = set(declared or ()) if None in named else set(declared or ()).difference(*found)
     found += [frozenset([name]) for name in sorted(unseen)]
-    literals = (it.node if isinstance(it, Sent) else it for way in ways for it in way or ())
+    literals = (it.node if isinstance(it, SendTo) else it for way in ways for it in way or ())
     strays = sorted({it for it in literals if isinstance(it, str) and it not in known})
     return Choice(list(dict.fromkeys(found)), None in named and declared is None, strays)
 
 
 def _names(way: Way, known: Collection[str]) -> frozenset[str] | None:
-    names: list[Any] = [it.node if isinstance(it, Sent) else it for it in way or ()]
+    names: list[Any] = [it.node if isinstance(it, SendTo) else it for it in way or ()]
     is_read = way is not None and all(name in known for name in names)
     return frozenset(map(str.__str__, names)) if is_read else None
 

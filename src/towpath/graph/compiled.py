@@ -25,7 +25,7 @@ from towpath.execution.thread_session import runs_on
 from towpath.graph.compiler import Program
 from towpath.graph.narrator import GraphNarrator
 from towpath.graph.node_handles import CompiledNode, as_runnable
-from towpath.graph.options import old_keyword, refuse_unsupported
+from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.runnable import RunnableMethods, join_langchain
 from towpath.graph.savers import BaseCheckpointSaver
 from towpath.graph.schema import Schema, is_record_class
@@ -254,7 +254,7 @@ class CompiledStateGraph(
         call.output_keys = options.pop("output_keys", None)
         wanted, printed = options.pop("stream_mode", None), options.pop("print_mode", ())
         debug, subgraphs = options.pop("debug", None), options.pop("subgraphs", False)
-        refuse_unsupported("A call", options)
+        check_leftovers("A call", options)
         if self.debug if debug is None else debug:
             printed = ("values", "updates")
         if modes is None:

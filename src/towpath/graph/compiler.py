@@ -14,12 +14,13 @@ from towpath.core.task import PUSH
 from towpath.execution.flow import Flow
 from towpath.execution.options import timed, with_stand_ins
 from towpath.graph.actions import Calls, calls_of
+from towpath.graph.as_node import apply_fork_update
 from towpath.graph.blueprint import Blueprint, NodeSpec
 from towpath.graph.bodies import NodeBody, StartBody
 from towpath.graph.caching import Cached
 from towpath.graph.contracts import Contract
+from towpath.graph.messages import holds_messages
 from towpath.graph.schema import Schema
-from towpath.graph.stand_ins import apply_fork_update
 from towpath.graph.subgraphs import FlowCall
 from towpath.graph.updates import UpdateReader, read_input
 from towpath.graph.views import View
@@ -53,6 +54,9 @@ def compile_program(
         deferred=frozenset(key for key, spec in blueprint.nodes.items() if spec.defer),
         channels=dict(blueprint.channels),
         empties=empties,
+        conversations=frozenset(
+            key for key, it in blueprint.channels.items() if holds_messages(it)
+        ),
         outputs=tuple(output.channels),
         sole_key=ROOT_KEY if state.is_one_value else None,
         read_input=partial(read_input, schema=input, keeps_extras=START in blueprint.routers),

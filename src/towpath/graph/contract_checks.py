@@ -6,7 +6,7 @@ from towpath.core.commands import START
 from towpath.core.names import listing
 from towpath.graph.blueprint import Blueprint
 from towpath.graph.findings import Finding, reachable
-from towpath.graph.reading_code import Sent, goto_ways, router_ways
+from towpath.graph.reading_code import SendTo, goto_ways, router_ways
 from towpath.graph.simulation import Position
 
 
@@ -42,7 +42,7 @@ def _sent_to(blueprint: Blueprint) -> set[str]:
         way for each in blueprint.routers.values() for it in each for way in router_ways(it.path)
     ]
     ways += [way for spec in blueprint.nodes.values() for way in goto_ways(spec.action)]
-    return {it.node for way in ways for it in way or () if isinstance(it, Sent)}
+    return {it.node for way in ways for it in way or () if isinstance(it, SendTo)}
 
 
 def unwritten_reads(blueprint: Blueprint, targets: Mapping[str, Set[str]]) -> Iterator[Finding]:

@@ -1,8 +1,11 @@
 """A node's `reads` and `writes`, enforced at each attempt."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from operator import is_
 from typing import Any, NamedTuple
 
+from towpath.core.commands import Command, Send
 from towpath.core.names import listing
 from towpath.execution.attempt import Attempt
 
@@ -82,8 +85,25 @@ class _GuardedObject:
         return self._state.__reduce_ex__(protocol)
 
 
-def unguarded(value: Any) -> Any:
-    """For a node that returns, or sends on, the very state that it was given."""
-    if type(value) is _GuardedObject:
-        return vars(value)["_state"]
-    return dict(value) if type(value) is _GuardedDict else value
+def unguarded(value: Any, depth: int = 5) -> Any:
+    """For a node that returns, or sends on, the very state that it was given.
+
+    What holds no guard stays the same object.
+    """
+    kind = type(value)
+    if kind is _GuardedObject or kind is _GuardedDict:
+        return dict(value) if kind is _GuardedDict else vars(value)["_state"]
+    if not depth or kind not in (dict, list, tuple, Send, Command):
+        return value
+    if kind is Send or kind is Command:
+        old = [value.arg] if kind is Send else [value.update, value.goto]
+    else:
+        old = [*value.values()] if kind is dict else value
+    new = [unguarded(part, depth - 1) for part in old]
+    if all(map(is_, new, old)):
+        return value
+    if kind is Send:
+        return Send(value.node, new[0], timeout=value.timeout)
+    if kind is Command:
+        return replace(value, update=new[0], goto=new[1])
+    return dict(zip(value, new, strict=True)) if kind is dict else kind(new)

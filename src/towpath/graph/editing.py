@@ -16,10 +16,10 @@ from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution
 from towpath.execution.recorder import Recorder
 from towpath.execution.session import store_input
+from towpath.graph.as_node import write_updates
 from towpath.graph.compiler import Program
 from towpath.graph.sessions import GraphSession
 from towpath.graph.snapshots import config_of
-from towpath.graph.stand_ins import write_updates
 from towpath.graph.types import StateUpdate
 from towpath.journal.base import ROOT, RunRow
 from towpath.journal.leases import Keeper

@@ -28,7 +28,7 @@ from towpath.graph.bodies import NodeBody
 from towpath.graph.caching import Cached, CachePolicy
 from towpath.graph.compiled import CompiledStateGraph
 from towpath.graph.compiler import Program
-from towpath.graph.options import old_keyword, refuse_unsupported
+from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.savers import Checkpointer, check_checkpointer
 from towpath.graph.schema import Schema
 from towpath.graph.task_calls import TaskFunction
@@ -70,12 +70,12 @@ def task(
     policies = check_policies(
         old_keyword(old, "retry", "retry_policy", retry_policy), "retry_policy"
     )
-    refuse_unsupported("task", old)
+    check_leftovers("task", old)
     guards = timed(timeout)
 
     def decorate(function: Callable[..., Any]) -> Any:
         return update_wrapper(
-            TaskFunction(function, name, policies, cache_policy, guards), function
+            TaskFunction(function, name, policies, cache_policy, guards), function, updated=()
         )
 
     return decorate if function is None else decorate(function)
@@ -107,7 +107,7 @@ class entrypoint(Subscriptable):
         check_checkpointer(checkpointer)
         self._context_schema = old_keyword(old, "config_schema", "context_schema", context_schema)
         retry_policy = old_keyword(old, "retry", "retry_policy", retry_policy)
-        refuse_unsupported("entrypoint", old)
+        check_leftovers("entrypoint", old)
         self._retry = check_policies(retry_policy, "retry_policy")
         self._cache_policy = cache_policy
         self._guards = timed(timeout)

@@ -11,8 +11,9 @@ from operator import attrgetter
 from typing import Annotated, Any, Literal, TypedDict, overload
 from uuid import uuid4
 
-from towpath.core.channels import as_overwrite
+from towpath.core.channels import BaseChannel, BinaryOperatorAggregate, as_overwrite
 from towpath.core.commands import Overwrite
+from towpath.execution.callables import without_partials
 
 REMOVE_ALL_MESSAGES = "__remove_all__"
 
@@ -48,7 +49,9 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format = None) 
     return [part for message in merged for part in _in_openai_format(message)]
 
 
-vars(add_messages)["_keeps_messages"] = True
+def holds_messages(channel: BaseChannel) -> bool:
+    is_reduced = type(channel) is BinaryOperatorAggregate
+    return is_reduced and without_partials(vars(channel)["operator"]) is add_messages
 
 
 class MessagesState(TypedDict):

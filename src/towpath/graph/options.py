@@ -20,7 +20,7 @@ def old_keyword(given: dict[str, Any], old: str, new: str, value: Any) -> Any:
     return legacy if value is None else value
 
 
-def refuse_unsupported(function: str, given: Mapping[str, Any]) -> None:
+def check_leftovers(function: str, given: Mapping[str, Any]) -> None:
     """LangGraph passes over a keyword that it does not know, so a program may well have one."""
     for name, value in given.items():
         if name not in _UNSUPPORTED:

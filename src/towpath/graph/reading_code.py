@@ -14,7 +14,7 @@ _MOST_WAYS = 64
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-class Sent(NamedTuple):
+class SendTo(NamedTuple):
     node: Any
 
 
@@ -68,7 +68,7 @@ class _Reader:
             case ast.ListComp(item):
                 return self.ways(item, depth + 1)
             case ast.Call(ast.Name("Send") | ast.Attribute(_, "Send"), [target, *_]):
-                return [it and frozenset(map(Sent, it)) for it in self.ways(target, depth + 1)]
+                return [it and frozenset(map(SendTo, it)) for it in self.ways(target, depth + 1)]
             case ast.Name(name) if name in self._locals:
                 return self._assigned(name, depth)
             case ast.Name() | ast.Attribute() if isinstance(value := self.value_of(node), str):

@@ -13,6 +13,7 @@ from towpath.core.errors import InvalidInputError, ThreadBusyError
 from towpath.core.typevars import Subscriptable, VersionT
 from towpath.execution import thread_session
 from towpath.execution.config import read_config
+from towpath.execution.flow import AnyConfig
 from towpath.execution.session import present_caller
 from towpath.graph.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
@@ -21,9 +22,7 @@ from towpath.journal.leases import Keeper
 from towpath.journal.location import journal_behind, open_journal, postgres_journal
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import checkpoint_seq
-from towpath.store.offloading import off_loop
-
-AnyConfig = Mapping[str, Any]
+from towpath.store.offloading import to_thread
 
 
 class Checkpoint(TypedDict):
@@ -62,62 +61,65 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
                 "handle on its own journal. Use InMemorySaver or SqliteSaver."
             )
 
-    def __init__(self, journal: Journal, serde: Any = None) -> None:
+    def __init__(self, *, serde: Any = None) -> None:
         if serde is not None:
             raise TypeError(
                 "A saver takes no serde: values are stored exactly, and never pickled. For a "
                 "class of your own, call towpath.register_type."
             )
-        self._keeper = Keeper(journal)
+        self._keeper = Keeper(self._open_journal())
 
     def setup(self) -> Any:
         """There is nothing left to do: a saver makes its tables when it is created."""
 
-    def get(self, config: AnyConfig) -> Checkpoint | None:
+    def get(self, config: Mapping[str, Any]) -> Checkpoint | None:
         found = self.get_tuple(config)
         return None if found is None else found.checkpoint
 
-    def get_tuple(self, config: AnyConfig) -> CheckpointTuple | None:
+    def get_tuple(self, config: Mapping[str, Any]) -> CheckpointTuple | None:
         configurable = {"checkpoint_ns": ROOT} | read_config(config)["configurable"]
+        if configurable.get("thread_id") is None:
+            raise InvalidInputError('Name the thread, as in {"configurable": {"thread_id": "1"}}.')
         return next(self.list({"configurable": configurable}, limit=1), None)
 
     def list(
         self,
-        config: AnyConfig | None,
+        config: AnyConfig,
         *,
         filter: Mapping[str, Any] | None = None,
-        before: AnyConfig | None = None,
+        before: AnyConfig = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         """Checkpoints, newest first. With no config, those of every thread."""
         wanted = read_config(config)["configurable"]
+        until = "9"  # Later than any time, as text.
+        if wanted.get("thread_id") is None and before and (bound := self.get(before)):
+            until, before = bound["ts"], None  # Its number means nothing in another thread.
         found = (
             select(Snapshots(reader, scope), wanted, filter, before)
             for reader in self._readers(wanted.get("thread_id"))
             for scope in self._scopes(reader, wanted.get("checkpoint_ns"))
         )
         in_order = merge(*found, key=lambda snapshot: str(snapshot.created_at), reverse=True)
-        return map(_as_tuple, islice(in_order, limit))
+        return map(_as_tuple, islice((it for it in in_order if str(it.created_at) < until), limit))
 
     def delete_thread(self, thread_id: str) -> None:
         """Remove all its runs and checkpoints, once no call is running on it."""
         self._delete(str(thread_id), present_caller())
 
-    async def aget(self, config: AnyConfig) -> Checkpoint | None:
-        return await off_loop(self.get, config)
+    async def aget(self, config: Mapping[str, Any]) -> Checkpoint | None:
+        return await to_thread(self.get, config)
 
-    async def aget_tuple(self, config: AnyConfig) -> CheckpointTuple | None:
-        return await off_loop(self.get_tuple, config)
+    async def aget_tuple(self, config: Mapping[str, Any]) -> CheckpointTuple | None:
+        return await to_thread(self.get_tuple, config)
 
-    async def alist(
-        self, config: AnyConfig | None, **options: Any
-    ) -> AsyncIterator[CheckpointTuple]:
-        found = await off_loop(self.list, config, **options)
-        while (each := await off_loop(next, found, None)) is not None:
+    async def alist(self, config: AnyConfig, **options: Any) -> AsyncIterator[CheckpointTuple]:
+        found = await to_thread(self.list, config, **options)
+        while (each := await to_thread(next, found, None)) is not None:
             yield each
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await off_loop(self._delete, str(thread_id), present_caller())
+        await to_thread(self._delete, str(thread_id), present_caller())
 
     def __enter__(self) -> Self:
         return self
@@ -130,6 +132,9 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
 
     async def __aexit__(self, *exception: object) -> None:
         self._keeper.journal.close()
+
+    def _open_journal(self) -> Journal:
+        return open_journal(":memory:")
 
     def _readers(self, thread: object) -> builtins.list[ThreadReader]:
         journal = self._keeper.journal
@@ -155,9 +160,6 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
 class InMemorySaver(BaseCheckpointSaver):
     """Keeps threads for as long as it lives. Values are encoded as they would be on disk."""
 
-    def __init__(self, *, serde: Any = None) -> None:
-        super().__init__(open_journal(":memory:"), serde)
-
 
 class _SqlSaver(BaseCheckpointSaver):
     """A connection only says which database: the saver opens its own, and leaves yours as it is."""
@@ -166,7 +168,10 @@ class _SqlSaver(BaseCheckpointSaver):
 
     def __init__(self, conn: Any, *, serde: Any = None) -> None:
         self.conn = conn
-        super().__init__(self._journal_behind(conn), serde)
+        super().__init__(serde=serde)
+
+    def _open_journal(self) -> Journal:
+        return self._journal_behind(self.conn)
 
 
 class _SyncSqlSaver(_SqlSaver):
@@ -190,7 +195,7 @@ class _AsyncSqlSaver(_SqlSaver):
     async def from_conn_string(
         cls, conn_string: str | os.PathLike[str], *, pipeline: bool = False
     ) -> AsyncIterator[Self]:
-        async with await off_loop(cls, conn_string) as saver:
+        async with await to_thread(cls, conn_string) as saver:
             yield saver
 
 
@@ -230,7 +235,7 @@ def select(
     snapshots: Snapshots,
     configurable: Mapping[str, Any],
     filter: Mapping[str, Any] | None,
-    before: AnyConfig | None,
+    before: AnyConfig,
 ) -> Iterator[StateSnapshot]:
     """The checkpoints that a query of the history asks for."""
     if id := configurable.get("checkpoint_id"):

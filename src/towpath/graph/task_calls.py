@@ -20,8 +20,8 @@ from towpath.execution.execution import CALL_MARK
 from towpath.execution.flow import arun
 from towpath.execution.messages import tell_new_messages
 from towpath.execution.narrator import CACHED, Narrator
-from towpath.execution.nested_session import NestedSession
-from towpath.execution.session import Session, is_in_loop, place_call
+from towpath.execution.nested_session import session_inside
+from towpath.execution.session import Session, is_in_loop
 from towpath.graph.actions import with_injection
 from towpath.graph.caching import Cached, CachePolicy
 from towpath.store.cache import BaseCache
@@ -97,11 +97,8 @@ class TaskFunction(Generic[P, T]):
         plan = plan_of_one(node, holder.execution.machine.plan.limits)
         call, outer = Call.within(holder, _CallNarrator), holder.execution.call
         call.taps, call.trace = outer.taps, outer.trace and outer.trace.continued(holder)
-        kind, input = CALL_MARK + name.replace("|", "/"), {_ARGUMENTS: arguments}
-        if holder.execution.recorder is not None:
-            return NestedSession(plan, input, call, kind)
-        place_call(call, kind)
-        return Session(plan, input, call)
+        kind = CALL_MARK + name.replace("|", "/")
+        return session_inside(plan, {_ARGUMENTS: arguments}, call, kind)
 
     def _attempt(self, attempt: Attempt) -> Steps[Any]:
         args, kwargs = attempt.task.input[1][_ARGUMENTS]

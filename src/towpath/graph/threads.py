@@ -24,7 +24,7 @@ from towpath.graph.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot, StateUpdate
 from towpath.journal.base import ROOT
 from towpath.journal.reader import ThreadReader
-from towpath.store.offloading import off_loop
+from towpath.store.offloading import to_thread
 
 Supersteps = Sequence[Sequence[StateUpdate | tuple[Any, ...]]]
 
@@ -45,7 +45,7 @@ class GraphThreads(Flow):
     async def aget_state(
         self, config: AnyConfig = None, *, subgraphs: bool = False
     ) -> StateSnapshot:
-        return await off_loop(self._state, *self._locate(config), subgraphs)
+        return await to_thread(self._state, *self._locate(config), subgraphs)
 
     def get_state_history(
         self,
@@ -64,7 +64,7 @@ class GraphThreads(Flow):
         self, config: AnyConfig = None, **query: Any
     ) -> AsyncIterator[StateSnapshot]:
         found = self.get_state_history(config, **query)
-        while (snapshot := await off_loop(next, found, None)) is not None:
+        while (snapshot := await to_thread(next, found, None)) is not None:
             yield snapshot
 
     def update_state(
@@ -85,7 +85,7 @@ class GraphThreads(Flow):
 
     async def abulk_update_state(self, config: AnyConfig, supersteps: Supersteps) -> Any:
         session = self._editing(config, supersteps)
-        return session.new_config(await off_loop(sync_driver.run, session))
+        return session.new_config(await to_thread(sync_driver.run, session))
 
     def get_subgraphs(
         self, *, namespace: str | None = None, recurse: bool = False

@@ -1,7 +1,7 @@
 """From what a node returns, or a caller gives, to writes and to where the graph goes next."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from towpath.core.commands import END, GOTO_KEY, ROOT_KEY, START, Command, Send, Several, Timed
@@ -10,7 +10,6 @@ from towpath.core.names import did_you_mean
 from towpath.core.outcomes import Repeating, Sent
 from towpath.core.step_plan import StepPlan
 from towpath.execution.diagnostics import warn
-from towpath.graph.contracts import unguarded
 from towpath.graph.messages import import_message_classes, with_ids
 from towpath.graph.schema import Schema, is_model
 from towpath.journal.codec.encoding import Codec
@@ -58,17 +57,27 @@ class UpdateReader:
                 update.goto.extend(goto if isinstance(goto, list | tuple | Set) else [goto])
         return update
 
-    def check(self, state: Mapping[str, Any], keys: Iterable[str]) -> None:
+    def check(self, state: Mapping[str, Any], keys: Collection[str], is_alone: bool = True) -> None:
         """Raise if a pydantic state refuses what has been written to these keys."""
-        if self._model is None:
+        # Each of many tasks would else go through the whole state, with the items of them all.
+        if self._model is None or not (is_alone or self._refusal(state, keys, keys)):
             return
+        if (error := self._refusal(state, self._state.channels, keys)) is not None:
+            raise error
+
+    def _refusal(
+        self, state: Mapping[str, Any], shown: Iterable[str], written: Collection[str]
+    ) -> Exception | None:
+        keys = self._state.channels
         try:
-            self._model(**{key: state[key] for key in self._state.channels if key in state})
+            self._model(**{key: state[key] for key in shown if key in state and key in keys})
         except Exception as error:
             # The other keys may be filled in later, so a fault that is not these keys' must wait.
-            problems = error.errors() if hasattr(error, "errors") else ()
-            if any(it["loc"] and it["loc"][0] in keys and it["input"] != state for it in problems):
-                raise
+            for problem in error.errors() if hasattr(error, "errors") else ():
+                place = problem["loc"]
+                if place and place[0] in written and (place[1:] or problem["type"] != "missing"):
+                    return error
+        return None
 
     @property
     def is_checked(self) -> bool:
@@ -88,7 +97,7 @@ class UpdateReader:
                 raise InvalidUpdateError("Cannot send a packet to the END node.")
             name = known_node(choice.node, self._plan, who)
             what = f"the Send to {name!r} ({who})"
-            argument = unguarded(choice.arg)
+            argument = choice.arg
             if choice.timeout is not None:
                 argument = Timed(argument, choice.timeout)
             sent.append((name, argument, None if codec is None else codec.store(argument, what)))

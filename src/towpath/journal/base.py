@@ -158,6 +158,11 @@ class Journal(ABC):
     """It outlives the process, and so it also blocks on I/O."""
     clock = SYSTEM_CLOCK
 
+    @property
+    def identity(self) -> object:
+        """Equal for two handles on one store."""
+        return self
+
     @abstractmethod
     def holder(self, thread: str) -> Holder | None:
         """Who has claimed the thread and not released it."""

@@ -20,6 +20,8 @@ class RowError(JournalError):
 
 class Database(Protocol):
     name: str
+    address: str
+    """The same however the name is spelt, as far as that can be told."""
     gives_up_at: float
     """By `time.monotonic`. After it, a broken connection is not waited out."""
     writers: int

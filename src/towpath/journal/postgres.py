@@ -70,7 +70,7 @@ class PostgresDatabase:
         self._settings: dict[str, Any] = _DEFAULTS | _settings_of(source)
         given = self._settings.get
         port, user = given("port"), given("user")
-        self.name = (
+        self.name = self.address = (
             f"postgresql://{f'{user}@' if user else ''}{given('host', '')}"
             f"{f':{port}' if port else ''}/{given('dbname', '')}"
         )

@@ -57,6 +57,10 @@ class SqlJournal(Journal):
         if self._version(database.read) < len(MIGRATIONS):
             database.write(self._migrate)
 
+    @property
+    def identity(self) -> object:
+        return self._database.address
+
     def holder(self, thread: str) -> Holder | None:
         rows = self._database.read(
             f"SELECT owner, expires_at - {self._now}, token FROM towpath_threads "

@@ -54,7 +54,7 @@ class SqliteDatabase:
         self, path: str | os.PathLike[str], is_held_by_user: Callable[[], bool] = lambda: False
     ) -> None:
         self._is_held_by_user = is_held_by_user
-        self.name = os.fspath(path)
+        self.name = self.address = os.fspath(path)
         if self.name == ":memory:":  # It exists only in its one connection, which must stay open.
             self._reader = self._writer = _Connection(self.name, ())
             _connections.discard(self._writer)
@@ -66,6 +66,7 @@ class SqliteDatabase:
             raise JournalError(
                 f"Cannot make the folder of the journal {self.name}: {error}"
             ) from None
+        self.address = os.path.realpath(file)
         # Two connections, so that a read never waits for a sync to the disk.
         self._reader = _Connection(file, ())
         self._writer = _Connection(file, _SETTINGS)

@@ -1,16 +1,13 @@
 """As `langgraph.pregel`, for annotations and `isinstance`. One cannot be built by hand."""
 
+from typing import TYPE_CHECKING
+
 from towpath.graph.compiled import CompiledStateGraph
+from towpath.langgraph._absent import fallback_for
 
 Pregel = CompiledStateGraph
 
 __all__ = ["Pregel"]
 
-
-def __getattr__(name: str) -> object:
-    if name.startswith("__"):
-        raise AttributeError(name)
-    raise ImportError(
-        f"Towpath has no {name}: it runs neither hand-built Pregel programs nor remote graphs. "
-        "Build the flow with StateGraph or @entrypoint."
-    )
+if not TYPE_CHECKING:
+    __getattr__ = fallback_for(__name__)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from towpath.core.commands import ROOT_KEY, START
 from towpath.core.dag_plan import DagPlan
 from towpath.core.failure import Failure
 from towpath.core.status import AT_WORK, RunStatus
@@ -37,6 +38,11 @@ class Report:
         stored = self.run._reader.start_of(self.row).input
         return {key: value.load() for key, value in stored.items()}
 
+    def input_as_given(self) -> Any:
+        """An entrypoint, or a graph whose state is one value, takes it with no key."""
+        values = self.input()
+        return next((values[key] for key in (START, ROOT_KEY) if key in values), values)
+
     def final_values(self) -> dict[str, Any]:
         """A graph's state, or the results of a DAG's tasks that nothing depends on."""
         started = self.run._reader.start_of(self.row)
@@ -55,7 +61,7 @@ class Report:
             "error": self.error,
             "cancellation": self.run.cancellation,
             "effects": self.run.effects,
-            "input": self.input(),
+            "input": self.input_as_given(),
             "logs": self.run.logs,
             "questions": self.run.questions,
             "result": result_of(self.run._reader, self.row) if has_result else None,

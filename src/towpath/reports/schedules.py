@@ -19,7 +19,8 @@ def schedule_facts(handle: ScheduleHandle) -> dict[str, Any]:
     fields = ("name", "flow", "when", "tz", "catch_up", "overlap", "last_run", "problem")
     return {field: getattr(stored, field) for field in fields} | {
         "paused": stored.is_paused,
-        "paused_by" if stored.is_paused else "resumed_by": stored.paused_by,
+        "paused_by": stored.paused_by if stored.is_paused else None,
+        "resumed_by": None if stored.is_paused else stored.paused_by,
         "next": handle.next_times(),
         "no_worker": bool(lacking),
         "unserved_versions": [version for version in lacking if version],

@@ -5,7 +5,8 @@ import json
 import math
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
-from datetime import date, time
+from contextlib import suppress
+from datetime import date, time, timedelta
 from enum import Enum
 from typing import Any
 
@@ -13,6 +14,7 @@ from towpath.journal.codec.form import InertRecord
 
 _SHARE = 0.7  # Of the room that is left, for an item that has others after it.
 _SHORTEST_TEXT = 80
+_ROLES = ("human", "ai", "system", "tool")
 
 
 def to_json(value: Any) -> str:
@@ -45,6 +47,16 @@ def public_fields(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name, None) for name in names if not name.startswith("_")}
 
 
+def message_in(value: Any) -> tuple[Any, Any] | None:
+    """The role and the content, if it is a chat message."""
+    fields = value.value if isinstance(value, InertRecord) else getattr(value, "__dict__", value)
+    if not isinstance(fields, dict) or "content" not in fields:
+        return None
+    is_typed = isinstance(fields.get("type"), str) and fields["type"] in _ROLES
+    role = fields.get("role") or (fields["type"] if is_typed else None)
+    return None if role is None else (role, fields["content"])
+
+
 def bulk(value: Any) -> str | None:
     """A table, an array or bytes are only described."""
     if isinstance(value, bytes | bytearray):
@@ -75,6 +87,11 @@ class Plain:
             return bulk(value) or value
         if isinstance(value, Mapping):
             return self._mapping(value, room)
+        if isinstance(value, timedelta):
+            return value.total_seconds()
+        if isinstance(value, set | frozenset):
+            with suppress(TypeError):  # Its items may have no order.
+                value = sorted(value)
         if isinstance(value, list | tuple | set | frozenset | deque):
             items = list(self._items(value, room))
             return items + [f"… {len(value) - len(items):,} more"] * (len(items) < len(value))

@@ -1,7 +1,7 @@
 """Figures as people read them."""
 
 
-def length(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     if seconds < 1:
         return f"{max(seconds, 0) * 1000:.0f} ms"
     if seconds < 60:

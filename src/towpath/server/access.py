@@ -70,8 +70,10 @@ class Access:
                 user = await user if inspect.isawaitable(user) else user
             except HTTPException as error:
                 return await respond_to(request, error)
+            if user and not isinstance(user, str):
+                raise TypeError(f"authenticate must return a name or None, not {user!r:.60}.")
             if user:
-                request.state.user = str(user)
+                request.state.user = user
                 return None
         if _is_same(request.cookies.get(self._cookie, ""), self._session):
             return None
@@ -83,17 +85,15 @@ class Access:
                 request, "sign_in.html", 401, is_wrong=is_wrong, has_token=bool(self._token)
             )
         else:
-            response = refusal(
-                request, 401, "Send the server's token as `Authorization: Bearer TOKEN`."
-            )
+            how = "Send the server's token as `Authorization: Bearer TOKEN`."
+            response = refusal(request, 401, how if self._token else "Sign in to the host app.")
         response.headers["www-authenticate"] = "Bearer"
         return response
 
     def _signed_in(self, request: Request) -> Response:
         rest = request.url.remove_query_params("token").query
-        path = "/" + quote(request.scope["path"], safe="/%").lstrip(
-            "/"
-        )  # "//host" would lead away.
+        own = quote(request.scope["path"], safe="/%")
+        path = "/" + own.lstrip("/")  # "//host" would lead away.
         response = RedirectResponse(f"{path}?{rest}" if rest else path, 303)
         response.set_cookie(
             self._cookie,

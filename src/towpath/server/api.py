@@ -156,13 +156,13 @@ def answer_question(request: Request, run: OwnRun, body: models.Answer) -> Respo
     """Answer a question, once."""
     is_unclear = body.question is None and len(run.questions) > 1
     with about("question" if is_unclear else "value"), about("question", UnknownInterruptError):
-        return _summary(run.answer(body.value, body.question, who(request, body)))
+        return _summary(run.answer(body.value, body.question, by=who(request, body)))
 
 
 @router.post("/runs/{id}/cancel", response_model=models.RunSummary)
 def cancel_run(request: Request, run: OwnRun, body: models.Cancel | None = None) -> Response:
     """Cancel a run. A worker undoes its effects."""
-    return _summary(run.cancel(who(request, body), body.reason if body else None))
+    return _summary(run.cancel(by=who(request, body), reason=body.reason if body else None))
 
 
 @router.post("/runs/{id}/retry", response_model=models.RunSummary)

@@ -19,7 +19,7 @@ from towpath.engine.engine import Engine
 from towpath.engine.metrics import enable_metrics, queue_metrics
 from towpath.server import api, errors
 from towpath.server.access import Access, Authenticate
-from towpath.server.bodies import BodyLimit
+from towpath.server.body_limit import BodyLimit
 from towpath.server.feeds import Feeds
 from towpath.server.followers import Followers
 from towpath.server.models import Problem
@@ -40,6 +40,8 @@ def create_app(
 
     The token is this one, or $TOWPATH_TOKEN, or a new one that is printed. `authenticate` is given
     each request that has no token, and returns its user's name, or None to refuse it.
+
+    It turns metrics on, and has the engine keep its runs' tokens for the event streams.
     """
     if not isinstance(engine, Engine):
         raise TypeError(f"create_app needs an Engine, not {engine!r:.80}.")

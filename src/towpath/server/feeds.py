@@ -114,9 +114,8 @@ class Feeds:
                 if not feed.is_over:
                     await asyncio.sleep(wait)
         except JournalError as error:  # With no id, so that a client comes back to the same place.
-            trouble = ServerSentEvent(
-                to_json({"kind": "error", "detail": str(error)}), event="error"
-            )
+            facts = {"kind": "journal_error", "detail": str(error)}
+            trouble = ServerSentEvent(to_json(facts), event=facts["kind"], sep="\n")
             feed.messages.append(((2**62, 0), trouble.encode()))
         finally:
             del self._feeds[key]

@@ -109,7 +109,7 @@ class RunPage(BaseModel):
 
 
 class RunDetail(RunSummary):
-    input: dict[str, Any]
+    input: Any
     result: Any
     error: dict[str, Any] | None
     cancellation: dict[str, Any] | None
@@ -137,14 +137,21 @@ class FlowInfo(BaseModel):
     inputs: list[FlowInput]
 
 
-class ScheduleInfo(BaseModel, extra="allow"):
+class ScheduleInfo(BaseModel):
     name: str
     flow: str
     when: str | float
     tz: str
+    catch_up: str
+    overlap: str
     paused: bool
+    paused_by: str | None
+    resumed_by: str | None
     next: list[datetime]
     last_run: str | None
+    problem: str | None = Field(description="Why its next tick has made no run.")
+    no_worker: bool
+    unserved_versions: list[str]
 
 
 class Triggered(BaseModel):

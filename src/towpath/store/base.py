@@ -192,7 +192,8 @@ class BaseStore(ABC):
             ttl = (self.ttl_config or {}).get("default_ttl")
         elif ttl is not None and not self.supports_ttl:
             raise NotImplementedError(
-                f"TTL is not supported by {type(self).__name__}. Use SqliteStore, or no ttl."
+                f"TTL is not supported by {type(self).__name__}. Use no ttl, or SqliteStore "
+                "from towpath.langgraph.store.sqlite."
             )
         return PutOp(checked_labels(namespace), str(key), value, index, ttl)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from towpath.core.packages import needing
 from towpath.store.base import Fields, IndexConfig
-from towpath.store.offloading import off_loop
+from towpath.store.offloading import to_thread
 
 Vector = list[float]
 
@@ -30,6 +30,7 @@ class Embedder:
         if not callable(embed) and not hasattr(embed, "embed_documents"):
             raise ValueError("embed must be provided: a function from texts to their vectors.")
         self._embed: Any = embed
+        self._is_async = any(map(inspect.iscoroutinefunction, (embed, type(embed).__call__)))
         self._fields = index.get("fields") or ["$"]
 
     def texts(self, value: dict[str, Any], fields: Fields) -> list[str]:
@@ -39,7 +40,7 @@ class Embedder:
     def embed(self, documents: list[str], queries: list[str]) -> list[Vector]:
         """The documents' vectors, and then the queries'."""
         embed = self._embed
-        if inspect.iscoroutinefunction(embed):
+        if self._is_async:
             raise ValueError("The store's embedding function is async: use aput and asearch.")
         if hasattr(embed, "embed_documents"):
             vectors = embed.embed_documents(documents) if documents else []
@@ -52,10 +53,10 @@ class Embedder:
         if hasattr(embed, "aembed_documents"):
             vectors = list(await embed.aembed_documents(documents)) if documents else []
             vectors += [await embed.aembed_query(query) for query in queries]
-        elif inspect.iscoroutinefunction(embed):
+        elif self._is_async:
             vectors = [it for texts in (documents, queries) if texts for it in await embed(texts)]
         else:
-            return await off_loop(self.embed, documents, queries)
+            return await to_thread(self.embed, documents, queries)
         return _units(vectors, documents, queries)
 
 

@@ -16,7 +16,7 @@ class InMemoryStore(Shelf):
     def __init__(self, *, index: IndexConfig | None = None) -> None:
         super().__init__(index, is_durable=False)
         self._lock = threading.Lock()
-        self._shelves: dict[Namespace, dict[str, Row]] = {}
+        self._by_namespace: dict[Namespace, dict[str, Row]] = {}
 
     def _pack(self, value: Any, key: str) -> Any:
         try:
@@ -26,22 +26,24 @@ class InMemoryStore(Shelf):
 
     def _row(self, namespace: Namespace, key: str) -> Row | None:
         with self._lock:
-            return self._shelves.get(namespace, {}).get(key)
+            return self._by_namespace.get(namespace, {}).get(key)
 
     def _rows(self, prefix: Namespace, with_vectors: bool) -> Iterator[Row]:
         with self._lock:
-            shelves = (rows for it, rows in self._shelves.items() if it[: len(prefix)] == prefix)
-            return iter([row for rows in shelves for row in rows.values()])
+            matching = (
+                rows for it, rows in self._by_namespace.items() if it[: len(prefix)] == prefix
+            )
+            return iter([row for rows in matching for row in rows.values()])
 
     def _namespaces(self) -> Iterable[Namespace]:
         with self._lock:
-            return [namespace for namespace, rows in self._shelves.items() if rows]
+            return [namespace for namespace, rows in self._by_namespace.items() if rows]
 
     def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
         with self._lock:
             for (namespace, key), row in rows.items():
                 if row is None:
-                    self._shelves.get(namespace, {}).pop(key, None)
+                    self._by_namespace.get(namespace, {}).pop(key, None)
                 else:
-                    shelf = self._shelves.setdefault(namespace, {})
-                    shelf[key] = row._replace(created_at=shelf.get(key, row).created_at)
+                    kept = self._by_namespace.setdefault(namespace, {})
+                    kept[key] = row._replace(created_at=kept.get(key, row).created_at)

@@ -26,7 +26,7 @@ from towpath.store.base import (
 )
 from towpath.store.embedding import Embedder, Vector, similarity
 from towpath.store.filters import fits, passes
-from towpath.store.offloading import off_loop
+from towpath.store.offloading import to_thread
 
 
 class Row(NamedTuple):
@@ -60,7 +60,7 @@ class Shelf(BaseStore):
         if self._embedder is not None and (documents or queries):
             vectors = await self._embedder.aembed(documents, queries)
         if self._is_durable or queries:
-            return await off_loop(self._run, ops, documents, queries, vectors)
+            return await to_thread(self._run, ops, documents, queries, vectors)
         return self._run(ops, documents, queries, vectors)
 
     @abstractmethod

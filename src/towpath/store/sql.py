@@ -14,7 +14,7 @@ from towpath.journal.connections import database_behind
 from towpath.journal.database import Database, Execute
 from towpath.journal.sql import SqlJournal
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
-from towpath.store.offloading import off_loop
+from towpath.store.offloading import to_thread
 from towpath.store.shelf import Row, Shelf
 
 _IS_LIVE = "(expires_at IS NULL OR expires_at > ?)"
@@ -24,6 +24,8 @@ _UPSERT = (
     "INSERT INTO towpath_items AS old "
     "(namespace, name, created_at, updated_at, ttl, expires_at, value, vectors) "
     "VALUES (?,?,?,?,?,?,?,?) ON CONFLICT (namespace, name) DO UPDATE SET "
+    "created_at = CASE WHEN old.expires_at <= excluded.updated_at "
+    "THEN excluded.created_at ELSE old.created_at END, "
     "updated_at = excluded.updated_at, ttl = excluded.ttl, expires_at = excluded.expires_at, "
     "value = excluded.value, vectors = excluded.vectors"
 )
@@ -174,7 +176,7 @@ class _AsyncSqlStore(_SqlStore):
         pool_config: Any = None,
         **options: Any,
     ) -> AsyncIterator[Self]:
-        store = await off_loop(cls, conn_string, **options)
+        store = await to_thread(cls, conn_string, **options)
         try:
             yield store
         finally:
@@ -184,7 +186,7 @@ class _AsyncSqlStore(_SqlStore):
         """There is nothing left to do."""
 
     async def sweep_ttl(self) -> int:
-        return await off_loop(self._sweep)
+        return await to_thread(self._sweep)
 
     async def start_ttl_sweeper(self, sweep_interval_minutes: float | None = None) -> None:
         self._start_sweeping(sweep_interval_minutes)

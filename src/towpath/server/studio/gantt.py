@@ -13,7 +13,7 @@ from towpath.engine.timeline import Branch, is_shown
 from towpath.reports.critical_path import critical_path
 from towpath.reports.pictures import status_of, urgency
 from towpath.reports.report import Report, attempts_of, has_had_trouble
-from towpath.reports.words import length
+from towpath.reports.words import duration_text
 from towpath.server.studio.axis import Axis
 
 PAGE = 150
@@ -121,9 +121,11 @@ class Gantt:
                 yield Bar(*self.axis.span(end, following), "unknown", title)
             elif following > end:
                 yield Bar(
-                    *self.axis.span(end, following), "wait", f"Waited {length(following - end)}"
+                    *self.axis.span(end, following),
+                    "wait",
+                    f"Waited {duration_text(following - end)}",
                 )
-            title = f"Attempt {attempt.number}: {attempt.status}, {length(end - start)}"
+            title = f"Attempt {attempt.number}: {attempt.status}, {duration_text(end - start)}"
             yield Bar(*self.axis.span(start, end), attempt.status, title)
 
     def _span(self, attempt: AttemptInfo) -> tuple[float, float]:

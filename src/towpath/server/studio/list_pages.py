@@ -8,8 +8,8 @@ from pydantic import model_validator
 
 from towpath.core.errors import DamagedJournalError
 from towpath.core.names import is_storable
+from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.status import ENDED, RunStatus
-from towpath.engine.engine import NO_NAMES
 from towpath.engine.results import failure_of
 from towpath.journal.base import Headcount, Journal, RunRow
 from towpath.journal.clock import moment
@@ -72,7 +72,7 @@ def runs_page(request: Request, engine: OwnEngine, wanted: Annotated[Filters, Qu
 
 @router.get("/start")
 def start_page(request: Request, engine: OwnEngine, flow: str | None = None) -> Response:
-    flows = dict(sorted(flows_at_hand(engine).items(), key=lambda it: it[0] in NO_NAMES))
+    flows = dict(sorted(flows_at_hand(engine).items(), key=lambda it: it[0] in DEFAULT_NAMES))
     chosen = flow if flow in flows else next(iter(flows), None)
     fields = [] if chosen is None else input_fields(flows[chosen])
     return page(

@@ -9,9 +9,10 @@ from typing import Any
 from towpath.core.commands import END, START
 from towpath.core.errors import LimitError
 from towpath.core.names import without_items
+from towpath.core.plan import names_in
 from towpath.core.status import TaskStatus
+from towpath.core.text import printable
 from towpath.drawing.outlines import graph_of
-from towpath.drawing.parts import printable
 from towpath.engine.timeline import Timeline
 from towpath.reports.pictures import latest_turns, outline_of, status_of
 from towpath.reports.report import has_had_trouble
@@ -64,6 +65,6 @@ def _laid_out(outline_json: str) -> str | None:
 
 def _paths(outline: dict[str, Any], prefix: str = "") -> list[str]:
     """Of the nodes that hold no flow."""
-    names, nested = outline.get("tasks") or outline.get("edges", ()), outline["nested"]
+    names, nested = names_in(outline), outline["nested"]
     own = [prefix + name for name in names if name not in nested and name not in (START, END)]
     return own + [path for name, it in nested.items() for path in _paths(it, f"{prefix}{name}/")]

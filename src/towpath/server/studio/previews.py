@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from towpath.journal.codec.form import InertRecord
-from towpath.reports.values import bulk, excerpt
+from towpath.reports.values import bulk, excerpt, message_in
 from towpath.reports.words import counted
 
 _ROOM = 12_000
 _LAST_MESSAGES = 30
 _ONE_LINE = 70
-_ROLES = ("human", "ai", "system", "tool")
 
 
 @dataclass
@@ -25,7 +24,7 @@ class Preview:
 
 def preview_of(value: Any, room: int = _ROOM) -> Preview:
     kind = _kind_of(value)
-    if isinstance(value, list) and value and all(map(_is_message, value[-_LAST_MESSAGES:])):
+    if isinstance(value, list) and value and all(map(message_in, value[-_LAST_MESSAGES:])):
         parts = [excerpt(it, room // 3) for it in value[-_LAST_MESSAGES:]]
         is_cut = len(parts) < len(value) or any(is_cut for _, is_cut in parts)
         return Preview(kind, "", is_cut, [_said(message) for message, _ in parts])
@@ -48,15 +47,6 @@ def _kind_of(value: Any) -> str:
     if isinstance(value, str) and len(value) > _ONE_LINE:
         return counted(len(value), "character")
     return "" if value is None else type(value).__name__
-
-
-def _is_message(value: Any) -> bool:
-    fields = value.value if isinstance(value, InertRecord) else getattr(value, "__dict__", value)
-    return (
-        isinstance(fields, dict)
-        and "content" in fields
-        and ("role" in fields or fields.get("type") in _ROLES)
-    )
 
 
 def _said(message: dict[str, Any]) -> tuple[str, str]:

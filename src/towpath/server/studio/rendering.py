@@ -1,6 +1,5 @@
 """Templates, and what they may call. All that they are given is escaped."""
 
-import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,15 @@ from fastapi import Request, Response
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from towpath.core.names import without_items
+from towpath.core.text import printable
 from towpath.journal.clock import moment
 from towpath.reports.pictures import status_of
 from towpath.reports.report import attempts_of
 from towpath.reports.values import readable_json
-from towpath.reports.words import counted, length, percent
+from towpath.reports.words import counted, duration_text, percent
 from towpath.server.paths import own_path
 from towpath.server.studio.forms import answer_fields
 from towpath.server.studio.previews import preview_of
-
-# What is invisible, or turns the direction of the text round.
-_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
@@ -48,8 +45,7 @@ def page(request: Request, template: str, status: int = 200, /, **values: Any) -
 
 
 def _visible(value: Any) -> Any:
-    is_plain_text = type(value) is str
-    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], value) if is_plain_text else value
+    return printable(value, keep="\t\n\r") if type(value) is str else value
 
 
 def _in_utc(at: datetime | float) -> datetime:
@@ -66,7 +62,7 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters.update(
-    took=length,
+    took=duration_text,
     counted=counted,
     percent=percent,
     thousands="{:,}".format,
@@ -74,7 +70,7 @@ _TEMPLATES.filters.update(
     json=readable_json,
     preview=preview_of,
     answer_fields=answer_fields,
-    shown_status=status_of,
+    task_status=status_of,
     attempts=attempts_of,
     without_items=without_items,
 )

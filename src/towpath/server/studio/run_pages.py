@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from towpath.core.names import without_items
 from towpath.core.status import AT_WORK, ENDED, RunStatus
-from towpath.drawing.parts import printable
+from towpath.core.text import printable
 from towpath.engine.presence import lacks_worker, workers_of
 from towpath.engine.run import Run
 from towpath.journal.base import ROOT
@@ -25,7 +25,7 @@ from towpath.server.studio.gantt import Gantt
 from towpath.server.studio.inbox import frame_of
 from towpath.server.studio.rendering import page
 from towpath.server.studio.selection import chosen_branch, selection_of
-from towpath.server.studio.travel import moment_at, points_of
+from towpath.server.studio.travel import points_of, view_of
 
 router = APIRouter(prefix="/runs/{id}", include_in_schema=False)
 
@@ -102,7 +102,7 @@ def values_part(
 def point_part(request: Request, run: OwnRun, number: int) -> Response:
     with _reading(request, run) as report:
         point = next((it for it in points_of(report) if it.number == number), None)
-        moment = point and moment_at(report, point)
+        moment = point and view_of(report, point)
         is_dag = report.timeline.flows[ROOT].is_dag
     return page(
         request,

@@ -6,7 +6,7 @@ from heapq import nsmallest
 from itertools import groupby
 
 from towpath.core.names import without_items
-from towpath.drawing.parts import printable
+from towpath.core.text import printable
 from towpath.engine.records import EffectInfo, LogLine
 from towpath.engine.remarks import chunks_of
 from towpath.engine.timeline import Branch, is_shown

@@ -34,13 +34,13 @@ class Point:
 @dataclass
 class Change:
     key: str
-    how: str  # "set", "append", "patch", "remove" or "drop".
+    how: str  # "set", "append", "patch", "remove", "drop" or "input".
     value: Any
     before: list[Any]  # The value that it replaced, if there was one.
 
 
 @dataclass
-class Moment:
+class PointView:
     state: dict[str, Any]
     changes: list[Change]
     fields: list[Field]
@@ -72,12 +72,12 @@ def points_of(report: Report) -> list[Point]:
     ]
 
 
-def moment_at(report: Report, point: Point) -> Moment | None:
+def view_of(report: Report, point: Point) -> PointView | None:
     """None if it has been pruned."""
     return (_of_dag if report.timeline.flows[ROOT].is_dag else _of_graph)(report, point)
 
 
-def _of_dag(report: Report, point: Point) -> Moment | None:
+def _of_dag(report: Report, point: Point) -> PointView | None:
     branch, reader = report.timeline.branches[point.number], report.run._reader
     shape = report.timeline.flows[ROOT].shape
     given = input_of(reader, report.row, branch) or {}
@@ -89,7 +89,7 @@ def _of_dag(report: Report, point: Point) -> Moment | None:
     fields += (
         _field(key, inputs, shape, False) for key in _inputs_from(shape, branch.key[0], kept)
     )
-    return Moment(given, [Change(key, "set", it, []) for key, it in result.items()], fields)
+    return PointView(given, [Change(key, "set", it, []) for key, it in result.items()], fields)
 
 
 def _inputs_from(shape: dict[str, Any], first: str, kept: set[str]) -> dict[str, None]:
@@ -102,7 +102,7 @@ def _inputs_from(shape: dict[str, Any], first: str, kept: set[str]) -> dict[str,
     return dict.fromkeys(key for name, keys in reads if name in again for key in keys)
 
 
-def _of_graph(report: Report, point: Point) -> Moment | None:
+def _of_graph(report: Report, point: Point) -> PointView | None:
     reader, shape = report.run._reader, report.timeline.flows[ROOT].shape
     history = History.back_from(reader, ROOT, point.number)
     if history is None or (step := history.newest()) is None:
@@ -111,7 +111,9 @@ def _of_graph(report: Report, point: Point) -> Moment | None:
     if checkpoint.input is not None:  # It is yet to be written, and a fork's update replaces it.
         given = {key: stored.load() for key, stored in checkpoint.input.items()}
         changes = [Change(key, "input", value, []) for key, value in given.items()]
-        return Moment(state, changes, [_field(key, given, shape, False) for key in shape["keys"]])
+        return PointView(
+            state, changes, [_field(key, given, shape, False) for key in shape["keys"]]
+        )
     parent = checkpoint.parent
     earlier = (
         History(reader, ROOT, point.number - 1)
@@ -120,7 +122,7 @@ def _of_graph(report: Report, point: Point) -> Moment | None:
     )
     changes = _changes(checkpoint, {} if earlier is None else earlier.state())
     reduced = shape.get("reduced", ())
-    return Moment(
+    return PointView(
         state, changes, [_field(key, state, shape, key in reduced) for key in shape["keys"]]
     )
 

@@ -1,14 +1,21 @@
 """A conditional edge: from what its function returns to the nodes and Sends of the next step."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 from towpath.core.commands import Send
 from towpath.core.names import listing
+from towpath.execution.callables import aresolve
 from towpath.graph.actions import calls_of, is_runnable, literal_results, state_annotation
 
+_QUICK_SECONDS, _TRIALS = 0.001, 3
 
-class Router:
+
+class Branch:
+    _trials_left = _TRIALS
+    _slow_calls = 0
+
     def __init__(
         self, source: str, path: Any, path_map: Mapping[Any, str] | Sequence[str] | None
     ) -> None:
@@ -24,6 +31,34 @@ class Router:
             self.ends = dict(path_map)
         elif (names := literal_results(path) if path_map is None else path_map) is not None:
             self.ends = {name: name for name in names}
+
+    def ask_from_a_loop(self, state: Any) -> Any:
+        """The choice, or a coroutine of it.
+
+        A sync router may block, but a thread costs ten steps. So it has one until it proves quick.
+        """
+        if self.calls.awaited is not None:
+            return self.calls.awaited(state)
+        if self._trials_left <= 0:
+            return self._timed(state)
+        from towpath.execution.loops import off_the_loop
+
+        return aresolve(off_the_loop(lambda: self._timed(state), would_block_it=True))
+
+    def _timed(self, state: Any) -> Any:
+        began = perf_counter()
+        try:
+            return self.calls.sync(state)  # type: ignore[misc]
+        finally:
+            if perf_counter() - began > _QUICK_SECONDS:
+                self._note_slow_call()
+            else:
+                self._trials_left -= 1
+
+    def _note_slow_call(self) -> None:
+        """One may be the garbage collector's doing. More of them earn ever longer trials."""
+        self._slow_calls += 1
+        self._trials_left = _TRIALS * self._slow_calls
 
     def targets(self, choice: Any) -> list[Any]:
         choices = choice if isinstance(choice, list | tuple) else (choice,)

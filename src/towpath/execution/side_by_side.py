@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from hashlib import blake2b
 from typing import Any
 
 from towpath.core.dag_plan import DagNode, DagPlan
+from towpath.core.digests import digest
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.task import TaskState
 from towpath.execution import sync_driver
@@ -15,8 +15,7 @@ from towpath.execution.callables import Steps, aresolve, resolve
 from towpath.execution.execution import CALL_MARK
 from towpath.execution.flow import arun, calling_attempt
 from towpath.execution.narrator import Narrator
-from towpath.execution.nested_session import NestedSession
-from towpath.execution.session import Session, place_call
+from towpath.execution.nested_session import session_inside
 from towpath.execution.task_config import task_metadata
 
 Job = Callable[[], Steps[Any]]
@@ -38,24 +37,12 @@ def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> Step
     plan = DagPlan(
         name="calls", nodes=nodes, order=[*nodes], version=None, inputs={}, limits=limits
     )
-    session = _session(
-        plan,
-        holder,
-        CALL_MARK + blake2b(identity.encode(errors="replace"), digest_size=8).hexdigest(),
-    )
+    call = Call.within(holder, _Silent)
+    call.taps = () if holder is None else holder.execution.call.taps
+    kind = CALL_MARK + digest(identity.encode(errors="replace"), 8).hex()
+    session = session_inside(plan, {}, call, kind)
     results = (yield arun(session)) if is_async else sync_driver.run(session).outcome()
     return [results[name] for name in jobs]
-
-
-def _session(plan: DagPlan, holder: Attempt | None, kind: str) -> Session:
-    call = Call.within(holder, _Silent)
-    if holder is None:
-        return Session(plan, {}, call)
-    call.taps = holder.execution.call.taps
-    if holder.execution.recorder is not None:
-        return NestedSession(plan, {}, call, kind)
-    place_call(call, kind)
-    return Session(plan, {}, call)
 
 
 def _run(job: Job, attempt: Attempt) -> Any:
