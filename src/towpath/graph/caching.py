@@ -8,6 +8,7 @@ from towpath.core.digests import digest
 from towpath.core.typevars import Subscriptable
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
+from towpath.graph.contracts import unguarded
 from towpath.store.cache import encode
 
 
@@ -43,7 +44,7 @@ class Cached:
         if full_key in found:
             attempt.was_cached = True
             return found[full_key]
-        result = yield work()
+        result = unguarded((yield work()))
         if attempt.asked is None:
             yield (cache.aset if is_async else cache.set)({full_key: (result, self._policy.ttl)})
         return result

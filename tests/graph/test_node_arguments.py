@@ -1,0 +1,54 @@
+"""What a node or a router is given, and where it is called."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TypedDict
+
+import pytest
+from support.graphs import graph_of
+
+from towpath import END, START, CachePolicy, InMemoryCache, InMemoryStore, Send, StateGraph
+
+
+class KeyStore:
+    pass
+
+
+def test_a_parameter_of_the_users_own_keeps_its_default():
+    def node(state, store: KeyStore = "mine", writer: Callable = len, config: Mapping = ()):
+        return {"log": [store, writer, config]}
+
+    graph = graph_of(">a", a=node).compile(store=InMemoryStore())
+    assert graph.invoke({})["log"] == ["mine", len, ()]
+
+
+def test_a_sync_router_that_blocks_is_kept_off_the_event_loop():
+    async def count(state):
+        return {"n": state["n"] + 1}
+
+    def router(state):
+        time.sleep(0.002)
+        threads.append(threading.current_thread())
+        return END if state["n"] == 8 else "a"
+
+    threads = []
+    graph = graph_of(">a", a=count).add_conditional_edges("a", router).compile()
+    assert asyncio.run(graph.ainvoke({"n": 0}))["n"] == 8
+    assert len(threads) == 8 and threading.current_thread() not in threads
+
+
+class State(TypedDict):
+    n: int
+    copy: dict
+
+
+@pytest.mark.parametrize("cache_policy", [None, CachePolicy()])
+def test_a_node_that_declares_its_reads_may_pass_its_state_on(engine, cache_policy):
+    builder = StateGraph(State).add_edge(START, "a")
+    builder.add_node("a", lambda it: {"copy": {"of": [it]}}, reads=["n"], cache_policy=cache_policy)
+    builder.add_node("b", lambda sent: {"n": sent["n"] + 1})
+    builder.add_conditional_edges("a", lambda it: Send("b", it["copy"]["of"][0]))
+    result = engine.run(builder.compile(cache=InMemoryCache()), {"n": 1}).result
+    assert result == {"n": 2, "copy": {"of": [{"n": 1}]}}
