@@ -16,7 +16,9 @@ import pytest
 from support.processes import ROOT
 
 import towpath.langgraph
+from towpath.core.events import EVENT_TYPES, HistoryPruned, RunEnded, TaskDropped
 from towpath.core.status import RUN_MOVES, TASK_MOVES
+from towpath.engine.timeline import _kind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -96,3 +98,15 @@ def test_the_public_api_is_the_documented_list():
 def test_the_reference_is_that_of_the_code():
     written = runpy.run_path(str(ROOT / "docs/write_reference.py"))["page"]()
     assert (ROOT / "docs/reference.md").read_text() == written, "Run `make reference`."
+
+
+def test_the_kinds_of_event_are_the_documented_ones():
+    """Most are made from the names of classes, so a rename would break users' programs."""
+    section = (ROOT / "docs/engine.md").read_text().partition("| Kinds | |")[2].split("\n\n")[0]
+    documented = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| [^|]*", section, re.MULTILINE)))
+    by_status = {"task_skipped", "task_aborted", "task_cancelled"}
+    by_status |= {"run_succeeded", "run_failed", "run_cancelled"}
+    plain = {*EVENT_TYPES, HistoryPruned} - {TaskDropped, RunEnded}
+    kinds = {_kind(kind._make([None] * len(kind._fields))) for kind in plain}
+    never_shown = {"task_progressed", "budget_used"}
+    assert (kinds | by_status) - never_shown == set(documented)

@@ -39,3 +39,8 @@ def test_a_parameter_that_names_one_task_does_not_get_another():
 def test_every_missing_input_is_named():
     with pytest.raises(InvalidInputError, match=r"'x' is missing.*Also missing: 'y', 'z'"):
         DAG([Task("a", lambda x, y, z: 0)]).invoke()
+
+
+def test_a_condition_may_take_any_keywords(invoke):
+    second = Task("b", lambda a: 2, depends_on=["a"], when=lambda a, **rest: a == 1)
+    assert invoke(DAG([Task("a", lambda: 1), second])) == {"a": 1, "b": 2}

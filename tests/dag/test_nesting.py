@@ -95,3 +95,9 @@ def test_a_result_that_has_no_place_is_not_dropped():
     tasks = [Task("both", returning({"x": 1, "y": 2})), Task("more", returning(3))]
     with pytest.raises(TypeError, match="no input left for the result of 'more'"):
         DAG([*tasks, Task("inner", inner, depends_on=["both", "more"])]).invoke()
+
+
+def test_a_flow_as_a_fallback_takes_its_own_inputs(invoke):
+    spare = DAG([Task("quote", lambda region: f"from {region}")], name="spare")
+    flow = DAG([Task("price", lambda item: 1 / 0, fallback=spare)])
+    assert invoke(flow, {"item": "rope", "region": "north"}) == {"price": {"quote": "from north"}}

@@ -21,6 +21,8 @@ from towpath import (
     CompiledStateGraph,
     IncompatibleFlowError,
     InMemorySaver,
+    InvalidFlowError,
+    InvalidInputError,
     Send,
     SqliteSaver,
     StateGraph,
@@ -296,3 +298,43 @@ def test_a_secret_comes_back_as_a_secret():
     graph = saved(graph_of(">a"))
     graph.invoke({"n": pydantic.SecretStr("key")}, THREAD)
     assert graph.get_state(THREAD).values["n"] == pydantic.SecretStr("key")
+
+
+def test_a_builder_is_changed_only_by_its_methods():
+    builder = graph_of(">a", a=dict).add_conditional_edges("a", lambda _: END)
+    for change in (
+        lambda: builder.edges.add(("a", END)),
+        lambda: builder.waiting_edges.clear(),
+        lambda: builder.branches["a"].clear(),
+    ):
+        with pytest.raises(AttributeError):
+            change()
+    with pytest.raises(InvalidFlowError, match="has no start"):
+        builder.add_edge([], "a")
+
+
+def test_a_saver_needs_a_thread_to_get_and_none_to_list():
+    graph = saved(graph_of(">a", a=lambda _: {"n": 1}))
+    with pytest.raises(InvalidInputError, match="Name the thread"):
+        graph.checkpointer.get({"configurable": {}})
+    for thread in "ab":
+        graph.invoke({}, {"configurable": {"thread_id": thread}})
+    *_, first_of_b = graph.checkpointer.list({"configurable": {"thread_id": "b"}})
+    earlier = graph.checkpointer.list(None, before=first_of_b.config)
+    assert [it.config["configurable"]["thread_id"] for it in earlier] == ["a"] * 3
+
+
+def test_a_model_validator_refuses_at_the_next_read():
+    class Range(pydantic.BaseModel):
+        low: int = 0
+        high: int = 1
+
+        @pydantic.model_validator(mode="after")
+        def ordered(self):
+            assert self.low <= self.high
+            return self
+
+    builder = StateGraph(Range).add_node("a", lambda _: {"low": 5}).add_edge(START, "a")
+    assert builder.compile().invoke({}) == {"low": 5}
+    with pytest.raises(pydantic.ValidationError):
+        builder.add_node("b", lambda _: {}).add_edge("a", "b").compile().invoke({})

@@ -145,3 +145,8 @@ def test_the_host_app_may_refuse_by_raising(served, listen, refusal):
                 refusal.status_code,
                 refusal.headers and "/login",
             )
+
+
+def test_a_check_that_returns_no_name_lets_nobody_in(served, listen):
+    with listen(create_app(served, authenticate=lambda request: {"allowed": False})) as api:
+        assert api.get("/api/runs").status_code == 500

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from langchain_core.language_models import GenericFakeChatModel
 from support import served_flows as flows
 
-from towpath import DAG, Engine, Task, get_runtime, get_stream_writer, retry_policy
+from towpath import DAG, Engine, JournalError, Task, get_runtime, get_stream_writer, retry_policy
 
 
 def messages(lines):
@@ -87,3 +87,19 @@ def test_200_open_streams_stall_neither_the_server_nor_its_worker(api, served, w
         for run in runs:
             api.post(f"/api/runs/{run.id}/answer", json={"value": {"approve": True, "boxes": 1}})
         assert all("event: run_succeeded" in stream.read() for stream in streams)
+
+
+def test_a_stream_says_that_the_journal_has_failed_and_keeps_its_place(api, served, monkeypatch):
+    def broken(*args, **options):
+        raise JournalError("The disk has gone.")
+
+    served.run(flows.order, {"item": "rope"}, id="a")
+    with api.stream("GET", "/api/runs/a/events") as stream:
+        lines = stream.iter_lines()
+        next(line for line in lines if line == "event: run_waiting")
+        next(line for line in lines if not line)
+        monkeypatch.setattr(served._keeper.journal, "runs", broken)
+        monkeypatch.setattr(served._keeper.journal, "entries", broken)
+        rest = dict(line.split(": ", 1) for line in lines if line)
+    assert (rest.keys(), rest["event"]) == ({"event", "data"}, "journal_error")
+    assert json.loads(rest["data"])["detail"] == "The disk has gone."

@@ -108,3 +108,26 @@ def test_an_item_that_nobody_reads_expires(db, monkeypatch):
     store.get(("a",), "read")
     monkeypatch.setattr(time, "time", lambda: now + 11 * 60)
     assert (sorted(keys(store.search(("a",)))), store.sweep_ttl()) == (["kept", "read"], 1)
+
+
+def test_an_embedder_may_be_an_object_with_an_async_call(make):
+    class Embed:
+        async def __call__(self, texts):
+            return [[text.count("a"), text.count("b")] for text in texts]
+
+    async def best():
+        for text in ("aaa", "bbb"):
+            await store.aput(("n",), text, {"text": text})
+        return await store.asearch(("n",), query="b", limit=1)
+
+    store = make(index={"dims": 2, "embed": Embed()})
+    assert keys(asyncio.run(best())) == ["bbb"]
+
+
+def test_an_item_put_over_an_expired_one_is_new(db):
+    store = SqliteStore(db)
+    store.put(("n",), "k", {}, ttl=1e-9)
+    time.sleep(0.001)
+    store.put(("n",), "k", {})
+    item = store.get(("n",), "k")
+    assert item.created_at == item.updated_at

@@ -1,0 +1,50 @@
+"""Whoever commits for the others, each caller hears how its own write went."""
+
+import threading
+
+import pytest
+from support.processes import wait_until
+
+from towpath import JournalError
+from towpath.journal.commit_queue import CommitQueue
+
+
+def queued_behind_one(commit, background):
+    """Five callers that have queued during the first one's commit."""
+    began, go_on = threading.Event(), threading.Event()
+
+    def held(writes):
+        began.set()
+        assert go_on.wait(60)
+        commit(writes)
+
+    queue = CommitQueue(held, writers=1)
+    first = background(queue.commit, ["first"])
+    assert began.wait(60)
+    callers = [background(queue.commit, [number]) for number in range(5)]
+    wait_until(lambda: len(queue._waiting) == 5)
+    go_on.set()
+    first.result(60)
+    return queue, callers
+
+
+def test_those_who_queued_share_one_commit_and_are_all_woken(background):
+    commits = []
+    _, callers = queued_behind_one(commits.append, background)
+    assert [caller.result(60) for caller in callers] == [None] * 5
+    assert [sorted(it) for it in commits] == [["first"], [0, 1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("error", [JournalError("The disk is full."), KeyboardInterrupt()])
+def test_a_commit_that_breaks_fails_all_its_callers_and_no_later_one(background, error):
+    def commit(writes):
+        if len(writes) > 1:
+            raise error
+        commits.append(writes)
+
+    commits = []
+    queue, callers = queued_behind_one(commit, background)
+    errors = [caller.exception(60) for caller in callers]
+    assert [type(it) for it in errors if it is not error] == [JournalError] * 4
+    queue.commit(["later"])
+    assert commits == [["first"], ["later"]]
