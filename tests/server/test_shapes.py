@@ -20,7 +20,9 @@ KEYS = {
     "log": "number at task attempt level logger message",
     "attempt": "number started_at status ended_at error stand_in",
     "failure": "kind task type message traceback",
-    "effect": "key name task status idempotency_key args kwargs result error needs_attention detail",
+    "effect": (
+        "key name task status idempotency_key args kwargs result error needs_attention detail"
+    ),
 }
 
 
