@@ -1,5 +1,7 @@
 """Whoever commits for the others, each caller hears how its own write went."""
 
+import os
+import signal
 import threading
 
 import pytest
@@ -48,3 +50,16 @@ def test_a_commit_that_breaks_fails_all_its_callers_and_no_later_one(background,
     assert [type(it) for it in errors if it is not error] == [JournalError] * 4
     queue.commit(["later"])
     assert commits == [["first"], ["later"]]
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_commit(background, gate):
+    queue = CommitQueue(lambda writes: writes == ["parent"] and gate(), writers=1)
+    background(queue.commit, ["parent"])
+    wait_until(lambda: not queue._free_writers)
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(30)
+        queue.commit(["child"])
+        os._exit(0)
+    gate.open()
+    assert os.waitpid(child, 0)[1] == 0

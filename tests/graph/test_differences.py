@@ -338,3 +338,28 @@ def test_a_model_validator_refuses_at_the_next_read():
     assert builder.compile().invoke({}) == {"low": 5}
     with pytest.raises(pydantic.ValidationError):
         builder.add_node("b", lambda _: {}).add_edge("a", "b").compile().invoke({})
+
+
+def within_limit(spent, info):
+    assert spent <= info.data["limit"]
+    return spent
+
+
+class Marked(pydantic.BaseModel):
+    limit: int = 1000
+    spent: Annotated[int, pydantic.AfterValidator(within_limit)] = 0
+
+
+class Decorated(pydantic.BaseModel):
+    limit: int = 1000
+    spent: int = 0
+    check = pydantic.field_validator("spent")(within_limit)
+
+
+@pytest.mark.parametrize("model", [Marked, Decorated])
+def test_a_validator_sees_the_whole_state_in_a_parallel_step(model):
+    builder = StateGraph(model).add_node("a", lambda _: {"spent": 50}).add_node("b", lambda _: {})
+    graph = saved(builder.add_edge(START, "a").add_edge(START, "b"))
+    with pytest.raises(pydantic.ValidationError):
+        graph.invoke({"limit": 10}, THREAD)
+    assert graph.get_state(THREAD).values == {"limit": 10}

@@ -5,9 +5,11 @@ from typing import Annotated, TypedDict
 
 import numpy as np
 import pytest
+from langchain_core.messages import HumanMessage
+from pydantic import BaseModel
 from support.graphs import graph_of
 
-from towpath import TowpathWarning
+from towpath import START, InMemorySaver, MessagesState, StateGraph, TowpathWarning
 
 
 class State(TypedDict, total=False):
@@ -70,3 +72,26 @@ def test_so_is_a_change_to_a_state_that_is_one_dict():
     graph = graph_of(">a", a=lambda state: state.update(n=2), schema=dict).compile()
     with pytest.warns(TowpathWarning, match="changed the dict"):
         assert graph.invoke({"n": 1}) == {"n": 1}
+
+
+class Form(BaseModel):
+    name: str
+
+
+def test_a_field_that_is_set_on_an_empty_model_is_stored():
+    def fill(state):
+        state["forms"][0].name = "Ada"
+        return {"forms": state["forms"]}
+
+    builder = StateGraph(TypedDict("State", {"forms": list})).add_node(fill)
+    graph = builder.add_edge(START, "fill").compile(checkpointer=InMemorySaver())
+    graph.invoke({"forms": [Form.model_construct()]}, {"thread_id": "t"})
+    assert graph.get_state({"thread_id": "t"}).values == {"forms": [Form(name="Ada")]}
+
+
+def test_messages_get_their_ids_under_an_overwrite_that_is_spelled_as_a_dict():
+    write = {"messages": {"__overwrite__": [HumanMessage("hi")]}}
+    builder = StateGraph(MessagesState).add_node("a", lambda _: write).add_edge(START, "a")
+    graph = builder.compile(checkpointer=InMemorySaver())
+    [returned] = graph.invoke({"messages": []}, {"thread_id": "t"})["messages"]
+    assert returned.id and graph.get_state({"thread_id": "t"}).values["messages"] == [returned]

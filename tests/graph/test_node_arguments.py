@@ -52,3 +52,13 @@ def test_a_node_that_declares_its_reads_may_pass_its_state_on(engine, cache_poli
     builder.add_conditional_edges("a", lambda it: Send("b", it["copy"]["of"][0]))
     result = engine.run(builder.compile(cache=InMemoryCache()), {"n": 1}).result
     assert result == {"n": 2, "copy": {"of": [{"n": 1}]}}
+
+
+def test_a_store_of_the_users_own_class_is_filled_in():
+    class Tenants(InMemoryStore):
+        pass
+
+    def node(state, store: Tenants | None = None):
+        return {"log": [type(store)]}
+
+    assert graph_of(">a", a=node).compile(store=Tenants()).invoke({})["log"] == [Tenants]

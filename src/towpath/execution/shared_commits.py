@@ -28,7 +28,8 @@ async def commit(execution: Execution) -> None:
     assert execution.recorder is not None
     writer, loop = execution.recorder.writer, asyncio.get_running_loop()
     # The loop must not wait for a lock that an effect, or a budget's clerk, holds during I/O.
-    if execution.machine.meter is None and writer.staging.acquire(blocking=False):
+    is_quick = execution.machine.meter is None and not execution.recorder.codec.has_seen_bulk
+    if is_quick and writer.staging.acquire(blocking=False):
         try:
             execution.commit(only_stage=True)
         finally:

@@ -18,6 +18,7 @@ from towpath.execution.flow import Flow
 from towpath.execution.runtime import error_of, previous_of, runtime_of, writer_of
 from towpath.graph.schema import fields_of
 from towpath.graph.steps_node import StepsNode
+from towpath.store.base import BaseStore
 
 
 class Calls(NamedTuple):
@@ -154,6 +155,9 @@ def _is_injected(parameter: Parameter) -> bool:
         return True
     if parameter.default is not Parameter.empty and parameter.default is not None:
         return False
+    if name == "store":
+        kinds = (parameter.annotation, *get_args(parameter.annotation))
+        return any(isinstance(it, type) and issubclass(it, BaseStore) for it in kinds)
     if name in _LOOSELY and re.search(_LOOSELY[name], annotation):
         return True
     if name == "config":

@@ -72,7 +72,10 @@ def import_message_classes() -> None:
 def with_ids(write: Any) -> Any:
     """A write to a conversation whose messages have their ids, so that it applies alike twice."""
     if (overwrite := as_overwrite(write)) is not None:
-        return Overwrite(with_ids(overwrite.value)) if type(write) is Overwrite else write
+        value = with_ids(overwrite.value)
+        if type(write) is Overwrite:
+            return Overwrite(value)
+        return {key: value if it is overwrite.value else it for key, it in write.items()}
     if isinstance(write, list):
         return [_with_id(item) for item in write]
     return None if write is None else _with_id(write)

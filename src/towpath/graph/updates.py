@@ -34,6 +34,7 @@ class UpdateReader:
         if self._conversations:
             import_message_classes()
         self._model: Any = state.source if is_model(state.source) else None
+        self._are_keys_independent = self._model is not None and not _has_validators(self._model)
         self.plain_keys = frozenset(
             ()
             if self._model or plan.sole_key
@@ -59,8 +60,10 @@ class UpdateReader:
 
     def check(self, state: Mapping[str, Any], keys: Collection[str], is_alone: bool = True) -> None:
         """Raise if a pydantic state refuses what has been written to these keys."""
+        if self._model is None:
+            return
         # Each of many tasks would else go through the whole state, with the items of them all.
-        if self._model is None or not (is_alone or self._refusal(state, keys, keys)):
+        if not is_alone and self._are_keys_independent and not self._refusal(state, keys, keys):
             return
         if (error := self._refusal(state, self._state.channels, keys)) is not None:
             raise error
@@ -196,3 +199,11 @@ def _is_command(value: Any) -> bool:
 
 def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str)
+
+
+def _has_validators(model: Any) -> bool:
+    """Those of the user's own may read other keys."""
+    declared = model.__pydantic_decorators__
+    kinds = ("validators", "field_validators", "root_validators", "model_validators")
+    marks = (mark for field in model.model_fields.values() for mark in field.metadata)
+    return any(getattr(declared, it) for it in kinds) or any(hasattr(it, "func") for it in marks)

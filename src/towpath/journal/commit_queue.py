@@ -4,10 +4,12 @@ The callers of a commit are woken one by another. Hundreds at once would spend m
 asking for the GIL.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 from towpath.core.errors import JournalError
 
@@ -35,7 +37,12 @@ class CommitQueue(Generic[T]):
 
     def __init__(self, commit: Callable[[list[T]], object], writers: int) -> None:
         self._commit = commit
-        self._free_writers = writers
+        self._writers = writers
+        self._reset()
+        _queues.add(self)
+
+    def _reset(self) -> None:
+        self._free_writers = self._writers
         self._waiting: list[_Turn[T]] = []
         self._asleep: deque[_Turn[T]] = deque()  # Their commits are done.
         self._lock = threading.Lock()
@@ -86,3 +93,16 @@ class CommitQueue(Generic[T]):
                 if not (turn := self._asleep.popleft()).has_left:
                     turn.ring()
                     break
+
+
+_queues = WeakSet[CommitQueue[Any]]()
+
+
+def _after_fork() -> None:
+    """The child has none of the threads that were committing or waiting."""
+    for queue in _queues:
+        queue._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -70,10 +70,11 @@ class PostgresDatabase:
         self._settings: dict[str, Any] = _DEFAULTS | _settings_of(source)
         given = self._settings.get
         port, user = given("port"), given("user")
-        self.name = self.address = (
+        self.name = (
             f"postgresql://{f'{user}@' if user else ''}{given('host', '')}"
             f"{f':{port}' if port else ''}/{given('dbname', '')}"
         )
+        self.address = f"{self.name} {given('options', '')}"  # They may set the search_path.
         self._lock = threading.Lock()
         self._pool: ConnectionPool[Connection] | None = None
         self._pid = 0

@@ -14,6 +14,7 @@ from towpath.journal.codec.form import EXTENSION_CODE, Fixed, Form, Unstorable
 from towpath.journal.codec.libraries import forms_of_library, standard_forms
 
 _TEXT_ONLY = frozenset({str})
+_BULK_BYTES = 1_000_000
 
 
 class Footprint:
@@ -33,6 +34,7 @@ class Codec:
         self._limits = limits
         self._portable = portable
         self._forms: dict[type, Form] = {}
+        self.has_seen_bulk = False
 
     def store(self, value: Any, what: str, footprint: Footprint | None = None) -> Stored:
         """`what` names the value in an error, as in "the result of task 'clean'"."""
@@ -49,6 +51,8 @@ class Codec:
         return Stored(data, decode_exactly)
 
     def check_size(self, size: int, what: str) -> None:
+        if size > _BULK_BYTES:
+            self.has_seen_bulk = True
         if size > self._limits.value_bytes:
             raise LimitError(
                 f"Cannot store {what}: it takes {size:,} bytes, and the limit is "
@@ -131,7 +135,7 @@ class _Walk:
         return ormsgpack.Ext(EXTENSION_CODE, ormsgpack.packb(parts))
 
     def _lower_fixed(self, part: Any, depth: int) -> Any:
-        if self._footprint is None:
+        if self._footprint is None or not part:  # An empty dict has no values to be watched by.
             return self.lower(part, depth)
         place, plain = len(self._footprint.parts), self.lower(part, depth)
         del self._footprint.parts[place]
