@@ -60,3 +60,9 @@ def test_an_idempotent_effect_in_a_partial_is_tried_again(engine):
     tries = []
     agent = Agent(Script(calls(pay={"cents": 5}), "done"), [partial(pay, account="a")])
     assert (engine.run(agent, {"messages": "hi"}).status, tries) == ("succeeded", [5, 5])
+
+
+@pytest.mark.parametrize("made", [[{"name": "add", "args": {}}], {"function": {"name": "add"}}])
+def test_calls_in_another_format_are_refused_with_the_right_one(made):
+    with pytest.raises(TypeError, match="Give a list in OpenAI's format"):
+        Agent(lambda *_: {"tool_calls": made}, [add]).invoke({"messages": "hi"})

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from towpath import DAG, Engine, Task, interrupt
+from towpath.cli.inputs import json_or_text
 
 
 @pytest.fixture
@@ -69,3 +70,34 @@ def test_an_entrypoint_takes_any_input_and_is_resumed_by_its_name(cli, tmp_path)
         engine.get("r").answer("yes")
     done = json.loads(cli("resume", "r", "app.py", "--json").stdout)
     assert (done["input"], done["result"]) == ([3, 1], ["yes", ["1", "3"], 60])
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("False", False), ("TRUE", True), ("None", None), ("none", "none"), ('"False"', "False")],
+)
+def test_pythons_spellings_are_not_taken_for_text(text, value):
+    assert json_or_text("VALUE", text) == value
+
+
+def test_an_entrypoint_of_one_plain_value_takes_it_by_name(cli, tmp_path):
+    (tmp_path / "app.py").write_text(
+        "import towpath\n@towpath.entrypoint()\ndef twice(code: str): return code * 2"
+    )
+    assert json.loads(cli("run", "app.py", "--set", "code=07", "--json").stdout)["result"] == "0707"
+    assert "needs the input 'code'" in cli("run", "app.py").stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "fix"),
+    [
+        ("graph = StateGraph(dict)", "Call .compile()"),
+        ("DAG().task(print, retries=3)", "retry_policy(max_retries"),
+        ("raise ModuleNotFoundError(name='langgraph')", "from towpath.langgraph"),
+        ("flow = DAG()", "Add each with @flow.task"),
+    ],
+)
+def test_a_first_mistake_is_told_its_fix(cli, tmp_path, code, fix):
+    (tmp_path / "app.py").write_text(f"from towpath import DAG, StateGraph\n{code}")
+    done = cli("check", "app.py")
+    assert done.returncode and fix in done.stdout + done.stderr

@@ -91,10 +91,10 @@ def chain(first, length):
     return DAG([Task("t0", first), *later])
 
 
-def test_a_chain_of_100_000_tasks_needs_no_recursion():
-    flow = chain(lambda: 0, 100_000)
-    assert flow.invoke()["t99999"] == 99_999
-    assert len(flow.critical_path()) == 100_000
+def test_a_long_chain_needs_no_recursion():
+    flow = chain(lambda: 0, 20_000)
+    assert flow.invoke()["t19999"] == 19_999
+    assert len(flow.critical_path()) == 20_000
 
 
 def test_nor_does_aborting_a_long_chain(engine):

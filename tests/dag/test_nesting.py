@@ -3,7 +3,7 @@ from typing import TypedDict
 import pytest
 from support.tasks import arguments, at_once, broken, failing, forever, returning, statuses
 
-from towpath import DAG, START, Engine, StateGraph, Task
+from towpath import DAG, START, Engine, StateGraph, Task, entrypoint
 
 
 class Text(TypedDict):
@@ -101,3 +101,13 @@ def test_a_flow_as_a_fallback_takes_its_own_inputs(invoke):
     spare = DAG([Task("quote", lambda region: f"from {region}")], name="spare")
     flow = DAG([Task("price", lambda item: 1 / 0, fallback=spare)])
     assert invoke(flow, {"item": "rope", "region": "north"}) == {"price": {"quote": "from north"}}
+
+
+def test_an_entrypoint_of_one_plain_value_is_given_that(invoke):
+    @entrypoint()
+    def shout(topic: str):
+        return topic.upper()
+
+    later = Task("later", shout, depends_on=["other"])
+    flow = DAG([Task("first", shout), Task("other", lambda: "oars"), later])
+    assert invoke(flow, {"topic": "rope"}) == {"first": "ROPE", "other": "oars", "later": "OARS"}

@@ -4,7 +4,16 @@ import pytest
 from support.graphs import graph_of
 from support.tasks import failing
 
-from towpath import DAG, Command, InvalidInputError, RunConflictError, Send, Task
+from towpath import (
+    DAG,
+    Command,
+    InvalidInputError,
+    RunConflictError,
+    Send,
+    Task,
+    TowpathWarning,
+    entrypoint,
+)
 
 
 @pytest.fixture
@@ -108,3 +117,23 @@ def test_an_update_neither_repeats_sends_nor_drops_a_goto(engine):
 def test_a_fork_of_a_fork_has_both_updates(engine):
     fork = engine.run(graph_of(">a").compile()).fork("a", {"log": [1]}).fork("a", {"log": [2]})
     assert fork.resume().result["log"] == [1, 2, "a"]
+
+
+def test_a_fork_warns_of_a_result_that_it_keeps_from_the_old_input(engine):
+    flow = DAG([Task("ids", lambda n: [*range(n)]), Task("total", sum, depends_on=["ids"])])
+    run = engine.run(flow, {"n": 4})
+    with pytest.warns(TowpathWarning, match="fork at 'ids'"):
+        assert run.fork(update={"n": 2}).resume().result["total"] == 6
+    assert run.fork("ids", {"n": 2}).resume().result["total"] == 1
+
+
+def test_an_entrypoint_says_how_it_can_be_forked(engine):
+    @entrypoint()
+    def essay(topic):
+        return topic
+
+    run = engine.run(essay, "rope")
+    with pytest.raises(InvalidInputError, match="can be forked at 'essay'"):
+        run.fork("0123456789")
+    with pytest.raises(InvalidInputError, match="no state to update"):
+        run.fork("essay", {"topic": "oars"})

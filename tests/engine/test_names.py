@@ -104,3 +104,63 @@ def test_handles_of_one_thing_are_equal_and_outlive_it(timed):
 def test_a_bad_argument_is_bad_input_and_is_named(name, call):
     with Engine(":memory:") as engine, pytest.raises(InvalidInputError, match=name):
         call(engine)
+
+
+def reviewed(then, result=None, **options):
+    later = Task(then, lambda _: result or then, depends_on=["review"])
+    return DAG([Task("review", lambda: interrupt("?")), later], **options)
+
+
+def test_a_flow_with_no_name_does_not_finish_the_run_of_another(db):
+    with Engine(db) as engine:
+        engine.run(reviewed("refund"), id="r").answer(True)
+    with Engine(db, flows=[other := reviewed("delete")]) as engine:
+        engine.work(until_idle=True)
+        with pytest.raises(IncompatibleFlowError, match="no name, and this one lacks its 'refund'"):
+            engine.get("r").resume()
+        engine.get("r").migrate(other)
+    with Engine(db, flows=[other]) as engine:
+        assert engine.get("r").resume().result["delete"] == "delete"
+
+
+def test_a_task_that_a_named_flow_has_lost_is_not_said_to_be_cancelled(db):
+    with Engine(db) as engine:
+        engine.run(reviewed("refund", name="f"), id="r").answer(True)
+    with Engine(db, flows=[reviewed("pay_back", name="f")]) as engine:
+        reasons = {it.name: it.reason for it in engine.get("r").resume().tasks}
+    assert reasons["refund"] == "the run has ended without it"
+
+
+def test_a_scheduled_run_keeps_its_own_flow_over_a_restart(db):
+    for is_restarted in (False, True):
+        with Engine(db) as engine:
+            first, _ = (engine.schedule(reviewed("act", it), "1h", name=it) for it in "AB")
+            if not is_restarted:
+                id = first.trigger()
+                engine.work(until_idle=True)
+                engine.get(id).answer(True)
+            else:
+                assert engine.get(id).resume().result["act"] == "A"
+
+
+def test_a_schedule_fires_a_flow_with_no_name_that_has_gained_a_task(db):
+    with Engine(db) as engine:
+        id = engine.schedule(DAG([Task("a", lambda: 1)]), "1h").trigger()
+    with Engine(db, flows=[DAG([Task("a", lambda: 1), Task("b", lambda: 2)])]) as engine:
+        engine.work(until_idle=True)
+        assert engine.get(id).result == {"a": 1, "b": 2}
+
+
+def test_an_engine_forgets_the_flows_only_of_runs_that_are_over(monkeypatch):
+    monkeypatch.setattr("towpath.engine.engine._RUNS_BEFORE_FORGETTING", 4)
+    with Engine(":memory:") as engine:
+        engine.run(reviewed("act", "first"), id="r")
+        for _ in range(30):
+            engine.submit(reviewed("act", "later")).cancel()
+        assert len(engine._flow_by_run) < 10
+        assert engine.get("r").answer(True).resume().result["act"] == "first"
+
+
+def test_runs_of_one_id_in_two_schemas_differ(postgres):
+    with Engine(postgres.new_url()) as one, Engine(postgres.new_url()) as other:
+        assert one.run(doubled, 1, id="r") != other.run(doubled, 1, id="r")

@@ -102,7 +102,7 @@ def test_a_graph_is_migrated_and_its_effects_do_not_repeat(db, world):
 
     waiting(db, graph_of(">a", ">x", "x>b", "a+b>c", b=node).compile(), {"n": 3}).answer("yes")
     new = graph_of(">a", ">x", "x>review", "a+review>c", schema=Renamed, review=node)
-    run = refused(db, new.compile(), "node 'b'")
+    run = refused(db, new.compile(), "lacks its 'b'")
     run.migrate(
         new.compile(), rename={"b": "review"}, state=lambda it: {"log": it["log"], "count": it["n"]}
     )

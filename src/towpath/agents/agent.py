@@ -18,6 +18,7 @@ from towpath.core.commands import END, START, Command, Send
 from towpath.core.errors import BudgetExceededError, InvalidFlowError, NodeTimeoutError
 from towpath.core.limits import check_count
 from towpath.core.names import did_you_mean, listing
+from towpath.core.plan import AGENT_NAME
 from towpath.core.retry import Policies, retry_policy
 from towpath.core.timeouts import Timeout
 from towpath.execution.attempt import Attempt
@@ -68,7 +69,7 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
         retry_policy: Policies = MODEL_RETRY,
         timeout: Timeout = None,
         tool_timeout: Timeout = None,
-        name: str = "agent",
+        name: str = AGENT_NAME,
         version: str | int | None = None,
         checkpointer: Checkpointer = None,
         store: BaseStore | None = None,

@@ -133,7 +133,17 @@ def _as_fields(reply: Any) -> dict[str, Any]:
             f"The model returned {reply!r:.80}. Return text, or a message in OpenAI's chat format: "
             '{"role": "assistant", "content": ..., "tool_calls": [...]}.'
         )
+    calls = reply.get("tool_calls") or []
+    if not isinstance(calls, list | tuple) or not all(map(_is_call, calls)):
+        raise TypeError(
+            f"The model's tool_calls are {calls!r:.80}. Give a list in OpenAI's format: "
+            '[{"function": {"name": ..., "arguments": {...}}}].'
+        )
     return dict(reply)
+
+
+def _is_call(call: Any) -> bool:
+    return isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)
 
 
 def _estimate(messages: Sequence[Message], reply: Message) -> Usage:

@@ -17,6 +17,7 @@ from towpath.execution.flow import Flow
 from towpath.execution.logs import keep_info_of
 
 _USUAL_NAMES = ("flow", "app", "graph")
+_PORT = "Change `from langgraph` to `from towpath.langgraph`."
 
 
 def load_app(app: str) -> tuple[list[Flow], list[Schedule]]:
@@ -66,6 +67,8 @@ def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:
             raise InvalidInputError(_not_a_flow(source, variable, members, flows))
         flows = {variable: flows[variable]}
     if not flows:
+        for name in (name for name, it in members.items() if _is_builder(it)):
+            raise InvalidInputError(_not_a_flow(source, name, members, flows))
         raise InvalidInputError(
             f"{source} has no flow. Assign a DAG, or a compiled graph, to a name at its top level."
         )
@@ -87,8 +90,14 @@ def _not_a_flow(source: str, name: str, members: dict[str, object], flows: dict[
         known = f" Its flows are {listing(flows)}." if flows else ""
         return f"{source} has no {name!r}.{did_you_mean(name, flows) or known}"
     value = members[name]
-    fix = "Call .compile() on it." if hasattr(value, "add_node") else "Name a DAG or a graph."
+    fix = "Call .compile() on it." if _is_builder(value) else "Name a DAG or a graph."
+    fix = _PORT if type(value).__module__.startswith("langgraph.") else fix
     return f"{name!r} in {source} is a {type(value).__name__}, not a flow. {fix}"
+
+
+def _is_builder(value: object) -> bool:
+    """Or one of LangGraph's own graphs, which has its builder."""
+    return any(cls.__name__ in ("StateGraph", "Pregel") for cls in type(value).__mro__)
 
 
 def _import(source: str) -> ModuleType:
@@ -111,7 +120,9 @@ def _import(source: str) -> ModuleType:
             '`if __name__ == "__main__":`.'
         ) from None
     except Exception as error:
-        raise InvalidInputError(f"Cannot load {source}: {_located(error)}") from None
+        is_unported = isinstance(error, ModuleNotFoundError) and error.name == "langgraph"
+        fix = f". {_PORT}" if is_unported else ""
+        raise InvalidInputError(f"Cannot load {source}: {_located(error)}{fix}") from None
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -35,6 +35,8 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
         yield "Carry it on with:"
         yield "  " + _command(report, db, app, needs_retry=False)
     elif report.shown_status == RunStatus.FAILED:
+        if report.error is not None and report.error.task is None:
+            yield "A retry keeps the run's input. If that is the cause, start a new run."
         yield "Once the cause is fixed, run what is left with:"
         yield "  " + _command(report, db, app, needs_retry=True)
     elif report.shown_status == RunStatus.WAITING and (questions := report.run.questions):

@@ -43,6 +43,8 @@ def _is_text(plan: Plan, key: str) -> bool:
 
 
 def json_or_text(what: str, text: str) -> Any:
+    if text.lower() in ("true", "false") or text == "None":  # As text, each would count as true.
+        return None if text == "None" else text.lower() == "true"
     try:
         # `int` refuses NaN and Infinity, which Python's reader allows and JSON does not.
         return json.loads(text, parse_constant=int)

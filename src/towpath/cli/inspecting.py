@@ -19,6 +19,7 @@ from towpath.core.status import ENDED, RunStatus
 from towpath.core.text import printable
 from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
+from towpath.engine.catalogue import doubt_about
 from towpath.engine.migrating import what_strands
 from towpath.execution.compatibility import FIX
 from towpath.execution.flow import Flow
@@ -69,7 +70,9 @@ def _stranded(flow: Flow, versions: list[Flow], db: str) -> Iterator[Finding]:
             others.update(run.flow for run in runs if run.flow != flow._run_name)
             for run in (run for run in runs if run.flow == flow._run_name):
                 plan = plans.get(run.version or "", flow._plan)
-                if obstacles := what_strands(ThreadReader(journal, run.thread), run, plan):
+                reader = ThreadReader(journal, run.thread)
+                doubt = doubt_about(plan, reader.start_of(run))
+                if obstacles := what_strands(reader, run, plan) or [*filter(None, [doubt])]:
                     message = f"Run {run.id!r} ({status}) would be stranded. {' '.join(obstacles)}"
                     yield Finding("stranded_run", [], message, FIX, run=run.id)
     if others:

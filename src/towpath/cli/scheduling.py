@@ -67,12 +67,12 @@ def add(
     flow = load_flow(app)
     input = read_input(flow._plan, file, settings)
     with open_or_create(db) as engine:
-        if (name := options["name"] or flow._run_name) in engine.schedules():
-            say(
-                printable(f"This replaces the schedule {name}. For a second one, give --name."),
-                err=True,
-            )
-        _tell(engine.schedule(flow, as_duration(when), input=input, **options), as_json)
+        before = engine.schedules()
+        handle = engine.schedule(flow, as_duration(when), input=input, **options)
+        if handle.name in before:
+            note = f"This replaces the schedule {handle.name}. A second one needs another --name."
+            say(printable(note), err=True)
+        _tell(handle, as_json)
 
 
 def _on_one(function: Callable[..., None]) -> click.Command:

@@ -13,7 +13,9 @@ from towpath.cli.database import db_option, open_or_create
 from towpath.cli.options import are_given, worker_options
 from towpath.cli.terminal import say
 from towpath.core.errors import InvalidInputError
+from towpath.core.names import listing
 from towpath.core.packages import needing
+from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.text import printable
 from towpath.engine.engine import Engine
 from towpath.engine.metrics import enable_metrics
@@ -83,6 +85,11 @@ def announce(engine: Engine, schedules: list[Schedule]) -> None:
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # It reports each reconnection.
     ids = ", ".join(" ".join(filter(None, flow)) for flow in engine._flows.ids())
     log.info("Working on %s, in %s", ids, engine._keeper.journal.name)
+    if unnamed := {name for name, _ in engine._flows.ids() if name in DEFAULT_NAMES}:
+        log.warning(
+            "Give name=... to %s. Else it is told from others only by its tasks' names.",
+            listing(sorted(unnamed)),
+        )
     for handle in map(engine._declare, schedules):
         upcoming = "".join(
             f"is next at {at.isoformat(' ', 'seconds')}" for at in handle.next_times(1)

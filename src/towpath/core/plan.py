@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from towpath.core.rule import Rule
 
 DEFAULT_CONCURRENCY = 32
-DAG_NAME, GRAPH_NAME = DEFAULT_NAMES = "dag", "LangGraph"
+DAG_NAME, GRAPH_NAME, AGENT_NAME = DEFAULT_NAMES = "dag", "LangGraph", "agent"
 
 
 FALLBACK, HANDLER = "fallback", "error_handler"

@@ -12,7 +12,7 @@ from towpath.core.channels import (
     UntrackedValue,
     as_overwrite,
 )
-from towpath.core.commands import GOTO_KEY, NOTHING, START, Overwrite, Several
+from towpath.core.commands import END, GOTO_KEY, NOTHING, START, Overwrite, Several
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.frontier import JoinEdge
 from towpath.core.machine import Machine
@@ -76,6 +76,11 @@ class StepPlan(Plan):
 
     def check_input(self, input: Any) -> dict[str, Any]:
         return self.read_input(input)
+
+    @property
+    def takes_bare_value(self) -> bool:
+        """An entrypoint of a number, a boolean or text, which others give by its name."""
+        return self.sole_key == END and bool(self.inputs)
 
     def only_writes(self, input: Mapping[str, Any]) -> bool:
         """Whether the entry has no code to run for this input."""

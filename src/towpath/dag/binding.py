@@ -122,7 +122,7 @@ def bind_flow(task: str, plan: Plan, depends_on: Sequence[str], for_each: str | 
 
 def flow_input(
     plan: Plan, depends_on: Sequence[str], results: Sequence[Any], inputs: Mapping[str, Any]
-) -> dict[str, Any]:
+) -> Any:
     """A result goes to the input of its task's name, is a dict of inputs, or fills an open one."""
     given: dict[str, Any] = {}
     unplaced = []
@@ -149,7 +149,9 @@ def flow_input(
                 f"after one of the state's keys ({listing(plan.inputs)}), or return a dict of them."
             )
         given[place] = result
-    return {**inputs, **given}
+    values = {**inputs, **given}
+    is_bare = isinstance(plan, StepPlan) and plan.takes_bare_value
+    return values[next(iter(plan.inputs))] if is_bare else values
 
 
 def _is_dict_of_inputs(result: dict[Any, Any], plan: Plan) -> bool:

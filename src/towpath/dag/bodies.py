@@ -98,7 +98,7 @@ class FlowBody(_Body):
     async def arun(self, attempt: Attempt) -> Any:
         return self._keep(attempt, await arun_nested(self._flow, self._input(attempt), attempt))
 
-    def _input(self, attempt: Attempt) -> dict[str, Any]:
+    def _input(self, attempt: Attempt) -> Any:
         plan = self._flow._plan
         return flow_input(plan, self._binding.depends_on, *self._arguments(attempt))
 

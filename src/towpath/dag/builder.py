@@ -10,7 +10,7 @@ from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidFlowError, InvalidInputError, LimitError
 from towpath.core.forecast import costs_of
 from towpath.core.limits import DEFAULT_LIMITS, Limits, check_count
-from towpath.core.names import check_name, did_you_mean
+from towpath.core.names import check_name, did_you_mean, listing
 from towpath.core.plan import DAG_NAME, DEFAULT_CONCURRENCY
 from towpath.core.retry import Policies, check_policies
 from towpath.dag import ordering
@@ -90,6 +90,12 @@ class DAG(Flow):
         own_name = fn.name if isinstance(fn, Flow) else getattr(fn, "__name__", "<")
         if "name" not in options and own_name.startswith("<"):
             raise InvalidFlowError('Name this task by keyword, as in flow.task(fn, name="load").')
+        for option in options.keys() - TaskOptions.__optional_keys__:
+            raise TypeError(
+                f"A task has no option {option!r}."
+                + (" Use retry_policy=retry_policy(max_retries=...)." if "retr" in option else "")
+                + f" It has {listing(sorted(TaskOptions.__optional_keys__), most=20)}."
+            )
         task = Task(options.pop("name", own_name), fn, **options)
         self._add(task)
         self._decorated.add(task.name)

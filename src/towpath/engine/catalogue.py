@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
 from towpath.core.events import RunStarted
 from towpath.core.names import did_you_mean, listing
-from towpath.core.plan import names_in
+from towpath.core.plan import DEFAULT_NAMES, Plan, names_in
+from towpath.execution.compatibility import FIX
 from towpath.execution.flow import Flow
 from towpath.journal.base import FlowId
 
@@ -17,6 +18,7 @@ class Catalogue:
 
     def __init__(self, flows: Iterable[Flow]) -> None:
         self._flows: dict[str, dict[_Traits, Flow]] = {}
+        self._by_schedule: dict[str, Flow] = {}
         for flow in flows:
             if self.add(flow) not in (None, flow):
                 raise InvalidFlowError(
@@ -49,8 +51,20 @@ class Catalogue:
             "Engine(..., flows=[...])."
         )
 
-    def with_tasks(self, name: str, version: str, tasks: Iterable[str]) -> Flow | None:
-        return self._flows.get(name, {}).get((version or None, frozenset(tasks)))
+    def add_scheduled(self, schedule: str, flow: Flow) -> None:
+        self.add(flow)
+        self._by_schedule[schedule] = flow
+
+    def with_tasks(
+        self, name: str, version: str | None, tasks: Iterable[str], schedule: str | None
+    ) -> Flow | None:
+        """Of those that have all these tasks: the schedule's own, or the closest or only one."""
+        alike, wanted = self._flows.get(name, {}), (version or None, frozenset(tasks))
+        able = {it: flow for it, flow in alike.items() if it[0] == wanted[0] and it[1] >= wanted[1]}
+        own = self._by_schedule.get(schedule or "")
+        if own is not None and own._run_name == name and _traits(own) in able:
+            return own
+        return next(iter(able.values())) if len(able) == 1 else able.get(wanted)
 
     def flow_of(self, run_id: str, started: RunStarted) -> Flow:
         alike = self._flows.get(started.flow)
@@ -59,14 +73,30 @@ class Catalogue:
                 f"Run {run_id!r} is of the flow {started.flow!r}, and this engine has "
                 f"{listing(self._flows) or 'no flows'}. Pass it in Engine(..., flows=[...])."
             )
-        exact = alike.get((started.version, frozenset(names_in(started.shape.load()))))
+        tasks = names_in(started.shape.load())
+        if started.flow in DEFAULT_NAMES:
+            schedule = started.settings.load().get("schedule")
+            exact = self.with_tasks(started.flow, started.version, tasks, schedule)
+        else:
+            exact = alike.get((started.version, frozenset(tasks)))
         of_version = [flow for (version, _), flow in alike.items() if version == started.version]
         if exact is None and len(of_version) > 1:
             raise IncompatibleFlowError(
                 f"This engine has {len(of_version)} flows called {started.flow!r}, and none has "
                 f"the tasks of run {run_id!r}. Resume it with an engine that has only its flow."
             )
-        return exact or (of_version or list(alike.values()))[-1]
+        flow = exact or (of_version or list(alike.values()))[-1]
+        if doubt := doubt_about(flow._plan, started):
+            raise IncompatibleFlowError(f"{doubt} {FIX}")
+        return flow
+
+
+def doubt_about(plan: Plan, started: RunStarted) -> str | None:
+    """With no name to go by, a flow that has lost a task may be another flow altogether."""
+    lost = [name for name in names_in(started.shape.load()) if name not in plan.nodes]
+    if not lost or started.flow not in DEFAULT_NAMES or started.version != plan.version:
+        return None
+    return f"The run's flow has no name, and this one lacks its {listing(lost)}, so may be another."
 
 
 def _traits(flow: Flow) -> _Traits:

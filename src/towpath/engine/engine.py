@@ -37,7 +37,7 @@ DEFAULT_MAX_RUNS = 8
 DEFAULT_GRACE_SECONDS = 25.0
 
 _PATIENCE_SECONDS = 60.0
-_MOST_RUNS_REMEMBERED = 10_000
+_RUNS_BEFORE_FORGETTING = 10_000
 _RUNS_TO_SUGGEST_FROM = 200
 
 
@@ -62,8 +62,8 @@ class Engine:
         if not lease_seconds:
             raise InvalidInputError("lease must be longer than 0 seconds.")
         self._flows = Catalogue(flows)
-        self._flow_by_run: dict[str, Flow] = {}  # These two tell flows apart that have one name.
-        self._flow_by_schedule: dict[str, Flow] = {}
+        self._flow_by_run: dict[str, Flow] = {}  # It tells flows apart that have one name.
+        self._forget_at = _RUNS_BEFORE_FORGETTING
         self._is_served = False
         self._keeper = Keeper(open_journal(db), lease_seconds)
         self._keeper.journal.clock = clock or SYSTEM_CLOCK
@@ -272,8 +272,7 @@ class Engine:
 
     def _declare(self, schedule: Schedule) -> ScheduleHandle:
         name = declare(self._keeper, schedule)
-        self._flow_by_schedule[name] = schedule.flow
-        self._flows.add(schedule.flow)
+        self._flows.add_scheduled(name, schedule.flow)
         return ScheduleHandle(self, name)
 
     def _submit(
@@ -296,8 +295,16 @@ class Engine:
         """Two flows that were given no name may differ only in their code."""
         if flow._run_name in DEFAULT_NAMES:
             self._flow_by_run[id] = flow
-        if len(self._flow_by_run) > 2 * _MOST_RUNS_REMEMBERED:  # Others may be ending them.
-            self._flow_by_run = dict([*self._flow_by_run.items()][-_MOST_RUNS_REMEMBERED:])
+        if len(self._flow_by_run) > self._forget_at:
+            self._forget_finished()
+
+    def _forget_finished(self) -> None:
+        """Other processes may have ended them. The newest may not be in the journal yet."""
+        for id in [*self._flow_by_run][: -_RUNS_BEFORE_FORGETTING // 4]:
+            rows = self._keeper.journal.runs(id=id)
+            if not rows or rows[0].status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
+                self._flow_by_run.pop(id, None)
+        self._forget_at = max(2 * len(self._flow_by_run), _RUNS_BEFORE_FORGETTING)
 
     def _starting(
         self,

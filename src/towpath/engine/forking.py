@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from towpath.core.book import Book
+from towpath.core.commands import END
 from towpath.core.dag_plan import DagPlan
 from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import (
@@ -28,6 +29,7 @@ from towpath.core.values import Stored
 from towpath.engine.forked_effects import ForkedEffects
 from towpath.engine.results import dag_events
 from towpath.execution.attempt import join_scope, scope_in
+from towpath.execution.diagnostics import warn
 from towpath.execution.execution import new_run_id
 from towpath.journal.base import ROOT, RunRow, is_memory
 from towpath.journal.books import BookWriter
@@ -120,6 +122,12 @@ class _Fork:
         inputs = {key: value for key, value in given.items() if key in shape["inputs"]}
         replaced = given.keys() - inputs.keys()
         kept -= replaced
+        reads = shape.get("reads", {})
+        if stale := [it for it in upstream if it in kept and inputs.keys() & reads.get(it, ())]:
+            warn(
+                f"The fork keeps the result of {listing(stale)}, which is from the old input. "
+                f"To have it run again, fork at {stale[0]!r}."
+            )
         copies = [event for event in events if event.name in kept]
         for name in (name for name in upstream if name in replaced):
             copies += [TaskStarted(name, None, 1), TaskCompleted(name, None, 0.0, given[name])]
@@ -163,7 +171,7 @@ class _Fork:
         if not found:
             raise UnknownPointError(
                 f"Run {self._run.id!r} has no checkpoint, step or task {at!r}."
-                + (did_you_mean(at, names) or " Its history lists them.")
+                + (did_you_mean(at, names) or f" It can be forked at {listing(sorted(names))}.")
             )
         return found
 
@@ -196,7 +204,12 @@ class _Fork:
     def _with_update(
         self, checkpoint: Checkpoint, start: RunStarted, update: Mapping[str, Any]
     ) -> Checkpoint:
-        self._check_keys(update, start.shape.load()["keys"], "a key of the state")
+        shape = start.shape.load()
+        if shape.get("sole_key") == END:
+            raise InvalidInputError(
+                "An entrypoint has no state to update. For another input, start a new run."
+            )
+        self._check_keys(update, shape["keys"], "a key of the state")
         if checkpoint.input is not None:
             return checkpoint._replace(input=checkpoint.input | self._stored(update))
         stored = self._codec.store(dict(update), "the update")

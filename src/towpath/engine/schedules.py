@@ -77,7 +77,10 @@ class StoredSchedule(NamedTuple):
         limits = replace(plan.limits, name_length=max(plan.limits.name_length - _ROOM_FOR_TIME, 1))
         name = plan.name if schedule.name is None else schedule.name
         input = {} if schedule.input is None else schedule.input
-        plan.check_input(input)
+        try:
+            plan.check_input(input)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"The input= of the schedule {name!r}: {error}") from None
         stored = Codec(plan.limits, portable=journal.is_durable).store(
             input, "the schedule's input"
         )

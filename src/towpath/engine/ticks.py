@@ -9,6 +9,7 @@ from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from towpath.core.errors import JournalError, TowpathError
+from towpath.core.names import listing
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.releases import version_for
 from towpath.engine.schedules import (
@@ -51,7 +52,8 @@ class Ticker:
             first = _due_ticks(seen, now)[:1]
             if first and _flow_for(engine, seen, first[0]) is None:
                 if not is_known and now - first[0].at > _OTHERS_TURN_SECONDS:
-                    self._note(seen, "no worker has taken the version that it is due for")
+                    has = f", with the tasks {listing(seen.tasks)}" if seen.tasks else ""
+                    self._note(seen, f"no worker has taken the version that it is due for{has}")
             elif not (is_known and seen.problem):
                 with keeper.holding_if_free(thread_of(seen.name)) as lease:
                     has_more |= lease is not None and self._fire_under(lease, seen.name, now)
@@ -100,11 +102,7 @@ def _flow_for(engine: Engine, schedule: StoredSchedule, tick: _Tick) -> Flow | N
     """None leaves the tick to a worker that has the version that it is for."""
     version = version_for(engine._keeper.journal, schedule.flow, tick.id, schedule.version)
     if schedule.tasks and version == schedule.version:
-        own = engine._flow_by_schedule.get(schedule.name)
-        has_its_tasks = own is not None and own._plan.nodes.keys() == {*schedule.tasks}
-        if own is not None and has_its_tasks and (own._plan.version or "") == version:
-            return own
-        return engine._flows.with_tasks(schedule.flow, version, schedule.tasks)
+        return engine._flows.with_tasks(schedule.flow, version, schedule.tasks, schedule.name)
     is_here = (schedule.flow, version) in engine._flows.ids()
     return engine._flows.exactly(schedule.flow, version) if is_here else None
 

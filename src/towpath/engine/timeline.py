@@ -13,7 +13,7 @@ from towpath.core.book_events import BookEvent, EffectLost
 from towpath.core.commands import START
 from towpath.core.dag_plan import DagPlan
 from towpath.core.names import label
-from towpath.core.status import SETTLED, TaskStatus
+from towpath.core.status import SETTLED, RunStatus, TaskStatus
 from towpath.engine.book_timeline import tell
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.journal.base import ROOT, book_scope, is_aside
@@ -148,6 +148,8 @@ class Timeline:
                 # Also what a nested flow of any step has recorded while it was being stopped.
                 inside = [it for branch in flow.own for it in descendants(branch)]
                 why = "was cancelled" if event.failure is None else "has failed"
+                if getattr(event, "status", None) is RunStatus.SUCCEEDED:
+                    why = "has ended without it"
                 _cut_short([*flow.current.values(), *inside], f"the run {why}")
         return fields
 

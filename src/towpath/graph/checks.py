@@ -19,6 +19,8 @@ def check_flow(flow: Flow, within: str = "", seen: set[int] | None = None) -> It
     seen.add(id(flow))
     if (builder := getattr(flow, "builder", None)) is not None:
         yield from (it._replace(within=within) for it in _Check(builder._blueprint).findings())
+    elif not flow._plan.nodes:
+        yield Finding("empty", [], "It has no tasks.", "Add each with @flow.task.", within)
     for name, inner in flow._nested_flows().items():
         if id(inner) not in seen:
             yield from check_flow(inner, f"{within}/{name}" if within else name, seen)

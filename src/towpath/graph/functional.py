@@ -11,7 +11,7 @@ from towpath.core.commands import END, START
 from towpath.core.errors import InvalidFlowError
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.outcomes import Outcome
-from towpath.core.plan import GRAPH_NAME
+from towpath.core.plan import GRAPH_NAME, Input
 from towpath.core.retry import Policies, check_policies
 from towpath.core.step_plan import StepNode, StepPlan
 from towpath.core.timeouts import Timeout
@@ -23,6 +23,7 @@ from towpath.execution.copies import Lent
 from towpath.execution.execution import Execution
 from towpath.execution.options import timed
 from towpath.execution.runtime import PREVIOUS_KEY
+from towpath.execution.scalars import scalar_type
 from towpath.graph.actions import calls_of
 from towpath.graph.bodies import NodeBody
 from towpath.graph.caching import Cached, CachePolicy
@@ -122,7 +123,7 @@ class entrypoint(Subscriptable):
         if not accepted:
             raise InvalidFlowError("Entrypoint function must have at least one parameter.")
         name = function.__name__
-        plan = _plan_of(name)
+        plan = _plan_of(name, accepted[0])
         hints = (accepted[0].annotation, _value_type(inspect.signature(function).return_annotation))
         input, output = (Schema(Any if it is inspect.Parameter.empty else it) for it in hints)
         program = Program(plan, UpdateReader(plan, output), output, input, output, {name: function})
@@ -147,11 +148,12 @@ def _value_type(returned: Any) -> Any:
     return get_args(returned)[0] if get_origin(returned) is entrypoint.final else returned
 
 
-def _plan_of(name: str) -> StepPlan:
+def _plan_of(name: str, parameter: inspect.Parameter) -> StepPlan:
+    kind = scalar_type(parameter.annotation)
     return StepPlan(
         name=name,
         version=None,
-        inputs={},
+        inputs={} if kind is None else {parameter.name: Input(name, kind)},
         limits=DEFAULT_LIMITS,
         entry=name,
         entry_has_work=True,

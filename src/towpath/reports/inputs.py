@@ -8,6 +8,7 @@ from towpath.core.channels import as_overwrite
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import did_you_mean, listing
 from towpath.core.plan import Plan
+from towpath.core.step_plan import StepPlan
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _BOOLEANS |= {"1": True, "0": False}
@@ -20,8 +21,9 @@ _WANTED = {
 }
 
 
-def typed_input(plan: Plan, values: dict[str, Any]) -> dict[str, Any]:
-    if getattr(plan, "sole_key", None) is not None:  # It takes one value, and has no keys to check.
+def typed_input(plan: Plan, values: dict[str, Any]) -> Any:
+    is_bare = isinstance(plan, StepPlan) and plan.takes_bare_value
+    if getattr(plan, "sole_key", None) is not None and not is_bare:  # It has no keys to check.
         return values
     for key, value in values.items():
         # A graph would drop an unknown key, and here that is always a slip of the hand.
@@ -31,6 +33,10 @@ def typed_input(plan: Plan, values: dict[str, Any]) -> dict[str, Any]:
                 f"It takes {listing(plan.inputs) or 'no input'}."
             )
         values[key] = typed(key, value, plan.inputs[key].scalar_type)
+    if is_bare:
+        if not values:
+            raise InvalidInputError(f"{plan.name!r} needs the input {listing(plan.inputs)}.")
+        return next(iter(values.values()))
     plan.check_input(values)
     return values
 

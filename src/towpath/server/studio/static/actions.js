@@ -49,6 +49,8 @@ function isGiven(control, button) {
 
 function jsonOf({ value, dataset: { kind }, labels }) {
   if (kind === "text" || kind === "line") return JSON.stringify(value);
+  if (kind === "loose" && /^(true|false)$/i.test(value)) return value.toLowerCase();
+  if (kind === "loose" && value === "None") return "null";
   try {
     JSON.parse(value);
     return value;
