@@ -170,3 +170,12 @@ def test_markup_shows_as_text(page, served):
         "/start",
     ):
         check(address, "main")
+
+
+def test_false_as_python_spells_it_is_no_approval(page, served):
+    run = served.run(DAG([Task("ask", lambda: interrupt("Refund?"))]))
+    page.get_by_role("link", name="Inbox").click()
+    page.get_by_placeholder("JSON, or else text").fill("False")
+    press(page, "Send the answer")
+    expect(page.locator("main")).not_to_contain_text("Refund?")
+    assert run.wait(60).result == {"ask": False}
