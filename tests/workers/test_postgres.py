@@ -7,6 +7,7 @@ from pathlib import Path
 import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
+from psycopg.types.string import BytesDumper
 from psycopg_pool import ConnectionPool
 from support.graphs import THREAD, asks, graph_of
 from support.processes import towpath
@@ -15,6 +16,7 @@ from support.tasks import returning
 
 from towpath import DAG, Command, Engine, JournalError, PostgresSaver, Task
 from towpath.journal.addresses import without_password
+from towpath.journal.base import Append, Entry
 from towpath.journal.postgres import PostgresDatabase
 from towpath.langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from towpath.langgraph.store.postgres import AsyncPostgresStore
@@ -148,3 +150,23 @@ def test_the_keyword_form_works_and_a_mangled_address_makes_no_file(
         Engine(Path(url))
     assert (PASSWORD in str(raised.value), list(tmp_path.iterdir())) == (False, [])
     assert PASSWORD not in without_password(make_conninfo(url))
+
+
+def test_an_owner_that_freezes_among_many_rows_does_not_keep_its_thread(url, gate, background):
+    class Freezing(bytes):
+        pass
+
+    class Dumper(BytesDumper):
+        def dump(self, value):
+            gate()
+            return value
+
+    psycopg.adapters.register_dumper(Freezing, Dumper)
+    with Engine(url) as frozen, Engine(url) as other:
+        journal = frozen._keeper.journal
+        entries = [Entry(n, 1, "", 0.0, b"", b"", b"", Freezing()) for n in range(1, 21)]
+        lease = journal.claim("t", "ada", 0, None)
+        background(journal.append, Append(lease, entries))
+        gate.wait()
+        assert other._keeper.journal.claim("t", "bob", 60, None).token == lease.token + 1
+        gate.open()

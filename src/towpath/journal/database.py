@@ -40,9 +40,6 @@ class Database(Protocol):
         If the connection breaks, the function is run again, though the commit may have held.
         """
 
-    def insert(self, execute: Execute, table: str, rows: Sequence[Sequence[Any]]) -> None:
-        """Many whole rows, in the database's quickest way."""
-
     def lock(self, execute: Execute, name: str) -> None:
         """Keep other transactions that lock this name waiting until the commit."""
 

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, TypeVar
 
 from towpath.core.errors import JournalError
 from towpath.core.packages import needing
-from towpath.journal.database import Execute, RowError, insert_values
+from towpath.journal.database import Execute, RowError
 
 with needing("'psycopg[binary,pool]'", "PostgreSQL", "postgres"):
     import psycopg
-    from psycopg import errors
+    from psycopg import RawCursor, errors
     from psycopg.conninfo import conninfo_to_dict
     from psycopg_pool import ConnectionPool
 
@@ -26,7 +26,6 @@ OUTAGE_SECONDS = 60.0
 """How long a read or a write keeps trying while the server is away."""
 
 _MOST_CONNECTIONS = 8
-_ROWS_WORTH_A_COPY = 6
 _DEFAULTS = {
     "application_name": "towpath",
     "client_encoding": "utf8",
@@ -34,7 +33,8 @@ _DEFAULTS = {
     "keepalives_idle": 10,
     "tcp_user_timeout": 20_000,
 }
-# An owner that freezes in mid-commit would otherwise keep its thread's row locked.
+# An owner that freezes in mid-commit would otherwise keep its thread's row locked. That time-out
+# does not run during a COPY, so none is used.
 _SESSION = (
     "SET idle_in_transaction_session_timeout = '2s'; "
     "SET default_transaction_isolation = 'read committed'; "
@@ -43,14 +43,6 @@ _SESSION = (
 )
 _ABOUT_A_ROW = (errors.IntegrityError, errors.DataError, errors.ProgramLimitExceeded)
 _PASSING = (errors.DeadlockDetected, errors.SerializationFailure, errors.ReadOnlySqlTransaction)
-
-
-class _Statements:
-    def __init__(self, db: Connection) -> None:
-        self.db = db
-
-    def __call__(self, query: str, parameters: Sequence[Any]) -> Any:
-        return self.db.execute(_dialect(query), parameters)
 
 
 class PostgresDatabase:
@@ -90,18 +82,11 @@ class PostgresDatabase:
     def write(self, transaction: Callable[[Execute], T]) -> T:
         def run(db: Connection) -> T:
             with db.transaction():
-                return transaction(_Statements(db))
+                return transaction(
+                    lambda query, parameters: db.execute(_dialect(query), parameters)
+                )
 
         return self._use("write to", run)
-
-    def insert(self, execute: Execute, table: str, rows: Sequence[Sequence[Any]]) -> None:
-        if len(rows) < _ROWS_WORTH_A_COPY:
-            insert_values(execute, table, rows)
-            return
-        assert isinstance(execute, _Statements)
-        with execute.db.cursor().copy(f"COPY {table} FROM STDIN".encode()) as copy:
-            for row in rows:
-                copy.write_row(row)
 
     def lock(self, execute: Execute, name: str) -> None:
         execute("SELECT pg_advisory_xact_lock(hashtext('towpath'), hashtext(?))", (name,))
@@ -151,7 +136,7 @@ class PostgresDatabase:
             if self._pool is None or self._pid != os.getpid():  # A fork must not share sockets.
                 self._pid = os.getpid()
                 self._pool = ConnectionPool(
-                    kwargs=self._settings | {"autocommit": True},
+                    kwargs=self._settings | {"autocommit": True, "cursor_factory": RawCursor},
                     configure=lambda db: db.execute(_SESSION).close(),
                     min_size=1,
                     max_size=_MOST_CONNECTIONS,
@@ -194,4 +179,6 @@ def _settings_of(source: Any) -> dict[str, Any]:
 
 @lru_cache(256)
 def _dialect(query: str) -> bytes:
-    return query.replace("?", "%s").encode()
+    """PostgreSQL's own placeholders, which psycopg need not parse."""
+    first, *rest = query.split("?")
+    return "".join([first, *(f"${number}{text}" for number, text in enumerate(rest, 1))]).encode()

@@ -111,7 +111,7 @@ class Appender:
         if len(rows) == 1:
             execute(INSERT_ENTRY, rows[0])
         elif rows:
-            self._database.insert(execute, "towpath_entries", rows)
+            insert_values(execute, "towpath_entries", rows)
 
     def _tokens(self, execute: Execute, leases: list[Lease]) -> dict[int, int]:
         """By key, of the threads that have an owner. They stay so until the commit."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from towpath.core.errors import JournalError
-from towpath.journal.database import Execute, RowError, insert_values
+from towpath.journal.database import Execute, RowError
 
 T = TypeVar("T")
 
@@ -81,9 +81,6 @@ class SqliteDatabase:
                 return transaction(db.execute)
 
         return self._use(self._writer, "write to", run)
-
-    def insert(self, execute: Execute, table: str, rows: Sequence[Sequence[Any]]) -> None:
-        insert_values(execute, table, rows)
 
     def lock(self, execute: Execute, name: str) -> None:
         """A transaction that writes is alone anyway."""
