@@ -47,6 +47,7 @@ class Fleet:
             else:
                 self._kill(victim)
             if restarts and turn % max(turns // 3, 1) == 0:
+                wait_until(self._are_all_up)  # One that starts during an outage exits at once.
                 restarts.pop().restart()
                 self.harm["restarts"] += 1
             self._answer()
@@ -77,6 +78,10 @@ class Fleet:
             options = {"cwd": self.folder, "env": self._environment, "stdout": log, "stderr": log}
             return subprocess.Popen(self._command, **options)
 
+    def _are_all_up(self):
+        begun = (self.folder / "workers.log").read_text().count("Working on")
+        return begun == self._size + self.harm["kills"]
+
     def _starts(self):
         return [words for line in lines(self.folder / "starts") if len(words := line.split()) == 5]
 
@@ -105,6 +110,7 @@ class Fleet:
 
     def _check(self, runs):
         """Each start of a task is an attempt that the journal knows, and none follows its end."""
+        assert all(it.poll() is None for it in self._workers), "A worker has ended by itself."
         attempts = Counter((id, task, int(attempt)) for id, task, attempt, _, _ in self._starts())
         assert max(attempts.values()) == 1, "An attempt ran twice."
         stored = {run.id: run for run in self.engine.runs(limit=None)}

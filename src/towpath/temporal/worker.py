@@ -195,6 +195,8 @@ class TemporalWorker(Worker):
                     "Run %s is not in this journal. Give each journal its own --task-queue.", run_id
                 )
             await self._see_to(run_id)
+        except asyncio.CancelledError:
+            raise _for_another_worker() from None
         finally:
             beating.cancel()
 
@@ -204,8 +206,7 @@ class TemporalWorker(Worker):
         while (run := await asyncio.to_thread(self._unsettled, run_id)) is not None:
             is_refused = run_id in self._refused and super()._must_wait(run)
             if self.is_stopping or is_refused or waits >= _MOST_WAITS:
-                category = ApplicationErrorCategory.BENIGN
-                raise ApplicationError("Another worker must take this run.", category=category)
+                raise _for_another_worker()
             if super()._must_wait(run) or len(self._active) >= self._max_runs:
                 waits += 1
                 await asyncio.sleep(0.1)
@@ -223,3 +224,9 @@ class TemporalWorker(Worker):
         while True:
             activity.heartbeat()
             await asyncio.sleep(self._cluster.heartbeat / 6)
+
+
+def _for_another_worker() -> ApplicationError:
+    """Being benign, it is logged with no traceback."""
+    category = ApplicationErrorCategory.BENIGN
+    return ApplicationError("Another worker must take this run.", category=category)
