@@ -10,6 +10,7 @@ from collections import Counter
 from support import fleet_app
 from support.processes import TOWPATH, lines, wait_until
 from towpath import Engine
+from towpath.engine.presence import workers_of
 
 
 class Fleet:
@@ -79,8 +80,7 @@ class Fleet:
             return subprocess.Popen(self._command, **options)
 
     def _are_all_up(self):
-        begun = (self.folder / "workers.log").read_text().count("Working on")
-        return begun == self._size + self.harm["kills"]
+        return len(workers_of(self.engine._keeper.journal)) == self._size
 
     def _starts(self):
         return [words for line in lines(self.folder / "starts") if len(words := line.split()) == 5]
