@@ -197,6 +197,8 @@ class ThreadWriter:
     def _take(self) -> Append | None:
         with self.staging:
             entries, self._staged = self._staged, []
+            if entries and not (self._runs or self._keys or self._remarks):  # As at most steps.
+                return Append(self._lease, entries)
             runs, self._runs = self._runs, {}
             keys, self._keys = self._keys, []
             remarks = self._remarks.take() if self._remarks else None
