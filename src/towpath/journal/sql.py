@@ -165,7 +165,9 @@ class SqlJournal(Journal):
         return self._database.read(query, (run, kind))[0][0] or 0
 
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
-        is_own = " OR ".join(["flow = ? AND coalesce(version = ?, TRUE)"] * len(flows)) or "FALSE"
+        # With `|| ''` no planner takes the index of flows, which has all their runs.
+        is_one = "flow || '' = ? AND coalesce(version = ?, TRUE)"
+        is_own = " OR ".join([is_one] * len(flows)) or "FALSE"
         select = f"SELECT {RUN_COLUMNS} FROM towpath_runs AS run WHERE ({is_own}) AND "
         names = [part for flow in flows for part in flow]
         timers = self._database.read(
