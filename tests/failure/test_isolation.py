@@ -79,7 +79,10 @@ def test_it_is_killed_with_what_it_started(how, tmp_path, background):
     engine = Engine(":memory:", clock=clock)
     running = background(engine.run, isolated(spinning(file), timeout="1h"), id="r")
     wait_until(lambda: len(lines(file)) == 2)
-    clock.advance("2h") if how == "timeout" else engine.get("r").cancel()
+    if how == "timeout":  # Again and again: it counts from when the parent hears of the start.
+        wait_until(lambda: (clock.advance("2h"), running.done())[1])
+    else:
+        engine.get("r").cancel()
     assert running.result().status == {"timeout": "failed", "cancel": "cancelled"}[how]
     wait_until(lambda: all(map(is_gone, lines(file))))
 
