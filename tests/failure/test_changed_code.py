@@ -100,13 +100,16 @@ def test_a_graph_is_migrated_and_its_effects_do_not_repeat(db, world):
     def node(state):
         return {"log": [mail(), interrupt("ok?"), state.get("count")]}
 
-    waiting(db, graph_of(">a", ">x", "x>b", "a+b>c", b=node).compile(), {"n": 3}).answer("yes")
+    old = graph_of(">a", ">x", "x>b", "a+b>c", b=node).compile(name="g")
+    waiting(db, old, {"n": 3}).answer("yes")
     new = graph_of(">a", ">x", "x>review", "a+review>c", schema=Renamed, review=node)
-    run = refused(db, new.compile(), "lacks its 'b'")
+    run = refused(db, new.compile(name="g"), "node 'b'")
     run.migrate(
-        new.compile(), rename={"b": "review"}, state=lambda it: {"log": it["log"], "count": it["n"]}
+        new.compile(name="g"),
+        rename={"b": "review"},
+        state=lambda it: {"log": it["log"], "count": it["n"]},
     )
-    assert new.compile(SqliteSaver(db)).get_state({"thread_id": "r"}).next == ("review",)
+    assert new.compile(SqliteSaver(db), name="g").get_state({"thread_id": "r"}).next == ("review",)
     assert run.resume().result == {"log": ["a", "x", "mail done", "yes", 3, "c"], "count": 3}
     assert world.log == ["mail"]
 

@@ -50,7 +50,7 @@ class FunctionTool(Tool):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        own = innermost(function)
+        own = _innermost(function)
         self.name = getattr(function, "name", None) or getattr(own, "__name__", type(own).__name__)
         self._is_async = is_async_function(function) or is_async_function(own)
         with needing("docstring-parser", "A function as a tool", "agents"):
@@ -175,6 +175,6 @@ def _as_tool(given: Any) -> Tool:
     return FunctionTool(given)
 
 
-def innermost(function: Any) -> Any:
+def _innermost(function: Any) -> Any:
     function = without_partials(function)
     return inspect.unwrap(getattr(function, "__func__", function))

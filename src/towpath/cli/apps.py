@@ -67,7 +67,7 @@ def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:
             raise InvalidInputError(_not_a_flow(source, variable, members, flows))
         flows = {variable: flows[variable]}
     if not flows:
-        for name in (name for name, it in members.items() if _is_builder(it)):
+        for name in (name for name, it in members.items() if _is_nearly_a_flow(it)):
             raise InvalidInputError(_not_a_flow(source, name, members, flows))
         raise InvalidInputError(
             f"{source} has no flow. Assign a DAG, or a compiled graph, to a name at its top level."
@@ -90,13 +90,13 @@ def _not_a_flow(source: str, name: str, members: dict[str, object], flows: dict[
         known = f" Its flows are {listing(flows)}." if flows else ""
         return f"{source} has no {name!r}.{did_you_mean(name, flows) or known}"
     value = members[name]
-    fix = "Call .compile() on it." if _is_builder(value) else "Name a DAG or a graph."
+    fix = "Call .compile() on it." if _is_nearly_a_flow(value) else "Name a DAG or a graph."
     fix = _PORT if type(value).__module__.startswith("langgraph.") else fix
     return f"{name!r} in {source} is a {type(value).__name__}, not a flow. {fix}"
 
 
-def _is_builder(value: object) -> bool:
-    """Or one of LangGraph's own graphs, which has its builder."""
+def _is_nearly_a_flow(value: object) -> bool:
+    """A graph that is not compiled, or one of LangGraph's own."""
     return any(cls.__name__ in ("StateGraph", "Pregel") for cls in type(value).__mro__)
 
 

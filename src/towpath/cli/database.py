@@ -13,11 +13,16 @@ from towpath.journal.sqlite import SqliteDatabase
 
 DEFAULT_DB = os.path.join(".towpath", "runs.db")
 
+
+def default_db() -> str:
+    return os.environ.get("TOWPATH_DB") or DEFAULT_DB
+
+
 db_option = click.option(
     "--db",
     metavar="PATH|URL",
     # Not click's `envvar`, which would outrank a --db that stands before a subcommand.
-    default=lambda: os.environ.get("TOWPATH_DB") or DEFAULT_DB,
+    default=default_db,
     help=f"The journal.  [default: $TOWPATH_DB, then {DEFAULT_DB}]",
 )
 

@@ -1,6 +1,5 @@
 """The commands that look at a flow and do not run it: `check` and `draw`."""
 
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ import click
 
 from towpath.cli import exits
 from towpath.cli.apps import load_flow, load_flow_and_versions
-from towpath.cli.database import DEFAULT_DB, db_option, open_existing
+from towpath.cli.database import db_option, default_db, open_existing
 from towpath.cli.options import json_option
 from towpath.cli.output import write_output
 from towpath.cli.terminal import say
@@ -49,7 +48,7 @@ def check(app: str, db: str | None, as_json: bool) -> None:
     flow, beside = load_flow_and_versions(app)
     findings = list(check_flow(flow))
     if db is not None:
-        findings += _stranded(flow, beside, db or os.environ.get("TOWPATH_DB") or DEFAULT_DB)
+        findings += _stranded(flow, beside, db or default_db())
     if as_json:
         say(to_json({"flow": flow._run_name, "findings": [it._asdict() for it in findings]}))
     else:
@@ -71,9 +70,9 @@ def _stranded(flow: Flow, versions: list[Flow], db: str) -> Iterator[Finding]:
             for run in (run for run in runs if run.flow == flow._run_name):
                 plan = plans.get(run.version or "", flow._plan)
                 reader = ThreadReader(journal, run.thread)
-                doubt = doubt_about(plan, reader.start_of(run))
-                if obstacles := what_strands(reader, run, plan) or [*filter(None, [doubt])]:
-                    message = f"Run {run.id!r} ({status}) would be stranded. {' '.join(obstacles)}"
+                obstacles = " ".join(what_strands(reader, run, plan))
+                if why := obstacles or doubt_about(plan, reader.start_of(run)):
+                    message = f"Run {run.id!r} ({status}) would be stranded. {why}"
                     yield Finding("stranded_run", [], message, FIX, run=run.id)
     if others:
         say(printable(f"The open runs of {listing(sorted(others))} were not checked."), err=True)

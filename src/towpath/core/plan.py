@@ -120,6 +120,10 @@ class Plan(ABC):
         """By name, for a command line that has the shape and not the code."""
         return {key: it.scalar_type.__name__ for key, it in self.inputs.items() if it.scalar_type}
 
+    def input_from(self, named: dict[str, Any]) -> Any:
+        """What a caller passes, from values that are named as in `inputs`."""
+        return named
+
     @abstractmethod
     def check_input(self, input: Any) -> dict[str, Any]:
         """The input as the rule takes it. Raises, before anything has run, if it does not fit."""

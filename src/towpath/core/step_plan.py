@@ -82,6 +82,9 @@ class StepPlan(Plan):
         """An entrypoint of a number, a boolean or text, which others give by its name."""
         return self.sole_key == END and bool(self.inputs)
 
+    def input_from(self, named: dict[str, Any]) -> Any:
+        return named[next(iter(self.inputs))] if self.takes_bare_value else named
+
     def only_writes(self, input: Mapping[str, Any]) -> bool:
         """Whether the entry has no code to run for this input."""
         return not self.entry_has_work and GOTO_KEY not in input

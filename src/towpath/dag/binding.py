@@ -149,9 +149,7 @@ def flow_input(
                 f"after one of the state's keys ({listing(plan.inputs)}), or return a dict of them."
             )
         given[place] = result
-    values = {**inputs, **given}
-    is_bare = isinstance(plan, StepPlan) and plan.takes_bare_value
-    return values[next(iter(plan.inputs))] if is_bare else values
+    return plan.input_from({**inputs, **given})
 
 
 def _is_dict_of_inputs(result: dict[Any, Any], plan: Plan) -> bool:

@@ -93,8 +93,9 @@ class Catalogue:
 
 def doubt_about(plan: Plan, started: RunStarted) -> str | None:
     """With no name to go by, a flow that has lost a task may be another flow altogether."""
-    lost = [name for name in names_in(started.shape.load()) if name not in plan.nodes]
-    if not lost or started.flow not in DEFAULT_NAMES or started.version != plan.version:
+    if started.flow not in DEFAULT_NAMES or started.version != plan.version:
+        return None
+    if not (lost := [name for name in names_in(started.shape.load()) if name not in plan.nodes]):
         return None
     return f"The run's flow has no name, and this one lacks its {listing(lost)}, so may be another."
 

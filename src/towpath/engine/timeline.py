@@ -260,7 +260,8 @@ class Timeline:
             branch = Branch(task, parent, flow, (name, item), len(self.branches), flow.checkpoint)
             self.branches.append(branch)
             parent.children.append(branch)
-            flow.own += () if is_item else (branch,)
+            if not is_item:
+                flow.own.append(branch)
             flow.current[name, item] = self.by_name[branch.task.name] = branch
         return flow.current[name, item]
 

@@ -33,12 +33,10 @@ def typed_input(plan: Plan, values: dict[str, Any]) -> Any:
                 f"It takes {listing(plan.inputs) or 'no input'}."
             )
         values[key] = typed(key, value, plan.inputs[key].scalar_type)
-    if is_bare:
-        if not values:
-            raise InvalidInputError(f"{plan.name!r} needs the input {listing(plan.inputs)}.")
-        return next(iter(values.values()))
-    plan.check_input(values)
-    return values
+    if is_bare and not values:
+        raise InvalidInputError(f"{plan.name!r} needs the input {listing(plan.inputs)}.")
+    plan.check_input(input := plan.input_from(values))
+    return input
 
 
 def kinds_in(shape: Mapping[str, Any]) -> dict[str, type]:
