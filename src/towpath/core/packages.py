@@ -1,7 +1,9 @@
 """Packages that only some features need."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from towpath.core.errors import TowpathError
 
@@ -20,3 +22,12 @@ def needing(packages: str, feature: str, extra: str = "") -> Iterator[None]:
         cause = str(error).partition("\n")[0]
         message = f"{feature} needs {needed} ({cause}): run `pip install {packages}`."
         raise MissingPackageError(message, name=error.name) from error
+
+
+def if_imported(module: str, name: str) -> Any:
+    """Return a module's member if the program has imported it, and otherwise None.
+
+    A module is in `sys.modules` from the start of its import, which another thread may still be
+    carrying out. So the member is asked for, and never taken for granted.
+    """
+    return getattr(sys.modules.get(module), name, None)

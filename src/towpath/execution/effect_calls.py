@@ -298,7 +298,8 @@ class EffectCall:
         return in_thread(function)
 
     def _sleep(self, seconds: float) -> Any:
-        sleep: Callable[[float], Any] = (
-            sys.modules["asyncio"].sleep if self.is_async else time.sleep
-        )
-        return sleep(seconds)
+        if not self.is_async:
+            return time.sleep(seconds)
+        import asyncio
+
+        return asyncio.sleep(seconds)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+from towpath.core.packages import if_imported
 from towpath.execution.task_config import task_metadata
 
 if TYPE_CHECKING:
@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 def tell_new_messages(attempt: Attempt, given: Iterable[Any], returned: Iterable[Any]) -> None:
     """Those that the task was given, or whose tokens were streamed, are left out."""
-    module = sys.modules.get("langchain_core.messages.base")
+    message_class = if_imported("langchain_core.messages.base", "BaseMessage")
     narrator = attempt.execution.narrator
-    if module is None or narrator is None:
+    if message_class is None or narrator is None:
         return
-    messages = list(_among(returned, module.BaseMessage))
+    messages = list(_among(returned, message_class))
     if not messages:
         return
-    old = {message.id for message in _among(given, module.BaseMessage)} - {None}
+    old = {message.id for message in _among(given, message_class)} - {None}
     news = [message for message in messages if message.id not in old]
     metadata = task_metadata(attempt)
     narrator.pending += (partial(tell_message, attempt, message, metadata) for message in news)

@@ -1,6 +1,5 @@
 """How a call gets its execution. This is the call that records nothing."""
 
-import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -8,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from towpath.core.names import listing
+from towpath.core.packages import if_imported
 from towpath.core.plan import Plan
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored
@@ -107,13 +107,14 @@ def place_call(call: Call, kind: str = "") -> str:
 
 
 def is_in_loop() -> bool:
-    asyncio = sys.modules.get("asyncio")
-    return asyncio is not None and asyncio._get_running_loop() is not None
+    running_loop = if_imported("asyncio", "_get_running_loop")
+    return running_loop is not None and running_loop() is not None
 
 
 def present_caller() -> object:
     """The asyncio task that this code runs in, or else its thread."""
-    return (is_in_loop() and sys.modules["asyncio"].current_task()) or threading.current_thread()
+    task = if_imported("asyncio.tasks", "current_task")() if is_in_loop() else None
+    return task or threading.current_thread()
 
 
 def store_input(

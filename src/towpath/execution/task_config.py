@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from towpath.core.packages import if_imported
 from towpath.execution.config import Config
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ TAG_HIDDEN = "langsmith:hidden"
 
 _CALLBACKS = "langchain_core.callbacks.manager"
 _CONFIGS = "langchain_core.runnables.config"
+_TRACERS = "langchain_core.tracers.context"
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("towpath_attempt", default=None)
 
@@ -115,18 +117,19 @@ def ambient_config() -> Config | None:
 
 def is_in_tracing_block() -> bool:
     """Inside LangChain's `collect_runs()` or `tracing_v2_enabled()`."""
-    module = sys.modules.get("langchain_core.tracers.context")
-    if module is None:
+    collector = if_imported(_TRACERS, "run_collector_var")
+    if collector is None:
         return False
-    return bool(module.run_collector_var.get() or module.tracing_v2_callback_var.get())
+    tracer = if_imported(_TRACERS, "tracing_v2_callback_var")
+    return bool(collector.get() or (tracer and tracer.get()))
 
 
 def without_token_handlers(config: Config) -> None:
     """Each attempt has its own. If there was no other handler, there is nothing to trace."""
-    tokens = sys.modules.get("towpath.execution.tokens")
+    own_handler = if_imported("towpath.execution.tokens", "OwnHandler") or ()
     callbacks = config["callbacks"]
     handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
-    ours = [it for it in handlers if tokens is not None and isinstance(it, tokens.OwnHandler)]
+    ours = [it for it in handlers if isinstance(it, own_handler)]
     if len(ours) == len(handlers):
         del config["callbacks"]
     elif isinstance(callbacks, list):
@@ -139,8 +142,7 @@ def without_token_handlers(config: Config) -> None:
 
 def _silent_callbacks(attempt: Attempt) -> Any:
     """LangChain refuses a custom event that has no run around it, even if nobody listens."""
-    module = sys.modules.get(_CALLBACKS)
-    if (manager := getattr(module, "CallbackManager", None)) is None:
+    if (manager := if_imported(_CALLBACKS, "CallbackManager")) is None:
         return None
     from uuid import UUID
 
@@ -158,7 +160,7 @@ def _add_handler(config: Config, handler: Any) -> None:
 
 
 def _langchain_variable() -> ContextVar[Any] | None:
-    module = sys.modules.get(_CONFIGS)
-    if module is None and _CALLBACKS in sys.modules:
-        module = import_module(_CONFIGS)
-    return getattr(module, "var_child_runnable_config", None)
+    if _CONFIGS not in sys.modules and if_imported(_CALLBACKS, "CallbackManager"):
+        import_module(_CONFIGS)
+    variable: ContextVar[Any] | None = if_imported(_CONFIGS, "var_child_runnable_config")
+    return variable

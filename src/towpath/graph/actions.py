@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 import typing
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from types import CellType, SimpleNamespace, UnionType
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from towpath.core.commands import Command
+from towpath.core.packages import if_imported
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.callables import is_async, parameters, without_partials
 from towpath.execution.flow import Flow
@@ -64,8 +64,7 @@ def calls_of(action: Any) -> Calls:
 
 
 def is_runnable(action: Any) -> bool:
-    module = sys.modules.get("langchain_core.runnables.base")
-    return module is not None and isinstance(action, module.Runnable)
+    return isinstance(action, if_imported("langchain_core.runnables.base", "Runnable") or ())
 
 
 def name_of(action: Any) -> str:

@@ -1,12 +1,12 @@
 """The part of a compiled graph by which it serves as a LangChain runnable."""
 
-import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from towpath.core.errors import InvalidInputError
+from towpath.core.packages import if_imported
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.execution.flow import AnyConfig
 from towpath.graph.threads import GraphThreads
@@ -149,8 +149,8 @@ class RunnableMethods(GraphThreads, _Borrowed):
 
 def join_langchain() -> None:
     """If LangChain is in use, have it take a graph for a runnable."""
-    if (runnables := sys.modules.get("langchain_core.runnables.base")) is not None:
-        runnables.Runnable.register(RunnableMethods)
+    if (runnable := if_imported("langchain_core.runnables.base", "Runnable")) is not None:
+        runnable.register(RunnableMethods)
 
 
 def _calls(

@@ -1,7 +1,6 @@
 """A state's keys, and how each takes its writes, read from a class's annotations."""
 
 import dataclasses
-import sys
 import typing
 from collections import abc
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Annotated, Any, ClassVar, NotRequired, Required, get_args, ge
 from towpath.core.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel, LastValue
 from towpath.core.commands import ROOT_KEY
 from towpath.core.errors import InvalidFlowError
+from towpath.core.packages import if_imported
 from towpath.core.plan import Input
 from towpath.execution.callables import parameters
 from towpath.execution.scalars import scalar_type
@@ -84,8 +84,9 @@ def fields_of(source: Any) -> dict[str, Any] | None:
 
 
 def is_model(cls: Any) -> bool:
-    pydantic = sys.modules.get("pydantic.main")
-    return pydantic is not None and isinstance(cls, type) and issubclass(cls, pydantic.BaseModel)
+    return isinstance(cls, type) and issubclass(
+        cls, if_imported("pydantic.main", "BaseModel") or ()
+    )
 
 
 def is_record_class(cls: Any) -> bool:

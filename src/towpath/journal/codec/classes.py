@@ -5,13 +5,13 @@ so reading changes nothing about a value and does nothing else.
 """
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from enum import Enum, Flag
 from functools import cached_property
 from types import MemberDescriptorType
 from typing import Any
 
+from towpath.core.packages import if_imported
 from towpath.journal.codec.form import Fixed, Form, Unavailable
 from towpath.journal.codec.registry import conversions, find_class
 
@@ -60,8 +60,7 @@ def _is_named_tuple(cls: type) -> bool:
 
 
 def _is_model(cls: type) -> bool:
-    pydantic = sys.modules.get("pydantic.main")
-    return pydantic is not None and issubclass(cls, getattr(pydantic, "BaseModel", ()))
+    return issubclass(cls, if_imported("pydantic.main", "BaseModel") or ())
 
 
 def _is_dataclass(cls: type) -> bool:
