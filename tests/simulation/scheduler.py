@@ -3,17 +3,15 @@
 import math
 import threading
 from collections import deque
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from queue import Empty
-from types import SimpleNamespace
-from unittest.mock import patch
 
-from towpath.engine import answering, steering
-from towpath.execution import closing, effect_calls, execution, setbacks, sync_driver, threads
 from towpath.journal.clock import SystemClock
+from towpath.journal.scheduler import Scheduler as RealScheduler
+from towpath.journal.scheduler import current_scheduler
 
 
-class Scheduler(SystemClock):
+class Scheduler(SystemClock, RealScheduler):
     def __init__(self, chance):
         self.time = 0.0
         self._chance = chance
@@ -22,7 +20,7 @@ class Scheduler(SystemClock):
     def _timestamp(self):
         return self.time
 
-    _ticks = _timestamp
+    _ticks = monotonic = _timestamp
 
     def _stopwatch(self):
         return self._timestamp
@@ -41,15 +39,17 @@ class Scheduler(SystemClock):
     def submit(self, job):
         def run():
             baton.acquire()
+            current_scheduler.set(self)
             try:
                 job()
             finally:
+                current_scheduler.set(RealScheduler())
                 self._pass_on()
 
         baton = threading.Lock()
         baton.acquire()
         self._paused[baton] = (lambda: True, math.inf)
-        _submit(run)
+        super().submit(run)
 
     def drain(self):
         """Until every other thread has ended."""
@@ -65,16 +65,19 @@ class Scheduler(SystemClock):
         del self._paused[baton]
         baton.release()
 
+    def new_queue(self):
+        return _Inbox(self)
+
+    def random(self):
+        return self._chance.random()
+
     @contextmanager
     def in_charge(self):
-        time = SimpleNamespace(sleep=self.sleep, monotonic=self._timestamp)
-        with ExitStack() as stack:
-            stack.enter_context(patch.object(threads, "submit", self.submit))
-            stack.enter_context(patch.object(setbacks, "_chance", self._chance.random))
-            stack.enter_context(patch.object(sync_driver, "SimpleQueue", lambda: _Inbox(self)))
-            for module in (answering, closing, effect_calls, execution, steering, sync_driver):
-                stack.enter_context(patch.object(module, "time", time))
+        token = current_scheduler.set(self)
+        try:
             yield
+        finally:
+            current_scheduler.reset(token)
 
 
 class _Inbox(deque):
@@ -88,6 +91,3 @@ class _Inbox(deque):
         if not self:
             raise Empty
         return self.popleft()
-
-
-_submit = threads.submit

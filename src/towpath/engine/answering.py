@@ -1,7 +1,6 @@
 """A person's answer. It only records, so it needs none of the user's code."""
 
 import os
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +27,7 @@ from towpath.journal.clock import moment, pauses
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
+from towpath.journal.scheduler import scheduler
 from towpath.journal.writer import ThreadWriter
 
 
@@ -79,7 +79,7 @@ def record_answer(
                 journal.post(run.thread, receipt, as_message(answer))
                 is_posted = True
                 keeper.ring(run.thread)
-            time.sleep(next(waits))
+            scheduler().sleep(next(waits))
             if _is_recorded(asked, run, answer):
                 return
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
@@ -32,6 +31,7 @@ from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import RunRow
 from towpath.journal.clock import moment, pauses
 from towpath.journal.reader import ThreadReader
+from towpath.journal.scheduler import scheduler
 
 if TYPE_CHECKING:
     from towpath.engine.engine import Engine
@@ -125,20 +125,20 @@ class Run:
             yield from (event for event in follower.catch_up() if event.seq > (after or 0))
             if is_last_look:
                 return
-            time.sleep(next(waits))
+            scheduler().sleep(next(waits))
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Wait until it has ended, or waits itself. Raises `TimeoutError` after `timeout`."""
         patience = math.inf if timeout is None else seconds(timeout, "timeout", InvalidInputError)
-        deadline = time.monotonic() + patience
+        deadline = scheduler().monotonic() + patience
         waits = pauses()
         while (status := self.status) not in AT_REST:
-            if time.monotonic() >= deadline:
+            if scheduler().monotonic() >= deadline:
                 raise TimeoutError(
                     f"Run {self.id!r} is still {status}. If no process has it, start a worker or "
                     "call resume()."
                 )
-            time.sleep(next(waits))
+            scheduler().sleep(next(waits))
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:

@@ -1,7 +1,5 @@
 """Two more ways to hold a thread: to queue a run on it, and to take a run up as a worker."""
 
-import time
-
 from towpath.core.errors import ThreadBusyError
 from towpath.core.events import RunStarted
 from towpath.core.names import listing
@@ -15,6 +13,7 @@ from towpath.execution.recorder import Recorder
 from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import ROOT, RunRow
 from towpath.journal.clock import pauses
+from towpath.journal.scheduler import scheduler
 from towpath.journal.steps import History
 
 
@@ -37,7 +36,7 @@ class SubmitSession(ThreadSession):
                 self._check_is_free(self._latest_run())
                 if self._open_only() is not None:
                     return
-                time.sleep(next(waits))
+                scheduler().sleep(next(waits))
         finally:
             self.close(None)
 

@@ -1,7 +1,6 @@
 """A person's cancel, and word on an effect. They only record, so they need no user code."""
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from towpath.journal.clock import pauses
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
+from towpath.journal.scheduler import scheduler
 from towpath.journal.writer import ThreadWriter
 
 _LONGEST_REASON = 10_000
@@ -123,7 +123,7 @@ def _deliver(
                     _record(keeper, lease, run, letter, sequel)
                 return
             if is_posted:
-                time.sleep(next(waits))
+                scheduler().sleep(next(waits))
             else:
                 journal.post(run.thread, receipt, as_message(letter))
                 is_posted = True

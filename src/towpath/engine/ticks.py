@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from datetime import UTC, datetime
 from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,6 +21,7 @@ from towpath.engine.timing import latest_tick
 from towpath.execution.flow import Flow
 from towpath.journal.base import Lease
 from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.scheduler import scheduler
 
 if TYPE_CHECKING:
     from towpath.engine.engine import Engine
@@ -48,7 +48,7 @@ class Ticker:
         keeper, names = engine._keeper, {name for name, _ in engine._flows.ids()}
         for seen in (it for it in stored_schedules(keeper.journal, due=now) if it.flow in names):
             was, until = self._troubled.get(seen.name, (None, 0.0))
-            is_known = was == seen and time.monotonic() < until
+            is_known = was == seen and scheduler().monotonic() < until
             first = _due_ticks(seen, now)[:1]
             if first and _flow_for(engine, seen, first[0]) is None:
                 if not is_known and now - first[0].at > _OTHERS_TURN_SECONDS:
@@ -70,7 +70,7 @@ class Ticker:
         return False
 
     def _note(self, schedule: StoredSchedule, problem: str) -> None:
-        self._troubled[schedule.name] = (schedule, time.monotonic() + _TROUBLE_SECONDS)
+        self._troubled[schedule.name] = (schedule, scheduler().monotonic() + _TROUBLE_SECONDS)
         log.error("Schedule %s is held up: %s", schedule.name, problem)
 
 

@@ -10,10 +10,10 @@ import logging
 import math
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -23,12 +23,13 @@ from towpath.core.status import AT_WORK
 from towpath.engine import presence
 from towpath.engine.sessions import Taken, WorkerSession
 from towpath.engine.ticks import Ticker
-from towpath.execution import sync_driver, threads
+from towpath.execution import sync_driver
 from towpath.execution.setbacks import HandedBack
 from towpath.journal import owners
 from towpath.journal.base import RunRow, is_of
 from towpath.journal.leases import is_live
 from towpath.journal.reader import ThreadReader
+from towpath.journal.scheduler import scheduler
 
 if TYPE_CHECKING:
     from towpath.engine.engine import Engine
@@ -50,7 +51,7 @@ class Worker:
         self._grace = grace
         self._stop = stop
         self._is_signalled = False
-        self._bell = threading.Event()
+        self._bell = scheduler().new_event()
         self._active: dict[str, WorkerSession | None] = {}
         self._not_before: dict[str, float] = {}
         self._refused: dict[str, RunRow] = {}
@@ -60,11 +61,9 @@ class Worker:
         self._has_news = False  # Of the runs that it refuses.
 
     def work(self, until_idle: bool) -> None:
-        owner, is_over = owners.new_owner(), threading.Event()
-        watch = (self._bell.set, is_over)
-        threading.Thread(
-            target=self._journal.watch, args=watch, name="towpath-watch", daemon=True
-        ).start()
+        owner, is_over = owners.new_owner(), scheduler().new_event()
+        watch = partial(self._journal.watch, self._bell.set, is_over)
+        scheduler().start_thread(watch, "towpath-watch")
         with self._stopped_by_signals():
             try:
                 while not self.is_stopping:
@@ -94,7 +93,7 @@ class Worker:
 
     def _look(self) -> tuple[bool, float]:
         """Gives whether there is nothing to do, and how long to wait if nothing else happens."""
-        clock, began = self._journal.clock, time.monotonic()
+        clock, began = self._journal.clock, scheduler().monotonic()
         now, was_busy = clock._timestamp(), bool(self._active)
         has_more_ticks = self._ticker.fire_due(now)
         for id in [id for id, at in self._not_before.copy().items() if at <= began]:
@@ -133,7 +132,7 @@ class Worker:
         return [*orphans, *self._journal.due(flows, now, most)]
 
     def _must_wait(self, run: RunRow) -> bool:
-        is_too_soon = time.monotonic() < self._not_before.get(run.id, 0.0)
+        is_too_soon = scheduler().monotonic() < self._not_before.get(run.id, 0.0)
         has_changed = self._refused.get(run.id, run) != run  # As by a migration, or a cancel.
         return run.id in self._active or (is_too_soon and not has_changed)
 
@@ -151,7 +150,7 @@ class Worker:
                 self._bell.set()
 
         self._active[run.id], context = None, copy_context()
-        threads.submit(lambda: context.run(carry_on))
+        scheduler().submit(lambda: context.run(carry_on))
 
     def _carry_on(self, run: RunRow) -> None:
         try:
@@ -162,7 +161,7 @@ class Worker:
             with self._alone_if_suspect(run):
                 machine = sync_driver.run(session).machine
         except Taken:
-            self._not_before[run.id] = time.monotonic() + _BUSY_SECONDS
+            self._not_before[run.id] = scheduler().monotonic() + _BUSY_SECONDS
         except BaseException as error:
             self._note_trouble(run, error)
         else:
@@ -195,31 +194,31 @@ class Worker:
             log.info("Run %s of %s: handed back", run.id, run.flow)
         elif isinstance(error, JournalError) and not isinstance(error, DamagedJournalError):
             log.warning("Run %s of %s was stopped: %s", run.id, run.flow, error)
-            self._not_before[run.id] = time.monotonic() + _TROUBLE_SECONDS
+            self._not_before[run.id] = scheduler().monotonic() + _TROUBLE_SECONDS
         else:
             cause = error if isinstance(error, TowpathError) else repr(error)
             log.error("Run %s of %s cannot go on here: %s", run.id, run.flow, cause)
             with suppress(JournalError):
                 run = next(iter(self._journal.runs(id=run.id)), run)
             self._refused[run.id], self._has_news = run, True
-            self._not_before[run.id] = time.monotonic() + _REFUSAL_SECONDS
+            self._not_before[run.id] = scheduler().monotonic() + _REFUSAL_SECONDS
 
     def _announce(self, owner: str) -> None:
         rest = _LOOK_SECONDS if self._has_news else presence.EVERY_SECONDS
-        if time.monotonic() >= self._announced_at + rest:
-            self._announced_at, self._has_news = time.monotonic(), False
+        if scheduler().monotonic() >= self._announced_at + rest:
+            self._announced_at, self._has_news = scheduler().monotonic(), False
             presence.announce(self._journal, owner, self._engine._flows.ids(), self._refused.copy())
             presence.workers_of(self._journal, tidy=True)
 
     def _hand_back(self) -> None:
-        self._is_signalled, deadline = True, time.monotonic() + self._grace
+        self._is_signalled, deadline = True, scheduler().monotonic() + self._grace
         try:
             for session in filter(None, self._active.copy().values()):
                 session.hand_back()
             if self._active:
                 log.info("Stopping. Tasks in flight have %g s to finish.", self._grace)
-            while self._active and time.monotonic() < deadline:
-                time.sleep(0.02)
+            while self._active and scheduler().monotonic() < deadline:
+                scheduler().sleep(0.02)
         finally:
             for id, left in self._active.copy().items():
                 if left is not None:

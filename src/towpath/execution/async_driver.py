@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 import types
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextvars import Context
@@ -19,6 +18,7 @@ from towpath.execution.loops import call_on, in_thread
 from towpath.execution.session import Session
 from towpath.execution.setbacks import HandedBack
 from towpath.journal.clock import pauses
+from towpath.journal.scheduler import scheduler
 
 T = TypeVar("T")
 
@@ -119,7 +119,7 @@ class _Driver:
         machine, narrator, tap = execution.machine, execution.narrator, execution.call.tap
         flying, is_recorded = flights.flying, execution.recorder is not None
         may_inline = (tap is None or not tap.is_live) and not (machine.gate or flights.is_timed)
-        yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
+        yield_at = scheduler().monotonic() + _SECONDS_BETWEEN_YIELDS
         self._task = asyncio.current_task()
         while True:
             if execution.is_poked:
@@ -134,9 +134,9 @@ class _Driver:
                     if self._is_cut_short:
                         self._take_back_cancel()
                     execution.settle(attempt)
-                    if time.monotonic() > yield_at and not blocks:
+                    if scheduler().monotonic() > yield_at and not blocks:
                         await asyncio.sleep(0)
-                        yield_at = time.monotonic() + _SECONDS_BETWEEN_YIELDS
+                        yield_at = scheduler().monotonic() + _SECONDS_BETWEEN_YIELDS
                 else:
                     await self._fly(flights, starts)
             starts = machine.advance()
@@ -188,9 +188,11 @@ class _Driver:
         flights, self._flights = self._flights, None
         if flights is None or not flights.cancel_all():
             return
-        deadline = time.monotonic() + UNWIND_SECONDS
-        while flights.unwinding and time.monotonic() < deadline:
-            flights.unwinding.difference_update(await self._inbox.take(deadline - time.monotonic()))
+        deadline = scheduler().monotonic() + UNWIND_SECONDS
+        while flights.unwinding and scheduler().monotonic() < deadline:
+            flights.unwinding.difference_update(
+                await self._inbox.take(deadline - scheduler().monotonic())
+            )
 
 
 @types.coroutine

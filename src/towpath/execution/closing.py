@@ -5,7 +5,6 @@ retries and time-outs like any other. It is not recorded as a flow: the book say
 a new chain is made from that each time the run is taken up.
 """
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -35,6 +34,7 @@ from towpath.execution.narrator import Narrator
 from towpath.execution.options import timed
 from towpath.execution.runtime import effect_key
 from towpath.journal.clock import pauses
+from towpath.journal.scheduler import scheduler
 
 IN_FLIGHT_SECONDS = 60.0
 """How long the run waits for an effect in flight, if its task has no time-out."""
@@ -113,7 +113,7 @@ class Closing(Execution):
         for key, record in list(clerk.book.in_doubt.items()):
             patience = record.intent.timeout or IN_FLIGHT_SECONDS
             while record.status is EffectStatus.STARTED and self.now() < began + patience:
-                time.sleep(next(waits))
+                scheduler().sleep(next(waits))
             with clerk.lock:
                 if record.status is EffectStatus.STARTED:
                     message = f"the call had not returned {patience:g} s after the run was over"

@@ -4,7 +4,6 @@ import inspect
 import logging
 import math
 import sys
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -32,6 +31,7 @@ from towpath.execution.effects import NOT_DONE, Effect
 from towpath.execution.runtime import effect_key
 from towpath.execution.task_config import current_attempt
 from towpath.journal.clock import pauses
+from towpath.journal.scheduler import scheduler
 
 log = logging.getLogger("towpath.effects")
 
@@ -206,7 +206,7 @@ class EffectCall:
     def _check_lease(self) -> Steps[None]:
         """If this process stood still after the intent, its heir may have made the call by now."""
         writer, until = self._clerk.writer, -math.inf
-        while writer is not None and self._blocks and time.monotonic() >= until:
+        while writer is not None and self._blocks and scheduler().monotonic() >= until:
             until = yield self._io(writer.held_until)
 
     def _reconcile(self, reconcile: Callable[..., Any]) -> Steps[Any]:
@@ -299,7 +299,7 @@ class EffectCall:
 
     def _sleep(self, seconds: float) -> Any:
         if not self.is_async:
-            return time.sleep(seconds)
+            return scheduler().sleep(seconds)
         import asyncio
 
         return asyncio.sleep(seconds)

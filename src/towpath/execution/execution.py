@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import time
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 from types import MappingProxyType
@@ -32,6 +31,7 @@ from towpath.execution.host import ProcessHost
 from towpath.execution.ranking import ranker
 from towpath.execution.task_config import context_for_tasks
 from towpath.journal.clock import SYSTEM_CLOCK, SystemClock
+from towpath.journal.scheduler import scheduler
 from towpath.journal.steps import checkpoint_id, task_id
 
 if TYPE_CHECKING:
@@ -270,8 +270,8 @@ class Execution:
         return [task for task in starts or () if task in self.machine.running] or None
 
     def read_mail(self) -> None:
-        if time.monotonic() >= self._mail_due:
-            self._mail_due = time.monotonic() + MAIL_SECONDS / 2
+        if scheduler().monotonic() >= self._mail_due:
+            self._mail_due = scheduler().monotonic() + MAIL_SECONDS / 2
             self.desk.read_mail()
             self.wake_due()
 

@@ -16,12 +16,12 @@ from towpath.core.errors import (
 )
 from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
-from towpath.execution import threads
 from towpath.execution.attempt import Attempt
 from towpath.execution.breakers import Report
 from towpath.execution.deadlines import Deadlines
 from towpath.execution.diagnostics import describe
 from towpath.execution.execution import Execution
+from towpath.journal.scheduler import scheduler
 
 UNWIND_SECONDS = 2.0
 """How long a run that is over waits for its cancelled async tasks to run their `finally`."""
@@ -56,7 +56,7 @@ class Flights:
                 post(attempt)
                 return
         if not execution.needs_no_thread(task):
-            threads.submit(lambda: (context.run(attempt.run), post(attempt)))
+            scheduler().submit(lambda: (context.run(attempt.run), post(attempt)))
             return
         from towpath.execution.loops import background_loop, start_on
 

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from towpath.core.errors import GraphBubbleUp
 from towpath.core.plan import DEFAULT_CONCURRENCY
-from towpath.execution import threads
 from towpath.execution.attempt import Attempt
 from towpath.execution.diagnostics import warn
 from towpath.execution.loops import call_on
+from towpath.journal.scheduler import scheduler
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class Futures:
             needs_worker = self._workers < (self._width or DEFAULT_CONCURRENCY)
             self._workers += needs_worker
         if needs_worker:
-            threads.submit(self._work)
+            scheduler().submit(self._work)
         return future
 
     def on_loop(self, job: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-from towpath.execution import threads
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
+from towpath.journal.scheduler import scheduler
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ async def in_thread(function: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threads.submit(job)
+    scheduler().submit(job)
     waiter = asyncio.wrap_future(outcome)
     try:
         return await asyncio.shield(waiter)
@@ -113,7 +113,7 @@ async def _on_own_thread(function: Callable[[], Any]) -> Any:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threads.submit(job)
+    scheduler().submit(job)
     return await asyncio.wrap_future(outcome)
 
 

@@ -27,13 +27,13 @@ from towpath.core.step_plan import StepPlan
 from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
-from towpath.execution import threads
 from towpath.execution.attempt import Attempt
 from towpath.execution.compatibility import Standing, check_can_carry_on
 from towpath.journal.base import END_OF_THREAD
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.deltas import StateLedger
 from towpath.journal.reader import ThreadReader
+from towpath.journal.scheduler import scheduler
 from towpath.journal.steps import History, Step
 from towpath.journal.writer import ThreadWriter
 
@@ -224,7 +224,7 @@ class Recorder:
         if backlog >= BACKLOGS[durability] or not self.reader.journal.is_durable:
             self.writer.commit()
         elif durability == "async":
-            threads.submit(commit)
+            scheduler().submit(commit)
 
     def _forgive_crashes(self, holder: Attempt | None) -> None:
         while holder is not None:

@@ -1,14 +1,13 @@
 """Keeping what a task says as it goes, for readers in other processes."""
 
-import time
 from typing import Any
 
 import ormsgpack
 
 from towpath.core.errors import TowpathError
-from towpath.execution import threads
 from towpath.execution.attempt import Attempt
 from towpath.journal.remarks import CHUNK
+from towpath.journal.scheduler import scheduler
 from towpath.journal.writer import ThreadWriter
 
 MOST_CHUNKS = 10_000
@@ -24,7 +23,7 @@ def keep_remark(attempt: Attempt, kind: str, most: int, body: bytes) -> None:
     if writer is not None and writer.remark(
         execution.run_id, kind, most, attempt.path, attempt.task.attempt, body
     ):
-        threads.submit(lambda: _commit_soon(writer))
+        scheduler().submit(lambda: _commit_soon(writer))
 
 
 def relay(attempt: Attempt, kind: str, chunk: Any) -> None:
@@ -42,5 +41,5 @@ def relay(attempt: Attempt, kind: str, chunk: Any) -> None:
 
 
 def _commit_soon(writer: ThreadWriter) -> None:
-    time.sleep(_GATHER_SECONDS)
+    scheduler().sleep(_GATHER_SECONDS)
     writer.commit_remarks()

@@ -1,11 +1,10 @@
 """What it means when an attempt has ended with no result: a cancel, a pause, or a failure."""
 
-import os
-
 from towpath.core.errors import Cancelled, GraphBubbleUp, GraphDrained, GraphInterrupt
 from towpath.core.events import Asked
 from towpath.execution.attempt import Attempt
 from towpath.execution.diagnostics import describe
+from towpath.journal.scheduler import scheduler
 
 
 class HandedBack(BaseException):
@@ -75,10 +74,5 @@ def fail(attempt: Attempt) -> None:
     nested = attempt.nested_failure
     failure = nested[1] if nested and nested[0] is error else describe(error, attempt.path)
     execution.machine.fail(
-        attempt.task, error, failure, attempt.seconds, execution.now(), _chance()
+        attempt.task, error, failure, attempt.seconds, execution.now(), scheduler().random()
     )
-
-
-def _chance() -> float:
-    """From the system, so that neither a user's seed nor a fork puts two back-offs in step."""
-    return int.from_bytes(os.urandom(4)) / 2**32

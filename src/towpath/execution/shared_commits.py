@@ -4,10 +4,10 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-from towpath.execution import threads
 from towpath.execution.execution import Execution
 from towpath.execution.loops import call_on, in_thread
 from towpath.journal.base import Journal
+from towpath.journal.scheduler import scheduler
 from towpath.journal.writer import ThreadWriter
 
 _Line = tuple[asyncio.AbstractEventLoop, Journal]
@@ -61,7 +61,7 @@ def _open(line: _Line) -> _Batch:
 def _send(line: _Line) -> None:
     batch, _filling[line] = _filling[line], _Batch()
     try:
-        threads.submit(
+        scheduler().submit(
             lambda: call_on(line[0], _land, line, batch, ThreadWriter.commit_all(batch.writers))
         )
     except RuntimeError as error:  # No thread can be started.

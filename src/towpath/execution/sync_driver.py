@@ -1,7 +1,6 @@
 """The driver behind `invoke` and `stream`: it obeys the machine from the caller's thread."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -17,6 +16,7 @@ from towpath.execution.flights import UNWIND_SECONDS, Flights
 from towpath.execution.session import Session
 from towpath.execution.setbacks import HandedBack
 from towpath.journal.clock import pauses
+from towpath.journal.scheduler import scheduler
 
 
 def run(session: Session) -> Execution:
@@ -47,7 +47,7 @@ class _Driver:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._inbox: SimpleQueue[Attempt | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Attempt | None] = scheduler().new_queue()
         self._flights: Flights | None = None
         self._starts: list[TaskState] | None = None  # Recorded as started, and not yet launched.
 
@@ -91,7 +91,7 @@ class _Driver:
     def _open(self) -> Flights:
         waits = pauses()
         while (execution := self._session.open_next()) is None:
-            time.sleep(next(waits))
+            scheduler().sleep(next(waits))
         self.execution, self._starts = execution, None
         self._flights = Flights(execution, self._inbox.put)
         return self._flights
@@ -146,7 +146,9 @@ class _Driver:
         flights, self._flights = self._flights, None
         if flights is None or not flights.cancel_all():
             return
-        deadline = time.monotonic() + UNWIND_SECONDS
+        deadline = scheduler().monotonic() + UNWIND_SECONDS
         with suppress(Empty):
             while flights.unwinding:
-                flights.unwinding -= {self._inbox.get(timeout=max(deadline - time.monotonic(), 0))}
+                flights.unwinding -= {
+                    self._inbox.get(timeout=max(deadline - scheduler().monotonic(), 0))
+                }

@@ -1,6 +1,5 @@
 """A call that owns a thread of the journal: it begins a run there, or carries one on."""
 
-import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -28,6 +27,7 @@ from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
 from towpath.journal.reader import ThreadReader
+from towpath.journal.scheduler import scheduler
 from towpath.journal.steps import History
 from towpath.journal.writer import ThreadWriter
 
@@ -60,7 +60,7 @@ class ThreadSession(Session):
         self._settings = settings or {}
         self._codec = Codec(plan.limits, portable=keeper.journal.is_durable)
         self._stored = None if input is None else store_input(self._codec, plan, input)
-        self._deadline = time.monotonic() + THREAD_WAIT_SECONDS
+        self._deadline = scheduler().monotonic() + THREAD_WAIT_SECONDS
         self._caller = present_caller()
         self._calling_task = current_attempt.get()
         self._lease: Lease | None = None
@@ -209,7 +209,7 @@ class ThreadSession(Session):
                 f"Task {task.path!r} cannot change thread {self._reader.thread!r} from the side, "
                 "since its own run holds it. Return the update from the task instead."
             )
-        if time.monotonic() < self._deadline:
+        if scheduler().monotonic() < self._deadline:
             return
         latest, holder = self._latest_run(), self._journal.holder(self._reader.thread)
         if holder is not None and (latest is None or latest.id != self._run_id):

@@ -7,15 +7,16 @@ moment to anybody else in the process. It is not renewed, so for other processes
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from towpath.core.errors import JournalError, LeaseLostError
 from towpath.journal import owners
 from towpath.journal.base import Holder, Journal, Lease, lease_lost
 from towpath.journal.clock import pauses
+from towpath.journal.scheduler import scheduler
 from towpath.journal.warm import WarmThreads
 
 DEFAULT_LEASE_SECONDS = 15.0
@@ -33,7 +34,7 @@ class _Parking(NamedTuple):
 
     @property
     def is_overdue(self) -> bool:
-        return time.monotonic() - self.since > PARKING_SECONDS
+        return scheduler().monotonic() - self.since > PARKING_SECONDS
 
 
 _parked: dict[str, _Parking] = {}  # By owner.
@@ -81,7 +82,7 @@ class Keeper:
                     yield lease
                     return
             if_busy()
-            time.sleep(next(waits))
+            scheduler().sleep(next(waits))
 
     @contextmanager
     def holding_if_free(self, thread: str, reader: object = None) -> Iterator[Lease | None]:
@@ -96,7 +97,7 @@ class Keeper:
     def parked(self, lease: Lease, reader: object, stop: Callable[[], None]) -> Iterator[None]:
         """`stop` is called if the lease gives way in this process."""
         owner = self._held[lease]
-        parking = _parked[owner] = _Parking(time.monotonic(), reader, stop)
+        parking = _parked[owner] = _Parking(scheduler().monotonic(), reader, stop)
         try:
             yield
         finally:
@@ -149,14 +150,14 @@ class Keeper:
         with self._lock:
             self._held[lease] = owner
             if not self._is_tending:
-                threading.Thread(target=self._tend, name="towpath-leases", daemon=True).start()
+                scheduler().start_thread(self._tend, "towpath-leases")
                 self._is_tending = True
 
     def _tend(self) -> None:
-        renew_at = time.monotonic() + self._seconds / 3
+        renew_at = scheduler().monotonic() + self._seconds / 3
         while True:
-            time.sleep(min(POLL_SECONDS, self._seconds / 3))
-            is_due = time.monotonic() >= renew_at
+            scheduler().sleep(min(POLL_SECONDS, self._seconds / 3))
+            is_due = scheduler().monotonic() >= renew_at
             with self._lock:
                 if is_due and not self._held:
                     self._is_tending = False
@@ -165,7 +166,7 @@ class Keeper:
             # If the journal stays unwritable, the run's next commit says so.
             with suppress(JournalError):
                 if is_due:
-                    renew_at = time.monotonic() + self._seconds / 3
+                    renew_at = scheduler().monotonic() + self._seconds / 3
                     leases = [lease for lease, owner in held.items() if not _is_left(owner)]
                     self.journal.renew(leases, self._seconds)
                 self._deliver(held)
@@ -175,7 +176,7 @@ class Keeper:
         for lease, owner in held.items():
             if (listener := _listeners.get(owner)) is not None:
                 if lease.thread in addressees:  # It commits, which must not hold up a renewal.
-                    threading.Thread(target=_tell, args=(listener,), daemon=True).start()
+                    scheduler().start_thread(partial(_tell, listener), "towpath-mail")
                 else:
                     listener(False)
 

@@ -9,7 +9,10 @@ from towpath.journal.base import Journal
 from towpath.journal.memory import MemoryJournal
 
 
-def open_journal(location: str | os.PathLike[str]) -> Journal:
+def open_journal(location: str | os.PathLike[str] | Journal) -> Journal:
+    """Open the journal at a path or an address. A test may pass a journal of its own making."""
+    if isinstance(location, Journal):
+        return location
     if not isinstance(location, str | os.PathLike):
         raise JournalError(
             f"A database is given by its path or address, not as a {type(location).__name__}."

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -38,6 +37,7 @@ from towpath.journal.base import (
 from towpath.journal.entries import FIRST_LINK, pack
 from towpath.journal.reader import ThreadReader
 from towpath.journal.remarks import RemarkQueue
+from towpath.journal.scheduler import scheduler
 
 _INDEXED = STATUS_EVENTS | {RunMigrated, TaskAsked}
 
@@ -156,7 +156,7 @@ class ThreadWriter:
 
     def held_until(self) -> float:
         """Before this `time.monotonic()`, nobody else can have taken the thread over."""
-        asked_at, holder = time.monotonic(), self.journal.holder(self._lease.thread)
+        asked_at, holder = scheduler().monotonic(), self.journal.holder(self._lease.thread)
         if holder is None or holder.token != self._lease.token:
             self.refuse(error := lease_lost(self._lease))
             raise error

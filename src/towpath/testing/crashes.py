@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from inspect import iscoroutine
 from itertools import count
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from towpath.core.errors import JournalError
 from towpath.core.status import RunStatus
@@ -18,7 +18,6 @@ from towpath.journal.base import (
     Append,
     Lease,
 )
-from towpath.journal.leases import Keeper
 from towpath.journal.memory import MemoryJournal
 from towpath.testing.clock import Clock
 
@@ -142,8 +141,8 @@ class _Crash(JournalError):
 def _trial(
     flow: Flow, input: Mapping[str, Any] | None, answers: Sequence[Any], journal: _CrashingJournal
 ) -> CrashTrial:
-    engine, took_hold = Engine(":memory:"), Counter[tuple[str, str]]()
-    engine._keeper = Keeper(journal)
+    engine = Engine(cast(Any, journal), clock=journal.clock)
+    took_hold = Counter[tuple[str, str]]()
     token = call_listener.set(lambda name, key: took_hold.update([(name, key)]))
     try:
         try:

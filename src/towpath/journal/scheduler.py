@@ -1,0 +1,91 @@
+"""Where the runtime gets its threads, its waits and its randomness.
+
+All of that goes through the `Scheduler` of the present context. So a simulation can put in one
+whose threads take turns as a seed decides, and need patch nothing. The time that runs record is
+apart from this, in `clock.py`.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from queue import Empty, SimpleQueue
+from typing import Any
+
+_IDLE_SECONDS = 20.0
+
+
+class Scheduler:
+    """The operating system's threads, time and randomness. A simulation overrides each method."""
+
+    def submit(self, job: Callable[[], object]) -> None:
+        """Run a job, which must not raise, on a thread of the pool."""
+        _pool.submit(job)
+
+    def start_thread(self, job: Callable[[], object], name: str) -> None:
+        """Run a job that lasts long on a new thread, which does not keep the program alive."""
+        threading.Thread(target=job, name=name, daemon=True).start()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def new_queue(self) -> SimpleQueue[Any]:
+        return SimpleQueue()
+
+    def new_event(self) -> threading.Event:
+        return threading.Event()
+
+    def random(self) -> float:
+        """Draw from [0, 1), so that neither a user's seed nor a fork makes two draws alike."""
+        return int.from_bytes(os.urandom(4)) / 2**32
+
+
+current_scheduler = ContextVar("towpath_scheduler", default=Scheduler())  # noqa: B039
+scheduler = current_scheduler.get
+
+
+class _ThreadPool:
+    """A pool with as many threads as there are jobs, so that one run never starves another.
+
+    The pool of `concurrent.futures` joins its threads at exit. With it, a task that the run has
+    left behind, such as the loser of a race, would keep the program from ending.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._idle = 0
+
+    def submit(self, job: Callable[[], object]) -> None:
+        with self._lock:
+            has_idle = self._idle > 0
+            self._idle -= has_idle
+        if not has_idle:
+            threading.Thread(target=self._work, name="towpath-task", daemon=True).start()
+        self._jobs.put(job)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._jobs.get(timeout=_IDLE_SECONDS)()
+            except Empty:
+                with self._lock:
+                    if self._idle:  # Else a job is on its way, and counts on this thread.
+                        self._idle -= 1
+                        return
+            else:
+                with self._lock:
+                    self._idle += 1
+
+
+_pool = _ThreadPool()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.reset)
