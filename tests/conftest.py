@@ -124,3 +124,13 @@ def invoke(request):
 def pytest_xdist_auto_num_workers():
     """One more than the cores, since many tests only wait for a process or a lease."""
     return (os.cpu_count() or 1) + 1
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test needs a server if it has such a fixture, or is given such a fixture's name."""
+    servers = ("postgres", "temporal", "browser")
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {}).values()
+        if any(it in servers for it in (*item.fixturenames, *given) if isinstance(it, str)):
+            item.add_marker("server")

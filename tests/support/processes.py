@@ -13,7 +13,9 @@ TOWPATH = [sys.executable, "-m", "towpath"]
 
 
 def environment(**extra):
-    return os.environ | {"PYTHONPATH": str(ROOT / "tests"), **extra}
+    """A child imports this checkout's source, whichever is installed."""
+    paths = os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")])
+    return os.environ | {"PYTHONPATH": paths, **extra}
 
 
 def towpath(*arguments, cwd, **env):
