@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import random
+from contextlib import closing
 from pathlib import Path
 
 import psycopg
@@ -17,6 +19,7 @@ from support.tasks import returning
 from towpath import DAG, Command, Engine, JournalError, PostgresSaver, Task
 from towpath.journal.addresses import without_password
 from towpath.journal.base import Append, Entry
+from towpath.journal.database import RowError
 from towpath.journal.postgres import PostgresDatabase
 from towpath.langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from towpath.langgraph.store.postgres import AsyncPostgresStore
@@ -170,3 +173,60 @@ def test_an_owner_that_freezes_among_many_rows_does_not_keep_its_thread(url, gat
         gate.wait()
         assert other._keeper.journal.claim("t", "bob", 60, None).token == lease.token + 1
         gate.open()
+
+
+@pytest.fixture
+def insert(url):
+    """Writes a value to a table whose trigger runs the given statement."""
+
+    def insert(value, trigger="NULL"):
+        with psycopg.connect(url) as db:
+            db.execute(
+                "CREATE TABLE t (v TEXT PRIMARY KEY CHECK (v <> 'odd'));"
+                "CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql "
+                f"AS $$ BEGIN {trigger}; RETURN NEW; END $$;"
+                "CREATE CONSTRAINT TRIGGER f AFTER INSERT ON t INITIALLY DEFERRED "
+                "FOR EACH ROW EXECUTE FUNCTION f()"
+            )
+        with closing(PostgresDatabase(url)) as database:
+            database.gives_up_at = 0
+            database.write(lambda execute: execute("INSERT INTO t VALUES (?)", (value,)))
+
+    return insert
+
+
+@pytest.mark.parametrize(
+    ("value", "trigger", "cause"),
+    [
+        pytest.param(random.Random(0).randbytes(2000).hex(), "NULL", "index row size", id="long"),
+        ("a\0b", "NULL", "NUL"),
+        pytest.param("\ud800", "NULL", "surrogates", id="surrogate"),
+        ("odd", "NULL", "check constraint"),
+        ("a", "PERFORM 1 / 0", "division by zero"),
+        ("a", "RAISE 'not here'", "not here"),
+        ("a", "RAISE 'not here' USING ERRCODE = 'U1234'", "not here"),
+        ("a", "RAISE insufficient_privilege", "insufficient_privilege"),
+        ("a", "ASSERT false", "assertion failed"),
+    ],
+)
+def test_a_write_that_is_always_refused_says_so(insert, value, trigger, cause):
+    with pytest.raises(RowError, match=cause):
+        insert(value, trigger)
+
+
+@pytest.mark.parametrize(
+    "trigger",
+    [
+        "RAISE disk_full",
+        "RAISE out_of_memory",
+        "RAISE read_only_sql_transaction",
+        "RAISE deadlock_detected",
+        "RAISE lock_not_available",
+        "RAISE query_canceled",
+        "PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(5)",
+    ],
+)
+def test_trouble_that_passes_is_not_blamed_on_the_row(insert, trigger):
+    with pytest.raises(JournalError) as raised:
+        insert("a", trigger)
+    assert not isinstance(raised.value, RowError)

@@ -1,7 +1,7 @@
 """What differs between SQL databases."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -12,10 +12,11 @@ Execute = Callable[[str, Sequence[Any]], Any]
 """Runs one statement, with `?` for each parameter, and gives a cursor."""
 
 _ROWS_A_STATEMENT = 2000
+_BYTES_A_STATEMENT = 4_000_000
 
 
 class RowError(JournalError):
-    """The database is well, and has refused something in the transaction."""
+    """The database is well, and refuses something in the transaction, as it would every time."""
 
 
 class Database(Protocol):
@@ -55,7 +56,23 @@ def insert_values(
     execute: Execute, table: str, rows: Sequence[Sequence[Any]], clause: str = ""
 ) -> None:
     # Not a statement a row: beside a busy task each waits for the GIL, with the write lock held.
-    for start in range(0, len(rows), _ROWS_A_STATEMENT):
-        some = rows[start : start + _ROWS_A_STATEMENT]
+    for some in _batches(rows):
         places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
         execute(f"INSERT INTO {table} VALUES {places} {clause}", [*chain.from_iterable(some)])
+
+
+def size_of(values: Iterable[Any]) -> int:
+    """Return about how many bytes these parameters take in a statement."""
+    return sum([len(value) for value in values if isinstance(value, (bytes, str))])
+
+
+def _batches(rows: Sequence[Sequence[Any]]) -> Iterator[Sequence[Sequence[Any]]]:
+    """Cut the rows by number and by size, since a database limits a statement in both."""
+    start = size = 0
+    for end, more in enumerate(map(size_of, rows)):
+        if end > start and (end - start == _ROWS_A_STATEMENT or size + more > _BYTES_A_STATEMENT):
+            yield rows[start:end]
+            start, size = end, 0
+        size += more
+    if rows:
+        yield rows[start:]

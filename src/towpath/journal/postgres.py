@@ -15,9 +15,11 @@ from towpath.journal.database import Execute, RowError
 
 with needing("'psycopg[binary,pool]'", "PostgreSQL", "postgres"):
     import psycopg
-    from psycopg import RawCursor, errors
+    from psycopg import RawCursor
     from psycopg.conninfo import conninfo_to_dict
     from psycopg_pool import ConnectionPool
+
+from towpath.journal.postgres_errors import cause_of, is_about_a_row, passes_soon
 
 T = TypeVar("T")
 Connection = psycopg.Connection[Any]
@@ -41,8 +43,6 @@ _SESSION = (
     "SELECT set_config('synchronous_commit', 'on', false) "
     "WHERE current_setting('synchronous_commit') = 'off'"
 )
-_ABOUT_A_ROW = (errors.IntegrityError, errors.DataError, errors.ProgramLimitExceeded)
-_PASSING = (errors.DeadlockDetected, errors.SerializationFailure, errors.ReadOnlySqlTransaction)
 
 
 class PostgresDatabase:
@@ -123,8 +123,8 @@ class PostgresDatabase:
                         return work(db)
                     finally:
                         is_broken = db.broken
-            except psycopg.Error as error:
-                is_passing = is_broken or isinstance(error, _PASSING)
+            except (psycopg.Error, UnicodeEncodeError) as error:
+                is_passing = is_broken or passes_soon(error)
                 if not is_passing or time.monotonic() > min(
                     began + OUTAGE_SECONDS, self.gives_up_at
                 ):
@@ -148,10 +148,10 @@ class PostgresDatabase:
             return self._pool
 
     def _error(self, verb: str, error: Exception, fix: str) -> JournalError:
-        cause = " ".join(str(error).split()).rstrip(".")
+        cause = cause_of(error)
         if password := self._settings.get("password"):
             cause = cause.replace(f'"{password}"', '"***"')
-        kind = RowError if isinstance(error, _ABOUT_A_ROW) else JournalError
+        kind = RowError if is_about_a_row(error) else JournalError
         return kind(f"Cannot {verb} the journal {self.name}: {cause}. {fix}")
 
 
