@@ -2,6 +2,8 @@
 
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -17,14 +19,29 @@ from towpath.testing import Clock
 FIXTURES = Path(__file__).with_name("formats")
 
 
+def formats_from(first):
+    """Every committed fixture, and a journal that today's code writes in the same way."""
+    kept = sorted(int(file.stem) for file in FIXTURES.glob("*.db"))
+    assert kept[: len(MIGRATIONS) - 1] == [*range(1, len(MIGRATIONS))]
+    return [*kept[first - 1 :], "fresh"]
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    fresh = tmp_path_factory.mktemp("formats") / "fresh.db"
+    command = [sys.executable, "-m", "support.stored_flows", fresh]
+    subprocess.run(command, cwd=FIXTURES.parents[1], check=True, capture_output=True)
+    return lambda version: fresh if version == "fresh" else FIXTURES / f"{version}.db"
+
+
 def alter(db, statement):
     with closing(sqlite3.connect(db)) as connection, connection:
         connection.execute(statement)
 
 
-@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
-def test_every_format_opens_whole_and_its_runs_carry_on(version, db):
-    shutil.copy(FIXTURES / f"{version}.db", db)
+@pytest.mark.parametrize("version", formats_from(1))
+def test_every_format_opens_whole_and_its_runs_carry_on(version, db, stored):
+    shutil.copy(stored(version), db)
     with Engine(db, flows=stored_flows.flows()) as engine:
         assert exactly(engine.get("values").result["values"]) == exactly(stored_flows.values())
         assert engine.get("values").result["table"].rows() == [(1, "a")]
@@ -44,17 +61,17 @@ def test_every_format_opens_whole_and_its_runs_carry_on(version, db):
     assert SqliteStore(db).get(("users", "ada"), "likes").value == {"tea": (1,)}
 
 
-@pytest.mark.parametrize("version", range(3, len(MIGRATIONS) + 1))
-def test_logs_and_who_started_a_run_open_too(version, db):
-    shutil.copy(FIXTURES / f"{version}.db", db)
+@pytest.mark.parametrize("version", formats_from(3))
+def test_logs_and_who_started_a_run_open_too(version, db, stored):
+    shutil.copy(stored(version), db)
     with Engine(db) as engine:
         run = engine.get("logged")
         assert ([line.message for line in run.logs], next(run.events()).by) == (["kept"], "ada")
 
 
-@pytest.mark.parametrize("version", range(2, len(MIGRATIONS) + 1))
-def test_effects_cancels_and_migrations_open_too(version, db):
-    shutil.copy(FIXTURES / f"{version}.db", db)
+@pytest.mark.parametrize("version", formats_from(2))
+def test_effects_cancels_and_migrations_open_too(version, db, stored):
+    shutil.copy(stored(version), db)
     log = []
     with Engine(db, flows=[stored_flows.saga(log)]) as engine:
         run = engine.get("saga")
@@ -65,15 +82,15 @@ def test_effects_cancels_and_migrations_open_too(version, db):
         assert engine.run(stored_flows.saga(log)).effects[0].idempotency_key == "A:stock~2"
 
 
-@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
-def test_a_worker_takes_up_the_runs_timers_and_schedules_of_every_format(version, db):
-    shutil.copy(FIXTURES / f"{version}.db", db)
+@pytest.mark.parametrize("version", formats_from(1))
+def test_a_worker_takes_up_the_runs_timers_and_schedules_of_every_format(version, db, stored):
+    shutil.copy(stored(version), db)
     flows = [*stored_flows.flows(), stored_flows.napping()]
     with Engine(db, flows=flows, clock=Clock("2026-01-02")) as engine:
         engine.work(until_idle=True)
         assert {engine.get(id).status for id in ("fork", "stopped")} == {"succeeded"}
         napping = [run.status for run in engine.runs(flow="napping")]
-        assert (napping, engine.verify()) == (["waiting", "succeeded"] * (version > 1), [])
+        assert (napping, engine.verify()) == (["waiting", "succeeded"] * (version != 1), [])
 
 
 def test_a_newer_format_is_refused_and_left_alone(db):

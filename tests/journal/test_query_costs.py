@@ -41,6 +41,19 @@ def journals(tmp_path_factory):
         yield few, many
 
 
+def test_the_head_of_a_long_queue_is_found_without_sorting_it(db):
+    def look(engine):
+        assert len(engine._keeper.journal.due([("f", "")], 0, 2)) == 2
+
+    with Engine(db) as engine:
+        costs = []
+        for more in (2, 100):
+            for _ in range(more):
+                engine.submit(flow, {"story": "ends"})
+            costs.append(steps_of(look, engine))
+    assert costs[1] < costs[0] + 100
+
+
 @pytest.mark.parametrize("name", ERRANDS)
 def test_it_reads_no_runs_but_its_own(journals, name):
     few, many = (steps_of(ERRANDS[name], engine) for engine in journals)

@@ -7,6 +7,7 @@ import pytest
 
 from towpath import LeaseLostError, RunConflictError, RunStatus
 from towpath.journal.base import END_OF_THREAD, Append, Entry, RunRow
+from towpath.journal.database import RowError
 from towpath.journal.location import open_journal
 
 
@@ -104,6 +105,32 @@ def test_a_stale_writer_does_not_spoil_the_commit_that_it_shares(journal):
     assert isinstance(stale.exception(), LeaseLostError)
     assert [future.exception() for future in live] == [None] * 7
     assert [len(seqs(journal, thread=str(n))) for n in range(8)] == [0, *[20] * 7]
+
+
+@pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
+def test_a_row_that_is_always_refused_fails_alone_and_as_such(journal):
+    good, bad = (journal.claim(thread, "ada", 60, None) for thread in "tu")
+    refused = Append(bad, [entry(2**70)])
+    errors = journal.append_all([Append(good, [entry(1)]), refused])
+    assert ([type(it) for it in errors], seqs(journal)) == ([type(None), RowError], [1])
+    with pytest.raises(RowError):
+        journal.append(refused)
+    with pytest.raises(RowError):
+        journal.claim("v", "ada", "a while" if "postgres" in journal.name else None, None)
+
+
+def test_runs_are_due_in_the_order_in_which_they_became_so(journal):
+    def queued(id, at, line=None):
+        return row(id, status=RunStatus.QUEUED)._replace(updated_at=at, line=line)
+
+    def timer(id, at):
+        return row(id, status=RunStatus.WAITING)._replace(wake_at=at)
+
+    runs = [queued("e", 5), timer("d", 4), queued("c", 3, "line"), queued("x", 2, "line")]
+    runs += [timer("b", 2), queued("a", 1), timer("y", 11), queued("z", 0)._replace(flow="g")]
+    journal.append(Append(journal.claim("t", "ada", 60, None), [], runs))
+    for limit in range(7):
+        assert "".join(run.id for run in journal.due([("f", "")], 10, limit)) == "abcde"[:limit]
 
 
 def test_mail_waits_for_its_thread_until_it_is_discarded(journal):

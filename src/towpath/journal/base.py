@@ -48,6 +48,11 @@ class RunRow(NamedTuple):
     line: str | None = None  # A worker takes it once the earlier runs of this line have ended.
     may_ask: bool = False  # It has asked a person, or stood at a breakpoint, and may still.
 
+    @property
+    def due_at(self) -> float:
+        """The time at which its timer runs out or, for a queued run, at which it was queued."""
+        return self.updated_at if self.wake_at is None else self.wake_at
+
     def is_due(self, now: float) -> bool:
         return self.status not in AT_REST or (self.wake_at is not None and self.wake_at <= now)
 
@@ -224,9 +229,21 @@ class Journal(ABC):
     def last_remark(self, run: str, kind: str) -> int:
         """Its number, or 0."""
 
-    @abstractmethod
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
-        """Of these flows: the runs whose timers have run out, and then the queued, oldest first."""
+        """Return the runs of these flows that are due, in the order in which they became so.
+
+        Timers and queued runs share that one order, so neither kind can starve the other.
+        """
+        runs = [*self._timers(flows, now, limit), *self._queued(flows, limit)]
+        return sorted(runs, key=lambda run: run.due_at)[:limit]
+
+    @abstractmethod
+    def _timers(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+        """Return the runs whose timers have run out, the earliest first."""
+
+    @abstractmethod
+    def _queued(self, flows: Collection[FlowId], limit: int) -> list[RunRow]:
+        """Return the queued runs that are first in their lines, the longest queued first."""
 
     @abstractmethod
     def at_work(self) -> list[tuple[RunRow, Holder | None]]:

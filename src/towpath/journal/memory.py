@@ -32,6 +32,7 @@ from towpath.journal.base import (
 )
 
 _SEQ = attrgetter("seq")
+_DUE_AT = attrgetter("due_at")
 
 
 @dataclass
@@ -165,18 +166,19 @@ class MemoryJournal(Journal):
             kept = self._remarks.get(run, {}).get(kind)
             return kept[-1].number if kept else 0
 
-    def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+    def _timers(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+        with self._lock:
+            timed = [it for it in self._runs.values() if it.wake_at is not None]
+        own = (run for run in timed if run.due_at <= now and is_of(run, flows))
+        return sorted(own, key=_DUE_AT)[:limit]
+
+    def _queued(self, flows: Collection[FlowId], limit: int) -> list[RunRow]:
         with self._lock:
             open = [run for run in self._runs.values() if run.status not in ENDED]
         firsts = {run.line: run for run in reversed(open) if run.line is not None}
-        own = [run for run in open if is_of(run, flows)]
-        timers = [run for run in own if run.wake_at is not None and run.wake_at <= now]
-        queued = [
-            it
-            for it in own
-            if it.status is RunStatus.QUEUED and firsts.get(it.line or "", it) is it
-        ]
-        return [*sorted(timers, key=attrgetter("wake_at")), *queued][:limit]
+        own = (run for run in open if run.status is RunStatus.QUEUED and is_of(run, flows))
+        ready = (run for run in own if firsts.get(run.line or "", run) is run)
+        return sorted(ready, key=_DUE_AT)[:limit]
 
     def at_work(self) -> list[tuple[RunRow, Holder | None]]:
         return [(run, self.holder(run.thread)) for it in AT_WORK for run in self.runs(status=it)]

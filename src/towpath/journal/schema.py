@@ -105,4 +105,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             PRIMARY KEY (run, kind, number)
         )""",
     ),
+    (
+        """CREATE INDEX towpath_runs_queue ON towpath_runs (status, updated_at, key)
+            WHERE status = 'queued'""",
+    ),
 )

@@ -164,23 +164,28 @@ class SqlJournal(Journal):
         query = "SELECT max(number) FROM towpath_remarks WHERE run = ? AND kind = ?"
         return self._database.read(query, (run, kind))[0][0] or 0
 
-    def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+    def _timers(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+        return self._runs_of(flows, "wake_at <= ? ORDER BY wake_at", (now,), limit)
+
+    def _queued(self, flows: Collection[FlowId], limit: int) -> list[RunRow]:
+        clauses = (
+            "status = 'queued' AND NOT EXISTS (SELECT 1 FROM towpath_runs AS earlier "
+            "WHERE earlier.line = run.line AND earlier.key < run.key "
+            f"AND earlier.status NOT IN {_among(ENDED)}) ORDER BY updated_at, key"
+        )
+        return self._runs_of(flows, clauses, (), limit)
+
+    def _runs_of(
+        self, flows: Collection[FlowId], clauses: str, parameters: Sequence[Any], limit: int
+    ) -> list[RunRow]:
         # With `|| ''` no planner takes the index of flows, which has all their runs.
         is_one = "flow || '' = ? AND coalesce(version = ?, TRUE)"
         is_own = " OR ".join([is_one] * len(flows)) or "FALSE"
-        select = f"SELECT {RUN_COLUMNS} FROM towpath_runs AS run WHERE ({is_own}) AND "
-        names = [part for flow in flows for part in flow]
-        timers = self._database.read(
-            f"{select} wake_at <= ? ORDER BY wake_at LIMIT ?", (*names, now, limit)
+        rows = self._database.read(
+            f"SELECT {RUN_COLUMNS} FROM towpath_runs AS run WHERE ({is_own}) AND {clauses} LIMIT ?",
+            (*(part for flow in flows for part in flow), *parameters, limit),
         )
-        queued = self._database.read(
-            f"{select} status = 'queued' AND NOT EXISTS (SELECT 1 FROM towpath_runs AS earlier "
-            "WHERE earlier.line = run.line AND earlier.key < run.key "
-            f"AND earlier.status NOT IN {_among(ENDED)}) "
-            "ORDER BY key LIMIT ?",
-            (*names, limit - len(timers)),
-        )
-        return list(map(_run, [*timers, *queued]))
+        return list(map(_run, rows))
 
     def at_work(self) -> list[tuple[RunRow, Holder | None]]:
         rows = self._database.read(

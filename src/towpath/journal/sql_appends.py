@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import ormsgpack
 
-from towpath.core.errors import JournalError, TowpathError
+from towpath.core.errors import TowpathError
 from towpath.core.status import AT_WORK
 from towpath.journal.base import (
     Append,
@@ -89,7 +89,7 @@ class Appender:
             self._database.write(write)
         except RowError as error:
             if len(batch) == 1:
-                batch[0].error = JournalError(str(error))
+                batch[0].error = error
                 return
             for each in batch:  # So that only the one at fault fails.
                 self._commit([each])

@@ -119,6 +119,8 @@ class SqliteDatabase:
                     kind = RowError if code in _ABOUT_A_ROW else JournalError
                     raise kind(f"{message} {fix}".rstrip()) from error
                 time.sleep(0.001)
+            except (OverflowError, UnicodeEncodeError) as error:  # Python cannot bind the value.
+                raise RowError(f"Cannot {verb} the journal {self.name}: {error}.") from error
 
 
 class _Connection:
