@@ -7,13 +7,16 @@ import subprocess
 import sys
 import time
 import tracemalloc
-from functools import partial
+from functools import cache, partial
 from statistics import median
 from typing import Annotated, TypedDict
 
 from folders import in_new_folder
 
 from towpath import DAG, END, START, Engine, InMemorySaver, Send, SqliteSaver, StateGraph, Task
+from towpath.langgraph.store.base import PutOp
+from towpath.langgraph.store.memory import InMemoryStore
+from towpath.langgraph.store.sqlite import SqliteStore
 
 ROUNDS, SIZES, LONG_LOOP = 5, (1_000, 10_000), 1_000_000
 
@@ -71,7 +74,23 @@ def runs(size):
     return in_new_folder(fill)
 
 
+@cache
+def full_store(kind, size):
+    store = SqliteStore(":memory:") if kind == "SQLite" else InMemoryStore()
+    store.batch(PutOp(("notes", f"user{n % 10}"), f"k{n}", {"n": n}) for n in range(size))
+    return store
+
+
+def paging(kind, size):
+    store, seen = full_store(kind, size), 0
+    while page := store.search(("notes",), offset=seen):
+        seen += len(page)
+    return seen
+
+
 WORKLOADS = {
+    "Paging through a store in memory": partial(paging, "memory"),
+    "Paging through a store in SQLite": partial(paging, "SQLite"),
     "Build and run a chain of nodes": graph_chain,
     "Build and run a chain of DAG tasks": chain,
     "The same, in-memory journal": recorded_chain,
