@@ -1,12 +1,11 @@
 """Crossing between sync and async code. Imported on use, since asyncio is slow to import."""
 
 import asyncio
-import os
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 from towpath.execution.attempt import Attempt
@@ -16,7 +15,6 @@ from towpath.journal.scheduler import scheduler
 T = TypeVar("T")
 
 _depth: ContextVar[int] = ContextVar("towpath_loop_depth", default=0)
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
 _left_running: set[asyncio.Task[Any]] = set()  # A loop holds its tasks only weakly.
 
 
@@ -25,16 +23,14 @@ def background_loop() -> asyncio.AbstractEventLoop:
 
     An async task that itself calls `invoke` blocks its loop, so that call gets the next one.
     """
-    depth = _depth.get()
-    if depth not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(depth, loop) is loop:
-            threading.Thread(
-                target=_keep_running, args=(loop,), name="towpath-loop", daemon=True
-            ).start()
+    depth, loops = _depth.get(), scheduler().background_loops
+    if depth not in loops:
+        loop = scheduler().new_loop()
+        if loops.setdefault(depth, loop) is loop:
+            scheduler().start_thread(partial(_keep_running, loop), "towpath-loop")
         else:
             loop.close()
-    return _loops[depth]
+    return loops[depth]
 
 
 def start_on(
@@ -68,8 +64,10 @@ def wait_for(awaitable: Awaitable[T], attempt: Attempt) -> T:
         _step_down(loop)
         return await awaitable
 
-    future = asyncio.run_coroutine_threadsafe(finish(), loop)
+    future, is_done = asyncio.run_coroutine_threadsafe(finish(), loop), scheduler().new_event()
+    future.add_done_callback(lambda _: is_done.set())
     attempt.on_cancel(future.cancel)
+    is_done.wait()
     return future.result()
 
 
@@ -158,9 +156,5 @@ def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def _step_down(loop: asyncio.AbstractEventLoop) -> None:
-    if _loops.get(_depth.get()) is loop:
+    if scheduler().background_loops.get(_depth.get()) is loop:
         _depth.set(_depth.get() + 1)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_loops.clear)

@@ -11,13 +11,19 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _IDLE_SECONDS = 20.0
 
 
 class Scheduler:
     """The operating system's threads, time and randomness. A simulation overrides each method."""
+
+    def __init__(self) -> None:
+        self.background_loops: dict[int, AbstractEventLoop] = {}  # By how deeply calls are nested.
 
     def submit(self, job: Callable[[], object]) -> None:
         """Run a job, which must not raise, on a thread of the pool."""
@@ -38,6 +44,11 @@ class Scheduler:
 
     def new_event(self) -> threading.Event:
         return threading.Event()
+
+    def new_loop(self) -> "AbstractEventLoop":
+        import asyncio  # On use, since it is slow to import.
+
+        return asyncio.new_event_loop()
 
     def random(self) -> float:
         """Draw from [0, 1), so that neither a user's seed nor a fork makes two draws alike."""
@@ -89,3 +100,4 @@ _pool = _ThreadPool()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
+    os.register_at_fork(after_in_child=scheduler().background_loops.clear)
