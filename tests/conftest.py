@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support.servers import Absent, Postgres, Temporal
+from support.servers import Postgres, Temporal, running
 from support.world import Gate, World
 
 from towpath import Engine
@@ -38,11 +38,7 @@ def db(tmp_path):
 
 
 def serve(kind, *settings):
-    try:
-        server = kind(*settings)
-    except Absent as reason:
-        (pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip)(str(reason))
-    with server:
+    with running(kind, *settings) as server:
         yield server
 
 

@@ -8,7 +8,7 @@ import click
 
 from towpath.core.errors import JournalError
 from towpath.engine.engine import Engine
-from towpath.journal.addresses import is_address
+from towpath.journal.addresses import is_address, path_if_sqlite
 from towpath.journal.sqlite import SqliteDatabase
 
 DEFAULT_DB = os.path.join(".towpath", "runs.db")
@@ -48,6 +48,7 @@ def open_existing(db: str) -> Engine:
 
 def is_new(db: str) -> bool:
     """Whether the journal has yet to be made. It raises for a file that is something else."""
+    db = path_if_sqlite(db)
     if is_address(db):
         return False
     path = os.path.expanduser(db)

@@ -10,7 +10,7 @@ from towpath.core.book import IN_DOUBT, EffectStatus
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.text import printable
 from towpath.engine.records import EffectInfo
-from towpath.journal.addresses import is_address, without_password
+from towpath.journal.addresses import is_address, is_postgres, path_if_sqlite, without_password
 from towpath.reports.report import Report
 
 _UNDONE = (EffectStatus.COMPENSATED, EffectStatus.HANDED_OVER)
@@ -77,6 +77,7 @@ def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str
         app = origin.get("app", "APP")
         if origin.get("folder", os.getcwd()) != os.getcwd():
             steps.append(shlex.join(["cd", origin["folder"]]))
+            db = path_if_sqlite(db)
             db = db if is_address(db) else os.path.abspath(os.path.expanduser(db))
     if needs_retry:
         steps.append(_towpath("retry", [id], db))
@@ -86,7 +87,9 @@ def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str
 
 def _towpath(command: str, arguments: list[str], db: str, more: Sequence[str] = ()) -> str:
     in_environment = os.environ.get("TOWPATH_DB")
-    is_implied = is_address(db) if db == in_environment else db == DEFAULT_DB and not in_environment
+    is_implied = (
+        is_postgres(db) if db == in_environment else db == DEFAULT_DB and not in_environment
+    )
     options = [*more] if is_implied else [*more, "--db", without_password(db)]
     if any(argument.startswith("-") for argument in arguments):
         return shlex.join(["towpath", command, *options, "--", *arguments])

@@ -19,7 +19,12 @@ from towpath.graph.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
 from towpath.journal.base import END_OF_THREAD, ROOT, Journal, is_aside
 from towpath.journal.leases import Keeper
-from towpath.journal.location import journal_behind, open_journal, postgres_journal
+from towpath.journal.location import (
+    check_same_schema,
+    journal_behind,
+    open_journal,
+    postgres_journal,
+)
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import checkpoint_seq
 from towpath.store.offloading import to_thread
@@ -170,6 +175,10 @@ class _SqlSaver(BaseCheckpointSaver):
         self.conn = conn
         super().__init__(serde=serde)
 
+    def setup(self) -> Any:
+        """There is nothing left to do: a saver makes its tables when it is created."""
+        check_same_schema(self.conn, self._keeper.journal.identity)
+
     def _open_journal(self) -> Journal:
         return self._journal_behind(self.conn)
 
@@ -189,6 +198,7 @@ class _AsyncSqlSaver(_SqlSaver):
 
     async def setup(self) -> None:
         """There is nothing left to do."""
+        await to_thread(super().setup)
 
     @classmethod
     @asynccontextmanager

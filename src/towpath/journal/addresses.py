@@ -1,22 +1,72 @@
-"""Database addresses, which may hold a password."""
+"""Database addresses, in libpq's and SQLAlchemy's spellings. They may hold a password."""
 
 import re
 
-_URL = re.compile(r"(?i)postgres(ql)?://")
+from towpath.core.errors import JournalError
+
+POSTGRES_SCHEME = re.compile(r"(?i)postgres(?:ql)?(?P<driver>\+\w+)?://")
+
+_SQLITE_URL = re.compile(r"(?is)sqlite(?:\+\w+)?://(?:/(?P<path>[^?]*))?(?:\?(?P<query>.*))?")
+# SQLAlchemy passes these to `sqlite3.connect`, and none of them says which database is meant.
+_SQLITE_DRIVER_OPTIONS = (
+    "cached_statements",
+    "check_same_thread",
+    "detect_types",
+    "isolation_level",
+    "timeout",
+)
 _KEYWORDS = re.compile(r"(?:^|\s)(?:host|hostaddr|dbname|user|password|service)\s*=")
-_LIKE_A_URL = re.compile(r"(?i)^postgres[\w+]*:|://")  # `Path` makes one slash of two.
+_LIKE_A_URL = re.compile(r"(?i)^(?:postgres|sqlite)[\w+]*:|://")  # `Path` makes one slash of two.
 _USER_INFO = re.compile(r"(:/+[^:/@]*):.*@", re.DOTALL)
 _PARAMETER = re.compile(r"(?i)\b(?:ssl)?password\s*=\s*(?:'(?:\\.|[^'])*'|[^&\s]*)&?")
 
 
 def is_postgres(location: str) -> bool:
-    """In either of libpq's forms."""
-    return bool(_URL.match(location) or _KEYWORDS.search(location))
+    """Tell whether this is a URL of PostgreSQL's, or libpq's list of keywords and values."""
+    return bool(POSTGRES_SCHEME.match(location) or _KEYWORDS.search(location))
 
 
 def is_address(location: str) -> bool:
-    """And so no file's path."""
+    """Tell whether this is meant as an address, valid or not, and so is no file's path."""
     return is_postgres(location) or bool(_LIKE_A_URL.search(location))
+
+
+def path_if_sqlite(location: str) -> str:
+    """Return the path that a sqlite:// URL stands for, and any other location as it is."""
+    if (url := _SQLITE_URL.fullmatch(location)) is None:
+        return location
+    for parameter in filter(None, (url["query"] or "").split("&")):
+        if (name := parameter.partition("=")[0]) not in _SQLITE_DRIVER_OPTIONS:
+            raise JournalError(
+                f"The database's address has the parameter {name!r}, which Towpath cannot apply "
+                "to a SQLite file. Give only the path, as in sqlite:///runs.db."
+            )
+    return url["path"] or ":memory:"
+
+
+def sqlite_path(location: str) -> str:
+    """Return the path of a SQLite database, and refuse a location that can be no such thing."""
+    path = path_if_sqlite(location)
+    if not path:
+        raise JournalError(
+            "The database is empty. Give a SQLite file's path, a postgresql:// address, or "
+            '":memory:".'
+        )
+    if not is_address(path):
+        return path
+    if is_postgres(path):
+        raise JournalError(
+            "A SQLite database is wanted, and this is an address of PostgreSQL's. Use "
+            "PostgresSaver or PostgresStore."
+        )
+    scheme = path.partition(":")[0][:40]  # The rest may hold a password.
+    if re.fullmatch(r"(?i)sqlite(\+\w+)?", scheme):
+        fix = "Its path follows three slashes, as in sqlite:///runs.db or sqlite:////var/runs.db."
+    elif POSTGRES_SCHEME.fullmatch(f"{scheme}://"):
+        fix = "Two slashes follow its scheme. Give it as text, since a Path keeps only one."
+    else:
+        fix = f"Its scheme must be postgresql:// or sqlite://, and not {scheme!r}."
+    raise JournalError(f"The database is given by an address that Towpath cannot use. {fix}")
 
 
 def without_password(location: str) -> str:

@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
+from towpath.journal.addresses import sqlite_path
 from towpath.journal.sqlite import SqliteDatabase
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ _kept: WeakValueDictionary[tuple[int, str], Callable[[], Any]] = WeakValueDictio
 def database_behind(connection: Any) -> SqliteDatabase:
     """A path stands for itself."""
     if isinstance(connection, str | os.PathLike):
-        return SqliteDatabase(connection)
+        return SqliteDatabase(sqlite_path(os.fspath(connection)))
     return file_behind(connection) or kept_with(connection, _database_in_memory)
 
 

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from towpath.core.errors import JournalError
-from towpath.journal.addresses import is_address, is_postgres
+from towpath.journal.addresses import is_postgres, sqlite_path
 from towpath.journal.base import Journal
 from towpath.journal.memory import MemoryJournal
 
@@ -18,24 +18,15 @@ def open_journal(location: str | os.PathLike[str] | Journal) -> Journal:
             f"A database is given by its path or address, not as a {type(location).__name__}."
         )
     name = os.fspath(location)
-    if name == ":memory:":
-        return MemoryJournal()
     if is_postgres(name):
         return postgres_journal(name)
-    if is_address(name) or not name:
-        # The rest of an address may hold a password.
-        given = (
-            f"a {name.partition(':')[0][:40]}: address that Towpath cannot use" if name else "empty"
-        )
-        raise JournalError(
-            f"The database is {given}. Give a SQLite file's path, a postgresql:// address, or "
-            '":memory:".'
-        )
+    if (path := sqlite_path(name)) == ":memory:":
+        return MemoryJournal()
     # Imported on use, so that a program with no journal on disk does not load sqlite3.
     from towpath.journal.sql import SqlJournal
     from towpath.journal.sqlite import SqliteDatabase
 
-    return SqlJournal(SqliteDatabase(name))
+    return SqlJournal(SqliteDatabase(path))
 
 
 def journal_behind(connection: Any) -> Journal:
@@ -54,3 +45,16 @@ def postgres_journal(source: Any) -> Journal:
     from towpath.journal.sql import SqlJournal
 
     return SqlJournal(PostgresDatabase(source))
+
+
+def check_same_schema(connection: Any, identity: object) -> None:
+    """Raise if a connection of psycopg's no longer leads to the journal that it led to at first."""
+    if not hasattr(connection, "pgconn") or connection.closed:
+        return
+    from towpath.journal.postgres import PostgresDatabase
+
+    if PostgresDatabase(connection).address != identity:
+        raise JournalError(
+            "The connection's search_path has changed since this saver or store was made, and it "
+            "would go on in the old schema. Set the search_path first, and then make it."
+        )

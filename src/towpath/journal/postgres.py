@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
 
@@ -15,39 +15,41 @@ from towpath.journal.database import Execute, RowError
 
 with needing("'psycopg[binary,pool]'", "PostgreSQL", "postgres"):
     import psycopg
-    from psycopg import RawCursor
-    from psycopg.conninfo import conninfo_to_dict
-    from psycopg_pool import ConnectionPool
+    from psycopg_pool import ConnectionPool, PoolTimeout
 
+from towpath.journal.postgres_connections import SILENCE_SECONDS, Connection, Connector
 from towpath.journal.postgres_errors import cause_of, is_about_a_row, passes_soon
+from towpath.journal.postgres_sources import source_of
 
 T = TypeVar("T")
-Connection = psycopg.Connection[Any]
 
 OUTAGE_SECONDS = 60.0
 """How long a read or a write keeps trying while the server is away."""
 
 _MOST_CONNECTIONS = 8
-_DEFAULTS = {
-    "application_name": "towpath",
-    "client_encoding": "utf8",
-    "connect_timeout": 5,
-    "keepalives_idle": 10,
-    "tcp_user_timeout": 20_000,
-}
-# An owner that freezes in mid-commit would otherwise keep its thread's row locked. That time-out
-# does not run during a COPY, so none is used.
-_SESSION = (
-    "SET idle_in_transaction_session_timeout = '2s'; "
-    "SET default_transaction_isolation = 'read committed'; "
-    "SELECT set_config('synchronous_commit', 'on', false) "
-    "WHERE current_setting('synchronous_commit') = 'off'"
-)
+_POLL_SECONDS = 0.1
+_DRAIN_SECONDS = 1.0
+
+
+class _Opener:
+    """Stands in for the pool's `connection_class`, and keeps the error that the pool only logs."""
+
+    failure: str | None = None
+
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
+
+    def connect(self, conninfo: str) -> Connection:
+        try:
+            connection, self.failure = self._connector.connect(), None
+        except Exception as error:
+            self.failure = cause_of(error)
+            raise
+        return connection
 
 
 class PostgresDatabase:
     writers = 4
-    gives_up_at = math.inf
     words: ClassVar[Mapping[str, str]] = {
         "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
         "bytes": "BYTEA",
@@ -57,31 +59,37 @@ class PostgresDatabase:
         "AND tablename = ?",
     }
 
-    def __init__(self, source: Any) -> None:
-        """`source` is an address, or a connection or a pool of psycopg's that says where to go."""
-        self._settings: dict[str, Any] = _DEFAULTS | _settings_of(source)
-        given = self._settings.get
-        port, user = given("port"), given("user")
+    def __init__(self, given: object) -> None:
+        """Take an address, or a connection or a pool of psycopg's that says where to go."""
+        source = source_of(given)
+        self._connector = Connector(source.parameters, source.settings)
+        self._opener = _Opener(self._connector)
+        parameter = source.parameters().get
+        port, user, self._password = parameter("port"), parameter("user"), parameter("password")
         self.name = (
-            f"postgresql://{f'{user}@' if user else ''}{given('host', '')}"
-            f"{f':{port}' if port else ''}/{given('dbname', '')}"
+            f"postgresql://{f'{user}@' if user else ''}{parameter('host', '')}"
+            f"{f':{port}' if port else ''}/{parameter('dbname', '')}"
         )
-        self.address = f"{self.name} {given('options', '')}"  # They may set the search_path.
         self._lock = threading.Lock()
         self._pool: ConnectionPool[Connection] | None = None
         self._pid = 0
-        try:  # A wrong address or password is told at once, and not waited out as an outage.
-            self._connect().close()
-        except psycopg.Error as error:
-            fix = "Check the address, and that the server is up and has that database."
-            raise self._error("connect to", error, fix) from None
+        self._drained_at = -math.inf
+        self.address = f"{self.name} {self._find_schema(source.schema)}"
+
+    @property
+    def gives_up_at(self) -> float:
+        return self._connector.gives_up_at
+
+    @gives_up_at.setter
+    def gives_up_at(self, at: float) -> None:
+        self._connector.gives_up_at = at
 
     def read(self, query: str, parameters: Sequence[Any]) -> list[Any]:
-        return self._use("read", lambda db: db.execute(_dialect(query), parameters).fetchall())
+        return self._use("read", lambda db: db.rows(_dialect(query), parameters))
 
     def write(self, transaction: Callable[[Execute], T]) -> T:
         def run(db: Connection) -> T:
-            with db.transaction():
+            with db.in_transaction():
                 return transaction(
                     lambda query, parameters: db.execute(_dialect(query), parameters)
                 )
@@ -96,48 +104,68 @@ class PostgresDatabase:
 
     def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
         while not stop.is_set():
-            with suppress(psycopg.Error), self._connect() as db:
-                db.execute("LISTEN towpath")
-                ring()  # Something may have happened while nobody listened.
-                while not stop.is_set():
-                    for _ in db.notifies(timeout=1):
-                        ring()
-            stop.wait(0.2)
+            # A pool's callable conninfo may raise anything. Reads and writes report the trouble.
+            with suppress(Exception), closing(self._connector.connect()) as db:
+                (_poll if db.is_pooled else _listen)(db, ring, stop)
+            stop.wait(0.5)
 
     def close(self) -> None:
         with self._lock:
             pool, self._pool = self._pool, None
         if pool is not None and self._pid == os.getpid():
-            pool.close()
+            pool.close(timeout=1)  # Its threads may be connecting to a server that is silent.
 
-    def _connect(self) -> Connection:
-        return psycopg.connect(autocommit=True, **self._settings)
+    def _find_schema(self, expected: str | None) -> str:
+        """Connect once, so that a wrong address is told at once and not waited out as an outage."""
+        try:
+            with closing(self._connector.connect()) as db:
+                [(schema, path)] = db.rows(
+                    "SELECT current_schema(), current_setting('search_path')"
+                )
+        except (psycopg.Error, UnicodeError) as error:
+            fix = "Check the address, and that the server is up and has that database."
+            raise self._error("connect to", error, fix) from None
+        if schema is None or (expected and expected != schema):
+            raise JournalError(
+                f"The journal {self.name} has no schema for its tables: its search_path is "
+                f"{path}, and {expected or 'each of those'} is missing or may not be used. Create "
+                "the schema, grant USAGE on it, and commit."
+            )
+        return str(schema)
 
     def _use(self, verb: str, work: Callable[[Connection], T]) -> T:
         began = time.monotonic()
         while True:
-            pool, is_broken = self._open_pool(), True
+            pool, db = self._open_pool(), None
             try:
                 with pool.connection() as db:
-                    try:
+                    if not (db.is_read_only and self._connector.has_primary):
                         return work(db)
-                    finally:
-                        is_broken = db.broken
+                    db.close()  # A standby may not yet have what was written to the primary.
             except (psycopg.Error, UnicodeEncodeError) as error:
-                is_passing = is_broken or passes_soon(error)
+                is_read_only = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
+                if db is not None and (db.closed or is_read_only):
+                    self._drain(pool)
+                is_passing = db is None or db.closed or passes_soon(error)
                 if not is_passing or time.monotonic() > min(
                     began + OUTAGE_SECONDS, self.gives_up_at
                 ):
                     raise self._error(verb, error, "Once that is put right, resume.") from None
                 time.sleep(min((time.monotonic() - began) / 4, 0.5))
 
+    def _drain(self, pool: ConnectionPool[Connection]) -> None:
+        """Replace all connections, since the others go the same way as the one that has failed."""
+        with self._lock:
+            if pool is self._pool and time.monotonic() > self._drained_at + _DRAIN_SECONDS:
+                self._drained_at = time.monotonic()
+                pool.drain()
+
     def _open_pool(self) -> ConnectionPool[Connection]:
         with self._lock:
             if self._pool is None or self._pid != os.getpid():  # A fork must not share sockets.
                 self._pid = os.getpid()
                 self._pool = ConnectionPool(
-                    kwargs=self._settings | {"autocommit": True, "cursor_factory": RawCursor},
-                    configure=lambda db: db.execute(_SESSION).close(),
+                    connection_class=self._opener,  # type: ignore[arg-type]
                     min_size=1,
                     max_size=_MOST_CONNECTIONS,
                     timeout=1,
@@ -148,33 +176,33 @@ class PostgresDatabase:
             return self._pool
 
     def _error(self, verb: str, error: Exception, fix: str) -> JournalError:
-        cause = cause_of(error)
-        if password := self._settings.get("password"):
-            cause = cause.replace(f'"{password}"', '"***"')
+        cause = (isinstance(error, PoolTimeout) and self._opener.failure) or cause_of(error)
+        if self._password:
+            cause = cause.replace(f'"{self._password}"', '"***"')
         kind = RowError if is_about_a_row(error) else JournalError
         return kind(f"Cannot {verb} the journal {self.name}: {cause}. {fix}")
 
 
-def _settings_of(source: Any) -> dict[str, Any]:
-    if isinstance(source, psycopg.BaseConnection):
-        secret = {"password": source.info.password} if source.info.password else {}
-        return {**source.info.get_parameters(), **secret}
-    address, more = (source, {}) if isinstance(source, str) else (source.conninfo, source.kwargs)
-    known = {option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()}
-    settings: dict[str, Any] | None = None
-    with suppress(psycopg.Error):  # Its message would quote the address, password and all.
-        settings = conninfo_to_dict(address)
-    # An @ or a / in a password that is not escaped leaves a part of it in another field.
-    is_split = settings is not None and (
-        "@" in f"{settings.get('host')}{settings.get('dbname')}"
-        or bool(str(settings.get("port", "")).strip("0123456789,"))
-    )
-    if settings is None or is_split:
-        raise JournalError(
-            "The database's address is not of the form postgresql://user:password@host:port/name. "
-            "In a password, write @ as %40, / as %2F and % as %25, or use $PGPASSWORD."
-        )
-    return settings | {name: value for name, value in (more or {}).items() if name in known}
+def _listen(db: Connection, ring: Callable[[], object], stop: threading.Event) -> None:
+    """Ring at each notification, until the server stops answering or is no longer the primary."""
+    db.execute("LISTEN towpath")
+    while not stop.is_set():
+        ring()  # Something may have happened while nobody listened.
+        ask_at = time.monotonic() + SILENCE_SECONDS
+        while time.monotonic() < ask_at and not stop.is_set():
+            for _ in db.notifies(timeout=1):
+                ring()
+        if db.rows("SHOW transaction_read_only") == [("on",)]:
+            return
+
+
+def _poll(db: Connection, ring: Callable[[], object], stop: threading.Event) -> None:
+    """Ring after any commit on the server, since no notification comes through a pooler."""
+    seen = None
+    while not stop.wait(_POLL_SECONDS):
+        if (snapshot := db.execute("SELECT txid_current_snapshot()::text").fetchall()) != seen:
+            seen = snapshot
+            ring()
 
 
 @lru_cache(256)

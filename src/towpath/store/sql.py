@@ -12,6 +12,7 @@ import ormsgpack
 from towpath.core.errors import JournalError
 from towpath.journal.connections import database_behind
 from towpath.journal.database import Database, Execute
+from towpath.journal.location import check_same_schema
 from towpath.journal.sql import SqlJournal
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
 from towpath.store.offloading import to_thread
@@ -150,6 +151,7 @@ class _SyncSqlStore(_SqlStore):
 
     def setup(self) -> None:
         """There is nothing left to do: a store makes its table when it is created."""
+        check_same_schema(self.conn, self._database.address)
 
     def sweep_ttl(self) -> int:
         """Free the space of the items that have expired, and give their number."""
@@ -184,6 +186,7 @@ class _AsyncSqlStore(_SqlStore):
 
     async def setup(self) -> None:
         """There is nothing left to do."""
+        await to_thread(check_same_schema, self.conn, self._database.address)
 
     async def sweep_ttl(self) -> int:
         return await to_thread(self._sweep)
