@@ -1,7 +1,11 @@
 """Studio in a real Chromium."""
 
+import datetime as dt
 import os
 import shutil
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
 from urllib.parse import quote
 
 import pytest
@@ -179,3 +183,29 @@ def test_false_as_python_spells_it_is_no_approval(page, served):
     press(page, "Send the answer")
     expect(page.locator("main")).not_to_contain_text("Refund?")
     assert run.wait(60).result == {"ask": False}
+
+
+@dataclass
+class Booking:
+    day: dt.date
+    room: Literal["single", "double"]
+    price: Decimal
+    codes: list[str]
+
+
+def test_the_form_of_a_schema_converts_or_refuses_by_field(page, served):
+    echo = Task("echo", lambda day, room, price, codes: (day, room, str(price), codes))
+    served.release(DAG([echo], name="booking", input_schema=Booking))
+    page.get_by_role("link", name="Start a run").click()
+    page.get_by_role("link", name="booking").click()
+    page.get_by_label("day").fill("2026-01-31")
+    page.get_by_label("double").check()
+    page.get_by_label("price").fill("1,10")
+    page.get_by_label("codes").fill('["02134"]')
+    press(page, "Start")
+    expect(page.locator(".refusal")).to_contain_text("'price' cannot be '1,10'")
+    page.get_by_label("price").fill("1.10")
+    press(page, "Start")
+    expect_status(page, "succeeded")
+    [run] = served.runs(flow="booking")
+    assert run.result == {"echo": (dt.date(2026, 1, 31), "double", "1.10", ["02134"])}

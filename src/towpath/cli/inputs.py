@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from towpath.core.errors import InvalidInputError, LimitError
+from towpath.core.input_types import ANY, TEXT, InputType, record_of
 from towpath.core.names import listing
 from towpath.core.plan import Plan
-from towpath.reports.inputs import typed, typed_input
+from towpath.reports.inputs import read_text, typed_input
+from towpath.reports.untyped import read_as
 
 
 def read_input(plan: Plan, file: str | None, settings: Sequence[str]) -> Any:
@@ -22,13 +24,14 @@ def read_input(plan: Plan, file: str | None, settings: Sequence[str]) -> Any:
             f"{plan.name!r} takes {listing(plan.inputs) or 'no input'}."
         )
     for key, text in map(split_setting, settings):
-        values[key] = text if _is_text(plan, key) else json_or_text(f"--set {key}", text)
+        kind = plan.inputs[key].scalar_type if key in plan.inputs else None
+        values[key] = read_setting(key, text, kind, plan.input_type.value_at(key))
     return typed_input(plan, values)
 
 
-def read_setting(key: str, text: str, kind: type | None) -> Any:
-    value = text if kind in (str, Path) else json_or_text(f"--set {key}", text)
-    return typed(key, value, kind) if isinstance(value, str) else value
+def read_setting(key: str, text: str, kind: type | None, wanted: InputType) -> Any:
+    """Return the value of one `--set`, for an input of this `scalar_type` and this type."""
+    return text if kind in (str, Path) else read_text(f"--set {key}", text, wanted, (key,))
 
 
 def split_setting(setting: str) -> tuple[str, str]:
@@ -38,20 +41,8 @@ def split_setting(setting: str) -> tuple[str, str]:
     return key.strip(), text
 
 
-def _is_text(plan: Plan, key: str) -> bool:
-    return key in plan.inputs and plan.inputs[key].scalar_type in (str, Path)
-
-
 def json_or_text(what: str, text: str) -> Any:
-    if text.lower() in ("true", "false") or text == "None":  # As text, each would count as true.
-        return None if text == "None" else text.lower() == "true"
-    try:
-        # `int` refuses NaN and Infinity, which Python's reader allows and JSON does not.
-        return json.loads(text, parse_constant=int)
-    except ValueError:
-        return text
-    except RecursionError:
-        raise LimitError(f"The value of {what} is nested too deep. Flatten it.") from None
+    return read_text(what, text, ANY)
 
 
 def _read_file(path: Path, plan: Plan) -> Any:
@@ -101,10 +92,15 @@ def _read_toml(data: bytes, plan: Plan) -> Any:
 
 
 def _read_yaml(data: bytes, plan: Plan) -> Any:
-    from towpath.cli.yaml_input import read_yaml
+    from towpath.reports.yaml_input import read_yaml
 
-    text_keys = {key for key in plan.inputs if _is_text(plan, key)}
-    return read_yaml(data, text_keys, plan.limits.value_bytes)
+    document = read_yaml(data, plan.limits.value_bytes)
+    if plan.whole_input is not None:
+        return read_as(document, plan.whole_input)
+    # `scalar_type` knows `Path` by its name, even where that is imported only for type checking.
+    inputs = plan.inputs.items()
+    fields = {key: TEXT if it.scalar_type in (str, Path) else it.type for key, it in inputs}
+    return read_as(document, record_of(fields))
 
 
 _READERS: dict[str, Callable[[bytes, Plan], Any]] = {

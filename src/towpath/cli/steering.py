@@ -17,8 +17,10 @@ from towpath.cli.options import by_option, json_option
 from towpath.cli.terminal import say
 from towpath.cli.values import preview
 from towpath.core.errors import InvalidInputError
+from towpath.core.input_types import stored_type
 from towpath.engine.run import Run
-from towpath.reports.inputs import kinds_in, typed
+from towpath.execution.annotations import input_type
+from towpath.reports.inputs import kinds_in, typed, typed_update
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 
@@ -149,14 +151,19 @@ def _update(run: Run, settings: Iterable[str]) -> dict[str, Any]:
     """Each is read as `run` would read it or, if it has no annotation, as the run's own value."""
     pairs = [split_setting(setting) for setting in settings]
     values = Report.of(run).input() | run.state if pairs else {}
-    annotated = kinds_in(run._reader.start_of(run._row()).shape.load())
+    shape = run._reader.start_of(run._row()).shape.load()
 
     def read(key: str, text: str) -> Any:
-        by_value = (kind for kind in _KINDS if isinstance(values.get(key), kind))
-        value = read_setting(key, text, annotated.get(key) or next(by_value, None))
-        return value if isinstance(value, Path) else typed(key, value, annotated.get(key))
+        kind, wanted, old = kinds_in(shape).get(key), stored_type(shape, key), values.get(key)
+        if kind is not None or wanted.kind != "any":
+            return read_setting(key, text, kind, wanted)
+        if type(old) is list and old and all(isinstance(it, str) for it in old):
+            return read_setting(key, text, None, input_type(list[str]))
+        kind = next((it for it in _KINDS if isinstance(old, it)), None)
+        value = read_setting(key, text, kind, wanted)
+        return typed(key, value, kind) if isinstance(value, str) else value
 
-    return {key: read(key, text) for key, text in pairs}
+    return typed_update(shape, {key: read(key, text) for key, text in pairs})
 
 
 def tell(run: Run, db: str, as_json: bool) -> None:

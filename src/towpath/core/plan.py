@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from towpath.core.budget import Budget
 from towpath.core.error_edges import ErrorEdge, targets_on_cancel
+from towpath.core.input_types import ANY, InputType, as_data, record_of
 from towpath.core.limits import Limits
 from towpath.core.retry import RetryPolicy
 from towpath.core.timeouts import TimeoutPolicy
@@ -71,11 +73,19 @@ class Node:
 
 
 class Input(NamedTuple):
-    """A key that a flow accepts. `scalar_type` tells a command line how to read text for it."""
+    """A key that a flow accepts.
+
+    `scalar_type` is what a command line or a server converts its value to, even with no schema.
+    """
 
     needed_by: str | None = None
-    scalar_type: type | None = None
+    scalar_type: builtins.type | None = None
     default: str = ""  # For a form to show, if it is a number, a boolean or text.
+    types: tuple[InputType, ...] = ()  # Tasks that share an input may annotate it differently.
+
+    @property
+    def type(self) -> InputType:
+        return self.types[0] if self.types else ANY
 
 
 @dataclass(eq=False, kw_only=True)
@@ -90,6 +100,22 @@ class Plan(ABC):
     max_concurrency: int = DEFAULT_CONCURRENCY
     budget: Budget | None = None
     succeeded_when: Callable[[Any], object] | None = None
+    whole_input: InputType | None = None  # If one annotation stands for the input as a whole.
+
+    @cached_property
+    def input_type(self) -> InputType:
+        """Return the type of the input as a whole, which is usually a record of `inputs`."""
+        return self.whole_input or record_of({key: it.type for key, it in self.inputs.items()})
+
+    @cached_property
+    def input_shape(self) -> dict[str, Any]:
+        """Return what the shape says of the inputs' types, for a reader that has not the code."""
+        annotations = {
+            key: as_data(it.type)
+            for key, it in self.inputs.items()
+            if it.type.is_converted or not (it.type.kind == "any" or it.scalar_type)
+        }
+        return {"types": self.input_types()} | ({"annotations": annotations} if annotations else {})
 
     @cached_property
     def places(self) -> dict[str, int]:

@@ -65,7 +65,7 @@ class StepPlan(Plan):
         return StepRule(self, machine)
 
     def shape(self) -> dict[str, Any]:
-        shape = {"keys": list(self.channels), "types": self.input_types(), **self.outline}
+        shape = {"keys": list(self.channels), **self.input_shape, **self.outline}
         if self.cleans_up:
             shape["cleans_up"] = True
         if self.reducers:

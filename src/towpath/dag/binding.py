@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from inspect import Parameter, signature
+from inspect import Parameter
 from typing import Any
 
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import listing
 from towpath.core.plan import Input, Plan
 from towpath.core.step_plan import StepPlan
-from towpath.execution.callables import is_async, parameters
+from towpath.execution.annotations import parameter_type, shown_default
+from towpath.execution.callables import is_async, parameters, signature
 from towpath.execution.scalars import scalar_type
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -60,16 +61,24 @@ def bind_function(
             binding.depends_on.append(name)
             binding.keywords.append(name)
         elif parameter.kind in NAMED:
-            needed_by = task if is_required else None
-            is_plain = type(parameter.default) in (str, int, float, bool)
-            shown = str(parameter.default) if is_plain else ""
-            binding.inputs[name] = Input(needed_by, scalar_type(parameter.annotation), shown)
+            binding.inputs[name] = input_for(task, parameter, function)
         elif parameter.kind is Parameter.POSITIONAL_ONLY and is_required:
             raise InvalidFlowError(
                 f"Nothing fills the parameter {name!r} of task {task!r}: it is positional-only, "
                 "so it cannot come from the input. Add a dependency for it."
             )
     return binding
+
+
+def input_for(task: str, parameter: Parameter, function: Callable[..., Any]) -> Input:
+    """Return the input of the run that fills this parameter of one of the task's functions."""
+    wanted = parameter_type(parameter, function)
+    return Input(
+        task if parameter.default is Parameter.empty else None,
+        scalar_type(parameter.annotation),
+        shown_default(parameter.default),
+        () if wanted.kind == "any" else (wanted,),
+    )
 
 
 def bind_fallback(
@@ -114,7 +123,7 @@ def bind_flow(task: str, plan: Plan, depends_on: Sequence[str], for_each: str | 
         if name not in binding.depends_on:
             # With an unnamed dependency, only its result can tell which inputs are left.
             is_needed = spec.needed_by is not None and not unnamed
-            binding.inputs[name] = Input(task if is_needed else None, spec.scalar_type)
+            binding.inputs[name] = spec._replace(needed_by=task if is_needed else None)
     if len(unnamed) > len(binding.inputs):
         raise _too_many(task, unnamed, len(binding.inputs))
     return binding

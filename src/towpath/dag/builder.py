@@ -17,6 +17,7 @@ from towpath.dag import ordering
 from towpath.dag.compiler import compile_tasks
 from towpath.dag.task import Names, Task
 from towpath.execution.callables import DECORATED_AS_TASKS
+from towpath.execution.diagnostics import warn
 from towpath.execution.flow import Flow
 from towpath.execution.options import ResilienceOptions, check_flow_options
 
@@ -40,6 +41,9 @@ class DAG(Flow):
 
     `on_failure` is the retry policy of every task that has none of its own. The result of a run
     maps each completed task to its value.
+
+    `input_schema` is a dataclass, a TypedDict or a pydantic model. The input is converted to its
+    types, or refused by field, before a run is made.
     """
 
     def __init__(
@@ -53,6 +57,7 @@ class DAG(Flow):
         limits: Limits = DEFAULT_LIMITS,
         budget: Budget | None = None,
         succeeded_when: Callable[[dict[str, Any]], object] | None = None,
+        input_schema: type[Any] | None = None,
     ) -> None:
         if isinstance(tasks, str):
             raise InvalidFlowError(f"A DAG's name is given by keyword: DAG(name={tasks!r}).")
@@ -63,6 +68,11 @@ class DAG(Flow):
         self._limits = limits
         check_flow_options(budget, succeeded_when)
         self._budget, self._succeeded_when = budget, succeeded_when
+        self._schema = None
+        if input_schema is not None:
+            from towpath.dag.input_schema import InputSchema
+
+            self._schema = InputSchema(input_schema)
         self._tasks: dict[str, Task] = {}
         self._decorated: set[str] = set()
         for task in tasks:
@@ -157,12 +167,17 @@ class DAG(Flow):
         self._tasks[name] = task
 
     def _compile(self) -> DagPlan:
-        nodes, inputs = compile_tasks(self._tasks, self._decorated, self._on_failure)
+        nodes, taken = compile_tasks(self._tasks, self._decorated, self._on_failure)
         levels = ordering.levels({name: node.upstream for name, node in nodes.items()})
+        schema = self._schema
         return DagPlan(
             name=self.name,
             version=self._version,
-            inputs=inputs,
+            inputs=taken if schema is None else schema.inputs_for(taken, nodes),
+            whole_input=None if schema is None else schema.type,
+            taken=taken,
+            schema=schema,
+            warn=warn,
             limits=self._limits,
             max_concurrency=self._max_concurrency,
             budget=self._budget,

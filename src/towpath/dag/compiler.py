@@ -17,6 +17,8 @@ from towpath.execution.callables import is_async
 from towpath.execution.flow import Flow
 from towpath.execution.options import with_stand_ins
 
+_MOST_ANNOTATIONS = 8  # Of one input, which each run checks its value against.
+
 
 def compile_tasks(
     tasks: Mapping[str, Task], decorated: Collection[str], on_failure: tuple[RetryPolicy, ...]
@@ -41,10 +43,12 @@ def compile_tasks(
 def _add_inputs(inputs: dict[str, Input], taken: Mapping[str, Input]) -> None:
     for key, spec in taken.items():
         known = inputs.get(key, spec)
+        types = {it.name: it for it in (*known.types, *spec.types)}
         inputs[key] = Input(
             known.needed_by or spec.needed_by,
             known.scalar_type or spec.scalar_type,
             known.default or spec.default,
+            tuple(types.values())[:_MOST_ANNOTATIONS],
         )
 
 

@@ -8,9 +8,8 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.names import listing
 from towpath.core.plan import Input
 from towpath.core.values import own_copy
-from towpath.dag.binding import NAMED, POSITIONAL, Binding
+from towpath.dag.binding import NAMED, POSITIONAL, Binding, input_for
 from towpath.execution.callables import parameters
-from towpath.execution.scalars import scalar_type
 
 Condition = Callable[[Sequence[Any], Mapping[str, Any]], object]
 
@@ -37,11 +36,7 @@ def bind_condition(
     ]
     if all(each in named for each in required) and (named or not accepted):
         places = {it.name: depends_on.index(sources[it.name]) for it in named if it.name in sources}
-        taken = {
-            it.name: Input(task if it in required else None, scalar_type(it.annotation))
-            for it in named
-            if it.name not in sources
-        }
+        taken = {it.name: input_for(task, it, when) for it in named if it.name not in sources}
         return _by_name(when, places, taken), taken
     positional = [each for each in accepted if each.kind in POSITIONAL]
     is_misleading = any(

@@ -66,6 +66,14 @@ class Catalogue:
             return own
         return next(iter(able.values())) if len(able) == 1 else able.get(wanted)
 
+    def plan_at_hand(self, started: RunStarted, own: Flow | None) -> Plan | None:
+        """Return the plan that would carry on a run, if there is one. `own` is the run's flow."""
+        try:
+            plan = (own or self.flow_of("", started))._plan
+        except IncompatibleFlowError:
+            return None
+        return plan if plan.version == started.version else None
+
     def flow_of(self, run_id: str, started: RunStarted) -> Flow:
         alike = self._flows.get(started.flow)
         if not alike:

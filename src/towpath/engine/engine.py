@@ -71,7 +71,7 @@ class Engine:
     def run(
         self,
         flow: Flow | str,
-        input: Mapping[str, Any] | None = None,
+        input: Any = None,
         *,
         id: str | None = None,
         thread: str | None = None,
@@ -87,7 +87,7 @@ class Engine:
     async def arun(
         self,
         flow: Flow | str,
-        input: Mapping[str, Any] | None = None,
+        input: Any = None,
         *,
         id: str | None = None,
         thread: str | None = None,
@@ -108,7 +108,7 @@ class Engine:
     def submit(
         self,
         flow: Flow | str,
-        input: Mapping[str, Any] | None = None,
+        input: Any = None,
         *,
         id: str | None = None,
         thread: str | None = None,

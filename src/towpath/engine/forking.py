@@ -24,9 +24,11 @@ from towpath.core.events import (
 )
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_name, did_you_mean, label, listing
+from towpath.core.plan import Plan
 from towpath.core.status import ABORTED
 from towpath.core.values import Stored
 from towpath.engine.forked_effects import ForkedEffects
+from towpath.engine.forked_input import with_input_update
 from towpath.engine.results import dag_events
 from towpath.execution.attempt import join_scope, scope_in
 from towpath.execution.diagnostics import warn
@@ -53,6 +55,7 @@ def record_fork(
     id: str | None,
     repeat_effects: bool,
     by: str | None,
+    plan: Plan | None,
 ) -> RunRow:
     journal = keeper.journal
     id = check_name(id or new_run_id(), "A run's id", DEFAULT_LIMITS, InvalidInputError)
@@ -64,18 +67,21 @@ def record_fork(
     with nullcontext() if is_used else keeper.holding_if_free(id) as lease:
         if lease is None:
             raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
-        fork = _Fork(ThreadReader(journal, run.thread), run, ThreadWriter(journal, lease), id)
+        fork = _Fork(ThreadReader(journal, run.thread), run, ThreadWriter(journal, lease), id, plan)
         fork.stage(at, update, repeat_effects, by)
         fork.writer.commit()
     return journal.runs(id=id)[0]
 
 
 class _Fork:
-    def __init__(self, reader: ThreadReader, run: RunRow, writer: ThreadWriter, id: str) -> None:
+    def __init__(
+        self, reader: ThreadReader, run: RunRow, writer: ThreadWriter, id: str, plan: Plan | None
+    ) -> None:
         self.writer = writer
         self._reader = reader
         self._run = run
         self._id = id
+        self._plan = plan
         self._codec = Codec(DEFAULT_LIMITS, portable=reader.journal.is_durable)
 
     def stage(
@@ -118,9 +124,10 @@ class _Fork:
                 kept.add(name)
         self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
         effects.keep_of_tasks(kept)
-        given = self._stored(update)
-        inputs = {key: value for key, value in given.items() if key in shape["inputs"]}
-        replaced = given.keys() - inputs.keys()
+        inputs = {key: value for key, value in update.items() if key in shape["inputs"]}
+        given = self._stored({key: it for key, it in update.items() if key not in inputs})
+        started = with_input_update(started, inputs, self._plan, self._codec)
+        replaced = given.keys()
         kept -= replaced
         reads = shape.get("reads", {})
         if stale := [it for it in upstream if it in kept and inputs.keys() & reads.get(it, ())]:
@@ -131,7 +138,7 @@ class _Fork:
         copies = [event for event in events if event.name in kept]
         for name in (name for name in upstream if name in replaced):
             copies += [TaskStarted(name, None, 1), TaskCompleted(name, None, 0.0, given[name])]
-        return [started._replace(input=started.input | inputs), *copies]
+        return [started, *copies]
 
     def _task_events(self) -> tuple[list[TaskEvent], set[str]]:
         """Those of each task's last life, and the tasks that need not run again."""

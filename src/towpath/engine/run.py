@@ -216,10 +216,13 @@ class Run:
         `at` is a task's name or, in a graph, a checkpoint's id or step. `update` is written to a
         graph's state when the run is resumed. In a DAG it replaces inputs or kept results.
         """
+        engine, own = self._engine, self._row()
+        flow = self._flow or engine._flow_by_run.get(self.id)
+        plan = engine._flows.plan_at_hand(self._reader.start_of(own), flow) if update else None
         row = record_fork(
-            self._engine._keeper, self._row(), at, update or {}, id, repeat_effects, check_by(by)
+            engine._keeper, own, at, update or {}, id, repeat_effects, check_by(by), plan
         )
-        return Run(self._engine, row, self._flow or self._engine._flow_by_run.get(self.id))
+        return Run(engine, row, flow)
 
     def export(self) -> dict[str, Any]:
         """Its events and values, without its logs, for `json.dump` and `Engine.import_run`."""

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from towpath.core.digests import digest
+from towpath.core.dag_plan import ConvertedInput
 from towpath.core.errors import IncompatibleFlowError, JournalError, SerializationError
 from towpath.core.events import Pause, Place
 from towpath.core.failure import FailureKind
 from towpath.core.plan import Plan
 from towpath.core.status import RunStatus
 from towpath.core.step_rule import StepRule
-from towpath.core.values import Stored
 from towpath.execution.attempt import Attempt, join_scope, scope_in
 from towpath.execution.call import Call
+from towpath.execution.converted_inputs import input_digest, made_by_schema
 from towpath.execution.execution import CALL_MARK, Execution
 from towpath.execution.recorder import Recorder
 from towpath.execution.session import Session, place_call, store_input
@@ -41,7 +41,8 @@ class NestedSession(Session):
             self._stored = store_input(self._outer.codec, plan, input, f" of {plan.name!r}")
         # A task's own code may call a DAG with another input when it runs again, or from several
         # threads in any order, so there the input tells the calls apart.
-        self._suffix = place_call(call, _digest(plan, self._stored) if kind is None else kind)
+        own = input_digest(self._outer.codec, plan, input, self._stored) if kind is None else kind
+        self._suffix = place_call(call, own)
         if kind is None:  # Its effects are the same calls, whatever its input.
             call.suffix = f"{plan.name} {self._parent.number_call(f'site {plan.name}')}"
         self._lane = join_scope(
@@ -80,6 +81,7 @@ class NestedSession(Session):
         machine, started = execution.machine, recorder.started()
         if started is None:
             return False
+        made = started.input if isinstance(self._input, ConvertedInput) else {}
         started = recorder.reader.as_it_stands(started, execution.run_id, recorder.scope)
         if self._remembers:
             step = History(recorder.reader, recorder.scope).newest()
@@ -87,6 +89,7 @@ class NestedSession(Session):
                 return False
             shape = self._outer.codec.store(self.plan.shape(), "the flow's shape")
             started = started._replace(version=self.plan.version, shape=shape)
+        self._stored = self._stored | made
         recorder.replay(execution, started._replace(input=self._stored), retry=True)
         # After a crash, a breakpoint is passed only if a person has seen the run stand at it.
         is_seen = all(it.task.was_woken for it in self._parent.holders())
@@ -103,7 +106,8 @@ class NestedSession(Session):
 
     def _begin(self, execution: Execution, recorder: Recorder) -> None:
         machine, reader, origin = execution.machine, recorder.reader, self._origin()
-        recorder.announce(machine, {}, {})
+        # A nested flow is given its input again each time, and many items may share a large one.
+        recorder.announce(machine, made_by_schema(self._input, self._stored), {})
         history = History.back_from(reader, *origin[0]) if origin else None
         if history is not None and (step := recorder.restore(execution, history, is_head=False)):
             machine.move(RunStatus.RUNNING)
@@ -137,8 +141,3 @@ def session_inside(plan: Plan, input: dict[str, Any], call: Call, kind: str | No
     if call.parent is not None:
         place_call(call, kind or "")
     return Session(plan, input, call)
-
-
-def _digest(plan: Plan, input: dict[str, Stored]) -> str:
-    parts = (key.encode() + b"\0" + input[key].data for key in sorted(input))
-    return digest(b"".join([plan.name.encode(), *parts]), 8).hex()

@@ -75,10 +75,8 @@ class Recorder:
         kept = self.codec.store(dict(settings), "the config")
         path = machine.setup.prefix.removesuffix("/")
         self._new_run = run_id
-        # A nested flow is given its input again each time, and many items may share a large one.
-        given = stored if run_id else {}
         machine.record(
-            RunStarted(path, plan.name, plan.version, plan.rule_name, shape, given, kept)
+            RunStarted(path, plan.name, plan.version, plan.rule_name, shape, stored, kept)
         )
 
     def restore(

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from towpath.core.errors import EmptyInputError, RunConflictError, ThreadBusyError
+from towpath.core.dag_plan import ConvertedInput
+from towpath.core.errors import (
+    EmptyInputError,
+    InvalidInputError,
+    RunConflictError,
+    SerializationError,
+    ThreadBusyError,
+)
 from towpath.core.events import RunEnded, RunStarted, RunStopped
 from towpath.core.names import listing
 from towpath.core.plan import Plan
@@ -15,6 +22,7 @@ from towpath.core.values import Stored, are_equal
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
 from towpath.execution.config import read_config, storable_part
+from towpath.execution.converted_inputs import GIVEN, input_digest, input_to_resume
 from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution, new_run_id
 from towpath.execution.recorder import Recorder
@@ -60,6 +68,9 @@ class ThreadSession(Session):
         self._settings = settings or {}
         self._codec = Codec(plan.limits, portable=keeper.journal.is_durable)
         self._stored = None if input is None else store_input(self._codec, plan, input)
+        if isinstance(input, ConvertedInput):
+            given = input_digest(self._codec, plan, input, self._stored or {})
+            self._settings = {**self._settings, GIVEN: given}
         self._deadline = scheduler().monotonic() + THREAD_WAIT_SECONDS
         self._caller = present_caller()
         self._calling_task = current_attempt.get()
@@ -129,7 +140,7 @@ class ThreadSession(Session):
             execution = self._replayed(recorder, run)
             if not execution.machine.ended:
                 recorder.reopen(execution)
-                recorder.go_on(execution, self._reader.start_of(run).input)
+                self._go_on(recorder, execution, self._reader.start_of(run))
             return execution
         if self._stored is None:
             raise EmptyInputError(
@@ -144,6 +155,15 @@ class ThreadSession(Session):
         recorder.ledger.trust(isinstance(plan, StepPlan) and plan.only_writes(self._input))
         execution.machine.begin(self._input, self._stored)
         return execution
+
+    def _go_on(self, recorder: Recorder, execution: Execution, started: RunStarted) -> None:
+        try:
+            input = input_to_resume(self._codec, self.plan, started)
+        except (InvalidInputError, SerializationError) as error:
+            misfit = InvalidInputError(f"{error} Fork again with another value.")
+            execution.machine.ending.collapse(misfit)
+        else:
+            recorder.go_on(execution, input)
 
     def _new_run(self, recorder: Recorder, latest: RunRow | None) -> Execution:
         if latest is not None and latest.status not in ENDED:
@@ -223,7 +243,7 @@ class ThreadSession(Session):
             difference = f"of the flow {run.flow!r}"
         elif run.thread != self._reader.thread:
             difference = f"on the thread {run.thread!r}"
-        elif keys := _differing_keys(self._reader.first_start_of(run), stored):
+        elif keys := _differing_keys(self._reader.first_start_of(run), stored, self._settings):
             difference = f"with another input (it differs in {listing(keys)})"
         else:
             return
@@ -242,7 +262,11 @@ def runs_on(attempt: Attempt, journal: Journal, thread: str) -> bool:
     return execution.recorder.reader.journal.identity == journal.identity
 
 
-def _differing_keys(started: RunStarted, stored: dict[str, Stored]) -> list[str]:
+def _differing_keys(
+    started: RunStarted, stored: dict[str, Stored], settings: Mapping[str, Any]
+) -> list[str]:
+    if GIVEN in settings and settings[GIVEN] == started.settings.load().get(GIVEN):
+        return []
     old = started.input
     return [
         k

@@ -1,9 +1,11 @@
-"""Faults in a graph's wiring that can be found before it runs."""
+"""Faults in a flow's wiring that can be found before it runs."""
 
 from collections.abc import Iterator, Mapping
 from graphlib import TopologicalSorter
 
 from towpath.core.commands import END, START
+from towpath.core.dag_plan import DagPlan
+from towpath.core.misspellings import Misspelling, misspelt_dependencies
 from towpath.core.names import did_you_mean, listing
 from towpath.drawing.layout import back_edges
 from towpath.execution.flow import Flow
@@ -21,9 +23,25 @@ def check_flow(flow: Flow, within: str = "", seen: set[int] | None = None) -> It
         yield from (it._replace(within=within) for it in _Check(builder._blueprint).findings())
     elif not flow._plan.nodes:
         yield Finding("empty", [], "It has no tasks.", "Add each with @flow.task.", within)
+    elif isinstance(flow._plan, DagPlan):
+        yield from (_misspelt(it, within) for it in misspelt_dependencies(flow._plan))
     for name, inner in flow._nested_flows().items():
         if id(inner) not in seen:
             yield from check_flow(inner, f"{within}/{name}" if within else name, seen)
+
+
+def _misspelt(slip: Misspelling, within: str) -> Finding:
+    fix = f"Add depends_on=[{slip.meant!r}]"
+    if slip.parameter != slip.meant:
+        fix = f"Did you mean {slip.meant!r}? Correct the name, or add depends_on=[{slip.meant!r}]"
+    return Finding(
+        "misspelt_dependency",
+        [slip.task, slip.meant],
+        f"The parameter {slip.parameter!r} of task {slip.task!r} is an input of the run, and not "
+        f"the result of task {slip.meant!r}.",
+        f"{fix}. If an input is meant, rename it or declare it in an input_schema.",
+        within,
+    )
 
 
 class _Check:

@@ -49,6 +49,7 @@ def compile_program(
         name=name,
         version=version,
         inputs=input.inputs,
+        whole_input=input.inputs[ROOT_KEY].type if input.is_one_value else None,
         limits=limits,
         joins=tuple(join for join in dict.fromkeys(blueprint.joins) if join.target != END),
         deferred=frozenset(key for key, spec in blueprint.nodes.items() if spec.defer),

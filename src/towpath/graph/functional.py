@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin, overl
 from towpath.core.channels import LastValue
 from towpath.core.commands import END, START
 from towpath.core.errors import InvalidFlowError
+from towpath.core.input_types import InputType
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.outcomes import Outcome
 from towpath.core.plan import GRAPH_NAME, Input
@@ -17,6 +18,7 @@ from towpath.core.step_plan import StepNode, StepPlan
 from towpath.core.timeouts import Timeout
 from towpath.core.typevars import Subscriptable
 from towpath.core.values import shallow_copy
+from towpath.execution.annotations import parameter_type
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps, parameters
 from towpath.execution.copies import Lent
@@ -123,7 +125,7 @@ class entrypoint(Subscriptable):
         if not accepted:
             raise InvalidFlowError("Entrypoint function must have at least one parameter.")
         name = function.__name__
-        plan = _plan_of(name, accepted[0])
+        plan = _plan_of(name, accepted[0], parameter_type(accepted[0], function))
         hints = (accepted[0].annotation, _value_type(inspect.signature(function).return_annotation))
         input, output = (Schema(Any if it is inspect.Parameter.empty else it) for it in hints)
         program = Program(plan, UpdateReader(plan, output), output, input, output, {name: function})
@@ -148,12 +150,13 @@ def _value_type(returned: Any) -> Any:
     return get_args(returned)[0] if get_origin(returned) is entrypoint.final else returned
 
 
-def _plan_of(name: str, parameter: inspect.Parameter) -> StepPlan:
+def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> StepPlan:
     kind = scalar_type(parameter.annotation)
     return StepPlan(
         name=name,
         version=None,
-        inputs={} if kind is None else {parameter.name: Input(name, kind)},
+        inputs={} if kind is None else {parameter.name: Input(name, kind, types=(wanted,))},
+        whole_input=wanted if kind is None else None,
         limits=DEFAULT_LIMITS,
         entry=name,
         entry_has_work=True,

@@ -11,9 +11,11 @@ from typing import Annotated, Any, ClassVar, NotRequired, Required, get_args, ge
 from towpath.core.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel, LastValue
 from towpath.core.commands import ROOT_KEY
 from towpath.core.errors import InvalidFlowError
+from towpath.core.input_types import InputType
 from towpath.core.packages import if_imported
 from towpath.core.plan import Input
-from towpath.execution.callables import parameters
+from towpath.execution.annotations import input_type
+from towpath.execution.callables import parameters, without_partials
 from towpath.execution.scalars import scalar_type
 from towpath.graph.managed import Managed
 
@@ -65,11 +67,22 @@ def read_schema(source: Any) -> Schema:
             schema.managed[key] = managed[0]
             continue
         channel = schema.channels[key] = _channel(key, kind, marks)
-        schema.inputs[key] = Input(None, scalar_type(kind))
+        schema.inputs[key] = Input(None, scalar_type(kind), types=_types_of(source, kind, channel))
         is_reduced = isinstance(channel, BinaryOperatorAggregate | DeltaChannel)
         if is_reduced and (empty := _empty_of(kind)) is not None:
             schema.empties[key] = empty
     return schema
+
+
+def _types_of(source: Any, kind: Any, channel: BaseChannel) -> tuple[InputType, ...]:
+    """Return the type that a key wants as an input. A reducer may take others than it holds."""
+    reducer = without_partials(getattr(channel, "operator", None))
+    if getattr(reducer, "__name__", "") == "add_messages":  # It reads text, dicts and tuples.
+        return ()
+    has_parser = type(channel) is not LastValue
+    return (
+        dataclasses.replace(input_type(kind), is_converted=is_model(source), has_parser=has_parser),
+    )
 
 
 def fields_of(source: Any) -> dict[str, Any] | None:

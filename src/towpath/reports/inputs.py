@@ -1,17 +1,25 @@
 """A run's input as a person gives it, where a path or a number may come as text."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from towpath.core.channels import as_overwrite
-from towpath.core.errors import InvalidInputError
+from towpath.core.dag_plan import DagPlan
+from towpath.core.errors import InvalidInputError, LimitError
+from towpath.core.input_types import InputType, Place, misfit_in
+from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import did_you_mean, listing
 from towpath.core.plan import Plan
 from towpath.core.step_plan import StepPlan
+from towpath.execution.diagnostics import warn
+from towpath.reports.untyped import Untyped, read_as
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _BOOLEANS |= {"1": True, "0": False}
+_SCALARS = {"str", "path", "bool", "int", "float"}
 _WANTED = {
     str: "text",
     Path: "text",
@@ -22,10 +30,15 @@ _WANTED = {
 
 
 def typed_input(plan: Plan, values: dict[str, Any]) -> Any:
+    """Return the input for a run from values that a person has named, or raise if they are wrong.
+
+    What a schema converts is only checked here, since it has to be converted exactly once.
+    """
     is_bare = isinstance(plan, StepPlan) and plan.takes_bare_value
     if getattr(plan, "sole_key", None) is not None and not is_bare:  # It has no keys to check.
         return values
-    for key, value in values.items():
+    has_schema = isinstance(plan, DagPlan) and plan.schema is not None
+    for key, value in () if has_schema else values.items():
         # A graph would drop an unknown key, and here that is always a slip of the hand.
         if key not in plan.inputs:
             raise InvalidInputError(
@@ -35,14 +48,65 @@ def typed_input(plan: Plan, values: dict[str, Any]) -> Any:
         values[key] = typed(key, value, plan.inputs[key].scalar_type)
     if is_bare and not values:
         raise InvalidInputError(f"{plan.name!r} needs the input {listing(plan.inputs)}.")
+    if isinstance(plan, DagPlan):
+        plan.accept_input(values)  # It warns when the run is made.
+        return values
     plan.check_input(input := plan.input_from(values))
+    for key, value in values.items():
+        if as_overwrite(value) is None and (
+            misfit := misfit_in(value, plan.inputs[key].type, (key,))
+        ):
+            warn(f"{misfit} {plan.name!r} gets it as it is.")
     return input
 
 
+def typed_update(shape: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a fork's update with its plain values converted, unless a schema will do that."""
+    kinds = {} if shape.get("has_schema") else kinds_in(shape)
+    return {key: typed(key, value, kinds.get(key)) for key, value in update.items()}
+
+
 def kinds_in(shape: Mapping[str, Any]) -> dict[str, type]:
-    """Of a stored flow's inputs, as far as its annotations tell."""
+    """Return the plain types of a stored flow's inputs, as far as its annotations tell."""
     by_name = {kind.__name__: kind for kind in _WANTED}
     return {key: by_name[name] for key, name in shape["types"].items()}
+
+
+def read_text(what: str, text: str, wanted: InputType, place: Place = ()) -> Any:
+    """Return the value of what was typed on a command line: JSON or, if it is none, text.
+
+    Where a list or a mapping is wanted, the quotes in it may be left out, as in YAML.
+    """
+    try:
+        parsed = _parsed(text)
+        is_bracketed = text.lstrip().startswith(("[", "{"))
+        if is_bracketed and "str" in wanted.kinds and wanted.kinds <= _SCALARS:
+            return text
+        if is_bracketed and parsed.usual is text and wanted.is_container:
+            from towpath.reports.yaml_input import read_yaml
+
+            with suppress(ValueError):  # As text, it is then refused or warned of by its name.
+                parsed = Untyped(text, read_yaml(text, DEFAULT_LIMITS.value_bytes))
+        return read_as(parsed.usual if is_bracketed else parsed, wanted, place)
+    except ValueError as error:
+        raise InvalidInputError(f"Cannot read {what}: {error}.") from None
+    except RecursionError:
+        raise LimitError(f"The value of {what} is nested too deep. Flatten it.") from None
+
+
+def _parsed(text: str) -> Untyped:
+    if text.lower() in ("true", "false") or text == "None":  # As text, each would count as true.
+        return Untyped(text, None if text == "None" else text.lower() == "true")
+    try:
+        value = json.loads(
+            text,
+            parse_int=lambda it: Untyped(it, int(it)),
+            parse_float=lambda it: Untyped(it, float(it)),
+            parse_constant=int,  # It refuses NaN and Infinity, which are no JSON.
+        )
+    except ValueError:
+        return Untyped(text, text)
+    return value if isinstance(value, Untyped) else Untyped(text, value)
 
 
 def typed(key: str, value: Any, kind: type | None) -> Any:

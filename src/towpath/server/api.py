@@ -20,7 +20,7 @@ from towpath.engine.forking import UnknownPointError
 from towpath.engine.run import Run
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import stored_schedule
-from towpath.reports.inputs import kinds_in, typed, typed_input
+from towpath.reports.inputs import typed_input, typed_update
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.schedules import schedule_facts
 from towpath.server import models
@@ -185,9 +185,9 @@ def resolve_effect(request: Request, run: OwnRun, body: models.Resolve) -> Respo
 def fork_run(request: Request, run: OwnRun, body: models.Fork | None = None) -> Response:
     """Queue a new run that goes on from an earlier point of this one."""
     body = body or models.Fork.model_validate({})
-    kinds = kinds_in(run._reader.start_of(run._row()).shape.load())
+    shape = run._reader.start_of(run._row()).shape.load()
     with about("update"), about("at", UnknownPointError):
-        update = {key: typed(key, it, kinds.get(key)) for key, it in (body.update or {}).items()}
+        update = typed_update(shape, body.update or {})
         fork = run.fork(
             body.at,
             update,

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from towpath.core.names import listing
+from towpath.core.plan import Input
 from towpath.execution.flow import Flow
 from towpath.reports.values import excerpt, readable_json
 
@@ -12,6 +13,7 @@ Kind = Literal["text", "line", "integer", "number", "choice", "json", "loose"]
 
 _DEEPEST = 3
 _CONTROLS = {"date": "date", "date-time": "datetime-local", "time": "time", "email": "email"}
+_WRITTEN_AS_TEXT = {"str", "path", "decimal", "date", "datetime", "time"}
 _YES_OR_NO = [("true", "Yes"), ("false", "No")]
 _OF_SCHEMA_TYPE: dict[str, Kind] = {"string": "text", "integer": "integer", "number": "number"}
 _OF_PYTHON_TYPE: dict[str, Kind] = {
@@ -39,20 +41,31 @@ class Field:
 
 
 def input_fields(flow: Flow) -> list[Field]:
-    plan, types = flow._plan, flow._plan.input_types()
+    plan = flow._plan
     if getattr(plan, "sole_key", None) is not None:
         return [Field(["input"], "Input", "loose")]
-    return [
-        Field(
-            ["input", name],
-            name,
-            _OF_PYTHON_TYPE.get(types.get(name, ""), "loose"),
-            spec.needed_by is not None,
-            f"By default: {spec.default[:200]}" if spec.default and not spec.needed_by else "",
-            choices=_YES_OR_NO,
-        )
-        for name, spec in plan.inputs.items()
-    ]
+    return [_input_field(name, spec) for name, spec in plan.inputs.items()]
+
+
+def _input_field(name: str, spec: Input) -> Field:
+    """Return a field that sends text as it was typed, wherever the server can convert that."""
+    own = Field(["input", name], name, "loose", spec.needed_by is not None)
+    own.help = f"By default: {spec.default[:200]}" if spec.default and not spec.needed_by else ""
+    wanted, kinds = spec.type, spec.type.kinds
+    choices = wanted.all_choices
+    needs_none = own.is_required and wanted.allows(None)  # It cannot be left empty to say that.
+    if spec.scalar_type is not None:
+        own.kind, own.choices = _OF_PYTHON_TYPE[spec.scalar_type.__name__], _YES_OR_NO
+    elif kinds == {"choice"} and all(type(it) in (str, int, bool) for it in choices):
+        own.kind, own.choices = "choice", [(readable_json(it), str(it)) for it in choices]
+        if needs_none:
+            own.choices.append(("null", "None"))
+    elif wanted.is_converted and wanted.is_container and not wanted.has_parser:
+        own.kind, own.help = "json", wanted.name
+    elif wanted.is_converted and kinds <= _WRITTEN_AS_TEXT and not needs_none:
+        own.kind = "line"
+        own.control = "date" if kinds == {"date"} and not wanted.has_parser else own.control
+    return own
 
 
 def answer_fields(schema: dict[str, Any] | None) -> list[Field]:

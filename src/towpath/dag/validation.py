@@ -1,0 +1,178 @@
+"""Converting named values with pydantic's `TypeAdapter`, and saying by field what it refuses."""
+
+import dataclasses
+import datetime
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Optional, Union, cast, get_args, get_origin
+
+from towpath.core.errors import InvalidFlowError, InvalidInputError
+from towpath.core.input_refusals import how_to_write, refusals
+from towpath.core.input_types import InputType, Place, record_of, spelled
+from towpath.core.packages import needing
+from towpath.execution.annotations import is_typed_dict, record_fields
+
+Problems = dict[Place, str]
+"""A sentence for each part of an input that is wrong. The place of the whole input is empty."""
+
+_MOST_PROBLEMS = 10
+_PLAIN_TYPES: dict[str, Any] = {
+    "none": None,
+    "str": str,
+    "path": Path,
+    "bool": bool,
+    "int": int,
+    "float": float,
+    "decimal": Decimal,
+    "date": datetime.date,
+    "datetime": datetime.datetime,
+    "time": datetime.time,
+}
+
+
+class Validator:
+    """Makes a record of the class `source`, whose type is `wanted`, from named values."""
+
+    def __init__(self, source: Any, wanted: InputType) -> None:
+        self._wanted = wanted
+        self._adapter = _adapter_for(source)
+
+    def validate(self, values: Mapping[str, Any]) -> tuple[Any, Problems]:
+        """Return the record, or None if pydantic refuses it, and all that is wrong."""
+        from pydantic import ValidationError
+
+        problems = {
+            place: problem
+            for key, value in values.items()
+            for place, problem in refusals(value, self._wanted.value_at(key), (key,))
+        }
+        try:
+            return self._adapter.validate_python(dict(values), by_name=True), problems
+        except ValidationError as error:
+            errors = error.errors(include_url=False)
+        except Exception as error:  # pydantic catches only a validator's ValueError.
+            problem = f"{self._wanted.name} refuses the input: {type(error).__name__}: {error}."
+            return None, problems or {(): problem}
+        if any(map(_is_of_type, errors)):
+            with suppress(Exception):  # A strict field takes text for a date only from JSON.
+                text = json.dumps(values, default=lambda moment: moment.isoformat())
+                try:
+                    return self._adapter.validate_json(text, by_name=True), problems
+                except ValidationError as error:
+                    if not any(map(_is_of_type, error.errors())):
+                        errors = error.errors(include_url=False)
+        for it in errors:
+            place = _place_in(values, it["loc"], it["type"] == "missing")
+            problems.setdefault(place, self._sentence(place, it))
+        return None, problems
+
+    def _sentence(self, place: Place, error: Mapping[str, Any]) -> str:
+        reason = error["msg"].removeprefix("Value error, ").rstrip(".")
+        if not place:
+            return f"{self._wanted.name} refuses the input: {reason}."
+        if error["type"] == "missing":
+            return f"The input {spelled(place)} is missing."
+        fix = how_to_write(error["type"].partition("_")[0]) if "parsing" in error["type"] else ""
+        return f"The input {spelled(place)} cannot be {error['input']!r:.60}: {reason}.{fix}"
+
+
+def refuse(problems: Problems) -> None:
+    """Raise one error for these problems, if there are any."""
+    if problems:
+        shown, rest = [*problems.values()][:_MOST_PROBLEMS], len(problems) - _MOST_PROBLEMS
+        more = f" And {rest:,} more." if rest > 0 else ""
+        raise InvalidInputError(" ".join(shown) + more)
+
+
+def check_without_code(values: Mapping[str, Any], types: Mapping[str, InputType]) -> None:
+    """Raise for a value that a schema is sure to refuse, by the types that a run has stored."""
+    with needing("'pydantic>=2.11'", "input_schema"):
+        wanted = record_of(types)
+        source = _annotation_for(wanted)
+    refuse(Validator(source, wanted).validate(values)[1])
+
+
+def _annotation_for(wanted: InputType) -> Any:
+    """Return an annotation that allows at least what the one behind a stored type did."""
+    from pydantic import Field
+    from typing_extensions import TypedDict
+
+    parts = tuple(map(_annotation_for, wanted.parts))
+    generics: Any = {"list": list, "tuple": tuple, "dict": dict, "union": Union}
+    if wanted.has_parser or (wanted.kind == "tuple" and wanted.fields):
+        return Any
+    if wanted.kind == "record":
+        hints = {key: _annotation_for(it) for key, it in wanted.fields.items()}
+        return cast(Any, TypedDict)("Record", hints, total=False)
+    if wanted.kind == "choice":
+        return cast(Any, Literal)[tuple(wanted.choices)]
+    hint = generics[wanted.kind][parts] if parts else _PLAIN_TYPES.get(wanted.kind, Any)
+    has_bounds = wanted.bounds and hint is not Any
+    return Annotated[hint, cast(Any, Field)(**wanted.bounds)] if has_bounds else hint
+
+
+def _is_of_type(error: Mapping[str, Any]) -> bool:
+    return bool(error["type"].endswith(("_type", "instance_of")))
+
+
+def _place_in(value: Any, location: Iterable[Any], is_missing: bool) -> Place:
+    """Return pydantic's location of an error, without the names of a union's options."""
+    steps, place = list(location), []
+    for step in steps[: -1 if is_missing else None]:
+        is_item = isinstance(value, list | tuple) and isinstance(step, int) and step < len(value)
+        if is_item or (isinstance(value, Mapping) and step in value):
+            place.append(step)
+            value = value[step]
+    return (*place, *steps[-1:]) if is_missing else tuple(place)
+
+
+def _adapter_for(source: Any) -> Any:
+    with needing("'pydantic>=2.11'", "input_schema"):
+        from pydantic import ConfigDict, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
+    if sys.version_info < (3, 12):
+        _admit_typed_dicts(source, set())
+    try:
+        # pydantic takes a config for a dataclass or a TypedDict only from a type around it.
+        config = ConfigDict(arbitrary_types_allowed=True)
+        adapter: Any = TypeAdapter(Optional[source], config=config)  # noqa: UP045
+        adapter.rebuild(raise_errors=True)
+    except PydanticUndefinedAnnotation as error:
+        raise InvalidFlowError(
+            f"The input_schema has an annotation with the name {error.name!r}, which cannot be "
+            "found. Import or define it at the top level of the module, before the DAG."
+        ) from None
+    except PydanticUserError as error:
+        raise InvalidFlowError(f"pydantic cannot use the input_schema: {error.message}") from None
+    return adapter
+
+
+def _admit_typed_dicts(hint: Any, seen: set[type]) -> None:
+    """Let pydantic read each `typing.TypedDict` in a type, which it refuses on Python 3.11.
+
+    The class is given pydantic's hook, which points to a copy made with `typing_extensions`.
+    """
+    for argument in get_args(hint):
+        _admit_typed_dicts(argument, seen)
+    cls = get_origin(hint) or hint
+    if not isinstance(cls, type) or cls in seen:
+        return
+    seen.add(cls)
+    if not (is_typed_dict(cls) or dataclasses.is_dataclass(cls)):
+        return
+    fields = record_fields(cls)
+    for field in fields.values():
+        _admit_typed_dicts(field.hint, seen)
+    if type(cls).__module__ == "typing" and not hasattr(cls, "__get_pydantic_core_schema__"):
+        import typing_extensions as extensions
+
+        wrappers: Any = {True: extensions.Required, False: extensions.NotRequired}
+        hints = {key: wrappers[it.is_required][it.hint] for key, it in fields.items()}
+        copy = cast(Any, extensions.TypedDict)(cls.__name__, hints)
+        copy.__module__ = cls.__module__
+        copy.__pydantic_config__ = getattr(cls, "__pydantic_config__", None)
+        hook = staticmethod(lambda _, handler: handler.generate_schema(copy))
+        cast(Any, cls).__get_pydantic_core_schema__ = hook
