@@ -150,8 +150,8 @@ def test_a_value_that_cannot_be_stored_names_its_task_key_and_type(engine):
 
 @pytest.mark.parametrize("base", [dict, list, str, int, tuple])
 def test_a_subclass_is_not_quietly_stored_as_its_base(base):
-    with pytest.raises(SerializationError, match="Special"):
-        round_trip([type("Special", (base,), {})()])
+    special = type("Special", (base,), {})
+    assert type(round_trip(special())) is special
 
 
 def test_a_registered_type():
@@ -159,22 +159,34 @@ def test_a_registered_type():
     assert round_trip([Money(5)])[0].cents == 5
 
 
-def test_a_local_class_is_refused_where_another_process_would_need_it():
-    @dataclass
-    class Local:
-        x: int
-
-    assert Codec(Limits(), portable=False).store(Local(1), "it").load() == Local(1)
-    with pytest.raises(SerializationError, match="top level"):
-        round_trip(Local(1))
-
-
-@pytest.mark.parametrize("kind", ["dataclass", "namedtuple", "enum", "flag", "registered"])
+@pytest.mark.parametrize(
+    "kind", ["dataclass", "namedtuple", "enum", "flag", "registered", "record"]
+)
 @pytest.mark.parametrize("name", ["this:s", "builtins:print", "collections:UserDict"])
 def test_stored_data_neither_imports_nor_calls_what_it_names(kind, name):
     data = ormsgpack.packb(ormsgpack.Ext(1, ormsgpack.packb([kind, name, {"x": 1}])))
     assert decode_leniently(data) == InertRecord(name, {"x": 1})
     with pytest.raises(SerializationError, match="does not have its class"):
+        decode_exactly(data)
+    assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "\"__import__('this')\"",
+        '["alias", "builtins:list", "__import__(\'this\')"]',
+        '["typing", "ForwardRef", ["None"]]',
+        '["named", "this:s"]',
+        '["variable", "os:system"]',
+        '["literal", ["constraint", "builtins:print", {}]]',
+    ],
+)
+def test_nor_do_the_stored_arguments_of_a_generic_model(argument):
+    parts = ["pydantic", "pydantic.root_model:RootModel", {"root": 1}, [], None, None]
+    pydantic.RootModel[int](1)
+    data = ormsgpack.packb(ormsgpack.Ext(1, ormsgpack.packb([*parts, f"[{argument}]"])))
+    with pytest.raises(SerializationError):
         decode_exactly(data)
     assert "this" not in sys.modules
 

@@ -28,9 +28,9 @@ def test_equal_sets_have_equal_bytes():
 
 
 @pytest.mark.parametrize("value", [Backlog("ada"), namedtuple("Order", "total")(1)])
-def test_what_would_come_back_as_something_else_is_refused(value):
-    with pytest.raises(SerializationError):
-        stored(value)
+def test_what_looks_like_another_class_does_not_come_back_as_that(value):
+    back = stored(value).load()
+    assert (type(back), back) == (type(value), value)
 
 
 def test_local_classes_of_one_name_stay_apart():

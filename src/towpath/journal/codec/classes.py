@@ -1,40 +1,58 @@
-"""Forms for users' own classes.
+"""Forms for users' own classes: which kind a class is of, and the kinds that need few lines.
 
 An instance is rebuilt by setting its attributes. No `__init__`, `__post_init__` or validator runs,
 so reading changes nothing about a value and does nothing else.
 """
 
-import dataclasses
+from collections import namedtuple
 from collections.abc import Callable
 from enum import Enum, Flag
-from functools import cached_property
-from types import MemberDescriptorType
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
-from towpath.core.packages import if_imported
-from towpath.journal.codec.form import Fixed, Form, Unavailable
-from towpath.journal.codec.registry import conversions, find_class
+from towpath.journal.codec.attributes import attribute_reader, set_attributes
+from towpath.journal.codec.exceptions import exception_form, is_exception, join_exception
+from towpath.journal.codec.form import Form, Unavailable
+from towpath.journal.codec.models import is_model, join_model, model_form
+from towpath.journal.codec.records import is_record, join_record, record_form
+from towpath.journal.codec.registry import (
+    can_be_found_again,
+    conversions,
+    find_class,
+    find_local_class,
+    name_of,
+    remember,
+    remembered,
+)
+from towpath.journal.codec.subclasses import is_subclass_of_value, join_subclass, subclass_form
+
+_PLAIN_TUPLE = frozenset({*vars(namedtuple("Plain", "")), *vars(NamedTuple("Plain", []))})
 
 
-def form_of_class(cls: type, name: str) -> Form | None:
-    """The form for instances of this class, if it is of a kind that has one."""
+def form_of_class(cls: type, name_for: Callable[[type], str] = name_of) -> Form | None:
+    """Return the form for instances of this class, if it is of a kind that has one.
+
+    `name_for` is asked for the name of each class that a reader will have to find.
+    """
     if cls in conversions:
-        encode = conversions[cls].encode
+        name, encode = name_for(cls), conversions[cls].encode
         return Form("registered", lambda value: (name, encode(value)), _join_registered, True)
     if _is_flag(cls):
+        name = name_for(cls)
         return Form("flag", lambda value: (name, value._value_), _join_flag)
     if _is_enum(cls):
+        name = name_for(cls)
         return Form("enum", lambda value: (name, value._name_), _join_enum)
     if _is_named_tuple(cls):
-        return Form("namedtuple", lambda value: (name, value._asdict()), _join_named_tuple)
-    if _is_model(cls):
-        return _model_form(cls, name)
-    if _is_dataclass(cls):
-        return _dataclass_form(cls, name)
-    if _is_exception(cls):
-        return Form(
-            "exception", lambda it: (name, _arguments_of(it), vars(it)), _join_exception, True
-        )
+        return _named_tuple_form(cls, name_for)
+    if is_model(cls):
+        return model_form(cls, name_for)
+    if is_exception(cls):
+        return exception_form(cls, name_for(cls))
+    if is_record(cls):
+        return record_form(cls, name_for(cls))
+    if is_subclass_of_value(cls):
+        return subclass_form(cls, name_for(cls))
     return None
 
 
@@ -46,80 +64,36 @@ def _is_flag(cls: type) -> bool:
     return issubclass(cls, Flag)
 
 
-def _is_exception(cls: type) -> bool:
-    """Of those that are no more than their arguments and attributes, and run no code when made."""
-    if not issubclass(cls, Exception) or issubclass(
-        cls, SyntaxError | UnicodeError | BaseExceptionGroup
-    ):
-        return False
-    return getattr(cls.__new__, "__self__", cls).__module__ == "builtins"
-
-
 def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_asdict")
 
 
-def _is_model(cls: type) -> bool:
-    return issubclass(cls, if_imported("pydantic.main", "BaseModel") or ())
+def _named_tuple_form(cls: Any, name_for: Callable[[type], str]) -> Form:
+    def items(value: Any) -> dict[str, Any]:
+        return dict(zip(cls._fields, tuple.__iter__(value), strict=True))
+
+    if _is_row(cls):
+        name = remember(cls)
+        return Form("row", lambda value: (name, items(value)), _join_row)
+    name = name_for(cls)
+    if not cls.__dictoffset__:
+        return Form("namedtuple", lambda value: (name, items(value)), _join_named_tuple)
+    attributes = attribute_reader(cls)
+    return Form(
+        "namedtuple",
+        lambda value: (name, items(value), attributes(value)),
+        _join_named_tuple,
+        opaque=attributes is not vars,
+    )
 
 
-def _is_dataclass(cls: type) -> bool:
-    if not dataclasses.is_dataclass(cls):
-        return False
-    try:  # Refused for one that also extends a list or a deque, and so is more than attributes.
-        object.__new__(cls)
-    except TypeError:
-        return False
-    return True
+def _is_row(cls: Any) -> bool:
+    """Return whether it is a named tuple that was made on the spot, and is only its fields.
 
-
-def _arguments_of(error: Exception) -> tuple[Any, ...]:
-    has_file = isinstance(error, OSError) and error.filename is not None
-    return (*error.args, error.filename) if has_file else error.args  # type: ignore[attr-defined]
-
-
-def _attributes_of(cls: type) -> Callable[[Any], dict[str, Any]]:
-    members = {name: member for base in cls.__mro__ for name, member in vars(base).items()}
-    caches = {name for name, member in members.items() if isinstance(member, cached_property)}
-    if not caches:
-        return vars
-    return lambda value: {key: item for key, item in vars(value).items() if key not in caches}
-
-
-def _dataclass_form(cls: type, name: str) -> Form:
-    attributes = _attributes_of(cls) if cls.__dictoffset__ else lambda value: {}
-    slots = [
-        slot
-        for base in cls.__mro__
-        for slot, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
-    ]
-
-    def split(value: Any) -> tuple[str, dict[str, Any]]:
-        state = attributes(value)
-        if slots:
-            state = state | {slot: getattr(value, slot) for slot in slots if hasattr(value, slot)}
-        if "__orig_class__" in state:  # Left on an instance by Box[int](...), for type checkers.
-            state = {key: item for key, item in state.items() if key != "__orig_class__"}
-        return name, state
-
-    is_watchable = attributes is vars and not slots and not hasattr(cls, "__parameters__")
-    return Form("dataclass", split, _join_dataclass, opaque=not is_watchable)
-
-
-def _model_form(cls: Any, name: str) -> Form:
-    attributes = _attributes_of(cls)
-
-    def split(model: Any) -> tuple[Any, ...]:
-        extra = getattr(model, "__pydantic_extra__", None)
-        private = getattr(model, "__pydantic_private__", None)
-        # A model's class fixes its keys, and the sorted names are nobody else's to change.
-        given = Fixed(sorted(model.__pydantic_fields_set__))
-        return name, Fixed(attributes(model)), given, extra, private
-
-    # Validating an assignment gives the model a new __dict__.
-    opaque = attributes is not vars or bool(cls.model_config.get("validate_assignment"))
-    return Form("pydantic", split, _join_model, opaque)
+    Database drivers and pandas' `itertuples` make such a class for each result.
+    """
+    is_plain = cls.__bases__ == (tuple,) and vars(cls).keys() - set(cls._fields) <= _PLAIN_TUPLE
+    return is_plain and not can_be_found_again(cls)
 
 
 def _join_registered(name: str, value: Any) -> Any:
@@ -137,67 +111,32 @@ def _join_enum(name: str, member: str) -> Any:
     return members[member]
 
 
-def _join_named_tuple(name: str, items: dict[str, Any]) -> Any:
+def _join_named_tuple(
+    name: str, items: dict[str, Any], attributes: dict[str, Any] | None = None
+) -> Any:
     cls = find_class(name, _is_named_tuple, items)
     known = getattr(cls, "_field_defaults", {}) | items
     if known.keys() != set(cls._fields):
         raise Unavailable(name, items, f"Give the class the fields {list(items)} back.")
-    return tuple.__new__(cls, [known[field] for field in cls._fields])
-
-
-def _join_dataclass(name: str, attributes: dict[str, Any]) -> Any:
-    cls = find_class(name, _is_dataclass, attributes)
-    value = object.__new__(cls)
-    for field in dataclasses.fields(cls):
-        # A field that was added to the class after the value was stored.
-        if field.name not in attributes and not hasattr(value, field.name):
-            if field.default is not dataclasses.MISSING:
-                attributes[field.name] = field.default
-            elif field.default_factory is not dataclasses.MISSING:
-                attributes[field.name] = field.default_factory()
-            elif field.init:
-                raise _lacks_field(name, attributes, field.name)
-    for key, item in attributes.items():
-        slot = getattr(cls, key, None)
-        if isinstance(slot, MemberDescriptorType):
-            slot.__set__(value, item)
-        elif cls.__dictoffset__:
-            vars(value)[key] = item
+    value = tuple.__new__(cls, [known[field] for field in cls._fields])
+    if attributes:
+        set_attributes(value, attributes)
     return value
 
 
-def _join_model(
-    name: str, attributes: dict[str, Any], fields_set: list[str], extra: Any, private: Any
-) -> Any:
-    cls = find_class(name, _is_model, attributes | (extra or {}))
-    for key, field in cls.__pydantic_fields__.items():
-        if key not in attributes and not field.is_required():
-            attributes[key] = field.get_default(
-                call_default_factory=True, validated_data=attributes
-            )
-        elif key not in attributes and not attributes.keys() <= cls.__pydantic_fields__.keys():
-            raise _lacks_field(name, attributes, key)
-    model = object.__new__(cls)
-    object.__setattr__(model, "__dict__", attributes)
-    object.__setattr__(model, "__pydantic_fields_set__", set(fields_set))
-    if not cls.__pydantic_root_model__:
-        object.__setattr__(model, "__pydantic_extra__", extra)
-    if private is not None or not cls.__pydantic_root_model__:
-        object.__setattr__(model, "__pydantic_private__", private)
-    return model
+def _join_row(name: str, items: dict[str, Any]) -> Any:
+    cls: Any = remembered(name)
+    if getattr(cls, "_fields", None) != tuple(items):
+        cls = _row_class(name.partition("#")[0], tuple(items))
+    return tuple.__new__(cls, items.values())
 
 
-def _join_exception(name: str, args: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
-    cls = find_class(name, _is_exception, args)
-    error = cls.__new__(cls, *args)
-    error.args = error.args or args
-    vars(error).update(attributes)
-    return error
-
-
-def _lacks_field(name: str, attributes: dict[str, Any], field: str) -> Unavailable:
-    fix = f"It was stored before the class had {field!r}: give that a default, or its old name."
-    return Unavailable(name, attributes, fix)
+@lru_cache(maxsize=256)
+def _row_class(name: str, fields: tuple[str, ...]) -> Any:
+    """Return this process's class of that name and those fields, or else a new one like it."""
+    found = find_local_class(name, lambda cls: _is_named_tuple(cls) and cls._fields == fields)
+    module, _, title = name.partition(":")
+    return found or namedtuple(title.rpartition(".")[2], fields, rename=True, module=module)
 
 
 JOINS: dict[str, Callable[..., Any]] = {
@@ -205,7 +144,10 @@ JOINS: dict[str, Callable[..., Any]] = {
     "flag": _join_flag,
     "enum": _join_enum,
     "namedtuple": _join_named_tuple,
-    "exception": _join_exception,
-    "dataclass": _join_dataclass,
-    "pydantic": _join_model,
+    "row": _join_row,
+    "exception": join_exception,
+    "dataclass": join_record,
+    "record": join_record,
+    "subclass": join_subclass,
+    "pydantic": join_model,
 }

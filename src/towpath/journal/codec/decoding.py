@@ -9,6 +9,7 @@ from towpath.core.errors import UnreadableValueError
 from towpath.journal.codec import classes
 from towpath.journal.codec.form import InertRecord, Unavailable
 from towpath.journal.codec.libraries import forms_of_library, standard_forms
+from towpath.journal.codec.registry import find_local_class
 
 _joins: dict[str, Callable[..., Any]] = dict(classes.JOINS)
 
@@ -16,11 +17,12 @@ _joins: dict[str, Callable[..., Any]] = dict(classes.JOINS)
 class _Reading:
     """ormsgpack hides what its hook raises, so the first error is kept here instead."""
 
-    __slots__ = ("error", "is_exact")
+    __slots__ = ("error", "is_exact", "searched")
 
     def __init__(self, is_exact: bool) -> None:
         self.is_exact = is_exact
         self.error: UnreadableValueError | None = None
+        self.searched: tuple[str, ...] = ()
 
     def read(self, data: bytes) -> Any:
         value = ormsgpack.unpackb(data, ext_hook=self._extension)
@@ -31,7 +33,7 @@ class _Reading:
     def _extension(self, code: int, data: bytes) -> Any:
         tag, *parts = ormsgpack.unpackb(data, ext_hook=self._extension)
         try:
-            return _join(tag, parts)
+            return self._join(tag, parts)
         except Unavailable as missing:
             name, value = missing.type_name, missing.value
             why = f"this process does not have its class as it was. {missing.fix}"
@@ -41,17 +43,27 @@ class _Reading:
             self.error = UnreadableValueError(f"Cannot read a stored {name}: {why}")
         return InertRecord(name, value)
 
+    def _join(self, tag: str, parts: list[Any]) -> Any:
+        """Rebuild a value. A search for a local class is slow, so each is made once a reading."""
+        while True:
+            try:
+                return (_joins.get(tag) or _load_join(tag, parts))(*parts)
+            except Unavailable as missing:
+                if missing.local_name is None or missing.local_name in self.searched:
+                    raise
+                self.searched += (missing.local_name,)
+                find_local_class(missing.local_name)
 
-def _join(tag: str, parts: list[Any]) -> Any:
-    if tag not in _joins:
-        try:
-            forms = standard_forms() | forms_of_library(tag)
-            _joins.update({form.tag: form.join for form in forms.values()})
-        except ImportError as error:
-            raise Unavailable(tag, parts, f"Install {error.name}.") from error
+
+def _load_join(tag: str, parts: list[Any]) -> Callable[..., Any]:
+    try:
+        forms = standard_forms() | forms_of_library(tag)
+        _joins.update({form.tag: form.join for form in forms.values()})
+    except ImportError as error:
+        raise Unavailable(tag, parts, f"Install {error.name}.") from error
     if tag not in _joins:
         raise Unavailable(tag, parts, "It was written by a newer Towpath, so upgrade.")
-    return _joins[tag](*parts)
+    return _joins[tag]
 
 
 def decode_exactly(data: bytes) -> Any:

@@ -1,5 +1,6 @@
 """From a value to bytes."""
 
+from functools import lru_cache
 from typing import Any
 
 import ormsgpack
@@ -8,10 +9,11 @@ from towpath.core.errors import LimitError, SerializationError
 from towpath.core.limits import Limits
 from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec import registry
+from towpath.journal.codec.attributes import attribute_reader
 from towpath.journal.codec.classes import form_of_class
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.form import EXTENSION_CODE, Fixed, Form, Unstorable
-from towpath.journal.codec.libraries import forms_of_library, standard_forms
+from towpath.journal.codec.libraries import library_form
 
 _TEXT_ONLY = frozenset({str})
 _BULK_BYTES = 1_000_000
@@ -28,7 +30,10 @@ class Footprint:
 
 
 class Codec:
-    """`portable` is for a journal that outlives the process: it refuses a local class."""
+    """Encodes values, and refuses the same ones for every journal.
+
+    `portable` says that the journal outlives the process, so that a local class is worth a warning.
+    """
 
     def __init__(self, limits: Limits, *, portable: bool) -> None:
         self._limits = limits
@@ -79,21 +84,30 @@ class Codec:
         return self._forms[cls]
 
     def _find_form(self, cls: type, value: Any) -> Form:
-        if cls not in registry.conversions:
-            form = standard_forms().get(cls) or forms_of_library(cls.__module__).get(cls)
-            if form is not None:
-                return form
-        is_local = not registry.can_be_found_again(cls)
-        form = form_of_class(cls, registry.remember(cls) if is_local else registry.name_of(cls))
+        form = None if cls in registry.conversions else library_form(cls)
+        form = form or form_of_class(cls, self._name_for)
         if form is None:
             raise Unstorable(value)
-        if is_local and self._portable:
-            raise Unstorable(
-                value,
-                "another process could not find the class by its name, so define it once, at the "
-                f"top level of a module, or call register_type({cls.__name__})",
-            )
         return form
+
+    def _name_for(self, cls: type) -> str:
+        if registry.can_be_found_again(cls):
+            return registry.name_of(cls)
+        if self._portable:
+            _warn_of_local_class(registry.name_of(cls))
+        return registry.remember(cls)
+
+
+@lru_cache(maxsize=1024)  # It is said once for each class.
+def _warn_of_local_class(name: str) -> None:
+    import logging
+
+    logging.getLogger("towpath.values").warning(
+        "A value of the class %s is stored, and that class is not at the top level of its module. "
+        "Another process can carry the run on only if it has defined the class, once, by then. "
+        "Define it at the top level.",
+        name,
+    )
 
 
 class _Walk:
@@ -186,8 +200,11 @@ def _path_to(culprit: object, value: Any, seen: set[int]) -> str | None:
         children = [(f"[{key!r}]", child) for key, child in value.items()]
     elif isinstance(value, list | tuple):
         children = [(f"[{place}]", child) for place, child in enumerate(value)]
-    elif type(value) not in ATOMS and form_of_class(type(value), "") is not None:
-        children = [(f".{key}", child) for key, child in getattr(value, "__dict__", {}).items()]
+    elif type(value) not in ATOMS and form_of_class(type(value)) is not None:
+        attributes = attribute_reader(type(value))(value)
+        for group in ("__pydantic_extra__", "__pydantic_private__"):
+            attributes = attributes | (attributes.get(group) or {}) | {group: None}
+        children = [(f".{key}", child) for key, child in attributes.items()]
     else:
         return None
     for step, child in children:

@@ -12,6 +12,7 @@ class Form(NamedTuple):
     split: Callable[[Any], tuple[Any, ...]]
     join: Callable[..., Any]
     opaque: bool = False  # It can change in place without any of its parts changing.
+    is_inherited: bool = False  # It is also for the subclasses that its own library makes.
 
 
 class Fixed(NamedTuple):
@@ -30,13 +31,18 @@ class Unstorable(Exception):
 
 
 class Unavailable(Exception):
-    """This process lacks the class, or the library, that a stored value needs."""
+    """This process lacks the class, or the library, that a stored value needs.
 
-    def __init__(self, type_name: str, value: Any, fix: str) -> None:
+    `local_name` is the stored name of a class that was defined in a function, and that a search
+    of the process may yet find.
+    """
+
+    def __init__(self, type_name: str, value: Any, fix: str, local_name: str | None = None) -> None:
         super().__init__(type_name)
         self.type_name = type_name
         self.value = value
         self.fix = fix
+        self.local_name = local_name
 
 
 @dataclass(frozen=True, slots=True)

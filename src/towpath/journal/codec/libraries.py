@@ -6,14 +6,18 @@ from importlib import import_module
 from towpath.journal.codec.form import Form
 
 _MODULES = {
+    "dateutil": "dateutil_forms",
     "ipaddress": "ipaddress_forms",
     "langchain_core": "langchain_forms",
+    "msgspec": "msgspec_forms",
     "numpy": "numpy_forms",
     "pandas": "pandas_forms",
+    "pendulum": "pendulum_forms",
     "polars": "polars_forms",
     "pyarrow": "pyarrow_forms",
     "pydantic": "pydantic_forms",
     "pydantic_core": "pydantic_forms",
+    "pytz": "pytz_forms",
 }
 
 
@@ -25,6 +29,13 @@ def forms_of_library(dotted_name: str) -> dict[type, Form]:
     """The forms of the library that a class's module, or a stored tag, begins with."""
     module = _MODULES.get(dotted_name.partition(".")[0])
     return {} if module is None else _import_forms(module)
+
+
+def library_form(cls: type) -> Form | None:
+    """Return the form for a class of the standard library, or of a library in the list."""
+    forms = forms_of_library(cls.__module__)
+    inherited = (forms[it] for it in cls.__mro__ if it in forms and forms[it].is_inherited)
+    return standard_forms().get(cls) or forms.get(cls) or next(inherited, None)
 
 
 @cache

@@ -24,9 +24,26 @@ def _join_array(content: Any, shape: list[int] | None = None) -> Any:
     return numpy.fromiter(content, dtype=object, count=len(content)).reshape(shape)
 
 
+def _view(cls: type) -> Form:
+    return Form(
+        f"numpy.{cls.__name__}",
+        lambda array: (array.view(numpy.ndarray),),
+        lambda array: array.view(cls),
+        opaque=True,
+    )
+
+
 _SCALAR = Form("numpy.scalar", lambda value: (numpy.asarray(value),), lambda array: array[()])
 
 FORMS: dict[type, Form] = {
     numpy.ndarray: Form("numpy.ndarray", _split_array, _join_array, opaque=True),
+    numpy.matrix: _view(numpy.matrix),
+    numpy.recarray: _view(numpy.recarray),
+    numpy.ma.MaskedArray: Form(
+        "numpy.MaskedArray",
+        lambda array: (array.data, array.mask, array.fill_value),
+        lambda data, mask, fill: numpy.ma.MaskedArray(data, mask, fill_value=fill),
+        opaque=True,
+    ),
     **dict.fromkeys(set(numpy.sctypeDict.values()) - {numpy.object_}, _SCALAR),
 }

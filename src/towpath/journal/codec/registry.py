@@ -1,14 +1,16 @@
 """Names for users' classes, and the way back from a name, which imports nothing."""
 
+import gc
 import os
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakValueDictionary
 
 from towpath.core.commands import Command, Interrupt, Overwrite, Send, Several, Timed
 from towpath.core.timeouts import TimeoutPolicy
 from towpath.journal.codec.form import Unavailable
+from towpath.journal.codec.libraries import forms_of_library
 
 T = TypeVar("T")
 
@@ -21,7 +23,8 @@ class Conversion(NamedTuple):
 conversions: dict[type, Conversion] = {}
 _names: dict[type, str] = {}
 _classes: dict[str, type] = {}
-_written_here: WeakValueDictionary[str, type] = WeakValueDictionary()
+_local: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_latest_local: dict[str, type] = {}  # Held, since a class that a task made may have no other owner.
 
 
 def register_type(
@@ -52,34 +55,95 @@ def name_of(cls: type) -> str:
     return _names.get(cls) or _own_name(cls)
 
 
+def is_registered(cls: type) -> bool:
+    return cls in _names
+
+
 def can_be_found_again(cls: type) -> bool:
-    """Whether another process that runs the same program will find the class by its name."""
-    return cls in _names or _in_modules(_own_name(cls)) is cls
+    """Return whether a process that imports the class's module will find it by its name."""
+    return is_registered(cls) or find_in_modules(_own_name(cls)) is cls
+
+
+def name_in_module(member: Any) -> str | None:
+    """Return the name of a type variable or an alias, if it is at the top level of its module."""
+    name = _full_name(member.__module__, member.__name__)
+    return name if find_in_modules(name) is member else None
 
 
 def remember(cls: type) -> str:
-    """A name by which this process, at least, finds a class that was defined inside a function."""
-    name = f"{_own_name(cls)}#{id(cls):x}"  # Each call of that function makes another class.
-    _written_here[name] = _written_here[_own_name(cls)] = cls
+    """Return a name for a local class: one that its module does not hold under its own name."""
+    name = f"{_own_name(cls)}#{id(cls):x}"  # Each call of a function makes its classes anew.
+    _local[name] = _latest_local[_own_name(cls)] = cls
     return name
 
 
 def find_class(name: str, is_of_kind: Callable[[type], bool], value: Any) -> Any:
+    """Return the class that a stored name stands for. `value` is what to show in its absence."""
     exact, name = name, name.partition("#")[0]
-    known = _classes.get(exact) or (_written_here.get(exact) if exact != name else None)
-    cls = known or _in_modules(name) or _written_here.get(name)
+    known = _classes.get(exact) or (exact != name and (_local.get(exact) or _classes.get(name)))
+    cls = known or find_in_modules(name) or _latest_local.get(name)
+    if cls is None and name.startswith("pydantic.") and "pydantic" in sys.modules:
+        forms_of_library(name)  # pydantic imports its own parts on use, and its forms use them.
+        cls = find_in_modules(name)
     if isinstance(cls, type) and is_of_kind(cls):
         return cls
-    raise Unavailable(
-        name,
-        value,
-        f"Import the module that defines it, or call register_type(..., name={name!r}).",
+    if exact == name:
+        fix = f"Import the module that defines it, or call register_type(..., name={name!r})."
+        raise Unavailable(name, value, fix)
+    fix = (
+        "It was defined inside a function, which this process has called either never or more "
+        f"than once. Define it at the top level, and call register_type(..., name={name!r})."
     )
+    raise Unavailable(name, value, fix, exact)
+
+
+def remembered(name: str) -> type | None:
+    """Return the class that this very process gave the name to, if that class still exists."""
+    return _local.get(name)
+
+
+def find_local_class(name: str, fits: Callable[[Any], bool] = lambda cls: True) -> type | None:
+    """Return the class that `remember` gave this name to in another process.
+
+    A process that runs the same program has made the same class, though no module holds it. So
+    all classes are searched for the name, and one is taken only if there is no other.
+    """
+    own_name = name.partition("#")[0]
+    if (known := _classes.get(own_name)) is not None and fits(known):
+        return known
+    qualname = own_name.partition(":")[2]
+    namesakes = [it for it in _all_classes() if it.__qualname__ == qualname]
+    if len(namesakes) > 1:
+        # `dataclass(slots=True)` and attrs replace a class, and leave the first one as garbage.
+        references = [weakref.ref(it) for it in namesakes]
+        del namesakes
+        gc.collect()
+        namesakes = [it for reference in references if (it := reference()) is not None]
+    found = [it for it in namesakes if _own_name(it) == own_name and fits(it)]
+    if len(found) != 1:
+        return None
+    _local[name] = found[0]
+    return found[0]
+
+
+def _all_classes() -> Iterator[type]:
+    pending: list[type] = [object]
+    seen = set()
+    while pending:
+        children: list[type] = type.__subclasses__(pending.pop())
+        for cls in children:
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                pending.append(cls)
+                yield cls
 
 
 def _own_name(cls: type) -> str:
-    module = cls.__module__
-    return f"{_script_name() if module == '__main__' else module}:{cls.__qualname__}"
+    return _full_name(cls.__module__, cls.__qualname__)
+
+
+def _full_name(module: str, qualname: str) -> str:
+    return f"{_script_name() if module == '__main__' else module}:{qualname}"
 
 
 def _script_name() -> str:
@@ -90,7 +154,7 @@ def _script_name() -> str:
     return str(os.path.splitext(os.path.basename(main.get("__file__", "__main__")))[0])
 
 
-def _in_modules(name: str) -> object:
+def find_in_modules(name: str) -> object:
     module, _, qualname = name.partition(":")
     found: object = sys.modules.get(module)
     if module == _script_name():
