@@ -22,13 +22,16 @@ from towpath.core.book_events import (
     CompensationCompleted,
     CompensationFailed,
     CompensationStarted,
+    CrashesForgiven,
     EffectCompleted,
     EffectEvent,
     EffectFailed,
     EffectLost,
     EffectStarted,
+    RunCrashed,
     Site,
 )
+from towpath.core.crashes import CRASH_LIMIT
 from towpath.core.failure import Failure
 
 
@@ -59,7 +62,7 @@ class EffectRecord:
     failure: Failure | None = None
     how: str = ""  # These two are those of the event that gave it its status.
     by: str | None = None
-    crashes: int = 0  # In a row, during its compensation.
+    crashes: int = 0  # While the closing run was settling its doubt, or undoing it.
 
     @property
     def key(self) -> str:
@@ -82,6 +85,17 @@ class EffectRecord:
     @property
     def needs_a_person(self) -> bool:
         return self.status is _E.UNKNOWN and not self.can_be_settled
+
+    @property
+    def is_being_closed(self) -> bool:
+        """Whether the run was in the middle of settling its doubt, or of undoing it."""
+        is_settling = self.status is _E.STARTED and self.intent.is_settling
+        return is_settling or self.status is _E.COMPENSATING
+
+    @property
+    def is_given_up(self) -> bool:
+        """Whether closing it has killed the process too often to be tried again."""
+        return self.crashes >= CRASH_LIMIT
 
     def is_loose(self, is_undoing: bool) -> bool:
         """Whether the run may not end while it stands so."""
@@ -112,6 +126,12 @@ class Book:
             self.cancellation = self.cancellation or event
         elif isinstance(event, BudgetUsed):
             self.used[event.flow] = event
+        elif isinstance(event, RunCrashed):
+            for each in self.effects.values():
+                each.crashes += each.is_being_closed
+        elif isinstance(event, CrashesForgiven):
+            for each in self.effects.values():
+                each.crashes = 0
         else:
             self._count(self.effects.get(event.key), -1)
             record = (
@@ -153,9 +173,10 @@ class Book:
 
     def _started(self, intent: EffectStarted) -> EffectRecord:
         # One in doubt keeps its place, since it may have happened back then.
-        if intent.key not in self.in_doubt:
+        if (earlier := self.in_doubt.get(intent.key)) is None:
             self.effects.pop(intent.key, None)
-        record = self.effects[intent.key] = EffectRecord(intent)
+        crashes = 0 if earlier is None else earlier.crashes
+        record = self.effects[intent.key] = EffectRecord(intent, crashes=crashes)
         if not intent.is_business:
             self._keys_by_call.setdefault((*intent.site, intent.name), {})[intent.key] = None
         return record
@@ -166,15 +187,15 @@ class Book:
         match event:
             case EffectCompleted():
                 record.status, record.result, record.failure = _E.COMPLETED, event.result, None
+                record.crashes = 0
             case EffectFailed():
                 record.status, record.failure = _E.FAILED, event.failure or record.failure
             case EffectLost():
                 record.status, record.failure = _E.UNKNOWN, event.failure
             case CompensationStarted():
                 record.status = _E.COMPENSATING
-                record.crashes += 1  # Until it is seen to end.
             case CompensationFailed():
-                record.failure, record.crashes = event.failure, 0
+                record.failure = event.failure
                 record.status = _E.COMPENSATION_FAILED if event.is_final else _E.COMPENSATING
             case CompensationCompleted():
                 record.status = _E.HANDED_OVER if event.how == HANDED_OVER else _E.COMPENSATED

@@ -34,6 +34,7 @@ class EffectStarted(NamedTuple):
     timeout: float | None  # Its task's, which its compensation inherits.
     was_in_doubt: bool = False  # An earlier call may have taken hold.
     is_reused: bool = False  # Another run has made the call, and its result follows at once.
+    is_settling: bool = False  # The run is closing, and is finding out about an earlier call.
 
 
 class EffectCompleted(NamedTuple):
@@ -86,6 +87,17 @@ class BudgetUsed(NamedTuple):
     tokens: int = 0
 
 
+class RunCrashed(NamedTuple):
+    """The run's owner has died. Its heir records this before it calls any of the run's code."""
+
+    in_a_row: int  # Without the run getting past what was cut off.
+    unexplained: int  # In a row, with no progress and no task or effect to charge them to.
+
+
+class CrashesForgiven(NamedTuple):
+    """The run has closed as far as it can, so a person's resume tries every effect afresh."""
+
+
 EffectEvent = (
     EffectStarted
     | EffectCompleted
@@ -95,4 +107,4 @@ EffectEvent = (
     | CompensationFailed
     | CompensationCompleted
 )
-BookEvent = CancelRequested | BudgetUsed | EffectEvent
+BookEvent = CancelRequested | BudgetUsed | RunCrashed | CrashesForgiven | EffectEvent

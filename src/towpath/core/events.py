@@ -312,6 +312,8 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     book_events.CompensationFailed,
     book_events.CompensationCompleted,
     QuestionLapsed,
+    book_events.RunCrashed,
+    book_events.CrashesForgiven,
 )
 
 

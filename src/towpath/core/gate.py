@@ -1,4 +1,4 @@
-"""What stands between a ready task and its start: the flow's budget, and the task's pool."""
+"""What stands between a ready task and its start: a budget, its pool, or a quarantine."""
 
 from __future__ import annotations
 
@@ -18,19 +18,24 @@ class Gate:
     """A task that waits for its pool stays pending, and so keeps no other task from starting."""
 
     is_shut = False
+    has_quarantine = False
 
     def __init__(self, machine: Machine, meter: Meter | None) -> None:
         self.meter = meter
         self._machine = machine
         self._queues: dict[str | None, Ready] = {}
+        self._held_back: list[TaskState] = []
 
     @property
     def holds_any(self) -> bool:
-        return bool(self._queues)
+        return bool(self._queues or self._held_back)
 
     def admit(self, ready: Ready) -> Iterator[TaskState]:
         """Start each task before taking the next."""
         is_first_round = True
+        held_back, self._held_back = self._held_back, []
+        for task in held_back:
+            ready.append(task)
         while ready or is_first_round:  # A refusal can make more tasks ready.
             is_first_round = False
             while ready:
@@ -50,7 +55,9 @@ class Gate:
             task = queue[0]
             if task.status is PENDING and (self.is_shut or len(machine.running) >= machine.slots):
                 return
-            if task.status is PENDING and not self._refuses(task):
+            if task.status is PENDING and self._must_wait(task):
+                self._held_back.append(task)
+            elif task.status is PENDING and not self._refuses(task):
                 if pool_name is not None and not machine.setup.host.take_slot(task):
                     return
                 if self.meter is not None:
@@ -58,6 +65,9 @@ class Gate:
                 yield task
             queue.popleft()
         del self._queues[pool_name]
+
+    def _must_wait(self, task: TaskState) -> bool:
+        return self.has_quarantine and self._machine.setup.host.is_held_back(task)
 
     def _refuses(self, task: TaskState) -> bool:
         machine, meter = self._machine, self.meter

@@ -21,6 +21,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from towpath.core.budget import Meter
+from towpath.core.crashes import CRASH_LIMIT
 from towpath.core.ending import Ending
 from towpath.core.errors import LimitError
 from towpath.core.events import (
@@ -59,7 +60,6 @@ from towpath.core.task import TaskState
 from towpath.core.timers import Timers
 from towpath.core.values import Stored
 
-CRASH_LIMIT = 5
 BY_CANCEL = "the run was cancelled"
 
 _HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {
@@ -85,6 +85,7 @@ class Machine:
         self.cancels: list[TaskState] = []
         self.running: dict[TaskState, None] = {}
         self.waiting: dict[TaskState, None] = {}
+        self.crashed: list[TaskState] = []  # A task each time that a crash has cut it off.
         self.paused_for: Pause | None = None
         self.timers = Timers()
         self.tasks_left = plan.limits.tasks
@@ -217,13 +218,13 @@ class Machine:
         del self.running[task]
         # A nested flow is in flight at every crash of its own tasks, and they keep the count.
         task.crashes += not (task.was_let_go or task.node.is_flow)
+        self.crashed.append(task)
         if task.crashes >= CRASH_LIMIT:
             message = f"the process died {CRASH_LIMIT} times in a row while this task was running"
         elif task.was_let_go:
             message = "the run was stopped while this task was running"
         else:
             message = "the process died while this task was running"
-        task.was_let_go = False
         failure = Failure(FailureKind.CRASHED, self.path_of(task), "Crash", message)
         self._note_failure(task, failure, None, Sequel(0.0 if task.crashes < CRASH_LIMIT else None))
 
@@ -243,8 +244,11 @@ class Machine:
             self._ready.append(task)
 
     def start_nothing_more(self) -> None:
+        self.need_gate().is_shut = True
+
+    def need_gate(self) -> Gate:
         self.gate = self.gate or Gate(self, self.meter)
-        self.gate.is_shut = True
+        return self.gate
 
     def move(self, status: RunStatus) -> None:
         self.status = move_run(self.status, status)

@@ -8,6 +8,7 @@ statuses what is left to do.
 from collections.abc import Iterable, Sequence
 
 from towpath.core.book import Book, EffectStatus
+from towpath.core.crashes import SUSPECT_CRASHES
 from towpath.core.errors import RunConflictError
 from towpath.core.events import (
     Event,
@@ -84,6 +85,14 @@ def reopen(machine: Machine) -> list[TaskState]:
     return [task for task in cut_off if task.status in SETTLED]
 
 
+def suspects(machine: Machine) -> list[TaskState]:
+    """Return the tasks of a reopened flow that must run alone, in the order of their last start."""
+    newest_first = dict.fromkeys(reversed(machine.crashed))
+    return [
+        it for it in reversed(newest_first) if it.status is FAILED and it.crashes >= SUSPECT_CRASHES
+    ]
+
+
 def _replay_run_event(machine: Machine, event: Event) -> None:
     if isinstance(event, RunStopped):
         for task in machine.running:
@@ -103,7 +112,7 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
             if task.status in (FAILED, WAITING):
                 task.move(PENDING)
             task.move(RUNNING)
-            task.attempt = event.attempt
+            task.attempt, task.was_let_go = event.attempt, False
             machine.running[task] = None
         case TaskExpanded():
             task.move(RUNNING)
@@ -120,6 +129,8 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
             elif event.routed:
                 task.routed, task.caught = event.routed, caught
             task.failures, task.crashes = event.failures, event.crashes
+            if event.crashes:
+                machine.crashed.append(task)
             # A group that fails on account of an item counts no failure of its own.
             task.gave_up = event.retry_at is None and bool(event.failures or event.crashes)
         case TaskAsked():

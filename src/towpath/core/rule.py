@@ -40,6 +40,10 @@ class Host:
         """In the task's pool."""
         return True
 
+    def is_held_back(self, task: TaskState) -> bool:
+        """Whether the task must wait for a suspect, which is running alone."""
+        return False
+
     def is_in_doubt(self, task: TaskState) -> bool:
         """Whether an effect of the task waits for a person."""
         return False

@@ -27,7 +27,7 @@ class TaskState:
     deadlines: dict[str, float] | None = None
     gave_up = False  # It was aborted for its own failure, and not for another task's.
     size: int | None = None  # If it stands for the items of a `for_each`. It then takes no slot.
-    was_let_go = False  # Its owner stopped knowingly while it ran.
+    was_let_go = False  # Its last owner stopped knowingly while it ran.
     was_woken = False  # In this process, from waiting.
     was_in_doubt = False  # It waits for the outcome of an effect, and not for an answer.
     questions: Sequence[Asked] = ()  # The last that it asked.

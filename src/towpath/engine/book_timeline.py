@@ -12,7 +12,7 @@ def tell(book: Book, event: stored.BookEvent) -> dict[str, Any] | None:
     book.add(event)
     if isinstance(event, stored.CancelRequested):
         return {"by": event.by, "detail": event.reason or ""}
-    if isinstance(event, stored.BudgetUsed) or getattr(event, "is_reused", False):
+    if not isinstance(event, stored.EffectEvent) or getattr(event, "is_reused", False):
         return None
     record = book.effects[event.key]
     how = how_it_came(record.how, record.by)

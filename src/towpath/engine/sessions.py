@@ -1,11 +1,14 @@
 """Two more ways to hold a thread: to queue a run on it, and to take a run up as a worker."""
 
-from towpath.core.errors import ThreadBusyError
+from towpath.core.errors import Cancelled, LeaseLostError, ThreadBusyError
 from towpath.core.events import RunStarted
+from towpath.core.failure import Failure
 from towpath.core.names import listing
 from towpath.core.status import ENDED
 from towpath.core.step_rule import StepRule
+from towpath.execution import sync_driver
 from towpath.execution.config import storable_part
+from towpath.execution.crashes import give_up
 from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution
 from towpath.execution.observer import has_spans, note_span
@@ -13,8 +16,11 @@ from towpath.execution.recorder import Recorder
 from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import ROOT, RunRow
 from towpath.journal.clock import pauses
+from towpath.journal.leases import Keeper
+from towpath.journal.reader import ThreadReader
 from towpath.journal.scheduler import scheduler
 from towpath.journal.steps import History
+from towpath.journal.writer import ThreadWriter
 
 
 class SubmitSession(ThreadSession):
@@ -84,6 +90,28 @@ class WorkerSession(ThreadSession):
     seen: RunRow
     _execution: Execution | None = None
     _is_handing_back = False
+    _loss: LeaseLostError | None = None
+
+    def run(self) -> Execution:
+        try:
+            return sync_driver.run(self)
+        except Cancelled:
+            if self._loss is None:
+                raise
+            raise self._loss from None
+
+    @property
+    def is_open(self) -> bool:
+        return self._execution is not None
+
+    def stop_if_lost(self) -> None:
+        """From another thread than the run's: stop the run if another process has taken it over."""
+        if self._execution is not None and self._recorder is not None and self.holds_thread:
+            try:
+                self._recorder.writer.held_until()
+            except LeaseLostError as error:
+                self._loss = error
+                self._execution.abandon()
 
     def open_next(self) -> Execution:
         if (execution := super().open_next()) is None:
@@ -109,3 +137,14 @@ class WorkerSession(ThreadSession):
         if latest != self.seen:
             raise Taken
         return super()._start(recorder, latest)
+
+
+def record_failure(keeper: Keeper, run: RunRow, failure: Failure) -> None:
+    """Give a run up without calling its code, unless it has come to rest or has another owner."""
+    journal = keeper.journal
+    with keeper.holding_if_free(run.thread) as lease:
+        for latest in journal.runs(id=run.id):
+            if lease is not None and latest.is_due(journal.clock._timestamp()):
+                writer = ThreadWriter(journal, lease)
+                give_up(writer, ThreadReader(journal, run.thread), latest, failure)
+                writer.commit()

@@ -14,21 +14,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING
 
-from towpath.core.errors import DamagedJournalError, JournalError, TowpathError
-from towpath.core.events import TaskFailed
-from towpath.core.status import AT_WORK
+from towpath.core.errors import DamagedJournalError, JournalError, LeaseLostError, TowpathError
 from towpath.engine import presence
-from towpath.engine.sessions import Taken, WorkerSession
+from towpath.engine.quarantine import RunQuarantine
+from towpath.engine.sessions import Taken, WorkerSession, record_failure
 from towpath.engine.ticks import Ticker
-from towpath.execution import sync_driver
+from towpath.execution.diagnostics import describe
 from towpath.execution.setbacks import HandedBack
 from towpath.journal import owners
 from towpath.journal.base import RunRow, is_of
+from towpath.journal.database import RowError
 from towpath.journal.leases import is_live
-from towpath.journal.reader import ThreadReader
 from towpath.journal.scheduler import scheduler
 
 if TYPE_CHECKING:
@@ -39,7 +37,6 @@ log = logging.getLogger("towpath.worker")
 _LOOK_SECONDS = 0.5  # For orphans, of which no write tells.
 _PATIENCE_SECONDS = 5.0
 _SOON_SECONDS = 1.0
-_SUSPECT_CRASHES = 2
 _BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
 
 
@@ -56,7 +53,9 @@ class Worker:
         self._not_before: dict[str, float] = {}
         self._refused: dict[str, RunRow] = {}
         self._ticker = Ticker(engine)
-        self._quarantine = threading.Lock()
+        self._quarantine = RunQuarantine(self._journal)
+        self._delays: dict[str, float] = {}  # Of the runs that the journal has just failed.
+        self._leases_checked_at = scheduler().monotonic()
         self._announced_at = -math.inf
         self._has_news = False  # Of the runs that it refuses.
 
@@ -99,6 +98,8 @@ class Worker:
         for id in [id for id, at in self._not_before.copy().items() if at <= began]:
             self._not_before.pop(id, None)
             self._refused.pop(id, None)
+        self._let_go_of_lost_runs()
+        self._quarantine.review(self._is_open)
         due = self._due(now)
         self._offer([run for run in due if not self._must_wait(run)])
         to_timer = (self._journal.next_timer(now) or math.inf) - now if clock._is_real else math.inf
@@ -137,14 +138,32 @@ class Worker:
         return run.id in self._active or (is_too_soon and not has_changed)
 
     def _offer(self, runs: list[RunRow]) -> None:
-        for run in runs[: self._room()]:
+        for run in self._quarantine.in_order(runs):
+            if self._room() <= 0 or not self._can_take(run):
+                break
             self._take(run)
+
+    def _can_take(self, run: RunRow) -> bool:
+        """Return whether no suspect stands in the way. If none does, `_take` must follow."""
+        return self._quarantine.admits(run, is_idle=not self._active)
+
+    def _is_open(self, run_id: str) -> bool:
+        session = self._active.get(run_id)
+        return session is not None and session.is_open
+
+    def _let_go_of_lost_runs(self) -> None:
+        """Free the places of runs that were taken over, since their tasks may never return."""
+        if scheduler().monotonic() >= self._leases_checked_at + presence.EVERY_SECONDS:
+            self._leases_checked_at = scheduler().monotonic()
+            for session in filter(None, self._active.copy().values()):
+                session.stop_if_lost()
 
     def _take(self, run: RunRow, done: Callable[[], object] = lambda: None) -> None:
         def carry_on() -> None:
             try:
                 self._carry_on(run)
             finally:
+                self._quarantine.release(run.id)
                 del self._active[run.id]
                 done()
                 self._bell.set()
@@ -158,8 +177,7 @@ class Worker:
             session.seen, session.call.is_unattended, self._active[run.id] = run, True, session
             if self.is_stopping:
                 return
-            with self._alone_if_suspect(run):
-                machine = sync_driver.run(session).machine
+            machine = session.run().machine
         except Taken:
             self._not_before[run.id] = scheduler().monotonic() + _BUSY_SECONDS
         except BaseException as error:
@@ -169,32 +187,21 @@ class Worker:
             log.info(
                 "Run %s of %s: %s%s", run.id, run.flow, machine.status, f" ({why})" if why else ""
             )
+            self._delays.pop(run.id, None)
             if machine.ended:
                 self._engine._flow_by_run.pop(run.id, None)
             if self._refused.pop(run.id, None) is not None:
                 self._has_news = True
 
-    @contextmanager
-    def _alone_if_suspect(self, run: RunRow) -> Iterator[None]:
-        """So that a task which kills its process does not use up the crashes of those beside it."""
-        reader = ThreadReader(self._journal, run.thread)
-        recent = islice(reader.backwards(None, run.first_seq), 100) if run.status in AT_WORK else ()
-        failures = (it.event for it in recent if type(it.event) is TaskFailed)
-        is_suspect = any(it.crashes >= _SUSPECT_CRASHES for it in failures)
-        if is_suspect and not self._quarantine.acquire(blocking=False):
-            raise Taken
-        try:
-            yield
-        finally:
-            if is_suspect:
-                self._quarantine.release()
-
     def _note_trouble(self, run: RunRow, error: BaseException) -> None:
         if self.is_stopping:
             log.info("Run %s of %s: handed back", run.id, run.flow)
+        elif isinstance(error, RowError) or not isinstance(error, Exception):
+            self._fail(run, error)
         elif isinstance(error, JournalError) and not isinstance(error, DamagedJournalError):
             log.warning("Run %s of %s was stopped: %s", run.id, run.flow, error)
-            self._not_before[run.id] = scheduler().monotonic() + _TROUBLE_SECONDS
+            if not isinstance(error, LeaseLostError):
+                self._put_off(run)
         else:
             cause = error if isinstance(error, TowpathError) else repr(error)
             log.error("Run %s of %s cannot go on here: %s", run.id, run.flow, cause)
@@ -202,6 +209,22 @@ class Worker:
                 run = next(iter(self._journal.runs(id=run.id)), run)
             self._refused[run.id], self._has_news = run, True
             self._not_before[run.id] = scheduler().monotonic() + _REFUSAL_SECONDS
+
+    def _fail(self, run: RunRow, error: BaseException) -> None:
+        """End a run that would stop in the same way each time, as on a write that is refused."""
+        failure = describe(error, None)
+        log.error("Run %s of %s cannot go on: %s", run.id, run.flow, failure)
+        try:
+            record_failure(self._engine._keeper, run, failure)
+        except JournalError as refusal:
+            log.warning("Run %s of %s could not be ended: %s", run.id, run.flow, refusal)
+            self._put_off(run)
+
+    def _put_off(self, run: RunRow) -> None:
+        """Wait twice as long each time, since each try may run a task again."""
+        delay = self._delays.get(run.id, _TROUBLE_SECONDS)
+        self._delays[run.id] = min(2 * delay, _REFUSAL_SECONDS)
+        self._not_before[run.id] = scheduler().monotonic() + delay
 
     def _announce(self, owner: str) -> None:
         rest = _LOOK_SECONDS if self._has_news else presence.EVERY_SECONDS

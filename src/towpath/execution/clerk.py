@@ -10,7 +10,9 @@ from towpath.core.book import Book, EffectStatus
 from towpath.core.book_events import BudgetUsed, EffectLost
 from towpath.core.budget import Budget, Meter
 from towpath.core.failure import Failure, FailureKind
+from towpath.core.task import TaskState
 from towpath.execution.letters import read_letter
+from towpath.execution.quarantine import TaskQuarantine
 from towpath.journal.books import BookWriter, read_book
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class Clerk(BookWriter):
         self.is_sealed = False  # The run has come to rest.
         self.callers: dict[str, Attempt] = {}  # By the keys of the effects in flight.
         self.declarations: dict[str, Any] = {}  # Of the effects that were called here, by key.
+        self.quarantine: TaskQuarantine | None = None
         self._root = root
         self._nested: WeakSet[Execution] | None = None
         self._meters: dict[str, Meter] = {}
@@ -42,6 +45,12 @@ class Clerk(BookWriter):
                 failure = Failure(FailureKind.CRASHED, record.intent.task, "Crash", message)
                 self.record(EffectLost(key, failure))
             self.learn_from_others(record)
+
+    def isolate(self, suspects: list[TaskState], execution: Execution) -> None:
+        """Have these tasks of the flow run alone, one after the other."""
+        with self.lock:
+            self.quarantine = self.quarantine or TaskQuarantine()
+            self.quarantine.add(suspects, execution)
 
     def give_up_on(self, attempt: Attempt, failure: Failure) -> None:
         """It has timed out. Other runs are not told, since its calls may still be going on."""

@@ -16,12 +16,13 @@ from towpath.core.book_events import (
     CompensationCompleted,
     CompensationFailed,
     CompensationStarted,
+    CrashesForgiven,
     EffectLost,
 )
+from towpath.core.crashes import CRASH_LIMIT
 from towpath.core.dag_plan import DagNode, DagPlan
 from towpath.core.errors import Fatal, JournalError
 from towpath.core.failure import Failure, FailureKind
-from towpath.core.machine import CRASH_LIMIT
 from towpath.core.retry import retry_policy
 from towpath.core.values import loaded, own_copy
 from towpath.execution.attempt import Attempt
@@ -55,6 +56,7 @@ class Closing(Execution):
         self._found: dict[tuple[str, str], Effect[..., Any]] = {}
         outer = root.call
         call = Call(outer.config, Narrator, None, outer.is_async, outer.context, outer.store)
+        call.is_unattended = outer.is_unattended
         super().__init__(self._plan(), call, None, root.run_id)
         self.now, self.clock = root.now, root.clock
         self.machine.begin({})
@@ -70,6 +72,13 @@ class Closing(Execution):
                 clerk.record(CompensationFailed(record.key, task.failure, task.gave_up))
             elif record.status in IN_DOUBT and task.failure.type == Fatal.__name__:
                 clerk.record(EffectLost(record.key, task.failure), tells_others=False)
+
+    def conclude(self) -> None:
+        """Hand back to the run's own flow, which now ends or needs a person."""
+        with self.clerk.lock:
+            if any(record.crashes for record in self.clerk.book.effects.values()):
+                self.clerk.record(CrashesForgiven())
+        self.root.machine.ending.conclude()
 
     def _plan(self) -> DagPlan:
         nodes = [DagNode(name=_WAIT, run=self._wait_for_calls)]
@@ -132,16 +141,17 @@ class Closing(Execution):
         with clerk.lock:
             is_known = clerk.learn_from_others(record)
         if not is_known and record.can_be_settled:
+            _check_not_given_up(record, "the run was finding out whether the effect had happened")
+            intent = intent._replace(is_settling=True)
             call = EffectCall(self._effect(record), attempt, intent, loaded(intent.arguments))
             call.may_call = not intent.can_reconcile
             resolve(call.steps(), attempt)
 
     def _undo(self, record: EffectRecord, attempt: Attempt) -> None:
-        clerk, crashes = self.clerk, record.crashes
+        clerk = self.clerk
+        _check_not_given_up(record, "the compensation was running")
         if not self._begin_undoing(record):
             return
-        if crashes >= CRASH_LIMIT:
-            raise Fatal(f"The process died {CRASH_LIMIT} times in a row during the compensation.")
         compensate: Callable[..., Any] | None = self._effect(record)._compensate
         if compensate is None:
             raise Fatal(f"The effect {record.intent.name!r} no longer has a compensate function.")
@@ -172,3 +182,8 @@ class Closing(Execution):
             clerk.record(CompensationStarted(key))
         clerk.commit()
         return True
+
+
+def _check_not_given_up(record: EffectRecord, when: str) -> None:
+    if record.is_given_up:
+        raise Fatal(f"The process died {CRASH_LIMIT} times in a row while {when}.")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class ProcessHost(Host):
-    seconds_to_slot = math.inf  # When a pool's rate will let the next task start.
+    seconds_to_slot = math.inf  # When to ask again for a task that a pool or a quarantine holds.
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
@@ -46,6 +46,13 @@ class ProcessHost(Host):
                 return True
         self.seconds_to_slot = min(self.seconds_to_slot, wait)
         return False
+
+    def is_held_back(self, task: TaskState) -> bool:
+        quarantine = self._execution.clerk.quarantine
+        assert quarantine is not None
+        if wait := quarantine.seconds_to_wait(task, self._execution):
+            self.seconds_to_slot = min(self.seconds_to_slot, wait)
+        return wait > 0
 
     def is_in_doubt(self, task: TaskState) -> bool:
         execution = self._execution

@@ -97,9 +97,11 @@ class NestedSession(Session):
             self.call.is_unattended or not is_seen
         )
         if not machine.ended and (not is_unseen or execution.must_cancel):
-            failure = self._parent.task.failure
-            for task in machine.running if failure and failure.kind != "crashed" else ():
-                task.was_let_go = True  # By a time-out of the task around it.
+            holder = self._parent.task
+            has_failed = holder.failure is not None and holder.failure.kind != FailureKind.CRASHED
+            if holder.was_let_go or has_failed:  # No crash: it was stopped, or has timed out.
+                for task in machine.running:
+                    task.was_let_go = True
             recorder.reopen(execution)
             recorder.go_on(execution, self._stored)
         return True

@@ -20,7 +20,7 @@ from towpath.core.machine import Machine
 from towpath.core.migrations import former_names, in_present_terms
 from towpath.core.names import listing
 from towpath.core.plan import Plan
-from towpath.core.replay import check_nothing_undone, reopen, replay, retry_events
+from towpath.core.replay import check_nothing_undone, reopen, replay, retry_events, suspects
 from towpath.core.status import RunStatus
 from towpath.core.step_edits import copy_step
 from towpath.core.step_plan import StepPlan
@@ -147,6 +147,10 @@ class Recorder:
         if execution.parent is None:
             execution.clerk.note_crash()
         self._settled += reopen(execution.machine)
+        if tasks := suspects(execution.machine):
+            execution.clerk.isolate(tasks, execution)
+        if execution.clerk.quarantine is not None:
+            execution.machine.need_gate().has_quarantine = True
 
     def go_on(self, execution: "Execution", input: dict[str, Stored]) -> None:
         rule = execution.machine.rule

@@ -50,7 +50,7 @@ class Session:
 
         if not isinstance(last, Closing):
             return self._observed(Closing(last))
-        last.root.machine.ending.conclude()
+        last.conclude()
         return last.root
 
     def _observed(self, execution: Execution | None) -> Execution | None:

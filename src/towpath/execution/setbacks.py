@@ -61,18 +61,38 @@ def fail(attempt: Attempt) -> None:
         cause: BaseException = error
         error = RuntimeError("The task raised Cancelled, and nobody had cancelled it.")
         error.__cause__ = cause
-    if isinstance(error, SystemExit) and execution.call.is_unattended:
-        cause, error = error, RuntimeError(f"The task called sys.exit({error.code!r}).")
-        error.__cause__ = cause
     if not isinstance(error, Exception):
-        from towpath.execution.loops import own_cancellation
-
-        failed = None if attempt.is_cancelled else own_cancellation(error, execution.loop)
-        if failed is None:
-            raise error  # Such as Ctrl-C: the task has not failed, the run is being stopped.
-        error = failed
+        error = _as_failure(error, attempt)
     nested = attempt.nested_failure
     failure = nested[1] if nested and nested[0] is error else describe(error, attempt.path)
     execution.machine.fail(
         attempt.task, error, failure, attempt.seconds, execution.now(), scheduler().random()
     )
+
+
+def _as_failure(error: BaseException, attempt: Attempt) -> Exception:
+    """Return what the attempt fails with, or raise the error if it is meant to stop the run."""
+    from towpath.execution.loops import own_cancellation
+
+    execution = attempt.execution
+    failure = None if attempt.is_cancelled else own_cancellation(error, execution.loop)
+    if failure is not None:
+        return failure
+    is_exit = isinstance(error, SystemExit)
+    what = (
+        f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else f"raised {error!r}"
+    )
+    if execution.call.is_unattended and not attempt.is_dropped:  # Nobody is there to hear of it.
+        failure = RuntimeError(f"The task {what}.")
+        failure.__cause__ = error
+        return failure
+    if is_exit and execution.parent is None:
+        import logging
+
+        logging.getLogger("towpath").warning(
+            "Task %r %s, which has stopped run %r before its end.",
+            attempt.path,
+            what,
+            execution.run_id,
+        )
+    raise error  # Such as Ctrl-C: the task has not failed, the run is being stopped.

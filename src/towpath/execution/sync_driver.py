@@ -101,6 +101,8 @@ class _Driver:
         machine, narrator, tap = execution.machine, execution.narrator, execution.call.tap
         flying, is_recorded = flights.flying, execution.recorder is not None
         may_inline = (tap is None or not tap.is_live) and not (machine.gate or flights.is_timed)
+        # A worker must be able to walk away from a task that hangs after it has been cancelled.
+        may_inline = may_inline and not execution.call.is_unattended
         while True:
             if execution.is_poked:
                 starts = execution.look(starts)

@@ -16,13 +16,14 @@ from towpath.core.events import RunEnded, RunStarted, RunStopped
 from towpath.core.names import listing
 from towpath.core.plan import Plan
 from towpath.core.questions import Questions
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored, are_equal
 from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
 from towpath.execution.config import read_config, storable_part
 from towpath.execution.converted_inputs import GIVEN, input_digest, input_to_resume
+from towpath.execution.crashes import record_crash
 from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution, new_run_id
 from towpath.execution.recorder import Recorder
@@ -137,11 +138,7 @@ class ThreadSession(Session):
     def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
         run = latest if self._run_id is None and self._stored is None else self.existing_run()
         if run is not None:
-            execution = self._replayed(recorder, run)
-            if not execution.machine.ended:
-                recorder.reopen(execution)
-                self._go_on(recorder, execution, self._reader.start_of(run))
-            return execution
+            return self._carry_on(recorder, run)
         if self._stored is None:
             raise EmptyInputError(
                 f"Received no input for __start__, and thread {self._reader.thread!r} has no run "
@@ -154,6 +151,19 @@ class ThreadSession(Session):
         plan = self.plan
         recorder.ledger.trust(isinstance(plan, StepPlan) and plan.only_writes(self._input))
         execution.machine.begin(self._input, self._stored)
+        return execution
+
+    def _carry_on(self, recorder: Recorder, run: RunRow) -> Execution:
+        assert self._lease is not None
+        is_given_up = False
+        was_going = run.status not in (*ENDED, RunStatus.NEEDS_ATTENTION)
+        if was_going and self._keeper.follows_a_crash(self._lease):
+            is_given_up = record_crash(recorder.writer, self._reader, run)
+            run = recorder.writer.run or run
+        execution = self._replayed(recorder, run, may_retry=not is_given_up)
+        if not execution.machine.ended and not (is_given_up and run.status in AT_REST):
+            recorder.reopen(execution)
+            self._go_on(recorder, execution, self._reader.start_of(run))
         return execution
 
     def _go_on(self, recorder: Recorder, execution: Execution, started: RunStarted) -> None:
@@ -177,7 +187,7 @@ class ThreadSession(Session):
         recorder.announce(execution.machine, self._stored or {}, kept, run_id)
         return execution
 
-    def _replayed(self, recorder: Recorder, run: RunRow) -> Execution:
+    def _replayed(self, recorder: Recorder, run: RunRow, may_retry: bool = True) -> Execution:
         started = self._reader.start_of(run)
         if self._run_id is not None:
             settings = started.settings.load()
@@ -187,7 +197,7 @@ class ThreadSession(Session):
         recorder.writer.run = run
         execution = Execution(self.plan, self.call, recorder, run.id, is_new=False)
         span = self._reader.span_of(run)
-        events = recorder.replay(execution, started, span, retry=self._run_id is None)
+        events = recorder.replay(execution, started, span, retry=may_retry and self._run_id is None)
         execution.desk.questions = Questions(events)
         return execution
 

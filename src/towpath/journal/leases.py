@@ -54,8 +54,9 @@ class Keeper:
         if self._pid != os.getpid():
             self._forget()
         holder, oust = self.journal.holder(thread), None
+        has_given_way = holder is not None and _gives_way(holder.owner, reader)
         if holder is not None:
-            if owners.is_gone(holder.owner) or _gives_way(holder.owner, reader):
+            if has_given_way or owners.is_gone(holder.owner):
                 oust = holder.owner
             elif holder.seconds_left > 0:
                 return None
@@ -68,7 +69,13 @@ class Keeper:
                 owners.retire(owner)
         if lease is not None:
             self._keep(lease, owner)
+            if holder is not None and not has_given_way:
+                self._inherited.add(lease)
         return lease
+
+    def follows_a_crash(self, lease: Lease) -> bool:
+        """Return whether the thread's last owner died or fell silent, and so never released it."""
+        return lease in self._inherited
 
     @contextmanager
     def holding(
@@ -130,6 +137,7 @@ class Keeper:
     def release(self, lease: Lease) -> None:
         with self._lock:
             owner = self._held.pop(lease)
+        self._inherited.discard(lease)
         _listeners.pop(owner, None)
         try:
             # The work is recorded, and a lease that cannot be given back expires by itself.
@@ -143,6 +151,7 @@ class Keeper:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._held: dict[Lease, str] = {}
+        self._inherited: set[Lease] = set()
         self._is_tending = False
         self.warm = WarmThreads()
 
