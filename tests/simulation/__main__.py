@@ -1,31 +1,50 @@
-"""PYTHONPATH=tests python -m simulation [SEEDS [FIRST]]"""
+"""Run many trials on all cores, or show what happens in one."""
 
-import logging
+import argparse
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from simulation.trial import check_seed
+from simulation.promises import run_trial
+from simulation.scenarios import SHARES, seeds_of
+
+SCENARIOS = {scenario.__name__: scenario for scenario in SHARES}
 
 
-def check_seeds(seeds):
-    seen = Counter()
-    logging.disable()  # Each owner that is replaced in mid-effect would say so.
-    for seed in seeds:
-        try:
-            seen.update({getattr(it, "__name__", it): n for it, n in check_seed(seed).items()})
-        except Exception as error:
-            print(f"Seed {seed}: {error!r}", flush=True)
-            seen["BROKEN"] += 1
-    return seen
+def check(name, seed):
+    """Say so if the trial breaks a promise, and return what has happened in it, by kind."""
+    trial = run_trial(SCENARIOS[name], seed)
+    if trial.broken:
+        print(f"--scenario {name} --show {seed}: {trial.broken[0]}", flush=True)
+    return trial.seen + Counter(trials=1, BROKEN=bool(trial.broken))
+
+
+def sweep(scenario, trials, first):
+    if scenario:
+        pairs = [(scenario, seed) for seed in range(first, first + trials)]
+    else:
+        pairs = [(it.__name__, seed) for it in SHARES for seed in seeds_of(it, trials, first)]
+    with ProcessPoolExecutor() as pool:
+        seen = sum(pool.map(check, *zip(*pairs, strict=True), chunksize=20), Counter())
+    print(", ".join(f"{count:,} {what}" for what, count in sorted(seen.items())))
+    return seen["BROKEN"]
+
+
+def show(scenario, seed):
+    trial = run_trial(SCENARIOS[scenario], seed)
+    print(*trial.timeline(), sep="\n")
+    return trial.broken
 
 
 if __name__ == "__main__":
-    count, first = (*map(int, sys.argv[1:]), *(100_000, 0)[len(sys.argv) - 1 :])
-    seeds = range(first, first + count)
-    with ProcessPoolExecutor() as pool:
-        seen = sum(
-            pool.map(check_seeds, [seeds[at : at + 250] for at in range(0, count, 250)]), Counter()
-        )
-    print(f"{count:,} seeds: " + ", ".join(f"{n:,} {it}" for it, n in sorted(seen.items())))
-    sys.exit(1 if seen["BROKEN"] else 0)
+    parser = argparse.ArgumentParser("python -m simulation", description=__doc__)
+    parser.add_argument("trials", nargs="?", type=int, default=20_000)
+    parser.add_argument("--first", type=int, default=0, help="the seed to begin with")
+    parser.add_argument("--scenario", choices=SCENARIOS, help="run only this one")
+    parser.add_argument("--show", type=int, metavar="SEED", help="print this trial's timeline")
+    given = parser.parse_args()
+    if given.show is None:
+        sys.exit(1 if sweep(given.scenario, given.trials, given.first) else 0)
+    if given.scenario is None:
+        parser.error("--show needs --scenario")
+    sys.exit(1 if show(given.scenario, given.show) else 0)

@@ -1,6 +1,5 @@
 """Random DAGs and graphs. A task's value depends only on its name and on what it is given."""
 
-import operator
 from typing import Annotated, TypedDict
 
 from towpath import DAG, START, Budget, StateGraph, Task, retry_policy
@@ -8,21 +7,25 @@ from towpath import DAG, START, Budget, StateGraph, Task, retry_policy
 TIMEOUT = 10
 
 
-class State(TypedDict, total=False):
-    log: Annotated[list, operator.add]
+class RandomFlow:
+    """A random flow, with the facts about it that the checks need.
 
+    `code` makes the bodies of its tasks, and is called from its conditions and reducers.
+    """
 
-class Flows:
-    """`work(needs)` gives the body of a task: its effects, questions and faults."""
-
-    def __init__(self, chance, work):
-        self._chance = chance
-        self._work = work
+    def __init__(self, chance, code, name, most_tasks=5):
+        self._chance, self._code, self.most_tasks = chance, code, most_tasks
+        self._is_async = chance.choice([[False], [False, True], [True]])
         self.has_race = False
+        self.flow = self._any("", 0, cleans_up=False, name=name)
 
-    def any(self, prefix="", depth=0):
-        options = {"budget": Budget(retries=3)} if self._one_in(8) else {}
-        return self._chance.choice([self._dag, self._graph])(prefix, depth, options)
+    def _any(self, prefix, depth, cleans_up, **options):
+        if self._one_in(8):
+            options["budget"] = Budget(retries=3)
+        build = self._chance.choice([self._dag, self._graph])
+        if depth == 0:  # Only a DAG has conditions, and only a graph has reducers.
+            build = {"condition": self._dag, "reducer": self._graph}.get(self._code.place, build)
+        return build(prefix, depth, cleans_up, options)
 
     def _one_in(self, many):
         return self._chance.randrange(many) == 0
@@ -38,57 +41,82 @@ class Flows:
         return options | {"timeout": TIMEOUT} if self._one_in(2) else options
 
     def _names(self, prefix, depth):
-        return [
-            f"{prefix}{letter}" for letter in "abcde"[: self._chance.randint(1, 3 if depth else 5)]
-        ]
+        count = self._chance.randint(1, 3 if depth else self.most_tasks)
+        return [f"{prefix}{letter}" for letter in "abcde"[:count]]
 
-    def _dag(self, prefix, depth, flow_options):
+    def _body(self, value, role, needs, cleans_up):
+        is_async = self._chance.choice(self._is_async)
+        return self._code.body(self._chance, value, role, needs, cleans_up, is_async)
+
+    def _dag(self, prefix, depth, cleans_up, flow_options):
         tasks = []
         for name in self._names(prefix, depth):
             needs = [task.name for task in tasks if self._one_in(2)]
             join = self._chance.choice([None, None, None, "always", "any"]) if needs else None
             self.has_race |= join == "any"
             options = self._options() | {"join": join, "optional": self._one_in(8)}
-            if depth < 2 and self._one_in(6):
-                tasks.append(Task(name, self.any(f"{name}_", depth + 1), after=needs, **options))
+            if self._one_in(6) or self._code.place == "condition":
+                options["when"] = self._condition(name)
+            is_shielded = cleans_up or join == "always"
+            if depth < 2 and self._one_in(5):
+                inner = self._any(f"{name}_", depth + 1, is_shielded)
+                tasks.append(Task(name, inner, after=needs, **options))
                 continue
-            body = self._dag_body(name, needs if join is None else [])
+            body = self._body(_result(name), "task", needs if join is None else [], is_shielded)
             if self._one_in(5):
-                options["fallback"] = self._dag_body(name, [])
+                options["fallback"] = self._body(_result(name), "fallback", [], is_shielded)
             if needs and join is None and tasks[0].name in needs and self._one_in(3):
                 tasks.append(Task(f"{name}_items", lambda: [0, 1]))
                 options["for_each"] = f"{name}_items"
             tasks.append(Task(name, body, depends_on=needs, **options))
         return DAG(tasks, max_concurrency=self._chance.choice([1, 2, 32]), **flow_options)
 
-    def _dag_body(self, name, needs):
-        work = self._work(needs)
-        return lambda *results: work() or (name, *results)
+    def _condition(self, name):
+        return lambda *results: self._code.outside_tasks("condition", name) or True
 
-    def _graph(self, prefix, depth, flow_options):
+    def _graph(self, prefix, depth, cleans_up, flow_options):
+        def add(log, lines):
+            for name, _ in lines:
+                self._code.outside_tasks("reducer", name)
+            return log + lines
+
+        class State(TypedDict, total=False):
+            log: Annotated[list, add]
+
         builder, earlier = StateGraph(State), [START]
         for name in self._names(prefix, depth):
             source, options = self._chance.choice(earlier), self._options()
-            body = self._node_body(name, [] if source == START else [source])
-            if depth < 2 and self._one_in(6):
-                inner = self.any(f"{name}_", depth + 1)
-                body = inner if isinstance(inner, DAG) else _calling(inner)
+            if depth < 2 and self._one_in(5):
+                inner = self._any(f"{name}_", depth + 1, cleans_up)
+                body = inner if isinstance(inner, DAG) else self._calling(inner)
+            else:
+                needs = [] if source == START else [source]
+                body = self._body(_update(name), "task", needs, cleans_up)
             if self._one_in(5):
-                options["fallback"] = self._node_body(name, [])
+                options["fallback"] = self._body(_update(name), "fallback", [], cleans_up)
             if self._one_in(6):
-                options["error_handler"] = self._node_body(f"handler of {name}", [])
+                update = _update(f"handler of {name}")
+                options["error_handler"] = self._body(update, "handler", [], cleans_up)
             builder.add_node(name, body, **options).add_edge(source, name)
             if self._one_in(4):
-                builder.add_node(f"{name}_catch", self._node_body(f"{name}_catch", []))
+                catch = f"{name}_catch"
                 on = self._chance.choice([Exception, "timeout", "cancelled", "cancelled"])
-                builder.add_error_edge(name, f"{name}_catch", on=on)
+                is_shielded = cleans_up or on == "cancelled"
+                builder.add_node(catch, self._body(_update(catch), "task", [], is_shielded))
+                builder.add_error_edge(name, catch, on=on)
             earlier.append(name)
         return builder.compile(**flow_options)
 
-    def _node_body(self, name, needs):
-        work = self._work(needs)
-        return lambda state: work() or {"log": [(name, len(state["log"]))]}
+    def _calling(self, graph):
+        async def call(state):
+            return await graph.ainvoke({})
+
+        return call if self._chance.choice(self._is_async) else lambda state: graph.invoke({})
 
 
-def _calling(graph):
-    return lambda state: graph.invoke({})
+def _result(name):
+    return lambda *results: (name, *results)
+
+
+def _update(name):
+    return lambda state: {"log": [(name, len(state["log"]))]}

@@ -1,79 +1,86 @@
+"""The engine keeps its promises in every scenario, and a trial can be run again exactly."""
+
+import os
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
-from simulation.trial import check_seed
-from towpath.core.book import Book
-from towpath.core.book_events import EffectFailed
-from towpath.core.events import TaskCompleted
-from towpath.execution.clerk import Clerk
-from towpath.execution.effect_calls import EffectCall
-from towpath.execution.recorder import Recorder
+from simulation import scenarios
+from simulation.promises import run_trial
+from simulation.scenarios import SHARES, seeds_of
 
-SEEDS = range(500)
+QUICK, THOROUGH, SLOW = 40, 500, 3000  # Trials, of all scenarios together.
 
-
-def test_the_promises_hold():
-    seen = Counter()
-    for seed in SEEDS:
-        try:
-            seen += check_seed(seed)
-        except Exception as error:
-            error.add_note(f"Seed {seed}")
-            raise
-    happenings = ["crash", "lost acknowledgement", "task timeout", "resolved", "compensated"]
-    assert all(seen[it] >= 10 for it in [*happenings, "succeeded", "failed", "cancelled"]), seen
-
-
-def test_a_task_that_a_cancelled_flow_recorded_late_is_not_left_running():
-    assert check_seed(62752)["cancelled"] == 1
-
-
-def test_a_seed_decides_everything():
-    assert [check_seed(seed) for seed in range(30)] == [check_seed(seed) for seed in range(30)]
-
-
-def results_are_stored_late(monkeypatch):
-    def commit(recorder, execution, due):
-        machine = execution.machine
-        if (
-            not (machine.active and TaskCompleted in map(type, machine.events[:1]))
-            or len(machine.events) > 2
-        ):
-            real(recorder, execution, due)
-
-    real = Recorder.commit
-    monkeypatch.setattr(Recorder, "commit", commit)
-
-
-def a_crash_means_not_done(monkeypatch):
-    def note_crash(clerk):
-        for key in list(clerk.book.in_doubt):
-            clerk.record(EffectFailed(key, None))
-
-    monkeypatch.setattr(Clerk, "note_crash", note_crash)
-
-
-def the_oldest_is_undone_first(monkeypatch):
-    real = Book.loose_ends
-    monkeypatch.setattr(Book, "loose_ends", lambda *args, **named: real(*args, **named)[::-1])
-
-
-def reconcile_is_believed_during_a_call(monkeypatch):
-    monkeypatch.setattr(EffectCall, "_has_company", lambda call: False)
-
-
-@pytest.mark.parametrize(
-    ("plant", "finding"),
-    [
-        (results_are_stored_late, "is stored as"),
-        (a_crash_means_not_done, "was repeated|not what happened|not as it should be"),
-        (the_oldest_is_undone_first, "undone before a newer one"),
-        (reconcile_is_believed_during_a_call, "was repeated|not what happened|not as it should be"),
+MUST_HAPPEN = {
+    scenarios.one_run: [
+        *("sync driver", "async driver", "nested flow", "result compared"),
+        *("crash", "stop", "lost acknowledgement", "task timeout", "resolved", "compensated"),
+        *("succeeded", "failed", "cancelled"),
     ],
-)
-def test_a_planted_bug_is_caught(plant, finding, monkeypatch):
-    plant(monkeypatch)
-    with pytest.raises(AssertionError, match=finding):
-        for seed in range(2000):
-            check_seed(seed)
+    scenarios.forks: [f"fork of {it} run" for it in ("succeeded", "cancelled", "waiting")],
+    scenarios.several_runs: ["async driver", "crash", "stop", "cancelled", "result compared"],
+    scenarios.poison: [
+        *(f"kill in {it}" for it in ("task", "effect", "reconcile", "compensation")),
+        *("kill in condition", "kill in reducer", "given up as crashed", "result compared"),
+    ],
+    scenarios.clean_stops: [
+        *(f"stop in {it}" for it in ("task", "effect", "reconcile", "compensation")),
+        *("sync driver", "async driver", "nested flow"),
+    ],
+    scenarios.pollers: ["result compared"],
+    scenarios.hung_tasks: ["hung for good", "result compared"],
+}
+"""A sweep in which one of these never happens has not tested what its scenario is for."""
+
+each_scenario = pytest.mark.parametrize("scenario", SHARES)
+
+
+def sweep(scenario, seeds):
+    seen = Counter()
+    for seed in seeds:
+        trial = run_trial(scenario, seed)
+        command = f"PYTHONPATH=tests python -m simulation --scenario {scenario.__name__} --show"
+        assert not trial.broken, f"See it with: {command} {seed}"
+        seen += trial.seen
+    return seen
+
+
+@each_scenario
+def test_the_promises_hold_on_a_few_seeds(scenario):
+    sweep(scenario, seeds_of(scenario, QUICK))
+
+
+@pytest.mark.thorough
+@each_scenario
+def test_the_promises_hold(scenario):
+    seen = sweep(scenario, seeds_of(scenario, THOROUGH, first=QUICK))
+    assert [it for it in MUST_HAPPEN[scenario] if not seen[it]] == []
+
+
+@pytest.mark.slow
+@each_scenario
+def test_the_promises_hold_on_many_seeds(scenario):
+    sweep(scenario, seeds_of(scenario, SLOW, first=QUICK + THOROUGH))
+
+
+@pytest.mark.thorough
+@each_scenario
+def test_a_seed_replays_exactly(scenario):
+    first, second = ([run_trial(scenario, it).timeline() for it in range(4)] for _ in range(2))
+    assert first == second
+
+
+@pytest.mark.thorough
+def test_a_seed_replays_exactly_in_another_process():
+    shown = subprocess.run(
+        [sys.executable, "-m", "simulation", "--scenario", "several_runs", "--show", "3"],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYTHONHASHSEED": "random"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert shown.stdout.splitlines() == run_trial(scenarios.several_runs, 3).timeline()

@@ -1,289 +1,273 @@
-"""One seed: a flow, the faults that befall it, and the promises that must hold throughout."""
+"""One seed: its runs, the faults that befall them, and the person who looks after them."""
 
-import warnings
+import math
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from random import Random
 
-from support.tasks import exactly
+from simulation.flows import TIMEOUT, RandomFlow
+from simulation.hosts import Program
+from simulation.internals import Clock, Connection, Database, current_scheduler
+from simulation.scheduler import Killed, Turns
+from simulation.user_code import Code, Receiver
+from towpath import Engine, InvalidInputError, JournalError, RunConflictError
 
-from simulation.flows import TIMEOUT, Flows
-from simulation.scheduler import Scheduler
-from towpath import (
-    NOT_DONE,
-    Engine,
-    Fatal,
-    JournalError,
-    LeaseLostError,
-    RunConflictError,
-    effect,
-    get_runtime,
-    interrupt,
-    sleep,
-)
-from towpath.engine.follower import Follower
-from towpath.execution.attempt import running_attempt
-from towpath.journal.base import Append
-from towpath.journal.leases import Keeper
-from towpath.journal.memory import MemoryJournal
+ENDED = ("succeeded", "failed", "cancelled")
 
-KINDS = ("plain", "idempotent", "reconciled", "keyed")
+MOST_DEATHS = 11
+"""Of one piece of code. An effect may be given up twice: in its task, and when its run ends."""
+
+_LEASE_SECONDS = 15
 
 
-def check_seed(seed):
-    """Gives what happened, counted by kind."""
-    trial = Trial(seed, has_faults=True)
-    run = trial.carry_out()
-    is_plain = {task.status for task in run.tasks} == {"completed"} and not trial.flows.has_race
-    is_plain &= not any(task.replaces for task in run.tasks)  # Its `finally` has run without it.
-    handled = any(it.stand_in == "error_handler" for task in run.tasks for it in task.history)
-    if run.status == "succeeded" and is_plain and not handled:
-        undisturbed = Trial(seed, has_faults=False).carry_out()
-        assert exactly(run.result) == exactly(undisturbed.result), "the result is another"
-    return trial.seen + Counter([run.status.value])
+class Trial:
+    """A scenario adds flows and hosts to it, and `carry_out` runs them until all have ended."""
 
+    new_database, new_connection, new_receiver = Database, Connection, Receiver
+    faults = ("crash", "hang", "cancel", "stop", "error", "lost acknowledgement")
 
-class Trial(MemoryJournal):
-    """It is also the run's journal, so it can fail a write and look at each event as it lands."""
+    def __init__(self, seed):
+        self.seed, self.chance = seed, Random(f"faults {seed}")
+        self.seen, self.broken, self._notes = Counter(), [], []
+        self.turns, self.receiver = Turns(self.chance), self.new_receiver()
+        self._clock = Clock(lambda: self.turns.time)
+        self.database = self.new_database(self._clock, self.promise)
+        self.reader = Engine(self.database.journal, clock=self._clock)  # No fault befalls it.
+        self._is_durable = self.chance.random() < 0.7
 
-    def __init__(self, seed, has_faults):
-        super().__init__()
-        self.name, self.seen, self.broken = f"seed {seed}", Counter(), []
-        self._shape, self._chance = Random(seed), Random(f"faults {seed}")
-        self._faults_left = self._chance.choice([1, 2, 4, 8]) if has_faults else 0
-        self.clock = Scheduler(self._chance)
-        self._engine = Engine(":memory:")
-        self._engine._keeper = Keeper(self, 3600)
-        self._engine._keeper._is_tending = True  # It has no thread of its own here.
-        self._follower, self._events, self._leases = None, [], []
-        self._is_dead = self._is_cancelled = False
-        self._held, self._undone, self._calls, self._newest_first = {}, set(), {}, []
-        self._effects = [self._effect(kind, undoes) for kind in KINDS for undoes in (True, False)]
-        self.flows = Flows(self._shape, self._work)
+        # What a scenario sets.
+        self.flows, self.codes, self.random_flows, self.hosts = {}, {}, {}, []
+        self.faults_left = self.chance.choice([1, 2, 4, 8])
+        self.forks_left = 0
+        self.task_seconds = 0
+        self.script = lambda: None  # What the person does first, once the hosts are up.
 
-    def carry_out(self):
-        flow = self.flows.any()
-        with self.clock.in_charge(), warnings.catch_warnings(action="ignore"):
-            for _ in range(100):
-                if (run := self._take_up(flow)) and run.status in (
-                    "succeeded",
-                    "failed",
-                    "cancelled",
-                ):
-                    break
-            else:
-                raise AssertionError("the run does not end")
-            self.clock.drain()
-        self._check_ending(run)
-        assert not self.broken, self.broken[0]
-        return run
+        # What the checks go by.
+        self.starts, self.calls, self.readings = [], [], []
+        self.cancelled, self.sources = set(), {}  # The latter by the ids of forks.
+        self.deaths = Counter()  # By the id of the run whose code has caused them.
+        self._deaths_unaided = Counter()  # The same, since a person last resolved something.
+        self.person = Program(self)
 
     def promise(self, holds, otherwise):
-        """Not an assertion, which the engine would take for a task's failure."""
+        """Note a broken promise. The engine would take an assertion for a task's failure."""
         if not holds:
             self.broken.append(otherwise)
+            self._note(f"broken: {otherwise}")
+
+    def _note(self, text):
+        self._notes.append((self.turns.time, f"* {text}"))
+
+    def timeline(self):
+        """Return a line for each stored event and each fault, in the order of their times."""
+        lines = list(self._notes)
+        for run in sorted(self.reader.runs(), key=lambda it: it.id):
+            for event in run.events():
+                parts = (run.id, event.seq, event.kind, event.task, event.error)
+                lines.append((event.at.timestamp(), " ".join(str(it) for it in parts if it)))
+        lines.sort(key=lambda line: round(line[0], 6))
+        return [f"{time:10.4f}  {text}" for time, text in lines]
+
+    def add(self, id, flow):
+        self.flows[id] = flow
+        return id
+
+    def add_random(self, id, habit=None, most_tasks=5):
+        self.codes[id] = Code(self, id, habit)
+        shape = Random(f"{self.seed} {id}")
+        self.random_flows[id] = RandomFlow(shape, self.codes[id], id, most_tasks)
+        return self.add(id, self.random_flows[id].flow)
+
+    def engine_in(self, process):
+        fault = partial(self._write_fault, process)
+        journal = self.new_connection(self.database, process, self._is_durable, fault)
+        # A lease runs on real time, so it is long, and `bury` ends it.
+        return Engine(journal, flows=self.flows.values(), lease="1d", clock=self._clock)
+
+    def bury(self, process):
+        """Let a dead process's leases expire: at once, as on one machine, or in their own time."""
+
+        def expire(delay):
+            self.person.pause(timeout=delay)
+            self.database.expire_leases(process)
+            self.turns.note_news()
+
+        self._note("a process has ended")
+        self.person.submit(partial(expire, self.chance.choice([0, 0, _LEASE_SECONDS])))
+        self.readings += [list(run.events()) for run in self.reader.runs()[:1]]
+
+    def position(self, run_id):
+        """Return the run's id, and the number of its last stored event."""
+        return run_id, self.database.stored_up_to(run_id)
+
+    def carry_out(self):
+        token = current_scheduler.set(self.person)
+        try:
+            self.script()
+            self._look_after_runs()
+        except Killed:
+            left = (it for it in self.reader.runs() if it.status not in ENDED)
+            standing = ", ".join(f"{it.id} is {it.status}" for it in left)
+            self.promise(False, f"the runs never come to rest: {standing}")
+        finally:
+            self.turns.end(self.person)
+            current_scheduler.reset(token)
 
     # Faults.
 
-    def _befalls(self, one_in, *faults):
-        if not self._faults_left or self._chance.randrange(one_in):
+    def hazard(self, code, place, site, *errors):
+        """Be a moment in user code, at which other threads may run and anything may happen."""
+        process = current_scheduler.get()
+        self.turns.note_news()
+        yield self.task_seconds * self.chance.choice([0.2, 1]) if place == "task" else 0
+        faults = ["crash", "hang", "cancel", "stop", *("error" for _ in errors)]
+        if place == "effect" and len(self.hosts) > 1:
+            faults.remove("hang")  # Another process could not know that the call is going on.
+        fault = self.follow_habit(code, place, site) or self._befalls(
+            f"the {place or 'task'} {site}", 8, *faults
+        )
+        if fault == "crash":
+            process.die()
+        elif fault == "hang":
+            yield self.chance.choice([1.5, 3]) * TIMEOUT
+        elif fault == "cancel":
+            sender = self.chance.choice([process, process, self.person])
+            sender.submit(partial(self.cancel, site.split()[0], sender))
+            yield 1 if sender is self.person and place != "effect" else 0
+        elif fault == "stop":
+            process.stop()
+            yield 0 if place == "effect" and len(self.hosts) > 1 else TIMEOUT / 2
+        elif fault == "error":
+            raise self.chance.choice(errors)()
+
+    def follow_habit(self, code, place, site):
+        """Kill the process if the code's habit says so. Return "stop" if it is to be stopped."""
+        process = current_scheduler.get()
+        if not (code.habit and code.habit.strikes(place, site)):
             return None
-        self._faults_left -= 1
-        fault = self._chance.choice(faults)
+        self.seen[f"{code.habit.deed} in {place}"] += 1
+        self._note(f"{code.habit.deed} in the {place} {site}")
+        if code.habit.deed == "stop":
+            return "stop"
+        self.deaths[code.run] += 1
+        self._deaths_unaided[code.run] += 1
+        self.promise(
+            self._deaths_unaided[code.run] <= MOST_DEATHS,
+            f"the {place} {site!r} has killed more than {MOST_DEATHS} processes",
+        )
+        return process.die()
+
+    def _write_fault(self, process):
+        self.turns.note_news()
+        crash = () if process is self.person else ("crash",)
+        return self._befalls("a write", 25, "lost acknowledgement", *crash)
+
+    def _befalls(self, where, one_in, *faults):
+        faults = [it for it in faults if it in self.faults]
+        if not (self.faults_left and faults) or self.chance.randrange(one_in):
+            return None
+        self.faults_left -= 1
+        fault = self.chance.choice(faults)
         self.seen[fault] += 1
+        self._note(f"{fault} in {where}")
         return fault
 
-    def _hazard(self, *errors):
-        """A moment in user code, at which other threads may run and anything may happen."""
-        self.clock.pause()
-        fault = self._befalls(8, "crash", "hang", "cancel", *errors)
-        if fault == "hang":
-            self.clock.sleep(self._chance.choice([1.5, 3]) * TIMEOUT)
-        elif fault == "cancel" and not self._is_dead:
-            self._cancel()
-        self._is_dead |= fault == "crash"
-        if self._is_dead:
-            raise JournalError("The process is dead.")
-        if fault in errors:
-            raise fault()
+    # The person who looks after the runs.
 
-    def _cancel(self):
-        try:
-            self._engine.get("r").cancel()
-        except (RunConflictError, JournalError):
-            return
-        self._is_cancelled = True
+    def start_hosts(self):
+        for host in self.hosts:
+            self.person.submit(host.supervise)
 
-    def append(self, append):
-        lease, runs = append.lease, append.runs
-        fault = None if self._is_dead else self._befalls(25, "crash", "lost acknowledgement")
-        self._is_dead |= fault == "crash"
-        if not self._is_dead:
-            super().append(append)
-            self._leases += [lease] * (lease not in self._leases)
-            self._follower = self._follower or Follower(self, runs[0])
-            for event in self._follower.catch_up():
-                self._check_event(event)
-        if self._is_dead or fault:
-            raise JournalError("The write was not acknowledged.")
+    def submit(self, id):
+        while True:
+            with suppress(JournalError):
+                return self.person.engine.submit(self.flows[id], id=id)
 
-    # The user's code, and the world that it changes.
+    def cancel(self, id, sender):
+        while True:
+            with suppress(JournalError):
+                with suppress(RunConflictError):
+                    sender.engine.get(id).cancel()
+                    self.cancelled.add(id)
+                return
+            sender.pause(timeout=0.01)
 
-    def _work(self, needs):
-        effects = self._shape.choices(self._effects, k=self._shape.choice([0, 0, 1, 1, 2]))
-        asks, sleeps = (self._shape.randrange(8) == 0 for _ in range(2))
+    def _look_after_runs(self):
+        while not (self.broken or self.turns.errors):
+            changes, runs = self.database.status_changes, self.person.engine.runs()
+            try:
+                if any(self._help(run) for run in runs):
+                    continue
+            except JournalError:
+                continue
+            if changes == self.database.status_changes:
+                if len(runs) == len(self.flows) and all(run.status in ENDED for run in runs):
+                    return self._wait_for_stragglers()
+                self.person.pause(lambda seen=changes: self._has_news_since(seen))
+        return None
 
-        def work():
-            attempt = running_attempt("work")
-            self._check_start(attempt, needs)
-            self._hazard(ValueError, ValueError, Fatal)
-            for number, call in enumerate(effects):
-                call(f"{attempt.path} {attempt.task.node.role} {number}")
-            if asks:
-                self.promise(interrupt("ok?") == "yes", "an answer has changed")
-            if sleeps:
-                sleep(100)
-            self._hazard(ValueError)
+    def _has_news_since(self, changes):
+        return self.database.status_changes != changes or self.broken or self.turns.errors
 
-        return work
-
-    def _effect(self, kind, undoes):
-        def call(what):
-            key, attempt = get_runtime().idempotency_key, running_attempt("call")
-            self.promise(key in self._calls, f"{what} was called before its intent was stored")
-            is_shielded = attempt.execution.is_shielded or attempt.task.is_shielded
-            self.promise(is_shielded or not self._is_cancelled, f"{what} began after the cancel")
-            self._hazard(ValueError, ConnectionResetError)
-            is_repeat = key not in self._held if kind == "idempotent" else True
-            self.promise(not (is_repeat and what in self._held.values()), f"{what} was repeated")
-            self._held[key] = what
-            self._hazard(ConnectionResetError)
-            return what
-
-        def undo(result, what):
-            key = get_runtime().idempotency_key.removesuffix("~undo")
-            self.promise(self._held.get(key) == result == what, f"{what} was undone, and not done")
-            self._hazard(OSError)
-            self._undone.add(key)
-
-        def reconcile(key, what):
-            self._hazard(OSError)
-            return self._held.get(key, NOT_DONE)
-
-        return effect(
-            call,
-            name=f"{kind}_{'undone' if undoes else 'kept'}",
-            key=str if kind == "keyed" else None,
-            idempotent=kind == "idempotent",
-            reconcile=reconcile if kind in ("reconciled", "keyed") else None,
-            compensate=undo if undoes else None,
-        )
-
-    # The person who looks after the run.
-
-    def _take_up(self, flow):
-        try:
-            run = self._engine.run(flow, id="r")
-            if run.status in ("waiting", "needs_attention"):
-                self._help(run)
-                run.resume()
-            return run
-        except JournalError:
-            if self._is_dead:
-                self.clock.drain()
-            self._is_dead = False
-            return None
+    def _wait_for_stragglers(self):
+        """Let code that has been left behind finish, since it too must break no promise."""
+        news = math.nan
+        while news != self.turns.news:
+            news = self.turns.news
+            self.person.pause(timeout=3.5 * TIMEOUT if self.seen["hang"] else 0.1)
 
     def _help(self, run):
-        if self._befalls(6, "cancel"):
-            self._cancel()
+        """Do one thing for a run that stands still. Return whether there was anything to do."""
+        status = run.status
+        if status not in (*ENDED, "waiting", "needs_attention"):
+            return False
+        if self.forks_left and (status in ENDED or self.chance.random() < 0.2):
+            self._fork(run)
+        elif status in ENDED:
+            return False
+        elif run.id in self.codes and self._befalls(run.id, 6, "cancel"):
+            self.cancel(run.id, self.person)
         elif stuck := [it for it in run.effects if it.needs_attention]:
-            self.clock.drain()
-            self.seen["resolved"] += 1
-            is_in_doubt = stuck[0].status in ("unknown", "started")
-            what = self._held.get(stuck[0].key) if is_in_doubt else None
-            run.resolve(stuck[0], done=what is not None, result=what)
-        elif run.questions:
-            run.answer("yes", run.questions[0])
-        elif run.wakes_at:
-            self.clock.sleep(100)
-
-    # The promises.
-
-    def _check_start(self, attempt, needs):
-        """Finished work never runs again, and what a task depends on is stored before it starts."""
-        if self._is_dead or not attempt.is_wanted:
-            return
-        stored, prefix = self._follower.timeline.by_name, attempt.execution.machine.setup.prefix
-        status = stored[attempt.path].task.status if attempt.path in stored else None
-        self.promise(status == "running", f"{attempt.path} runs, and is stored as {status}")
-        for name in needs:
-            is_settled = stored[prefix + name].task.status in (
-                "completed",
-                "aborted",
-                "skipped",
-                "cancelled",
-            )
-            self.promise(is_settled, f"{attempt.path} runs before {name} is stored")
-
-    def _check_event(self, event):
-        last = self._events[-1] if self._events else None
-        self._events.append(event)
-        self.promise(last is None or event.seq > last.seq, "events are out of order")
-        if event.error is not None and event.kind == "task_failed":
-            self.seen[f"task {event.error.kind}"] += 1
-            is_ours = event.error.type in (
-                "AssertionError",
-                "IllegalMoveError",
-                "KeyError",
-                "ContractError",
-                "TypeError",
-                "AttributeError",
-                "RuntimeError",
-            )
-            self.promise(not is_ours, f"{event.error}\n{event.error.traceback}")
-        if event.kind == "effect_started":
-            self._calls[event.effect] = event.seq
-        elif event.kind == "run_compensating":
-            self._newest_first = []
-        elif event.kind == "compensation_started" and event.effect not in self._newest_first:
-            self.seen["compensated"] += 1
-            self._check_order(event.effect)
-        if len(self._leases) > 1 and event.kind == "run_resumed":
-            try:
-                super().append(Append(self._leases[-2]))
-                self.promise(False, "a replaced owner could write")
-            except LeaseLostError:
-                pass
-
-    def _check_order(self, key):
-        def seqs(key, kind):
-            return [it.seq for it in self._events if (it.effect, it.kind) == (key, kind)]
-
-        for undone in self._newest_first:
-            is_older = seqs(undone, "effect_completed")[0] < seqs(key, "effect_started")[0]
-            self.promise(not is_older, "an effect was undone before a newer one")
-        self._newest_first.append(key)
-
-    def _check_ending(self, run):
-        read_again = [(it.seq, it.kind, it.task) for it in run.events()]
-        self.promise(
-            read_again == [(it.seq, it.kind, it.task) for it in self._events], "history has changed"
-        )
-        self.promise(run.status == "cancelled" or not self._is_cancelled, "a cancel was lost")
-        self.promise((run.error is None) == (run.status != "failed"), "the error does not fit")
-        for task in run.tasks:
+            self._resolve(run, stuck[0])
+        elif questions := run.questions:
+            with suppress(RunConflictError):  # A timer may have woken it, and ended it.
+                run.answer("yes", questions[0])
+        else:
             self.promise(
-                task.status not in ("running", "waiting", "failed"), f"{task} is left over"
+                run.wakes_at or run.status != status,
+                f"{run.id} is {status}, and does not say what it waits for",
             )
-        for it in run.effects:
-            has_held, must_undo = (
-                it.key in self._held,
-                run.status != "succeeded" and "undone" in it.name,
-            )
-            self.promise(
-                (it.key in self._undone) == (has_held and must_undo), f"{it} is not as it should be"
-            )
-            if it.status != "unknown":
-                self.promise(has_held == (it.status != "failed"), f"{it} is not what happened")
+            return False
+        self.readings.append(list(run.events()))
+        return True
+
+    def _resolve(self, run, effect):
+        key, receiver = effect.idempotency_key, self.receiver
+        if receiver.in_flight[key]:
+            return self.person.pause(lambda: not receiver.in_flight[key])
+        self.seen["resolved"] += 1
+        self._deaths_unaided[run.id] = 0
+        with suppress(RunConflictError):  # A late result may have settled it.
+            if effect.status in ("unknown", "started"):
+                run.resolve(effect, done=key in receiver.held, result=receiver.held.get(key))
+            elif self.chance.random() < 0.5:
+                run.resolve(effect, done=False)
             else:
-                self.promise("idempotent" in it.name and not must_undo, f"{it} was left in doubt")
+                receiver.undone.add(key)
+                run.resolve(effect, done=True)
+        return None
+
+    def _fork(self, source):
+        self.forks_left -= 1
+        id, tasks = f"fork{len(self.sources)}", [it.name for it in source.tasks]
+        at = self.chance.choice([None, self.chance.choice(tasks or [None])])
+        self.codes[id] = self.codes[source.id]
+        with suppress(
+            InvalidInputError, RunConflictError, JournalError
+        ):  # Not every point will do.
+            source.fork(at, id=id, repeat_effects=True)
+        if any(run.id == id for run in self.reader.runs()):
+            self.add(id, self.flows[source.id])
+            self.sources[id] = source.id
+            self.seen[f"fork of {source.status} run"] += 1
