@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
@@ -15,6 +16,7 @@ from towpath.core.names import did_you_mean, listing
 from towpath.engine.schedules import Schedule
 from towpath.execution.flow import Flow
 from towpath.execution.logs import keep_info_of
+from towpath.journal.codec.module_names import APP_PREFIX
 
 _USUAL_NAMES = ("flow", "app", "graph")
 _PORT = "Change `from langgraph` to `from towpath.langgraph`."
@@ -111,6 +113,7 @@ def _import(source: str) -> ModuleType:
         )
     if not is_module and path.suffix.lower() != ".py":
         raise InvalidInputError(f"{source} is not a Python file. APP's name ends in .py.")
+    folder = Path.cwd() if is_module else _top_package(path.resolve()) or path.resolve().parent
     sys.path.insert(0, os.getcwd() if is_module else str(path.resolve().parent))
     try:
         return importlib.import_module(source) if is_module else _import_file(path.resolve())
@@ -122,26 +125,59 @@ def _import(source: str) -> ModuleType:
     except Exception as error:
         is_unported = isinstance(error, ModuleNotFoundError) and error.name == "langgraph"
         fix = f". {_PORT}" if is_unported else ""
-        raise InvalidInputError(f"Cannot load {source}: {_located(error)}{fix}") from None
+        raise InvalidInputError(f"Cannot load {source}: {_located(error, folder)}{fix}") from None
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Under its own name, so that its classes are the same as in a program that imports it.
-    name = f"_towpath_app_{path.stem}" if path.stem in sys.modules else path.stem
+    """Import a file under its real name, so that its classes are those of a program that does."""
+    if (top := _top_package(path)) is None:
+        sys.path.append(os.getcwd())  # Its folder may be a package with no __init__.py.
+        return _execute(path, APP_PREFIX + path.stem if path.stem in sys.modules else path.stem)
+    # The files beside it come first, unless one of them would hide the package itself.
+    hides_package = importlib.machinery.PathFinder.find_spec(top.name, [str(path.parent)])
+    sys.path.insert(0 if hides_package else 1, str(top.parent))
+    package = importlib.import_module(".".join(path.parent.relative_to(top.parent).parts))
+    if path.stem == "__init__":
+        return package
+    name = f"{package.__name__}.{path.stem}"
+    if name not in sys.modules:  # The package may have imported it.
+        module = _execute(path, name)
+        vars(package).setdefault(path.stem, module)
+    return sys.modules[name]
+
+
+def _top_package(path: Path) -> Path | None:
+    """Return the outermost package around a file, unless a loaded module has taken its name."""
+    packages = [*takewhile(_is_package, path.parents)]
+    if not packages or "." in path.stem:
+        return None
+    top = packages[-1]
+    if top.name in sys.modules:
+        own = getattr(sys.modules[top.name], "__path__", ())
+        return top if any(Path(it).resolve() == top for it in own) else None
+    return top
+
+
+def _is_package(folder: Path) -> bool:
+    return folder.name.isidentifier() and os.path.isfile(folder / "__init__.py")
+
+
+def _execute(path: Path, name: str) -> ModuleType:
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(path.stem, module)  # A file beside it may import it by that name.
     loader.exec_module(module)
     return module
 
 
-def _located(error: Exception) -> str:
+def _located(error: Exception, folder: Path) -> str:
     """The error, and the last line under the APP's own folder that led to it."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename.startswith(sys.path[0] + os.sep)
+        if frame.filename.startswith(f"{folder}{os.sep}")
         and not frame.filename.startswith((sys.prefix + os.sep, str(Path(__file__).parents[1])))
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""

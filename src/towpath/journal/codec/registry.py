@@ -11,6 +11,7 @@ from towpath.core.commands import Command, Interrupt, Overwrite, Send, Several, 
 from towpath.core.timeouts import TimeoutPolicy
 from towpath.journal.codec.form import Unavailable
 from towpath.journal.codec.libraries import forms_of_library
+from towpath.journal.codec.module_names import modules_also_called
 
 T = TypeVar("T")
 
@@ -159,6 +160,14 @@ def find_in_modules(name: str) -> object:
     found: object = sys.modules.get(module)
     if module == _script_name():
         found = sys.modules["__main__"]
+    if (member := _member_of(found, qualname)) is not None:
+        return member
+    others = [_member_of(it, qualname) for it in modules_also_called(module)]
+    members = {id(it): it for it in others if it is not None}
+    return members.popitem()[1] if len(members) == 1 else None
+
+
+def _member_of(found: object, qualname: str) -> object:
     for part in qualname.split("."):
         # Not getattr: a module's own __getattr__ may import, or run anything.
         found = vars(found).get(part) if isinstance(found, type | type(sys)) else None
