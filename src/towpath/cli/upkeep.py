@@ -81,7 +81,7 @@ def export(id: str, output: str | None, db: str) -> None:
     if output is None:
         say(text)
     else:
-        write_output(output, f"{text}\n".encode())
+        write_output(output, f"{text}\n".encode(), mode=0o600)  # It may hold a config's API keys.
 
 
 @click.command("import")

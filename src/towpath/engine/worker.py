@@ -24,7 +24,7 @@ from towpath.engine.ticks import Ticker
 from towpath.execution.diagnostics import describe
 from towpath.execution.setbacks import HandedBack
 from towpath.journal import owners
-from towpath.journal.base import RunRow, is_of
+from towpath.journal.base import JournalGoneError, RunRow, is_of
 from towpath.journal.database import RowError
 from towpath.journal.leases import is_live
 from towpath.journal.scheduler import scheduler
@@ -71,7 +71,7 @@ class Worker:
                         self._announce(owner)
                         is_idle, wait = self._look()
                     except JournalError as error:
-                        if until_idle:
+                        if until_idle or isinstance(error, JournalGoneError):
                             raise
                         log.warning("%s", error)
                         is_idle, wait = False, _TROUBLE_SECONDS

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from threading import Event
 from typing import NamedTuple, TypedDict, Unpack
 
-from towpath.core.errors import LeaseLostError, RunConflictError, TowpathError
+from towpath.core.errors import JournalError, LeaseLostError, RunConflictError, TowpathError
 from towpath.core.status import AT_REST, RunStatus
 from towpath.journal.clock import SYSTEM_CLOCK
 
@@ -132,6 +132,10 @@ class KeyWrite(NamedTuple):
 
 class KeyTakenError(TowpathError):
     """Another run has written the key's row since it was read."""
+
+
+class JournalGoneError(JournalError):
+    """The journal's file has been deleted or replaced, so waiting for it is of no use."""
 
 
 class Lease(NamedTuple):

@@ -5,9 +5,12 @@ the same pid. The claim tells one lease of a process from its others.
 """
 
 import os
+import re
 import sys
+from contextlib import suppress
 from functools import cache
 
+_OWNER = re.compile(r"(?P<machine>.*)/(?P<pid>[0-9]{1,9})/(?P<birth>[^/]*)/[^/]*")
 _live_owners: set[str] = set()
 
 
@@ -29,22 +32,24 @@ def is_gone(owner: str) -> bool:
     """False whenever it cannot be known, as for another machine: the lease must then expire."""
     if is_this_process(owner):
         return owner not in _live_owners
-    machine, pid, birth, _ = owner.rsplit("/", 3)
-    if machine != _machine() or sys.platform == "win32":
+    parts = _OWNER.fullmatch(owner)
+    if parts is None or parts["machine"] != _machine() or sys.platform == "win32":
         return False
+    pid, birth = int(parts["pid"]), parts["birth"]
     try:
-        os.kill(int(pid), 0)
+        os.kill(pid, 0)
     except ProcessLookupError:
         return True
     except PermissionError:
         pass
-    state, actual_birth = _state_and_birth(int(pid))
+    state, actual_birth = _state_and_birth(pid)
     return state in ("Z", "X") or actual_birth not in ("", birth)
 
 
 def describe(owner: str) -> str:
-    machine, pid, _, _ = owner.rsplit("/", 3)
-    return f"process {pid} on {machine.partition(' ')[0]}"
+    if (parts := _OWNER.fullmatch(owner)) is None:  # The lease's row is damaged.
+        return "an unknown process"
+    return f"process {parts['pid']} on {parts['machine'].partition(' ')[0]}"
 
 
 @cache
@@ -57,11 +62,22 @@ def _machine() -> str:
     """Equal for two processes only if a pid means the same to both, so not across containers."""
     import socket
 
-    try:
+    # Machines share host names, so with nothing better this process is a machine of its own.
+    return f"{socket.gethostname()} {_process_table_id() or os.urandom(16).hex()}"
+
+
+def _process_table_id() -> str:
+    """Return what tells this boot and container from all others, or "" if nothing does."""
+    if sys.platform == "darwin":
+        import subprocess
+
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"]
+            return subprocess.check_output(command, text=True, timeout=5).strip()
+    with suppress(OSError):
         boot = _read("/proc/sys/kernel/random/boot_id").decode().strip()
-        return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/pid').st_ino}"
-    except OSError:
-        return socket.gethostname()
+        return f"{boot} {os.stat('/proc/self/ns/pid').st_ino}"
+    return ""
 
 
 def _state_and_birth(pid: int) -> tuple[str, str]:
