@@ -10,25 +10,16 @@ from zoneinfo import ZoneInfo, available_timezones
 from towpath.core.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import did_you_mean
+from towpath.engine import cron
+from towpath.execution.diagnostics import warn
 
-_NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
 _SHORTEST_INTERVAL = 0.1
 
 
 def checked_when(when: Duration) -> str | float:
     """A cron line with single spaces, or an interval's seconds."""
-    from cronsim import CronSim, CronSimError
-
-    words = when.split() if isinstance(when, str) else []
-    if len(words) == 1 and words[0].lower() in _NICKNAMES:
+    words = cron.fields_of(when) if isinstance(when, str) else []
+    if len(words) == 1 and words[0].lower() in cron.NICKNAMES:
         return words[0].lower()
     try:
         interval = seconds(when, "when")
@@ -38,15 +29,21 @@ def checked_when(when: Duration) -> str | float:
         return interval
     problem = f"an interval is at least {_SHORTEST_INTERVAL} s" if interval is not None else ""
     if interval is None and len(words) == 5:
-        try:
-            next(CronSim(" ".join(words), datetime(2000, 1, 1)))
-            return " ".join(words)
-        except (CronSimError, StopIteration) as error:
-            problem = str(error).lower() or "it never comes"
+        line = " ".join(words)
+        if not (problem := cron.problem_with(line) or ""):
+            if (field := cron.overlong_step(line)) is not None:
+                warn(
+                    f"A step in cron starts again with each round of its field, so the {field} "
+                    f"in {line!r} has its first value alone. For a longer period, give an "
+                    'interval such as "90m".'
+                )
+            return line
+    elif len(words) in (6, 7):
+        problem = "a cron line has no field for seconds or years"
     raise InvalidInputError(
         f"{when!r:.60} is no schedule{problem and f' ({problem})'}. Give five cron fields (minute, "
         'hour, day, month, weekday) as in "0 2 * * *", a name such as "@daily", or an interval '
-        f'such as "15m".{did_you_mean(when, _NICKNAMES)}'
+        f'such as "15m".{did_you_mean(when, cron.NICKNAMES)}'
     )
 
 
@@ -64,7 +61,7 @@ def ticks_after(when: str | float, tz: str, anchor: float, after: float) -> Iter
 
     if isinstance(when, str):
         start = datetime.fromtimestamp(after, ZoneInfo(tz))
-        times = (at.timestamp() for at in CronSim(_NICKNAMES.get(when, when), start))
+        times = (at.timestamp() for at in CronSim(cron.for_cronsim(when), start))
     else:
         first = max(math.floor((after - anchor) / when), 1)
         times = (round(anchor + number * when, 3) for number in count(first))
