@@ -5,6 +5,7 @@ from typing import Any
 
 from towpath.core.errors import JournalError, UnreadableValueError
 from towpath.core.values import CONTAINERS, own_copy
+from towpath.dag import iterators
 from towpath.dag.binding import Binding, flow_input
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import finished
@@ -28,6 +29,9 @@ class _Body:
             own_inputs = {
                 name: own_copy(inputs[name]) for name in self._binding.inputs if name in inputs
             }
+            if (own_inputs or attempt.task.attempt > 1) and attempt.execution.codec is None:
+                named = zip(self._binding.depends_on, results, strict=True)
+                iterators.check_arguments(attempt, named, own_inputs)
             return list(map(own_copy, results)), own_inputs
         except (JournalError, UnreadableValueError) as error:
             attempt.execution.halt(error)
@@ -36,6 +40,7 @@ class _Body:
     def _keep(self, attempt: Attempt, result: Any) -> Any:
         codec = attempt.execution.codec
         if codec is None:
+            iterators.check_result(attempt, result)
             return result
         attempt.stored = codec.store(result, f"the result of task {attempt.path!r}")
         return attempt.stored

@@ -1,5 +1,6 @@
 """From a value to bytes."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -86,6 +87,8 @@ class Codec:
     def _find_form(self, cls: type, value: Any) -> Form:
         form = None if cls in registry.conversions else library_form(cls)
         form = form or form_of_class(cls, self._name_for)
+        if form is None and isinstance(value, Iterator) and not hasattr(value, "__enter__"):
+            raise Unstorable(value, "it gives its items only once, so return list(...) of it")
         if form is None:
             raise Unstorable(value)
         return form
