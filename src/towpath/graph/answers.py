@@ -10,6 +10,7 @@ from towpath.core.names import listing
 from towpath.core.questions import Questions
 from towpath.core.values import Stored
 from towpath.execution.desk import Desk, deadline_of, expired
+from towpath.execution.diagnostics import warn
 from towpath.journal.base import ROOT, RunRow
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import is_live
@@ -51,6 +52,11 @@ class Reply:
             raise RuntimeError(
                 "When there are multiple pending interrupts, you must specify the interrupt id "
                 f"when resuming: Command(resume={{id: answer}}). The ids are {listing(open)}."
+            )
+        if open and not self._answers:
+            warn(
+                "Command(resume={}) is an empty map of ids to answers, so it answers nothing. To "
+                f"give {{}} as the answer, pass Command(resume={{{next(iter(open))!r}: {{}}}})."
             )
         for id, value in self._answers.items():
             if id is None and not is_fork:

@@ -155,6 +155,8 @@ class NodeBody:
 
     def _attempt(self, attempt: Attempt, is_async: bool) -> Steps[Outcome]:
         argument, lent = self._view.for_task(attempt.task.input, attempt.execution)
+        if self._view.has_factories and attempt.task.input[1] is NOTHING:
+            self._view.check_defaults(argument, attempt.task.input[0], attempt.execution)
         call: Any = self.calls.awaited if is_async else self.calls.sync
         if (contract := self._contract) is not None and attempt.task.input[1] is NOTHING:
             argument = contract.shown(argument, self._plan.channels, attempt)

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from towpath.core.digests import digest
+from towpath.core.errors import InvalidFlowError
 from towpath.core.typevars import Subscriptable
 from towpath.execution.attempt import Attempt
 from towpath.execution.callables import Steps
+from towpath.execution.diagnostics import warn
+from towpath.graph.actions import name_of
 from towpath.graph.contracts import unguarded
 from towpath.store.cache import encode
 
@@ -26,6 +29,11 @@ class CachePolicy(Subscriptable):
 
 class Cached:
     def __init__(self, policy: CachePolicy, function: Any, name: str = "") -> None:
+        self._who = f"Node {name!r}" if name else f"Task {name_of(function)!r}"
+        if not all(hasattr(policy, it) for it in ("key_func", "ttl")):
+            raise InvalidFlowError(
+                f"{self._who} has the cache_policy {policy!r:.60}. Use CachePolicy(ttl=...)."
+            )
         self._policy = policy
         own = getattr(function, "__qualname__", None)
         identity = "__dynamic__" if own is None else f"{function.__module__}.{own}"
@@ -37,6 +45,10 @@ class Cached:
         """`args` and `kwargs` are what the key is made of."""
         cache = attempt.execution.call.cache
         if cache is None:
+            warn(
+                f"{self._who} has a cache_policy, and the run has no cache, so nothing is cached. "
+                "Pass cache=InMemoryCache() to compile() or @entrypoint()."
+            )
             return (yield work())
         key = self._policy.key_func(*args, **kwargs)
         full_key = (self.namespace, digest(key.encode() if isinstance(key, str) else key, 16).hex())

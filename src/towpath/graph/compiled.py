@@ -391,7 +391,7 @@ def _check_command(input: Any) -> None:
 
 
 def _as_object(schema: Schema, values: Any) -> Any:
-    cls = schema.instance_class
+    cls = schema.state_class
     if cls is None or not isinstance(values, dict):
         return values
-    return cls(**{key: value for key, value in values.items() if key in schema.channels})
+    return cls.instance({key: value for key, value in values.items() if key in schema.channels})

@@ -3,9 +3,10 @@
 import dataclasses
 import typing
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from inspect import Parameter
+from functools import cached_property
+from inspect import Parameter, isroutine
 from typing import Annotated, Any, ClassVar, NotRequired, Required, get_args, get_origin
 
 from towpath.core.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel, LastValue
@@ -16,7 +17,10 @@ from towpath.core.packages import if_imported
 from towpath.core.plan import Input
 from towpath.execution.annotations import input_type
 from towpath.execution.callables import parameters, without_partials
+from towpath.execution.copies import differs
+from towpath.execution.diagnostics import warn
 from towpath.execution.scalars import scalar_type
+from towpath.graph.instances import Pairs, StateClass, declared_fields, default_of
 from towpath.graph.managed import Managed
 
 _CONCRETE: dict[Any, type] = {
@@ -41,10 +45,15 @@ class Schema:
     def is_one_value(self) -> bool:
         return ROOT_KEY in self.channels
 
-    @property
-    def instance_class(self) -> type | None:
+    @cached_property
+    def state_class(self) -> StateClass | None:
         """The class that its values are handed over in, unless that is a dict."""
-        return self.source if is_record_class(self.source) and not self.is_one_value else None
+        is_record = is_record_class(self.source) and not self.is_one_value
+        return StateClass(self.source) if is_record else None
+
+    def by_name(self, pairs: Pairs, keys: Mapping[str, Any]) -> Pairs:
+        """Return the pairs with the names of fields in the place of their aliases."""
+        return pairs if self.state_class is None else self.state_class.by_name(pairs, keys)
 
 
 def read_schema(source: Any) -> Schema:
@@ -60,7 +69,7 @@ def read_schema(source: Any) -> Schema:
             f"The annotations of {source.__name__} cannot be read: {error}. Import or define that "
             "name at the top level of the module."
         ) from error
-    schema = Schema(source)
+    schema, fields = Schema(source), declared_fields(source)
     for key, hint in ({ROOT_KEY: source} if hints is None else hints).items():
         kind, marks = _unwrap(hint)
         if managed := [mark for mark in marks if isinstance(mark, Managed)]:
@@ -71,7 +80,21 @@ def read_schema(source: Any) -> Schema:
         is_reduced = isinstance(channel, BinaryOperatorAggregate | DeltaChannel)
         if is_reduced and (empty := _empty_of(kind)) is not None:
             schema.empties[key] = empty
+        if is_reduced and key in fields:
+            _warn_of_lost_default(source, key, default_of(fields[key]), schema.empties.get(key))
     return schema
+
+
+def _warn_of_lost_default(cls: type, key: str, default: Any, empty: Any) -> None:
+    """Warn of a default that makes a difference, since a reducer never starts from one."""
+    if default is None or (isinstance(default, abc.Sized) and not len(default)):
+        return
+    if differs(default, 0 if empty is None else empty()):
+        start = "its first write" if empty is None else repr(empty())
+        warn(
+            f"The default of {cls.__name__}.{key}, {default!r:.60}, is ignored: a key with a "
+            f"reducer starts from {start}. Remove the default, and pass it in the first input."
+        )
 
 
 def _types_of(source: Any, kind: Any, channel: BaseChannel) -> tuple[InputType, ...]:
@@ -93,7 +116,13 @@ def fields_of(source: Any) -> dict[str, Any] | None:
     hints = typing.get_type_hints(cls, include_extras=True)
     if is_model(cls):
         return {key: hints[key] for key in cls.model_fields}  # type: ignore[attr-defined]
-    return {key: hint for key, hint in hints.items() if get_origin(hint) is not ClassVar}
+    if issubclass(cls, if_imported("pydantic.v1.main", "BaseModel") or ()):
+        return {key: hints.get(key, Any) for key in vars(cls)["__fields__"]}
+    return {
+        key: hint
+        for key, hint in hints.items()
+        if get_origin(hint) is not ClassVar and hint is not dataclasses.KW_ONLY
+    }
 
 
 def is_model(cls: Any) -> bool:
@@ -130,15 +159,24 @@ def _channel(key: str, kind: Any, marks: tuple[Any, ...]) -> BaseChannel:
         if isinstance(mark, type) and issubclass(mark, BaseChannel):
             return mark(kind)
     if not marks or not callable(marks[-1]):
+        if hidden := [it for it in marks if isroutine(it) and _takes_two_values(it)]:
+            warn(
+                f"The reducer of {key!r} is ignored, since only the last item of Annotated[...] "
+                f"counts as one. Put {hidden[-1].__name__} last."
+            )
         return LastValue(kind)
-    accepted = parameters(marks[-1])
-    positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-    if accepted is not None and sum(each.kind in positional for each in accepted) != 2:
+    if not _takes_two_values(marks[-1]):
         raise InvalidFlowError(
             f"Invalid reducer signature. Expected (a, b) -> c for {key!r}: a function of the "
             "current value and the update."
         )
     return BinaryOperatorAggregate(kind, marks[-1])
+
+
+def _takes_two_values(function: Any) -> bool:
+    accepted = parameters(function)
+    positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+    return accepted is None or sum(each.kind in positional for each in accepted) == 2
 
 
 def _empty_of(kind: Any) -> Callable[[], Any] | None:

@@ -10,11 +10,11 @@ from towpath.core.names import did_you_mean
 from towpath.core.outcomes import Repeating, Sent
 from towpath.core.step_plan import StepPlan
 from towpath.execution.diagnostics import warn
+from towpath.execution.task_config import current_attempt
+from towpath.graph.instances import Pairs
 from towpath.graph.messages import import_message_classes, with_ids
 from towpath.graph.schema import Schema, is_model
 from towpath.journal.codec.encoding import Codec
-
-Pairs = list[tuple[str, Any]]
 
 EXTRA_KEY = "__extra__"
 """In a run's input: what is no key of the state, and is kept for the routers at START."""
@@ -71,14 +71,16 @@ class UpdateReader:
     def _refusal(
         self, state: Mapping[str, Any], shown: Iterable[str], written: Collection[str]
     ) -> Exception | None:
-        keys = self._state.channels
+        keys, model = self._state.channels, self._state.state_class
+        assert model is not None
         try:
-            self._model(**{key: state[key] for key in shown if key in state and key in keys})
+            model.instance({key: state[key] for key in shown if key in state and key in keys})
         except Exception as error:
             # The other keys may be filled in later, so a fault that is not these keys' must wait.
             for problem in error.errors() if hasattr(error, "errors") else ():
                 place = problem["loc"]
-                if place and place[0] in written and (place[1:] or problem["type"] != "missing"):
+                key = model.field_at(place) if place else None
+                if key in written and (place[1:] or problem["type"] != "missing"):
                     return error
         return None
 
@@ -117,7 +119,7 @@ class UpdateReader:
 
     def _known(self, pairs: Pairs, who: str) -> Pairs:
         keys, known = self._plan.channels, []
-        for key, value in pairs:
+        for key, value in self._state.by_name(pairs, keys):
             if key in keys:
                 known.append(
                     (str.__str__(key), with_ids(value) if key in self._conversations else value)
@@ -140,14 +142,26 @@ class UpdateReader:
 def read_input(input: Any, schema: Schema, keeps_extras: bool) -> dict[str, Any]:
     if schema.is_one_value:
         return {ROOT_KEY: input}
-    pairs = pairs_of(input, schema.channels)
+    pairs = schema.by_name(pairs_of(input, schema.channels), schema.channels)
     values = {str.__str__(key): value for key, value in pairs if key in schema.channels}
     if keeps_extras and len(values) < len(pairs):
         values[EXTRA_KEY] = {key: value for key, value in pairs if key not in values}
+    elif len(values) < len(pairs) and _minds_extras(schema) and current_attempt.get() is None:
+        dropped = [key for key, _ in pairs if key not in values and key not in schema.managed]
+        for key in dropped:
+            warn(
+                f"The input {key!r} is not a field of {schema.source.__name__}, so it is dropped."
+                + (did_you_mean(key, schema.channels) or " A state keeps only its declared fields.")
+            )
     return values
 
 
-def pairs_of(value: Any, keys: Iterable[str]) -> Pairs:
+def _minds_extras(schema: Schema) -> bool:
+    """Return whether the model asks to keep or to refuse unknown keys. A state does neither."""
+    return schema.state_class is not None and schema.state_class.extra in ("allow", "forbid")
+
+
+def pairs_of(value: Any, keys: Collection[str]) -> Pairs:
     if isinstance(value, dict):
         return list(value.items())
     cls = type(value)
@@ -161,7 +175,8 @@ def pairs_of(value: Any, keys: Iterable[str]) -> Pairs:
         return pairs
     unset = (it for it in cls.model_fields.items() if it[0] not in value.model_fields_set)
     idle = {key for key, field in unset if field.default is None}
-    return [(key, item) for key, item in pairs if item is not None or key not in idle]
+    extras = [pair for pair in (value.model_extra or {}).items() if pair[0] not in keys]
+    return [(key, item) for key, item in pairs if item is not None or key not in idle] + extras
 
 
 def as_writes(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
