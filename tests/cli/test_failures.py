@@ -114,3 +114,30 @@ def test_check_lists_the_runs_that_a_deploy_would_strand(cli, tmp_path):
     assert "task 'last'" in finding["message"]
     assert "declares no effect 'charge'" in finding["message"]
     assert cli("check", "new.py").returncode == 0
+
+
+EXITS = """
+import sys
+from dataclasses import dataclass
+from towpath import DAG, Task
+
+async def leave():
+    sys.exit(0)
+
+@dataclass
+class Params:
+    def __post_init__(self):
+        sys.exit(0)
+
+awaited = DAG([Task("inner", DAG([Task("leave", leave)]))], name="awaited")
+asked = DAG([Task("skipped", lambda: 1, when=lambda: sys.exit(0))], name="asked")
+validated = DAG([Task("never", lambda: 1)], name="validated", input_schema=Params)
+"""
+
+
+@pytest.mark.parametrize(("flow", "code"), [("awaited", 1), ("asked", 1), ("validated", 2)])
+def test_sys_exit_in_any_code_of_a_flow_is_told(cli, tmp_path, flow, code):
+    (tmp_path / "exits.py").write_text(EXITS)
+    done = cli("run", f"exits.py:{flow}", "--json")
+    assert done.returncode == code
+    assert "sys.exit(0)" in done.stderr or "SystemExit: 0" in done.stderr

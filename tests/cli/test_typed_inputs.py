@@ -29,6 +29,7 @@ class Params:
     price: Decimal = Decimal(0)
     codes: list[str] = field(default_factory=list)
     env: Literal["prod", "test"] = "test"
+    wait: dt.timedelta = dt.timedelta(0)
 
 class State(TypedDict):
     codes: Annotated[list[str], operator.add]
@@ -44,6 +45,10 @@ graph = StateGraph(State).add_node("n", lambda s: {}).add_edge(START, "n").compi
 @entrypoint()
 def entry(address: Address):
     return address
+
+@entrypoint()
+def bare(zip: str):
+    return zip
 """
 CONVERTED = "(datetime.date(2026, 1, 31), datetime.time(12, 30), Decimal('1.10'), ['NO', '02134'])"
 
@@ -112,17 +117,19 @@ def test_what_may_be_misread_or_cannot_fit_is_passed_on_with_a_warning(run):
         assert stderr.count(warning) == 1
 
 
+@pytest.mark.thorough
 def test_a_graph_and_an_entrypoint_get_text_too(run):
     result, stderr = run("graph", "env=prdo", text="codes: [NO, 010]")
     assert result == {"codes": ["NO", "010"], "env": "prdo"}
     assert "Did you mean 'prod'" in stderr
     assert run("entry", "floor=3", text="zip: 02134")[0] == {"zip": "02134", "floor": 3}
+    assert run("bare", text="02134")[0] == "02134"
 
 
 @pytest.mark.parametrize(
     ("ending", "text"),
     [
-        ("yaml", "day: 2026-01-31\nat: 12:30\nprice: 1.10\ncodes: [NO, 02134]"),
+        ("yaml", "day: 2026-01-31\nat: 12:30\nprice: 1.10\ncodes: [NO, 02134]\nwait: 90"),
         ("json", '{"day":"2026-01-31", "at":"12:30", "price":"1.10", "codes":["NO", "02134"]}'),
         ("toml", 'day = 2026-01-31\nat = 12:30:00\nprice = "1.10"\ncodes = ["NO", "02134"]'),
     ],

@@ -3,7 +3,7 @@ import datetime as dt
 import enum
 import uuid
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal, NotRequired, TypedDict
@@ -108,6 +108,8 @@ def test_values_are_converted_at_any_depth(schema):
         ({"day": DAY, "env": "prdo"}, "'env' must be one of.*Did you mean 'prod'"),
         ({"day": DAY, "count": True}, "'count' must be a number"),
         ({"day": DAY, "count": 1.5}, "'count' cannot be 1.5"),
+        ({"day": DAY, "count": "12.000"}, "'count' is ambiguous"),
+        ({"day": "31 Jan 2026"}, "Write it as in 2026-01-31"),
         ({"day": DAY, "count": 0}, "'count' cannot be 0"),
         ({"day": DAY, "cuont": 1}, "no input 'cuont'. Did you mean 'count'"),
         ({"day": "soon", "count": "many"}, "'day' cannot be.*'count' cannot be"),
@@ -140,6 +142,13 @@ def test_a_wrong_part_is_named_by_its_place(line, message):
 @pytest.mark.parametrize("instance", [AsDataclass("2026-01-31"), AsModel(day=DAY)])
 def test_an_instance_of_the_schema_is_an_input(instance):
     assert flow_of(type(instance)).invoke(instance) == {"echo": (DAY, "test", 1, [])}
+
+
+def test_a_time_keeps_its_offset_in_a_journal(db):
+    flow = flow_of(make_dataclass("At", [("at", dt.datetime)]), lambda at: at.isoformat())
+    with Engine(db) as engine:
+        run = engine.run(flow, {"at": "2026-01-31T08:00:00+05:30"})
+        assert run.result == {"echo": "2026-01-31T08:00:00+05:30"}
 
 
 def test_an_outer_flow_refuses_before_any_of_its_tasks_runs(flow):

@@ -10,6 +10,7 @@ from towpath.core.errors import InvalidInputError, LimitError
 from towpath.core.input_types import ANY, TEXT, InputType, record_of
 from towpath.core.names import listing
 from towpath.core.plan import Plan
+from towpath.core.step_plan import StepPlan
 from towpath.reports.inputs import read_text, typed_input
 from towpath.reports.untyped import read_as
 
@@ -100,6 +101,8 @@ def _read_yaml(data: bytes, plan: Plan) -> Any:
     # `scalar_type` knows `Path` by its name, even where that is imported only for type checking.
     inputs = plan.inputs.items()
     fields = {key: TEXT if it.scalar_type in (str, Path) else it.type for key, it in inputs}
+    if isinstance(plan, StepPlan) and plan.takes_bare_value and not isinstance(document, dict):
+        return read_as(document, next(iter(fields.values())))
     return read_as(document, record_of(fields))
 
 

@@ -12,6 +12,7 @@ _EXAMPLES = {"date": "2026-01-31", "datetime": "2026-01-31T08:00:00Z", "time": "
 _NUMBERS = {"int", "float", "decimal"}
 _NUMERAL = r"\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
 _LOCAL_DATE = r"\s*\d{1,2}[-/. ]\d{1,2}[-/. ]\d{2}"
+_WITH_THOUSANDS = r"\s*[-+]?\d{1,3}\.\d{3}\s*"
 _DIGITS_OF_A_FLOAT = 15
 
 
@@ -30,7 +31,9 @@ def refusals(value: Any, wanted: InputType, place: Place) -> Iterator[tuple[Plac
 
 
 def how_to_write(kind: str) -> str:
-    """Return a sentence that shows how to write a date or a time, or "" for another kind."""
+    """Return a sentence that shows how to write a date, a time or a duration, if it is one."""
+    if kind == "time_delta":
+        return " Give a number of seconds, or write it as in 01:30:00 or P2DT12H."
     return f" Write it as in {_EXAMPLES[kind]}." if kind in _EXAMPLES else ""
 
 
@@ -46,6 +49,8 @@ def _reason(value: Any, wanted: InputType) -> str | None:
     kinds = wanted.kinds
     if isinstance(value, bool) and kinds <= _NUMBERS:
         return f"must be a number, not {value}."
+    if isinstance(value, str) and kinds == {"int"} and re.fullmatch(_WITH_THOUSANDS, value):
+        return f"is ambiguous: in {value!r} the point may mark thousands. Write only digits."
     if isinstance(value, float) and kinds == {"decimal"}:
         is_exact = value != value or float(f"{value:.{_DIGITS_OF_A_FLOAT}g}") == value
         return (

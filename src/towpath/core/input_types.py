@@ -14,10 +14,11 @@ from itertools import islice
 from typing import Any, Literal
 
 from towpath.core.names import did_you_mean, is_storable, listing
+from towpath.core.values import ATOMS
 
 Kind = Literal[
     "any", "none", "str", "path", "bool", "int", "float", "decimal", "date", "datetime", "time",
-    "choice", "list", "tuple", "dict", "record", "union", "other",
+    "duration", "choice", "list", "tuple", "dict", "record", "union", "other",
 ]  # fmt: skip
 Place = tuple[Any, ...]
 """The keys and positions that lead to a part of an input."""
@@ -152,6 +153,8 @@ def misfit_in(value: Any, wanted: InputType, place: Place) -> str | None:
     pending, room = [(place, value, wanted)], _MOST_PARTS_CHECKED
     for place, value, wanted in pending:
         if wanted.kind == "any" or wanted.is_converted or wanted.has_parser:
+            continue
+        if type(value) in ATOMS and type(value) in wanted.classes:  # By far the most common.
             continue
         options = [it for it in wanted.options if it.allows(value)]
         if not options:

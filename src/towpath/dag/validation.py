@@ -54,7 +54,7 @@ class Validator:
             return self._adapter.validate_python(dict(values), by_name=True), problems
         except ValidationError as error:
             errors = error.errors(include_url=False)
-        except Exception as error:  # pydantic catches only a validator's ValueError.
+        except (Exception, SystemExit) as error:  # pydantic catches only a validator's ValueError.
             problem = f"{self._wanted.name} refuses the input: {type(error).__name__}: {error}."
             return None, problems or {(): problem}
         if any(map(_is_of_type, errors)):
@@ -76,7 +76,7 @@ class Validator:
             return f"{self._wanted.name} refuses the input: {reason}."
         if error["type"] == "missing":
             return f"The input {spelled(place)} is missing."
-        fix = how_to_write(error["type"].partition("_")[0]) if "parsing" in error["type"] else ""
+        fix = how_to_write(error["type"].partition("_from_")[0].removesuffix("_parsing"))
         return f"The input {spelled(place)} cannot be {error['input']!r:.60}: {reason}.{fix}"
 
 

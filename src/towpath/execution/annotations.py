@@ -10,7 +10,7 @@ from collections import abc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from enum import Enum, Flag
-from functools import cache
+from functools import cache, lru_cache
 from numbers import Complex, Integral, Real
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -29,6 +29,7 @@ _KINDS: dict[str, Kind] = {
     "datetime.datetime": "datetime",
     "datetime.date": "date",
     "datetime.time": "time",
+    "datetime.timedelta": "duration",
     **{f"pydantic.{it}Date": "date" for it in ("Past", "Future")},
     **{f"pydantic.{it}Datetime": "datetime" for it in ("Past", "Future", "Aware", "Naive")},
 }
@@ -117,7 +118,9 @@ class _Reader:
             reader = self if module is None else _Reader(vars(module), {})
             return reader.resolved(hint.__forward_arg__)
         try:
-            return eval(hint, {}, typing.cast(Any, self)) if isinstance(hint, str) else hint
+            return (
+                eval(_compiled(hint), {}, typing.cast(Any, self)) if isinstance(hint, str) else hint
+            )
         except Exception:
             return Any
 
@@ -158,6 +161,11 @@ class _Reader:
             alias._open = self._open
             return alias.read(origin.__value__)
         return _of_class(origin, parts, ... in arguments) if isinstance(origin, type) else ANY
+
+
+@lru_cache(maxsize=1024)
+def _compiled(annotation: str) -> types.CodeType:
+    return compile(annotation.strip(), "<annotation>", "eval")
 
 
 def _of_class(cls: type, parts: tuple[InputType, ...], is_variadic: bool) -> InputType:

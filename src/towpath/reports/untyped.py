@@ -100,4 +100,5 @@ def _scalar(scalar: Untyped, wanted: InputType, place: Place, is_converted: bool
 def _is_wanted(value: Any, kinds: frozenset[str], choices: list[Any]) -> bool:
     kind = type(value).__name__
     is_choice = any(type(it) is type(value) and it == value for it in choices)
-    return kind in kinds or (kind == "int" and "float" in kinds) or is_choice
+    is_amount = kind in ("int", "float") and not kinds.isdisjoint(("float", "duration"))
+    return kind in kinds or is_amount or is_choice
