@@ -24,6 +24,7 @@ from towpath.execution.callables import Steps, parameters, without_partials
 from towpath.execution.effects import Effect
 from towpath.execution.loops import off_the_loop
 from towpath.execution.runtime import Runtime, runtime_of
+from towpath.execution.type_hints import type_hints
 
 
 class LangChainTool(Tool):
@@ -152,7 +153,7 @@ def state_around(attempt: Attempt | None) -> Any:
 
 def _hints(function: Any) -> dict[str, Any]:
     with suppress(NameError, TypeError):
-        return typing.get_type_hints(function, include_extras=True)
+        return type_hints(function)
     return {}
 
 

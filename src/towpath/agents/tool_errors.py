@@ -8,7 +8,10 @@ from typing import Any
 from langchain_core.tools import ToolException
 from pydantic import ValidationError
 
+from towpath.core.errors import InvalidFlowError
 from towpath.execution.callables import parameters
+from towpath.execution.type_hints import type_hints, unknown_name_in
+from towpath.graph.actions import function_in
 
 
 class ToolInvocationError(ToolException):
@@ -53,6 +56,11 @@ def _handled_by(handler: Any) -> Any:
     """The classes that its first parameter is annotated with."""
     first = next(iter(parameters(handler) or ()), None)
     hint = Exception if first is None or first.annotation is first.empty else first.annotation
-    if isinstance(hint, str) and first is not None:
-        hint = typing.get_type_hints(handler)[first.name]
+    if first is not None and not isinstance(hint, type):
+        hint = type_hints(function_in(handler))[first.name]
+    if name := unknown_name_in(hint):
+        raise InvalidFlowError(
+            f"handle_tool_errors takes the errors to handle from its annotation, and {name!r} is "
+            "not defined. Import it at the top level, and not only for type checking."
+        )
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, UnionType) else hint

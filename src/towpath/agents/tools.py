@@ -17,10 +17,11 @@ from towpath.core.commands import Command
 from towpath.core.errors import InvalidFlowError
 from towpath.core.json_shapes import problems_in
 from towpath.core.packages import needing
-from towpath.execution.callables import Steps, without_partials
+from towpath.execution.callables import Steps, signature, without_partials
 from towpath.execution.callables import is_async as is_async_function
 from towpath.execution.effects import Effect
 from towpath.execution.loops import off_the_loop
+from towpath.execution.type_hints import missing_name, type_hints, unknown_name_in
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -57,7 +58,7 @@ class FunctionTool(Tool):
             import docstring_parser
         self._doc = docstring_parser.parse(inspect.getdoc(own) or "")
         fixed = function.keywords if isinstance(function, partial) else {}
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature(function).parameters.values()
         self._parameters = [
             it for it in parameters if it.kind not in _STARRED and it.name not in fixed
         ]
@@ -102,9 +103,10 @@ class FunctionTool(Tool):
 
     def _model_of(self, own: Any) -> type[pydantic.BaseModel]:
         """Its fields go by alias, since a parameter may be called `schema` or `_id`."""
-        hints = typing.get_type_hints(
-            own if inspect.isroutine(own) else type(own).__call__, include_extras=True
-        )
+        hints = type_hints(own if inspect.isroutine(own) else type(own).__call__)
+        for it in self._parameters:
+            if name := unknown_name_in(hints.get(it.name)):
+                raise missing_name(name)
         about = {it.arg_name: it.description for it in self._doc.params if it.description}
         fields: dict[str, Any] = {}
         for number, it in enumerate(self._parameters):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 from towpath.core.input_types import ANY, NONE, TEXT, InputType, Kind, union_of
 from towpath.execution.callables import without_partials
+from towpath.execution.type_hints import written_annotations
 
 # By name, so that no module has to be imported to recognise its class.
 _KINDS: dict[str, Kind] = {
@@ -91,7 +92,7 @@ def record_fields(cls: Any, arguments: tuple[InputType, ...] = ()) -> dict[str, 
     fields = {}
     for base in reversed(cls.__mro__):
         reader = _Reader(_names_in(base), variables)
-        for name, written in _annotations_of(base).items():
+        for name, written in written_annotations(base).items():
             hint = reader.resolved(written)
             if (field := _plain_field(cls, name, hint, reader.read(hint))) is not None:
                 fields[name] = field
@@ -275,14 +276,6 @@ def _aliases(info: Any) -> tuple[str, ...]:
     """Return the other keys under which pydantic looks for a field."""
     choices = getattr(info.validation_alias, "choices", [info.validation_alias])
     return tuple(it if isinstance(it, str) else it.path[0] for it in choices if it is not None)
-
-
-def _annotations_of(cls: type) -> dict[str, Any]:
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format, get_annotations
-
-        return get_annotations(cls, format=Format.FORWARDREF)
-    return inspect.get_annotations(cls)
 
 
 def _names_in(cls: type) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """One call of an effect: claim its key, settle any doubt, call it, and record how that went."""
 
-import inspect
 import logging
 import math
 import sys
@@ -22,7 +21,7 @@ from towpath.core.errors import ContractError, Fatal, GraphInterrupt, JournalErr
 from towpath.core.names import check_name
 from towpath.core.values import Stored, own_copy, shallow_copy
 from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
-from towpath.execution.callables import Steps, aresolve, resolve
+from towpath.execution.callables import Steps, aresolve, resolve, signature
 from towpath.execution.diagnostics import describe
 from towpath.execution.doubts import leaves_doubt
 from towpath.execution.earlier_calls import EarlierCalls
@@ -65,7 +64,7 @@ def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[st
         if holder.task.node.is_pure:
             raise holder.breach(f"is pure, and has called the effect {effect.name!r}.")
     with suppress(ValueError):  # Some built-ins have no signature.
-        bound = inspect.signature(effect._function).bind(*args, **kwargs)
+        bound = signature(effect._function).bind(*args, **kwargs)
         args, kwargs = bound.args, bound.kwargs
     effect._check_helpers_fit(args, kwargs)
     call = EffectCall(effect, attempt, _intent(effect, attempt, args, kwargs), (args, kwargs))

@@ -15,7 +15,7 @@ from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_name
 from towpath.core.retry import Policies, check_policies
 from towpath.core.timeouts import Timeout, in_seconds
-from towpath.execution.callables import DECORATED_AS_TASKS, is_async, parameters
+from towpath.execution.callables import DECORATED_AS_TASKS, is_async, parameters, signature
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -108,7 +108,7 @@ class Effect(Generic[P, T]):
         for usage, helper in helpers.items():
             try:
                 if helper is not None and parameters(helper) is not None:
-                    inspect.signature(helper).bind(None, *args, **kwargs)
+                    signature(helper).bind(None, *args, **kwargs)
             except TypeError as error:
                 raise ContractError(
                     f"The effect {self.name!r} will call {usage}, ...) with its own arguments, "

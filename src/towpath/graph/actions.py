@@ -7,15 +7,16 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from inspect import Parameter
-from types import CellType, SimpleNamespace, UnionType
+from types import CellType, UnionType
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from towpath.core.commands import Command
 from towpath.core.packages import if_imported
 from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.callables import is_async, parameters, without_partials
+from towpath.execution.callables import is_async, parameters, signature, without_partials
 from towpath.execution.flow import Flow
 from towpath.execution.runtime import error_of, previous_of, runtime_of, writer_of
+from towpath.execution.type_hints import evaluated, is_unknown, unknown_name_in
 from towpath.graph.schema import fields_of
 from towpath.graph.steps_node import StepsNode
 from towpath.store.base import BaseStore
@@ -193,17 +194,18 @@ def function_in(action: Any) -> Any:
 
 
 def _return_annotation(action: Any) -> Any:
-    annotations = getattr(function_in(action), "__annotations__", {})
-    return _evaluated(annotations.get("return"), action) if _is_function(action) else None
+    if not _is_function(action) or not inspect.isfunction(function := function_in(action)):
+        return None
+    return _evaluated(signature(function).return_annotation, action)
 
 
 def _evaluated(annotation: Any, action: Any) -> Any:
     """Each on its own, so that a name that is only there for type checkers spoils no other."""
-    if not isinstance(annotation, str):
+    if not isinstance(annotation, str) and unknown_name_in(annotation) is None:
         return None if annotation is Parameter.empty else annotation
-    holder = SimpleNamespace(__annotations__={"it": annotation})
     try:
-        return typing.get_type_hints(holder, getattr(function_in(action), "__globals__", {}))["it"]
+        hint = evaluated(annotation, getattr(function_in(action), "__globals__", {}))
+        return None if is_unknown(hint) else hint
     except (NameError, TypeError, AttributeError, SyntaxError):
         return None
 

@@ -20,7 +20,7 @@ from towpath.core.typevars import Subscriptable
 from towpath.core.values import shallow_copy
 from towpath.execution.annotations import parameter_type
 from towpath.execution.attempt import Attempt
-from towpath.execution.callables import Steps, parameters
+from towpath.execution.callables import Steps, parameters, signature
 from towpath.execution.copies import Lent
 from towpath.execution.execution import Execution
 from towpath.execution.options import timed
@@ -126,7 +126,7 @@ class entrypoint(Subscriptable):
             raise InvalidFlowError("Entrypoint function must have at least one parameter.")
         name = function.__name__
         plan = _plan_of(name, accepted[0], parameter_type(accepted[0], function))
-        hints = (accepted[0].annotation, _value_type(inspect.signature(function).return_annotation))
+        hints = (accepted[0].annotation, _value_type(signature(function).return_annotation))
         input, output = (Schema(Any if it is inspect.Parameter.empty else it) for it in hints)
         program = Program(plan, UpdateReader(plan, output), output, input, output, {name: function})
         cached = None if self._cache_policy is None else Cached(self._cache_policy, function, name)

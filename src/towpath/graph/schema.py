@@ -1,7 +1,9 @@
 """A state's keys, and how each takes its writes, read from a class's annotations."""
 
+import __future__
+
 import dataclasses
-import typing
+import sys
 from collections import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ from towpath.execution.callables import parameters, without_partials
 from towpath.execution.copies import differs
 from towpath.execution.diagnostics import warn
 from towpath.execution.scalars import scalar_type
+from towpath.execution.type_hints import is_unknown, missing_name, type_hints, unknown_name_in
 from towpath.graph.instances import Pairs, StateClass, declared_fields, default_of
 from towpath.graph.managed import Managed
 
@@ -67,7 +70,7 @@ def read_schema(source: Any) -> Schema:
     except NameError as error:
         raise InvalidFlowError(
             f"The annotations of {source.__name__} cannot be read: {error}. Import or define that "
-            "name at the top level of the module."
+            "name at the top level of the module, and not only for type checking."
         ) from error
     schema, fields = Schema(source), declared_fields(source)
     for key, hint in ({ROOT_KEY: source} if hints is None else hints).items():
@@ -111,9 +114,10 @@ def _types_of(source: Any, kind: Any, channel: BaseChannel) -> tuple[InputType, 
 def fields_of(source: Any) -> dict[str, Any] | None:
     """None for a type that has no fields to speak of, as `dict` and `list[str]` have not."""
     cls = source if get_origin(source) in (None, Annotated) else get_origin(source)
-    if not isinstance(cls, type) or not hasattr(cls, "__annotations__") or cls is Any:
+    if not isinstance(cls, type) or cls is Any or not _may_have_fields(cls):
         return None
-    hints = typing.get_type_hints(cls, include_extras=True)
+    hints = type_hints(cls)
+    _check_names(cls, hints)
     if is_model(cls):
         return {key: hints[key] for key in cls.model_fields}  # type: ignore[attr-defined]
     if issubclass(cls, if_imported("pydantic.v1.main", "BaseModel") or ()):
@@ -123,6 +127,31 @@ def fields_of(source: Any) -> dict[str, Any] | None:
         for key, hint in hints.items()
         if get_origin(hint) is not ClassVar and hint is not dataclasses.KW_ONLY
     }
+
+
+def _may_have_fields(cls: type) -> bool:
+    try:
+        return hasattr(cls, "__annotations__")
+    except NameError:  # Since Python 3.14, asking for them evaluates them.
+        return True
+
+
+def _check_names(source: Any, hints: dict[str, Any]) -> None:
+    """Raise NameError for a missing name that may say how its key takes writes.
+
+    A missing type is harmless. But annotations that are text cannot see a function's variables, so
+    in a class that is defined in one, a missing name may well be an alias with a reducer.
+    """
+    module = getattr(sys.modules.get(source.__module__), "__dict__", {})
+    is_blind = (
+        "<locals>" in source.__qualname__ and module.get("annotations") is __future__.annotations
+    )
+    for hint in hints.values():
+        kind, marks = _unwrap(hint)
+        if is_unknown(kind) and (is_blind or kind.__name__ in ("IsLastStep", "RemainingSteps")):
+            raise missing_name(kind.__name__)
+        for name in filter(None, map(unknown_name_in, marks)):
+            raise missing_name(name)
 
 
 def is_model(cls: Any) -> bool:

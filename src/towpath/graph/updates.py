@@ -11,6 +11,7 @@ from towpath.core.outcomes import Repeating, Sent
 from towpath.core.step_plan import StepPlan
 from towpath.execution.diagnostics import warn
 from towpath.execution.task_config import current_attempt
+from towpath.execution.type_hints import written_annotations
 from towpath.graph.instances import Pairs
 from towpath.graph.messages import import_message_classes, with_ids
 from towpath.graph.schema import Schema, is_model
@@ -165,7 +166,7 @@ def pairs_of(value: Any, keys: Collection[str]) -> Pairs:
     if isinstance(value, dict):
         return list(value.items())
     cls = type(value)
-    if not (is_model(cls) or dataclasses.is_dataclass(cls) or vars(cls).get("__annotations__")):
+    if not (is_model(cls) or dataclasses.is_dataclass(cls) or written_annotations(cls)):
         raise InvalidUpdateError(
             f"Expected dict, got {value!r:.80}. An input, and what a node returns, is a dict of "
             "state keys or an instance of the state's class."
