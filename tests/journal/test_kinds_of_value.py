@@ -18,8 +18,9 @@ import pydantic
 import pytest
 import tzdata
 from dateutil import tz
+from langgraph.types import Send
 from support import kinds_of_value as kinds
-from support.processes import environment
+from support.processes import environment, towpath_json
 
 from towpath import (
     DAG,
@@ -148,6 +149,32 @@ def test_arrays_of_numpys_other_classes_and_views_of_bytes():
     assert (type(view), view) == (memoryview, b"a")
 
 
+def test_a_send_of_langgraphs_own():
+    assert stored(Send("a", (1,))).result["it"] == Send("a", (1,))
+
+
+@pytest.mark.thorough
+def test_a_record_is_shown_as_its_fields(tmp_path):
+    (tmp_path / "app.py").write_text("""
+from support.kinds_of_value import OldModel, Point, SimpleNamespace, attrs
+from towpath import DAG, Task
+
+@attrs.define
+class Line:
+    n: int
+
+old = OldModel(url="https://example.com", token="t")
+flow = DAG([Task("it", lambda: [Line(1), Point(x=2), SimpleNamespace(a=3), old])])
+""")
+    shown = towpath_json("run", "app.py", cwd=tmp_path)["result"]["it"]
+    assert shown == [
+        {"n": 1},
+        {"x": 2},
+        {"a": 3},
+        {"url": "https://example.com", "token": "*" * 10},
+    ]
+
+
 class Session(pydantic.BaseModel):
     _lock: Any = pydantic.PrivateAttr(default_factory=threading.Lock)
 
@@ -159,6 +186,8 @@ class Session(pydantic.BaseModel):
         (kinds.Point(x=[threading.Lock()]), "at .x[0]"),
         (kinds.Sku(1, shop=object()), "at .shop"),
         (defaultdict(lambda: 1), "default_factory"),
+        ([kinds.Item, dict], "at [0]"),
+        ([dict], "a class is code"),
         (threading.Event(), "threading.Event"),
     ],
 )

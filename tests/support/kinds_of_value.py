@@ -7,6 +7,7 @@ import argparse
 import array
 import asyncio
 import enum
+import os
 import time
 import typing
 from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
@@ -18,6 +19,7 @@ from pathlib import PurePosixPath
 from types import MappingProxyType, SimpleNamespace
 from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypeVar
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import attrs
 import msgspec
@@ -136,6 +138,10 @@ class Backlog(deque):
     owner: str
 
 
+class Zone(ZoneInfo):
+    pass
+
+
 class Office(tzinfo):
     """It is declared as psycopg2, bson and Python's own manual declare their zones."""
 
@@ -211,7 +217,7 @@ def times():
     twice = datetime(2026, 10, 25, 2, 30, fold=1)
     zones = [
         *(tz.UTC, tz.tzlocal(), tz.tzoffset("X", 90), tz.gettz("Europe/Oslo"), tz.gettz("UTC+3")),
-        *(tz.tzstr("EST5EDT"), tz.tzrange("EST", -18000, "EDT"), Office(2)),
+        *(tz.tzstr("EST5EDT"), tz.tzrange("EST", -18000, "EDT"), Office(2), Zone("Europe/Oslo")),
         *(pytz.utc, pytz.FixedOffset(90), pytz.timezone("Etc/GMT+2"), pytz.timezone("Asia/Tokyo")),
         *(pendulum.timezone("Europe/Oslo"), pendulum.fixed_timezone(90)),
     ]
@@ -272,6 +278,8 @@ def errors():
         SystemExit(2),
         raised(lambda: compile("1 +", "a.py", "eval")),
         raised(b"\xff".decode),
+        raised(lambda: Decimal("much")),
+        raised(lambda: os.rename("/no/such/file", "/no/such/place")),
         raised(lambda: time.nothing),
         raised(lambda: Item(name=1)),
         raised(lambda: Account.model_validate_json('{"size": "much"}')),

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from datetime import date, time, timedelta
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 from towpath.journal.codec.form import InertRecord
@@ -99,8 +100,10 @@ class Plain:
             return value.isoformat()
         if dataclasses.is_dataclass(value):
             return self.of(public_fields(value), room)
-        if hasattr(type(value), "model_fields"):
+        if hasattr(type(value), "model_fields") or hasattr(type(value), "__fields_set__"):
             return self.of(dict(value), room)
+        if (names := _field_names(value)) is not None:
+            return self.of({it: getattr(value, it, None) for it in names if it[0] != "_"}, room)
         if getattr(value, "shape", None) == () and type(item := value.item()) is not type(value):
             return self.of(item, room)
         return bulk(value) or self._text(_printed(value), room)
@@ -134,6 +137,15 @@ class Plain:
                 self.is_cut = True
                 return
             yield self.of(item, left if number == len(items) else left * _SHARE)
+
+
+def _field_names(value: Any) -> Iterable[str] | None:
+    """Return the fields of a namespace, or of an instance of an attrs class or a msgspec struct."""
+    if isinstance(value, SimpleNamespace):
+        return filter(None, vars(value))
+    if hasattr(type(value), "__attrs_attrs__") and not isinstance(value, BaseException):
+        return [field.name for field in value.__attrs_attrs__]
+    return getattr(type(value), "__struct_fields__", None)
 
 
 def _printed(value: Any) -> str:

@@ -3,9 +3,9 @@
 Both go around the class's own code, so no property, `__setattr__` or validator runs.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any
 
@@ -16,12 +16,13 @@ _NOT_STATE = frozenset({"__orig_class__", "__msgspec_cached_hash__"})
 _ATTRS_HASH = "_attrs_cached_hash"  # It must be there, and None stands for "not yet computed".
 
 
-def attribute_reader(cls: type, managed: Collection[str] = ()) -> Callable[[Any], dict[str, Any]]:
+@lru_cache(maxsize=1024)
+def attribute_reader(cls: type, managed: tuple[str, ...] = ()) -> Callable[[Any], dict[str, Any]]:
     """Return a function that gives an instance's attributes by name, without what it caches.
 
     The function is `vars` itself wherever that is enough, so that a caller can tell whether it
-    gets the instance's own dict, in which a later change shows. `managed` names the slots that
-    are none of the function's business.
+    gets the instance's own dict, in which a later change shows. `managed` names slots that the
+    caller stores in some other way, or not at all.
     """
     members = {name: it for base in reversed(cls.__mro__) for name, it in vars(base).items()}
     skipped = {name for name, it in members.items() if isinstance(it, cached_property)}

@@ -11,7 +11,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from towpath.journal.codec.attributes import attribute_reader, set_attributes
-from towpath.journal.codec.exceptions import exception_form, is_exception, join_exception
+from towpath.journal.codec.exceptions import (
+    ERROR_CLASS,
+    exception_form,
+    is_exception,
+    join_exception,
+)
 from towpath.journal.codec.form import Form, Unavailable
 from towpath.journal.codec.models import is_model, join_model, model_form
 from towpath.journal.codec.records import is_record, join_record, record_form
@@ -37,6 +42,8 @@ def form_of_class(cls: type, name_for: Callable[[type], str] = name_of) -> Form 
     if cls in conversions:
         name, encode = name_for(cls), conversions[cls].encode
         return Form("registered", lambda value: (name, encode(value)), _join_registered, True)
+    if cls is type:
+        return ERROR_CLASS
     if _is_flag(cls):
         name = name_for(cls)
         return Form("flag", lambda value: (name, value._value_), _join_flag)
@@ -146,6 +153,7 @@ JOINS: dict[str, Callable[..., Any]] = {
     "namedtuple": _join_named_tuple,
     "row": _join_row,
     "exception": join_exception,
+    ERROR_CLASS.tag: ERROR_CLASS.join,
     "dataclass": join_record,
     "record": join_record,
     "subclass": join_subclass,

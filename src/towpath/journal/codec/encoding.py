@@ -199,12 +199,13 @@ def _path_to(culprit: object, value: Any, seen: set[int]) -> str | None:
     if id(value) in seen:
         return None
     seen.add(id(value))
+    cls: type = type(value)
     if isinstance(value, dict):
         children = [(f"[{key!r}]", child) for key, child in value.items()]
     elif isinstance(value, list | tuple):
         children = [(f"[{place}]", child) for place, child in enumerate(value)]
-    elif type(value) not in ATOMS and form_of_class(type(value)) is not None:
-        attributes = attribute_reader(type(value))(value)
+    elif cls not in (*ATOMS, type) and form_of_class(cls) is not None:
+        attributes = attribute_reader(cls)(value)
         for group in ("__pydantic_extra__", "__pydantic_private__"):
             attributes = attributes | (attributes.get(group) or {}) | {group: None}
         children = [(f".{key}", child) for key, child in attributes.items()]

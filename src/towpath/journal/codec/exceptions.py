@@ -4,8 +4,8 @@ from types import BuiltinFunctionType
 from typing import Any
 
 from towpath.journal.codec.attributes import attribute_reader, set_attributes
-from towpath.journal.codec.form import Form
-from towpath.journal.codec.registry import find_class
+from towpath.journal.codec.form import Form, Unstorable
+from towpath.journal.codec.registry import can_be_found_again, find_class, name_of
 
 
 def is_exception(cls: type) -> bool:
@@ -19,7 +19,7 @@ def exception_form(cls: type, name: str) -> Form:
         left_out.append("obj")  # Whatever object lacked the attribute.
     if issubclass(cls, BaseExceptionGroup):
         left_out += ["message", "exceptions"]
-    read = attribute_reader(cls, managed=left_out)
+    read = attribute_reader(cls, managed=tuple(left_out))
     built_in = {key for base in cls.__mro__ if base.__module__ == "builtins" for key in vars(base)}
 
     def split(error: Any) -> tuple[Any, ...]:
@@ -40,6 +40,16 @@ def join_exception(name: str, args: tuple[Any, ...], attributes: dict[str, Any])
     return error
 
 
+def _split_class(cls: type) -> tuple[str]:
+    if not (is_exception(cls) and can_be_found_again(cls)):
+        raise Unstorable(cls, "a class is code, so store its name")
+    return (name_of(cls),)
+
+
+# The errors of `decimal` have classes of error as their arguments.
+ERROR_CLASS = Form("error_class", _split_class, lambda name: find_class(name, is_exception, name))
+
+
 def _allocator(cls: type) -> Any:
     """Return the nearest class whose `__new__` is written in C."""
     return next(
@@ -50,6 +60,4 @@ def _allocator(cls: type) -> Any:
 def _arguments_of(error: BaseException) -> tuple[Any, ...]:
     if isinstance(error, BaseExceptionGroup):
         return error.message, list(error.exceptions)
-    if isinstance(error, OSError) and error.filename is not None and len(error.args) == 2:
-        return *error.args, error.filename
     return error.args

@@ -24,10 +24,12 @@ class _Field(NamedTuple):
     is_required: bool = True
 
 
+@lru_cache(maxsize=1024)
 def is_record(cls: type) -> bool:
     if _is_struct(cls):
         return True
-    is_declared = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
+    is_send = (cls.__module__, cls.__name__) == ("langgraph.types", "Send")
+    is_declared = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__") or is_send
     has_method = any(callable(getattr(cls, name, None)) for name in _DATA_METHODS)
     return (is_declared or has_method) and adds_only_attributes(cls, object)
 
@@ -42,6 +44,11 @@ def join_record(name: str, attributes: dict[str, Any]) -> Any:
     cls = find_class(name, is_record, attributes)
     value = _empty_struct(cls) if _is_struct(cls) else object.__new__(cls)
     set_attributes(value, attributes)
+    if (
+        hasattr(cls, "__dataclass_fields__")
+        and attributes.keys() >= cls.__dataclass_fields__.keys()
+    ):
+        return value
     for field in _fields_missing_from(value, attributes):
         if field.default is not None:
             set_attributes(value, {field.name: field.default()})

@@ -15,11 +15,13 @@ from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from towpath.core.packages import if_imported
 from towpath.journal.codec.attributes import adds_only_attributes, attribute_reader, set_attributes
 from towpath.journal.codec.form import Form
 from towpath.journal.codec.registry import find_class
+from towpath.journal.codec.standard import split_zone
 
 
 class _Base(NamedTuple):
@@ -103,6 +105,7 @@ _BASES: dict[type, _Base] = {
     ),
     timedelta: _from_fields(timedelta, timedelta.__pos__, "days seconds microseconds"),
     PurePath: _Base(PurePath.__str__, _make_path),
+    ZoneInfo: _immutable(ZoneInfo, lambda zone: split_zone(zone)[0]),
     tzinfo: _only_attributes(tzinfo),
     SimpleNamespace: _only_attributes(SimpleNamespace),
 }
@@ -135,7 +138,7 @@ def subclass_form(cls: type, name: str) -> Form:
 def form_for_subclass(cls: type, tag: str) -> Form:
     """Return a form whose tag alone says which class it is for, as a library's forms do."""
     methods, base = _methods_of(cls), _base_of(cls) or object
-    attributes = attribute_reader(cls, managed=dir(base))
+    attributes = attribute_reader(cls, managed=tuple(dir(base)))
 
     def split(value: Any) -> tuple[Any, Any]:
         # A dict whose keys read as attributes often does it by `self.__dict__ = self`.
