@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import random
+import threading
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -12,11 +14,12 @@ from psycopg.conninfo import make_conninfo
 from psycopg.types.string import BytesDumper
 from psycopg_pool import ConnectionPool
 from support.graphs import THREAD, asks, graph_of
-from support.processes import towpath
+from support.processes import towpath, wait_until
 from support.servers import PASSWORD, free_port
 from support.tasks import returning
 
 from towpath import DAG, Command, Engine, JournalError, PostgresSaver, Task
+from towpath.journal import writer
 from towpath.journal.addresses import without_password
 from towpath.journal.base import Append, Entry
 from towpath.journal.database import RowError
@@ -230,3 +233,51 @@ def test_trouble_that_passes_is_not_blamed_on_the_row(insert, trigger):
     with pytest.raises(JournalError) as raised:
         insert("a", trigger)
     assert not isinstance(raised.value, RowError)
+
+
+def test_an_entry_that_is_too_large_for_a_row_is_split(engine, monkeypatch):
+    monkeypatch.setattr(writer, "_LARGEST_PAYLOAD", 150)
+    nodes = {name: lambda state, name=name: {"log": [name * 100]} for name in "ab"}
+    graph = graph_of(">a", ">b", "a>c", "b>c", **nodes, c=asks("c")).compile()
+    run = engine.run(graph).answer("yes").resume()
+    assert (run.result["log"], engine.verify()) == (["a" * 100, "b" * 100, "yes"], [])
+    assert [task.attempts for task in run.tasks] == [1, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_results_of_over_a_gigabyte_that_end_together(url):
+    """The driver is held in a commit while the tasks end, so that they share the next one."""
+    size, count = 60_000_000, 20
+    are_made = threading.Barrier(count + 1)
+
+    def large(n):
+        return lambda: (bytes([n]) * size, are_made.wait())[0]
+
+    def commit(append):
+        if are_made.n_waiting == count:
+            are_made.wait()
+            time.sleep(20)
+        sizes.append(sum(len(entry.payload) for entry in append.entries))
+        append_to_journal(append)
+
+    tasks = [Task(f"t{n}", large(n)) for n in range(count)]
+    first = Task("first", lambda: wait_until(lambda: are_made.n_waiting == count))
+    with Engine(url, lease=600) as engine:
+        journal, sizes = engine._keeper.journal, []
+        append_to_journal, journal.append = journal.append, commit
+        run = engine.run(DAG([first, *tasks], max_concurrency=count + 1))
+        assert (run.status, max(sizes) > 2**30) == ("succeeded", True)
+        assert {task.attempts for task in run.tasks} == {1}
+        assert all(run.result[f"t{n}"] == bytes([n]) * size for n in (0, count - 1))
+        assert engine.verify() == []
+
+
+@pytest.mark.slow
+def test_the_largest_row_is_read_back_and_a_larger_one_is_refused_for_good(url):
+    with closing(PostgresDatabase(url)) as database:
+        database.write(lambda execute: execute("CREATE TABLE t (v BYTEA)", ()))
+        database.write(lambda execute: execute("INSERT INTO t VALUES (?)", (bytes(600_000_000),)))
+        assert [len(value) for (value,) in database.read("SELECT v FROM t", ())] == [600_000_000]
+        with pytest.raises(RowError, match="limit is 1 GB"):
+            database.write(lambda execute: execute("INSERT INTO t VALUES (?)", (bytes(2**30),)))

@@ -90,9 +90,7 @@ class PostgresDatabase:
     def write(self, transaction: Callable[[Execute], T]) -> T:
         def run(db: Connection) -> T:
             with db.in_transaction():
-                return transaction(
-                    lambda query, parameters: db.execute(_dialect(query), parameters)
-                )
+                return transaction(lambda query, parameters: db.run(_dialect(query), parameters))
 
         return self._use("write to", run)
 

@@ -13,14 +13,15 @@ import math
 import os
 import selectors
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg import RawCursor, sql
 from psycopg.abc import PQGen
 
+from towpath.journal.database import size_of
 from towpath.journal.postgres_addresses import settings_in_options
 
 T = TypeVar("T")
@@ -30,6 +31,8 @@ SILENCE_SECONDS = 5.0
 
 _LONGEST_STATEMENT_SECONDS = 600.0
 _LAST_CHANCE_SECONDS = 1.0
+_LARGEST_STATEMENT = 1_000_000_000
+_BYTES_A_SECOND = 5_000_000  # The least that a large statement is expected to travel at.
 _DEFAULTS = {
     "application_name": "towpath",
     "client_encoding": "utf8",
@@ -39,8 +42,9 @@ _DEFAULTS = {
 }
 # An owner that freezes in mid-commit would otherwise keep its thread's row locked. That time-out
 # does not run during a COPY, so none is used.
+_IDLE_LIMIT, _IDLE_SECONDS = "idle_in_transaction_session_timeout", 2
 _SETTINGS = {
-    "idle_in_transaction_session_timeout": "2s",
+    _IDLE_LIMIT: f"{_IDLE_SECONDS}s",
     "default_transaction_isolation": "read committed",
 }
 _DURABLE = "replace(current_setting('synchronous_commit'), 'off', 'on')"
@@ -114,10 +118,18 @@ class Connection(psycopg.Connection[Any]):
 
     def rows(self, query: str | bytes, parameters: Any = None) -> list[Any]:
         """Run one query that only reads."""
-        if not self.is_pooled:
-            return self.execute(query, parameters).fetchall()
-        with self.in_transaction():
-            return self.execute(query, parameters).fetchall()
+        with self.in_transaction() if self.is_pooled else nullcontext():
+            # As text, bytes take twice the room, and a row of over 512 MB could not be sent.
+            return self.execute(query, parameters, binary=True).fetchall()
+
+    def run(self, statement: bytes, parameters: Sequence[Any]) -> Any:
+        """Run one statement of a transaction, and return its cursor."""
+        if (size := size_of(parameters)) > _BYTES_A_SECOND:
+            if size > _LARGEST_STATEMENT:  # The server would hang up, as it does in an outage.
+                raise psycopg.DataError(f"a row has {size:,} bytes, and the limit is 1 GB")
+            # To the server, the transaction is idle until the statement has arrived.
+            self.execute(f"SET LOCAL {_IDLE_LIMIT} = '{_IDLE_SECONDS + size // _BYTES_A_SECOND}s'")
+        return self.execute(statement, parameters)
 
     def _is_lost(self, silence: float, events: int) -> bool:
         now = time.monotonic()

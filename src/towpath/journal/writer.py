@@ -40,6 +40,7 @@ from towpath.journal.remarks import RemarkQueue
 from towpath.journal.scheduler import scheduler
 
 _INDEXED = STATUS_EVENTS | {RunMigrated, TaskAsked}
+_LARGEST_PAYLOAD = 500_000_000  # Neither SQLite nor PostgreSQL takes a row of 1 GB.
 
 
 class ThreadWriter:
@@ -70,6 +71,11 @@ class ThreadWriter:
             head = self._head
             seq, link = (1, FIRST_LINK) if head is None else (head.seq + head.size, head.checksum)
             entry = pack(events, seq, scope, self._now(), link)
+            if len(entry.payload or b"") > _LARGEST_PAYLOAD and (half := len(events) // 2):
+                del entry
+                self.stage(scope, events[:half], new_run)
+                self.stage(scope, events[half:], new_run)
+                return seq
             if scope == ROOT and not _INDEXED.isdisjoint(map(type, events)):
                 self._index(events, entry, new_run)
             self._staged.append(entry)
