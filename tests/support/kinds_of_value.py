@@ -122,6 +122,10 @@ class Sku(str):
         return sku
 
 
+class Stack(list[T]):
+    pass
+
+
 class Dotted(dict):
     def __init__(self, **items):
         super().__init__(items)
@@ -263,6 +267,7 @@ def subclasses():
         mine(UUID, int=1),
         mine(defaultdict, list, a=[1]),
         Sku(1, "oslo"),
+        Stack[int]([1]),
         Dotted(a=1),
         Shouting(a=1),
         changed(Backlog("ada"), lambda it: it.append(1)),
@@ -292,6 +297,7 @@ KINDS = {it.__name__: it for it in (generic_models, times, records, subclasses, 
 def likeness(value):
     """Return what two values must share to count as the same, beyond being equal."""
     attributes = {key: repr(it) for key, it in getattr(value, "__dict__", {}).items()}
+    attributes.pop("__orig_class__", None)
     if type(value).__module__.startswith(("pendulum", "pandas")):
         attributes = {}  # These fill caches as they are used.
     return type(value), repr(value), str(value), attributes, type(getattr(value, "tzinfo", None))

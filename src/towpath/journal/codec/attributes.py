@@ -3,7 +3,7 @@
 Both go around the class's own code, so no property, `__setattr__` or validator runs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableSequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from types import BuiltinFunctionType, MemberDescriptorType
@@ -34,8 +34,8 @@ def attribute_reader(cls: type, managed: tuple[str, ...] = ()) -> Callable[[Any]
     }
     slots.pop("__weakref__", None)
     has_dict = bool(cls.__dictoffset__)
-    may_hold_more = bool(getattr(cls, "__parameters__", ())) or hasattr(cls, "__attrs_attrs__")
-    if has_dict and not (slots or skipped or may_hold_more):
+    is_generic = getattr(cls, "__parameters__", ()) or issubclass(cls, MutableSequence | Mapping)
+    if has_dict and not (slots or skipped or is_generic or hasattr(cls, "__attrs_attrs__")):
         return vars
     skipped |= _NOT_STATE
     slots = {name: slot for name, slot in slots.items() if name not in skipped}
@@ -75,9 +75,8 @@ def adds_only_attributes(cls: type, base: type) -> bool:
 
 
 def _is_written_in_python(cls: type) -> bool:
-    if (
-        cls.__module__ == "typing"
-    ):  # `Generic` is written in C since Python 3.12, and holds nothing.
+    # `Generic` is written in C since Python 3.12, and holds nothing.
+    if cls.__module__ == "typing":
         return True
     is_mutable_heap_type = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
     return is_mutable_heap_type and not isinstance(vars(cls).get("__new__"), BuiltinFunctionType)

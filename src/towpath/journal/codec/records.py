@@ -29,9 +29,14 @@ def is_record(cls: type) -> bool:
     if _is_struct(cls):
         return True
     is_send = (cls.__module__, cls.__name__) == ("langgraph.types", "Send")
-    is_declared = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__") or is_send
     has_method = any(callable(getattr(cls, name, None)) for name in _DATA_METHODS)
-    return (is_declared or has_method) and adds_only_attributes(cls, object)
+    if not (dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__") or is_send):
+        return has_method and adds_only_attributes(cls, object)
+    try:  # This fails for one that also extends a list, say, and so is more than its attributes.
+        object.__new__(cls)
+    except TypeError:
+        return False
+    return True
 
 
 def record_form(cls: type, name: str) -> Form:
@@ -44,10 +49,8 @@ def join_record(name: str, attributes: dict[str, Any]) -> Any:
     cls = find_class(name, is_record, attributes)
     value = _empty_struct(cls) if _is_struct(cls) else object.__new__(cls)
     set_attributes(value, attributes)
-    if (
-        hasattr(cls, "__dataclass_fields__")
-        and attributes.keys() >= cls.__dataclass_fields__.keys()
-    ):
+    declared = getattr(cls, "__dataclass_fields__", None)
+    if declared is not None and attributes.keys() >= declared.keys():
         return value
     for field in _fields_missing_from(value, attributes):
         if field.default is not None:
