@@ -5,12 +5,11 @@ The journal is synthetic: real runs, with their index rows copied to make up the
 
 import os
 import socket
-import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import TypedDict
@@ -18,6 +17,7 @@ from typing import TypedDict
 import httpx
 
 from towpath import DAG, START, Engine, Send, StateGraph, Task, interrupt
+from towpath.journal.base import Append
 
 RUNS, TASKS, STREAMS = 100_000, 10_000, 200
 REQUEST = "GET /api/runs/asking-{}/events HTTP/1.0\r\nauthorization: Bearer t\r\n\r\n"
@@ -57,11 +57,11 @@ PAGES = [
 def fill(db):
     with Engine(db) as engine:
         engine.run(small, id="small")
-    with closing(sqlite3.connect(db)) as connection, connection:
-        columns = "thread, flow, status, created_at, updated_at, first_seq, last_seq, version"
-        source = f"SELECT ?, {columns} FROM towpath_runs WHERE id = 'small'"
-        copy = f"INSERT INTO towpath_runs (id, {columns}) {source}"
-        connection.executemany(copy, ((f"copy-{n}",) for n in range(RUNS)))
+        journal = engine._keeper.journal
+        [row] = journal.runs(id="small")
+        with engine._keeper.holding(row.thread) as lease:
+            copies = [row._replace(id=f"copy-{n}") for n in range(RUNS)]
+            journal.append(Append(lease, runs=copies))
     with Engine(db) as engine:
         for flow in (items, sends, large):
             engine.run(flow, id=flow.name)

@@ -1,37 +1,25 @@
 """Journals on disk: those of released formats, newer ones, and damaged ones."""
 
+import json
 import shutil
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
+import psycopg
 import pytest
 from support import stored_flows
 from support.tasks import arguments, exactly, statuses
 
-from towpath import DAG, Engine, JournalError, Task
+from towpath import DAG, Engine, InvalidInputError, JournalError, Task
+from towpath.journal.postgres import PostgresDatabase
 from towpath.journal.schema import MIGRATIONS
+from towpath.langgraph.store.postgres import PostgresStore
 from towpath.langgraph.store.sqlite import SqliteStore
 from towpath.testing import Clock
 
 FIXTURES = Path(__file__).with_name("formats")
-
-
-def formats_from(first):
-    """Every committed fixture, and a journal that today's code writes in the same way."""
-    kept = sorted(int(file.stem) for file in FIXTURES.glob("*.db"))
-    assert kept[: len(MIGRATIONS) - 1] == [*range(1, len(MIGRATIONS))]
-    return [*kept[first - 1 :], "fresh"]
-
-
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    fresh = tmp_path_factory.mktemp("formats") / "fresh.db"
-    command = [sys.executable, "-m", "support.stored_flows", fresh]
-    subprocess.run(command, cwd=FIXTURES.parents[1], check=True, capture_output=True)
-    return lambda version: fresh if version == "fresh" else FIXTURES / f"{version}.db"
 
 
 def alter(db, statement):
@@ -39,9 +27,9 @@ def alter(db, statement):
         connection.execute(statement)
 
 
-@pytest.mark.parametrize("version", formats_from(1))
-def test_every_format_opens_whole_and_its_runs_carry_on(version, db, stored):
-    shutil.copy(stored(version), db)
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+def test_every_format_opens_whole_and_its_runs_carry_on(version, db):
+    shutil.copy(FIXTURES / f"{version}.db", db)
     with Engine(db, flows=stored_flows.flows()) as engine:
         assert exactly(engine.get("values").result["values"]) == exactly(stored_flows.values())
         assert engine.get("values").result["table"].rows() == [(1, "a")]
@@ -61,17 +49,17 @@ def test_every_format_opens_whole_and_its_runs_carry_on(version, db, stored):
     assert SqliteStore(db).get(("users", "ada"), "likes").value == {"tea": (1,)}
 
 
-@pytest.mark.parametrize("version", formats_from(3))
-def test_logs_and_who_started_a_run_open_too(version, db, stored):
-    shutil.copy(stored(version), db)
+@pytest.mark.parametrize("version", range(3, len(MIGRATIONS) + 1))
+def test_logs_and_who_started_a_run_open_too(version, db):
+    shutil.copy(FIXTURES / f"{version}.db", db)
     with Engine(db) as engine:
         run = engine.get("logged")
         assert ([line.message for line in run.logs], next(run.events()).by) == (["kept"], "ada")
 
 
-@pytest.mark.parametrize("version", formats_from(2))
-def test_effects_cancels_and_migrations_open_too(version, db, stored):
-    shutil.copy(stored(version), db)
+@pytest.mark.parametrize("version", range(2, len(MIGRATIONS) + 1))
+def test_effects_cancels_and_migrations_open_too(version, db):
+    shutil.copy(FIXTURES / f"{version}.db", db)
     log = []
     with Engine(db, flows=[stored_flows.saga(log)]) as engine:
         run = engine.get("saga")
@@ -82,15 +70,105 @@ def test_effects_cancels_and_migrations_open_too(version, db, stored):
         assert engine.run(stored_flows.saga(log)).effects[0].idempotency_key == "A:stock~2"
 
 
-@pytest.mark.parametrize("version", formats_from(1))
-def test_a_worker_takes_up_the_runs_timers_and_schedules_of_every_format(version, db, stored):
-    shutil.copy(stored(version), db)
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+def test_a_worker_takes_up_the_runs_timers_and_schedules_of_every_format(version, db):
+    shutil.copy(FIXTURES / f"{version}.db", db)
     flows = [*stored_flows.flows(), stored_flows.napping()]
     with Engine(db, flows=flows, clock=Clock("2026-01-02")) as engine:
         engine.work(until_idle=True)
         assert {engine.get(id).status for id in ("fork", "stopped")} == {"succeeded"}
         napping = [run.status for run in engine.runs(flow="napping")]
-        assert (napping, engine.verify()) == (["waiting", "succeeded"] * (version != 1), [])
+        assert (napping, engine.verify()) == (["waiting", "succeeded"] * (version > 1), [])
+
+
+def copy_to_postgres(file, url):
+    """Make the tables of the file's format, as its release did, and fill them from the file."""
+    with closing(sqlite3.connect(file)) as source, psycopg.connect(url) as target:
+        [(version,)] = source.execute("SELECT version FROM towpath_schema")
+        for statement in chain.from_iterable(MIGRATIONS[:version]):
+            target.execute(statement.format_map(PostgresDatabase.words))
+        target.execute("DELETE FROM towpath_schema")
+        for (table,) in source.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
+            with target.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+                for row in source.execute(f"SELECT * FROM {table}"):
+                    copy.write_row(row)
+        for table in ("threads", "runs", "mail", "items"):
+            target.execute(f"ALTER TABLE towpath_{table} ALTER key RESTART WITH 1000")
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_postgres_is_brought_up_to_date_with_all_its_rows(version, postgres, db):
+    url = postgres.new_url()
+    copy_to_postgres(shutil.copy(FIXTURES / f"{version}.db", db), url)
+    flows = [*stored_flows.flows(), stored_flows.napping(), stored_flows.saga([])]
+
+    def outcome(location):
+        with Engine(location, flows=flows, clock=Clock("2026-01-02")) as engine:
+            assert engine.verify() == []
+            engine.work(until_idle=True)
+            return {run.id: run.status for run in engine.runs()}, engine.verify()
+
+    assert outcome(url) == outcome(db)
+    with PostgresStore.from_conn_string(url) as store:
+        assert store.get(("users", "ada"), "likes").value == {"tea": (1,)}
+
+
+def test_more_rows_than_a_page_get_their_checksums(db):
+    shutil.copy(FIXTURES / "3.db", db)
+    alter(
+        db,
+        "WITH RECURSIVE n(n) AS (SELECT 1 UNION SELECT n + 1 FROM n WHERE n < 450) "
+        "INSERT INTO towpath_items SELECT NULL, namespace, CAST(n AS BLOB), created_at, "
+        "updated_at, ttl, expires_at, value, vectors FROM towpath_items, n",
+    )
+    with SqliteStore.from_conn_string(db) as store:
+        assert len(store.search(("users",), limit=999)) == 451
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE towpath_keys SET result = x'01'",
+        "UPDATE towpath_runs SET status = 'succeedee' WHERE id = 'values'",
+        "UPDATE towpath_runs SET flow = CAST(x'ff' AS TEXT) WHERE id = 'values'",
+    ],
+)
+def test_damage_from_before_the_checksums_is_found_too(db, damage):
+    shutil.copy(FIXTURES / "3.db", db)
+    alter(db, damage)
+    with Engine(db) as engine:
+        assert len(engine.verify()) == 1
+
+
+def test_a_process_of_format_3_that_is_still_up_can_write_nothing(db):
+    shutil.copy(FIXTURES / "3.db", db)
+    Engine(db).close()
+    for statement in (
+        "SELECT 1 FROM towpath_threads WHERE key = 1 AND token = 1",  # It begins every append.
+        "INSERT INTO towpath_notes VALUES ('release', 'f', NULL, x'00')",
+        "UPDATE towpath_items SET expires_at = 1 + ttl * 60",
+    ):
+        with pytest.raises(sqlite3.OperationalError, match="column"):
+            alter(db, statement)
+
+
+def test_an_export_of_format_3_is_imported_and_goes_on(engine):
+    log, exported = [], json.loads((FIXTURES / "3.json").read_text())
+    [key] = exported["keys"]
+    with pytest.raises(InvalidInputError, match="business key 'A:stock' has another result"):
+        engine.import_run(exported | {"keys": [key | {"result": "AQ=="}]})
+    engine.import_run(exported)
+    assert engine.run(stored_flows.saga(log), id="saga").status == "needs_attention"
+    assert (log, engine.verify()) == (["release"], [])
+
+
+@pytest.mark.parametrize(
+    ("part", "change"), [("keys", {"generation": 7}), ("runs", {"wake_at": 1.0})]
+)
+def test_an_export_whose_keys_or_runs_were_changed_is_refused(part, change):
+    exported = Engine(":memory:").run(stored_flows.saga([])).export()
+    with pytest.raises(InvalidInputError, match="checksum"):
+        Engine(":memory:").import_run(exported | {part: [exported[part][0] | change]})
 
 
 def test_a_newer_format_is_refused_and_left_alone(db):

@@ -1,6 +1,7 @@
 """One suite for every long-term store."""
 
 import asyncio
+import random
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 from support.tasks import exactly
 
 from towpath import Engine, InMemoryStore, SerializationError
+from towpath.langgraph.store.base import PutOp
 from towpath.langgraph.store.postgres import PostgresStore
 from towpath.langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
 
@@ -131,3 +133,61 @@ def test_an_item_put_over_an_expired_one_is_new(db):
     store.put(("n",), "k", {})
     item = store.get(("n",), "k")
     assert item.created_at == item.updated_at
+
+
+def test_long_namespaces_and_keys_that_begin_alike_are_told_apart(make):
+    store, long = make(), random.Random(0).randbytes(3000).hex()
+    for end in "ab":
+        store.put((long + end, "inner"), long + end, {"end": end})
+    store.put((long + "a", "inner"), long + "b", {"end": "mixed"})
+    store.delete((long + "b", "inner"), long + "a")
+    assert store.get((long + "b", "inner"), long + "b").value == {"end": "b"}
+    assert sorted(item.value["end"] for item in store.search((long + "a",))) == ["a", "mixed"]
+    assert store.search((long,)) == []
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"filter": {"n": {"$gte": 20}}}, {"query": "q"}], ids=["all", "filter", "query"]
+)
+def test_a_page_is_that_part_of_the_whole_whatever_is_written_between_pages(make, options):
+    index = {"embed": lambda texts: [[sum(text.encode()) % 7, 3] for text in texts]}
+    store, rng, offset = make(index=index), random.Random(0), 0
+    other = store if make is InMemoryStore else make(index=index)
+    store.batch(PutOp(("a", str(n % 3)), str(n), {"n": n}) for n in range(400))
+    for _ in range(30):
+        limit, n = rng.choice([0, 1, 40, 300]), rng.randrange(450)
+        whole = keys(store.search(("a",), limit=999, **options))
+        page = store.search(("a",), offset=offset, limit=limit, **options)
+        assert keys(page) == whole[offset : offset + limit]
+        offset = (offset + limit + rng.choice([0, 0, 0, -1, 5])) % 400
+        if rng.random() < 0.4:
+            other.batch([PutOp(("a", str(n % 3)), str(n), rng.choice([None, {"n": 450 - n}]))])
+
+
+def test_a_page_of_namespaces_sees_one_that_is_new(make):
+    store = make()
+    for label in "bcde":
+        store.put((label,), "k", {})
+    assert store.list_namespaces(offset=1, limit=1) == [("c",)]
+    assert store.list_namespaces(offset=2, limit=1) == [("d",)]
+    store.put(("a",), "k", {})
+    assert store.list_namespaces(offset=3, limit=1) == [("d",)]
+
+
+def test_a_page_does_not_count_an_item_that_has_expired_since_the_last(db, monkeypatch):
+    store, now = SqliteStore(db), time.time()
+    for key in "edcba":
+        store.put(("n",), key, {}, ttl=1 if key == "a" else None)
+    assert keys(store.search(("n",), offset=1, limit=1)) == ["b"]
+    monkeypatch.setattr(time, "time", lambda: now + 600)
+    assert keys(store.search(("n",), offset=2, limit=1)) == ["d"]
+
+
+def test_paging_compares_each_item_with_the_filter_about_once(make, monkeypatch):
+    store, compared = make(), []
+    store.batch(PutOp(("a",), str(n), {"n": n}) for n in range(600))
+    monkeypatch.setattr("towpath.store.shelf.passes", lambda *_: not compared.append(1))
+    for offset in range(0, 600, 10):
+        page = store.search(("a",), filter={"any": 1}, offset=offset)
+        store.put(("copies",), page[0].key, page[0].value)
+    assert len(compared) < 700

@@ -59,7 +59,7 @@ def prune(status: tuple[str, ...], db: str, as_json: bool, **options: Any) -> No
 @db_option
 @json_option
 def verify(db: str, as_json: bool) -> None:
-    """Read the whole journal, and name any damaged event. Exits with 1 if there is one."""
+    """Read the whole journal, and name any damaged event or row. Exits with 1 if there is one."""
     with open_existing(db) as engine:
         damage = engine.verify()
     say(

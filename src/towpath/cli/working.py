@@ -12,7 +12,7 @@ from towpath.cli.apps import load_app
 from towpath.cli.database import db_option, open_or_create
 from towpath.cli.options import are_given, worker_options
 from towpath.cli.terminal import say
-from towpath.core.errors import InvalidInputError
+from towpath.core.errors import DamagedJournalError, InvalidInputError
 from towpath.core.names import listing
 from towpath.core.packages import needing
 from towpath.core.plan import DEFAULT_NAMES
@@ -90,7 +90,12 @@ def announce(engine: Engine, schedules: list[Schedule]) -> None:
             "Give name=... to %s. Else it is told from others only by its tasks' names.",
             listing(sorted(unnamed)),
         )
-    for handle in map(engine._declare, schedules):
+    for schedule in schedules:
+        try:
+            handle = engine._declare(schedule)
+        except DamagedJournalError as error:  # It is no reason not to serve the runs.
+            log.error("%s", error)
+            continue
         upcoming = "".join(
             f"is next at {at.isoformat(' ', 'seconds')}" for at in handle.next_times(1)
         )

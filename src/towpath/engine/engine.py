@@ -205,8 +205,8 @@ class Engine:
         return Pruning(self._keeper, before, statuses, keep_checkpoints, keys, dry_run).carry_out()
 
     def verify(self) -> list[str]:
-        """Read the whole journal. Each text names a damaged event."""
-        return list(damage_in(self._keeper.journal))
+        """Read the whole journal. Each text names a damaged event or row."""
+        return damage_in(self._keeper.journal)
 
     def import_run(self, exported: Mapping[str, Any]) -> Run:
         """Add a run as `Run.export` gave it. It can then be carried on here."""

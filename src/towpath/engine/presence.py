@@ -29,7 +29,7 @@ def announce(
 
 def workers_of(journal: Journal, tidy: bool = False) -> list[Presence]:
     present = []
-    for owner, note in journal.notes(KIND).items():
+    for owner, note in journal.notes(KIND, skip_damaged=True).items():
         seen_at, flows, refused = ormsgpack.unpackb(note)
         if time.time() < seen_at + _GONE_AFTER_SECONDS and not owners.is_gone(owner):
             present.append(Presence(seen_at, {(name, version) for name, version in flows}, refused))

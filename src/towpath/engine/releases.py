@@ -39,19 +39,22 @@ def record_release(
     """`known` are the versions that the engine has."""
     if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
         raise InvalidInputError(f"share is above 0 and at most 1, as in 0.1, not {share!r:.40}.")
+    if share == 1:  # It needs nothing of the old one, so it also replaces one that is damaged.
+        _save(journal, flow, Release(version))
+        return
     old = release_of(journal, flow)
     others = [old.stable] if old is not None else [it for it in known if it != version]
-    if share < 1 and len(others) != 1:
+    if len(others) != 1:
         raise InvalidInputError(
             f"A canary of {flow!r} needs a stable version beside it, and there are "
             f"{listing(others) or 'no others'}. Release that one first, with no share."
         )
-    if share < 1 and old is not None and old.canary is not None and version == old.stable:
+    if old is not None and old.canary is not None and version == old.stable:
         raise InvalidInputError(
             f"{version!r} is the stable version of {flow!r}, and gets the runs that the canary "
             f"{old.canary!r} does not. Give the share to that, or withdraw it."
         )
-    is_canary = share < 1 and others != [version]
+    is_canary = others != [version]
     _save(journal, flow, Release(others[0], version, share) if is_canary else Release(version))
 
 

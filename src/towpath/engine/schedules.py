@@ -9,7 +9,7 @@ import ormsgpack
 
 from towpath.core.commands import START
 from towpath.core.duration import Duration
-from towpath.core.errors import InvalidInputError, UnknownScheduleError
+from towpath.core.errors import DamagedJournalError, InvalidInputError, UnknownScheduleError
 from towpath.core.names import check_name, did_you_mean, is_storable, listing
 from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.values import Stored, are_equal
@@ -110,7 +110,10 @@ class StoredSchedule(NamedTuple):
 def stored_schedules(
     journal: Journal, name: str | None = None, due: float | None = None
 ) -> list[StoredSchedule]:
-    notes = journal.notes(KIND, name, due) if name is None or is_storable(name) else {}
+    if name is not None and not is_storable(name):
+        return []
+    # A worker that looks for what is due must find the others, though one be damaged.
+    notes = journal.notes(KIND, name, due, skip_damaged=name is None and due is not None)
     return [StoredSchedule(*ormsgpack.unpackb(note)) for note in notes.values()]
 
 
@@ -134,7 +137,15 @@ def declare(keeper: Keeper, schedule: Schedule) -> str:
     journal = keeper.journal
     new = StoredSchedule.of(schedule, journal)
     with keeper.holding(thread_of(new.name)) as lease:
-        for old in stored_schedules(journal, new.name):
+        try:
+            stored = stored_schedules(journal, new.name)
+        except DamagedJournalError:  # It is no longer known whether somebody had paused it.
+            new._replace(is_paused=True).save(journal, lease)
+            raise DamagedJournalError(
+                f"The schedule {new.name!r} in {journal.name} was damaged. It has been declared "
+                "anew, and is paused. Check its runs, and then resume it."
+            ) from None
+        for old in stored:
             _check_same_flow(old, new)
             new = new._replace(
                 is_paused=old.is_paused,

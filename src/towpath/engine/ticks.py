@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
-from towpath.core.errors import JournalError, TowpathError
+from towpath.core.errors import DamagedJournalError, JournalError, TowpathError
 from towpath.core.names import listing
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.releases import version_for
@@ -44,20 +44,28 @@ class Ticker:
 
     def fire_due(self, now: float) -> bool:
         """Gives whether there is more to catch up on."""
-        engine, has_more = self._engine, False
-        keeper, names = engine._keeper, {name for name, _ in engine._flows.ids()}
-        for seen in (it for it in stored_schedules(keeper.journal, due=now) if it.flow in names):
+        journal, has_more = self._engine._keeper.journal, False
+        names = {name for name, _ in self._engine._flows.ids()}
+        for seen in (it for it in stored_schedules(journal, due=now) if it.flow in names):
             was, until = self._troubled.get(seen.name, (None, 0.0))
             is_known = was == seen and scheduler().monotonic() < until
-            first = _due_ticks(seen, now)[:1]
-            if first and _flow_for(engine, seen, first[0]) is None:
-                if not is_known and now - first[0].at > _OTHERS_TURN_SECONDS:
-                    has = f", with the tasks {listing(seen.tasks)}" if seen.tasks else ""
-                    self._note(seen, f"no worker has taken the version that it is due for{has}")
-            elif not (is_known and seen.problem):
-                with keeper.holding_if_free(thread_of(seen.name)) as lease:
-                    has_more |= lease is not None and self._fire_under(lease, seen.name, now)
+            try:
+                has_more |= self._fire_if_own(seen, is_known, now)
+            except DamagedJournalError as error:  # Such as its flow's release. The others go on.
+                if not is_known:
+                    self._note(seen, str(error))
         return has_more
+
+    def _fire_if_own(self, seen: StoredSchedule, is_known: bool, now: float) -> bool:
+        first = _due_ticks(seen, now)[:1]
+        if first and _flow_for(self._engine, seen, first[0]) is None:
+            if not is_known and now - first[0].at > _OTHERS_TURN_SECONDS:
+                has = f", with the tasks {listing(seen.tasks)}" if seen.tasks else ""
+                self._note(seen, f"no worker has taken the version that it is due for{has}")
+        elif not (is_known and seen.problem):
+            with self._engine._keeper.holding_if_free(thread_of(seen.name)) as lease:
+                return lease is not None and self._fire_under(lease, seen.name, now)
+        return False
 
     def _fire_under(self, lease: Lease, name: str, now: float) -> bool:
         journal = self._engine._keeper.journal

@@ -25,6 +25,7 @@ from towpath.journal.leases import Keeper
 from towpath.journal.memory import MemoryJournal
 from towpath.journal.reader import ThreadReader
 from towpath.journal.schema import MIGRATIONS
+from towpath.journal.tables import checksum_of, key_fields, run_fields
 
 _BAD_DATA = (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError)
 _KIND = "towpath run"
@@ -46,12 +47,14 @@ def export_run(journal: Journal, run: RunRow) -> dict[str, Any]:
             break
     records = (record for it in runs for record in read_book(reader, it.id).effects.values())
     keys = dict.fromkeys(record.key for record in records if record.intent.is_business)
+    rows = [*filter(None, map(journal.key, keys))]
     return {
         "kind": _KIND,
         "format": len(MIGRATIONS),
         "id": run.id,
         "runs": [_as_json(it._replace(status=it.status.value)) for it in runs],  # type: ignore[arg-type]
-        "keys": [_as_json(row) for row in filter(None, map(journal.key, keys))],
+        "keys": list(map(_as_json, rows)),
+        "checksum": _checksum(runs, rows),
         "entries": list(map(_as_json, entries)),
     }
 
@@ -122,9 +125,13 @@ def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyR
         lease = trial.claim(thread, "import", 0, None)
         if lease is None or any(run.thread != thread for run in runs):
             raise ValueError("its runs are of several threads")
+        if data.get("checksum") not in (None, _checksum(runs, keys)):  # Formats 1 to 3 have none.
+            raise ValueError("its runs or keys do not match its checksum")
         trial.append(Append(lease, entries, runs))
+        for key in keys:
+            trial.append(Append(lease, keys=[KeyWrite(key._replace(version=0), is_claim=True)]))
         verify_thread(ThreadReader(trial, thread))
-    except (*_BAD_DATA, DamagedJournalError) as error:
+    except (*_BAD_DATA, DamagedJournalError, KeyTakenError) as error:
         cause = (
             str(error).partition(". Restore")[0]
             if isinstance(error, DamagedJournalError)
@@ -140,7 +147,7 @@ def _run_from(fields: Mapping[str, Any]) -> RunRow:
     status = RunStatus(fields["status"])
     may_ask = bool(fields.get("may_ask", status not in ENDED))
     run = RunRow(**fields)._replace(status=status, may_ask=may_ask)
-    for name, kind in get_type_hints(RunRow).items():  # No checksum covers the index.
+    for name, kind in get_type_hints(RunRow).items():  # An old export has no checksum.
         value = getattr(run, name)
         if not isinstance(
             float(value) if type(value) is int and name.endswith("_at") else value, kind
@@ -148,6 +155,11 @@ def _run_from(fields: Mapping[str, Any]) -> RunRow:
             raise TypeError(f"the {name} of a run is {value!r:.40}")
     moment(run.created_at), moment(run.updated_at), moment(run.wake_at or 0)
     return run
+
+
+def _checksum(runs: list[RunRow], keys: list[KeyRow]) -> str:
+    """Return the checksum of what the chain of entries does not cover."""
+    return checksum_of([*map(run_fields, runs), *map(key_fields, keys)]).hex()
 
 
 def _as_json(row: RunRow | Entry | KeyRow) -> dict[str, Any]:

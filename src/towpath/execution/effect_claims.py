@@ -49,10 +49,12 @@ def claim(clerk: Clerk, intent: EffectStarted) -> Claim:
             row.effect, row.status, row.generation, Stored(row.arguments, decode_exactly)
         )
     intent = _following(intent, prior)
-    if row is not None and row.status not in VOID and _is_busy(clerk, clerk.writer.journal, row):
-        return Claim.BUSY
-    if row is not None and row.status == _E.COMPLETED:
-        return _reuse(clerk, clerk.writer.journal, intent, row)
+    if row is not None and row.status not in VOID:
+        with clerk.reading_the_journal():
+            if _is_busy(clerk, clerk.writer.journal, row):
+                return Claim.BUSY
+            if row.status == _E.COMPLETED:
+                return _reuse(clerk, clerk.writer.journal, intent, row)
     users = [*row.users] if row is not None and row.status in IN_DOUBT else []
     new = KeyRow(
         *(intent.key, intent.name, _E.STARTED.value, intent.generation, intent.arguments.data),

@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
 from towpath.core.commands import START
+from towpath.core.errors import DamagedJournalError
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.names import without_items
 from towpath.core.status import CANCELLED, COMPLETED, FAILED, WAITING
@@ -88,7 +89,10 @@ class Observer:
 
         root, recorder = self._root, self._root.recorder
         plan, id = root.machine.plan, root.run_id
-        earlier = [] if recorder is None else recorder.reader.journal.remarks(id, SPAN)
+        try:
+            earlier = [] if recorder is None else recorder.reader.journal.remarks(id, SPAN)
+        except DamagedJournalError:  # A link to an earlier span is no reason to stop the run.
+            earlier = []
         thread = None if recorder is None else recorder.reader.thread
         facts = {
             "run.id": id,

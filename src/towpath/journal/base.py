@@ -1,8 +1,9 @@
 """What a store must do to be a journal. All policy is above this interface."""
 
 import time
+import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from threading import Event
 from typing import NamedTuple, TypedDict, Unpack
 
@@ -160,7 +161,11 @@ class Append(NamedTuple):
 
 
 class Journal(ABC):
-    """Every method may be called from any thread, and raises `JournalError` if the store fails."""
+    """Every method may be called from any thread, and raises `JournalError` if the store fails.
+
+    Reading a damaged row raises `DamagedJournalError`. But `due`, `at_work` and `mail` log it and
+    leave it out, so that a worker goes on with its other work.
+    """
 
     name: str
     is_durable: bool
@@ -263,7 +268,11 @@ class Journal(ABC):
 
     @abstractmethod
     def notes(
-        self, kind: str, name: str | None = None, due: float | None = None
+        self,
+        kind: str,
+        name: str | None = None,
+        due: float | None = None,
+        skip_damaged: bool = False,
     ) -> dict[str, bytes]:
         """What is kept beside the runs: schedules, releases, and which workers there are."""
 
@@ -310,6 +319,14 @@ class Journal(ABC):
     def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
         """Put each gap in the place of the entries that it spans, and remove these runs."""
 
+    def threads(self) -> Iterable[str]:
+        """Return the threads that have a run whose row is intact, the oldest first."""
+        return dict.fromkeys(run.thread for run in reversed(self.runs()))
+
+    def damage(self) -> Iterable[str]:
+        """Describe all damage to the store, except that which its threads' events show."""
+        return ()
+
     def give_up_after(self, seconds: float) -> None:  # noqa: B027
         """From that long after now, do not wait for a server that is away."""
 
@@ -327,6 +344,14 @@ def is_of(run: RunRow, flows: Collection[FlowId]) -> bool:
     if run.version is None:
         return any(name == run.flow for name, _ in flows)
     return (run.flow, run.version) in flows
+
+
+def folded(*names: str) -> str:
+    """Return the text that a search compares. Databases themselves fold only some letters' case.
+
+    A capital letter stands between the names, because no folded text can match across it.
+    """
+    return "A".join([unicodedata.normalize("NFC", name.casefold()) for name in names])
 
 
 def book_scope(run_id: str) -> str:

@@ -1,6 +1,7 @@
 """Keeping a run's book in the journal, and the index of business keys in step with it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 from towpath.core.book import IN_DOUBT, IN_FORCE, Book, EffectRecord
@@ -12,16 +13,23 @@ from towpath.core.book_events import (
     EffectFailed,
     EffectStarted,
 )
+from towpath.core.errors import JournalError
 from towpath.core.status import RunStatus
 from towpath.core.values import Stored
 from towpath.journal.base import KeyRow, book_scope
 from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.entries import damaged
 from towpath.journal.reader import ThreadReader
 from towpath.journal.writer import ThreadWriter
 
 
 def read_book(reader: ThreadReader, run_id: str) -> Book:
-    return Book(cast(BookEvent, it.event) for it in reader.forwards(book_scope(run_id)))
+    recorded = list(reader.forwards(book_scope(run_id)))
+    try:
+        return Book(cast(BookEvent, it.event) for it in recorded)
+    except KeyError as error:  # The links between the entries of one scope cannot be checked.
+        how = f"the start of the effect with the key {error} is missing"
+        raise damaged(reader.journal, reader.thread, recorded[0].seq, how) from None
 
 
 def first_calls(reader: ThreadReader, run_id: str) -> dict[str, int]:
@@ -67,10 +75,17 @@ class BookWriter:
         if self.writer is None:
             return None
         self.writer.commit()
-        try:
+        with self.reading_the_journal():
             return self.writer.journal.key(key)
-        except Exception as error:
-            self.writer.refuse(error)  # No fault of the task's: the run stays as it is.
+
+    @contextmanager
+    def reading_the_journal(self) -> Iterator[None]:
+        """Stop the run as it stands if a read fails, since that is no fault of the task's."""
+        try:
+            yield
+        except JournalError as error:
+            if self.writer is not None:
+                self.writer.refuse(error)
             raise
 
     def learn_from_others(self, record: EffectRecord) -> bool:
@@ -96,7 +111,8 @@ class BookWriter:
                 return not is_over and record is not None and record.is_loose(is_undoing=True)
             return True  # It has been pruned, long after it ended.
 
-        return [user for user in row.users if user != self.run_id and relies(user)]
+        with self.reading_the_journal():
+            return [user for user in row.users if user != self.run_id and relies(user)]
 
     def row_of(self, record: EffectRecord) -> KeyRow:
         intent, run = record.intent, self.run_id

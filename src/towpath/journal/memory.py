@@ -26,6 +26,7 @@ from towpath.journal.base import (
     RunQuery,
     RunRow,
     first_token,
+    folded,
     id_taken,
     is_of,
     lease_lost,
@@ -198,7 +199,11 @@ class MemoryJournal(Journal):
         self._bells.remove(ring)
 
     def notes(
-        self, kind: str, name: str | None = None, due: float | None = None
+        self,
+        kind: str,
+        name: str | None = None,
+        due: float | None = None,
+        skip_damaged: bool = False,
     ) -> dict[str, bytes]:
         return {
             its_name: note
@@ -306,7 +311,7 @@ def _matches(run: RunRow, query: RunQuery) -> bool:
         query.get("thread") in (None, run.thread)
         and query.get("flow") in (None, run.flow)
         and query.get("status") in (None, run.status)
-        and (search is None or any(search.lower() in it.lower() for it in (run.id, run.thread)))
+        and (search is None or folded(search) in folded(run.id, run.thread))
         and (since is None or run.created_at >= since)
         and (until is None or run.created_at < until)
         and (run.may_ask or not query.get("may_ask"))

@@ -55,6 +55,14 @@ class PostgresDatabase:
         "bytes": "BYTEA",
         "now": "extract(epoch FROM clock_timestamp())::float8",
         "for_update": "FOR UPDATE",
+        "dialect": "postgresql",
+        # An index takes no row over 2,704 bytes, and no `convert_to`, which is not immutable.
+        "indexed": "sha256(decode(replace({}, chr(92), repeat(chr(92), 2)), 'escape'))",
+        "beginning": "substr({}::bytea, 1, 1000)",
+        "row_id": "ctid",
+        "as_row_id": "{}::tid",
+        "position": "strpos",
+        "self_check": "SELECT 'ok'",
         "has_table": "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() "
         "AND tablename = ?",
     }

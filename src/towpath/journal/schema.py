@@ -3,7 +3,89 @@
 Never edit a migration that has been released: add another. The words in braces are the dialect's.
 """
 
-MIGRATIONS: tuple[tuple[str, ...], ...] = (
+from collections.abc import Callable
+from itertools import chain
+
+from towpath.journal.base import folded
+from towpath.journal.database import Database, Execute
+from towpath.journal.tables import ITEMS, KEYS, MAIL, NOTES, RUNS, Table, indexed
+
+
+def _add_checksums(database: Database, execute: Execute) -> None:
+    for table in (RUNS, KEYS, NOTES, MAIL, ITEMS):
+        _fill_new_columns(table, database, execute)
+
+
+def _fill_new_columns(table: Table, database: Database, execute: Execute) -> None:
+    old = [field for field in table.fields if field != "folded"]
+    new = table.columns[len(old) :]
+    # Both databases call the columns of VALUES column1, column2 and so on.
+    changes = ", ".join(f"{column} = filled.column{n}" for n, column in enumerate(new, 2))
+    place = f"({database.words['as_row_id'].format('?')}{',?' * len(new)})"
+    for page in table.pages(database, lambda *query: execute(*query).fetchall(), old):
+        rows = []
+        for *fields, row_id in page:
+            derived = [folded(str(fields[0]), str(fields[1]))] if table is RUNS else []
+            # A row that is not even text or numbers gets no checksum, and so reads as damaged.
+            if table.is_intact(row := table.row(*fields, *derived)):
+                rows.append((row_id, *row[len(old) :]))
+        if rows:
+            execute(
+                f"UPDATE {table.name} SET {changes} FROM (VALUES {','.join([place] * len(rows))}) "
+                f"AS filled WHERE {table.name}.{database.words['row_id']} = filled.column1",
+                [*chain.from_iterable(rows)],
+            )
+
+
+def _index_long_names(database: Database, execute: Execute) -> None:
+    """Replace the indexes of names, where the database limits the size of an index's rows."""
+    if database.words["dialect"] != "postgresql":
+        return
+    id, thread, flow, line, scope, key, name, run = (
+        indexed(database, column)
+        for column in ("id", "thread", "flow", "line", "scope", "key", "name", "run")
+    )
+    beginnings = ", ".join(map(database.words["beginning"].format, ("namespace", "name")))
+    for statement in (
+        "ALTER TABLE towpath_threads DROP CONSTRAINT towpath_threads_id_key",
+        "ALTER TABLE towpath_runs DROP CONSTRAINT towpath_runs_id_key",
+        "ALTER TABLE towpath_keys DROP CONSTRAINT towpath_keys_pkey",
+        "ALTER TABLE towpath_notes DROP CONSTRAINT towpath_notes_pkey",
+        "ALTER TABLE towpath_remarks DROP CONSTRAINT towpath_remarks_pkey",
+        "ALTER TABLE towpath_items DROP CONSTRAINT towpath_items_namespace_name_key",
+        "DROP INDEX towpath_entries_nested, towpath_runs_thread, towpath_runs_flow, "
+        "towpath_runs_lines",
+        f"CREATE UNIQUE INDEX towpath_threads_id ON towpath_threads ({id})",
+        f"CREATE UNIQUE INDEX towpath_runs_id ON towpath_runs ({id})",
+        f"CREATE INDEX towpath_keys_key ON towpath_keys ({key})",
+        f"CREATE INDEX towpath_notes_name ON towpath_notes (kind, {name})",
+        f"CREATE UNIQUE INDEX towpath_remarks_run ON towpath_remarks ({run}, kind, number)",
+        f"CREATE INDEX towpath_items_name ON towpath_items ({beginnings})",
+        f"""CREATE INDEX towpath_entries_nested ON towpath_entries (thread, {scope}, seq)
+            WHERE scope <> ''""",
+        f"CREATE INDEX towpath_runs_thread ON towpath_runs ({thread}, key)",
+        f"CREATE INDEX towpath_runs_flow ON towpath_runs ({flow}, key)",
+        f"""CREATE INDEX towpath_runs_lines ON towpath_runs ({line}, key)
+            WHERE line IS NOT NULL AND status NOT IN ('cancelled', 'failed', 'succeeded')""",
+        # Logical replication refuses to change the rows of a table that has no identity.
+        "ALTER TABLE towpath_keys ADD PRIMARY KEY USING INDEX towpath_keys_digest",
+        "ALTER TABLE towpath_notes ADD PRIMARY KEY USING INDEX towpath_notes_digest",
+        "ALTER TABLE towpath_remarks REPLICA IDENTITY FULL",
+    ):
+        execute(statement, ())
+
+
+def migrate(version: int, database: Database, execute: Execute) -> None:
+    """Bring a schema of this version up to date."""
+    for step in chain.from_iterable(MIGRATIONS[version:]):
+        if isinstance(step, str):
+            execute(step.format_map(database.words), ())
+        else:
+            step(database, execute)
+    execute("UPDATE towpath_schema SET version = ?", (len(MIGRATIONS),))
+
+
+MIGRATIONS: tuple[tuple[str | Callable[[Database, Execute], None], ...], ...] = (
     (
         "CREATE TABLE towpath_schema (version INTEGER NOT NULL)",
         "INSERT INTO towpath_schema VALUES (0)",
@@ -108,5 +190,31 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
         """CREATE INDEX towpath_runs_queue ON towpath_runs (status, updated_at, key)
             WHERE status = 'queued'""",
+        # A process of an earlier release may still have the journal open. Without these two names
+        # its writes fail, where they would otherwise leave rows that look damaged.
+        "ALTER TABLE towpath_threads RENAME COLUMN token TO fencing_token",
+        "ALTER TABLE towpath_items RENAME COLUMN ttl TO ttl_minutes",
+        "ALTER TABLE towpath_runs ADD COLUMN folded TEXT",
+        *(
+            f"ALTER TABLE towpath_{table} ADD COLUMN name_digest {{bytes}}"
+            for table in ("runs", "keys", "notes", "items")
+        ),
+        *(
+            f"ALTER TABLE towpath_{table} ADD COLUMN checksum {{bytes}}"
+            for table in ("runs", "keys", "notes", "items", "mail", "remarks")
+        ),
+        _add_checksums,
+        "CREATE INDEX towpath_runs_digest ON towpath_runs (name_digest)",
+        "CREATE UNIQUE INDEX towpath_keys_digest ON towpath_keys (name_digest)",
+        "CREATE UNIQUE INDEX towpath_notes_digest ON towpath_notes (name_digest)",
+        "CREATE UNIQUE INDEX towpath_items_digest ON towpath_items (name_digest)",
+        _index_long_names,
+        # How often the store's items have changed. `store/sql.py` explains the two keys.
+        """CREATE TABLE towpath_item_changes (
+            bucket     INTEGER NOT NULL,
+            stripe     INTEGER NOT NULL,
+            changes    BIGINT NOT NULL,
+            PRIMARY KEY (bucket, stripe)
+        )""",
     ),
 )

@@ -1,12 +1,12 @@
 """The journal in SQL. What differs between databases is behind `Database`."""
 
-import re
+import logging
+import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, Unpack
-
-import ormsgpack
 
 from towpath.core.errors import JournalError
 from towpath.core.status import AT_WORK, ENDED, RunStatus
@@ -23,27 +23,34 @@ from towpath.journal.base import (
     RunQuery,
     RunRow,
     first_token,
+    folded,
     lease_lost,
 )
 from towpath.journal.database import Database, Execute
-from towpath.journal.schema import MIGRATIONS
-from towpath.journal.sql_appends import (
-    INSERT_ENTRY,
-    IS_HELD,
-    KEY_COLUMNS,
-    RUN_COLUMNS,
-    Appender,
+from towpath.journal.schema import MIGRATIONS, migrate
+from towpath.journal.sql_appends import INSERT_ENTRY, IS_HELD, Appender
+from towpath.journal.tables import (
+    ITEMS,
+    KEYS,
+    MAIL,
+    NOTES,
+    REMARKS,
+    RUNS,
+    Read,
+    Table,
+    damaged,
+    indexed,
+    key_from,
+    name_digest,
+    real,
+    run_from,
+    same,
 )
 
+log = logging.getLogger("towpath.worker")
+
 _INLINE_PAYLOAD_BYTES = 16_384
-_THREAD_KEY = "(SELECT key FROM towpath_threads WHERE id = ?)"
-_RUN_TESTS = {
-    **{column: f"{column} = ?" for column in ("id", "thread", "flow", "status")},
-    "search": "(lower(id) LIKE lower(?) ESCAPE '!' OR lower(thread) LIKE lower(?) ESCAPE '!')",
-    "since": "created_at >= ?",
-    "until": "created_at < ?",
-    "older_than": "key < (SELECT key FROM towpath_runs WHERE id = ?)",
-}
+_STATUSES = {status.value for status in RunStatus}
 
 
 class SqlJournal(Journal):
@@ -54,6 +61,20 @@ class SqlJournal(Journal):
         self._database = database
         self._now = database.words["now"]
         self._appender = Appender(database)
+        self._same = cache(partial(same, database))
+        self._thread_key = f"(SELECT key FROM towpath_threads WHERE {self._same('id')})"
+        self._is_note = f"(kind = ? AND {self._same('name')} OR name_digest = ?)"
+        self._run_tests = {
+            "id": f"({self._same('id')} OR name_digest = ?)",
+            "thread": self._same("thread"),
+            "flow": self._same("flow"),
+            "status": "status = ?",
+            "search": f"{database.words['position']}(folded, ?) > 0",
+            "since": "created_at >= ?",
+            "until": "created_at < ?",
+            "older_than": f"key < (SELECT key FROM towpath_runs WHERE {self._same('id')})",
+        }
+        self._damage_logged: set[str] = set()
         if self._version(database.read) < len(MIGRATIONS):
             database.write(self._migrate)
 
@@ -63,17 +84,19 @@ class SqlJournal(Journal):
 
     def holder(self, thread: str) -> Holder | None:
         rows = self._database.read(
-            f"SELECT owner, expires_at - {self._now}, token FROM towpath_threads "
-            "WHERE id = ? AND owner IS NOT NULL",
+            f"SELECT owner, expires_at - {self._now}, fencing_token FROM towpath_threads "
+            f"WHERE {self._same('id')} AND owner IS NOT NULL",
             (thread,),
         )
         return Holder(*rows[0]) if rows else None
 
     def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
         statement = (
-            "INSERT INTO towpath_threads AS held (id, token, owner, expires_at) "
-            f"VALUES (?, ?, ?, {self._now} + ?) ON CONFLICT (id) DO UPDATE "
-            "SET token = held.token + 1, owner = excluded.owner, expires_at = excluded.expires_at "
+            "INSERT INTO towpath_threads AS held (id, fencing_token, owner, expires_at) "
+            f"VALUES (?, ?, ?, {self._now} + ?) "
+            f"ON CONFLICT ({indexed(self._database, 'id')}) DO UPDATE "
+            "SET fencing_token = held.fencing_token + 1, "
+            "owner = excluded.owner, expires_at = excluded.expires_at "
             f"WHERE held.owner IS NULL OR held.owner IN (?, excluded.owner) "
             f"OR held.expires_at <= {self._now}"
         )
@@ -81,8 +104,8 @@ class SqlJournal(Journal):
         def take(execute: Execute) -> Lease | None:
             if not execute(statement, (thread, first_token(), owner, seconds, oust)).rowcount:
                 return None
-            held = execute("SELECT key, token FROM towpath_threads WHERE id = ?", (thread,))
-            return Lease._make((thread, *held.fetchone(), seconds))
+            query = f"SELECT key, fencing_token FROM towpath_threads WHERE {self._same('id')}"
+            return Lease._make((thread, *execute(query, (thread,)).fetchone(), seconds))
 
         return self._appender.write_along(take)
 
@@ -108,41 +131,42 @@ class SqlJournal(Journal):
     def entries(
         self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
     ) -> list[Entry]:
-        in_scope = "" if scope is None else "AND scope = ? AND scope <> ''"
+        in_scope = "" if scope is None else f"AND {self._same('scope')} AND scope <> ''"
         rows = self._database.read(
             "SELECT seq, size, scope, at, link, checksum, events, "
             f"CASE WHEN length(payload) <= {_INLINE_PAYLOAD_BYTES} THEN payload END "
-            f"FROM towpath_entries WHERE thread = {_THREAD_KEY} AND seq BETWEEN ? AND ? {in_scope} "
-            f"ORDER BY seq {'DESC' if backwards else 'ASC'} LIMIT ?",
+            f"FROM towpath_entries WHERE thread = {self._thread_key} AND seq BETWEEN ? AND ? "
+            f"{in_scope} ORDER BY seq {'DESC' if backwards else 'ASC'} LIMIT ?",
             (thread, first, last, *([] if scope is None else [scope]), limit),
         )
         return list(map(Entry._make, rows))
 
     def scopes(self, thread: str) -> list[str]:
-        where = f"thread = {_THREAD_KEY} AND scope <> ''"
+        where = f"thread = {self._thread_key} AND scope <> ''"
         rows = self._database.read(
             f"SELECT DISTINCT scope FROM towpath_entries WHERE {where}", (thread,)
         )
         return [scope for (scope,) in rows]
 
     def payload(self, thread: str, seq: int) -> bytes:
-        query = f"SELECT payload FROM towpath_entries WHERE thread = {_THREAD_KEY} AND seq = ?"
+        query = f"SELECT payload FROM towpath_entries WHERE thread = {self._thread_key} AND seq = ?"
         rows = self._database.read(query, (thread, seq))
-        return bytes(rows[0][0]) if rows else b""
+        return rows[0][0] if rows and isinstance(rows[0][0], bytes) else b""
 
     def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
         wanted = {name: value for name, value in query.items() if value is not None}
         tests = ["may_ask = 1" if wanted.pop("may_ask", False) else "TRUE"]
         is_timed = wanted.pop("by_wake_time", False)
         tests += ["wake_at IS NOT NULL"] if is_timed else []
-        tests += (_RUN_TESTS[name] for name in wanted)
+        tests += (self._run_tests[name] for name in wanted)
         values = [it for name, value in wanted.items() for it in _parameters(name, value)]
         rows = self._database.read(
-            f"SELECT {RUN_COLUMNS} FROM towpath_runs WHERE {' AND '.join(tests)} "
+            f"{RUNS.select} WHERE {' AND '.join(tests)} "
             f"ORDER BY {'wake_at' if is_timed else 'key DESC'} LIMIT ?",
             (*values, min(2**62 if limit is None else limit, 2**62)),
         )
-        return list(map(_run, rows))
+        name = [str(wanted["id"])] if "id" in wanted else []
+        return [self._run(row, name) for row in rows]
 
     def census(self, status: RunStatus | None = None) -> list[Headcount]:
         rows = self._database.read(
@@ -150,18 +174,19 @@ class SqlJournal(Journal):
             f"{'' if status is None else 'WHERE status = ?'} GROUP BY flow, status",
             () if status is None else (status.value,),
         )
+        if unknown := [status for _, status, *_ in rows if status not in _STATUSES]:
+            raise damaged(self.name, f"a run is listed as {unknown[0]!r:.40}")
         return [Headcount(flow, RunStatus(status), *rest) for flow, status, *rest in rows]
 
     def remarks(self, run: str, kind: str, after: int = 0) -> list[Remark]:
+        where = f"{self._same('run')} AND kind = ? AND number > ?"
         rows = self._database.read(
-            f"SELECT {', '.join(Remark._fields)} FROM towpath_remarks "
-            "WHERE run = ? AND kind = ? AND number > ? ORDER BY number",
-            (run, kind, after),
+            f"{REMARKS.select} WHERE {where} ORDER BY number", (run, kind, after)
         )
-        return list(map(Remark._make, rows))
+        return [Remark._make(REMARKS.checked(row, self.name)[2:]) for row in rows]
 
     def last_remark(self, run: str, kind: str) -> int:
-        query = "SELECT max(number) FROM towpath_remarks WHERE run = ? AND kind = ?"
+        query = f"SELECT max(number) FROM towpath_remarks WHERE {self._same('run')} AND kind = ?"
         return self._database.read(query, (run, kind))[0][0] or 0
 
     def _timers(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
@@ -170,7 +195,8 @@ class SqlJournal(Journal):
     def _queued(self, flows: Collection[FlowId], limit: int) -> list[RunRow]:
         clauses = (
             "status = 'queued' AND NOT EXISTS (SELECT 1 FROM towpath_runs AS earlier "
-            "WHERE earlier.line = run.line AND earlier.key < run.key "
+            f"WHERE earlier.line IS NOT NULL AND {self._same('earlier.line', 'run.line')} "
+            "AND earlier.key < run.key "
             f"AND earlier.status NOT IN {_among(ENDED)}) ORDER BY updated_at, key"
         )
         return self._runs_of(flows, clauses, (), limit)
@@ -181,29 +207,34 @@ class SqlJournal(Journal):
         # With `|| ''` no planner takes the index of flows, which has all their runs.
         is_one = "flow || '' = ? AND coalesce(version = ?, TRUE)"
         is_own = " OR ".join([is_one] * len(flows)) or "FALSE"
-        rows = self._database.read(
-            f"SELECT {RUN_COLUMNS} FROM towpath_runs AS run WHERE ({is_own}) AND {clauses} LIMIT ?",
-            (*(part for flow in flows for part in flow), *parameters, limit),
-        )
-        return list(map(_run, rows))
+        query = f"{RUNS.select} AS run WHERE ({is_own}) AND {clauses} LIMIT ?"
+        values, most = [*(part for flow in flows for part in flow), *parameters], limit
+        while True:  # Damaged rows stay at the head for good, so look past them.
+            rows = self._database.read(query, (*values, most))
+            runs = [run_from(row) for row in rows if self._is_usable(RUNS, row)]
+            if len(runs) >= limit or len(rows) < most:
+                return runs[:limit]
+            most *= 2
 
     def at_work(self) -> list[tuple[RunRow, Holder | None]]:
         rows = self._database.read(
-            f"SELECT {', '.join(f'run.{column}' for column in RunRow._fields)}, held.owner, "
-            f"held.expires_at - {self._now}, held.token "
-            "FROM towpath_runs AS run JOIN towpath_threads AS held "
-            f"ON held.id = run.thread WHERE run.status IN {_among(AT_WORK)} ORDER BY run.key",
+            f"SELECT {', '.join(f'run.{column}' for column in RUNS.columns)}, held.owner, "
+            f"held.expires_at - {self._now}, held.fencing_token FROM towpath_runs AS run "
+            f"LEFT JOIN towpath_threads AS held ON {self._same('held.id', 'run.thread')} "
+            f"WHERE run.status IN {_among(AT_WORK)} ORDER BY run.key",
             (),
         )
         return [
-            (_run(run), owner and Holder(owner, left, token)) for *run, owner, left, token in rows
+            (run_from(run), owner and Holder(owner, left, token))
+            for *run, owner, left, token in rows
+            if self._is_usable(RUNS, run)
         ]
 
     def next_timer(self, after: float) -> float | None:
         [times] = self._database.read(
-            "SELECT (SELECT min(wake_at) FROM towpath_runs WHERE wake_at > ?), "
-            "(SELECT min(due_at) FROM towpath_notes WHERE due_at > ?)",
-            (after, after),
+            "SELECT (SELECT min(wake_at) FROM towpath_runs WHERE wake_at > ? AND wake_at < ?), "
+            "(SELECT min(due_at) FROM towpath_notes WHERE due_at > ? AND due_at < ?)",
+            (after, sys.float_info.max) * 2,  # In SQLite, text that damage has left is greater.
         )
         return min((at for at in times if at is not None), default=None)
 
@@ -211,12 +242,20 @@ class SqlJournal(Journal):
         self._database.watch(ring, stop)
 
     def notes(
-        self, kind: str, name: str | None = None, due: float | None = None
+        self,
+        kind: str,
+        name: str | None = None,
+        due: float | None = None,
+        skip_damaged: bool = False,
     ) -> dict[str, bytes]:
-        filters = {"kind = ?": kind, "name = ?": name, "due_at <= ?": due}
-        wanted = {test: value for test, value in filters.items() if value is not None}
-        query = f"SELECT name, note FROM towpath_notes WHERE {' AND '.join(wanted)} ORDER BY name"
-        return dict(self._database.read(query, [*wanted.values()]))
+        test = "kind = ?" if name is None else self._is_note
+        values: list[object] = [kind] if name is None else [kind, name, name_digest(kind, name)]
+        if due is not None:
+            test, values = f"{test} AND due_at <= ?", [*values, due]
+        rows = self._database.read(f"{NOTES.select} WHERE {test} ORDER BY name", values)
+        kept = (row for row in rows if not skip_damaged or self._is_usable(NOTES, row))
+        sought = [kind] if name is None else [kind, name]
+        return {row[1]: NOTES.checked(row, self.name, sought)[3] for row in kept}
 
     def put_note(
         self,
@@ -229,36 +268,32 @@ class SqlJournal(Journal):
         def put(execute: Execute) -> None:
             if lease is not None and not self._appender.is_held(execute, lease):
                 raise lease_lost(lease)
-            if note is None:
-                execute("DELETE FROM towpath_notes WHERE kind = ? AND name = ?", (kind, name))
-                return
-            execute(
-                "INSERT INTO towpath_notes VALUES (?,?,?,?) ON CONFLICT (kind, name) DO UPDATE "
-                "SET due_at = excluded.due_at, note = excluded.note",
-                (kind, name, due_at, note),
-            )
+            # An upsert alone would not replace a row whose name or digest is damaged.
+            place = (kind, name, name_digest(kind, name))
+            execute(f"DELETE FROM towpath_notes WHERE {self._is_note}", place)
+            if note is not None:
+                execute(NOTES.upsert(), NOTES.row(kind, name, real(due_at), note))
             if due_at is not None:
                 self._database.notify(execute)
 
         self._database.write(put)
 
     def forget_key(self, row: KeyRow) -> None:
-        statement = "DELETE FROM towpath_keys WHERE key = ? AND version = ?"
+        statement = f"DELETE FROM towpath_keys WHERE {self._same('key')} AND version = ?"
         self._database.write(lambda execute: execute(statement, (row.key, row.version)))
 
     def key(self, key: str) -> KeyRow | None:
-        rows = self._database.read(f"SELECT {KEY_COLUMNS} FROM towpath_keys WHERE key = ?", (key,))
-        return KeyRow._make(rows[0])._replace(users=ormsgpack.unpackb(rows[0][7])) if rows else None
+        query = f"{KEYS.select} WHERE {self._same('key')} OR name_digest = ?"
+        rows = self._database.read(query, (key, name_digest(key)))
+        return next(iter([key_from(KEYS.checked(row, self.name, [key])) for row in rows]), None)
 
     def post(self, thread: str, id: str, message: bytes) -> None:
-        statement = (
-            "INSERT INTO towpath_mail (id, thread, message) VALUES (?,?,?) ON CONFLICT DO NOTHING"
-        )
-        self._database.write(lambda execute: execute(statement, (id, thread, message)))
+        statement, row = f"{MAIL.insert} ON CONFLICT DO NOTHING", MAIL.row(id, thread, message)
+        self._database.write(lambda execute: execute(statement, row))
 
     def mail(self, thread: str) -> dict[str, bytes]:
-        query = "SELECT id, message FROM towpath_mail WHERE thread = ? ORDER BY key"
-        return dict(self._database.read(query, (thread,)))
+        rows = self._database.read(f"{MAIL.select} WHERE thread = ? ORDER BY key", (thread,))
+        return {row[0]: row[2] for row in rows if self._is_usable(MAIL, row)}
 
     def addressees(self) -> set[str]:
         return {thread for (thread,) in self._database.read("SELECT thread FROM towpath_mail", ())}
@@ -272,12 +307,12 @@ class SqlJournal(Journal):
             if not self._appender.is_held(execute, lease):
                 raise lease_lost(lease)
             execute("DELETE FROM towpath_entries WHERE thread = ?", (lease.key,))
+            runs = f"FROM towpath_runs WHERE {self._same('thread')}"
+            run, id = (indexed(self._database, column) for column in ("run", "id"))
             execute(
-                "DELETE FROM towpath_remarks "
-                "WHERE run IN (SELECT id FROM towpath_runs WHERE thread = ?)",
-                (lease.thread,),
+                f"DELETE FROM towpath_remarks WHERE {run} IN (SELECT {id} {runs})", (lease.thread,)
             )
-            execute("DELETE FROM towpath_runs WHERE thread = ?", (lease.thread,))
+            execute(f"DELETE {runs}", (lease.thread,))
             execute("DELETE FROM towpath_mail WHERE thread = ?", (lease.thread,))
             execute("DELETE FROM towpath_threads WHERE key = ?", (lease.key,))
 
@@ -294,10 +329,29 @@ class SqlJournal(Journal):
                 )
                 execute(INSERT_ENTRY, (lease.key, *gap))
             for id in run_ids:
-                execute("DELETE FROM towpath_runs WHERE id = ?", (id,))
-                execute("DELETE FROM towpath_remarks WHERE run = ?", (id,))
+                execute(f"DELETE FROM towpath_runs WHERE {self._same('id')}", (id,))
+                execute(f"DELETE FROM towpath_remarks WHERE {self._same('run')}", (id,))
 
         self._database.write(replace)
+
+    def threads(self) -> Iterable[str]:
+        rows = self._database.read(f"{RUNS.select} ORDER BY key", ())
+        return dict.fromkeys(row[1] for row in rows if RUNS.is_intact(row))
+
+    def damage(self) -> Iterator[str]:
+        for (complaint,) in self._database.read(self._database.words["self_check"], ()):
+            if complaint != "ok":
+                yield str(damaged(self.name, " ".join(complaint.split())))
+        for table in (RUNS, KEYS, NOTES, MAIL, ITEMS, REMARKS):
+            for row in table.all_rows(self._database):
+                if not table.is_intact(row):
+                    yield str(table.damage_to(row, self.name))
+        if self._database.read(
+            "SELECT 1 FROM towpath_entries AS entry WHERE NOT EXISTS "
+            "(SELECT 1 FROM towpath_threads WHERE key = entry.thread) LIMIT 1",
+            (),
+        ):
+            yield str(damaged(self.name, "it has events that belong to no thread"))
 
     def give_up_after(self, seconds: float) -> None:
         self._database.gives_up_at = time.monotonic() + seconds
@@ -305,10 +359,27 @@ class SqlJournal(Journal):
     def close(self) -> None:
         self._database.close()
 
-    def _version(self, read: Callable[[str, Sequence[Any]], list[Any]]) -> int:
+    def _run(self, row: Sequence[Any], name: Sequence[str]) -> RunRow:
+        fields = RUNS.checked(row, self.name, name)
+        if fields[3] not in _STATUSES:  # It was damaged before it was given a checksum.
+            raise RUNS.damage_to(row, self.name)
+        return run_from(fields)
+
+    def _is_usable(self, table: Table, row: Sequence[Any]) -> bool:
+        """Tell whether the row is intact, and log it once if it is not."""
+        if table.is_intact(row):
+            return True
+        if (message := str(table.damage_to(row, self.name))) not in self._damage_logged:
+            self._damage_logged.add(message)
+            log.error("%s", message)
+        return False
+
+    def _version(self, read: Read) -> int:
         if not read(self._database.words["has_table"], ("towpath_schema",)):
             return 0
-        version: int = read("SELECT version FROM towpath_schema", ())[0][0]
+        [(version,), *_] = read("SELECT version FROM towpath_schema", ()) or [(None,)]
+        if not isinstance(version, int) or version < 1:
+            raise damaged(self.name, f"its format is given as {version!r:.40}")
         if version > len(MIGRATIONS):
             raise JournalError(
                 f"The journal {self.name} has format {version}, and this Towpath knows formats up "
@@ -320,19 +391,14 @@ class SqlJournal(Journal):
         self._database.lock(execute, "schema")
         # Read again under the write lock: another process may have been first.
         version = self._version(lambda *query: list(execute(*query)))
-        for migration in MIGRATIONS[version:]:
-            for statement in migration:
-                execute(statement.format_map(self._database.words), ())
-        execute("UPDATE towpath_schema SET version = ?", (len(MIGRATIONS),))
-
-
-def _run(row: Sequence[Any]) -> RunRow:
-    return RunRow._make(row)._replace(status=RunStatus(row[3]), may_ask=bool(row[-1]))
+        migrate(version, self._database, execute)
 
 
 def _parameters(name: str, value: object) -> list[object]:
+    if name == "id":
+        return [str(value), name_digest(str(value))]
     if name == "search":
-        return [f"%{re.sub('[!%_]', lambda sign: f'!{sign[0]}', str(value))}%"] * 2
+        return [folded(str(value))]
     return [str(value) if isinstance(value, str) else value]
 
 

@@ -4,37 +4,39 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-import ormsgpack
-
 from towpath.core.errors import TowpathError
 from towpath.core.status import AT_WORK
 from towpath.journal.base import (
     Append,
-    KeyRow,
     KeyTakenError,
     KeyWrite,
     Lease,
     Remarks,
-    RunRow,
+    folded,
     id_taken,
     lease_lost,
 )
 from towpath.journal.commit_queue import CommitQueue
 from towpath.journal.database import Database, Execute, RowError, insert_values
+from towpath.journal.tables import (
+    KEYS,
+    REMARKS,
+    RUNS,
+    indexed,
+    key_fields,
+    key_from,
+    name_digest,
+    real,
+    run_fields,
+    same,
+)
 
 T = TypeVar("T")
 
-RUN_COLUMNS = ", ".join(RunRow._fields)
-KEY_COLUMNS = ", ".join(KeyRow._fields)
-IS_HELD = "key = ? AND token = ? AND owner IS NOT NULL"
+IS_HELD = "key = ? AND fencing_token = ? AND owner IS NOT NULL"
 INSERT_ENTRY = "INSERT INTO towpath_entries VALUES (?,?,?,?,?,?,?,?,?)"
 
-_UPSERT_RUN = (
-    f"INSERT INTO towpath_runs ({RUN_COLUMNS}) VALUES ({','.join('?' * len(RunRow._fields))}) "
-    "ON CONFLICT (id) DO UPDATE SET status = excluded.status, updated_at = excluded.updated_at, "
-    "last_seq = excluded.last_seq, version = excluded.version, wake_at = excluded.wake_at, "
-    "may_ask = excluded.may_ask"
-)
+_UPSERT_KEY = KEYS.upsert(keeping=["key"])
 
 
 @dataclass(slots=True)
@@ -56,6 +58,12 @@ class Appender:
         self._database = database
         self._for_update = database.words["for_update"]
         self._fence = f"SELECT 1 FROM towpath_threads WHERE {IS_HELD} {self._for_update}"
+        # SQLite writes an index's page again even if its column is set to the same value.
+        constant = ("id", "thread", "flow", "line", "name_digest")
+        self._upsert_run = RUNS.upsert(indexed(database, "id"), keeping=constant)
+        self._is_elsewhere = (
+            f"SELECT 1 FROM towpath_runs WHERE {same(database, 'id')} AND thread <> ?"
+        )
         self._queue = CommitQueue[_Pending | _Errand](self._commit, database.writers)
 
     def append_all(self, appends: Sequence[Append]) -> list[BaseException | None]:
@@ -119,7 +127,8 @@ class Appender:
             return {leases[0].key: leases[0].token} if self.is_held(execute, leases[0]) else {}
         keys = ",".join([f"{lease.key:d}" for lease in leases])
         query = (
-            f"SELECT key, token FROM towpath_threads WHERE key IN ({keys}) AND owner IS NOT NULL"
+            "SELECT key, fencing_token FROM towpath_threads "
+            f"WHERE key IN ({keys}) AND owner IS NOT NULL"
         )
         return dict(execute(f"{query} ORDER BY key {self._for_update}", ()).fetchall())
 
@@ -128,52 +137,49 @@ class Appender:
         for run in append.runs:
             if append.entries and run.first_seq >= append.entries[0].seq:
                 self._database.lock(execute, f"run {run.id}")
-            query = "SELECT 1 FROM towpath_runs WHERE id = ? AND thread <> ?"
-            if execute(query, (run.id, run.thread)).fetchone() is not None:
+            if execute(self._is_elsewhere, (run.id, run.thread)).fetchone() is not None:
                 return id_taken(run)
-        if append.keys and not _write_keys(execute, append.keys):
+        if append.keys and not self._write_keys(execute, append.keys):
             return KeyTakenError()
         for run in append.runs:
-            execute(_UPSERT_RUN, (*run[:3], run.status.value, *run[4:-1], int(run.may_ask)))
+            execute(self._upsert_run, RUNS.row(*run_fields(run), folded(run.id, run.thread)))
             if run.status not in AT_WORK:
                 self._database.notify(execute)
         for batch in append.remarks:
-            _write_remarks(execute, batch)
+            self._write_remarks(execute, batch)
         return None
+
+    def _write_remarks(self, execute: Execute, batch: Remarks) -> None:
+        rows = [
+            REMARKS.row(batch.run, batch.kind, *it[:2], real(it.at), *it[3:]) for it in batch.new
+        ]
+        insert_values(execute, "towpath_remarks", rows, "ON CONFLICT DO NOTHING")
+        if (outdated := batch.new[-1].number - batch.keep) > 0:
+            execute(
+                f"DELETE FROM towpath_remarks WHERE {same(self._database, 'run')} "
+                "AND kind = ? AND number <= ?",
+                (batch.run, batch.kind, outdated),
+            )
+
+    def _write_keys(self, execute: Execute, writes: Sequence[KeyWrite]) -> bool:
+        """False, with nothing written, if the claim among them is refused. There is at most one."""
+        for row, is_claim in sorted(writes, key=lambda write: not write.is_claim):
+            if is_claim:
+                claim = f"{_UPSERT_KEY} WHERE towpath_keys.version = excluded.version - 1"
+                new = row._replace(version=row.version + 1)
+                if not execute(claim, KEYS.row(*key_fields(new))).rowcount:
+                    return False
+                continue
+            query = f"{KEYS.select} WHERE name_digest = ? {self._for_update}"
+            stored = execute(query, (name_digest(row.key),)).fetchone()
+            # A damaged row stays so for other runs. This run's own book still gets the outcome.
+            if stored and KEYS.is_intact(stored) and (old := key_from(stored)).run == row.run:
+                new = old._replace(status=row.status, result=row.result, version=old.version + 1)
+                execute(_UPSERT_KEY, KEYS.row(*key_fields(new)))
+        return True
 
 
 def _is_stored(execute: Execute, append: Append) -> bool:
     query = "SELECT 1 FROM towpath_entries WHERE thread = ? AND seq = ? AND checksum = ?"
     lasts = ((append.lease.key, it.seq, it.checksum) for it in append.entries[-1:])
     return any(execute(query, last).fetchone() is not None for last in lasts)
-
-
-def _write_remarks(execute: Execute, batch: Remarks) -> None:
-    rows = [(batch.run, batch.kind, *row) for row in batch.new]
-    insert_values(execute, "towpath_remarks", rows, "ON CONFLICT DO NOTHING")
-    if (outdated := batch.new[-1].number - batch.keep) > 0:
-        execute(
-            "DELETE FROM towpath_remarks WHERE run = ? AND kind = ? AND number <= ?",
-            (batch.run, batch.kind, outdated),
-        )
-
-
-def _write_keys(execute: Execute, writes: Sequence[KeyWrite]) -> bool:
-    """False, with nothing written, if the claim among them is refused. There is at most one."""
-    for row, is_claim in sorted(writes, key=lambda write: not write.is_claim):
-        if not is_claim:
-            execute(
-                "UPDATE towpath_keys SET status = ?, result = ?, version = version + 1 "
-                "WHERE key = ? AND run = ?",
-                (row.status, row.result, row.key, row.run),
-            )
-            continue
-        changes = ", ".join(f"{column} = excluded.{column}" for column in KeyRow._fields[1:])
-        claimed = execute(
-            f"INSERT INTO towpath_keys AS held ({KEY_COLUMNS}) VALUES (?,?,?,?,?,?,?,?,?) "
-            f"ON CONFLICT (key) DO UPDATE SET {changes} WHERE held.version = excluded.version - 1",
-            (*row[:7], ormsgpack.packb(row.users), row.version + 1),
-        )
-        if not claimed.rowcount:
-            return False
-    return True

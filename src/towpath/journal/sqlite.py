@@ -65,6 +65,13 @@ class SqliteDatabase:
         "bytes": "BLOB",
         "now": "((julianday('now') - 2440587.5) * 86400.0)",
         "for_update": "",
+        "dialect": "sqlite",
+        "indexed": "{}",
+        "beginning": "{}",
+        "row_id": "rowid",
+        "as_row_id": "{}",
+        "position": "instr",
+        "self_check": "PRAGMA integrity_check(10)",
         "has_table": "SELECT 1 FROM sqlite_master WHERE name = ?",
     }
 

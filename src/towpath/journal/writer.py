@@ -195,7 +195,7 @@ class ThreadWriter:
             # An interrupted commit may have gone through, so only the journal knows its head.
             head = ThreadReader(self.journal, self._lease.thread).head()
             latest = self.journal.runs(thread=self._lease.thread, limit=1)
-            if head and latest[0].status is RunStatus.RUNNING and self.run is not None:
+            if head and latest and latest[0].status is RunStatus.RUNNING and self.run is not None:
                 seq = head.seq + head.size
                 entry = pack([RunStopped(reason)], seq, ROOT, self._now(), head.checksum)
                 self.journal.append(Append(self._lease, [entry]))

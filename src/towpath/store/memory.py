@@ -1,13 +1,15 @@
 """The long-term store in memory."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from towpath.core.errors import SerializationError
 from towpath.core.values import shallow_copy
 from towpath.store.base import IndexConfig, Namespace
-from towpath.store.shelf import Row, Shelf
+from towpath.store.shelf import Row, Shelf, prefixes_of
 
 
 class InMemoryStore(Shelf):
@@ -17,6 +19,7 @@ class InMemoryStore(Shelf):
         super().__init__(index, is_durable=False)
         self._lock = threading.Lock()
         self._by_namespace: dict[Namespace, dict[str, Row]] = {}
+        self._writes = Counter[Namespace]()  # By prefix.
 
     def _pack(self, value: Any, key: str) -> Any:
         try:
@@ -28,12 +31,16 @@ class InMemoryStore(Shelf):
         with self._lock:
             return self._by_namespace.get(namespace, {}).get(key)
 
-    def _rows(self, prefix: Namespace, with_vectors: bool) -> Iterator[Row]:
+    def _rows(self, prefix: Namespace, with_vectors: bool, offset: int = 0) -> Iterator[Row]:
         with self._lock:
             matching = (
                 rows for it, rows in self._by_namespace.items() if it[: len(prefix)] == prefix
             )
-            return iter([row for rows in matching for row in rows.values()])
+            return iter([*chain.from_iterable(rows.values() for rows in matching)][offset:])
+
+    def _version(self, prefix: Namespace) -> int:
+        with self._lock:
+            return self._writes[prefix]
 
     def _namespaces(self) -> Iterable[Namespace]:
         with self._lock:
@@ -41,6 +48,7 @@ class InMemoryStore(Shelf):
 
     def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
         with self._lock:
+            self._writes.update(prefixes_of(namespace for namespace, _ in rows))
             for (namespace, key), row in rows.items():
                 if row is None:
                     self._by_namespace.get(namespace, {}).pop(key, None)

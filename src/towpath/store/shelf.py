@@ -1,11 +1,16 @@
 """What the stores do alike. Each only has to keep rows."""
 
+import math
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from towpath.core.errors import TowpathError
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.values import shallow_copy
 from towpath.journal.clock import moment
@@ -24,9 +29,12 @@ from towpath.store.base import (
     SearchOp,
     checked_labels,
 )
+from towpath.store.cursors import Cursors
 from towpath.store.embedding import Embedder, Vector, similarity
 from towpath.store.filters import fits, passes
 from towpath.store.offloading import to_thread
+
+T = TypeVar("T")
 
 
 class Row(NamedTuple):
@@ -47,6 +55,7 @@ class Shelf(BaseStore):
         self._embedder = None if index is None else Embedder(index)
         self._codec = Codec(DEFAULT_LIMITS, portable=is_durable)
         self._is_durable = is_durable
+        self._cursors = Cursors()
 
     def batch(self, ops: Iterable[Op]) -> list[Any]:
         ops = list(ops)
@@ -67,8 +76,12 @@ class Shelf(BaseStore):
     def _row(self, namespace: Namespace, key: str) -> Row | None: ...
 
     @abstractmethod
-    def _rows(self, prefix: Namespace, with_vectors: bool) -> Iterator[Row]:
+    def _rows(self, prefix: Namespace, with_vectors: bool, offset: int = 0) -> Iterator[Row]:
         """Those whose namespaces begin so, in the order in which a search lists them."""
+
+    @abstractmethod
+    def _version(self, prefix: Namespace) -> int:
+        """Return a number that changes with every write under this prefix."""
 
     @abstractmethod
     def _namespaces(self) -> Iterable[Namespace]: ...
@@ -76,6 +89,10 @@ class Shelf(BaseStore):
     @abstractmethod
     def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
         """None deletes. A row that takes another's place keeps that one's `created_at`."""
+
+    def _next_expiry(self, prefix: Namespace) -> float:
+        """Return when the first of the items under this prefix will expire."""
+        return math.inf
 
     def _renew(self, rows: Sequence[Row]) -> None:
         """Start their times to live again."""
@@ -128,23 +145,62 @@ class Shelf(BaseStore):
         return None if row is None else Item(**_fields(row))
 
     def _find(self, op: SearchOp, query: Vector | None) -> list[SearchItem]:
-        rows = self._rows(checked_labels(op.namespace_prefix), query is not None)
-        if op.filter:
-            rows = (row for row in rows if passes(_value_of(row), op.filter))
-        scored: Iterable[tuple[float | None, Row]] = (
-            (similarity(query, row.vectors) if query and row.vectors else None, row) for row in rows
-        )
-        if query is not None:
-            scored = sorted(scored, key=lambda it: (it[0] is None, -(it[0] or 0)))
-        page = list(islice(scored, op.offset, op.offset + op.limit))
+        prefix, filter, search = checked_labels(op.namespace_prefix), op.filter, None
+        if op.offset > 0:
+            with suppress(TowpathError):  # A filter that has no stored form gets no cursor.
+                search = prefix, op.query, self._codec.store(filter, "the filter").data
+                filter = deepcopy(filter)  # The cursor outlasts this call.
+        page = self._page(search, prefix, op, partial(self._matches, prefix, filter, query))
         if op.refresh_ttl:
             self._renew([row for _, row in page])
         return [SearchItem(**_fields(row), score=score) for score, row in page]
 
+    def _matches(
+        self, prefix: Namespace, filter: dict[str, Any] | None, query: Vector | None, offset: int
+    ) -> Iterator[tuple[float | None, Row]]:
+        if not filter and query is None:
+            return ((None, row) for row in self._rows(prefix, False, offset))
+        rows = self._rows(prefix, query is not None)
+        if filter:
+            rows = (row for row in rows if passes(_value_of(row), filter))
+        scored: Iterable[tuple[float | None, Row]] = (
+            # A cursor may keep all of these rows, so they go without their vectors.
+            (similarity(query, row.vectors), row._replace(vectors=[]))
+            if query and row.vectors
+            else (None, row)
+            for row in rows
+        )
+        if query is not None:
+            scored = sorted(scored, key=lambda it: (it[0] is None, -(it[0] or 0)))
+        return islice(scored, offset, None)
+
     def _list(self, op: ListNamespacesOp) -> list[Namespace]:
-        conditions = op.match_conditions or ()
-        found = (it for it in self._namespaces() if all(fits(it, each) for each in conditions))
-        return sorted({it[: op.max_depth] for it in found})[op.offset : op.offset + op.limit]
+        conditions = tuple(it._replace(path=tuple(it.path)) for it in op.match_conditions or ())
+
+        def namespaces_from(offset: int) -> Iterator[Namespace]:
+            found = (it for it in self._namespaces() if all(fits(it, each) for each in conditions))
+            return iter(sorted({it[: op.max_depth] for it in found})[offset:])
+
+        return self._page((conditions, op.max_depth), (), op, namespaces_from)
+
+    def _page(
+        self,
+        search: Hashable | None,
+        prefix: Namespace,
+        op: SearchOp | ListNamespacesOp,
+        results_from: Callable[[int], Iterator[T]],
+    ) -> list[T]:
+        if op.offset < 0 or op.limit < 0:
+            raise ValueError(f"offset and limit are 0 or more, not {op.offset} and {op.limit}.")
+        if search is None or op.offset == 0:  # Most searches never ask for a second page.
+            return list(islice(results_from(op.offset), op.limit))
+        version, next_expiry = self._version(prefix), partial(self._next_expiry, prefix)
+        return self._cursors.page(search, version, op.offset, op.limit, results_from, next_expiry)
+
+
+def prefixes_of(namespaces: Iterable[Namespace]) -> set[Namespace]:
+    """Return every prefix whose search finds one of these namespaces."""
+    return {namespace[:size] for namespace in namespaces for size in range(len(namespace) + 1)}
 
 
 def _value_of(row: Row) -> Any:

@@ -1,35 +1,58 @@
 """The long-term store in SQL. Its table is in the journal's schema, so they may share one."""
 
+import math
 import os
 import threading
 import time
+import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import ormsgpack
 
 from towpath.core.errors import JournalError
 from towpath.journal.connections import database_behind
-from towpath.journal.database import Database, Execute
+from towpath.journal.database import Database, Execute, insert_values
 from towpath.journal.location import check_same_schema
 from towpath.journal.sql import SqlJournal
+from towpath.journal.tables import ITEMS, name_digest, real
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
 from towpath.store.offloading import to_thread
-from towpath.store.shelf import Row, Shelf
+from towpath.store.shelf import Row, Shelf, prefixes_of
 
 _IS_LIVE = "(expires_at IS NULL OR expires_at > ?)"
-_IS_AT = "namespace = ? AND name = ?"
 _PAGE = 256
-_UPSERT = (
-    "INSERT INTO towpath_items AS old "
-    "(namespace, name, created_at, updated_at, ttl, expires_at, value, vectors) "
-    "VALUES (?,?,?,?,?,?,?,?) ON CONFLICT (namespace, name) DO UPDATE SET "
-    "created_at = CASE WHEN old.expires_at <= excluded.updated_at "
-    "THEN excluded.created_at ELSE old.created_at END, "
-    "updated_at = excluded.updated_at, ttl = excluded.ttl, expires_at = excluded.expires_at, "
-    "value = excluded.value, vectors = excluded.vectors"
-)
+_UPSERT = ITEMS.upsert(keeping=["namespace", "name"])
+_SELECT = f"SELECT {', '.join(ITEMS.columns)}, key FROM towpath_items"
+_ORDER = "ORDER BY updated_at DESC, key LIMIT ? OFFSET ?"
+_ALL = 2**62
+
+# Writes are counted for each prefix, so that a cursor can tell whether it still holds. Prefixes
+# share a fixed number of buckets, and a bucket has stripes, so that writers seldom wait for a row.
+_BUCKETS, _STRIPES = 4096, 16
+_COUNT_ON = "ON CONFLICT (bucket, stripe) DO UPDATE SET changes = towpath_item_changes.changes + 1"
+
+
+class _Stored(NamedTuple):
+    """The fields of a row of `ITEMS`."""
+
+    namespace: bytes
+    name: bytes
+    created_at: float
+    updated_at: float
+    ttl: float | None
+    expires_at: float | None
+    value: bytes
+    vectors: bytes
+
+    def is_live(self, now: float) -> bool:
+        return self.expires_at is None or self.expires_at > now
+
+    def as_row(self, with_vectors: bool) -> Row:
+        vectors = ormsgpack.unpackb(self.vectors) if with_vectors else []
+        times = self.created_at, self.updated_at, self.ttl
+        return Row(_unpacked(self.namespace), _text(self.name), self.value, vectors, *times)
 
 
 class _SqlStore(Shelf):
@@ -47,65 +70,103 @@ class _SqlStore(Shelf):
         self.ttl_config = ttl
         self._stop_sweeping = threading.Event()
         SqlJournal(self._database)  # It brings the schema up to date.
+        beginning = self._database.words["beginning"].format
+        namespace, name, given = beginning("namespace"), beginning("name"), beginning("?")
+        self._is_at = (
+            f"({namespace} = {given} AND {name} = {given} AND namespace = ? AND name = ? "
+            "OR name_digest = ?)"
+        )
+        self._is_under = (
+            f"{namespace} BETWEEN {given} AND {given} AND namespace BETWEEN ? AND ? AND {_IS_LIVE}"
+        )
 
     def _row(self, namespace: Namespace, key: str) -> Row | None:
-        rows = self._select(_IS_AT, (_packed(namespace), _bytes(key)), False, 1)
-        return rows[0] if rows else None
+        place = _place(namespace, key)
+        rows = self._database.read(f"{_SELECT} WHERE {self._is_at}", place)
+        found = [self._checked(row, place[:2]) for row in rows]
+        live = [it for it in found if it.is_live(time.time())]
+        return live[0].as_row(with_vectors=False) if live else None
 
-    def _rows(self, prefix: Namespace, with_vectors: bool) -> Iterator[Row]:
-        start = _packed(prefix)
-        where, bounds, size = "namespace >= ? AND namespace < ?", (start, start + b"\xff"), _PAGE
-        seen: set[tuple[Namespace, str]] = set()
-        while True:  # Each page is larger than the last, so a search that wants few reads few.
-            rows = self._select(where, bounds, with_vectors, 2**62 if with_vectors else size)
-            yield from (row for row in rows if row[:2] not in seen)
-            if with_vectors or len(rows) < size:
-                return
-            seen, size = {(row.namespace, row.key) for row in rows}, size * 8
+    def _rows(self, prefix: Namespace, with_vectors: bool, offset: int = 0) -> Iterator[Row]:
+        where, limit = f"WHERE {self._is_under} {_ORDER}", _ALL if with_vectors else _PAGE
+        first = self._database.read(
+            f"{_SELECT} {where}", (*_under(prefix), limit, min(offset, _ALL))
+        )
+        yield from (self._checked(row).as_row(with_vectors) for row in first)
+        if len(first) < limit:
+            return
+        # No index has this order, so the rest are sorted once, and then fetched by their keys.
+        query, seen = f"SELECT key FROM towpath_items {where}", {row[-1] for row in first}
+        rest = self._database.read(query, (*_under(prefix), _ALL, offset))
+        keys, start = [key for (key,) in rest if key not in seen], _packed(prefix)
+        for at in range(0, len(keys), _PAGE):
+            some = keys[at : at + _PAGE]
+            query = f"{_SELECT} WHERE key IN ({','.join('?' * len(some))})"
+            found = {row[-1]: row for row in self._database.read(query, some)}
+            for stored in (self._checked(found[key]) for key in some if key in found):
+                # SQLite may have given the key of a deleted item to another.
+                if stored.namespace.startswith(start) and stored.is_live(time.time()):
+                    yield stored.as_row(with_vectors)
+
+    def _version(self, prefix: Namespace) -> int:
+        query = "SELECT sum(changes) FROM towpath_item_changes WHERE bucket = ?"
+        return int(self._database.read(query, (_bucket(prefix),))[0][0] or 0)
+
+    def _next_expiry(self, prefix: Namespace) -> float:
+        query = f"SELECT min(expires_at) FROM towpath_items WHERE {self._is_under}"
+        [(at,)] = self._database.read(query, _under(prefix))
+        return at if isinstance(at, float) else math.inf
 
     def _namespaces(self) -> Iterable[Namespace]:
-        query = f"SELECT DISTINCT namespace FROM towpath_items WHERE {_IS_LIVE}"
-        return [_unpacked(packed) for (packed,) in self._database.read(query, (time.time(),))]
+        # One item of each namespace is read whole, so that a damaged name is not listed.
+        firsts = f"SELECT min(key) FROM towpath_items WHERE {_IS_LIVE} GROUP BY namespace"
+        rows = self._database.read(f"{_SELECT} WHERE key IN ({firsts})", (time.time(),))
+        return [_unpacked(self._checked(row).namespace) for row in rows]
 
     def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
+        buckets = sorted(set(map(_bucket, prefixes_of(namespace for namespace, _ in rows))))
+        stripe = os.urandom(1)[0] % _STRIPES
+
         def write(execute: Execute) -> None:
             for (namespace, key), row in rows.items():
-                place = (_packed(namespace), _bytes(key))
-                if row is None:
-                    execute(f"DELETE FROM towpath_items WHERE {_IS_AT}", place)
-                    continue
-                end = None if row.ttl is None else row.updated_at + row.ttl * 60
-                times = (row.created_at, row.updated_at, row.ttl, end)
-                execute(_UPSERT, (*place, *times, row.value, ormsgpack.packb(row.vectors)))
+                self._replace(execute, _place(namespace, key), row)
+            counts = [(bucket, stripe, 1) for bucket in buckets]
+            insert_values(execute, "towpath_item_changes", counts, _COUNT_ON)
 
         self._database.write(write)
 
-    def _renew(self, rows: Sequence[Row]) -> None:
-        statement = f"UPDATE towpath_items SET expires_at = ? + ttl * 60 WHERE {_IS_AT}"
-        places = [(_packed(it.namespace), _bytes(it.key)) for it in rows if it.ttl is not None]
-        if places:
-            now = time.time()
-            self._database.write(lambda execute: [execute(statement, (now, *it)) for it in places])
+    def _replace(self, execute: Execute, place: tuple[bytes, ...], row: Row | None) -> None:
+        old = None if row is None else self._locked(execute, place)
+        if old is None:  # A damaged row may have another name or digest than an upsert looks for.
+            execute(f"DELETE FROM towpath_items WHERE {self._is_at}", place)
+        if row is not None:
+            created_at = old.created_at if old and old.is_live(row.updated_at) else row.created_at
+            end = None if row.ttl is None else row.updated_at + row.ttl * 60
+            times = map(real, (created_at, row.updated_at, row.ttl, end))
+            execute(_UPSERT, ITEMS.row(*place[:2], *times, row.value, ormsgpack.packb(row.vectors)))
 
-    def _select(
-        self, where: str, parameters: Sequence[Any], with_vectors: bool, limit: int
-    ) -> list[Row]:
-        rows = self._database.read(
-            f"SELECT namespace, name, value, {'vectors' if with_vectors else 'NULL'}, created_at, "
-            f"updated_at, ttl FROM towpath_items WHERE {where} AND {_IS_LIVE} "
-            "ORDER BY updated_at DESC, key LIMIT ?",
-            (*parameters, time.time(), limit),
-        )
-        return [
-            Row(
-                _unpacked(at),
-                _text(key),
-                value,
-                ormsgpack.unpackb(vectors) if vectors else [],
-                *rest,
-            )
-            for at, key, value, vectors, *rest in rows
-        ]
+    def _renew(self, rows: Sequence[Row]) -> None:
+        places = sorted(_place(it.namespace, it.key) for it in rows if it.ttl is not None)
+        statement = "UPDATE towpath_items SET expires_at = ?, checksum = ? WHERE name_digest = ?"
+
+        def renew(execute: Execute) -> None:
+            for place in places:
+                if (old := self._locked(execute, place)) is not None and old.ttl is not None:
+                    end = time.time() + old.ttl * 60
+                    *_, digest, checksum = ITEMS.row(*old._replace(expires_at=end))
+                    execute(statement, (end, checksum, digest))
+
+        if places:
+            self._database.write(renew)
+
+    def _locked(self, execute: Execute, place: tuple[bytes, ...]) -> _Stored | None:
+        """Return the item that is there, if it is intact. It stays so until the commit."""
+        query = f"{ITEMS.select} WHERE {self._is_at} {self._database.words['for_update']}"
+        row = execute(query, place).fetchone()
+        return _Stored._make(row[: len(ITEMS.fields)]) if row and ITEMS.is_intact(row) else None
+
+    def _checked(self, row: Sequence[Any], name: Sequence[bytes] = ()) -> _Stored:
+        return _Stored._make(ITEMS.checked(row[:-1], self._database.name, name))
 
     def _sweep(self) -> int:
         statement = "DELETE FROM towpath_items WHERE expires_at <= ?"
@@ -219,6 +280,22 @@ class PostgresStore(_SyncSqlStore):
 
 class AsyncPostgresStore(_AsyncSqlStore):
     _database_behind = staticmethod(_postgres)
+
+
+def _place(namespace: Namespace, key: str) -> tuple[bytes, ...]:
+    """Return the parameters of `_is_at`."""
+    name = _packed(namespace), _bytes(key)
+    return (*name, *name, name_digest(*name))
+
+
+def _under(prefix: Namespace) -> tuple[object, ...]:
+    """Return the parameters of `_is_under`. No text in UTF-8 has the byte 255."""
+    bounds = _packed(prefix), _packed(prefix) + b"\xff"
+    return (*bounds, *bounds, time.time())
+
+
+def _bucket(prefix: Namespace) -> int:
+    return zlib.crc32(_packed(prefix)) % _BUCKETS
 
 
 def _packed(namespace: Namespace) -> bytes:
