@@ -1,5 +1,6 @@
 import ctypes
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.graphs import graph_of
-from support.processes import lines, started, wait_until
+from support.processes import lines, started, towpath, wait_until
 from support.tasks import at_once, returning
 
 from towpath import DAG, Budget, Engine, InvalidFlowError, Task, get_runtime, interrupt
@@ -87,18 +88,55 @@ def test_it_is_killed_with_what_it_started(how, tmp_path, background):
     wait_until(lambda: all(map(is_gone, lines(file))))
 
 
-def test_it_dies_with_its_parent(tmp_path):
-    (tmp_path / "app.py").write_text("""
-import os, time, towpath
+@pytest.mark.thorough
+@pytest.mark.parametrize("busy", ["time.sleep(60)", "re.match('(a+)+$', 'a' * 99 + 'b')"])
+def test_it_dies_with_its_parent_whatever_it_is_busy_with(tmp_path, busy):
+    (tmp_path / "app.py").write_text(f"""
+import os, re, subprocess, time, towpath
 def work():
-    open("pid", "w").write(f"{os.getpid()}\\n")
-    time.sleep(60)
+    helper = subprocess.Popen(["sleep", "60"])
+    open("pids", "w").write(f"{{os.getpid()}}\\n{{helper.pid}}\\n")
+    {busy}
 towpath.DAG([towpath.Task("a", work, isolate="process")]).invoke()
 """)
     with started(sys.executable, "app.py", cwd=tmp_path) as parent:
-        wait_until(lambda: lines(tmp_path / "pid"))
+        wait_until(lambda: len(lines(tmp_path / "pids")) == 2)
         parent.kill()
-        wait_until(lambda: is_gone(lines(tmp_path / "pid")[0]))
+        wait_until(lambda: all(map(is_gone, lines(tmp_path / "pids"))), seconds=30)
+
+
+def test_its_death_is_noticed_though_its_own_children_live_on(tmp_path):
+    def work():
+        if not (helper := os.fork()):
+            time.sleep(600)
+        (tmp_path / "pid").write_text(str(helper))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    error = Engine(":memory:").run(isolated(work)).error
+    assert (error.type, "killed by signal 9" in error.message) == ("ProcessDiedError", True)
+    wait_until(lambda: is_gone(lines(tmp_path / "pid")[0]))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("command", [["worker", "--until-idle"], ["resume", "r"]])
+def test_a_pool_can_end_its_children_under_the_handlers_of_a_command(tmp_path, db, command):
+    (tmp_path / "app.py").write_text("""
+import multiprocessing, time
+from towpath import DAG, Task
+def work():
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        next(pool.imap_unordered(time.sleep, [0.1, 600]))
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+    child.start()
+    child.terminate()
+    child.join()
+    return child.exitcode
+flow = DAG([Task("a", work)], name="pool")
+""")
+    with Engine(db) as engine:
+        run = engine.submit(DAG([Task("a", returning(1))], name="pool"), id="r")
+        towpath(*command, "app.py", "--db", db, cwd=tmp_path)
+        assert run.result == {"a": -signal.SIGTERM}
 
 
 def test_what_it_spends_counts():

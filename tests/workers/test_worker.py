@@ -1,11 +1,12 @@
 import sys
 import threading
 from contextlib import contextmanager
+from typing import Annotated, TypedDict
 
 import pytest
 from support.graphs import asks, graph_of
 from support.processes import wait_until
-from support.tasks import broken, failing, returning, statuses
+from support.tasks import at_once, broken, failing, returning, statuses
 
 from towpath import (
     DAG,
@@ -13,6 +14,7 @@ from towpath import (
     IncompatibleFlowError,
     InvalidInputError,
     RunConflictError,
+    StateGraph,
     Task,
     ThreadBusyError,
     get_runtime,
@@ -201,3 +203,45 @@ def test_flows_with_no_name_are_told_apart_by_the_engine_that_was_given_them(eng
     runs = [engine.submit(DAG([Task("a", returning(it))])) for it in ("refund", "charge")]
     engine.work(until_idle=True)
     assert [run.result["a"] for run in runs] == ["refund", "charge"]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_cancelled_task_that_hangs_gives_up_its_place(engine, gate, is_nested):
+    hangs = DAG([Task("a", lambda: gate())], name="hangs")
+    first = engine.submit(DAG([Task("inner", hangs)], name="outer") if is_nested else hangs)
+    with working(engine, max_runs=1):
+        gate.wait()
+        second = engine.submit(DAG([Task("a", returning(1))], name="next"))
+        first.cancel()
+        assert (first.wait(30).status, second.wait(30).status) == ("cancelled", "succeeded")
+
+
+@pytest.mark.parametrize("error", [SystemExit(0), KeyboardInterrupt(), GeneratorExit()])
+def test_whatever_a_task_or_a_compensation_raises_brings_its_run_to_rest(engine, world, error):
+    def raises():
+        raise error
+
+    world.before("undo book", *[error] * 5)
+    book = world.effect("book", compensate_retry=at_once(1))
+    task = engine.submit(DAG([Task("a", raises)], name="task"))
+    undo = engine.submit(DAG([Task("a", lambda: (book(), broken()))], name="undo"))
+    engine.work(until_idle=True)
+    assert (task.status, undo.status) == ("failed", "needs_attention")
+    assert task.error.message.startswith("The task ")
+
+
+def test_an_exit_outside_any_task_fails_the_run(engine):
+    class State(TypedDict):
+        n: Annotated[int, lambda old, new: sys.exit(2)]
+
+    graph = StateGraph(State).add_node("a", lambda state: {"n": 1}).set_entry_point("a").compile()
+    run = engine.submit(graph, {})
+    engine.work(until_idle=True)
+    assert (run.status, run.error.type) == ("failed", "SystemExit")
+
+
+def test_an_exit_that_stops_the_caller_is_logged(engine, caplog):
+    with pytest.raises(SystemExit):
+        engine.run(DAG([Task("a", lambda: sys.exit(0))]), id="r")
+    assert "Task 'a' called sys.exit(0), which has stopped run 'r'" in caplog.text
+    engine.get("r").cancel()

@@ -22,6 +22,7 @@ from towpath.core.status import ENDED
 from towpath.core.text import printable
 from towpath.engine.engine import Engine
 from towpath.execution.execution import new_run_id
+from towpath.execution.signals import handling
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 
@@ -81,9 +82,8 @@ def _carry_out(
     print_json: Callable[[Any], None] | None,
 ) -> NoReturn:
     watcher, code = Watcher(engine._keeper, id, err=print_json is not None), None
-    signal.signal(signal.SIGTERM, _terminate)
     try:
-        with watcher:
+        with handling({signal.SIGTERM: _terminate}), watcher:
             work()
     except KeyboardInterrupt:
         code = exits.AFTER_SIGNAL + signal.SIGINT

@@ -18,6 +18,7 @@ from towpath.cli.working import announce
 from towpath.core.errors import InvalidInputError
 from towpath.core.limits import HTTP_BODY_BYTES
 from towpath.core.text import printable
+from towpath.execution.signals import handling
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
 
 DEFAULT_PORT = 8420
@@ -100,7 +101,6 @@ def _link(host: str, port: int) -> str:
 
 
 def _wait_for_signal() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), handling({signal.SIGTERM: signal.default_int_handler}):
         while True:
             time.sleep(3600)

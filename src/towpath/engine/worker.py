@@ -23,6 +23,7 @@ from towpath.engine.sessions import Taken, WorkerSession, record_failure
 from towpath.engine.ticks import Ticker
 from towpath.execution.diagnostics import describe
 from towpath.execution.setbacks import HandedBack
+from towpath.execution.signals import handling
 from towpath.journal import owners
 from towpath.journal.base import JournalGoneError, RunRow, is_of
 from towpath.journal.database import RowError
@@ -260,11 +261,5 @@ class Worker:
             # Setting an event takes a lock, which the interrupted code may be holding.
             threading.Thread(target=self._bell.set, daemon=True).start()
 
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        before = {number: signal.signal(number, stop) for number in numbers}
-        try:
+        with handling({signal.SIGINT: stop, signal.SIGTERM: stop}):
             yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)

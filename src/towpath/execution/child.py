@@ -5,7 +5,6 @@ import linecache
 import logging
 import os
 import pickle
-import signal
 import sys
 import threading
 from typing import Any, BinaryIO
@@ -17,6 +16,7 @@ from towpath.core.values import ATOMS
 from towpath.execution.attempt import isolated_runtime
 from towpath.execution.diagnostics import describe
 from towpath.execution.runtime import Runtime
+from towpath.execution.supervisor import supervise
 
 _BY_VALUE = "<dynamic-code>"  # The file that cloudpickle gives a function that it cannot import.
 
@@ -52,13 +52,16 @@ class _ToParent(logging.Handler):
 
 
 def main() -> None:
+    if sys.platform != "win32":
+        supervise(int(sys.argv[1]))
     line, parent = _Line(), os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     job, source, levels = pickle.load(parent)
     logging.root.addHandler(_ToParent(line))
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    if sys.platform == "win32":
+        threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     try:
         result = _work(line, job)
     except BaseException as error:
@@ -143,6 +146,4 @@ def _travels(value: object) -> bool:
 
 def _die_with(parent: BinaryIO) -> None:
     os.read(parent.fileno(), 1)  # Nothing more is sent, so this returns when the parent is gone.
-    if sys.platform != "win32":
-        os.killpg(0, signal.SIGKILL)
     os._exit(1)

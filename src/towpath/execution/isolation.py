@@ -2,13 +2,15 @@
 
 The child is a new interpreter and not a fork, which would inherit locks that other threads hold.
 Unlike one of `multiprocessing`, it does not run the program's main script again, and it can tell
-its parent of progress and cost as it goes. `child.py` is its side.
+its parent of progress and cost as it goes. `child.py` is its side, and `supervisor.py` sees to it
+that nothing is left running.
 """
 
 import logging
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from importlib.machinery import PathFinder
-from typing import Any
+from typing import Any, Self
 
 from towpath.core.errors import ProcessDiedError, SerializationError
 from towpath.core.packages import needing
@@ -28,12 +30,58 @@ from towpath.execution.task_config import TaskConfig
 with needing("cloudpickle", "An isolated task", "process"):
     import cloudpickle
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from towpath.execution.child import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[2:]; from towpath.execution.child import main; main()"
+_STOP_SECONDS = 5.0
 _pickling = threading.Lock()
 
 
 class ChildTraceback(Exception):
     """Where in the child an exception was raised."""
+
+
+class _Child:
+    """The child process and all that it starts, which end when the `with` block does."""
+
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            shared = [] if sys.platform == "win32" else [theirs.fileno()]
+            paths = map(os.path.abspath, sys.path)
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), *paths],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=shared,
+                start_new_session=True,  # So that what it starts can be killed with it.
+            )
+
+    def stop(self) -> None:
+        """Have the task killed. Any thread may call this, and it does not wait."""
+        with suppress(OSError):
+            if sys.platform == "win32":
+                self.process.kill()
+            else:
+                self._control.send(b"x")
+
+    def exit_code(self) -> int:
+        """Wait for the task's process to end, and return its code, or minus its signal."""
+        told = b""
+        if sys.platform != "win32" and self.process.returncode is None:
+            self._control.settimeout(_STOP_SECONDS)
+            with suppress(OSError):  # There is no word from a supervisor that was itself killed.
+                told = self._control.recv(16)
+            with suppress(OSError):  # Until the supervisor is reaped, its id is no other group's.
+                os.killpg(self.process.pid, signal.SIGKILL)
+        code = self.process.wait()
+        return int(told) if told else code
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(BrokenPipeError), self._control, self.process:
+            self.stop()
+            self.exit_code()
 
 
 def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,20 +90,9 @@ def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
         attempt = running_attempt("An isolated task")
         attempt.is_starting_up = True
         job = _job(attempt, function, args, kwargs)
-        with subprocess.Popen(
-            [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # So that what it starts can be killed with it.
-        ) as child:
-            try:
-                attempt.on_cancel(lambda: _kill(child))
-                return _converse(attempt, child, job, _source_of(function))
-            finally:
-                _kill(child)
-                with suppress(OSError):
-                    assert child.stdin is not None
-                    child.stdin.close()
+        with _Child() as child:
+            attempt.on_cancel(child.stop)
+            return _converse(attempt, child, job, _source_of(function))
 
     return call
 
@@ -105,19 +142,20 @@ def _can_be_imported(module: str) -> bool:
     return is_script or package in sys.builtin_module_names or bool(PathFinder.find_spec(package))
 
 
-def _converse(attempt: Attempt, child: "subprocess.Popen[bytes]", job: bytes, source: str) -> Any:
+def _converse(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
     """`source` is the file of the task's function."""
-    assert child.stdin is not None and child.stdout is not None
+    stdin, stdout = child.process.stdin, child.process.stdout
+    assert stdin is not None and stdout is not None
     runtime = runtime_of(attempt)
     with suppress(BrokenPipeError):
-        pickle.dump((job, source, _log_levels()), child.stdin)
-        child.stdin.flush()
+        pickle.dump((job, source, _log_levels()), stdin)
+        stdin.flush()
     while True:
         try:
-            message = pickle.load(child.stdout)
+            message = pickle.load(stdout)
         except (EOFError, pickle.UnpicklingError):
             attempt.check_wanted()
-            raise ProcessDiedError(_cause_of_death(attempt, child.wait())) from None
+            raise ProcessDiedError(_cause_of_death(attempt, child.exit_code())) from None
         kind, *content = pickle.loads(message)
         if kind == "ready":
             attempt.began_at = attempt.beat_at = attempt.execution.now()
@@ -145,13 +183,3 @@ def _cause_of_death(attempt: Attempt, code: int) -> str:
     if code < 0:
         how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
     return f"The process of task {attempt.path!r} {how} before it gave a result."
-
-
-def _kill(child: "subprocess.Popen[bytes]") -> None:
-    if child.returncode is not None:  # It has been waited for, so its id may be another's by now.
-        return
-    with suppress(ProcessLookupError, PermissionError):
-        if sys.platform == "win32":
-            child.kill()
-        else:
-            os.killpg(child.pid, signal.SIGKILL)

@@ -78,15 +78,12 @@ def _as_failure(error: BaseException, attempt: Attempt) -> Exception:
     failure = None if attempt.is_cancelled else own_cancellation(error, execution.loop)
     if failure is not None:
         return failure
-    is_exit = isinstance(error, SystemExit)
-    what = (
-        f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else f"raised {error!r}"
-    )
+    what = f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else ""
     if execution.call.is_unattended and not attempt.is_dropped:  # Nobody is there to hear of it.
-        failure = RuntimeError(f"The task {what}.")
+        failure = RuntimeError(f"The task {what or f'raised {error!r}'}.")
         failure.__cause__ = error
         return failure
-    if is_exit and execution.parent is None:
+    if what and execution.parent is None:  # With code 0, the program would end without a word.
         import logging
 
         logging.getLogger("towpath").warning(

@@ -1,0 +1,112 @@
+"""Flows whose code kills its process, and a service manager that starts workers until one lives.
+
+Each kind of code notes its calls in the file `calls`, in the present folder.
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+from towpath import DAG, Engine, StateGraph, Task, effect
+
+MOST_DEATHS = 40
+
+
+def note(what):
+    with open("calls", "a") as calls:
+        calls.write(f"{what}\n")
+
+
+def killer(name, seconds=0.0):
+    def kill(*_):
+        if not Path("mended").exists():
+            note(name)
+            time.sleep(seconds)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return kill
+
+
+def bystander(*_):
+    """It is in flight at each crash, and ends only if it has the process to itself for a while."""
+    note("bystander")
+    time.sleep(0.8)
+    return "done"
+
+
+def lost():
+    raise TimeoutError
+
+
+def fail(*_):
+    raise ValueError("broken")
+
+
+upload = effect(killer("upload"), name="upload", idempotent=True, compensate=lambda result: None)
+charge = effect(lost, name="charge", reconcile=killer("reconcile"))
+book = effect(lambda n: n, name="book", compensate=killer("unbook", 0.1))
+reserve = effect(lambda: 1, name="reserve", compensate=lambda result: note("release"))
+
+
+def deadly_reducer(old, new):
+    if new:
+        killer("reducer")()
+    return old + new
+
+
+class Deadly(TypedDict):
+    log: Annotated[list, deadly_reducer]
+
+
+def item(n):
+    return killer("item", 0.1)() if n == 1 else bystander()
+
+
+def items(function):
+    return [Task("n", lambda: [0, 1, 2]), Task("item", function, depends_on="n", for_each="n")]
+
+
+def slow_to_stop():
+    note("undoing")
+    while not Path("mended").exists():
+        time.sleep(0.01)
+
+
+hold = effect(lambda: 1, name="hold", compensate=lambda result: slow_to_stop())
+
+FLOWS = {
+    flow_name: DAG(tasks, name=flow_name)
+    for flow_name, tasks in {
+        "healthy": [Task("a", bystander)],
+        "task": [Task("a", killer("task", 0.1))],
+        "repeated effect": [Task("a", lambda: (reserve(), upload()))],
+        "reconcile": [Task("a", lambda: (reserve(), charge()))],
+        "compensation": [Task("a", lambda: (reserve(), book(1), fail()))],
+        "two compensations": [Task("a", lambda: (reserve(), book(1), book(2), fail()))],
+        "siblings": [Task("a", killer("task", 0.1), optional=True), Task("b", bystander)],
+        "items": items(item),
+        "nested": [
+            Task("a", DAG([Task("in", killer("task", 0.1))], name="inner a"), optional=True),
+            Task("b", DAG([Task("in", bystander)], name="inner b")),
+        ],
+        "slow undo": [Task("a", lambda: (hold(), fail()))],
+    }.items()
+}
+slow_undo = FLOWS["slow undo"]  # For `towpath worker`.
+FLOWS["reducer"] = (
+    StateGraph(Deadly).add_node("a", lambda state: {}).set_entry_point("a").compile(name="reducer")
+)
+
+
+def worker_dies(db):
+    if not (pid := os.fork()):
+        Engine(db, flows=FLOWS.values()).work(until_idle=True)
+        os._exit(0)
+    return os.waitpid(pid, 0)[1] != 0
+
+
+if __name__ == "__main__":
+    print(next(deaths for deaths in range(MOST_DEATHS) if not worker_dies(sys.argv[1])))
