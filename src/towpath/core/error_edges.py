@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from towpath.core.errors import InvalidFlowError
+from towpath.core.exception_groups import leaves
 from towpath.core.failure import FailureKind
 from towpath.core.names import did_you_mean, listing
 
@@ -36,13 +37,25 @@ def check_causes(on: Any) -> list[Cause]:
 def target_for(
     edges: Sequence[ErrorEdge], error: Exception, kind: FailureKind, is_fatal: bool
 ) -> str | None:
-    """The narrowest match counts, and among equals the first."""
-    classes = type(error).__mro__
+    """The narrowest match counts, and among equals the first.
+
+    A group takes the edge for a class inside it only if every exception in it has such an edge.
+    """
+
+    def first_of(causes: Iterable[object]) -> str | None:
+        return next((it.target for on in causes for it in edges if it.on == on), None)
+
+    inside = [first_of(_classes(leaf)) for leaf in leaves(error)]
     words: list[object] = [kind.value]
     if kind is not FailureKind.BUDGET:
         words.append("fatal" if is_fatal else "retries_exhausted")
-    narrowest_first = [*classes[: classes.index(Exception)], *words, Exception]
-    return next((it.target for on in narrowest_first for it in edges if it.on == on), None)
+    by_class = first_of(_classes(error)) or (inside[0] if all(inside) else None)
+    return by_class or first_of([*words, Exception])
+
+
+def _classes(error: Exception) -> Sequence[type]:
+    classes = type(error).__mro__
+    return classes[: classes.index(Exception)]
 
 
 def targets_on_cancel(edges: Sequence[ErrorEdge]) -> list[str]:

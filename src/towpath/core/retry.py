@@ -17,6 +17,7 @@ from towpath.core.errors import (
     RunFailedError,
     SerializationError,
 )
+from towpath.core.exception_groups import leaves
 from towpath.core.failure import FailureKind
 from towpath.core.limits import check_count
 
@@ -52,6 +53,8 @@ _JITTER_FACTOR = 1.5
 
 def default_retry_on(error: Exception) -> bool:
     """Retry a broken connection, an HTTP 5xx, and whatever does not look like a bug."""
+    if isinstance(error, ExceptionGroup):
+        return all(map(default_retry_on, leaves(error)))
     if isinstance(error, ConnectionError):
         return True
     ancestry = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__}
@@ -124,11 +127,12 @@ def retry_delay(
     """Seconds until the next attempt, or None to give up. `chance` is drawn from [0, 1)."""
     if _is_hopeless(error):
         return None
-    policy = next((policy for policy in policies if _covers(policy.retry_on, error)), None)
+    policy = _policy_for(policies, error)
     if policy is None or failures >= policy.max_attempts:
         return None
-    if isinstance(error, Retryable) and error.after is not None:
-        return error.after
+    asked = (it.after for it in leaves(error) if isinstance(it, Retryable))
+    if delays := [after for after in asked if after is not None]:
+        return max(delays)
     try:
         interval = policy.initial_interval * float(policy.backoff_factor) ** (failures - 1)
     except OverflowError:
@@ -144,11 +148,38 @@ def retry_delay(
 
 def is_fatal(policies: Sequence[RetryPolicy], error: Exception) -> bool:
     """Whether it was given up for what it is, and not for want of attempts."""
-    is_covered = not policies or any(_covers(policy.retry_on, error) for policy in policies)
-    return _is_hopeless(error) or not is_covered
+    return _is_hopeless(error) or (bool(policies) and _policy_for(policies, error) is None)
+
+
+def _policy_for(policies: Sequence[RetryPolicy], error: Exception) -> RetryPolicy | None:
+    """Return the first that covers the error. A group is covered only if all that it holds is."""
+    if not isinstance(error, ExceptionGroup):
+        return next((policy for policy in policies if _covers(policy.retry_on, error)), None)
+    found = [_policy_for(policies, leaf) for leaf in leaves(error)]
+    if all(found):
+        return found[0]
+    return next((policy for policy in policies if _is_meant_for(policy.retry_on, error)), None)
+
+
+def _is_meant_for(retry_on: Any, group: ExceptionGroup[Exception]) -> bool:
+    """Return whether `retry_on` asks for this very group, as one that opens groups itself does.
+
+    A test such as "anything but a ValueError" passes a group of ValueErrors only because it cannot
+    see inside. It gives itself away by passing a plain `Exception` as well.
+    """
+    return _covers(retry_on, group) and not _covers_anything_plain(retry_on)
+
+
+def _covers_anything_plain(retry_on: Any) -> bool:
+    try:
+        return _covers(retry_on, Exception())
+    except Exception:  # It expects what it was written for.
+        return False
 
 
 def _is_hopeless(error: Exception) -> bool:
+    if isinstance(error, ExceptionGroup):
+        return any(map(_is_hopeless, error.exceptions))
     if isinstance(error, RunFailedError):
         return error.failure.kind not in (FailureKind.ERROR, FailureKind.TIMEOUT)
     return isinstance(error, _HOPELESS)

@@ -7,6 +7,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from towpath.core.errors import RunFailedError, TowpathError, TowpathWarning
+from towpath.core.exception_groups import leaves
 from towpath.core.failure import Failure, FailureKind
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LONGEST_MESSAGE, _LONGEST_TRACEBACK = 10_000, 50_000
+_MOST_LEAVES_NAMED = 15
 _REPR = reprlib.Repr()  # Unlike `repr`, it survives a `__repr__` that raises.
 _REPR.maxother = _LONGEST_MESSAGE
 
@@ -27,10 +29,10 @@ def describe(error: BaseException, task: str | None) -> Failure:
     _drop_own_frames(report)
     has_frames = report.stack or report.__cause__
     return Failure(
-        error._kind if isinstance(error, TowpathError) else FailureKind.ERROR,
+        _kind_of(error),
         task,
         type(error).__name__,
-        storable(str(report), _LONGEST_MESSAGE),
+        storable(_message_of(error, report), _LONGEST_MESSAGE),
         storable("".join(report.format()), _LONGEST_TRACEBACK) if has_frames else "",
         storable(_REPR.repr(error), _LONGEST_MESSAGE),
     )
@@ -41,6 +43,26 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, TowpathWarning, stacklevel=level)
+
+
+def _kind_of(error: BaseException) -> FailureKind:
+    if isinstance(error, RunFailedError):
+        return error.failure.kind
+    if not isinstance(error, BaseExceptionGroup):
+        return error._kind if isinstance(error, TowpathError) else FailureKind.ERROR
+    kinds = set(map(_kind_of, error.exceptions))
+    for kind in (FailureKind.CONTRACT, FailureKind.BUDGET):  # No other error may hide these.
+        if kind in kinds:
+            return kind
+    return kinds.pop() if len(kinds) == 1 else FailureKind.ERROR
+
+
+def _message_of(error: BaseException, report: "TracebackException") -> str:
+    """Return the error's text which, for a group, names the exceptions inside it."""
+    if not isinstance(error, BaseExceptionGroup):
+        return str(report)
+    inside = dict.fromkeys(str(describe(it, None)) for it in leaves(error)[:_MOST_LEAVES_NAMED])
+    return f"{report}: {'; '.join(inside)}"
 
 
 def _drop_own_frames(report: "TracebackException") -> None:

@@ -14,6 +14,7 @@ from towpath.core.errors import (
     SerializationError,
     TowpathError,
 )
+from towpath.core.exception_groups import leaves
 from towpath.core.step_rule import StepRule
 from towpath.core.task import TaskState
 from towpath.execution.attempt import Attempt
@@ -162,7 +163,8 @@ class Flights:
 
     def _report(self, attempt: Attempt, error: BaseException | None) -> None:
         if (report := self._reports.pop(attempt, None)) is not None:
-            is_telling = isinstance(error, Exception) and not isinstance(error, _NOT_THEIR_FAULT)
+            errors = leaves(error) if isinstance(error, Exception) else ()
+            is_telling = any(not isinstance(it, _NOT_THEIR_FAULT) for it in errors)
             report(True if error is None else False if is_telling else None)
 
     def _time_out(self, attempt: Attempt, error: Exception, now: float) -> None:
