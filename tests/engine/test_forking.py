@@ -1,5 +1,7 @@
 """`Run.fork`."""
 
+import asyncio
+
 import pytest
 from support.graphs import graph_of
 from support.tasks import failing
@@ -13,6 +15,7 @@ from towpath import (
     Task,
     TowpathWarning,
     entrypoint,
+    get_runtime,
 )
 
 
@@ -137,3 +140,70 @@ def test_an_entrypoint_says_how_it_can_be_forked(engine):
         run.fork("0123456789")
     with pytest.raises(InvalidInputError, match="no state to update"):
         run.fork("essay", {"topic": "oars"})
+
+
+def cancels_itself(engine, ran, name):
+    """A task that has its run cancelled the first time that it is called."""
+
+    async def task(*_):
+        if get_runtime().run_id == "first":
+            await asyncio.to_thread(engine.get("first").cancel)
+            await asyncio.sleep(60)
+        ran.append(name)
+
+    return task
+
+
+@pytest.mark.parametrize("at", [None, "ship"])
+@pytest.mark.parametrize("kind", ["task", "items", "nested"])
+def test_a_fork_of_a_cancelled_dag_does_all_that_was_stopped(engine, ran, at, kind):
+    pay, each = cancels_itself(engine, ran, "pay"), {"for_each": "pack"} if kind == "items" else {}
+    flow = DAG(
+        [
+            Task("pack", lambda: ran.append("pack") or ["box"]),
+            Task("pay", DAG([Task("in", pay)]) if kind == "nested" else pay, after="pack")
+            if not each
+            else Task("pay", pay, depends_on="pack", **each),
+            Task("ship", lambda: ran.append("ship"), after="pay"),
+            Task("tidy", lambda: ran.append("tidy"), after="pay", join="always"),
+        ],
+        max_concurrency=1,
+    )
+    run = engine.run(flow, id="first")
+    assert (run.status, ran) == ("cancelled", ["pack", "tidy"])
+    assert run.fork(at).resume().status == "succeeded"
+    assert (ran[2], sorted(ran[3:])) == ("pay", ["ship", "tidy"])
+
+
+def test_a_fork_of_a_cancelled_graph_goes_on_from_before_its_cleaning_up(engine, ran):
+    nodes = {"a": cancels_itself(engine, ran, "a"), "tidy": lambda state: ran.append("tidy")}
+    graph = graph_of(">a a>b", **nodes).add_error_edge("a", "tidy", on="cancelled").compile()
+    run = engine.run(graph, {"log": []}, id="first")
+    assert (run.fork().resume().result, ran) == ({"log": ["b"]}, ["tidy", "a"])
+
+
+def test_a_race_whose_winner_runs_again_is_open_to_its_losers(engine):
+    def fast():
+        assert get_runtime().run_id == "first"
+        return "fast"
+
+    async def slow():
+        await asyncio.sleep(60 if get_runtime().run_id == "first" else 0)
+        return "slow"
+
+    race = Task("best", lambda a, b: a or b, depends_on=["fast", "slow"], join="any")
+    run = engine.run(DAG([Task("fast", fast), Task("slow", slow), race]), id="first")
+    assert run.fork("best").resume().result["best"] == "fast"
+    assert run.fork("fast").resume().result["best"] == "slow"
+
+
+def test_a_fork_says_that_its_version_is_no_longer_released(engine):
+    old, new = (DAG([Task("a", lambda v=v: v)], name="quote", version=v) for v in (1, 2))
+    engine.release(old)
+    run = engine.run("quote")
+    engine.release(new, share=0.5)
+    run.fork("a")
+    engine.promote("quote")
+    with pytest.warns(TowpathWarning, match="version '1' of 'quote', which is no longer released"):
+        fork = run.fork("a")
+    assert fork.migrate(new).resume().result == {"a": 2}

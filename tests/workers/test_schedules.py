@@ -243,3 +243,13 @@ def test_an_interval_is_due_exactly_at_its_end(job):
         engine.schedule(job, "1h")
         after(engine, clock, "1h")
         assert len(engine.runs()) == 1
+
+
+@pytest.mark.parametrize("taken", ["id", "thread"])
+def test_a_tick_whose_id_was_taken_still_makes_its_run(timed, clock, job, ran, taken, caplog):
+    tick = "job@2026-01-01T01:00:00Z"
+    timed.schedule(job, "0 * * * *")
+    timed.run(DAG([Task("a", lambda: 1)], name="other"), **{taken: tick})
+    after(timed, clock, "1h")
+    assert (ran, timed.get(f"{tick}~2").status) == (["01 01:00"], "succeeded")
+    assert f"Schedule job did not make {tick}" in caplog.text

@@ -30,6 +30,9 @@ from towpath.core.values import Gathered, Stored, loaded, own_copy, shareable
 if TYPE_CHECKING:
     from towpath.core.dag_plan import DagNode, DagPlan
 
+NO_LONGER_NEEDED = " no longer needs it"
+"""Follows a race's name in the stored reason for dropping one of its losers."""
+
 
 class DagRule:
     """A task's `input` is its dependencies' results, in order, and the run's input."""
@@ -262,7 +265,7 @@ class DagRule:
                 continue
             released.add(dependent.name)
             if len(released) == len(node.downstream):
-                self._stop(node, f"{race.name} no longer needs it")
+                self._stop(node, race.name + NO_LONGER_NEEDED)
                 releases.extend((node, upstream) for upstream in node.upstream)
 
     def _is_forgiven(self, node: DagNode) -> bool:

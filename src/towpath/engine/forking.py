@@ -1,6 +1,6 @@
 """A new run from an earlier point of another. It copies stored bytes, so it needs no user code."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import nullcontext
 from itertools import zip_longest
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from towpath.core.book import Book
 from towpath.core.commands import END
 from towpath.core.dag_plan import DagPlan
+from towpath.core.dag_rule import NO_LONGER_NEEDED
 from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import (
     Checkpoint,
@@ -23,12 +24,15 @@ from towpath.core.events import (
     TaskStarted,
 )
 from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.machine import BY_CANCEL
 from towpath.core.names import check_name, did_you_mean, label, listing
 from towpath.core.plan import Plan
 from towpath.core.status import ABORTED
+from towpath.core.step_errors import CANCEL
 from towpath.core.values import Stored
 from towpath.engine.forked_effects import ForkedEffects
 from towpath.engine.forked_input import with_input_update
+from towpath.engine.releases import release_of
 from towpath.engine.results import dag_events
 from towpath.execution.attempt import join_scope, scope_in
 from towpath.execution.diagnostics import warn
@@ -99,7 +103,17 @@ class _Fork:
             places = self._find_checkpoint(at, effects.first_undone if at is None else None)
             effects.keep_before(places[-1][1])
             self._stage_graph(started, places, update)
+        self._warn_if_unreleased(started)
         effects.share_with(BookWriter(Book(), self._id, self.writer))
+
+    def _warn_if_unreleased(self, started: RunStarted) -> None:
+        release, version = release_of(self._reader.journal, started.flow), started.version or ""
+        if release is not None and version not in (release.stable, release.canary):
+            warn(
+                f"The fork {self._id!r} will run version {version!r} of {started.flow!r}, which is "
+                f"no longer released. To have it run version {release.stable!r}, migrate it before "
+                "it is resumed."
+            )
 
     def _dag_events(
         self,
@@ -117,11 +131,7 @@ class _Fork:
             )
         events, finished = self._task_events()
         finished -= effects.undone_tasks() - update.keys()
-        kept: set[str] = set()
-        for name, needs in upstream.items():  # Each comes after all that it needs.
-            is_stale = any(it in update and it not in shape["inputs"] for it in needs)
-            if name in finished and name != at and kept.issuperset(needs) and not is_stale:
-                kept.add(name)
+        kept = _kept_tasks(upstream, finished - {at}, update.keys() - shape["inputs"], events)
         self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
         effects.keep_of_tasks(kept)
         inputs = {key: value for key, value in update.items() if key in shape["inputs"]}
@@ -151,8 +161,7 @@ class _Fork:
             events.append(event)
             if isinstance(event, TaskRenewed):
                 renewals[event.name, event.item] = len(events)
-            is_dropped = isinstance(event, TaskDropped) and event.status is not ABORTED
-            if event.item is None and (isinstance(event, TaskCompleted) or is_dropped):
+            if event.item is None and (isinstance(event, TaskCompleted) or _was_not_needed(event)):
                 finished.add(event.name)
         lives = enumerate(events)
         return [it for at, it in lives if at >= renewals.get((it.name, it.item), 0)], finished
@@ -171,7 +180,9 @@ class _Fork:
                 paths[entry.scope] = f"{event.path}/" if event.path else ""
             elif isinstance(event, Checkpoint) and entry.scope in paths:
                 tasks = {paths[entry.scope] + name for task in _tasks(event) for name in task}
-                is_step = entry.scope == ROOT and (at is None or str(at) == str(event.step))
+                # The checkpoints of a cancel have left out the tasks that it stopped.
+                is_latest = at is None and event.source != CANCEL
+                is_step = entry.scope == ROOT and (is_latest or str(at) == str(event.step))
                 if is_step or at in tasks or at == checkpoint_id(reader.thread, seq):
                     found = [*map(tuple, event.within), (entry.scope, seq)]  # type: ignore[list-item]
                 names |= tasks
@@ -274,6 +285,42 @@ class _Fork:
                     f"The update has {key!r}, which is not {what}."
                     + (did_you_mean(key, known) or f" Those are {listing(known)}.")
                 )
+
+
+def _was_not_needed(event: TaskEvent) -> bool:
+    """Return whether the flow itself passed the task over, as opposed to stopping short of it."""
+    if not isinstance(event, TaskDropped):
+        return False
+    return event.status is not ABORTED and not event.collateral and event.reason != BY_CANCEL
+
+
+def _kept_tasks(
+    upstream: Mapping[str, Sequence[str]],
+    finished: Set[str],
+    replaced: Set[str],
+    events: Sequence[TaskEvent],
+) -> set[str]:
+    """Return the finished tasks of a DAG that depend on nothing which its fork does anew."""
+    completed = {it.name for it in events if isinstance(it, TaskCompleted) and it.item is None}
+    races_lost = {
+        it.name: it.reason.removesuffix(NO_LONGER_NEEDED)
+        for it in events
+        if isinstance(it, TaskDropped) and it.reason.endswith(NO_LONGER_NEEDED)
+    }
+    while True:
+        kept: set[str] = set()
+        for name, needs in upstream.items():  # Each comes after all that it needs.
+            if name in finished and kept.issuperset(needs) and replaced.isdisjoint(needs):
+                kept.add(name)
+        # A race whose winner runs again is open again, for its losers too.
+        rerun = completed - kept
+        races = {
+            race for race in {*races_lost.values()} if rerun.intersection(upstream.get(race, ()))
+        }
+        losers = {name for name, race in races_lost.items() if race in races and name in kept}
+        if not losers:
+            return kept
+        finished = finished - losers
 
 
 def _tasks(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:

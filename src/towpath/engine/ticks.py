@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from datetime import UTC, datetime
-from itertools import chain, islice, takewhile
+from itertools import chain, count, islice, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from towpath.core.errors import DamagedJournalError, JournalError, TowpathError
@@ -19,8 +19,9 @@ from towpath.engine.schedules import (
 )
 from towpath.engine.timing import latest_tick
 from towpath.execution.flow import Flow
-from towpath.journal.base import Lease
+from towpath.journal.base import Journal, Lease
 from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.reader import ThreadReader
 from towpath.journal.scheduler import scheduler
 
 if TYPE_CHECKING:
@@ -122,8 +123,9 @@ def _fire(engine: Engine, schedule: StoredSchedule, now: float) -> tuple[StoredS
         if (flow := _flow_for(engine, schedule, tick)) is None:
             return schedule, False
         try:
-            if journal.runs(id=tick.id) or _make_run(engine, schedule, flow, tick):
-                schedule = schedule._replace(last_run=tick.id)
+            id, is_made = _id_for(journal, schedule, tick)
+            if is_made or _make_run(engine, schedule, flow, tick._replace(id=id)):
+                schedule = schedule._replace(last_run=id)
         except JournalError:
             raise
         except TowpathError as error:
@@ -134,6 +136,21 @@ def _fire(engine: Engine, schedule: StoredSchedule, now: float) -> tuple[StoredS
             schedule = schedule._replace(cursor=tick.at)
     has_more = len(ticks) >= _MOST_AT_ONCE
     return schedule if has_more else schedule._replace(cursor=max(now, schedule.cursor)), has_more
+
+
+def _id_for(journal: Journal, schedule: StoredSchedule, tick: _Tick) -> tuple[str, bool]:
+    """Return the id of the tick's run, and whether that run has been made.
+
+    If somebody else has used the tick's id, for a run or a thread, the tick takes the next one.
+    """
+    id, numbers = tick.id, count(2)
+    while others := journal.runs(id=id) or journal.runs(thread=id, limit=1):
+        settings = ThreadReader(journal, others[0].thread).first_start_of(others[0]).settings.load()
+        if settings.get("schedule") == schedule.name and "fork" not in settings:
+            return id, True
+        taken, id = id, f"{tick.id}~{next(numbers)}"
+        log.warning("Schedule %s did not make %s, so its tick gets %s.", schedule.name, taken, id)
+    return id, False
 
 
 def _make_run(engine: Engine, schedule: StoredSchedule, flow: Flow, tick: _Tick) -> bool:
