@@ -115,3 +115,23 @@ def test_a_wrong_word_in_a_second_run_does_not_lose_the_refund(engine, world, or
     assert second.resolve("A:charge", done=False).effects[0].result == "charge done"
     assert [run.cancel().resume().status for run in (second, first)] == ["cancelled"] * 2
     assert world.log == ["charge", "undo charge"]
+
+
+@pytest.mark.parametrize("namesake", ["fails", "waits", "has no effect"])
+def test_a_pruned_run_s_effect_stands_though_its_id_is_used_again(engine, world, order, namesake):
+    engine.run(order(), id="A")
+    assert engine.prune(older_than=0).runs == 1
+    if namesake == "has no effect":
+        engine.run(DAG([Task("a", lambda: 1 / 0)]), id="A")
+    else:
+        engine.run(order(), {"then": "fail" if namesake == "fails" else "ask"}, id="A")
+    assert engine.run(order(), {"then": "fail"}, id="B").status == "failed"
+    if namesake == "waits":
+        assert engine.get("A").cancel().resume().status == "cancelled"
+    assert world.log == ["charge"]
+
+
+def test_a_run_relies_on_an_effect_though_it_could_not_undo_it(engine, world, order):
+    first = engine.run(order(undoes=False), {"then": "ask"})
+    assert engine.run(order(), {"then": "fail"}).status == "failed"
+    assert (first.answer("ship").resume().status, world.log) == ("succeeded", ["charge"])

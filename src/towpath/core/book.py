@@ -27,6 +27,7 @@ from towpath.core.book_events import (
     EffectEvent,
     EffectFailed,
     EffectLost,
+    EffectRedeclared,
     EffectStarted,
     RunCrashed,
     Site,
@@ -181,7 +182,7 @@ class Book:
             self._keys_by_call.setdefault((*intent.site, intent.name), {})[intent.key] = None
         return record
 
-    def _moved(self, event: EffectEvent) -> EffectRecord:
+    def _moved(self, event: EffectEvent | EffectRedeclared) -> EffectRecord:
         record = self.effects[event.key]
         record.how, record.by = getattr(event, "how", ""), getattr(event, "by", None)
         match event:
@@ -192,6 +193,10 @@ class Book:
                 record.status, record.failure = _E.FAILED, event.failure or record.failure
             case EffectLost():
                 record.status, record.failure = _E.UNKNOWN, event.failure
+            case EffectRedeclared():
+                record.intent = record.intent._replace(
+                    is_idempotent=event.is_idempotent, can_reconcile=event.can_reconcile
+                )
             case CompensationStarted():
                 record.status = _E.COMPENSATING
             case CompensationFailed():

@@ -35,6 +35,9 @@ class EffectStarted(NamedTuple):
     was_in_doubt: bool = False  # An earlier call may have taken hold.
     is_reused: bool = False  # Another run has made the call, and its result follows at once.
     is_settling: bool = False  # The run is closing, and is finding out about an earlier call.
+    instance: str = ""  # These three tell the effect from its namesakes. See `declarations.py`.
+    fingerprint: str = ""
+    is_sole: bool = True
 
 
 class EffectCompleted(NamedTuple):
@@ -58,6 +61,14 @@ class EffectLost(NamedTuple):
 
     key: str
     failure: Failure
+
+
+class EffectRedeclared(NamedTuple):
+    """The code at hand can settle the effect's doubt otherwise than the code that called it."""
+
+    key: str
+    is_idempotent: bool
+    can_reconcile: bool
 
 
 class CompensationStarted(NamedTuple):
@@ -107,4 +118,6 @@ EffectEvent = (
     | CompensationFailed
     | CompensationCompleted
 )
-BookEvent = CancelRequested | BudgetUsed | RunCrashed | CrashesForgiven | EffectEvent
+BookEvent = (
+    CancelRequested | BudgetUsed | RunCrashed | CrashesForgiven | EffectRedeclared | EffectEvent
+)

@@ -314,6 +314,7 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     QuestionLapsed,
     book_events.RunCrashed,
     book_events.CrashesForgiven,
+    book_events.EffectRedeclared,
 )
 
 

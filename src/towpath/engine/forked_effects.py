@@ -10,7 +10,7 @@ from towpath.core.status import RunStatus
 from towpath.engine.results import dag_events
 from towpath.execution.checkpoint_effects import CheckpointEffects, listed
 from towpath.journal.base import RunRow
-from towpath.journal.books import BookWriter
+from towpath.journal.books import BookWriter, before_joining
 from towpath.journal.reader import ThreadReader
 
 
@@ -53,6 +53,7 @@ class ForkedEffects(CheckpointEffects):
             while can_undo:
                 row = books.shared_row(record.key)
                 row = row or books.row_of(record)._replace(run=source, users=[source])
+                row = before_joining(row, books.run_id)
                 if books.claim(events, row._replace(users=[*row.users, books.run_id])):
                     break
             for event in () if can_undo else events:

@@ -21,7 +21,7 @@ from towpath.core.status import RunStatus
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored, are_equal
 from towpath.execution.compatibility import Standing, obstacles_in
-from towpath.execution.effects import declared_effect
+from towpath.execution.declarations import declared_effect
 from towpath.journal.base import END_OF_THREAD, ROOT, RunRow, migrations_scope
 from towpath.journal.baseline import DROP, SET
 from towpath.journal.books import read_book
@@ -38,13 +38,14 @@ StateChange = Callable[[dict[str, Any]], Mapping[str, Any]]
 def what_strands(reader: ThreadReader, run: RunRow, plan: Plan) -> list[str]:
     """Why this plan could not carry the run on, or could not undo its effects."""
     obstacles = obstacles_in(_standing(reader, run, plan), reader, run.id)
-    intents = {it.intent.name: it.intent for it in read_book(reader, run.id).loose_ends(True)}
+    loose = (it.intent for it in read_book(reader, run.id).loose_ends(True))
+    intents = {(it.name, it.instance): it for it in loose}
     for intent in (it for it in intents.values() if it.can_undo or it.can_reconcile):
         try:
-            declared_effect(intent, [plan])
+            declared_effect(intent, plan)
         except Fatal as error:
             obstacles.append(str(error))
-    return obstacles
+    return [*dict.fromkeys(obstacles)]
 
 
 def record_migration(

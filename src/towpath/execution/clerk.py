@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from towpath.core.book import Book, EffectStatus
-from towpath.core.book_events import BudgetUsed, EffectLost
+from towpath.core.book import Book, EffectRecord, EffectStatus
+from towpath.core.book_events import BudgetUsed, EffectLost, EffectRedeclared
 from towpath.core.budget import Budget, Meter
+from towpath.core.errors import Fatal
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.task import TaskState
+from towpath.execution.declarations import Identity, RunEffects
 from towpath.execution.letters import read_letter
 from towpath.execution.quarantine import TaskQuarantine
 from towpath.journal.books import BookWriter, read_book
 
 if TYPE_CHECKING:
     from towpath.execution.attempt import Attempt
+    from towpath.execution.effects import Effect
     from towpath.execution.execution import Execution
 
 _NO_LIMITS = Budget()
@@ -31,7 +35,7 @@ class Clerk(BookWriter):
         self.lock = threading.RLock()
         self.is_sealed = False  # The run has come to rest.
         self.callers: dict[str, Attempt] = {}  # By the keys of the effects in flight.
-        self.declarations: dict[str, Any] = {}  # Of the effects that were called here, by key.
+        self.effects = RunEffects()
         self.quarantine: TaskQuarantine | None = None
         self._root = root
         self._nested: WeakSet[Execution] | None = None
@@ -44,7 +48,24 @@ class Clerk(BookWriter):
                 message = "the process stopped during the call"
                 failure = Failure(FailureKind.CRASHED, record.intent.task, "Crash", message)
                 self.record(EffectLost(key, failure))
-            self.learn_from_others(record)
+            if not self.learn_from_others(record):
+                with suppress(Fatal):  # Whatever needs the effect will say that it is not found.
+                    self.redeclare(record, self.effect_of(record))
+
+    def redeclare(self, record: EffectRecord, effect: Effect[..., Any]) -> None:
+        """Let today's code decide how a doubt is settled, since a deploy may have changed it."""
+        intent = record.intent
+        # A call that was not declared idempotent may not have given its key to the receiver.
+        terms = intent.is_idempotent and effect._is_idempotent, effect._reconcile is not None
+        if terms != (intent.is_idempotent, intent.can_reconcile):
+            self.record(EffectRedeclared(record.key, *terms), tells_others=False)
+
+    def effect_of(self, record: EffectRecord) -> Effect[..., Any]:
+        """Return the effect that made this call, or raise `Fatal` if that cannot be known."""
+        return self.effects.behind(record.intent, self._root.machine.plan)
+
+    def identity_of(self, effect: Effect[..., Any]) -> Identity:
+        return self.effects.identity(effect, self._root.machine.plan)
 
     def isolate(self, suspects: list[TaskState], execution: Execution) -> None:
         """Have these tasks of the flow run alone, one after the other."""

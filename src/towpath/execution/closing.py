@@ -29,7 +29,6 @@ from towpath.execution.attempt import Attempt
 from towpath.execution.call import Call
 from towpath.execution.callables import finished, resolve
 from towpath.execution.effect_calls import EffectCall
-from towpath.execution.effects import Effect, declared_effect
 from towpath.execution.execution import Execution
 from towpath.execution.narrator import Narrator
 from towpath.execution.options import timed
@@ -53,7 +52,6 @@ class Closing(Execution):
         self.parent, self._clerk = None, root.clerk
         self._is_undoing = root.machine.ending.is_undoing
         self._keys: dict[str, str] = {}  # By node.
-        self._found: dict[tuple[str, str], Effect[..., Any]] = {}
         outer = root.call
         call = Call(outer.config, Narrator, None, outer.is_async, outer.context, outer.store)
         call.is_unattended = outer.is_unattended
@@ -88,7 +86,8 @@ class Closing(Execution):
             self._keys[name] = record.key
             retry, timeout = None, None
             with suppress(Fatal):  # Its attempt says so.
-                retry, timeout = self._effect(record)._retry, self._effect(record)._timeout
+                effect = self.clerk.effect_of(record)
+                retry, timeout = effect._retry, effect._timeout
             node = DagNode(
                 name=name,
                 alias=intent.name,
@@ -107,15 +106,6 @@ class Closing(Execution):
             inputs={},
             limits=self.root.machine.plan.limits,
         )
-
-    def _effect(self, record: EffectRecord) -> Effect[..., Any]:
-        intent = record.intent
-        effect: Effect[..., Any] | None = self.clerk.declarations.get(record.key)
-        if effect is None and (intent.module, intent.name) not in self._found:
-            self._found[intent.module, intent.name] = declared_effect(
-                intent, [self.root.machine.plan]
-            )
-        return effect or self._found[intent.module, intent.name]
 
     def _wait_for_calls(self, attempt: Attempt) -> None:
         clerk, began, waits = self.clerk, self.now(), pauses()
@@ -143,7 +133,7 @@ class Closing(Execution):
         if not is_known and record.can_be_settled:
             _check_not_given_up(record, "the run was finding out whether the effect had happened")
             intent = intent._replace(is_settling=True)
-            call = EffectCall(self._effect(record), attempt, intent, loaded(intent.arguments))
+            call = EffectCall(clerk.effect_of(record), attempt, intent, loaded(intent.arguments))
             call.may_call = not intent.can_reconcile
             resolve(call.steps(), attempt)
 
@@ -152,7 +142,7 @@ class Closing(Execution):
         _check_not_given_up(record, "the compensation was running")
         if not self._begin_undoing(record):
             return
-        compensate: Callable[..., Any] | None = self._effect(record)._compensate
+        compensate: Callable[..., Any] | None = clerk.effect_of(record)._compensate
         if compensate is None:
             raise Fatal(f"The effect {record.intent.name!r} no longer has a compensate function.")
         args, kwargs = loaded(record.intent.arguments)

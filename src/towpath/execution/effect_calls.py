@@ -18,6 +18,7 @@ from towpath.core.book_events import (
     EffectStarted,
 )
 from towpath.core.errors import ContractError, Fatal, GraphInterrupt, JournalError, LeaseLostError
+from towpath.core.exception_groups import leaves
 from towpath.core.names import check_name
 from towpath.core.values import Stored, own_copy, shallow_copy
 from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
@@ -91,6 +92,7 @@ def _intent(
         arguments = codec.store(arguments, f"the arguments of effect {effect.name!r}")
     guards, around = attempt.task.node.guards, effect_key.get()
     timeout = guards.timeout.run_timeout if guards and guards.timeout else None
+    instance, fingerprint, is_sole = execution.clerk.identity_of(effect)
     return EffectStarted(
         key,
         effect.name,
@@ -105,6 +107,9 @@ def _intent(
         can_reconcile=effect._reconcile is not None,
         can_undo=effect._compensate is not None and not execution.is_closing,
         timeout=timeout if isinstance(timeout, float) else None,
+        instance=instance,
+        fingerprint=fingerprint,
+        is_sole=is_sole,
     )
 
 
@@ -139,7 +144,11 @@ class EffectCall:
             else:
                 result = yield from self._carry_out()
         except BaseException as error:
-            note = partial(self._note_failure, error, leaves_doubt(error, handled_before))
+            note = partial(
+                self._note_failure,
+                error,
+                leaves_doubt(error, handled_before, self._effect._unknown_on),
+            )
             if isinstance(error, GeneratorExit):  # Its loop is gone, so nothing can be awaited.
                 note()
             else:
@@ -161,11 +170,14 @@ class EffectCall:
                     key=EarlierCalls.of(attempt, self._intent).key_for(self._intent)
                 )
             key = self._intent.key
+            doubted = clerk.book.in_doubt.get(key)
+            if doubted is not None and doubted.intent.name == self._intent.name:
+                clerk.redeclare(doubted, self._effect)
             if self._needs_a_person():
                 raise self._pause()
             outcome = claim(clerk, self._intent)
             if outcome is not Claim.BUSY:
-                clerk.declarations[key] = self._effect
+                clerk.effects.called[key] = self._effect
             if outcome is Claim.GRANTED:
                 self._record, clerk.callers[key] = clerk.book.effects[key], attempt
                 self._is_clear = not self._record.intent.was_in_doubt
@@ -241,7 +253,8 @@ class EffectCall:
         if self._record is not None:
             failure = describe(error, intent.task)
             # A receiver that honours the key would not refuse, for good, what it has done already.
-            is_refused = self._was_called and isinstance(error, Fatal) and not self._has_company()
+            is_fatal = all(isinstance(it, Fatal) for it in leaves(error))
+            is_refused = self._was_called and is_fatal and not self._has_company()
             is_void = (self._is_clear or is_refused) and not (self._was_called and is_cut_off)
             self._finish((EffectFailed if is_void else EffectLost)(intent.key, failure))
         with self._clerk.lock:
@@ -281,9 +294,8 @@ class EffectCall:
         return len(_in_flight.get((self._realm, self._intent.key), ())) > 1
 
     def _needs_a_person(self) -> bool:
-        record, effect = self._clerk.book.in_doubt.get(self._intent.key), self._effect
-        can_be_settled = effect._is_idempotent or effect._reconcile is not None
-        return record is not None and record.status is EffectStatus.UNKNOWN and not can_be_settled
+        record = self._clerk.book.in_doubt.get(self._intent.key)
+        return record is not None and record.needs_a_person
 
     def _pause(self) -> GraphInterrupt:
         self._attempt.ask([])

@@ -14,6 +14,7 @@ from towpath.core.status import AT_WORK, RunStatus
 from towpath.core.values import Stored, are_equal
 from towpath.execution.clerk import Clerk
 from towpath.journal.base import Journal, KeyRow
+from towpath.journal.books import PRUNED, before_joining
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.leases import is_live
 
@@ -44,6 +45,8 @@ def claim(clerk: Clerk, intent: EffectStarted) -> Claim:
         clerk.record(_following(intent, prior))
         return Claim.GRANTED
     row = clerk.shared_row(intent.key)
+    if row is not None and own is None:
+        row = before_joining(row, clerk.run_id)
     if row is not None:
         prior = _Prior(
             row.effect, row.status, row.generation, Stored(row.arguments, decode_exactly)
@@ -114,8 +117,8 @@ def _reuse(clerk: Clerk, journal: Journal, intent: EffectStarted, row: KeyRow) -
     intent = intent._replace(is_reused=True, can_undo=intent.can_undo and not stands_for_good)
     result = Stored(row.result, decode_exactly)
     events: list[BookEvent] = [intent, EffectCompleted(intent.key, result, REUSED, row.run)]
-    if intent.can_undo:
-        joined = row._replace(users=[*{*row.users, clerk.run_id}])
+    if intent.can_undo or PRUNED in row.users:
+        joined = row._replace(users=[*{*row.users, clerk.run_id}] if intent.can_undo else row.users)
         return Claim.RECORDED if clerk.claim(events, joined) else Claim.BUSY
     for event in events:
         clerk.record(event, tells_others=False)

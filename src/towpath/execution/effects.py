@@ -1,26 +1,22 @@
-"""`effect`: declaring a call that changes the world, and finding it again after a crash."""
+"""`effect`: declaring a call that changes the world."""
 
-import gc
 import inspect
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import update_wrapper
-from itertools import count
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
-from weakref import WeakSet
 
-from towpath.core.book_events import EffectStarted
 from towpath.core.errors import ContractError, Fatal, InvalidFlowError
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_name
 from towpath.core.retry import Policies, check_policies
 from towpath.core.timeouts import Timeout, in_seconds
 from towpath.execution.callables import DECORATED_AS_TASKS, is_async, parameters, signature
+from towpath.execution.declarations import Declaration, declare
+from towpath.execution.doubts import UnknownOn, check_unknown_on
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_MOST_OBJECTS_SEARCHED = 100_000
 
 
 class _NotDone:
@@ -34,15 +30,13 @@ class _NotDone:
 NOT_DONE: Any = _NotDone()
 """What `reconcile` returns when the effect has not happened."""
 
-_declared: dict[str, WeakSet["Effect[..., Any]"]] = {}
-_order = count()
-
 
 class EffectOptions(TypedDict, total=False):
     name: str
     key: Callable[..., str | int] | None
     reconcile: Callable[..., Any] | None
     idempotent: bool
+    unknown_on: UnknownOn
     compensate: Callable[..., Any] | None
     compensate_retry: Policies
     compensate_timeout: Timeout
@@ -57,6 +51,7 @@ class Effect(Generic[P, T]):
         key: Callable[..., str | int] | None = None,
         reconcile: Callable[..., Any] | None = None,
         idempotent: bool = False,
+        unknown_on: UnknownOn = None,
         compensate: Callable[..., Any] | None = None,
         compensate_retry: Policies = None,
         compensate_timeout: Timeout = None,
@@ -85,6 +80,7 @@ class Effect(Generic[P, T]):
         self._function: Callable[..., Any] = function
         self._key, self._reconcile, self._compensate = key, reconcile, compensate
         self._is_idempotent = bool(idempotent)
+        self._unknown_on = check_unknown_on(unknown_on, self.name)
         self._retry = (
             None
             if compensate_retry is None
@@ -92,9 +88,9 @@ class Effect(Generic[P, T]):
         )
         self._timeout = in_seconds(compensate_timeout)
         self._module = str(getattr(function, "__module__", ""))
-        self._number = next(_order)
-        _declared.setdefault(self.name, WeakSet()).add(self)
+        self._declaration = Declaration(self, (function, compensate, reconcile))
         self._is_async = is_async(function)
+        declare(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         from towpath.execution.effect_calls import call_effect
@@ -116,12 +112,12 @@ class Effect(Generic[P, T]):
                 ) from None
 
     def _check_found(self, found: object) -> None:
-        """`store.get(key)` and `key in store` are easy slips, and would pass for a result."""
-        code = getattr(self._reconcile, "__code__", None)
-        if (found is None or found is False) and code and "NOT_DONE" not in code.co_names:
+        """Refuse what `store.get(key)` and `key in store` give when they find nothing."""
+        if found is None or found is False:
             raise Fatal(
-                f"The reconcile of effect {self.name!r} has returned {found}. Return the result "
-                "if the effect has happened, and otherwise towpath.NOT_DONE."
+                f"The reconcile of effect {self.name!r} has returned {found}, which could mean "
+                "either outcome. Return the result if the effect has happened, or True if it has "
+                "none, and otherwise towpath.NOT_DONE."
             )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -144,45 +140,7 @@ def effect(function: Any = None, /, **options: Any) -> Any:
 
     `key(*args)` gives a business key, which holds over all runs of a journal. If a call's outcome
     is unknown, `reconcile(key, *args)` gives its result or `NOT_DONE`, and `idempotent` allows
-    another call. `compensate(result, *args)` undoes it when the run fails or is cancelled.
+    another call. `unknown_on` names more exceptions that leave it unknown, as classes or by a
+    function. `compensate(result, *args)` undoes it when the run fails or is cancelled.
     """
     return (lambda it: Effect(it, **options)) if function is None else Effect(function, **options)
-
-
-def declared_effect(intent: EffectStarted, code: Iterable[object]) -> Effect[..., Any]:
-    """The effect that made this call in another process. `code` is that of the run's flow.
-
-    The journal only picks among the effects that the program has declared by itself.
-    """
-    found = sorted(_declared.get(intent.name, ()), key=lambda it: it._number)
-    if len(found) > 1:
-        found = _reached_from(code, found) or found
-        found = [it for it in found if it._module == intent.module] or found
-    if not found:
-        raise Fatal(
-            f"This program declares no effect {intent.name!r}. Declare it where it is imported "
-            f"with the flow. If it was renamed, give it name={intent.name!r}."
-        )
-    places = {getattr(it, "__qualname__", "") + it._module for it in found}
-    if len(places) > 1:
-        raise Fatal(
-            f"This program declares several effects called {intent.name!r}. Give all but the one "
-            "that this run used another name=..."
-        )
-    return found[-1]
-
-
-def _reached_from(code: Iterable[object], wanted: list[Effect[..., Any]]) -> list[Effect[..., Any]]:
-    """A function that builds a flow declares its effects anew each time that it is called."""
-    pending, seen = list(code), set[int]()
-    for value in pending:
-        if id(value) in seen or isinstance(value, types.ModuleType | type):
-            continue
-        seen.add(id(value))
-        if isinstance(value, types.FunctionType):
-            used = (value.__globals__.get(name) for name in value.__code__.co_names)
-            is_own = value.__module__ and value.__module__.startswith("towpath.")
-            pending += [*(value.__closure__ or ()), value.__defaults__, *(() if is_own else used)]
-        elif len(pending) < _MOST_OBJECTS_SEARCHED and not isinstance(value, Effect):
-            pending += gc.get_referents(value)
-    return [it for it in wanted if id(it) in seen]

@@ -22,6 +22,9 @@ from towpath.journal.entries import damaged
 from towpath.journal.reader import ThreadReader
 from towpath.journal.writer import ThreadWriter
 
+PRUNED = ""
+"""Stands among a key's users for a pruned run whose id has been used again. No run has this id."""
+
 
 def read_book(reader: ThreadReader, run_id: str) -> Book:
     recorded = list(reader.forwards(book_scope(run_id)))
@@ -36,6 +39,11 @@ def first_calls(reader: ThreadReader, run_id: str) -> dict[str, int]:
     """The number of the event at which each of a run's effects began, by its key."""
     recorded = reader.backwards(book_scope(run_id))
     return {it.event.key: it.seq for it in recorded if type(it.event) is EffectStarted}
+
+
+def before_joining(row: KeyRow, run_id: str) -> KeyRow:
+    """Return the row as a run that is new to the key must see it: its own id there is another's."""
+    return row._replace(users=[PRUNED if user == run_id else user for user in row.users])
 
 
 class BookWriter:
@@ -107,8 +115,9 @@ class BookWriter:
         def relies(user: str) -> bool:
             for run in journal.runs(id=user):
                 record = read_book(ThreadReader(journal, run.thread), user).effects.get(row.key)
-                is_over = run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
-                return not is_over and record is not None and record.is_loose(is_undoing=True)
+                if record is not None:  # Else this is a later run with the user's id.
+                    is_over = run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+                    return not is_over and record.status in (*IN_FORCE, *IN_DOUBT)
             return True  # It has been pruned, long after it ended.
 
         with self.reading_the_journal():

@@ -207,7 +207,8 @@ class TemporalWorker(Worker):
             is_refused = run_id in self._refused and super()._must_wait(run)
             if self.is_stopping or is_refused or waits >= _MOST_WAITS:
                 raise _for_another_worker()
-            if super()._must_wait(run) or len(self._active) >= self._max_runs:
+            is_full = len(self._active) >= self._max_runs
+            if super()._must_wait(run) or is_full or not self._can_take(run):
                 waits += 1
                 await asyncio.sleep(0.1)
                 continue
@@ -218,7 +219,8 @@ class TemporalWorker(Worker):
 
     def _unsettled(self, run_id: str) -> RunRow | None:
         now = self._journal.clock._timestamp()
-        return next((run for run in self._journal.runs(id=run_id) if run.is_due(now)), None)
+        due = [run for run in self._journal.runs(id=run_id) if run.is_due(now)]
+        return next(iter(self._quarantine.in_order(due)), None)  # Which reads its crashes here.
 
     async def _beat(self) -> None:
         while True:
