@@ -13,8 +13,6 @@ CRASH_LIMIT = 5
 SUSPECT_CRASHES = 3
 
 _PROGRESS = (
-    events.Checkpoint,
-    events.RunMigrated,
     events.TaskAsked,
     events.TaskCompleted,
     events.TaskDropped,
@@ -22,7 +20,14 @@ _PROGRESS = (
     book_events.CompensationCompleted,
     book_events.EffectCompleted,
 )
-_REST = (events.RunEnded, events.RunNeedsAttention, events.RunPaused)
+_BETWEEN_TASKS = (
+    events.Checkpoint,
+    events.RunEnded,
+    events.RunMigrated,
+    events.RunNeedsAttention,
+    events.RunPaused,
+)
+"""After one of these, a flow and the flows inside it are past all that was cut off."""
 
 
 def seconds_alone(crashes: int) -> float:
@@ -35,20 +40,25 @@ def seconds_alone(crashes: int) -> float:
 
 
 class CrashCount:
-    """A run's crashes in a row, worked out from its last `RunCrashed` and the events since."""
+    """A run's crashes in a row, worked out from its events since the first of those crashes."""
 
-    def __init__(self, last: RunCrashed) -> None:
-        self._last = last
-        self._has_progressed = False
-        self._cut_off: set[tuple[str, str, int | None]] = set()  # Tasks that have yet to end.
-        self._is_closing_an_effect = False
+    def __init__(self, first: RunCrashed) -> None:
+        # Tasks that have yet to end. One may be held back through several crashes.
+        self._cut_off: set[tuple[str, str, int | None]] = set()
+        self._note_crash(first)
 
     def add(self, scope: str, event: Event) -> None:
-        if isinstance(event, events.TaskFailed) and event.seconds is None:  # It was in flight.
+        if isinstance(event, RunCrashed):
+            self._note_crash(event)
+        elif isinstance(event, events.TaskFailed) and event.seconds is None:  # It was in flight.
             if event.crashes:
+                self._has_charged_a_task = True
                 self._cut_off.add((scope, event.name, event.item))
-        elif isinstance(event, _REST):
-            self._has_progressed, self._cut_off = True, set()
+            if event.crashes >= CRASH_LIMIT:
+                self._cut_off.remove((scope, event.name, event.item))
+        elif isinstance(event, _BETWEEN_TASKS):
+            self._has_progressed = True
+            self._cut_off = {it for it in self._cut_off if not _is_within(it[0], scope)}
         elif isinstance(event, (*_PROGRESS, events.TaskProgressed)):
             self._has_progressed = True
             if isinstance(event, events.TaskEvent):
@@ -60,9 +70,18 @@ class CrashCount:
 
     @property
     def in_a_row(self) -> int:
-        """It is 0 once the run has got past all that the last crash cut off."""
-        return 0 if self._has_progressed and not self._cut_off else self._last.in_a_row
+        """It is 0 once the run has got past all that its crashes have cut off."""
+        has_recovered = self._has_progressed and not self._cut_off
+        return 0 if has_recovered else self._last.in_a_row
 
     def after_another_crash(self) -> RunCrashed:
-        is_charged = self._has_progressed or self._cut_off or self._is_closing_an_effect
+        is_charged = self._has_progressed or self._has_charged_a_task or self._is_closing_an_effect
         return RunCrashed(self.in_a_row + 1, 1 if is_charged else self._last.unexplained + 1)
+
+    def _note_crash(self, crash: RunCrashed) -> None:
+        self._last = crash
+        self._has_progressed = self._has_charged_a_task = self._is_closing_an_effect = False
+
+
+def _is_within(scope: str, outer: str) -> bool:
+    return not outer or f"{scope}|".startswith(f"{outer}|")

@@ -28,11 +28,12 @@ class CrashLog:
 
     def __init__(self, reader: ThreadReader, run: RunRow) -> None:
         self._reader = reader
-        notes = (it for it in reader.backwards(book_scope(run.id)) if type(it.event) is RunCrashed)
-        last = next(notes, None)
-        self._seq = None if last is None else last.seq
-        event = None if last is None else last.event
-        self._count = CrashCount(event if isinstance(event, RunCrashed) else RunCrashed(0, 0))
+        self._seq: int | None = None
+        self._count = CrashCount(RunCrashed(0, 0))
+        for seq, _, event in reader.backwards(book_scope(run.id)):
+            if type(event) is RunCrashed and event.in_a_row == 1:
+                self._seq, self._count = seq, CrashCount(event)
+                break
 
     def count(self) -> CrashCount:
         """Return the count as of now. Only the events since the last call are read."""
