@@ -17,6 +17,7 @@ class RandomFlow:
         self._chance, self._code, self.most_tasks = chance, code, most_tasks
         self._is_async = chance.choice([[False], [False, True], [True]])
         self.has_race = False
+        self.nesting = set()  # The names of a graph's nodes that run another flow.
         self.flow = self._any("", 0, cleans_up=False, name=name)
 
     def _any(self, prefix, depth, cleans_up, **options):
@@ -88,6 +89,7 @@ class RandomFlow:
             source, options = self._chance.choice(earlier), self._options()
             if depth < 2 and self._one_in(5):
                 inner = self._any(f"{name}_", depth + 1, cleans_up)
+                self.nesting.add(name)
                 body = inner if isinstance(inner, DAG) else self._calling(inner)
             else:
                 needs = [] if source == START else [source]

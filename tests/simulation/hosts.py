@@ -102,6 +102,7 @@ class Caller(Host):
     def _wait_for_due(self, process):
         trial = self._trial
         while True:
+            process.pause(timeout=0)
             changes, runs = trial.database.status_changes, process.engine.runs()
             times = {run.id: run.wakes_at.timestamp() for run in runs if run.wakes_at}
             is_early = trial.chance.random() < 0.1  # To resume a run too soon must do no harm.

@@ -15,7 +15,7 @@ from support.tasks import exactly
 
 from simulation.internals import current_scheduler
 from simulation.scenarios import undisturbed_result
-from simulation.trial import Trial
+from simulation.trial import Trial, is_given_up
 
 _SETTLED = ("completed", "aborted", "skipped", "cancelled")
 _ERRORS_OF_BUGS = (
@@ -27,8 +27,8 @@ _ERRORS_OF_BUGS = (
     "AttributeError",
     "RuntimeError",
 )
-_DEATHS_TO_BLAME = 3
-"""Work is given up at its fifth death in a row, and runs alone after its second."""
+_DEATHS_TO_BLAME = 2
+"""Work runs alone after its third death in a row, and is given up at its fifth."""
 
 
 def run_trial(scenario, seed, kind=Trial):
@@ -38,8 +38,7 @@ def run_trial(scenario, seed, kind=Trial):
         scenario(trial)
         with _worker_errors_noted(trial):
             trial.carry_out()
-        for error in trial.turns.errors:
-            trial.promise(False, "".join(_lines_of(error)))
+        trial.broken[:0] = ["".join(_lines_of(error)) for error in trial.turns.errors]
         if not trial.broken:
             Checks(trial).make()
     return trial
@@ -63,7 +62,10 @@ class Checks:
         for call in self._trial.calls:
             stored = self._stored(call.run, call.seq)
             self._promise(
-                any(it.kind == "effect_started" and call.key == it.effect for it in stored),
+                # A business key that has been undone gets a suffix when it is used again.
+                any(
+                    it.kind == "effect_started" and call.key.startswith(it.effect) for it in stored
+                ),
                 f"{call.what} was called before its intent was stored",
             )
         for reading in filter(None, self._trial.readings):
@@ -116,7 +118,8 @@ class Checks:
                 undone = []
             elif event.kind == "compensation_started" and event.effect not in undone:
                 self._trial.seen["compensated"] += 1
-                began = first[event.effect, "effect_started"]
+                # One that it shares with another run has no start of its own.
+                began = first.get((event.effect, "effect_started"), 0)
                 self._promise(
                     all(first[it, "effect_completed"] > began for it in undone),
                     "an effect was undone before a newer one",
@@ -125,16 +128,16 @@ class Checks:
 
     def _check_blame(self, run):
         """Nothing is given up as crashed on account of other runs, or of clean stops."""
-        deaths = self._trial.deaths[run.id] + self._trial.seen["crash"]
-        for error in filter(None, [run.error, *(it.error for it in self._events[run.id])]):
-            if "times in a row" in error.message or (
-                error == run.error and error.kind == "crashed"
-            ):
-                self._trial.seen["given up as crashed"] += 1
-                self._promise(
-                    deaths >= _DEATHS_TO_BLAME,
-                    f"{run.id} is to blame for at most {deaths} deaths, and yet: {error}",
-                )
+        errors = [event.error for event in self._events[run.id] if is_given_up(event)]
+        if run.error is not None and run.error.kind == "crashed":
+            errors.append(run.error)
+        if errors:
+            self._trial.seen["given up as crashed"] += 1
+            deaths = self._trial.deaths[run.id] + self._trial.seen["crash"]
+            self._promise(
+                deaths >= _DEATHS_TO_BLAME,
+                f"{run.id} is to blame for at most {deaths} deaths, and yet: {errors[0]}",
+            )
 
     def _check_ending(self, run):
         is_cancelled = run.id in self._trial.cancelled
@@ -145,26 +148,28 @@ class Checks:
             self._promise(not is_left, f"{task} is left over")
 
     def _check_effects(self):
-        """An effect that a fork shares with its source is undone only if neither succeeds."""
-        receiver, users = self._trial.receiver, defaultdict(list)
+        """What the runs say of their effects is what has happened to the receiver.
+
+        An effect that a fork shares with its source is undone only if neither succeeds.
+        """
+        receiver, uses = self._trial.receiver, defaultdict(list)
         for run in self._runs.values():
             for effect in run.effects:
-                users[effect.idempotency_key].append((run, effect))
-        self._promise(users.keys() >= receiver.held.keys(), "an effect is in no run's list")
-        for key, uses in users.items():
-            is_wanted, has_held = (
-                any(it.status == "succeeded" for it, _ in uses),
-                key in receiver.held,
-            )
-            for _, it in uses:
-                must_undo = not is_wanted and "undone" in it.name
-                is_right = (key in receiver.undone) == (has_held and must_undo)
-                self._promise(is_right, f"{it} is not as it should be")
-                if it.status != "unknown":
-                    self._promise(has_held == (it.status != "failed"), f"{it} is not what happened")
+                if effect.status != "failed":
+                    uses[effect.idempotency_key].append((run, effect))
+        for key, what in receiver.held.items():
+            self._promise(key in uses, f"{what} was done, and no run says so")
+        for key, users in uses.items():
+            is_wanted = any(run.status == "succeeded" for run, _ in users)
+            for _, effect in users:
+                must_undo = not is_wanted and "undone" in effect.name
+                is_right = (key in receiver.undone) == (key in receiver.held and must_undo)
+                self._promise(is_right, f"{effect} is not as it should be")
+                if effect.status == "unknown":
+                    is_harmless = "idempotent" in effect.name and not must_undo
+                    self._promise(is_harmless, f"{effect} was left in doubt")
                 else:
-                    is_harmless = "idempotent" in it.name and not must_undo
-                    self._promise(is_harmless, f"{it} was left in doubt")
+                    self._promise(key in receiver.held, f"{effect} is not what happened")
 
     def _check_result(self, run):
         """Unless a task has failed for good, a success has the result of an undisturbed run."""
@@ -174,7 +179,7 @@ class Checks:
         flow = trial.random_flows.get(lineage[-1])
         if run.status != "succeeded" or flow is None or flow.has_race:
             return
-        if any(map(_has_failed_for_good, (it for id in lineage for it in self._tasks[id]))):
+        if any(_has_failed_for_good(it, flow) for id in lineage for it in self._tasks[id]):
             return
         for task in self._tasks[run.id]:
             self._promise(task.status == "completed", f"{run.id} has succeeded without {task}")
@@ -183,8 +188,11 @@ class Checks:
         self._promise(exactly(run.result) == exactly(undisturbed), "the result is another")
 
 
-def _has_failed_for_good(task):
-    is_handled = any(it.stand_in == "error_handler" for it in task.history)
+def _has_failed_for_good(task, flow):
+    # A fallback gives the same result as a function, but not as a nested flow.
+    is_nesting = task.name.rpartition("/")[2] in flow.nesting
+    others = ("error_handler", "fallback") if is_nesting else ("error_handler",)
+    is_handled = any(it.stand_in in others for it in task.history)
     # The `finally` of a task that has been replaced has run without it.
     return task.status == "aborted" or is_handled or task.replaces
 

@@ -122,7 +122,10 @@ def hung_tasks(trial):
 SHARES = {
     one_run: 8,
     several_runs: 3,
+    poison: 3,
+    clean_stops: 2,
     pollers: 0.4,
+    hung_tasks: 0.6,
 }
 """How many of every 20 trials go to each scenario."""
 

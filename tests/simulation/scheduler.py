@@ -21,7 +21,7 @@ from simulation.internals import Scheduler, current_scheduler
 
 _TURN_SECONDS = 1e-4
 _LONGEST_POLL, _SHORTEST_IDLE = 1.0, 0.2
-_MOST_TURNS, _MOST_SECONDS, _MOST_STEPS_IN_A_TURN = 50_000, 20_000, 5_000
+_MOST_TURNS, _MOST_SECONDS, _MOST_STEPS_IN_A_TURN = 20_000, 20_000, 5_000
 
 
 class Killed(BaseException):

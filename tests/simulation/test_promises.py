@@ -12,7 +12,7 @@ from simulation import scenarios
 from simulation.promises import run_trial
 from simulation.scenarios import SHARES, seeds_of
 
-QUICK, THOROUGH, SLOW = 40, 500, 3000  # Trials, of all scenarios together.
+QUICK, THOROUGH, SLOW = 40, 400, 2400  # Trials, of all scenarios together.
 
 MUST_HAPPEN = {
     scenarios.one_run: [

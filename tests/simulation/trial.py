@@ -11,14 +11,20 @@ from simulation.hosts import Program
 from simulation.internals import Clock, Connection, Database, current_scheduler
 from simulation.scheduler import Killed, Turns
 from simulation.user_code import Code, Receiver
-from towpath import Engine, InvalidInputError, JournalError, RunConflictError
+from towpath import Engine, InvalidInputError, JournalError, RunConflictError, get_runtime
 
 ENDED = ("succeeded", "failed", "cancelled")
 
-MOST_DEATHS = 11
-"""Of one piece of code. An effect may be given up twice: in its task, and when its run ends."""
+MOST_DEATHS = 6
+"""How often one piece of code may kill its process before something is given up."""
 
 _LEASE_SECONDS = 15
+_MOST_RESOLUTIONS = 6
+
+
+def is_given_up(event):
+    """Return whether the event says that some code has killed too many processes."""
+    return event.error is not None and "times in a row" in event.error.message
 
 
 class Trial:
@@ -47,12 +53,13 @@ class Trial:
         self.starts, self.calls, self.readings = [], [], []
         self.cancelled, self.sources = set(), {}  # The latter by the ids of forks.
         self.deaths = Counter()  # By the id of the run whose code has caused them.
-        self._deaths_unaided = Counter()  # The same, since a person last resolved something.
+        self._deaths_in_a_row = Counter()
+        self._resolved = Counter()  # By the id of the run.
         self.person = Program(self)
 
     def promise(self, holds, otherwise):
         """Note a broken promise. The engine would take an assertion for a task's failure."""
-        if not holds:
+        if not holds and otherwise not in self.broken:
             self.broken.append(otherwise)
             self._note(f"broken: {otherwise}")
 
@@ -133,7 +140,7 @@ class Trial:
             yield self.chance.choice([1.5, 3]) * TIMEOUT
         elif fault == "cancel":
             sender = self.chance.choice([process, process, self.person])
-            sender.submit(partial(self.cancel, site.split()[0], sender))
+            sender.submit(partial(self.cancel, get_runtime().run_id, sender))
             yield 1 if sender is self.person and place != "effect" else 0
         elif fault == "stop":
             process.stop()
@@ -151,9 +158,12 @@ class Trial:
         if code.habit.deed == "stop":
             return "stop"
         self.deaths[code.run] += 1
-        self._deaths_unaided[code.run] += 1
+        # Once given up, it may come again: by a retry of the flow around it, or as its run ends.
+        events = self.reader.get(code.run).events()
+        spell = code.run, self._resolved[code.run], sum(map(is_given_up, events))
+        self._deaths_in_a_row[spell] += 1
         self.promise(
-            self._deaths_unaided[code.run] <= MOST_DEATHS,
+            self._deaths_in_a_row[spell] <= MOST_DEATHS,
             f"the {place} {site!r} has killed more than {MOST_DEATHS} processes",
         )
         return process.die()
@@ -247,11 +257,15 @@ class Trial:
         if receiver.in_flight[key]:
             return self.person.pause(lambda: not receiver.in_flight[key])
         self.seen["resolved"] += 1
-        self._deaths_unaided[run.id] = 0
+        self._resolved[run.id] += 1
+        # Nobody would go on for ever to ask for a call that always kills its process.
+        is_hopeless = self._resolved[run.id] > _MOST_RESOLUTIONS
+        if is_hopeless and run.id not in self.cancelled:
+            return self.cancel(run.id, self.person)
         with suppress(RunConflictError):  # A late result may have settled it.
             if effect.status in ("unknown", "started"):
                 run.resolve(effect, done=key in receiver.held, result=receiver.held.get(key))
-            elif self.chance.random() < 0.5:
+            elif not is_hopeless and self.chance.random() < 0.5:
                 run.resolve(effect, done=False)
             else:
                 receiver.undone.add(key)

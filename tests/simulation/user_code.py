@@ -66,11 +66,23 @@ class Receiver:
     def __init__(self):
         self.held = {}  # What has been done, by idempotency key.
         self.undone = set()
+        self._done = set()  # Pairs of a run's id and what it has done.
         self.in_flight = Counter()  # Calls and compensations, by idempotency key.
 
     def knows(self, key):
         """Return whether an idempotent call under this key would be taken for a repeat."""
         return key in self.held
+
+    def take(self, key, what, run, has_business_key):
+        """Do it, and return whether that was the first time.
+
+        A fork may do again what its source has done, unless it has a business key and still stands.
+        """
+        stands = any(it == what and other not in self.undone for other, it in self.held.items())
+        is_repeat = key in self.held or (run, what) in self._done or (has_business_key and stands)
+        self.held[key] = what
+        self._done.add((run, what))
+        return not is_repeat
 
     def look_up(self, key):
         return self.held.get(key, NOT_DONE)
@@ -104,7 +116,7 @@ class Code:
             with suppress(Cancelled):
                 runtime.check_cancelled()
                 trial.starts.append(Start(*trial.position(runtime.run_id), runtime.task, needs))
-            site = f"{runtime.run_id} {runtime.task} {role}"
+            site = f"{self.run} {runtime.task} {role}"  # The same in a fork.
             yield from trial.hazard(self, "task", site, ValueError, ValueError, Fatal)
             for number, call in enumerate(effects):
                 self.tasks_by_effect[f"{site} {number}"] = runtime.task, cleans_up
@@ -189,9 +201,9 @@ def _call(kind, what):
     receiver.in_flight[key] += 1
     try:
         yield from trial.hazard(code, "effect", what, ValueError, ConnectionResetError)
-        is_repeat = not (kind == "idempotent" and receiver.knows(key))
-        trial.promise(not (is_repeat and what in receiver.held.values()), f"{what} was repeated")
-        receiver.held[key] = what
+        if not (kind == "idempotent" and receiver.knows(key)):
+            is_first = receiver.take(key, what, runtime.run_id, has_business_key=kind == "keyed")
+            trial.promise(is_first, f"{what} was repeated")
         yield from trial.hazard(code, "effect", f"{what}, done", ConnectionResetError)
     finally:
         receiver.in_flight[key] -= 1
