@@ -102,6 +102,18 @@ def test_the_other_tasks_of_its_run_are_not_failed_with_it(fleet, name, culprit,
     )
 
 
+@pytest.mark.parametrize(("name", "deaths"), [("held back", 4), ("held back by a flow", 3)])
+def test_a_run_is_alone_until_the_last_of_its_suspect_tasks_has_ended(fleet, db, name, deaths):
+    run = fleet.submit(name)
+    assert (fleet.deaths(), run.status) == (deaths, "succeeded")
+    assert lines(db.parent / "calls")[-2:] == ["outlasted", "newcomer"]
+
+
+def test_a_run_is_no_longer_alone_once_its_culprit_is_given_up(fleet):
+    run = fleet.submit("goes on")
+    assert (fleet.deaths(), run.status) == (5, "succeeded")
+
+
 def test_clean_stops_of_a_compensation_are_no_crashes(fleet, db):
     run, command = fleet.submit("slow undo"), ["worker", deadly_app.__file__, "--db", db]
     for stops in range(6):

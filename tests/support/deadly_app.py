@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Annotated, TypedDict
 
-from towpath import DAG, Engine, StateGraph, Task, effect
+from towpath import DAG, Engine, StateGraph, Task, effect, get_runtime
 
 MOST_DEATHS = 40
 
@@ -75,6 +75,28 @@ def slow_to_stop():
         time.sleep(0.01)
 
 
+def dies_at_first(times):
+    """Once it has lived, it queues another run."""
+
+    def task():
+        if get_runtime().attempt <= times:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with Engine(sys.argv[1]) as engine:
+            engine.submit(FLOWS["newcomer"])
+
+    return task
+
+
+def outlasts(*_):
+    bystander()
+    note("outlasted")
+
+
+def waits_for_newcomer():
+    while "newcomer" not in Path("calls").read_text():
+        time.sleep(0.01)
+
+
 hold = effect(lambda: 1, name="hold", compensate=lambda result: slow_to_stop())
 
 FLOWS = {
@@ -91,6 +113,17 @@ FLOWS = {
         "nested": [
             Task("a", DAG([Task("in", killer("task", 0.1))], name="inner a"), optional=True),
             Task("b", DAG([Task("in", bystander)], name="inner b")),
+        ],
+        "newcomer": [Task("a", lambda: note("newcomer"))],
+        "held back": [Task("a", outlasts), Task("b", dies_at_first(4))],
+        "held back by a flow": [
+            Task("a", outlasts),
+            Task("b", DAG([Task("in", dies_at_first(3))], name="inner")),
+        ],
+        "goes on": [
+            Task("a", killer("task"), optional=True),
+            Task("b", dies_at_first(0), after="a", join="always"),
+            Task("c", waits_for_newcomer, after="b", timeout=30),
         ],
         "slow undo": [Task("a", lambda: (hold(), fail()))],
     }.items()
