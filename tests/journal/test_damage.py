@@ -1,6 +1,7 @@
 """One flipped bit gives the right result or a `JournalError`, and never another result."""
 
 import logging
+import operator
 import os
 import random
 import re
@@ -9,12 +10,13 @@ import sqlite3
 import struct
 from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
+from typing import Annotated, TypedDict
 
 import psycopg
 import pytest
 from support.processes import towpath
 
-from towpath import DAG, Engine, JournalError, Task, effect, interrupt, sleep
+from towpath import DAG, START, Engine, JournalError, StateGraph, Task, effect, interrupt, sleep
 from towpath.journal.tables import name_digest
 from towpath.langgraph.store.postgres import PostgresStore
 from towpath.langgraph.store.sqlite import SqliteStore
@@ -41,11 +43,18 @@ def greeting(version):
     return DAG([Task("hello", lambda: version)], name="greeting", version=version)
 
 
+class Chat(TypedDict):
+    turns: Annotated[list, operator.add]
+
+
+chat = StateGraph(Chat).add_node("listen", lambda state: None).add_edge(START, "listen")
+
 FLOWS = [
     DAG([Task("pay", pay)], name="order"),
     DAG([Task("ask", lambda: interrupt("ship?"))], name="asking"),
     DAG([Task("nap", lambda: sleep("1h") and "awake")], name="napping"),
     DAG([Task("a", lambda: 1)], name="other"),
+    chat.compile(name="chat"),
     greeting("1"),
     greeting("2"),
 ]
@@ -67,6 +76,7 @@ def fill(location):
         for name in ("order", "asking", "napping"):
             engine.run(name, id=name)
         engine.submit("other", id="queued")
+        engine.run("chat", {"turns": [1]}, thread="talk")
         engine.release(FLOWS[-2])
         engine.schedule(FLOWS[-2], timedelta(hours=2), name="greeter")
         engine._keeper.journal.post("elsewhere", "receipt", b"message")
@@ -85,6 +95,7 @@ def outcomes(location):
             "a timer": lambda: engine.get("napping").resume().result,
             "a queued run": lambda: engine.get("queued").resume().result,
             "the release": lambda: engine.run("greeting").result,
+            "a chat": lambda: engine.run("chat", {"turns": [2]}, thread="talk").result,
             "an item": lambda: store.get(("users", "ada"), "likes").value,
         }
         found = {}
@@ -102,6 +113,7 @@ RIGHT = {
     "a timer": {"nap": "awake"},
     "a queued run": {"a": 1},
     "the release": {"hello": "1"},
+    "a chat": {"turns": [1, 2]},
     "an item": {"tea": 1},
 }
 
@@ -170,6 +182,22 @@ def test_a_flipped_bit_in_the_file_itself_gives_no_other_result(intact, tmp_path
         with Engine(db) as engine:
             engine.verify()
         assert wrong_outcomes(db) == {}
+
+
+@pytest.mark.parametrize(
+    ("table", "column", "where"),
+    [
+        ("threads", "id", "id = 'talk'"),
+        ("threads", "key", "id = 'talk'"),
+        ("runs", "thread", "thread = 'talk'"),
+    ],
+)
+def test_a_damaged_conversation_is_not_taken_for_a_new_one(intact, db, table, column, where):
+    flip(shutil.copy(intact, db), table, random.Random(0), column, where)
+    with opened(db) as (engine, _):
+        with pytest.raises(JournalError, match="is damaged"):
+            engine.run("chat", {"turns": [2]}, thread="talk")
+        assert engine.verify()
 
 
 def test_an_index_that_leads_to_another_runs_row_is_damage(intact, db):
@@ -258,5 +286,5 @@ def test_postgres_finds_damage_in_every_table(postgres):
         connection.execute("UPDATE towpath_remarks SET attempt = 3")
     with Engine(url) as engine:
         assert len(engine.verify()) == 7  # There are two notes.
-    spared = ("the same id", "a timer", "a queued run")
+    spared = ("the same id", "a timer", "a queued run", "a chat")
     assert outcomes(url) == {name: RIGHT[name] for name in spared}

@@ -6,9 +6,18 @@ Never edit a migration that has been released: add another. The words in braces 
 from collections.abc import Callable
 from itertools import chain
 
-from towpath.journal.base import folded
 from towpath.journal.database import Database, Execute
-from towpath.journal.tables import ITEMS, KEYS, MAIL, NOTES, RUNS, Table, indexed
+from towpath.journal.tables import (
+    ITEMS,
+    KEYS,
+    MAIL,
+    NOTES,
+    RUN_SEARCH_FIELDS,
+    RUNS,
+    Table,
+    indexed,
+    run_search_fields,
+)
 
 
 def _add_checksums(database: Database, execute: Execute) -> None:
@@ -17,7 +26,7 @@ def _add_checksums(database: Database, execute: Execute) -> None:
 
 
 def _fill_new_columns(table: Table, database: Database, execute: Execute) -> None:
-    old = [field for field in table.fields if field != "folded"]
+    old = [field for field in table.fields if field not in RUN_SEARCH_FIELDS]
     new = table.columns[len(old) :]
     # Both databases call the columns of VALUES column1, column2 and so on.
     changes = ", ".join(f"{column} = filled.column{n}" for n, column in enumerate(new, 2))
@@ -25,7 +34,7 @@ def _fill_new_columns(table: Table, database: Database, execute: Execute) -> Non
     for page in table.pages(database, lambda *query: execute(*query).fetchall(), old):
         rows = []
         for *fields, row_id in page:
-            derived = [folded(str(fields[0]), str(fields[1]))] if table is RUNS else []
+            derived = run_search_fields(*map(str, fields[:2])) if table is RUNS else ()
             # A row that is not even text or numbers gets no checksum, and so reads as damaged.
             if table.is_intact(row := table.row(*fields, *derived)):
                 rows.append((row_id, *row[len(old) :]))
@@ -195,6 +204,7 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database, Execute], None], ...], ...] = 
         "ALTER TABLE towpath_threads RENAME COLUMN token TO fencing_token",
         "ALTER TABLE towpath_items RENAME COLUMN ttl TO ttl_minutes",
         "ALTER TABLE towpath_runs ADD COLUMN folded TEXT",
+        "ALTER TABLE towpath_runs ADD COLUMN thread_digest {bytes}",
         *(
             f"ALTER TABLE towpath_{table} ADD COLUMN name_digest {{bytes}}"
             for table in ("runs", "keys", "notes", "items")
@@ -205,6 +215,7 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database, Execute], None], ...], ...] = 
         ),
         _add_checksums,
         "CREATE INDEX towpath_runs_digest ON towpath_runs (name_digest)",
+        "CREATE INDEX towpath_runs_thread_digest ON towpath_runs (thread_digest, key)",
         "CREATE UNIQUE INDEX towpath_keys_digest ON towpath_keys (name_digest)",
         "CREATE UNIQUE INDEX towpath_notes_digest ON towpath_notes (name_digest)",
         "CREATE UNIQUE INDEX towpath_items_digest ON towpath_items (name_digest)",

@@ -11,6 +11,7 @@ from typing import Any, Unpack
 from towpath.core.errors import JournalError
 from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
+    END_OF_THREAD,
     Append,
     Entry,
     FlowId,
@@ -67,6 +68,7 @@ class SqlJournal(Journal):
         self._run_tests = {
             "id": f"({self._same('id')} OR name_digest = ?)",
             "thread": self._same("thread"),
+            "thread_digest": "thread_digest = ?",
             "flow": self._same("flow"),
             "status": "status = ?",
             "search": f"{database.words['position']}(folded, ?) > 0",
@@ -139,6 +141,8 @@ class SqlJournal(Journal):
             f"{in_scope} ORDER BY seq {'DESC' if backwards else 'ASC'} LIMIT ?",
             (thread, first, last, *([] if scope is None else [scope]), limit),
         )
+        if not rows and (scope, first, last) == (None, 1, END_OF_THREAD):
+            self._check_unused(thread)
         return list(map(Entry._make, rows))
 
     def scopes(self, thread: str) -> list[str]:
@@ -155,18 +159,20 @@ class SqlJournal(Journal):
 
     def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
         wanted = {name: value for name, value in query.items() if value is not None}
-        tests = ["may_ask = 1" if wanted.pop("may_ask", False) else "TRUE"]
-        is_timed = wanted.pop("by_wake_time", False)
-        tests += ["wake_at IS NOT NULL"] if is_timed else []
-        tests += (self._run_tests[name] for name in wanted)
-        values = [it for name, value in wanted.items() for it in _parameters(name, value)]
-        rows = self._database.read(
-            f"{RUNS.select} WHERE {' AND '.join(tests)} "
-            f"ORDER BY {'wake_at' if is_timed else 'key DESC'} LIMIT ?",
-            (*values, min(2**62 if limit is None else limit, 2**62)),
-        )
         name = [str(wanted["id"])] if "id" in wanted else []
-        return [self._run(row, name) for row in rows]
+        select, values = self._select_runs(wanted, limit)
+        if (thread := wanted.pop("thread", None)) is None:
+            return [self._run(row, name) for row in self._database.read(select, values)]
+        # A run that was missed would cut a conversation short, so two indexes must agree.
+        again, more = self._select_runs(wanted | {"thread_digest": name_digest(thread)}, limit)
+        rows = self._database.read(
+            f"SELECT * FROM ({select}) AS own UNION ALL SELECT * FROM ({again}) AS same",
+            [*values, *more],
+        )
+        runs = [self._run(row, name) for row in dict.fromkeys(rows)]
+        if len(rows) != 2 * len(runs):
+            raise damaged(self.name, f"its indexes disagree on the runs of thread {thread!r}")
+        return runs
 
     def census(self, status: RunStatus | None = None) -> list[Headcount]:
         rows = self._database.read(
@@ -358,6 +364,27 @@ class SqlJournal(Journal):
 
     def close(self) -> None:
         self._database.close()
+
+    def _check_unused(self, thread: str) -> None:
+        """Raise if the thread only looks new, because the row that leads to its events is lost."""
+        if self._database.read(
+            f"SELECT 1 FROM towpath_runs WHERE {self._same('thread')} AND NOT EXISTS "
+            f"(SELECT 1 FROM towpath_entries WHERE thread = {self._thread_key}) LIMIT 1",
+            (thread, thread),
+        ):
+            raise damaged(self.name, f"thread {thread!r} has runs, and its events are missing")
+
+    def _select_runs(self, wanted: dict[str, Any], limit: int | None) -> tuple[str, list[object]]:
+        filters = {name: value for name, value in wanted.items() if name in self._run_tests}
+        tests = ["may_ask = 1" if wanted.get("may_ask") else "TRUE"]
+        tests += ["wake_at IS NOT NULL"] if wanted.get("by_wake_time") else []
+        tests += (self._run_tests[name] for name in filters)
+        order = "wake_at" if wanted.get("by_wake_time") else "key DESC"
+        values = [it for name, value in filters.items() for it in _parameters(name, value)]
+        return (
+            f"{RUNS.select} WHERE {' AND '.join(tests)} ORDER BY {order} LIMIT ?",
+            [*values, min(2**62 if limit is None else limit, 2**62)],
+        )
 
     def _run(self, row: Sequence[Any], name: Sequence[str]) -> RunRow:
         fields = RUNS.checked(row, self.name, name)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from towpath.core.errors import TowpathError
+from towpath.core.errors import DamagedJournalError, TowpathError
 from towpath.core.status import AT_WORK
 from towpath.journal.base import (
     Append,
@@ -12,7 +12,6 @@ from towpath.journal.base import (
     KeyWrite,
     Lease,
     Remarks,
-    folded,
     id_taken,
     lease_lost,
 )
@@ -28,6 +27,7 @@ from towpath.journal.tables import (
     name_digest,
     real,
     run_fields,
+    run_search_fields,
     same,
 )
 
@@ -59,7 +59,7 @@ class Appender:
         self._for_update = database.words["for_update"]
         self._fence = f"SELECT 1 FROM towpath_threads WHERE {IS_HELD} {self._for_update}"
         # SQLite writes an index's page again even if its column is set to the same value.
-        constant = ("id", "thread", "flow", "line", "name_digest")
+        constant = ("id", "thread", "flow", "line", "name_digest", "thread_digest")
         self._upsert_run = RUNS.upsert(indexed(database, "id"), keeping=constant)
         self._is_elsewhere = (
             f"SELECT 1 FROM towpath_runs WHERE {same(database, 'id')} AND thread <> ?"
@@ -95,7 +95,7 @@ class Appender:
 
         try:
             self._database.write(write)
-        except RowError as error:
+        except (RowError, DamagedJournalError) as error:
             if len(batch) == 1:
                 batch[0].error = error
                 return
@@ -142,7 +142,9 @@ class Appender:
         if append.keys and not self._write_keys(execute, append.keys):
             return KeyTakenError()
         for run in append.runs:
-            execute(self._upsert_run, RUNS.row(*run_fields(run), folded(run.id, run.thread)))
+            execute(
+                self._upsert_run, RUNS.row(*run_fields(run), *run_search_fields(run.id, run.thread))
+            )
             if run.status not in AT_WORK:
                 self._database.notify(execute)
         for batch in append.remarks:

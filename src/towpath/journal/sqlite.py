@@ -69,7 +69,7 @@ class SqliteDatabase:
         "indexed": "{}",
         "beginning": "{}",
         "row_id": "rowid",
-        "as_row_id": "{}",
+        "as_row_id": "CAST({} AS INTEGER)",
         "position": "instr",
         "self_check": "PRAGMA integrity_check(10)",
         "has_table": "SELECT 1 FROM sqlite_master WHERE name = ?",

@@ -15,7 +15,7 @@ import ormsgpack
 from towpath.core.digests import digest
 from towpath.core.errors import DamagedJournalError
 from towpath.core.status import RunStatus
-from towpath.journal.base import KeyRow, Remark, RunRow
+from towpath.journal.base import KeyRow, Remark, RunRow, folded
 from towpath.journal.database import Database
 
 Read = Callable[[str, Sequence[Any]], list[Any]]
@@ -84,8 +84,9 @@ class Table:
     def pages(self, database: Database, read: Read, columns: Sequence[str]) -> Iterator[list[Any]]:
         """Yield all rows, a page at a time. Each has these columns, and then its `row_id`."""
         row_id = database.words["row_id"]
-        select = f"SELECT {', '.join(columns)}, {row_id} FROM {self.name} WHERE {row_id} IN"
-        ids = [id for (id,) in read(f"SELECT {row_id} FROM {self.name}", ())]
+        as_text = f"CAST({row_id} AS TEXT)"  # psycopg has no type of its own for PostgreSQL's.
+        select = f"SELECT {', '.join(columns)}, {as_text} FROM {self.name} WHERE {row_id} IN"
+        ids = [id for (id,) in read(f"SELECT {as_text} FROM {self.name}", ())]
         for start in range(0, len(ids), _ROWS_A_PAGE):
             some = ids[start : start + _ROWS_A_PAGE]
             yield read(f"{select} ({','.join('?' * len(some))})", some)
@@ -97,9 +98,10 @@ class _Remarks(Table):
         return row[-1] is None or super().is_intact(row)
 
 
+RUN_SEARCH_FIELDS = ("folded", "thread_digest")
 RUNS = Table(
     "towpath_runs",
-    (*RunRow._fields, "folded"),
+    (*RunRow._fields, *RUN_SEARCH_FIELDS),
     "the row in which run {id!r:.200} is listed as {status!s:.40}",
     name_length=1,
 )
@@ -155,6 +157,11 @@ def run_fields(run: RunRow) -> tuple[Any, ...]:
     times = real(run.created_at), real(run.updated_at)
     rest = run.version, real(run.wake_at), run.line, int(run.may_ask)
     return (*run[:3], run.status.value, *times, run.first_seq, run.last_seq, *rest)
+
+
+def run_search_fields(id: str, thread: str) -> tuple[str, bytes]:
+    """Return the fields that are only there to find a run by."""
+    return folded(id, thread), name_digest(thread)
 
 
 def run_from(row: Sequence[Any]) -> RunRow:

@@ -118,10 +118,13 @@ class _SqlStore(Shelf):
         return at if isinstance(at, float) else math.inf
 
     def _namespaces(self) -> Iterable[Namespace]:
-        # One item of each namespace is read whole, so that a damaged name is not listed.
+        # The digest of one item's name shows whether its namespace is as it was written.
         firsts = f"SELECT min(key) FROM towpath_items WHERE {_IS_LIVE} GROUP BY namespace"
-        rows = self._database.read(f"{_SELECT} WHERE key IN ({firsts})", (time.time(),))
-        return [_unpacked(self._checked(row).namespace) for row in rows]
+        query = f"SELECT namespace, name, name_digest FROM towpath_items WHERE key IN ({firsts})"
+        for *name, digest in self._database.read(query, (time.time(),)):
+            if name_digest(*name) != digest:
+                raise ITEMS.damage_to(name, self._database.name)
+            yield _unpacked(name[0])
 
     def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
         buckets = sorted(set(map(_bucket, prefixes_of(namespace for namespace, _ in rows))))
@@ -136,8 +139,10 @@ class _SqlStore(Shelf):
         self._database.write(write)
 
     def _replace(self, execute: Execute, place: tuple[bytes, ...], row: Row | None) -> None:
-        old = None if row is None else self._locked(execute, place)
-        if old is None:  # A damaged row may have another name or digest than an upsert looks for.
+        stored = None if row is None else self._locked(execute, place)
+        old = _if_intact(stored)
+        # An upsert alone would not replace a row whose name or digest is damaged.
+        if row is None or (stored is not None and old is None):
             execute(f"DELETE FROM towpath_items WHERE {self._is_at}", place)
         if row is not None:
             created_at = old.created_at if old and old.is_live(row.updated_at) else row.created_at
@@ -151,7 +156,8 @@ class _SqlStore(Shelf):
 
         def renew(execute: Execute) -> None:
             for place in places:
-                if (old := self._locked(execute, place)) is not None and old.ttl is not None:
+                old = _if_intact(self._locked(execute, place))
+                if old is not None and old.ttl is not None:
                     end = time.time() + old.ttl * 60
                     *_, digest, checksum = ITEMS.row(*old._replace(expires_at=end))
                     execute(statement, (end, checksum, digest))
@@ -159,11 +165,11 @@ class _SqlStore(Shelf):
         if places:
             self._database.write(renew)
 
-    def _locked(self, execute: Execute, place: tuple[bytes, ...]) -> _Stored | None:
-        """Return the item that is there, if it is intact. It stays so until the commit."""
+    def _locked(self, execute: Execute, place: tuple[bytes, ...]) -> Sequence[Any] | None:
+        """Return the row that is there, if any. It stays as it is until the commit."""
         query = f"{ITEMS.select} WHERE {self._is_at} {self._database.words['for_update']}"
-        row = execute(query, place).fetchone()
-        return _Stored._make(row[: len(ITEMS.fields)]) if row and ITEMS.is_intact(row) else None
+        row: Sequence[Any] | None = execute(query, place).fetchone()
+        return row
 
     def _checked(self, row: Sequence[Any], name: Sequence[bytes] = ()) -> _Stored:
         return _Stored._make(ITEMS.checked(row[:-1], self._database.name, name))
@@ -280,6 +286,10 @@ class PostgresStore(_SyncSqlStore):
 
 class AsyncPostgresStore(_AsyncSqlStore):
     _database_behind = staticmethod(_postgres)
+
+
+def _if_intact(row: Sequence[Any] | None) -> _Stored | None:
+    return _Stored._make(row[: len(ITEMS.fields)]) if row and ITEMS.is_intact(row) else None
 
 
 def _place(namespace: Namespace, key: str) -> tuple[bytes, ...]:
