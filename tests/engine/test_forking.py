@@ -177,7 +177,7 @@ def test_a_fork_of_a_cancelled_dag_does_all_that_was_stopped(engine, ran, at, ki
 
 def test_a_fork_of_a_cancelled_graph_goes_on_from_before_its_cleaning_up(engine, ran):
     nodes = {"a": cancels_itself(engine, ran, "a"), "tidy": lambda state: ran.append("tidy")}
-    graph = graph_of(">a a>b", **nodes).add_error_edge("a", "tidy", on="cancelled").compile()
+    graph = graph_of(">a", "a>b", **nodes).add_error_edge("a", "tidy", on="cancelled").compile()
     run = engine.run(graph, {"log": []}, id="first")
     assert (run.fork().resume().result, ran) == ({"log": ["b"]}, ["tidy", "a"])
 
