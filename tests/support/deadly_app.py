@@ -118,7 +118,7 @@ FLOWS = {
         "held back": [Task("a", outlasts), Task("b", dies_at_first(4))],
         "held back by a flow": [
             Task("a", outlasts),
-            Task("b", DAG([Task("in", dies_at_first(3))], name="inner")),
+            Task("b", lambda: DAG([Task("in", dies_at_first(3))], name="inner").invoke()),
         ],
         "goes on": [
             Task("a", killer("task"), optional=True),

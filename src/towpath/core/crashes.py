@@ -54,8 +54,6 @@ class CrashCount:
             if event.crashes:
                 self._has_charged_a_task = True
                 self._cut_off.add((scope, event.name, event.item))
-            if event.crashes >= CRASH_LIMIT:
-                self._cut_off.remove((scope, event.name, event.item))
         elif isinstance(event, _BETWEEN_TASKS):
             self._has_progressed = True
             self._cut_off = {it for it in self._cut_off if not _is_within(it[0], scope)}
