@@ -121,6 +121,7 @@ def hung_tasks(trial):
 
 SHARES = {
     one_run: 8,
+    forks: 3,
     several_runs: 3,
     poison: 3,
     clean_stops: 2,
