@@ -159,8 +159,9 @@ class Trial:
             return "stop"
         self.deaths[code.run] += 1
         # Once given up, it may come again: by a retry of the flow around it, or as its run ends.
-        events = self.reader.get(code.run).events()
-        spell = code.run, self._resolved[code.run], sum(map(is_given_up, events))
+        events = filter(is_given_up, self.reader.get(code.run).events())
+        given_up = {it.seq if it.task else it.kind for it in events}  # A run's own may be repeated.
+        spell = code.run, self._resolved[code.run], len(given_up)
         self._deaths_in_a_row[spell] += 1
         self.promise(
             self._deaths_in_a_row[spell] <= MOST_DEATHS,
