@@ -1,19 +1,25 @@
 """A worker whose runs come through Temporal.
 
 Every worker looks in the journal for runs that are due, as a local one does, and signals their
-threads' workflows. So a program that submits, answers or cancels needs only the database, and a
-signal that is lost, even with all of Temporal's state, is sent again.
+threads' workflows. So a program that submits, answers or cancels needs only the database. A worker
+signals once each time a run falls due, however long it then waits, since a workflow takes only so
+many signals.
 
 Temporal then gives each segment to one worker as an activity, and to another if its heartbeats
 stop. An attempt only ever takes a lease that has run out. So a worker that thaws cannot evict the
 live one, and the journal refuses its writes.
 A run's failure is in the journal, and is no failure of the activity.
+
+A server that is killed may hold a task back or lose it, and one more signal does nothing for a
+workflow that waits for such a task. So a worker that has had room for a run which stays due ends
+that workflow, and takes the run from the journal. Leases make that as safe as any other attempt.
 """
 
 import asyncio
+import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,7 +34,7 @@ from temporalio.client import Client, TLSConfig
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
-from towpath.core.errors import InvalidInputError
+from towpath.core.errors import InvalidInputError, JournalError
 from towpath.engine.engine import Engine
 from towpath.engine.worker import Worker, log
 from towpath.journal.base import FlowId, RunRow
@@ -36,7 +42,10 @@ from towpath.journal.reader import ThreadReader
 from towpath.temporal.workflow import ACTIVITY, WAKE, WORKFLOW, ThreadWorkflow, Wake
 
 _MOST_SIGNALLED = 1000
-_SIGNAL_AGAIN_SECONDS = 30.0
+_OVERDUE_SECONDS = 20.0
+_DELIVERY_SECONDS = 2.0
+_WARN_AGAIN_SECONDS = 30.0
+_RPC_TIMEOUT = timedelta(seconds=5)
 _SIGNALS_AT_ONCE = 16
 _LONGEST_NAME = 200
 _MOST_WAITS = 5
@@ -52,16 +61,26 @@ class Cluster:
     heartbeat: float
 
 
+@dataclass
+class _Wait:
+    """A run that is due, for as long as its row stays the same."""
+
+    run: RunRow
+    since: float
+    signal_at: float = 0.0
+
+
 class TemporalWorker(Worker):
     _failure: InvalidInputError | None = None
 
     def __init__(self, engine: Engine, max_runs: int, grace: float, cluster: Cluster) -> None:
         super().__init__(engine, max_runs, grace, threading.Event())
         self._cluster = cluster
-        self._signalled: dict[str, tuple[RunRow, float]] = {}
+        self._waits: dict[str, _Wait] = {}
+        self._full_at = -math.inf
         self._signalling = asyncio.Semaphore(_SIGNALS_AT_ONCE)
         self._has_ended = asyncio.Event()
-        self._warned_at = -_SIGNAL_AGAIN_SECONDS
+        self._warned_at: dict[str, float] = {}
 
     def work(self, until_idle: bool) -> None:
         with self._connected():
@@ -148,48 +167,83 @@ class TemporalWorker(Worker):
     def _room(self) -> int:
         return _MOST_SIGNALLED
 
-    def _must_wait(self, run: RunRow) -> bool:
-        seen, at = self._signalled.get(run.id, (None, 0.0))
-        return super()._must_wait(run) or (seen == run and time.monotonic() < at)
+    def _due(self, now: float) -> list[RunRow]:
+        due = super()._due(now)
+        known = {wait.run: wait for wait in self._waits.values()}
+        self._waits = {run.id: known.get(run) or _Wait(run, time.monotonic()) for run in due}
+        for wait in self._waits.values():
+            if self._must_wait(wait.run):  # It is not Temporal that holds this one up.
+                wait.since = max(wait.since, time.monotonic())
+        return due
 
     def _offer(self, runs: list[RunRow]) -> None:
-        now = time.monotonic()
-        for id in [id for id, (_, at) in self._signalled.copy().items() if at <= now]:
-            self._signalled.pop(id, None)
-        for run in runs:
-            self._signalled[run.id] = (run, now + _SIGNAL_AGAIN_SECONDS)
-            version = run.version
-            if version is None:
-                version = ThreadReader(self._journal, run.thread).start_of(run).version or ""
-            wake = Wake(run.id, self._queue_of((run.flow, version)), self._cluster.heartbeat)
-            with suppress(RuntimeError):  # Its loop has closed, and `_failure` says why.
-                asyncio.run_coroutine_threadsafe(self._signal(run, wake), self._loop)
+        now, places = time.monotonic(), self._max_runs - len(self._active)
+        if places <= 0:
+            self._full_at = now
+        # A worker that has only just had a place freed is about to be given a run for it.
+        is_passed_over = now > self._full_at + _DELIVERY_SECONDS
+        for wait in (self._waits[run.id] for run in runs):
+            if is_passed_over and places > 0 and now > wait.since + _OVERDUE_SECONDS:
+                places, wait.since = places - 1, math.inf
+                self._start(self._take_overdue, wait)
+            elif now >= wait.signal_at:
+                self._start(self._signal, wait)
 
-    async def _signal(self, run: RunRow, wake: Wake) -> None:
+    def _start(
+        self, job: Callable[[_Wait, Wake], Coroutine[None, None, None]], wait: _Wait
+    ) -> None:
+        run, version = wait.run, wait.run.version
+        if version is None:
+            version = ThreadReader(self._journal, run.thread).start_of(run).version or ""
+        wake = Wake(run.id, self._queue_of((run.flow, version)), self._cluster.heartbeat)
+        wait.signal_at = math.inf
+        with suppress(RuntimeError):  # Its loop has closed, and `_failure` says why.
+            asyncio.run_coroutine_threadsafe(job(wait, wake), self._loop)
+
+    def _workflow_id(self, run: RunRow, wake: Wake) -> str:
+        """The queue is part of it, so that a run which waits for a version holds up no other."""
+        return self._name(f"{wake.task_queue.partition('/')[2]}/{run.thread}")
+
+    async def _signal(self, wait: _Wait, wake: Wake) -> None:
         try:
             async with self._signalling:
                 await self._client.start_workflow(
                     WORKFLOW,
                     wake,
-                    # By its queue too, so that one which waits for a version holds up no other.
-                    id=self._name(f"{wake.task_queue.partition('/')[2]}/{run.thread}"),
+                    id=self._workflow_id(wait.run, wake),
                     task_queue=self._cluster.task_queue,
                     task_timeout=timedelta(seconds=max(wake.heartbeat, 1)),
                     start_signal=WAKE,
                     start_signal_args=[wake],
-                    rpc_timeout=timedelta(seconds=5),
+                    rpc_timeout=_RPC_TIMEOUT,
                 )
         except RPCError as error:
-            self._signalled[run.id] = (run, time.monotonic() + 1)
-            if time.monotonic() > self._warned_at + _SIGNAL_AGAIN_SECONDS:
-                self._warned_at = time.monotonic()
-                log.warning("Temporal has not taken run %s, and is asked again: %s", run.id, error)
+            wait.signal_at = time.monotonic() + 1
+            self._warn("Temporal has not taken run %s, and is asked again: %s", wake.run, error)
+
+    async def _take_overdue(self, wait: _Wait, wake: Wake) -> None:
+        """End the run's workflow, which would swallow its next signals too, and take the run."""
+        self._warn("Temporal has not handed out run %s, so it is taken from the journal.", wake.run)
+        workflow = self._client.get_workflow_handle(self._workflow_id(wait.run, wake))
+        with suppress(RPCError):
+            await workflow.terminate(reason="Its run was overdue.", rpc_timeout=_RPC_TIMEOUT)
+        with suppress(ApplicationError, JournalError):
+            await self._see_to(wake.run)
+        # If the run still stands as it did, it needs a new workflow.
+        wait.since, wait.signal_at = time.monotonic(), 0.0
+
+    def _warn(self, message: str, *arguments: object) -> None:
+        if time.monotonic() > self._warned_at.get(message, -math.inf) + _WARN_AGAIN_SECONDS:
+            self._warned_at[message] = time.monotonic()
+            log.warning(message, *arguments)
 
     @activity.defn(name=ACTIVITY)
     async def _segment(self, run_id: str) -> None:
         """If Temporal cancels it, the run goes on: only its lease says whose it is."""
         beating = asyncio.create_task(self._beat())
         try:
+            if self.is_stopping:  # A read from a database that is away would hold up the exit.
+                raise _for_another_worker()
             if not await asyncio.to_thread(self._journal.runs, id=run_id):
                 log.warning(
                     "Run %s is not in this journal. Give each journal its own --task-queue.", run_id
@@ -204,11 +258,11 @@ class TemporalWorker(Worker):
         """A task of a lost run keeps its place here until it returns, unknown to Temporal."""
         waits = 0
         while (run := await asyncio.to_thread(self._unsettled, run_id)) is not None:
-            is_refused = run_id in self._refused and super()._must_wait(run)
+            is_refused = run_id in self._refused and self._must_wait(run)
             if self.is_stopping or is_refused or waits >= _MOST_WAITS:
                 raise _for_another_worker()
             is_full = len(self._active) >= self._max_runs
-            if super()._must_wait(run) or is_full or not self._can_take(run):
+            if self._must_wait(run) or is_full or not self._can_take(run):
                 waits += 1
                 await asyncio.sleep(0.1)
                 continue
@@ -216,6 +270,8 @@ class TemporalWorker(Worker):
             done.set_running_or_notify_cancel()
             self._take(run, partial(done.set_result, None))
             await asyncio.wrap_future(done)
+            if len(self._active) + 1 >= self._max_runs:  # A look may never see a short run.
+                self._full_at = time.monotonic()
 
     def _unsettled(self, run_id: str) -> RunRow | None:
         now = self._journal.clock._timestamp()

@@ -1,0 +1,99 @@
+"""What a worker asks of Temporal, and what it does when Temporal fails to hand a run out."""
+
+import asyncio
+import time
+from itertools import count
+
+import pytest
+from support.processes import TOWPATH, started, wait_until
+from temporalio.client import Client, WorkflowExecutionStatus
+
+from towpath import Engine
+from towpath.temporal.workflow import WORKFLOW, Wake
+
+pytestmark = pytest.mark.thorough
+
+APP = """
+import time
+from pathlib import Path
+from towpath import DAG, Task
+
+def work(hold: bool = False):
+    Path("began").touch()
+    while hold and not Path("go").exists():
+        time.sleep(0.01)
+
+flow = DAG([Task("work", work)], name="job")
+"""
+# In the worker, an hour passes in each second once the file `hurry` is there.
+HURRY = """
+import types
+from towpath.temporal import worker
+
+def monotonic():
+    hurry = Path("hurry")
+    hours = time.time() - hurry.stat().st_mtime if hurry.exists() else 0
+    return time.monotonic() + 3600 * hours
+
+worker.time = types.SimpleNamespace(monotonic=monotonic)
+"""
+_queues = (f"queue{n}" for n in count())
+
+
+@pytest.fixture
+def queue():
+    return next(_queues)
+
+
+@pytest.fixture
+def flow(tmp_path):
+    (tmp_path / "app.py").write_text(APP + HURRY)
+    exec(APP, namespace := {})
+    return namespace["flow"]
+
+
+def worker(folder, db, temporal, queue):
+    options = ("--db", db, "--temporal", temporal.address, "--task-queue", queue, "--max-runs", 1)
+    return started(*TOWPATH, "worker", "app.py:flow", *options, cwd=folder)
+
+
+def ask(temporal, question):
+    async def connected():
+        return await question(await Client.connect(temporal.address))
+
+    return asyncio.run(connected())
+
+
+def test_a_run_that_waits_for_a_place_is_signalled_once(tmp_path, db, temporal, queue, flow):
+    with Engine(db) as engine, worker(tmp_path, db, temporal, queue):
+        engine.submit(flow, {"hold": True})
+        wait_until((tmp_path / "began").exists)
+        waiting = engine.submit(flow, id="waiting")
+        (tmp_path / "hurry").touch()
+        time.sleep(3)
+        handle = f"{queue}/job/waiting"
+        history = ask(temporal, lambda client: client.get_workflow_handle(handle).fetch_history())
+        signal = "workflow_execution_signaled_event_attributes"
+        assert sum(event.HasField(signal) for event in history.events) == 1
+        (tmp_path / "go").touch()
+        assert waiting.wait(60).status == "succeeded"
+
+
+@pytest.mark.parametrize("lost", ["workflow task", "activity task"])
+def test_a_run_whose_task_temporal_has_lost_goes_on(tmp_path, db, temporal, queue, flow, lost):
+    """To its workflow, a task on a queue that nobody polls is the same as one that is lost."""
+    wake = Wake("r", "nowhere", 1.0)
+    options = {
+        "id": f"{queue}/job/r",
+        "task_queue": queue if lost == "activity task" else "nowhere",
+    }
+    stuck = ask(temporal, lambda client: client.start_workflow(WORKFLOW, wake, **options))
+    with Engine(db) as engine, worker(tmp_path, db, temporal, queue):
+        assert engine.submit(flow).wait(60).status == "succeeded"
+        (tmp_path / "hurry").touch()
+        assert engine.submit(flow, id="r").wait(60).status == "succeeded"
+    described = ask(
+        temporal,
+        lambda client: client.get_workflow_handle(stuck.id, run_id=stuck.result_run_id).describe(),
+    )
+    assert described.status == WorkflowExecutionStatus.TERMINATED
