@@ -80,8 +80,15 @@ def listeners(server):
 
 @pytest.fixture
 def pair(postgres):
+    """It asks for `postgres` so as to be skipped, and marked, as that is."""
     with Postgres("fsync=off") as primary, Standby(primary, "fsync=off") as standby:
         yield primary, standby
+
+
+def catch_up(standby, primary):
+    [(written,)] = query(primary.url, "SELECT pg_current_wal_lsn()::text")
+    has_replayed = f"SELECT pg_last_wal_replay_lsn() >= '{written}'"
+    wait_until(lambda: query(standby.url, has_replayed) == [(True,)])
 
 
 def of_both(first, second):
@@ -89,7 +96,7 @@ def of_both(first, second):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("way", ["two hosts", "one name"])
+@pytest.mark.parametrize("way", ["two hosts", pytest.param("one name", marks=pytest.mark.slow)])
 def test_work_goes_on_after_a_switchover(pair, way, impatient):
     old, new = pair
     with ExitStack() as stack:
@@ -117,21 +124,17 @@ def test_the_primary_is_preferred_and_a_standby_alone_can_be_read(pair):
     primary, standby = pair
     with Engine(of_both(standby, primary)) as engine:
         engine.run(FLOW, id="r")
-    [(written,)] = query(primary.url, "SELECT pg_current_wal_lsn()::text")
-    caught_up = f"SELECT pg_last_wal_replay_lsn() >= '{written}'"
-    wait_until(lambda: query(standby.url, caught_up) == [(True,)])
+    catch_up(standby, primary)
     with Engine(standby.url) as engine:
         assert engine.get("r").status == "succeeded"
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_primary_that_is_made_read_only_without_a_restart_is_left(pair, impatient):
     old, new = pair
     with Engine(of_both(old, new), flows=[FLOW]) as engine, working(engine):
         wait_until(lambda: listeners(old))
-        [(written,)] = query(old.url, "SELECT pg_current_wal_lsn()::text")
-        caught_up = f"SELECT pg_last_wal_replay_lsn() >= '{written}'"
-        wait_until(lambda: query(new.url, caught_up) == [(True,)])
+        catch_up(new, old)
         query(old.url, "ALTER SYSTEM SET default_transaction_read_only = on")
         query(old.url, "SELECT pg_reload_conf()")
         new.promote()
@@ -206,7 +209,7 @@ def test_a_server_that_stays_silent_is_an_error(postgres, url, impatient, monkey
             engine.runs()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_sigterm_stops_a_worker_whose_server_is_silent(postgres, url, tmp_path):
     (tmp_path / "app.py").write_text(APP)
     exec(APP, namespace := {})

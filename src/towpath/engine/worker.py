@@ -49,6 +49,7 @@ class Worker:
         self._grace = grace
         self._stop = stop
         self._is_signalled = False
+        self._grace_ends_at = math.inf
         self._bell = scheduler().new_event()
         self._active: dict[str, WorkerSession | None] = {}
         self._not_before: dict[str, float] = {}
@@ -234,14 +235,20 @@ class Worker:
             presence.announce(self._journal, owner, self._engine._flows.ids(), self._refused.copy())
             presence.workers_of(self._journal, tidy=True)
 
+    def _begin_grace(self) -> None:
+        """Count the grace from the first call, since a silent database may delay the next."""
+        if not self._is_signalled:
+            self._is_signalled, self._grace_ends_at = True, scheduler().monotonic() + self._grace
+            self._journal.give_up_after(self._grace)
+
     def _hand_back(self) -> None:
-        self._is_signalled, deadline = True, scheduler().monotonic() + self._grace
+        self._begin_grace()
         try:
             for session in filter(None, self._active.copy().values()):
                 session.hand_back()
             if self._active:
                 log.info("Stopping. Tasks in flight have %g s to finish.", self._grace)
-            while self._active and scheduler().monotonic() < deadline:
+            while self._active and scheduler().monotonic() < self._grace_ends_at:
                 scheduler().sleep(0.02)
         finally:
             for id, left in self._active.copy().items():
@@ -256,8 +263,7 @@ class Worker:
         def stop(*_: object) -> None:
             if self._is_signalled:
                 raise KeyboardInterrupt
-            self._is_signalled = True
-            self._journal.give_up_after(self._grace)
+            self._begin_grace()
             # Setting an event takes a lock, which the interrupted code may be holding.
             threading.Thread(target=self._bell.set, daemon=True).start()
 

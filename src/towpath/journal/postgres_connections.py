@@ -30,7 +30,7 @@ SILENCE_SECONDS = 5.0
 """How long a connection may be silent before the server is asked about it."""
 
 _LONGEST_STATEMENT_SECONDS = 600.0
-_LAST_CHANCE_SECONDS = 1.0
+_LAST_CHANCE_SECONDS = 3.0  # Of silence, once a worker's time to stop is up.
 _LARGEST_STATEMENT = 1_000_000_000
 _BYTES_A_SECOND = 5_000_000  # The least that a large statement is expected to travel at.
 _DEFAULTS = {
