@@ -212,6 +212,7 @@ def _undisturbed_by_the_interpreter():
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+            gc.collect(0)  # Coroutines of dead processes would warn that they were never awaited.
     finally:
         gc.enable()
 

@@ -57,6 +57,29 @@ def poison(trial):
     trial.script = partial(_queue_and_start, trial, ids)
 
 
+def bystander(trial):
+    """A healthy run with slow tasks, in a worker to which one deadly run comes after another."""
+    chance, ids = trial.chance, []
+    trial.add_random("healthy", most_tasks=3)
+    trial.codes["healthy"].task_seconds = 4
+    for number in range(chance.randint(1, 4)):
+        place = chance.choice(["task", "task", *PLACES])
+        habit = Habit("kill", place, chance.choice([math.inf, 1, 2]), skips=0)
+        ids.append(trial.add_random(f"poison{number}", habit, most_tasks=1))
+
+    def send_the_others():
+        for id in ids[1:]:
+            deaths = trial.deaths.total() + chance.randint(1, 3)
+            trial.person.pause(lambda deaths=deaths: trial.deaths.total() >= deaths, timeout=30)
+            trial.submit(id)
+
+    def script():
+        _queue_and_start(trial, ["healthy", ids[0]])
+        trial.person.submit(send_the_others)
+
+    trial.faults_left, trial.hosts, trial.script = 0, [Worker(trial, 8)], script
+
+
 def clean_stops(trial):
     """A run whose process is stopped cleanly at the same point, more often than it may crash."""
     place = trial.chance.choice(["task", "task", "effect", "reconcile", "compensation"])
@@ -123,7 +146,8 @@ SHARES = {
     one_run: 8,
     forks: 3,
     several_runs: 3,
-    poison: 3,
+    poison: 2,
+    bystander: 1,
     clean_stops: 2,
     pollers: 0.4,
     hung_tasks: 0.6,

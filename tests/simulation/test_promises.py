@@ -26,6 +26,7 @@ MUST_HAPPEN = {
         *(f"kill in {it}" for it in ("task", "effect", "reconcile", "compensation")),
         *("kill in condition", "kill in reducer", "given up as crashed", "result compared"),
     ],
+    scenarios.bystander: ["kill in task", "given up as crashed", "result compared"],
     scenarios.clean_stops: [
         *(f"stop in {it}" for it in ("task", "effect", "reconcile", "compensation")),
         *("sync driver", "async driver", "nested flow"),

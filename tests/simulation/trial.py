@@ -127,7 +127,8 @@ class Trial:
         """Be a moment in user code, at which other threads may run and anything may happen."""
         process = current_scheduler.get()
         self.turns.note_news()
-        yield self.task_seconds * self.chance.choice([0.2, 1]) if place == "task" else 0
+        seconds = code.task_seconds or self.task_seconds
+        yield seconds * self.chance.choice([0.2, 1]) if place == "task" else 0
         faults = ["crash", "hang", "cancel", "stop", *("error" for _ in errors)]
         if place == "effect" and len(self.hosts) > 1:
             faults.remove("hang")  # Another process could not know that the call is going on.

@@ -94,6 +94,7 @@ class Code:
     def __init__(self, trial, run, habit=None):
         self._trial, self.run, self.habit = trial, run, habit
         self.place = habit and habit.place
+        self.task_seconds = None  # If its tasks are slower or quicker than the trial's others.
         self.tasks_by_effect = {}  # The task, and whether it cleans up, by an effect's argument.
 
     def body(self, chance, value, role, needs, cleans_up, is_async):
