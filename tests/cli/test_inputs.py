@@ -58,7 +58,6 @@ BOMB = "any:\n- &a0 [x]\n" + "".join(f"- &a{n + 1} [*a{n}, *a{n}]\n" for n in ra
         ("in.json", '{"n": 1, "n": 2}', "'n' stands twice"),
         ("in.json", "[1]", "holds a list"),
         ("in.json", '{"n": "many"}', "'n' must be a whole number"),
-        ("in.json", "[" * 50_000, "nested too deep"),
         ("in.json", " " * 100_001, "value_bytes"),
         ("in.yaml", "n: 1\nn: 2", "again on line 2"),
         ("in.yaml", "n: 1\n\tany: 2", "line 2"),
@@ -74,3 +73,9 @@ def test_a_bad_file_names_the_cause(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(TowpathError, match=message):
         read_input(PLAN, str(tmp_path / name), [])
+
+
+def test_json_that_is_too_deep_for_any_stack_names_the_cause(tmp_path):
+    (tmp_path / "in.json").write_text("[" * 5_000_000)
+    with pytest.raises(TowpathError, match="nested too deep"):
+        read_input(DAG()._plan, str(tmp_path / "in.json"), [])
