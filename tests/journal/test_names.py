@@ -1,5 +1,6 @@
 """Names that are long, or not in ASCII, work alike on every store."""
 
+import enum
 import logging
 import random
 
@@ -53,3 +54,9 @@ def test_a_search_ignores_case_in_every_script(location):
             "offat": [],
         }.items():
             assert [run.id for run in journal.runs(search=search)] == ids
+
+
+def test_runs_are_found_by_a_flows_name_that_is_an_enum(engine):
+    name = enum.Enum("Flows", {"ETL": "etl"}, type=str).ETL
+    run = engine.run(DAG(name=name))
+    assert [it.id for it in engine.runs(flow=name)] == [run.id]

@@ -21,6 +21,7 @@ from towpath.journal.tables import (
 
 
 def _add_checksums(database: Database, execute: Execute) -> None:
+    """Fill in format 4's columns. A format that changes these tables must keep their old form."""
     for table in (RUNS, KEYS, NOTES, MAIL, ITEMS):
         _fill_new_columns(table, database, execute)
 

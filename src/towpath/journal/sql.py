@@ -37,6 +37,7 @@ from towpath.journal.tables import (
     NOTES,
     REMARKS,
     RUNS,
+    STATUSES,
     Read,
     Table,
     damaged,
@@ -51,7 +52,6 @@ from towpath.journal.tables import (
 log = logging.getLogger("towpath.worker")
 
 _INLINE_PAYLOAD_BYTES = 16_384
-_STATUSES = {status.value for status in RunStatus}
 
 
 class SqlJournal(Journal):
@@ -180,7 +180,7 @@ class SqlJournal(Journal):
             f"{'' if status is None else 'WHERE status = ?'} GROUP BY flow, status",
             () if status is None else (status.value,),
         )
-        if unknown := [status for _, status, *_ in rows if status not in _STATUSES]:
+        if unknown := [status for _, status, *_ in rows if status not in STATUSES]:
             raise damaged(self.name, f"a run is listed as {unknown[0]!r:.40}")
         return [Headcount(flow, RunStatus(status), *rest) for flow, status, *rest in rows]
 
@@ -387,10 +387,7 @@ class SqlJournal(Journal):
         )
 
     def _run(self, row: Sequence[Any], name: Sequence[str]) -> RunRow:
-        fields = RUNS.checked(row, self.name, name)
-        if fields[3] not in _STATUSES:  # It was damaged before it was given a checksum.
-            raise RUNS.damage_to(row, self.name)
-        return run_from(fields)
+        return run_from(RUNS.checked(row, self.name, name))
 
     def _is_usable(self, table: Table, row: Sequence[Any]) -> bool:
         """Tell whether the row is intact, and log it once if it is not."""
@@ -426,7 +423,7 @@ def _parameters(name: str, value: object) -> list[object]:
         return [str(value), name_digest(str(value))]
     if name == "search":
         return [folded(str(value))]
-    return [str(value) if isinstance(value, str) else value]
+    return [str.__str__(value) if isinstance(value, str) else value]  # The text of an enum.
 
 
 def _among(statuses: Collection[RunStatus]) -> str:

@@ -20,6 +20,8 @@ from towpath.journal.database import Database
 
 Read = Callable[[str, Sequence[Any]], list[Any]]
 
+STATUSES = frozenset(status.value for status in RunStatus)
+
 _ROWS_A_PAGE = 200
 _CHECKSUM_BYTES, _NAME_DIGEST_BYTES = 8, 16
 
@@ -92,14 +94,20 @@ class Table:
             yield read(f"{select} ({','.join('?' * len(some))})", some)
 
 
+class _Runs(Table):
+    def is_intact(self, row: Sequence[Any]) -> bool:
+        """Also look at the status, which may have been damaged before the row got a checksum."""
+        return row[3] in STATUSES and super().is_intact(row)
+
+
 class _Remarks(Table):
     def is_intact(self, row: Sequence[Any]) -> bool:
-        """Those from before format 4 have no checksum. They decide nothing, and may be millions."""
+        """Accept a remark from before format 4, which has no checksum and decides nothing."""
         return row[-1] is None or super().is_intact(row)
 
 
 RUN_SEARCH_FIELDS = ("folded", "thread_digest")
-RUNS = Table(
+RUNS = _Runs(
     "towpath_runs",
     (*RunRow._fields, *RUN_SEARCH_FIELDS),
     "the row in which run {id!r:.200} is listed as {status!s:.40}",

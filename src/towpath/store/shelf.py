@@ -179,7 +179,7 @@ class Shelf(BaseStore):
 
         def namespaces_from(offset: int) -> Iterator[Namespace]:
             found = (it for it in self._namespaces() if all(fits(it, each) for each in conditions))
-            return iter(sorted({it[: op.max_depth] for it in found})[offset:])
+            return iter(sorted(dict.fromkeys(it[: op.max_depth] for it in found))[offset:])
 
         return self._page((conditions, op.max_depth), (), op, namespaces_from)
 
