@@ -74,6 +74,11 @@ class EffectRecord:
         return idempotency_key(self.intent.key, self.intent.generation)
 
     @property
+    def aliases(self) -> tuple[str, ...]:
+        """What a person may call it, besides its key."""
+        return self.idempotency_key, self.intent.name, self.intent.task
+
+    @property
     def can_be_settled(self) -> bool:
         """Without a person."""
         return self.intent.can_reconcile or self.intent.is_idempotent
@@ -118,6 +123,7 @@ class Book:
         self.cancellation: CancelRequested | None = None
         self.used: dict[str, BudgetUsed] = {}
         self._blocked_sites: Counter[tuple[str, ...]] = Counter()  # With every site around them.
+        self._keys_by_alias: dict[str, dict[str, None]] | None = None  # Made when first needed.
         self._keys_by_call: dict[tuple[str, ...], dict[str, None]] = {}
         for event in events:
             self.add(event)
@@ -152,6 +158,19 @@ class Book:
     def has_call_in_flight(self) -> bool:
         return any(it.status is _E.STARTED for it in list(self.in_doubt.values()))
 
+    @property
+    def needs_a_person(self) -> bool:
+        return self.is_blocked(())
+
+    def known_as(self, alias: str) -> list[EffectRecord]:
+        """Return the effects that have this name, task or idempotency key."""
+        if self._keys_by_alias is None:
+            self._keys_by_alias = {}
+            for record in self.effects.values():
+                self._index(record)
+        records = (self.effects[key] for key in self._keys_by_alias.get(alias, ()))
+        return [record for record in records if alias in record.aliases]
+
     def blocking(self) -> list[EffectRecord]:
         return [record for record in list(self.in_doubt.values()) if record.needs_a_person]
 
@@ -167,10 +186,15 @@ class Book:
         """Those that the run can no longer build on."""
         return [it for it in self.effects.values() if it.status in (_E.COMPENSATED, _E.HANDED_OVER)]
 
+    def _index(self, record: EffectRecord) -> None:
+        if self._keys_by_alias is not None:
+            for alias in record.aliases:
+                self._keys_by_alias.setdefault(alias, {})[record.key] = None
+
     def _count(self, record: EffectRecord | None, change: int) -> None:
         if record is not None and record.needs_a_person:
-            for depth in range(len(record.intent.site)):
-                self._blocked_sites[tuple(record.intent.site[: depth + 1])] += change
+            for depth in range(len(record.intent.site) + 1):
+                self._blocked_sites[tuple(record.intent.site[:depth])] += change
 
     def _started(self, intent: EffectStarted) -> EffectRecord:
         # One in doubt keeps its place, since it may have happened back then.
@@ -178,6 +202,7 @@ class Book:
             self.effects.pop(intent.key, None)
         crashes = 0 if earlier is None else earlier.crashes
         record = self.effects[intent.key] = EffectRecord(intent, crashes=crashes)
+        self._index(record)
         if not intent.is_business:
             self._keys_by_call.setdefault((*intent.site, intent.name), {})[intent.key] = None
         return record

@@ -44,7 +44,7 @@ class Ending:
             machine.cancel()
         elif machine.setup.host.wake_answered():
             return
-        elif self.book is not None and self.book.blocking():
+        elif self.book is not None and self.book.needs_a_person:
             self._call_a_person()
         else:
             wake_at = machine.wake_at

@@ -12,6 +12,7 @@ from towpath.core.events import (
     Asked,
     Event,
     QuestionAnswered,
+    QuestionEvent,
     QuestionLapsed,
     QuestionWithdrawn,
     TaskAsked,
@@ -31,23 +32,23 @@ class Questions:
         self.ever_asked: dict[str, Asked] = {}
         self._ids_by_path: dict[str, dict[str, None]] = {}
         self._by_task: dict[tuple[str, int | None], list[Asked]] = {}
-        self._task_of: dict[str, tuple[str, int | None]] = {}
+        self._standing: set[str] = set()  # The ids of `asked()`.
+        self._open: set[str] = set()
         for event in events:
             self.add(event)
 
     def add(self, event: Event) -> None:
         match event:
             case TaskAsked():
-                self._by_task[event.name, event.item] = list(event.questions)
                 for asked in event.questions:
                     self.ever_asked[asked[0]] = asked
-                    self._task_of[asked[0]] = event.name, event.item
                     self.lapsed.discard(asked[0])  # A person's retry asks it anew.
                     self._ids_by_path.setdefault(asked[1], {})[asked[0]] = None
+                self._replace((event.name, event.item), list(event.questions))
             case TaskCompleted():
-                self._by_task.pop((event.name, event.item), None)
+                self._replace((event.name, event.item), None)
             case TaskDropped() if event.status is CANCELLED and not event.collateral:
-                self._by_task.pop((event.name, event.item), None)
+                self._replace((event.name, event.item), None)
             case QuestionAnswered():
                 self.answers[event.id] = event
             case AnswerRefused():
@@ -57,6 +58,26 @@ class Questions:
                 self.withdrawn.add(event.id)
             case QuestionLapsed():
                 self.lapsed.add(event.id)
+        if isinstance(event, QuestionEvent):
+            self._review(event.id)
+
+    def _replace(self, task: tuple[str, int | None], questions: list[Asked] | None) -> None:
+        for id, _, _ in self._by_task.get(task, ()):
+            self._standing.discard(id)
+            self._open.discard(id)
+        if questions is None:
+            self._by_task.pop(task, None)
+            return
+        self._by_task[task] = questions
+        for id, _, _ in questions:
+            self._standing.add(id)
+            self._review(id)
+
+    def _review(self, id: str) -> None:
+        if id in self._standing and not self.is_closed(id):
+            self._open.add(id)
+        else:
+            self._open.discard(id)
 
     def asked(self) -> dict[str, Asked]:
         """The latest questions of the tasks that have not finished, answered or not."""
@@ -65,9 +86,12 @@ class Questions:
     def open(self) -> dict[str, Asked]:
         return {id: asked for id, asked in self.asked().items() if not self.is_closed(id)}
 
+    @property
+    def has_open(self) -> bool:
+        return bool(self._open)
+
     def is_open(self, id: str) -> bool:
-        latest = self._by_task.get(self._task_of[id], ()) if id in self._task_of else ()
-        return not self.is_closed(id) and any(asked[0] == id for asked in latest)
+        return id in self._open
 
     def open_ones_called(self, name: str) -> list[str]:
         """By an id, or by a task's path."""

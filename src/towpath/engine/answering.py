@@ -17,12 +17,11 @@ from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_by, did_you_mean, listing
 from towpath.core.questions import Questions
 from towpath.core.status import RunStatus
-from towpath.engine.asked import AskedSoFar
 from towpath.engine.records import Question
+from towpath.engine.run_view import RunView
 from towpath.execution.desk import as_message
 from towpath.execution.session import present_caller
 from towpath.journal.base import ROOT, Journal, Lease, RunRow
-from towpath.journal.books import read_book
 from towpath.journal.clock import moment, pauses
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
@@ -31,9 +30,9 @@ from towpath.journal.scheduler import scheduler
 from towpath.journal.writer import ThreadWriter
 
 
-def open_questions(asked: AskedSoFar, run: RunRow) -> list[Question]:
-    now = moment(asked.reader.journal.clock._timestamp())
-    with asked.of(run) as questions:
+def open_questions(view: RunView, run: RunRow) -> list[Question]:
+    now = moment(view.reader.journal.clock._timestamp())
+    with view.questions(run) as questions:
         described = (_described(id, questions) for id in questions.open())
         return [it for it in described if it.deadline is None or now < it.deadline]
 
@@ -53,17 +52,17 @@ def _described(id: str, questions: Questions) -> Question:
 
 
 def record_answer(
-    keeper: Keeper, asked: AskedSoFar, run: RunRow, value: Any, wanted: str | None, by: str | None
+    keeper: Keeper, view: RunView, run: RunRow, value: Any, wanted: str | None, by: str | None
 ) -> None:
     """If another process has the run, the answer is posted to it, and this waits for its word."""
     journal, waits = keeper.journal, pauses()
-    reader = asked.reader
+    reader = view.reader
     # A cancel queues a run that waits, so one that waits again has a question of its cleaning up.
-    if run.status is RunStatus.QUEUED and read_book(reader, run.id).cancellation is not None:
+    if run.status is RunStatus.QUEUED and _is_cancelled(view):
         raise RunConflictError(
             f"Run {run.id!r} has been cancelled. Resume it, so that it cleans up."
         )
-    with asked.of(run) as questions:
+    with view.questions(run) as questions:
         question = _described(_choose(reader, run, questions, wanted), questions)
         has_type = questions.ever_asked[question.id][2].load()[2]
     if question.deadline is not None and moment(journal.clock._timestamp()) >= question.deadline:
@@ -80,16 +79,21 @@ def record_answer(
                 is_posted = True
                 keeper.ring(run.thread)
             scheduler().sleep(next(waits))
-            if _is_recorded(asked, run, answer):
+            if _is_recorded(view, run, answer):
                 return
         try:
-            if not _is_recorded(asked, run, answer):
+            if not _is_recorded(view, run, answer):
                 _record(journal, lease, run, answer)
         finally:
             keeper.release(lease)
     finally:
         if is_posted:
             journal.discard(receipt)
+
+
+def _is_cancelled(view: RunView) -> bool:
+    with view.book() as book:
+        return book.cancellation is not None
 
 
 def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswered) -> None:
@@ -100,10 +104,10 @@ def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswere
     writer.commit()
 
 
-def _is_recorded(asked: AskedSoFar, run: RunRow, answer: QuestionAnswered) -> bool:
+def _is_recorded(view: RunView, run: RunRow, answer: QuestionAnswered) -> bool:
     """False while the question is still open. It raises if it has closed in any other way."""
-    reader = asked.reader
-    with asked.of(run := reader.journal.runs(id=run.id)[0]) as questions:
+    reader = view.reader
+    with view.questions(run := reader.journal.runs(id=run.id)[0]) as questions:
         is_open = questions.is_open(answer.id)
         may_have_come = not is_open or answer.id in questions.refusals
     if may_have_come and any(

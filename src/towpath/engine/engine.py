@@ -15,6 +15,7 @@ from towpath.engine.catalogue import Catalogue, check_flow
 from towpath.engine.pruning import Pruned, Pruning
 from towpath.engine.releases import end_canary, record_release, release_of, version_for
 from towpath.engine.run import Run
+from towpath.engine.run_view import recent_views
 from towpath.engine.schedule_handle import ScheduleHandle
 from towpath.engine.schedules import CatchUp, Overlap, Schedule, declare, stored_schedules
 from towpath.engine.sessions import SubmitSession
@@ -67,6 +68,7 @@ class Engine:
         self._is_served = False
         self._keeper = Keeper(open_journal(db), lease_seconds)
         self._keeper.journal.clock = clock or SYSTEM_CLOCK
+        self._view_of = recent_views(self._keeper.journal)
 
     def run(
         self,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from towpath.core.duration import Duration, seconds
@@ -13,7 +14,6 @@ from towpath.core.failure import Failure
 from towpath.core.names import check_by
 from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.engine.answering import open_questions, record_answer
-from towpath.engine.asked import AskedSoFar
 from towpath.engine.catalogue import check_flow
 from towpath.engine.effects import cancellation_of, effects_of
 from towpath.engine.follower import Follower
@@ -23,6 +23,7 @@ from towpath.engine.records import Cancellation, EffectInfo, Event, LogLine, Que
 from towpath.engine.remarks import logs_of
 from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.retrying import record_retry
+from towpath.engine.run_view import RunView
 from towpath.engine.steering import record_cancel, record_resolution
 from towpath.engine.transfer import export_run
 from towpath.execution import sync_driver
@@ -49,7 +50,6 @@ class Run:
         self._engine = engine
         self._journal = engine._keeper.journal
         self._reader = ThreadReader(self._journal, row.thread)
-        self._asked = AskedSoFar(self._reader)
         self._flow = flow
 
     @property
@@ -110,7 +110,7 @@ class Run:
     @property
     def questions(self) -> list[Question]:
         """Those that wait for an answer."""
-        return open_questions(self._asked, self._row())
+        return open_questions(self._view, self._row())
 
     @property
     def logs(self) -> list[LogLine]:
@@ -164,12 +164,12 @@ class Run:
         Of several open questions, name one: by itself, by its id, or by its task.
         """
         wanted = question.id if isinstance(question, Question) else question
-        record_answer(self._engine._keeper, self._asked, self._row(), value, wanted, by)
+        record_answer(self._engine._keeper, self._view, self._row(), value, wanted, by)
         return self
 
     def cancel(self, *, by: str | None = None, reason: str | None = None) -> Self:
         """Record that it must stop. The process that has the run, or else `resume`, cleans up."""
-        record_cancel(self._engine._keeper, self._row(), by, reason)
+        record_cancel(self._engine._keeper, self._view, self._row(), by, reason)
         return self
 
     def resolve(
@@ -180,7 +180,7 @@ class Run:
         Of a compensation that has failed, say whether it has been done by hand.
         """
         wanted = key.key if isinstance(key, EffectInfo) else str(key)
-        record_resolution(self._engine._keeper, self._row(), wanted, done, result, by)
+        record_resolution(self._engine._keeper, self._view, self._row(), wanted, done, result, by)
         return self
 
     def migrate(
@@ -241,6 +241,10 @@ class Run:
             return f"<Run {self.id!r} of {self.flow!r}: {self.status}>"
         except TowpathError:  # It has been pruned, or the journal is away.
             return f"<Run {self.id!r} of {self.flow!r}>"
+
+    @cached_property
+    def _view(self) -> RunView:
+        return self._engine._view_of(self.thread, self.id)
 
     def _row(self) -> RunRow:
         return self._engine._row(self.id)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from towpath.core.book import Book, EffectRecord
@@ -12,29 +13,32 @@ from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import check_by, did_you_mean, listing
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.results import verdict_of
+from towpath.engine.run_view import RunView
 from towpath.execution import observer
 from towpath.execution.letters import Cancel, Letter, Resolve, as_message, is_resolvable
 from towpath.execution.session import present_caller
 from towpath.journal.base import ROOT, Lease, RunRow
-from towpath.journal.books import BookWriter, read_book
+from towpath.journal.books import BookWriter
 from towpath.journal.clock import pauses
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
-from towpath.journal.reader import ThreadReader
 from towpath.journal.scheduler import scheduler
 from towpath.journal.writer import ThreadWriter
 
 _LONGEST_REASON = 10_000
 
 
-def record_cancel(keeper: Keeper, run: RunRow, by: str | None, reason: str | None) -> None:
-    reader = ThreadReader(keeper.journal, run.thread)
+def record_cancel(
+    keeper: Keeper, view: RunView, run: RunRow, by: str | None, reason: str | None
+) -> None:
+    reader = view.reader
     if reason is not None:
         reason = str(reason)[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
 
     def is_recorded(run: RunRow, is_idle: bool) -> bool:
-        if run.status is RunStatus.CANCELLED or read_book(reader, run.id).cancellation is not None:
-            return True
+        with view.book() as book:
+            if run.status is RunStatus.CANCELLED or book.cancellation is not None:
+                return True
         if run.status in ENDED:
             raise RunConflictError(f"Run {run.id!r} has {run.status}, so it cannot be cancelled.")
         return False
@@ -47,24 +51,25 @@ def record_cancel(keeper: Keeper, run: RunRow, by: str | None, reason: str | Non
             return [RunEnded(RunStatus.CANCELLED, None, [])]
         return [] if run.status in (RunStatus.RUNNING, RunStatus.QUEUED) else [RunQueued()]
 
-    _deliver(keeper, run, Cancel(run.id, check_by(by), reason), is_recorded, sequel)
+    _deliver(keeper, view, run, Cancel(run.id, check_by(by), reason), is_recorded, sequel)
 
 
 def record_resolution(
-    keeper: Keeper, run: RunRow, key: str, done: bool, result: Any, by: str | None
+    keeper: Keeper, view: RunView, run: RunRow, key: str, done: bool, result: Any, by: str | None
 ) -> None:
-    journal = keeper.journal
-    reader = ThreadReader(journal, run.thread)
+    journal, reader = keeper.journal, view.reader
     if not isinstance(done, bool):
         raise InvalidInputError(f"done is True or False, not {done!r:.60}.")
     if result is not None and not done:
         raise InvalidInputError("What was not done has no result. Leave it out, or say done=True.")
-    before = _find(run, read_book(reader, run.id), key)
+    with view.book() as book:
+        before = copy(_find(run, book, key))
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(result, "the result")
     letter = Resolve(run.id, before.key, done, stored.data, check_by(by))
 
     def is_recorded(run: RunRow, is_idle: bool) -> bool:
-        record = read_book(reader, run.id).effects[before.key]
+        with view.book() as book:
+            record = copy(book.effects[before.key])
         if record.status is not before.status and (
             (record.how, record.by) == (RESOLVED, by) or record.how in (REUSED, RECONCILED)
         ):
@@ -76,22 +81,22 @@ def record_resolution(
         return False
 
     def sequel(run: RunRow, book: Book) -> list[Event]:
-        if run.status is not RunStatus.NEEDS_ATTENTION or book.blocking():
+        if run.status is not RunStatus.NEEDS_ATTENTION or book.needs_a_person:
             return []
         verdict = verdict_of(reader, run)
         return [RunQueued() if verdict is None else RunCompensating(*verdict)]
 
-    _deliver(keeper, run, letter, is_recorded, sequel)
+    _deliver(keeper, view, run, letter, is_recorded, sequel)
 
 
 def _find(run: RunRow, book: Book, wanted: str) -> EffectRecord:
     """By its key or, if that tells it from the others in doubt, by its name or its task."""
     if wanted in book.effects:
         return book.effects[wanted]
-    open = [record for record in book.effects.values() if is_resolvable(record, is_idle=True)]
-    matching = [it for it in open if wanted in (it.idempotency_key, it.intent.name, it.intent.task)]
+    matching = [it for it in book.known_as(wanted) if is_resolvable(it, is_idle=True)]
     if len(matching) == 1:
         return matching[0]
+    open = (record for record in book.effects.values() if is_resolvable(record, is_idle=True))
     keys = [record.key for record in matching or open]
     if matching:
         raise InvalidInputError(f"{wanted!r} fits several effects. Name one key: {listing(keys)}.")
@@ -106,6 +111,7 @@ def _find(run: RunRow, book: Book, wanted: str) -> EffectRecord:
 
 def _deliver(
     keeper: Keeper,
+    view: RunView,
     run: RunRow,
     letter: Letter,
     is_recorded: Callable[[RunRow, bool], bool],
@@ -120,7 +126,7 @@ def _deliver(
             lease = keeper.acquire(run.thread, present_caller() if is_posted else None)
             if lease is not None:
                 if not is_recorded(run := journal.runs(id=run.id)[0], True):
-                    _record(keeper, lease, run, letter, sequel)
+                    _record(view, lease, run, letter, sequel)
                 return
             if is_posted:
                 scheduler().sleep(next(waits))
@@ -136,19 +142,19 @@ def _deliver(
 
 
 def _record(
-    keeper: Keeper,
+    view: RunView,
     lease: Lease,
     run: RunRow,
     letter: Letter,
     sequel: Callable[[RunRow, Book], list[Event]],
 ) -> None:
-    writer = ThreadWriter(keeper.journal, lease)
+    writer = ThreadWriter(view.reader.journal, lease)
     writer.run = run
-    books = BookWriter(read_book(ThreadReader(keeper.journal, run.thread), run.id), run.id, writer)
-    letter.apply(books, is_idle=True)
-    if events := sequel(run, books.book):
-        writer.stage(ROOT, events)
-    writer.commit()
+    with view.book_to_write() as book:
+        letter.apply(BookWriter(book, run.id, writer), is_idle=True)
+        if events := sequel(run, book):
+            writer.stage(ROOT, events)
+        writer.commit()
     has_just_ended = writer.run.status is RunStatus.CANCELLED and run.status not in ENDED
     if observer.metrics is not None and has_just_ended:
         observer.metrics.run_ended(run.flow, RunStatus.CANCELLED)

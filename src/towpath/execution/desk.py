@@ -19,6 +19,7 @@ from towpath.core.events import (
     QuestionLapsed,
 )
 from towpath.core.questions import Questions
+from towpath.core.task import TaskState
 from towpath.core.values import Stored, loaded
 from towpath.execution.letters import read_letter
 from towpath.journal.base import ROOT
@@ -34,6 +35,7 @@ class Desk:
         self.questions = Questions()
         self.refused: Exception | None = None
         self.unread: set[str] = set()  # Answered by mail, and not yet given to their tasks.
+        self._askers: dict[str, TaskState] = {}  # The run's own tasks, by their questions' ids.
         self._root = root
         self._lock = threading.Lock()
         self._unasked: dict[str | None, deque[Stored]] = {}
@@ -52,6 +54,17 @@ class Desk:
             self.unread.discard(id)
             answer = self.questions.answers.get(id)
             return None if answer is None else answer.value
+
+    def note_asker(self, task: TaskState) -> None:
+        """Remember that this task of the run's own flow waits for answers to its questions."""
+        self._askers.update((id, task) for id, _, _ in task.questions)
+
+    def answered_tasks(self) -> list[TaskState]:
+        """Return the tasks whose last questions have an answer that they have not yet read."""
+        with self._lock:
+            unread = self.unread.copy()
+        askers = dict.fromkeys(self._askers[id] for id in sorted(unread) if id in self._askers)
+        return [task for task in askers if any(id in unread for id, _, _ in task.questions)]
 
     def answer_ahead(self, task: str | None, value: Stored) -> None:
         """For the next question that this task, or else any, asks in the present step."""

@@ -220,6 +220,7 @@ class Execution:
             if self.parent is None:
                 task = attempt.task
                 self.desk.questions.add(TaskAsked(task.node.name, task.item, 0, questions))
+                self.desk.note_asker(task)
                 self.expects_mail = self.recorder is not None
                 if not self.desk.unread.isdisjoint(id for id, _, _ in questions):
                     self._mail_due = 0.0
@@ -230,20 +231,32 @@ class Execution:
         if self.observer is not None:
             self.observer.settled(attempt)
 
-    def wake_due(self, is_resuming: bool = False) -> None:
-        """Wake the tasks that have an answer or, on a resume, that wait for none."""
+    def wake_due(self) -> None:
+        """On a resume, wake the tasks that have an answer or wait for none."""
         machine, questions = self.machine, self.desk.questions
-        wakes_all = is_resuming and self.call.asks_again and isinstance(machine.rule, StepRule)
+        wakes_all = self.call.asks_again and isinstance(machine.rule, StepRule)
         for task in list(machine.waiting) if machine.active else ():
             is_answered = any(questions.is_closed(id) for id, _, _ in task.questions)
             if not task.questions and self.host.is_in_doubt(task):
                 task.was_in_doubt = True
-            elif is_answered or (wakes_all if task.questions else is_resuming and not task.wake_at):
+            elif is_answered or (wakes_all if task.questions else not task.wake_at):
                 machine.wake(task)
-            elif is_resuming:
+            else:
                 machine.timers.set(task)
+                if self.parent is None:
+                    self.desk.note_asker(task)
+        self._expect_mail()
+
+    def wake_answered(self) -> None:
+        """Wake the tasks whose answers have come by mail."""
+        for task in self.desk.answered_tasks() if self.machine.active else ():
+            if task in self.machine.waiting:
+                self.machine.wake(task)
+        self._expect_mail()
+
+    def _expect_mail(self) -> None:
         if self.parent is None and self.recorder is not None:
-            self.expects_mail = bool(machine.waiting or questions.open())
+            self.expects_mail = bool(self.machine.waiting) or self.desk.questions.has_open
 
     def poke(self) -> None:
         """From any thread."""
@@ -273,7 +286,7 @@ class Execution:
         if scheduler().monotonic() >= self._mail_due:
             self._mail_due = scheduler().monotonic() + MAIL_SECONDS / 2
             self.desk.read_mail()
-            self.wake_due()
+            self.wake_answered()
 
     def seconds_to_wake(self, deadline: float) -> float | None:
         """`deadline` is that of the attempts in flight."""

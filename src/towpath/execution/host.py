@@ -71,7 +71,7 @@ class ProcessHost(Host):
         execution, waiting = self._execution, len(self._execution.machine.waiting)
         if execution.parent is not None or not execution.expects_mail or not execution.desk.unread:
             return False
-        execution.wake_due()
+        execution.wake_answered()
         execution.clerk.is_sealed &= len(execution.machine.waiting) == waiting
         return len(execution.machine.waiting) < waiting
 

@@ -171,7 +171,7 @@ class Recorder:
                     execution.machine.ending.collapse(misfit)
                     return
         rule.recover(input, self._settled)
-        execution.wake_due(is_resuming=True)
+        execution.wake_due()
 
     def commit(self, execution: "Execution", only_stage: bool) -> None:
         """With `only_stage`, a commit that must be made now is left to the caller."""

@@ -16,9 +16,8 @@ from towpath.core.book_events import (
 from towpath.core.errors import JournalError
 from towpath.core.status import RunStatus
 from towpath.core.values import Stored
-from towpath.journal.base import KeyRow, book_scope
+from towpath.journal.base import END_OF_THREAD, KeyRow, book_scope
 from towpath.journal.codec.decoding import decode_exactly
-from towpath.journal.entries import damaged
 from towpath.journal.reader import ThreadReader
 from towpath.journal.writer import ThreadWriter
 
@@ -26,13 +25,8 @@ PRUNED = ""
 """Stands among a key's users for a pruned run whose id has been used again. No run has this id."""
 
 
-def read_book(reader: ThreadReader, run_id: str) -> Book:
-    recorded = list(reader.forwards(book_scope(run_id)))
-    try:
-        return Book(cast(BookEvent, it.event) for it in recorded)
-    except KeyError as error:  # The links between the entries of one scope cannot be checked.
-        how = f"the start of the effect with the key {error} is missing"
-        raise damaged(reader.journal, reader.thread, recorded[0].seq, how) from None
+def read_book(reader: ThreadReader, run_id: str, last: int = END_OF_THREAD) -> Book:
+    return Book(cast(BookEvent, it.event) for it in reader.forwards(book_scope(run_id), 1, last))
 
 
 def first_calls(reader: ThreadReader, run_id: str) -> dict[str, int]:
