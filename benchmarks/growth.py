@@ -13,10 +13,24 @@ from typing import Annotated, TypedDict
 
 from folders import in_new_folder
 
-from towpath import DAG, END, START, Engine, InMemorySaver, Send, SqliteSaver, StateGraph, Task
+from towpath import (
+    DAG,
+    END,
+    START,
+    Engine,
+    InMemorySaver,
+    Send,
+    SqliteSaver,
+    StateGraph,
+    Task,
+    effect,
+    interrupt,
+    sleep,
+)
 from towpath.langgraph.store.base import PutOp
 from towpath.langgraph.store.memory import InMemoryStore
 from towpath.langgraph.store.sqlite import SqliteStore
+from towpath.testing import Clock
 
 ROUNDS, SIZES, LONG_LOOP = 5, (1_000, 10_000), 1_000_000
 
@@ -88,6 +102,58 @@ def paging(kind, size):
     return seen
 
 
+def over_items(function, size, clock=None):
+    tasks = [Task("items", lambda: range(size)), Task("each", function, for_each="items")]
+    return Engine(":memory:", clock=clock).run(DAG(tasks))
+
+
+@effect
+def send(n):
+    return n
+
+
+@effect
+def lose(n):
+    raise TimeoutError
+
+
+def resolving(size):
+    run = over_items(lambda n: lose(n), size)
+    for doubt in run.effects:
+        run.resolve(doubt, done=True)
+    return len(run.resume().result["each"])
+
+
+def answering(size):
+    run = over_items(lambda n: interrupt(n), size)
+    for question in run.questions:
+        run.answer(True, question)
+    return len(run.resume().result["each"])
+
+
+def answering_and_resuming(size):
+    run = over_items(lambda n: interrupt(n), size)
+    for question in run.questions:
+        run.answer(True, question).resume()
+    return len(run.result["each"])
+
+
+def sleeping(size):
+    clock = Clock()
+    run = over_items(lambda n: sleep("1h"), size, clock)
+    clock.advance("2h")
+    return len(run.resume().result["each"])
+
+
+@cache
+def run_with_effects(size):
+    return over_items(lambda n: send(n), size)
+
+
+def listing_effects(size):
+    return len(run_with_effects(size).effects)
+
+
 WORKLOADS = {
     "Paging through a store in memory": partial(paging, "memory"),
     "Paging through a store in SQLite": partial(paging, "SQLite"),
@@ -97,6 +163,11 @@ WORKLOADS = {
     "`for_each`, in-memory journal": for_each,
     "Sends into a list reducer": sends,
     "One-node loop, in-memory journal": recorded_loop,
+    "Items in doubt, resolved one at a time": resolving,
+    "Items that ask, answered one at a time": answering,
+    "The same, with a resume after each answer": answering_and_resuming,
+    "Items that sleep": sleeping,
+    "`run.effects`": listing_effects,
     "Runs in one SQLite journal (a tenth as many)": runs,
 }
 

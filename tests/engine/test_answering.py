@@ -140,3 +140,42 @@ def test_code_on_the_runs_own_loop_can_answer_while_another_branch_runs(engine):
 
     flow = DAG([Task("ask", lambda: interrupt("?")), Task("other", answers)])
     assert asyncio.run(engine.arun(flow, id="r")).result["ask"] == "yes"
+
+
+@pytest.mark.parametrize("meddling", ["none", "cancel", "another engine", "deadline"])
+def test_a_large_run_is_answered_and_resumed_one_question_at_a_time(db, clock, world, meddling):
+    charge = world.effect("charge")
+
+    def item(n):
+        charge(n)
+        return interrupt(n, timeout="1h", default="late")
+
+    flow = DAG([Task("ns", lambda: [*range(12)]), Task("item", item, for_each="ns")], name="f")
+    with Engine(db, clock=clock) as engine, Engine(db, flows=[flow], clock=clock) as other:
+        run = engine.run(flow)
+        for n in range(6):
+            run.answer(n, f"item[{n}]").resume()
+        if meddling == "cancel":
+            other.get(run.id).cancel()
+            assert (run.resume().status, world.log.count("undo charge")) == ("cancelled", 12)
+            return
+        if meddling == "deadline":
+            clock.advance("2h")
+            assert run.resume().result["item"] == [*range(6), *["late"] * 6]
+            return
+        for n in range(6, 12):
+            is_elsewhere = meddling == "another engine" and n % 2 == 0
+            (other.get(run.id) if is_elsewhere else run).answer(n, f"item[{n}]").resume()
+            assert len(run.questions) == 11 - n
+        assert (run.result["item"], world.log) == ([*range(12)], ["charge"] * 12)
+        assert {task.attempts for task in run.tasks[2:]} == {2}
+
+
+def test_the_questions_of_a_pruned_run_are_not_those_of_the_next_with_its_id(timed, clock):
+    old = timed.run(DAG([Task("a", lambda: interrupt("old"))]), id="r")
+    assert old.questions[0].value == "old"
+    old.cancel()
+    clock.advance(1)
+    timed.prune(older_than=0)
+    timed.run(DAG([Task("a", lambda: interrupt("new"))]), id="r")
+    assert [it.value for it in timed.get("r").questions] == ["new"]

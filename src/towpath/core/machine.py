@@ -72,6 +72,7 @@ _HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {
 
 class Machine:
     is_cancelling = False
+    has_untimed_wait = False  # A task has waited with neither a question nor a timer to wake it.
 
     def __init__(self, plan: Plan, setup: Setup, meter: Meter | None = None) -> None:
         self.plan = plan
@@ -85,6 +86,7 @@ class Machine:
         self.cancels: list[TaskState] = []
         self.running: dict[TaskState, None] = {}
         self.waiting: dict[TaskState, None] = {}
+        self.in_doubt: dict[TaskState, None] = {}  # They have waited for an effect's outcome.
         self.crashed: list[TaskState] = []  # A task each time that a crash has cut it off.
         self.paused_for: Pause | None = None
         self.timers = Timers()
@@ -187,8 +189,11 @@ class Machine:
     ) -> None:
         del self.running[task]
         task.move(WAITING)
-        task.questions, task.crashes = questions, 0
-        task.was_in_doubt = not questions and self.setup.host.is_in_doubt(task)
+        task.questions, task.crashes, task.was_woken = questions, 0, False
+        self.has_untimed_wait |= not questions and not wake_at
+        self.in_doubt.pop(task, None)
+        if not questions and self.setup.host.is_in_doubt(task):
+            self.in_doubt[task] = None
         self.waiting[task] = None
         task.wake_at = wake_at
         self.timers.set(task)
@@ -205,8 +210,9 @@ class Machine:
     def wake_cleared(self) -> bool:
         """Wake the tasks whose effects are no longer in doubt. Gives whether there were any."""
         is_in_doubt = self.setup.host.is_in_doubt
-        cleared = [task for task in self.waiting if task.was_in_doubt and not is_in_doubt(task)]
+        cleared = [task for task in self.in_doubt if task in self.waiting and not is_in_doubt(task)]
         for task in cleared:
+            del self.in_doubt[task]
             self.wake(task)
         return bool(cleared)
 

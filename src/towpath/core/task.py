@@ -29,7 +29,6 @@ class TaskState:
     size: int | None = None  # If it stands for the items of a `for_each`. It then takes no slot.
     was_let_go = False  # Its last owner stopped knowingly while it ran.
     was_woken = False  # In this process, from waiting.
-    was_in_doubt = False  # It waits for the outcome of an effect, and not for an answer.
     questions: Sequence[Asked] = ()  # The last that it asked.
     escape: Any = None  # The `Command` that it sends to the graph around its own.
     result: Any = None

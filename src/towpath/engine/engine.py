@@ -25,6 +25,7 @@ from towpath.execution import sync_driver
 from towpath.execution.call import Call
 from towpath.execution.execution import new_run_id
 from towpath.execution.flow import Flow, traced
+from towpath.execution.paused_runs import PausedRuns
 from towpath.execution.thread_session import ThreadSession
 from towpath.journal.base import RunRow
 from towpath.journal.clock import SYSTEM_CLOCK, SystemClock
@@ -68,6 +69,7 @@ class Engine:
         self._is_served = False
         self._keeper = Keeper(open_journal(db), lease_seconds)
         self._keeper.journal.clock = clock or SYSTEM_CLOCK
+        self._paused_runs = PausedRuns()
         self._view_of = recent_views(self._keeper.journal)
 
     def run(
@@ -226,6 +228,7 @@ class Engine:
 
     def close(self) -> None:
         """Let go of the database. A `Run` that is read afterwards opens it again."""
+        self._paused_runs.clear()
         self._keeper.journal.close()
 
     def __enter__(self) -> Self:
@@ -372,9 +375,10 @@ class Engine:
         if flow is None:
             started = ThreadReader(self._keeper.journal, run.thread).start_of(run)
             flow = self._flows.flow_of(run.id, started)
-        return kind(
-            flow._plan, None, self._call(flow, None, patience), self._keeper, run.thread, run.id
-        )
+        call = self._call(flow, None, patience)
+        session = kind(flow._plan, None, call, self._keeper, run.thread, run.id)
+        session.paused_runs = self._paused_runs
+        return session
 
 
 def _name_of(flow: Flow | str) -> str:

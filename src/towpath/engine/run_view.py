@@ -72,7 +72,7 @@ class RunView:
     def _catch_up(self) -> None:
         head, questions, book = self._head, self._questions, self._book
         self._questions = self._book = None  # In case reading fails half way.
-        if head is None or (questions is None and book is None) or not self._still_has(head):
+        if head is None or (questions is None and book is None) or not self.reader.still_has(head):
             self._head = self.reader.head()
             return
         for _, entry, event in self.reader.forwards(None, self._last_seq + 1):
@@ -84,11 +84,6 @@ class RunView:
             elif entry.scope == book_scope(self._run_id) and book is not None:
                 book.add(cast(BookEvent, event))
         self._questions, self._book = questions, book
-
-    def _still_has(self, entry: Entry) -> bool:
-        """Return False if the thread has been pruned since, and perhaps used again."""
-        found = self.reader.journal.entries(self.reader.thread, None, 1, entry.seq, True, 1)
-        return [(it.seq, it.checksum) for it in found] == [(entry.seq, entry.checksum)]
 
 
 def recent_views(journal: Journal) -> Callable[[str, str], RunView]:

@@ -27,9 +27,10 @@ _NO_LIMITS = Budget()
 
 
 class Clerk(BookWriter):
-    def __init__(self, root: Execution, is_new: bool) -> None:
+    def __init__(self, root: Execution, is_new: bool, book: Book | None = None) -> None:
         recorder = root.recorder
-        book = Book() if is_new or recorder is None else read_book(recorder.reader, root.run_id)
+        if book is None:
+            book = Book() if is_new or recorder is None else read_book(recorder.reader, root.run_id)
         super().__init__(book, root.run_id, None if recorder is None else recorder.writer)
         self.codec = root.codec
         self.lock = threading.RLock()

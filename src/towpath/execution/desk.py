@@ -55,6 +55,16 @@ class Desk:
             answer = self.questions.answers.get(id)
             return None if answer is None else answer.value
 
+    def take_over(self, earlier: Desk) -> None:
+        self.questions, self.unread = earlier.questions, earlier.unread
+        self._askers = earlier._askers
+
+    def note_answers(self, answers: Iterable[QuestionAnswered]) -> None:
+        """Take in answers that the journal already has, for tasks that have yet to read them."""
+        for answer in answers:
+            self.questions.add(answer)
+            self.unread.add(answer.id)
+
     def note_asker(self, task: TaskState) -> None:
         """Remember that this task of the run's own flow waits for answers to its questions."""
         self._askers.update((id, task) for id, _, _ in task.questions)

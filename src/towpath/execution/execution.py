@@ -74,7 +74,9 @@ class Execution:
         recorder: Recorder | None = None,
         run_id: str = "",
         is_new: bool = True,
+        earlier: Execution | None = None,
     ) -> None:
+        """`earlier` has paused in this process, and hands over its machine, book and questions."""
         self.call = call
         self.config = call.config
         self.parent = call.parent
@@ -89,9 +91,12 @@ class Execution:
         if self.parent is not None:
             self._inherit(self.parent)
         elif recorder is not None:
-            self._clerk = Clerk(self, is_new)
+            self._clerk = Clerk(self, is_new, None if earlier is None else earlier.clerk.book)
         self.host = ProcessHost(self)
-        self.machine = Machine(plan, self._setup(plan), self._meter(plan))
+        if earlier is None:
+            self.machine = Machine(plan, self._setup(plan), self._meter(plan))
+        else:
+            self._take_over(earlier)
         if self._clerk is not None and not self.is_closing:
             self.machine.ending.book = self._clerk.book
             self.is_poked = self.must_cancel
@@ -238,7 +243,7 @@ class Execution:
         for task in list(machine.waiting) if machine.active else ():
             is_answered = any(questions.is_closed(id) for id, _, _ in task.questions)
             if not task.questions and self.host.is_in_doubt(task):
-                task.was_in_doubt = True
+                machine.in_doubt[task] = None
             elif is_answered or (wakes_all if task.questions else not task.wake_at):
                 machine.wake(task)
             else:
@@ -321,6 +326,13 @@ class Execution:
             self.inline.cancel()
         if self.wake is not None:
             self.wake()
+
+    def _take_over(self, earlier: Execution) -> None:
+        assert self.recorder is not None and earlier.recorder is not None
+        self.machine, self.learned = earlier.machine, earlier.learned
+        self.machine.setup = self.machine.setup._replace(host=self.host)
+        self.first_names, self.recorder.epoch = earlier.first_names, earlier.recorder.epoch
+        self.desk.take_over(earlier.desk)
 
     def _inherit(self, parent: Attempt) -> None:
         outer = parent.execution

@@ -26,6 +26,7 @@ from towpath.execution.converted_inputs import GIVEN, input_digest, input_to_res
 from towpath.execution.crashes import record_crash
 from towpath.execution.diagnostics import warn
 from towpath.execution.execution import Execution, new_run_id
+from towpath.execution.paused_runs import PausedRun, PausedRuns
 from towpath.execution.recorder import Recorder
 from towpath.execution.session import Session, present_caller, store_input
 from towpath.execution.task_config import current_attempt
@@ -46,6 +47,9 @@ _STREAM_CLOSED = "its stream was closed"
 
 class ThreadSession(Session):
     """With no `input` it carries on `run_id`, or else the thread's last run, even a failed one."""
+
+    paused_runs: PausedRuns | None = None
+    _resumed: tuple[Execution, RunStarted] | None = None
 
     def __init__(
         self,
@@ -129,11 +133,13 @@ class ThreadSession(Session):
 
     def _keep_warm(self, recorder: Recorder) -> None:
         """Only after a run that went well is the ledger sure to say what the journal does."""
-        run, head = recorder.writer.run, recorder.writer.checksum
+        run, head = recorder.writer.run, recorder.writer.head
+        if run and head and self._resumed and self.paused_runs is not None:
+            self.paused_runs.keep(run, PausedRun(*self._resumed, head))
         went_well = run is not None and run.status in (RunStatus.SUCCEEDED, RunStatus.WAITING)
         if went_well and head and recorder.has_checkpointed and isinstance(self.plan, StepPlan):
             keys = self.plan.conversations
-            self._keeper.warm.keep(self._reader.thread, head, recorder.ledger, keys)
+            self._keeper.warm.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
 
     def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
         run = latest if self._run_id is None and self._stored is None else self.existing_run()
@@ -160,10 +166,29 @@ class ThreadSession(Session):
         if was_going and self._keeper.follows_a_crash(self._lease):
             is_given_up = record_crash(recorder.writer, self._reader, run)
             run = recorder.writer.run or run
+        if (execution := self._unpaused(recorder, run)) is not None:
+            return execution
         execution = self._replayed(recorder, run, may_retry=not is_given_up)
         if not execution.machine.ended and not (is_given_up and run.status in AT_REST):
+            self._resumed = execution, self._reader.start_of(run)
             recorder.reopen(execution)
-            self._go_on(recorder, execution, self._reader.start_of(run))
+            self._go_on(recorder, *self._resumed)
+        return execution
+
+    def _unpaused(self, recorder: Recorder, run: RunRow) -> Execution | None:
+        """Go on with the machine that the run paused with in this process, if it is still good."""
+        paused = None if self.paused_runs is None else self.paused_runs.take(run, self.plan)
+        if paused is None or (answers := paused.answers_since(self._reader)) is None:
+            return None
+        if any(call.taps or call.trace for call in (paused.execution.call, self.call)):
+            return None  # Its narrator would have to be told of all that came before.
+        self._use_settings(paused.started)
+        recorder.writer.run = run
+        execution = Execution(self.plan, self.call, recorder, run.id, False, paused.execution)
+        self._resumed = execution, paused.started
+        recorder.reopen(execution)
+        execution.desk.note_answers(answers)
+        execution.wake_answered()
         return execution
 
     def _go_on(self, recorder: Recorder, execution: Execution, started: RunStarted) -> None:
@@ -190,16 +215,19 @@ class ThreadSession(Session):
     def _replayed(self, recorder: Recorder, run: RunRow, may_retry: bool = True) -> Execution:
         started = self._reader.start_of(run)
         if self._run_id is not None:
-            settings = started.settings.load()
-            self.call.config = read_config(self.call.config, read_config(settings.get("config")))
-            self.call.scheduled_at = settings.get("scheduled_at")
-            self.call.is_relayed |= bool(settings.get("is_relayed"))
+            self._use_settings(started)
         recorder.writer.run = run
         execution = Execution(self.plan, self.call, recorder, run.id, is_new=False)
         span = self._reader.span_of(run)
         events = recorder.replay(execution, started, span, retry=may_retry and self._run_id is None)
         execution.desk.questions = Questions(events)
         return execution
+
+    def _use_settings(self, started: RunStarted) -> None:
+        settings = started.settings.load()
+        self.call.config = read_config(self.call.config, read_config(settings.get("config")))
+        self.call.scheduled_at = settings.get("scheduled_at")
+        self.call.is_relayed |= bool(settings.get("is_relayed"))
 
     def _check_no_loose_ends(self, run: RunRow) -> None:
         loose = read_book(self._reader, run.id).loose_ends(is_undoing=True)

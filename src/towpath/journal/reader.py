@@ -69,6 +69,11 @@ class ThreadReader:
             check(newest[0], self.journal, self.thread)
         return newest[0] if newest else None
 
+    def still_has(self, entry: Entry) -> bool:
+        """Return False if the thread has been pruned since it held this, and perhaps used again."""
+        found = self.journal.entries(self.thread, None, 1, entry.seq, True, 1)
+        return [(it.seq, it.checksum) for it in found] == [(entry.seq, entry.checksum)]
+
     def entries(self, scope: str | None, first: int, last: int, backwards: bool) -> Iterator[Entry]:
         # The root's entries are picked out here, so that every link between them is checked.
         narrowed = None if scope == ROOT else scope

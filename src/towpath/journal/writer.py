@@ -171,10 +171,13 @@ class ThreadWriter:
         return asked_at + holder.seconds_left
 
     @property
+    def head(self) -> Entry | None:
+        """The thread's last entry, if the journal holds just what has been staged."""
+        return self._head if not self._staged and self._error is None else None
+
+    @property
     def checksum(self) -> bytes | None:
-        """Of the thread, if the journal holds just what has been staged."""
-        is_whole = not self._staged and self._error is None
-        return self._head.checksum if self._head is not None and is_whole else None
+        return None if (head := self.head) is None else head.checksum
 
     @property
     def backlog(self) -> int:
