@@ -109,4 +109,5 @@ def test_the_kinds_of_event_are_the_documented_ones():
     plain = {*EVENT_TYPES, HistoryPruned} - {TaskDropped, RunEnded}
     kinds = {_kind(kind._make([None] * len(kind._fields))) for kind in plain}
     never_shown = {"task_progressed", "budget_used"}
+    never_shown |= {"run_crashed", "crashes_forgiven", "effect_redeclared"}
     assert (kinds | by_status) - never_shown == set(documented)
