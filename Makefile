@@ -4,16 +4,20 @@ BIN := $(VENV)/bin
 
 SEEDS ?= 100000
 
-.PHONY: demo test lint bench reference simulate chaos
+.PHONY: demo quick test slow lint bench reference simulate chaos
 
 demo: $(VENV)/.examples
 	$(BIN)/towpath run examples/sales_report.py --set out=out
 	@echo "Open out/report.html"
 
 # Many tests start a process, and where Python writes no bytecode each would compile the package.
-test: $(VENV)/.dev
+quick test slow: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest -n auto --dist worksteal
+	$(BIN)/python -m pytest -n auto --dist worksteal -m "$(MARKERS)"
+
+quick: MARKERS = not server and not thorough and not slow
+test: MARKERS = not slow
+slow: MARKERS = slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

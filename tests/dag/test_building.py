@@ -92,9 +92,9 @@ def chain(first, length):
 
 
 def test_a_long_chain_needs_no_recursion():
-    flow = chain(lambda: 0, 20_000)
+    flow = chain(lambda: 0, 100_000)
     assert flow.invoke()["t19999"] == 19_999
-    assert len(flow.critical_path()) == 20_000
+    assert len(flow.critical_path()) == 100_000
 
 
 def test_nor_does_aborting_a_long_chain(engine):

@@ -106,6 +106,6 @@ def program(seed):
     return observe
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 75))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 150))))
 def test_results_chunks_and_history(seed):
     compare(program(seed), is_async=seed % 2 == 1)

@@ -1,11 +1,12 @@
+import sqlite3
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Annotated, TypedDict
 
 import pytest
 from support.graphs import asks, graph_of
-from support.processes import wait_until
+from support.processes import started, wait_until
 from support.tasks import at_once, broken, failing, returning, statuses
 
 from towpath import (
@@ -245,3 +246,49 @@ def test_an_exit_that_stops_the_caller_is_logged(engine, caplog):
         engine.run(DAG([Task("a", lambda: sys.exit(0))]), id="r")
     assert "Task 'a' called sys.exit(0), which has stopped run 'r'" in caplog.text
     engine.get("r").cancel()
+
+
+@pytest.mark.parametrize("refused", ["towpath_keys", "towpath_entries"])
+def test_a_write_that_is_always_refused_ends_its_run_and_no_other(db, world, refused):
+    charge, work = world.effect("charge", key=lambda: "A"), failing(0, then="x" * 5000)
+    doomed = DAG([Task("a", lambda: (charge(), work())[1])], name="doomed")
+    with Engine(db) as engine, closing(sqlite3.connect(db)) as file:
+        runs = [engine.submit(doomed), engine.submit(DAG([Task("a", returning(1))], name="fine"))]
+        when = "WHEN length(NEW.payload) > 4000" if refused == "towpath_entries" else ""
+        file.execute(
+            f"CREATE TRIGGER t BEFORE INSERT ON {refused} {when} "
+            "BEGIN SELECT RAISE(ABORT, 'not here'); END"
+        )
+        engine.work(until_idle=True)
+        assert [run.status for run in runs] == ["failed", "succeeded"]
+        assert "not here" in runs[0].error.message
+    is_charged = refused == "towpath_entries"
+    assert (work.calls, world.log) == (is_charged, ["charge", "undo charge"] * is_charged)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("module", ["asyncio.base_events", "pydantic.version", "numpy.version"])
+def test_a_module_that_another_thread_is_importing_is_not_relied_on(tmp_path, module):
+    (tmp_path / "app.py").write_text(f"""
+import sys, threading
+from towpath import DAG, Engine, Task
+
+reached, may_go_on = threading.Event(), threading.Event()
+
+class SlowDisk:
+    def find_spec(self, name, *_):
+        if name == "{module}":
+            reached.set()
+            may_go_on.wait()
+
+engine = Engine("runs.db")
+run = engine.submit(DAG([Task("a", lambda: {{"n": [frozenset()]}})], name="plain"))
+sys.meta_path.insert(0, SlowDisk())
+threading.Thread(target=__import__, args=["{module}"], daemon=True).start()
+assert reached.wait(60)
+engine.work(until_idle=True)
+print(run.status)
+may_go_on.set()
+""")
+    with started(sys.executable, "app.py", cwd=tmp_path) as program:
+        assert program.communicate()[0].strip() == "succeeded"
