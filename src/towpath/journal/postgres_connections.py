@@ -15,7 +15,7 @@ import selectors
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psycopg
 from psycopg import RawCursor, sql
@@ -49,7 +49,16 @@ _SETTINGS = {
 }
 _DURABLE = "replace(current_setting('synchronous_commit'), 'off', 'on')"
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
-_WHO = "pg_backend_pid(), extract(epoch FROM clock_timestamp())::float8"
+_SERVER_START = "extract(epoch FROM pg_postmaster_start_time())::text"
+_WHO = f"pg_backend_pid(), extract(epoch FROM clock_timestamp())::text, {_SERVER_START}"
+
+
+class _Session(NamedTuple):
+    """A process of the server's. The times tell it from others of that id, later or elsewhere."""
+
+    pid: int
+    seen_at: str
+    server_started_at: str
 
 
 class Silence(psycopg.OperationalError):
@@ -86,8 +95,7 @@ class Connection(psycopg.Connection[Any]):
     is_read_only = False
     local_settings = ""
     """Behind a pooler, the list of `set_config` calls with which each transaction begins."""
-    session: tuple[int, float] | None = None
-    """The id of the server's process, and a time of the server's at which it worked for us."""
+    session: _Session | None = None
     _asked_at = -math.inf
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
@@ -106,7 +114,7 @@ class Connection(psycopg.Connection[Any]):
         try:
             begun = self.execute(f"{_BEGIN}; SELECT {_WHO}, {self.local_settings}")
             begun.nextset()
-            self.session = begun.fetchall()[0][:2]
+            self.session = _Session._make(begun.fetchall()[0][:3])
             yield
             self.commit()
         except BaseException:
@@ -140,20 +148,27 @@ class Connection(psycopg.Connection[Any]):
         if self.session is None or silence > _LONGEST_STATEMENT_SECONDS:
             return True
         try:
-            return not self._is_at_work(*self.session, events)
-        except psycopg.Error:
+            return not self._is_at_work(self.session, events)
+        except Exception:  # A pool's callable conninfo may raise anything.
             return not self._is_ready(events)
         finally:
             self._asked_at = time.monotonic()
 
-    def _is_at_work(self, pid: int, at: float, events: int) -> bool:
+    def _is_at_work(self, session: _Session, events: int) -> bool:
         """Ask the server about this connection's session, and end it if it is only waiting for us.
 
         Else a session that got half of a statement would keep its locks for as long as a proxy
-        keeps its socket open. The time tells it from a later one that has the same id.
+        keeps its socket open.
         """
         start = "xact_start" if self.is_pooled else "backend_start"
-        ours = f"FROM pg_stat_activity WHERE pid = {pid} AND extract(epoch FROM {start}) <= {at}"
+        ours = (
+            sql.SQL(
+                f"FROM pg_stat_activity WHERE pid = {{}} AND extract(epoch FROM {start}) <= {{}} "
+                f"AND {_SERVER_START} = {{}}"
+            )
+            .format(*session)
+            .as_string(self)
+        )
         with closing(self.connector.connect_plainly()) as other:
 
             def ask(query: str) -> list[Any]:
@@ -209,9 +224,10 @@ class Connector:
         connection = self._open(parameters)
         try:
             query = f"SELECT {_WHO}, current_setting('transaction_read_only') = 'on'"
-            [(pid, at, is_read_only)] = connection.execute(query).fetchall()
+            [(*who, is_read_only)] = connection.execute(query).fetchall()
+            session = _Session._make(who)
             # A pooler makes up the id that its client is told at the start.
-            connection.is_pooled = pid != connection.info.backend_pid
+            connection.is_pooled = session.pid != connection.info.backend_pid
             connection.is_read_only = is_read_only
             options = settings_in_options(parameters.get("options", os.getenv("PGOPTIONS", "")))
             if connection.is_pooled:  # It refuses `options`, or drops them without a word.
@@ -219,7 +235,7 @@ class Connector:
             else:
                 unsent = {} if self._sends_options else options
                 connection.execute(f"SELECT {self._calls(unsent, connection)}")
-                connection.session, connection.prepare_threshold = (pid, at), 5
+                connection.session, connection.prepare_threshold = session, 5
         except BaseException:
             connection.close()
             raise
