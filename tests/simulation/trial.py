@@ -15,8 +15,11 @@ from towpath import Engine, InvalidInputError, JournalError, RunConflictError, g
 
 ENDED = ("succeeded", "failed", "cancelled")
 
-MOST_DEATHS = 6
-"""How often one piece of code may kill its process before something is given up."""
+MOST_DEATHS = 20
+"""How often one piece of code may kill its process before something is given up.
+
+The engine's limit is 5 in a row, and it counts afresh after a task's error, a cancel or progress.
+"""
 
 _LEASE_SECONDS = 15
 _MOST_RESOLUTIONS = 6
