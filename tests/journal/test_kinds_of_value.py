@@ -119,6 +119,85 @@ def test_a_local_class_that_is_absent_or_ambiguous_is_never_guessed(db, count):
     assert in_another_process(TWINS, db, 2, name) == "True"
 
 
+SIBLINGS = """
+import dataclasses, enum, sys, typing, attrs, msgspec, pydantic
+from towpath import DAG, Engine, InertRecord, Task, register_type
+
+def values(currency):
+    @dataclasses.dataclass(slots=True)
+    class Closure:
+        def __str__(self): return currency
+    @attrs.define
+    class Attribute:
+        unit = currency
+    class Struct(msgspec.Struct):
+        unit: str = currency
+    class Text(str):
+        unit = property(lambda self: currency)
+    class Child(Text): pass
+    class Error(Exception):
+        @classmethod
+        def unit(cls): return currency
+    @register_type
+    @dataclasses.dataclass
+    class Registered:
+        unit: str = currency
+    return [
+        Closure(), Attribute(), Struct(), Text(), Child(), Error(), Registered(),
+        pydantic.create_model("Model", unit=(typing.Literal[currency], ...))(unit=currency),
+        dataclasses.make_dataclass("Made", [("unit", str, currency)])(),
+        enum.Enum("Unit", {"OWN": currency}).OWN,
+    ]
+
+path, *currencies = sys.argv[1:]
+made = {it: values(it) for it in currencies}
+engine = Engine(path)
+for it in made:
+    engine.run(DAG([Task("it", lambda: made[it])]), id=it)
+read = engine.get("EUR").result["it"]
+own = [type(it) for it in made.get("EUR", ())] or [InertRecord] * len(read)
+assert [type(it) for it in read] == own, read
+"""
+
+
+@pytest.mark.thorough
+def test_a_value_of_a_factory_s_class_never_comes_back_as_a_sibling(db):
+    for currencies in (["EUR"], ["JPY"], ["USD", "EUR", "JPY"]):
+        in_another_process(SIBLINGS, db, *currencies)
+
+
+@pytest.mark.thorough
+def test_nor_does_one_whose_siblings_differ_only_in_an_object(db):
+    code = """
+import dataclasses, sys
+from towpath import DAG, Engine, Task
+
+def define(client):
+    @dataclasses.dataclass
+    class Order:
+        def send(self): return client
+    return Order
+
+classes = [define(object()) for _ in range(int(sys.argv[2]))]
+run = Engine(sys.argv[1]).run(DAG([Task("it", lambda: classes[-1]())]), id=sys.argv[3])
+print(type(run.result["it"]).__name__)
+"""
+    assert in_another_process(code, db, 2, "a") == "Order"
+    assert in_another_process(code, db, 1, "a") == "InertRecord"
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+def test_each_run_gets_back_the_class_that_its_own_task_made(db, is_durable):
+    def make(unit):
+        return dataclasses.make_dataclass("Made", [], namespace={"unit": unit})()
+
+    use = Task("use", lambda make: interrupt("Go on?") and make.unit, depends_on=["make"])
+    engine, flow = Engine(db if is_durable else ":memory:"), DAG([Task("make", make), use])
+    runs = [engine.run(flow, {"unit": it}) for it in ("EUR", "JPY")]
+    gc.collect()
+    assert [it.answer(True).resume().result["use"] for it in runs] == ["EUR", "JPY"]
+
+
 @pytest.mark.thorough
 def test_a_local_time_is_the_same_moment_on_a_machine_in_another_zone(db):
     write = """

@@ -25,6 +25,7 @@ from towpath.journal.codec.registry import (
     conversions,
     find_class,
     find_local_class,
+    is_registered,
     name_of,
     remember,
     remembered,
@@ -100,7 +101,7 @@ def _is_row(cls: Any) -> bool:
     Database drivers and pandas' `itertuples` make such a class for each result.
     """
     is_plain = cls.__bases__ == (tuple,) and vars(cls).keys() - set(cls._fields) <= _PLAIN_TUPLE
-    return is_plain and not can_be_found_again(cls)
+    return is_plain and not (can_be_found_again(cls) or is_registered(cls))
 
 
 def _join_registered(name: str, value: Any) -> Any:

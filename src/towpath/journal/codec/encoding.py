@@ -96,8 +96,9 @@ class Codec:
     def _name_for(self, cls: type) -> str:
         if registry.can_be_found_again(cls):
             return registry.name_of(cls)
-        if self._portable:
+        if self._portable and not registry.is_registered(cls):
             _warn_of_local_class(registry.name_of(cls))
+        registry.hold(cls, for_good=not self._portable)
         return registry.remember(cls)
 
 

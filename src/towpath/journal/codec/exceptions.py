@@ -5,7 +5,7 @@ from typing import Any
 
 from towpath.journal.codec.attributes import attribute_reader, set_attributes
 from towpath.journal.codec.form import Form, Unstorable
-from towpath.journal.codec.registry import can_be_found_again, find_class, name_of
+from towpath.journal.codec.registry import can_be_found_again, find_class, is_registered, name_of
 
 
 def is_exception(cls: type) -> bool:
@@ -41,7 +41,7 @@ def join_exception(name: str, args: tuple[Any, ...], attributes: dict[str, Any])
 
 
 def _split_class(cls: type) -> tuple[str]:
-    if not (is_exception(cls) and can_be_found_again(cls)):
+    if not (is_exception(cls) and (can_be_found_again(cls) or is_registered(cls))):
         raise Unstorable(cls, "a class is code, so store its name")
     return (name_of(cls),)
 
