@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support.servers import Postgres, Temporal, running
+from support.servers import PgBouncer, Postgres, Temporal, running
 from support.world import Gate, World
 
 from towpath import Engine
@@ -45,6 +45,11 @@ def serve(kind, *settings):
 @pytest.fixture(scope="session")
 def postgres():
     yield from serve(Postgres, "fsync=off", "max_connections=300")
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    yield from serve(PgBouncer, postgres)
 
 
 @pytest.fixture(scope="session")

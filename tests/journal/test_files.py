@@ -4,22 +4,17 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
-from itertools import chain
-from pathlib import Path
 
-import psycopg
 import pytest
 from support import stored_flows
+from support.formats import FIXTURES, copy_to_postgres
 from support.tasks import arguments, exactly, statuses
 
 from towpath import DAG, Engine, InvalidInputError, JournalError, Task
-from towpath.journal.postgres import PostgresDatabase
 from towpath.journal.schema import MIGRATIONS
 from towpath.langgraph.store.postgres import PostgresStore
 from towpath.langgraph.store.sqlite import SqliteStore
 from towpath.testing import Clock
-
-FIXTURES = Path(__file__).with_name("formats")
 
 
 def alter(db, statement):
@@ -79,21 +74,6 @@ def test_a_worker_takes_up_the_runs_timers_and_schedules_of_every_format(version
         assert {engine.get(id).status for id in ("fork", "stopped")} == {"succeeded"}
         napping = [run.status for run in engine.runs(flow="napping")]
         assert (napping, engine.verify()) == (["waiting", "succeeded"] * (version > 1), [])
-
-
-def copy_to_postgres(file, url):
-    """Make the tables of the file's format, as its release did, and fill them from the file."""
-    with closing(sqlite3.connect(file)) as source, psycopg.connect(url) as target:
-        [(version,)] = source.execute("SELECT version FROM towpath_schema")
-        for statement in chain.from_iterable(MIGRATIONS[:version]):
-            target.execute(statement.format_map(PostgresDatabase.words))
-        target.execute("DELETE FROM towpath_schema")
-        for (table,) in source.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
-            with target.cursor().copy(f"COPY {table} FROM STDIN") as copy:
-                for row in source.execute(f"SELECT * FROM {table}"):
-                    copy.write_row(row)
-        for table in ("threads", "runs", "mail", "items"):
-            target.execute(f"ALTER TABLE towpath_{table} ALTER key RESTART WITH 1000")
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])

@@ -10,7 +10,7 @@ from collections import Counter
 from support import fleet_app
 from support.processes import TOWPATH, lines, wait_until
 from towpath import Engine
-from towpath.engine.presence import workers_of
+from towpath.journal.presence import workers_of
 
 
 class Fleet:

@@ -42,12 +42,6 @@ def impatient(monkeypatch):
         monkeypatch.setattr(module, "SILENCE_SECONDS", 0.5)
 
 
-@pytest.fixture(scope="module")
-def pgbouncer(postgres):
-    with running(PgBouncer, postgres) as server:
-        yield server
-
-
 @pytest.fixture(params=["direct", "pgbouncer"])
 def proxy(request, postgres):
     server = postgres if request.param == "direct" else request.getfixturevalue("pgbouncer")

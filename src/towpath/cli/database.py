@@ -9,6 +9,7 @@ import click
 from towpath.core.errors import JournalError
 from towpath.engine.engine import Engine
 from towpath.journal.addresses import is_address, path_if_sqlite
+from towpath.journal.location import open_journal
 from towpath.journal.sqlite import SqliteDatabase
 
 DEFAULT_DB = os.path.join(".towpath", "runs.db")
@@ -34,16 +35,21 @@ def open_or_create(db: str, **options: Any) -> Engine:
 
 def open_or_empty(db: str) -> Engine:
     """For a list, which is merely empty in a folder where nothing has run yet."""
-    return Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_existing(db)
+    return Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_to_read(db)
 
 
-def open_existing(db: str) -> Engine:
+def open_to_read(db: str) -> Engine:
+    """For a command that changes nothing, and so must not upgrade the journal either."""
+    return open_existing(db, only_reads=True)
+
+
+def open_existing(db: str, only_reads: bool = False) -> Engine:
     if is_new(db):
         raise JournalError(
             f"There is no journal at {db}. Check --db and $TOWPATH_DB, or go to the folder in "
             "which the run was started."
         )
-    return Engine(db)
+    return Engine(open_journal(db, only_reads))  # type: ignore[arg-type]
 
 
 def is_new(db: str) -> bool:

@@ -8,7 +8,7 @@ import click
 
 from towpath.cli import exits
 from towpath.cli.apps import load_flow, load_flow_and_versions
-from towpath.cli.database import db_option, default_db, open_existing
+from towpath.cli.database import db_option, default_db, open_to_read
 from towpath.cli.options import json_option
 from towpath.cli.output import write_output
 from towpath.cli.terminal import say
@@ -62,7 +62,7 @@ def check(app: str, db: str | None, as_json: bool) -> None:
 
 def _stranded(flow: Flow, versions: list[Flow], db: str) -> Iterator[Finding]:
     plans = {it._plan.version or "": it._plan for it in (*versions, flow)}
-    with open_existing(db) as engine:
+    with open_to_read(db) as engine:
         journal, others = engine._keeper.journal, set[str]()
         for status in (status for status in RunStatus if status not in ENDED):
             runs = journal.runs(status=status)
@@ -116,7 +116,7 @@ def _graph(app: str | None, run_id: str | None, xray: bool, db: str) -> Graph:
         if app is None:
             raise InvalidInputError("Name what to draw: an APP, or --run ID.")
         return load_flow(app).get_graph(xray=xray)
-    with open_existing(db) as engine:
+    with open_to_read(db) as engine:
         run = engine.get(run_id)
         timeline = Report.of(run).timeline
         outline = (

@@ -3,7 +3,7 @@
 import click
 
 from towpath.cli import summary
-from towpath.cli.database import db_option, open_existing, open_or_empty
+from towpath.cli.database import db_option, open_or_empty, open_to_read
 from towpath.cli.event_lines import describe_changes, describe_event
 from towpath.cli.hints import next_step
 from towpath.cli.options import json_option
@@ -11,10 +11,10 @@ from towpath.cli.terminal import coloured, local_time, say, table
 from towpath.core.status import AT_WORK, ENDED
 from towpath.core.text import printable
 from towpath.engine.engine import Engine
-from towpath.engine.presence import lacks_worker, workers_of
 from towpath.journal.addresses import without_password
 from towpath.journal.base import RunRow
 from towpath.journal.clock import moment
+from towpath.journal.presence import lacks_worker, workers_of
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.values import to_json
 from towpath.reports.words import duration_text
@@ -58,7 +58,7 @@ def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: boo
 @json_option
 def show(id: str, db: str, as_json: bool) -> None:
     """Tell how a run went: each task, every failed attempt, and what to do next."""
-    with open_existing(db) as engine:
+    with open_to_read(db) as engine:
         report = Report.of(engine.get(id))
         if as_json:
             say(to_json(report.as_json()))
@@ -74,7 +74,7 @@ def show(id: str, db: str, as_json: bool) -> None:
 @json_option
 def history(id: str, db: str, as_json: bool) -> None:
     """List a run's events, oldest first, with what each step of a graph changed."""
-    with open_existing(db) as engine:
+    with open_to_read(db) as engine:
         events = engine.get(id).events()
         if as_json:
             say(to_json([event_as_json(event) for event in events]))

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import click
 
 from towpath.cli import exits
-from towpath.cli.database import db_option, open_existing, open_or_create
+from towpath.cli.database import db_option, open_existing, open_or_create, open_to_read
 from towpath.cli.options import DURATION, json_option
 from towpath.cli.output import write_output
 from towpath.cli.steering import tell
@@ -44,7 +44,7 @@ from towpath.reports.words import counted
 @json_option
 def prune(status: tuple[str, ...], db: str, as_json: bool, **options: Any) -> None:
     """Remove old runs that have ended, or old checkpoints of long threads."""
-    with open_existing(db) as engine:
+    with open_existing(db, only_reads=options["dry_run"]) as engine:
         gone = engine.prune(status=status or None, **options)
     counts = (
         counted(gone.runs, "run"),
@@ -60,7 +60,7 @@ def prune(status: tuple[str, ...], db: str, as_json: bool, **options: Any) -> No
 @json_option
 def verify(db: str, as_json: bool) -> None:
     """Read the whole journal, and name any damaged event or row. Exits with 1 if there is one."""
-    with open_existing(db) as engine:
+    with open_to_read(db) as engine:
         damage = engine.verify()
     say(
         to_json({"damage": damage})
@@ -76,7 +76,7 @@ def verify(db: str, as_json: bool) -> None:
 @db_option
 def export(id: str, output: str | None, db: str) -> None:
     """Write a run as JSON, with the earlier runs of its thread."""
-    with open_existing(db) as engine:
+    with open_to_read(db) as engine:
         text = json.dumps(engine.get(id).export(), indent=1)
     if output is None:
         say(text)

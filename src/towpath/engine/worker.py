@@ -17,14 +17,13 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from towpath.core.errors import DamagedJournalError, JournalError, LeaseLostError, TowpathError
-from towpath.engine import presence
 from towpath.engine.quarantine import RunQuarantine
 from towpath.engine.sessions import Taken, WorkerSession, record_failure
 from towpath.engine.ticks import Ticker
 from towpath.execution.diagnostics import describe
 from towpath.execution.setbacks import HandedBack
 from towpath.execution.signals import handling
-from towpath.journal import owners
+from towpath.journal import owners, presence
 from towpath.journal.base import JournalGoneError, RunRow, is_of
 from towpath.journal.database import RowError
 from towpath.journal.leases import is_live

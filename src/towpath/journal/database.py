@@ -52,6 +52,9 @@ class Database(Protocol):
 
     def watch(self, ring: Callable[[], object], stop: threading.Event) -> None: ...
 
+    def private_copy(self, version: int) -> "Database":
+        """Copy a journal of this format as it is now. The copy is gone once it is closed."""
+
     def close(self) -> None: ...
 
 

@@ -6,11 +6,15 @@ from typing import Any
 from towpath.core.errors import JournalError
 from towpath.journal.addresses import is_postgres, sqlite_path
 from towpath.journal.base import Journal
+from towpath.journal.database import Database
 from towpath.journal.memory import MemoryJournal
 
 
-def open_journal(location: str | os.PathLike[str] | Journal) -> Journal:
-    """Open the journal at a path or an address. A test may pass a journal of its own making."""
+def open_journal(location: str | os.PathLike[str] | Journal, only_reads: bool = False) -> Journal:
+    """Open the journal at a path or an address. A test may pass a journal of its own making.
+
+    With `only_reads`, a journal of an earlier format is left as it is, and a copy is opened.
+    """
     if isinstance(location, Journal):
         return location
     if not isinstance(location, str | os.PathLike):
@@ -18,15 +22,24 @@ def open_journal(location: str | os.PathLike[str] | Journal) -> Journal:
             f"A database is given by its path or address, not as a {type(location).__name__}."
         )
     name = os.fspath(location)
-    if is_postgres(name):
-        return postgres_journal(name)
-    if (path := sqlite_path(name)) == ":memory:":
+    if not is_postgres(name) and sqlite_path(name) == ":memory:":
         return MemoryJournal()
-    # Imported on use, so that a program with no journal on disk does not load sqlite3.
+    # Imported on use, so that a program with no journal on disk does not load a driver.
     from towpath.journal.sql import SqlJournal
+    from towpath.journal.upgrading import upgraded_copy_if_old
+
+    database = _database_at(name)
+    return SqlJournal(upgraded_copy_if_old(database) if only_reads else database)
+
+
+def _database_at(name: str) -> Database:
+    if is_postgres(name):
+        from towpath.journal.postgres import PostgresDatabase
+
+        return PostgresDatabase(name)
     from towpath.journal.sqlite import SqliteDatabase
 
-    return SqlJournal(SqliteDatabase(path))
+    return SqliteDatabase(sqlite_path(name))
 
 
 def journal_behind(connection: Any) -> Journal:

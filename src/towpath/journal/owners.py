@@ -28,12 +28,18 @@ def is_this_process(owner: str) -> bool:
     return owner.rpartition("/")[0] == _this_process(os.getpid())
 
 
+def is_local(owner: str) -> bool:
+    """Tell whether the owner's process can be looked up from here."""
+    parts = _OWNER.fullmatch(owner)
+    return parts is not None and parts["machine"] == _machine() and sys.platform != "win32"
+
+
 def is_gone(owner: str) -> bool:
     """False whenever it cannot be known, as for another machine: the lease must then expire."""
     if is_this_process(owner):
         return owner not in _live_owners
     parts = _OWNER.fullmatch(owner)
-    if parts is None or parts["machine"] != _machine() or sys.platform == "win32":
+    if parts is None or not is_local(owner):
         return False
     pid, birth = int(parts["pid"]), parts["birth"]
     try:

@@ -20,6 +20,7 @@ with needing("'psycopg[binary,pool]'", "PostgreSQL", "postgres"):
 from towpath.journal.postgres_connections import SILENCE_SECONDS, Connection, Connector
 from towpath.journal.postgres_errors import cause_of, is_about_a_row, passes_soon
 from towpath.journal.postgres_sources import source_of
+from towpath.journal.schema import migrate
 
 T = TypeVar("T")
 
@@ -115,6 +116,9 @@ class PostgresDatabase:
                 (_poll if db.is_pooled else _listen)(db, ring, stop)
             stop.wait(0.5)
 
+    def private_copy(self, version: int) -> "PostgresDatabase":
+        return _TemporaryTables(self, version)
+
     def close(self) -> None:
         with self._lock:
             pool, self._pool = self._pool, None
@@ -187,6 +191,63 @@ class PostgresDatabase:
             cause = cause.replace(f'"{self._password}"', '"***"')
         kind = RowError if is_about_a_row(error) else JournalError
         return kind(f"Cannot {verb} the journal {self.name}: {cause}. {fix}")
+
+
+class _TemporaryTables(PostgresDatabase):
+    """A copy of a journal in one session's temporary tables, which no other session can see."""
+
+    writers = 1
+
+    def __init__(self, original: PostgresDatabase, version: int) -> None:
+        vars(self).update(vars(original))
+        self.address = f"a copy of {original.address}"
+        self._lock = threading.Lock()
+        self._session: Connection | None = None
+        self._use("copy", lambda db: self._fill(db, version))
+
+    def write(self, transaction: Callable[[Execute], T]) -> T:
+        """Nothing here outlasts the session, so there is nothing to commit."""
+        return self._use(
+            "write to a copy of",
+            lambda db: transaction(lambda query, parameters: db.run(_dialect(query), parameters)),
+        )
+
+    def read(self, query: str, parameters: Sequence[Any]) -> list[Any]:
+        return self._use(
+            "read", lambda db: db.execute(_dialect(query), parameters, binary=True).fetchall()
+        )
+
+    def close(self) -> None:
+        if self._session is not None:
+            with suppress(psycopg.Error):
+                self._session.rollback()
+            self._session.close()
+
+    def _fill(self, db: Connection, version: int) -> None:
+        db.begin("REPEATABLE READ")
+        [(schema,)] = db.execute("SELECT quote_ident(current_schema())").fetchall()
+        # Behind a pooler, the session is ours only for as long as this transaction stays open.
+        scope = "LOCAL" if db.is_pooled else "SESSION"
+        db.execute(f"SET {scope} search_path = pg_temp")
+        db.execute(f"SET {scope} idle_in_transaction_session_timeout = 0")
+        migrate(0, self, lambda query, values: db.run(_dialect(query), values), to=version)
+        db.execute("DELETE FROM towpath_schema")
+        tables = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+        for (table,) in db.execute(tables).fetchall():
+            db.execute(f"INSERT INTO {table} OVERRIDING SYSTEM VALUE TABLE {schema}.{table}")
+            db.execute(f"ANALYZE {table}")
+        if not db.is_pooled:
+            db.commit()
+
+    def _use(self, verb: str, work: Callable[[Connection], T]) -> T:
+        try:
+            with self._lock:
+                self._session = self._session or self._connector.connect()
+                return work(self._session)
+        except (psycopg.Error, UnicodeEncodeError) as error:
+            self.close()
+            fix = "Its format is an earlier one, so it is read from a copy in temporary tables."
+            raise self._error(verb, error, fix) from None
 
 
 def _listen(db: Connection, ring: Callable[[], object], stop: threading.Event) -> None:

@@ -48,7 +48,6 @@ _SETTINGS = {
     "default_transaction_isolation": "read committed",
 }
 _DURABLE = "replace(current_setting('synchronous_commit'), 'off', 'on')"
-_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _SERVER_START = "extract(epoch FROM pg_postmaster_start_time())::text"
 _WHO = f"pg_backend_pid(), extract(epoch FROM clock_timestamp())::text, {_SERVER_START}"
 
@@ -105,6 +104,17 @@ class Connection(psycopg.Connection[Any]):
             self.pgconn.finish()  # Unlike `close`, this leaves it `broken`.
             raise
 
+    def begin(self, isolation: str) -> None:
+        """Begin a transaction, with the settings that a session behind a pooler does not keep."""
+        if not self.is_pooled:
+            self.execute(f"BEGIN ISOLATION LEVEL {isolation}")
+            return
+        begun = self.execute(
+            f"BEGIN ISOLATION LEVEL {isolation}; SELECT {_WHO}, {self.local_settings}"
+        )
+        begun.nextset()
+        self.session = _Session._make(begun.fetchall()[0][:3])
+
     @contextmanager
     def in_transaction(self) -> Iterator[None]:
         if not self.is_pooled:
@@ -112,9 +122,7 @@ class Connection(psycopg.Connection[Any]):
                 yield
             return
         try:
-            begun = self.execute(f"{_BEGIN}; SELECT {_WHO}, {self.local_settings}")
-            begun.nextset()
-            self.session = _Session._make(begun.fetchall()[0][:3])
+            self.begin("READ COMMITTED")
             yield
             self.commit()
         except BaseException:

@@ -85,14 +85,14 @@ def _index_long_names(database: Database, execute: Execute) -> None:
         execute(statement, ())
 
 
-def migrate(version: int, database: Database, execute: Execute) -> None:
-    """Bring a schema of this version up to date."""
-    for step in chain.from_iterable(MIGRATIONS[version:]):
+def migrate(version: int, database: Database, execute: Execute, to: int | None = None) -> None:
+    """Bring a schema of this version up to date, or only as far as the version `to`."""
+    for step in chain.from_iterable(MIGRATIONS[version:to]):
         if isinstance(step, str):
             execute(step.format_map(database.words), ())
         else:
             step(database, execute)
-    execute("UPDATE towpath_schema SET version = ?", (len(MIGRATIONS),))
+    execute("UPDATE towpath_schema SET version = ?", (to or len(MIGRATIONS),))
 
 
 MIGRATIONS: tuple[tuple[str | Callable[[Database, Execute], None], ...], ...] = (

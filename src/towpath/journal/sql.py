@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, Unpack
 
-from towpath.core.errors import JournalError
 from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
     END_OF_THREAD,
@@ -28,7 +27,6 @@ from towpath.journal.base import (
     lease_lost,
 )
 from towpath.journal.database import Database, Execute
-from towpath.journal.schema import MIGRATIONS, migrate
 from towpath.journal.sql_appends import INSERT_ENTRY, IS_HELD, Appender
 from towpath.journal.tables import (
     ITEMS,
@@ -38,7 +36,6 @@ from towpath.journal.tables import (
     REMARKS,
     RUNS,
     STATUSES,
-    Read,
     Table,
     damaged,
     indexed,
@@ -48,6 +45,7 @@ from towpath.journal.tables import (
     run_from,
     same,
 )
+from towpath.journal.upgrading import upgrade
 
 log = logging.getLogger("towpath.worker")
 
@@ -77,8 +75,7 @@ class SqlJournal(Journal):
             "older_than": f"key < (SELECT key FROM towpath_runs WHERE {self._same('id')})",
         }
         self._damage_logged: set[str] = set()
-        if self._version(database.read) < len(MIGRATIONS):
-            database.write(self._migrate)
+        upgrade(database)
 
     @property
     def identity(self) -> object:
@@ -397,25 +394,6 @@ class SqlJournal(Journal):
             self._damage_logged.add(message)
             log.error("%s", message)
         return False
-
-    def _version(self, read: Read) -> int:
-        if not read(self._database.words["has_table"], ("towpath_schema",)):
-            return 0
-        [(version,), *_] = read("SELECT version FROM towpath_schema", ()) or [(None,)]
-        if not isinstance(version, int) or version < 1:
-            raise damaged(self.name, f"its format is given as {version!r:.40}")
-        if version > len(MIGRATIONS):
-            raise JournalError(
-                f"The journal {self.name} has format {version}, and this Towpath knows formats up "
-                f"to {len(MIGRATIONS)}. Upgrade Towpath to open it. Nothing in it was changed."
-            )
-        return version
-
-    def _migrate(self, execute: Execute) -> None:
-        self._database.lock(execute, "schema")
-        # Read again under the write lock: another process may have been first.
-        version = self._version(lambda *query: list(execute(*query)))
-        migrate(version, self._database, execute)
 
 
 def _parameters(name: str, value: object) -> list[object]:

@@ -138,6 +138,14 @@ class SqliteDatabase:
                 seen = version
                 ring()
 
+    def private_copy(self, version: int) -> "SqliteDatabase":
+        copy = SqliteDatabase(":memory:")
+        copy.name = self.name
+        # With no name, it spills into a temporary file that not even a kill leaves behind.
+        target = copy._writer.db = _connect("", ())
+        self._use(self._reader, "copy", lambda db: db.backup(target))
+        return copy
+
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
@@ -261,19 +269,22 @@ class _Connection:
     def _connect(self, settings: Sequence[str]) -> sqlite3.Connection:
         if self._file is not None:
             self._file.prepare()
-        path = ":memory:" if self._file is None else self._file.path
-        db = sqlite3.connect(path, timeout=0.1, isolation_level=None, check_same_thread=False)
-        # Damaged text then fails its own row's checksum, and not the whole query.
-        db.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
-        try:
-            for setting in settings:
-                db.execute(setting)
-        except BaseException:
-            db.close()
-            raise
-        return db
+        return _connect(":memory:" if self._file is None else self._file.path, settings)
 
     __del__ = close_unlocked
+
+
+def _connect(path: str, settings: Sequence[str]) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=0.1, isolation_level=None, check_same_thread=False)
+    # Damaged text then fails its own row's checksum, and not the whole query.
+    db.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+    try:
+        for setting in settings:
+            db.execute(setting)
+    except BaseException:
+        db.close()
+        raise
+    return db
 
 
 _connections: weakref.WeakSet[_Connection] = weakref.WeakSet()

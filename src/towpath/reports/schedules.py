@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from towpath.engine.presence import workers_of
 from towpath.engine.releases import Release, release_of
 from towpath.engine.schedule_handle import ScheduleHandle
+from towpath.journal.presence import workers_of
 
 
 def schedule_facts(handle: ScheduleHandle) -> dict[str, Any]:

@@ -27,11 +27,19 @@ def announce(
     journal.put_note(KIND, owner, ormsgpack.packb((time.time(), [*flows], [*refused])))
 
 
+def expiry_of(note: bytes) -> float:
+    """Return when an announcement stops counting, which for a damaged one is long ago."""
+    try:
+        return float(ormsgpack.unpackb(note)[0]) + _GONE_AFTER_SECONDS
+    except (ValueError, TypeError, LookupError):
+        return 0.0
+
+
 def workers_of(journal: Journal, tidy: bool = False) -> list[Presence]:
     present = []
     for owner, note in journal.notes(KIND, skip_damaged=True).items():
         seen_at, flows, refused = ormsgpack.unpackb(note)
-        if time.time() < seen_at + _GONE_AFTER_SECONDS and not owners.is_gone(owner):
+        if time.time() < expiry_of(note) and not owners.is_gone(owner):
             present.append(Presence(seen_at, {(name, version) for name, version in flows}, refused))
         elif tidy:
             journal.put_note(KIND, owner, None)
