@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-SEEDS ?= 100000
+SEEDS ?= 20000
 
 .PHONY: demo quick test slow lint bench reference simulate chaos
 

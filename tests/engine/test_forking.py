@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from support.graphs import graph_of
+from support.graphs import asks, graph_of
 from support.tasks import failing
 
 from towpath import (
@@ -207,3 +207,25 @@ def test_a_fork_says_that_its_version_is_no_longer_released(engine):
     with pytest.warns(TowpathWarning, match="version '1' of 'quote', which is no longer released"):
         fork = run.fork("a")
     assert fork.migrate(new).resume().result == {"a": 2}
+
+
+def test_a_task_that_a_cancel_stopped_can_be_given_its_result(engine, ran):
+    pay = Task("pay", cancels_itself(engine, ran, "pay"))
+    run = engine.run(DAG([pay, Task("ship", lambda pay: pay, depends_on="pay")]), id="first")
+    assert (run.fork(update={"pay": "by hand"}).resume().result["ship"], ran) == ("by hand", [])
+
+
+@pytest.mark.parametrize("key", [None, lambda: "A"])
+def test_a_graph_s_fork_passes_on_the_effects_that_it_has_from_its_source(engine, world, key):
+    charge = world.effect("charge", key=key)
+    nodes = {"pay": lambda state: {"log": [charge()]}, "ship": asks("ship")}
+    first = engine.run(graph_of(">pay", "pay>ship", **nodes).compile(), {"log": []})
+    second = first.fork()
+    third = second.fork()
+    for run in (first, second):
+        run.cancel().resume()
+    assert world.log == ["charge"]
+    third.cancel().resume()
+    assert world.log == ["charge", "undo charge"]
+    with pytest.raises(RunConflictError, match="Fork the run that this one was forked from"):
+        third.fork()

@@ -135,3 +135,15 @@ def test_a_run_relies_on_an_effect_though_it_could_not_undo_it(engine, world, or
     first = engine.run(order(undoes=False), {"then": "ask"})
     assert engine.run(order(), {"then": "fail"}).status == "failed"
     assert (first.answer("ship").resume().status, world.log) == ("succeeded", ["charge"])
+
+
+def test_a_fork_under_a_pruned_id_does_not_free_what_that_run_relied_on(engine, world, order):
+    waiting = engine.run(order(), {"then": "ask"})
+    engine.run(order(), id="shipped")
+    assert engine.prune(older_than=0).runs == 1
+    third = engine.run(
+        DAG([Task("order", order()), Task("ask", lambda: interrupt("?"), after="order")])
+    )
+    for run in (third.fork(id="shipped"), third, waiting):
+        assert run.cancel().resume().status == "cancelled"
+    assert world.log == ["charge"]

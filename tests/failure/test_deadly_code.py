@@ -176,3 +176,24 @@ def test_crashes_still_count_after_a_clean_stop(fleet, db):
     with Engine(db) as engine, pytest.raises(KeyboardInterrupt):
         engine.run(DAG([Task("a", interrupted)], name="task"), id="r")
     assert fleet.deaths() == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "deaths", "status", "culprit"),
+    [
+        ("new input", 6, "failed", "a"),
+        ("called", 5, "succeeded", None),
+        ("condition", 9, "failed", None),
+    ],
+)
+def test_the_blame_falls_on_the_code_that_kills(fleet, name, deaths, status, culprit):
+    run = fleet.submit(name)
+    assert fleet.deaths() <= deaths + 1
+    assert (run.status, run.error and run.error.task) == (status, culprit)
+
+
+def test_a_cancelled_run_that_is_given_up_ends_as_cancelled(fleet, db):
+    run = fleet.submit("deadly cleaning")
+    assert (fleet.deaths(), run.status) == (0, "waiting")
+    run.cancel()
+    assert (fleet.deaths(), run.status) == (6, "cancelled")

@@ -48,6 +48,8 @@ def opens_groups(error):
         ([KeyError()], at_once(2, retry_on=lambda it: isinstance(it, KeyError)), 3),
         ([KeyError()], at_once(2, retry_on=lambda it: not isinstance(it, KeyError)), 1),
         ([KeyError()], at_once(2, retry_on=opens_groups), 3),
+        ([KeyError()], at_once(2, retry_on=lambda group: bool(group.subgroup(KeyError))), 3),
+        ([OSError()], at_once(2, retry_on=lambda group: bool(group.subgroup(KeyError))), 1),
         ([KeyError()], at_once(2, retry_on=ExceptionGroup), 3),
         ([KeyError()], RetryPolicy(initial_interval=0, jitter=False), 1),
         ([ConnectionError()], RetryPolicy(initial_interval=0, jitter=False), 3),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.graphs import graph_of
-from support.processes import lines, started, towpath, wait_until
+from support.processes import TOWPATH, lines, started, towpath, wait_until
 from support.tasks import at_once, returning
 
 from towpath import DAG, Budget, Engine, InvalidFlowError, Task, get_runtime, interrupt
@@ -94,7 +94,7 @@ def test_it_dies_with_its_parent_whatever_it_is_busy_with(tmp_path, busy):
     (tmp_path / "app.py").write_text(f"""
 import os, re, subprocess, time, towpath
 def work():
-    helper = subprocess.Popen(["sleep", "60"])
+    helper = subprocess.Popen(["sleep", "60"], start_new_session=True)
     open("pids", "w").write(f"{{os.getpid()}}\\n{{helper.pid}}\\n")
     {busy}
 towpath.DAG([towpath.Task("a", work, isolate="process")]).invoke()
@@ -108,6 +108,7 @@ towpath.DAG([towpath.Task("a", work, isolate="process")]).invoke()
 def test_its_death_is_noticed_though_its_own_children_live_on(tmp_path):
     def work():
         if not (helper := os.fork()):
+            os.setsid()
             time.sleep(600)
         (tmp_path / "pid").write_text(str(helper))
         os.kill(os.getpid(), signal.SIGKILL)
@@ -179,3 +180,26 @@ def test_an_exception_with_its_own_constructor_keeps_its_class():
     with pytest.raises(Declined, match="51 visa") as raised:
         isolated(work).invoke()
     assert raised.value.code == 51
+
+
+@pytest.mark.thorough
+def test_a_stopped_worker_does_not_wait_for_the_pool_of_a_task_that_it_has_left(tmp_path, db):
+    (tmp_path / "app.py").write_text("""
+import os, time
+from concurrent.futures import ProcessPoolExecutor
+from towpath import DAG, Task
+def slow():
+    open("pid", "w").write(f"{os.getpid()}\\n")
+    time.sleep(600)
+def work():
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(slow).result()
+flow = DAG([Task("a", work)], name="pool")
+""")
+    with Engine(db) as engine:
+        engine.submit(DAG([Task("a", returning(1))], name="pool"))
+    with started(*TOWPATH, "worker", "app.py", "--db", db, "--grace", 0, cwd=tmp_path) as worker:
+        wait_until(lambda: lines(tmp_path / "pid"))
+        worker.terminate()
+        assert worker.wait(60) == 0
+    wait_until(lambda: is_gone(lines(tmp_path / "pid")[0]))

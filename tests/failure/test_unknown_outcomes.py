@@ -2,6 +2,7 @@
 
 import socket
 import sqlite3
+import ssl
 import threading
 import urllib.request
 from contextlib import contextmanager, nullcontext
@@ -84,7 +85,7 @@ def with_sqlalchemy(url, statement):
     ("statement", "status"),
     [
         ("SELECT pg_terminate_backend(pg_backend_pid())", "unknown"),
-        ("SELECT 1 / 0", "failed"),
+        ("SELECT 1 / 0, 'connection lost'", "failed"),
         ("SET statement_timeout = 1; SELECT pg_sleep(9)", "failed"),
     ],
 )
@@ -121,6 +122,12 @@ class Busy(Exception):
         ([psycopg.errors.DeadlockDetected()], "failed"),
         ([pymysql.OperationalError(2013, "Lost connection to MySQL server")], "unknown"),
         ([pymysql.OperationalError(1213, "Deadlock found")], "failed"),
+        ([ssl.SSLError("bad record mac")], "unknown"),
+        ([ssl.SSLCertVerificationError()], "failed"),
+        ([ssl.SSLError("wrong version number"), httpx.ConnectError("")], "failed"),
+        ([requests.exceptions.RetryError("too many 504 error responses")], "unknown"),
+        ([requests.exceptions.RetryError("too many 429 error responses")], "failed"),
+        ([sqlalchemy.exc.TimeoutError("QueuePool limit of size 1 reached")], "failed"),
         ([ConnectionResetError(), ConnectionRefusedError()], "unknown"),
         ([ConnectionRefusedError(), ConnectionResetError()], "unknown"),
         ([TimeoutError(), ConnectionRefusedError()], "unknown"),
@@ -170,7 +177,10 @@ class Ledger:
         return NOT_DONE if key is None else False
 
 
-@pytest.mark.parametrize("reconcile", [{}.get, partial(dict.get, {}), Ledger(), Ledger().find])
+@pytest.mark.parametrize(
+    "reconcile",
+    [{}.get, partial(dict.get, {}), Ledger(), Ledger().find, [].count, lambda key: []],
+)
 def test_a_reconcile_that_finds_nothing_is_not_taken_for_a_result(reconcile):
     charge = effect(lambda: raises(TimeoutError()), name="charge", reconcile=reconcile)
     run = Engine(":memory:").run(DAG([Task("a", lambda: charge())], on_failure=at_once(1)))

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Annotated, TypedDict
 
-from towpath import DAG, Engine, StateGraph, Task, effect, get_runtime
+from towpath import DAG, Engine, StateGraph, Task, effect, get_runtime, interrupt
 
 MOST_DEATHS = 40
 
@@ -98,6 +98,8 @@ def waits_for_newcomer():
 
 
 hold = effect(lambda: 1, name="hold", compensate=lambda result: slow_to_stop())
+echo = DAG([Task("echo", lambda x: x)], name="echo")
+tolerant = DAG([Task("in", killer("task"), optional=True)], name="tolerant")
 
 FLOWS = {
     flow_name: DAG(tasks, name=flow_name)
@@ -124,6 +126,13 @@ FLOWS = {
             Task("a", killer("task"), optional=True),
             Task("b", dies_at_first(0), after="a", join="always"),
             Task("c", waits_for_newcomer, after="b", timeout=30),
+        ],
+        "new input": [Task("a", lambda: (echo.invoke({"x": os.getpid()}), killer("task")()))],
+        "called": [Task("a", lambda: tolerant.invoke())],
+        "condition": [Task("a", lambda: 1), Task("b", print, depends_on="a", when=killer("when"))],
+        "deadly cleaning": [
+            Task("a", lambda: interrupt("?")),
+            Task("b", print, depends_on="a", join="always", when=killer("when")),
         ],
         "slow undo": [Task("a", lambda: (hold(), fail()))],
     }.items()

@@ -271,15 +271,19 @@ def test_a_write_that_is_always_refused_ends_its_run_and_no_other(db, world, ref
 def test_a_module_that_another_thread_is_importing_is_not_relied_on(tmp_path, module):
     (tmp_path / "app.py").write_text(f"""
 import sys, threading
+from importlib.machinery import ModuleSpec
 from towpath import DAG, Engine, Task
 
-reached, may_go_on = threading.Event(), threading.Event()
+reached = threading.Event()
 
 class SlowDisk:
     def find_spec(self, name, *_):
-        if name == "{module}":
-            reached.set()
-            may_go_on.wait()
+        return ModuleSpec(name, self) if name == "{module}" else None
+    def create_module(self, spec):
+        return None
+    def exec_module(self, module):
+        reached.set()
+        threading.Event().wait()
 
 engine = Engine("runs.db")
 run = engine.submit(DAG([Task("a", lambda: {{"n": [frozenset()]}})], name="plain"))
@@ -288,7 +292,6 @@ threading.Thread(target=__import__, args=["{module}"], daemon=True).start()
 assert reached.wait(60)
 engine.work(until_idle=True)
 print(run.status)
-may_go_on.set()
 """)
     with started(sys.executable, "app.py", cwd=tmp_path) as program:
         assert program.communicate()[0].strip() == "succeeded"

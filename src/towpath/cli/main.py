@@ -18,13 +18,20 @@ from towpath.cli import (
     upkeep,
     working,
 )
-from towpath.cli.exits import WRONG_USAGE
+from towpath.cli.exits import FAILED, WRONG_USAGE, exit_in_spite_of_tasks
 from towpath.cli.terminal import complain, say
 from towpath.core.errors import TowpathError, TowpathWarning
 from towpath.core.text import printable
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        except SystemExit as exit:
+            exit_in_spite_of_tasks(exit.code if isinstance(exit.code, int) else FAILED)
+            raise
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

@@ -35,8 +35,9 @@ class EffectStarted(NamedTuple):
     was_in_doubt: bool = False  # An earlier call may have taken hold.
     is_reused: bool = False  # Another run has made the call, and its result follows at once.
     is_settling: bool = False  # The run is closing, and is finding out about an earlier call.
-    instance: str = ""  # These three tell the effect from its namesakes. See `declarations.py`.
+    instance: str = ""  # These four tell the effect from its namesakes. See `declarations.py`.
     fingerprint: str = ""
+    is_told_apart: bool = False
     is_sole: bool = True
 
 

@@ -21,7 +21,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from towpath.core.budget import Meter
-from towpath.core.crashes import CRASH_LIMIT
+from towpath.core.crashes import CRASH_LIMIT, SUSPECT_CRASHES
 from towpath.core.ending import Ending
 from towpath.core.errors import LimitError
 from towpath.core.events import (
@@ -130,6 +130,8 @@ class Machine:
         task.result = result
         if self.events is not None:
             self.events.append(TaskCompleted(task.node.name, task.item, seconds, stored))
+            if task.crashes >= SUSPECT_CRASHES:  # The culprit may be a condition or a reducer.
+                self.setup.host.commit()
         self.rule.settled(task)
 
     def fail(
@@ -225,14 +227,17 @@ class Machine:
         # A nested flow is in flight at every crash of its own tasks, and they keep the count.
         task.crashes += not (task.was_let_go or task.node.is_flow)
         self.crashed.append(task)
-        if task.crashes >= CRASH_LIMIT:
-            message = f"the process died {CRASH_LIMIT} times in a row while this task was running"
+        beyond = task.crashes - CRASH_LIMIT
+        # One that calls flows outlives their tasks, whose failure it may be able to bear.
+        is_last = beyond >= 0 and beyond >= self.setup.host.depth_inside(task)
+        if is_last:
+            message = f"the process died {task.crashes} times in a row while this task was running"
         elif task.was_let_go:
             message = "the run was stopped while this task was running"
         else:
             message = "the process died while this task was running"
         failure = Failure(FailureKind.CRASHED, self.path_of(task), "Crash", message)
-        self._note_failure(task, failure, None, Sequel(0.0 if task.crashes < CRASH_LIMIT else None))
+        self._note_failure(task, failure, None, Sequel(None if is_last else 0.0))
 
     @property
     def wake_at(self) -> float | None:

@@ -155,25 +155,22 @@ def _policy_for(policies: Sequence[RetryPolicy], error: Exception) -> RetryPolic
     """Return the first that covers the error. A group is covered only if all that it holds is."""
     if not isinstance(error, ExceptionGroup):
         return next((policy for policy in policies if _covers(policy.retry_on, error)), None)
-    found = [_policy_for(policies, leaf) for leaf in leaves(error)]
-    if all(found):
-        return found[0]
-    return next((policy for policy in policies if _is_meant_for(policy.retry_on, error)), None)
+    for policy in policies:
+        # A test such as "anything but a ValueError" passes a group only because it cannot see
+        # inside. Unlike one that opens groups itself, it passes a plain `Exception` too.
+        if _passes(policy.retry_on, error) and not _passes(policy.retry_on, Exception()):
+            return policy
+    found = [
+        next((policy for policy in policies if _passes(policy.retry_on, leaf)), None)
+        for leaf in leaves(error)
+    ]
+    return found[0] if all(found) else None
 
 
-def _is_meant_for(retry_on: Any, group: ExceptionGroup[Exception]) -> bool:
-    """Return whether `retry_on` asks for this very group, as one that opens groups itself does.
-
-    A test such as "anything but a ValueError" passes a group of ValueErrors only because it cannot
-    see inside. It gives itself away by passing a plain `Exception` as well.
-    """
-    return _covers(retry_on, group) and not _covers_anything_plain(retry_on)
-
-
-def _covers_anything_plain(retry_on: Any) -> bool:
+def _passes(retry_on: Any, error: Exception) -> bool:
     try:
-        return _covers(retry_on, Exception())
-    except Exception:  # It expects what it was written for.
+        return _covers(retry_on, error)
+    except Exception:  # It was written for groups alone, or for what is inside them.
         return False
 
 

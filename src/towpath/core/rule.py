@@ -44,6 +44,13 @@ class Host:
         """Whether the task must wait for a suspect, which is running alone."""
         return False
 
+    def depth_inside(self, task: TaskState) -> int:
+        """How deeply the flows that the task has called are nested, or 0 if it has called none."""
+        return 0
+
+    def commit(self) -> None:
+        """Store the machine's events now, before the code that its rule may call next."""
+
     def is_in_doubt(self, task: TaskState) -> bool:
         """Whether an effect of the task waits for a person."""
         return False

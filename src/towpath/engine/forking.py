@@ -131,6 +131,7 @@ class _Fork:
             )
         events, finished = self._task_events()
         finished -= effects.undone_tasks() - update.keys()
+        finished |= {it.name for it in events if _was_stopped(it)} & update.keys()
         kept = _kept_tasks(upstream, finished - {at}, update.keys() - shape["inputs"], events)
         self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
         effects.keep_of_tasks(kept)
@@ -283,15 +284,19 @@ class _Fork:
             if key not in known:
                 raise InvalidInputError(
                     f"The update has {key!r}, which is not {what}."
-                    + (did_you_mean(key, known) or f" Those are {listing(known)}.")
+                    + (did_you_mean(key, known) or f" Those are {listing(known) or 'none'}.")
                 )
 
 
+def _was_stopped(event: TaskEvent) -> bool:
+    """Return whether the run ended before the task could, for a cancel or another's failure."""
+    return isinstance(event, TaskDropped) and (event.collateral or event.reason == BY_CANCEL)
+
+
 def _was_not_needed(event: TaskEvent) -> bool:
-    """Return whether the flow itself passed the task over, as opposed to stopping short of it."""
-    if not isinstance(event, TaskDropped):
-        return False
-    return event.status is not ABORTED and not event.collateral and event.reason != BY_CANCEL
+    """Return whether the flow itself passed the task over, as for a condition or a race."""
+    is_dropped = isinstance(event, TaskDropped) and event.status is not ABORTED
+    return is_dropped and not _was_stopped(event)
 
 
 def _kept_tasks(

@@ -74,6 +74,9 @@ class RunQuarantine:
         )
         return True
 
+    def is_suspect(self, run: RunRow) -> bool:
+        return self._crashes_if_suspect(run) > 0
+
     def release(self, run_id: str) -> None:
         with self._lock:
             if self._turn is not None and self._turn.run.id == run_id:

@@ -13,7 +13,7 @@ from towpath.core.budget import Budget, Meter
 from towpath.core.errors import Fatal
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.task import TaskState
-from towpath.execution.declarations import Identity, RunEffects
+from towpath.execution.declarations import RunEffects
 from towpath.execution.letters import read_letter
 from towpath.execution.quarantine import TaskQuarantine
 from towpath.journal.books import BookWriter, read_book
@@ -36,9 +36,9 @@ class Clerk(BookWriter):
         self.lock = threading.RLock()
         self.is_sealed = False  # The run has come to rest.
         self.callers: dict[str, Attempt] = {}  # By the keys of the effects in flight.
-        self.effects = RunEffects()
         self.quarantine: TaskQuarantine | None = None
         self._root = root
+        self._effects: RunEffects | None = None
         self._nested: WeakSet[Execution] | None = None
         self._meters: dict[str, Meter] = {}
 
@@ -51,7 +51,7 @@ class Clerk(BookWriter):
                 self.record(EffectLost(key, failure))
             if not self.learn_from_others(record):
                 with suppress(Fatal):  # Whatever needs the effect will say that it is not found.
-                    self.redeclare(record, self.effect_of(record))
+                    self.redeclare(record, self.effects.to_be_called_for(record.intent))
 
     def redeclare(self, record: EffectRecord, effect: Effect[..., Any]) -> None:
         """Let today's code decide how a doubt is settled, since a deploy may have changed it."""
@@ -61,12 +61,11 @@ class Clerk(BookWriter):
         if terms != (intent.is_idempotent, intent.can_reconcile):
             self.record(EffectRedeclared(record.key, *terms), tells_others=False)
 
-    def effect_of(self, record: EffectRecord) -> Effect[..., Any]:
-        """Return the effect that made this call, or raise `Fatal` if that cannot be known."""
-        return self.effects.behind(record.intent, self._root.machine.plan)
-
-    def identity_of(self, effect: Effect[..., Any]) -> Identity:
-        return self.effects.identity(effect, self._root.machine.plan)
+    @property
+    def effects(self) -> RunEffects:
+        with self.lock:
+            self._effects = self._effects or RunEffects(self._root.machine.plan)
+            return self._effects
 
     def isolate(self, suspects: list[TaskState], execution: Execution) -> None:
         """Have these tasks of the flow run alone, one after the other."""

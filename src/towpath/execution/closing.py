@@ -86,7 +86,7 @@ class Closing(Execution):
             self._keys[name] = record.key
             retry, timeout = None, None
             with suppress(Fatal):  # Its attempt says so.
-                effect = self.clerk.effect_of(record)
+                effect = self.clerk.effects.behind(intent)
                 retry, timeout = effect._retry, effect._timeout
             node = DagNode(
                 name=name,
@@ -127,13 +127,17 @@ class Closing(Execution):
             self._undo(effects[key], attempt)
 
     def _settle_doubt(self, record: EffectRecord, attempt: Attempt) -> None:
-        intent, clerk = record.intent, self.clerk
+        clerk = self.clerk
         with clerk.lock:
-            is_known = clerk.learn_from_others(record)
-        if not is_known and record.can_be_settled:
-            _check_not_given_up(record, "the run was finding out whether the effect had happened")
-            intent = intent._replace(is_settling=True)
-            call = EffectCall(clerk.effect_of(record), attempt, intent, loaded(intent.arguments))
+            if clerk.learn_from_others(record) or not record.can_be_settled:
+                return
+        _check_not_given_up(record, "the run was finding out whether the effect had happened")
+        effect = clerk.effects.behind(record.intent)
+        with clerk.lock:
+            clerk.redeclare(record, effect)
+        if record.can_be_settled:
+            intent = record.intent._replace(is_settling=True)
+            call = EffectCall(effect, attempt, intent, loaded(intent.arguments))
             call.may_call = not intent.can_reconcile
             resolve(call.steps(), attempt)
 
@@ -142,7 +146,7 @@ class Closing(Execution):
         _check_not_given_up(record, "the compensation was running")
         if not self._begin_undoing(record):
             return
-        compensate: Callable[..., Any] | None = clerk.effect_of(record)._compensate
+        compensate: Callable[..., Any] | None = clerk.effects.behind(record.intent)._compensate
         if compensate is None:
             raise Fatal(f"The effect {record.intent.name!r} no longer has a compensate function.")
         args, kwargs = loaded(record.intent.arguments)

@@ -51,6 +51,7 @@ def record_crash(writer: ThreadWriter, reader: ThreadReader, run: RunRow) -> boo
     crash = CrashLog(reader, run).count().after_another_crash()
     writer.run = run
     writer.stage(book_scope(run.id), [crash])
+    # Past the limit, since a task is charged with its crashes one takeover later than the run.
     is_hopeless = crash.unexplained > CRASH_LIMIT
     if is_hopeless:
         give_up(writer, reader, run, _UNEXPLAINED)
@@ -61,13 +62,14 @@ def record_crash(writer: ThreadWriter, reader: ThreadReader, run: RunRow) -> boo
 
 
 def give_up(writer: ThreadWriter, reader: ThreadReader, run: RunRow, failure: Failure) -> None:
-    """Stage that the run has failed or, if it was already undoing its effects, needs a person."""
+    """Stage the run's end or, if it was already undoing its effects, that it needs a person."""
     events: list[Event] = [] if run.status in AT_WORK else [RunResumed()]
+    book = read_book(reader, run.id)
+    status = RunStatus.FAILED if book.cancellation is None else RunStatus.CANCELLED
+    verdict = RunCompensating(status, failure, [])
     if run.status is RunStatus.COMPENSATING:
         events.append(RunNeedsAttention())
-    elif read_book(reader, run.id).loose_ends(is_undoing=True):
-        events.append(RunCompensating(RunStatus.FAILED, failure, []))
     else:
-        events.append(RunEnded(RunStatus.FAILED, failure, []))
+        events.append(verdict if book.loose_ends(is_undoing=True) else RunEnded(*verdict))
     writer.run = run
     writer.stage(ROOT, events)

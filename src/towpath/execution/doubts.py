@@ -7,6 +7,7 @@ even if a later try never got through, because the first may have taken hold.
 Clients are known by their codes and by the names of their classes, so that none is imported.
 """
 
+import errno
 import re
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
@@ -26,18 +27,21 @@ class _Sign(Enum):
 
 _CUT_OFF = re.compile(
     "Timeout|TimedOut|Deadline|Connection|Disconnect|Transport|Incomplete(Read|Commit)|EOF|"
-    "ChunkedEncoding|ClientPayload|^ProtocolError|BadStatusLine|SSLZeroReturn|BrokenResource|"
+    "ChunkedEncoding|ClientPayload|BadStatusLine|SSLZeroReturn|BrokenResource|"
     "EndOfStream|ResponseStreaming|ServiceResponseError|WriteConcernError|SessionExpired"
 )
 _NEVER_SENT = re.compile(
     "Connect(Error|Timeout|TimeoutError)|ConnectionRefusedError|NewConnectionError|PoolTimeout|"
-    "ClientConnectorError|gaierror"
+    "ClientConnectorError|gaierror|SSLCertVerificationError|ServerSelectionTimeoutError"
 )
-_WRAPPER = re.compile("(Connection|Transport)(Error|Failure)$")
+_WRAPPER = re.compile("(Connection|Transport|SSL)(Error|Failure)$")
+_CUT_OFF_CLASSES = {("ssl", "SSLError"), ("imaplib", "abort"), ("urllib3", "ProtocolError")}
+_CUT_OFF_ERRNOS = (errno.EHOSTUNREACH, errno.ENETRESET)
 _GATEWAY_STATUSES = (502, 504, 520, 524)  # The connection broke further on.
 
 _DATABASE_ERRORS = {"DatabaseError", "InterfaceError", "OperationalError", "PostgresError"}
 _EMBEDDED_DATABASES = ("sqlite3", "duckdb", "_duckdb")
+_DATABASE_WRAPPERS = ("sqlalchemy", "django", "peewee")  # Their drivers' errors decide.
 _MYSQL_LOST = (1053, 1927, 2006, 2013, 2055, 4031)
 _MYSQL_NOT_CONNECTED = (2002, 2003, 2005)
 _SQLSTATE = re.compile("[0-9A-Z]{5}")
@@ -50,6 +54,7 @@ _SAYS_NOT_CONNECTED = re.compile(
 )
 _SAYS_LOST = re.compile(
     "network error|server closed|lost connection|connection (was |is )?(lost|reset)|"
+    "SSL SYSCALL|SSL connection has been closed|could not (receive|send) data|packet sequence|"
     "DPY-(4011|4024)|ORA-031(13|14|35)",
     re.IGNORECASE,
 )
@@ -126,15 +131,17 @@ def _was_cut_off(chain: list[BaseException]) -> bool:
         if sign is _Sign.NEVER_SENT:
             was_refused = True
         elif sign is _Sign.CUT_OFF:
-            is_while_connecting = at > 0 and _is_connect_timeout(chain[at - 1], link)
+            is_while_connecting = at > 0 and _was_while_connecting(link, chain[at - 1])
             if not (is_while_connecting or (was_refused and _only_wraps(link))):
                 return True
     return False
 
 
-def _is_connect_timeout(outer: BaseException, inner: BaseException) -> bool:
-    names = " ".join(_names(outer))
-    return isinstance(inner, TimeoutError) and bool(re.search("(Connect|Pool)Timeout", names))
+def _was_while_connecting(error: BaseException, outer: BaseException) -> bool:
+    """Return whether a client has wrapped this error of its socket as a failure to connect."""
+    is_a_socket_s = isinstance(error, OSError) and not isinstance(error, ConnectionError)
+    is_a_client_s = type(outer).__module__ not in ("builtins", "socket", "ssl")
+    return is_a_socket_s and is_a_client_s and _sign_of(outer, error) is _Sign.NEVER_SENT
 
 
 def _only_wraps(error: BaseException) -> bool:
@@ -153,14 +160,21 @@ def _sign_of(error: BaseException, inner: BaseException | None) -> _Sign | None:
         return _database_sign(error, inner)
     if "RpcError" in names or "KafkaException" in names or hasattr(error, "grpc_status_code"):
         return _rpc_sign(error)
-    return _Sign.CUT_OFF if any(map(_CUT_OFF.search, names)) else None
+    if names[0] == "TimeoutError" and str(error).startswith("QueuePool limit"):  # SQLAlchemy's.
+        return _Sign.NEVER_SENT
+    classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__}
+    is_unreachable = isinstance(error, OSError) and error.errno in _CUT_OFF_ERRNOS
+    is_cut_off = is_unreachable or classes & _CUT_OFF_CLASSES or any(map(_CUT_OFF.search, names))
+    return _Sign.CUT_OFF if is_cut_off else None
 
 
 def _http_statuses(error: BaseException) -> list[object]:
+    if type(error).__name__ in ("ResponseError", "RetryError"):  # urllib3 has retried by itself.
+        return [*map(int, re.findall(r"too many (\d{3}) error responses", str(error)))]
     response = vars(error).get("response")
     if isinstance(response, dict):  # botocore's.
         return [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
-    names = ("status_code", "status", "http_status")
+    names = ("status_code", "status", "http_status", "errcode")
     return [getattr(it, name, None) for it in (error, response) for name in names]
 
 
@@ -169,8 +183,9 @@ def _database_sign(error: BaseException, inner: BaseException | None) -> _Sign |
     if getattr(error, "connection_invalidated", False):
         return _Sign.CUT_OFF
     names, package = _names(error), type(error).__module__.partition(".")[0]
-    is_a_wrapper = inner is not None and type(inner).__name__ == type(error).__name__
-    if package in _EMBEDDED_DATABASES or (is_a_wrapper and type(inner) is not type(error)):
+    has_a_driver_s = inner is not None and not _DATABASE_ERRORS.isdisjoint(_names(inner))
+    is_a_wrapper = has_a_driver_s and package in _DATABASE_WRAPPERS
+    if package in _EMBEDDED_DATABASES or is_a_wrapper:
         return None
     first = error.args[0] if error.args else None
     if isinstance(number := getattr(error, "errno", first), int) and 1000 <= number < 5000:
@@ -185,8 +200,7 @@ def _database_sign(error: BaseException, inner: BaseException | None) -> _Sign |
         return _Sign.CUT_OFF if state.startswith(_SQLSTATES_LOST) else None
     if _SAYS_NOT_CONNECTED.search(str(error)):
         return _Sign.NEVER_SENT
-    is_a_driver_s = inner is None or _DATABASE_ERRORS.isdisjoint(_names(inner))
-    is_unexplained = "OperationalError" in names and is_a_driver_s
+    is_unexplained = "OperationalError" in names and not (has_a_driver_s and error.__cause__)
     is_lost = _SAYS_LOST.search(str(error)) or any(map(_CUT_OFF.search, names))
     return _Sign.CUT_OFF if is_lost or is_unexplained else None
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -12,6 +13,7 @@ from towpath.core.book_events import EffectStarted
 from towpath.core.errors import ContractError
 from towpath.core.values import Stored, are_equal
 from towpath.execution.attempt import Attempt
+from towpath.execution.declarations import Match
 
 
 class EarlierCalls:
@@ -37,16 +39,24 @@ class EarlierCalls:
     def offer(self, intent: EffectStarted) -> None:
         self._by_look.setdefault(_look(intent.arguments), deque()).append(intent.key)
 
-    def key_for(self, intent: EffectStarted) -> str:
+    def key_for(self, intent: EffectStarted, match: Callable[[EffectStarted], Match]) -> str:
+        """`match` says whether an earlier call was this effect's, or a namesake's."""
+
+        def may_be_own(key: str) -> bool:
+            record = self._book.effects[key]
+            if (found := match(record.intent)) is Match.UNSURE and record.status in VOID:
+                return record.intent.fingerprint == intent.fingerprint  # A new key does no harm.
+            return found is not Match.OTHER
+
         alike = self._by_look.get(_look(intent.arguments), ())
-        for key in chain(alike, self._standing):
+        for key in filter(may_be_own, chain(alike, self._standing)):
             earlier = self._book.effects[key].intent.arguments
             if are_equal(earlier, intent.arguments):
                 self._standing.pop(key, None)
                 with suppress(KeyError, ValueError):  # A value may have changed its look.
                     self._by_look[_look(earlier)].remove(key)
                 return key
-        if self._standing:
+        if any(map(may_be_own, self._standing)):
             raise ContractError(
                 f"Task {intent.task!r} has run again, and calls the effect {intent.name!r} with "
                 "other arguments than before, so it cannot be told whether this is the same call. "

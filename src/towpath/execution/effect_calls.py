@@ -15,6 +15,7 @@ from towpath.core.book_events import (
     EffectCompleted,
     EffectFailed,
     EffectLost,
+    EffectRedeclared,
     EffectStarted,
 )
 from towpath.core.errors import ContractError, Fatal, GraphInterrupt, JournalError, LeaseLostError
@@ -23,6 +24,7 @@ from towpath.core.names import check_name
 from towpath.core.values import Stored, own_copy, shallow_copy
 from towpath.execution.attempt import Attempt, isolated_runtime, running_attempt
 from towpath.execution.callables import Steps, aresolve, resolve, signature
+from towpath.execution.declarations import Match, how_to_name
 from towpath.execution.diagnostics import describe
 from towpath.execution.doubts import leaves_doubt
 from towpath.execution.earlier_calls import EarlierCalls
@@ -92,7 +94,7 @@ def _intent(
         arguments = codec.store(arguments, f"the arguments of effect {effect.name!r}")
     guards, around = attempt.task.node.guards, effect_key.get()
     timeout = guards.timeout.run_timeout if guards and guards.timeout else None
-    instance, fingerprint, is_sole = execution.clerk.identity_of(effect)
+    identity = execution.clerk.effects.identity(effect)
     return EffectStarted(
         key,
         effect.name,
@@ -107,9 +109,7 @@ def _intent(
         can_reconcile=effect._reconcile is not None,
         can_undo=effect._compensate is not None and not execution.is_closing,
         timeout=timeout if isinstance(timeout, float) else None,
-        instance=instance,
-        fingerprint=fingerprint,
-        is_sole=is_sole,
+        **identity._asdict(),
     )
 
 
@@ -166,24 +166,46 @@ class EffectCall:
         with clerk.lock:
             attempt.check_wanted()
             if not self._intent.key:
-                self._intent = self._intent._replace(
-                    key=EarlierCalls.of(attempt, self._intent).key_for(self._intent)
-                )
+                key = EarlierCalls.of(attempt, self._intent).key_for(self._intent, self._match)
+                self._intent = self._intent._replace(key=key)
             key = self._intent.key
-            doubted = clerk.book.in_doubt.get(key)
-            if doubted is not None and doubted.intent.name == self._intent.name:
-                clerk.redeclare(doubted, self._effect)
+            earlier = clerk.book.effects.get(key)
+            is_sure = earlier is None or self._adopt(earlier)
             if self._needs_a_person():
                 raise self._pause()
-            outcome = claim(clerk, self._intent)
-            if outcome is not Claim.BUSY:
-                clerk.effects.called[key] = self._effect
+            outcome = claim(clerk, self._intent, self._match)
+            if outcome is Claim.GRANTED or (outcome is Claim.RECORDED and is_sure):
+                clerk.effects.note_call(key, self._effect)
             if outcome is Claim.GRANTED:
                 self._record, clerk.callers[key] = clerk.book.effects[key], attempt
                 self._is_clear = not self._record.intent.was_in_doubt
                 _in_flight.setdefault((self._realm, key), set()).add(self)
         clerk.commit()
         return outcome
+
+    def _match(self, earlier: EffectStarted) -> Match:
+        if earlier.name != self._intent.name:
+            return Match.OTHER
+        if self._intent.is_settling:  # This effect was looked up for that very call.
+            return Match.SAME
+        return self._clerk.effects.match(earlier, self._effect)
+
+    def _adopt(self, earlier: EffectRecord) -> bool:
+        """Take over an earlier call under the same key. Return whether it is surely this effect's.
+
+        If it may be a namesake's, this effect neither settles its doubt nor will undo it.
+        """
+        clerk, intent, match = self._clerk, earlier.intent, self._match(earlier.intent)
+        if match is Match.OTHER:
+            return False  # The claim refuses it.
+        is_unsure = match is Match.UNSURE and not intent.is_business
+        if is_unsure and earlier.status is EffectStatus.UNKNOWN and earlier.can_be_settled:
+            failure = describe(Fatal(how_to_name(intent)), intent.task)
+            clerk.record(EffectLost(earlier.key, failure))
+            clerk.record(EffectRedeclared(earlier.key, is_idempotent=False, can_reconcile=False))
+        elif not is_unsure and earlier.status in IN_DOUBT:
+            clerk.redeclare(earlier, self._effect)
+        return not is_unsure and intent.fingerprint in ("", self._intent.fingerprint)
 
     def _carry_out(self) -> Steps[Any]:
         record, effect = self._record, self._effect

@@ -4,19 +4,22 @@ A default key is known only to its run's book. A business key also has a row in 
 has the last word, and which a run may replace only if nobody has done so since it was read.
 """
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from towpath.core.book import IN_DOUBT, IN_FORCE, VOID, EffectStatus
+from towpath.core.book import IN_DOUBT, IN_FORCE, VOID, EffectRecord, EffectStatus
 from towpath.core.book_events import REUSED, BookEvent, EffectCompleted, EffectStarted
 from towpath.core.errors import ContractError, RunConflictError
 from towpath.core.status import AT_WORK, RunStatus
 from towpath.core.values import Stored, are_equal
 from towpath.execution.clerk import Clerk
+from towpath.execution.declarations import Match
 from towpath.journal.base import Journal, KeyRow
-from towpath.journal.books import PRUNED, before_joining
+from towpath.journal.books import PRUNED, before_joining, read_book
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.leases import is_live
+from towpath.journal.reader import ThreadReader
 
 _E = EffectStatus
 
@@ -34,9 +37,10 @@ class _Prior(NamedTuple):
     arguments: Any
 
 
-def claim(clerk: Clerk, intent: EffectStarted) -> Claim:
-    """Call this with the clerk's lock."""
+def claim(clerk: Clerk, intent: EffectStarted, match: Callable[[EffectStarted], Match]) -> Claim:
+    """Call this with the clerk's lock. `match` compares the effect with that of an earlier call."""
     own = clerk.book.effects.get(intent.key)
+    _check_not_a_namesake_s(intent, own, match)
     prior = None if own is None else _Prior(own.intent.name, own.status, *_terms(own.intent))
     if own is not None and prior is not None and own.status in (*IN_FORCE, _E.STARTED):
         _check_same(intent, prior)
@@ -47,6 +51,9 @@ def claim(clerk: Clerk, intent: EffectStarted) -> Claim:
     row = clerk.shared_row(intent.key)
     if row is not None and own is None:
         row = before_joining(row, clerk.run_id)
+        for run in () if intent.is_sole else clerk.writer.journal.runs(id=row.run):
+            book = read_book(ThreadReader(clerk.writer.journal, run.thread), run.id)
+            _check_not_a_namesake_s(intent, book.effects.get(row.key), match)
     if row is not None:
         prior = _Prior(
             row.effect, row.status, row.generation, Stored(row.arguments, decode_exactly)
@@ -79,6 +86,18 @@ def _following(intent: EffectStarted, prior: _Prior | None) -> EffectStarted:
         return intent._replace(generation=prior.generation + is_new, was_in_doubt=False)
     _check_same(intent, prior)
     return intent._replace(generation=prior.generation, was_in_doubt=prior.status in IN_DOUBT)
+
+
+def _check_not_a_namesake_s(
+    intent: EffectStarted, earlier: EffectRecord | None, match: Callable[[EffectStarted], Match]
+) -> None:
+    if earlier is None or earlier.status in VOID or earlier.intent.name != intent.name:
+        return
+    if match(earlier.intent) is Match.OTHER:
+        raise ContractError(
+            f"The key {intent.key!r} belongs to another effect that is also called "
+            f"{intent.name!r}. Give each its own name=..., and add that to its keys."
+        )
 
 
 def _check_same(intent: EffectStarted, prior: _Prior) -> None:

@@ -18,6 +18,8 @@ from towpath.execution.doubts import UnknownOn, check_unknown_on
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_MAY_BE_EMPTY = (type(None), bool, int, str, bytes, list, tuple, dict, set, frozenset)
+
 
 class _NotDone:
     def __repr__(self) -> str:
@@ -112,10 +114,10 @@ class Effect(Generic[P, T]):
                 ) from None
 
     def _check_found(self, found: object) -> None:
-        """Refuse what `store.get(key)` and `key in store` give when they find nothing."""
-        if found is None or found is False:
+        """Refuse what a look-up, a search or a count gives when it finds nothing."""
+        if type(found) in _MAY_BE_EMPTY and not found:
             raise Fatal(
-                f"The reconcile of effect {self.name!r} has returned {found}, which could mean "
+                f"The reconcile of effect {self.name!r} has returned {found!r}, which could mean "
                 "either outcome. Return the result if the effect has happened, or True if it has "
                 "none, and otherwise towpath.NOT_DONE."
             )

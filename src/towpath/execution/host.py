@@ -11,6 +11,7 @@ from towpath.core.rule import Host
 from towpath.core.status import WAITING
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
+from towpath.execution.attempt import Attempt
 from towpath.execution.pools import Pool, Slots
 
 if TYPE_CHECKING:
@@ -53,6 +54,16 @@ class ProcessHost(Host):
         if wait := quarantine.seconds_to_wait(task, self._execution):
             self.seconds_to_slot = min(self.seconds_to_slot, wait)
         return wait > 0
+
+    def depth_inside(self, task: TaskState) -> int:
+        execution = self._execution
+        assert execution.recorder is not None
+        reader, own = execution.recorder.reader, Attempt(task, execution).scope
+        inside = (it for it in reader.journal.scopes(reader.thread) if it.startswith(own))
+        return max((1 + it.removeprefix(own).count(":") for it in inside), default=0)
+
+    def commit(self) -> None:
+        self._execution.commit()
 
     def is_in_doubt(self, task: TaskState) -> bool:
         execution = self._execution

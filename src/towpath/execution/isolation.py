@@ -18,13 +18,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from importlib.machinery import PathFinder
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from towpath.core.errors import ProcessDiedError, SerializationError
 from towpath.core.packages import needing
 from towpath.execution.attempt import Attempt, running_attempt
 from towpath.execution.config import storable_part
 from towpath.execution.runtime import Runtime, runtime_of
+from towpath.execution.supervisor import RETURNED, STOP
 from towpath.execution.task_config import TaskConfig
 
 with needing("cloudpickle", "An isolated task", "process"):
@@ -43,25 +44,30 @@ class _Child:
     """The child process and all that it starts, which end when the `with` block does."""
 
     def __init__(self) -> None:
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            shared = [] if sys.platform == "win32" else [theirs.fileno()]
+        (self._control, their_control), (line, their_line) = (
+            socket.socketpair(),
+            socket.socketpair(),
+        )
+        is_supervised = sys.platform != "win32"
+        with their_control, their_line, line:
             paths = map(os.path.abspath, sys.path)
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *paths],
+                [sys.executable, "-c", _START, str(their_control.fileno()), *paths],
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=shared,
+                # Unlike a pipe, a socket can be shut though a fork of the task still holds it.
+                stdout=their_line.fileno() if is_supervised else subprocess.PIPE,
+                pass_fds=[their_control.fileno()] if is_supervised else [],
                 start_new_session=True,  # So that what it starts can be killed with it.
             )
+            self.output: IO[bytes] = self.process.stdout or line.makefile("rb")
 
-    def stop(self) -> None:
+    def stop(self, word: bytes = STOP) -> None:
         """Have the task killed. Any thread may call this, and it does not wait."""
         with suppress(OSError):
             if sys.platform == "win32":
                 self.process.kill()
             else:
-                self._control.send(b"x")
+                self._control.send(word)
 
     def exit_code(self) -> int:
         """Wait for the task's process to end, and return its code, or minus its signal."""
@@ -78,9 +84,9 @@ class _Child:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        with suppress(BrokenPipeError), self._control, self.process:
-            self.stop()
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with suppress(BrokenPipeError), self._control, self.output, self.process:
+            self.stop(RETURNED if error is None else STOP)
             self.exit_code()
 
 
@@ -143,9 +149,12 @@ def _can_be_imported(module: str) -> bool:
 
 
 def _converse(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
-    """`source` is the file of the task's function."""
-    stdin, stdout = child.process.stdin, child.process.stdout
-    assert stdin is not None and stdout is not None
+    """Send the job, and act on the child's messages until it has a result or an error.
+
+    `source` is the file of the task's function, for the child's traceback.
+    """
+    stdin, stdout = child.process.stdin, child.output
+    assert stdin is not None
     runtime = runtime_of(attempt)
     with suppress(BrokenPipeError):
         pickle.dump((job, source, _log_levels()), stdin)

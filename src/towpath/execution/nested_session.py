@@ -49,6 +49,7 @@ class NestedSession(Session):
             self._outer.lane, self._parent.execution.label_of(self._parent.task), self._suffix
         )
         self._remembers = remembers
+        self._is_known_by_its_input = kind is None and not self._parent.task.node.is_flow
         if remembers:
             call.scope = self._lane
 
@@ -62,6 +63,7 @@ class NestedSession(Session):
             if self._remembers or self._parent.task.attempt > 1:
                 outer.writer.commit()  # It is about to read what may not have been written yet.
             if not self._carry_on(execution, recorder):
+                recorder.is_provisional = self._is_known_by_its_input
                 self._begin(execution, recorder)
         except (JournalError, IncompatibleFlowError, SerializationError) as error:
             execution.halt(error)

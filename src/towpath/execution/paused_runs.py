@@ -45,7 +45,7 @@ class PausedRun(NamedTuple):
 
 
 class PausedRuns:
-    """One engine's. Only the holder of a run's lease keeps or takes it."""
+    """The last few runs that paused under one engine. Use it only with the run's lease."""
 
     def __init__(self) -> None:
         self._kept: dict[str, PausedRun] = {}  # The oldest comes first.

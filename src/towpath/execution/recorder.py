@@ -60,6 +60,7 @@ class Recorder:
         self.seqs: dict[int, int] = {}  # Of the latest checkpoints, by their steps.
         self._new_run = ""
         self.is_replaced = False  # A later attempt at the task around its flow has the scope.
+        self.is_provisional = False  # A later attempt at that task may not come back to it.
         self.nested: WeakValueDictionary[str, Recorder] | None = None  # The run's, by scope.
         self._settled: list[TaskState] = []
 
@@ -229,7 +230,8 @@ class Recorder:
             scheduler().submit(commit)
 
     def _forgive_crashes(self, holder: Attempt | None) -> None:
-        while holder is not None:
+        recorder: Recorder | None = self
+        while holder is not None and not (recorder and recorder.is_provisional):
             task, recorder = holder.task, holder.execution.recorder
             if task.crashes and recorder is not None:
                 task.crashes = 0

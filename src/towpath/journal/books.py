@@ -109,7 +109,8 @@ class BookWriter:
         def relies(user: str) -> bool:
             for run in journal.runs(id=user):
                 record = read_book(ThreadReader(journal, run.thread), user).effects.get(row.key)
-                if record is not None:  # Else this is a later run with the user's id.
+                # A run that has never joined the users is a later one, with a pruned user's id.
+                if record is not None and (record.intent.can_undo or not record.intent.is_reused):
                     is_over = run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
                     return not is_over and record.status in (*IN_FORCE, *IN_DOUBT)
             return True  # It has been pruned, long after it ended.

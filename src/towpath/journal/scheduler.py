@@ -72,12 +72,17 @@ class _ThreadPool:
     def reset(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.Lock()
-        self._idle = 0
+        self._idle = self._threads = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._threads > self._idle
 
     def submit(self, job: Callable[[], object]) -> None:
         with self._lock:
             has_idle = self._idle > 0
             self._idle -= has_idle
+            self._threads += not has_idle
         if not has_idle:
             threading.Thread(target=self._work, name="towpath-task", daemon=True).start()
         self._jobs.put(job)
@@ -90,6 +95,7 @@ class _ThreadPool:
                 with self._lock:
                     if self._idle:  # Else a job is on its way, and counts on this thread.
                         self._idle -= 1
+                        self._threads -= 1
                         return
             else:
                 with self._lock:
@@ -97,6 +103,12 @@ class _ThreadPool:
 
 
 _pool = _ThreadPool()
+
+
+def has_jobs_in_flight() -> bool:
+    """Return whether a thread of the pool is at work, as on a task that its run has left behind."""
+    return _pool.is_busy
+
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)

@@ -255,15 +255,17 @@ class TemporalWorker(Worker):
             beating.cancel()
 
     async def _see_to(self, run_id: str) -> None:
-        """A task of a lost run keeps its place here until it returns, unknown to Temporal."""
+        """Carry the run on until it is no longer due, or raise so that another worker is asked."""
         waits = 0
         while (run := await asyncio.to_thread(self._unsettled, run_id)) is not None:
             is_refused = run_id in self._refused and self._must_wait(run)
             if self.is_stopping or is_refused or waits >= _MOST_WAITS:
                 raise _for_another_worker()
             is_full = len(self._active) >= self._max_runs
-            if self._must_wait(run) or is_full or not self._can_take(run):
-                waits += 1
+            is_busy = self._must_wait(run) or is_full
+            if is_busy or not self._can_take(run):
+                # A suspect keeps its place in line, or no worker would ever make room for it.
+                waits += is_busy or not self._quarantine.is_suspect(run)
                 await asyncio.sleep(0.1)
                 continue
             waits, done = 0, Future[None]()
