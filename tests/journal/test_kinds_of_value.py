@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ import msgspec
 import numpy
 import pydantic
 import pytest
+import sqlalchemy
 import tzdata
 from dateutil import tz
 from langgraph.types import Send
@@ -59,6 +61,30 @@ def test_so_does_one_that_another_process_resumes(db):
     runs = [Engine(db).run(flow) for flow in flows]
     in_another_process("import sys, support.kinds_of_value as it; it.carry_on(sys.argv[1])", db)
     assert [(run.status, run.error) for run in runs] == [("succeeded", None)] * len(flows)
+
+
+def test_what_has_no_equality_comes_back_with_its_content():
+    done = subprocess.CompletedProcess(["ls"], 1, b"out")
+    values, process = stored([{"a": 1, "b": 1}.values(), done]).result["it"]
+    assert (type(values), list(values)) == (type({}.values()), [1, 1])
+    assert (type(process), vars(process)) == (type(done), vars(done))
+
+
+def test_a_refusal_says_how_to_get_plain_data():
+    engine = sqlalchemy.create_engine("sqlite://")
+    with engine.connect() as connection:
+        query = sqlalchemy.text("SELECT 1 AS id, 2 AS id")
+        for value, fix in [
+            (connection.execute(query), ".fetchall()"),
+            (connection.execute(query).one(), "labels"),
+            (connection.execute(query).mappings().one(), "labels"),
+            (connection.execute(query).keys(), "list(...)"),
+            (BytesIO(), ".getvalue()"),
+            (sqlalchemy.Integer(), "str(...)"),
+            (os.environ, "dict(...)"),
+        ]:
+            assert fix in stored(value).error.message
+    engine.dispose()
 
 
 def test_a_local_class_is_stored_on_a_file_as_in_memory_with_a_warning(db, caplog):

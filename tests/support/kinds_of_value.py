@@ -8,9 +8,11 @@ import array
 import asyncio
 import enum
 import os
+import sqlite3
 import time
 import typing
 from collections import ChainMap, Counter, OrderedDict, UserDict, defaultdict, deque, namedtuple
+from contextlib import closing
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 from datetime import date, datetime, timedelta, tzinfo
 from decimal import Decimal
@@ -291,15 +293,44 @@ def errors():
     ]
 
 
-KINDS = {it.__name__: it for it in (generic_models, times, records, subclasses, errors)}
+def results():
+    import httpx
+    import requests
+    import sqlalchemy
+
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.row_factory = sqlite3.Row
+        rows = connection.execute(
+            """SELECT 1 AS id, 2 AS id, x'00' AS "a"" [b]", 1 + 1"""
+        ).fetchall()
+    engine = sqlalchemy.create_engine("sqlite://")
+    query = sqlalchemy.select(sqlalchemy.literal(1).label("id"), sqlalchemy.func.abs(-2))
+    with engine.connect() as connection:
+        rows += [*connection.execute(query), *connection.execute(query).mappings()]
+    engine.dispose()
+    return [
+        *rows,
+        date(2027, 1, 1).isocalendar(),
+        os.stat_result(range(10), {"st_mtime": 1.5, "st_mtime_ns": 1_500_000_000}),
+        {"a": 1}.keys(),
+        {"a": [1]}.items(),
+        requests.structures.CaseInsensitiveDict({"ETag": "1"}),
+        httpx.Headers([("Set-Cookie", "a"), ("Set-Cookie", "b")]),
+        httpx.URL("https://ada:secret@example.com/a%20b?c=d"),
+    ]
+
+
+KINDS = {it.__name__: it for it in (generic_models, times, records, subclasses, errors, results)}
 
 
 def likeness(value):
     """Return what two values must share to count as the same, beyond being equal."""
     attributes = {key: repr(it) for key, it in getattr(value, "__dict__", {}).items()}
     attributes.pop("__orig_class__", None)
-    if type(value).__module__.startswith(("pendulum", "pandas")):
+    if type(value).__module__.startswith(("pendulum", "pandas", "httpx")):
         attributes = {}  # These fill caches as they are used.
+    if isinstance(value, sqlite3.Row):  # Its repr is its address.
+        return type(value), value.keys(), tuple(value)
     return type(value), repr(value), str(value), attributes, type(getattr(value, "tzinfo", None))
 
 

@@ -1,6 +1,6 @@
 """From a value to bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -87,10 +87,8 @@ class Codec:
     def _find_form(self, cls: type, value: Any) -> Form:
         form = None if cls in registry.conversions else library_form(cls)
         form = form or form_of_class(cls, self._name_for)
-        if form is None and isinstance(value, Iterator) and not hasattr(value, "__enter__"):
-            raise Unstorable(value, "it gives its items only once, so return list(...) of it")
         if form is None:
-            raise Unstorable(value)
+            raise Unstorable(value, _way_to_plain_data(value))
         return form
 
     def _name_for(self, cls: type) -> str:
@@ -163,6 +161,28 @@ class _Walk:
         if not _TEXT_ONLY.issuperset(map(type, mapping)):
             return False
         return str in self._atoms or all(map(_is_native, mapping))
+
+
+def _way_to_plain_data(value: Any) -> str:
+    """Return why a value with no form is refused and what to return instead, if that is evident."""
+    cls = type(value)
+    if isinstance(value, Iterator) and not hasattr(value, "__enter__"):
+        return "it gives its items only once, so return list(...) of it"
+    if hasattr(cls, "fetchall"):
+        fix = "its .fetchall()"
+    elif hasattr(cls, "getvalue"):
+        fix = "its .getvalue()"
+    elif hasattr(cls, "_asdict"):
+        fix = "its ._asdict()"
+    elif hasattr(cls, "keys") and hasattr(cls, "__getitem__"):
+        fix = "dict(...) of it"
+    elif isinstance(value, Collection):
+        fix = "list(...) of it"
+    elif cls.__str__ is not object.__str__:
+        fix = "str(...) of it if text will do"
+    else:
+        return ""
+    return f"the journal could not give it back exactly, so return {fix}"
 
 
 def _split(form: Form, value: Any) -> tuple[Any, ...]:

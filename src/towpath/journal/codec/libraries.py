@@ -7,6 +7,7 @@ from towpath.journal.codec.form import Form
 
 _MODULES = {
     "dateutil": "dateutil_forms",
+    "httpx": "httpx_forms",
     "ipaddress": "ipaddress_forms",
     "langchain_core": "langchain_forms",
     "msgspec": "msgspec_forms",
@@ -18,6 +19,9 @@ _MODULES = {
     "pydantic": "pydantic_forms",
     "pydantic_core": "pydantic_forms",
     "pytz": "pytz_forms",
+    "requests": "requests_forms",
+    "sqlalchemy": "sqlalchemy_forms",
+    "sqlite3": "sqlite3_forms",
 }
 
 

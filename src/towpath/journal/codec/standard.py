@@ -1,5 +1,6 @@
 """Forms for the types of the standard library."""
 
+import os
 import re
 from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -32,6 +33,10 @@ def _as_text(tag: str, parse: Callable[[str], Any]) -> Form:
 
 def _as_items(cls: Any) -> Form:
     return Form(cls.__name__, lambda value: (list(value),), cls)
+
+
+def _as_view(tag: str, make: Callable[[list[Any]], Any]) -> Form:
+    return Form(tag, lambda view: (list(view),), make, opaque=True)
 
 
 def _pairs(mapping: Any) -> tuple[list[Any], list[Any]]:
@@ -109,6 +114,13 @@ FORMS: dict[type, Form] = {
         "mappingproxy", lambda view: (view.copy(),), MappingProxyType, opaque=True
     ),
     struct_time: Form("struct_time", lambda value: value.__reduce__()[1], struct_time),
+    os.stat_result: Form("stat_result", lambda value: value.__reduce__()[1], os.stat_result),
+    type(date.min.isocalendar()): Form(
+        "IsoCalendarDate", tuple, lambda *parts: date.fromisocalendar(*parts).isocalendar()
+    ),
+    type({}.keys()): _as_view("dict_keys", lambda keys: dict.fromkeys(keys).keys()),
+    type({}.values()): _as_view("dict_values", lambda values: dict(enumerate(values)).values()),
+    type({}.items()): _as_view("dict_items", lambda items: dict(items).items()),
     slice: Form("slice", lambda value: (value.start, value.stop, value.step), slice),
     complex: Form("complex", lambda value: (value.real, value.imag), complex),
     range: Form("range", lambda value: (value.start, value.stop, value.step), range),

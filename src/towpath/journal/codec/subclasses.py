@@ -110,12 +110,13 @@ _BASES: dict[type, _Base] = {
     SimpleNamespace: _only_attributes(SimpleNamespace),
 }
 _BASES_IN_PYTHON = (ChainMap, Fraction, UserDict, UserList, UserString, UUID)
+_BASES_IF_IMPORTED = (("argparse", "Namespace"), ("subprocess", "CompletedProcess"))
 
 
 @lru_cache(maxsize=1024)
 def _base_of(cls: type) -> type | None:
     """Return the nearest base that is in the table, if the class adds only attributes to it."""
-    in_python = (*_BASES_IN_PYTHON, if_imported("argparse", "Namespace") or ())
+    in_python = (*_BASES_IN_PYTHON, *(if_imported(*it) or () for it in _BASES_IF_IMPORTED))
     nearest = object if issubclass(cls, in_python) else None
     base = next((it for it in cls.__mro__ if it in _BASES), nearest)
     return base if base is not None and adds_only_attributes(cls, base) else None
