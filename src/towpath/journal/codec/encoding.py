@@ -178,7 +178,7 @@ def _way_to_plain_data(value: Any) -> str:
         fix = "dict(...) of it"
     elif isinstance(value, Collection):
         fix = "list(...) of it"
-    elif cls.__str__ is not object.__str__:
+    elif any("__str__" in vars(base) for base in cls.__mro__[:-1]):
         fix = "str(...) of it if text will do"
     else:
         return ""
