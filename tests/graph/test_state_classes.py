@@ -8,7 +8,17 @@ from uuid import UUID, uuid4
 import pydantic
 import pydantic.v1
 import pytest
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, SecretStr, create_model
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    Base64Str,
+    BaseModel,
+    Field,
+    Json,
+    SecretStr,
+    create_model,
+)
+from typing_extensions import TypeAliasType
 
 from towpath import START, Command, InMemorySaver, StateGraph, TowpathWarning, interrupt
 
@@ -160,3 +170,47 @@ def test_a_default_that_makes_no_difference_is_not(how, kind, default):
 def test_a_reducer_that_is_not_last_is_warned_of():
     with pytest.warns(TowpathWarning, match="Put add last"):
         StateGraph(TypedDict("State", {"n": Annotated[int, operator.add, Field(gt=0)]}))
+
+
+class Encoded(BaseModel):
+    n: int = 0
+    text: Base64Str = Field(exclude=True)
+    many: list[pydantic.Base64UrlBytes]
+    ids: Json[list[int]]
+    anything: Json
+    maybe: Json[dict[str, UUID]] | None = None
+
+
+@pytest.mark.parametrize("make_input", [dict, Encoded])
+def test_a_field_that_pydantic_decodes_is_decoded_once_for_each_node(make_input):
+    given = {"text": "YUdrPQ==", "many": [b"aGk="], "ids": "[1]", "anything": '"2"'}
+    given["maybe"] = f'{{"a":"{UUID(int=1)}"}}'
+
+    def add_id(state):
+        return state.model_copy(update={"ids": [*state.ids, 2]})
+
+    graph = chain(Encoded, count, ask_and_give_back, add_id, count)
+    graph.invoke(make_input(**given), THREAD)
+    state = graph.invoke(Command(resume=True), THREAD, version="v2").value
+    assert vars(state) == vars(Encoded(**given | {"n": 2, "ids": "[1, 2]"}))
+    assert state.text == "aGk="  # It could be decoded again.
+
+
+def test_a_state_that_does_not_decode_a_field_gets_it_decoded():
+    class State(TypedDict):
+        text: str
+
+    builder = StateGraph(State, input_schema=create_model("Input", text=(Base64Str, ...)))
+    graph = builder.add_node("n", lambda state: {}).add_edge(START, "n").compile()
+    assert graph.invoke(builder.input_schema(text="aGk=")) == {"text": "hi"}
+
+
+Log = Annotated[list[int], operator.add]
+
+
+@pytest.mark.parametrize(
+    "hint", [Log | None, Annotated[Log | None, "a note"], TypeAliasType("Alias", Log)]
+)
+def test_a_reducer_inside_a_union_or_an_alias_is_warned_of(hint):
+    with pytest.warns(TowpathWarning, match="reducer of 'log' is ignored.*outermost"):
+        StateGraph(create_model("State", log=(hint, None)))

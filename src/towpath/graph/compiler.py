@@ -60,7 +60,9 @@ def compile_program(
         ),
         outputs=tuple(output.channels),
         sole_key=ROOT_KEY if state.is_one_value else None,
-        read_input=partial(read_input, schema=input, keeps_extras=START in blueprint.routers),
+        read_input=partial(
+            read_input, schema=input, state=state, keeps_extras=START in blueprint.routers
+        ),
         outline=blueprint.outline(),
         targets=frozenset({*blueprint.nodes, END}),
     )

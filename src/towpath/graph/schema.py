@@ -5,11 +5,13 @@ import __future__
 import dataclasses
 import sys
 from collections import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter, isroutine
-from typing import Annotated, Any, ClassVar, NotRequired, Required, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, ClassVar, NotRequired, Required, Union, get_args, get_origin
 
 from towpath.core.channels import BaseChannel, BinaryOperatorAggregate, DeltaChannel, LastValue
 from towpath.core.commands import ROOT_KEY
@@ -193,6 +195,12 @@ def _channel(key: str, kind: Any, marks: tuple[Any, ...]) -> BaseChannel:
                 f"The reducer of {key!r} is ignored, since only the last item of Annotated[...] "
                 f"counts as one. Put {hidden[-1].__name__} last."
             )
+        elif any(map(_says_how_to_write, _marks_inside(kind))):
+            warn(
+                f"The reducer of {key!r} is ignored, since it is inside a union or a `type` alias. "
+                "Put Annotated outermost, as in Annotated[list[str] | None, operator.add], and "
+                "make an alias of that with a plain assignment."
+            )
         return LastValue(kind)
     if not _takes_two_values(marks[-1]):
         raise InvalidFlowError(
@@ -200,6 +208,25 @@ def _channel(key: str, kind: Any, marks: tuple[Any, ...]) -> BaseChannel:
             "current value and the update."
         )
     return BinaryOperatorAggregate(kind, marks[-1])
+
+
+def _marks_inside(hint: Any, aliases: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """Yield the items of each `Annotated` that a union's option, or a `type` alias, stands for."""
+    kind, marks = _unwrap(hint)
+    yield from marks
+    origin = get_origin(kind) or kind
+    if origin is Union or origin is UnionType:
+        for option in get_args(kind):
+            yield from _marks_inside(option, aliases)
+    elif type(origin).__name__ == "TypeAliasType" and origin not in aliases:
+        with suppress(NameError):  # It names something that is imported only for type checking.
+            yield from _marks_inside(origin.__value__, (*aliases, origin))
+
+
+def _says_how_to_write(mark: Any) -> bool:
+    cls = mark if isinstance(mark, type) else type(mark)
+    is_function = isroutine(without_partials(mark))
+    return issubclass(cls, BaseChannel) or (is_function and _takes_two_values(mark))
 
 
 def _takes_two_values(function: Any) -> bool:

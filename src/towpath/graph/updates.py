@@ -12,6 +12,7 @@ from towpath.core.step_plan import StepPlan
 from towpath.execution.diagnostics import warn
 from towpath.execution.task_config import current_attempt
 from towpath.execution.type_hints import written_annotations
+from towpath.graph.encoded_fields import encode_again
 from towpath.graph.instances import Pairs
 from towpath.graph.messages import import_message_classes, with_ids
 from towpath.graph.schema import Schema, is_model
@@ -116,7 +117,7 @@ class UpdateReader:
             return [(ROOT_KEY, value)]
         if in_command and isinstance(value, list | tuple) and all(map(_is_pair, value)):
             return list(value)
-        return pairs_of(value, self._plan.channels)
+        return encode_again(pairs_of(value, self._plan.channels), type(value), self._state.source)
 
     def _known(self, pairs: Pairs, who: str) -> Pairs:
         keys, known = self._plan.channels, []
@@ -140,10 +141,11 @@ class UpdateReader:
         return input | {GOTO_KEY: update.goto} if update.goto or type(input) is not dict else input
 
 
-def read_input(input: Any, schema: Schema, keeps_extras: bool) -> dict[str, Any]:
+def read_input(input: Any, schema: Schema, state: Schema, keeps_extras: bool) -> dict[str, Any]:
     if schema.is_one_value:
         return {ROOT_KEY: input}
-    pairs = schema.by_name(pairs_of(input, schema.channels), schema.channels)
+    pairs = encode_again(pairs_of(input, schema.channels), type(input), state.source)
+    pairs = schema.by_name(pairs, schema.channels)
     values = {str.__str__(key): value for key, value in pairs if key in schema.channels}
     if keeps_extras and len(values) < len(pairs):
         values[EXTRA_KEY] = {key: value for key, value in pairs if key not in values}
