@@ -31,6 +31,20 @@ class Params:
     env: Literal["prod", "test"] = "test"
     wait: dt.timedelta = dt.timedelta(0)
 
+@dataclass
+class Options:
+    note: str | None = "default"
+    word: str | None = None
+    name: str = ""
+    n: int | None = 1
+    mask: int = 0
+    at: dt.datetime | None = None
+
+options = DAG(
+    [Task("echo", lambda note, word, name, n, mask, at: [note, word, name, n, mask, str(at)])],
+    name="options", input_schema=Options,
+)
+
 class State(TypedDict):
     codes: Annotated[list[str], operator.add]
     env: Literal["prod", "test"]
@@ -174,3 +188,19 @@ def test_check_finds_a_misspelt_dependency(cli, tmp_path):
         ("misspelt_dependency", ["load", "extract"], ""),
         ("misspelt_dependency", ["mail", "total"], "inner"),
     ]
+
+
+@pytest.mark.parametrize("is_yaml", [False, True])
+def test_set_and_yaml_give_a_schema_the_same_values(run, is_yaml):
+    pairs = ["note=null", 'word="None"', "name=None", "n=None", "mask=0x10"]
+    pairs.append("at=2026-1-31 8:00:00 +01:00")
+    text = "\n".join(it.replace("=", ": ") for it in pairs)
+    result, _ = run("options", text=text) if is_yaml else run("options", *pairs)
+    assert result["echo"] == [None, "None", "None", None, 16, "2026-01-31 08:00:00+01:00"]
+
+
+def test_a_list_or_a_mapping_that_is_not_read_as_meant_is_pointed_out(run):
+    assert "space after the colon in 'zip:02134'" in run("plain", "homes={a: [{zip:02134}]}")[1]
+    result, stderr = run("plain", "any=[SE, NO]")
+    assert result["echo"]["any"] == "'[SE, NO]'"
+    assert "'any' is not JSON, and is passed as text" in stderr

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Annotated, Literal, NotRequired, TypedDict
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from towpath import (
     DAG,
@@ -323,3 +331,59 @@ def test_with_no_schema_what_may_fit_gives_no_warning():
     given = {"day": None, "env": "prod", "rates": {"eur": [1, 2.5]}, "unknown": 3}
     with warnings.catch_warnings(action="error"):
         assert DAG([Task("task", annotated)]).invoke(given) == {"task": tuple(given.values())}
+
+
+def converted(hint, value, **config):
+    schema = create_model("Params", it=(hint, ...), __config__=config)
+    return flow_of(schema, lambda it: it).invoke({"it": value})["echo"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("hint", "typed", "meant"),
+    [
+        (dt.timedelta, "90s", dt.timedelta(seconds=90)),
+        (dt.timedelta | None, "2w 1h 30m 5ms", dt.timedelta(14, 5400, 5000)),
+        (dt.timedelta, "01:30:00", dt.timedelta(minutes=90)),
+        (dt.time, "8:30", dt.time(8, 30)),
+        (list[dt.time], ["12am", "12:05 p.m."], [dt.time(0), dt.time(12, 5)]),
+        (dict[dt.date, dt.date], {"2026-1-31": "2026/1/31"}, {DAY: DAY}),
+        (dt.datetime, "2026-1-31 9:00:00 +01:00", dt.datetime(2026, 1, 31, 8, tzinfo=dt.UTC)),
+        (dt.datetime, "2026-01-31 8pm UTC", dt.datetime(2026, 1, 31, 20, tzinfo=dt.UTC)),
+        (dt.time | str, "8:30", "8:30"),
+    ],
+)
+def test_an_unambiguous_spelling_is_taken(hint, typed, meant, strict):
+    assert converted(hint, typed, strict=strict) == meant
+
+
+@pytest.mark.parametrize(
+    ("hint", "typed", "message"),
+    [
+        (dt.time, "13pm", "Write it as in 08:30"),
+        (dt.date, "2026-2-30", "cannot be '2026-2-30'"),
+        (dt.datetime, "2026-01-31 08:00 CST", "Write it as in"),
+        (dt.datetime, "2026-01-31 08:00 UTC+3", "Write it as in"),
+        (dt.timedelta, "soon", "1h 30m"),
+        (list[int], "1,2,3", "in brackets"),
+        (set[str] | None, "02134", "in brackets"),
+        (dict[dt.date, int], {"2026-2-30": 1}, "2026-02-30"),
+    ],
+)
+def test_any_other_is_refused_with_the_way_to_write_it(hint, typed, message):
+    with pytest.raises(InvalidInputError, match=message):
+        converted(hint, typed)
+
+
+def test_a_refused_secret_is_not_shown():
+    short = Annotated[SecretStr, Field(max_length=4)]
+    login = create_model("Login", password=(short, ...))
+    for hint, value, config in [
+        (short, "hunter2", {}),
+        (list[login], [{"password": "hunter2"}], {}),
+        (list[login], {"password": "hunter2"}, {}),
+        (int, "hunter2", {"hide_input_in_errors": True}),
+    ]:
+        with pytest.raises(InvalidInputError, match="is refused") as refusal:
+            converted(hint, value, **config)
+        assert "hunter2" not in str(refusal.value)

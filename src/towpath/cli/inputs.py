@@ -12,7 +12,7 @@ from towpath.core.names import listing
 from towpath.core.plan import Plan
 from towpath.core.step_plan import StepPlan
 from towpath.reports.inputs import read_text, typed_input
-from towpath.reports.untyped import read_as
+from towpath.reports.untyped import read_as, takes_none
 
 
 def read_input(plan: Plan, file: str | None, settings: Sequence[str]) -> Any:
@@ -32,6 +32,8 @@ def read_input(plan: Plan, file: str | None, settings: Sequence[str]) -> Any:
 
 def read_setting(key: str, text: str, kind: type | None, wanted: InputType) -> Any:
     """Return the value of one `--set`, for an input of this `scalar_type` and this type."""
+    if kind in (str, Path) and takes_none(wanted) and text.strip('"') in ("null", "None"):
+        kind = None
     return text if kind in (str, Path) else read_text(f"--set {key}", text, wanted, (key,))
 
 
@@ -100,7 +102,10 @@ def _read_yaml(data: bytes, plan: Plan) -> Any:
         return read_as(document, plan.whole_input)
     # `scalar_type` knows `Path` by its name, even where that is imported only for type checking.
     inputs = plan.inputs.items()
-    fields = {key: TEXT if it.scalar_type in (str, Path) else it.type for key, it in inputs}
+    fields = {
+        key: TEXT if it.scalar_type in (str, Path) and not takes_none(it.type) else it.type
+        for key, it in inputs
+    }
     if isinstance(plan, StepPlan) and plan.takes_bare_value and not isinstance(document, dict):
         return read_as(document, next(iter(fields.values())))
     return read_as(document, record_of(fields))

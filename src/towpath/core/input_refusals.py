@@ -31,9 +31,11 @@ def refusals(value: Any, wanted: InputType, place: Place) -> Iterator[tuple[Plac
 
 
 def how_to_write(kind: str) -> str:
-    """Return a sentence that shows how to write a date, a time or a duration, if it is one."""
+    """Return a sentence that shows how to write the kind of value that pydantic names."""
+    if kind in ("list_type", "set_type", "frozen_set_type", "tuple_type"):
+        return " Write it in brackets, as in [1, 2, 3], even if it has one item."
     if kind == "time_delta":
-        return " Give a number of seconds, or write it as in 01:30:00 or P2DT12H."
+        return " Give a number of seconds, or write it as in 90s, 1h 30m, 01:30:00 or P2DT12H."
     return f" Write it as in {_EXAMPLES[kind]}." if kind in _EXAMPLES else ""
 
 

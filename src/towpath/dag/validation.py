@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Optional, Union, cast, get_args, get
 
 from towpath.core.errors import InvalidFlowError, InvalidInputError
 from towpath.core.input_refusals import how_to_write, refusals
+from towpath.core.input_spellings import respelled
 from towpath.core.input_types import InputType, Place, record_of, spelled
 from towpath.core.packages import needing
 from towpath.execution.annotations import is_typed_dict, record_fields
@@ -40,6 +41,7 @@ class Validator:
     def __init__(self, source: Any, wanted: InputType) -> None:
         self._wanted = wanted
         self._adapter = _adapter_for(source)
+        self._hides_input = getattr(source, "model_config", {}).get("hide_input_in_errors", False)
 
     def validate(self, values: Mapping[str, Any]) -> tuple[Any, Problems]:
         """Return the record, or None if pydantic refuses it, and all that is wrong."""
@@ -50,8 +52,10 @@ class Validator:
             for key, value in values.items()
             for place, problem in refusals(value, self._wanted.value_at(key), (key,))
         }
+        given = values
+        values = {key: respelled(it, self._wanted.value_at(key)) for key, it in given.items()}
         try:
-            return self._adapter.validate_python(dict(values), by_name=True), problems
+            return self._adapter.validate_python(values, by_name=True), problems
         except ValidationError as error:
             errors = error.errors(include_url=False)
         except (Exception, SystemExit) as error:  # pydantic catches only a validator's ValueError.
@@ -67,17 +71,22 @@ class Validator:
                         errors = error.errors(include_url=False)
         for it in errors:
             place = _place_in(values, it["loc"], it["type"] == "missing")
-            problems.setdefault(place, self._sentence(place, it))
+            problems.setdefault(place, self._sentence(place, it, given))
         return None, problems
 
-    def _sentence(self, place: Place, error: Mapping[str, Any]) -> str:
+    def _sentence(self, place: Place, error: Mapping[str, Any], given: Any) -> str:
         reason = error["msg"].removeprefix("Value error, ").rstrip(".")
         if not place:
             return f"{self._wanted.name} refuses the input: {reason}."
         if error["type"] == "missing":
             return f"The input {spelled(place)} is missing."
         fix = how_to_write(error["type"].partition("_from_")[0].removesuffix("_parsing"))
-        return f"The input {spelled(place)} cannot be {error['input']!r:.60}: {reason}.{fix}"
+        wanted, given = _part_at(place, self._wanted, given)
+        if self._hides_input or _holds_secret(wanted, set()):
+            return f"The input {spelled(place)} is refused: {reason}.{fix}"
+        # Text is shown as it was typed, and not as it was respelled.
+        shown = given if isinstance(given, str) and error["loc"][-1] != "[key]" else error["input"]
+        return f"The input {spelled(place)} cannot be {shown!r:.60}: {reason}.{fix}"
 
 
 def refuse(problems: Problems) -> None:
@@ -113,6 +122,29 @@ def _annotation_for(wanted: InputType) -> Any:
     hint = generics[wanted.kind][parts] if parts else _PLAIN_TYPES.get(wanted.kind, Any)
     has_bounds = wanted.bounds and hint is not Any
     return Annotated[hint, cast(Any, Field)(**wanted.bounds)] if has_bounds else hint
+
+
+def _part_at(place: Place, wanted: InputType, value: Any) -> tuple[InputType, Any]:
+    """Return the type at a place in the value, and the part there, or None if there is none."""
+    for step in place:
+        if isinstance(value, list | tuple):
+            wanted, value = wanted.item_at(step), value[step]
+        elif isinstance(value, Mapping) and step in value:
+            wanted, value = wanted.value_at(step), value[step]
+        else:
+            return wanted, None
+    return wanted, value
+
+
+def _holds_secret(wanted: InputType, seen: set[str]) -> bool:
+    """Return whether a value of this type may have a part that must not be shown."""
+    if any(hasattr(it, "get_secret_value") for it in wanted.classes):
+        return True
+    if wanted.kind == "record":
+        if wanted.name in seen:
+            return False
+        seen.add(wanted.name)
+    return any(_holds_secret(it, seen) for it in (*wanted.parts, *wanted.fields.values()))
 
 
 def _is_of_type(error: Mapping[str, Any]) -> bool:

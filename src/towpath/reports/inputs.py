@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from towpath.core.channels import as_overwrite
 from towpath.core.dag_plan import DagPlan
 from towpath.core.errors import InvalidInputError, LimitError
-from towpath.core.input_types import InputType, Place, misfit_in
+from towpath.core.input_types import InputType, Place, misfit_in, spelled
 from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import did_you_mean, listing
 from towpath.core.plan import Plan
@@ -82,16 +81,41 @@ def read_text(what: str, text: str, wanted: InputType, place: Place = ()) -> Any
         is_bracketed = text.lstrip().startswith(("[", "{"))
         if is_bracketed and "str" in wanted.kinds and wanted.kinds <= _SCALARS:
             return text
-        if is_bracketed and parsed.usual is text and wanted.is_container:
-            from towpath.reports.yaml_input import read_yaml
-
-            with suppress(ValueError):  # As text, it is then refused or warned of by its name.
-                parsed = Untyped(text, read_yaml(text, DEFAULT_LIMITS.value_bytes))
+        is_unquoted = is_bracketed and parsed.usual is text
+        if is_unquoted and wanted.is_container:
+            parsed = Untyped(text, _without_quotes(text))
+            _refuse_joined_pairs(parsed.usual)
+        elif is_unquoted and wanted.kind == "any" and place and _without_quotes(text) is not text:
+            warn(
+                f"The input {spelled(place)} is not JSON, and is passed as text. For a list or a "
+                'mapping, write it as in ["a", "b"], or annotate the parameter as one. For text, '
+                "annotate it as str."
+            )
         return read_as(parsed.usual if is_bracketed else parsed, wanted, place)
     except ValueError as error:
         raise InvalidInputError(f"Cannot read {what}: {error}.") from None
     except RecursionError:
         raise LimitError(f"The value of {what} is nested too deep. Flatten it.") from None
+
+
+def _without_quotes(text: str) -> Any:
+    """Return the list or mapping that the text is in YAML, or else the text."""
+    from towpath.reports.yaml_input import read_yaml
+
+    try:
+        return read_yaml(text, DEFAULT_LIMITS.value_bytes)
+    except ValueError:  # As text, it is then refused or warned of by its name.
+        return text
+
+
+def _refuse_joined_pairs(value: Any) -> None:
+    """Raise for `{a:1}`, which YAML reads as the key `a:1` with no value."""
+    for key, item in value.items() if isinstance(value, dict) else ():
+        if isinstance(key, Untyped) and ":" in key.text and getattr(item, "text", None) == "":
+            raise ValueError(f"put a space after the colon in {key.text!r:.60}")
+        _refuse_joined_pairs(item)
+    for item in value if isinstance(value, list) else ():
+        _refuse_joined_pairs(item)
 
 
 def _parsed(text: str) -> Untyped:

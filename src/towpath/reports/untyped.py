@@ -53,6 +53,11 @@ def read_as(value: Any, wanted: InputType, place: Place = (), is_converted: bool
     return type(value)(items)
 
 
+def takes_none(wanted: InputType, is_converted: bool = False) -> bool:
+    """Return whether it is a schema's optional field, for which the word None is that value."""
+    return (is_converted or wanted.is_converted) and any(it.kind == "none" for it in wanted.options)
+
+
 def _mapping(
     value: dict[Any, Any], wanted: InputType, place: Place, is_converted: bool
 ) -> dict[Any, Any]:
@@ -72,6 +77,8 @@ def _scalar(scalar: Untyped, wanted: InputType, place: Place, is_converted: bool
     text, usual, kinds, choices = scalar.text, scalar.usual, wanted.kinds, wanted.all_choices
     if is_among(text, choices):
         return text
+    if text == "None" and takes_none(wanted, is_converted):
+        return None
     if usual is None:
         is_surname = text in ("Null", "NULL") and "str" in kinds and not wanted.allows(None)
         return text if is_surname else None
