@@ -116,6 +116,22 @@ def test_check_lists_the_runs_that_a_deploy_would_strand(cli, tmp_path):
     assert cli("check", "new.py").returncode == 0
 
 
+@pytest.mark.parametrize("usual", ["flow", "first"])
+def test_check_looks_at_the_runs_of_every_flow_that_a_worker_takes(cli, tmp_path, usual):
+    app = f"""
+from towpath import DAG, Task, interrupt
+{usual} = DAG([Task("a", lambda: 1)], name="first")
+other = DAG([Task("ask", lambda: interrupt("Go on?"))], name="other")
+"""
+    (tmp_path / "two.py").write_text(app)
+    cli("run", "two.py:other", "--id", "r")
+    assert cli("check", "two.py", "--db").returncode == 0
+    (tmp_path / "two.py").write_text(app.replace('"ask"', '"renamed"'))
+    checked = cli("check", "two.py", "--db")
+    assert (checked.returncode, "Run 'r' (waiting) would be" in checked.stdout) == (1, True)
+    assert "'other' were not checked" in cli("check", f"two.py:{usual}", "--db").stderr
+
+
 EXITS = """
 import sys
 from dataclasses import dataclass

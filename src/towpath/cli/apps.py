@@ -25,7 +25,12 @@ _PORT = "Change `from langgraph` to `from towpath.langgraph`."
 def load_app(app: str) -> tuple[list[Flow], list[Schedule]]:
     """All its flows and schedules or, if it names a flow, that one and its schedules."""
     source, members, flows = _load(app)
-    is_named = source != app
+    return _flows_and_schedules(members, flows, is_named=source != app)
+
+
+def _flows_and_schedules(
+    members: dict[str, object], flows: dict[str, Flow], *, is_named: bool
+) -> tuple[list[Flow], list[Schedule]]:
     lists = (it if isinstance(it, list | tuple) else [it] for it in members.values())
     schedules = list(dict.fromkeys(it for each in lists for it in each if isinstance(it, Schedule)))
     schedules = [it for it in schedules if not is_named or it.flow in flows.values()]
@@ -48,13 +53,19 @@ def load_flow(app: str, wanted: str | None = None, version: str | None = None) -
     return _only_one(source, exact or matching)
 
 
-def load_flow_and_versions(app: str) -> tuple[Flow, list[Flow]]:
-    """Its flow, and the flows of that name that the file has beside it."""
+def load_to_check(app: str) -> tuple[list[Flow], list[Flow]]:
+    """Return the flows that APP means, and those that would carry its runs on.
+
+    The first are all of the file's flows if none stands out. The second are those that a worker
+    takes, and for a named flow also its other versions in the file.
+    """
     source, members, flows = _load(app)
-    flow = _only_one(source, flows)
-    return flow, [
-        it for it in members.values() if isinstance(it, Flow) and it._run_name == flow._run_name
-    ]
+    one = _usual_one(flows)
+    meant = list(dict.fromkeys(flows.values())) if one is None else [one]
+    served, _ = _flows_and_schedules(members, flows, is_named=source != app)
+    names = {it._run_name for it in meant}
+    versions = [it for it in members.values() if isinstance(it, Flow) and it._run_name in names]
+    return meant, [*(it for it in (*versions, *served) if it not in meant), *meant]
 
 
 def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:
@@ -77,11 +88,14 @@ def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:
     return source, members, flows
 
 
-def _only_one(source: str, flows: dict[str, Flow]) -> Flow:
+def _usual_one(flows: dict[str, Flow]) -> Flow | None:
     usual = [flows[name] for name in _USUAL_NAMES if name in flows]
-    for candidates in (set(flows.values()), set(usual)):
-        if len(candidates) == 1:
-            return candidates.pop()
+    return next((it.pop() for it in (set(flows.values()), set(usual)) if len(it) == 1), None)
+
+
+def _only_one(source: str, flows: dict[str, Flow]) -> Flow:
+    if (flow := _usual_one(flows)) is not None:
+        return flow
     raise InvalidInputError(
         f"{source} has several flows: {listing(flows)}. Name one, as in {source}:{[*flows][-1]}."
     )
@@ -105,6 +119,10 @@ def _is_nearly_a_flow(value: object) -> bool:
 def _import(source: str) -> ModuleType:
     path = Path(source).expanduser()
     is_module = all(map(str.isidentifier, source.split("."))) and path.suffix.lower() != ".py"
+    if not is_module and os.path.isdir(path):
+        inside = listing(sorted(str(file) for file in path.glob("*.py")))
+        fix = f"Name a file in it: {inside}." if inside else "APP is a Python file or a module."
+        raise InvalidInputError(f"{source} is a folder. {fix}")
     if not is_module and not os.path.isfile(path):
         beside = (str(file) for file in path.parent.glob("*.py"))
         close = did_you_mean(source, beside) if os.path.isdir(path.parent) else ""
@@ -125,6 +143,11 @@ def _import(source: str) -> ModuleType:
     except Exception as error:
         is_unported = isinstance(error, ModuleNotFoundError) and error.name == "langgraph"
         fix = f". {_PORT}" if is_unported else ""
+        if not is_module and isinstance(error, ImportError) and "relative import" in str(error):
+            fix = (
+                ". Put an __init__.py in each folder from its package down to the file, or give "
+                "APP as package.module:name."
+            )
         raise InvalidInputError(f"Cannot load {source}: {_located(error, folder)}{fix}") from None
 
 

@@ -7,18 +7,18 @@ from pathlib import Path
 import click
 
 from towpath.cli import exits
-from towpath.cli.apps import load_flow, load_flow_and_versions
+from towpath.cli.apps import load_flow, load_to_check
 from towpath.cli.database import db_option, default_db, open_to_read
 from towpath.cli.options import json_option
 from towpath.cli.output import write_output
 from towpath.cli.terminal import say
-from towpath.core.errors import InvalidInputError
+from towpath.core.errors import IncompatibleFlowError, InvalidInputError
 from towpath.core.names import listing
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.text import printable
 from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
-from towpath.engine.catalogue import doubt_about
+from towpath.engine.catalogue import Catalogue
 from towpath.engine.migrating import what_strands
 from towpath.execution.compatibility import FIX
 from towpath.execution.flow import Flow
@@ -45,33 +45,41 @@ _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermai
 @json_option
 def check(app: str, db: str | None, as_json: bool) -> None:
     """Find faults in a flow's wiring before it runs. Exits with 1 if there are any."""
-    flow, beside = load_flow_and_versions(app)
-    findings = list(check_flow(flow))
+    flows, served = load_to_check(app)
+    name = ", ".join(dict.fromkeys(it._run_name for it in flows))
+    findings = [
+        finding for it in flows for finding in check_flow(it, it._run_name if flows[1:] else "")
+    ]
     if db is not None:
-        findings += _stranded(flow, beside, db or default_db())
+        findings += _stranded(served, db or default_db())
     if as_json:
-        say(to_json({"flow": flow._run_name, "findings": [it._asdict() for it in findings]}))
+        say(to_json({"flow": name, "findings": [it._asdict() for it in findings]}))
     else:
         for finding in findings:
             place = f"In {finding.within!r}: " if finding.within else ""
             say(f"{printable(place + finding.message)}\n  Fix: {printable(finding.fix)}\n")
         count = counted(len(findings), "finding") if findings else "no findings"
-        say(printable(f"{flow._run_name}: {count}"))
+        say(printable(f"{name}: {count}"))
     sys.exit(exits.FAILED if findings else exits.SUCCEEDED)
 
 
-def _stranded(flow: Flow, versions: list[Flow], db: str) -> Iterator[Finding]:
-    plans = {it._plan.version or "": it._plan for it in (*versions, flow)}
+def _stranded(flows: list[Flow], db: str) -> Iterator[Finding]:
+    """Yield a finding for each open run that a worker with these flows could not carry on."""
+    catalogue, latest = Catalogue(()), {it._run_name: it for it in flows}
+    for flow in flows:
+        catalogue.add(flow)
     with open_to_read(db) as engine:
         journal, others = engine._keeper.journal, set[str]()
         for status in (status for status in RunStatus if status not in ENDED):
             runs = journal.runs(status=status)
-            others.update(run.flow for run in runs if run.flow != flow._run_name)
-            for run in (run for run in runs if run.flow == flow._run_name):
-                plan = plans.get(run.version or "", flow._plan)
+            others.update(run.flow for run in runs if run.flow not in latest)
+            for run in (run for run in runs if run.flow in latest):
                 reader = ThreadReader(journal, run.thread)
-                obstacles = " ".join(what_strands(reader, run, plan))
-                if why := obstacles or doubt_about(plan, reader.start_of(run)):
+                try:
+                    flow, doubt = catalogue.flow_of(run.id, reader.start_of(run)), ""
+                except IncompatibleFlowError as error:
+                    flow, doubt = latest[run.flow], str(error).removesuffix(f" {FIX}")
+                if why := " ".join(what_strands(reader, run, flow._plan)) or doubt:
                     message = f"Run {run.id!r} ({status}) would be stranded. {why}"
                     yield Finding("stranded_run", [], message, FIX, run=run.id)
     if others:
