@@ -22,11 +22,13 @@ from pydantic import (
 from towpath import (
     DAG,
     Engine,
+    IncompatibleFlowError,
     InvalidFlowError,
     InvalidInputError,
     RunConflictError,
     Task,
     TowpathWarning,
+    interrupt,
     retry_policy,
 )
 from towpath.testing import Clock
@@ -387,3 +389,34 @@ def test_a_refused_secret_is_not_shown():
         with pytest.raises(InvalidInputError, match="is refused") as refusal:
             converted(hint, value, **config)
         assert "hunter2" not in str(refusal.value)
+
+
+def asks(day, cents=0):
+    return interrupt("Go on?") and (day, cents)
+
+
+class Priced(BaseModel):
+    day: dt.date
+    cents: int = Field(3, validate_default=True)
+
+    @field_validator("cents")
+    @classmethod
+    def from_euros(cls, euros):
+        return euros * 100
+
+
+def test_a_migration_converts_the_inputs_that_it_changes_and_no_others():
+    flow = flow_of(Priced, asks)
+    run = Engine(":memory:").run(flow, {"day": "2026-01-01", "cents": 5})
+    with pytest.raises(InvalidInputError, match="'day' cannot be 'garbage'"):
+        run.migrate(flow, state=lambda old: old | {"day": "garbage"})
+    run.migrate(flow, state=lambda old: old | {"day": "2026-01-31"})
+    assert run.answer(True).resume().result == {"echo": (DAY, 500)}
+
+
+def test_a_run_that_is_older_than_the_schema_goes_on_once_it_is_migrated(db):
+    Engine(db).run(flow_of(None, asks), {"day": "2026-01-31"}, id="old").answer(True)
+    run = Engine(db, flows=[flow := flow_of(Priced, asks)]).get("old")
+    with pytest.raises(IncompatibleFlowError, match="before 'echo' had an input_schema"):
+        run.resume()
+    assert run.migrate(flow).resume().result == {"echo": (DAY, 300)}

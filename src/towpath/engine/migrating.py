@@ -21,6 +21,7 @@ from towpath.core.status import RunStatus
 from towpath.core.step_plan import StepPlan
 from towpath.core.values import Stored, are_equal
 from towpath.execution.compatibility import Standing, obstacles_in
+from towpath.execution.converted_inputs import migrated_input
 from towpath.execution.declarations import declared_effect
 from towpath.journal.base import END_OF_THREAD, ROOT, RunRow, migrations_scope
 from towpath.journal.baseline import DROP, SET
@@ -108,6 +109,10 @@ class _Migration:
         events: list[Event] = [event]
         if change is not None and started.rule == plan.rule_name:
             events = self._with_change(standing, event, change)
+        if isinstance(plan, DagPlan) and started.rule == plan.rule_name and not started.path:
+            assert isinstance(events[0], RunMigrated)
+            input = migrated_input(self._codec, plan, started, events[0].input)
+            events[0] = events[0]._replace(input=input)
         moved = _moved(standing, events)
         # The old shape still tells what has changed, but for the wiring, which a person accepts.
         lost = [

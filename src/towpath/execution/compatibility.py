@@ -14,6 +14,7 @@ from towpath.core.names import did_you_mean, label, listing
 from towpath.core.plan import Plan
 from towpath.core.step_plan import StepPlan
 from towpath.execution.attempt import scope_in
+from towpath.execution.converted_inputs import unconverted_in
 from towpath.execution.diagnostics import warn
 from towpath.journal.base import END_OF_THREAD
 from towpath.journal.reader import ThreadReader
@@ -105,6 +106,8 @@ class Standing:
     def _of_dag(self, plan: DagPlan, shape: dict[str, Any]) -> Iterator[str]:
         if not self.started.path and (missing := plan.missing_inputs(self.started.input)):
             yield f"{plan.name!r} now needs the input {listing(missing)}, which the run lacks."
+        if not self.started.path and (misfit := unconverted_in(plan, self.started)):
+            yield f"The run began before {plan.name!r} had an input_schema. {misfit}"
         recorded = dict.fromkeys(it.name for it in self.events if isinstance(it, TaskEvent))
         yield from _lacking([name for name in recorded if name not in plan.nodes], plan, "has")
         sizes = {it.name for it in self.events if isinstance(it, TaskEvent) and it.item is not None}

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from towpath.core.dag_plan import ConvertedInput, DagPlan
 from towpath.core.digests import digest
 from towpath.core.errors import SerializationError
 from towpath.core.events import RunStarted
+from towpath.core.input_types import misfit_in
 from towpath.core.plan import Plan
 from towpath.core.values import Stored, are_equal
 from towpath.execution.session import store_input
@@ -48,3 +50,35 @@ def input_to_resume(codec: Codec, plan: Plan, started: RunStarted) -> dict[str, 
         return started.input
     update = plan.check_update(started.input, {key: started.input[key].load() for key in keys})
     return started.input | store_input(codec, plan, update)
+
+
+def migrated_input(
+    codec: Codec, plan: DagPlan, started: RunStarted, new: dict[str, Stored]
+) -> dict[str, Stored]:
+    """Return a migration's input with what no schema has yet seen converted, or raise."""
+    if plan.schema is None:
+        return new
+    if not started.shape.load().get("has_schema"):
+        values = {key: it.load() for key, it in new.items() if key in plan.inputs}
+        return new | store_input(codec, plan, plan.schema.convert(values))
+    old, waiting = started.input, started.settings.load().get(UNCONVERTED, ())
+    update = {
+        key: it.load()
+        for key, it in new.items()
+        if key not in waiting and not (key in old and are_equal(old[key], it))
+    }
+    if not update and plan.inputs.keys() <= new.keys():
+        return new
+    return new | store_input(codec, plan, plan.check_update(new, update))
+
+
+def unconverted_in(plan: DagPlan, started: RunStarted) -> str | None:
+    """Return a sentence about an input that a schema, added since the run began, would convert."""
+    if plan.schema is None or started.shape.load().get("has_schema"):
+        return None
+    misfits = (
+        misfit_in(it.load(), replace(plan.inputs[key].type, is_converted=False), (key,))
+        for key, it in started.input.items()
+        if key in plan.inputs
+    )
+    return next(filter(None, misfits), None)
