@@ -146,7 +146,7 @@ def test_a_local_class_that_is_absent_or_ambiguous_is_never_guessed(db, count):
 
 
 SIBLINGS = """
-import dataclasses, enum, sys, typing, attrs, msgspec, pydantic
+import dataclasses, enum, sys, typing, attrs, msgspec, pydantic.v1
 from towpath import DAG, Engine, InertRecord, Task, register_type
 
 def values(currency):
@@ -171,6 +171,7 @@ def values(currency):
     return [
         Closure(), Attribute(), Struct(), Text(), Child(), Error(), Registered(),
         pydantic.create_model("Model", unit=(typing.Literal[currency], ...))(unit=currency),
+        pydantic.v1.create_model("Old", unit=currency)(),
         dataclasses.make_dataclass("Made", [("unit", str, currency)])(),
         enum.Enum("Unit", {"OWN": currency}).OWN,
     ]

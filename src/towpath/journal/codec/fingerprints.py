@@ -18,8 +18,12 @@ from typing import Any, NamedTuple, get_args, get_origin
 _SCALARS = (NoneType, bool, int, float, complex, str, bytes, range)
 _MODULES_WITH_EXACT_REPR = {"datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo"}
 _FIELD_TABLES = (
-    "__dataclass_fields__", "__pydantic_fields__", "__private_attributes__", "__attrs_attrs__",
-)  # fmt: skip
+    "__dataclass_fields__",
+    "__attrs_attrs__",
+    "__pydantic_fields__",
+    "__fields__",  # pydantic 1
+    "__private_attributes__",
+)
 _FIELD_TRAITS = ("name", "type", "annotation", "default", "default_factory", "alias", "metadata")
 _PLAIN_TABLES = ("__struct_fields__", "__struct_defaults__", "__members__")
 _MOST_DEPTH, _MOST_VALUES = 24, 5000
@@ -101,7 +105,7 @@ class _Describer:
 
 def _traits_of(cls: type) -> Iterator[tuple[str, Any]]:
     """Yield by name what the class itself defines, apart from methods that close over nothing."""
-    for name in (name for name in _FIELD_TABLES if vars(cls).get(name)):
+    for name in (name for name in _FIELD_TABLES if isinstance(vars(cls).get(name), dict | tuple)):
         table = vars(cls)[name]
         for key, field in table.items() if isinstance(table, dict) else enumerate(table):
             yield f"{name}.{key}", [getattr(field, trait, None) for trait in _FIELD_TRAITS]
@@ -117,12 +121,13 @@ def _traits_of(cls: type) -> Iterator[tuple[str, Any]]:
 
 
 def _functions_in(member: Any) -> list[FunctionType]:
+    inner: list[Any]
     if isinstance(member, property):
         inner = [member.fget, member.fset]
     elif isinstance(member, cached_property):
         inner = [member.func]
     else:
-        inner = [vars(type(member)).get("__wrapped__") and member.__wrapped__, member]
+        inner = [member.__func__ if isinstance(member, classmethod | staticmethod) else member]
     return [it for it in inner if type(it) is FunctionType]
 
 
