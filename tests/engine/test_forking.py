@@ -1,6 +1,7 @@
 """`Run.fork`."""
 
 import asyncio
+import warnings
 
 import pytest
 from support.graphs import asks, graph_of
@@ -9,6 +10,7 @@ from support.tasks import failing
 from towpath import (
     DAG,
     Command,
+    Fatal,
     InvalidInputError,
     RunConflictError,
     Send,
@@ -16,6 +18,7 @@ from towpath import (
     TowpathWarning,
     entrypoint,
     get_runtime,
+    interrupt,
 )
 
 
@@ -229,3 +232,29 @@ def test_a_graph_s_fork_passes_on_the_effects_that_it_has_from_its_source(engine
     assert world.log == ["charge", "undo charge"]
     with pytest.raises(RunConflictError, match="Fork the run that this one was forked from"):
         third.fork()
+
+
+@pytest.mark.parametrize("key", [None, lambda n: f"order {n}"])
+def test_a_fork_goes_further_back_if_its_source_undoes_meanwhile(engine, world, key):
+    charge = world.effect("charge", key=key)
+    tasks = [
+        Task("pay", lambda: [charge(1), charge(2)]),
+        Task("ship", lambda: interrupt("?"), after="pay"),
+    ]
+    old, new = (DAG(tasks, name="order", version=it) for it in (1, 2))
+    run = engine.run(old)
+    engine.release(new)
+    with warnings.catch_warnings():  # The warning comes after the source has been read.
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda *_: run.cancel().resume()
+        fork = run.fork()
+    assert fork.resume().answer("yes").resume().status == "succeeded"
+    assert world.log == [*["charge"] * 2, *["undo charge"] * 2, *["charge"] * 2]
+
+
+def test_a_fork_cannot_keep_an_effect_that_its_source_has_yet_to_undo(engine, world):
+    world.before("undo charge", Fatal())
+    charge = world.effect("charge")
+    run = engine.run(DAG([Task("pay", lambda: charge()), Task("ship", lambda: 1 / 0, after="pay")]))
+    with pytest.raises(RunConflictError, match="is undoing its effects"):
+        run.fork("ship")

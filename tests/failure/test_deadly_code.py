@@ -183,6 +183,8 @@ def test_crashes_still_count_after_a_clean_stop(fleet, db):
     [
         ("new input", 6, "failed", "a"),
         ("called", 5, "succeeded", None),
+        ("nested condition", 6, "succeeded", None),
+        ("two inside", 10, "succeeded", None),
         ("condition", 9, "failed", None),
     ],
 )

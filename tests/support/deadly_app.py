@@ -134,6 +134,13 @@ FLOWS = {
             Task("a", lambda: interrupt("?")),
             Task("b", print, depends_on="a", join="always", when=killer("when")),
         ],
+        "nested condition": [
+            Task("a", DAG([Task("in", print, when=killer("when", 0.1))], name="c"), optional=True),
+            Task("b", bystander),
+        ],
+        "two inside": [
+            Task("a", DAG([Task(it, killer("task"), optional=True) for it in "xy"], name="two"))
+        ],
         "slow undo": [Task("a", lambda: (hold(), fail()))],
     }.items()
 }

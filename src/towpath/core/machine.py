@@ -224,11 +224,10 @@ class Machine:
             self.wait(task, (), 0.0)
             return
         del self.running[task]
-        # A nested flow is in flight at every crash of its own tasks, and they keep the count.
-        task.crashes += not (task.was_let_go or task.node.is_flow)
+        task.crashes += not task.was_let_go
         self.crashed.append(task)
         beyond = task.crashes - CRASH_LIMIT
-        # One that calls flows outlives their tasks, whose failure it may be able to bear.
+        # One that holds flows outlives their tasks, whose failure it may be able to bear.
         is_last = beyond >= 0 and beyond >= self.setup.host.depth_inside(task)
         if is_last:
             message = f"the process died {task.crashes} times in a row while this task was running"

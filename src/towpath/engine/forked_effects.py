@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from towpath.core.book import EffectRecord, EffectStatus
-from towpath.core.book_events import REUSED, BookEvent, EffectCompleted
+from towpath.core.book_events import REUSED, EffectCompleted
 from towpath.core.errors import RunConflictError
 from towpath.core.migrations import former_names
 from towpath.core.status import RunStatus
 from towpath.engine.results import dag_events
 from towpath.execution.checkpoint_effects import CheckpointEffects, listed
-from towpath.journal.base import RunRow
+from towpath.journal.base import KeyRow, RunRow
 from towpath.journal.books import BookWriter, before_joining
 from towpath.journal.reader import ThreadReader
 
@@ -37,30 +37,31 @@ class ForkedEffects(CheckpointEffects):
         others = (it for it in records if it.would_repeat and self._task_of(it) not in tasks)
         self._keep((it for it in records if self._task_of(it) in tasks), list(others))
 
-    def share_with(self, books: BookWriter) -> None:
-        """Then the last of the two runs to fail undoes them, and a succeeded source never does."""
-        source = self._run.id
+    def share_with(self, books: BookWriter) -> list[KeyRow]:
+        """Record the kept effects in the fork's book, and return the claims to commit with that.
+
+        Then the last of the two runs to fail undoes them, and a succeeded source never does.
+        """
+        source, claims = self._run.id, []
         for record in self._kept:
             can_undo = record.intent.can_undo and self._run.status is not RunStatus.SUCCEEDED
             site = record.intent.site
             if self._names is not None:  # A DAG's fork has only its present names.
                 site = [self._present_label(record) + "@", *site[1:]]
             intent = record.intent._replace(is_reused=True, can_undo=can_undo, site=site)
-            events: list[BookEvent] = [
-                intent,
-                EffectCompleted(record.key, record.result, REUSED, source),
-            ]
-            while can_undo:
-                row = books.shared_row(record.key)
+            for event in (intent, EffectCompleted(record.key, record.result, REUSED, source)):
+                books.record(event, tells_others=False)
+            if can_undo:
+                row = self._reader.journal.key(record.key)
                 row = row or books.row_of(record)._replace(run=source, users=[source])
                 row = before_joining(row, books.run_id)
-                if books.claim(events, row._replace(users=[*row.users, books.run_id])):
-                    break
-            for event in () if can_undo else events:
-                books.record(event, tells_others=False)
+                claims.append(row._replace(users=[*row.users, books.run_id]))
+        return claims
 
     def _keep(self, kept: Iterable[EffectRecord], repeated: list[EffectRecord]) -> None:
-        if self._run.status is RunStatus.COMPENSATING:
+        kept = list(kept)
+        undoing = (EffectStatus.COMPENSATING, EffectStatus.COMPENSATION_FAILED)
+        if self._run.status is RunStatus.COMPENSATING or any(it.status in undoing for it in kept):
             raise RunConflictError(
                 f"Run {self._run.id!r} is undoing its effects. Fork it once that is done."
             )

@@ -1,7 +1,7 @@
 """A new run from an earlier point of another. It copies stored bytes, so it needs no user code."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import zip_longest
 from typing import Any
 
@@ -37,7 +37,7 @@ from towpath.engine.results import dag_events
 from towpath.execution.attempt import join_scope, scope_in
 from towpath.execution.diagnostics import warn
 from towpath.execution.execution import new_run_id
-from towpath.journal.base import ROOT, RunRow, is_memory
+from towpath.journal.base import ROOT, KeyRow, KeyTakenError, RunRow, is_memory
 from towpath.journal.books import BookWriter
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import Keeper
@@ -45,6 +45,8 @@ from towpath.journal.memories import memory_at
 from towpath.journal.reader import ThreadReader
 from towpath.journal.steps import History, checkpoint_id, task_id
 from towpath.journal.writer import ThreadWriter
+
+_MOST_TRIES = 20
 
 
 class UnknownPointError(InvalidInputError):
@@ -71,10 +73,14 @@ def record_fork(
     with nullcontext() if is_used else keeper.holding_if_free(id) as lease:
         if lease is None:
             raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
-        fork = _Fork(ThreadReader(journal, run.thread), run, ThreadWriter(journal, lease), id, plan)
-        fork.stage(at, update, repeat_effects, by)
-        fork.writer.commit()
-    return journal.runs(id=id)[0]
+        for _ in range(_MOST_TRIES):
+            reader, writer = ThreadReader(journal, run.thread), ThreadWriter(journal, lease)
+            claims = _Fork(reader, run, writer, id, plan).stage(at, update, repeat_effects, by)
+            with suppress(KeyTakenError):  # The source may have begun to undo what is kept.
+                writer.commit_sharing(claims, run)
+                return journal.runs(id=id)[0]
+            run = next(iter(journal.runs(id=run.id)), run)
+    raise RunConflictError(f"Run {run.id!r} keeps changing. Fork it once it has come to rest.")
 
 
 class _Fork:
@@ -90,7 +96,8 @@ class _Fork:
 
     def stage(
         self, at: str | int | None, update: Mapping[str, Any], repeat_effects: bool, by: str | None
-    ) -> None:
+    ) -> list[KeyRow]:
+        """Stage the new run, and return its claims on the effects that it keeps."""
         started = self._reader.start_of(self._run)
         settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
         started = started._replace(
@@ -104,7 +111,7 @@ class _Fork:
             effects.keep_before(places[-1][1])
             self._stage_graph(started, places, update)
         self._warn_if_unreleased(started)
-        effects.share_with(BookWriter(Book(), self._id, self.writer))
+        return effects.share_with(BookWriter(Book(), self._id, self.writer))
 
     def _warn_if_unreleased(self, started: RunStarted) -> None:
         release, version = release_of(self._reader.journal, started.flow), started.version or ""

@@ -45,8 +45,6 @@ class TaskQuarantine:
             self._going = [it for it in self._going if it.holds_others_up]
             if any(it.task is task for it in self._going):
                 return 0.0
-            if task.node.is_flow and task.attempt:  # Its own suspects are known once it has begun.
-                return 0.0
             if any(it.task not in around for it in self._going):
                 return _LOOK_SECONDS
             suspect = self._next_inside(self._going[-1].task if self._going else None)

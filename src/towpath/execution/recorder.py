@@ -13,6 +13,7 @@ from towpath.core.events import (
     RunEnded,
     RunStarted,
     TaskCompleted,
+    TaskDropped,
     TaskProgressed,
     last_status_event,
 )
@@ -195,7 +196,10 @@ class Recorder:
             elif type(event) is RunStarted and not self.seqs:
                 self.epoch = seq
         if call.parent is not None and any(type(event) is TaskCompleted for event in events):
-            self._forgive_crashes(call.parent)
+            self._forgive_crashes(call.parent, only_flows=False)
+        elif machine.crashed and any(type(event) is TaskDropped for event in events):
+            # A task's own code could call the flow again, and have it fail anew for ever.
+            self._forgive_crashes(call.parent, only_flows=True)
         if call.durability != "sync" and (call.parent is not None or machine.active):
             self._commit_later(call.durability)
         elif not only_stage:
@@ -229,10 +233,13 @@ class Recorder:
         elif durability == "async":
             scheduler().submit(commit)
 
-    def _forgive_crashes(self, holder: Attempt | None) -> None:
+    def _forgive_crashes(self, holder: Attempt | None, only_flows: bool) -> None:
+        """Clear the crashes of the tasks around this flow, which has got further."""
         recorder: Recorder | None = self
         while holder is not None and not (recorder and recorder.is_provisional):
             task, recorder = holder.task, holder.execution.recorder
+            if only_flows and not task.node.is_flow:
+                return
             if task.crashes and recorder is not None:
                 task.crashes = 0
                 self.writer.stage(recorder.scope, [TaskProgressed(task.node.name, task.item)])

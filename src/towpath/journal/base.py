@@ -132,7 +132,7 @@ class KeyWrite(NamedTuple):
 
 
 class KeyTakenError(TowpathError):
-    """Another run has written the key's row since it was read."""
+    """Another run has written a row that a claim rests on, since that was read."""
 
 
 class JournalGoneError(JournalError):
@@ -158,6 +158,7 @@ class Append(NamedTuple):
     runs: Sequence[RunRow] = ()
     keys: Sequence[KeyWrite] = ()
     remarks: Sequence[Remarks] = ()
+    unchanged: RunRow | None = None  # Its claims are also refused if this row has changed.
 
 
 class Journal(ABC):

@@ -89,7 +89,7 @@ class MemoryJournal(Journal):
                 held.owner = None
 
     def append(self, append: Append) -> None:
-        lease, entries, runs, keys, remarks = append
+        lease, entries, runs, keys, remarks, unchanged = append
         with self._lock:
             held = self._held_by(lease)
             if held is None:
@@ -97,6 +97,8 @@ class MemoryJournal(Journal):
             for run in runs:
                 if self._runs.get(run.id, run).thread != run.thread:
                     raise id_taken(run)
+            if unchanged is not None and self._runs.get(unchanged.id) != unchanged:
+                raise KeyTakenError
             if keys:
                 self._write_keys(keys)
             held.entries += entries
@@ -286,11 +288,13 @@ class MemoryJournal(Journal):
         """There is nothing to let go of, and the runs stay readable."""
 
     def _write_keys(self, writes: Sequence[KeyWrite]) -> None:
+        for row, is_claim in writes:
+            held = self._keys.get(row.key)
+            if is_claim and row.version != (0 if held is None else held.version):
+                raise KeyTakenError
         for row, is_claim in sorted(writes, key=lambda write: not write.is_claim):
             held = self._keys.get(row.key)
             if is_claim:
-                if row.version != (0 if held is None else held.version):
-                    raise KeyTakenError
                 self._keys[row.key] = row._replace(version=row.version + 1)
             elif held is not None and held.run == row.run:
                 self._keys[row.key] = held._replace(

@@ -12,6 +12,7 @@ from towpath.journal.base import (
     KeyWrite,
     Lease,
     Remarks,
+    RunRow,
     id_taken,
     lease_lost,
 )
@@ -139,7 +140,10 @@ class Appender:
                 self._database.lock(execute, f"run {run.id}")
             if execute(self._is_elsewhere, (run.id, run.thread)).fetchone() is not None:
                 return id_taken(run)
-        if append.keys and not self._write_keys(execute, append.keys):
+        if append.unchanged is not None:
+            if not self._write_claims(execute, append.keys, append.unchanged):
+                return KeyTakenError()
+        elif append.keys and not self._write_keys(execute, append.keys):
             return KeyTakenError()
         for run in append.runs:
             execute(
@@ -162,6 +166,20 @@ class Appender:
                 "AND kind = ? AND number <= ?",
                 (batch.run, batch.kind, outdated),
             )
+
+    def _write_claims(self, execute: Execute, claims: Sequence[KeyWrite], run: RunRow) -> bool:
+        """Write all of the claims, or none if one is refused or the run's row has changed."""
+        execute("SAVEPOINT claims", ())
+        # Keys are locked before runs, as in any other append.
+        query = f"SELECT last_seq FROM towpath_runs WHERE {same(self._database, 'id')}"
+        in_order = sorted(claims, key=lambda claim: claim.row.key)
+        is_granted = all(self._write_keys(execute, [claim]) for claim in in_order) and (
+            execute(f"{query} {self._for_update}", (run.id,)).fetchall() == [(run.last_seq,)]
+        )
+        if not is_granted:
+            execute("ROLLBACK TO SAVEPOINT claims", ())
+        execute("RELEASE SAVEPOINT claims", ())
+        return is_granted
 
     def _write_keys(self, execute: Execute, writes: Sequence[KeyWrite]) -> bool:
         """False, with nothing written, if the claim among them is refused. There is at most one."""

@@ -102,6 +102,17 @@ class ThreadWriter:
                 return False
             return True
 
+    def commit_sharing(self, rows: Sequence[KeyRow], source: RunRow) -> None:
+        """Commit all that is staged together with these claims on another run's effects.
+
+        It raises `KeyTakenError`, and stores nothing, if a row or that run has changed meanwhile.
+        """
+        with self._committing:
+            append = self._take()
+            assert append is not None and not append.keys
+            claims = [KeyWrite(row, is_claim=True) for row in rows]
+            self.journal.append(append._replace(keys=claims, unchanged=source if rows else None))
+
     def commit(self) -> None:
         with self._committing:
             if self._error is not None:
