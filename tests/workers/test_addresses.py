@@ -6,6 +6,7 @@ from urllib.parse import quote_plus
 
 import psycopg
 import pytest
+from click.testing import CliRunner
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from support.graphs import THREAD, graph_of
@@ -13,6 +14,7 @@ from support.processes import towpath, towpath_json
 from support.servers import PASSWORD, PgBouncer, free_port, running, through
 
 from towpath import DAG, Engine, JournalError, PostgresSaver, SqliteSaver
+from towpath.cli.main import main
 from towpath.langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from towpath.langgraph.store.postgres import AsyncPostgresStore, PostgresStore
 from towpath.langgraph.store.sqlite import SqliteStore
@@ -265,3 +267,65 @@ def test_an_error_in_an_address_names_the_part(address, told, tmp_path, monkeypa
         Engine(address.format(host=host, port=port, server=f"{host}:{port}"))
     assert "hush" not in "".join(traceback.format_exception(raised.value))
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("mistyped", "cause"),
+    [
+        ("tp:s3cr3t@127.0.0.1:1/j", "no scheme"),
+        ("tp:s3cr3t/x@db.invalid/j?sslmode=require", "no scheme"),
+        ("tp:s3cr3t@db", "no scheme"),
+        ("127.0.0.1:1/j", "no scheme"),
+        ("tp@db:5432/j", "no scheme"),
+        ("db.invalid:5432", "no scheme"),
+        ("localhost/j", "no scheme"),
+        ("[::1]:1/j", "no scheme"),
+        ("postgresql//tp:s3cr3t@db/j", "no scheme"),
+        ("Host=127.0.0.1;Port=1;Database=j;Username=tp;Password=s3cr3t", "another driver's"),
+        ("Driver={PostgreSQL};Server=db;Pwd=s3cr3t/x", "another driver's"),
+        ("Server=db Database=j", "another driver's"),
+        ("Data Source=runs.db", "another driver's"),
+        ("host=127.0.0.1;port=1;password=s3cr3t", "semicolons"),
+        ("host=127.0.0.1 port=1 database=j", "Did you mean 'dbname'"),
+        ("$DATABASE_URL", "not expanded"),
+        ("$HOME/runs.db", "not expanded"),
+        ("data/${TENANT}.db", "not expanded"),
+        ("$(DATABASE_URL)", "not expanded"),
+        ("%DATABASE_URL%", "not expanded"),
+        ("sqlite:///${DB}", "not expanded"),
+        ("file:s3.db?mode=rwc", "URI"),
+        (":memory", "misspelling"),
+    ],
+)
+def test_a_mistyped_address_does_not_become_a_file(mistyped, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(JournalError, match=cause) as raised:
+        Engine(mistyped)
+    listed = CliRunner().invoke(main, ["runs", "--db", mistyped])
+    assert cause in listed.output
+    assert "s3cr3t" not in f"{raised.value} {listed.output}"
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "runs-2026-01-31T08:30:00.db",
+        "2026-01-31T08:30:00/runs",
+        "08:30/runs",
+        "build:1234/runs.db",
+        "C:\\Users\\ada@corp\\runs",
+        "C:/Users/ada@corp/runs",
+        "ada@example.com/runs",
+        "backup:ada@home.db",
+        "database=prod/day=1/runs.db",
+        "localhost/runs.db",
+        "$5 plan.db",
+        "$DATABASE_URL",
+    ],
+)
+def test_an_odd_path_or_an_existing_file_is_a_file(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "$DATABASE_URL").touch()
+    Engine(path).close()
+    assert (tmp_path / path).stat().st_size

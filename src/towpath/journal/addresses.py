@@ -1,5 +1,6 @@
 """Database addresses, in libpq's and SQLAlchemy's spellings. They may hold a password."""
 
+import os
 import re
 
 from towpath.core.errors import JournalError
@@ -17,6 +18,31 @@ _SQLITE_DRIVER_OPTIONS = (
 )
 _KEYWORDS = re.compile(r"(?:^|\s)(?:host|hostaddr|dbname|user|password|service)\s*=")
 _LIKE_A_URL = re.compile(r"(?i)^(?:postgres|sqlite)[\w+]*:|://")  # `Path` makes one slash of two.
+_NAME = r"/[\w-]*(?:\?.*)?"  # A database's name, which unlike a file's has no extension.
+_NEARBY_HOST = r"(?:localhost|\d+(?:\.\d+){3}|\[[\da-f:]+\])"
+_SETTING = r"\s*(?:host|server|port|database|user(?: ?id|name)?|uid|password|pwd)\s*="
+_NO_FILE_ENDING = r"(?<!\.db)(?<!\.sqlite)(?<!\.sqlite3)"
+_GIVE_A_URL = "Give postgresql://user:password@host:port/name."
+# Each of these forms could name a file, and almost never does.
+_MISTAKES = {
+    "a variable that was not expanded. Give its value.": (
+        r"(?:\$[a-z_]\w*|%\w+%)(?:[/\\].*)?",
+        r".*(?:\$\{\w.*\}|\$\(\w+\)|\{\{.+\}\}).*",
+    ),
+    "a URI of SQLite's. Give only the path, as in runs.db.": (r"file:.*",),
+    'a misspelling of ":memory:".': (r"\s*(?::memory:?|memory:)\s*",),
+    f"a connection string of another driver's. {_GIVE_A_URL}": (
+        r"\s*data source\s*=.*",
+        rf"(?=.*=.*[; ].*=)(?:.*;)?{_SETTING}[^/]*(?:[; ].*)?",
+    ),
+    f"an address with no scheme. {_GIVE_A_URL}": (
+        # A user with a password, which a drive of Windows must not be taken for.
+        rf"(?![a-z]:[/\\])[a-z_][\w.%-]*:.*@[\w.,:\[\]-]+(?:{_NAME}|{_NO_FILE_ENDING})",
+        rf"(?:[\w.-]+@)?[\w.-]+:(?:\d{{4,5}}{_NAME}|[56]432)",
+        rf"(?:[\w.-]+@)?{_NEARBY_HOST}(?::\d+|(?::\d+)?{_NAME})",
+        r"postgres(?:ql)?\W?//.*",
+    ),
+}
 _USER_INFO = re.compile(r"(:/+[^:/@]*):.*@", re.DOTALL)
 _PARAMETER = re.compile(r"(?i)\b(?:ssl)?password\s*=\s*(?:'(?:\\.|[^'])*'|[^&\s]*)&?")
 
@@ -28,7 +54,15 @@ def is_postgres(location: str) -> bool:
 
 def is_address(location: str) -> bool:
     """Tell whether this is meant as an address, valid or not, and so is no file's path."""
-    return is_postgres(location) or bool(_LIKE_A_URL.search(location))
+    return is_postgres(location) or bool(_LIKE_A_URL.search(location) or _mistake_in(location))
+
+
+def _mistake_in(location: str) -> str | None:
+    """Return what a location that leads to no file looks like, if that is not a file's path."""
+    for mistake, forms in _MISTAKES.items():
+        if location != ":memory:" and re.fullmatch("|".join(forms), location, re.I | re.S):
+            return None if os.path.exists(os.path.expanduser(location)) else mistake
+    return None
 
 
 def path_if_sqlite(location: str) -> str:
@@ -58,6 +92,11 @@ def sqlite_path(location: str) -> str:
         raise JournalError(
             "A SQLite database is wanted, and this is an address of PostgreSQL's. Use "
             "PostgresSaver or PostgresStore."
+        )
+    if not _LIKE_A_URL.search(path):  # It is not quoted, since it may hold a password.
+        raise JournalError(
+            f"The database looks like {_mistake_in(path)} If a new SQLite file of that name is "
+            "meant, create it first, empty."
         )
     scheme = path.partition(":")[0][:40]  # The rest may hold a password.
     if re.fullmatch(r"(?i)sqlite(\+\w+)?", scheme):

@@ -26,6 +26,15 @@ _DRIVER_OPTIONS = (
     "prepared_statement_cache_size",
     "statement_cache_size",
 )
+_PLACE = ("host", "hostaddr", "port", "dbname", "user")
+_OTHER_DRIVERS_NAMES = {
+    "database": "dbname",
+    "db": "dbname",
+    "pwd": "password",
+    "server": "host",
+    "uid": "user",
+    "username": "user",
+}
 _URL = re.compile(
     r"(?s)(?:(?P<user>[^:@/]*)(?::(?P<password>[^@/]*))?@)?"
     r"(?P<hosts>[^/?]*)(?:/(?P<name>[^?]*))?(?:\?(?P<query>.*))?"
@@ -51,6 +60,8 @@ def parameters_of(address: str) -> dict[str, Any]:
         raise _wrong(
             "form", "is not one that libpq reads", "Check its quotes and escapes."
         ) from None
+    if any(re.search(r";\s*[\w ]+=", str(parameters.get(it, ""))) for it in _PLACE):
+        raise _wrong("form", "has semicolons between its parameters", "Put spaces between them.")
     for port in str(parameters.get("port", "")).split(","):
         _check_port(port, may_quote=False)
     for host in str(parameters.get("host", "")).split(","):
@@ -134,7 +145,9 @@ def _check_keywords(address: str) -> None:
 def _check_parameter(name: str, has_value: bool, may_quote: bool, fix: str) -> None:
     if name not in PARAMETERS and name != "requiressl":  # libpq still takes that old name.
         part = f"parameter {name[:40]!r}" if may_quote else "parameter after the password"
-        if hint := did_you_mean(name, PARAMETERS).strip():
+        if own := _OTHER_DRIVERS_NAMES.get(name.lower()):
+            fix = f"Did you mean {own!r}?"
+        elif hint := did_you_mean(name, PARAMETERS).strip():
             fix = hint
         elif may_quote:
             fix = "Remove it. A setting of the server, such as search_path, goes in `options`."
