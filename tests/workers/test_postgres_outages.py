@@ -270,3 +270,20 @@ def test_behind_pgbouncer_a_frozen_owner_does_not_keep_its_thread(url, pgbouncer
         gate.wait()
         assert other._keeper.journal.claim("t", "bob", 60, None).token == lease.token + 1
         gate.open()
+
+
+def test_another_clients_set_does_not_lead_to_another_journal(postgres):
+    flow = DAG([Task("a", list)])
+    with psycopg.connect(postgres.url, autocommit=True) as admin:
+        admin.execute("CREATE DATABASE shared")
+    with running(PgBouncer, postgres, "max_db_connections = 1") as pgbouncer:
+        plain = through(pgbouncer, postgres.url).removesuffix("postgres") + "shared"
+        with Engine(plain) as early, psycopg.connect(plain, autocommit=True) as other:
+            early.run(flow, id="first")
+            other.execute("CREATE SCHEMA acme; SET search_path = acme")
+            with Engine(plain) as late:
+                assert [run.id for run in (*early.runs(), *late.runs())] == ["first"] * 2
+            with Engine(f"{plain}?options=-csearch_path%3Dacme") as tenant:
+                assert tenant.runs() == []
+            with pytest.raises(JournalError, match="acme and public both have a journal"):
+                Engine(plain)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from towpath.core.errors import JournalError
 from towpath.core.packages import needing
@@ -19,7 +19,7 @@ with needing("'psycopg[binary,pool]'", "PostgreSQL", "postgres"):
 
 from towpath.journal.postgres_connections import SILENCE_SECONDS, Connection, Connector
 from towpath.journal.postgres_errors import cause_of, is_about_a_row, passes_soon
-from towpath.journal.postgres_sources import source_of
+from towpath.journal.postgres_sources import Source, source_of
 from towpath.journal.schema import migrate
 
 T = TypeVar("T")
@@ -30,6 +30,22 @@ OUTAGE_SECONDS = 60.0
 _MOST_CONNECTIONS = 8
 _POLL_SECONDS = 0.1
 _DRAIN_SECONDS = 1.0
+
+
+class _Place(NamedTuple):
+    """Where a session would make its tables."""
+
+    schema: str | None
+    path: str
+    has_journal: bool
+
+
+def _place_of(db: Connection) -> _Place:
+    [row] = db.execute(
+        "SELECT current_schema(), current_setting('search_path'), EXISTS (SELECT 1 FROM pg_tables "
+        "WHERE schemaname = current_schema() AND tablename = 'towpath_schema')"
+    ).fetchall()
+    return _Place._make(row)
 
 
 class _Opener:
@@ -83,7 +99,7 @@ class PostgresDatabase:
         self._pool: ConnectionPool[Connection] | None = None
         self._pid = 0
         self._drained_at = -math.inf
-        self.address = f"{self.name} {self._find_schema(source.schema)}"
+        self.address = f"{self.name} {self._find_schema(source)}"
 
     @property
     def gives_up_at(self) -> float:
@@ -125,16 +141,18 @@ class PostgresDatabase:
         if pool is not None and self._pid == os.getpid():
             pool.close(timeout=1)  # Its threads may be connecting to a server that is silent.
 
-    def _find_schema(self, expected: str | None) -> str:
+    def _find_schema(self, source: Source) -> str:
         """Connect once, so that a wrong address is told at once and not waited out as an outage."""
         try:
-            with closing(self._connector.connect()) as db:
-                [(schema, path)] = db.rows(
-                    "SELECT current_schema(), current_setting('search_path')"
-                )
+            with closing(self._connector.connect()) as db, db.in_transaction():
+                schema, path, _ = place = _place_of(db)
+                if db.is_pooled and "search_path" not in db.local_names:
+                    schema, path, _ = self._own_place(db, place)
+                    source.settings["search_path"] = path  # No later SET can then divert it.
         except (psycopg.Error, UnicodeError) as error:
             fix = "Check the address, and that the server is up and has that database."
             raise self._error("connect to", error, fix) from None
+        expected = source.schema
         if schema is None or (expected and expected != schema):
             raise JournalError(
                 f"The journal {self.name} has no schema for its tables: its search_path is "
@@ -142,6 +160,22 @@ class PostgresDatabase:
                 "the schema, grant USAGE on it, and commit."
             )
         return str(schema)
+
+    def _own_place(self, db: Connection, inherited: _Place) -> _Place:
+        """Choose between a pooled session's `search_path` and the role's default one.
+
+        The session's may be a stray SET of another client's, or the pooler's own `connect_query`.
+        """
+        db.execute("SET LOCAL search_path TO DEFAULT")
+        default = _place_of(db)
+        if default.has_journal and inherited.has_journal and default.schema != inherited.schema:
+            raise JournalError(
+                f"The pooler's session for {self.name} has its search_path SET to "
+                f"{inherited.path}, perhaps by another client, and the schemas {inherited.schema} "
+                f"and {default.schema} both have a journal. Name the one that is meant in the "
+                "address, as in ?options=-csearch_path%3Dpublic."
+            )
+        return default if default.has_journal else inherited
 
     def _use(self, verb: str, work: Callable[[Connection], T]) -> T:
         began = time.monotonic()

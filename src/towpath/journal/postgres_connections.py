@@ -94,6 +94,8 @@ class Connection(psycopg.Connection[Any]):
     is_read_only = False
     local_settings = ""
     """Behind a pooler, the list of `set_config` calls with which each transaction begins."""
+    local_names: frozenset[str] = frozenset()
+    """The settings that the user has chosen among those."""
     session: _Session | None = None
     _asked_at = -math.inf
 
@@ -240,6 +242,7 @@ class Connector:
             options = settings_in_options(parameters.get("options", os.getenv("PGOPTIONS", "")))
             if connection.is_pooled:  # It refuses `options`, or drops them without a word.
                 connection.local_settings = self._calls(options, connection)
+                connection.local_names = frozenset([*options, *self._settings])
             else:
                 unsent = {} if self._sends_options else options
                 connection.execute(f"SELECT {self._calls(unsent, connection)}")
