@@ -288,3 +288,60 @@ def test_postgres_finds_damage_in_every_table(postgres):
         assert len(engine.verify()) == 7  # There are two notes.
     spared = ("the same id", "a timer", "a queued run", "a chat")
     assert outcomes(url) == {name: RIGHT[name] for name in spared}
+
+
+def altered(intact, db, statement):
+    with closing(sqlite3.connect(shutil.copy(intact, db))) as connection, connection:
+        connection.execute(statement)
+    return db
+
+
+@pytest.mark.parametrize(
+    ("rows", "found"),
+    [
+        ("keys", ["the business key 'order-7' of run 'order' is missing"]),
+        ("runs WHERE id = 'asking'", ["thread 'asking': the row of the run that starts there"]),
+        ("runs", ["the row of the run"] * 5),
+        (
+            "entries WHERE seq = (SELECT min(seq) FROM towpath_entries WHERE scope LIKE '%book%')"
+            " AND thread = 1",
+            ["it is missing"],
+        ),
+    ],
+)
+def test_a_deleted_row_is_found(intact, db, rows, found):
+    with Engine(altered(intact, db, f"DELETE FROM towpath_{rows}")) as engine:
+        assert all(part in it for part, it in zip(found, engine.verify(), strict=True))
+        for run in engine.runs():
+            with suppress(JournalError):
+                assert len(run.effects) == (run.id == "order")
+
+
+@pytest.mark.parametrize("turn", [1, 2, 3])
+def test_a_deleted_run_is_found_among_the_others_of_its_thread(db, tmp_path, turn):
+    with Engine(db, flows=FLOWS) as engine:
+        for n in range(3):
+            engine.run("chat", {"turns": [n]}, thread="talk")
+    copy = altered(db, tmp_path / "copy.db", f"DELETE FROM towpath_runs WHERE key = {turn}")
+    with Engine(copy) as engine:
+        assert len(engine.verify()) == 1
+
+
+def test_a_key_that_was_pruned_is_not_missed_by_a_run_that_only_reused_it(engine):
+    engine.run(FLOWS[0])
+    later = engine.run(
+        DAG([Task("pay", pay), Task("ask", lambda: interrupt("ship?"), after="pay")])
+    )
+    assert (later.status, engine.prune(older_than=0, keys=True).keys) == ("waiting", 1)
+    assert engine.verify() == []
+    assert Engine(":memory:").import_run(later.export()).status == "waiting"
+
+
+@pytest.mark.parametrize("column", ["size", "scope", "at", "link", "checksum", "events", "payload"])
+def test_text_that_is_not_utf8_in_an_entry_is_damage(intact, db, column):
+    statement = f"UPDATE towpath_entries SET {column} = CAST(x'ff41' AS TEXT) WHERE thread = 1"
+    with Engine(altered(intact, db, statement)) as engine:
+        assert len(engine.verify()) == 1
+        for use in (lambda run: run.result, lambda run: run.export()):
+            with pytest.raises(JournalError, match="is damaged"):
+                use(engine.get("order"))

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 
+from towpath.core.book import VOID, EffectRecord
 from towpath.core.errors import DamagedJournalError
-from towpath.core.events import STATUS_EVENTS, run_status_after
+from towpath.core.events import STATUS_EVENTS, RunStarted, run_status_after
+from towpath.core.status import RunStatus
 from towpath.core.values import Stored
-from towpath.journal.base import END_OF_THREAD, ROOT, Journal, RunRow
+from towpath.journal.base import ROOT, Journal, RunRow
 from towpath.journal.books import read_book
-from towpath.journal.entries import check_values, damaged
+from towpath.journal.entries import check_values, damaged, is_gap
 from towpath.journal.reader import ThreadReader
 
 
@@ -36,15 +38,21 @@ def _damage_in_threads(journal: Journal) -> Iterator[str]:
 
 def _is_pruned(journal: Journal, thread: str) -> bool:
     with suppress(DamagedJournalError):
-        return not journal.runs(thread=thread, limit=1)
+        return not journal.runs(thread=thread, limit=1) and not ThreadReader(journal, thread).head()
     return False
 
 
 def verify_thread(reader: ThreadReader) -> None:
     journal, thread = reader.journal, reader.thread
     runs = journal.runs(thread=thread)
-    for entry in reader.entries(None, 1, END_OF_THREAD, backwards=False):
-        check_values(entry, journal, thread)
+    starts = set()
+    for seq, entry, event in reader.forwards(None):
+        if seq == entry.seq:
+            check_values(entry, journal, thread)
+        if entry.scope == ROOT and type(event) is RunStarted:
+            starts.add(seq)
+    for seq in sorted(starts - {run.first_seq for run in runs}):
+        _verify_listed(reader, seq)
     for later, earlier in pairwise(runs):
         if later.first_seq < earlier.first_seq:
             raise damaged(journal, thread, later.first_seq, f"run {later.id!r} is out of order")
@@ -63,10 +71,34 @@ def verify_thread(reader: ThreadReader) -> None:
         _verify_keys(reader, run)
 
 
+def _verify_listed(reader: ThreadReader, seq: int) -> None:
+    """Look again for the run that starts here, since it may just have been added or pruned."""
+    if any(run.first_seq == seq for run in reader.journal.runs(thread=reader.thread)):
+        return
+    for entry in reader.journal.entries(reader.thread, None, seq, seq, False, 1):
+        if not is_gap(entry):
+            how = "the row of the run that starts there is missing"
+            raise damaged(reader.journal, reader.thread, seq, how)
+
+
+def _holds_its_key(run: RunRow, record: EffectRecord) -> bool:
+    """Tell whether the run is among the key's users, so that `prune` would have kept the key."""
+    if record.status in VOID:
+        return False
+    if record.intent.can_undo:  # If it has given up, another run may have undone the effect.
+        return run.status not in (RunStatus.FAILED, RunStatus.CANCELLED)
+    return not record.intent.is_reused
+
+
 def _verify_keys(reader: ThreadReader, run: RunRow) -> None:
-    """Compare the results of its business keys with its book, which had a checksum before them."""
+    """Compare the rows of the run's business keys with its book."""
     for key, record in read_book(reader, run.id).effects.items():
-        row = reader.journal.key(key) if record.intent.is_business else None
+        if not record.intent.is_business:
+            continue
+        row = reader.journal.key(key)
+        if row is None and _holds_its_key(run, record) and reader.journal.runs(id=run.id):
+            how = f"the business key {key!r} of run {run.id!r} is missing"
+            raise damaged(reader.journal, reader.thread, run.first_seq, how)
         if row is None or row.result is None or not isinstance(record.result, Stored):
             continue
         own = (run.id, record.intent.generation, record.status)

@@ -321,7 +321,7 @@ class Journal(ABC):
         """Put each gap in the place of the entries that it spans, and remove these runs."""
 
     def threads(self) -> Iterable[str]:
-        """Return the threads that have a run whose row is intact, the oldest first."""
+        """Return the threads that have events, or a run whose row is intact."""
         return dict.fromkeys(run.thread for run in reversed(self.runs()))
 
     def damage(self) -> Iterable[str]:

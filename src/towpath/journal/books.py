@@ -18,6 +18,7 @@ from towpath.core.status import RunStatus
 from towpath.core.values import Stored
 from towpath.journal.base import END_OF_THREAD, KeyRow, book_scope
 from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.entries import damaged
 from towpath.journal.reader import ThreadReader
 from towpath.journal.writer import ThreadWriter
 
@@ -26,7 +27,12 @@ PRUNED = ""
 
 
 def read_book(reader: ThreadReader, run_id: str, last: int = END_OF_THREAD) -> Book:
-    return Book(cast(BookEvent, it.event) for it in reader.forwards(book_scope(run_id), 1, last))
+    recorded = list(reader.forwards(book_scope(run_id), 1, last))
+    try:
+        return Book(cast(BookEvent, it.event) for it in recorded)
+    except KeyError as key:  # The chain is not checked within a scope.
+        how = f"the start of the effect {key} is missing"
+        raise damaged(reader.journal, reader.thread, recorded[0].seq, how) from None
 
 
 def first_calls(reader: ThreadReader, run_id: str) -> dict[str, int]:

@@ -81,9 +81,10 @@ def _gap_mark(gap: Entry) -> bytes:
 def check(entry: Entry, journal: Journal, thread: str) -> None:
     try:
         expected = _checksum(entry.link, entry.seq, entry.size, entry.scope, entry.at, entry.events)
-    except TypeError:
-        expected = None
-    if entry.checksum != expected and not (expected and entry.events == _gap_mark(entry)):
+        is_intact = entry.checksum == expected or entry.events == _gap_mark(entry)
+    except TypeError:  # A column holds text that is not UTF-8.
+        is_intact = False
+    if not is_intact:
         raise damaged(journal, thread, entry.seq, "its checksum does not match")
 
 

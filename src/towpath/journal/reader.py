@@ -59,6 +59,8 @@ class ThreadReader:
         """The first and last event that can be this run's."""
         # A chain cannot show that its own end is gone, but the index of runs can.
         end = self.journal.entries(self.thread, None, 1, run.last_seq, True, 1)
+        if end:
+            check(end[0], self.journal, self.thread)
         if not end or end[0].seq + end[0].size <= run.last_seq:
             raise damaged(self.journal, self.thread, run.last_seq, "it is missing")
         return run.first_seq, run.last_seq if run.status in ENDED else END_OF_THREAD

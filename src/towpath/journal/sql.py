@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, Unpack
 
+from towpath.core.names import is_storable
 from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.journal.base import (
     END_OF_THREAD,
@@ -339,7 +340,14 @@ class SqlJournal(Journal):
 
     def threads(self) -> Iterable[str]:
         rows = self._database.read(f"{RUNS.select} ORDER BY key", ())
-        return dict.fromkeys(row[1] for row in rows if RUNS.is_intact(row))
+        listed = [row[1] for row in rows if RUNS.is_intact(row)]
+        used = self._database.read(
+            "SELECT id FROM towpath_threads AS held WHERE EXISTS "
+            "(SELECT 1 FROM towpath_entries WHERE thread = held.key) ORDER BY key",
+            (),
+        )
+        intact = (id for (id,) in used if isinstance(id, str) and is_storable(id))
+        return dict.fromkeys([*listed, *intact])
 
     def damage(self) -> Iterator[str]:
         for (complaint,) in self._database.read(self._database.words["self_check"], ()):
