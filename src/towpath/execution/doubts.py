@@ -8,13 +8,15 @@ Clients are known by their codes and by the names of their classes, so that none
 """
 
 import errno
+import logging
 import re
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
 
 from towpath.core.errors import GraphBubbleUp, InvalidFlowError
-from towpath.execution.diagnostics import warn
+
+log = logging.getLogger("towpath.effects")
 
 Classes = type[BaseException] | tuple[type[BaseException], ...] | list[type[BaseException]]
 UnknownOn = Classes | Callable[[Any], object] | None
@@ -108,7 +110,7 @@ def _is_declared(error: BaseException, unknown_on: UnknownOn) -> bool:
     try:
         return bool(unknown_on(error))
     except Exception as broken:
-        warn(f"An effect's unknown_on has raised {broken!r}, so its outcome counts as unknown.")
+        log.warning("An effect's unknown_on has raised %r, so its outcome is unknown.", broken)
         return True
 
 
