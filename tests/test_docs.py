@@ -36,6 +36,7 @@ def output_of(command, folder):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "(?:python|console)")], ids=lambda p: p.name
 )
+@pytest.mark.thorough
 def test_examples(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     script = ""

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from support.processes import ROOT
 
 FLOW = """
@@ -14,6 +15,7 @@ print(sys.modules["towpath"].__file__)
 """
 
 
+@pytest.mark.thorough
 def test_the_wheel_runs_a_flow_and_loads_no_optional_library(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)

@@ -69,6 +69,7 @@ def adding(_):
     return calls(add={"a": 1})
 
 
+@pytest.mark.thorough
 def test_its_progress_streams_and_its_answer_joins_the_conversation(library, server):
     server.will_say(calls(add={"a": 1}) | {"content": "Let me see"}, library.answer("two"))
     history = {"messages": [("user", "I have 1"), ("ai", "Noted"), ("user", "Add one")]}

@@ -280,6 +280,7 @@ def test_a_mistake_is_refused_when_it_is_built(options, message):
         Agent(**{"model": Script("ok"), "tools": [add]} | options)
 
 
+@pytest.mark.thorough
 def test_without_langchain_its_messages_are_dicts():
     program = """
 import sys

@@ -81,6 +81,7 @@ def test_an_effect_in_doubt_is_not_left_to_the_model(engine):
 
 @pytest.mark.filterwarnings("ignore:The run has ended, and nobody knows")
 @pytest.mark.parametrize("outages", [2, 99])
+@pytest.mark.thorough
 def test_an_idempotent_effect_is_tried_again_under_its_key_and_no_other(timed, clock, outages):
     keys = []
 
@@ -100,6 +101,7 @@ def test_an_idempotent_effect_is_tried_again_under_its_key_and_no_other(timed, c
     )
 
 
+@pytest.mark.thorough
 def test_an_idempotent_effect_that_times_out_is_tried_again(engine, gate):
     @effect(idempotent=True)
     def charge():
@@ -142,6 +144,7 @@ agent = Agent(OpenAIChat("scripted", client=OpenAI(**{address})), [work], max_st
 """
 
 
+@pytest.mark.thorough
 def test_a_kill_in_ten_steps_repeats_only_the_call_in_flight(server, tmp_path):
     def reply(messages):
         step = len(messages) // 2

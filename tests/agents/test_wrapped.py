@@ -48,6 +48,7 @@ def test_a_partial_does_not_hand_the_model_an_injected_parameter():
         Agent(Script("done"), [partial(peek, db=1)])
 
 
+@pytest.mark.thorough
 def test_an_idempotent_effect_in_a_partial_is_tried_again(engine):
     @effect(idempotent=True)
     def pay(account: str, cents: int):

@@ -8,6 +8,8 @@ from contextlib import closing
 import pytest
 from support.processes import TOWPATH, started
 
+pytestmark = pytest.mark.thorough
+
 APP = "my app/app.py"
 
 

@@ -5,6 +5,8 @@ import json
 import pytest
 from support.processes import TOWPATH, lines, started, wait_until
 
+pytestmark = pytest.mark.thorough
+
 APP = """
 import asyncio, os, signal
 from pathlib import Path

@@ -22,6 +22,7 @@ def journal(tmp_path):
         yield engine
 
 
+@pytest.mark.thorough
 def test_a_mistyped_option_is_no_answer_and_a_dash_may_begin_one(cli, journal):
     assert cli("answer", "r", "--yes", "--db", "j.db").returncode == 2
     assert cli("answer", "r", "- a point", "--db", "j.db").returncode == 0
@@ -52,11 +53,13 @@ def test_a_bare_number_is_an_age_in_seconds(cli, journal):
     assert len(journal.runs()) == 1
 
 
+@pytest.mark.thorough
 def test_a_workers_options_need_an_app(cli):
     done = cli("serve", "--max-runs", "2", "--port", "0")
     assert (done.returncode, "need an APP" in done.stderr) == (2, True)
 
 
+@pytest.mark.thorough
 def test_an_entrypoint_takes_any_input_and_is_resumed_by_its_name(cli, tmp_path):
     (tmp_path / "input.json").write_text("[3, 1]")
     (tmp_path / "app.py").write_text(
@@ -80,6 +83,7 @@ def test_pythons_spellings_are_not_taken_for_text(text, value):
     assert json_or_text("VALUE", text) == value
 
 
+@pytest.mark.thorough
 def test_an_entrypoint_of_one_plain_value_takes_it_by_name(cli, tmp_path):
     (tmp_path / "app.py").write_text(
         "import towpath\n@towpath.entrypoint()\ndef twice(code: str): return code * 2"

@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+pytestmark = pytest.mark.thorough
+
 GRAPH = """
 import operator
 from typing import Annotated, TypedDict

@@ -3,6 +3,7 @@ import pty
 import re
 import subprocess
 
+import pytest
 from support.processes import TOWPATH, environment
 
 APP = """
@@ -22,6 +23,7 @@ def crunch(each):
 """
 
 
+@pytest.mark.thorough
 def test_a_terminal_gets_a_row_for_each_task_with_bars(tmp_path):
     (tmp_path / "app.py").write_text(APP)
     terminal, child_end = pty.openpty()

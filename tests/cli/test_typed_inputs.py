@@ -149,6 +149,7 @@ def test_a_graph_and_an_entrypoint_get_text_too(run):
     ],
     ids=["yaml", "json", "toml"],
 )
+@pytest.mark.thorough
 def test_a_schema_gives_the_same_from_every_file(run, ending, text):
     assert run("typed", text=text, ending=ending)[0] == {"echo": CONVERTED}
 
@@ -191,6 +192,7 @@ def test_check_finds_a_misspelt_dependency(cli, tmp_path):
 
 
 @pytest.mark.parametrize("is_yaml", [False, True])
+@pytest.mark.thorough
 def test_set_and_yaml_give_a_schema_the_same_values(run, is_yaml):
     pairs = ["note=null", 'word="None"', "name=None", "n=None", "mask=0x10"]
     pairs.append("at=2026-1-31 8:00:00 +01:00")
@@ -199,6 +201,7 @@ def test_set_and_yaml_give_a_schema_the_same_values(run, is_yaml):
     assert result["echo"] == [None, "None", "None", None, 16, "2026-01-31 08:00:00+01:00"]
 
 
+@pytest.mark.thorough
 def test_a_list_or_a_mapping_that_is_not_read_as_meant_is_pointed_out(run):
     assert "space after the colon in 'zip:02134'" in run("plain", "homes={a: [{zip:02134}]}")[1]
     result, stderr = run("plain", "any=[SE, NO]")

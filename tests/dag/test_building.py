@@ -91,12 +91,14 @@ def chain(first, length):
     return DAG([Task("t0", first), *later])
 
 
+@pytest.mark.thorough
 def test_a_long_chain_needs_no_recursion():
     flow = chain(lambda: 0, 100_000)
     assert flow.invoke()["t19999"] == 19_999
     assert len(flow.critical_path()) == 100_000
 
 
+@pytest.mark.thorough
 def test_nor_does_aborting_a_long_chain(engine):
     run = engine.run(chain(lambda: 1 / 0, 3000))
     assert {task.status for task in run.tasks} == {"aborted"}

@@ -47,6 +47,7 @@ def test_earlier_runs_outweigh_estimates(engine, is_nested):
     assert log == ["quick", "slow", "slow", "quick"]
 
 
+@pytest.mark.thorough
 def test_a_for_each_weighs_as_all_of_its_items(engine):
     log = []
     each = Task("each", lambda n: time.sleep(0.04), for_each="items", estimate=0)

@@ -11,6 +11,8 @@ from support.tasks import at_once, statuses
 
 from towpath import DAG, Engine, Task, get_runtime
 
+pytestmark = pytest.mark.thorough
+
 
 class Spec(NamedTuple):
     name: str

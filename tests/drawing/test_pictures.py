@@ -101,6 +101,7 @@ def test_nothing_overlaps_and_each_edge_joins_its_nodes(seed):
         assert (f"n{path[0]}", f"n{path[-1]}") == edge[:2][:: -1 if points_up else 1]
 
 
+@pytest.mark.thorough
 def test_a_flow_too_large_to_see_is_refused():
     picture = DAG([Task(f"t{n}", arguments) for n in range(20_001)]).get_graph()
     with pytest.raises(LimitError, match="draw_mermaid"):

@@ -40,6 +40,7 @@ def check_resume(kind, folder):
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.thorough
 def test_a_kill_at_every_write(kind, moment, tmp_path):
     for write in count(1):
         folder = tmp_path / str(write)
@@ -73,6 +74,7 @@ def full_disk(first_failure, lasts):
 
 
 @pytest.mark.parametrize("lasts", [True, False], ids=["from then on", "once"])
+@pytest.mark.thorough
 def test_a_full_disk_at_every_write(kind, lasts, tmp_path, monkeypatch):
     for write in count(1):
         folder = tmp_path / str(write)

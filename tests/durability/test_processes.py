@@ -14,6 +14,8 @@ from support.processes import TOWPATH, lines, started, towpath, towpath_json, wa
 
 from towpath import Engine
 
+pytestmark = pytest.mark.thorough
+
 APP = gated_app.__file__
 
 

@@ -50,6 +50,7 @@ def search(words):
         return db.execute(query, (words,)).fetchall()
 
 
+@pytest.mark.thorough
 def test_each_night_adds_what_is_new(pages):
     clock = Clock("2026-01-01T12:00+08:00")
     engine = Engine("runs.db", clock=clock)
@@ -71,6 +72,7 @@ def test_each_night_adds_what_is_new(pages):
     assert search("disaster")[0][2] < -0.5
 
 
+@pytest.mark.thorough
 def test_a_crash_adds_no_article_twice(pages, tmp_path):
     def check(run):
         assert (run.result["update"]["added"], len(search("canal"))) == (2, 1)

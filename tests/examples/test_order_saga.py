@@ -50,6 +50,7 @@ def test_a_refused_order_leaves_nothing_behind(engine, shop, order, problem):
 
 
 @pytest.mark.parametrize("is_approved", [True, False])
+@pytest.mark.thorough
 def test_it_survives_a_crash_at_every_write(shop, tmp_path, is_approved):
     def check(run):
         assert run.status == ("succeeded" if is_approved else "failed")
@@ -69,6 +70,7 @@ def test_it_survives_a_crash_at_every_write(shop, tmp_path, is_approved):
     assert (report.repeated, len(report.trials) > 20) == ([], True)
 
 
+@pytest.mark.thorough
 def test_it_survives_real_kills():
     command = [sys.executable, ROOT / "benchmarks/chaos.py", "40"]
     done = subprocess.run(command, capture_output=True, text=True)

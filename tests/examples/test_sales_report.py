@@ -46,6 +46,7 @@ def test_real_sales_give_the_known_figures_through_a_kill(tmp_path):
     assert all(task in after["tasks"] for task in finished)
 
 
+@pytest.mark.thorough
 def test_with_no_source_it_reports_on_a_synthetic_quarter(tmp_path):
     assert towpath("run", APP, cwd=tmp_path).returncode == 0
     assert summary(tmp_path / "out") == (16_012, 998_072.15, ["2025-08-12", "2025-09-18"])
@@ -65,6 +66,7 @@ class GrudgingServer:
         return "451 Try again" if len(self.received) == 1 else "250 OK"
 
 
+@pytest.mark.thorough
 def test_a_quiet_quarter_skips_the_odd_days_and_is_sent_by_smtp(tmp_path):
     (tmp_path / "sales.csv").write_text(CLEAN)
     with socket.create_server(("127.0.0.1", 0)) as free:

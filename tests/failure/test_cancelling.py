@@ -220,6 +220,7 @@ def test_a_streams_own_reader_can_cancel_it(db):
     assert run.state == {"log": ["a"]}
 
 
+@pytest.mark.thorough
 def test_a_cancel_that_returns_always_counts(engine, background):
     flow = graph_of(">a", "a>b", "b>c").compile()
     for id in map(str, range(40)):

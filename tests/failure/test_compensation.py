@@ -89,6 +89,7 @@ def test_one_that_keeps_failing_stops_no_other_and_needs_a_person(start, world, 
     assert world.log.count("undo charge") == (not by_hand)
 
 
+@pytest.mark.thorough
 def test_a_hung_compensation_has_its_tasks_timeout(engine, world, gate):
     world.before("undo charge", gate)
     run = engine.run(saga(world, options={"compensate_retry": at_once(0)}, timeout=1))
@@ -114,6 +115,7 @@ def test_another_program_finishes_them_with_its_own_copy_of_the_effects(db):
     assert (first.log[-1], second.log, stranger.log) == ("undo charge", ["undo reserve"], [])
 
 
+@pytest.mark.thorough
 def test_an_effect_that_the_program_no_longer_declares_needs_a_person(db):
     def flow(name):
         call = effect(lambda: 1, name=name, compensate=print)

@@ -173,6 +173,7 @@ class Declined(Exception):
         self.code, self.lock = code, threading.Lock()
 
 
+@pytest.mark.thorough
 def test_an_exception_with_its_own_constructor_keeps_its_class():
     def work():
         raise Declined(51, card="visa")

@@ -104,6 +104,7 @@ def gateway(region, log, **options):
 
 
 @pytest.mark.parametrize("pause", [lambda: None, lambda: interrupt("?")])
+@pytest.mark.thorough
 def test_a_task_that_runs_again_in_another_order_gets_each_one_s_own_result(engine, pause):
     log, orders = [], [["eu", "us"], ["us", "eu"], ["eu", "us"]]
     gateways = {region: gateway(region, log) for region in orders[0]}
@@ -160,6 +161,7 @@ def test_a_doubt_is_not_put_to_a_reconcile_that_may_be_a_namesake_s(db):
         assert run.resolve("charge", done=True, result=1).resume().result == {"pay": 1}
 
 
+@pytest.mark.thorough
 def test_an_effect_whose_module_a_task_imports_is_found_again(engine, tmp_path, monkeypatch):
     (tmp_path / "lazy_payments.py").write_text(
         "from towpath import effect\nlog = []\n"

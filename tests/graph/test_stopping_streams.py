@@ -128,6 +128,7 @@ def test_leaving_at_a_question_repeats_no_sibling(is_async):
     assert (graph.invoke(Command(resume=1), THREAD), ran) == ({"log": [1]}, [1])
 
 
+@pytest.mark.thorough
 def test_a_stream_that_is_collected_inside_a_journal_call_frees_its_thread():
     graph = saved(graph_of(">a", "a>b"))
     cycle = [graph.stream({}, THREAD)]

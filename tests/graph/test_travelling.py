@@ -13,6 +13,7 @@ def looping(steps, node=lambda state: {"n": state["n"] + 1}):
     return builder.add_conditional_edges("a", lambda state: "a" if state["n"] < steps else END)
 
 
+@pytest.mark.thorough
 def test_the_newest_of_a_long_history_are_read_without_the_rest(monkeypatch):
     graph, entries, read = saved(looping(10_000)), MemoryJournal.entries, []
     graph.invoke({"n": 0}, THREAD)

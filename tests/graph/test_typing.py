@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from support import typed_graph
 from support.processes import ROOT
 
@@ -11,6 +12,7 @@ def test_it_runs():
     assert typed_graph.main() == ({"answer": "ADA: 2 left"}, 4)
 
 
+@pytest.mark.thorough
 def test_mypy_accepts_it():
     # From the root, to share the settings and the cache of `make lint`.
     command = [sys.executable, "-m", "mypy", "--strict", typed_graph.__file__]

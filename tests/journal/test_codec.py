@@ -103,11 +103,13 @@ values = st.recursive(
 
 @given(values)
 @example(["\0", "\ud800", "\ud83d\ude00", float("nan"), -0.0, {"\udc00": 2**70}])
+@pytest.mark.thorough
 def test_a_random_value_comes_back_exactly(value):
     assert exactly(round_trip(value)) == exactly(value)
 
 
 @given(values, st.sampled_from([Box, Sealed, lambda content: Order(content=content)]))
+@pytest.mark.thorough
 def test_so_does_one_inside_a_users_class(content, wrap):
     value = wrap(content)
     back = round_trip(value)

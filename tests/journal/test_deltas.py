@@ -69,6 +69,7 @@ hows = st.sampled_from(["add", "add", "set", "set", "remove", "reorder", "replac
 
 
 @given(st.lists(items), st.lists(st.tuples(st.integers(0, 9), hows, items), min_size=1))
+@pytest.mark.thorough
 def test_history_has_each_state_however_a_node_changed_it(first, edits):
     seen = []
 
@@ -98,6 +99,7 @@ def bytes_stored(db, schema, node, goes_on, input):
     return sum(file.stat().st_size for file in db.parent.iterdir())
 
 
+@pytest.mark.thorough
 def test_500_appends_store_at_most_three_times_the_payload(db):
     def append(state):
         return {"items": [os.urandom(500).hex()]}
@@ -114,6 +116,7 @@ def test_a_value_that_nobody_writes_is_not_stored_again(db):
     assert bytes_stored(db, Value, count, lambda state: state["step"] < 500, input) < 700_000
 
 
+@pytest.mark.thorough
 def test_a_long_thread_opens_from_a_snapshot(monkeypatch):
     saver, read = InMemorySaver(), []
     graph = loop(Value, lambda s: {"step": s["step"] + 1}, lambda s: s["step"] < 5000, saver)

@@ -99,6 +99,7 @@ def test_a_local_class_is_stored_on_a_file_as_in_memory_with_a_warning(db, caplo
     assert "Local" in record.message and "top level" in record.message
 
 
+@pytest.mark.thorough
 def test_a_class_that_a_task_made_outlives_the_task():
     def make():
         return dataclasses.make_dataclass("Made", ["n"])(1)
@@ -214,6 +215,7 @@ print(type(run.result["it"]).__name__)
 
 
 @pytest.mark.parametrize("is_durable", [False, True])
+@pytest.mark.thorough
 def test_each_run_gets_back_the_class_that_its_own_task_made(db, is_durable):
     def make(unit):
         return dataclasses.make_dataclass("Made", [], namespace={"unit": unit})()

@@ -55,6 +55,7 @@ def test_the_head_of_a_long_queue_is_found_without_sorting_it(db):
 
 
 @pytest.mark.parametrize("name", ERRANDS)
+@pytest.mark.thorough
 def test_it_reads_no_runs_but_its_own(journals, name):
     few, many = (steps_of(ERRANDS[name], engine) for engine in journals)
     assert many < few + 900  # Going through the runs would take several steps for each.

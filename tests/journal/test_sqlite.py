@@ -45,6 +45,7 @@ def test_a_journal_that_its_owner_shares_stays_shared(db):
         assert set(modes(db.parent).values()) == {0o664}
 
 
+@pytest.mark.thorough
 def test_an_export_is_private(db, open_umask):
     with Engine(db) as engine:
         engine.run(flow, id="r")

@@ -1,5 +1,6 @@
 import asyncio
 
+import pytest
 from support.peers import compare, differential, logs
 
 
@@ -51,6 +52,7 @@ def test_a_handler_may_ask(lg):
     yield lg.invoke(graph, lg.Command(resume="yes"))
 
 
+@pytest.mark.thorough
 def test_timeouts():
     async def hung(state):
         await asyncio.sleep(60)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+import pytest
 from support.peers import THREAD, attempt, differential
 
 
@@ -88,6 +89,7 @@ def test_async_tasks(lg):
 
 
 @differential
+@pytest.mark.thorough
 def test_with_graphs_the_cache_and_the_store(lg):
     calls = []
     inner = lg.graph(">x").compile()

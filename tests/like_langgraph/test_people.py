@@ -3,6 +3,7 @@
 import time
 
 import pydantic
+import pytest
 from support.peers import THREAD, differential
 
 
@@ -113,6 +114,7 @@ def test_a_router_may_ask(lg):
 
 
 @differential
+@pytest.mark.thorough
 def test_breakpoints(lg):
     for when in ("interrupt_before", "interrupt_after"):
         for names in (["b"], ["c"], "*"):

@@ -133,6 +133,7 @@ def test_inputs_and_results(lg):
 
 
 @differential
+@pytest.mark.thorough
 def test_errors(lg):
     def typed(error: KeyError | ValueError):
         return type(error).__name__
@@ -256,6 +257,7 @@ HOOKS = {
 
 
 @differential
+@pytest.mark.thorough
 def test_react_agents(lg):
     prompts = [
         "Be brief",
@@ -285,6 +287,7 @@ def test_react_agents(lg):
 
 
 @differential
+@pytest.mark.thorough
 def test_react_agents_at_their_limits(lg):
     for limit in (2, 3, 4, 5):
         model = model_that(*(asking(*TWO, tag=str(n)) for n in range(5)))

@@ -106,6 +106,11 @@ def program(seed):
     return observe
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 150))))
+SEEDS = range(int(os.environ.get("EXAMPLES", 150)))
+
+
+@pytest.mark.parametrize(
+    "seed", [*SEEDS[:10], *(pytest.param(it, marks=pytest.mark.thorough) for it in SEEDS[10:])]
+)
 def test_results_chunks_and_history(seed):
     compare(program(seed), is_async=seed % 2 == 1)

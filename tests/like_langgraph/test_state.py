@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, NotRequired, Optional
 
 import pydantic
+import pytest
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, RemoveMessage
 from langchain_core.runnables import RunnableConfig
 from support.peers import THREAD, State, attempt, differential
@@ -77,6 +78,7 @@ def test_two_writes_to_a_plain_key(lg):
 
 
 @differential
+@pytest.mark.thorough
 def test_overwrite(lg):
     spellings = [lg.Overwrite(["o"]), {"__overwrite__": ["o"]}]
     for value in [*spellings, {"type": "__overwrite__", "value": ["o"]}]:
@@ -159,6 +161,7 @@ def test_input_output_and_private_schemas(lg):
 
 
 @differential
+@pytest.mark.thorough
 def test_pydantic_and_dataclass_states(lg):
     for schema in (Model, Record):
         for node in (lambda s: {"n": s.n + 1}, lambda s: s, lambda s: type(s)(), lambda s: None):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 
+import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
@@ -20,6 +21,7 @@ def chat(lg, node):
 
 
 @differential
+@pytest.mark.thorough
 def test_every_mode_in_both_versions(lg):
     graph = lg.saved(lg.graph(">a", "a>b", a=lambda s, writer: writer(1), b=None))
     for version in ("v1", "v2"):

@@ -13,6 +13,7 @@ from towpath.server import create_app
 APP = ROOT / "tests/support/served_flows.py"
 
 
+@pytest.mark.thorough
 def test_all_but_healthz_needs_the_token(api):
     paths = [
         *api.get("/openapi.json").json()["paths"],
@@ -62,6 +63,7 @@ def test_a_body_past_the_limit_is_refused(served, listen):
             assert (reply.status_code, "100 bytes" in reply.text) == (413, True)
 
 
+@pytest.mark.thorough
 def test_it_mounts_under_a_prefix_with_the_host_apps_users(served, listen):
     async def user_of(request):
         return request.headers.get("x-user")
@@ -90,6 +92,7 @@ def client_of(server):
     return link, client
 
 
+@pytest.mark.thorough
 def test_serve_is_a_worker_too_and_stops_with_streams_open(tmp_path):
     with started(*TOWPATH, "serve", APP, "--port", 0, cwd=tmp_path) as server:
         link, client = client_of(server)
@@ -112,6 +115,7 @@ def test_serve_is_a_worker_too_and_stops_with_streams_open(tmp_path):
         assert (server.wait(), server.stderr.read()) == (0, "")
 
 
+@pytest.mark.thorough
 def test_serve_with_no_app_shows_a_savers_journal(tmp_path, db):
     graph = StateGraph(flows.Count).add_node(
         "keep", lambda _: {"log": [flows.Verdict(approve=True, boxes=41)]}

@@ -2,6 +2,7 @@ import json
 import socket
 from contextlib import ExitStack
 
+import pytest
 from langchain_core.language_models import GenericFakeChatModel
 from support import served_flows as flows
 
@@ -50,6 +51,7 @@ def test_chunks_from_another_engine_are_tagged_and_a_stream_resumes_anywhere(api
     assert api.get("/api/runs/a/events", headers={"last-event-id": whole[-1][0]}).status_code == 204
 
 
+@pytest.mark.thorough
 def test_a_chunk_arrives_while_its_task_runs(api, served, worker, gate):
     served.submit(DAG([Task("slow", lambda: (get_stream_writer()("half"), gate()))]), id="a")
     with api.stream("GET", "/api/runs/a/events") as stream:
@@ -69,6 +71,7 @@ def test_a_run_that_no_server_knows_of_stores_no_chunks(api, served, db):
     ] == [0, 2]
 
 
+@pytest.mark.thorough
 def test_200_open_streams_stall_neither_the_server_nor_its_worker(api, served, worker):
     runs = [served.run("order", {"item": "rope"}, id=f"r{n}") for n in range(20)]
     request = "GET /api/runs/{}/events HTTP/1.0\r\nauthorization: Bearer secret\r\n\r\n"

@@ -149,6 +149,7 @@ def test_long_namespaces_and_keys_that_begin_alike_are_told_apart(make):
 @pytest.mark.parametrize(
     "options", [{}, {"filter": {"n": {"$gte": 20}}}, {"query": "q"}], ids=["all", "filter", "query"]
 )
+@pytest.mark.thorough
 def test_a_page_is_that_part_of_the_whole_whatever_is_written_between_pages(make, options):
     index = {"embed": lambda texts: [[sum(text.encode()) % 7, 3] for text in texts]}
     store, rng, offset = make(index=index), random.Random(0), 0

@@ -2,6 +2,7 @@ import logging
 import subprocess
 import sys
 
+import pytest
 from support.processes import towpath, towpath_json
 
 from towpath import DAG, Engine, Limits, Task, effect, get_runtime, interrupt, retry_policy
@@ -72,6 +73,7 @@ def test_compensations_and_isolated_tasks_are_heard(db):
     assert [line.message for line in Engine(db).run(DAG(tasks)).logs] == ["from afar", "undoing"]
 
 
+@pytest.mark.thorough
 def test_show_has_the_lines_from_before_a_kill(tmp_path):
     (tmp_path / "app.py").write_text("""
 import logging, os, time

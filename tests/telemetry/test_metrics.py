@@ -117,6 +117,7 @@ def test_the_queue_is_read_from_the_journal(timed, clock, registry):
     assert queue() == [0, 0]
 
 
+@pytest.mark.thorough
 def test_a_worker_serves_its_metrics(tmp_path):
     app = ROOT / "tests/support/served_flows.py"
     with started(*TOWPATH, "worker", app, "--metrics-port", 0, cwd=tmp_path) as worker:

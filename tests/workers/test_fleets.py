@@ -12,6 +12,8 @@ from support.tasks import statuses
 
 from towpath import Engine
 
+pytestmark = pytest.mark.thorough
+
 APP = """
 import time
 from pathlib import Path

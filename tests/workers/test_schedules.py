@@ -66,6 +66,7 @@ def test_catching_up(timed, clock, job, ran, catch_up, missed, overlap):
     assert ran == [*missed, "01 04:00"]
 
 
+@pytest.mark.thorough
 def test_a_long_outage_is_caught_up_in_order(clock, job, ran):
     engine = Engine(":memory:", clock=clock)
     engine.schedule(job, "* * * * *", catch_up="all")

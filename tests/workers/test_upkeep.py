@@ -72,6 +72,7 @@ def test_business_keys_stay_unless_asked(engine, world):
 
 
 @pytest.mark.parametrize(("runs", "steps"), [(1, 700), (100, 1)])
+@pytest.mark.thorough
 def test_a_long_thread_is_shortened_and_goes_on(engine, runs, steps):
     for turn in range(runs):
         last = engine.run(counting(steps), {} if turn else {"note": "kept"}, thread="t")
@@ -87,6 +88,7 @@ def test_a_long_thread_is_shortened_and_goes_on(engine, runs, steps):
         assert last.result == {"n": before + runs * steps, "note": "kept"}
 
 
+@pytest.mark.thorough
 def test_what_is_left_of_a_history_is_right_and_the_rest_is_gone(db):
     graph, thread = counting(700, checkpointer=SqliteSaver(db)), {"thread_id": "t"}
     graph.invoke({"n": -1, "note": "kept"}, thread)
@@ -180,6 +182,7 @@ def test_an_import_that_clashes_or_was_changed_is_refused(engine, world):
     assert [run.id for run in engine.runs()] == ["r", "mine"]
 
 
+@pytest.mark.thorough
 def test_a_subgraph_remembers_through_a_shortening(engine):
     inner = graph_of(">x", x=lambda state: {"log": ["x"], "n": len(state["log"])}).compile(
         checkpointer=True

@@ -96,6 +96,7 @@ def test_it_keeps_to_its_limit_and_takes_the_oldest_first(engine, gate):
         wait_until(lambda: len(engine.runs(status="succeeded")) == 4)
 
 
+@pytest.mark.thorough
 def test_several_workers_run_each_task_once_and_pass_no_breakpoint(engine):
     calls = []
     graph = graph_of(">a", "a>b", a=lambda state: calls.append(get_runtime().run_id))
@@ -113,6 +114,7 @@ def test_it_takes_only_the_flows_and_versions_that_it_has(db):
     assert [run.status for run in (old, new, other)] == ["queued", "waiting", "queued"]
 
 
+@pytest.mark.thorough
 def test_a_run_that_its_code_does_not_fit_is_passed_over_until_it_is_migrated(db, caplog):
     stranded = Engine(db).run(versioned(1)).answer("yes")
     renamed = DAG([Task("b", lambda: interrupt("?"))], name="shop", version=1)
@@ -159,6 +161,7 @@ def versions_of_new_runs(engine, count=40):
     return [engine.submit("shop").version for _ in range(count)]
 
 
+@pytest.mark.thorough
 def test_a_canary_takes_its_share_and_is_promoted(engine):
     engine.release(versioned(1))
     early = engine.run("shop", id="early")
