@@ -13,6 +13,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from psycopg.types.string import BytesDumper
 from psycopg_pool import ConnectionPool
+from support.freezing import check_a_frozen_commit_gives_way
 from support.graphs import THREAD, asks, graph_of
 from support.processes import towpath, wait_until
 from support.servers import PASSWORD, free_port
@@ -90,14 +91,7 @@ def test_a_commit_whose_acknowledgement_was_lost_is_not_applied_twice(url, world
 
 def test_an_owner_that_freezes_in_mid_commit_does_not_keep_its_thread(url, gate, background):
     with Engine(url) as frozen, Engine(url) as other:
-        journal = frozen._keeper.journal
-        lease = journal.claim("t", "ada", 0, None)
-        background(
-            journal._database.write, lambda it: (journal._appender.is_held(it, lease), gate())
-        )
-        gate.wait()
-        assert other._keeper.journal.claim("t", "bob", 60, None).token == lease.token + 1
-        gate.open()
+        check_a_frozen_commit_gives_way(frozen, other, gate, background)
 
 
 @pytest.mark.parametrize(

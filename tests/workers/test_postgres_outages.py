@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import psycopg
 import pytest
+from support.freezing import check_a_frozen_commit_gives_way
 from support.graphs import THREAD, asks, graph_of
 from support.processes import TOWPATH, started, wait_until
 from support.proxy import Proxy
@@ -262,14 +263,7 @@ def test_pgbouncer_in_statement_mode_is_refused_at_once(postgres, url):
 @pytest.mark.thorough
 def test_behind_pgbouncer_a_frozen_owner_does_not_keep_its_thread(url, pgbouncer, gate, background):
     with Engine(through(pgbouncer, url)) as frozen, Engine(url) as other:
-        journal = frozen._keeper.journal
-        lease = journal.claim("t", "ada", 0, None)
-        background(
-            journal._database.write, lambda it: (journal._appender.is_held(it, lease), gate())
-        )
-        gate.wait()
-        assert other._keeper.journal.claim("t", "bob", 60, None).token == lease.token + 1
-        gate.open()
+        check_a_frozen_commit_gives_way(frozen, other, gate, background)
 
 
 def test_another_clients_set_does_not_lead_to_another_journal(postgres):

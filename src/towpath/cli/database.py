@@ -39,7 +39,7 @@ def open_or_empty(db: str) -> Engine:
 
 
 def open_to_read(db: str) -> Engine:
-    """For a command that changes nothing, and so must not upgrade the journal either."""
+    """Open the journal for a command that changes nothing, and so must not upgrade it."""
     return open_existing(db, only_reads=True)
 
 

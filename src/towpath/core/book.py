@@ -57,6 +57,8 @@ VOID = frozenset({_E.FAILED, _E.COMPENSATED})
 
 @dataclass(slots=True, eq=False)
 class EffectRecord:
+    """One call of an effect, with its intent and where it now stands."""
+
     intent: EffectStarted
     status: EffectStatus = _E.STARTED
     result: Any = None
@@ -117,6 +119,8 @@ def idempotency_key(key: str, generation: int) -> str:
 
 
 class Book:
+    """A run's effects, cancellation and budgets, folded from the events that record them."""
+
     def __init__(self, events: Iterable[BookEvent] = ()) -> None:
         self.effects: dict[str, EffectRecord] = {}  # Oldest first.
         self.in_doubt: dict[str, EffectRecord] = {}

@@ -1,8 +1,10 @@
 """How often code may kill its process, and how the code that does so is told from the rest.
 
 A process that dies leaves no word of which code killed it, so everything that was in flight is
-charged with the crash. Whatever is charged `CRASH_LIMIT` times in a row is given up. To spare what
-merely ran beside the culprit, a task or a run becomes a *suspect* before that, and runs alone.
+charged with the crash. Whatever is charged `CRASH_LIMIT` times in a row is given up. A run, and a
+task with flows inside it, last longer than their tasks, so that the blame falls on the innermost.
+To spare what merely ran beside the culprit, a task or a run becomes a *suspect* before that, and
+runs alone.
 """
 
 from towpath.core import book_events, events
@@ -17,6 +19,7 @@ _PROGRESS = (
     events.TaskCompleted,
     events.TaskDropped,
     events.TaskFailed,
+    events.TaskProgressed,
     book_events.CompensationCompleted,
     book_events.EffectCompleted,
 )
@@ -57,7 +60,7 @@ class CrashCount:
         elif isinstance(event, _BETWEEN_TASKS):
             self._has_progressed = True
             self._cut_off = {it for it in self._cut_off if not _is_within(it[0], scope)}
-        elif isinstance(event, (*_PROGRESS, events.TaskProgressed)):
+        elif isinstance(event, _PROGRESS):
             self._has_progressed = True
             if isinstance(event, events.TaskEvent):
                 self._cut_off.discard((scope, event.name, event.item))

@@ -20,6 +20,7 @@ from towpath.core.errors import (
 from towpath.core.exception_groups import leaves
 from towpath.core.failure import FailureKind
 from towpath.core.limits import check_count
+from towpath.core.packages import ancestry
 
 RetryOn = type[Exception] | Sequence[type[Exception]] | Callable[[Exception], bool]
 
@@ -57,8 +58,7 @@ def default_retry_on(error: Exception) -> bool:
         return all(map(default_retry_on, leaves(error)))
     if isinstance(error, ConnectionError):
         return True
-    ancestry = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__}
-    if ancestry & _HTTP_STATUS_ERRORS:
+    if ancestry(error) & _HTTP_STATUS_ERRORS:
         response = getattr(error, "response", None)
         return response is None or 500 <= response.status_code < 600
     return not isinstance(error, _PROGRAM_FAULTS)

@@ -15,6 +15,7 @@ from enum import Enum, auto
 from typing import Any
 
 from towpath.core.errors import GraphBubbleUp, InvalidFlowError
+from towpath.core.packages import ancestry
 
 log = logging.getLogger("towpath.effects")
 
@@ -164,9 +165,10 @@ def _sign_of(error: BaseException, inner: BaseException | None) -> _Sign | None:
         return _rpc_sign(error)
     if names[0] == "TimeoutError" and str(error).startswith("QueuePool limit"):  # SQLAlchemy's.
         return _Sign.NEVER_SENT
-    classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(error).__mro__}
     is_unreachable = isinstance(error, OSError) and error.errno in _CUT_OFF_ERRNOS
-    is_cut_off = is_unreachable or classes & _CUT_OFF_CLASSES or any(map(_CUT_OFF.search, names))
+    is_cut_off = (
+        is_unreachable or ancestry(error) & _CUT_OFF_CLASSES or any(map(_CUT_OFF.search, names))
+    )
     return _Sign.CUT_OFF if is_cut_off else None
 
 

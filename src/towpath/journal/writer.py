@@ -172,7 +172,7 @@ class ThreadWriter:
                 self.journal.append(Append(self._lease, remarks=self._numbered(remarks)))
 
     def held_until(self) -> float:
-        """Before this `time.monotonic()`, nobody else can have taken the thread over."""
+        """Return the scheduler's time before which nobody else can have taken the thread over."""
         asked_at, holder = scheduler().monotonic(), self.journal.holder(self._lease.thread)
         if holder is None or holder.token != self._lease.token:
             self.refuse(error := lease_lost(self._lease))
