@@ -102,12 +102,11 @@ def test_the_reference_is_that_of_the_code():
 
 
 def test_the_kinds_of_event_are_the_documented_ones():
-    """Most are made from the names of classes, so a rename would break users' programs."""
     section = (ROOT / "docs/engine.md").read_text().partition("| Kinds | |")[2].split("\n\n")[0]
     documented = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| [^|]*", section, re.MULTILINE)))
     by_status = {"task_skipped", "task_aborted", "task_cancelled"}
     by_status |= {"run_succeeded", "run_failed", "run_cancelled"}
-    plain = {*EVENT_TYPES, HistoryPruned} - {TaskDropped, RunEnded}
+    plain = {*EVENT_TYPES.values(), HistoryPruned} - {TaskDropped, RunEnded}
     kinds = {_kind(kind._make([None] * len(kind._fields))) for kind in plain}
     never_shown = {"task_progressed", "budget_used"}
     never_shown |= {"run_crashed", "crashes_forgiven", "effect_redeclared"}

@@ -31,7 +31,10 @@ if TYPE_CHECKING:
     from towpath.core.dag_plan import DagNode, DagPlan
 
 NO_LONGER_NEEDED = " no longer needs it"
-"""Follows a race's name in the stored reason for dropping one of its losers."""
+"""Follows a race's name in the stored reason for dropping one of its losers.
+
+A fork reads it, so it must not change.
+"""
 
 
 class DagRule:

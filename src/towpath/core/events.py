@@ -3,8 +3,8 @@
 An event names its task by `name` and `item`; the item is the position of a `for_each` item or
 of a `Send`, and None for any other task. The journal adds the run, the time and the checksum.
 
-The journal stores an event as its position in `EVENT_TYPES` followed by its fields. So add types
-at the end, and give a new field a default and the last place.
+The journal stores an event as its code in `EVENT_TYPES` followed by its fields in order. So
+classes and fields may be renamed, but a new field needs a default and the last place.
 """
 
 from collections.abc import Sequence
@@ -277,45 +277,46 @@ TaskEvent = (
 QuestionEvent = QuestionAnswered | AnswerRefused | QuestionWithdrawn | QuestionLapsed
 Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent | book_events.BookEvent
 
-EVENT_TYPES: tuple[type[Event], ...] = (
-    RunStarted,
-    RunResumed,
-    RunStopped,
-    RunRetried,
-    RunEnded,
-    Checkpoint,
-    TaskStarted,
-    TaskCompleted,
-    TaskFailed,
-    TaskDropped,
-    TaskExpanded,
-    TaskRenewed,
-    TaskProgressed,
-    RunPaused,
-    RunQueued,
-    StepAmended,
-    TaskAsked,
-    TaskReplaced,
-    QuestionAnswered,
-    AnswerRefused,
-    QuestionWithdrawn,
-    RunCompensating,
-    RunNeedsAttention,
-    RunMigrated,
-    book_events.CancelRequested,
-    book_events.BudgetUsed,
-    book_events.EffectStarted,
-    book_events.EffectCompleted,
-    book_events.EffectFailed,
-    book_events.EffectLost,
-    book_events.CompensationStarted,
-    book_events.CompensationFailed,
-    book_events.CompensationCompleted,
-    QuestionLapsed,
-    book_events.RunCrashed,
-    book_events.CrashesForgiven,
-    book_events.EffectRedeclared,
-)
+EVENT_TYPES: dict[int, type[Event]] = {
+    0: RunStarted,
+    1: RunResumed,
+    2: RunStopped,
+    3: RunRetried,
+    4: RunEnded,
+    5: Checkpoint,
+    6: TaskStarted,
+    7: TaskCompleted,
+    8: TaskFailed,
+    9: TaskDropped,
+    10: TaskExpanded,
+    11: TaskRenewed,
+    12: TaskProgressed,
+    13: RunPaused,
+    14: RunQueued,
+    15: StepAmended,
+    16: TaskAsked,
+    17: TaskReplaced,
+    18: QuestionAnswered,
+    19: AnswerRefused,
+    20: QuestionWithdrawn,
+    21: RunCompensating,
+    22: RunNeedsAttention,
+    23: RunMigrated,
+    24: book_events.CancelRequested,
+    25: book_events.BudgetUsed,
+    26: book_events.EffectStarted,
+    27: book_events.EffectCompleted,
+    28: book_events.EffectFailed,
+    29: book_events.EffectLost,
+    30: book_events.CompensationStarted,
+    31: book_events.CompensationFailed,
+    32: book_events.CompensationCompleted,
+    33: QuestionLapsed,
+    34: book_events.RunCrashed,
+    35: book_events.CrashesForgiven,
+    36: book_events.EffectRedeclared,
+}
+"""The events by the codes that they are stored under. A code is never changed or used again."""
 
 
 def run_status_after(event: Event) -> RunStatus | None:

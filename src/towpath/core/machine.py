@@ -61,6 +61,7 @@ from towpath.core.timers import Timers
 from towpath.core.values import Stored
 
 BY_CANCEL = "the run was cancelled"
+"""The stored reason for dropping a task on a cancel. A fork reads it, so it must not change."""
 
 _HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {
     PENDING: SKIPPED,

@@ -1,15 +1,14 @@
 """A run's stored events, folded into its tasks and told as public events."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import cache
 from typing import Any, NamedTuple
 
+from towpath.core import book_events
 from towpath.core import events as stored
 from towpath.core.book import Book
-from towpath.core.book_events import BookEvent, EffectLost
+from towpath.core.book_events import BookEvent
 from towpath.core.commands import START
 from towpath.core.dag_plan import DagPlan
 from towpath.core.names import label
@@ -335,19 +334,50 @@ def _told(branch: Branch) -> dict[str, Any]:
 
 
 def _kind(event: stored.Event) -> str:
+    kind = EVENT_KINDS[type(event)]
     if isinstance(event, stored.TaskDropped | stored.RunEnded):
-        return f"{'run' if isinstance(event, stored.RunEnded) else 'task'}_{event.status}"
-    return _KINDS.get(type(event)) or _snake_case(type(event).__name__)
+        return kind.format(status=event.status)
+    return kind
 
 
-@cache
-def _snake_case(class_name: str) -> str:
-    return re.sub("(?<=.)(?=[A-Z])", "_", class_name).lower()
-
-
-_KINDS: dict[type, str] = {
-    stored.TaskAsked: "task_waiting",
+EVENT_KINDS: dict[type[stored.Event], str] = {
+    stored.RunStarted: "run_started",
+    stored.RunResumed: "run_resumed",
+    stored.RunStopped: "run_stopped",
+    stored.RunRetried: "run_retried",
+    stored.RunEnded: "run_{status}",
+    stored.Checkpoint: "checkpoint",
+    stored.TaskStarted: "task_started",
+    stored.TaskCompleted: "task_completed",
+    stored.TaskFailed: "task_failed",
+    stored.TaskDropped: "task_{status}",
+    stored.TaskExpanded: "task_expanded",
+    stored.TaskRenewed: "task_renewed",
+    stored.TaskProgressed: "task_progressed",
     stored.RunPaused: "run_waiting",
+    stored.RunQueued: "run_queued",
+    stored.StepAmended: "step_amended",
+    stored.TaskAsked: "task_waiting",
+    stored.TaskReplaced: "task_replaced",
+    stored.QuestionAnswered: "question_answered",
+    stored.AnswerRefused: "answer_refused",
+    stored.QuestionWithdrawn: "question_withdrawn",
+    stored.RunCompensating: "run_compensating",
+    stored.RunNeedsAttention: "run_needs_attention",
+    stored.RunMigrated: "run_migrated",
+    book_events.CancelRequested: "cancel_requested",
+    book_events.BudgetUsed: "budget_used",
+    book_events.EffectStarted: "effect_started",
+    book_events.EffectCompleted: "effect_completed",
+    book_events.EffectFailed: "effect_failed",
+    book_events.EffectLost: "effect_unknown",
+    book_events.CompensationStarted: "compensation_started",
+    book_events.CompensationFailed: "compensation_failed",
+    book_events.CompensationCompleted: "compensation_completed",
     stored.QuestionLapsed: "question_expired",
-    EffectLost: "effect_unknown",
+    book_events.RunCrashed: "run_crashed",
+    book_events.CrashesForgiven: "crashes_forgiven",
+    book_events.EffectRedeclared: "effect_redeclared",
+    stored.HistoryPruned: "history_pruned",
 }
+"""The public `Event.kind` of each stored event. Users' programs compare with these."""

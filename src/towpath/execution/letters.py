@@ -67,7 +67,8 @@ class Resolve(NamedTuple):
 
 
 Letter = Cancel | Resolve
-_KINDS: dict[str, type[Letter]] = {"Cancel": Cancel, "Resolve": Resolve}
+_BY_TAG: dict[str, type[Letter]] = {"Cancel": Cancel, "Resolve": Resolve}  # The tags are stored.
+_TAGS = {cls: tag for tag, cls in _BY_TAG.items()}
 
 
 def is_resolvable(record: EffectRecord, is_idle: bool) -> bool:
@@ -76,7 +77,7 @@ def is_resolvable(record: EffectRecord, is_idle: bool) -> bool:
 
 
 def as_message(letter: Letter) -> bytes:
-    return ormsgpack.packb({type(letter).__name__: tuple(letter)})
+    return ormsgpack.packb({_TAGS[type(letter)]: tuple(letter)})
 
 
 def read_letter(message: bytes) -> Letter | None:
@@ -84,5 +85,5 @@ def read_letter(message: bytes) -> Letter | None:
     content = ormsgpack.unpackb(message)
     if not isinstance(content, dict):
         return None
-    [(kind, fields)] = content.items()
-    return _KINDS[kind](*fields)
+    [(tag, fields)] = content.items()
+    return _BY_TAG[tag](*fields)

@@ -35,7 +35,7 @@ FIRST_LINK = bytes(8)
 
 _VALUE, _FAILURE = 1, 2
 _GAP = b"\xc1"  # No MessagePack begins with it.
-_CODES = {cls: code for code, cls in enumerate(EVENT_TYPES)}
+_CODES = {cls: code for code, cls in EVENT_TYPES.items()}
 _PACK_OPTIONS = ormsgpack.OPT_PASSTHROUGH_DATACLASS
 
 

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from towpath.core.commands import NOTHING
 from towpath.core.errors import TowpathError
-from towpath.journal.codec.registry import register_type
 
 Namespace = tuple[str, ...]
 Fields = Literal[False] | list[str] | None
@@ -247,7 +246,3 @@ def _listing(
     conditions = [MatchCondition("prefix", prefix)] if prefix else []
     conditions += [MatchCondition("suffix", suffix)] if suffix else []
     return ListNamespacesOp(tuple(conditions), max_depth, limit, offset)
-
-
-for _own in (Item, SearchItem):  # A node may return one, and its module may move.
-    register_type(_own, name=f"towpath:{_own.__name__}")

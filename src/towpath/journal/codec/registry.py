@@ -1,4 +1,4 @@
-"""Names for users' classes, and the way back from a name, which imports nothing.
+"""Names for users' classes, and the way back from a name, which imports none of their code.
 
 A class that its module holds is called `module:qualname`. A local class, which its module does not
 hold, may have siblings of that name, since each call of a function makes its classes anew. It is
@@ -14,12 +14,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from towpath.core.commands import Command, Interrupt, Overwrite, Send, Several, Timed
-from towpath.core.timeouts import TimeoutPolicy
+from towpath.core.commands import Several, Timed
 from towpath.journal.codec.fingerprints import fingerprint_of
 from towpath.journal.codec.form import Unavailable
 from towpath.journal.codec.libraries import forms_of_library
 from towpath.journal.codec.module_names import modules_also_called
+from towpath.journal.codec.own_classes import find_own_class, name_of_own_class
 
 T = TypeVar("T")
 
@@ -205,7 +205,7 @@ def _all_classes() -> Iterator[type]:
 
 
 def _own_name(cls: type) -> str:
-    return _full_name(cls.__module__, cls.__qualname__)
+    return name_of_own_class(cls) or _full_name(cls.__module__, cls.__qualname__)
 
 
 def _full_name(module: str, qualname: str) -> str:
@@ -221,6 +221,8 @@ def _script_name() -> str:
 
 
 def find_in_modules(name: str) -> object:
+    if (own := find_own_class(name)) is not None:
+        return own
     module, _, qualname = name.partition(":")
     found: object = sys.modules.get(module)
     if module == _script_name():
@@ -239,6 +241,6 @@ def _member_of(found: object, qualname: str) -> object:
     return found
 
 
-# So that their modules may move.
-for _own in (Command, Interrupt, Overwrite, Send, Several, Timed, TimeoutPolicy):
-    register_type(_own, name=f"towpath:{_own.__name__}")
+# These are private, so unlike the classes in `own_classes.py` they may also be renamed.
+register_type(Several, name="towpath:Several")
+register_type(Timed, name="towpath:Timed")
