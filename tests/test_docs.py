@@ -1,7 +1,12 @@
 """The docs' examples run, and what the docs list is what the code has.
 
-A Python block that begins with `# name.py` is saved under that name. The others make one script a
-page. In a console block, each line under a command must be part of what the command prints.
+A page is followed from top to bottom, as a reader would follow it:
+
+- A Python block that begins with `# name.py` is saved under that name, and one that begins with
+  `# name.py, continued` is added to that file. The other blocks make one script, which runs last.
+- In a console block, each line under a command must be part of what the terminal then shows, apart
+  from times and Studio's link. A command that ends with `&` runs in the background, and
+  `kill $!` ends it.
 """
 
 import importlib
@@ -12,8 +17,9 @@ import runpy
 import subprocess
 import sys
 
+import httpx
 import pytest
-from support.processes import ROOT
+from support.processes import ROOT, wait_until
 
 import towpath.langgraph
 from towpath.core.events import EVENT_TYPES, HistoryPruned, RunEnded, TaskDropped
@@ -21,40 +27,107 @@ from towpath.core.status import RUN_MOVES, TASK_MOVES
 from towpath.engine.timeline import _kind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
+STUDIO_LINK = r"http://127\.0\.0\.1:\d+/\?token=\S+"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def output_of(command, folder):
-    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
-    env = os.environ | {"PATH": path}
-    return subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True)
+def without_what_varies(text):
+    return re.sub(rf"\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d|[\d.]+ m?s\b|{STUDIO_LINK}", "…", text)
+
+
+class Terminal:
+    """A reader's terminal, which shows the output of commands and of one background job."""
+
+    def __init__(self, folder):
+        path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+        self.folder = folder
+        self.options = {"shell": True, "cwd": folder, "env": os.environ | {"PATH": path}}
+        self.screen = folder / "screen.txt"
+        self.job = None
+
+    def run(self, command):
+        """Run a command on a cleared screen. Return its exit code and its standard error."""
+        self.screen.write_text("")
+        with self.screen.open("a") as screen:
+            if command.endswith(" &"):
+                assert self.job is None, "The page has not ended its last background job."
+                command = f"exec {command.removesuffix(' &')}"
+                self.job = subprocess.Popen(command, stdout=screen, stderr=screen, **self.options)
+                return 0, ""
+            if kills_job := command.endswith("$!"):
+                command = command.replace("$!", str(self.job.pid))
+            done = subprocess.run(command, stdout=screen, stderr=subprocess.PIPE, **self.options)
+        if kills_job:
+            self.job.wait(60)
+            self.job = None
+        return done.returncode, done.stderr.decode()
+
+    def expect(self, lines):
+        """Check that the screen has these lines, which a background job may have yet to print."""
+
+        def missing():
+            shown = without_what_varies(self.screen.read_text())
+            return [line for line in lines if without_what_varies(line) not in shown]
+
+        try:
+            wait_until(lambda: not missing() or self.job is None or self.job.poll() is not None)
+        finally:
+            assert missing() == [], self.screen.read_text()
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    terminal = Terminal(tmp_path)
+    yield terminal
+    if terminal.job is not None:
+        terminal.job.kill()
+        terminal.job.wait()
+
+
+def follow(page, terminal):
+    script = ""
+    for language, code in blocks(page, "(python|console)"):
+        if language == "console":
+            for step in re.split(r"^\$ ", code, flags=re.MULTILINE)[1:]:
+                command, *expected = step.splitlines()
+                exit_code, errors = terminal.run(command)
+                assert exit_code != 2, errors
+                terminal.expect(expected)
+        elif named := re.match(r"# (\w+\.py)(, continued)?\n", code):
+            with (terminal.folder / named[1]).open("a" if named[2] else "w") as file:
+                file.write(code)
+        else:
+            script += code
+    if script:
+        (terminal.folder / "page.py").write_text(script)
+        assert terminal.run("python page.py") == (0, "")
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "(?:python|console)")], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if page != TUTORIAL and blocks(page, "(?:python|console)")],
+    ids=lambda page: page.name,
 )
 @pytest.mark.thorough
-def test_examples(page, tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    script = ""
-    for code in blocks(page, "python"):
-        if named := re.match(r"# (\w+\.py)\n", code):
-            (tmp_path / named[1]).write_text(code)
-        else:
-            script += code
-    (tmp_path / "page.py").write_text(script)
-    done = output_of("python page.py", tmp_path)
-    assert (done.returncode, done.stderr) == (0, "")
+def test_examples(page, terminal):
+    follow(page, terminal)
 
-    for session in blocks(page, "console"):
-        for step in re.split(r"^\$ ", session, flags=re.MULTILINE)[1:]:
-            command, *expected = step.splitlines()
-            done = output_of(command, tmp_path)
-            assert done.returncode != 2, done.stderr
-            assert [line for line in expected if line not in done.stdout] == [], done.stdout
+
+@pytest.mark.thorough
+def test_the_tutorial_leads_to_a_question_in_studio(terminal):
+    follow(TUTORIAL, terminal)
+
+    link = httpx.URL(re.search(STUDIO_LINK, terminal.screen.read_text())[0])
+    with httpx.Client(follow_redirects=True, timeout=60, trust_env=False) as browser:
+        assert "second" in browser.get(link).text
+        assert "Ship the parcel?" in browser.get(link.join("/inbox")).text
+        browser.post(link.join("/api/runs/sixth/answer"), json={"value": True}).raise_for_status()
+    terminal.expect(["Run sixth of order: succeeded"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
