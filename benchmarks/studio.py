@@ -17,7 +17,7 @@ from typing import TypedDict
 import httpx
 
 from towpath import DAG, START, Engine, Send, StateGraph, Task, interrupt
-from towpath.journal.base import Append
+from towpath.journal.protocols import Append
 
 RUNS, TASKS, STREAMS = 100_000, 10_000, 200
 REQUEST = "GET /api/runs/asking-{}/events HTTP/1.0\r\nauthorization: Bearer t\r\n\r\n"

@@ -8,7 +8,7 @@ from support.servers import PgBouncer, Postgres, Temporal, running
 from support.world import Gate, World
 
 from towpath import Engine
-from towpath.execution import observer
+from towpath.runtime import observer
 from towpath.testing import Clock
 
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"

@@ -24,7 +24,7 @@ from support.processes import ROOT, wait_until
 import towpath.langgraph
 from towpath.core.events import EVENT_TYPES, HistoryPruned, RunEnded, TaskDropped
 from towpath.core.status import RUN_MOVES, TASK_MOVES
-from towpath.engine.timeline import _kind
+from towpath.engine.read.timeline import _kind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"

@@ -7,8 +7,6 @@ export is public. The rest is private.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from towpath.core.budget import Budget
-from towpath.core.commands import END, START, Command, Interrupt, Overwrite, Send
 from towpath.core.errors import (
     AlreadyAnswered,
     BudgetExceededError,
@@ -46,18 +44,20 @@ from towpath.core.errors import (
     UnknownScheduleError,
 )
 from towpath.core.failure import Failure, FailureKind
-from towpath.core.limits import Limits
-from towpath.core.retry import RetryPolicy, retry_policy
+from towpath.core.policies.budget import Budget
+from towpath.core.policies.limits import Limits
+from towpath.core.policies.retry import RetryPolicy, retry_policy
+from towpath.core.policies.timeout import TimeoutPolicy
+from towpath.core.state.questions import Interrupt
 from towpath.core.status import RunStatus, TaskStatus
-from towpath.core.timeouts import TimeoutPolicy
+from towpath.core.superstep.commands import END, START, Command, Overwrite, Send
 
 if TYPE_CHECKING:
-    from towpath.core.book import EffectStatus
+    from towpath.core.state.effects import EffectStatus
     from towpath.dag.builder import DAG
     from towpath.dag.task import Task
     from towpath.engine.engine import Engine
     from towpath.engine.metrics import enable_metrics
-    from towpath.engine.pruning import Pruned
     from towpath.engine.records import (
         AttemptInfo,
         Cancellation,
@@ -68,31 +68,32 @@ if TYPE_CHECKING:
         TaskInfo,
     )
     from towpath.engine.run import Run
-    from towpath.engine.schedule_handle import ScheduleHandle
-    from towpath.engine.schedules import Schedule
-    from towpath.execution.asking import interrupt, sleep
-    from towpath.execution.breakers import CircuitBreaker
-    from towpath.execution.call import RunControl
-    from towpath.execution.effects import NOT_DONE, effect
-    from towpath.execution.flow import Flow
-    from towpath.execution.pools import Pool
-    from towpath.execution.runtime import (
+    from towpath.engine.schedules.handle import ScheduleHandle
+    from towpath.engine.schedules.schedule import Schedule
+    from towpath.engine.upkeep.prune import Pruned
+    from towpath.graph.builder import StateGraph
+    from towpath.graph.compiled import CompiledStateGraph
+    from towpath.graph.functional.decorators import entrypoint, task
+    from towpath.graph.history.savers import InMemorySaver, PostgresSaver, SqliteSaver
+    from towpath.graph.nodes.caching import CachePolicy
+    from towpath.graph.state.managed import IsLastStep, RemainingSteps
+    from towpath.graph.state.messages import MessagesState, add_messages
+    from towpath.graph.types import GraphOutput, StateSnapshot
+    from towpath.journal.codec.form import InertRecord
+    from towpath.journal.codec.registry import register_type
+    from towpath.runtime.effects.declare import NOT_DONE, effect
+    from towpath.runtime.flow import Flow
+    from towpath.runtime.interrupts.api import interrupt, sleep
+    from towpath.runtime.limits.breakers import CircuitBreaker
+    from towpath.runtime.limits.pools import Pool
+    from towpath.runtime.options import RunControl
+    from towpath.runtime.tasks.api import (
         Runtime,
         get_config,
         get_runtime,
         get_store,
         get_stream_writer,
     )
-    from towpath.graph.builder import StateGraph
-    from towpath.graph.caching import CachePolicy
-    from towpath.graph.compiled import CompiledStateGraph
-    from towpath.graph.functional import entrypoint, task
-    from towpath.graph.managed import IsLastStep, RemainingSteps
-    from towpath.graph.messages import MessagesState, add_messages
-    from towpath.graph.savers import InMemorySaver, PostgresSaver, SqliteSaver
-    from towpath.graph.types import GraphOutput, StateSnapshot
-    from towpath.journal.codec.form import InertRecord
-    from towpath.journal.codec.registry import register_type
     from towpath.store.base import BaseStore
     from towpath.store.cache import InMemoryCache
     from towpath.store.memory import InMemoryStore
@@ -199,30 +200,30 @@ __all__ = [
 
 # These are imported on use, so that a program loads only the parts that it names.
 _HOMES = {
-    "core.book": "EffectStatus",
+    "core.state.effects": "EffectStatus",
     "dag.builder": "DAG",
     "dag.task": "Task",
     "engine.engine": "Engine",
     "engine.metrics": "enable_metrics",
-    "engine.pruning": "Pruned",
+    "engine.upkeep.prune": "Pruned",
     "engine.records": "AttemptInfo Cancellation EffectInfo Event LogLine Question TaskInfo",
     "engine.run": "Run",
-    "engine.schedule_handle": "ScheduleHandle",
-    "engine.schedules": "Schedule",
-    "execution.asking": "interrupt sleep",
-    "execution.breakers": "CircuitBreaker",
-    "execution.call": "RunControl",
-    "execution.effects": "NOT_DONE effect",
-    "execution.flow": "Flow",
-    "execution.pools": "Pool",
-    "execution.runtime": "Runtime get_config get_runtime get_store get_stream_writer",
+    "engine.schedules.handle": "ScheduleHandle",
+    "engine.schedules.schedule": "Schedule",
+    "runtime.interrupts.api": "interrupt sleep",
+    "runtime.limits.breakers": "CircuitBreaker",
+    "runtime.options": "RunControl",
+    "runtime.effects.declare": "NOT_DONE effect",
+    "runtime.flow": "Flow",
+    "runtime.limits.pools": "Pool",
+    "runtime.tasks.api": "Runtime get_config get_runtime get_store get_stream_writer",
     "graph.builder": "StateGraph",
-    "graph.caching": "CachePolicy",
+    "graph.nodes.caching": "CachePolicy",
     "graph.compiled": "CompiledStateGraph",
-    "graph.functional": "entrypoint task",
-    "graph.managed": "IsLastStep RemainingSteps",
-    "graph.messages": "MessagesState add_messages",
-    "graph.savers": "InMemorySaver PostgresSaver SqliteSaver",
+    "graph.functional.decorators": "entrypoint task",
+    "graph.state.managed": "IsLastStep RemainingSteps",
+    "graph.state.messages": "MessagesState add_messages",
+    "graph.history.savers": "InMemorySaver PostgresSaver SqliteSaver",
     "graph.types": "GraphOutput StateSnapshot",
     "journal.codec.form": "InertRecord",
     "journal.codec.registry": "register_type",

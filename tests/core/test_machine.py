@@ -7,7 +7,7 @@ from towpath import DAG, RunStatus, Task, TaskStatus, retry_policy
 from towpath.core.machine import Machine
 from towpath.core.rule import Setup
 from towpath.core.status import RUN_MOVES, TASK_MOVES, IllegalMoveError, move_run
-from towpath.execution.diagnostics import describe
+from towpath.system.diagnostics import describe
 
 
 def begun(*tasks, slots=32):

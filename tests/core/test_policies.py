@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from towpath import Fatal, InvalidFlowError, Retryable, RetryPolicy, retry_policy
-from towpath.core.duration import seconds
-from towpath.core.retry import retry_delay
+from towpath.common.duration import seconds
+from towpath.core.policies.retry import retry_delay
 
 
 def delays(policy, error=None, chance=0.0):

@@ -8,7 +8,7 @@ import pytest
 from support.processes import wait_until
 
 from towpath import JournalError
-from towpath.journal.commit_queue import CommitQueue
+from towpath.journal.committer import CommitQueue
 
 
 def queued_behind_one(commit, background):

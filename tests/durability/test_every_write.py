@@ -12,7 +12,7 @@ from support.processes import lines, started
 from support.tasks import exactly
 
 from towpath import Engine, JournalError
-from towpath.journal.sqlite import SqliteDatabase
+from towpath.journal.backends.sqlite.database import SqliteDatabase
 
 pytestmark = pytest.mark.parametrize("kind", busy_flows.FLOWS)
 

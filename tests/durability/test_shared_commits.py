@@ -6,7 +6,7 @@ from typing import TypedDict
 import pytest
 
 from towpath import END, START, Engine, JournalError, LeaseLostError, RunStatus, StateGraph
-from towpath.journal.sql_appends import INSERT_ENTRY
+from towpath.journal.backends.sql.appends import INSERT_ENTRY
 
 RUNS, STEPS = 20, 10
 

@@ -2,10 +2,10 @@
 
 from towpath import RunStatus, TaskStatus
 from towpath.core.events import Checkpoint, RunEnded, RunStarted, TaskDropped, TaskStarted
-from towpath.core.limits import DEFAULT_LIMITS
-from towpath.engine.timeline import Timeline
+from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.engine.read.timeline import Timeline
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.entries import FIRST_LINK, Recorded, pack
+from towpath.journal.log.entries import FIRST_LINK, Recorded, pack
 
 
 def started(path, rule, shape):

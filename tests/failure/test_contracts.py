@@ -19,7 +19,7 @@ from towpath import (
     Task,
     task,
 )
-from towpath.graph.checks import check_flow
+from towpath.graph.check.checks import check_flow
 
 
 @dataclass

@@ -6,8 +6,8 @@ import pytest
 from support.graphs import graph_of
 
 from towpath import DAG, END, Command, Send, Task
-from towpath.graph import simulation
-from towpath.graph.checks import check_flow
+from towpath.graph.check import explore as simulation
+from towpath.graph.check.checks import check_flow
 
 
 def found(builder):

@@ -9,7 +9,7 @@ import pytest
 from support.graphs import THREAD, graph_of
 
 from towpath import JournalError, SqliteSaver
-from towpath.journal import sqlite
+from towpath.journal.backends.sqlite import database as sqlite
 from towpath.langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from towpath.langgraph.store.sqlite import SqliteStore
 

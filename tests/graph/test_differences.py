@@ -31,9 +31,9 @@ from towpath import (
     get_runtime,
     interrupt,
 )
-from towpath.execution import thread_session
 from towpath.langgraph.channels import UntrackedValue
 from towpath.langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from towpath.runtime.opening import thread as thread_session
 
 THREAD = {"configurable": {"thread_id": "t"}}
 

@@ -11,8 +11,8 @@ from support.graphs import THREAD, asks, graph_of, saved
 from support.processes import wait_until
 
 from towpath import DAG, Command, Engine, LeaseLostError, SqliteSaver, Task, get_stream_writer
-from towpath.execution import thread_session
 from towpath.journal import leases
+from towpath.runtime.opening import thread as thread_session
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import pytest
 from support.graphs import THREAD, asks, graph_of, saved
 
 from towpath import END, Command, Engine, InvalidInputError, SqliteSaver, TowpathWarning
-from towpath.execution.recorder import BACKLOGS
-from towpath.journal.memory import MemoryJournal
+from towpath.journal.backends.memory import MemoryJournal
+from towpath.runtime.recording import BACKLOGS
 
 
 def looping(steps, node=lambda state: {"n": state["n"] + 1}):

@@ -17,7 +17,7 @@ import pytest
 from support.processes import towpath
 
 from towpath import DAG, START, Engine, JournalError, StateGraph, Task, effect, interrupt, sleep
-from towpath.journal.tables import name_digest
+from towpath.journal.backends.sql.tables import name_digest
 from towpath.langgraph.store.postgres import PostgresStore
 from towpath.langgraph.store.sqlite import SqliteStore
 from towpath.testing import Clock

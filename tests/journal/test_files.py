@@ -11,7 +11,7 @@ from support.formats import FIXTURES, copy_to_postgres
 from support.tasks import arguments, exactly, statuses
 
 from towpath import DAG, Engine, InvalidInputError, JournalError, Task
-from towpath.journal.schema import MIGRATIONS
+from towpath.journal.backends.sql.schema import MIGRATIONS
 from towpath.langgraph.store.postgres import PostgresStore
 from towpath.langgraph.store.sqlite import SqliteStore
 from towpath.testing import Clock

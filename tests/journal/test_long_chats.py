@@ -4,8 +4,8 @@ import pytest
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 
 from towpath import START, Command, SqliteSaver, StateGraph, interrupt
-from towpath.journal.steps import History
-from towpath.journal.warm import FEWEST_MESSAGES
+from towpath.journal.state.cache import FEWEST_MESSAGES
+from towpath.journal.state.history import History
 from towpath.langgraph.graph import MessagesState
 
 THREAD = {"configurable": {"thread_id": "1"}}

@@ -5,7 +5,7 @@ import logging
 import random
 
 from towpath import DAG, Engine, Task, effect, interrupt
-from towpath.journal.location import open_journal
+from towpath.journal.open import open_journal
 
 
 def long_name(seed, length=980):

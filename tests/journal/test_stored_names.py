@@ -14,13 +14,13 @@ import pytest
 
 import towpath
 import towpath.langgraph
-from towpath.core.dag_rule import NO_LONGER_NEEDED
+from towpath.core.dag.rule import NO_LONGER_NEEDED
 from towpath.core.events import EVENT_TYPES
 from towpath.core.machine import BY_CANCEL
-from towpath.engine.timeline import EVENT_KINDS
-from towpath.execution.letters import Cancel, Resolve, as_message, read_letter
+from towpath.engine.read.timeline import EVENT_KINDS
 from towpath.journal.codec.own_classes import name_of_own_class
 from towpath.journal.codec.registry import find_class, name_of
+from towpath.runtime.signals import Cancel, Resolve, as_message, read_letter
 
 FIXED = json.loads((Path(__file__).parent / "formats" / "names.json").read_text())
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from towpath import LeaseLostError, RunConflictError, RunStatus
-from towpath.journal.base import END_OF_THREAD, Append, Entry, RunRow
-from towpath.journal.database import RowError
-from towpath.journal.location import open_journal
+from towpath.journal.backends.sql.database import RowError
+from towpath.journal.open import open_journal
+from towpath.journal.protocols import END_OF_THREAD, Append, Entry, RunRow
 
 
 @pytest.fixture

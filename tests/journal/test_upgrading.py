@@ -22,7 +22,7 @@ from towpath.langgraph.store.sqlite import SqliteStore
 
 ELSEWHERE = "web-2 another-boot 1/77/5/ab"
 NEW_OWNER = (
-    "import pathlib, time; from towpath.journal.owners import new_owner; "
+    "import pathlib, time; from towpath.journal.leases import new_owner; "
     "pathlib.Path('owner').write_text(new_owner()); time.sleep(600)"
 )
 

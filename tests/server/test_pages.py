@@ -13,7 +13,7 @@ from support import served_flows as flows
 from support.processes import ROOT, wait_until
 
 from towpath import DAG, START, Engine, Send, StateGraph, Task, interrupt, sleep
-from towpath.journal.schema import MIGRATIONS
+from towpath.journal.backends.sql.schema import MIGRATIONS
 from towpath.server import create_app
 from towpath.server.studio.axis import Axis
 from towpath.server.studio.forms import answer_fields

@@ -6,10 +6,10 @@ The other modules use only the public API.
 from collections import defaultdict
 
 from towpath import JournalError, LeaseLostError
-from towpath.journal.base import Append, Journal
-from towpath.journal.clock import SystemClock
-from towpath.journal.memory import MemoryJournal
-from towpath.journal.scheduler import Scheduler, current_scheduler
+from towpath.journal.backends.memory import MemoryJournal
+from towpath.journal.protocols import Append, Journal
+from towpath.system.clock import SystemClock
+from towpath.system.scheduler import Scheduler, current_scheduler
 
 __all__ = ["Clock", "Connection", "Database", "Scheduler", "current_scheduler"]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, TypedDict
 
 from towpath import DAG, END, START, Engine, Send, StateGraph, Task, get_runtime, retry_policy
-from towpath.journal.sqlite import SqliteDatabase
+from towpath.journal.backends.sqlite.database import SqliteDatabase
 
 RETRY = retry_policy(base_delay=0)
 

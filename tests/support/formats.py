@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psycopg
 
-from towpath.journal.postgres import PostgresDatabase
-from towpath.journal.schema import MIGRATIONS
+from towpath.journal.backends.postgres.database import PostgresDatabase
+from towpath.journal.backends.sql.schema import MIGRATIONS
 
 FIXTURES = Path(__file__).parents[1] / "journal" / "formats"
 

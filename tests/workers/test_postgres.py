@@ -20,11 +20,11 @@ from support.servers import PASSWORD, free_port
 from support.tasks import returning
 
 from towpath import DAG, Command, Engine, JournalError, PostgresSaver, Task
-from towpath.journal import writer
 from towpath.journal.addresses import without_password
-from towpath.journal.base import Append, Entry
-from towpath.journal.database import RowError
-from towpath.journal.postgres import PostgresDatabase
+from towpath.journal.backends.postgres.database import PostgresDatabase
+from towpath.journal.backends.sql.database import RowError
+from towpath.journal.log import writer
+from towpath.journal.protocols import Append, Entry
 from towpath.langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from towpath.langgraph.store.postgres import AsyncPostgresStore
 

@@ -13,8 +13,8 @@ from support.servers import PASSWORD, PgBouncer, Postgres, Standby, running, thr
 from support.tasks import returning
 
 from towpath import DAG, Command, Engine, JournalError, PostgresSaver, Task
-from towpath.journal import postgres as postgres_module
-from towpath.journal import postgres_connections
+from towpath.journal.backends.postgres import connections as postgres_connections
+from towpath.journal.backends.postgres import database as postgres_module
 from towpath.langgraph.store.postgres import PostgresStore
 
 FLOW = DAG([Task("a", returning(1))], name="one")

@@ -15,7 +15,7 @@ from towpath import (
     get_runtime,
     interrupt,
 )
-from towpath.engine.timing import latest_tick, ticks_after
+from towpath.engine.schedules.timing import latest_tick, ticks_after
 from towpath.testing import Clock
 
 ZONES = [

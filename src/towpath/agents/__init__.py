@@ -1,6 +1,6 @@
 """Agents: a bounded, durable loop, a router, and adapters for other libraries' loops."""
 
-from towpath.core.packages import needing
+from towpath.system.extras import needing
 
 with needing("pydantic docstring-parser openai", "An agent", "agents"):
     from towpath.agents.agent import Agent

@@ -13,24 +13,24 @@ from towpath.agents.outages import MODEL_RETRY
 from towpath.agents.tool_calls import CallTool, no_such_tool, tell_of_error, too_many
 from towpath.agents.tools import Tool, tools_by_name
 from towpath.agents.usage import Price
-from towpath.core.budget import Budget
-from towpath.core.commands import END, START, Command, Send
+from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import BudgetExceededError, InvalidFlowError, NodeTimeoutError
-from towpath.core.limits import check_count
-from towpath.core.names import did_you_mean, listing
 from towpath.core.plan import AGENT_NAME
-from towpath.core.retry import Policies, retry_policy
-from towpath.core.timeouts import Timeout
-from towpath.execution.attempt import Attempt
-from towpath.execution.call import Call
-from towpath.execution.callables import Steps
-from towpath.execution.flow import AnyConfig
-from towpath.execution.tap import MessagesTap
+from towpath.core.policies.budget import Budget
+from towpath.core.policies.limits import check_count
+from towpath.core.policies.retry import Policies, retry_policy
+from towpath.core.policies.timeout import Timeout
+from towpath.core.superstep.commands import END, START, Command, Send
 from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import CompiledStateGraph
-from towpath.graph.messages import MessagesState
-from towpath.graph.savers import Checkpointer
-from towpath.graph.steps_node import StepsNode
+from towpath.graph.history.savers import Checkpointer
+from towpath.graph.nodes.base import StepsNode
+from towpath.graph.state.messages import MessagesState
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.flow import AnyConfig
+from towpath.runtime.options import Call
+from towpath.runtime.streaming.subscription import MessagesTap
+from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
 
 BEGIN, MODEL, ANSWER = "begin", "model", "answer"

@@ -9,9 +9,9 @@ import pydantic
 from pydantic_core import SchemaError
 
 from towpath.agents import chat
-from towpath.core.commands import Command
 from towpath.core.errors import IncompleteError, InvalidFlowError
-from towpath.core.json_shapes import problems_in
+from towpath.core.inputs.json_schema import problems_in
+from towpath.core.superstep.commands import Command
 
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
 

@@ -6,7 +6,7 @@ import pydantic
 
 from towpath.agents.chat import ToolCall
 from towpath.agents.tools import Tool
-from towpath.execution.asking import interrupt
+from towpath.runtime.interrupts.api import interrupt
 
 _SCHEMA = {
     "type": ["boolean", "object"],

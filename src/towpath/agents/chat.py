@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from towpath.graph.messages import add_messages, has_langchain
+from towpath.graph.state.messages import add_messages, has_langchain
 
 Message = Any
 

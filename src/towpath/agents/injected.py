@@ -7,7 +7,7 @@ from langchain_core.tools import InjectedToolArg
 from langchain_core.tools.base import _DirectlyInjectedToolArg
 from pydantic_core import core_schema
 
-from towpath.core.typevars import ContextT, StateT, Subscriptable
+from towpath.common.generics import ContextT, StateT, Subscriptable
 
 
 class InjectedState(InjectedToolArg):

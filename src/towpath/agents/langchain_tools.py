@@ -16,15 +16,16 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from towpath.agents.chat import ToolCall
 from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
 from towpath.agents.tools import Tool, refusal_by
+from towpath.common.callables import parameters, without_partials
+from towpath.common.text import listing
 from towpath.core.errors import InvalidFlowError
-from towpath.core.json_shapes import misfits
-from towpath.core.names import listing
-from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.callables import Steps, parameters, without_partials
-from towpath.execution.effects import Effect
-from towpath.execution.loops import off_the_loop
-from towpath.execution.runtime import Runtime, runtime_of
-from towpath.execution.type_hints import type_hints
+from towpath.core.inputs.json_schema import misfits
+from towpath.runtime.drivers.bridge import off_the_loop
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.effects.declare import Effect
+from towpath.runtime.inputs.type_hints import type_hints
+from towpath.runtime.tasks.api import Runtime, runtime_of
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
 
 
 class LangChainTool(Tool):

@@ -12,15 +12,15 @@ from towpath.agents.openai_chat import OpenAIChat
 from towpath.agents.outages import as_retryable
 from towpath.agents.streaming import Tokens, is_quiet
 from towpath.agents.usage import Price, Usage, charge, check_price
+from towpath.common.callables import is_async as is_async_function
 from towpath.core.errors import BudgetExceededError, InvalidFlowError
-from towpath.execution.attempt import Attempt
-from towpath.execution.callables import Steps
-from towpath.execution.callables import is_async as is_async_function
-from towpath.execution.diagnostics import warn
-from towpath.execution.loops import off_the_loop
-from towpath.execution.task_config import TAG_NOSTREAM
-from towpath.graph.actions import is_runnable
-from towpath.graph.messages import has_langchain
+from towpath.graph.nodes.callables import is_runnable
+from towpath.graph.state.messages import has_langchain
+from towpath.runtime.drivers.bridge import off_the_loop
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.task_config import TAG_NOSTREAM
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.diagnostics import warn
 
 _CHARACTERS_A_TOKEN = 4
 

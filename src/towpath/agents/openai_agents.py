@@ -8,10 +8,10 @@ from towpath.agents.streaming import Tokens
 from towpath.agents.tools import as_text
 from towpath.agents.usage import Price, Usage, charge, check_price
 from towpath.core.errors import BudgetExceededError, IncompleteError, InvalidFlowError
-from towpath.core.limits import check_count
-from towpath.core.packages import needing
-from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.runtime import writer_of
+from towpath.core.policies.limits import check_count
+from towpath.runtime.tasks.api import writer_of
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
+from towpath.system.extras import needing
 
 
 class OpenAIAgentsNode:

@@ -7,7 +7,7 @@ from towpath.agents.chat import to_openai
 from towpath.agents.outages import as_retryable
 from towpath.agents.streaming import Tokens
 from towpath.core.errors import InvalidFlowError, Retryable
-from towpath.core.packages import needing
+from towpath.system.extras import needing
 
 
 class OpenAIChat:

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from towpath.core.errors import NodeTimeoutError, Retryable
-from towpath.core.retry import retry_policy
+from towpath.core.policies.retry import retry_policy
 
 MODEL_RETRY = retry_policy(
     3, base_delay=0.5, retry_on=(ConnectionError, TimeoutError, NodeTimeoutError)

@@ -10,14 +10,14 @@ from typing_extensions import TypedDict
 from towpath.agents.chat import value_in
 from towpath.agents.react_model import CallModel, ModelSource, Respond
 from towpath.agents.tool_node import ToolNode
-from towpath.core.commands import END, START, Send
+from towpath.core.superstep.commands import END, START, Send
 from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import Breakpoints, CompiledStateGraph
-from towpath.graph.managed import RemainingSteps
-from towpath.graph.messages import add_messages
+from towpath.graph.history.savers import Checkpointer
 from towpath.graph.options import old_keyword
-from towpath.graph.savers import Checkpointer
-from towpath.graph.schema import fields_of, is_model
+from towpath.graph.state.managed import RemainingSteps
+from towpath.graph.state.messages import add_messages
+from towpath.graph.state.schema import fields_of, is_model
 from towpath.store.base import BaseStore
 
 AGENT, TOOLS, RESPOND = "agent", "tools", "generate_structured_response"

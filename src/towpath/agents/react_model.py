@@ -10,15 +10,15 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableSequence
 
 from towpath.agents.chat import value_in
 from towpath.agents.models import has_tools
+from towpath.common.callables import is_async as is_async_function
 from towpath.core.errors import BudgetExceededError
-from towpath.core.packages import needing
-from towpath.execution.attempt import Attempt
-from towpath.execution.callables import Steps
-from towpath.execution.callables import is_async as is_async_function
-from towpath.execution.loops import off_the_loop
-from towpath.execution.runtime import runtime_of
-from towpath.graph.actions import calls_of
-from towpath.graph.steps_node import StepsNode
+from towpath.graph.nodes.base import StepsNode
+from towpath.graph.nodes.callables import calls_of
+from towpath.runtime.drivers.bridge import off_the_loop
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.tasks.api import runtime_of
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.extras import needing
 
 _OUT_OF_STEPS = "Sorry, need more steps to process this request."
 

@@ -9,12 +9,12 @@ from towpath.agents.models import Model
 from towpath.agents.outages import MODEL_RETRY
 from towpath.agents.streaming import is_quiet
 from towpath.agents.usage import Price
-from towpath.core.commands import Command
 from towpath.core.errors import InvalidFlowError
-from towpath.execution.attempt import Attempt
-from towpath.execution.callables import Steps
-from towpath.execution.loops import off_the_loop
-from towpath.graph.steps_node import StepsNode
+from towpath.core.superstep.commands import Command
+from towpath.graph.nodes.base import StepsNode
+from towpath.runtime.drivers.bridge import off_the_loop
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.tasks.attempt import Attempt
 
 log = logging.getLogger("towpath.agents")
 

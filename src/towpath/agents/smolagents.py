@@ -10,10 +10,10 @@ from towpath.agents.streaming import Tokens
 from towpath.agents.tools import as_text
 from towpath.agents.usage import Price, check_price
 from towpath.core.errors import BudgetExceededError, InvalidFlowError
-from towpath.core.limits import check_count
-from towpath.core.packages import needing
-from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.runtime import runtime_of, writer_of
+from towpath.core.policies.limits import check_count
+from towpath.runtime.tasks.api import runtime_of, writer_of
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
+from towpath.system.extras import needing
 
 
 class SmolagentsNode:

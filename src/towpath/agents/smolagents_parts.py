@@ -7,8 +7,8 @@ from typing import Any
 
 from towpath.agents.usage import Price, Usage, charge
 from towpath.core.errors import BudgetExceededError
-from towpath.execution.attempt import Attempt
-from towpath.execution.runtime import runtime_of
+from towpath.runtime.tasks.api import runtime_of
+from towpath.runtime.tasks.attempt import Attempt
 
 
 @contextmanager

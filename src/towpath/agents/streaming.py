@@ -3,10 +3,10 @@
 from contextvars import ContextVar
 from uuid import uuid4
 
-from towpath.execution.messages import tell_message
-from towpath.execution.remarks import relay
-from towpath.execution.task_config import current_attempt, task_metadata, wants_tokens
-from towpath.graph.messages import has_langchain
+from towpath.graph.state.messages import has_langchain
+from towpath.runtime.streaming.messages import tell_message
+from towpath.runtime.streaming.persist import relay
+from towpath.runtime.task_config import current_attempt, task_metadata, wants_tokens
 
 is_quiet: ContextVar[bool] = ContextVar("towpath_is_quiet", default=False)
 """What the model says now is no part of the conversation."""

@@ -7,7 +7,7 @@ from typing import Any
 from towpath.agents.approval import ask_about
 from towpath.agents.chat import Message, ToolCall, tool_message
 from towpath.agents.tools import Tool, as_text
-from towpath.core.commands import Command
+from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import (
     BudgetExceededError,
     Fatal,
@@ -15,11 +15,11 @@ from towpath.core.errors import (
     Retryable,
     SerializationError,
 )
-from towpath.core.names import did_you_mean, listing
-from towpath.execution.attempt import Attempt, running_attempt
-from towpath.execution.callables import Steps
-from towpath.execution.runtime import error_of
-from towpath.graph.steps_node import StepsNode
+from towpath.core.superstep.commands import Command
+from towpath.graph.nodes.base import StepsNode
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.tasks.api import error_of
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
 
 _LONGEST_ERROR = 2000
 _NOT_FOR_THE_MODEL = (BudgetExceededError, Fatal, IncompatibleFlowError, SerializationError)

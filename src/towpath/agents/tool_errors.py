@@ -8,10 +8,10 @@ from typing import Any
 from langchain_core.tools import ToolException
 from pydantic import ValidationError
 
+from towpath.common.callables import parameters
 from towpath.core.errors import InvalidFlowError
-from towpath.execution.callables import parameters
-from towpath.execution.type_hints import type_hints, unknown_name_in
-from towpath.graph.actions import function_in
+from towpath.graph.nodes.callables import function_in
+from towpath.runtime.inputs.type_hints import type_hints, unknown_name_in
 
 
 class ToolInvocationError(ToolException):

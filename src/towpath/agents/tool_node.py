@@ -17,12 +17,12 @@ from towpath.agents.tool_calls import is_for_the_model
 from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
 from towpath.agents.tool_results import checked, combined
 from towpath.core.errors import GraphBubbleUp
-from towpath.core.names import label
-from towpath.execution.callables import Steps, aresolve, resolve
-from towpath.execution.flow import calling_attempt
-from towpath.execution.loops import off_the_loop
-from towpath.execution.side_by_side import side_by_side
-from towpath.execution.task_config import current_attempt
+from towpath.core.task import label
+from towpath.runtime.drivers.bridge import off_the_loop
+from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.flow import calling_attempt
+from towpath.runtime.task_config import current_attempt
+from towpath.runtime.tasks.parallel_calls import side_by_side
 
 
 @dataclass

@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.messages import RemoveMessage, ToolMessage, convert_to_messages
 
 from towpath.agents.chat import ToolCall
-from towpath.core.commands import Command, Send
-from towpath.graph.messages import REMOVE_ALL_MESSAGES
+from towpath.core.superstep.commands import Command, Send
+from towpath.graph.state.messages import REMOVE_ALL_MESSAGES
 
 
 def checked(result: Any, call: ToolCall, key: str | None) -> Any:

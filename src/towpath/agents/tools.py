@@ -13,15 +13,16 @@ import pydantic
 import pydantic_core
 
 from towpath.agents.chat import ToolCall, tool_message
-from towpath.core.commands import Command
+from towpath.common.callables import is_async as is_async_function
+from towpath.common.callables import signature, without_partials
 from towpath.core.errors import InvalidFlowError
-from towpath.core.json_shapes import problems_in
-from towpath.core.packages import needing
-from towpath.execution.callables import Steps, signature, without_partials
-from towpath.execution.callables import is_async as is_async_function
-from towpath.execution.effects import Effect
-from towpath.execution.loops import off_the_loop
-from towpath.execution.type_hints import missing_name, type_hints, unknown_name_in
+from towpath.core.inputs.json_schema import problems_in
+from towpath.core.superstep.commands import Command
+from towpath.runtime.drivers.bridge import off_the_loop
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.effects.declare import Effect
+from towpath.runtime.inputs.type_hints import missing_name, type_hints, unknown_name_in
+from towpath.system.extras import needing
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from towpath.core.budget import check_cost
 from towpath.core.errors import InvalidFlowError
-from towpath.execution.attempt import Attempt
-from towpath.execution.diagnostics import warn
-from towpath.execution.runtime import runtime_of
+from towpath.core.policies.budget import check_cost
+from towpath.runtime.tasks.api import runtime_of
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.diagnostics import warn
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -11,12 +11,12 @@ from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
+from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import InvalidInputError
-from towpath.core.names import did_you_mean, listing
-from towpath.engine.schedules import Schedule
-from towpath.execution.flow import Flow
-from towpath.execution.logs import keep_info_of
+from towpath.engine.schedules.schedule import Schedule
 from towpath.journal.codec.module_names import APP_PREFIX
+from towpath.runtime.flow import Flow
+from towpath.runtime.logs import keep_info_of
 
 _USUAL_NAMES = ("flow", "app", "graph")
 _PORT = "Change `from langgraph` to `from towpath.langgraph`."

@@ -9,8 +9,8 @@ import click
 from towpath.core.errors import JournalError
 from towpath.engine.engine import Engine
 from towpath.journal.addresses import is_address, path_if_sqlite
-from towpath.journal.location import open_journal
-from towpath.journal.sqlite import SqliteDatabase
+from towpath.journal.backends.sqlite.database import SqliteDatabase
+from towpath.journal.open import open_journal
 
 DEFAULT_DB = os.path.join(".towpath", "runs.db")
 

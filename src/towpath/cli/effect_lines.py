@@ -6,7 +6,7 @@ import click
 
 from towpath.cli.terminal import coloured, gist, local_time, table
 from towpath.cli.values import preview
-from towpath.core.text import printable
+from towpath.common.text import printable
 from towpath.engine.records import EffectInfo
 from towpath.reports.report import Report
 

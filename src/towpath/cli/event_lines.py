@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from towpath.cli.terminal import coloured, gist
 from towpath.cli.values import preview
-from towpath.core.text import printable
+from towpath.common.text import printable
 from towpath.engine.records import Event
 from towpath.reports.words import duration_text
 

@@ -5,9 +5,9 @@ import sys
 import threading
 from contextlib import suppress
 
-from towpath.core.packages import if_imported
+from towpath.common.imports import if_imported
 from towpath.core.status import RunStatus
-from towpath.journal.scheduler import has_jobs_in_flight
+from towpath.system.scheduler import has_jobs_in_flight
 
 SUCCEEDED, FAILED, WRONG_USAGE, WAITING, CANCELLED = range(5)
 AFTER_SIGNAL = 128  # Plus the signal's number, as in a shell.

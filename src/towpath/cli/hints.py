@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from towpath.cli.database import DEFAULT_DB
 from towpath.cli.terminal import local_time
-from towpath.core.book import IN_DOUBT, EffectStatus
+from towpath.common.text import printable
+from towpath.core.state.effects import IN_DOUBT, EffectStatus
 from towpath.core.status import ENDED, RunStatus
-from towpath.core.text import printable
 from towpath.engine.records import EffectInfo
 from towpath.journal.addresses import is_address, is_postgres, path_if_sqlite, without_password
 from towpath.reports.report import Report

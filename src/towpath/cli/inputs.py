@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from towpath.common.text import listing
 from towpath.core.errors import InvalidInputError, LimitError
-from towpath.core.input_types import ANY, TEXT, InputType, record_of
-from towpath.core.names import listing
+from towpath.core.inputs.types import ANY, TEXT, InputType, record_of
 from towpath.core.plan import Plan
-from towpath.core.step_plan import StepPlan
+from towpath.core.superstep.plan import StepPlan
 from towpath.reports.inputs import read_text, typed_input
 from towpath.reports.untyped import read_as, takes_none
 

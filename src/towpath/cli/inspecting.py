@@ -12,23 +12,22 @@ from towpath.cli.database import db_option, default_db, open_to_read
 from towpath.cli.options import json_option
 from towpath.cli.output import write_output
 from towpath.cli.terminal import say
+from towpath.common.text import listing, printable
 from towpath.core.errors import IncompatibleFlowError, InvalidInputError
-from towpath.core.names import listing
 from towpath.core.status import ENDED, RunStatus
-from towpath.core.text import printable
 from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
-from towpath.engine.catalogue import Catalogue
-from towpath.engine.migrating import what_strands
-from towpath.execution.compatibility import FIX
-from towpath.execution.flow import Flow
-from towpath.graph.checks import check_flow
-from towpath.graph.findings import Finding
-from towpath.journal.reader import ThreadReader
+from towpath.engine.control.migrate import what_strands
+from towpath.engine.registry import Catalogue
+from towpath.graph.check.checks import check_flow
+from towpath.graph.check.findings import Finding
+from towpath.journal.log.reader import ThreadReader
 from towpath.reports.pictures import outline_of, statuses_of
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 from towpath.reports.words import counted
+from towpath.runtime.flow import Flow
+from towpath.runtime.opening.compatibility import FIX
 
 _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermaid", ".txt": "ascii"}
 

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from towpath.cli.summary import remark, seconds_taken, tally
 from towpath.cli.terminal import COLOURS
+from towpath.common.text import printable
 from towpath.core.status import SETTLED, TaskStatus
-from towpath.core.text import printable
-from towpath.engine.timeline import Branch, Timeline, is_shown
+from towpath.engine.read.timeline import Branch, Timeline, is_shown
 from towpath.reports.words import duration_text
 
 Progress = Mapping[str, tuple[float, float | None]]

@@ -20,8 +20,8 @@ from towpath.cli import (
 )
 from towpath.cli.exits import FAILED, WRONG_USAGE, exit_in_spite_of_tasks
 from towpath.cli.terminal import complain, say
+from towpath.common.text import printable
 from towpath.core.errors import TowpathError, TowpathWarning
-from towpath.core.text import printable
 
 
 class _Commands(click.Group):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from towpath.core.duration import Duration, seconds
+from towpath.common.duration import Duration, seconds
 from towpath.engine.engine import DEFAULT_GRACE_SECONDS, DEFAULT_MAX_RUNS
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -8,16 +8,16 @@ from towpath.cli.event_lines import describe_changes, describe_event
 from towpath.cli.hints import next_step
 from towpath.cli.options import json_option
 from towpath.cli.terminal import coloured, local_time, say, table
+from towpath.common.text import printable
 from towpath.core.status import AT_WORK, ENDED
-from towpath.core.text import printable
 from towpath.engine.engine import Engine
 from towpath.journal.addresses import without_password
-from towpath.journal.base import RunRow
-from towpath.journal.clock import moment
 from towpath.journal.presence import lacks_worker, workers_of
+from towpath.journal.protocols import RunRow
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.values import to_json
 from towpath.reports.words import duration_text
+from towpath.system.clock import moment
 
 
 @click.command()

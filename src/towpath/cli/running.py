@@ -17,14 +17,14 @@ from towpath.cli.inputs import read_input
 from towpath.cli.options import input_options, json_option
 from towpath.cli.terminal import complain, say
 from towpath.cli.watcher import Watcher
+from towpath.common.text import printable
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
-from towpath.core.text import printable
 from towpath.engine.engine import Engine
-from towpath.execution.execution import new_run_id
-from towpath.execution.signals import handling
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
+from towpath.runtime.context import new_run_id
+from towpath.system.signal_handlers import handling
 
 
 class Terminated(BaseException):

@@ -11,9 +11,9 @@ from towpath.cli.database import db_option, open_existing, open_or_create, open_
 from towpath.cli.inputs import read_input
 from towpath.cli.options import as_duration, by_option, input_options, json_option
 from towpath.cli.terminal import say, table
-from towpath.core.text import printable
-from towpath.engine.schedule_handle import ScheduleHandle
-from towpath.engine.schedules import CatchUp, Overlap
+from towpath.common.text import printable
+from towpath.engine.schedules.handle import ScheduleHandle
+from towpath.engine.schedules.schedule import CatchUp, Overlap
 from towpath.reports.schedules import schedule_facts
 from towpath.reports.values import to_json
 

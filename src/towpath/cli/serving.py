@@ -15,11 +15,11 @@ from towpath.cli.database import db_option, open_existing, open_or_create
 from towpath.cli.options import are_given, worker_options
 from towpath.cli.terminal import say
 from towpath.cli.working import announce
+from towpath.common.text import printable
 from towpath.core.errors import InvalidInputError
-from towpath.core.limits import HTTP_BODY_BYTES
-from towpath.core.text import printable
-from towpath.execution.signals import handling
+from towpath.core.policies.limits import HTTP_BODY_BYTES
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
+from towpath.system.signal_handlers import handling
 
 DEFAULT_PORT = 8420
 

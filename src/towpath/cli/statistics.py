@@ -9,9 +9,8 @@ import click
 from towpath.cli.database import db_option, open_or_empty
 from towpath.cli.options import DURATION, json_option
 from towpath.cli.terminal import say, table
+from towpath.common.text import did_you_mean, listing, printable
 from towpath.core.errors import InvalidInputError
-from towpath.core.names import did_you_mean, listing
-from towpath.core.text import printable
 from towpath.reports.stats import DEFAULT_RUNS, stats_of
 from towpath.reports.values import to_json
 from towpath.reports.words import counted, duration_text, percent

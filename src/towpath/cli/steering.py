@@ -17,12 +17,12 @@ from towpath.cli.options import by_option, json_option
 from towpath.cli.terminal import say
 from towpath.cli.values import preview
 from towpath.core.errors import InvalidInputError
-from towpath.core.input_types import stored_type
+from towpath.core.inputs.types import stored_type
 from towpath.engine.run import Run
-from towpath.execution.annotations import input_type
 from towpath.reports.inputs import kinds_in, typed, typed_update
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
+from towpath.runtime.inputs.annotations import input_type
 
 _KINDS = (str, Path, bool, int, float)
 _SECONDS_TO_WATCH = 2

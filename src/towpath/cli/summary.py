@@ -12,15 +12,15 @@ import click
 from towpath.cli import effect_lines
 from towpath.cli.terminal import coloured, gist, indented, local_time, table
 from towpath.cli.values import preview
+from towpath.common.text import printable
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED, RunStatus, TaskStatus
-from towpath.core.text import printable
+from towpath.engine.read.timeline import Branch, descendants, is_shown
 from towpath.engine.records import AttemptInfo, TaskInfo
-from towpath.engine.timeline import Branch, descendants, is_shown
-from towpath.journal.clock import moment
 from towpath.reports.report import Report, attempts_of, lineage
 from towpath.reports.values import readable_json
 from towpath.reports.words import counted, duration_text
+from towpath.system.clock import moment
 
 _MOST_ROWS, _MOST_TROUBLES, _MOST_VALUES, _MOST_LINES = 100, 10, 20, 30
 

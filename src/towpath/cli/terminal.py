@@ -8,8 +8,8 @@ from datetime import datetime
 import click
 from rich.cells import cell_len
 
+from towpath.common.text import printable
 from towpath.core.failure import Failure
-from towpath.core.text import printable
 
 COLOURS = {
     "completed": "green",

@@ -12,9 +12,9 @@ from towpath.cli.options import DURATION, json_option
 from towpath.cli.output import write_output
 from towpath.cli.steering import tell
 from towpath.cli.terminal import say
+from towpath.common.text import printable
 from towpath.core.errors import InvalidInputError
 from towpath.core.status import ENDED
-from towpath.core.text import printable
 from towpath.reports.values import to_json
 from towpath.reports.words import counted
 

@@ -5,7 +5,7 @@ from datetime import date, time
 from pathlib import PurePath
 from typing import Any
 
-from towpath.core.text import printable
+from towpath.common.text import printable
 from towpath.reports.values import bulk, message_in
 
 _PREVIEW_LENGTH = 120

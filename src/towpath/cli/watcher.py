@@ -8,14 +8,13 @@ from typing import Self
 
 from towpath.cli.event_lines import describe_event
 from towpath.cli.terminal import say
+from towpath.common.text import printable
 from towpath.core.errors import JournalError
-from towpath.core.text import printable
-from towpath.engine.follower import Follower
+from towpath.engine.read.tail import Follower
 from towpath.engine.records import Event
-from towpath.execution.runtime import progress_listener
-from towpath.journal import owners
-from towpath.journal.leases import Keeper
+from towpath.journal.leases import Keeper, describe_owner
 from towpath.reports.remaining import seconds_left
+from towpath.runtime.tasks.api import progress_listener
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _NEWS = ("task_", "effect_unknown", "compensation_")
@@ -61,7 +60,7 @@ class Watcher:
     def _tell_of_other_owner(self) -> None:
         for run in self._keeper.journal.runs(id=self._id):
             if (holder := self._keeper.live_holder(run.thread)) is not None:
-                owner = printable(owners.describe(holder.owner))
+                owner = printable(describe_owner(holder.owner))
                 say(f"Following {owner}, which has it. If that stops, this takes over.", err=True)
 
     def _watch(self) -> None:

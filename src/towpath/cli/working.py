@@ -12,16 +12,15 @@ from towpath.cli.apps import load_app
 from towpath.cli.database import db_option, open_or_create
 from towpath.cli.options import are_given, worker_options
 from towpath.cli.terminal import say
+from towpath.common.text import listing, printable
 from towpath.core.errors import DamagedJournalError, InvalidInputError
-from towpath.core.names import listing
-from towpath.core.packages import needing
 from towpath.core.plan import DEFAULT_NAMES
-from towpath.core.text import printable
 from towpath.engine.engine import Engine
 from towpath.engine.metrics import enable_metrics
-from towpath.engine.schedules import Schedule
-from towpath.engine.worker import Worker, log
+from towpath.engine.schedules.schedule import Schedule
+from towpath.engine.workers.worker import Worker, log
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
+from towpath.system.extras import needing
 
 _TEMPORAL_LEASE_SECONDS = 3.0
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

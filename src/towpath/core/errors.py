@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from towpath.core.commands import Command, Interrupt
-from towpath.core.duration import Duration, seconds
+from towpath.common.duration import Duration, seconds
 from towpath.core.failure import Failure, FailureKind
+from towpath.core.state.questions import Interrupt
+from towpath.core.superstep.commands import Command
 
 
 class TowpathWarning(UserWarning):

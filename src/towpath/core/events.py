@@ -5,13 +5,14 @@ of a `Send`, and None for any other task. The journal adds the run, the time and
 
 The journal stores an event as its code in `EVENT_TYPES` followed by its fields in order. So
 classes and fields may be renamed, but a new field needs a default and the last place.
+
+What is recorded of a run as a whole, apart from any one flow in it. See `book.py`.
 """
 
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from towpath.core import book_events
 from towpath.core.failure import Failure
 from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.values import Stored
@@ -250,6 +251,124 @@ class HistoryPruned(NamedTuple):
     """Stands for the events that `prune` has removed. It is never stored itself."""
 
 
+Site = Sequence[str]
+"""A task's place in its run. Unlike its id, it outlasts an update of the state."""
+
+RECONCILED, RESOLVED, REUSED, HANDED_OVER = "reconciled", "resolved", "reused", "handed over"
+
+
+class CancelRequested(NamedTuple):
+    by: str | None
+    reason: str | None
+
+
+class EffectStarted(NamedTuple):
+    """The intent, which is on disk before the call. With no journal, its values are not stored."""
+
+    key: str
+    name: str
+    module: str
+    task: str
+    site: Site
+    role: str
+    arguments: Any
+    generation: int  # Of a key that has been undone and used again.
+    is_business: bool
+    is_idempotent: bool
+    can_reconcile: bool
+    can_undo: bool
+    timeout: float | None  # Its task's, which its compensation inherits.
+    was_in_doubt: bool = False  # An earlier call may have taken hold.
+    is_reused: bool = False  # Another run has made the call, and its result follows at once.
+    is_settling: bool = False  # The run is closing, and is finding out about an earlier call.
+    instance: str = ""  # These four tell the effect from its namesakes. See `declarations.py`.
+    fingerprint: str = ""
+    is_told_apart: bool = False
+    is_sole: bool = True
+
+
+class EffectCompleted(NamedTuple):
+    key: str
+    result: Any
+    how: str = ""  # RECONCILED, RESOLVED or REUSED, if the call itself did not tell.
+    by: str | None = None  # The person, or the other run.
+
+
+class EffectFailed(NamedTuple):
+    """It is known not to have happened."""
+
+    key: str
+    failure: Failure | None
+    how: str = ""
+    by: str | None = None
+
+
+class EffectLost(NamedTuple):
+    """Nobody knows whether it happened."""
+
+    key: str
+    failure: Failure
+
+
+class EffectRedeclared(NamedTuple):
+    """The code at hand can settle the effect's doubt otherwise than the code that called it."""
+
+    key: str
+    is_idempotent: bool
+    can_reconcile: bool
+
+
+class CompensationStarted(NamedTuple):
+    key: str
+
+
+class CompensationFailed(NamedTuple):
+    key: str
+    failure: Failure
+    is_final: bool
+
+
+class CompensationCompleted(NamedTuple):
+    key: str
+    how: str = ""  # RESOLVED, or HANDED_OVER to another run that relies on the effect.
+    by: str | None = None
+
+
+class BudgetUsed(NamedTuple):
+    """The totals so far, of the flow at this site."""
+
+    flow: str
+    steps: int = 0
+    seconds: float = 0.0
+    retries: int = 0
+    cost: float = 0.0
+    tokens: int = 0
+
+
+class RunCrashed(NamedTuple):
+    """The run's owner has died. Its heir records this before it calls any of the run's code."""
+
+    in_a_row: int  # Without the run getting past what was cut off.
+    unexplained: int  # In a row, with no progress and no task or effect to charge them to.
+
+
+class CrashesForgiven(NamedTuple):
+    """The run has closed as far as it can, so a person's resume tries every effect afresh."""
+
+
+EffectEvent = (
+    EffectStarted
+    | EffectCompleted
+    | EffectFailed
+    | EffectLost
+    | CompensationStarted
+    | CompensationFailed
+    | CompensationCompleted
+)
+BookEvent = (
+    CancelRequested | BudgetUsed | RunCrashed | CrashesForgiven | EffectRedeclared | EffectEvent
+)
+
 RunEvent = (
     RunStarted
     | RunResumed
@@ -275,7 +394,7 @@ TaskEvent = (
     | TaskReplaced
 )
 QuestionEvent = QuestionAnswered | AnswerRefused | QuestionWithdrawn | QuestionLapsed
-Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent | book_events.BookEvent
+Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent | BookEvent
 
 EVENT_TYPES: dict[int, type[Event]] = {
     0: RunStarted,
@@ -302,19 +421,19 @@ EVENT_TYPES: dict[int, type[Event]] = {
     21: RunCompensating,
     22: RunNeedsAttention,
     23: RunMigrated,
-    24: book_events.CancelRequested,
-    25: book_events.BudgetUsed,
-    26: book_events.EffectStarted,
-    27: book_events.EffectCompleted,
-    28: book_events.EffectFailed,
-    29: book_events.EffectLost,
-    30: book_events.CompensationStarted,
-    31: book_events.CompensationFailed,
-    32: book_events.CompensationCompleted,
+    24: CancelRequested,
+    25: BudgetUsed,
+    26: EffectStarted,
+    27: EffectCompleted,
+    28: EffectFailed,
+    29: EffectLost,
+    30: CompensationStarted,
+    31: CompensationFailed,
+    32: CompensationCompleted,
     33: QuestionLapsed,
-    34: book_events.RunCrashed,
-    35: book_events.CrashesForgiven,
-    36: book_events.EffectRedeclared,
+    34: RunCrashed,
+    35: CrashesForgiven,
+    36: EffectRedeclared,
 }
 """The events by the codes that they are stored under. A code is never changed or used again."""
 

@@ -20,9 +20,6 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from towpath.core.budget import Meter
-from towpath.core.crashes import CRASH_LIMIT, SUSPECT_CRASHES
-from towpath.core.ending import Ending
 from towpath.core.errors import LimitError
 from towpath.core.events import (
     Asked,
@@ -36,11 +33,12 @@ from towpath.core.events import (
     TaskStarted,
 )
 from towpath.core.failure import Failure, FailureKind
-from towpath.core.gate import Gate
 from towpath.core.plan import Plan
-from towpath.core.ready import RankedReady, Ready
-from towpath.core.rescue import Sequel, after_failure
+from towpath.core.policies.budget import Meter
+from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
+from towpath.core.policies.on_failure import Sequel, after_failure
 from towpath.core.rule import Setup
+from towpath.core.scheduling import Gate, RankedReady, Ready, Timers
 from towpath.core.status import (
     ABORTED,
     CANCELLED,
@@ -57,7 +55,7 @@ from towpath.core.status import (
     move_run,
 )
 from towpath.core.task import TaskState
-from towpath.core.timers import Timers
+from towpath.core.termination import Ending
 from towpath.core.values import Stored
 
 BY_CANCEL = "the run was cancelled"

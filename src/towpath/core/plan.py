@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from towpath.core.budget import Budget
-from towpath.core.error_edges import ErrorEdge, targets_on_cancel
-from towpath.core.input_types import ANY, InputType, as_data, record_of
-from towpath.core.limits import Limits
-from towpath.core.retry import RetryPolicy
-from towpath.core.timeouts import TimeoutPolicy
+from towpath.core.inputs.types import ANY, InputType, as_data, record_of
+from towpath.core.policies.budget import Budget
+from towpath.core.policies.error_edges import ErrorEdge, targets_on_cancel
+from towpath.core.policies.limits import Limits
+from towpath.core.policies.retry import RetryPolicy
+from towpath.core.policies.timeout import TimeoutPolicy
 
 if TYPE_CHECKING:
     from towpath.core.machine import Machine

@@ -1,11 +1,11 @@
 """One task of one run, as the machine holds it."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from towpath.core.events import Asked, Caught
 from towpath.core.failure import Failure
-from towpath.core.names import label
 from towpath.core.plan import HANDLER, Node
 from towpath.core.status import PENDING, TASK_MOVES, IllegalMoveError, TaskStatus
 
@@ -85,3 +85,16 @@ class TaskState:
         task = TaskState(self.main or self.node, self.item, self.input)
         task.caught = self.caught if self.main is None else None
         return task
+
+
+_ITEM = re.compile(r"\[\d+\](?=/|$)")
+
+
+def label(name: str, item: int | None) -> str:
+    """`fetch`, or `fetch[3]` for an item of a `for_each` or a `Send`."""
+    return name if item is None else f"{name}[{item}]"
+
+
+def without_items(path: str) -> str:
+    """`etl/fetch` for `etl[2]/fetch[3]`."""
+    return _ITEM.sub("", path)

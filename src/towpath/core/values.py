@@ -59,3 +59,6 @@ def are_equal(old: Any, new: Any) -> bool:
         return type(before) is type(now) and bool(before == now)
     except (TypeError, ValueError):  # An array or a frame has no single truth value.
         return False
+
+
+NOTHING: Any = object()

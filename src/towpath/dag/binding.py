@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
+from towpath.common.callables import is_async, parameters, signature
+from towpath.common.text import listing
 from towpath.core.errors import InvalidFlowError
-from towpath.core.names import listing
 from towpath.core.plan import Input, Plan
-from towpath.core.step_plan import StepPlan
-from towpath.execution.annotations import parameter_type, shown_default
-from towpath.execution.callables import is_async, parameters, signature
-from towpath.execution.scalars import scalar_type
+from towpath.core.superstep.plan import StepPlan
+from towpath.runtime.inputs.annotations import parameter_type, scalar_type, shown_default
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)

@@ -7,10 +7,10 @@ from towpath.core.errors import JournalError, UnreadableValueError
 from towpath.core.values import CONTAINERS, own_copy
 from towpath.dag import iterators
 from towpath.dag.binding import Binding, flow_input
-from towpath.execution.attempt import Attempt
-from towpath.execution.callables import finished
-from towpath.execution.copies import warn_of_lost_change
-from towpath.execution.flow import Flow, arun_nested, run_nested
+from towpath.runtime.drivers.maybe_async import finished
+from towpath.runtime.flow import Flow, arun_nested, run_nested
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.tasks.copies import warn_of_lost_change
 
 _Lengths = list[tuple[str, Any, int]]
 """The containers that an attempt was given: the name of each, itself, and its length then."""

@@ -4,22 +4,23 @@ from collections.abc import Callable, Iterable, Mapping
 from inspect import isfunction
 from typing import Any, TypeVar, Unpack, overload
 
-from towpath.core.budget import Budget
-from towpath.core.dag_plan import DagPlan, Join
-from towpath.core.duration import Duration, seconds
+from towpath.common.duration import Duration, seconds
+from towpath.common.text import did_you_mean, listing
+from towpath.core.dag.plan import DagPlan, Join
+from towpath.core.dag.priority import costs_of
 from towpath.core.errors import InvalidFlowError, InvalidInputError, LimitError
-from towpath.core.forecast import costs_of
-from towpath.core.limits import DEFAULT_LIMITS, Limits, check_count
-from towpath.core.names import check_name, did_you_mean, listing
+from towpath.core.names import check_name
 from towpath.core.plan import DAG_NAME, DEFAULT_CONCURRENCY
-from towpath.core.retry import Policies, check_policies
+from towpath.core.policies.budget import Budget
+from towpath.core.policies.limits import DEFAULT_LIMITS, Limits, check_count
+from towpath.core.policies.retry import Policies, check_policies
 from towpath.dag import ordering
 from towpath.dag.compiler import compile_tasks
 from towpath.dag.task import Names, Task
-from towpath.execution.callables import DECORATED_AS_TASKS
-from towpath.execution.diagnostics import warn
-from towpath.execution.flow import Flow
-from towpath.execution.options import ResilienceOptions, check_flow_options
+from towpath.runtime.effects.declare import DECORATED_AS_TASKS
+from towpath.runtime.flow import Flow
+from towpath.runtime.tasks.options import ResilienceOptions, check_flow_options
+from towpath.system.diagnostics import warn
 
 F = TypeVar("F", bound=Callable[..., Any] | Flow)
 

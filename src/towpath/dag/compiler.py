@@ -3,19 +3,19 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from towpath.core.dag_plan import DagNode
-from towpath.core.duration import seconds
+from towpath.common.callables import is_async
+from towpath.common.duration import seconds
+from towpath.common.text import did_you_mean
+from towpath.core.dag.plan import DagNode
 from towpath.core.errors import InvalidFlowError
-from towpath.core.names import did_you_mean
 from towpath.core.plan import FALLBACK, Input
-from towpath.core.retry import RetryPolicy, check_policies
+from towpath.core.policies.retry import RetryPolicy, check_policies
 from towpath.dag.binding import Binding, bind_fallback, bind_flow, bind_function
 from towpath.dag.bodies import FlowBody, FunctionBody, InputBody
 from towpath.dag.conditions import bind_condition
 from towpath.dag.task import Task
-from towpath.execution.callables import is_async
-from towpath.execution.flow import Flow
-from towpath.execution.options import with_stand_ins
+from towpath.runtime.flow import Flow
+from towpath.runtime.tasks.options import with_stand_ins
 
 _MOST_ANNOTATIONS = 8  # Of one input, which each run checks its value against.
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
+from towpath.common.callables import parameters
+from towpath.common.text import listing
 from towpath.core.errors import InvalidFlowError
-from towpath.core.names import listing
 from towpath.core.plan import Input
 from towpath.core.values import own_copy
 from towpath.dag.binding import NAMED, POSITIONAL, Binding, input_for
-from towpath.execution.callables import parameters
 
 Condition = Callable[[Sequence[Any], Mapping[str, Any]], object]
 

@@ -5,15 +5,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, get_args, get_origin
 
-from towpath.core.dag_plan import ConvertedInput
+from towpath.common.text import did_you_mean
+from towpath.core.dag.misspellings import misspelling_of
+from towpath.core.dag.plan import ConvertedInput
 from towpath.core.errors import InvalidFlowError, InvalidInputError
-from towpath.core.input_types import misfit_in, record_of
-from towpath.core.misspellings import misspelling_of
-from towpath.core.names import did_you_mean
+from towpath.core.inputs.types import misfit_in, record_of
 from towpath.core.plan import Input
 from towpath.dag.validation import Validator, refuse
-from towpath.execution.annotations import input_type, is_typed_dict, record_fields, shown_default
-from towpath.execution.scalars import scalar_type
+from towpath.runtime.inputs.annotations import (
+    input_type,
+    is_typed_dict,
+    record_fields,
+    scalar_type,
+    shown_default,
+)
 
 
 class InputSchema:

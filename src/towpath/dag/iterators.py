@@ -8,11 +8,11 @@ from io import IOBase
 from itertools import count, cycle, repeat
 from typing import Any
 
-from towpath.core.dag_plan import DagPlan
-from towpath.core.names import listing
+from towpath.common.text import listing
+from towpath.core.dag.plan import DagPlan
 from towpath.core.values import ATOMS, Gathered
-from towpath.execution.attempt import Attempt
-from towpath.execution.diagnostics import warn
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.diagnostics import warn
 
 _WHY = "An iterator gives each item once, so what one reads the others miss."
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Set
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from towpath.core.dag_plan import Join
-from towpath.core.duration import Duration, seconds
+from towpath.common.callables import is_async
+from towpath.common.duration import Duration, seconds
+from towpath.core.dag.plan import Join
 from towpath.core.errors import InvalidFlowError
-from towpath.core.retry import Policies, check_policies
-from towpath.execution.callables import is_async
-from towpath.execution.flow import Flow
-from towpath.execution.options import Resilience
+from towpath.core.policies.retry import Policies, check_policies
+from towpath.runtime.flow import Flow
+from towpath.runtime.tasks.options import Resilience
 
 Names = str | Iterable[str]
 

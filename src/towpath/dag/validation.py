@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Optional, Union, cast, get_args, get_origin
 
 from towpath.core.errors import InvalidFlowError, InvalidInputError
-from towpath.core.input_refusals import how_to_write, refusals
-from towpath.core.input_spellings import respelled
-from towpath.core.input_types import InputType, Place, record_of, spelled
-from towpath.core.packages import needing
-from towpath.execution.annotations import is_typed_dict, record_fields
+from towpath.core.inputs.refusals import how_to_write, refusals
+from towpath.core.inputs.spellings import respelled
+from towpath.core.inputs.types import InputType, Place, record_of, spelled
+from towpath.runtime.inputs.annotations import is_typed_dict, record_fields
+from towpath.system.extras import needing
 
 Problems = dict[Place, str]
 """A sentence for each part of an input that is wrong. The place of the whole input is empty."""

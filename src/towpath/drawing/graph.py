@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from towpath.core.commands import END, START
+from towpath.core.superstep.commands import END, START
 from towpath.drawing.ascii import to_ascii
 from towpath.drawing.mermaid import to_mermaid
 from towpath.drawing.parts import Edge, Level, Node

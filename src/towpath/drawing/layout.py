@@ -11,10 +11,10 @@ from graphlib import TopologicalSorter
 from itertools import pairwise
 from statistics import median
 
-from towpath.core.commands import END
 from towpath.core.errors import LimitError
-from towpath.core.packages import needing
+from towpath.core.superstep.commands import END
 from towpath.drawing.parts import DRAWING, Edge
+from towpath.system.extras import needing
 
 MOST_VERTICES = 20_000
 _SWEEPS = 8

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from towpath.core.commands import END, START
-from towpath.core.text import printable
+from towpath.common.text import printable
+from towpath.core.superstep.commands import END, START
 from towpath.drawing.parts import Edge, Node
 from towpath.drawing.svg import STATUS_COLOURS
 

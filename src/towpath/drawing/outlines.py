@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from towpath.core.commands import END, START
+from towpath.core.superstep.commands import END, START
 from towpath.drawing.graph import Graph
 from towpath.drawing.parts import Edge, Level, Node
 

@@ -4,7 +4,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from towpath.core.text import printable
+from towpath.common.text import printable
 
 DRAWING = "fast-sugiyama resvg-py", "A picture", "draw"
 

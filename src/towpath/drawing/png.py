@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from html import escape
 
 from towpath.core.errors import TowpathWarning
-from towpath.core.packages import needing
 from towpath.drawing.parts import DRAWING
 from towpath.drawing.svg import FONTS
+from towpath.system.extras import needing
 
 _MOST_PIXELS = 40_000_000
 _UNASSIGNED = "\U0010ffff"

@@ -5,8 +5,8 @@ from html import escape
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from towpath.core.commands import END, START
-from towpath.core.text import printable
+from towpath.common.text import printable
+from towpath.core.superstep.commands import END, START
 from towpath.drawing.layout import arrange
 from towpath.drawing.parts import Edge, Level, Node, caption, cells, remarks
 

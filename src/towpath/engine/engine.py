@@ -5,33 +5,34 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeVar
 
-from towpath.core.duration import Duration, seconds
+from towpath.common.duration import Duration, seconds
+from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import InvalidInputError, UnknownRunError
-from towpath.core.limits import DEFAULT_LIMITS, check_count
-from towpath.core.names import check_by, check_name, did_you_mean, is_storable, listing
+from towpath.core.names import check_by, check_name, is_storable
 from towpath.core.plan import DEFAULT_NAMES
+from towpath.core.policies.limits import DEFAULT_LIMITS, check_count
 from towpath.core.status import ENDED, RunStatus
-from towpath.engine.catalogue import Catalogue, check_flow
-from towpath.engine.pruning import Pruned, Pruning
+from towpath.engine.read.view import recent_views
+from towpath.engine.registry import Catalogue, check_flow
 from towpath.engine.releases import end_canary, record_release, release_of, version_for
 from towpath.engine.run import Run
-from towpath.engine.run_view import recent_views
-from towpath.engine.schedule_handle import ScheduleHandle
-from towpath.engine.schedules import CatchUp, Overlap, Schedule, declare, stored_schedules
+from towpath.engine.schedules.handle import ScheduleHandle
+from towpath.engine.schedules.schedule import CatchUp, Overlap, Schedule, declare, stored_schedules
 from towpath.engine.sessions import SubmitSession
-from towpath.engine.transfer import import_run
-from towpath.engine.verifying import damage_in
-from towpath.execution import sync_driver
-from towpath.execution.call import Call
-from towpath.execution.execution import new_run_id
-from towpath.execution.flow import Flow, traced
-from towpath.execution.paused_runs import PausedRuns
-from towpath.execution.thread_session import ThreadSession
-from towpath.journal.base import RunRow
-from towpath.journal.clock import SYSTEM_CLOCK, SystemClock
+from towpath.engine.upkeep.prune import Pruned, Pruning
+from towpath.engine.upkeep.transfer import import_run
+from towpath.engine.upkeep.verify import damage_in
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS, Keeper
-from towpath.journal.location import open_journal
-from towpath.journal.reader import ThreadReader
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.open import open_journal
+from towpath.journal.protocols import RunRow
+from towpath.runtime.context import new_run_id
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.flow import Flow, traced
+from towpath.runtime.opening.paused_runs import PausedRuns
+from towpath.runtime.opening.thread import ThreadSession
+from towpath.runtime.options import Call
+from towpath.system.clock import SYSTEM_CLOCK, SystemClock
 
 S = TypeVar("S", bound=ThreadSession)
 
@@ -98,8 +99,8 @@ class Engine:
         config: Mapping[str, Any] | None = None,
     ) -> Run:
         """As `run`, on the event loop."""
-        from towpath.execution import async_driver
-        from towpath.execution.loops import in_thread
+        from towpath.runtime.drivers import async_driver
+        from towpath.runtime.drivers.bridge import in_thread
 
         chosen, own_id = await in_thread(lambda: self._chosen(flow, id))
         session = await in_thread(lambda: self._starting(chosen, input, own_id, thread, config))
@@ -136,7 +137,7 @@ class Engine:
 
         Tasks in flight then have `grace` to finish, and their runs are left to other workers.
         """
-        from towpath.engine.worker import Worker
+        from towpath.engine.workers.worker import Worker
 
         check_count(max_runs, "max_runs", error=InvalidInputError)
         grace_seconds = seconds(grace, "grace", InvalidInputError)

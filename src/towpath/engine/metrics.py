@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from towpath.engine.engine import Engine
-from towpath.execution import observer
-from towpath.execution.breakers import breaker_states
+from towpath.runtime import observer
+from towpath.runtime.limits.breakers import breaker_states
 
 if TYPE_CHECKING:
     from towpath.telemetry.metrics import ProcessMetrics, QueueMetrics

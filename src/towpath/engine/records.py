@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from towpath.core.book import EffectStatus
 from towpath.core.failure import Failure
+from towpath.core.state.effects import EffectStatus
 from towpath.core.status import TaskStatus
-from towpath.journal.baseline import Change
-from towpath.journal.deltas import readable
+from towpath.journal.state.deltas import Change, readable
 
 
 @dataclass(slots=True, kw_only=True)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import ormsgpack
 
-from towpath.core.digests import digest
+from towpath.common.hashing import digest
+from towpath.common.text import listing
 from towpath.core.errors import InvalidInputError
-from towpath.core.names import listing
-from towpath.journal.base import Journal
+from towpath.journal.protocols import Journal
 
 KIND = "release"
 

@@ -8,31 +8,31 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from towpath.core.duration import Duration, seconds
+from towpath.common.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError, TowpathError
 from towpath.core.failure import Failure
 from towpath.core.names import check_by
 from towpath.core.status import AT_REST, ENDED, RunStatus
-from towpath.engine.answering import open_questions, record_answer
-from towpath.engine.catalogue import check_flow
-from towpath.engine.effects import cancellation_of, effects_of
-from towpath.engine.follower import Follower
-from towpath.engine.forking import record_fork
-from towpath.engine.migrating import record_migration
+from towpath.engine.control.answer import open_questions, record_answer
+from towpath.engine.control.migrate import record_migration
+from towpath.engine.control.retry import record_retry
+from towpath.engine.control.signals import record_cancel, record_resolution
+from towpath.engine.forks.fork import record_fork
+from towpath.engine.read.effects import cancellation_of, effects_of
+from towpath.engine.read.output import logs_of
+from towpath.engine.read.results import failure_of, result_of, state_of
+from towpath.engine.read.tail import Follower
+from towpath.engine.read.view import RunView
 from towpath.engine.records import Cancellation, EffectInfo, Event, LogLine, Question, TaskInfo
-from towpath.engine.remarks import logs_of
-from towpath.engine.results import failure_of, result_of, state_of
-from towpath.engine.retrying import record_retry
-from towpath.engine.run_view import RunView
-from towpath.engine.steering import record_cancel, record_resolution
-from towpath.engine.transfer import export_run
-from towpath.execution import sync_driver
-from towpath.execution.flow import Flow
-from towpath.execution.thread_session import ThreadSession
-from towpath.journal.base import RunRow
-from towpath.journal.clock import moment, pauses
-from towpath.journal.reader import ThreadReader
-from towpath.journal.scheduler import scheduler
+from towpath.engine.registry import check_flow
+from towpath.engine.upkeep.transfer import export_run
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import RunRow
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.flow import Flow
+from towpath.runtime.opening.thread import ThreadSession
+from towpath.system.clock import moment, pauses
+from towpath.system.scheduler import scheduler
 
 if TYPE_CHECKING:
     from towpath.engine.engine import Engine

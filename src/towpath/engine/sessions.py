@@ -1,26 +1,26 @@
 """Two more ways to hold a thread: to queue a run on it, and to take a run up as a worker."""
 
+from towpath.common.text import listing
 from towpath.core.errors import Cancelled, LeaseLostError, ThreadBusyError
 from towpath.core.events import RunStarted
 from towpath.core.failure import Failure
-from towpath.core.names import listing
 from towpath.core.status import ENDED
-from towpath.core.step_rule import StepRule
-from towpath.execution import sync_driver
-from towpath.execution.config import storable_part
-from towpath.execution.crashes import give_up
-from towpath.execution.diagnostics import warn
-from towpath.execution.execution import Execution
-from towpath.execution.observer import has_spans, note_span
-from towpath.execution.recorder import Recorder
-from towpath.execution.thread_session import ThreadSession
-from towpath.journal.base import ROOT, RunRow
-from towpath.journal.clock import pauses
+from towpath.core.superstep.rule import StepRule
 from towpath.journal.leases import Keeper
-from towpath.journal.reader import ThreadReader
-from towpath.journal.scheduler import scheduler
-from towpath.journal.steps import History
-from towpath.journal.writer import ThreadWriter
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.protocols import ROOT, RunRow
+from towpath.journal.state.history import History
+from towpath.runtime.config import storable_part
+from towpath.runtime.context import Execution
+from towpath.runtime.crashes.counting import give_up
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.observer import has_spans, note_span
+from towpath.runtime.opening.thread import ThreadSession
+from towpath.runtime.recording import Recorder
+from towpath.system.clock import pauses
+from towpath.system.diagnostics import warn
+from towpath.system.scheduler import scheduler
 
 
 class SubmitSession(ThreadSession):

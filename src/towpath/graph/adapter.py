@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from towpath.core.packages import needing
+from towpath.system.extras import needing
 
 with needing("langchain-core", "Using a graph as a runnable"):
     from langchain_core.runnables import Runnable

@@ -4,19 +4,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from towpath.core.channels import BaseChannel
-from towpath.core.commands import END, START
-from towpath.core.error_edges import ErrorEdge
+from towpath.common.text import did_you_mean
 from towpath.core.errors import InvalidFlowError
-from towpath.core.frontier import JoinEdge
-from towpath.core.names import did_you_mean
-from towpath.core.retry import RetryPolicy
-from towpath.core.timeouts import TimeoutPolicy
-from towpath.execution.options import Resilience
-from towpath.graph.branch import Branch
-from towpath.graph.caching import CachePolicy
-from towpath.graph.node_handles import as_runnable
-from towpath.graph.schema import Schema, are_alike, read_schema
+from towpath.core.policies.error_edges import ErrorEdge
+from towpath.core.policies.retry import RetryPolicy
+from towpath.core.policies.timeout import TimeoutPolicy
+from towpath.core.superstep.channels import BaseChannel
+from towpath.core.superstep.commands import END, START
+from towpath.core.superstep.joins import JoinEdge
+from towpath.graph.nodes.caching import CachePolicy
+from towpath.graph.nodes.handles import as_runnable
+from towpath.graph.nodes.routing import Branch
+from towpath.graph.state.schema import Schema, are_alike, read_schema
+from towpath.runtime.tasks.options import Resilience
 
 
 @dataclass(frozen=True)

@@ -4,32 +4,33 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Literal, Self
 
-from towpath.core.budget import Budget
-from towpath.core.channels import BaseChannel
-from towpath.core.commands import END, START
-from towpath.core.error_edges import Causes, ErrorEdge, check_causes
+from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
+from towpath.common.text import did_you_mean
 from towpath.core.errors import InvalidFlowError
-from towpath.core.frontier import JoinEdge
-from towpath.core.limits import DEFAULT_LIMITS, Limits
-from towpath.core.names import check_name, did_you_mean
+from towpath.core.names import check_name
 from towpath.core.plan import GRAPH_NAME
-from towpath.core.retry import Policies, check_policies
-from towpath.core.timeouts import Timeout, in_seconds
-from towpath.core.typevars import ContextT, InputT, OutputT, StateT, Subscriptable
-from towpath.execution.breakers import CircuitBreaker
-from towpath.execution.flow import Flow
-from towpath.execution.options import Resilience, check_flow_options
-from towpath.execution.pools import Pool
-from towpath.graph.actions import is_runnable, literal_gotos, name_of, state_annotation
+from towpath.core.policies.budget import Budget
+from towpath.core.policies.error_edges import Causes, ErrorEdge, check_causes
+from towpath.core.policies.limits import DEFAULT_LIMITS, Limits
+from towpath.core.policies.retry import Policies, check_policies
+from towpath.core.policies.timeout import Timeout, in_seconds
+from towpath.core.superstep.channels import BaseChannel
+from towpath.core.superstep.commands import END, START
+from towpath.core.superstep.joins import JoinEdge
 from towpath.graph.blueprint import Blueprint, NodeSpec
-from towpath.graph.branch import Branch
-from towpath.graph.caching import CachePolicy
 from towpath.graph.compiled import Breakpoints, CompiledStateGraph
 from towpath.graph.compiler import compile_program
+from towpath.graph.history.savers import Checkpointer, check_checkpointer
+from towpath.graph.nodes.base import StepsNode
+from towpath.graph.nodes.caching import CachePolicy
+from towpath.graph.nodes.callables import is_runnable, literal_gotos, name_of, state_annotation
+from towpath.graph.nodes.routing import Branch
 from towpath.graph.options import check_leftovers, old_keyword
-from towpath.graph.savers import Checkpointer, check_checkpointer
-from towpath.graph.steps_node import StepsNode
 from towpath.graph.types import Invocable, TracePolicy
+from towpath.runtime.flow import Flow
+from towpath.runtime.limits.breakers import CircuitBreaker
+from towpath.runtime.limits.pools import Pool
+from towpath.runtime.tasks.options import Resilience, check_flow_options
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
 

@@ -5,34 +5,34 @@ from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequen
 from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args, overload
 
-from towpath.core.commands import START, Command, has_answer
-from towpath.core.duration import Duration, seconds
+from towpath.common.duration import Duration, seconds
+from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
+from towpath.common.text import did_you_mean
 from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
-from towpath.core.names import did_you_mean
-from towpath.core.typevars import ContextT, InputT, OutputT, StateT, Subscriptable
-from towpath.execution import sync_driver
-from towpath.execution.attempt import Attempt
-from towpath.execution.call import Call, Durability, RunControl
-from towpath.execution.config import read_config
-from towpath.execution.diagnostics import warn
-from towpath.execution.execution import Execution
-from towpath.execution.flow import AnyConfig
-from towpath.execution.nested_session import NestedSession
-from towpath.execution.session import Session, place_call
-from towpath.execution.tap import StreamModes, Tap, check_version
-from towpath.execution.task_config import TaskConfig
-from towpath.execution.thread_session import runs_on
+from towpath.core.superstep.commands import START, Command, has_answer
 from towpath.graph.compiler import Program
-from towpath.graph.narrator import GraphNarrator
-from towpath.graph.node_handles import CompiledNode, as_runnable
+from towpath.graph.history.savers import BaseCheckpointSaver
+from towpath.graph.history.sessions import GraphSession
+from towpath.graph.nodes.handles import CompiledNode, as_runnable
 from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.runnable import RunnableMethods, join_langchain
-from towpath.graph.savers import BaseCheckpointSaver
-from towpath.graph.schema import Schema, is_record_class
-from towpath.graph.sessions import GraphSession
+from towpath.graph.state.schema import Schema, is_record_class
+from towpath.graph.stream import GraphNarrator
 from towpath.graph.types import GraphOutput
+from towpath.runtime.config import read_config
+from towpath.runtime.context import Execution
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.flow import AnyConfig
+from towpath.runtime.opening.nested import NestedSession
+from towpath.runtime.opening.session import Session, place_call
+from towpath.runtime.opening.thread import runs_on
+from towpath.runtime.options import Call, Durability, RunControl
+from towpath.runtime.streaming.subscription import StreamModes, Tap, check_version
+from towpath.runtime.task_config import TaskConfig
+from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
+from towpath.system.diagnostics import warn
 
 _SIDES = ("before", "after")
 
@@ -130,7 +130,7 @@ class CompiledStateGraph(
     async def ainvoke(
         self, input: Any = None, config: AnyConfig = None, *, version: str = "v1", **options: Any
     ) -> Any:
-        from towpath.execution import async_driver
+        from towpath.runtime.drivers import async_driver
 
         if options.get("stream_mode", "values") != "values":
             return [it async for it in self.astream(input, config, version=version, **options)]
@@ -156,7 +156,7 @@ class CompiledStateGraph(
         version: str = "v1",
         **options: Unpack[Options],
     ) -> AsyncIterator[Any]:
-        from towpath.execution import async_driver
+        from towpath.runtime.drivers import async_driver
 
         return async_driver.stream(lambda: self._prepare(input, config, version, {**options}, None))
 
@@ -352,7 +352,7 @@ class CompiledStateGraph(
             },
         }
         if self.builder is not None:
-            from towpath.graph.choices import guessed_targets
+            from towpath.graph.check.choices import guessed_targets
 
             marks["guesses"] = guessed_targets(self.builder._blueprint, self._plan.nodes)
         return super()._outline(depth) | marks

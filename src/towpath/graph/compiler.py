@@ -4,26 +4,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from towpath.core.commands import END, ROOT_KEY, START
 from towpath.core.errors import InvalidFlowError
-from towpath.core.limits import Limits
 from towpath.core.names import check_name
 from towpath.core.plan import FALLBACK, HANDLER
-from towpath.core.step_plan import StepNode, StepPlan
+from towpath.core.policies.limits import Limits
+from towpath.core.superstep.commands import END, ROOT_KEY, START
+from towpath.core.superstep.plan import StepNode, StepPlan
 from towpath.core.task import PUSH
-from towpath.execution.flow import Flow
-from towpath.execution.options import timed, with_stand_ins
-from towpath.graph.actions import Calls, calls_of
-from towpath.graph.as_node import apply_fork_update
 from towpath.graph.blueprint import Blueprint, NodeSpec
-from towpath.graph.bodies import NodeBody, StartBody
-from towpath.graph.caching import Cached
-from towpath.graph.contracts import Contract
-from towpath.graph.messages import holds_messages
-from towpath.graph.schema import Schema
-from towpath.graph.subgraphs import FlowCall
-from towpath.graph.updates import UpdateReader, read_input
-from towpath.graph.views import View
+from towpath.graph.history.as_node import apply_fork_update
+from towpath.graph.nodes.body import NodeBody, StartBody
+from towpath.graph.nodes.caching import Cached
+from towpath.graph.nodes.callables import Calls, calls_of
+from towpath.graph.nodes.contracts import Contract
+from towpath.graph.nodes.subgraphs import FlowCall
+from towpath.graph.state.messages import holds_messages
+from towpath.graph.state.schema import Schema
+from towpath.graph.state.updates import UpdateReader, read_input
+from towpath.graph.state.views import View
+from towpath.runtime.flow import Flow
+from towpath.runtime.tasks.options import timed, with_stand_ins
 
 
 @dataclass

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from towpath.execution.diagnostics import warn
+from towpath.system.diagnostics import warn
 
 _UNSUPPORTED = {
     "transformers": 'They belong to stream v3: use stream(version="v2") or astream_events.',

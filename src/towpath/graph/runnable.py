@@ -5,11 +5,11 @@ from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from towpath.common.imports import if_imported
 from towpath.core.errors import InvalidInputError
-from towpath.core.packages import if_imported
 from towpath.core.plan import DEFAULT_CONCURRENCY
-from towpath.execution.flow import AnyConfig
-from towpath.graph.threads import GraphThreads
+from towpath.graph.history.state_api import GraphThreads
+from towpath.runtime.flow import AnyConfig
 
 Configs = AnyConfig | Sequence[AnyConfig]
 
@@ -114,7 +114,7 @@ class RunnableMethods(GraphThreads, _Borrowed):
         return self._json_schema(self._program.output.source, "output")
 
     def get_context_jsonschema(self) -> dict[str, Any] | None:
-        from towpath.graph.json_schemas import own_json_schema
+        from towpath.graph.state.json_schemas import own_json_schema
 
         return None if self.context_schema is None else own_json_schema(self.context_schema)
 
@@ -137,12 +137,12 @@ class RunnableMethods(GraphThreads, _Borrowed):
         return GraphRunnable(self)
 
     def _model(self, which: str) -> Any:
-        from towpath.graph.json_schemas import model_of
+        from towpath.graph.state.json_schemas import model_of
 
         return model_of(getattr(self._program, which).source, self.get_name(which))
 
     def _json_schema(self, source: Any, which: str) -> dict[str, Any]:
-        from towpath.graph.json_schemas import json_schema_of
+        from towpath.graph.state.json_schemas import json_schema_of
 
         return json_schema_of(source, self.get_name(which))
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
-from towpath.core.commands import INTERRUPT, Interrupt
-from towpath.core.typevars import StateT, Subscriptable
+from towpath.common.generics import StateT, Subscriptable
+from towpath.core.state.questions import INTERRUPT, Interrupt
 
 All = Literal["*"]
 

@@ -3,21 +3,27 @@
 A stream holds its thread while its reader has the floor, and that reader may never come back. So
 the lease is *parked* meanwhile. A parked lease gives way at once to its own reader, and after a
 moment to anybody else in the process. It is not renewed, so for other processes it runs out.
+
+Who holds a lease, and whether that process is known to be gone.
+
+An owner is written as "machine/pid/birth/claim". The birth tells a process from a later one with
+the same pid. The claim tells one lease of a process from its others.
 """
 
 import os
+import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from towpath.core.errors import JournalError, LeaseLostError
-from towpath.journal import owners
-from towpath.journal.base import Holder, Journal, Lease, lease_lost
-from towpath.journal.clock import pauses
-from towpath.journal.scheduler import scheduler
-from towpath.journal.warm import WarmThreads
+from towpath.journal.protocols import Holder, Journal, Lease, lease_lost
+from towpath.journal.state.cache import WarmThreads
+from towpath.system.clock import pauses
+from towpath.system.scheduler import scheduler
 
 DEFAULT_LEASE_SECONDS = 15.0
 PARKING_SECONDS = 2.0
@@ -56,17 +62,17 @@ class Keeper:
         holder, oust = self.journal.holder(thread), None
         has_given_way = holder is not None and _gives_way(holder.owner, reader)
         if holder is not None:
-            if has_given_way or owners.is_gone(holder.owner):
+            if has_given_way or is_gone(holder.owner):
                 oust = holder.owner
             elif holder.seconds_left > 0:
                 return None
-        owner = owners.new_owner()
+        owner = new_owner()
         lease = None
         try:
             lease = self.journal.claim(thread, owner, self._seconds, oust)
         finally:
             if lease is None:
-                owners.retire(owner)
+                retire_owner(owner)
         if lease is not None:
             self._keep(lease, owner)
             if holder is not None and not has_given_way:
@@ -127,7 +133,7 @@ class Keeper:
     def ring(self, thread: str) -> None:
         """If this very process has the thread, let it read its mail now."""
         holder = self.journal.holder(thread)
-        if holder is not None and owners.is_this_process(holder.owner):
+        if holder is not None and is_this_process(holder.owner):
             _listeners.get(holder.owner, lambda has_mail: None)(True)
 
     def live_holder(self, thread: str) -> Holder | None:
@@ -144,7 +150,7 @@ class Keeper:
             with suppress(JournalError):
                 self.journal.release(lease)
         finally:
-            owners.retire(owner)
+            retire_owner(owner)
 
     def _forget(self) -> None:
         """A forked child has its parent's memory, but neither its leases nor its threads."""
@@ -196,7 +202,7 @@ def _tell(listener: Listener) -> None:
 
 
 def is_live(holder: Holder) -> bool:
-    return holder.seconds_left > 0 and not owners.is_gone(holder.owner)
+    return holder.seconds_left > 0 and not is_gone(holder.owner)
 
 
 def _is_left(owner: str) -> bool:
@@ -213,3 +219,93 @@ def _gives_way(owner: str, reader: object) -> bool:
         return False
     parking.give_way()
     return True
+
+
+_OWNER = re.compile(r"(?P<machine>.*)/(?P<pid>[0-9]{1,9})/(?P<birth>[^/]*)/[^/]*")
+_live_owners: set[str] = set()
+
+
+def new_owner() -> str:
+    owner = f"{_this_process(os.getpid())}/{os.urandom(6).hex()}"
+    _live_owners.add(owner)
+    return owner
+
+
+def retire_owner(owner: str) -> None:
+    _live_owners.discard(owner)
+
+
+def is_this_process(owner: str) -> bool:
+    return owner.rpartition("/")[0] == _this_process(os.getpid())
+
+
+def is_local(owner: str) -> bool:
+    """Tell whether the owner's process can be looked up from here."""
+    parts = _OWNER.fullmatch(owner)
+    return parts is not None and parts["machine"] == _machine() and sys.platform != "win32"
+
+
+def is_gone(owner: str) -> bool:
+    """False whenever it cannot be known, as for another machine: the lease must then expire."""
+    if is_this_process(owner):
+        return owner not in _live_owners
+    parts = _OWNER.fullmatch(owner)
+    if parts is None or not is_local(owner):
+        return False
+    pid, birth = int(parts["pid"]), parts["birth"]
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    state, actual_birth = _state_and_birth(pid)
+    return state in ("Z", "X") or actual_birth not in ("", birth)
+
+
+def describe_owner(owner: str) -> str:
+    if (parts := _OWNER.fullmatch(owner)) is None:  # The lease's row is damaged.
+        return "an unknown process"
+    return f"process {parts['pid']} on {parts['machine'].partition(' ')[0]}"
+
+
+@cache
+def _this_process(pid: int) -> str:
+    return f"{_machine()}/{pid}/{_state_and_birth(pid)[1]}"
+
+
+@cache
+def _machine() -> str:
+    """Equal for two processes only if a pid means the same to both, so not across containers."""
+    import socket
+
+    # Machines share host names, so with nothing better this process is a machine of its own.
+    return f"{socket.gethostname()} {_process_table_id() or os.urandom(16).hex()}"
+
+
+def _process_table_id() -> str:
+    """Return what tells this boot and container from all others, or "" if nothing does."""
+    if sys.platform == "darwin":
+        import subprocess
+
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["/usr/sbin/sysctl", "-n", "kern.bootsessionuuid"]
+            return subprocess.check_output(command, text=True, timeout=5).strip()
+    with suppress(OSError):
+        boot = _read("/proc/sys/kernel/random/boot_id").decode().strip()
+        return f"{boot} {os.stat('/proc/self/ns/pid').st_ino}"
+    return ""
+
+
+def _state_and_birth(pid: int) -> tuple[str, str]:
+    """From Linux's /proc, which also shows a killed process that its parent has not reaped."""
+    try:
+        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
+    except OSError:
+        return "", ""
+    return (fields[0], fields[19]) if len(fields) > 19 else ("", "")
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()

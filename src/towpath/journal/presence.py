@@ -7,8 +7,8 @@ from typing import NamedTuple
 import ormsgpack
 
 from towpath.core.status import AT_WORK, RunStatus
-from towpath.journal import owners
-from towpath.journal.base import FlowId, Journal, RunRow, is_of
+from towpath.journal.leases import is_gone
+from towpath.journal.protocols import FlowId, Journal, RunRow, is_of
 
 KIND = "worker"
 EVERY_SECONDS = 10.0
@@ -39,7 +39,7 @@ def workers_of(journal: Journal, tidy: bool = False) -> list[Presence]:
     present = []
     for owner, note in journal.notes(KIND, skip_damaged=True).items():
         seen_at, flows, refused = ormsgpack.unpackb(note)
-        if time.time() < expiry_of(note) and not owners.is_gone(owner):
+        if time.time() < expiry_of(note) and not is_gone(owner):
             present.append(Presence(seen_at, {(name, version) for name, version in flows}, refused))
         elif tidy:
             journal.put_note(KIND, owner, None)

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from towpath.execution.runtime import get_config, get_store, get_stream_writer
 from towpath.langgraph._absent import fallback_for
+from towpath.runtime.tasks.api import get_config, get_store, get_stream_writer
 
 __all__ = ["get_config", "get_store", "get_stream_writer"]
 

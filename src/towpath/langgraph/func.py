@@ -1,5 +1,5 @@
 """As `langgraph.func`."""
 
-from towpath.graph.functional import entrypoint, task
+from towpath.graph.functional.decorators import entrypoint, task
 
 __all__ = ["entrypoint", "task"]

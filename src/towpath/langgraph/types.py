@@ -2,15 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from towpath.core.commands import Command, Interrupt, Overwrite, Send
-from towpath.core.retry import RetryPolicy
-from towpath.core.timeouts import TimeoutPolicy
-from towpath.execution.asking import interrupt
-from towpath.execution.call import Durability
-from towpath.execution.runtime import StreamWriter
-from towpath.execution.tap import StreamMode
-from towpath.graph.caching import CachePolicy
-from towpath.graph.savers import Checkpointer
+from towpath.core.policies.retry import RetryPolicy
+from towpath.core.policies.timeout import TimeoutPolicy
+from towpath.core.state.questions import Interrupt
+from towpath.core.superstep.commands import Command, Overwrite, Send
+from towpath.graph.history.savers import Checkpointer
+from towpath.graph.nodes.caching import CachePolicy
 from towpath.graph.types import (
     All,
     CheckpointPayload,
@@ -32,6 +29,10 @@ from towpath.graph.types import (
     omit_payload,
 )
 from towpath.langgraph._absent import fallback_for
+from towpath.runtime.interrupts.api import interrupt
+from towpath.runtime.options import Durability
+from towpath.runtime.streaming.subscription import StreamMode
+from towpath.runtime.tasks.api import StreamWriter
 
 __all__ = [
     "All",

@@ -1,5 +1,5 @@
 """As `langgraph.typing`."""
 
-from towpath.core.typevars import ContextT, InputT, OutputT, StateT
+from towpath.common.generics import ContextT, InputT, OutputT, StateT
 
 __all__ = ["ContextT", "InputT", "OutputT", "StateT"]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from towpath.core.status import TaskStatus
-from towpath.engine.timeline import Branch, FlowRun
+from towpath.engine.read.timeline import Branch, FlowRun
 from towpath.reports.report import attempts_of
 
 _NEVER = -math.inf

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from towpath.core.channels import as_overwrite
-from towpath.core.dag_plan import DagPlan
+from towpath.common.text import did_you_mean, listing
+from towpath.core.dag.plan import DagPlan
 from towpath.core.errors import InvalidInputError, LimitError
-from towpath.core.input_types import InputType, Place, misfit_in, spelled
-from towpath.core.limits import DEFAULT_LIMITS
-from towpath.core.names import did_you_mean, listing
+from towpath.core.inputs.types import InputType, Place, misfit_in, spelled
 from towpath.core.plan import Plan
-from towpath.core.step_plan import StepPlan
-from towpath.execution.diagnostics import warn
+from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.core.superstep.channels import as_overwrite
+from towpath.core.superstep.plan import StepPlan
 from towpath.reports.untyped import Untyped, read_as
+from towpath.system.diagnostics import warn
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _BOOLEANS |= {"1": True, "0": False}

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from towpath.core.names import without_items
 from towpath.core.status import TaskStatus
+from towpath.core.task import without_items
+from towpath.engine.read.timeline import Timeline
 from towpath.engine.records import TaskInfo
-from towpath.engine.timeline import Timeline
-from towpath.execution.execution import is_in_a_task_call
+from towpath.runtime.context import is_in_a_task_call
 
 _S = TaskStatus
 _MOST_TELLING_FIRST = (

@@ -1,12 +1,12 @@
 """How long a DAG's run may still take, by the estimates that order its tasks."""
 
-from towpath.core.forecast import Cost, costs_of, ranks_of
+from towpath.core.dag.priority import Cost, costs_of, ranks_of
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.core.status import SETTLED, TaskStatus
+from towpath.engine.read.timeline import Branch, Timeline
 from towpath.engine.records import TaskInfo
-from towpath.engine.timeline import Branch, Timeline
-from towpath.journal.base import ROOT, Journal
-from towpath.journal.durations import learned_durations
+from towpath.journal.log.durations import learned_durations
+from towpath.journal.protocols import ROOT, Journal
 
 
 def seconds_left(timeline: Timeline, journal: Journal, flow_name: str) -> float | None:

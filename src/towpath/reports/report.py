@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import Any
 
-from towpath.core.commands import ROOT_KEY, START
-from towpath.core.dag_plan import DagPlan
+from towpath.core.dag.plan import DagPlan
 from towpath.core.failure import Failure
 from towpath.core.status import AT_WORK, RunStatus
-from towpath.engine.follower import Follower
+from towpath.core.superstep.commands import ROOT_KEY, START
+from towpath.engine.read.results import failure_of, result_of, state_of
+from towpath.engine.read.tail import Follower
+from towpath.engine.read.timeline import Timeline
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
-from towpath.engine.results import failure_of, result_of, state_of
 from towpath.engine.run import Run
-from towpath.engine.timeline import Timeline
-from towpath.journal.base import RunRow
-from towpath.journal.clock import moment
 from towpath.journal.leases import Keeper
+from towpath.journal.protocols import RunRow
 from towpath.reports.values import public_fields
+from towpath.system.clock import moment
 
 
 @dataclass

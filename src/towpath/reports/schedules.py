@@ -3,7 +3,7 @@
 from typing import Any
 
 from towpath.engine.releases import Release, release_of
-from towpath.engine.schedule_handle import ScheduleHandle
+from towpath.engine.schedules.handle import ScheduleHandle
 from towpath.journal.presence import workers_of
 
 

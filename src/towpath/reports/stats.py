@@ -6,14 +6,14 @@ from heapq import nlargest
 from typing import Any
 
 from towpath.core.errors import DamagedJournalError
-from towpath.core.names import without_items
 from towpath.core.status import ENDED, RunStatus, TaskStatus
-from towpath.engine.follower import Follower
-from towpath.engine.timeline import Branch, descendants, is_shown
-from towpath.execution.diagnostics import warn
-from towpath.journal.base import Journal, RunRow
+from towpath.core.task import without_items
+from towpath.engine.read.tail import Follower
+from towpath.engine.read.timeline import Branch, descendants, is_shown
+from towpath.journal.protocols import Journal, RunRow
 from towpath.reports.critical_path import critical_path
 from towpath.reports.report import attempts_of, has_had_trouble
+from towpath.system.diagnostics import warn
 
 DEFAULT_RUNS = 1000
 

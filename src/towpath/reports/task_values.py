@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from towpath.core.commands import Timed
 from towpath.core.events import Checkpoint, Event, StepAmended, TaskCompleted
-from towpath.engine.results import in_order
-from towpath.engine.timeline import Branch
-from towpath.journal.base import ROOT, RunRow
-from towpath.journal.reader import ThreadReader
-from towpath.journal.steps import History
+from towpath.core.superstep.commands import Timed
+from towpath.engine.read.results import in_order
+from towpath.engine.read.timeline import Branch
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import ROOT, RunRow
+from towpath.journal.state.history import History
 
 
 def input_of(reader: ThreadReader, run: RunRow, branch: Branch) -> dict[str, Any] | None:

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from towpath.core.commands import OVERWRITE
-from towpath.core.input_types import TEXT, InputType, Place, is_among, spelled
-from towpath.execution.diagnostics import warn
+from towpath.core.inputs.types import TEXT, InputType, Place, is_among, spelled
+from towpath.core.superstep.commands import OVERWRITE
+from towpath.system.diagnostics import warn
 
 _WHOLE_NUMBER = re.compile(r"[-+]?[0-9]{1,4000}")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")

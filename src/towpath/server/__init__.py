@@ -1,6 +1,6 @@
 """The HTTP API and Studio."""
 
-from towpath.core.packages import needing
+from towpath.system.extras import needing
 
 _PACKAGES = "fastapi uvicorn sse-starlette jinja2 prometheus-client fast-sugiyama"
 

@@ -7,19 +7,20 @@ from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.security import HTTPBearer
 from sse_starlette import EventSourceResponse
 
+from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import (
     InvalidInputError,
     LimitError,
     SerializationError,
     UnknownInterruptError,
 )
-from towpath.core.names import did_you_mean, is_storable, listing
+from towpath.core.names import is_storable
 from towpath.core.status import ENDED
 from towpath.engine.engine import Engine
-from towpath.engine.forking import UnknownPointError
+from towpath.engine.forks.fork import UnknownPointError
 from towpath.engine.run import Run
-from towpath.engine.schedule_handle import ScheduleHandle
-from towpath.engine.schedules import stored_schedule
+from towpath.engine.schedules.handle import ScheduleHandle
+from towpath.engine.schedules.schedule import stored_schedule
 from towpath.reports.inputs import typed_input, typed_update
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.schedules import schedule_facts

@@ -14,7 +14,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.exposition import choose_encoder
 
 from towpath.core.errors import InvalidInputError
-from towpath.core.limits import HTTP_BODY_BYTES, check_count
+from towpath.core.policies.limits import HTTP_BODY_BYTES, check_count
 from towpath.engine.engine import Engine
 from towpath.engine.metrics import enable_metrics, queue_metrics
 from towpath.server import api, errors

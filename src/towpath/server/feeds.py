@@ -16,12 +16,12 @@ from sse_starlette import ServerSentEvent
 
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
-from towpath.engine.follower import Follower
+from towpath.engine.read.output import Chunk, chunks_of
+from towpath.engine.read.tail import Follower
 from towpath.engine.records import Event
-from towpath.engine.remarks import Chunk, chunks_of
-from towpath.execution.remarks import MOST_CHUNKS
-from towpath.journal.base import Journal, RunRow
+from towpath.journal.protocols import Journal, RunRow
 from towpath.reports.values import excerpt, public_fields, to_json
+from towpath.runtime.streaming.persist import MOST_CHUNKS
 
 Position = tuple[int, int]
 """An event's number and 0, or for a chunk the number of the event before it and its own."""

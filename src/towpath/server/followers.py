@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
-from towpath.engine.follower import Follower
+from towpath.engine.read.tail import Follower
 from towpath.engine.records import Event
 from towpath.engine.run import Run
 from towpath.reports.report import Report

@@ -5,8 +5,8 @@ from typing import Any
 from towpath.core.errors import InvalidInputError
 from towpath.engine.engine import Engine
 from towpath.engine.releases import release_of
-from towpath.execution.flow import Flow
-from towpath.journal.base import RunRow
+from towpath.journal.protocols import RunRow
+from towpath.runtime.flow import Flow
 from towpath.server.errors import FieldError
 from towpath.server.models import RunFilter
 

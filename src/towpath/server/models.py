@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
 
-from towpath.core.limits import DEFAULT_LIMITS
 from towpath.core.names import is_storable
+from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.status import RunStatus
 
 _LONGEST_BYTES = 2048  # What PostgreSQL can index.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from towpath.core.commands import NOTHING
 from towpath.core.errors import TowpathError
+from towpath.core.values import NOTHING
 
 Namespace = tuple[str, ...]
 Fields = Literal[False] | list[str] | None

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from towpath.core.limits import DEFAULT_LIMITS
-from towpath.core.typevars import Subscriptable
+from towpath.common.generics import Subscriptable
+from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from operator import mul
 from typing import Any
 
-from towpath.core.packages import needing
 from towpath.store.base import Fields, IndexConfig
 from towpath.store.offloading import to_thread
+from towpath.system.extras import needing
 
 Vector = list[float]
 

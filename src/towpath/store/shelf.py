@@ -11,9 +11,8 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from towpath.core.errors import TowpathError
-from towpath.core.limits import DEFAULT_LIMITS
+from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.values import shallow_copy
-from towpath.journal.clock import moment
 from towpath.journal.codec.decoding import decode_leniently
 from towpath.journal.codec.encoding import Codec
 from towpath.store.base import (
@@ -33,6 +32,7 @@ from towpath.store.cursors import Cursors
 from towpath.store.embedding import Embedder, Vector, similarity
 from towpath.store.filters import fits, passes
 from towpath.store.offloading import to_thread
+from towpath.system.clock import moment
 
 T = TypeVar("T")
 

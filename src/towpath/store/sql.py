@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Self
 import ormsgpack
 
 from towpath.core.errors import JournalError
-from towpath.journal.connections import database_behind
-from towpath.journal.database import Database, Execute, insert_values
-from towpath.journal.location import check_same_schema
-from towpath.journal.sql import SqlJournal
-from towpath.journal.tables import ITEMS, name_digest, real
+from towpath.journal.backends.sql.database import Database, Execute, insert_values
+from towpath.journal.backends.sql.journal import SqlJournal
+from towpath.journal.backends.sql.tables import ITEMS, name_digest, real
+from towpath.journal.backends.sqlite.connections import database_behind
+from towpath.journal.open import check_same_schema
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
 from towpath.store.offloading import to_thread
 from towpath.store.shelf import Row, Shelf, prefixes_of
@@ -267,7 +267,7 @@ class _AsyncSqlStore(_SqlStore):
 
 
 def _postgres(source: Any) -> Database:
-    from towpath.journal.postgres import PostgresDatabase
+    from towpath.journal.backends.postgres.database import PostgresDatabase
 
     return PostgresDatabase(source)
 

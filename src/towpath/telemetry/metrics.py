@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from towpath.core.packages import needing
 from towpath.core.status import RunStatus
-from towpath.journal.base import Journal
+from towpath.journal.protocols import Journal
+from towpath.system.extras import needing
 
 with needing("prometheus-client", "Counting metrics", "telemetry"):
     from prometheus_client import Counter, Gauge, Histogram

@@ -36,9 +36,9 @@ from temporalio.service import RPCError
 
 from towpath.core.errors import InvalidInputError, JournalError
 from towpath.engine.engine import Engine
-from towpath.engine.worker import Worker, log
-from towpath.journal.base import FlowId, RunRow
-from towpath.journal.reader import ThreadReader
+from towpath.engine.workers.worker import Worker, log
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import FlowId, RunRow
 from towpath.temporal.workflow import ACTIVITY, WAKE, WORKFLOW, ThreadWorkflow, Wake
 
 _MOST_SIGNALLED = 1000

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from towpath.core.duration import Duration, seconds
+from towpath.common.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError
-from towpath.journal.clock import SystemClock
+from towpath.system.clock import SystemClock
 
 
 class Clock(SystemClock):

@@ -12,13 +12,13 @@ from towpath.core.errors import JournalError
 from towpath.core.status import RunStatus
 from towpath.engine.engine import Engine
 from towpath.engine.run import Run
-from towpath.execution.effect_calls import call_listener
-from towpath.execution.flow import Flow
-from towpath.journal.base import (
+from towpath.journal.backends.memory import MemoryJournal
+from towpath.journal.protocols import (
     Append,
     Lease,
 )
-from towpath.journal.memory import MemoryJournal
+from towpath.runtime.effects.call import call_listener
+from towpath.runtime.flow import Flow
 from towpath.testing.clock import Clock
 
 Moment = Literal["before", "after"]

@@ -7,7 +7,7 @@ from typing import Any
 import ormsgpack
 
 from towpath.core.errors import LimitError, SerializationError
-from towpath.core.limits import Limits
+from towpath.core.policies.limits import Limits
 from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec import registry
 from towpath.journal.codec.attributes import attribute_reader

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from towpath.core.packages import if_imported
+from towpath.common.imports import if_imported
 from towpath.journal.codec.attributes import attribute_reader, set_attributes
 from towpath.journal.codec.form import Fixed, Form
 from towpath.journal.codec.records import lacks_field

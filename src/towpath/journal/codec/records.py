@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from towpath.core.packages import if_imported
+from towpath.common.imports import if_imported
 from towpath.journal.codec.attributes import adds_only_attributes, attribute_reader, set_attributes
 from towpath.journal.codec.form import Form, Unavailable
 from towpath.journal.codec.registry import find_class

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from towpath.core.commands import Several, Timed
+from towpath.core.superstep.commands import Several, Timed
 from towpath.journal.codec.fingerprints import fingerprint_of
 from towpath.journal.codec.form import Unavailable
 from towpath.journal.codec.libraries import forms_of_library

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from towpath.core.packages import if_imported
+from towpath.common.imports import if_imported
 from towpath.journal.codec.attributes import adds_only_attributes, attribute_reader, set_attributes
 from towpath.journal.codec.form import Form
 from towpath.journal.codec.registry import find_class

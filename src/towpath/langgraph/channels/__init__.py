@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from towpath.core.channels import (
+from towpath.core.superstep.channels import (
     AnyValue,
     BaseChannel,
     BinaryOperatorAggregate,

@@ -1,5 +1,5 @@
 """As `langgraph.channels.any_value`."""
 
-from towpath.core.channels import AnyValue
+from towpath.core.superstep.channels import AnyValue
 
 __all__ = ["AnyValue"]

@@ -1,5 +1,5 @@
 """As `langgraph.channels.binop`."""
 
-from towpath.core.channels import BinaryOperatorAggregate
+from towpath.core.superstep.channels import BinaryOperatorAggregate
 
 __all__ = ["BinaryOperatorAggregate"]

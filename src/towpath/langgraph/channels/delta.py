@@ -1,5 +1,5 @@
 """As `langgraph.channels.delta`."""
 
-from towpath.core.channels import DeltaChannel
+from towpath.core.superstep.channels import DeltaChannel
 
 __all__ = ["DeltaChannel"]

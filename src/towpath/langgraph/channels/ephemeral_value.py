@@ -1,5 +1,5 @@
 """As `langgraph.channels.ephemeral_value`."""
 
-from towpath.core.channels import EphemeralValue
+from towpath.core.superstep.channels import EphemeralValue
 
 __all__ = ["EphemeralValue"]

@@ -1,5 +1,5 @@
 """As `langgraph.channels.last_value`."""
 
-from towpath.core.channels import LastValue
+from towpath.core.superstep.channels import LastValue
 
 __all__ = ["LastValue"]

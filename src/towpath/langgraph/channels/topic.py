@@ -1,5 +1,5 @@
 """As `langgraph.channels.topic`."""
 
-from towpath.core.channels import Topic
+from towpath.core.superstep.channels import Topic
 
 __all__ = ["Topic"]

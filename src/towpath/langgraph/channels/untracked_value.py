@@ -1,5 +1,5 @@
 """As `langgraph.channels.untracked_value`."""
 
-from towpath.core.channels import UntrackedValue
+from towpath.core.superstep.channels import UntrackedValue
 
 __all__ = ["UntrackedValue"]

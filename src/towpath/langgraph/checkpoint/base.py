@@ -1,6 +1,6 @@
 """As `langgraph.checkpoint.base`."""
 
-from towpath.graph.savers import (
+from towpath.graph.history.savers import (
     BaseCheckpointSaver,
     Checkpoint,
     CheckpointMetadata,

@@ -1,6 +1,6 @@
 """As `langgraph.checkpoint.memory`."""
 
-from towpath.graph.savers import BaseCheckpointSaver, InMemorySaver
+from towpath.graph.history.savers import BaseCheckpointSaver, InMemorySaver
 
 MemorySaver = InMemorySaver
 

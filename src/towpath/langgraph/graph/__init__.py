@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from towpath.core.commands import END, START
+from towpath.core.superstep.commands import END, START
 from towpath.graph.builder import StateGraph
-from towpath.graph.messages import MessagesState, add_messages
+from towpath.graph.state.messages import MessagesState, add_messages
 from towpath.langgraph._absent import fallback_for
 
 __all__ = ["END", "START", "MessagesState", "StateGraph", "add_messages"]

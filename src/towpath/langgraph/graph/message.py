@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from towpath.graph.messages import REMOVE_ALL_MESSAGES, Messages, MessagesState, add_messages
+from towpath.graph.state.messages import REMOVE_ALL_MESSAGES, Messages, MessagesState, add_messages
 from towpath.langgraph._absent import fallback_for
 
 __all__ = ["REMOVE_ALL_MESSAGES", "Messages", "MessagesState", "add_messages"]

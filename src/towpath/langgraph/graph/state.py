@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from towpath.core.commands import END, START, Command
+from towpath.core.superstep.commands import END, START, Command
 from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import CompiledStateGraph
 from towpath.langgraph._absent import fallback_for

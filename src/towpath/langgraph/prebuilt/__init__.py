@@ -1,4 +1,4 @@
-from towpath.core.packages import needing
+from towpath.system.extras import needing
 
 with needing("langchain-core", "towpath.langgraph.prebuilt"):
     from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime

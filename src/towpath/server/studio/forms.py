@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from towpath.core.names import listing
+from towpath.common.text import listing
 from towpath.core.plan import Input
-from towpath.execution.flow import Flow
 from towpath.reports.values import excerpt, readable_json
+from towpath.runtime.flow import Flow
 
 Kind = Literal["text", "line", "integer", "number", "choice", "json", "loose"]
 """A loose field holds JSON or, if it is none, text."""

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from heapq import nsmallest
 from typing import NamedTuple
 
-from towpath.core.names import without_items
 from towpath.core.status import AT_WORK, ENDED, TaskStatus
+from towpath.core.task import without_items
+from towpath.engine.read.timeline import Branch, is_shown
 from towpath.engine.records import AttemptInfo, TaskInfo
-from towpath.engine.timeline import Branch, is_shown
 from towpath.reports.critical_path import critical_path
 from towpath.reports.pictures import status_of, urgency
 from towpath.reports.report import Report, attempts_of, has_had_trouble

@@ -10,7 +10,7 @@ from towpath.core.status import RunStatus
 from towpath.engine.engine import Engine
 from towpath.engine.records import EffectInfo, Question
 from towpath.engine.run import Run
-from towpath.journal.base import RunRow
+from towpath.journal.protocols import RunRow
 
 _RUNS_A_PAGE = 50
 _MOST_COUNTED = 100

@@ -10,10 +10,9 @@ from towpath.core.errors import DamagedJournalError
 from towpath.core.names import is_storable
 from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.status import ENDED, RunStatus
-from towpath.engine.results import failure_of
-from towpath.journal.base import Headcount, Journal, RunRow
-from towpath.journal.clock import moment
-from towpath.journal.reader import ThreadReader
+from towpath.engine.read.results import failure_of
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import Headcount, Journal, RunRow
 from towpath.reports.report import shown_status
 from towpath.reports.schedules import schedule_facts
 from towpath.reports.stats import stats_of
@@ -24,6 +23,7 @@ from towpath.server.paths import Segment
 from towpath.server.studio.forms import input_fields
 from towpath.server.studio.inbox import frame_of, inbox_of
 from towpath.server.studio.rendering import page
+from towpath.system.clock import moment
 
 router = APIRouter(include_in_schema=False)
 

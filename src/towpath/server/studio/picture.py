@@ -6,14 +6,14 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
-from towpath.core.commands import END, START
+from towpath.common.text import printable
 from towpath.core.errors import LimitError
-from towpath.core.names import without_items
 from towpath.core.plan import names_in
 from towpath.core.status import TaskStatus
-from towpath.core.text import printable
+from towpath.core.superstep.commands import END, START
+from towpath.core.task import without_items
 from towpath.drawing.outlines import graph_of
-from towpath.engine.timeline import Timeline
+from towpath.engine.read.timeline import Timeline
 from towpath.reports.pictures import latest_turns, outline_of, status_of
 from towpath.reports.report import has_had_trouble
 from towpath.reports.values import to_json

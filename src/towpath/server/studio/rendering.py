@@ -8,9 +8,8 @@ from urllib.parse import quote, unquote, urlencode
 from fastapi import Request, Response
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from towpath.core.names import without_items
-from towpath.core.text import printable
-from towpath.journal.clock import moment
+from towpath.common.text import printable
+from towpath.core.task import without_items
 from towpath.reports.pictures import status_of
 from towpath.reports.report import attempts_of
 from towpath.reports.values import readable_json
@@ -18,6 +17,7 @@ from towpath.reports.words import counted, duration_text, percent
 from towpath.server.paths import own_path
 from towpath.server.studio.forms import answer_fields
 from towpath.server.studio.previews import preview_of
+from towpath.system.clock import moment
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:

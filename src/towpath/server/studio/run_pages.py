@@ -8,13 +8,13 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from markupsafe import Markup
 from pydantic import BaseModel, Field
 
-from towpath.core.names import without_items
+from towpath.common.text import printable
 from towpath.core.status import AT_WORK, ENDED, RunStatus
-from towpath.core.text import printable
+from towpath.core.task import without_items
 from towpath.engine.run import Run
-from towpath.journal.base import ROOT
-from towpath.journal.books import read_book
+from towpath.journal.log.effects import read_book
 from towpath.journal.presence import lacks_worker, workers_of
+from towpath.journal.protocols import ROOT
 from towpath.reports.pictures import status_of
 from towpath.reports.remaining import seconds_left
 from towpath.reports.report import Report

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from heapq import nsmallest
 from itertools import groupby
 
-from towpath.core.names import without_items
-from towpath.core.text import printable
+from towpath.common.text import printable
+from towpath.core.task import without_items
+from towpath.engine.read.output import chunks_of
+from towpath.engine.read.timeline import Branch, is_shown
 from towpath.engine.records import EffectInfo, LogLine
-from towpath.engine.remarks import chunks_of
-from towpath.engine.timeline import Branch, is_shown
 from towpath.reports.pictures import status_of, urgency
 from towpath.reports.report import Report, has_had_trouble
 from towpath.server.studio.previews import preview_of

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from towpath.core.commands import OVERWRITE, START
 from towpath.core.events import Checkpoint
-from towpath.engine.results import in_order
-from towpath.journal.base import ROOT
-from towpath.journal.deltas import readable
-from towpath.journal.steps import History, checkpoint_id
+from towpath.core.superstep.commands import OVERWRITE, START
+from towpath.engine.read.results import in_order
+from towpath.journal.protocols import ROOT
+from towpath.journal.state.deltas import readable
+from towpath.journal.state.history import History, checkpoint_id
 from towpath.reports.pictures import status_of
 from towpath.reports.report import Report
 from towpath.reports.task_values import input_of, output_of

@@ -1,5 +1,5 @@
 """As `langgraph.checkpoint.postgres`."""
 
-from towpath.graph.savers import PostgresSaver
+from towpath.graph.history.savers import PostgresSaver
 
 __all__ = ["PostgresSaver"]

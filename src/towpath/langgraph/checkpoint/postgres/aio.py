@@ -1,5 +1,5 @@
 """As `langgraph.checkpoint.postgres.aio`."""
 
-from towpath.graph.savers import AsyncPostgresSaver
+from towpath.graph.history.savers import AsyncPostgresSaver
 
 __all__ = ["AsyncPostgresSaver"]

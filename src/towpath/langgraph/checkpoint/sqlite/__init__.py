@@ -1,5 +1,5 @@
 """As `langgraph.checkpoint.sqlite`."""
 
-from towpath.graph.savers import SqliteSaver
+from towpath.graph.history.savers import SqliteSaver
 
 __all__ = ["SqliteSaver"]

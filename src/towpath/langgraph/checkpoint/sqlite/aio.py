@@ -1,5 +1,5 @@
 """As `langgraph.checkpoint.sqlite.aio`."""
 
-from towpath.graph.savers import AsyncSqliteSaver
+from towpath.graph.history.savers import AsyncSqliteSaver
 
 __all__ = ["AsyncSqliteSaver"]

@@ -1,0 +1,1 @@
+"""Pure helpers that any layer may use. They know nothing of flows or runs."""

@@ -1,0 +1,110 @@
+"""Joins: how the ways in which a DAG task's dependencies ended decide what becomes of it."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from towpath.core.status import ABORTED, COMPLETED
+from towpath.core.task import TaskState
+
+if TYPE_CHECKING:
+    from towpath.core.dag.plan import DagNode
+
+
+class Verdict(Enum):
+    START = auto()
+    SKIP = auto()
+    ABORT = auto()
+
+
+class Tally:
+    # Defaults live on the class, because a run makes one of these for every task.
+    reason = ""
+    is_won = False
+    _is_decided = False
+    _heard = 0
+    _completed = 0
+    _skipped: str | None = None
+    _racers_heard = 0
+    _racers_excused = 0
+    _failed_racer: str | None = None
+
+    def __init__(self, node: DagNode) -> None:
+        self._node = node
+        self._winners: set[str] = set()
+
+    def count(self, upstream: DagNode, task: TaskState) -> Verdict | None:
+        """Note that one dependency has settled. Gives the verdict once, as soon as it is sure."""
+        failed = task.status is ABORTED and not (upstream.optional and task.gave_up)
+        if upstream.name in self._node.racers:
+            verdict = self._count_racer(upstream.name, task, failed)
+        else:
+            verdict = self._count_other(upstream.name, task, failed)
+        if verdict is None or self._is_decided:
+            return None
+        self._is_decided = True
+        return verdict
+
+    def passes(self, name: str) -> bool:
+        """Whether the task gets this dependency's result. One that lost a race passes None."""
+        return not self._node.quorum or name in self._winners
+
+    @property
+    def losers(self) -> list[str]:
+        node = self._node
+        return [name for name in node.upstream if name in node.racers and name not in self._winners]
+
+    def _count_other(self, name: str, task: TaskState, failed: bool) -> Verdict | None:
+        node = self._node
+        self._heard += 1
+        if failed and node.join != "always":
+            return self._refuse(Verdict.ABORT, f"{name} did not complete")
+        if task.status is COMPLETED or task.status is ABORTED:
+            self._completed += 1
+        else:
+            self._skipped = name
+        if node.quorum:
+            return self._race_verdict()
+        if self._heard < len(node.upstream):
+            return None
+        if node.join == "always" or self._skipped is None:
+            return Verdict.START
+        if node.join == "all" or not self._completed:
+            return self._refuse(Verdict.SKIP, f"{self._skipped} was skipped")
+        return Verdict.START
+
+    def _count_racer(self, name: str, task: TaskState, failed: bool) -> Verdict | None:
+        self._racers_heard += 1
+        if self.is_won:
+            return None
+        if task.status is COMPLETED:
+            self._winners.add(name)
+            self.is_won = len(self._winners) == self._node.quorum
+        elif failed:
+            self._failed_racer = name
+        elif task.status is ABORTED:
+            self._racers_excused += 1
+        return self._race_verdict()
+
+    def _race_verdict(self) -> Verdict | None:
+        node = self._node
+        if not self.is_won:
+            if self._racers_heard < len(node.racers):
+                return None
+            # A failed optional task counts only now, so that it cannot beat a real result.
+            if len(self._winners) + self._racers_excused < node.quorum:
+                if self._failed_racer is not None:
+                    return self._refuse(Verdict.ABORT, f"{self._failed_racer} did not complete")
+                if self._others_have_settled:
+                    return self._refuse(Verdict.SKIP, "too few of its dependencies completed")
+        return Verdict.START if self._others_have_settled else None
+
+    @property
+    def _others_have_settled(self) -> bool:
+        return self._heard == len(self._node.upstream) - len(self._node.racers)
+
+    def _refuse(self, verdict: Verdict, reason: str) -> Verdict:
+        if not self._is_decided:
+            self.reason = reason
+        return verdict

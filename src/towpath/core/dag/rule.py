@@ -1,0 +1,291 @@
+"""The DAG's start rule: a task starts as soon as its own dependencies have settled.
+
+Each task has a tally of how its dependencies ended. When a task settles, the tally of each of its
+dependents moves by one, and may decide that dependent: start it, skip it or abort it. A skip or an
+abort settles it in turn, through a queue and not by recursion. So each edge is visited once.
+
+A race (`join="any"`, or a number) that has been won releases its losers. A task that every one of
+its dependents has released is of no use to anybody: it is stopped, its failure is forgiven, and it
+releases its own dependencies.
+
+Recovery feeds the tallies the same settlements in the same order, so a race has the same winners.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Set
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from towpath.common.text import did_you_mean, listing
+from towpath.core.dag.joins import Tally, Verdict
+from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
+from towpath.core.events import Pause
+from towpath.core.machine import BY_CANCEL, Machine
+from towpath.core.status import ABORTED, COMPLETED, PENDING, SETTLED, RunStatus
+from towpath.core.task import TaskState
+from towpath.core.values import Gathered, Stored, loaded, own_copy, shareable
+
+if TYPE_CHECKING:
+    from towpath.core.dag.plan import DagNode, DagPlan
+
+NO_LONGER_NEEDED = " no longer needs it"
+"""Follows a race's name in the stored reason for dropping one of its losers.
+
+A fork reads it, so it must not change.
+"""
+
+
+class DagRule:
+    """A task's `input` is its dependencies' results, in order, and the run's input."""
+
+    watcher: Callable[[TaskState], None] | None = None  # Told of each task that has run.
+
+    def __init__(self, plan: DagPlan, machine: Machine) -> None:
+        self._plan = plan
+        self._machine = machine
+        self._input: Mapping[str, Any] = {}
+        self._tasks = {name: TaskState(node) for name, node in plan.nodes.items()}
+        self._items: dict[str, dict[int, TaskState]] = {}
+        self._items_open: dict[str, int] = {}
+        self._tallies = {name: Tally(node) for name, node in plan.nodes.items()}
+        self._released: dict[str, set[str]] = {}
+        self._news: deque[TaskState] = deque()
+        self._given_up: list[TaskState] = []
+
+    def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
+        self._launch(input if stored is None else stored, ())
+
+    def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
+        self._warn_of_early_finallys()
+        self._given_up = [task for task in settled if task.gave_up]
+        self._launch(stored, (task for task in settled if task.item is None))
+
+    def find(self, name: str, item: int | None) -> TaskState:
+        if name not in self._tasks:
+            raise IncompatibleFlowError(
+                f"The run has a task {name!r}, and this flow does not."
+                f"{did_you_mean(name, self._tasks)} Resume it with the flow that began it."
+            )
+        if item is None:
+            return self._tasks[name]
+        items = self._items.setdefault(name, {})
+        if item not in items:
+            items[item] = TaskState(self._plan.nodes[name], item)
+        return items[item]
+
+    def replace(self, task: TaskState) -> None:
+        if task.item is None:
+            self._tasks[task.node.name] = task
+        else:
+            self._items[task.node.name][task.item] = task
+
+    def recall(self, task: TaskState, stored: Any) -> None:
+        task.result = stored if task.size is None else self._gather(task)
+
+    def settled(self, task: TaskState) -> None:
+        task.input = None
+        if task.status is ABORTED:
+            self._given_up.append(task)
+        if task.item is None:
+            self._ran(task)
+        else:
+            name = task.node.name
+            self._items_open[name] -= 1
+            if not self._items_open[name]:
+                self._close_group(self._plan.nodes[name])
+        self._spread_news()
+
+    def idle(self) -> None:
+        nodes = self._plan.nodes
+        blamed = [task for task in self._given_up if not self._is_forgiven(nodes[task.node.name])]
+        ending = self._machine.ending
+        if self._machine.is_held:
+            ending.pause(Pause.QUESTION)
+        elif self._machine.is_cancelling:
+            for task in (task for task in blamed if task.is_shielded):
+                self._machine.setup.warn(f"Cleaning up after the cancel failed: {task.failure}")
+            ending.end(RunStatus.CANCELLED)
+        elif blamed:
+            ending.blame(blamed)
+        else:
+            ending.finish()
+
+    def begins_step(self, task: TaskState) -> bool:
+        return not task.attempt
+
+    def cancel(self) -> None:
+        """As `finally` does, a task that joins "always" runs if what it waits for has begun."""
+        entered: set[str] = set()
+        for name in self._plan.order:
+            node, task = self._plan.nodes[name], self._tasks[name]
+            is_kept = node.is_cleanup and not entered.isdisjoint(node.upstream)
+            if is_kept or task.attempt or task.size is not None:
+                entered.add(name)
+            if task.status not in SETTLED and not (node.is_cleanup and name in entered):
+                self._wind_down(node, task)
+        self._spread_news()
+
+    def result(self) -> dict[str, Any]:
+        tasks = self._tasks.items()
+        return {name: loaded(task.result) for name, task in tasks if task.status is COMPLETED}
+
+    def _launch(self, input: Mapping[str, Any], settled: Iterable[TaskState]) -> None:
+        self._input = input
+        self._machine.spend(len(self._tasks))
+        self._news.extend(settled)
+        for node in self._plan.nodes.values():
+            if not node.upstream:
+                self._start(node)
+        self._spread_news()
+
+    def _warn_of_early_finallys(self) -> None:
+        tasks = self._tasks
+        for name, node in self._plan.nodes.items():
+            if node.join == "always" and tasks[name].status is COMPLETED:
+                retried = [each for each in node.upstream if tasks[each].status is PENDING]
+                if retried:
+                    self._machine.setup.warn(
+                        f"Task {name!r} ran before the retry of {listing(retried)}, and finished "
+                        "work does not run again. To have it follow them, start a new run."
+                    )
+
+    def _spread_news(self) -> None:
+        while self._news:
+            task = self._news.popleft()
+            node = self._plan.nodes[task.node.name]
+            for dependent in node.downstream:
+                tally = self._tallies[dependent.name]
+                was_won = tally.is_won
+                verdict = tally.count(node, task)
+                if tally.is_won and not was_won:
+                    self._release(dependent, tally.losers)
+                if verdict is not None:
+                    self._decide(dependent, verdict, tally.reason)
+
+    def _decide(self, node: DagNode, verdict: Verdict, reason: str) -> None:
+        if verdict is Verdict.START:
+            self._start(node)
+        else:
+            self._stop(node, reason, collateral=verdict is Verdict.ABORT)
+
+    def _start(self, node: DagNode) -> None:
+        task = self._tasks[node.name]
+        if task.status in SETTLED:
+            return
+        passes = self._tallies[node.name].passes
+        results = [self._tasks[name].result if passes(name) else None for name in node.depends_on]
+        try:
+            if node.for_each is not None and not self._has_result(node, node.for_each):
+                self._stop(node, f"{node.for_each} gave no items")
+            elif (
+                task.status is PENDING
+                and node.when is not None
+                and not node.when(results, self._input)
+            ):
+                self._stop(node, "its condition was false")
+            elif node.for_each is not None:
+                self._open_group(node, results)
+            else:
+                task.input = (results, self._input)
+                self._machine.offer(task)
+        except (JournalError, UnreadableValueError):
+            raise  # No fault of the task's: the run stays as it is.
+        except Exception as error:
+            self._machine.reject(task, error)
+            self._given_up.append(task)
+            self._news.append(task)
+
+    def _has_result(self, node: DagNode, name: str) -> bool:
+        return self._tallies[node.name].passes(name) and self._tasks[name].status is COMPLETED
+
+    def _stop(self, node: DagNode, reason: str, collateral: bool = False) -> None:
+        task = self._tasks[node.name]
+        if task.status not in SETTLED:
+            for item in self._items.get(node.name, {}).values():
+                self._machine.stop(item, reason, collateral)
+            self._machine.stop(task, reason, collateral)
+            self._news.append(task)
+
+    def _wind_down(self, node: DagNode, task: TaskState) -> None:
+        parts = [task] if task.size is None else self._items.get(node.name, {}).values()
+        for part in parts:
+            self._machine.wind_down(part)
+        left = self._items_open[node.name] = sum(it.status not in SETTLED for it in parts)
+        if not left:
+            self._machine.stop(task, BY_CANCEL)
+            self._news.append(task)
+
+    def _open_group(self, node: DagNode, results: list[Any]) -> None:
+        assert node.for_each is not None
+        position = node.depends_on.index(node.for_each)
+        source = own_copy(results[position])
+        shared = [shareable(None if at == position else it) for at, it in enumerate(results)]
+        inputs = {key: shareable(value) for key, value in self._input.items()}
+        values = _items_of(source, node.for_each, self._machine.tasks_left + 1)
+        self._machine.spend(len(values))
+        if self._tasks[node.name].size is None:
+            self._machine.open_group(self._tasks[node.name], len(values))
+        tasks = [self.find(node.name, item) for item in range(len(values))]
+        self._items_open[node.name] = 0
+        for task, value in zip(tasks, values, strict=True):
+            if task.status not in SETTLED:
+                task.input = ([*shared[:position], value, *shared[position + 1 :]], inputs)
+                self._items_open[node.name] += 1
+                self._machine.offer(task)
+        if not self._items_open[node.name]:
+            self._close_group(node)
+
+    def _close_group(self, node: DagNode) -> None:
+        group = self._tasks[node.name]
+        if self._machine.is_cancelling and not node.is_cleanup:
+            self._stop(node, BY_CANCEL)
+            return
+        items = () if node.optional else self._items.get(node.name, {}).values()
+        failure = next((item.failure for item in items if item.status is ABORTED), None)
+        self._machine.close_group(group, failure)
+        if failure is None:
+            group.result = self._gather(group)
+        self._ran(group)
+
+    def _ran(self, task: TaskState) -> None:
+        self._news.append(task)
+        if self.watcher is not None:
+            self.watcher(task)
+
+    def _gather(self, group: TaskState) -> Gathered:
+        items = self._items.get(group.node.name, {})
+        return Gathered(items[item].result for item in range(group.size or 0))
+
+    def _release(self, race: DagNode, losers: Iterable[str]) -> None:
+        releases = [(race, name) for name in losers]
+        while releases:
+            dependent, name = releases.pop()
+            node = self._plan.nodes[name]
+            released = self._released.setdefault(name, set())
+            if dependent.name in released:
+                continue
+            released.add(dependent.name)
+            if len(released) == len(node.downstream):
+                self._stop(node, race.name + NO_LONGER_NEEDED)
+                releases.extend((node, upstream) for upstream in node.upstream)
+
+    def _is_forgiven(self, node: DagNode) -> bool:
+        released = self._released.get(node.name, ())
+        return node.optional or 0 < len(released) == len(node.downstream)
+
+
+def _items_of(value: Any, source: str, most: int) -> list[Any]:
+    kind = type(value).__name__
+    if isinstance(value, Set):
+        fix = "A set's order changes between processes: return sorted(...)."
+    elif isinstance(value, Mapping):
+        fix = "Return a list of its keys, values or items."
+    elif hasattr(value, "columns"):
+        fix = "Return a list of its rows, columns or parts."
+    elif isinstance(value, str | bytes | bytearray) or not isinstance(value, Iterable):
+        fix = "Return a list."
+    else:
+        return list(islice(value, most))
+    raise TypeError(f"for_each needs a list of items, and {source!r} returned a {kind}. {fix}")

@@ -1,0 +1,1 @@
+"""The types of a flow's inputs as plain data, and checks of values against them."""

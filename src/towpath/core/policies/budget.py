@@ -1,0 +1,111 @@
+"""What a flow may use, and the count of what it has used."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from towpath.common.duration import Duration, seconds
+from towpath.core.errors import BudgetExceededError, InvalidFlowError
+from towpath.core.events import BudgetUsed
+from towpath.core.policies.limits import check_count
+
+_ROUNDING = 1e-9  # So that three times 0.1 does not exceed 0.3.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Budget:
+    """Limits for one run of a flow. All but `steps` also count the flows nested in it."""
+
+    steps: int | None = None
+    """A graph's steps, or a DAG's tasks."""
+    seconds: Duration | None = None
+    """Of running. The time that a run waits for a person, or lies crashed, is not counted."""
+    retries: int | None = None
+    """Of all its tasks together."""
+    cost: float | None = None
+    """The sum of what its tasks give to `get_runtime().spend`."""
+    tokens: int | None = None
+    """Of models, read and written. Agents count theirs, and `spend(tokens=...)` adds others."""
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "retries", "tokens"):
+            if getattr(self, name) is not None:
+                check_count(getattr(self, name), f"A budget's {name}", least=0)
+        if self.seconds is not None:
+            object.__setattr__(self, "seconds", seconds(self.seconds, "seconds"))
+        if self.cost is not None:
+            object.__setattr__(self, "cost", check_cost(self.cost, InvalidFlowError))
+
+
+def check_cost(cost: object, error: type[Exception]) -> float:
+    if not hasattr(cost, "__float__") or not 0 <= (amount := float(cost)) < math.inf:
+        raise error(f"A cost must be a number, 0 or more, not {cost!r:.60}.")
+    return amount
+
+
+class Meter:
+    """One flow's use. `outer` is the meter of the nearest flow around it that has one."""
+
+    def __init__(
+        self, name: str, budget: Budget, outer: Meter | None, used: BudgetUsed, now: float
+    ) -> None:
+        self.flow, self.steps, spent, self.retries, self.cost, self.tokens = used
+        self._name = name
+        self._budget = budget
+        self._outer = outer
+        self._rescued: dict[str, int] = {}
+        self._began = now - spent
+        own = self._began + budget.seconds if isinstance(budget.seconds, float) else math.inf
+        self.deadline: float = own if outer is None else min(own, outer.deadline)
+
+    def chain(self) -> Iterator[Meter]:
+        meter: Meter | None = self
+        while meter is not None:
+            yield meter
+            meter = meter._outer
+
+    def used(self, now: float) -> BudgetUsed:
+        # The step that was refused has not been taken.
+        steps = self.steps if self._budget.steps is None else min(self.steps, self._budget.steps)
+        return BudgetUsed(self.flow, steps, now - self._began, self.retries, self.cost, self.tokens)
+
+    def refusal(self, now: float) -> BudgetExceededError | None:
+        """Why no more work may start."""
+        for meter in self.chain():
+            budget = meter._budget
+            if budget.steps is not None and meter.steps > budget.steps:
+                return meter._exceeded("steps")
+            if budget.cost is not None and meter.cost > budget.cost * (1 + _ROUNDING):
+                return meter._exceeded("cost", f", and has spent {meter.cost:g}")
+            if budget.tokens is not None and meter.tokens > budget.tokens:
+                return meter._exceeded("tokens", f", and has used {meter.tokens}")
+            if isinstance(budget.seconds, float) and now >= meter._began + budget.seconds:
+                return meter._exceeded("seconds")
+        return None
+
+    @property
+    def limits_cost(self) -> bool:
+        return any(meter._budget.cost is not None for meter in self.chain())
+
+    def may_rescue(self, node: str) -> bool:
+        """In one step only. What rescues it runs past the budget, and could lead back to it."""
+        return self._rescued.setdefault(node, self.steps) == self.steps
+
+    def take_retry(self, at: float) -> BudgetExceededError | None:
+        """Count a retry at that time, or say why there can be none."""
+        for meter in self.chain():
+            if meter._budget.retries is not None and meter.retries >= meter._budget.retries:
+                return meter._exceeded("retries")
+        if (refusal := self.refusal(at)) is None:
+            for meter in self.chain():
+                meter.retries += 1
+        return refusal
+
+    def _exceeded(self, part: str, more: str = "") -> BudgetExceededError:
+        return BudgetExceededError(
+            f"{self._name!r} has used up its "
+            f"Budget({part}={getattr(self._budget, part):.12g}){more}. "
+            "To go on, raise the budget, and retry or fork the run."
+        )

@@ -1,0 +1,1 @@
+"""Folds of stored events, each of which answers one kind of question about a run."""

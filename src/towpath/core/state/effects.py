@@ -1,0 +1,237 @@
+"""A run's book: its effects, its cancellation, and what it has used of its budgets.
+
+These belong to the run and not to one flow or step in it, so they are recorded in a scope of their
+own, which recovery reads whole without reading anything else.
+
+An effect goes from `started` to `completed`, `failed` or `unknown`. Only the last is hard: the
+call may or may not have taken hold. It leaves that status through `reconcile`, through another
+call under the same key if it is idempotent, or through a person's word.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from towpath.core.events import (
+    HANDED_OVER,
+    BookEvent,
+    BudgetUsed,
+    CancelRequested,
+    CompensationCompleted,
+    CompensationFailed,
+    CompensationStarted,
+    CrashesForgiven,
+    EffectCompleted,
+    EffectEvent,
+    EffectFailed,
+    EffectLost,
+    EffectRedeclared,
+    EffectStarted,
+    RunCrashed,
+    Site,
+)
+from towpath.core.failure import Failure
+from towpath.core.policies.crashes import CRASH_LIMIT
+
+
+class EffectStatus(StrEnum):
+    """Where an effect, or its compensation, stands."""
+
+    STARTED = "started"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+    COMPENSATING = "compensating"
+    COMPENSATED = "compensated"
+    COMPENSATION_FAILED = "compensation_failed"
+    HANDED_OVER = "handed_over"
+
+
+_E = EffectStatus
+IN_DOUBT = frozenset({_E.STARTED, _E.UNKNOWN})
+IN_FORCE = frozenset({_E.COMPLETED, _E.COMPENSATING, _E.COMPENSATION_FAILED})
+VOID = frozenset({_E.FAILED, _E.COMPENSATED})
+
+
+@dataclass(slots=True, eq=False)
+class EffectRecord:
+    """One call of an effect, with its intent and where it now stands."""
+
+    intent: EffectStarted
+    status: EffectStatus = _E.STARTED
+    result: Any = None
+    failure: Failure | None = None
+    how: str = ""  # These two are those of the event that gave it its status.
+    by: str | None = None
+    crashes: int = 0  # While the closing run was settling its doubt, or undoing it.
+
+    @property
+    def key(self) -> str:
+        return self.intent.key
+
+    @property
+    def idempotency_key(self) -> str:
+        return idempotency_key(self.intent.key, self.intent.generation)
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """What a person may call it, besides its key."""
+        return self.idempotency_key, self.intent.name, self.intent.task
+
+    @property
+    def can_be_settled(self) -> bool:
+        """Without a person."""
+        return self.intent.can_reconcile or self.intent.is_idempotent
+
+    @property
+    def would_repeat(self) -> bool:
+        """If another run did the same: it may stand, and no business key guards it."""
+        return not self.intent.is_business and self.status not in VOID
+
+    @property
+    def needs_a_person(self) -> bool:
+        return self.status is _E.UNKNOWN and not self.can_be_settled
+
+    @property
+    def is_being_closed(self) -> bool:
+        """Whether the run was in the middle of settling its doubt, or of undoing it."""
+        is_settling = self.status is _E.STARTED and self.intent.is_settling
+        return is_settling or self.status is _E.COMPENSATING
+
+    @property
+    def is_given_up(self) -> bool:
+        """Whether closing it has killed the process too often to be tried again."""
+        return self.crashes >= CRASH_LIMIT
+
+    def is_loose(self, is_undoing: bool) -> bool:
+        """Whether the run may not end while it stands so."""
+        must_undo = is_undoing and self.intent.can_undo
+        if self.status is _E.UNKNOWN and self.intent.is_idempotent:
+            # Calling it again is worth it only to undo it: the run has gone on without it.
+            return must_undo or self.intent.can_reconcile
+        return self.status in IN_DOUBT or (must_undo and self.status in IN_FORCE)
+
+
+def idempotency_key(key: str, generation: int) -> str:
+    return key if generation == 1 else f"{key}~{generation}"
+
+
+class Book:
+    """A run's effects, cancellation and budgets, folded from the events that record them."""
+
+    def __init__(self, events: Iterable[BookEvent] = ()) -> None:
+        self.effects: dict[str, EffectRecord] = {}  # Oldest first.
+        self.in_doubt: dict[str, EffectRecord] = {}
+        self.cancellation: CancelRequested | None = None
+        self.used: dict[str, BudgetUsed] = {}
+        self._blocked_sites: Counter[tuple[str, ...]] = Counter()  # With every site around them.
+        self._keys_by_alias: dict[str, dict[str, None]] | None = None  # Made when first needed.
+        self._keys_by_call: dict[tuple[str, ...], dict[str, None]] = {}
+        for event in events:
+            self.add(event)
+
+    def add(self, event: BookEvent) -> None:
+        if isinstance(event, CancelRequested):
+            self.cancellation = self.cancellation or event
+        elif isinstance(event, BudgetUsed):
+            self.used[event.flow] = event
+        elif isinstance(event, RunCrashed):
+            for each in self.effects.values():
+                each.crashes += each.is_being_closed
+        elif isinstance(event, CrashesForgiven):
+            for each in self.effects.values():
+                each.crashes = 0
+        else:
+            self._count(self.effects.get(event.key), -1)
+            record = (
+                self._started(event) if isinstance(event, EffectStarted) else self._moved(event)
+            )
+            self._count(record, 1)
+            if record.status in IN_DOUBT:
+                self.in_doubt[record.key] = record
+            else:
+                self.in_doubt.pop(record.key, None)
+
+    def calls_at(self, site: Site, name: str) -> list[EffectRecord]:
+        """Those under a default key, which earlier attempts at a task have made."""
+        return [self.effects[key] for key in self._keys_by_call.get((*site, name), ())]
+
+    @property
+    def has_call_in_flight(self) -> bool:
+        return any(it.status is _E.STARTED for it in list(self.in_doubt.values()))
+
+    @property
+    def needs_a_person(self) -> bool:
+        return self.is_blocked(())
+
+    def known_as(self, alias: str) -> list[EffectRecord]:
+        """Return the effects that have this name, task or idempotency key."""
+        if self._keys_by_alias is None:
+            self._keys_by_alias = {}
+            for record in self.effects.values():
+                self._index(record)
+        records = (self.effects[key] for key in self._keys_by_alias.get(alias, ()))
+        return [record for record in records if alias in record.aliases]
+
+    def blocking(self) -> list[EffectRecord]:
+        return [record for record in list(self.in_doubt.values()) if record.needs_a_person]
+
+    def is_blocked(self, site: Site) -> bool:
+        """Whether an effect of that task, or of one inside it, waits for a person."""
+        return self._blocked_sites[tuple(site)] > 0
+
+    def loose_ends(self, is_undoing: bool) -> list[EffectRecord]:
+        """Newest first."""
+        return [it for it in list(self.effects.values())[::-1] if it.is_loose(is_undoing)]
+
+    def undone(self) -> list[EffectRecord]:
+        """Those that the run can no longer build on."""
+        return [it for it in self.effects.values() if it.status in (_E.COMPENSATED, _E.HANDED_OVER)]
+
+    def _index(self, record: EffectRecord) -> None:
+        if self._keys_by_alias is not None:
+            for alias in record.aliases:
+                self._keys_by_alias.setdefault(alias, {})[record.key] = None
+
+    def _count(self, record: EffectRecord | None, change: int) -> None:
+        if record is not None and record.needs_a_person:
+            for depth in range(len(record.intent.site) + 1):
+                self._blocked_sites[tuple(record.intent.site[:depth])] += change
+
+    def _started(self, intent: EffectStarted) -> EffectRecord:
+        # One in doubt keeps its place, since it may have happened back then.
+        if (earlier := self.in_doubt.get(intent.key)) is None:
+            self.effects.pop(intent.key, None)
+        crashes = 0 if earlier is None else earlier.crashes
+        record = self.effects[intent.key] = EffectRecord(intent, crashes=crashes)
+        self._index(record)
+        if not intent.is_business:
+            self._keys_by_call.setdefault((*intent.site, intent.name), {})[intent.key] = None
+        return record
+
+    def _moved(self, event: EffectEvent | EffectRedeclared) -> EffectRecord:
+        record = self.effects[event.key]
+        record.how, record.by = getattr(event, "how", ""), getattr(event, "by", None)
+        match event:
+            case EffectCompleted():
+                record.status, record.result, record.failure = _E.COMPLETED, event.result, None
+                record.crashes = 0
+            case EffectFailed():
+                record.status, record.failure = _E.FAILED, event.failure or record.failure
+            case EffectLost():
+                record.status, record.failure = _E.UNKNOWN, event.failure
+            case EffectRedeclared():
+                record.intent = record.intent._replace(
+                    is_idempotent=event.is_idempotent, can_reconcile=event.can_reconcile
+                )
+            case CompensationStarted():
+                record.status = _E.COMPENSATING
+            case CompensationFailed():
+                record.failure = event.failure
+                record.status = _E.COMPENSATION_FAILED if event.is_final else _E.COMPENSATING
+            case CompensationCompleted():
+                record.status = _E.HANDED_OVER if event.how == HANDED_OVER else _E.COMPENSATED
+                record.failure = None
+        return record

@@ -1,0 +1,123 @@
+"""Which questions a run has asked, and which of them are still open.
+
+A question from a nested flow is asked again by each task around it, and answers are recorded with
+the run's own flow. So that flow's events (in a graph, those of its present step) tell all.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from towpath.common.generics import Subscriptable
+from towpath.core.events import (
+    AnswerRefused,
+    Asked,
+    Event,
+    QuestionAnswered,
+    QuestionEvent,
+    QuestionLapsed,
+    QuestionWithdrawn,
+    TaskAsked,
+    TaskCompleted,
+    TaskDropped,
+)
+from towpath.core.status import CANCELLED
+from towpath.core.values import Stored
+
+
+class Questions:
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        self.answers: dict[str, QuestionAnswered] = {}
+        self.refusals: dict[str, str] = {}
+        self.withdrawn: set[str] = set()
+        self.lapsed: set[str] = set()
+        self.ever_asked: dict[str, Asked] = {}
+        self._ids_by_path: dict[str, dict[str, None]] = {}
+        self._by_task: dict[tuple[str, int | None], list[Asked]] = {}
+        self._standing: set[str] = set()  # The ids of `asked()`.
+        self._open: set[str] = set()
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        match event:
+            case TaskAsked():
+                for asked in event.questions:
+                    self.ever_asked[asked[0]] = asked
+                    self.lapsed.discard(asked[0])  # A person's retry asks it anew.
+                    self._ids_by_path.setdefault(asked[1], {})[asked[0]] = None
+                self._replace((event.name, event.item), list(event.questions))
+            case TaskCompleted():
+                self._replace((event.name, event.item), None)
+            case TaskDropped() if event.status is CANCELLED and not event.collateral:
+                self._replace((event.name, event.item), None)
+            case QuestionAnswered():
+                self.answers[event.id] = event
+            case AnswerRefused():
+                self.answers.pop(event.id, None)
+                self.refusals[event.id] = event.reason
+            case QuestionWithdrawn():
+                self.withdrawn.add(event.id)
+            case QuestionLapsed():
+                self.lapsed.add(event.id)
+        if isinstance(event, QuestionEvent):
+            self._review(event.id)
+
+    def _replace(self, task: tuple[str, int | None], questions: list[Asked] | None) -> None:
+        for id, _, _ in self._by_task.get(task, ()):
+            self._standing.discard(id)
+            self._open.discard(id)
+        if questions is None:
+            self._by_task.pop(task, None)
+            return
+        self._by_task[task] = questions
+        for id, _, _ in questions:
+            self._standing.add(id)
+            self._review(id)
+
+    def _review(self, id: str) -> None:
+        if id in self._standing and not self.is_closed(id):
+            self._open.add(id)
+        else:
+            self._open.discard(id)
+
+    def asked(self) -> dict[str, Asked]:
+        """The latest questions of the tasks that have not finished, answered or not."""
+        return {asked[0]: asked for each in self._by_task.values() for asked in each}
+
+    def open(self) -> dict[str, Asked]:
+        return {id: asked for id, asked in self.asked().items() if not self.is_closed(id)}
+
+    @property
+    def has_open(self) -> bool:
+        return bool(self._open)
+
+    def is_open(self, id: str) -> bool:
+        return id in self._open
+
+    def open_ones_called(self, name: str) -> list[str]:
+        """By an id, or by a task's path."""
+        return [id for id in (name, *self._ids_by_path.get(name, ())) if self.is_open(id)]
+
+    def is_closed(self, id: str) -> bool:
+        return id in self.answers or id in self.withdrawn or id in self.lapsed
+
+    def answers_before(self, id: str, only_withdrawn: bool) -> list[Stored]:
+        """Those that its task had been given when it asked this question."""
+        task = self.ever_asked[id][1]
+        earlier = takewhile(id.__ne__, self._ids_by_path[task])
+        kept = (it for it in earlier if it in self.withdrawn or not only_withdrawn)
+        return [self.answers[it].value for it in kept if it in self.answers]
+
+
+INTERRUPT = "__interrupt__"
+
+
+@dataclass(slots=True)
+class Interrupt(Subscriptable):
+    """A question that a run has stopped at."""
+
+    value: Any
+    id: str = "placeholder-id"
+    response_schema: dict[str, Any] | None = None

@@ -1,0 +1,1 @@
+"""The plan and the start rule of a state graph, in which tasks run in steps."""

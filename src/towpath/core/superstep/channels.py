@@ -1,0 +1,136 @@
+"""How a key takes the writes of one step. Each class is also a marker for `Annotated`."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from towpath.common.generics import Subscriptable
+from towpath.core.errors import InvalidUpdateError
+from towpath.core.superstep.commands import OVERWRITE, Overwrite
+from towpath.core.values import NOTHING, shallow_copy
+
+Reducer = Callable[[Any, Any], Any]
+
+# Reducers known to leave their arguments alone, and the quicker forms that do not.
+_IN_PLACE: dict[Any, tuple[type, Reducer]] = {
+    operator.add: (list, operator.iadd),
+    operator.concat: (list, operator.iconcat),
+    operator.or_: (dict, operator.ior),
+}
+
+
+class BaseChannel(Subscriptable):
+    """The type of the markers. It is not for subclassing."""
+
+    _takes_many = True
+    _lapses = False  # It is emptied by a step that does not write it.
+
+    def __init__(self, typ: Any = Any, key: str = "") -> None:
+        self.typ = typ
+
+    def _fold(self, old: Any, writes: list[Any]) -> Any:
+        """The new value. `NOTHING` stands for an empty key, in both directions."""
+        return writes[-1]
+
+
+class LastValue(BaseChannel):
+    """What a key with no marker is: it keeps its value, and takes one write a step."""
+
+    _takes_many = False
+
+
+class AnyValue(BaseChannel):
+    """Takes the last of a step's writes, and keeps it for one step."""
+
+    _lapses = True
+
+
+class _Guarded(BaseChannel):
+    def __init__(self, typ: Any = Any, guard: bool = True) -> None:
+        super().__init__(typ)
+        self._takes_many = not guard
+
+
+class EphemeralValue(_Guarded):
+    """Keeps its value for one step."""
+
+    _lapses = True
+
+
+class UntrackedValue(_Guarded):
+    """Never stored, so it may hold any object, and is empty after a resume."""
+
+
+class Topic(BaseChannel):
+    """A list of the last step's writes or, with `accumulate`, of all writes."""
+
+    def __init__(self, typ: Any = Any, accumulate: bool = False) -> None:
+        super().__init__(typ)
+        self._lapses = not accumulate
+
+    def _fold(self, old: Any, writes: list[Any]) -> Any:
+        items = [] if self._lapses or old is NOTHING else list(old)
+        for write in writes:
+            items += write if isinstance(write, list) else [write]
+        return items or NOTHING
+
+
+class BinaryOperatorAggregate(BaseChannel):
+    """What a key with a reducer is."""
+
+    def __init__(self, typ: Any, operator: Reducer) -> None:
+        super().__init__(typ)
+        self.operator = operator
+
+    def _fold(self, old: Any, writes: list[Any]) -> Any:
+        if (overwrite := _overwrite_among(writes)) is not None:
+            return overwrite.value
+        if old is NOTHING:
+            old, *writes = writes
+        reducer, value = self.operator, shallow_copy(old)
+        for known, (kind, in_place) in _IN_PLACE.items():
+            # Making a new list for each of many Sends would take quadratic time.
+            if reducer is known and all(type(each) is kind for each in (value, *writes)):
+                reducer = in_place
+        for write in writes:
+            value = reducer(value, write)
+        return value
+
+
+class DeltaChannel(BaseChannel):
+    """Its reducer is given all of a step's writes at once. Every key is stored as changes."""
+
+    def __init__(
+        self,
+        reducer: Callable[[Any, Sequence[Any]], Any],
+        typ: Any = None,
+        *,
+        snapshot_frequency: int = 100,
+    ) -> None:
+        super().__init__(typ)
+        self.reducer = reducer
+
+    def _fold(self, old: Any, writes: list[Any]) -> Any:
+        if (overwrite := _overwrite_among(writes)) is not None:
+            return overwrite.value
+        return self.reducer([] if old is NOTHING else shallow_copy(old), writes)
+
+
+def as_overwrite(write: Any) -> Overwrite | None:
+    """It also has two spellings as a dict, for input that has been through JSON."""
+    if type(write) is dict:
+        if len(write) == 1 and OVERWRITE in write:
+            return Overwrite(write[OVERWRITE])
+        kind = write.get("type")
+        if type(kind) is str and kind == OVERWRITE and "value" in write:
+            return Overwrite(write["value"])
+    return write if type(write) is Overwrite else None
+
+
+def _overwrite_among(writes: list[Any]) -> Overwrite | None:
+    found = [it for it in map(as_overwrite, writes) if it is not None]
+    if len(found) > 1:
+        raise InvalidUpdateError(
+            "Can receive only one Overwrite value per super-step. Let one node overwrite the key."
+        )
+    return found[0] if found else None

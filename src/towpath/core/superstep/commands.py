@@ -1,0 +1,98 @@
+"""The values by which a node steers its graph."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from towpath.common.generics import Subscriptable
+from towpath.core.policies.timeout import Timeout, TimeoutPolicy, in_seconds
+from towpath.core.values import NOTHING
+
+N = TypeVar("N")
+
+START = "__start__"
+END = "__end__"
+OVERWRITE = "__overwrite__"
+ROOT_KEY = "__root__"
+"""The one key of a state whose schema has no fields."""
+GOTO_KEY = "__goto__"
+"""In a run's input: where the `Command` that began it goes."""
+
+
+@dataclass(slots=True, unsafe_hash=True, init=False, repr=False)
+class Send:
+    """Run `node` in the next step, with `arg` in place of the state."""
+
+    node: str
+    arg: Any
+    timeout: TimeoutPolicy | None = None
+    """In place of the node's own."""
+
+    def __init__(self, node: str, arg: Any, *, timeout: Timeout = None) -> None:
+        self.node, self.arg = node, arg
+        self.timeout = None if timeout is None else in_seconds(timeout)
+
+    def __repr__(self) -> str:
+        timeout = "" if self.timeout is None else f", timeout={self.timeout!r}"
+        return f"Send(node={self.node!r}, arg={self.arg!r}{timeout})"
+
+
+@dataclass(slots=True)
+class Timed:
+    """The argument of a `Send` that has a time-out."""
+
+    arg: Any
+    timeout: TimeoutPolicy
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Command(Subscriptable, Generic[N]):
+    """A node's result, or a call's input: change the state, go somewhere, or answer a question."""
+
+    PARENT: ClassVar[Literal["__parent__"]] = "__parent__"
+
+    graph: str | None
+    update: Any
+    resume: Any
+    goto: Send | Sequence[Send | N] | N
+
+    def __init__(
+        self,
+        *,
+        graph: str | None = None,
+        update: Any = None,
+        resume: Any = NOTHING,
+        goto: Send | Sequence[Send | N] | N = (),
+    ) -> None:
+        answer = None if resume is NOTHING else resume
+        vars(self).update(graph=graph, update=update, resume=answer, goto=goto)
+        vars(self)["_answers"] = resume is not NOTHING
+        # A LangChain tool turns what it returns into text, unless that is of this class.
+        mixin = getattr(sys.modules.get("langchain_core.messages.tool"), "ToolOutputMixin", None)
+        if mixin is not None and not isinstance(self, mixin):
+            Command.__bases__ = (*Command.__bases__, mixin)
+
+    def __repr__(self) -> str:
+        given = (f"{name}={it!r}" for name, it in vars(self).items() if it and name[0] != "_")
+        return f"Command({', '.join(given)})"
+
+
+def has_answer(command: Command[Any]) -> bool:
+    """None is an answer like any other, so `resume` alone does not tell."""
+    return bool(vars(command)["_answers"])
+
+
+@dataclass(slots=True)
+class Overwrite:
+    """Written to a key, it takes the place of the value and of the step's other writes."""
+
+    value: Any
+    type: Literal["__overwrite__"] = "__overwrite__"
+
+
+@dataclass(slots=True)
+class Several:
+    """The writes of one task that returned the same key more than once."""
+
+    values: list[Any]

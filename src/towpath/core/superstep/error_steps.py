@@ -1,0 +1,76 @@
+"""How a state graph leaves its course: along an error edge, or to clean up after a cancel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from towpath.core.errors import RunCancelledError
+from towpath.core.events import Caught
+from towpath.core.policies.error_edges import targets_on_cancel
+from towpath.core.rule import Host
+from towpath.core.status import COMPLETED, RunStatus
+from towpath.core.superstep.joins import Frontier
+from towpath.core.task import TaskState
+
+if TYPE_CHECKING:
+    from towpath.core.superstep.rule import StepRule
+
+CANCEL = "cancel"
+"""The source of the checkpoints before and after the step that cleans up."""
+
+
+def divert(task: TaskState) -> bool:
+    """Whether an error edge takes over from a task that has given up. It then writes nothing."""
+    if task.routed is not None:
+        task.result = ({}, (task.routed,), (), None)
+    return task.routed is not None
+
+
+def mark_handlers(
+    tasks: Sequence[TaskState], caught: Sequence[tuple[str, Caught]], source: str
+) -> None:
+    """Of several failures that lead to one node, it is told of the first."""
+    by_target = dict(reversed(caught))
+    for task in tasks if by_target else ():
+        if task.item is None and task.node.name in by_target:
+            task.caught, task.cleans_up = by_target[task.node.name], source == CANCEL
+
+
+def as_stored(caught: Caught, host: Host) -> Caught:
+    node, failure, error = caught
+    return node, failure, host.keep(error) if isinstance(error, Exception) else error
+
+
+def clean_up(rule: StepRule) -> None:
+    """All tasks have settled after a cancel. One more step may run, and no edge leads from it."""
+    machine, tasks = rule.machine, rule.tasks
+    has_cleaned = any(task.cleans_up for task in tasks)
+    caught: list[tuple[str, Caught]] = []
+    for task in (task for task in tasks if task.status is not COMPLETED):
+        if has_cleaned:
+            machine.setup.warn(f"Cleaning up after the cancel failed: {task.failure}")
+            continue
+        error = RunCancelledError("The run was cancelled.")
+        cause = (task.node.name, machine.setup.describe(error, machine.path_of(task)), error)
+        caught += [(it, cause) for it in targets_on_cancel((task.main or task.node).error_edges)]
+    if caught or has_cleaned:
+        _keep_writes(rule, caught)
+    if not caught:
+        machine.ending.end(RunStatus.CANCELLED)
+    for task in rule.tasks if caught else ():
+        machine.offer(task)
+
+
+def _keep_writes(rule: StepRule, caught: Sequence[tuple[str, Caught]]) -> None:
+    done = [(task.node.name, task.result[0]) for task in rule.tasks if task.status is COMPLETED]
+    try:
+        rule.state = rule.shown_state = rule.plan.merged(rule.state, done)
+    except Exception as error:
+        rule.machine.setup.warn(f"The writes of the cancelled run's last step are dropped: {error}")
+        done = []
+    written = {key: None for _, writes in done for key in writes}
+    rule.frontier, rule.input = Frontier(rule.plan), None
+    rule.next_step(CANCEL, written, sorted({target for target, _ in caught}), (), caught)
+    if rule.watcher is not None:
+        rule.watcher.stepped(written, rule.last_checkpoint)

@@ -1,0 +1,1 @@
+"""What a person may do to a run: answer, cancel, resolve, retry and migrate."""

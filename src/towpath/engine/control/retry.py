@@ -1,0 +1,41 @@
+"""A person's retry. It only records, so it needs none of the user's code."""
+
+from towpath.core.errors import RunConflictError
+from towpath.core.recovery import check_nothing_undone, retry_events
+from towpath.core.status import ENDED, RunStatus
+from towpath.journal.leases import Keeper
+from towpath.journal.log.effects import read_book
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.protocols import ROOT, Journal, RunRow
+from towpath.journal.state.history import present_events
+
+
+def record_retry(keeper: Keeper, run: RunRow, task: str | None, by: str | None) -> None:
+    journal = keeper.journal
+    _retryable(journal, run)
+    # The owner of a failed run is about to let go. Any other changes what `_retryable` finds.
+    with keeper.holding(run.thread, lambda: _retryable(journal, run)) as lease:
+        writer = ThreadWriter(journal, lease)
+        writer.run = run = _retryable(journal, run)
+        reader = ThreadReader(journal, run.thread)
+        check_nothing_undone(run.id, read_book(reader, run.id))
+        writer.stage(ROOT, retry_events(present_events(reader, run.first_seq), task, by))
+        writer.commit()
+
+
+def _retryable(journal: Journal, run: RunRow) -> RunRow:
+    latest = journal.runs(thread=run.thread, limit=1)[0]
+    if latest.id != run.id:
+        raise RunConflictError(
+            f"Run {run.id!r} cannot be retried: its thread has gone on with run {latest.id!r}."
+        )
+    if latest.status is not RunStatus.FAILED:
+        is_open = latest.status not in ENDED
+        fix = "To carry it on, resume it." if is_open else "To do it again, start a new run."
+        if latest.status is RunStatus.NEEDS_ATTENTION:
+            fix = "Resolve its effects, or resume it to try its compensations again."
+        raise RunConflictError(
+            f"Only a failed run can be retried, and {run.id!r} has status {latest.status}. {fix}"
+        )
+    return latest

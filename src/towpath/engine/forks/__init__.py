@@ -1,0 +1,1 @@
+"""Making a new run from an earlier point of another."""

@@ -1,0 +1,88 @@
+"""A fork and its source's effects. It shares those that it keeps, and repeats none unasked."""
+
+from collections.abc import Collection, Iterable
+
+from towpath.core.errors import RunConflictError
+from towpath.core.events import REUSED, EffectCompleted
+from towpath.core.migrations import former_names
+from towpath.core.state.effects import EffectRecord, EffectStatus
+from towpath.core.status import RunStatus
+from towpath.engine.read.results import dag_events
+from towpath.journal.log.effects import BookWriter, before_joining
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import KeyRow, RunRow
+from towpath.runtime.effects.branching import CheckpointEffects, listed
+
+
+class ForkedEffects(CheckpointEffects):
+    def __init__(self, reader: ThreadReader, run: RunRow, may_repeat: bool) -> None:
+        super().__init__(reader, run.id)
+        self._reader = reader
+        self._run = run
+        self._may_repeat = may_repeat
+        self._kept: list[EffectRecord] = []
+        self._names: dict[str, str] | None = None
+
+    def keep_before(self, seq: int) -> None:
+        """For a graph that goes on from the checkpoint with this number."""
+        self.check_none_undone_before(seq, "")
+        self._keep(self.before(seq), self.repeatable_from(seq))
+
+    def undone_tasks(self) -> set[str]:
+        """A DAG's, which its fork must run again."""
+        return {self._task_of(record) for record in self.book.undone()}
+
+    def keep_of_tasks(self, tasks: Collection[str]) -> None:
+        records = self.book.effects.values()
+        others = (it for it in records if it.would_repeat and self._task_of(it) not in tasks)
+        self._keep((it for it in records if self._task_of(it) in tasks), list(others))
+
+    def share_with(self, books: BookWriter) -> list[KeyRow]:
+        """Record the kept effects in the fork's book, and return the claims to commit with that.
+
+        Then the last of the two runs to fail undoes them, and a succeeded source never does.
+        """
+        source, claims = self._run.id, []
+        for record in self._kept:
+            can_undo = record.intent.can_undo and self._run.status is not RunStatus.SUCCEEDED
+            site = record.intent.site
+            if self._names is not None:  # A DAG's fork has only its present names.
+                site = [self._present_label(record) + "@", *site[1:]]
+            intent = record.intent._replace(is_reused=True, can_undo=can_undo, site=site)
+            for event in (intent, EffectCompleted(record.key, record.result, REUSED, source)):
+                books.record(event, tells_others=False)
+            if can_undo:
+                row = self._reader.journal.key(record.key)
+                row = row or books.row_of(record)._replace(run=source, users=[source])
+                row = before_joining(row, books.run_id)
+                claims.append(row._replace(users=[*row.users, books.run_id]))
+        return claims
+
+    def _keep(self, kept: Iterable[EffectRecord], repeated: list[EffectRecord]) -> None:
+        kept = list(kept)
+        undoing = (EffectStatus.COMPENSATING, EffectStatus.COMPENSATION_FAILED)
+        if self._run.status is RunStatus.COMPENSATING or any(it.status in undoing for it in kept):
+            raise RunConflictError(
+                f"Run {self._run.id!r} is undoing its effects. Fork it once that is done."
+            )
+        if repeated and not self._may_repeat:
+            raise RunConflictError(
+                f"This fork would repeat effects of run {self._run.id!r} that stand: "
+                f"{listed(repeated)}. Fork after them, or allow that with repeat_effects=True "
+                "(--repeat-effects)."
+            )
+        self._kept = [record for record in kept if record.status is EffectStatus.COMPLETED]
+
+    def _present_label(self, record: EffectRecord) -> str:
+        if self._names is None:
+            former = former_names(dag_events(self._reader, self._run))
+            tasks = self._reader.start_of(self._run).shape.load()["tasks"]
+            self._names = {former.get(name, name): name for name in tasks}
+        label = record.intent.site[0].removesuffix("@")
+        name, bracket, item = label.rpartition("[")
+        return self._names.get(label) or self._names.get(name, name) + bracket + item
+
+    def _task_of(self, record: EffectRecord) -> str:
+        label = self._present_label(record)
+        is_item = record.intent.site[0].removesuffix("@") not in (self._names or ())
+        return label.rpartition("[")[0] if is_item else label

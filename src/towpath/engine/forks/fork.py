@@ -1,0 +1,343 @@
+"""A new run from an earlier point of another. It copies stored bytes, so it needs no user code."""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import nullcontext, suppress
+from itertools import zip_longest
+from typing import Any
+
+from towpath.common.text import did_you_mean, listing
+from towpath.core.dag.plan import DagPlan
+from towpath.core.dag.rule import NO_LONGER_NEEDED
+from towpath.core.errors import InvalidInputError, RunConflictError
+from towpath.core.events import (
+    Checkpoint,
+    Event,
+    HistoryPruned,
+    Place,
+    RunStarted,
+    StepAmended,
+    TaskCompleted,
+    TaskDropped,
+    TaskEvent,
+    TaskRenewed,
+    TaskStarted,
+)
+from towpath.core.machine import BY_CANCEL
+from towpath.core.names import check_name
+from towpath.core.plan import Plan
+from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.core.state.effects import Book
+from towpath.core.status import ABORTED
+from towpath.core.superstep.commands import END
+from towpath.core.superstep.error_steps import CANCEL
+from towpath.core.task import label
+from towpath.core.values import Stored
+from towpath.engine.forks.effects import ForkedEffects
+from towpath.engine.forks.input import with_input_update
+from towpath.engine.read.results import dag_events
+from towpath.engine.releases import release_of
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.leases import Keeper
+from towpath.journal.log.effects import BookWriter
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.protocols import ROOT, KeyRow, KeyTakenError, RunRow, is_memory
+from towpath.journal.state.history import History, checkpoint_id, task_id
+from towpath.journal.state.subgraphs import memory_at
+from towpath.runtime.context import new_run_id
+from towpath.runtime.tasks.attempt import join_scope, scope_in
+from towpath.system.diagnostics import warn
+
+_MOST_TRIES = 20
+
+
+class UnknownPointError(InvalidInputError):
+    """A run cannot be forked at the point that was named."""
+
+
+def record_fork(
+    keeper: Keeper,
+    run: RunRow,
+    at: str | int | None,
+    update: Mapping[str, Any],
+    id: str | None,
+    repeat_effects: bool,
+    by: str | None,
+    plan: Plan | None,
+) -> RunRow:
+    journal = keeper.journal
+    id = check_name(id or new_run_id(), "A run's id", DEFAULT_LIMITS, InvalidInputError)
+    if not isinstance(update, Mapping):
+        raise InvalidInputError(
+            f"A fork's update is a dict of names and values, not {update!r:.80}."
+        )
+    is_used = journal.runs(id=id) or journal.runs(thread=id, limit=1)
+    with nullcontext() if is_used else keeper.holding_if_free(id) as lease:
+        if lease is None:
+            raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
+        for _ in range(_MOST_TRIES):
+            reader, writer = ThreadReader(journal, run.thread), ThreadWriter(journal, lease)
+            claims = _Fork(reader, run, writer, id, plan).stage(at, update, repeat_effects, by)
+            with suppress(KeyTakenError):  # The source may have begun to undo what is kept.
+                writer.commit_sharing(claims, run)
+                return journal.runs(id=id)[0]
+            run = next(iter(journal.runs(id=run.id)), run)
+    raise RunConflictError(f"Run {run.id!r} keeps changing. Fork it once it has come to rest.")
+
+
+class _Fork:
+    def __init__(
+        self, reader: ThreadReader, run: RunRow, writer: ThreadWriter, id: str, plan: Plan | None
+    ) -> None:
+        self.writer = writer
+        self._reader = reader
+        self._run = run
+        self._id = id
+        self._plan = plan
+        self._codec = Codec(DEFAULT_LIMITS, portable=reader.journal.is_durable)
+
+    def stage(
+        self, at: str | int | None, update: Mapping[str, Any], repeat_effects: bool, by: str | None
+    ) -> list[KeyRow]:
+        """Stage the new run, and return its claims on the effects that it keeps."""
+        started = self._reader.start_of(self._run)
+        settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
+        started = started._replace(
+            settings=self._codec.store(settings, "`at`"), is_queued=True, line=None, by=by
+        )
+        effects = ForkedEffects(self._reader, self._run, repeat_effects)
+        if started.rule == DagPlan.rule_name:
+            self.writer.stage(ROOT, self._dag_events(started, at, update, effects), self._id)
+        else:
+            places = self._find_checkpoint(at, effects.first_undone if at is None else None)
+            effects.keep_before(places[-1][1])
+            self._stage_graph(started, places, update)
+        self._warn_if_unreleased(started)
+        return effects.share_with(BookWriter(Book(), self._id, self.writer))
+
+    def _warn_if_unreleased(self, started: RunStarted) -> None:
+        release, version = release_of(self._reader.journal, started.flow), started.version or ""
+        if release is not None and version not in (release.stable, release.canary):
+            warn(
+                f"The fork {self._id!r} will run version {version!r} of {started.flow!r}, which is "
+                f"no longer released. To have it run version {release.stable!r}, migrate it before "
+                "it is resumed."
+            )
+
+    def _dag_events(
+        self,
+        started: RunStarted,
+        at: str | int | None,
+        update: Mapping[str, Any],
+        effects: ForkedEffects,
+    ) -> list[Event]:
+        shape = started.shape.load()
+        upstream: dict[str, list[str]] = shape["tasks"]
+        if at is not None and at not in upstream:
+            raise UnknownPointError(
+                f"Run {self._run.id!r} has no task {at!r} to fork at."
+                + (did_you_mean(at, upstream) or f" Its tasks are {listing(upstream)}.")
+            )
+        events, finished = self._task_events()
+        finished -= effects.undone_tasks() - update.keys()
+        finished |= {it.name for it in events if _was_stopped(it)} & update.keys()
+        kept = _kept_tasks(upstream, finished - {at}, update.keys() - shape["inputs"], events)
+        self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
+        effects.keep_of_tasks(kept)
+        inputs = {key: value for key, value in update.items() if key in shape["inputs"]}
+        given = self._stored({key: it for key, it in update.items() if key not in inputs})
+        started = with_input_update(started, inputs, self._plan, self._codec)
+        replaced = given.keys()
+        kept -= replaced
+        reads = shape.get("reads", {})
+        if stale := [it for it in upstream if it in kept and inputs.keys() & reads.get(it, ())]:
+            warn(
+                f"The fork keeps the result of {listing(stale)}, which is from the old input. "
+                f"To have it run again, fork at {stale[0]!r}."
+            )
+        copies = [event for event in events if event.name in kept]
+        for name in (name for name in upstream if name in replaced):
+            copies += [TaskStarted(name, None, 1), TaskCompleted(name, None, 0.0, given[name])]
+        return [started, *copies]
+
+    def _task_events(self) -> tuple[list[TaskEvent], set[str]]:
+        """Those of each task's last life, and the tasks that need not run again."""
+        events: list[TaskEvent] = []
+        renewals: dict[tuple[str, int | None], int] = {}
+        finished: set[str] = set()
+        for event in dag_events(self._reader, self._run):
+            if not isinstance(event, TaskEvent):
+                continue
+            events.append(event)
+            if isinstance(event, TaskRenewed):
+                renewals[event.name, event.item] = len(events)
+            if event.item is None and (isinstance(event, TaskCompleted) or _was_not_needed(event)):
+                finished.add(event.name)
+        lives = enumerate(events)
+        return [it for at, it in lives if at >= renewals.get((it.name, it.item), 0)], finished
+
+    def _find_checkpoint(self, at: str | int | None, before: int | None) -> list[Place]:
+        """It, after those of the graphs around it. Of a task's several turns, the last counts."""
+        reader, names = self._reader, set[str]()
+        paths = {ROOT: ""}
+        found: list[Place] = []
+        for seq, entry, event in reader.forwards(None, *reader.span_of(self._run)):
+            if before is not None and seq > before:
+                break
+            if isinstance(event, HistoryPruned):
+                found, names = [], set()
+            if isinstance(event, RunStarted):
+                paths[entry.scope] = f"{event.path}/" if event.path else ""
+            elif isinstance(event, Checkpoint) and entry.scope in paths:
+                tasks = {paths[entry.scope] + name for task in _tasks(event) for name in task}
+                # The checkpoints of a cancel have left out the tasks that it stopped.
+                is_latest = at is None and event.source != CANCEL
+                is_step = entry.scope == ROOT and (is_latest or str(at) == str(event.step))
+                if is_step or at in tasks or at == checkpoint_id(reader.thread, seq):
+                    found = [*map(tuple, event.within), (entry.scope, seq)]  # type: ignore[list-item]
+                names |= tasks
+        if not found:
+            raise UnknownPointError(
+                f"Run {self._run.id!r} has no checkpoint, step or task {at!r}."
+                + (did_you_mean(at, names) or f" It can be forked at {listing(sorted(names))}.")
+            )
+        return found
+
+    def _stage_graph(
+        self, started: RunStarted, places: list[Place], update: Mapping[str, Any]
+    ) -> None:
+        within: list[Place] = []
+        scope = ROOT
+        for place, inner in zip_longest(places, places[1:]):
+            history = History.back_from(self._reader, *place)
+            if history is None or (step := history.newest()) is None:
+                raise UnknownPointError(
+                    "That checkpoint is inside a DAG or a @task. Fork at the task around it."
+                )
+            start = started if place[0] == ROOT else self._start_of(place[0])
+            parts: list[Checkpoint | StepAmended] = [step.checkpoint, *step.amendments]
+            checkpoint = step.checkpoint._replace(
+                next=sorted(name for part in parts for name in part.next),
+                sends=[send for part in parts for send in part.sends],
+                within=[*within],
+            )
+            if inner is None and update:
+                checkpoint = self._with_update(checkpoint, start, update)
+            seq = self._stage_copy(scope, start, checkpoint, history)
+            within.append((scope, seq))
+            if inner is not None:
+                scope = self._moved_scope(checkpoint, place, inner[0], (scope, seq))
+        self._stage_memories(places)
+
+    def _with_update(
+        self, checkpoint: Checkpoint, start: RunStarted, update: Mapping[str, Any]
+    ) -> Checkpoint:
+        shape = start.shape.load()
+        if shape.get("sole_key") == END:
+            raise InvalidInputError(
+                "An entrypoint has no state to update. For another input, start a new run."
+            )
+        self._check_keys(update, shape["keys"], "a key of the state")
+        if checkpoint.input is not None:
+            return checkpoint._replace(input=checkpoint.input | self._stored(update))
+        stored = self._codec.store(dict(update), "the update")
+        return checkpoint._replace(updates=[*checkpoint.updates, stored])
+
+    def _stage_copy(
+        self, scope: str, start: RunStarted, checkpoint: Checkpoint, history: History
+    ) -> int:
+        """Gives the new checkpoint's number."""
+        changes, step = history.changes(), checkpoint.step
+        first, *rest = [
+            {key: change for key, change in zip(changes, layer, strict=True) if change}
+            for layer in zip_longest(*changes.values())
+        ] or [{}]
+        copy = checkpoint._replace(
+            source="fork", whole=True, changes=first, written=(), parent=0, origin=()
+        )
+        events: list[Event] = [
+            start,
+            copy,
+            *(StepAmended(step, layer, (), (), True) for layer in rest),
+        ]
+        return self.writer.stage(scope, events, self._id) + 1
+
+    def _stage_memories(self, places: Sequence[Place]) -> None:
+        """The state of each subgraph that keeps one over its calls."""
+        for scope in self._reader.journal.scopes(self._reader.thread):
+            if is_memory(scope) and scope not in dict(places):
+                history, _ = memory_at(self._reader, scope, places[0][1])
+                if (step := history.newest()) is not None:
+                    start = self._start_of(scope)._replace(path="")
+                    self._stage_copy(scope, start, step.checkpoint._replace(within=()), history)
+
+    def _moved_scope(self, checkpoint: Checkpoint, old: Place, inner: str, new: Place) -> str:
+        """A nested graph's scope holds its task's id, which is another on the new thread."""
+        for name, own in _tasks(checkpoint):
+            before = scope_in(old[0], name, task_id(self._reader.thread, old[1], own))
+            if inner.startswith(before):
+                now = scope_in(new[0], name, task_id(self._id, new[1], own))
+                return join_scope(now, inner[len(before) + 1 :])
+        return inner
+
+    def _start_of(self, scope: str) -> RunStarted:
+        event = next(self._reader.forwards(scope)).event
+        assert isinstance(event, RunStarted)
+        return event
+
+    def _stored(self, update: Mapping[str, Any]) -> dict[str, Stored]:
+        return {key: self._codec.store(it, f"the update of {key!r}") for key, it in update.items()}
+
+    def _check_keys(self, update: Mapping[str, Any], known: Sequence[str], what: str) -> None:
+        for key in update:
+            if key not in known:
+                raise InvalidInputError(
+                    f"The update has {key!r}, which is not {what}."
+                    + (did_you_mean(key, known) or f" Those are {listing(known) or 'none'}.")
+                )
+
+
+def _was_stopped(event: TaskEvent) -> bool:
+    """Return whether the run ended before the task could, for a cancel or another's failure."""
+    return isinstance(event, TaskDropped) and (event.collateral or event.reason == BY_CANCEL)
+
+
+def _was_not_needed(event: TaskEvent) -> bool:
+    """Return whether the flow itself passed the task over, as for a condition or a race."""
+    is_dropped = isinstance(event, TaskDropped) and event.status is not ABORTED
+    return is_dropped and not _was_stopped(event)
+
+
+def _kept_tasks(
+    upstream: Mapping[str, Sequence[str]],
+    finished: Set[str],
+    replaced: Set[str],
+    events: Sequence[TaskEvent],
+) -> set[str]:
+    """Return the finished tasks of a DAG that depend on nothing which its fork does anew."""
+    completed = {it.name for it in events if isinstance(it, TaskCompleted) and it.item is None}
+    races_lost = {
+        it.name: it.reason.removesuffix(NO_LONGER_NEEDED)
+        for it in events
+        if isinstance(it, TaskDropped) and it.reason.endswith(NO_LONGER_NEEDED)
+    }
+    while True:
+        kept: set[str] = set()
+        for name, needs in upstream.items():  # Each comes after all that it needs.
+            if name in finished and kept.issuperset(needs) and replaced.isdisjoint(needs):
+                kept.add(name)
+        # A race whose winner runs again is open again, for its losers too.
+        rerun = completed - kept
+        races = {
+            race for race in {*races_lost.values()} if rerun.intersection(upstream.get(race, ()))
+        }
+        losers = {name for name, race in races_lost.items() if race in races and name in kept}
+        if not losers:
+            return kept
+        finished = finished - losers
+
+
+def _tasks(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Each by its node and by its label."""
+    yield from ((name, name) for name in checkpoint.next)
+    yield from ((name, label(name, item)) for item, (name, _) in enumerate(checkpoint.sends))

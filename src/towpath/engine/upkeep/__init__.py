@@ -1,0 +1,1 @@
+"""Looking after a journal: pruning it, verifying it, and moving runs in and out."""

@@ -1,0 +1,119 @@
+"""Making room in a journal. Open runs are never touched."""
+
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from towpath.core.events import Checkpoint
+from towpath.core.status import ENDED, RunStatus
+from towpath.journal.leases import Keeper
+from towpath.journal.log.effects import read_book
+from towpath.journal.log.entries import gap_for
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import (
+    ROOT,
+    Entry,
+    Lease,
+    RunRow,
+    book_scope,
+    is_memory,
+    migrations_scope,
+)
+from towpath.journal.state.subgraphs import outlasts_a_cut
+
+
+@dataclass(slots=True, kw_only=True)
+class Pruned:
+    """How much was removed."""
+
+    runs: int = 0
+    checkpoints: int = 0
+    keys: int = 0
+
+
+@dataclass(frozen=True)
+class Pruning:
+    keeper: Keeper
+    before: float
+    statuses: Collection[RunStatus]
+    keep_checkpoints: int | None  # If set, it shortens threads, and removes none.
+    with_keys: bool
+    is_dry: bool
+
+    def carry_out(self) -> Pruned:
+        journal, pruned = self.keeper.journal, Pruned()
+        old = (run for status in self.statuses for run in journal.runs(status=status))
+        for thread in dict.fromkeys(run.thread for run in old if run.updated_at <= self.before):
+            with self.keeper.holding_if_free(thread) as lease:
+                if lease is not None:
+                    self._prune(lease, journal.runs(thread=thread)[::-1], pruned)
+        return pruned
+
+    def _may_go(self, run: RunRow) -> bool:
+        return run.status in ENDED and run.status in self.statuses and run.updated_at <= self.before
+
+    def _prune(self, lease: Lease, runs: list[RunRow], pruned: Pruned) -> None:
+        journal = self.keeper.journal
+        reader = ThreadReader(journal, lease.thread)
+        if self.keep_checkpoints is None:
+            cut, gone = None, runs if all(map(self._may_go, runs)) else []
+        else:
+            cut = self._cut(reader, runs, pruned)
+            gone = [run for run, next in pairwise(runs) if cut and next.first_seq <= cut]
+        keys = {key for run in gone if self.with_keys for key in _business_keys(reader, run)}
+        pruned.runs += len(gone)
+        if cut is not None and not self.is_dry:
+            journal.excise(lease, [*_gaps(reader, cut, runs[len(gone)])], {run.id for run in gone})
+        elif gone and not self.is_dry:
+            journal.erase(lease)
+        ids = {run.id for run in gone}
+        for row in filter(None, map(journal.key, keys)):
+            if all(user in ids or not journal.runs(id=user) for user in (row.run, *row.users)):
+                pruned.keys += 1
+                if not self.is_dry:
+                    journal.forget_key(row)
+
+    def _cut(self, reader: ThreadReader, runs: list[RunRow], pruned: Pruned) -> int | None:
+        """The first entry to keep. It holds a whole state, so nothing before it is needed."""
+        last = next((run.first_seq for run in runs if not self._may_go(run)), None)
+        cut, start, newer, older = None, 0, 0, 0
+        for seq, entry, event in reader.backwards(ROOT):
+            if type(event) is not Checkpoint:
+                continue
+            newer += 1
+            is_early = newer >= (self.keep_checkpoints or 0) and (last is None or entry.seq <= last)
+            if cut is None and event.whole and is_early and _memories_outlast(reader, seq):
+                cut = entry.seq
+                start = max(run.first_seq for run in runs if run.first_seq <= entry.seq)
+            elif cut is not None and entry.seq not in (cut, start):
+                older += 1
+        pruned.checkpoints += older
+        return cut if older else None
+
+
+def _memories_outlast(reader: ThreadReader, point: int) -> bool:
+    scopes = filter(is_memory, reader.journal.scopes(reader.thread))
+    return all(outlasts_a_cut(reader, scope, point) for scope in scopes)
+
+
+def _gaps(reader: ThreadReader, cut: int, run: RunRow) -> Iterator[Entry]:
+    """`run` is the one that the cut is in. Its start stays, and so does what subgraphs remember."""
+
+    def stays(entry: Entry) -> bool:
+        scope = entry.scope
+        is_own = scope == book_scope(run.id) or scope.startswith(migrations_scope(run.id, ""))
+        return is_own or is_memory(scope) or entry.seq == run.first_seq
+
+    for is_kept, entries in groupby(reader.entries(None, 1, cut - 1, backwards=False), stays):
+        if not is_kept:
+            yield _gap_over(entries)
+
+
+def _gap_over(entries: Iterator[Entry]) -> Entry:
+    first = next(entries)
+    return gap_for(first, (deque(entries, maxlen=1) or [first])[0])
+
+
+def _business_keys(reader: ThreadReader, run: RunRow) -> list[str]:
+    return [key for key, it in read_book(reader, run.id).effects.items() if it.intent.is_business]

@@ -1,0 +1,174 @@
+"""Moving a run from one journal to another as JSON. It needs no user code."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from typing import Any, get_type_hints
+
+from towpath.core.errors import DamagedJournalError, InvalidInputError, RunConflictError
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.upkeep.verify import verify_thread
+from towpath.journal.backends.memory import MemoryJournal
+from towpath.journal.backends.sql.schema import MIGRATIONS
+from towpath.journal.backends.sql.tables import checksum_of, key_fields, run_fields
+from towpath.journal.leases import Keeper
+from towpath.journal.log.effects import read_book
+from towpath.journal.log.entries import check_values
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import (
+    END_OF_THREAD,
+    Append,
+    Entry,
+    Journal,
+    KeyRow,
+    KeyTakenError,
+    KeyWrite,
+    Lease,
+    RunRow,
+)
+from towpath.system.clock import moment
+
+_BAD_DATA = (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError)
+_KIND = "towpath run"
+_BINARY = {"link", "checksum", "events", "payload", "arguments", "result"}
+
+
+def export_run(journal: Journal, run: RunRow) -> dict[str, Any]:
+    """With the earlier runs of its thread, on whose state it builds."""
+    reader = ThreadReader(journal, run.thread)
+    while True:  # A process may be writing, and the index must be that of these very entries.
+        every = journal.runs(thread=run.thread)[::-1]
+        runs = [it for it in every if it.first_seq <= run.first_seq]
+        end = every[len(runs)].first_seq - 1 if every[len(runs) :] else END_OF_THREAD
+        entries = [
+            entry._replace(payload=check_values(entry, journal, run.thread))
+            for entry in reader.entries(None, 1, end, backwards=False)
+        ]
+        if journal.runs(thread=run.thread)[::-1] == every:
+            break
+    records = (record for it in runs for record in read_book(reader, it.id).effects.values())
+    keys = dict.fromkeys(record.key for record in records if record.intent.is_business)
+    rows = [*filter(None, map(journal.key, keys))]
+    return {
+        "kind": _KIND,
+        "format": len(MIGRATIONS),
+        "id": run.id,
+        "runs": [_as_json(it._replace(status=it.status.value)) for it in runs],  # type: ignore[arg-type]
+        "keys": list(map(_as_json, rows)),
+        "checksum": _checksum(runs, rows),
+        "entries": list(map(_as_json, entries)),
+    }
+
+
+def import_run(keeper: Keeper, data: Mapping[str, Any]) -> str:
+    """Gives the run's id. Importing the same again changes nothing."""
+    runs, entries, keys = _read(data)
+    journal, thread = keeper.journal, runs[-1].thread
+    with keeper.holding_if_free(thread) as lease:
+        if lease is None:
+            raise RunConflictError(f"A process has thread {thread!r} in {journal.name}.")
+        last = entries[-1]
+        there = journal.entries(thread, None, last.seq, last.seq, False, 1)
+        if not there or there[0].checksum != last.checksum:
+            new = _new_entries(journal, runs, entries)
+            _take_keys(journal, lease, keys, {run.id for run in runs})
+            journal.append(Append(lease, new, runs))
+    return runs[-1].id
+
+
+def _new_entries(journal: Journal, runs: list[RunRow], entries: list[Entry]) -> list[Entry]:
+    """The journal may have the thread's beginning already, from an earlier export."""
+    thread, head = runs[-1].thread, ThreadReader(journal, runs[-1].thread).head()
+    is_beginning = head is None or any(entry.checksum == head.checksum for entry in entries)
+    if not is_beginning or any(
+        it.thread != thread for run in runs for it in journal.runs(id=run.id)
+    ):
+        raise RunConflictError(
+            f"{journal.name} has another run {runs[-1].id!r}, or its thread {thread!r} has gone "
+            "another way there."
+        )
+    return [entry for entry in entries if head is None or entry.seq > head.seq]
+
+
+def _take_keys(journal: Journal, lease: Lease, keys: list[KeyRow], run_ids: set[str]) -> None:
+    """Before the run, so that no moment has it without them. Importing it again completes that."""
+    held = {row.key: journal.key(row.key) for row in keys}
+    changed = [(row, it) for row in keys if (it := held[row.key]) is None or it[:-1] != row[:-1]]
+    for row, other in changed:
+        if other is not None and not run_ids.issuperset([other.run, *other.users]):
+            raise RunConflictError(
+                f"Another run in {journal.name} has used the business key {row.key!r}, so that "
+                "effect may have happened twice. The run was not imported."
+            )
+    for row, other in changed:
+        claim = KeyWrite(row._replace(version=other.version if other else 0), is_claim=True)
+        try:
+            journal.append(Append(lease, keys=[claim]))
+        except KeyTakenError:
+            raise RunConflictError(
+                f"The key {row.key!r} has just changed. Import it again."
+            ) from None
+
+
+def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyRow]]:
+    if not isinstance(data, Mapping) or data.get("kind") != _KIND:
+        raise InvalidInputError("That is not a run as `towpath export` writes it.")
+    if isinstance(data.get("format"), int) and data["format"] > len(MIGRATIONS):
+        raise InvalidInputError(
+            f"The run has format {data['format']}. Upgrade Towpath to import it."
+        )
+    try:
+        runs = [_run_from(it) for it in data["runs"]]
+        entries = [Entry(**_from_json(it)) for it in data["entries"]]
+        keys = [KeyRow(**_from_json(it)) for it in data["keys"]]
+        trial = MemoryJournal()
+        trial.name, thread = "in the export", runs[-1].thread
+        lease = trial.claim(thread, "import", 0, None)
+        if lease is None or any(run.thread != thread for run in runs):
+            raise ValueError("its runs are of several threads")
+        if data.get("checksum") not in (None, _checksum(runs, keys)):  # Formats 1 to 3 have none.
+            raise ValueError("its runs or keys do not match its checksum")
+        trial.append(Append(lease, entries, runs))
+        for key in keys:
+            trial.append(Append(lease, keys=[KeyWrite(key._replace(version=0), is_claim=True)]))
+        verify_thread(ThreadReader(trial, thread))
+    except (*_BAD_DATA, DamagedJournalError, KeyTakenError) as error:
+        cause = (
+            str(error).partition(". Restore")[0]
+            if isinstance(error, DamagedJournalError)
+            else repr(error)
+        )
+        raise InvalidInputError(
+            f"The export has been changed or cut short: {cause}. Export the run again."
+        ) from None
+    return runs, entries, keys
+
+
+def _run_from(fields: Mapping[str, Any]) -> RunRow:
+    status = RunStatus(fields["status"])
+    may_ask = bool(fields.get("may_ask", status not in ENDED))
+    run = RunRow(**fields)._replace(status=status, may_ask=may_ask)
+    for name, kind in get_type_hints(RunRow).items():  # An old export has no checksum.
+        value = getattr(run, name)
+        if not isinstance(
+            float(value) if type(value) is int and name.endswith("_at") else value, kind
+        ):
+            raise TypeError(f"the {name} of a run is {value!r:.40}")
+    moment(run.created_at), moment(run.updated_at), moment(run.wake_at or 0)
+    return run
+
+
+def _checksum(runs: list[RunRow], keys: list[KeyRow]) -> str:
+    """Return the checksum of what the chain of entries does not cover."""
+    return checksum_of([*map(run_fields, runs), *map(key_fields, keys)]).hex()
+
+
+def _as_json(row: RunRow | Entry | KeyRow) -> dict[str, Any]:
+    fields = row._asdict().items()
+    return {name: b64encode(it).decode() if isinstance(it, bytes) else it for name, it in fields}
+
+
+def _from_json(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: b64decode(it, validate=True) if name in _BINARY and it is not None else it
+        for name, it in fields.items()
+    }

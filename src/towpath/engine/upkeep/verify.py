@@ -1,0 +1,107 @@
+"""Reading a whole journal for damage. It needs no user code."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+
+from towpath.core.errors import DamagedJournalError
+from towpath.core.events import STATUS_EVENTS, RunStarted, run_status_after
+from towpath.core.state.effects import VOID, EffectRecord
+from towpath.core.status import RunStatus
+from towpath.core.values import Stored
+from towpath.journal.log.effects import read_book
+from towpath.journal.log.entries import check_values, damaged, is_gap
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import ROOT, Journal, RunRow
+
+
+def damage_in(journal: Journal) -> list[str]:
+    """Describe each damaged row, and the first damage that is found in each thread."""
+    found: list[str] = []
+    for search in (journal.damage, lambda: _damage_in_threads(journal)):
+        try:
+            for damage in search():
+                found.append(damage)
+        except DamagedJournalError as error:  # The database cannot read on.
+            found.append(str(error))
+    return list(dict.fromkeys(found))
+
+
+def _damage_in_threads(journal: Journal) -> Iterator[str]:
+    for thread in journal.threads():
+        try:
+            verify_thread(ThreadReader(journal, thread))
+        except DamagedJournalError as error:
+            if not _is_pruned(journal, thread):
+                yield str(error)
+
+
+def _is_pruned(journal: Journal, thread: str) -> bool:
+    with suppress(DamagedJournalError):
+        return not journal.runs(thread=thread, limit=1) and not ThreadReader(journal, thread).head()
+    return False
+
+
+def verify_thread(reader: ThreadReader) -> None:
+    journal, thread = reader.journal, reader.thread
+    runs = journal.runs(thread=thread)
+    starts = set()
+    for seq, entry, event in reader.forwards(None):
+        if seq == entry.seq:
+            check_values(entry, journal, thread)
+        if entry.scope == ROOT and type(event) is RunStarted:
+            starts.add(seq)
+    for seq in sorted(starts - {run.first_seq for run in runs}):
+        _verify_listed(reader, seq)
+    for later, earlier in pairwise(runs):
+        if later.first_seq < earlier.first_seq:
+            raise damaged(journal, thread, later.first_seq, f"run {later.id!r} is out of order")
+    for run in runs:
+        reader.span_of(run)
+        if reader.first_start_of(run).flow != run.flow:
+            raise damaged(
+                journal, thread, run.first_seq, f"run {run.id!r} is listed as {run.flow!r}"
+            )
+        events = (it.event for it in reader.backwards(ROOT, run.first_seq, run.last_seq))
+        last = next(event for event in events if type(event) in STATUS_EVENTS)
+        if run_status_after(last) is not run.status:
+            raise damaged(
+                journal, thread, run.last_seq, f"run {run.id!r} is listed as {run.status}"
+            )
+        _verify_keys(reader, run)
+
+
+def _verify_listed(reader: ThreadReader, seq: int) -> None:
+    """Look again for the run that starts here, since it may just have been added or pruned."""
+    if any(run.first_seq == seq for run in reader.journal.runs(thread=reader.thread)):
+        return
+    for entry in reader.journal.entries(reader.thread, None, seq, seq, False, 1):
+        if not is_gap(entry):
+            how = "the row of the run that starts there is missing"
+            raise damaged(reader.journal, reader.thread, seq, how)
+
+
+def _holds_its_key(run: RunRow, record: EffectRecord) -> bool:
+    """Tell whether the run is among the key's users, so that `prune` would have kept the key."""
+    if record.status in VOID:
+        return False
+    if record.intent.can_undo:  # If it has given up, another run may have undone the effect.
+        return run.status not in (RunStatus.FAILED, RunStatus.CANCELLED)
+    return not record.intent.is_reused
+
+
+def _verify_keys(reader: ThreadReader, run: RunRow) -> None:
+    """Compare the rows of the run's business keys with its book."""
+    for key, record in read_book(reader, run.id).effects.items():
+        if not record.intent.is_business:
+            continue
+        row = reader.journal.key(key)
+        if row is None and _holds_its_key(run, record) and reader.journal.runs(id=run.id):
+            how = f"the business key {key!r} of run {run.id!r} is missing"
+            raise damaged(reader.journal, reader.thread, run.first_seq, how)
+        if row is None or row.result is None or not isinstance(record.result, Stored):
+            continue
+        own = (run.id, record.intent.generation, record.status)
+        if (row.run, row.generation, row.status) == own and row.result != record.result.data:
+            how = f"the business key {key!r} has another result than run {run.id!r} recorded"
+            raise damaged(reader.journal, reader.thread, run.first_seq, how)

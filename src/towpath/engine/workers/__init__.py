@@ -1,0 +1,1 @@
+"""Workers, which find the runs that are due and carry them on."""

@@ -1,0 +1,270 @@
+"""A worker: it finds the runs that are due, and carries each on in a thread of its own.
+
+Workers agree on nothing but leases. Any number may see the same run as due. The one that gets its
+thread checks that the run still stands as it was seen, and the others go on to the next.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING
+
+from towpath.core.errors import DamagedJournalError, JournalError, LeaseLostError, TowpathError
+from towpath.engine.schedules.firing import Ticker
+from towpath.engine.sessions import Taken, WorkerSession, record_failure
+from towpath.engine.workers.suspects import RunQuarantine
+from towpath.journal import presence
+from towpath.journal.backends.sql.database import RowError
+from towpath.journal.leases import is_live, new_owner, retire_owner
+from towpath.journal.protocols import JournalGoneError, RunRow, is_of
+from towpath.runtime.tasks.outcome import HandedBack
+from towpath.system.diagnostics import describe
+from towpath.system.scheduler import scheduler
+from towpath.system.signal_handlers import handling
+
+if TYPE_CHECKING:
+    from towpath.engine.engine import Engine
+
+log = logging.getLogger("towpath.worker")
+
+_LOOK_SECONDS = 0.5  # For orphans, of which no write tells.
+_PATIENCE_SECONDS = 5.0
+_SOON_SECONDS = 1.0
+_BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
+
+
+class Worker:
+    def __init__(self, engine: Engine, max_runs: int, grace: float, stop: threading.Event) -> None:
+        self._engine = engine
+        self._journal = engine._keeper.journal
+        self._max_runs = max_runs
+        self._grace = grace
+        self._stop = stop
+        self._is_signalled = False
+        self._grace_ends_at = math.inf
+        self._bell = scheduler().new_event()
+        self._active: dict[str, WorkerSession | None] = {}
+        self._not_before: dict[str, float] = {}
+        self._refused: dict[str, RunRow] = {}
+        self._ticker = Ticker(engine)
+        self._quarantine = RunQuarantine(self._journal)
+        self._delays: dict[str, float] = {}  # Of the runs that the journal has just failed.
+        self._leases_checked_at = scheduler().monotonic()
+        self._announced_at = -math.inf
+        self._has_news = False  # Of the runs that it refuses.
+
+    def work(self, until_idle: bool) -> None:
+        owner, is_over = new_owner(), scheduler().new_event()
+        watch = partial(self._journal.watch, self._bell.set, is_over)
+        scheduler().start_thread(watch, "towpath-watch")
+        with self._stopped_by_signals():
+            try:
+                while not self.is_stopping:
+                    self._bell.clear()
+                    try:
+                        self._announce(owner)
+                        is_idle, wait = self._look()
+                    except JournalError as error:
+                        if until_idle or isinstance(error, JournalGoneError):
+                            raise
+                        log.warning("%s", error)
+                        is_idle, wait = False, _TROUBLE_SECONDS
+                    if is_idle and until_idle:
+                        return
+                    self._bell.wait(wait)
+            finally:
+                is_over.set()
+                self._hand_back()
+                retire_owner(owner)
+                with suppress(JournalError):
+                    self._journal.put_note(presence.KIND, owner, None)
+                self._journal.give_up_after(math.inf)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._is_signalled or self._stop.is_set()
+
+    def _look(self) -> tuple[bool, float]:
+        """Gives whether there is nothing to do, and how long to wait if nothing else happens."""
+        clock, began = self._journal.clock, scheduler().monotonic()
+        now, was_busy = clock._timestamp(), bool(self._active)
+        has_more_ticks = self._ticker.fire_due(now)
+        for id in [id for id, at in self._not_before.copy().items() if at <= began]:
+            self._not_before.pop(id, None)
+            self._refused.pop(id, None)
+        self._let_go_of_lost_runs()
+        self._quarantine.review(self._is_open)
+        due = self._due(now)
+        self._offer([run for run in due if not self._must_wait(run)])
+        to_timer = (self._journal.next_timer(now) or math.inf) - now if clock._is_real else math.inf
+        to_next_try = min(self._not_before.copy().values(), default=math.inf) - began
+        wait = (
+            0.0
+            if has_more_ticks
+            else min(to_timer, to_next_try, _LOOK_SECONDS, clock._longest_wait)
+        )
+        has_work = was_busy or has_more_ticks or any(run.id not in self._refused for run in due)
+        return not (has_work or self._active or self._is_due_soon(now, to_timer)), wait
+
+    def _is_due_soon(self, now: float, to_timer: float) -> bool:
+        flows = self._engine._flows.ids()
+        soon = (
+            self._journal.due(flows, now + _SOON_SECONDS, len(self._refused) + 1)
+            if to_timer <= _SOON_SECONDS
+            else ()
+        )
+        return any(run.id not in self._refused for run in soon)
+
+    def _room(self) -> int:
+        return self._max_runs - len(self._active)
+
+    def _due(self, now: float) -> list[RunRow]:
+        if self._room() <= 0:
+            return []
+        flows, at_work = self._engine._flows.ids(), self._journal.at_work()
+        orphans = [run for run, it in at_work if is_of(run, flows) and not (it and is_live(it))]
+        most = self._room() + len(self._active) + len(self._not_before)
+        return [*orphans, *self._journal.due(flows, now, most)]
+
+    def _must_wait(self, run: RunRow) -> bool:
+        is_too_soon = scheduler().monotonic() < self._not_before.get(run.id, 0.0)
+        has_changed = self._refused.get(run.id, run) != run  # As by a migration, or a cancel.
+        return run.id in self._active or (is_too_soon and not has_changed)
+
+    def _offer(self, runs: list[RunRow]) -> None:
+        for run in self._quarantine.in_order(runs):
+            if self._room() <= 0 or not self._can_take(run):
+                break
+            self._take(run)
+
+    def _can_take(self, run: RunRow) -> bool:
+        """Return whether no suspect stands in the way. If none does, `_take` must follow."""
+        return self._quarantine.admits(run, is_idle=not self._active)
+
+    def _is_open(self, run_id: str) -> bool:
+        session = self._active.get(run_id)
+        return session is not None and session.is_open
+
+    def _let_go_of_lost_runs(self) -> None:
+        """Free the places of runs that were taken over, since their tasks may never return."""
+        if scheduler().monotonic() >= self._leases_checked_at + presence.EVERY_SECONDS:
+            self._leases_checked_at = scheduler().monotonic()
+            for session in filter(None, self._active.copy().values()):
+                session.stop_if_lost()
+
+    def _take(self, run: RunRow, done: Callable[[], object] = lambda: None) -> None:
+        def carry_on() -> None:
+            try:
+                self._carry_on(run)
+            finally:
+                self._quarantine.release(run.id)
+                del self._active[run.id]
+                done()
+                self._bell.set()
+
+        self._active[run.id], context = None, copy_context()
+        scheduler().submit(lambda: context.run(carry_on))
+
+    def _carry_on(self, run: RunRow) -> None:
+        try:
+            session = self._engine._resuming(run, None, WorkerSession, _PATIENCE_SECONDS)
+            session.seen, session.call.is_unattended, self._active[run.id] = run, True, session
+            if self.is_stopping:
+                return
+            machine = session.run().machine
+        except Taken:
+            self._not_before[run.id] = scheduler().monotonic() + _BUSY_SECONDS
+        except BaseException as error:
+            self._note_trouble(run, error)
+        else:
+            why = machine.failure or (machine.paused_for if machine.status == "waiting" else None)
+            log.info(
+                "Run %s of %s: %s%s", run.id, run.flow, machine.status, f" ({why})" if why else ""
+            )
+            self._delays.pop(run.id, None)
+            if machine.ended:
+                self._engine._flow_by_run.pop(run.id, None)
+            if self._refused.pop(run.id, None) is not None:
+                self._has_news = True
+
+    def _note_trouble(self, run: RunRow, error: BaseException) -> None:
+        if self.is_stopping:
+            log.info("Run %s of %s: handed back", run.id, run.flow)
+        elif isinstance(error, RowError) or not isinstance(error, Exception):
+            self._fail(run, error)
+        elif isinstance(error, JournalError) and not isinstance(error, DamagedJournalError):
+            log.warning("Run %s of %s was stopped: %s", run.id, run.flow, error)
+            if not isinstance(error, LeaseLostError):
+                self._put_off(run)
+        else:
+            cause = error if isinstance(error, TowpathError) else repr(error)
+            log.error("Run %s of %s cannot go on here: %s", run.id, run.flow, cause)
+            with suppress(JournalError):
+                run = next(iter(self._journal.runs(id=run.id)), run)
+            self._refused[run.id], self._has_news = run, True
+            self._not_before[run.id] = scheduler().monotonic() + _REFUSAL_SECONDS
+
+    def _fail(self, run: RunRow, error: BaseException) -> None:
+        """End a run that would stop in the same way each time, as on a write that is refused."""
+        failure = describe(error, None)
+        log.error("Run %s of %s cannot go on: %s", run.id, run.flow, failure)
+        try:
+            record_failure(self._engine._keeper, run, failure)
+        except JournalError as refusal:
+            log.warning("Run %s of %s could not be ended: %s", run.id, run.flow, refusal)
+            self._put_off(run)
+
+    def _put_off(self, run: RunRow) -> None:
+        """Wait twice as long each time, since each try may run a task again."""
+        delay = self._delays.get(run.id, _TROUBLE_SECONDS)
+        self._delays[run.id] = min(2 * delay, _REFUSAL_SECONDS)
+        self._not_before[run.id] = scheduler().monotonic() + delay
+
+    def _announce(self, owner: str) -> None:
+        rest = _LOOK_SECONDS if self._has_news else presence.EVERY_SECONDS
+        if scheduler().monotonic() >= self._announced_at + rest:
+            self._announced_at, self._has_news = scheduler().monotonic(), False
+            presence.announce(self._journal, owner, self._engine._flows.ids(), self._refused.copy())
+            presence.workers_of(self._journal, tidy=True)
+
+    def _begin_grace(self) -> None:
+        """Count the grace from the first call, since a silent database may delay the next."""
+        if not self._is_signalled:
+            self._is_signalled, self._grace_ends_at = True, scheduler().monotonic() + self._grace
+            self._journal.give_up_after(self._grace)
+
+    def _hand_back(self) -> None:
+        self._begin_grace()
+        try:
+            for session in filter(None, self._active.copy().values()):
+                session.hand_back()
+            if self._active:
+                log.info("Stopping. Tasks in flight have %g s to finish.", self._grace)
+            while self._active and scheduler().monotonic() < self._grace_ends_at:
+                scheduler().sleep(0.02)
+        finally:
+            for id, left in self._active.copy().items():
+                if left is not None:
+                    log.warning("Run %s is handed back with a task unfinished.", id)
+                    left.break_off(HandedBack())
+
+    @contextmanager
+    def _stopped_by_signals(self) -> Iterator[None]:
+        """A second signal does not wait for the tasks in flight."""
+
+        def stop(*_: object) -> None:
+            if self._is_signalled:
+                raise KeyboardInterrupt
+            self._begin_grace()
+            # Setting an event takes a lock, which the interrupted code may be holding.
+            threading.Thread(target=self._bell.set, daemon=True).start()
+
+        with handling({signal.SIGINT: stop, signal.SIGTERM: stop}):
+            yield

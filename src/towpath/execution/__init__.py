@@ -1,1 +1,0 @@
-"""Running a machine: the two drivers, one attempt, and where its events go."""

@@ -1,0 +1,1 @@
+"""Faults in a flow's wiring that `towpath check` finds before it runs."""

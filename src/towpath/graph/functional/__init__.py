@@ -1,0 +1,1 @@
+"""LangGraph's functional API: `@entrypoint` and `@task`."""

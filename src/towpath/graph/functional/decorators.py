@@ -1,0 +1,186 @@
+"""The functional API. An entrypoint is a graph of one node, and a `@task` call is a flow in it."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin, overload
+
+from towpath.common.callables import parameters, signature
+from towpath.common.generics import Subscriptable
+from towpath.core.errors import InvalidFlowError
+from towpath.core.inputs.types import InputType
+from towpath.core.plan import GRAPH_NAME, Input
+from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.core.policies.retry import Policies, check_policies
+from towpath.core.policies.timeout import Timeout
+from towpath.core.superstep.channels import LastValue
+from towpath.core.superstep.commands import END, START
+from towpath.core.superstep.plan import StepNode, StepPlan
+from towpath.core.superstep.results import Outcome
+from towpath.core.values import shallow_copy
+from towpath.graph.compiled import CompiledStateGraph
+from towpath.graph.compiler import Program
+from towpath.graph.functional.task_calls import TaskFunction
+from towpath.graph.history.savers import Checkpointer, check_checkpointer
+from towpath.graph.nodes.body import NodeBody
+from towpath.graph.nodes.caching import Cached, CachePolicy
+from towpath.graph.nodes.callables import calls_of
+from towpath.graph.options import check_leftovers, old_keyword
+from towpath.graph.state.schema import Schema
+from towpath.graph.state.updates import UpdateReader
+from towpath.graph.state.views import View
+from towpath.runtime.context import Execution
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.inputs.annotations import parameter_type, scalar_type
+from towpath.runtime.tasks.api import PREVIOUS_KEY
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.tasks.copies import Lent
+from towpath.runtime.tasks.options import timed
+from towpath.store.base import BaseStore
+from towpath.store.cache import BaseCache
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
+
+
+@overload
+def task(function: Callable[P, T], /) -> TaskFunction[P, T]: ...
+
+
+@overload
+def task(
+    *,
+    name: str | None = None,
+    retry_policy: Policies = None,
+    cache_policy: CachePolicy | None = None,
+    timeout: Timeout = None,
+) -> Callable[[Callable[P, T]], TaskFunction[P, T]]: ...
+
+
+def task(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    retry_policy: Policies = None,
+    cache_policy: CachePolicy | None = None,
+    timeout: Timeout = None,
+    **old: Any,
+) -> Any:
+    """Calling the function in an entrypoint or a node gives a future, and records its result."""
+    policies = check_policies(
+        old_keyword(old, "retry", "retry_policy", retry_policy), "retry_policy"
+    )
+    check_leftovers("task", old)
+    guards = timed(timeout)
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        return update_wrapper(
+            TaskFunction(function, name, policies, cache_policy, guards), function, updated=()
+        )
+
+    return decorate if function is None else decorate(function)
+
+
+class entrypoint(Subscriptable):
+    """Makes a flow of a function. On a resume it starts again, and its finished tasks do not."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class final(Generic[T, S]):
+        """The caller gets `value`. The thread's next run gets `save`, as `previous`."""
+
+        value: T
+        save: S
+
+    def __init__(
+        self,
+        checkpointer: Checkpointer = None,
+        store: BaseStore | None = None,
+        cache: BaseCache | None = None,
+        context_schema: Any = None,
+        cache_policy: CachePolicy | None = None,
+        retry_policy: Policies = None,
+        timeout: Timeout = None,
+        **old: Any,
+    ) -> None:
+        if inspect.isfunction(checkpointer):
+            raise TypeError("Write the decorator with brackets: @entrypoint().")
+        check_checkpointer(checkpointer)
+        self._context_schema = old_keyword(old, "config_schema", "context_schema", context_schema)
+        retry_policy = old_keyword(old, "retry", "retry_policy", retry_policy)
+        check_leftovers("entrypoint", old)
+        self._retry = check_policies(retry_policy, "retry_policy")
+        self._cache_policy = cache_policy
+        self._guards = timed(timeout)
+        self._settings = {"checkpointer": checkpointer, "store": store, "cache": cache}
+
+    def __call__(self, function: Callable[..., Any]) -> CompiledStateGraph[Any, Any, Any, Any]:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise NotImplementedError(
+                "Generators are not supported in the Functional API. Use get_stream_writer()."
+            )
+        accepted = parameters(function)
+        if not accepted:
+            raise InvalidFlowError("Entrypoint function must have at least one parameter.")
+        name = function.__name__
+        plan = _plan_of(name, accepted[0], parameter_type(accepted[0], function))
+        hints = (accepted[0].annotation, _value_type(signature(function).return_annotation))
+        input, output = (Schema(Any if it is inspect.Parameter.empty else it) for it in hints)
+        program = Program(plan, UpdateReader(plan, output), output, input, output, {name: function})
+        cached = None if self._cache_policy is None else Cached(self._cache_policy, function, name)
+        calls = calls_of(function)
+        body = _EntryBody(plan, program.reader, _Argument(input, plan), calls, (), cached)
+        plan.nodes[name] = StepNode(
+            name=name,
+            run=None if calls.sync is None else body.run,
+            arun=None if calls.awaited is None else body.arun,
+            body=body,
+            retry=self._retry,
+            guards=self._guards,
+            triggers=(START,),
+        )
+        flow = CompiledStateGraph[Any, Any, Any, Any](program, self._context_schema)
+        vars(flow).update(self._settings, name=GRAPH_NAME)  # The journal has the function's.
+        return flow
+
+
+def _value_type(returned: Any) -> Any:
+    return get_args(returned)[0] if get_origin(returned) is entrypoint.final else returned
+
+
+def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> StepPlan:
+    kind = scalar_type(parameter.annotation)
+    return StepPlan(
+        name=name,
+        version=None,
+        inputs={} if kind is None else {parameter.name: Input(name, kind, types=(wanted,))},
+        whole_input=wanted if kind is None else None,
+        limits=DEFAULT_LIMITS,
+        entry=name,
+        entry_has_work=True,
+        channels={END: LastValue(), PREVIOUS_KEY: LastValue()},
+        outputs=(END,),
+        sole_key=END,
+        read_input=lambda input: {START: input},
+        outline={"edges": {name: []}},
+    )
+
+
+class _Argument(View):
+    def for_task(self, input: tuple[Any, ...], execution: Execution) -> tuple[Any, Lent]:
+        return shallow_copy(input[1].get(START)), []
+
+
+class _EntryBody(NodeBody):
+    def conclude(
+        self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
+    ) -> Steps[Outcome]:
+        result = attempt.returned = yield result
+        is_final = isinstance(result, entrypoint.final)
+        value, save = (result.value, result.save) if is_final else (result, result)
+        writes = {END: value, PREVIOUS_KEY: save}
+        attempt.pairs = writes.items()
+        self._keep(attempt, writes, [])
+        return writes, (), (), None

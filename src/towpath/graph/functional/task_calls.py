@@ -1,0 +1,140 @@
+"""A call of a `@task` function: a flow of that one task, nested in the task that calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+
+from towpath.common.callables import is_async
+from towpath.core.dag.plan import DagNode, plan_of_one
+from towpath.core.plan import Guards
+from towpath.core.policies.retry import RetryPolicy
+from towpath.core.state.questions import Interrupt
+from towpath.core.task import PUSH, TaskState, label
+from towpath.core.values import loaded
+from towpath.graph.nodes.caching import Cached, CachePolicy
+from towpath.graph.nodes.callables import with_injection
+from towpath.runtime.context import CALL_MARK
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.flow import arun
+from towpath.runtime.opening.nested import session_inside
+from towpath.runtime.opening.session import Session, is_in_loop
+from towpath.runtime.options import Call
+from towpath.runtime.streaming.emitter import CACHED, Narrator
+from towpath.runtime.streaming.messages import tell_new_messages
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
+from towpath.store.cache import BaseCache
+
+if TYPE_CHECKING:
+    from towpath.runtime.tasks.futures import TaskFuture
+
+P = ParamSpec("P")
+T = TypeVar("T", covariant=True)
+R = TypeVar("R")
+
+_ARGUMENTS = "arguments"
+
+
+class TaskFunction(Generic[P, T]):
+    """Calls are matched with their recorded results by name and by order."""
+
+    def __init__(
+        self,
+        function: Callable[P, T],
+        name: str | None,
+        retry: tuple[RetryPolicy, ...],
+        cache_policy: CachePolicy | None,
+        guards: Guards | None,
+    ) -> None:
+        self._guards = guards
+        self.func = function
+        self._name = name or getattr(function, "__name__", type(function).__name__)
+        self._retry = retry
+        self._cached = None if cache_policy is None else Cached(cache_policy, function)
+        self._is_async = is_async(function)
+        self._by_arity: dict[int, Callable[..., Any]] = {}
+
+    @overload
+    def __call__(
+        self: TaskFunction[P, Awaitable[R]], *args: P.args, **kwargs: P.kwargs
+    ) -> TaskFuture[R]: ...
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]: ...
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from towpath.runtime.tasks.futures import Futures
+
+        holder = running_attempt(f"The task {self._name!r}")
+        session = self._session(holder, (args, kwargs))
+        name = next(iter(session.plan.nodes))
+
+        async def awaited() -> Any:
+            return (await arun(session))[name]
+
+        if holder.is_async and is_in_loop():
+            return Futures.of(holder).on_loop(awaited)
+        return Futures.of(holder).on_thread(lambda: sync_driver.run(session).outcome()[name])
+
+    def clear_cache(self, cache: BaseCache) -> None:
+        if self._cached is not None:
+            cache.clear([self._cached.namespace])
+
+    async def aclear_cache(self, cache: BaseCache) -> None:
+        if self._cached is not None:
+            await cache.aclear([self._cached.namespace])
+
+    def _session(self, holder: Attempt, arguments: Any) -> Session:
+        name = label(self._name, holder.number_call(f"task {self._name}"))
+        node = DagNode(
+            name=name, alias=self._name, retry=self._retry, guards=self._guards, triggers=(PUSH,)
+        )
+        if self._is_async:
+            node.arun = lambda attempt: aresolve(self._attempt(attempt))
+        else:
+            node.run = lambda attempt: resolve(self._attempt(attempt), attempt)
+        plan = plan_of_one(node, holder.execution.machine.plan.limits)
+        call, outer = Call.within(holder, _CallNarrator), holder.execution.call
+        call.taps, call.trace = outer.taps, outer.trace and outer.trace.continued(holder)
+        kind = CALL_MARK + name.replace("|", "/")
+        return session_inside(plan, {_ARGUMENTS: arguments}, call, kind)
+
+    def _attempt(self, attempt: Attempt) -> Steps[Any]:
+        args, kwargs = attempt.task.input[1][_ARGUMENTS]
+        if len(args) not in self._by_arity:
+            self._by_arity[len(args)] = with_injection(self.func, after=len(args))
+
+        def work() -> Any:
+            return self._by_arity[len(args)](*args, **kwargs)
+
+        if self._cached is None:
+            result = yield work()
+        else:
+            result = yield from self._cached.call(attempt, self._is_async, work, *args, **kwargs)
+        if (codec := attempt.execution.codec) is not None:
+            attempt.stored = codec.store(result, f"the result of task {attempt.path!r}")
+        return result
+
+
+class _CallNarrator(Narrator):
+    """A call is told as a task of the graph that makes it."""
+
+    def input_of(self, task: TaskState) -> Any:
+        return task.input[1][_ARGUMENTS]
+
+    def _completed(self, attempt: Attempt) -> None:
+        result = loaded(attempt.result)
+        if "messages" in self.modes:
+            tell_new_messages(attempt, (), [result])
+        update = {attempt.task.node.title: result}
+        self.say("updates", update | CACHED if attempt.was_cached else update)
+
+    def _result_of(self, attempt: Attempt) -> Any:
+        return {"__return__": loaded(attempt.result)}
+
+    def _waits(self, interrupts: Sequence[Interrupt]) -> None:
+        """The task that made the call tells of its questions."""
+
+    def _finished(self, task: TaskState) -> None:
+        """`_completed` has told of it."""

@@ -1,0 +1,279 @@
+"""LangGraph's checkpointers. Each is a handle on a journal."""
+
+import builtins
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from heapq import merge
+from itertools import islice
+from typing import Any, Generic, NamedTuple, Self, TypedDict
+
+from towpath.common.generics import Subscriptable, VersionT
+from towpath.core.errors import InvalidInputError, ThreadBusyError
+from towpath.graph.history.snapshots import Snapshots
+from towpath.graph.types import StateSnapshot
+from towpath.journal.leases import Keeper
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.open import (
+    check_same_schema,
+    journal_behind,
+    open_journal,
+    postgres_journal,
+)
+from towpath.journal.protocols import END_OF_THREAD, ROOT, Journal, is_aside
+from towpath.journal.state.history import checkpoint_seq
+from towpath.runtime.config import read_config
+from towpath.runtime.flow import AnyConfig
+from towpath.runtime.opening import thread as thread_session
+from towpath.runtime.opening.session import present_caller
+from towpath.store.offloading import to_thread
+
+
+class Checkpoint(TypedDict):
+    v: int
+    id: str
+    ts: str
+    channel_values: dict[str, Any]
+    channel_versions: dict[str, str]
+    versions_seen: dict[str, Any]
+    updated_channels: list[str] | None
+
+
+class CheckpointMetadata(TypedDict, total=False):
+    source: str
+    step: int
+    parents: dict[str, str]
+    run_id: str
+
+
+class CheckpointTuple(NamedTuple):
+    config: Any
+    checkpoint: Checkpoint
+    metadata: dict[str, Any]
+    parent_config: Any = None
+    pending_writes: list[tuple[str, str, Any]] | None = None
+
+
+class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
+    """The type of Towpath's savers."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if own := [name for name in ("put", "aput", "put_writes") if name in vars(cls)]:
+            raise TypeError(
+                f"{cls.__name__} defines {own[0]}(), which Towpath would never call: a saver is a "
+                "handle on its own journal. Use InMemorySaver or SqliteSaver."
+            )
+
+    def __init__(self, *, serde: Any = None) -> None:
+        if serde is not None:
+            raise TypeError(
+                "A saver takes no serde: values are stored exactly, and never pickled. For a "
+                "class of your own, call towpath.register_type."
+            )
+        self._keeper = Keeper(self._open_journal())
+
+    def setup(self) -> Any:
+        """There is nothing left to do: a saver makes its tables when it is created."""
+
+    def get(self, config: Mapping[str, Any]) -> Checkpoint | None:
+        found = self.get_tuple(config)
+        return None if found is None else found.checkpoint
+
+    def get_tuple(self, config: Mapping[str, Any]) -> CheckpointTuple | None:
+        configurable = {"checkpoint_ns": ROOT} | read_config(config)["configurable"]
+        if configurable.get("thread_id") is None:
+            raise InvalidInputError('Name the thread, as in {"configurable": {"thread_id": "1"}}.')
+        return next(self.list({"configurable": configurable}, limit=1), None)
+
+    def list(
+        self,
+        config: AnyConfig,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: AnyConfig = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        """Checkpoints, newest first. With no config, those of every thread."""
+        wanted = read_config(config)["configurable"]
+        until = "9"  # Later than any time, as text.
+        if wanted.get("thread_id") is None and before and (bound := self.get(before)):
+            until, before = bound["ts"], None  # Its number means nothing in another thread.
+        found = (
+            select(Snapshots(reader, scope), wanted, filter, before)
+            for reader in self._readers(wanted.get("thread_id"))
+            for scope in self._scopes(reader, wanted.get("checkpoint_ns"))
+        )
+        in_order = merge(*found, key=lambda snapshot: str(snapshot.created_at), reverse=True)
+        return map(_as_tuple, islice((it for it in in_order if str(it.created_at) < until), limit))
+
+    def delete_thread(self, thread_id: str) -> None:
+        """Remove all its runs and checkpoints, once no call is running on it."""
+        self._delete(str(thread_id), present_caller())
+
+    async def aget(self, config: Mapping[str, Any]) -> Checkpoint | None:
+        return await to_thread(self.get, config)
+
+    async def aget_tuple(self, config: Mapping[str, Any]) -> CheckpointTuple | None:
+        return await to_thread(self.get_tuple, config)
+
+    async def alist(self, config: AnyConfig, **options: Any) -> AsyncIterator[CheckpointTuple]:
+        found = await to_thread(self.list, config, **options)
+        while (each := await to_thread(next, found, None)) is not None:
+            yield each
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await to_thread(self._delete, str(thread_id), present_caller())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._keeper.journal.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._keeper.journal.close()
+
+    def _open_journal(self) -> Journal:
+        return open_journal(":memory:")
+
+    def _readers(self, thread: object) -> builtins.list[ThreadReader]:
+        journal = self._keeper.journal
+        threads = [run.thread for run in journal.runs()] if thread is None else [str(thread)]
+        return [ThreadReader(journal, each) for each in dict.fromkeys(threads)]
+
+    def _scopes(self, reader: ThreadReader, scope: str | None) -> builtins.list[str]:
+        if scope is not None:
+            return [scope]
+        return [ROOT, *(it for it in reader.journal.scopes(reader.thread) if not is_aside(it))]
+
+    def _delete(self, thread: str, caller: object) -> None:
+        deadline = time.monotonic() + thread_session.THREAD_WAIT_SECONDS
+
+        def check_patience() -> None:
+            if time.monotonic() > deadline:
+                raise ThreadBusyError(f"Thread {thread!r} is running. Delete it once it has ended.")
+
+        with self._keeper.holding(thread, check_patience, caller) as lease:
+            self._keeper.journal.erase(lease)
+
+
+class InMemorySaver(BaseCheckpointSaver):
+    """Keeps threads for as long as it lives. Values are encoded as they would be on disk."""
+
+
+class _SqlSaver(BaseCheckpointSaver):
+    """A connection only says which database: the saver opens its own, and leaves yours as it is."""
+
+    _journal_behind: Callable[[Any], Journal]
+
+    def __init__(self, conn: Any, *, serde: Any = None) -> None:
+        self.conn = conn
+        super().__init__(serde=serde)
+
+    def setup(self) -> Any:
+        """There is nothing left to do: a saver makes its tables when it is created."""
+        check_same_schema(self.conn, self._keeper.journal.identity)
+
+    def _open_journal(self) -> Journal:
+        return self._journal_behind(self.conn)
+
+
+class _SyncSqlSaver(_SqlSaver):
+    @classmethod
+    @contextmanager
+    def from_conn_string(
+        cls, conn_string: str | os.PathLike[str], *, pipeline: bool = False
+    ) -> Iterator[Self]:
+        with cls(conn_string) as saver:
+            yield saver
+
+
+class _AsyncSqlSaver(_SqlSaver):
+    """With LangGraph's async constructors. Either kind serves sync and async calls."""
+
+    async def setup(self) -> None:
+        """There is nothing left to do."""
+        await to_thread(super().setup)
+
+    @classmethod
+    @asynccontextmanager
+    async def from_conn_string(
+        cls, conn_string: str | os.PathLike[str], *, pipeline: bool = False
+    ) -> AsyncIterator[Self]:
+        async with await to_thread(cls, conn_string) as saver:
+            yield saver
+
+
+class SqliteSaver(_SyncSqlSaver):
+    """Keeps threads in a SQLite file, which `Engine` and the `towpath` command can also read."""
+
+    _journal_behind = staticmethod(journal_behind)
+
+
+class AsyncSqliteSaver(_AsyncSqlSaver):
+    _journal_behind = staticmethod(journal_behind)
+
+
+class PostgresSaver(_SyncSqlSaver):
+    """Keeps threads in PostgreSQL. It takes an address, or a connection or pool of psycopg's."""
+
+    _journal_behind = staticmethod(postgres_journal)
+
+
+class AsyncPostgresSaver(_AsyncSqlSaver):
+    _journal_behind = staticmethod(postgres_journal)
+
+
+Checkpointer = BaseCheckpointSaver | bool | None
+
+
+def check_checkpointer(checkpointer: object) -> None:
+    if not isinstance(checkpointer, BaseCheckpointSaver | bool | None):
+        raise TypeError(
+            f"Invalid checkpointer provided. Expected one of Towpath's savers, True, False or None,"
+            f" not {checkpointer!r:.80}. Import the saver from towpath, and use from_conn_string "
+            "in a `with` statement."
+        )
+
+
+def select(
+    snapshots: Snapshots,
+    configurable: Mapping[str, Any],
+    filter: Mapping[str, Any] | None,
+    before: AnyConfig,
+) -> Iterator[StateSnapshot]:
+    """The checkpoints that a query of the history asks for."""
+    if id := configurable.get("checkpoint_id"):
+        found = snapshots.at(id)
+        return iter([found] if found else [])
+    end: int | None = END_OF_THREAD
+    if id := read_config(before)["configurable"].get("checkpoint_id"):
+        end = checkpoint_seq(snapshots.reader.thread, id)
+    if end is None:
+        raise InvalidInputError(f"`before` names {id!r}, which is no checkpoint of this thread.")
+    return snapshots.newest_first(end, filter)
+
+
+def _as_tuple(snapshot: StateSnapshot) -> CheckpointTuple:
+    id = snapshot.config["configurable"]["checkpoint_id"]
+    checkpoint: Checkpoint = {
+        "v": 4,
+        "id": id,
+        "ts": str(snapshot.created_at),
+        "channel_values": snapshot.values,
+        "channel_versions": dict.fromkeys(snapshot.values, id),
+        "versions_seen": {},
+        "updated_channels": None,
+    }
+    writes: list[Any] = [
+        (it.id, *write) for it in snapshot.tasks for write in (it.result or {}).items()
+    ]
+    writes += [(it.id, "__interrupt__", [*it.interrupts]) for it in snapshot.tasks if it.interrupts]
+    return CheckpointTuple(
+        snapshot.config, checkpoint, snapshot.metadata, snapshot.parent_config, writes
+    )

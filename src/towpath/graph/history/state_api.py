@@ -1,0 +1,200 @@
+"""The part of a compiled graph that reads and edits its threads."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from towpath.core.errors import InvalidInputError
+from towpath.core.names import check_name
+from towpath.core.superstep.plan import StepPlan
+from towpath.graph.compiler import Program
+from towpath.graph.history.anonymous import AnonymousThreads
+from towpath.graph.history.savers import BaseCheckpointSaver, Checkpointer, select
+from towpath.graph.history.snapshots import Snapshots
+from towpath.graph.history.update_state import EditSession
+from towpath.graph.nodes.callables import flow_used_by
+from towpath.graph.types import StateSnapshot, StateUpdate
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import ROOT
+from towpath.runtime.config import Config, read_config
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.flow import AnyConfig, Flow
+from towpath.runtime.options import Call
+from towpath.runtime.tasks.attempt import SCOPE_NAME_LENGTH, join_scope
+from towpath.store.offloading import to_thread
+
+Supersteps = Sequence[Sequence[StateUpdate | tuple[Any, ...]]]
+
+
+class GraphThreads(Flow):
+    checkpointer: Checkpointer = None
+    config: Config | None = None
+
+    def __init__(self, program: Program) -> None:
+        self.name = program.plan.name
+        self._program = program
+        self._anonymous: list[AnonymousThreads] = []  # A list, so that copies share it.
+
+    def get_state(self, config: AnyConfig = None, *, subgraphs: bool = False) -> StateSnapshot:
+        """The thread as it stands, or as it stood at the config's `checkpoint_id`."""
+        return self._state(*self._locate(config), subgraphs)
+
+    async def aget_state(
+        self, config: AnyConfig = None, *, subgraphs: bool = False
+    ) -> StateSnapshot:
+        return await to_thread(self._state, *self._locate(config), subgraphs)
+
+    def get_state_history(
+        self,
+        config: AnyConfig = None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        before: AnyConfig = None,
+        limit: int | None = None,
+    ) -> Iterator[StateSnapshot]:
+        """The thread's checkpoints, newest first, each read only when it is asked for."""
+        reader, configurable = self._locate(config)
+        snapshots = self._snapshots(reader, configurable.get("checkpoint_ns") or ROOT, False)
+        return islice(select(snapshots, configurable, filter, before), limit)
+
+    async def aget_state_history(
+        self, config: AnyConfig = None, **query: Any
+    ) -> AsyncIterator[StateSnapshot]:
+        found = self.get_state_history(config, **query)
+        while (snapshot := await to_thread(next, found, None)) is not None:
+            yield snapshot
+
+    def update_state(
+        self, config: AnyConfig, values: Any, as_node: str | None = None, task_id: str | None = None
+    ) -> Any:
+        """Write a checkpoint as if `as_node` had returned `values`, and give its config."""
+        return self.bulk_update_state(config, [[StateUpdate(values, as_node, task_id)]])
+
+    async def aupdate_state(
+        self, config: AnyConfig, values: Any, as_node: str | None = None, task_id: str | None = None
+    ) -> Any:
+        return await self.abulk_update_state(config, [[StateUpdate(values, as_node, task_id)]])
+
+    def bulk_update_state(self, config: AnyConfig, supersteps: Supersteps) -> Any:
+        """One checkpoint for each list of updates. They are recorded together, or not at all."""
+        session = self._editing(config, supersteps)
+        return session.new_config(sync_driver.run(session))
+
+    async def abulk_update_state(self, config: AnyConfig, supersteps: Supersteps) -> Any:
+        session = self._editing(config, supersteps)
+        return session.new_config(await to_thread(sync_driver.run, session))
+
+    def get_subgraphs(
+        self, *, namespace: str | None = None, recurse: bool = False
+    ) -> Iterator[tuple[str, Any]]:
+        """The graphs that are its nodes, or that its nodes refer to, each with its node's name."""
+        for name, flow in self._nested_flows().items():
+            if not isinstance(flow, GraphThreads) or flow.checkpointer is False:
+                continue
+            if namespace in (None, name):
+                yield name, flow
+            for inner, graph in flow.get_subgraphs(recurse=True) if recurse else ():
+                if namespace in (None, f"{name}|{inner}"):
+                    yield f"{name}|{inner}", graph
+
+    async def aget_subgraphs(self, **options: Any) -> AsyncIterator[tuple[str, Any]]:
+        for each in self.get_subgraphs(**options):
+            yield each
+
+    @property
+    def _plan(self) -> StepPlan:
+        return self._program.plan
+
+    def _nested_flows(self) -> dict[str, Flow]:
+        return self._flows_in_nodes
+
+    @cached_property
+    def _flows_in_nodes(self) -> dict[str, Flow]:
+        found = ((name, flow_used_by(action)) for name, action in self._program.actions.items())
+        return {name: flow for name, flow in found if flow is not None and flow is not self}
+
+    def _saver(self, has_breakpoints: bool = False) -> BaseCheckpointSaver | None:
+        if isinstance(self.checkpointer, BaseCheckpointSaver):
+            return self.checkpointer
+        if has_breakpoints and not self._anonymous:
+            self._anonymous.append(AnonymousThreads())
+        return self._anonymous[0].saver if self._anonymous else None
+
+    def _thread(self, configurable: Mapping[str, Any], is_new_input: bool = False) -> str:
+        thread = configurable.get("thread_id")
+        if thread is not None:
+            return check_name(str(thread), "A thread's id", self._plan.limits, InvalidInputError)
+        if isinstance(self.checkpointer, BaseCheckpointSaver):
+            raise InvalidInputError(
+                "Checkpointer requires one or more of the following 'configurable' keys: "
+                "thread_id, checkpoint_ns, checkpoint_id. Pass a config such as "
+                '{"configurable": {"thread_id": "1"}}.'
+            )
+        return self._anonymous[0].begin() if is_new_input else self._anonymous[0].latest()
+
+    def _has_breakpoints(self) -> bool:
+        return False
+
+    def _locate(self, config: AnyConfig) -> tuple[ThreadReader, dict[str, Any]]:
+        saver = self._saver(self._has_breakpoints())
+        if saver is None:
+            raise InvalidInputError("No checkpointer set. Use compile(checkpointer=...).")
+        configurable = read_config(config, read_config(self.config))["configurable"]
+        return ThreadReader(saver._keeper.journal, self._thread(configurable)), configurable
+
+    def _state(
+        self, reader: ThreadReader, configurable: dict[str, Any], subgraphs: bool
+    ) -> StateSnapshot:
+        snapshots = self._snapshots(reader, configurable.get("checkpoint_ns") or ROOT, subgraphs)
+        id = configurable.get("checkpoint_id")
+        found = snapshots.at(id) if id else snapshots.latest()
+        config = {"configurable": configurable}
+        return found or StateSnapshot({}, (), config, None, None, None, (), ())
+
+    def _snapshots(self, reader: ThreadReader, scope: str, subgraphs: bool) -> Snapshots:
+        graph, scope = self._graph_at(scope)
+        if graph is None:
+            return Snapshots(reader, scope)
+
+        def inner(name: str, task_scope: str) -> Any:
+            flow = graph._nested_flows().get(name)
+            if not isinstance(flow, GraphThreads) or flow.checkpointer is False:
+                return None
+            configurable = {"thread_id": reader.thread, "checkpoint_ns": task_scope}
+            if subgraphs:
+                return self._state(reader, configurable, subgraphs)
+            return {"configurable": configurable}
+
+        return Snapshots(reader, scope, graph._plan, inner)
+
+    def _graph_at(self, scope: str) -> tuple[GraphThreads | None, str]:
+        """The graph with this namespace, if it can be found, and where its checkpoints are."""
+        graph: Flow | None = self
+        lane = ""
+        for part in scope.split("|") if scope else ():
+            name = part.partition(":")[0]
+            lane = join_scope(lane, name)
+            if graph is not None and not part.isdigit():
+                flows = graph._nested_flows().items()
+                graph = next((flow for key, flow in flows if key[:SCOPE_NAME_LENGTH] == name), None)
+        if not isinstance(graph, GraphThreads):
+            return None, scope
+        return graph, lane if graph.checkpointer is True else scope
+
+    def _editing(self, config: AnyConfig, supersteps: Supersteps) -> EditSession:
+        reader, configurable = self._locate(config)
+        graph, scope = self._graph_at(configurable.get("checkpoint_ns") or ROOT)
+        if graph is None:
+            raise InvalidInputError(
+                f"Subgraph {scope} not found. Only a graph that is a node, or that a node's own "
+                "code refers to by name, can be updated."
+            )
+        call: Call = self._call_in(None, config)
+        call.config["configurable"]["checkpoint_ns"] = scope
+        call.config.pop("callbacks", None)
+        saver = self._saver()
+        assert saver is not None
+        return EditSession(graph._program, supersteps, call, saver._keeper, reader.thread)

@@ -1,0 +1,130 @@
+"""`update_state`: a call that writes checkpoints, and runs no node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from towpath.common.text import listing
+from towpath.core.errors import InvalidInputError, InvalidUpdateError
+from towpath.core.events import Pause, QuestionWithdrawn, TaskCompleted
+from towpath.core.state.questions import Questions
+from towpath.core.status import COMPLETED, RunStatus
+from towpath.core.superstep.commands import END
+from towpath.core.superstep.edits import clear_step, copy_step
+from towpath.core.superstep.rule import StepRule
+from towpath.core.task import label
+from towpath.graph.compiler import Program
+from towpath.graph.history.as_node import write_updates
+from towpath.graph.history.sessions import GraphSession
+from towpath.graph.history.snapshots import config_of
+from towpath.graph.types import StateUpdate
+from towpath.journal.leases import Keeper
+from towpath.journal.protocols import ROOT, RunRow
+from towpath.journal.state.history import History, Step
+from towpath.runtime.context import Execution
+from towpath.runtime.opening.session import store_input
+from towpath.runtime.options import Call
+from towpath.runtime.recording import Recorder
+from towpath.system.diagnostics import warn
+
+_AS_INPUT, _AS_COPY = "__input__", "__copy__"
+
+
+class EditSession(GraphSession):
+    """`program` is that of the graph, nested or not, whose checkpoint the config names."""
+
+    is_run = False
+
+    def __init__(
+        self,
+        program: Program,
+        supersteps: Sequence[Sequence[Sequence[Any]]],
+        call: Call,
+        keeper: Keeper,
+        thread: str,
+    ) -> None:
+        if not supersteps:
+            raise InvalidInputError("No supersteps provided.")
+        if not all(supersteps):
+            raise InvalidInputError("No updates provided.")
+        super().__init__(program, None, call, keeper, thread)
+        self._supersteps = [[StateUpdate(*update) for update in each] for each in supersteps]
+
+    def new_config(self, execution: Execution) -> dict[str, Any]:
+        assert execution.recorder is not None
+        place = (self._scope, execution.recorder.epoch)
+        return config_of(self._reader.thread, place, execution.machine.setup.within)
+
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+        seq = None if self._checkpoint_id is None else self._origin_places()[-1][1]
+        if self._scope == ROOT:
+            execution, step = self._take_up(recorder, latest, seq)
+        else:
+            execution, step = self._take_up_nested(recorder, seq)
+        machine, rule = execution.machine, execution.machine.rule
+        assert isinstance(rule, StepRule)
+        for updates in self._supersteps:
+            self._apply(execution, rule, updates, step)
+            step = None
+        if self._scope == ROOT and rule.tasks:
+            machine.ending.pause(Pause.EDITED)
+        elif self._scope == ROOT:
+            machine.ending.end(RunStatus.SUCCEEDED)
+        return execution
+
+    def _take_up_nested(self, root: Recorder, seq: int | None) -> tuple[Execution, Step]:
+        """Only checkpoints are recorded. The task around the graph finds them when it runs."""
+        self.call.scope = self._scope
+        recorder = Recorder(root.writer, root.reader, root.codec, self._scope, self.plan)
+        execution = Execution(self.plan, self.call, recorder)
+        step = self._restore(recorder, execution, seq)
+        if step is None:
+            raise InvalidInputError(
+                f"The subgraph {self._scope!r} has not begun, so it has no state to update."
+            )
+        machine = execution.machine
+        machine.setup = machine.setup._replace(within=step.checkpoint.within)
+        if withdrawn := [QuestionWithdrawn(id) for id in Questions(step.events).ever_asked]:
+            root.writer.stage(ROOT, withdrawn)
+        return execution, step
+
+    def _apply(
+        self, execution: Execution, rule: StepRule, updates: list[StateUpdate], step: Step | None
+    ) -> None:
+        """`step` is the stored one that the rule stands at, until an edit has followed it."""
+        values, as_node, _ = updates[0]
+        is_special = as_node in (_AS_INPUT, _AS_COPY) or (as_node == END and values is None)
+        if is_special and len(updates) > 1:
+            raise InvalidUpdateError(f"Cannot apply multiple updates when updating as {as_node}.")
+        if as_node == _AS_INPUT:
+            rule.await_input(store_input(self._codec, self.plan, self.plan.check_input(values)))
+            return
+        rule.step = max(rule.step, -1)
+        if as_node == _AS_COPY:
+            self._copy(rule, step)
+            if isinstance(values, list) and values:
+                write_updates(execution, [StateUpdate(*update) for update in values])
+            return
+        done = [it for it in (step.events if step else ()) if isinstance(it, TaskCompleted)]
+        if is_special:
+            for event in done:
+                task = rule.find(event.name, event.item)
+                rule.recall(task, event.result)
+                task.status = COMPLETED
+            clear_step(rule)
+            return
+        if rule.lineage is None and done:
+            warn(
+                f"The update drops what {listing(label(it.name, it.item) for it in done)} did in "
+                "the unfinished step. To keep that, resume with Command(update=...) instead."
+            )
+        write_updates(execution, updates)
+
+    def _copy(self, rule: StepRule, step: Step | None) -> None:
+        """A copy stands beside its original, and so has that one's parent."""
+        if rule.last_checkpoint is None:
+            raise InvalidUpdateError("Cannot copy a non-existent checkpoint.")
+        if step is not None:
+            older = History(self._reader, self._scope, step.seq - 1).newest()
+            parent = step.checkpoint.parent
+            rule.lineage = {"parent": (older.seq if older else 0) if parent is None else parent}
+        copy_step(rule, step.amendments if step else ())

@@ -1,0 +1,27 @@
+"""The base of Towpath's own nodes, such as an agent's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from towpath.core.policies.retry import Policies
+from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
+
+
+class StepsNode(ABC):
+    """Written once, as steps, it is sync or async as its driver is."""
+
+    # These two stand in for what `add_node` is not given.
+    _destinations: Sequence[str] | None = None
+    _retry_policy: Policies = None
+
+    def __call__(self, state: Any) -> Any:
+        attempt = running_attempt(type(self).__name__)
+        return resolve(self._steps(state, attempt, False), attempt)
+
+    async def _acall(self, state: Any) -> Any:
+        return await aresolve(self._steps(state, running_attempt(type(self).__name__), True))
+
+    @abstractmethod
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]: ...

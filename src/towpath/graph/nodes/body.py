@@ -1,0 +1,296 @@
+"""What an attempt at a graph's node does: call it, check its writes, store them, and route.
+
+`_attempt` does all of that, for sync and async nodes alike. `run` and `arun` take a short cut in
+the commonest case, a node that is given a dict and returns one, with nobody listening.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from types import CoroutineType
+from typing import Any
+
+from towpath.core.errors import InvalidUpdateError, ParentCommand
+from towpath.core.superstep.commands import END, GOTO_KEY, Command, Overwrite, Several
+from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.results import Outcome, stored_sends
+from towpath.core.values import CONTAINERS, NOTHING, shallow_copy
+from towpath.graph.nodes.caching import Cached
+from towpath.graph.nodes.callables import Calls, is_runnable
+from towpath.graph.nodes.contracts import Contract, unguarded
+from towpath.graph.nodes.routing import Branch
+from towpath.graph.state.updates import EXTRA_KEY, Update, UpdateReader, as_pairs, as_writes
+from towpath.graph.state.views import View
+from towpath.runtime.context import Execution
+from towpath.runtime.drivers.maybe_async import Steps, aresolve, finished, resolve
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.tasks.copies import Lent, carries_change, differs, lend, warn_of_lost_change
+
+
+class NodeBody:
+    _contract: Contract | None = None
+
+    def __init__(
+        self,
+        plan: StepPlan,
+        reader: UpdateReader,
+        view: View,
+        calls: Calls,
+        routers: Sequence[tuple[Branch, View]] = (),
+        cached: Cached | None = None,
+    ) -> None:
+        self.routers = routers
+        self.cached = cached
+        self._plan = plan
+        self._reader = reader
+        self._view = view
+        self.calls = calls
+        self._call: Any = calls.sync
+        self._acall: Any = calls.awaited
+        self._choose = next((it.calls.best(False) for it, _ in routers), None)
+        self._is_common = (
+            view.is_whole
+            and cached is None
+            and len(routers) < 2
+            and all(seen.is_whole and None in router.calls for router, seen in routers)
+        )
+
+    def bind_to(self, contract: Contract) -> None:
+        self._contract, self._is_common = contract, False
+
+    def run(self, attempt: Attempt) -> Outcome:
+        state, argument, _ = attempt.task.input
+        if argument is not NOTHING or attempt.execution.narrator or not self._is_common:
+            return resolve(self._attempt(attempt, False), attempt)
+        argument, lent = lend(state)
+        try:
+            result = self._call(argument)
+        except ParentCommand as raised:
+            result = raised.args[0]
+        if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
+            return resolve(self.conclude(attempt, result, lent), attempt)
+        if lent or attempt.execution.codec is not None:
+            self._keep(attempt, result, lent)
+        if self._choose is None:
+            return result, (), (), None
+        state = self._preview(attempt, result)
+        argument, lent = lend(state)
+        choice = self._choose(argument)
+        choice = choice if type(choice) is str else finished(choice, attempt)
+        if lent:
+            _warn_of_changes(self.routers[0][0], lent)
+        return self._follow(attempt, result, state, choice)
+
+    async def arun(self, attempt: Attempt) -> Outcome:
+        state, argument, _ = attempt.task.input
+        if argument is not NOTHING or attempt.execution.narrator or not self._is_common:
+            return await aresolve(self._attempt(attempt, True))
+        argument, lent = lend(state)
+        try:
+            result = await self._acall(argument)
+        except ParentCommand as raised:
+            result = raised.args[0]
+        if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
+            return await aresolve(self.conclude(attempt, result, lent, True))
+        self._keep(attempt, result, lent)
+        if self._choose is None:
+            return result, (), (), None
+        state = self._preview(attempt, result)
+        argument, lent = lend(state)
+        choice = self.routers[0][0].ask_from_a_loop(argument)
+        choice = await choice if type(choice) is CoroutineType else choice
+        if lent:
+            _warn_of_changes(self.routers[0][0], lent)
+        return self._follow(attempt, result, state, choice)
+
+    def input_of(self, input: tuple[Any, ...], execution: Execution) -> Any:
+        return self._view.for_task(input, execution)[0]
+
+    def state_for(self, attempt: Attempt) -> Any:
+        """As the node would see it, even if it has been sent something else."""
+        return self._view.of(attempt.task.input[0], attempt.execution)[0]
+
+    def conclude(
+        self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
+    ) -> Steps[Outcome]:
+        """All that follows the node's own code."""
+        if type(result) is dict and self._reader.plain_keys.issuperset(result):
+            writes, choices = result, []
+            attempt.pairs = result.items()
+        else:
+            try:
+                result = yield result  # A sync function may have returned a coroutine.
+                if is_runnable(result):
+                    given = self.input_of(attempt.task.input, attempt.execution)
+                    result = yield (result.ainvoke if is_async else result.invoke)(given)
+            except ParentCommand as raised:
+                result, attempt.was_handed_up = raised.args[0], True
+            who = f"Node {attempt.path!r}"
+            update = self._read(result, who)
+            if update.for_parent is not None:
+                return _escape(attempt, update.for_parent)
+            attempt.pairs = update.pairs
+            writes, choices = as_writes(update.pairs), [(who, update.goto)] if update.goto else []
+        attempt.returned = result
+        self._keep(attempt, writes, lent)
+        state = None
+        if self.routers or self._reader.is_checked:
+            state = self._preview(attempt, writes)
+            self._reader.check(state, writes, is_alone=attempt.task.input[2])
+            for router, view in self.routers:
+                choice = yield from self._ask(attempt, router, view, state, is_async)
+                choices.append((router.who, router.targets(choice)))
+        return self._route(attempt, writes, state, choices)
+
+    def _follow(
+        self, attempt: Attempt, writes: dict[str, Any], state: dict[str, Any], choice: Any
+    ) -> Outcome:
+        router = self.routers[0][0]
+        name = choice if router.ends is None or type(choice) is not str else router.ends.get(choice)
+        if type(name) is not str or name not in self._plan.targets:
+            return self._route(attempt, writes, state, [(router.who, router.targets(choice))])
+        names = () if name == END else (name,)
+        if attempt.stored is not None:
+            attempt.stored = (attempt.stored[0], names, ())
+        return writes, names, (), state if attempt.task.input[2] else None
+
+    def _attempt(self, attempt: Attempt, is_async: bool) -> Steps[Outcome]:
+        argument, lent = self._view.for_task(attempt.task.input, attempt.execution)
+        if self._view.has_factories and attempt.task.input[1] is NOTHING:
+            self._view.check_defaults(argument, attempt.task.input[0], attempt.execution)
+        call: Any = self.calls.awaited if is_async else self.calls.sync
+        if (contract := self._contract) is not None and attempt.task.input[1] is NOTHING:
+            argument = contract.shown(argument, self._plan.channels, attempt)
+        try:
+            if self.cached is None:
+                result = yield call(argument)
+            else:
+                result = yield from self.cached.call(
+                    attempt, is_async, lambda: call(argument), unguarded(argument, 0)
+                )
+        except ParentCommand as raised:
+            result, attempt.was_handed_up = raised.args[0], True
+        if contract is None:
+            return (yield from self.conclude(attempt, result, lent, is_async))
+        outcome = yield from self.conclude(attempt, unguarded(result), lent, is_async)
+        contract.check_writes(outcome[0], attempt)
+        return outcome
+
+    def _read(self, result: Any, who: str) -> Update:
+        return self._reader.read(result, who)
+
+    def _keep(self, attempt: Attempt, writes: dict[str, Any], lent: Lent) -> None:
+        for key, copy, original in lent:
+            if self._loses_change(writes, key, copy, original):
+                warn_of_lost_change(f"Task {attempt.path!r}", key, copy)
+        if (codec := attempt.execution.codec) is not None:
+            # Stored at once: a reducer that is run for a router may change what it is given.
+            whose, untracked = f"that task {attempt.path!r} wrote", self._plan.untracked
+            stored = {
+                key: codec.store(value, f"the key {key!r} {whose}")
+                for key, value in writes.items()
+                if key not in untracked
+            }
+            attempt.stored = (stored, (), ())
+
+    def _loses_change(self, writes: dict[str, Any], key: str, copy: Any, original: Any) -> bool:
+        is_replaced = key in writes and (
+            key not in self._plan.reducers or type(writes[key]) in (Overwrite, Several)
+        )
+        if is_replaced or not differs(copy, original) or any(it is copy for it in writes.values()):
+            return False
+        return key not in writes or not carries_change(writes[key], copy, original)
+
+    def _preview(self, attempt: Attempt, writes: dict[str, Any]) -> dict[str, Any]:
+        """The state as a router sees it: the step's, with this task's writes alone."""
+        state, _, is_alone = attempt.task.input
+        if is_alone:
+            return self._plan.applied(state, writes, shallow_copy)
+        # The reducers will run again at the barrier, so this run of them must leave no trace.
+        copies = type(writes)({key: _copy_containers(value) for key, value in writes.items()})
+        return self._plan.applied(state, copies, _copy_containers)
+
+    def _ask(
+        self, attempt: Attempt, router: Branch, view: View, state: dict[str, Any], is_async: bool
+    ) -> Steps[Any]:
+        seen, lent = view.of(state, attempt.execution)
+        if router.schema is None and type(seen) is dict and not self._plan.sole_key:
+            seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
+        call = router.ask_from_a_loop if is_async else router.calls.best(False)
+        if attempt.span is None:
+            choice = yield call(seen)
+        else:
+            from towpath.runtime.tracing import traced_call
+
+            choice = yield from traced_call(attempt, router.name, call, seen)
+        _warn_of_changes(router, lent)
+        return choice
+
+    def _extras(self, attempt: Attempt) -> dict[str, Any]:
+        """A router that names no schema also sees the rest of what its node returned."""
+        return attempt.returned if type(attempt.returned) is dict else {}
+
+    def _route(
+        self,
+        attempt: Attempt,
+        writes: dict[str, Any],
+        state: dict[str, Any] | None,
+        choices: list[tuple[str, list[Any]]],
+    ) -> Outcome:
+        names, sent = [], []
+        for who, targets in choices:
+            more = self._reader.destinations(targets, who, attempt.execution.codec)
+            names += more[0]
+            sent += more[1]
+        if attempt.stored is not None:
+            attempt.stored = (attempt.stored[0], names, stored_sends(sent))
+        return writes, names, sent, state if attempt.task.input[2] else None
+
+
+class StartBody(NodeBody):
+    """START's result is the run's input, which has been read already."""
+
+    def conclude(
+        self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
+    ) -> Steps[Outcome]:
+        return super().conclude(attempt, _StartInput(result), [], is_async)
+
+    def _read(self, result: Any, who: str) -> Update:
+        writes = {key: it for key, it in result.items() if key not in (GOTO_KEY, EXTRA_KEY)}
+        return Update(as_pairs(writes), result.get(GOTO_KEY, []))
+
+    def _extras(self, attempt: Attempt) -> dict[str, Any]:
+        return dict(attempt.returned.get(EXTRA_KEY, {}))
+
+
+class _StartInput(dict[str, Any]):
+    """Not a plain dict, so that it does not take the short cut for one."""
+
+
+def _warn_of_changes(router: Branch, lent: Lent) -> None:
+    for key, copy, original in lent:
+        if differs(copy, original):
+            warn_of_lost_change(router.who, key, copy)
+
+
+def _escape(attempt: Attempt, command: Command[Any]) -> Outcome:
+    """End this graph, and hand the command to the node of the graph that is around it."""
+    if command.graph != Command.PARENT:
+        raise InvalidUpdateError(
+            f"A Command's graph is None or Command.PARENT, not {command.graph!r}."
+        )
+    command = replace(command, graph=None)
+    if attempt.execution.parent is None:
+        raise ParentCommand(command)
+    attempt.task.escape = attempt.returned = command
+    if (codec := attempt.execution.codec) is not None:
+        attempt.stored = ({}, (), (), codec.store(command, f"the Command of {attempt.path!r}"))
+    return {}, (), (), None
+
+
+def _copy_containers(value: Any) -> Any:
+    """Deep as far as plain containers go. `deepcopy` fails on a lock or a client in the state."""
+    if type(value) not in CONTAINERS:
+        return value
+    if type(value) is dict:
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return value.copy() if type(value) is set else [_copy_containers(item) for item in value]

@@ -1,0 +1,217 @@
+"""A node's or a router's callable: what its annotations say, and what is filled in for it."""
+
+import inspect
+import re
+import typing
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from inspect import Parameter
+from types import CellType, UnionType
+from typing import Any, Literal, NamedTuple, get_args, get_origin
+
+from towpath.common.callables import is_async, parameters, signature, without_partials
+from towpath.common.imports import if_imported
+from towpath.core.superstep.commands import Command
+from towpath.graph.nodes.base import StepsNode
+from towpath.graph.state.schema import fields_of
+from towpath.runtime.flow import Flow
+from towpath.runtime.inputs.type_hints import evaluated, is_unknown, unknown_name_in
+from towpath.runtime.tasks.api import error_of, previous_of, runtime_of, writer_of
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
+from towpath.store.base import BaseStore
+
+
+class Calls(NamedTuple):
+    """An action as a function of the state alone. A runnable has both kinds."""
+
+    sync: Callable[[Any], Any] | None
+    awaited: Callable[[Any], Any] | None
+
+    def best(self, is_async: bool) -> Any:
+        return (self.awaited if is_async else self.sync) or self.sync or self.awaited
+
+
+_INJECTED: dict[str, Callable[[Attempt], Any]] = {
+    "config": lambda attempt: attempt.config,
+    "runtime": runtime_of,
+    "writer": writer_of,
+    "store": lambda attempt: attempt.execution.call.store,
+    "previous": previous_of,
+}
+_ANNOTATED_AS = {
+    "config": r"\bRunnableConfig\b",
+    "writer": r"\bStreamWriter\b|Callable\[\[(typing\.)?Any\], None",
+    "store": r"\b(Base|InMemory|(Async)?(Sqlite|Postgres))Store\b",
+}
+# These serve too, but not where the user has given the parameter a value.
+_LOOSELY = {"config": r"^(?!(typing\.)?[dD]ict).*\b(Mapping|Any)\b", "writer": r"\bCallable\b"}
+
+
+def calls_of(action: Any) -> Calls:
+    if isinstance(action, StepsNode):
+        return Calls(action, action._acall)
+    if isinstance(action, dict) or _is_generator(action):
+        from langchain_core.runnables import RunnableLambda, RunnableParallel
+
+        action = RunnableParallel(action) if isinstance(action, dict) else RunnableLambda(action)
+    if is_runnable(action):
+        return Calls(
+            lambda state: action.invoke(state, running_attempt("A node").config),
+            lambda state: action.ainvoke(state, running_attempt("A node").config),
+        )
+    call = with_injection(action)
+    return Calls(None, call) if is_async(action) else Calls(call, None)
+
+
+def is_runnable(action: Any) -> bool:
+    return isinstance(action, if_imported("langchain_core.runnables.base", "Runnable") or ())
+
+
+def name_of(action: Any) -> str:
+    if isinstance(action, Flow) or is_runnable(action):
+        return str(action.name if isinstance(action, Flow) else action.get_name())
+    return str(getattr(action, "__name__", type(action).__name__))
+
+
+def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[..., Any]:
+    """It is the same function if it asks for nothing but its first `after` arguments."""
+    rest = (parameters(function) or [])[after:]
+    wanted, errors = list(filter(_is_injected, rest)), list(filter(_takes_error, rest))
+    if not wanted and not errors:
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        attempt = running_attempt("A node")
+        for parameter in wanted:
+            if parameter.name not in kwargs:
+                value = _INJECTED[parameter.name](attempt)
+                if value is not None or parameter.default is Parameter.empty:
+                    kwargs[parameter.name] = value
+        return function(*args, **{it.name: error_of(attempt) for it in errors} | kwargs)
+
+    return call
+
+
+def state_annotation(action: Any) -> Any:
+    """The schema that its first parameter is annotated with, if there is one."""
+    first = next(iter(parameters(action) or ()), None) if _is_function(action) else None
+    hint = None if first is None else _evaluated(first.annotation, action)
+    try:
+        return hint if isinstance(hint, type) and fields_of(hint) else None
+    except NameError:
+        return None
+
+
+def literal_results(action: Any) -> list[Any] | None:
+    """The values in a return annotation of `Literal[...]`."""
+    hint = _return_annotation(action)
+    return list(get_args(hint)) if get_origin(hint) is Literal else None
+
+
+def literal_gotos(action: Any) -> list[Any]:
+    """The nodes in a return annotation of `Command[Literal[...]]`."""
+    commands = (it for it in _options(_return_annotation(action)) if get_origin(it) is Command)
+    literals = (it for command in commands for it in _options(get_args(command)[0]))
+    return [name for it in literals if get_origin(it) is Literal for name in get_args(it)]
+
+
+def flow_used_by(action: Any) -> Flow | None:
+    """The flow that it is, or the first that its own code refers to by name."""
+    pending, seen = [action], set()
+    while pending:
+        candidate = pending.pop(0)
+        if isinstance(candidate, Flow):
+            return candidate
+        if id(candidate) not in seen:
+            seen.add(id(candidate))
+            pending += _parts(candidate, is_own=candidate is action)
+    return None
+
+
+def _parts(value: Any, is_own: bool) -> Iterator[Any]:
+    if is_runnable(value):
+        yield from getattr(value, "steps", ())
+        for name in ("flow", "bound", "runnable", "func", "afunc"):
+            if (part := getattr(value, name, None)) is not None:
+                yield from [part] if is_runnable(part) or name == "flow" else _parts(part, True)
+    elif is_own and inspect.isfunction(function := function_in(value)):
+        names = function.__code__.co_names
+        cells = [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY_CELL]
+        owner = getattr(value, "__self__", value)
+        yield from (it for it in cells if isinstance(it, Flow))
+        for members in (function.__globals__, getattr(owner, "__dict__", {})):
+            yield from (members[name] for name in names if isinstance(members.get(name), Flow))
+
+
+def _is_injected(parameter: Parameter) -> bool:
+    by_keyword = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+    if parameter.name not in _INJECTED or parameter.kind not in by_keyword:
+        return False
+    if parameter.annotation is Parameter.empty or parameter.name not in _ANNOTATED_AS:
+        return True
+    name, annotation = parameter.name, str(parameter.annotation)
+    if re.search(_ANNOTATED_AS[name], annotation):
+        return True
+    if parameter.default is not Parameter.empty and parameter.default is not None:
+        return False
+    if name == "store":
+        kinds = (parameter.annotation, *get_args(parameter.annotation))
+        return any(isinstance(it, type) and issubclass(it, BaseStore) for it in kinds)
+    if name in _LOOSELY and re.search(_LOOSELY[name], annotation):
+        return True
+    if name == "config":
+        warnings.warn(
+            "The 'config' parameter should be typed as 'RunnableConfig' or 'RunnableConfig | None'"
+            f", not '{annotation}', so it is not filled in. Change or remove the annotation.",
+            UserWarning,
+            stacklevel=6,
+        )
+    return False
+
+
+def _takes_error(parameter: Parameter) -> bool:
+    is_bare = parameter.annotation is Parameter.empty and parameter.default is Parameter.empty
+    return parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY) and (
+        bool(re.search(r"\bNodeError\b", str(parameter.annotation)))
+        or (is_bare and parameter.name == "error")
+    )
+
+
+def _is_generator(action: Any) -> bool:
+    return inspect.isgeneratorfunction(action) or inspect.isasyncgenfunction(action)
+
+
+def _is_function(action: Any) -> bool:
+    return callable(action) and not isinstance(action, type | partial) and not is_runnable(action)
+
+
+def function_in(action: Any) -> Any:
+    action = without_partials(action)
+    if callable(action) and not inspect.isroutine(action):
+        action = type(action).__call__
+    return inspect.unwrap(getattr(action, "__func__", action))
+
+
+def _return_annotation(action: Any) -> Any:
+    if not _is_function(action) or not inspect.isfunction(function := function_in(action)):
+        return None
+    return _evaluated(signature(function).return_annotation, action)
+
+
+def _evaluated(annotation: Any, action: Any) -> Any:
+    """Each on its own, so that a name that is only there for type checkers spoils no other."""
+    if not isinstance(annotation, str) and unknown_name_in(annotation) is None:
+        return None if annotation is Parameter.empty else annotation
+    try:
+        hint = evaluated(annotation, getattr(function_in(action), "__globals__", {}))
+        return None if is_unknown(hint) else hint
+    except (NameError, TypeError, AttributeError, SyntaxError):
+        return None
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (typing.Union, UnionType) else (hint,)
+
+
+_EMPTY_CELL = CellType()

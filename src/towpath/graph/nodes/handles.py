@@ -1,0 +1,61 @@
+"""A node on its own, for a test: `graph.nodes[name]`, and `builder.nodes[name].runnable`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from towpath.common.callables import is_async
+from towpath.core.dag.plan import DagNode, plan_of_one
+from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.core.policies.retry import RetryPolicy
+from towpath.graph.nodes.callables import calls_of, is_runnable, name_of
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.drivers.maybe_async import finished
+from towpath.runtime.flow import AnyConfig, Flow, arun
+from towpath.runtime.opening.session import Session
+from towpath.runtime.options import Call
+from towpath.runtime.streaming.emitter import Narrator
+
+
+class NodeFunction:
+    """It is run as a flow of one task, so that `config`, `runtime` and `writer` are filled in."""
+
+    def __init__(self, action: Any) -> None:
+        self.name = name_of(action)
+        self.func = None if is_async(action) else action
+        self.afunc = action if is_async(action) else None
+
+    def invoke(self, input: Any, config: AnyConfig = None) -> Any:
+        return sync_driver.run(self._session(input, config)).outcome()[self.name]
+
+    async def ainvoke(self, input: Any, config: AnyConfig = None) -> Any:
+        return (await arun(self._session(input, config)))[self.name]
+
+    def _session(self, input: Any, config: AnyConfig) -> Session:
+        call, acall = calls_of(self.func or self.afunc)
+        node = DagNode(name=self.name)
+        if call is not None:
+            node.run = lambda attempt: finished(call(input), attempt)
+        if acall is not None:
+            node.arun = lambda attempt: acall(input)
+        return Session(plan_of_one(node, DEFAULT_LIMITS), {}, Call.within(None, Narrator, config))
+
+
+@dataclass(frozen=True)
+class CompiledNode:
+    """`invoke` gives what the node returns. It applies no reducer, and saves nothing."""
+
+    bound: Any
+    triggers: list[str]
+    metadata: Mapping[str, Any] | None
+    retry_policy: tuple[RetryPolicy, ...] | None
+
+    def invoke(self, input: Any, config: AnyConfig = None) -> Any:
+        return self.bound.invoke(input, config)
+
+    async def ainvoke(self, input: Any, config: AnyConfig = None) -> Any:
+        return await self.bound.ainvoke(input, config)
+
+
+def as_runnable(action: Any) -> Any:
+    return action if isinstance(action, Flow) or is_runnable(action) else NodeFunction(action)

@@ -1,0 +1,61 @@
+"""A state's schema as pydantic and JSON Schema describe it. Imported on use."""
+
+import dataclasses
+import typing
+from typing import Any
+
+from towpath.graph.state.messages import MessagesState, has_langchain
+from towpath.graph.state.schema import fields_of, is_model
+from towpath.system.extras import needing
+
+with needing("pydantic", "A graph's schema"):
+    import pydantic
+    import typing_extensions
+
+
+def own_json_schema(source: Any) -> dict[str, Any]:
+    return pydantic.TypeAdapter(_readable(source)).json_schema()
+
+
+def json_schema_of(source: Any, name: str) -> dict[str, Any]:
+    if typing_extensions.is_typeddict(source):
+        return own_json_schema(source)
+    schema: dict[str, Any] = model_of(source, name).model_json_schema()
+    return schema
+
+
+def model_of(source: Any, name: str) -> Any:
+    if is_model(source):
+        return source
+    if dataclasses.is_dataclass(source):
+        hints = fields_of(source) or {}
+        fields: Any = {it.name: (hints[it.name], _default(it)) for it in dataclasses.fields(source)}
+        return pydantic.create_model(name, __config__={"arbitrary_types_allowed": True}, **fields)
+    root_model: Any = pydantic.RootModel
+    return pydantic.create_model(name, __base__=root_model[_readable(source)])
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return ... if field.default is dataclasses.MISSING else field.default
+
+
+def _readable(source: Any) -> Any:
+    """Before Python 3.12, pydantic reads a TypedDict only if it is typing_extensions'."""
+    if not typing.is_typeddict(source):
+        return source
+    fields = {key: _with_messages(hint) for key, hint in (fields_of(source) or {}).items()}
+    typed_dict: Any = typing_extensions.TypedDict
+    copy = typed_dict(source.__name__, fields, total=source.__total__)
+    copy.__doc__ = source.__doc__
+    return copy
+
+
+def _with_messages(hint: Any) -> Any:
+    """`MessagesState` cannot name LangChain's classes, which may not be installed."""
+    if hint != MessagesState.__annotations__["messages"] or not has_langchain():
+        return hint
+    from langchain_core.messages import AnyMessage
+
+    return list[AnyMessage]

@@ -1,0 +1,169 @@
+"""`add_messages`, the reducer for a conversation.
+
+With langchain-core installed it keeps that library's message objects. Without it, it keeps dicts
+in OpenAI's chat format.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.util import find_spec
+from operator import attrgetter
+from typing import Annotated, Any, Literal, TypedDict, overload
+from uuid import uuid4
+
+from towpath.common.callables import without_partials
+from towpath.core.superstep.channels import BaseChannel, BinaryOperatorAggregate, as_overwrite
+from towpath.core.superstep.commands import Overwrite
+
+REMOVE_ALL_MESSAGES = "__remove_all__"
+
+Messages = Any
+"""A message in any form that `add_messages` reads, or a list of them."""
+Format = Literal["langchain-openai"] | None
+
+_ROLES = {"human": "user", "ai": "assistant"}
+
+
+@overload
+def add_messages(left: Any, right: Any, *, format: Format = None) -> list[Any]: ...
+
+
+@overload
+def add_messages(*, format: Format = None) -> Callable[[Any, Any], list[Any]]: ...
+
+
+def add_messages(left: Any = None, right: Any = None, *, format: Format = None) -> Any:
+    """Append messages. One with a known id replaces that message, and a removal deletes it."""
+    if left is None and right is None:
+        return partial(add_messages, format=format)
+    if left is None or right is None:
+        raise ValueError(
+            "Must specify non-null arguments for both 'left' and 'right'. Only received: "
+            f"'{'left' if right is None else 'right'}'."
+        )
+    if format not in (None, "langchain-openai"):
+        raise ValueError(f"Unrecognized {format=}. Expected one of 'langchain-openai', None.")
+    merged = _appended(left, right) or _merge(_as_messages(left), _as_messages(right))
+    if format is None or not has_langchain():
+        return merged
+    return [part for message in merged for part in _in_openai_format(message)]
+
+
+def holds_messages(channel: BaseChannel) -> bool:
+    is_reduced = type(channel) is BinaryOperatorAggregate
+    return is_reduced and without_partials(vars(channel)["operator"]) is add_messages
+
+
+class MessagesState(TypedDict):
+    """A state with one key, a conversation. Extend it to add more."""
+
+    messages: Annotated[list[Any], add_messages]
+
+
+def import_message_classes() -> None:
+    """The journal rebuilds only classes that are imported, and a program may name none of these."""
+    if has_langchain():
+        from langchain_core import messages
+
+        for kind in ("AI", "Chat", "Function", "Human", "Remove", "System", "Tool"):
+            getattr(messages, f"{kind}Message")
+
+
+def with_ids(write: Any) -> Any:
+    """A write to a conversation whose messages have their ids, so that it applies alike twice."""
+    if (overwrite := as_overwrite(write)) is not None:
+        value = with_ids(overwrite.value)
+        if type(write) is Overwrite:
+            return Overwrite(value)
+        return {key: value if it is overwrite.value else it for key, it in write.items()}
+    if isinstance(write, list):
+        return [_with_id(item) for item in write]
+    return None if write is None else _with_id(write)
+
+
+def _with_id(item: Any) -> Any:
+    if isinstance(item, dict):
+        return item if item.get("id") else {**item, "id": str(uuid4())}
+    return _as_messages([item])[0]
+
+
+def _in_openai_format(message: Any) -> list[Any]:
+    """A message that holds tool results becomes several. The first keeps its id."""
+    from langchain_core.messages import convert_to_messages, convert_to_openai_messages
+
+    parts = enumerate(convert_to_openai_messages([message]))
+    return convert_to_messages(
+        [{**it, "id": f"{message.id}-{n}" if n else message.id} for n, it in parts]
+    )
+
+
+def _appended(left: Any, right: Any) -> list[Any] | None:
+    """The short cut for most turns of a chat: new messages, after those that need no converting."""
+    if type(left) is not list or not _whole_message_types.issuperset(map(type, left)):
+        return None
+    added = _as_messages(right)
+    unwanted = {None, *map(_id, added)}
+    is_new = len(unwanted) > len(added) and unwanted.isdisjoint(map(attrgetter("id"), left))
+    return left + added if is_new and not any(map(_is_removal, added)) else None
+
+
+def _merge(left: list[Any], right: list[Any]) -> list[Any]:
+    for place in reversed(range(len(right))):
+        if _is_removal(right[place]) and _id(right[place]) == REMOVE_ALL_MESSAGES:
+            return right[place + 1 :]
+    merged = {_id(message): message for message in left}
+    if len(merged) < len(left):  # Only an `Overwrite` can have put one id in twice.
+        merged = {(_id(it) if merged[_id(it)] is it else at): it for at, it in enumerate(left)}
+    for message in right:
+        if _is_removal(message) and _id(message) not in merged:
+            raise ValueError(
+                f"Attempting to delete a message with an ID that doesn't exist ('{_id(message)}')"
+            )
+        merged[_id(message)] = message
+    removed = {_id(message) for message in right if _is_removal(merged[_id(message)])}
+    return [it for id, it in merged.items() if id not in removed] if removed else [*merged.values()]
+
+
+def _as_messages(value: Any) -> list[Any]:
+    items = value if isinstance(value, list) else [value]
+    if not has_langchain():
+        return [_as_dict(item) for item in items]
+    from langchain_core import messages as langchain
+
+    messages = []
+    for item in items:
+        if type(item) not in _whole_message_types:
+            item = langchain.message_chunk_to_message(langchain.convert_to_messages([item])[0])
+            _whole_message_types.add(type(item))
+        if item.id is None:
+            item.id = str(uuid4())
+        messages.append(item)
+    return messages
+
+
+_whole_message_types: set[type] = set()  # Those that need no converting, as most of a chat is.
+
+
+def _as_dict(item: Any) -> dict[str, Any]:
+    if isinstance(item, str):
+        item = ("user", item)
+    if isinstance(item, tuple | list) and len(item) == 2:
+        item = {"role": _ROLES.get(item[0], item[0]), "content": item[1]}
+    if not isinstance(item, dict) or "role" not in item:
+        raise ValueError(
+            f"{item!r:.80} is not a message. Use text, a (role, text) pair, or a dict with a role."
+        )
+    return item if item.get("id") else {**item, "id": str(uuid4())}
+
+
+def _id(message: Any) -> Any:
+    return message["id"] if type(message) is dict else message.id
+
+
+def _is_removal(message: Any) -> bool:
+    return bool((message["role"] if type(message) is dict else message.type) == "remove")
+
+
+@cache
+def has_langchain() -> bool:
+    return find_spec("langchain_core") is not None

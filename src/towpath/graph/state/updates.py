@@ -1,0 +1,236 @@
+"""From what a node returns, or a caller gives, to writes and to where the graph goes next."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+from towpath.common.text import did_you_mean
+from towpath.core.errors import InvalidUpdateError
+from towpath.core.superstep.commands import (
+    END,
+    GOTO_KEY,
+    ROOT_KEY,
+    START,
+    Command,
+    Send,
+    Several,
+    Timed,
+)
+from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.results import Repeating, Sent
+from towpath.graph.state.encoded_fields import encode_again
+from towpath.graph.state.instances import Pairs
+from towpath.graph.state.messages import import_message_classes, with_ids
+from towpath.graph.state.schema import Schema, is_model
+from towpath.journal.codec.encoding import Codec
+from towpath.runtime.inputs.type_hints import written_annotations
+from towpath.runtime.task_config import current_attempt
+from towpath.system.diagnostics import warn
+
+EXTRA_KEY = "__extra__"
+"""In a run's input: what is no key of the state, and is kept for the routers at START."""
+
+
+class Update(NamedTuple):
+    pairs: Pairs
+    goto: list[Any]
+    for_parent: Command[Any] | None = None
+
+
+class UpdateReader:
+    def __init__(self, plan: StepPlan, state: Schema) -> None:
+        self._plan = plan
+        self._state = state
+        self._conversations = plan.conversations
+        if self._conversations:
+            import_message_classes()
+        self._model: Any = state.source if is_model(state.source) else None
+        self._are_keys_independent = self._model is not None and not _has_validators(self._model)
+        self.plain_keys = frozenset(
+            ()
+            if self._model or plan.sole_key
+            else plan.channels.keys() - self._conversations - plan.untracked
+        )
+        """A dict of these alone is already the writes that it stands for."""
+
+    def read(self, result: Any, who: str) -> Update:
+        is_several = isinstance(result, list | tuple) and any(map(_is_command, result))
+        update = Update([], [])
+        for part in result if is_several else (result,):
+            if isinstance(part, Send) and self._plan.sole_key is None:
+                update.goto.append(part)
+            elif not isinstance(part, Command):
+                update.pairs.extend(self._known(self._pairs(part), who))
+            elif part.graph is not None:
+                return Update([], [], part)
+            else:
+                update.pairs.extend(self._known(self._pairs(part.update, in_command=True), who))
+                goto = part.goto
+                update.goto.extend(goto if isinstance(goto, list | tuple | Set) else [goto])
+        return update
+
+    def check(self, state: Mapping[str, Any], keys: Collection[str], is_alone: bool = True) -> None:
+        """Raise if a pydantic state refuses what has been written to these keys."""
+        if self._model is None:
+            return
+        # Each of many tasks would else go through the whole state, with the items of them all.
+        if not is_alone and self._are_keys_independent and not self._refusal(state, keys, keys):
+            return
+        if (error := self._refusal(state, self._state.channels, keys)) is not None:
+            raise error
+
+    def _refusal(
+        self, state: Mapping[str, Any], shown: Iterable[str], written: Collection[str]
+    ) -> Exception | None:
+        keys, model = self._state.channels, self._state.state_class
+        assert model is not None
+        try:
+            model.instance({key: state[key] for key in shown if key in state and key in keys})
+        except Exception as error:
+            # The other keys may be filled in later, so a fault that is not these keys' must wait.
+            for problem in error.errors() if hasattr(error, "errors") else ():
+                place = problem["loc"]
+                key = model.field_at(place) if place else None
+                if key in written and (place[1:] or problem["type"] != "missing"):
+                    return error
+        return None
+
+    @property
+    def is_checked(self) -> bool:
+        return self._model is not None
+
+    def destinations(
+        self, choices: Iterable[Any], who: str, codec: Codec | None
+    ) -> tuple[list[str], list[Sent]]:
+        names: list[str] = []
+        sent: list[Sent] = []
+        for choice in choices:
+            if not isinstance(choice, Send):
+                if choice is not None and choice != END:
+                    names.append(known_node(choice, self._plan, who))
+                continue
+            if choice.node == END:
+                raise InvalidUpdateError("Cannot send a packet to the END node.")
+            name = known_node(choice.node, self._plan, who)
+            what = f"the Send to {name!r} ({who})"
+            argument = choice.arg
+            if choice.timeout is not None:
+                argument = Timed(argument, choice.timeout)
+            sent.append((name, argument, None if codec is None else codec.store(argument, what)))
+        return names, sent
+
+    def _pairs(self, value: Any, in_command: bool = False) -> Pairs:
+        if value is None:
+            return []
+        if self._state.is_one_value:
+            return [(ROOT_KEY, value)]
+        if in_command and isinstance(value, list | tuple) and all(map(_is_pair, value)):
+            return list(value)
+        return encode_again(pairs_of(value, self._plan.channels), type(value), self._state.source)
+
+    def _known(self, pairs: Pairs, who: str) -> Pairs:
+        keys, known = self._plan.channels, []
+        for key, value in self._state.by_name(pairs, keys):
+            if key in keys:
+                known.append(
+                    (str.__str__(key), with_ids(value) if key in self._conversations else value)
+                )
+            elif key not in self._state.managed:
+                warn(
+                    f"{who} wrote {key!r}, which is not a key of the state, so it is "
+                    f"dropped.{did_you_mean(key, keys) or ' Add it to the schema.'}"
+                )
+        return known
+
+    def as_input(self, command: Command[Any]) -> dict[str, Any]:
+        """A `Command` with no run to carry on begins one."""
+        update = self.read(command, "The Command")
+        self.destinations(update.goto, "The Command", None)
+        input = as_writes(update.pairs)
+        return input | {GOTO_KEY: update.goto} if update.goto or type(input) is not dict else input
+
+
+def read_input(input: Any, schema: Schema, state: Schema, keeps_extras: bool) -> dict[str, Any]:
+    if schema.is_one_value:
+        return {ROOT_KEY: input}
+    pairs = encode_again(pairs_of(input, schema.channels), type(input), state.source)
+    pairs = schema.by_name(pairs, schema.channels)
+    values = {str.__str__(key): value for key, value in pairs if key in schema.channels}
+    if keeps_extras and len(values) < len(pairs):
+        values[EXTRA_KEY] = {key: value for key, value in pairs if key not in values}
+    elif len(values) < len(pairs) and _minds_extras(schema) and current_attempt.get() is None:
+        dropped = [key for key, _ in pairs if key not in values and key not in schema.managed]
+        for key in dropped:
+            warn(
+                f"The input {key!r} is not a field of {schema.source.__name__}, so it is dropped."
+                + (did_you_mean(key, schema.channels) or " A state keeps only its declared fields.")
+            )
+    return values
+
+
+def _minds_extras(schema: Schema) -> bool:
+    """Return whether the model asks to keep or to refuse unknown keys. A state does neither."""
+    return schema.state_class is not None and schema.state_class.extra in ("allow", "forbid")
+
+
+def pairs_of(value: Any, keys: Collection[str]) -> Pairs:
+    if isinstance(value, dict):
+        return list(value.items())
+    cls = type(value)
+    if not (is_model(cls) or dataclasses.is_dataclass(cls) or written_annotations(cls)):
+        raise InvalidUpdateError(
+            f"Expected dict, got {value!r:.80}. An input, and what a node returns, is a dict of "
+            "state keys or an instance of the state's class."
+        )
+    pairs = [(key, getattr(value, key)) for key in keys if hasattr(value, key)]
+    if not is_model(cls):
+        return pairs
+    unset = (it for it in cls.model_fields.items() if it[0] not in value.model_fields_set)
+    idle = {key for key, field in unset if field.default is None}
+    extras = [pair for pair in (value.model_extra or {}).items() if pair[0] not in keys]
+    return [(key, item) for key, item in pairs if item is not None or key not in idle] + extras
+
+
+def as_writes(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    writes = dict(pairs)
+    if len(writes) == len(pairs):
+        return writes
+    by_key: dict[str, list[Any]] = {}
+    for key, value in pairs:
+        by_key.setdefault(key, []).append(value)
+    return Repeating({key: Several(it) if it[1:] else it[0] for key, it in by_key.items()})
+
+
+def as_pairs(writes: Mapping[str, Any]) -> Pairs:
+    several = ((key, it.values if type(it) is Several else [it]) for key, it in writes.items())
+    return [(key, value) for key, values in several for value in values]
+
+
+def known_node(name: Any, plan: StepPlan, who: str) -> str:
+    if not isinstance(name, str) or name == START:
+        raise ValueError(
+            f"Branch did not return a valid destination. {who} chose {name!r:.80}. "
+            "Use a node's name, END, a Send, or a list of them."
+        )
+    if name not in plan.nodes:
+        raise ValueError(
+            f"{who} chose {name!r}, and there is no such node."
+            + (did_you_mean(name, plan.nodes) or " Add the node, or go to END.")
+        )
+    return str.__str__(name)
+
+
+def _is_command(value: Any) -> bool:
+    return isinstance(value, Command)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str)
+
+
+def _has_validators(model: Any) -> bool:
+    """Those of the user's own may read other keys."""
+    declared = model.__pydantic_decorators__
+    kinds = ("validators", "field_validators", "root_validators", "model_validators")
+    marks = (mark for field in model.model_fields.values() for mark in field.metadata)
+    return any(getattr(declared, it) for it in kinds) or any(hasattr(it, "func") for it in marks)

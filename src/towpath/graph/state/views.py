@@ -1,0 +1,64 @@
+"""The state as one node or router is given it."""
+
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from towpath.core.superstep.commands import ROOT_KEY
+from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.rule import StepRule
+from towpath.core.values import NOTHING, shallow_copy
+from towpath.graph.state.schema import Schema
+from towpath.runtime.context import Execution
+from towpath.runtime.tasks.copies import Lent, differs, lend
+from towpath.system.diagnostics import warn
+
+
+class View:
+    def __init__(self, schema: Schema, plan: StepPlan) -> None:
+        self._schema = schema
+        self._class = schema.state_class
+        self.is_whole = not (self._class or schema.managed or schema.is_one_value) and [
+            *schema.channels
+        ] == [*plan.channels]
+        """It is a plain dict of every key."""
+        self.has_factories = bool(self._class and self._class.made_by_factories)
+        self._defaults_seen: WeakKeyDictionary[Execution, dict[str, Any]] = WeakKeyDictionary()
+
+    def of(self, state: dict[str, Any], execution: Execution) -> tuple[Any, Lent]:
+        if self.is_whole:
+            return lend(state)
+        schema = self._schema
+        if schema.is_one_value:
+            values, lent = lend({ROOT_KEY: state.get(ROOT_KEY)})
+            return values[ROOT_KEY], lent
+        values, lent = lend({key: state[key] for key in schema.channels if key in state})
+        if schema.managed:
+            rule = execution.machine.rule
+            assert isinstance(rule, StepRule)
+            left = rule.last_step - rule.step - 1
+            values |= {key: it.of_steps_left(left) for key, it in schema.managed.items()}
+        return values if self._class is None else self._class.instance(values), lent
+
+    def check_defaults(self, instance: Any, state: dict[str, Any], execution: Execution) -> None:
+        """Warn if a `default_factory`, such as that of an id, gave an earlier node another."""
+        assert self._class is not None
+        seen = self._defaults_seen.setdefault(execution, {})
+        for key in self._class.made_by_factories:
+            value = None if key in state else getattr(instance, key, None)
+            # A mutable value may have been changed by a node, and a client equals only itself.
+            cls: Any = type(value)
+            is_comparable = isinstance(value, Hashable) and cls.__eq__ is not object.__eq__
+            if value is not None and is_comparable and differs(seen.setdefault(key, value), value):
+                warn(
+                    f"Each node gets another {key!r} from its default_factory, since a default is "
+                    "not kept in the state. Pass an instance of the state's class as the input, or "
+                    "have the first node return the key."
+                )
+
+    def for_task(self, input: tuple[Any, ...], execution: Execution) -> tuple[Any, Lent]:
+        """A Send's argument takes the place of the state."""
+        state, argument, _ = input
+        if argument is NOTHING:
+            return self.of(state, execution)
+        return lend(argument) if type(argument) is dict else (shallow_copy(argument), [])

@@ -1,0 +1,181 @@
+"""Telling a state graph's steps to its streams."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from towpath.core.events import Checkpoint
+from towpath.core.state.questions import INTERRUPT, Interrupt
+from towpath.core.status import COMPLETED, RunStatus
+from towpath.core.superstep.commands import START, Command
+from towpath.core.superstep.rule import StepRule
+from towpath.core.task import TaskState, label
+from towpath.graph.history.snapshots import (
+    TaskKey,
+    config_of,
+    listed_order,
+    metadata_of,
+    shown_result,
+)
+from towpath.graph.state.updates import as_pairs
+from towpath.journal.state.history import History, task_id
+from towpath.runtime.config import user_metadata
+from towpath.runtime.context import Execution
+from towpath.runtime.interrupts.answers import as_interrupts
+from towpath.runtime.streaming.emitter import CACHED, Narrator
+from towpath.runtime.streaming.messages import tell_new_messages
+from towpath.runtime.tasks.attempt import Attempt, scope_in
+from towpath.runtime.tasks.copies import lend
+
+
+class GraphNarrator(Narrator):
+    def __init__(self, execution: Execution) -> None:
+        super().__init__(execution)
+        rule = execution.machine.rule
+        assert isinstance(rule, StepRule)
+        rule.watcher = self
+        self._rule = rule
+        self._plan = rule.plan
+        keys = execution.call.output_keys
+        self._keys = self._plan.sole_key if keys is None else keys
+        self._key_set = {self._keys} if isinstance(self._keys, str) else self._keys
+
+    def stepped(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
+        if self.execution.call.tap is not None:
+            self.execution.call.tap.is_held = False
+        if "values" in self.modes and (written is None or any(map(self._is_shown, written))):
+            values = self._values(self._rule.state)
+            if written is not None or self._rule.state or self._plan.sole_key:
+                self.say("values", values)
+        if checkpoint is not None and not self.modes.isdisjoint({"checkpoints", "debug"}):
+            values = self._plan.shown(lend(self._rule.state)[0])
+            fates = {(task.node.name, task.item): _fate(task) for task in self._rule.tasks}
+            tasks = {key: fates[key] for key in self._task_keys()}
+            is_old = written is None and checkpoint not in (self.execution.machine.events or ())
+            told = partial(self._told, checkpoint, values, tasks, is_old)
+            self.say_detail("checkpoint", checkpoint.step, told)
+
+    def launching(self) -> None:
+        tasks = [task for task in self._rule.tasks if task.node.name != START]
+        if self.tells_tasks:
+            by_key = {(task.node.name, task.item): task for task in tasks}
+            for key in filter(by_key.__contains__, self._task_keys()):
+                metadata = user_metadata(self.execution.config) | dict(by_key[key].node.metadata)
+                self.announce(by_key[key], **({"metadata": metadata} if metadata else {}))
+        for task in tasks:
+            if task.status is COMPLETED:
+                self.say("updates", self._update(task, as_pairs(task.result[0])) | CACHED)
+
+    def held(self) -> None:
+        if self.execution.parent is None:  # Else the task around it tells, when it pauses.
+            self.say("updates", {INTERRUPT: ()})
+
+    def settled(self, attempt: Attempt) -> None:
+        if attempt.task.node.name != START and attempt.task.escape is None:
+            super().settled(attempt)
+
+    def input_of(self, task: TaskState) -> Any:
+        try:
+            return task.node.body.input_of(task.input, self.execution)  # type: ignore[attr-defined]
+        except Exception:  # The state does not fit the node's schema, as its attempt will report.
+            return task.input[0]
+
+    def output_of(self, attempt: Attempt) -> Any:
+        return attempt.returned
+
+    def _starting(self, starts: Sequence[TaskState]) -> None:
+        """Tasks are announced by the step. This is the moment to tell of a pause."""
+        rule = self._rule
+        if rule.machine.status is RunStatus.WAITING and "values" in self.modes:
+            done = (task.result[0] for task in rule.tasks if task.status is COMPLETED)
+            if any(self._is_shown(key) for writes in done for key in writes):
+                self.say("values", self._values(rule.output() or {}))
+
+    def _waits(self, interrupts: Sequence[Interrupt]) -> None:
+        super()._waits(interrupts)
+        if interrupts and "values" in self.modes:
+            self.say("values", self._values(self._rule.state), interrupts)
+
+    def _completed(self, attempt: Attempt) -> None:
+        task = attempt.task
+        if "messages" in self.modes and not attempt.was_handed_up:
+            tell_new_messages(attempt, task.input[:2], _raw_updates(attempt.returned))
+        if "updates" in self.modes:
+            update = self._update(task, attempt.pairs)
+            self.say("updates", update | CACHED if attempt.was_cached else update)
+
+    def _result_of(self, attempt: Attempt) -> Any:
+        writes = attempt.task.result[0].items()
+        sole_key = self._plan.sole_key
+        return shown_result({key: it for key, it in writes if sole_key in (None, key)})
+
+    def _task_keys(self) -> list[TaskKey]:
+        names = [task.node.name for task in self._rule.tasks if task.item is None]
+        sends = [task.node.name for task in self._rule.tasks if task.item is not None]
+        return listed_order(self._plan, names, sends)
+
+    def _is_shown(self, key: str) -> bool:
+        return self._key_set is None or key in self._key_set
+
+    def _values(self, state: dict[str, Any]) -> Any:
+        return self._plan.shown(lend(state)[0], self._keys)
+
+    def _update(self, task: TaskState, pairs: Collection[tuple[str, Any]]) -> dict[str, Any]:
+        shown = [(key, value) for key, value in pairs if self._is_shown(key)]
+        update: Any
+        if isinstance(self._keys, str):
+            values = [value for _, value in shown]
+            update = values if len(values) > 1 else values[0] if values else None
+        elif len(dict(shown)) < len(shown):
+            update = [{key: value} for key, value in shown]
+        else:
+            update = lend(dict(shown))[0] or None
+        return {task.node.title: update}
+
+    def _told(
+        self, checkpoint: Checkpoint, values: Any, fates: dict[TaskKey, Any], is_old: bool
+    ) -> dict[str, Any]:
+        recorder = self.execution.recorder
+        assert recorder is not None
+        thread, scope, seq = recorder.reader.thread, recorder.scope, recorder.seqs[checkpoint.step]
+        parent = checkpoint.parent
+        if parent is None:
+            parent = recorder.seqs.get(checkpoint.step - 1)
+        if parent is None and (older := History(recorder.reader, scope, seq - 1).newest()):
+            parent = older.seq
+        tasks = []
+        for (name, item), fate in fates.items():
+            id = task_id(thread, seq, label(name, item))
+            inner = {"thread_id": thread, "checkpoint_ns": scope_in(scope, name, id)}
+            state = {"configurable": inner} if self._plan.nodes[name].is_flow else None
+            tasks.append({"id": id, "name": name, **fate, "state": state})
+        given = self.execution.config["configurable"]
+
+        def config(seq: int, more: dict[str, Any]) -> dict[str, Any]:
+            own = config_of(thread, (scope, seq), checkpoint.within)["configurable"]
+            return {"configurable": more | own}
+
+        told = checkpoint if is_old else checkpoint._replace(metadata=None)
+        return {
+            "config": config(seq, given),
+            "parent_config": config(parent, {} if is_old else given) if parent else None,
+            "values": values,
+            "metadata": dict(metadata_of(thread, told)),
+            "next": [name for name, _ in fates],
+            "tasks": tasks,
+        }
+
+
+def _fate(task: TaskState) -> dict[str, Any]:
+    interrupts = {"interrupts": tuple(map(asdict, as_interrupts(task.questions)))}
+    if task.status is COMPLETED and task.result[0]:
+        return {"result": shown_result(task.result[0])} | interrupts
+    return interrupts
+
+
+def _raw_updates(returned: Any) -> Iterator[Any]:
+    for part in returned if isinstance(returned, list | tuple) else [returned]:
+        update = part.update if isinstance(part, Command) else part
+        yield update
+        yield getattr(update, "__dict__", None)

@@ -1,0 +1,1 @@
+"""The journal in SQL, written once for every database."""

@@ -1,0 +1,194 @@
+"""The SQL tables whose rows carry a checksum. Entries have a chain of their own, in `entries.py`.
+
+A checksum shows that a row which was found is as it was written. It cannot show that a row was
+missed because its name is damaged, and a missed business key would repeat a payment. So a row that
+is looked up by name also has the digest of that name, and is looked up by either.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ormsgpack
+
+from towpath.common.hashing import digest
+from towpath.core.errors import DamagedJournalError
+from towpath.core.status import RunStatus
+from towpath.journal.backends.sql.database import Database
+from towpath.journal.protocols import KeyRow, Remark, RunRow, folded
+
+Read = Callable[[str, Sequence[Any]], list[Any]]
+
+STATUSES = frozenset(status.value for status in RunStatus)
+
+_ROWS_A_PAGE = 200
+_CHECKSUM_BYTES, _NAME_DIGEST_BYTES = 8, 16
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    fields: tuple[str, ...]
+    subject: str
+    """What a message calls a row. The words in braces are its fields."""
+    name_length: int = 0
+    """How many of the first fields make up a row's name, if it has a `name_digest`."""
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return (*self.fields, *(["name_digest"] if self.name_length else []), "checksum")
+
+    @cached_property
+    def select(self) -> str:
+        return f"SELECT {', '.join(self.columns)} FROM {self.name}"
+
+    @cached_property
+    def insert(self) -> str:
+        places = ",".join("?" * len(self.columns))
+        return f"INSERT INTO {self.name} ({', '.join(self.columns)}) VALUES ({places})"
+
+    def upsert(self, target: str = "name_digest", keeping: Sequence[str] = ()) -> str:
+        """Return the statement that adds a row, or replaces the one with the same `target`."""
+        changed = (it for it in self.columns if it != target and it not in keeping)
+        changes = ", ".join(f"{column} = excluded.{column}" for column in changed)
+        return f"{self.insert} ON CONFLICT ({target}) DO UPDATE SET {changes}"
+
+    def row(self, *fields: object) -> tuple[Any, ...]:
+        """Return the values of all columns. Each field must have the type that is read back."""
+        if self.name_length:
+            fields = (*fields, name_digest(*fields[: self.name_length]))
+        return (*fields, checksum_of(fields))
+
+    def is_intact(self, row: Sequence[Any]) -> bool:
+        return bool(row[-1]) and row[-1] == checksum_of(row[:-1])
+
+    def checked(
+        self, row: Sequence[Any], journal: str, name: Sequence[object] = ()
+    ) -> Sequence[Any]:
+        """Return the row's fields. `name` is what its first fields were looked up by, if any."""
+        if not self.is_intact(row):
+            raise self.damage_to(row, journal)
+        if tuple(row[: len(name)]) != tuple(name):
+            raise damaged(journal, f"an index of {self.name} leads to the wrong row")
+        return row[: len(self.fields)]
+
+    def damage_to(self, row: Sequence[Any], journal: str) -> DamagedJournalError:
+        shown = (it.decode(errors="replace") if isinstance(it, bytes) else it for it in row)
+        subject = self.subject.format_map(dict(zip(self.fields, shown, strict=False)))
+        return damaged(journal, f"{subject} does not match its checksum")
+
+    def all_rows(self, database: Database) -> Iterator[Sequence[Any]]:
+        """Yield the columns of every row, without holding them all in memory."""
+        for page in self.pages(database, database.read, self.columns):
+            yield from (row[:-1] for row in page)
+
+    def pages(self, database: Database, read: Read, columns: Sequence[str]) -> Iterator[list[Any]]:
+        """Yield all rows, a page at a time. Each has these columns, and then its `row_id`."""
+        row_id = database.words["row_id"]
+        as_text = f"CAST({row_id} AS TEXT)"  # psycopg has no type of its own for PostgreSQL's.
+        select = f"SELECT {', '.join(columns)}, {as_text} FROM {self.name} WHERE {row_id} IN"
+        ids = [id for (id,) in read(f"SELECT {as_text} FROM {self.name}", ())]
+        for start in range(0, len(ids), _ROWS_A_PAGE):
+            some = ids[start : start + _ROWS_A_PAGE]
+            yield read(f"{select} ({','.join('?' * len(some))})", some)
+
+
+class _Runs(Table):
+    def is_intact(self, row: Sequence[Any]) -> bool:
+        """Also look at the status, which may have been damaged before the row got a checksum."""
+        return row[3] in STATUSES and super().is_intact(row)
+
+
+class _Remarks(Table):
+    def is_intact(self, row: Sequence[Any]) -> bool:
+        """Accept a remark from before format 4, which has no checksum and decides nothing."""
+        return row[-1] is None or super().is_intact(row)
+
+
+RUN_SEARCH_FIELDS = ("folded", "thread_digest")
+RUNS = _Runs(
+    "towpath_runs",
+    (*RunRow._fields, *RUN_SEARCH_FIELDS),
+    "the row in which run {id!r:.200} is listed as {status!s:.40}",
+    name_length=1,
+)
+KEYS = Table("towpath_keys", KeyRow._fields, "the business key {key!r:.200}", name_length=1)
+NOTES = Table(
+    "towpath_notes",
+    ("kind", "name", "due_at", "note"),
+    "the {kind!s:.40} {name!r:.200}",
+    name_length=2,
+)
+MAIL = Table("towpath_mail", ("id", "thread", "message"), "a message for thread {thread!r:.200}")
+ITEMS = Table(
+    "towpath_items",
+    (
+        *("namespace", "name", "created_at", "updated_at"),
+        *("ttl_minutes", "expires_at", "value", "vectors"),
+    ),
+    "the store's item {name!r:.200} in {namespace!r:.200}",
+    name_length=2,
+)
+REMARKS = _Remarks(
+    "towpath_remarks",
+    ("run", "kind", *Remark._fields),
+    "the {kind!s:.40} record {number!r:.40} of run {run!r:.200}",
+)
+
+
+def damaged(journal: str, how: str) -> DamagedJournalError:
+    return DamagedJournalError(
+        f"The journal {journal} is damaged: {how}. Restore it from a backup."
+    )
+
+
+def checksum_of(values: Sequence[object], size: int = _CHECKSUM_BYTES) -> bytes:
+    """Return the digest of these values, or nothing if no database could have stored them."""
+    try:
+        return digest(ormsgpack.packb(values), size)
+    except ormsgpack.MsgpackEncodeError:  # A lone surrogate, or an integer over 64 bits.
+        return b""
+
+
+def name_digest(*name: object) -> bytes:
+    return checksum_of(name, _NAME_DIGEST_BYTES)
+
+
+def real(number: float | None) -> float | None:
+    """Return the number as a DOUBLE PRECISION column gives it back. SQLite has no -0.0."""
+    return None if number is None else float(number) + 0.0
+
+
+def run_fields(run: RunRow) -> tuple[Any, ...]:
+    """Return the run's fields with the types that its columns have."""
+    times = real(run.created_at), real(run.updated_at)
+    rest = run.version, real(run.wake_at), run.line, int(run.may_ask)
+    return (*run[:3], run.status.value, *times, run.first_seq, run.last_seq, *rest)
+
+
+def run_search_fields(id: str, thread: str) -> tuple[str, bytes]:
+    """Return the fields that are only there to find a run by."""
+    return folded(id, thread), name_digest(thread)
+
+
+def run_from(row: Sequence[Any]) -> RunRow:
+    return RunRow._make((*row[:3], RunStatus(row[3]), *row[4:11], bool(row[11])))
+
+
+def key_fields(key: KeyRow) -> tuple[Any, ...]:
+    return (*key[:7], ormsgpack.packb(key.users), key.version)
+
+
+def key_from(row: Sequence[Any]) -> KeyRow:
+    return KeyRow._make((*row[:7], ormsgpack.unpackb(row[7]), row[8]))
+
+
+def indexed(database: Database, name: str) -> str:
+    """Return the expression by which the database indexes a name, however long it is."""
+    return database.words["indexed"].format(name)
+
+
+def same(database: Database, column: str, other: str = "?") -> str:
+    """Return the test, which an index can answer, that a column holds a name."""
+    return f"{indexed(database, column)} = {indexed(database, other)}"

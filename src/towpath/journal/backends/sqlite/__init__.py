@@ -1,0 +1,1 @@
+"""What the SQL journal needs to know about SQLite."""

@@ -1,0 +1,316 @@
+"""SQLite as a `Database`: WAL, fully synced, and shared by many processes.
+
+Before 3.51.3, SQLite can lose a commit that starts the write-ahead log anew just as another
+connection begins a checkpoint (the "WAL-reset bug"). Its automatic checkpoints run outside the
+write lock, so they are turned off, and each checkpoint is made here while that lock is held.
+"""
+
+import math
+import os
+import sqlite3
+import stat
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from towpath.core.errors import DamagedJournalError, JournalError
+from towpath.journal.backends.sql.database import Execute, RowError
+from towpath.journal.protocols import JournalGoneError
+
+T = TypeVar("T")
+
+_LEAST_VERSION = (3, 33, 0)  # It has UPDATE ... FROM, and takes 32,766 parameters.
+_LOCK_WAIT_SECONDS = 60.0
+_USER_WAIT_SECONDS = 5.0
+_WATCH_SECONDS = 0.04
+# A short log is written over in place, which syncs faster than a file that grows.
+_LOG_BYTES = 1_048_576
+_SYNCED = (
+    "PRAGMA fullfsync = ON",  # On macOS a plain fsync leaves the data in the drive's cache.
+    "PRAGMA synchronous = FULL",
+)
+_WRITING = (
+    *_SYNCED,
+    "PRAGMA journal_mode = WAL",
+    "PRAGMA wal_autocheckpoint = 0",
+    f"PRAGMA journal_size_limit = {_LOG_BYTES}",
+)
+_FIXES = {
+    sqlite3.SQLITE_FULL: "Free some space, and then resume.",
+    sqlite3.SQLITE_IOERR: "Check that the disk is healthy and has space, and then resume.",
+    sqlite3.SQLITE_BUSY: "Another process, perhaps a frozen one, holds its write lock.",
+    sqlite3.SQLITE_NOTADB: "Give the path of a Towpath journal, or of a new file.",
+    sqlite3.SQLITE_CANTOPEN: "Check that the path names a file, in a folder that may be written.",
+    sqlite3.SQLITE_READONLY: "Check the permissions of the file and of its folder.",
+    sqlite3.SQLITE_CORRUPT: "The file is damaged: restore it from a backup.",
+}
+_ERRORS: Mapping[int, type[JournalError]] = {
+    sqlite3.SQLITE_CONSTRAINT: RowError,
+    sqlite3.SQLITE_TOOBIG: RowError,
+    sqlite3.SQLITE_CORRUPT: DamagedJournalError,
+}
+_COMMIT_FIRST = "The connection that you gave has a write that is not committed. Call its commit()."
+
+
+class SqliteDatabase:
+    writers = 1
+    gives_up_at = math.inf
+    words: ClassVar[Mapping[str, str]] = {
+        "serial": "INTEGER PRIMARY KEY",
+        "bytes": "BLOB",
+        "now": "((julianday('now') - 2440587.5) * 86400.0)",
+        "for_update": "",
+        "dialect": "sqlite",
+        "indexed": "{}",
+        "beginning": "{}",
+        "row_id": "rowid",
+        "as_row_id": "CAST({} AS INTEGER)",
+        "position": "instr",
+        "self_check": "PRAGMA integrity_check(10)",
+        "has_table": "SELECT 1 FROM sqlite_master WHERE name = ?",
+    }
+
+    def __init__(
+        self, path: str | os.PathLike[str], is_held_by_user: Callable[[], bool] = lambda: False
+    ) -> None:
+        if sqlite3.sqlite_version_info < _LEAST_VERSION:
+            raise JournalError(
+                f"Towpath needs SQLite {'.'.join(map(str, _LEAST_VERSION))} or later, and this "
+                f"Python has {sqlite3.sqlite_version}. Use a newer build of Python, or PostgreSQL."
+            )
+        self._is_held_by_user = is_held_by_user
+        self._file: _File | None = None
+        self.name = self.address = os.fspath(path)
+        if self.name == ":memory:":  # It exists only in its one connection, which must stay open.
+            self._reader = self._writer = _Connection(None, ())
+            _connections.discard(self._writer)
+            return
+        file = Path(path).expanduser().absolute()
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError) as error:
+            raise JournalError(
+                f"Cannot make the folder of the journal {self.name}: {error}"
+            ) from None
+        self.address = os.path.realpath(file)
+        self._file = _File(self.address, self.name)
+        # Two connections, so that a read never waits for a sync to the disk.
+        self._reader = _Connection(self._file, _SYNCED)  # The last to close makes a checkpoint.
+        self._writer = _Connection(self._file, _WRITING)
+
+    def read(self, query: str, parameters: Sequence[Any]) -> list[Any]:
+        if self._file is not None and self._file.was_missed:
+            self._file.check()
+        return self._use(self._reader, "read", lambda db: db.execute(query, parameters).fetchall())
+
+    def write(self, transaction: Callable[[Execute], T]) -> T:
+        def run(db: sqlite3.Connection) -> T:
+            if self._file is not None:
+                self._file.check()
+                if self._file.log_size() > _LOG_BYTES:
+                    self._writer.checkpoint(db)
+            with db:  # Commits, or rolls back.
+                db.execute("BEGIN IMMEDIATE")
+                return transaction(db.execute)
+
+        return self._use(self._writer, "write to", run)
+
+    def lock(self, execute: Execute, name: str) -> None:
+        """A transaction that writes is alone anyway."""
+
+    def notify(self, execute: Execute) -> None:
+        """`watch` sees every commit."""
+
+    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
+        seen = None
+        while not stop.wait(_WATCH_SECONDS):
+            version = None  # A failure rings once too, so that the worker's own read reports it.
+            with suppress(JournalError):
+                if self._file is not None:
+                    self._file.check()
+                version = self.read("PRAGMA data_version", ())
+            if version != seen:
+                seen = version
+                ring()
+
+    def private_copy(self, version: int) -> "SqliteDatabase":
+        copy = SqliteDatabase(":memory:")
+        copy.name = self.name
+        # With no name, it spills into a temporary file that not even a kill leaves behind.
+        target = copy._writer.db = _connect("", ())
+        self._use(self._reader, "copy", lambda db: db.backup(target))
+        return copy
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+        if self._file is not None:
+            self._file.forget()
+
+    def _use(
+        self, connection: "_Connection", verb: str, work: Callable[[sqlite3.Connection], T]
+    ) -> T:
+        # SQLite's own wait is kept short, because Ctrl-C cannot break into it.
+        began = time.monotonic()
+        while True:
+            try:
+                with connection.lock:
+                    return work(connection.db or connection.open())
+            except sqlite3.Error as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                fix, patience = _FIXES.get(code, ""), _LOCK_WAIT_SECONDS
+                if code == sqlite3.SQLITE_BUSY and self._is_held_by_user():
+                    fix, patience = _COMMIT_FIRST, _USER_WAIT_SECONDS
+                if code != sqlite3.SQLITE_BUSY or time.monotonic() - began > patience:
+                    message = f"Cannot {verb} the journal {self.name}: {error}."
+                    raise _ERRORS.get(code, JournalError)(f"{message} {fix}".rstrip()) from error
+                time.sleep(0.001)
+            except UnicodeDecodeError as error:  # SQLite's message quotes a damaged schema.
+                raise DamagedJournalError(
+                    f"Cannot {verb} the journal {self.name}. {_FIXES[sqlite3.SQLITE_CORRUPT]}"
+                ) from error
+            except (OverflowError, UnicodeEncodeError) as error:  # Python cannot bind the value.
+                raise RowError(f"Cannot {verb} the journal {self.name}: {error}.") from error
+
+
+class _File:
+    """The database's file. SQLite itself goes on writing to one that has been deleted."""
+
+    def __init__(self, path: str, name: str) -> None:
+        self.path = path
+        self._name = name
+        self.forget()
+
+    def forget(self) -> None:
+        """Accept whichever file is at the path when it is next opened."""
+        self._identity: os.stat_result | None = None
+        self.was_missed = False
+
+    def prepare(self) -> None:
+        """Make the file if this is its first use, and else check that it is still the same."""
+        if self._identity is not None:
+            self.check()
+            return
+        # Closing a file drops all of the process's locks on it, so nobody may open it meanwhile.
+        with _creating, suppress(OSError):  # SQLite tells why it cannot open the file.
+            with suppress(FileExistsError):
+                Path(self.path).touch(0o600, exist_ok=False)
+            found = self._identity = os.stat(self.path)
+            # `sqlite3.connect` leaves such a file. SQLite gives its mode to -wal and -shm too.
+            if stat.S_ISREG(found.st_mode) and not found.st_size and found.st_mode & stat.S_IROTH:
+                os.chmod(self.path, 0o600)
+
+    def check(self) -> None:
+        """Raise `JournalGoneError` unless the path still leads to the file that was opened."""
+        if self._identity is None:
+            return
+        fate = None
+        try:
+            if not os.path.samestat(self._identity, os.stat(self.path)):
+                fate = "replaced by another file"
+        except (FileNotFoundError, NotADirectoryError):
+            fate = "deleted or moved"
+        except OSError as error:
+            raise JournalError(f"Cannot reach the journal {self._name}: {error}.") from None
+        self.was_missed = fate is not None
+        if fate is not None:
+            raise JournalGoneError(
+                f"The journal {self._name} was {fate} while this process had it open, so nothing "
+                "more can be recorded in it. Start this process again."
+            )
+
+    def log_size(self) -> int:
+        """Return the size of the -wal file, which is cut to `_LOG_BYTES` after a checkpoint."""
+        try:
+            return os.stat(f"{self.path}-wal").st_size
+        except OSError:
+            return 0
+
+
+class _Connection:
+    """Opened on first use, and again after `close` or a fork. With no file, it is in memory."""
+
+    def __init__(self, file: _File | None, settings: Sequence[str]) -> None:
+        self._file = file
+        self._settings = settings
+        self.db: sqlite3.Connection | None = None
+        self._checkpointer: sqlite3.Connection | None = None
+        self.lock = threading.Lock()
+        _connections.add(self)
+
+    def open(self) -> sqlite3.Connection:
+        self.db = self._connect(self._settings)
+        return self.db
+
+    def checkpoint(self, db: sqlite3.Connection) -> None:
+        """Copy the log into the file, while `db` holds the write lock against other commits."""
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            # As with SQLite's own checkpoints, a failure only leaves the data in the log.
+            with suppress(sqlite3.Error):
+                # A connection cannot make a checkpoint within its own transaction.
+                self._checkpointer = self._checkpointer or self._connect(_SYNCED)
+                self._checkpointer.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def close(self) -> None:
+        with self.lock:
+            self.close_unlocked()
+
+    def close_unlocked(self) -> None:
+        for db in filter(None, (self._checkpointer, self.db)):
+            db.close()
+        self.db = self._checkpointer = None
+
+    def _connect(self, settings: Sequence[str]) -> sqlite3.Connection:
+        if self._file is not None:
+            self._file.prepare()
+        return _connect(":memory:" if self._file is None else self._file.path, settings)
+
+    __del__ = close_unlocked
+
+
+def _connect(path: str, settings: Sequence[str]) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=0.1, isolation_level=None, check_same_thread=False)
+    # Damaged text then fails its own row's checksum, and not the whole query.
+    db.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+    try:
+        for setting in settings:
+            db.execute(setting)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+_connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
+_held_for_fork: list[_Connection] = []
+_forking = threading.Lock()
+_creating = (
+    threading.Lock()
+)  # It is taken only under a connection's lock, so no fork finds it held.
+
+
+def _before_fork() -> None:
+    """SQLite's file locks are wrong in a child that inherits a connection, used or not."""
+    _forking.acquire()
+    for connection in list(_connections):
+        connection.lock.acquire()
+        _held_for_fork.append(connection)
+        connection.close_unlocked()
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().lock.release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

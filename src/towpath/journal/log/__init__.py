@@ -1,0 +1,1 @@
+"""A thread's append-only log of events: how it is packed, written and read back."""

@@ -1,0 +1,66 @@
+"""How long a flow's tasks took in its latest runs."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from statistics import fmean, median
+from weakref import WeakKeyDictionary
+
+from towpath.core.dag.priority import Cost
+from towpath.core.errors import JournalError
+from towpath.core.events import RunStarted, TaskCompleted, TaskExpanded
+from towpath.core.status import RunStatus
+from towpath.core.task import without_items
+from towpath.journal.log.entries import Recorded
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import Journal
+
+Learned = dict[str, dict[str, Cost]]
+"""By the path of the task around a flow, without items, and then by the name of its task."""
+
+RUNS, MOST_EVENTS = 5, 50_000
+_REST_RATIO = 50  # So a stream of short runs spends 2% of its time on learning.
+
+_known: WeakKeyDictionary[Journal, dict[str, tuple[float, Learned]]] = WeakKeyDictionary()
+
+
+def learned_durations(journal: Journal, flow: str) -> Learned:
+    known, began = _known.setdefault(journal, {}), time.monotonic()
+    stale_at, learned = known.get(flow, (0.0, {}))
+    if not learned or began >= stale_at:
+        learned = _medians(islice(_latest_events(journal, flow), MOST_EVENTS))
+        known[flow] = began + (time.monotonic() - began) * _REST_RATIO, learned
+    return learned
+
+
+def _latest_events(journal: Journal, flow: str) -> Iterator[tuple[str, Recorded]]:
+    with suppress(JournalError):  # Damage to an earlier run is no reason to stop this one.
+        runs = journal.runs(flow=flow, status=RunStatus.SUCCEEDED, limit=RUNS)
+        for run in runs or journal.runs(flow=flow, status=RunStatus.FAILED, limit=RUNS):
+            events = ThreadReader(journal, run.thread).forwards(None, run.first_seq, run.last_seq)
+            yield from ((run.id, recorded) for recorded in events)
+
+
+def _medians(events: Iterable[tuple[str, Recorded]]) -> Learned:
+    paths: dict[tuple[str, str], str] = {}
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    sizes: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for run, (_, entry, event) in events:
+        if type(event) is RunStarted:
+            paths[run, entry.scope] = without_items(event.path)
+        elif (path := paths.get((run, entry.scope))) is None:
+            continue
+        elif type(event) is TaskExpanded:
+            sizes[path, event.name].append(event.items)
+        elif type(event) is TaskCompleted and event.seconds:  # A group, or a copy, has no time.
+            times[path, event.name].append(event.seconds)
+    learned: Learned = {}
+    for (path, name), seconds in times.items():
+        if (path, name) in sizes:
+            cost = Cost(fmean(seconds), int(median(sizes[path, name])))
+        else:
+            cost = Cost(median(seconds))
+        learned.setdefault(path, {})[name] = cost
+    return learned

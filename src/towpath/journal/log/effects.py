@@ -1,0 +1,131 @@
+"""Keeping a run's book in the journal, and the index of business keys in step with it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+from towpath.core.errors import JournalError
+from towpath.core.events import (
+    RECONCILED,
+    REUSED,
+    BookEvent,
+    EffectCompleted,
+    EffectFailed,
+    EffectStarted,
+)
+from towpath.core.state.effects import IN_DOUBT, IN_FORCE, Book, EffectRecord
+from towpath.core.status import RunStatus
+from towpath.core.values import Stored
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.log.entries import damaged
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.protocols import END_OF_THREAD, KeyRow, book_scope
+
+PRUNED = ""
+"""Stands among a key's users for a pruned run whose id has been used again. No run has this id."""
+
+
+def read_book(reader: ThreadReader, run_id: str, last: int = END_OF_THREAD) -> Book:
+    recorded = list(reader.forwards(book_scope(run_id), 1, last))
+    try:
+        return Book(cast(BookEvent, it.event) for it in recorded)
+    except KeyError as key:  # The chain is not checked within a scope.
+        how = f"the start of the effect {key} is missing"
+        raise damaged(reader.journal, reader.thread, recorded[0].seq, how) from None
+
+
+def first_calls(reader: ThreadReader, run_id: str) -> dict[str, int]:
+    """The number of the event at which each of a run's effects began, by its key."""
+    recorded = reader.backwards(book_scope(run_id))
+    return {it.event.key: it.seq for it in recorded if type(it.event) is EffectStarted}
+
+
+def before_joining(row: KeyRow, run_id: str) -> KeyRow:
+    """Return the row as a run that is new to the key must see it: its own id there is another's."""
+    return row._replace(users=[PRUNED if user == run_id else user for user in row.users])
+
+
+class BookWriter:
+    """With no `writer`, the book is only kept in memory."""
+
+    def __init__(self, book: Book, run_id: str, writer: ThreadWriter | None) -> None:
+        self.book = book
+        self.run_id = run_id
+        self.writer = writer
+
+    def record(self, event: BookEvent, tells_others: bool = True) -> None:
+        """It goes out with the next commit. `tells_others` is about an effect's business key."""
+        self.book.add(event)
+        if self.writer is None:
+            return
+        record = self.book.effects.get(getattr(event, "key", ""))
+        if tells_others and record is not None and record.intent.is_business:
+            self.writer.stage_with_key(book_scope(self.run_id), [event], self.row_of(record))
+        else:
+            self.writer.stage(book_scope(self.run_id), [event])
+
+    def claim(self, events: Sequence[BookEvent], row: KeyRow) -> bool:
+        """Commit these together with the key's new row, unless another run has been quicker."""
+        assert self.writer is not None
+        if not self.writer.commit_claim(book_scope(self.run_id), events, row):
+            return False
+        for event in events:
+            self.book.add(event)
+        return True
+
+    def commit(self) -> None:
+        if self.writer is not None:
+            self.writer.commit()
+
+    def shared_row(self, key: str) -> KeyRow | None:
+        """A business key's, as this and other runs have left it."""
+        if self.writer is None:
+            return None
+        self.writer.commit()
+        with self.reading_the_journal():
+            return self.writer.journal.key(key)
+
+    @contextmanager
+    def reading_the_journal(self) -> Iterator[None]:
+        """Stop the run as it stands if a read fails, since that is no fault of the task's."""
+        try:
+            yield
+        except JournalError as error:
+            if self.writer is not None:
+                self.writer.refuse(error)
+            raise
+
+    def learn_from_others(self, record: EffectRecord) -> bool:
+        """Settle a doubt of this run's, if another run that shares the key has found out."""
+        row = self.shared_row(record.key) if record.intent.is_business else None
+        if row is None or (row.status in IN_DOUBT and row.generation == record.intent.generation):
+            return False
+        event: BookEvent = EffectFailed(record.key, None, RECONCILED, row.run)
+        if row.status in IN_FORCE and row.generation == record.intent.generation and row.result:
+            event = EffectCompleted(record.key, Stored(row.result, decode_exactly), REUSED, row.run)
+        self.record(event, tells_others=False)
+        return True
+
+    def others_relying_on(self, row: KeyRow) -> list[str]:
+        """Each of them has either succeeded, or will yet undo the effect if it fails."""
+        assert self.writer is not None
+        journal = self.writer.journal
+
+        def relies(user: str) -> bool:
+            for run in journal.runs(id=user):
+                record = read_book(ThreadReader(journal, run.thread), user).effects.get(row.key)
+                # A run that has never joined the users is a later one, with a pruned user's id.
+                if record is not None and (record.intent.can_undo or not record.intent.is_reused):
+                    is_over = run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+                    return not is_over and record.status in (*IN_FORCE, *IN_DOUBT)
+            return True  # It has been pruned, long after it ended.
+
+        with self.reading_the_journal():
+            return [user for user in row.users if user != self.run_id and relies(user)]
+
+    def row_of(self, record: EffectRecord) -> KeyRow:
+        intent, run = record.intent, self.run_id
+        result = record.result.data if isinstance(record.result, Stored) else None
+        status = record.status.value
+        return KeyRow(intent.key, intent.name, status, intent.generation, b"", result, run, (), 0)

@@ -1,0 +1,163 @@
+"""Events to entries and back, and the checksum chain through them.
+
+An entry keeps its events apart from the values in them, so that listing a run's tasks does not
+load their results. A value that stands twice in one entry, as a node's write and as the change
+that it made to the state, is stored once.
+
+An entry's checksum covers the checksum before it, its own place, time and events, and the digest
+of its payload. So it stands for everything that the thread held up to there.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from typing import Any, NamedTuple
+
+import ormsgpack
+
+from towpath.common.hashing import digest
+from towpath.core.errors import DamagedJournalError, JournalError
+from towpath.core.events import (
+    EVENT_TYPES,
+    Event,
+    HistoryPruned,
+    RunCompensating,
+    RunEnded,
+    TaskDropped,
+)
+from towpath.core.failure import Failure, FailureKind
+from towpath.core.status import RunStatus, TaskStatus
+from towpath.core.values import Stored
+from towpath.journal.protocols import ROOT, Entry, Journal
+
+Decode = Callable[[bytes], Any]
+
+FIRST_LINK = bytes(8)
+
+_VALUE, _FAILURE = 1, 2
+_GAP = b"\xc1"  # No MessagePack begins with it.
+_CODES = {cls: code for code, cls in EVENT_TYPES.items()}
+_PACK_OPTIONS = ormsgpack.OPT_PASSTHROUGH_DATACLASS
+
+
+class Recorded(NamedTuple):
+    """An event with what the journal knows about it."""
+
+    seq: int
+    entry: Entry
+    event: Event
+
+
+def pack(events: Sequence[Event], seq: int, scope: str, at: float, link: bytes) -> Entry:
+    places: dict[bytes, int] = {}
+
+    def refer(value: Stored | Failure) -> ormsgpack.Ext:
+        if isinstance(value, Stored):
+            return ormsgpack.Ext(_VALUE, places.setdefault(value.data, len(places)).to_bytes(4))
+        return ormsgpack.Ext(_FAILURE, ormsgpack.packb(astuple(value)))
+
+    rows = [(_CODES[type(event)], *event) for event in events]
+    body = ormsgpack.packb(rows, default=refer, option=_PACK_OPTIONS)
+    payload = ormsgpack.packb(list(places))
+    body += _digest(payload)
+    checksum = _checksum(link, seq, len(rows), scope, at, body)
+    return Entry(seq, len(rows), scope, at, link, checksum, body, payload)
+
+
+def gap_for(first: Entry, last: Entry) -> Entry:
+    """Stands for these entries and those between them, and keeps the chain whole."""
+    size = last.seq + last.size - first.seq
+    gap = Entry(first.seq, size, ROOT, last.at, first.link, last.checksum, b"", b"")
+    return gap._replace(events=_gap_mark(gap))
+
+
+def is_gap(entry: Entry) -> bool:
+    return entry.events[:1] == _GAP
+
+
+def _gap_mark(gap: Entry) -> bytes:
+    return _GAP + _checksum(gap.link, gap.seq, gap.size, gap.scope, gap.at, gap.checksum)
+
+
+def check(entry: Entry, journal: Journal, thread: str) -> None:
+    try:
+        expected = _checksum(entry.link, entry.seq, entry.size, entry.scope, entry.at, entry.events)
+        is_intact = entry.checksum == expected or entry.events == _gap_mark(entry)
+    except TypeError:  # A column holds text that is not UTF-8.
+        is_intact = False
+    if not is_intact:
+        raise damaged(journal, thread, entry.seq, "its checksum does not match")
+
+
+def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[Recorded]:
+    """The events of an entry that has been checked."""
+    if is_gap(entry):
+        return [Recorded(entry.seq + entry.size - 1, entry, HistoryPruned())]
+    payload = _Payload(entry, journal, thread)
+
+    def resolve(code: int, data: bytes) -> Stored | Failure:
+        if code == _VALUE:
+            return _InPayload(payload, int.from_bytes(data), decode)
+        kind, *fields = ormsgpack.unpackb(data)
+        return Failure(FailureKind(kind), *fields)
+
+    recorded = []
+    rows = ormsgpack.unpackb(entry.events[: -len(FIRST_LINK)], ext_hook=resolve)
+    for seq, (code, *fields) in enumerate(rows, entry.seq):
+        cls = EVENT_TYPES[code]
+        if cls is RunEnded or cls is RunCompensating:
+            fields[0] = RunStatus(fields[0])
+        elif cls is TaskDropped:
+            fields[2] = TaskStatus(fields[2])
+        recorded.append(Recorded(seq, entry, cls(*fields)))
+    return recorded
+
+
+def check_values(entry: Entry, journal: Journal, thread: str) -> bytes:
+    """Gives the entry's payload, which it fetches if need be."""
+    data = entry.payload or journal.payload(thread, entry.seq)
+    if not is_gap(entry) and not (isinstance(data, bytes) and entry.events.endswith(_digest(data))):
+        raise damaged(journal, thread, entry.seq, "a value has been altered")
+    return data
+
+
+def damaged(journal: Journal, thread: str, seq: int, how: str) -> JournalError:
+    return DamagedJournalError(
+        f"The journal {journal.name} is damaged at event {seq} of thread {thread!r}: {how}. "
+        "Restore it from a backup, or start a new run."
+    )
+
+
+class _Payload:
+    """An entry's values, fetched and checked when the first of them is needed."""
+
+    def __init__(self, entry: Entry, journal: Journal, thread: str) -> None:
+        self._entry = entry
+        self._journal = journal
+        self._thread = thread
+        self._values: list[bytes] | None = None
+
+    def __getitem__(self, place: int) -> bytes:
+        if self._values is None:
+            self._values = ormsgpack.unpackb(check_values(self._entry, self._journal, self._thread))
+        return self._values[place]
+
+
+class _InPayload(Stored):
+    __slots__ = ("_payload", "_place")
+
+    def __init__(self, payload: _Payload, place: int, decode: Decode) -> None:
+        self._payload = payload
+        self._place = place
+        self._decode = decode
+
+    @property
+    def data(self) -> bytes:  # type: ignore[override]
+        return self._payload[self._place]
+
+
+def _digest(data: bytes) -> bytes:
+    return digest(data, len(FIRST_LINK))
+
+
+def _checksum(link: bytes, seq: int, size: int, scope: str, at: float, events: bytes) -> bytes:
+    return _digest(ormsgpack.packb((link, seq, size, scope, at, events)))

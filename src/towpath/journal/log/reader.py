@@ -1,0 +1,108 @@
+"""Reading one thread's events, a page at a time, checking the chain on the way."""
+
+from collections.abc import Iterator
+
+from towpath.core.events import RunMigrated, RunStarted
+from towpath.core.migrations import as_migrated
+from towpath.core.status import ENDED
+from towpath.journal.codec.decoding import decode_leniently
+from towpath.journal.log.entries import Decode, Recorded, check, damaged, unpack
+from towpath.journal.protocols import END_OF_THREAD, ROOT, Entry, Journal, RunRow, migrations_scope
+
+_FIRST_PAGE, _LARGEST_PAGE = 4, 512
+
+
+class ThreadReader:
+    """A `scope` of None means the events of every flow, nested or not."""
+
+    def __init__(self, journal: Journal, thread: str, decode: Decode = decode_leniently) -> None:
+        self.journal = journal
+        self.thread = thread
+        self._decode = decode
+
+    def forwards(
+        self, scope: str | None, first: int = 1, last: int = END_OF_THREAD
+    ) -> Iterator[Recorded]:
+        """`first` must be the first event of an entry."""
+        for entry in self.entries(scope, first, last, backwards=False):
+            yield from unpack(entry, self.journal, self.thread, self._decode)
+
+    def backwards(
+        self, scope: str | None, first: int = 1, last: int = END_OF_THREAD
+    ) -> Iterator[Recorded]:
+        for entry in self.entries(scope, first, last, backwards=True):
+            for recorded in reversed(unpack(entry, self.journal, self.thread, self._decode)):
+                if recorded.seq <= last:
+                    yield recorded
+
+    def after(self, scope: str | None, seq: int) -> Iterator[Recorded]:
+        holding = self.journal.entries(self.thread, None, 1, seq, True, 1)
+        return (it for it in self.forwards(scope, holding[0].seq if holding else 1) if it.seq > seq)
+
+    def start_of(self, run: RunRow) -> RunStarted:
+        return self.as_it_stands(self.first_start_of(run), run.id, ROOT)
+
+    def first_start_of(self, run: RunRow) -> RunStarted:
+        first = next(self.forwards(ROOT, run.first_seq, run.first_seq), None)
+        if first is None or not isinstance(first.event, RunStarted):
+            raise damaged(self.journal, self.thread, run.first_seq, "it is missing")
+        return first.event
+
+    def as_it_stands(self, started: RunStarted, run_id: str, scope: str) -> RunStarted:
+        """How a flow began, with the version, shape and input of its last migration."""
+        last = next(self.backwards(migrations_scope(run_id, scope)), None)
+        if last is None or not isinstance(last.event, RunMigrated):
+            return started
+        return as_migrated(started, last.event)
+
+    def span_of(self, run: RunRow) -> tuple[int, int]:
+        """The first and last event that can be this run's."""
+        # A chain cannot show that its own end is gone, but the index of runs can.
+        end = self.journal.entries(self.thread, None, 1, run.last_seq, True, 1)
+        if end:
+            check(end[0], self.journal, self.thread)
+        if not end or end[0].seq + end[0].size <= run.last_seq:
+            raise damaged(self.journal, self.thread, run.last_seq, "it is missing")
+        return run.first_seq, run.last_seq if run.status in ENDED else END_OF_THREAD
+
+    def head(self) -> Entry | None:
+        newest = self.journal.entries(self.thread, None, 1, END_OF_THREAD, True, 1)
+        if newest:
+            check(newest[0], self.journal, self.thread)
+        return newest[0] if newest else None
+
+    def still_has(self, entry: Entry) -> bool:
+        """Return False if the thread has been pruned since it held this, and perhaps used again."""
+        found = self.journal.entries(self.thread, None, 1, entry.seq, True, 1)
+        return [(it.seq, it.checksum) for it in found] == [(entry.seq, entry.checksum)]
+
+    def entries(self, scope: str | None, first: int, last: int, backwards: bool) -> Iterator[Entry]:
+        # The root's entries are picked out here, so that every link between them is checked.
+        narrowed = None if scope == ROOT else scope
+        size, previous = _FIRST_PAGE, None
+        while True:
+            page = self.journal.entries(self.thread, narrowed, first, last, backwards, size)
+            for entry in page:
+                check(entry, self.journal, self.thread)
+                if narrowed is None:
+                    self._check_link(entry, previous, first, backwards)
+                previous = entry
+                if scope in (None, entry.scope):
+                    yield entry
+            if len(page) < size:
+                break
+            first, last = (first, page[-1].seq - 1) if backwards else (page[-1].seq + 1, last)
+            size = min(size * 4, _LARGEST_PAGE)
+        if backwards and narrowed is None and previous is not None and previous.seq != first:
+            raise damaged(self.journal, self.thread, first, "it is missing")
+
+    def _check_link(
+        self, entry: Entry, previous: Entry | None, first: int, backwards: bool
+    ) -> None:
+        if previous is None:
+            if not backwards and entry.seq != first:
+                raise damaged(self.journal, self.thread, first, "it is missing")
+            return
+        earlier, later = (entry, previous) if backwards else (previous, entry)
+        if later.link != earlier.checksum:
+            raise damaged(self.journal, self.thread, earlier.seq + earlier.size, "it is missing")

@@ -1,0 +1,73 @@
+"""From what a user calls a database to a journal."""
+
+import os
+from typing import Any
+
+from towpath.core.errors import JournalError
+from towpath.journal.addresses import is_postgres, sqlite_path
+from towpath.journal.backends.memory import MemoryJournal
+from towpath.journal.backends.sql.database import Database
+from towpath.journal.protocols import Journal
+
+
+def open_journal(location: str | os.PathLike[str] | Journal, only_reads: bool = False) -> Journal:
+    """Open the journal at a path or an address. A test may pass a journal of its own making.
+
+    With `only_reads`, a journal of an earlier format is left as it is, and a copy is opened.
+    """
+    if isinstance(location, Journal):
+        return location
+    if not isinstance(location, str | os.PathLike):
+        raise JournalError(
+            f"A database is given by its path or address, not as a {type(location).__name__}."
+        )
+    name = os.fspath(location)
+    if not is_postgres(name) and sqlite_path(name) == ":memory:":
+        return MemoryJournal()
+    # Imported on use, so that a program with no journal on disk does not load a driver.
+    from towpath.journal.backends.sql.journal import SqlJournal
+    from towpath.journal.backends.sql.upgrading import upgraded_copy_if_old
+
+    database = _database_at(name)
+    return SqlJournal(upgraded_copy_if_old(database) if only_reads else database)
+
+
+def _database_at(name: str) -> Database:
+    if is_postgres(name):
+        from towpath.journal.backends.postgres.database import PostgresDatabase
+
+        return PostgresDatabase(name)
+    from towpath.journal.backends.sqlite.database import SqliteDatabase
+
+    return SqliteDatabase(sqlite_path(name))
+
+
+def journal_behind(connection: Any) -> Journal:
+    """For a path, or a connection of sqlite3 or aiosqlite."""
+    if isinstance(connection, str | os.PathLike):
+        return open_journal(connection)
+    from towpath.journal.backends.sql.journal import SqlJournal
+    from towpath.journal.backends.sqlite.connections import file_behind, kept_with
+
+    file = file_behind(connection)
+    return kept_with(connection, MemoryJournal) if file is None else SqlJournal(file)
+
+
+def postgres_journal(source: Any) -> Journal:
+    from towpath.journal.backends.postgres.database import PostgresDatabase
+    from towpath.journal.backends.sql.journal import SqlJournal
+
+    return SqlJournal(PostgresDatabase(source))
+
+
+def check_same_schema(connection: Any, identity: object) -> None:
+    """Raise if a connection of psycopg's no longer leads to the journal that it led to at first."""
+    if not hasattr(connection, "pgconn") or connection.closed:
+        return
+    from towpath.journal.backends.postgres.database import PostgresDatabase
+
+    if PostgresDatabase(connection).address != identity:
+        raise JournalError(
+            "The connection's search_path has changed since this saver or store was made, and it "
+            "would go on in the old schema. Set the search_path first, and then make it."
+        )

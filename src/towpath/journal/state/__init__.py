@@ -1,0 +1,1 @@
+"""A state graph's values in the journal, which are stored as changes between checkpoints."""

@@ -1,0 +1,180 @@
+"""A state graph's history: each checkpoint, the state at it, and what happened next."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from towpath.common.hashing import digest
+from towpath.core.dag.plan import DagPlan
+from towpath.core.events import (
+    Checkpoint,
+    Event,
+    HistoryPruned,
+    RunMigrated,
+    RunStarted,
+    StepAmended,
+)
+from towpath.core.migrations import former_names, in_present_terms
+from towpath.journal.log.entries import Recorded
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import END_OF_THREAD, ROOT
+from towpath.journal.state.deltas import DROP, SET, Change, apply_changes, cost_of
+
+
+@dataclass(slots=True)
+class Step:
+    seq: int
+    at: float
+    checkpoint: Checkpoint
+    events: list[Event]  # From this checkpoint to the next.
+    amendments: list[StepAmended]
+
+    @classmethod
+    def of(cls, seq: int, at: float, checkpoint: Checkpoint, events: list[Event]) -> "Step":
+        if RunMigrated in map(type, events):
+            renamed, *events = in_present_terms([checkpoint, *events])
+            assert isinstance(renamed, Checkpoint)
+            checkpoint = renamed
+        return cls(seq, at, checkpoint, events, [it for it in events if type(it) is StepAmended])
+
+    @property
+    def first_names(self) -> dict[str, str]:
+        return former_names(self.events, self.checkpoint.first_names)
+
+    def events_of_last_run(self) -> list[Event]:
+        """A `Command` on a thread whose run has ended begins another at the same checkpoint."""
+        starts = [at for at, event in enumerate(self.events, 1) if type(event) is RunStarted]
+        return self.events[starts[-1] if starts else 0 :]
+
+
+class History:
+    """Steps, newest first. It reads no further back than it is asked to look."""
+
+    def __init__(self, reader: ThreadReader, scope: str, last: int = END_OF_THREAD) -> None:
+        self._unread = _steps(reader.backwards(scope, 1, last))
+        self._ahead: deque[Step] = deque()
+        self.is_open_ended = last == END_OF_THREAD
+
+    @classmethod
+    def back_from(cls, reader: ThreadReader, scope: str, seq: int) -> "History | None":
+        """From the checkpoint with this number, if there is one."""
+        # What became of its tasks is told by the events up to the next checkpoint.
+        ends = (
+            it for it in reader.after(scope, seq) if type(it.event) in (Checkpoint, HistoryPruned)
+        )
+        if (end := next(ends, None)) is not None and type(end.event) is HistoryPruned:
+            return None
+        history = cls(reader, scope, END_OF_THREAD if end is None else end.seq - 1)
+        step = history.newest()
+        if step is None or step.seq != seq:
+            return None
+        # The start of a run outlasts a pruning, though the state that it builds on may not.
+        return history if any(it.checkpoint.whole for it in history._back_to_snapshot()) else None
+
+    def __iter__(self) -> Iterator[Step]:
+        """The other methods are about the step that was yielded last."""
+        while self._step(0) is not None:
+            yield self._ahead[0]
+            self._ahead.popleft()
+
+    def newest(self) -> Step | None:
+        return self._step(0)
+
+    def older(self) -> Iterator[Step]:
+        back = 1
+        while (step := self._step(back)) is not None:
+            yield step
+            back += 1
+
+    def changes(self) -> dict[str, list[Change]]:
+        """For each key that has a value, the changes that give it, oldest first."""
+        newest_first: dict[str, list[Change]] = {}
+        for step in self._back_to_snapshot():
+            for layer in (*(it.changes for it in step.amendments[::-1]), step.checkpoint.changes):
+                for key, change in layer.items():
+                    changes = newest_first.setdefault(key, [])
+                    if not changes or changes[-1][0] not in (SET, DROP):
+                        changes.append(change)
+        return {key: it[::-1] for key, it in newest_first.items() if it[0][0] != DROP}
+
+    def state(self) -> dict[str, Any]:
+        return {key: apply_changes(changes) for key, changes in self.changes().items()}
+
+    def cost(self) -> int:
+        """What it takes to read the state, in the units by which snapshots are spaced."""
+        checkpoints = (step.checkpoint for step in self._back_to_snapshot())
+        return sum(cost_of(each.changes, len(each.next) + len(each.sends)) for each in checkpoints)
+
+    def _back_to_snapshot(self) -> Iterator[Step]:
+        for step in list(self._ahead):
+            yield step
+            if step.checkpoint.whole:
+                return
+        while (older := self._step(len(self._ahead))) is not None:
+            yield older
+            if older.checkpoint.whole:
+                return
+
+    def _step(self, back: int) -> Step | None:
+        while len(self._ahead) <= back:
+            step = next(self._unread, None)
+            if step is None:
+                return None
+            self._ahead.append(step)
+        return self._ahead[back]
+
+
+def _steps(newest_first: Iterator[Recorded]) -> Iterator[Step]:
+    events: list[Event] = []
+    for seq, entry, event in newest_first:
+        if type(event) is Checkpoint:
+            events.reverse()
+            yield Step.of(seq, entry.at, event, events)
+            events = []
+        elif type(event) is HistoryPruned:
+            return
+        elif type(event) is RunStarted and event.rule == DagPlan.rule_name:
+            events = []  # Those were a DAG's, which had the thread in between.
+        else:
+            events.append(event)
+
+
+def present_events(reader: ThreadReader, first: int, last: int = END_OF_THREAD) -> list[Event]:
+    """Of the run that begins at `first`: a DAG's events, or a graph's since its last checkpoint."""
+    events: list[Event] = []
+    for recorded in reader.backwards(ROOT, first, last):
+        if type(recorded.event) is Checkpoint:
+            break
+        events.append(recorded.event)
+    return in_present_terms(events[::-1])
+
+
+def checkpoint_id(thread: str, seq: int) -> str:
+    """Shaped like a UUID. A thread's ids sort by time, and each gives its event's number back."""
+    return _uuid_shaped(f"{seq:012x}{_digest(thread)}")
+
+
+def checkpoint_seq(thread: str, checkpoint: object) -> int | None:
+    try:
+        seq = int(str(checkpoint).replace("-", "")[:12], 16)
+    except ValueError:
+        return None
+    return seq if checkpoint_id(thread, seq) == checkpoint else None
+
+
+def task_id(thread: str, epoch: int, label: str) -> str:
+    """The same over retries and resumes. `epoch` is the event that the task follows from."""
+    return _uuid_shaped(_digest(f"{thread}\0{epoch}\0{label}"))
+
+
+def _digest(text: str) -> str:
+    return digest(text.encode(), 16).hex()
+
+
+def _uuid_shaped(digits: str) -> str:
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
+
+
+def question_id(task: str, position: int) -> str:
+    return _digest(f"{task}\0{position}")

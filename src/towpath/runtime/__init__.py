@@ -1,0 +1,1 @@
+"""Running a flow: the runtime obeys the core's machine, calls the tasks and records events."""

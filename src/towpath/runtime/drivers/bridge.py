@@ -1,0 +1,160 @@
+"""Crossing between sync and async code. Imported on use, since asyncio is slow to import."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.scheduler import scheduler
+
+T = TypeVar("T")
+
+_depth: ContextVar[int] = ContextVar("towpath_loop_depth", default=0)
+_left_running: set[asyncio.Task[Any]] = set()  # A loop holds its tasks only weakly.
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """The loop on which sync callers run async tasks. It lasts, as async clients expect of it.
+
+    An async task that itself calls `invoke` blocks its loop, so that call gets the next one.
+    """
+    depth, loops = _depth.get(), scheduler().background_loops
+    if depth not in loops:
+        loop = scheduler().new_loop()
+        if loops.setdefault(depth, loop) is loop:
+            scheduler().start_thread(partial(_keep_running, loop), "towpath-loop")
+        else:
+            loop.close()
+    return loops[depth]
+
+
+def start_on(
+    loop: asyncio.AbstractEventLoop, attempt: Attempt, landed: Callable[[Attempt], None]
+) -> None:
+    """Call this on the loop's own thread, in the context that the task is to see."""
+    _step_down(loop)
+    task = loop.create_task(attempt.arun())
+
+    def done(_: object) -> None:
+        if task.cancelled():  # Before its first step, so `arun` could not note it.
+            attempt.error = asyncio.CancelledError()
+        landed(attempt)
+
+    task.add_done_callback(done)
+    attempt.on_cancel(lambda: call_on(loop, task.cancel))
+
+
+def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
+    with suppress(RuntimeError):  # The loop has closed, and so nobody is waiting.
+        loop.call_soon_threadsafe(function, *args)
+
+
+def wait_for(awaitable: Awaitable[T], attempt: Attempt) -> T:
+    """Finish what a sync callable has returned, as `lambda: fetch(url)` returns a coroutine."""
+    loop = attempt.execution.loop
+    if loop is None or loop is asyncio._get_running_loop():  # It cannot run while this waits.
+        loop = background_loop()
+
+    async def finish() -> T:
+        _step_down(loop)
+        return await awaitable
+
+    future, is_done = asyncio.run_coroutine_threadsafe(finish(), loop), scheduler().new_event()
+    future.add_done_callback(lambda _: is_done.set())
+    attempt.on_cancel(future.cancel)
+    is_done.wait()
+    return future.result()
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, a cancel waits for it: a claim or a commit is never left open."""
+    context, outcome = copy_context(), Future[T]()
+
+    def job() -> None:
+        try:
+            outcome.set_result(context.run(function))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    scheduler().submit(job)
+    waiter = asyncio.wrap_future(outcome)
+    try:
+        return await asyncio.shield(waiter)
+    except asyncio.CancelledError:
+        while not waiter.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([waiter])
+        raise
+
+
+def off_the_loop(function: Callable[[], Any], would_block_it: bool) -> Steps[Any]:
+    """For a user's function. If it gives a coroutine, that is awaited too."""
+    result = yield _on_own_thread(function) if would_block_it else function()
+    return (yield result)
+
+
+async def _on_own_thread(function: Callable[[], Any]) -> Any:
+    """A cancel leaves the thread behind. asyncio's own pool is small, and is waited for at exit."""
+    context, outcome = copy_context(), Future[Any]()
+    outcome.set_running_or_notify_cancel()
+
+    def job() -> None:
+        try:
+            outcome.set_result(context.run(function))
+        except StopIteration as error:  # A future of asyncio's cannot hold it, and would never end.
+            outcome.set_exception(RuntimeError(f"The function raised {error!r}."))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    scheduler().submit(job)
+    return await asyncio.wrap_future(outcome)
+
+
+async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Attempt) -> T:
+    """If the run drops the attempt, the work goes on without it. Any other cancel stops both."""
+    task = asyncio.ensure_future(work())
+    _left_running.add(task)
+    task.add_done_callback(_forget)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        has_caller_failed = any(holder.error is not None for holder in attempt.holders())
+        if attempt.has_timed_out or (attempt.is_wanted and not has_caller_failed):
+            task.cancel()
+            await asyncio.wait([task])
+        raise
+
+
+def own_cancellation(
+    error: BaseException, loop: asyncio.AbstractEventLoop | None
+) -> Exception | None:
+    """The failure of a task that raised `CancelledError` though nobody is stopping the run."""
+    driver = None if loop is None else asyncio.current_task(loop)
+    if not isinstance(error, asyncio.CancelledError) or (driver and driver.cancelling()):
+        return None
+    failure = RuntimeError("The task raised CancelledError: something it awaited was cancelled.")
+    failure.__cause__ = error
+    return failure
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _left_running.remove(task)
+    if not task.cancelled():
+        task.exception()  # It is in the book, so asyncio need not log it.
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # asyncio lets these two out of the loop, though the task that raised them has them too.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
+def _step_down(loop: asyncio.AbstractEventLoop) -> None:
+    if scheduler().background_loops.get(_depth.get()) is loop:
+        _depth.set(_depth.get() + 1)

@@ -1,0 +1,1 @@
+"""Side effects: calls that are recorded before and after, so that none repeats silently."""

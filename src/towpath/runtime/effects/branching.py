@@ -1,0 +1,58 @@
+"""What going on from a checkpoint, in a new run, means for the effects of the run that made it."""
+
+from collections.abc import Iterable
+
+from towpath.common.text import listing
+from towpath.core.errors import RunConflictError
+from towpath.core.events import RunResumed
+from towpath.core.state.effects import IN_DOUBT, EffectRecord
+from towpath.journal.log.effects import first_calls, read_book
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import END_OF_THREAD, ROOT
+
+_INHERITED = 0
+"""The place of an effect that a fork has from its source, which is before all its checkpoints."""
+
+
+class CheckpointEffects:
+    def __init__(self, reader: ThreadReader, run_id: str) -> None:
+        self.book = read_book(reader, run_id)
+        self._seqs = first_calls(reader, run_id) if self.book.effects else {}
+        if any(record.intent.is_reused for record in self.book.effects.values()):
+            began = _first_resume(reader, run_id)
+            self._seqs |= {key: _INHERITED for key, seq in self._seqs.items() if seq < began}
+
+    @property
+    def first_undone(self) -> int | None:
+        """Where the first undone effect began, unless that was before the run's own history."""
+        seqs = [self._seqs[record.key] for record in self.book.undone()]
+        return None if not seqs or _INHERITED in seqs else min(seqs)
+
+    def before(self, seq: int) -> list[EffectRecord]:
+        return [record for key, record in self.book.effects.items() if self._seqs[key] < seq]
+
+    def repeatable_from(self, seq: int) -> list[EffectRecord]:
+        standing = (record for record in self.book.effects.values() if record.would_repeat)
+        return [it for it in standing if self._seqs[it.key] > seq or it.status in IN_DOUBT]
+
+    def check_none_undone_before(self, seq: int, or_else: str) -> None:
+        if undone := [record for record in self.book.undone() if self._seqs[record.key] < seq]:
+            is_inherited = self._seqs[undone[0].key] == _INHERITED
+            what = " the run that this one was forked from," if is_inherited else ""
+            raise RunConflictError(
+                f"The state at that point counts on effects that were undone: {listed(undone)}. "
+                f"Fork{what} at {undone[0].intent.task!r} or before it{or_else}."
+            )
+
+
+def _first_resume(reader: ThreadReader, run_id: str) -> int:
+    """Return where a run that was made as queued, as a fork is, was first taken up. Else 0."""
+    [run] = reader.journal.runs(id=run_id)
+    if not reader.first_start_of(run).is_queued:
+        return 0
+    events = reader.forwards(ROOT, *reader.span_of(run))
+    return next((it.seq for it in events if type(it.event) is RunResumed), END_OF_THREAD)
+
+
+def listed(records: Iterable[EffectRecord]) -> str:
+    return listing(dict.fromkeys(f"{it.intent.name} in {it.intent.task}" for it in records))

@@ -1,0 +1,338 @@
+"""One call of an effect: claim its key, settle any doubt, call it, and record how that went."""
+
+import logging
+import math
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from towpath.common.callables import signature
+from towpath.common.exception_groups import leaves
+from towpath.core.errors import ContractError, Fatal, GraphInterrupt, JournalError, LeaseLostError
+from towpath.core.events import (
+    RECONCILED,
+    EffectCompleted,
+    EffectFailed,
+    EffectLost,
+    EffectRedeclared,
+    EffectStarted,
+)
+from towpath.core.names import check_name
+from towpath.core.state.effects import IN_DOUBT, EffectRecord, EffectStatus
+from towpath.core.values import Stored, own_copy, shallow_copy
+from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.effects.ambiguity import leaves_doubt
+from towpath.runtime.effects.declare import NOT_DONE, Effect
+from towpath.runtime.effects.keys import Claim, EarlierCalls, claim
+from towpath.runtime.effects.lookup import Match, how_to_name
+from towpath.runtime.task_config import current_attempt
+from towpath.runtime.tasks.api import effect_key
+from towpath.runtime.tasks.attempt import Attempt, isolated_runtime, running_attempt
+from towpath.system.clock import pauses
+from towpath.system.diagnostics import describe
+from towpath.system.scheduler import scheduler
+
+log = logging.getLogger("towpath.effects")
+
+_OUTLASTED = (
+    "A call of the effect %r, with the key %r, went on after this process had lost or let go of "
+    "run %r. If the run has gone on since, it may have happened twice: check with its receiver."
+)
+
+_in_flight: dict[tuple[object, str], set["EffectCall"]] = {}
+"""By journal and key. A call that has timed out stays here for as long as its thread goes on."""
+
+call_listener: ContextVar[Callable[[str, str], object] | None] = ContextVar(
+    "towpath_effect_listener", default=None
+)
+"""Told the name and key of each call that has returned, unless that may safely be repeated."""
+
+
+class UnknownOutcome(Exception):
+    pass
+
+
+def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if current_attempt.get() is None and not isolated_runtime:
+        raise RuntimeError(
+            f"The effect {effect.name!r} was called outside a task, where nothing can record it. "
+            "In a thread that a task starts, use contextvars.copy_context().run. In a unit test, "
+            "call its __wrapped__."
+        )
+    attempt = running_attempt(f"The effect {effect.name!r}")
+    for holder in attempt.holders():
+        if holder.task.node.is_pure:
+            raise holder.breach(f"is pure, and has called the effect {effect.name!r}.")
+    with suppress(ValueError):  # Some built-ins have no signature.
+        bound = signature(effect._function).bind(*args, **kwargs)
+        args, kwargs = bound.args, bound.kwargs
+    effect._check_helpers_fit(args, kwargs)
+    call = EffectCall(effect, attempt, _intent(effect, attempt, args, kwargs), (args, kwargs))
+    if not effect._is_async:
+        return resolve(call.steps(), attempt)
+    from towpath.runtime.drivers.bridge import past_a_cancel
+
+    call.is_async = True
+    coroutine: Any = past_a_cancel(lambda: aresolve(call.steps()), attempt)
+    coroutine.__qualname__ = effect.name  # For the warning that it was never awaited.
+    return coroutine
+
+
+def _intent(
+    effect: Effect[..., Any], attempt: Attempt, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> EffectStarted:
+    execution, codec, key = attempt.execution, attempt.execution.clerk.codec, ""
+    if effect._key is not None:
+        given = effect._key(*args, **kwargs)
+        what, limits = f"The key of effect {effect.name!r}", execution.machine.plan.limits
+        key = check_name(str(given) if type(given) is int else given, what, limits, ContractError)
+    arguments: Any = (tuple(map(shallow_copy, args)), dict(kwargs))
+    if codec is not None:
+        arguments = codec.store(arguments, f"the arguments of effect {effect.name!r}")
+    guards, around = attempt.task.node.guards, effect_key.get()
+    timeout = guards.timeout.run_timeout if guards and guards.timeout else None
+    identity = execution.clerk.effects.identity(effect)
+    return EffectStarted(
+        key,
+        effect.name,
+        effect._module,
+        attempt.path,
+        attempt.site if around is None else (*attempt.site, around),
+        "".join(holder.task.node.role for holder in attempt.holders()),
+        arguments,
+        generation=1,
+        is_business=bool(key),
+        is_idempotent=effect._is_idempotent,
+        can_reconcile=effect._reconcile is not None,
+        can_undo=effect._compensate is not None and not execution.is_closing,
+        timeout=timeout if isinstance(timeout, float) else None,
+        **identity._asdict(),
+    )
+
+
+class EffectCall:
+    """Written once, as steps, for sync and async effects."""
+
+    is_async = False
+    may_call = True  # Else it only finds out whether an earlier call took hold.
+    _record: EffectRecord | None = None  # Once it has recorded its intent.
+    _was_called = False
+    _is_clear = False  # No call under its key can have taken hold.
+
+    def __init__(
+        self, effect: Effect[..., Any], attempt: Attempt, intent: EffectStarted, arguments: Any
+    ) -> None:
+        self._effect = effect
+        self._attempt = attempt
+        self._intent = intent
+        self._args, self._kwargs = arguments
+        self._clerk = attempt.execution.clerk
+        journal = self._clerk.writer and self._clerk.writer.journal
+        self._blocks = bool(journal and journal.is_durable)
+        self._realm: object = journal.identity if journal else self._clerk
+
+    def steps(self) -> Steps[Any]:
+        handled_before, waits = sys.exception(), pauses()
+        try:
+            while (outcome := (yield self._io(self._claim))) is Claim.BUSY:
+                yield self._sleep(next(waits))
+            if outcome is Claim.RECORDED:
+                result = own_copy(self._clerk.book.effects[self._intent.key].result)
+            else:
+                result = yield from self._carry_out()
+        except BaseException as error:
+            note = partial(
+                self._note_failure,
+                error,
+                leaves_doubt(error, handled_before, self._effect._unknown_on),
+            )
+            if isinstance(error, GeneratorExit):  # Its loop is gone, so nothing can be awaited.
+                note()
+            else:
+                yield self._io(note)
+            if isinstance(error, Exception) and self._needs_a_person():
+                self._attempt.check_wanted()
+                raise self._pause() from None
+            raise
+        self._attempt.beat()
+        self._attempt.check_wanted()
+        return result
+
+    def _claim(self) -> Claim:
+        clerk, attempt = self._clerk, self._attempt
+        with clerk.lock:
+            attempt.check_wanted()
+            if not self._intent.key:
+                key = EarlierCalls.of(attempt, self._intent).key_for(self._intent, self._match)
+                self._intent = self._intent._replace(key=key)
+            key = self._intent.key
+            earlier = clerk.book.effects.get(key)
+            is_sure = earlier is None or self._adopt(earlier)
+            if self._needs_a_person():
+                raise self._pause()
+            outcome = claim(clerk, self._intent, self._match)
+            if outcome is Claim.GRANTED or (outcome is Claim.RECORDED and is_sure):
+                clerk.effects.note_call(key, self._effect)
+            if outcome is Claim.GRANTED:
+                self._record, clerk.callers[key] = clerk.book.effects[key], attempt
+                self._is_clear = not self._record.intent.was_in_doubt
+                _in_flight.setdefault((self._realm, key), set()).add(self)
+        clerk.commit()
+        return outcome
+
+    def _match(self, earlier: EffectStarted) -> Match:
+        if earlier.name != self._intent.name:
+            return Match.OTHER
+        if self._intent.is_settling:  # This effect was looked up for that very call.
+            return Match.SAME
+        return self._clerk.effects.match(earlier, self._effect)
+
+    def _adopt(self, earlier: EffectRecord) -> bool:
+        """Take over an earlier call under the same key. Return whether it is surely this effect's.
+
+        If it may be a namesake's, this effect neither settles its doubt nor will undo it.
+        """
+        clerk, intent, match = self._clerk, earlier.intent, self._match(earlier.intent)
+        if match is Match.OTHER:
+            return False  # The claim refuses it.
+        is_unsure = match is Match.UNSURE and not intent.is_business
+        if is_unsure and earlier.status is EffectStatus.UNKNOWN and earlier.can_be_settled:
+            failure = describe(Fatal(how_to_name(intent)), intent.task)
+            clerk.record(EffectLost(earlier.key, failure))
+            clerk.record(EffectRedeclared(earlier.key, is_idempotent=False, can_reconcile=False))
+        elif not is_unsure and earlier.status in IN_DOUBT:
+            clerk.redeclare(earlier, self._effect)
+        return not is_unsure and intent.fingerprint in ("", self._intent.fingerprint)
+
+    def _carry_out(self) -> Steps[Any]:
+        record, effect = self._record, self._effect
+        assert record is not None
+        token = effect_key.set(record.idempotency_key)
+        try:
+            if not self._is_clear and effect._reconcile is not None:
+                if (found := (yield from self._reconcile(effect._reconcile))) is not NOT_DONE:
+                    return (yield from self._complete(found, RECONCILED))
+                if not self.may_call:
+                    return self._finish_and_commit(EffectFailed(record.key, None, RECONCILED))
+            if not (self._is_clear or (effect._is_idempotent and self.may_call)):
+                raise UnknownOutcome(
+                    "An earlier call under this key, by another run, lost track of it."
+                )
+            yield from self._check_lease()
+            self._attempt.check_wanted()
+            self._was_called = True
+            result = yield effect._function(*self._args, **self._kwargs)
+            if (listener := call_listener.get()) is not None and not effect._is_idempotent:
+                listener(effect.name, record.idempotency_key)
+            return (yield from self._complete(result, ""))
+        except LeaseLostError:
+            if self._was_called and not effect._is_idempotent:
+                log.error(_OUTLASTED, effect.name, record.idempotency_key, self._clerk.run_id)
+            raise
+        finally:
+            with suppress(ValueError):  # It is being closed by the garbage collector.
+                effect_key.reset(token)
+
+    def _check_lease(self) -> Steps[None]:
+        """If this process stood still after the intent, its heir may have made the call by now."""
+        writer, until = self._clerk.writer, -math.inf
+        while writer is not None and self._blocks and scheduler().monotonic() >= until:
+            until = yield self._io(writer.held_until)
+
+    def _reconcile(self, reconcile: Callable[..., Any]) -> Steps[Any]:
+        """While an earlier call is still going on, "not done" only means "not yet"."""
+        assert self._record is not None
+        while True:
+            had_company, waits = self._has_company(), pauses()
+            found = yield reconcile(self._record.idempotency_key, *self._args, **self._kwargs)
+            self._effect._check_found(found)
+            if found is not NOT_DONE or not had_company:
+                self._is_clear = found is NOT_DONE
+                return found
+            if not self.may_call:
+                raise TimeoutError("An earlier call is still going on, and may yet take hold.")
+            if self._effect._is_idempotent:
+                return NOT_DONE
+            while self._has_company():
+                self._attempt.check_wanted()
+                yield self._sleep(next(waits))
+            if self._record.status is EffectStatus.COMPLETED:
+                return own_copy(self._record.result)
+
+    def _complete(self, result: Any, how: str) -> Steps[Any]:
+        self._is_clear, codec = False, self._clerk.codec  # If it cannot be stored, it is lost.
+        what = f"the result of effect {self._intent.name!r}"
+        kept: Stored | Any = shallow_copy(result) if codec is None else codec.store(result, what)
+        event = EffectCompleted(self._intent.key, kept, how)
+        yield self._io(partial(self._finish_and_commit, event))
+        return result
+
+    def _note_failure(self, error: BaseException, is_cut_off: bool) -> None:
+        intent = self._intent
+        if self._record is not None:
+            failure = describe(error, intent.task)
+            # A receiver that honours the key would not refuse, for good, what it has done already.
+            is_fatal = all(isinstance(it, Fatal) for it in leaves(error))
+            is_refused = self._was_called and is_fatal and not self._has_company()
+            is_void = (self._is_clear or is_refused) and not (self._was_called and is_cut_off)
+            self._finish((EffectFailed if is_void else EffectLost)(intent.key, failure))
+        with self._clerk.lock:
+            if intent.key in self._clerk.book.effects and not intent.is_business:
+                EarlierCalls.of(self._attempt, intent).offer(intent)  # Its task may try it again.
+        if self._record is not None:
+            with suppress(JournalError):  # The writer keeps it, for the driver to raise.
+                self._clerk.commit()
+
+    def _finish_and_commit(self, event: EffectCompleted | EffectFailed) -> None:
+        self._finish(event)
+        self._clerk.commit()
+
+    def _finish(self, event: EffectCompleted | EffectFailed | EffectLost) -> None:
+        """A result counts however late it comes. A failure counts only for the latest call."""
+        clerk, key = self._clerk, event.key
+        with clerk.lock:
+            record = clerk.book.effects[key]
+            is_latest, is_result = record is self._record, isinstance(event, EffectCompleted)
+            is_known = isinstance(event, EffectLost) and record.status is EffectStatus.UNKNOWN
+            is_old_news = is_known and not record.intent.is_business  # Other runs hear of it now.
+            is_open = record.status in IN_DOUBT
+            if is_open and (is_result or is_latest) and not is_old_news:
+                clerk.record(
+                    EffectLost(key, record.failure) if is_known and record.failure else event
+                )
+            if is_latest:
+                clerk.callers.pop(key, None)
+            calls = _in_flight.get((self._realm, key), set())
+            calls.discard(self)
+            if not calls:
+                _in_flight.pop((self._realm, key), None)
+        if is_open and self._attempt.has_timed_out:
+            clerk.poke()
+
+    def _has_company(self) -> bool:
+        return len(_in_flight.get((self._realm, self._intent.key), ())) > 1
+
+    def _needs_a_person(self) -> bool:
+        record = self._clerk.book.in_doubt.get(self._intent.key)
+        return record is not None and record.needs_a_person
+
+    def _pause(self) -> GraphInterrupt:
+        self._attempt.ask([])
+        return GraphInterrupt()
+
+    def _io(self, function: Callable[[], Any]) -> Any:
+        if not (self.is_async and self._blocks):
+            return function()
+        from towpath.runtime.drivers.bridge import in_thread
+
+        return in_thread(function)
+
+    def _sleep(self, seconds: float) -> Any:
+        if not self.is_async:
+            return scheduler().sleep(seconds)
+        import asyncio
+
+        return asyncio.sleep(seconds)

@@ -1,0 +1,207 @@
+"""Before an effect is called: what is known of its key, and recording the intent.
+
+A default key is known only to its run's book. A business key also has a row in the journal, which
+has the last word, and which a run may replace only if nobody has done so since it was read.
+
+Which default key a call of an effect gets: that of the same call made before, or a new one.
+"""
+
+import os
+import re
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+from itertools import chain
+from typing import Any, NamedTuple
+
+from towpath.core.errors import ContractError, RunConflictError
+from towpath.core.events import REUSED, BookEvent, EffectCompleted, EffectStarted
+from towpath.core.state.effects import IN_DOUBT, IN_FORCE, VOID, Book, EffectRecord, EffectStatus
+from towpath.core.status import AT_WORK, RunStatus
+from towpath.core.values import Stored, are_equal
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.leases import is_live
+from towpath.journal.log.effects import PRUNED, before_joining, read_book
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import Journal, KeyRow
+from towpath.runtime.effects.log import Clerk
+from towpath.runtime.effects.lookup import Match
+from towpath.runtime.tasks.attempt import Attempt
+
+_E = EffectStatus
+
+
+class Claim(Enum):
+    RECORDED = auto()  # The book has its result.
+    GRANTED = auto()  # The book has its intent.
+    BUSY = auto()  # Somebody else is at it. Ask again.
+
+
+class _Prior(NamedTuple):
+    effect: str
+    status: str
+    generation: int
+    arguments: Any
+
+
+def claim(clerk: Clerk, intent: EffectStarted, match: Callable[[EffectStarted], Match]) -> Claim:
+    """Call this with the clerk's lock. `match` compares the effect with that of an earlier call."""
+    own = clerk.book.effects.get(intent.key)
+    _check_not_a_namesake_s(intent, own, match)
+    prior = None if own is None else _Prior(own.intent.name, own.status, *_terms(own.intent))
+    if own is not None and prior is not None and own.status in (*IN_FORCE, _E.STARTED):
+        _check_same(intent, prior)
+        return Claim.BUSY if own.status is _E.STARTED else Claim.RECORDED
+    if not intent.is_business or clerk.writer is None:
+        clerk.record(_following(intent, prior))
+        return Claim.GRANTED
+    row = clerk.shared_row(intent.key)
+    if row is not None and own is None:
+        row = before_joining(row, clerk.run_id)
+        for run in () if intent.is_sole else clerk.writer.journal.runs(id=row.run):
+            book = read_book(ThreadReader(clerk.writer.journal, run.thread), run.id)
+            _check_not_a_namesake_s(intent, book.effects.get(row.key), match)
+    if row is not None:
+        prior = _Prior(
+            row.effect, row.status, row.generation, Stored(row.arguments, decode_exactly)
+        )
+    intent = _following(intent, prior)
+    if row is not None and row.status not in VOID:
+        with clerk.reading_the_journal():
+            if _is_busy(clerk, clerk.writer.journal, row):
+                return Claim.BUSY
+            if row.status == _E.COMPLETED:
+                return _reuse(clerk, clerk.writer.journal, intent, row)
+    users = [*row.users] if row is not None and row.status in IN_DOUBT else []
+    new = KeyRow(
+        *(intent.key, intent.name, _E.STARTED.value, intent.generation, intent.arguments.data),
+        *(None, clerk.run_id, [*{*users, clerk.run_id}], 0 if row is None else row.version),
+    )
+    return Claim.GRANTED if clerk.claim([intent], new) else Claim.BUSY
+
+
+def _terms(intent: EffectStarted) -> tuple[int, Any]:
+    return intent.generation, intent.arguments
+
+
+def _following(intent: EffectStarted, prior: _Prior | None) -> EffectStarted:
+    """The receiver must see a new key for what is a new request to it, and else the same key."""
+    if prior is None:
+        return intent
+    if prior.status in VOID:
+        is_new = prior.status == _E.COMPENSATED or not are_equal(prior.arguments, intent.arguments)
+        return intent._replace(generation=prior.generation + is_new, was_in_doubt=False)
+    _check_same(intent, prior)
+    return intent._replace(generation=prior.generation, was_in_doubt=prior.status in IN_DOUBT)
+
+
+def _check_not_a_namesake_s(
+    intent: EffectStarted, earlier: EffectRecord | None, match: Callable[[EffectStarted], Match]
+) -> None:
+    if earlier is None or earlier.status in VOID or earlier.intent.name != intent.name:
+        return
+    if match(earlier.intent) is Match.OTHER:
+        raise ContractError(
+            f"The key {intent.key!r} belongs to another effect that is also called "
+            f"{intent.name!r}. Give each its own name=..., and add that to its keys."
+        )
+
+
+def _check_same(intent: EffectStarted, prior: _Prior) -> None:
+    if prior.effect != intent.name:
+        raise ContractError(
+            f"The key {intent.key!r} belongs to the effect {prior.effect!r}, and {intent.name!r} "
+            f"was called with it. Add the effect's name to its keys or, if it was renamed, give it "
+            f"name={prior.effect!r}."
+        )
+    if not are_equal(prior.arguments, intent.arguments):
+        raise ContractError(
+            f"The effect {intent.name!r} was called with the key {intent.key!r} before, and with "
+            "other arguments. Use a new key for a new request, or pass the same arguments."
+        )
+
+
+def _is_busy(clerk: Clerk, journal: Journal, row: KeyRow) -> bool:
+    others = [] if row.run == clerk.run_id else journal.runs(id=row.run)
+    for run in others:
+        holder, is_at_it = journal.holder(run.thread), row.status in (_E.STARTED, _E.COMPENSATING)
+        if is_at_it and run.status in AT_WORK and holder and is_live(holder):
+            return True
+    if row.status in (_E.COMPENSATING, _E.COMPENSATION_FAILED):
+        raise RunConflictError(
+            f"Run {row.run!r} has begun to undo the effect with the key {row.key!r}, and has not "
+            "finished. Resume or resolve that run, and then retry this one."
+        )
+    return False
+
+
+def _reuse(clerk: Clerk, journal: Journal, intent: EffectStarted, row: KeyRow) -> Claim:
+    """This run now relies on the effect too, so that the first one may not undo it alone."""
+    assert row.result is not None
+    users = (journal.runs(id=user) for user in row.users if user != clerk.run_id)
+    stands_for_good = any(not runs or runs[0].status is RunStatus.SUCCEEDED for runs in users)
+    intent = intent._replace(is_reused=True, can_undo=intent.can_undo and not stands_for_good)
+    result = Stored(row.result, decode_exactly)
+    events: list[BookEvent] = [intent, EffectCompleted(intent.key, result, REUSED, row.run)]
+    if intent.can_undo or PRUNED in row.users:
+        joined = row._replace(users=[*{*row.users, clerk.run_id}] if intent.can_undo else row.users)
+        return Claim.RECORDED if clerk.claim(events, joined) else Claim.BUSY
+    for event in events:
+        clerk.record(event, tells_others=False)
+    return Claim.RECORDED
+
+
+class EarlierCalls:
+    """One effect's, at one site, that the present attempt may yet make again."""
+
+    def __init__(self, book: Book, intent: EffectStarted) -> None:
+        self._book = book
+        self._by_look: dict[object, deque[str]] = {}
+        self._standing: dict[str, None] = {}  # Of earlier attempts at the same code.
+        for record in book.calls_at(intent.site, intent.name):
+            self.offer(record.intent)
+            if record.status not in VOID and record.intent.role == intent.role:
+                self._standing[record.key] = None
+
+    @classmethod
+    def of(cls, attempt: Attempt, intent: EffectStarted) -> "EarlierCalls":
+        """Call this, and its methods, with the clerk's lock."""
+        by_place: dict[object, EarlierCalls] = vars(attempt).setdefault("_earlier_calls", {})
+        if (place := (*intent.site, intent.name)) not in by_place:
+            by_place[place] = cls(attempt.execution.clerk.book, intent)
+        return by_place[place]
+
+    def offer(self, intent: EffectStarted) -> None:
+        self._by_look.setdefault(_look(intent.arguments), deque()).append(intent.key)
+
+    def key_for(self, intent: EffectStarted, match: Callable[[EffectStarted], Match]) -> str:
+        """`match` says whether an earlier call was this effect's, or a namesake's."""
+
+        def may_be_own(key: str) -> bool:
+            record = self._book.effects[key]
+            if (found := match(record.intent)) is Match.UNSURE and record.status in VOID:
+                return record.intent.fingerprint == intent.fingerprint  # A new key does no harm.
+            return found is not Match.OTHER
+
+        alike = self._by_look.get(_look(intent.arguments), ())
+        for key in filter(may_be_own, chain(alike, self._standing)):
+            earlier = self._book.effects[key].intent.arguments
+            if are_equal(earlier, intent.arguments):
+                self._standing.pop(key, None)
+                with suppress(KeyError, ValueError):  # A value may have changed its look.
+                    self._by_look[_look(earlier)].remove(key)
+                return key
+        if any(map(may_be_own, self._standing)):
+            raise ContractError(
+                f"Task {intent.task!r} has run again, and calls the effect {intent.name!r} with "
+                "other arguments than before, so it cannot be told whether this is the same call. "
+                "Work out what varies, such as a time or an id, inside the effect or in an earlier "
+                "task, or give the effect a key."
+            )
+        return f"{re.sub('[^A-Za-z0-9_]', '', intent.name)[:24]}-{os.urandom(12).hex()}"
+
+
+def _look(arguments: Any) -> object:
+    """Equal arguments mostly look alike, which saves comparing each call with all the others."""
+    return arguments.data if isinstance(arguments, Stored) else repr(arguments)

@@ -1,0 +1,1 @@
+"""Where attempts run: on threads, on an event loop, or in a child process."""

@@ -1,0 +1,149 @@
+"""The child process of an isolated task. See `isolation.py`."""
+
+import inspect
+import linecache
+import logging
+import os
+import pickle
+import sys
+import threading
+from typing import Any, BinaryIO
+
+import cloudpickle
+
+from towpath.core.errors import SerializationError
+from towpath.core.values import ATOMS
+from towpath.runtime.executors.supervisor import supervise
+from towpath.runtime.tasks.api import Runtime
+from towpath.runtime.tasks.attempt import isolated_runtime
+from towpath.system.diagnostics import describe
+
+_BY_VALUE = "<dynamic-code>"  # The file that cloudpickle gives a function that it cannot import.
+
+
+class _Line:
+    """To the parent, on what was standard output. What the task prints goes to standard error."""
+
+    def __init__(self) -> None:
+        self._file = os.fdopen(os.dup(1), "wb")
+        self._lock = threading.Lock()
+        os.dup2(2, 1)
+
+    def send(self, *message: Any) -> None:
+        data = cloudpickle.dumps(message)
+        sys.stdout.flush()
+        with self._lock:
+            pickle.dump(data, self._file)
+            self._file.flush()
+
+
+class _ToParent(logging.Handler):
+    def __init__(self, line: _Line) -> None:
+        super().__init__()
+        self._line = line
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            plain = {key: it for key, it in vars(record).items() if type(it) in ATOMS}
+            text = {"msg": self.format(record), "args": None, "exc_text": None, "stack_info": None}
+            self._line.send("log", logging.makeLogRecord(plain | text))
+        except Exception:
+            self.handleError(record)
+
+
+def main() -> None:
+    if sys.platform != "win32":
+        supervise(int(sys.argv[1]))
+    line, parent = _Line(), os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    job, source, levels = pickle.load(parent)
+    logging.root.addHandler(_ToParent(line))
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    if sys.platform == "win32":
+        threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    try:
+        result = _work(line, job)
+    except BaseException as error:
+        line.send(
+            "error",
+            error if isinstance(error, Exception) and _travels(error) else _Portable(error),
+            _traceback(error, source),
+        )
+        return
+    try:
+        line.send("result", result)
+    except Exception as error:
+        problem = SerializationError(f"The result cannot leave the child process: {error}.")
+        line.send("error", problem, "")
+
+
+def _work(line: _Line, job: bytes) -> Any:
+    function, args, kwargs, remade, facts, fields = pickle.loads(job)
+    runtime = _runtime(line, facts, fields)
+    isolated_runtime.append(runtime)
+    kwargs |= {name: runtime.stream_writer if name == "writer" else runtime for name in remade}
+    line.send("ready")
+    result = function(*args, **kwargs)
+    if not inspect.iscoroutine(result):
+        return result
+    import asyncio
+
+    return asyncio.run(result)
+
+
+def _runtime(line: _Line, facts: dict[str, Any], fields: dict[str, Any]) -> Runtime[Any]:
+    methods = {
+        "progress": lambda _, done, total=None: line.send("progress", done, total),
+        "spend": lambda _, cost=0.0, *, tokens=0: line.send("spend", cost, tokens),
+        "check_cancelled": lambda _: None,  # It would have been killed.
+    }
+    runtime: Runtime[Any] = type("Runtime", (Runtime,), facts | methods)(
+        stream_writer=lambda chunk: line.send("stream_writer", chunk),
+        heartbeat=lambda: line.send("heartbeat"),
+        **fields,
+    )
+    return runtime
+
+
+def _traceback(error: BaseException, source: str) -> str:
+    linecache.cache[_BY_VALUE] = (0, None, linecache.getlines(source), _BY_VALUE)
+    return describe(error, None).traceback.replace(_BY_VALUE, source or _BY_VALUE)
+
+
+class _Portable:
+    """Arrives as the exception, though its class's `__init__` may take other things than `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        if not isinstance(error, Exception) or not _travels(type(error)):
+            return RuntimeError, (f"{type(error).__name__}: {error}",)
+        args = tuple(it if _travels(it) else repr(it) for it in error.args)
+        return _rebuilt, (
+            type(error),
+            args,
+            {k: it for k, it in vars(error).items() if _travels(it)},
+        )
+
+
+def _rebuilt(cls: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _travels(value: object) -> bool:
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+def _die_with(parent: BinaryIO) -> None:
+    os.read(parent.fileno(), 1)  # Nothing more is sent, so this returns when the parent is gone.
+    os._exit(1)

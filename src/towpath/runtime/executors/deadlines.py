@@ -1,0 +1,87 @@
+"""When the attempts in flight, and the step that they belong to, run out of time."""
+
+import math
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+from towpath.core.errors import NodeTimeoutError, StepTimeoutError
+from towpath.runtime.context import Execution
+from towpath.runtime.tasks.attempt import Attempt
+
+START_UP_SECONDS = 60.0
+_LOOK_AGAIN_SECONDS = 0.02
+
+
+class Deadlines:
+    """A sign of life only ever moves a deadline later, so it is worked out anew when it is due."""
+
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+        self._due: list[tuple[float, int, Attempt]] = []
+        self._order = count()
+        self._step: int | None = None
+        self._step_ends = math.inf
+
+    @property
+    def next(self) -> float:
+        due = self._due
+        while due and (due[0][2].is_over or due[0][2].is_cancelled):
+            heappop(due)
+        return min(due[0][0] if due else math.inf, self._step_ends)
+
+    def watch(self, attempt: Attempt) -> None:
+        execution, limit = self._execution, self._execution.call.step_timeout
+        now = attempt.began_at = attempt.beat_at = execution.now()
+        if limit is not None and self._step != execution.step:
+            self._step, self._step_ends = execution.step, now + limit
+        if (at := min(self._limits(attempt).values(), default=None)) is not None:
+            heappush(self._due, (at, next(self._order), attempt))
+
+    def overdue(self, now: float) -> Iterator[tuple[Attempt, Exception]]:
+        while self._due and self._due[0][0] <= now:
+            attempt = heappop(self._due)[2]
+            if attempt.is_over or attempt.is_cancelled:
+                continue
+            at, kind = min((at, kind) for kind, at in self._limits(attempt).items())
+            if attempt.is_starting_up and kind != "budget":
+                at = min(now + _LOOK_AGAIN_SECONDS, attempt.began_at + START_UP_SECONDS)
+            if at > now:
+                heappush(self._due, (at, next(self._order), attempt))
+            else:
+                yield attempt, self._error(attempt, kind, now)
+
+    def step_error(self, now: float) -> StepTimeoutError | None:
+        if now < self._step_ends:
+            return None
+        self._step_ends, limit = math.inf, self._execution.call.step_timeout
+        return StepTimeoutError(
+            f"Step {self._step} took longer than the step_timeout of {limit:g} s."
+        )
+
+    def _limits(self, attempt: Attempt) -> dict[str, float]:
+        guards, meter = attempt.task.node.guards, self._execution.machine.meter
+        limits: dict[str, float] = {}
+        if guards is not None and (policy := guards.timeout) is not None:
+            if isinstance(policy.run_timeout, float):
+                limits["run"] = attempt.began_at + policy.run_timeout
+            if isinstance(policy.idle_timeout, float):
+                limits["idle"] = attempt.beat_at + policy.idle_timeout
+        if meter is not None and meter.deadline < math.inf and not attempt.task.is_unmetered:
+            limits["budget"] = meter.deadline
+        return limits
+
+    def _error(self, attempt: Attempt, kind: str, now: float) -> Exception:
+        node, meter = attempt.task.node, self._execution.machine.meter
+        if kind == "budget" and meter is not None and (refusal := meter.refusal(now)) is not None:
+            return refusal
+        assert node.guards is not None and node.guards.timeout is not None
+        policy: Any = node.guards.timeout
+        return NodeTimeoutError(
+            node.title,
+            now - attempt.began_at,
+            kind="idle" if kind == "idle" else "run",
+            idle_timeout=policy.idle_timeout,
+            run_timeout=policy.run_timeout,
+        )

@@ -1,0 +1,143 @@
+"""What a DAG and a compiled state graph have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from towpath.core.plan import Plan
+from towpath.core.superstep.plan import StepPlan
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.opening.nested import session_inside
+from towpath.runtime.opening.session import Session
+from towpath.runtime.options import Call
+from towpath.runtime.streaming.emitter import Narrator
+from towpath.runtime.streaming.subscription import StreamModes, Tap
+from towpath.runtime.task_config import TaskConfig, current_attempt, is_in_tracing_block
+from towpath.runtime.tasks.attempt import Attempt
+
+if TYPE_CHECKING:
+    from towpath.drawing.graph import Graph
+
+AnyConfig = Mapping[str, Any] | None
+
+
+class Flow(ABC):
+    """Anything that Towpath can run. A flow may also be a task of another flow."""
+
+    name: str
+
+    def invoke(self, input: Any = None, config: AnyConfig = None) -> Any:
+        """Run it to the end, and give its result or raise the failed task's own exception."""
+        return sync_driver.run(self._called(input, self._call(config))).outcome()
+
+    async def ainvoke(self, input: Any = None, config: AnyConfig = None) -> Any:
+        return await arun(self._called(input, self._call(config)))
+
+    def stream(
+        self,
+        input: Any = None,
+        config: AnyConfig = None,
+        *,
+        stream_mode: StreamModes = "updates",
+        subgraphs: bool = False,
+        version: str = "v1",
+    ) -> Iterator[Any]:
+        """Run it as far as it is read. Closing the stream stops the run."""
+        call = self._call(config)
+        call.listen(Tap(stream_mode, (), subgraphs, version))
+        yield from sync_driver.stream(self._called(input, call))
+
+    def astream(
+        self,
+        input: Any = None,
+        config: AnyConfig = None,
+        *,
+        stream_mode: StreamModes = "updates",
+        subgraphs: bool = False,
+        version: str = "v1",
+    ) -> AsyncIterator[Any]:
+        from towpath.runtime.drivers import async_driver
+
+        def session() -> Session:
+            call = self._call(config)
+            call.listen(Tap(stream_mode, (), subgraphs, version))
+            return self._called(input, call)
+
+        return async_driver.stream(session)
+
+    def get_graph(self, config: AnyConfig = None, *, xray: bool | int = False) -> Graph:
+        """Its picture. `xray` opens the flows nested in it: all, or so many levels."""
+        from towpath.drawing.outlines import graph_of
+
+        return graph_of(self._outline(1_000 if xray is True else int(xray)))
+
+    async def aget_graph(self, config: AnyConfig = None, *, xray: bool | int = False) -> Graph:
+        return self.get_graph(config, xray=xray)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """How a notebook shows it."""
+        return self.get_graph()._repr_mimebundle_() | {"text/plain": repr(self)}
+
+    @property
+    @abstractmethod
+    def _plan(self) -> Plan: ...
+
+    @property
+    def _run_name(self) -> str:
+        """What the journal calls it. A graph's `name`, as in LangGraph, may be set to anything."""
+        return self._plan.name
+
+    @abstractmethod
+    def _nested_flows(self) -> dict[str, Flow]:
+        """By the names of the tasks that they are, or are called in."""
+
+    def _outline(self, depth: int) -> dict[str, Any]:
+        nested = self._nested_flows().items() if depth > 0 else ()
+        inner = {name: flow._outline(depth - 1) for name, flow in nested}
+        return self._plan.shape() | {"nested": inner}
+
+    def _call(self, config: AnyConfig) -> Call:
+        return self._call_in(calling_attempt(config), config)
+
+    def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
+        return Call.within(parent, Narrator, config)
+
+    def _called(self, input: Any, call: Call, is_by_code: bool = True) -> Session:
+        return traced(self._session(input, call, is_by_code), self.name, input)
+
+    def _session(self, input: Any, call: Call, is_by_code: bool) -> Session:
+        plan = self._plan
+        tells_by_input = is_by_code and not isinstance(plan, StepPlan)
+        return session_inside(plan, plan.check_input(input), call, None if tells_by_input else "")
+
+
+def calling_attempt(config: AnyConfig = None) -> Attempt | None:
+    """The attempt that this code runs in. Work that has outlived its task is on its own."""
+    attempt = current_attempt.get()
+    if attempt is None and type(config) is TaskConfig:
+        attempt = config.attempt
+    return None if attempt is None or attempt.is_over else attempt
+
+
+def traced(session: Session, name: str, input: Any) -> Session:
+    if "callbacks" in session.call.config or is_in_tracing_block():
+        from towpath.runtime.tracing import Trace
+
+        session.call.trace = Trace(session.call, name, input)
+    return session
+
+
+def run_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
+    return sync_driver.run(flow._called(input, flow._call_in(parent, None), False)).outcome()
+
+
+async def arun_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
+    return await arun(flow._called(input, flow._call_in(parent, None), False))
+
+
+async def arun(session: Session) -> Any:
+    from towpath.runtime.drivers import async_driver
+
+    return (await async_driver.run(session)).outcome()

@@ -1,0 +1,1 @@
+"""Reading the types of inputs from annotations, and keeping converted inputs stable."""

@@ -1,0 +1,139 @@
+"""A run's answers, shared by all the flows in it."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import ormsgpack
+
+from towpath.core.errors import QuestionExpired
+from towpath.core.events import (
+    AnswerRefused,
+    Asked,
+    QuestionAnswered,
+    QuestionEvent,
+    QuestionLapsed,
+)
+from towpath.core.state.questions import Interrupt, Questions
+from towpath.core.task import TaskState
+from towpath.core.values import Stored, loaded
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.protocols import ROOT
+from towpath.runtime.signals import read_letter
+from towpath.system.clock import moment
+
+if TYPE_CHECKING:
+    from towpath.runtime.context import Execution
+
+
+class Desk:
+    def __init__(self, root: Execution) -> None:
+        self.questions = Questions()
+        self.refused: Exception | None = None
+        self.unread: set[str] = set()  # Answered by mail, and not yet given to their tasks.
+        self._askers: dict[str, TaskState] = {}  # The run's own tasks, by their questions' ids.
+        self._root = root
+        self._lock = threading.Lock()
+        self._unasked: dict[str | None, deque[Stored]] = {}
+        self._unasked_step = 0
+
+    def keep(self, content: Any, what: str) -> Any:
+        """A question as the journal will hold it, if there is a journal."""
+        codec = self._root.codec
+        return content if codec is None else codec.store(content, what)
+
+    def answer_to(self, id: str, task: str) -> Stored | None:
+        with self._lock:
+            ahead = self._unasked.get(task) or self._unasked.get(None)
+            if ahead and id not in self.questions.answers and self._unasked_step == self._root.step:
+                self.record(QuestionAnswered(id, ahead.popleft()))
+            self.unread.discard(id)
+            answer = self.questions.answers.get(id)
+            return None if answer is None else answer.value
+
+    def take_over(self, earlier: Desk) -> None:
+        self.questions, self.unread = earlier.questions, earlier.unread
+        self._askers = earlier._askers
+
+    def note_answers(self, answers: Iterable[QuestionAnswered]) -> None:
+        """Take in answers that the journal already has, for tasks that have yet to read them."""
+        for answer in answers:
+            self.questions.add(answer)
+            self.unread.add(answer.id)
+
+    def note_asker(self, task: TaskState) -> None:
+        """Remember that this task of the run's own flow waits for answers to its questions."""
+        self._askers.update((id, task) for id, _, _ in task.questions)
+
+    def answered_tasks(self) -> list[TaskState]:
+        """Return the tasks whose last questions have an answer that they have not yet read."""
+        with self._lock:
+            unread = self.unread.copy()
+        askers = dict.fromkeys(self._askers[id] for id in sorted(unread) if id in self._askers)
+        return [task for task in askers if any(id in unread for id, _, _ in task.questions)]
+
+    def answer_ahead(self, task: str | None, value: Stored) -> None:
+        """For the next question that this task, or else any, asks in the present step."""
+        self._unasked.setdefault(task, deque()).append(value)
+        self._unasked_step = self._root.step
+
+    def lapses(self, id: str) -> bool:
+        """Its deadline has passed, so close it. False if an answer has just got in first."""
+        with self._lock:
+            if id not in self.questions.answers and id not in self.questions.lapsed:
+                if self._root.recorder is None:
+                    return True
+                self.record(QuestionLapsed(id))
+            return id not in self.questions.answers
+
+    def refuse(self, id: str, error: Exception, reason: str) -> None:
+        self.refused = self.refused or error
+        self.record(AnswerRefused(id, reason))
+
+    def record(self, event: QuestionEvent) -> None:
+        """It goes out with the run's next commit."""
+        assert self._root.recorder is not None
+        self.questions.add(event)
+        self._root.recorder.writer.stage(ROOT, [event])
+
+    def read_mail(self) -> None:
+        """Record the answers that others have sent while this process had the run."""
+        recorder = self._root.recorder
+        assert recorder is not None
+        journal = recorder.reader.journal
+        for receipt, message in journal.mail(recorder.reader.thread).items():
+            if read_letter(message) is None:
+                self.read_answer(receipt, message)
+                recorder.writer.commit()
+                journal.discard(receipt)
+
+    def read_answer(self, receipt: str, message: bytes) -> None:
+        id, value, by = ormsgpack.unpackb(message)
+        with self._lock:
+            if id in self.questions.ever_asked and not self.questions.is_closed(id):
+                self.unread.add(id)
+                self.record(QuestionAnswered(id, Stored(value, decode_exactly), by, receipt))
+
+
+def as_message(answer: QuestionAnswered) -> bytes:
+    return ormsgpack.packb((answer.id, answer.value.data, answer.by))
+
+
+def as_interrupts(questions: Iterable[Asked]) -> tuple[Interrupt, ...]:
+    contents = ((id, loaded(content)) for id, _, content in questions)
+    return tuple(Interrupt(value, id, schema) for id, (value, schema, *_) in contents)
+
+
+def deadline_of(asked: Asked) -> float | None:
+    _, _, _, *deadline = loaded(asked[2])
+    return deadline[0] if deadline else None
+
+
+def expired(asked: Asked) -> QuestionExpired:
+    at = moment(deadline_of(asked) or 0).isoformat(" ", "seconds")
+    return QuestionExpired(
+        f"The question of task {asked[1]!r} had no answer by its deadline, {at}."
+    )

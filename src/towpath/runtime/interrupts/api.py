@@ -1,0 +1,139 @@
+"""`interrupt` and `sleep`: how a task waits for a person, or for a time."""
+
+import sys
+from collections.abc import Generator
+from dataclasses import dataclass
+from itertools import chain
+from types import FrameType
+from typing import Any, TypeVar, overload
+from zlib import crc32
+
+from towpath.common.duration import Duration, seconds
+from towpath.core.errors import GraphInterrupt
+from towpath.core.inputs.json_schema import problems_in
+from towpath.core.state.questions import Interrupt
+from towpath.core.values import NOTHING
+from towpath.journal.codec.registry import register_type
+from towpath.journal.state.history import question_id
+from towpath.runtime.interrupts.answers import expired
+from towpath.runtime.tasks.api import effect_key
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
+from towpath.system.diagnostics import storable
+from towpath.system.extras import needing
+
+T = TypeVar("T")
+
+_LONGEST_REASON = 10_000
+_LONGEST_SECONDS = 1000 * 365.25 * 86_400
+
+
+@overload
+def interrupt(value: Any, *, response_schema: type[T], timeout: Duration | None = None) -> T: ...
+
+
+@overload
+def interrupt(
+    value: Any, *, response_schema: Any = None, timeout: Duration | None = None, default: Any = ...
+) -> Any: ...
+
+
+def interrupt(
+    value: Any,
+    *,
+    response_schema: Any = None,
+    timeout: Duration | None = None,
+    default: Any = NOTHING,
+) -> Any:
+    """Pause the task until `value` has been answered, and give the answer.
+
+    The task then runs again from its first line, and its questions are matched with their answers
+    by their order. `response_schema` is a type that pydantic checks the answer against, or a JSON
+    Schema, whose common keywords are checked. After `timeout` it gives `default`, or raises
+    `QuestionExpired`.
+    """
+    attempt = _pausable("interrupt()")
+    if timeout is None and default is not NOTHING:
+        raise TypeError("A default is what a question gives at its deadline. Add timeout=...")
+    desk = attempt.execution.desk
+    id = question_id(attempt.id, attempt.number_call("question"))
+    is_type = response_schema is not None and not isinstance(response_schema, dict)
+    adapter = _adapter(response_schema) if is_type else None
+    deadline = None if timeout is None else _deadline(attempt, id, seconds(timeout, "timeout"))
+    has_lapsed = deadline is not None and attempt.execution.now() >= deadline and desk.lapses(id)
+    if not has_lapsed and (answer := desk.answer_to(id, attempt.path)) is not None:
+        given = answer.load()
+        try:
+            return given if adapter is None else adapter.validate_python(given)
+        except ValueError as error:
+            desk.refuse(id, error, storable(problems_in(error), _LONGEST_REASON))
+    if has_lapsed and default is not NOTHING:
+        return default
+    schema = response_schema if adapter is None else adapter.json_schema()
+    content = (value, schema, is_type) if deadline is None else (value, schema, is_type, deadline)
+    asked = (id, attempt.path, desk.keep(content, f"the question of task {attempt.path!r}"))
+    if has_lapsed:
+        raise expired(asked)
+    attempt.ask([asked], deadline)
+    raise GraphInterrupt([Interrupt(value, id, schema)])
+
+
+@dataclass(frozen=True)
+class Slept:
+    """So that an async task may write `await sleep(...)`."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+register_type(Slept, name="towpath:Slept")  # A lambda returns it.
+
+
+def sleep(duration: Duration) -> Slept:
+    """Pause the task on a durable timer. Then it runs again from its first line, and goes on."""
+    attempt, length = _pausable("sleep()"), seconds(duration, "duration")
+    deadline = _deadline(attempt, _sleep_id(attempt, sys._getframe(1), length), length)
+    if attempt.execution.now() >= deadline:
+        return Slept()
+    attempt.ask([], deadline)
+    raise GraphInterrupt
+
+
+def _pausable(what: str) -> Attempt:
+    attempt = running_attempt(what)
+    if effect_key.get() is not None:
+        raise attempt.breach(
+            f"has called {what} inside an effect or a compensation, which would then run twice. "
+            "Call it in the task, between two effects."
+        )
+    return attempt
+
+
+def _sleep_id(attempt: Attempt, caller: FrameType, length: float) -> str:
+    """By where it is called, so that a short sleep that has passed cannot stand for a long one.
+
+    Once the calling function has been edited, its earlier sleeps are known by their lengths.
+    """
+    function = f"{attempt.task.node.role} {caller.f_code.co_qualname}"
+    edition = f"{function}|{crc32(caller.f_code.co_code)}|"
+    place = f"{edition}{caller.f_lasti}|"
+    passed: set[str] = vars(attempt).setdefault("_sleeps_passed", set())
+    known = attempt.task.deadlines or {}
+    earlier = [id for id in known if id.startswith(f"{function}|") and id not in passed]
+    here = (id for id in earlier if id.startswith(place))
+    moved = (id for id in earlier if not id.startswith(edition) and id.endswith(f"|{length}"))
+    passed.add(id := next(chain(here, moved), f"{place}{len(known)}|{length}"))
+    return id
+
+
+def _deadline(attempt: Attempt, id: str, length: float) -> float:
+    """It is fixed the first time that the task gets here."""
+    if length > _LONGEST_SECONDS:
+        raise ValueError(f"A task can wait for at most 1,000 years, not for {length:g} s.")
+    deadlines = attempt.task.deadlines = attempt.task.deadlines or {}
+    return deadlines.setdefault(id, attempt.execution.clock._timestamp() + length)
+
+
+def _adapter(kind: Any) -> Any:
+    with needing("pydantic", "A type as response_schema"):
+        from pydantic import TypeAdapter
+    return TypeAdapter(kind)

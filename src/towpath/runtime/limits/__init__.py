@@ -1,0 +1,1 @@
+"""What holds a ready task back or moves it ahead: pools, breakers and priorities."""

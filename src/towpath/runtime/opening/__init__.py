@@ -1,0 +1,1 @@
+"""Opening a run: taking its thread, and bringing a machine to where the journal says it is."""

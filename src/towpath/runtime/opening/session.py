@@ -1,0 +1,128 @@
+"""How a call gets its execution. This is the call that records nothing."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from towpath.common.imports import if_imported
+from towpath.common.text import listing
+from towpath.core.plan import Plan
+from towpath.core.superstep.plan import StepPlan
+from towpath.core.values import Stored
+from towpath.journal.codec.encoding import Codec
+from towpath.runtime.context import Execution
+from towpath.runtime.observer import Observer, observer_for
+from towpath.runtime.options import Call
+from towpath.runtime.tasks.attempt import join_scope
+from towpath.system.diagnostics import warn
+
+
+class Session:
+    blocks = False
+    """Whether `open`, `close` and commits wait for I/O."""
+    is_run = True
+    """Else it only changes a thread's state, which metrics and spans are not told of."""
+    observer: Observer | None = None
+    """Only a run's own session has one, and the driver ends it."""
+    _left_off: Execution | None = None
+    _unrecorded: Execution | None = None
+
+    def __init__(self, plan: Plan, input: dict[str, Any], call: Call) -> None:
+        self.plan = plan
+        self.call = call
+        self._input = input
+
+    def open(self) -> Execution | None:
+        """None means that the thread is busy: pause, and ask again."""
+        execution = Execution(self.plan, self.call)
+        self._unrecorded = execution
+        execution.machine.begin(self._input)
+        return execution
+
+    def open_next(self) -> Execution | None:
+        """A run that has loose ends is followed by its `Closing`, and that by the run again."""
+        last, self._left_off = self._left_off, None
+        if last is None:
+            return self._observed(self.open())
+        from towpath.runtime.effects.compensate import Closing
+
+        if not isinstance(last, Closing):
+            return self._observed(Closing(last))
+        last.conclude()
+        return last.root
+
+    def _observed(self, execution: Execution | None) -> Execution | None:
+        if execution is None or not self.is_run:
+            return execution
+        if execution.parent is not None:
+            observer = execution.parent.execution.observer
+        elif execution.is_closing:
+            observer = self.observer
+        else:
+            _capture_logs()
+            observer = self.observer = observer_for(execution)
+        if observer is not None:
+            observer.watch(execution)
+        return execution
+
+    def parked(self, reader: object, execution: Execution) -> AbstractContextManager[None]:
+        """Around the time for which a stream's reader has the floor."""
+        return nullcontext()
+
+    def is_done_with(self, execution: Execution) -> bool:
+        """If not, the driver opens the session again."""
+        if execution.machine.ending.is_closing or (execution.is_closing and not execution.parent):
+            self._left_off = execution
+        return self._left_off is None
+
+    @property
+    def holds_thread(self) -> bool:
+        """If so, `close` gives it back."""
+        return False
+
+    def close(self, error: BaseException | None) -> None:
+        """Called however the call ends, and perhaps twice."""
+        book = self._unrecorded.machine.ending.book if error and self._unrecorded else None
+        if book is not None and (loose := book.loose_ends(is_undoing=True)):
+            names = listing(dict.fromkeys(record.intent.name for record in loose))
+            warn(
+                f"{self.plan.name!r} was stopped by {type(error).__name__}, and with no journal "
+                f"its effects cannot be undone: {names}."
+            )
+
+
+@cache
+def _capture_logs() -> None:
+    import_module("towpath.runtime.logs")  # Not sooner, since `logging` is slow to import.
+
+
+def place_call(call: Call, kind: str = "") -> str:
+    """Give a nested call its scope. The suffix, which is returned, tells a task's calls apart."""
+    assert call.parent is not None
+    suffix = call.suffix = f"{kind}{call.parent.number_call(kind) or ''}"
+    call.scope = join_scope(call.parent.scope, suffix)
+    return suffix
+
+
+def is_in_loop() -> bool:
+    running_loop = if_imported("asyncio", "_get_running_loop")
+    return running_loop is not None and running_loop() is not None
+
+
+def present_caller() -> object:
+    """The asyncio task that this code runs in, or else its thread."""
+    task = if_imported("asyncio.tasks", "current_task")() if is_in_loop() else None
+    return task or threading.current_thread()
+
+
+def store_input(
+    codec: Codec, plan: Plan, input: dict[str, Any], whose: str = ""
+) -> dict[str, Stored]:
+    untracked = plan.untracked if isinstance(plan, StepPlan) else ()
+    return {
+        key: codec.store(value, f"the input {key!r}{whose}")
+        for key, value in input.items()
+        if key not in untracked
+    }

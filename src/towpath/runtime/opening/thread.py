@@ -1,0 +1,312 @@
+"""A call that owns a thread of the journal: it begins a run there, or carries one on."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from towpath.common.text import listing
+from towpath.core.dag.plan import ConvertedInput
+from towpath.core.errors import (
+    EmptyInputError,
+    InvalidInputError,
+    RunConflictError,
+    SerializationError,
+    ThreadBusyError,
+)
+from towpath.core.events import RunEnded, RunStarted, RunStopped
+from towpath.core.plan import Plan
+from towpath.core.state.questions import Questions
+from towpath.core.status import AT_REST, ENDED, RunStatus
+from towpath.core.superstep.plan import StepPlan
+from towpath.core.values import Stored, are_equal
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.leases import Keeper, describe_owner
+from towpath.journal.log.effects import read_book
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.protocols import ROOT, Journal, Lease, RunRow
+from towpath.journal.state.history import History
+from towpath.runtime.config import read_config, storable_part
+from towpath.runtime.context import Execution, new_run_id
+from towpath.runtime.crashes.counting import record_crash
+from towpath.runtime.inputs.conversion import GIVEN, input_digest, input_to_resume
+from towpath.runtime.opening.paused_runs import PausedRun, PausedRuns
+from towpath.runtime.opening.session import Session, present_caller, store_input
+from towpath.runtime.options import Call
+from towpath.runtime.recording import Recorder
+from towpath.runtime.task_config import current_attempt
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.diagnostics import warn
+from towpath.system.scheduler import scheduler
+
+THREAD_WAIT_SECONDS = 60.0
+_STREAM_CLOSED = "its stream was closed"
+
+
+class ThreadSession(Session):
+    """With no `input` it carries on `run_id`, or else the thread's last run, even a failed one."""
+
+    paused_runs: PausedRuns | None = None
+    _resumed: tuple[Execution, RunStarted] | None = None
+
+    def __init__(
+        self,
+        plan: Plan,
+        input: dict[str, Any] | None,
+        call: Call,
+        keeper: Keeper,
+        thread: str,
+        run_id: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(plan, input or {}, call)
+        call.parent, call.taps = None, () if call.tap is None else (call.tap,)
+        call.asks_again = run_id is None
+        call.config["configurable"].setdefault("thread_id", thread)
+        self.blocks = keeper.journal.is_durable
+        self._keeper = keeper
+        self._journal = keeper.journal
+        self._reader = ThreadReader(keeper.journal, thread, decode_exactly)
+        self._run_id = run_id
+        self._settings = settings or {}
+        self._codec = Codec(plan.limits, portable=keeper.journal.is_durable)
+        self._stored = None if input is None else store_input(self._codec, plan, input)
+        if isinstance(input, ConvertedInput):
+            given = input_digest(self._codec, plan, input, self._stored or {})
+            self._settings = {**self._settings, GIVEN: given}
+        self._deadline = scheduler().monotonic() + THREAD_WAIT_SECONDS
+        self._caller = present_caller()
+        self._calling_task = current_attempt.get()
+        self._lease: Lease | None = None
+        self._recorder: Recorder | None = None
+
+    def existing_run(self) -> RunRow | None:
+        """The run that has this id. It raises if that run is not the one being asked for."""
+        runs = self._journal.runs(id=self._run_id) if self._run_id else []
+        if runs and self._stored is not None:
+            self._check_same(runs[0], self._stored)
+        return runs[0] if runs else None
+
+    def open(self) -> Execution | None:
+        self._lease = self._keeper.acquire(self._reader.thread, self._caller)
+        if self._lease is None:
+            self._check_patience()
+            return None
+        writer = ThreadWriter(self._journal, self._lease)
+        recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
+        recorder.warm = self._keeper.warm.take(self._reader.thread, writer.checksum or b"")
+        is_new = writer.checksum is None and self._stored is not None
+        execution = self._start(recorder, None if is_new else self._latest_run())
+        self._recorder = recorder
+        self._keeper.listen(self._lease, execution.clerk.listen)
+        return execution
+
+    def parked(self, reader: object, execution: Execution) -> AbstractContextManager[None]:
+        if self._lease is None:
+            return nullcontext()
+
+        def give_way() -> None:
+            execution.abandon()
+            if self._recorder is not None:
+                self._recorder.writer.let_go(_STREAM_CLOSED)
+
+        return self._keeper.parked(self._lease, reader, give_way)
+
+    @property
+    def holds_thread(self) -> bool:
+        return self._lease is not None
+
+    def close(self, error: BaseException | None) -> None:
+        lease, self._lease = self._lease, None
+        if lease is None:
+            return
+        try:
+            if error is not None and self._recorder is not None:
+                is_closed = isinstance(error, GeneratorExit)
+                self._recorder.writer.let_go(_STREAM_CLOSED if is_closed else type(error).__name__)
+            elif self._recorder is not None:
+                self._keep_warm(self._recorder)
+        finally:
+            self._keeper.release(lease)
+
+    def _keep_warm(self, recorder: Recorder) -> None:
+        """Only after a run that went well is the ledger sure to say what the journal does."""
+        run, head = recorder.writer.run, recorder.writer.head
+        if run and head and self._resumed and self.paused_runs is not None:
+            self.paused_runs.keep(run, PausedRun(*self._resumed, head))
+        went_well = run is not None and run.status in (RunStatus.SUCCEEDED, RunStatus.WAITING)
+        if went_well and head and recorder.has_checkpointed and isinstance(self.plan, StepPlan):
+            keys = self.plan.conversations
+            self._keeper.warm.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
+
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+        run = latest if self._run_id is None and self._stored is None else self.existing_run()
+        if run is not None:
+            return self._carry_on(recorder, run)
+        if self._stored is None:
+            raise EmptyInputError(
+                f"Received no input for __start__, and thread {self._reader.thread!r} has no run "
+                "to carry on. Pass a dict, or check the thread_id."
+            )
+        execution = self._new_run(recorder, latest)
+        self._warn_of_dropping(latest)
+        if latest is not None:
+            recorder.restore(execution, History(self._reader, ROOT))
+        plan = self.plan
+        recorder.ledger.trust(isinstance(plan, StepPlan) and plan.only_writes(self._input))
+        execution.machine.begin(self._input, self._stored)
+        return execution
+
+    def _carry_on(self, recorder: Recorder, run: RunRow) -> Execution:
+        assert self._lease is not None
+        is_given_up = False
+        was_going = run.status not in (*ENDED, RunStatus.NEEDS_ATTENTION)
+        if was_going and self._keeper.follows_a_crash(self._lease):
+            is_given_up = record_crash(recorder.writer, self._reader, run)
+            run = recorder.writer.run or run
+        if (execution := self._unpaused(recorder, run)) is not None:
+            return execution
+        execution = self._replayed(recorder, run, may_retry=not is_given_up)
+        if not execution.machine.ended and not (is_given_up and run.status in AT_REST):
+            self._resumed = execution, self._reader.start_of(run)
+            recorder.reopen(execution)
+            self._go_on(recorder, *self._resumed)
+        return execution
+
+    def _unpaused(self, recorder: Recorder, run: RunRow) -> Execution | None:
+        """Go on with the machine that the run paused with in this process, if it is still good."""
+        paused = None if self.paused_runs is None else self.paused_runs.take(run, self.plan)
+        if paused is None or (answers := paused.answers_since(self._reader)) is None:
+            return None
+        if any(call.taps or call.trace for call in (paused.execution.call, self.call)):
+            return None  # Its narrator would have to be told of all that came before.
+        self._use_settings(paused.started)
+        recorder.writer.run = run
+        execution = Execution(self.plan, self.call, recorder, run.id, False, paused.execution)
+        self._resumed = execution, paused.started
+        recorder.reopen(execution)
+        execution.desk.note_answers(answers)
+        execution.wake_answered()
+        return execution
+
+    def _go_on(self, recorder: Recorder, execution: Execution, started: RunStarted) -> None:
+        try:
+            input = input_to_resume(self._codec, self.plan, started)
+        except (InvalidInputError, SerializationError) as error:
+            misfit = InvalidInputError(f"{error} Fork again with another value.")
+            execution.machine.ending.collapse(misfit)
+        else:
+            recorder.go_on(execution, input)
+
+    def _new_run(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+        if latest is not None and latest.status not in ENDED:
+            self._check_no_loose_ends(latest)
+            recorder.writer.run = latest
+            recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
+        run_id = self._run_id or new_run_id()
+        settings = {"config": storable_part(self.call.config), **self._settings}
+        execution = Execution(self.plan, self.call, recorder, run_id)
+        kept = {name: setting for name, setting in settings.items() if setting}
+        recorder.announce(execution.machine, self._stored or {}, kept, run_id)
+        return execution
+
+    def _replayed(self, recorder: Recorder, run: RunRow, may_retry: bool = True) -> Execution:
+        started = self._reader.start_of(run)
+        if self._run_id is not None:
+            self._use_settings(started)
+        recorder.writer.run = run
+        execution = Execution(self.plan, self.call, recorder, run.id, is_new=False)
+        span = self._reader.span_of(run)
+        events = recorder.replay(execution, started, span, retry=may_retry and self._run_id is None)
+        execution.desk.questions = Questions(events)
+        return execution
+
+    def _use_settings(self, started: RunStarted) -> None:
+        settings = started.settings.load()
+        self.call.config = read_config(self.call.config, read_config(settings.get("config")))
+        self.call.scheduled_at = settings.get("scheduled_at")
+        self.call.is_relayed |= bool(settings.get("is_relayed"))
+
+    def _check_no_loose_ends(self, run: RunRow) -> None:
+        loose = read_book(self._reader, run.id).loose_ends(is_undoing=True)
+        if loose or run.status is RunStatus.COMPENSATING:
+            raise RunConflictError(
+                f"Thread {run.thread!r} has an unfinished run, {run.id!r}, whose effects would be "
+                f"left as they are: {listing(dict.fromkeys(it.intent.name for it in loose))}. "
+                "Finish that run first, or cancel and resume it so that they are undone."
+            )
+
+    def _warn_of_dropping(self, latest: RunRow | None) -> None:
+        """A caller knows that a run waits, or that it has closed its stream, but not of a crash."""
+        has_failed = latest is not None and latest.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+        if latest and has_failed and (undone := read_book(self._reader, latest.id).undone()):
+            warn(
+                f"The effects {listing(dict.fromkeys(it.intent.name for it in undone))} of run "
+                f"{latest.id!r} were undone, and thread {latest.thread!r} still has the state that "
+                "it wrote. Overwrite their results in the input, or use a new thread."
+            )
+        if latest is None or (latest.status in (*ENDED, RunStatus.WAITING) and not latest.wake_at):
+            return
+        if next(self._reader.backwards(ROOT)).event != RunStopped(_STREAM_CLOSED):
+            warn(
+                f"Thread {latest.thread!r} had an unfinished run, {latest.id!r}, and new input "
+                "has cancelled it. To finish a run first, call invoke(None, config) or resume()."
+            )
+
+    def _latest_run(self) -> RunRow | None:
+        runs = self._journal.runs(thread=self._reader.thread, limit=1)
+        return runs[0] if runs else None
+
+    def _check_patience(self) -> None:
+        """Waiting for the very run that was asked for is not a fault, however long it takes."""
+        task = self._calling_task
+        if task and not task.is_over and runs_on(task, self._journal, self._reader.thread):
+            raise ThreadBusyError(
+                f"Task {task.path!r} cannot change thread {self._reader.thread!r} from the side, "
+                "since its own run holds it. Return the update from the task instead."
+            )
+        if scheduler().monotonic() < self._deadline:
+            return
+        latest, holder = self._latest_run(), self._journal.holder(self._reader.thread)
+        if holder is not None and (latest is None or latest.id != self._run_id):
+            raise ThreadBusyError(
+                f"Thread {self._reader.thread!r} has been held by {describe_owner(holder.owner)} "
+                f"for over {THREAD_WAIT_SECONDS:.0f} s. Try again later, or use another thread."
+            )
+
+    def _check_same(self, run: RunRow, stored: dict[str, Stored]) -> None:
+        if run.flow != self.plan.name:
+            difference = f"of the flow {run.flow!r}"
+        elif run.thread != self._reader.thread:
+            difference = f"on the thread {run.thread!r}"
+        elif keys := _differing_keys(self._reader.first_start_of(run), stored, self._settings):
+            difference = f"with another input (it differs in {listing(keys)})"
+        else:
+            return
+        raise RunConflictError(
+            f"There already is a run {run.id!r} {difference}. Use a new id, or resume that run."
+        )
+
+
+def runs_on(attempt: Attempt, journal: Journal, thread: str) -> bool:
+    """Whether the run that the attempt is part of holds this thread."""
+    execution = attempt.execution
+    while execution.recorder is None and execution.parent is not None:
+        execution = execution.parent.execution
+    if execution.recorder is None or execution.recorder.reader.thread != thread:
+        return False
+    return execution.recorder.reader.journal.identity == journal.identity
+
+
+def _differing_keys(
+    started: RunStarted, stored: dict[str, Stored], settings: Mapping[str, Any]
+) -> list[str]:
+    if GIVEN in settings and settings[GIVEN] == started.settings.load().get(GIVEN):
+        return []
+    old = started.input
+    return [
+        k
+        for k in old | stored
+        if k not in old or k not in stored or not are_equal(old[k], stored[k])
+    ]

@@ -1,0 +1,1 @@
+"""Telling a run's progress to the readers of its streams."""

@@ -1,0 +1,45 @@
+"""Keeping what a task says as it goes, for readers in other processes."""
+
+from typing import Any
+
+import ormsgpack
+
+from towpath.core.errors import TowpathError
+from towpath.journal.log.output import CHUNK
+from towpath.journal.log.writer import ThreadWriter
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.scheduler import scheduler
+
+MOST_CHUNKS = 10_000
+LARGEST_CHUNK = 65_536
+
+_GATHER_SECONDS = 0.05
+
+
+def keep_remark(attempt: Attempt, kind: str, most: int, body: bytes) -> None:
+    """It goes with the run's next commit or, if that is not soon, with one of its own."""
+    execution = attempt.execution
+    writer = execution.clerk.writer if execution.has_clerk else None
+    if writer is not None and writer.remark(
+        execution.run_id, kind, most, attempt.path, attempt.task.attempt, body
+    ):
+        scheduler().submit(lambda: _commit_soon(writer))
+
+
+def relay(attempt: Attempt, kind: str, chunk: Any) -> None:
+    """A chunk that cannot be kept must not fail its task, so the reason stands in for it."""
+    if (codec := attempt.execution.codec) is None:
+        return
+    try:
+        data = codec.store(chunk, "the chunk").data
+        problem = f"It has {len(data):,} bytes, and the limit is {LARGEST_CHUNK:,}."
+    except TowpathError as error:
+        data, problem = b"", str(error)
+    if not 0 < len(data) <= LARGEST_CHUNK:
+        data = codec.store({"left_out": problem}, "the chunk").data
+    keep_remark(attempt, CHUNK, MOST_CHUNKS, ormsgpack.packb((kind, data)))
+
+
+def _commit_soon(writer: ThreadWriter) -> None:
+    scheduler().sleep(_GATHER_SECONDS)
+    writer.commit_remarks()

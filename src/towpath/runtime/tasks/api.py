@@ -1,0 +1,228 @@
+"""What a task may know and do about the run that it is in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields, replace
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, Self, cast
+
+from towpath.common.generics import ContextT, Subscriptable
+from towpath.core.errors import NodeError, RunFailedError, SerializationError
+from towpath.core.policies.budget import check_cost
+from towpath.core.policies.limits import check_count
+from towpath.core.superstep.rule import StepRule
+from towpath.core.values import loaded
+from towpath.runtime.options import RunControl
+from towpath.runtime.streaming.persist import relay
+from towpath.runtime.task_config import current_attempt
+from towpath.runtime.tasks.attempt import Attempt, isolated_runtime, running_attempt
+from towpath.system.clock import moment
+
+if TYPE_CHECKING:
+    from langchain_core.runnables import RunnableConfig
+
+    from towpath.store.base import BaseStore
+
+PREVIOUS_KEY = "__previous__"
+
+StreamWriter = Callable[[Any], None]
+ProgressListener = Callable[[str, float, float | None], None]
+
+progress_listener: ContextVar[ProgressListener | None] = ContextVar(
+    "towpath_progress", default=None
+)
+effect_key: ContextVar[str | None] = ContextVar("towpath_effect_key", default=None)
+
+
+def _do_nothing(*_: Any) -> None:
+    """There is no stream to write to."""
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutionInfo:
+    checkpoint_id: str
+    checkpoint_ns: str
+    task_id: str
+    thread_id: str | None = None
+    run_id: str | None = None
+    node_attempt: int = 1
+    node_first_attempt_time: float | None = None
+
+    def patch(self, **overrides: Any) -> Self:
+        return replace(self, **overrides)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime(Subscriptable, Generic[ContextT]):
+    """Get it from `get_runtime()` or as a node's `runtime` parameter. A test may build its own."""
+
+    context: ContextT = None  # type: ignore[assignment]
+    store: BaseStore | None = None
+    stream_writer: StreamWriter = field(default=_do_nothing)
+    heartbeat: Callable[[], None] = field(default=_do_nothing)
+    previous: Any = None
+    execution_info: ExecutionInfo | None = None
+    server_info: Any = None
+    control: RunControl | None = None
+    _attempt: Attempt | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def run_id(self) -> str:
+        return self._own.execution.run_id
+
+    @property
+    def task(self) -> str:
+        """The task's name as `Run.tasks` has it, such as "fetch[3]" or "etl/clean"."""
+        return self._own.path
+
+    @property
+    def attempt(self) -> int:
+        """Counted from 1. A crash, or an answer to a question, also begins a new one."""
+        return self._own.task.attempt
+
+    @property
+    def scheduled_at(self) -> datetime | None:
+        """If a schedule made the run: the time that it is for, in UTC, however late it began."""
+        at = self._own.execution.call.scheduled_at
+        return None if at is None else moment(at)
+
+    @property
+    def idempotency_key(self) -> str:
+        """For the other side to know a repeat by: the effect's or, outside one, the task's."""
+        return effect_key.get() or self._own.id
+
+    @property
+    def error(self) -> NodeError | None:
+        """In a fallback, an error handler or an error edge's target: the failure that led there."""
+        return error_of(self._own)
+
+    @property
+    def drain_requested(self) -> bool:
+        return self.drain_reason is not None
+
+    @property
+    def drain_reason(self) -> str | None:
+        return None if self.control is None else self.control.drain_reason
+
+    def progress(self, done: float, total: float | None = None) -> None:
+        """Move the task's bar in `towpath run`. It is cheap, and is not stored."""
+        self._own.beat()
+        listener = progress_listener.get()
+        if listener is not None:
+            listener(self.task, float(done), None if total is None else float(total))
+
+    def check_cancelled(self) -> None:
+        """Raise `Cancelled` if the run is cancelled, or this attempt timed out or was dropped."""
+        self._own.check_wanted()
+
+    def spend(self, cost: float = 0.0, *, tokens: int = 0) -> None:
+        """Add to the run's use, and raise `BudgetExceededError` if that is past its budget."""
+        check_count(tokens, "tokens", least=0)
+        attempt, amount = self._own, check_cost(cost, ValueError)
+        execution, meter = attempt.execution, attempt.execution.machine.meter
+        if meter is None:
+            return
+        with execution.clerk.lock:
+            for each in meter.chain():
+                each.cost += amount
+                each.tokens += tokens
+            execution.clerk.record_use(meter, execution.now())
+        if (
+            not attempt.task.is_unmetered
+            and (refusal := meter.refusal(execution.now())) is not None
+        ):
+            raise refusal
+
+    def override(self, **overrides: Any) -> Self:
+        return replace(self, **overrides)
+
+    def merge(self, other: Runtime[ContextT]) -> Self:
+        """A copy with those of the other's fields that are set."""
+        values = ((it.name, it.default, getattr(other, it.name)) for it in fields(other))
+        return replace(self, **{name: new for name, unset, new in values if new is not unset})
+
+    @property
+    def _own(self) -> Attempt:
+        return self._attempt or running_attempt("This part of a Runtime")
+
+
+def runtime_of(attempt: Attempt) -> Runtime[Any]:
+    execution = attempt.execution
+    call, config = execution.call, execution.config
+    thread, run_id = config["configurable"].get("thread_id"), config.get("run_id")
+    info = ExecutionInfo(
+        [*execution.checkpoint_map().values()][-1],
+        attempt.scope,
+        attempt.id,
+        None if thread is None else str(thread),
+        None if run_id is None else str(run_id),
+        attempt.task.failures + 1,
+        attempt.first_seen_at(),
+    )
+    return Runtime(
+        context=call.context,
+        store=call.store,
+        stream_writer=writer_of(attempt),
+        heartbeat=lambda: attempt.beat(is_heartbeat=True),
+        previous=previous_of(attempt),
+        execution_info=info,
+        control=call.control,
+        _attempt=attempt,
+    )
+
+
+def writer_of(attempt: Attempt) -> StreamWriter:
+    narrator = attempt.execution.narrator
+
+    def write(chunk: Any) -> None:
+        attempt.beat()
+        if narrator is not None and "custom" in narrator.modes and not attempt.is_cancelled:
+            narrator.emit("custom", chunk)
+        if attempt.execution.call.is_relayed and not attempt.is_cancelled:
+            relay(attempt, "custom", chunk)
+
+    return write
+
+
+def error_of(attempt: Attempt) -> NodeError | None:
+    if attempt.task.caught is None:
+        return None
+    node, failure, error = attempt.task.caught
+    try:
+        return NodeError(node, loaded(error) or RunFailedError(failure))
+    except SerializationError:
+        return NodeError(node, RunFailedError(failure))
+
+
+def previous_of(attempt: Attempt) -> Any:
+    while attempt.execution.is_task_call and attempt.execution.parent is not None:
+        attempt = attempt.execution.parent
+    rule = attempt.execution.machine.rule
+    return rule.state.get(PREVIOUS_KEY) if isinstance(rule, StepRule) else None
+
+
+def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
+    """`context_schema` only tells a type checker what the context is."""
+    if isolated_runtime and current_attempt.get() is None:
+        return cast("Runtime[ContextT]", isolated_runtime[0])
+    return runtime_of(running_attempt("get_runtime()"))
+
+
+def get_config() -> RunnableConfig:
+    """The config of the call that this task is part of."""
+    return cast("RunnableConfig", running_attempt("get_config()").config)
+
+
+def get_store() -> BaseStore:
+    """The graph's long-term store, from inside a task."""
+    store: BaseStore = running_attempt("get_store()").execution.call.store
+    return store
+
+
+def get_stream_writer() -> StreamWriter:
+    """What it is called with goes to the stream's `custom` mode."""
+    if isolated_runtime:
+        return get_runtime().stream_writer
+    return writer_of(running_attempt("get_stream_writer()"))

@@ -1,0 +1,48 @@
+"""Each attempt has its own top-level lists, dicts and sets, and is told if it wastes a change."""
+
+from typing import Any
+
+from towpath.core.values import CONTAINERS
+from towpath.system.diagnostics import warn
+
+Lent = list[tuple[str, Any, Any]]
+"""The containers that an attempt was given: the name of each, the copy, and the original."""
+
+
+def lend(values: dict[str, Any]) -> tuple[dict[str, Any], Lent]:
+    copies, lent = values.copy(), []
+    for name, value in values.items():
+        if type(value) in CONTAINERS:
+            copy = copies[name] = value.copy()
+            lent.append((name, copy, value))
+    return copies, lent
+
+
+def differs(copy: Any, original: Any) -> bool:
+    """Quick for a copy that was left alone, since its items are the original's own."""
+    try:
+        return bool(copy != original)
+    except Exception:  # Two different arrays, say, whose comparison has no single truth value.
+        return True
+
+
+def carries_change(written: Any, copy: Any, original: Any) -> bool:
+    """Whether a write through a reducer stands for what was done to the copy."""
+    if type(copy) is list:
+        only_grew = not differs(copy[: len(original)], original)
+        return only_grew or (type(written) is list and not differs(written[: len(copy)], copy))
+    if type(copy) is set:
+        return bool(copy >= original)
+    touched = (key for key in copy if key not in original or copy[key] is not original[key])
+    return (
+        copy.keys() >= original.keys()
+        and isinstance(written, dict)
+        and all(key in written for key in touched)
+    )
+
+
+def warn_of_lost_change(who: str, name: str, copy: Any) -> None:
+    warn(
+        f"{who} changed the {type(copy).__name__} {name!r} in place and did not return it, so the "
+        "change is dropped. Return it from a task, or work on a copy."
+    )

@@ -1,0 +1,130 @@
+"""The `@task` calls of one attempt, which has not ended until they have."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator
+from concurrent import futures
+from contextlib import nullcontext, suppress
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+from towpath.core.errors import GraphBubbleUp
+from towpath.core.plan import DEFAULT_CONCURRENCY
+from towpath.runtime.drivers.bridge import call_on
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.diagnostics import warn
+from towpath.system.scheduler import scheduler
+
+T = TypeVar("T")
+
+
+class TaskFuture(futures.Future[T]):
+    """What calling a `@task` gives. Take its `result()`, or await it."""
+
+    is_seen = False
+
+    def result(self, timeout: float | None = None) -> T:
+        self.is_seen = True
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self.is_seen = True
+        return super().exception(timeout)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.wrap_future(self).__await__()
+
+
+class Futures:
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._width = attempt.execution.config.get("max_concurrency")
+        self._lock = threading.Lock()
+        self._queue: deque[tuple[TaskFuture[Any], Callable[[], Any]]] = deque()
+        self._workers = 0
+        self._on_threads: list[TaskFuture[Any]] = []
+        self._on_loop: list[asyncio.Task[Any]] = []
+        self._slots = nullcontext() if self._width is None else asyncio.Semaphore(self._width)
+        attempt.on_cancel(self._drop)
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> Futures:
+        own: Futures = attempt.futures or vars(attempt).setdefault("futures", cls(attempt))
+        return own
+
+    def on_thread(self, job: Callable[[], T]) -> TaskFuture[T]:
+        future, context = TaskFuture[T](), copy_context()
+        with self._lock:
+            self._on_threads.append(future)
+            self._queue.append((future, lambda: context.run(job)))
+            needs_worker = self._workers < (self._width or DEFAULT_CONCURRENCY)
+            self._workers += needs_worker
+        if needs_worker:
+            scheduler().submit(self._work)
+        return future
+
+    def on_loop(self, job: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
+        async def in_turn() -> T:
+            async with self._slots:
+                return await job()
+
+        self._on_loop.append(asyncio.create_task(in_turn()))
+        return self._on_loop[-1]
+
+    def join(self) -> None:
+        if self._is_worth_waiting():
+            futures.wait([future for future in self._on_threads if not future.cancelled()])
+            self._warn_of_unseen_failures()
+
+    async def ajoin(self) -> None:
+        is_worth_waiting = self._is_worth_waiting()
+        going = [task for task in self._on_loop if not task.done()]
+        if going:
+            await asyncio.wait(going)
+        if is_worth_waiting and self._on_threads:
+            await asyncio.to_thread(
+                futures.wait, [it for it in self._on_threads if not it.cancelled()]
+            )
+        self._warn_of_unseen_failures()
+
+    def _warn_of_unseen_failures(self) -> None:
+        unseen: list[Any] = [it for it in self._on_threads if not it.is_seen]
+        unseen += [it for it in self._on_loop if getattr(it, "_log_traceback", False)]
+        for future in unseen:
+            error = future.exception() if future.done() and not future.cancelled() else None
+            if isinstance(error, Exception) and self._attempt.error is None:
+                warn(
+                    f"Task {self._attempt.path!r} never took the result of a call that raised "
+                    f"{error!r}. Await it, or call its result()."
+                )
+
+    def _is_worth_waiting(self) -> bool:
+        """A failure drops the calls that can be stopped. A pause lets them all finish."""
+        error = self._attempt.error
+        if error is not None and not isinstance(error, GraphBubbleUp):
+            self._drop()
+        return error is None or isinstance(error, Exception | GraphBubbleUp)
+
+    def _drop(self) -> None:
+        for future in self._on_threads:
+            future.cancel()
+        for task in self._on_loop:
+            if not task.done():
+                call_on(task.get_loop(), task.cancel)
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._workers -= 1
+                    return
+                future, job = self._queue.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except BaseException as error:
+                    with suppress(futures.InvalidStateError):
+                        future.set_exception(error)

@@ -1,0 +1,97 @@
+"""The options that a DAG's task and a graph's node both take."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypedDict, TypeVar
+
+from towpath.common.callables import is_async
+from towpath.core.errors import InvalidFlowError
+from towpath.core.plan import Guards, Node
+from towpath.core.policies.budget import Budget
+from towpath.core.policies.timeout import Timeout, in_seconds
+from towpath.runtime.flow import Flow
+from towpath.runtime.limits.breakers import CircuitBreaker
+from towpath.runtime.limits.pools import Pool
+
+N = TypeVar("N", bound=Node)
+
+
+class ResilienceOptions(TypedDict, total=False):
+    timeout: Timeout
+    isolate: Literal["process"] | None
+    fallback: Callable[..., Any] | Flow | None
+    breaker: CircuitBreaker | None
+    pool: Pool | None
+    pure: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Resilience:
+    timeout: Timeout = None
+    """For each attempt."""
+    isolate: Literal["process"] | None = None
+    """Run it in a child process, which a time-out or a cancel kills."""
+    fallback: Callable[..., Any] | Flow | None = None
+    """Called with the same arguments once it has given up. Its result counts as the task's."""
+    breaker: CircuitBreaker | None = None
+    pool: Pool | None = None
+    pure: bool = False
+    """It may call no effect."""
+
+    def _check_resilience(self, who: str, action: object) -> None:
+        if self.timeout is not None:
+            try:
+                in_seconds(self.timeout)
+            except ValueError as error:
+                raise InvalidFlowError(f"{error} That is the timeout of {who}.") from None
+        problem = None
+        if self.isolate not in (None, "process"):
+            problem = f'isolate={self.isolate!r}. Use "process", or leave it out'
+        elif self.isolate and (not callable(action) or _is_flow(action)):
+            problem = 'isolate="process", and is not a function. Isolate the tasks inside it'
+        elif not (self.fallback is None or callable(self.fallback) or _is_flow(self.fallback)):
+            problem = f"fallback={self.fallback!r:.60}. Give a function that returns that"
+        elif not isinstance(self.breaker, CircuitBreaker | None):
+            problem = f'breaker={self.breaker!r:.60}. Give CircuitBreaker("name")'
+        elif not isinstance(self.pool, Pool | None):
+            problem = f'pool={self.pool!r:.60}. Give Pool("name", size=...)'
+        if problem is not None:
+            raise InvalidFlowError(f"{who[0].upper()}{who[1:]} has {problem}.")
+
+    def _guards(self, default_timeout: Timeout = None) -> Guards | None:
+        timeout = default_timeout if self.timeout is None else self.timeout
+        if timeout is None and self.breaker is None and self.pool is None:
+            return None
+        return Guards(in_seconds(timeout), self.breaker, self.pool)
+
+    def _isolated(self, function: Any) -> Any:
+        if self.isolate is None:
+            return function
+        from towpath.runtime.executors.process import isolated
+
+        return isolated(function)
+
+
+def timed(timeout: Timeout) -> Guards | None:
+    policy = None if timeout is None else in_seconds(timeout)
+    return None if policy is None else Guards(policy)
+
+
+def with_stand_ins(node: N, stand_ins: Sequence[dict[str, Any]]) -> N:
+    """Each is the node with other code. It has no retries, breaker or pool unless it says so."""
+    if stand_ins:
+        guards = timed(node.guards.timeout) if node.guards else None
+        plain: dict[str, Any] = {"retry": (), "guards": guards, "inner": None}
+        node.stand_ins = tuple(replace(node, **plain | own) for own in stand_ins)
+    return node
+
+
+def check_flow_options(budget: object, succeeded_when: Any) -> None:
+    if not isinstance(budget, Budget | None):
+        raise InvalidFlowError(f"budget must be such as Budget(cost=5), not {budget!r:.60}.")
+    if succeeded_when is not None and (not callable(succeeded_when) or is_async(succeeded_when)):
+        raise InvalidFlowError("succeeded_when must be a plain, sync function of the result.")
+
+
+def _is_flow(action: object) -> bool:
+    return hasattr(action, "invoke")

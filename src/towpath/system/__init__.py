@@ -1,0 +1,1 @@
+"""The process that Towpath runs in: its clock, threads, signal handlers and packages."""

@@ -1,0 +1,85 @@
+"""Failures and warnings, pointed at the user's code and not at Towpath's."""
+
+import os
+import reprlib
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+from towpath.common.exception_groups import leaves
+from towpath.core.errors import RunFailedError, TowpathError, TowpathWarning
+from towpath.core.failure import Failure, FailureKind
+
+if TYPE_CHECKING:
+    from traceback import TracebackException
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LONGEST_MESSAGE, _LONGEST_TRACEBACK = 10_000, 50_000
+_MOST_LEAVES_NAMED = 15
+_REPR = reprlib.Repr()  # Unlike `repr`, it survives a `__repr__` that raises.
+_REPR.maxother = _LONGEST_MESSAGE
+
+
+def describe(error: BaseException, task: str | None) -> Failure:
+    if isinstance(error, RunFailedError):
+        return error.failure
+    from traceback import TracebackException
+
+    report = TracebackException.from_exception(error)
+    _drop_own_frames(report)
+    has_frames = report.stack or report.__cause__
+    return Failure(
+        _kind_of(error),
+        task,
+        type(error).__name__,
+        storable(_message_of(error, report), _LONGEST_MESSAGE),
+        storable("".join(report.format()), _LONGEST_TRACEBACK) if has_frames else "",
+        storable(_REPR.repr(error), _LONGEST_MESSAGE),
+    )
+
+
+def warn(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TowpathWarning, stacklevel=level)
+
+
+def _kind_of(error: BaseException) -> FailureKind:
+    if isinstance(error, RunFailedError):
+        return error.failure.kind
+    if not isinstance(error, BaseExceptionGroup):
+        return error._kind if isinstance(error, TowpathError) else FailureKind.ERROR
+    kinds = set(map(_kind_of, error.exceptions))
+    for kind in (FailureKind.CONTRACT, FailureKind.BUDGET):  # No other error may hide these.
+        if kind in kinds:
+            return kind
+    return kinds.pop() if len(kinds) == 1 else FailureKind.ERROR
+
+
+def _message_of(error: BaseException, report: "TracebackException") -> str:
+    """Return the error's text which, for a group, names the exceptions inside it."""
+    if not isinstance(error, BaseExceptionGroup):
+        return str(report)
+    inside = dict.fromkeys(str(describe(it, None)) for it in leaves(error)[:_MOST_LEAVES_NAMED])
+    return f"{report}: {'; '.join(inside)}"
+
+
+def _drop_own_frames(report: "TracebackException") -> None:
+    reports = [report]
+    while reports:
+        report = reports.pop()
+        report.stack[:] = [
+            frame
+            for frame in report.stack
+            if not frame.filename.startswith((_PACKAGE, "<frozen importlib"))
+        ]
+        linked = (report.__cause__, report.__context__, *(getattr(report, "exceptions", ()) or ()))
+        reports += [other for other in linked if other is not None]
+
+
+def storable(text: str, longest: int) -> str:
+    if len(text) > longest:
+        cut = len(text) - longest
+        text = f"{text[: longest // 2]}\n[{cut:,} characters left out]\n{text[-longest // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()

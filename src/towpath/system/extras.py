@@ -1,0 +1,22 @@
+"""Packages that only some features need."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from towpath.core.errors import TowpathError
+
+
+class MissingPackageError(TowpathError, ModuleNotFoundError):
+    pass
+
+
+@contextmanager
+def needing(packages: str, feature: str, extra: str = "") -> Iterator[None]:
+    """Around the imports, so that a missing one is told with its fix."""
+    try:
+        yield
+    except ImportError as error:
+        needed = f"Towpath's extra `{extra}`" if extra else packages
+        cause = str(error).partition("\n")[0]
+        message = f"{feature} needs {needed} ({cause}): run `pip install {packages}`."
+        raise MissingPackageError(message, name=error.name) from error
