@@ -57,9 +57,9 @@ PAGES = [
 def fill(db):
     with Engine(db) as engine:
         engine.run(small, id="small")
-        journal = engine._keeper.journal
+        journal = engine._leases.journal
         [row] = journal.runs(id="small")
-        with engine._keeper.holding(row.thread) as lease:
+        with engine._leases.holding(row.thread) as lease:
             copies = [row._replace(id=f"copy-{n}") for n in range(RUNS)]
             journal.append(Append(lease, runs=copies))
     with Engine(db) as engine:

@@ -5,13 +5,13 @@ from support.tasks import arguments
 
 from towpath import DAG, RunStatus, Task, TaskStatus, retry_policy
 from towpath.core.machine import Machine
-from towpath.core.rule import Setup
+from towpath.core.rule import MachineConfig
 from towpath.core.status import RUN_MOVES, TASK_MOVES, IllegalMoveError, move_run
 from towpath.system.diagnostics import describe
 
 
 def begun(*tasks, slots=32):
-    machine = Machine(DAG(tasks)._plan, Setup(slots, 100, describe, pytest.fail))
+    machine = Machine(DAG(tasks)._plan, MachineConfig(slots, 100, describe, pytest.fail))
     machine.begin({})
     return machine
 

@@ -134,7 +134,7 @@ def test_a_stream_that_is_collected_inside_a_journal_call_frees_its_thread():
     cycle = [graph.stream({}, THREAD)]
     cycle.append(cycle)
     next(cycle[0])
-    journal = graph.checkpointer._keeper.journal
+    journal = graph.checkpointer._leases.journal
     with journal._lock:
         del cycle
         gc.collect()

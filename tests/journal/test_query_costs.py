@@ -21,7 +21,7 @@ ERRANDS = {
 
 
 def steps_of(errand, engine):
-    steps, database = [], engine._keeper.journal._database
+    steps, database = [], engine._leases.journal._database
     connections = (database._reader.db, database._writer.db)
     for connection in connections:
         connection.set_progress_handler(lambda: steps.append(1), 1)
@@ -43,7 +43,7 @@ def journals(tmp_path_factory):
 
 def test_the_head_of_a_long_queue_is_found_without_sorting_it(db):
     def look(engine):
-        assert len(engine._keeper.journal.due([("f", "")], 0, 2)) == 2
+        assert len(engine._leases.journal.due([("f", "")], 0, 2)) == 2
 
     with Engine(db) as engine:
         costs = []

@@ -187,7 +187,7 @@ def test_a_page_does_not_count_an_item_that_has_expired_since_the_last(db, monke
 def test_paging_compares_each_item_with_the_filter_about_once(make, monkeypatch):
     store, compared = make(), []
     store.batch(PutOp(("a",), str(n), {"n": n}) for n in range(600))
-    monkeypatch.setattr("towpath.store.shelf.passes", lambda *_: not compared.append(1))
+    monkeypatch.setattr("towpath.store.row_store.passes", lambda *_: not compared.append(1))
     for offset in range(0, 600, 10):
         page = store.search(("a",), filter={"any": 1}, offset=offset)
         store.put(("copies",), page[0].key, page[0].value)

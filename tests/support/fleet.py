@@ -80,7 +80,7 @@ class Fleet:
             return subprocess.Popen(self._command, **options)
 
     def _are_all_up(self):
-        return len(workers_of(self.engine._keeper.journal)) == self._size
+        return len(workers_of(self.engine._leases.journal)) == self._size
 
     def _starts(self):
         return [words for line in lines(self.folder / "starts") if len(words := line.split()) == 5]

@@ -82,7 +82,7 @@ def test_an_attempt_that_hangs_has_its_span_ended_at_the_time_out(spans, gate):
 
 
 def test_with_no_provider_or_when_disabled_nothing_observes(request, monkeypatch):
-    flow = DAG([Task("observer", lambda: current_attempt.get().execution.observer)])
+    flow = DAG([Task("observer", lambda: current_attempt.get().flow.observer)])
     assert flow.invoke() == {"observer": None}
     request.getfixturevalue("spans")
     monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "redis, towpath")

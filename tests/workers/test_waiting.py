@@ -140,7 +140,7 @@ def test_a_graphs_command_cannot_answer_late(db, clock):
     graph = saved(
         graph_of(">a", a=lambda state: {"log": [interrupt("?", timeout="1h", default=0)]})
     )
-    graph.checkpointer._keeper.journal.clock = clock
+    graph.checkpointer._leases.journal.clock = clock
     assert "__interrupt__" in graph.invoke({}, THREAD)
     clock.advance("1h")
     with pytest.raises(QuestionExpired):

@@ -24,12 +24,12 @@ from towpath.core.superstep.commands import END, START, Command, Send
 from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import CompiledStateGraph
 from towpath.graph.history.savers import Checkpointer
-from towpath.graph.nodes.base import StepsNode
+from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.state.messages import MessagesState
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.flow import AnyConfig
-from towpath.runtime.options import Call
-from towpath.runtime.streaming.subscription import MessagesTap
+from towpath.runtime.options import RunOptions
+from towpath.runtime.streaming.subscription import MessagesSubscription
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
 
@@ -103,17 +103,23 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
     def __repr__(self) -> str:
         return f"<Agent {self.name!r}>"
 
-    def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
+    def _options_in(self, parent: Attempt | None, config: AnyConfig) -> RunOptions:
         """To a reader of the graph around it, it is one node, whose tokens are that node's."""
-        call = super()._call_in(parent, config)
+        options = super()._options_in(parent, config)
         if parent is not None:
-            outer = parent.execution
-            readers = (it for it in outer.call.taps if "messages" in it.modes and not it.subgraphs)
-            call.taps += tuple(MessagesTap(reader, outer.ns) for reader in readers)
-        return call
+            outer = parent.flow
+            readers = (
+                it
+                for it in outer.options.subscriptions
+                if "messages" in it.modes and not it.subgraphs
+            )
+            options.subscriptions += tuple(
+                MessagesSubscription(reader, outer.ns) for reader in readers
+            )
+        return options
 
 
-class _Turn(StepsNode):
+class _Turn(BuiltInNode):
     """One call of the model, and where its reply leads."""
 
     def __init__(
@@ -133,7 +139,7 @@ class _Turn(StepsNode):
         self._end = ANSWER if has_check else END
         self._destinations = [*map(_node_of, tools), self._end]
 
-    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
         if (steps := state.get("agent_steps", 0)) >= self._max_steps:
             raise BudgetExceededError(
                 f"{self._agent!r} has used up its max_steps={self._max_steps} with no final "

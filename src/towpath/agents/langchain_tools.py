@@ -21,7 +21,7 @@ from towpath.common.text import listing
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.json_schema import misfits
 from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import type_hints
 from towpath.runtime.tasks.api import Runtime, runtime_of
@@ -72,14 +72,14 @@ class LangChainTool(Tool):
             return refusal_by(schema, given)
         return next(misfits(given, shown, "it", has_type=False), None)
 
-    def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
+    def run(self, call: ToolCall, is_async: bool) -> MaybeAsync[Any]:
         attempt = running_attempt("A tool")
         runtime = tool_runtime(attempt, state_around(attempt), call.id, attempt.config, [self.tool])
         return self.run_with(call, runtime, is_async)
 
     def run_with(
         self, call: ToolCall, runtime: ToolRuntime[Any, Any], is_async: bool
-    ) -> Steps[Any]:
+    ) -> MaybeAsync[Any]:
         # What a model gives for an injected parameter is never used.
         given = {key: it for key, it in call.arguments.items() if key not in self.injected}
         full = {

@@ -17,7 +17,7 @@ from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.graph.nodes.callables import is_runnable
 from towpath.graph.state.messages import has_langchain
 from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.task_config import TAG_NOSTREAM
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import warn
@@ -47,7 +47,7 @@ class Model:
 
     def ask(
         self, system: str | None, history: Sequence[Message], attempt: Attempt, is_async: bool
-    ) -> Steps[Message]:
+    ) -> MaybeAsync[Message]:
         """A reply that spends the budget is still recorded, and no task starts after it."""
         messages = chat.messages_in([("system", system)]) if system else []
         messages += chat.with_every_call_answered(history)
@@ -56,14 +56,14 @@ class Model:
             reply, usage = yield from ask(messages, attempt, is_async)
         except Exception as error:
             raise as_retryable(error)  # noqa: B904
-        if attempt.execution.machine.meter is not None:
+        if attempt.flow.machine.meter is not None:
             with suppress(BudgetExceededError):
                 charge(attempt, usage or _estimate(messages, reply), self._price)
         return reply
 
     def _ask_runnable(
         self, messages: list[Message], attempt: Attempt, is_async: bool
-    ) -> Steps[tuple[Message, Usage | None]]:
+    ) -> MaybeAsync[tuple[Message, Usage | None]]:
         config = attempt.config | {
             "tags": [*attempt.config["tags"], *[TAG_NOSTREAM] * is_quiet.get()]
         }
@@ -80,7 +80,7 @@ class Model:
 
     def _ask_function(
         self, messages: list[Message], attempt: Attempt, is_async: bool
-    ) -> Steps[tuple[Message, Usage | None]]:
+    ) -> MaybeAsync[tuple[Message, Usage | None]]:
         model = self._model
         is_own = isinstance(model, OpenAIChat)
         may_block = not (model._is_async if is_own else is_async_function(model))

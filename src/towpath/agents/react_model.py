@@ -12,10 +12,10 @@ from towpath.agents.chat import value_in
 from towpath.agents.models import has_tools
 from towpath.common.callables import is_async as is_async_function
 from towpath.core.errors import BudgetExceededError
-from towpath.graph.nodes.base import StepsNode
+from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.nodes.callables import calls_of
 from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.tasks.api import runtime_of
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
@@ -35,14 +35,14 @@ class ModelSource:
             model = model.bind_tools(tools)  # type: ignore[attr-defined]
         self._model = model
 
-    def model_for(self, state: Any, attempt: Attempt) -> Steps[Any]:
+    def model_for(self, state: Any, attempt: Attempt) -> MaybeAsync[Any]:
         if isinstance(self._model, Runnable):
             return self._model
         pick = partial(self._model, state, runtime_of(attempt))
         return (yield from off_the_loop(pick, attempt.is_async and not is_async_function(pick)))
 
 
-class CallModel(StepsNode):
+class CallModel(BuiltInNode):
     def __init__(self, source: ModelSource, prompt: Any, name: str | None) -> None:
         self._source = source
         self._prompt = SystemMessage(prompt) if isinstance(prompt, str) else prompt
@@ -50,7 +50,7 @@ class CallModel(StepsNode):
         self._make_prompt = None if is_fixed else calls_of(self._prompt)
         self._name = name
 
-    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
         messages = value_in(state, "llm_input_messages") or value_in(state, "messages")
         _check_calls_are_answered(messages)
         model = yield from self._source.model_for(state, attempt)
@@ -79,14 +79,14 @@ class CallModel(StepsNode):
         return left < 2 if reply.tool_calls else left < 1
 
 
-class Respond(StepsNode):
+class Respond(BuiltInNode):
     def __init__(self, source: ModelSource, response_format: Any) -> None:
         self._source = source
         self._prompt, self._schema = (
             response_format if isinstance(response_format, tuple) else (None, response_format)
         )
 
-    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
         system = [] if self._prompt is None else [SystemMessage(self._prompt)]
         model = _bare((yield from self._source.model_for(state, attempt))).with_structured_output(
             self._schema

@@ -11,9 +11,9 @@ from towpath.agents.streaming import is_quiet
 from towpath.agents.usage import Price
 from towpath.core.errors import InvalidFlowError
 from towpath.core.superstep.commands import Command
-from towpath.graph.nodes.base import StepsNode
+from towpath.graph.nodes.base import BuiltInNode
 from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.tasks.attempt import Attempt
 
 log = logging.getLogger("towpath.agents")
@@ -21,7 +21,7 @@ log = logging.getLogger("towpath.agents")
 _AROUND_A_NAME = " \t\r\n\"'`*_.!"
 
 
-class Router(StepsNode):
+class Router(BuiltInNode):
     """Goes to the one of `targets` that the model names, or else to `default`.
 
     `targets` are nodes' names, or a dict of those and when to choose each. The model reads the
@@ -65,7 +65,7 @@ class Router(StepsNode):
         task = f"Choose the next step. Answer with one of these names, and nothing else:\n{options}"
         self._system = f"{instructions}\n\n{task}" if instructions else task
 
-    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
         prompt, guard = self._prompt, self._guard
         given = (
             state if prompt is None else (yield from off_the_loop(lambda: prompt(state), is_async))

@@ -5,7 +5,7 @@ from uuid import uuid4
 
 from towpath.graph.state.messages import has_langchain
 from towpath.runtime.streaming.messages import tell_message
-from towpath.runtime.streaming.persist import relay
+from towpath.runtime.streaming.persist import persist_chunk
 from towpath.runtime.task_config import current_attempt, task_metadata, wants_tokens
 
 is_quiet: ContextVar[bool] = ContextVar("towpath_is_quiet", default=False)
@@ -35,5 +35,5 @@ class Tokens:
 
             chunk = AIMessageChunk(content=text, id=self.id)
         tell_message(attempt, chunk, task_metadata(attempt), is_token=True)
-        if attempt.execution.call.is_relayed:
-            relay(attempt, "token", {"text": text, "message": self.id})
+        if attempt.flow.options.persists_stream:
+            persist_chunk(attempt, "token", {"text": text, "message": self.id})

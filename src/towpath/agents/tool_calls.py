@@ -16,8 +16,8 @@ from towpath.core.errors import (
     SerializationError,
 )
 from towpath.core.superstep.commands import Command
-from towpath.graph.nodes.base import StepsNode
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.graph.nodes.base import BuiltInNode
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.tasks.api import error_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 
@@ -25,14 +25,14 @@ _LONGEST_ERROR = 2000
 _NOT_FOR_THE_MODEL = (BudgetExceededError, Fatal, IncompatibleFlowError, SerializationError)
 
 
-class CallTool(StepsNode):
+class CallTool(BuiltInNode):
     """It is sent a call, as a dict."""
 
     def __init__(self, tool: Tool, needs_approval: bool) -> None:
         self._tool = tool
         self._needs_approval = needs_approval
 
-    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]:
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
         call, remarks = ToolCall(**state), []
         if (problem := self._problem_with(call)) is not None:
             return _told(
@@ -94,8 +94,8 @@ def _told(call: ToolCall, problem: str) -> dict[str, Any]:
 
 
 def _has_effect_in_doubt(attempt: Attempt) -> bool:
-    execution, site = attempt.execution, attempt.site
-    records = list(execution.clerk.book.in_doubt.values()) if execution.has_clerk else ()
+    flow, site = attempt.flow, attempt.site
+    records = list(flow.effect_log.state.in_doubt.values()) if flow.has_effect_log else ()
     return any(tuple(record.intent.site[: len(site)]) == site for record in records)
 
 

@@ -19,7 +19,7 @@ from towpath.agents.tool_results import checked, combined
 from towpath.core.errors import GraphBubbleUp
 from towpath.core.task import label
 from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.flow import calling_attempt
 from towpath.runtime.task_config import current_attempt
 from towpath.runtime.tasks.parallel_calls import side_by_side
@@ -71,7 +71,7 @@ class ToolNode(Runnable[Any, Any]):
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return await aresolve(self._steps(input, ensure_config(config), True))
 
-    def _steps(self, input: Any, config: RunnableConfig, is_async: bool) -> Steps[Any]:
+    def _steps(self, input: Any, config: RunnableConfig, is_async: bool) -> MaybeAsync[Any]:
         is_list = isinstance(input, list)
         are_calls = (
             is_list
@@ -93,7 +93,7 @@ class ToolNode(Runnable[Any, Any]):
 
     def _call(
         self, call: Any, state: Any, config: RunnableConfig, key: str | None, is_async: bool
-    ) -> Steps[Any]:
+    ) -> MaybeAsync[Any]:
         tools = self.tools_by_name
         runtime = tool_runtime(current_attempt.get(), state, call["id"], config, [*tools.values()])
         request = ToolCallRequest(call, tools.get(call["name"]), state, runtime)
@@ -120,7 +120,9 @@ class ToolNode(Runnable[Any, Any]):
             return self._told_of(error, call)
         return (yield from self._execute(request, key, is_async))
 
-    def _execute(self, request: ToolCallRequest, key: str | None, is_async: bool) -> Steps[Any]:
+    def _execute(
+        self, request: ToolCallRequest, key: str | None, is_async: bool
+    ) -> MaybeAsync[Any]:
         given = request.tool_call
         call = ToolCall(given["id"], given["name"], given["args"])
         if request.tool is None:

@@ -19,7 +19,7 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.json_schema import problems_in
 from towpath.core.superstep.commands import Command
 from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import missing_name, type_hints, unknown_name_in
 from towpath.system.extras import needing
@@ -43,7 +43,7 @@ class Tool(ABC):
         """None if they fit."""
 
     @abstractmethod
-    def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
+    def run(self, call: ToolCall, is_async: bool) -> MaybeAsync[Any]:
         """Gives a tool message, a `Command`, or a list of those."""
 
 
@@ -85,7 +85,7 @@ class FunctionTool(Tool):
     def problem_with(self, arguments: dict[str, Any]) -> str | None:
         return refusal_by(self._model, arguments)
 
-    def run(self, call: ToolCall, is_async: bool) -> Steps[Any]:
+    def run(self, call: ToolCall, is_async: bool) -> MaybeAsync[Any]:
         pairs = list(
             zip(
                 self._parameters,

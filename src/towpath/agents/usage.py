@@ -35,7 +35,7 @@ def check_price(price: object) -> None:
 
 def charge(attempt: Attempt, usage: Usage, price: Price | None) -> None:
     """Raises `BudgetExceededError` if the budget is now spent."""
-    meter, cost = attempt.execution.machine.meter, usage.cost
+    meter, cost = attempt.flow.machine.meter, usage.cost
     if meter is None:
         return
     if price is not None:

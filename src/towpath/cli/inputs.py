@@ -10,7 +10,7 @@ from towpath.common.text import listing
 from towpath.core.errors import InvalidInputError, LimitError
 from towpath.core.inputs.types import ANY, TEXT, InputType, record_of
 from towpath.core.plan import Plan
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.reports.inputs import read_text, typed_input
 from towpath.reports.untyped import read_as, takes_none
 
@@ -106,7 +106,7 @@ def _read_yaml(data: bytes, plan: Plan) -> Any:
         key: TEXT if it.scalar_type in (str, Path) and not takes_none(it.type) else it.type
         for key, it in inputs
     }
-    if isinstance(plan, StepPlan) and plan.takes_bare_value and not isinstance(document, dict):
+    if isinstance(plan, SuperstepPlan) and plan.takes_bare_value and not isinstance(document, dict):
         return read_as(document, next(iter(fields.values())))
     return read_as(document, record_of(fields))
 

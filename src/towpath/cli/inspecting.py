@@ -18,7 +18,7 @@ from towpath.core.status import ENDED, RunStatus
 from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
 from towpath.engine.control.migrate import what_strands
-from towpath.engine.registry import Catalogue
+from towpath.engine.registry import FlowRegistry
 from towpath.graph.check.checks import check_flow
 from towpath.graph.check.findings import Finding
 from towpath.journal.log.reader import ThreadReader
@@ -64,11 +64,11 @@ def check(app: str, db: str | None, as_json: bool) -> None:
 
 def _stranded(flows: list[Flow], db: str) -> Iterator[Finding]:
     """Yield a finding for each open run that a worker with these flows could not carry on."""
-    catalogue, latest = Catalogue(()), {it._run_name: it for it in flows}
+    catalogue, latest = FlowRegistry(()), {it._run_name: it for it in flows}
     for flow in flows:
         catalogue.add(flow)
     with open_to_read(db) as engine:
-        journal, others = engine._keeper.journal, set[str]()
+        journal, others = engine._leases.journal, set[str]()
         for status in (status for status in RunStatus if status not in ENDED):
             runs = journal.runs(status=status)
             others.update(run.flow for run in runs if run.flow not in latest)

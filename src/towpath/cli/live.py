@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from towpath.cli.summary import remark, seconds_taken, tally
+from towpath.cli.summary import counter, remark, seconds_taken
 from towpath.cli.terminal import COLOURS
 from towpath.common.text import printable
 from towpath.core.status import SETTLED, TaskStatus
@@ -49,7 +49,9 @@ class LiveTable:
         table.add_column("")
         for branch in shown:
             table.add_row(*_cells(branch, progress, is_live))
-        notes = [tally([branch.task for branch in branches])] if len(shown) < len(branches) else []
+        notes = (
+            [counter([branch.task for branch in branches])] if len(shown) < len(branches) else []
+        )
         notes += [f"about {duration_text(left)} left"] if left else []
         table.caption, table.caption_justify = "; ".join(notes) or None, "left"
         # Room for the "^C" that a terminal echoes, which would otherwise wrap and shift the table.

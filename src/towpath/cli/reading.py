@@ -30,7 +30,7 @@ def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: boo
     """List runs, newest first."""
     with open_or_empty(db) as engine:
         found = _matching(engine, status and status.lower(), flow, limit + 1)
-        workers = workers_of(engine._keeper.journal)
+        workers = workers_of(engine._leases.journal)
         stuck = {row.id for row, _ in found if lacks_worker(row, _is_held(engine, row), workers)}
     if as_json:
         say(to_json([row_as_json(*it) | {"no_worker": it[0].id in stuck} for it in found[:limit]]))
@@ -94,7 +94,7 @@ def _matching(
         rows = [row for status in AT_WORK for row in engine._rows(status, flow, None)]
     else:
         rows = engine._rows(status, flow, limit)
-    found = [(row, shown_status(engine._keeper, row)) for row in rows]
+    found = [(row, shown_status(engine._leases, row)) for row in rows]
     return [each for each in found if each[1] == status or not wants_interrupted][:limit]
 
 
@@ -107,7 +107,7 @@ def _cells(row: RunRow, shown: str) -> list[str]:
 
 
 def _is_held(engine: Engine, row: RunRow) -> bool:
-    return row.status in AT_WORK and engine._keeper.live_holder(row.thread) is not None
+    return row.status in AT_WORK and engine._leases.live_holder(row.thread) is not None
 
 
 def _remark(row: RunRow, stuck: set[str]) -> str:

@@ -81,7 +81,7 @@ def _carry_out(
     db: str,
     print_json: Callable[[Any], None] | None,
 ) -> NoReturn:
-    watcher, code = Watcher(engine._keeper, id, err=print_json is not None), None
+    watcher, code = Watcher(engine._leases, id, err=print_json is not None), None
     try:
         with handling({signal.SIGTERM: _terminate}), watcher:
             work()

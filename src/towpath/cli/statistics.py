@@ -33,7 +33,7 @@ _HEADER = ["", "Count", "Success", "By retry", "By fallback", "p50", "p95", "Cri
 def stats(flow: str | None, since: float | None, limit: int, db: str, as_json: bool) -> None:
     """Tell how often flows and tasks succeed, what rescued them, and how long they take."""
     with open_or_empty(db) as engine:
-        journal = engine._keeper.journal
+        journal = engine._leases.journal
         names = sorted({it.flow for it in journal.census()})
         if flow is not None and flow not in names:
             others = f" There are runs of {listing(names)}." if names else ""

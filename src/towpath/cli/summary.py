@@ -73,7 +73,7 @@ def headline(report: Report) -> str:
     return line
 
 
-def tally(tasks: list[TaskInfo]) -> str:
+def counter(tasks: list[TaskInfo]) -> str:
     counts = Counter(task.status for task in tasks)
     return ", ".join(f"{counts[status]:,} {status}" for status in TaskStatus if counts[status])
 
@@ -128,7 +128,7 @@ def _task_table(report: Report) -> Iterator[str]:
     header = [*(["Step"] if has_steps else []), "Task", "Status", "Attempts", "Time", ""]
     yield from table(header, rows)
     if len(shown) < len(tasks):
-        yield f"These are {len(shown)} of {len(tasks):,} tasks: {tally(tasks)}. --json has all."
+        yield f"These are {len(shown)} of {len(tasks):,} tasks: {counter(tasks)}. --json has all."
 
 
 def _worth_a_row(tasks: list[TaskInfo]) -> list[TaskInfo]:

@@ -12,7 +12,7 @@ from towpath.common.text import printable
 from towpath.core.errors import JournalError
 from towpath.engine.read.tail import Follower
 from towpath.engine.records import Event
-from towpath.journal.leases import Keeper, describe_owner
+from towpath.journal.leases import LeaseManager, describe_owner
 from towpath.reports.remaining import seconds_left
 from towpath.runtime.tasks.api import progress_listener
 
@@ -22,9 +22,9 @@ _REST_RATIO = 4  # Drawing a large run must leave most of the interpreter to the
 
 
 class Watcher:
-    def __init__(self, keeper: Keeper, id: str, err: bool) -> None:
+    def __init__(self, leases: LeaseManager, id: str, err: bool) -> None:
         self.follower: Follower | None = None
-        self._keeper = keeper
+        self._leases = leases
         self._id = id
         self._err = err
         self._progress: dict[str, tuple[float, float | None]] = {}
@@ -58,8 +58,8 @@ class Watcher:
         self._progress[task] = done, total
 
     def _tell_of_other_owner(self) -> None:
-        for run in self._keeper.journal.runs(id=self._id):
-            if (holder := self._keeper.live_holder(run.thread)) is not None:
+        for run in self._leases.journal.runs(id=self._id):
+            if (holder := self._leases.live_holder(run.thread)) is not None:
                 owner = printable(describe_owner(holder.owner))
                 say(f"Following {owner}, which has it. If that stops, this takes over.", err=True)
 
@@ -81,7 +81,7 @@ class Watcher:
             for event in events:
                 if event.kind in ("task_completed", "task_failed"):
                     self._progress.pop(event.task or "", None)
-            timeline, journal = self.follower.timeline, self._keeper.journal
+            timeline, journal = self.follower.timeline, self._leases.journal
             left = seconds_left(timeline, journal, self.follower.flow) if is_live else None
             self._table.draw(timeline, self._progress, is_live, left)
 
@@ -89,7 +89,7 @@ class Watcher:
         events: list[Event] = []
         # A journal that fails is for the run to report, and it may be readable again later.
         with suppress(JournalError):
-            journal = self._keeper.journal
+            journal = self._leases.journal
             if self.follower is None and (runs := journal.runs(id=self._id)):
                 self.follower = Follower(journal, runs[0])
             if self.follower is not None:

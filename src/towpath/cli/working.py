@@ -83,7 +83,7 @@ def announce(engine: Engine, schedules: list[Schedule]) -> None:
     log.propagate = False
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # It reports each reconnection.
     ids = ", ".join(" ".join(filter(None, flow)) for flow in engine._flows.ids())
-    log.info("Working on %s, in %s", ids, engine._keeper.journal.name)
+    log.info("Working on %s, in %s", ids, engine._leases.journal.name)
     if unnamed := {name for name, _ in engine._flows.ids() if name in DEFAULT_NAMES}:
         log.warning(
             "Give name=... to %s. Else it is told from others only by its tasks' names.",

@@ -6,7 +6,7 @@ of a `Send`, and None for any other task. The journal adds the run, the time and
 The journal stores an event as its code in `EVENT_TYPES` followed by its fields in order. So
 classes and fields may be renamed, but a new field needs a default and the last place.
 
-What is recorded of a run as a whole, apart from any one flow in it. See `book.py`.
+What is recorded of a run as a whole, apart from any one flow in it. See `effect_state.py`.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from towpath.core.failure import Failure
 from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.values import Stored
 
-Place = tuple[str, int]
+CheckpointRef = tuple[str, int]
 """A checkpoint: its flow's scope, and its number in the thread."""
 
 Asked = tuple[str, str, Any]
@@ -124,10 +124,12 @@ class Checkpoint(NamedTuple):
     ran: Sequence[str] = ()  # Whom an update that names no node speaks for.
     input: dict[str, Stored] | None = None  # If the next step is to write it.
     written: Sequence[str] = ()  # In a whole one, the keys that the step wrote.
-    within: Sequence[Place] = ()  # In a nested flow, where each flow around it stood.
+    within: Sequence[CheckpointRef] = ()  # In a nested flow, where each flow around it stood.
     is_transient: bool = False  # History lists it only if a call ended at it.
     parent: int | None = None  # Unless it follows the one before it. 0 if it has none.
-    origin: Sequence[Place] = ()  # In a fork: its source, and where its nested flows go on from.
+    origin: Sequence[
+        CheckpointRef
+    ] = ()  # In a fork: its source, and where its nested flows go on from.
     updates: Sequence[Stored] = ()  # In a fork made without the code: for the reducers to add.
     edits: int = 0  # The steps before its input, and those since that were a person's.
     caught: Sequence[tuple[str, Caught]] = ()  # The next nodes that error edges led to.
@@ -365,7 +367,7 @@ EffectEvent = (
     | CompensationFailed
     | CompensationCompleted
 )
-BookEvent = (
+EffectLogEvent = (
     CancelRequested | BudgetUsed | RunCrashed | CrashesForgiven | EffectRedeclared | EffectEvent
 )
 
@@ -394,7 +396,7 @@ TaskEvent = (
     | TaskReplaced
 )
 QuestionEvent = QuestionAnswered | AnswerRefused | QuestionWithdrawn | QuestionLapsed
-Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent | BookEvent
+Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent | EffectLogEvent
 
 EVENT_TYPES: dict[int, type[Event]] = {
     0: RunStarted,

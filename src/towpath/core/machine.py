@@ -13,7 +13,7 @@ the end of one task shares a commit with the start of the next.
 
 Attempts, retries and statuses are the machine's. Which task may start when is its rule's, and the
 second half of this class is what a rule may ask of it. `replay.py` brings a new machine to where
-a dead one stood, and `ending.py` brings it to rest.
+a dead one stood, and `termination.py` brings it to rest.
 """
 
 from collections import deque
@@ -36,8 +36,8 @@ from towpath.core.failure import Failure, FailureKind
 from towpath.core.plan import Plan
 from towpath.core.policies.budget import Meter
 from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
-from towpath.core.policies.on_failure import Sequel, after_failure
-from towpath.core.rule import Setup
+from towpath.core.policies.on_failure import RetryDecision, after_failure
+from towpath.core.rule import MachineConfig
 from towpath.core.scheduling import Gate, RankedReady, Ready, Timers
 from towpath.core.status import (
     ABORTED,
@@ -55,7 +55,7 @@ from towpath.core.status import (
     move_run,
 )
 from towpath.core.task import TaskState
-from towpath.core.termination import Ending
+from towpath.core.termination import Termination
 from towpath.core.values import Stored
 
 BY_CANCEL = "the run was cancelled"
@@ -73,15 +73,15 @@ class Machine:
     is_cancelling = False
     has_untimed_wait = False  # A task has waited with neither a question nor a timer to wake it.
 
-    def __init__(self, plan: Plan, setup: Setup, meter: Meter | None = None) -> None:
+    def __init__(self, plan: Plan, config: MachineConfig, meter: Meter | None = None) -> None:
         self.plan = plan
-        self.setup = setup
+        self.config = config
         self.status = RunStatus.QUEUED
         self.active = False
         self.failure: Failure | None = None
         self.error: Exception | None = None
         self.culprit: TaskState | None = None
-        self.events: list[Event] | None = None if setup.ledger is None else []
+        self.events: list[Event] | None = None if config.ledger is None else []
         self.cancels: list[TaskState] = []
         self.running: dict[TaskState, None] = {}
         self.waiting: dict[TaskState, None] = {}
@@ -90,12 +90,12 @@ class Machine:
         self.paused_for: Pause | None = None
         self.timers = Timers()
         self.tasks_left = plan.limits.tasks
-        self.slots = setup.max_concurrency
+        self.slots = config.max_concurrency
         self._ranks: Mapping[str, float] | None = None
         self._ready = self.new_queue()
         self.meter = meter
         self.gate = Gate(self, meter) if meter is not None or plan.has_pools else None
-        self.ending = Ending(self)
+        self.termination = Termination(self)
         self.rule = plan.rule(self)
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None = None) -> None:
@@ -130,7 +130,7 @@ class Machine:
         if self.events is not None:
             self.events.append(TaskCompleted(task.node.name, task.item, seconds, stored))
             if task.crashes >= SUSPECT_CRASHES:  # The culprit may be a condition or a reducer.
-                self.setup.host.commit()
+                self.config.host.commit()
         self.rule.settled(task)
 
     def fail(
@@ -146,19 +146,19 @@ class Machine:
         if self.is_cancelling and not task.is_shielded:
             self.wound_down(task)
             return
-        if self.setup.host.is_in_doubt(task):
+        if self.config.host.is_in_doubt(task):
             self.wait(task, (), seconds)
             return
         del self.running[task]
         task.failures += 1
         task.crashes = 0
         task.error, task.failure = error, failure
-        sequel = after_failure(task, self.setup, self.meter, now, chance)
-        self._note_failure(task, task.failure, seconds, sequel)
-        if sequel.retry_at is None:
+        decision = after_failure(task, self.config, self.meter, now, chance)
+        self._note_failure(task, task.failure, seconds, decision)
+        if decision.retry_at is None:
             self.rule.settled(task)
             return
-        if sequel.role:
+        if decision.role:
             task.move(PENDING)
         self.offer(task)
 
@@ -166,8 +166,8 @@ class Machine:
         """Fail an attempt that may not begin."""
         self._start_unseen(task)
         self.running[task] = None
-        failure = self.setup.describe(error, self.path_of(task))
-        self.fail(task, error, failure, 0.0, self.setup.host.now(), 0.0)
+        failure = self.config.describe(error, self.path_of(task))
+        self.fail(task, error, failure, 0.0, self.config.host.now(), 0.0)
 
     def cancel(self) -> None:
         """Stop all work but the cleaning up. The flow then ends as cancelled."""
@@ -193,7 +193,7 @@ class Machine:
         task.questions, task.crashes, task.was_woken = questions, 0, False
         self.has_untimed_wait |= not questions and not wake_at
         self.in_doubt.pop(task, None)
-        if not questions and self.setup.host.is_in_doubt(task):
+        if not questions and self.config.host.is_in_doubt(task):
             self.in_doubt[task] = None
         self.waiting[task] = None
         task.wake_at = wake_at
@@ -210,7 +210,7 @@ class Machine:
 
     def wake_cleared(self) -> bool:
         """Wake the tasks whose effects are no longer in doubt. Gives whether there were any."""
-        is_in_doubt = self.setup.host.is_in_doubt
+        is_in_doubt = self.config.host.is_in_doubt
         cleared = [task for task in self.in_doubt if task in self.waiting and not is_in_doubt(task)]
         for task in cleared:
             del self.in_doubt[task]
@@ -219,7 +219,7 @@ class Machine:
 
     def crash(self, task: TaskState) -> None:
         """A replay has left this task running: its process went away under it."""
-        if self.setup.host.is_in_doubt(task):
+        if self.config.host.is_in_doubt(task):
             self.wait(task, (), 0.0)
             return
         del self.running[task]
@@ -227,7 +227,7 @@ class Machine:
         self.crashed.append(task)
         beyond = task.crashes - CRASH_LIMIT
         # One that holds flows outlives their tasks, whose failure it may be able to bear.
-        is_last = beyond >= 0 and beyond >= self.setup.host.depth_inside(task)
+        is_last = beyond >= 0 and beyond >= self.config.host.depth_inside(task)
         if is_last:
             message = f"the process died {task.crashes} times in a row while this task was running"
         elif task.was_let_go:
@@ -235,7 +235,7 @@ class Machine:
         else:
             message = "the process died while this task was running"
         failure = Failure(FailureKind.CRASHED, self.path_of(task), "Crash", message)
-        self._note_failure(task, failure, None, Sequel(None if is_last else 0.0))
+        self._note_failure(task, failure, None, RetryDecision(None if is_last else 0.0))
 
     @property
     def wake_at(self) -> float | None:
@@ -268,24 +268,24 @@ class Machine:
         return self.status in ENDED
 
     def path_of(self, task: TaskState) -> str:
-        return self.setup.prefix + task.label
+        return self.config.prefix + task.label
 
     def record(self, event: Event) -> None:
         if self.events is not None:
             self.events.append(event)
 
     def new_queue(self, is_pooled: bool = False) -> Ready:
-        if self.setup.rank is None:
+        if self.config.rank is None:
             return deque()
         return RankedReady(self._rank, lambda: 0 if is_pooled else self.slots - len(self.running))
 
     def _rank(self) -> Mapping[str, float]:
-        assert self.setup.rank is not None
-        self._ranks = self._ranks or self.setup.rank()
+        assert self.config.rank is not None
+        self._ranks = self._ranks or self.config.rank()
         return self._ranks
 
     def _stays(self) -> bool:
-        host = self.setup.host
+        host = self.config.host
         return any(host.waits_for(task, at) for task, at in self.timers.live())
 
     def _advance_through(self, gate: Gate) -> list[TaskState]:
@@ -301,14 +301,14 @@ class Machine:
         return [task for task in starts if task in self.running]  # A refusal may have stopped some.
 
     def _note_failure(
-        self, task: TaskState, failure: Failure, seconds: float | None, sequel: Sequel
+        self, task: TaskState, failure: Failure, seconds: float | None, decision: RetryDecision
     ) -> None:
         task.move(FAILED)
         task.failure = failure
-        (retry_at, role, routed), name, kept = sequel, task.node.name, None
+        (retry_at, role, routed), name, kept = decision, task.node.name, None
         if role or routed:
             assert task.error is not None
-            kept, caught = self.setup.host.keep(task.error), (name, failure, task.error)
+            kept, caught = self.config.host.keep(task.error), (name, failure, task.error)
             if role:
                 task.hand_over(role, caught)
             task.routed, task.caught = routed, caught
@@ -365,7 +365,9 @@ class Machine:
         self._start_unseen(task)
         task.failures += 1
         task.error = error
-        self._note_failure(task, self.setup.describe(error, self.path_of(task)), 0.0, Sequel())
+        self._note_failure(
+            task, self.config.describe(error, self.path_of(task)), 0.0, RetryDecision()
+        )
 
     def pass_through(self, task: TaskState, result: Any, stored: Any) -> None:
         """Complete a task that has no code to run."""

@@ -18,7 +18,7 @@ from towpath.core.policies.timeout import TimeoutPolicy
 
 if TYPE_CHECKING:
     from towpath.core.machine import Machine
-    from towpath.core.rule import Rule
+    from towpath.core.rule import StartRule
 
 DEFAULT_CONCURRENCY = 32
 DAG_NAME, GRAPH_NAME, AGENT_NAME = DEFAULT_NAMES = "dag", "LangGraph", "agent"
@@ -135,7 +135,7 @@ class Plan(ABC):
         )
 
     @abstractmethod
-    def rule(self, machine: Machine) -> Rule:
+    def rule(self, machine: Machine) -> StartRule:
         """A new start rule for one run of this plan."""
 
     @abstractmethod

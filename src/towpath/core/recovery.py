@@ -33,7 +33,7 @@ from towpath.core.events import (
 )
 from towpath.core.machine import Machine
 from towpath.core.policies.crashes import SUSPECT_CRASHES
-from towpath.core.state.effects import Book, EffectStatus
+from towpath.core.state.effects import EffectState, EffectStatus
 from towpath.core.status import (
     COMPLETED,
     FAILED,
@@ -69,8 +69,8 @@ def replay(machine: Machine, events: Iterable[Event]) -> list[TaskState]:
 
 def reopen(machine: Machine) -> list[TaskState]:
     """Take up a replayed run that has not ended. Gives the tasks that one crash too many ends."""
-    if machine.ending.verdict is not None:
-        machine.ending.begin_closing()
+    if machine.termination.verdict is not None:
+        machine.termination.begin_closing()
         return []
     if machine.status is RunStatus.NEEDS_ATTENTION:
         machine.move(RunStatus.QUEUED)
@@ -103,7 +103,7 @@ def _replay_run_event(machine: Machine, event: Event) -> None:
         machine.paused_for = Pause(event.reason) if isinstance(event, RunPaused) else None
         if isinstance(event, RunEnded | RunCompensating | RunRetried):
             machine.failure = getattr(event, "failure", None)
-            machine.ending.verdict = event if isinstance(event, RunCompensating) else None
+            machine.termination.verdict = event if isinstance(event, RunCompensating) else None
 
 
 def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> None:
@@ -179,8 +179,8 @@ def retry_events(
     return [RunRetried(by), *(TaskRenewed(*task) for task in renewed | collateral)]
 
 
-def check_nothing_undone(run_id: str, book: Book) -> None:
-    if undone := book.undone():
+def check_nothing_undone(run_id: str, effect_state: EffectState) -> None:
+    if undone := effect_state.undone():
         is_left = any(record.status is EffectStatus.HANDED_OVER for record in undone)
         raise RunConflictError(
             f"Run {run_id!r} cannot be retried: the effects "

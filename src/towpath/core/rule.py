@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from towpath.core.events import Place
+from towpath.core.events import CheckpointRef
 from towpath.core.failure import Failure
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
@@ -68,7 +68,7 @@ class Host:
         return False
 
 
-class Setup(NamedTuple):
+class MachineConfig(NamedTuple):
     """What a machine needs from its caller. Without a `ledger` it records nothing."""
 
     max_concurrency: int
@@ -81,14 +81,14 @@ class Setup(NamedTuple):
     before: Collection[str] = ()  # Breakpoints.
     after: Collection[str] = ()
     is_draining: Callable[[], bool] | None = None
-    within: Sequence[Place] = ()  # These two are for its checkpoints to carry.
+    within: Sequence[CheckpointRef] = ()  # These two are for its checkpoints to carry.
     is_transient: bool = False
     is_free: Callable[[TaskState], bool] | None = None  # Which of a step's tasks take no slot.
     host: Host = Host()
     rank: Callable[[], Mapping[str, float]] | None = None  # If a DAG's tasks may have to queue.
 
 
-class Rule(Protocol):
+class StartRule(Protocol):
     """Decides when tasks start and what they read, by calling the machine's `offer` and `drop`."""
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:

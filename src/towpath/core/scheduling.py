@@ -134,7 +134,7 @@ class Gate:
             if task.status is PENDING and self._must_wait(task):
                 self._held_back.append(task)
             elif task.status is PENDING and not self._refuses(task):
-                if pool_name is not None and not machine.setup.host.take_slot(task):
+                if pool_name is not None and not machine.config.host.take_slot(task):
                     return
                 if self.meter is not None:
                     self.meter.steps += machine.rule.begins_step(task)
@@ -143,7 +143,7 @@ class Gate:
         del self._queues[pool_name]
 
     def _must_wait(self, task: TaskState) -> bool:
-        return self.has_quarantine and self._machine.setup.host.is_held_back(task)
+        return self.has_quarantine and self._machine.config.host.is_held_back(task)
 
     def _refuses(self, task: TaskState) -> bool:
         machine, meter = self._machine, self.meter
@@ -151,7 +151,7 @@ class Gate:
             return False
         is_step = machine.rule.begins_step(task)
         meter.steps += is_step
-        if (refusal := meter.refusal(machine.setup.host.now())) is None:
+        if (refusal := meter.refusal(machine.config.host.now())) is None:
             meter.steps -= is_step  # It is counted when it starts.
         else:
             machine.refuse(task, refusal)

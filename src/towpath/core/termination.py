@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from towpath.core.errors import IncompleteError
 from towpath.core.events import Pause, RunCompensating, RunEnded, RunNeedsAttention, RunPaused
-from towpath.core.state.effects import Book, EffectStatus
+from towpath.core.state.effects import EffectState, EffectStatus
 from towpath.core.status import RunStatus
 from towpath.core.task import TaskState
 
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from towpath.core.machine import Machine
 
 
-class Ending:
-    book: Book | None = None
+class Termination:
+    effect_state: EffectState | None = None
     verdict: RunCompensating | None = None  # How it will end.
     is_closing = False
     _pausing_for: Pause | None = None
@@ -38,13 +38,13 @@ class Ending:
         machine = self._machine
         if machine.wake_cleared():
             return
-        if self.book is not None and self.book.has_call_in_flight:
+        if self.effect_state is not None and self.effect_state.has_call_in_flight:
             self._pausing_for, self.is_closing, machine.active = reason, True, False
-        elif machine.setup.host.seal() and not machine.is_cancelling:
+        elif machine.config.host.seal() and not machine.is_cancelling:
             machine.cancel()
-        elif machine.setup.host.wake_answered():
+        elif machine.config.host.wake_answered():
             return
-        elif self.book is not None and self.book.needs_a_person:
+        elif self.effect_state is not None and self.effect_state.needs_a_person:
             self._call_a_person()
         else:
             wake_at = machine.wake_at
@@ -83,8 +83,8 @@ class Ending:
     def collapse(self, error: Exception) -> None:
         """Fail the run on an error that is no task's."""
         machine = self._machine
-        holder = machine.setup.prefix.removesuffix("/") or None
-        machine.failure, machine.error = machine.setup.describe(error, holder), error
+        holder = machine.config.prefix.removesuffix("/") or None
+        machine.failure, machine.error = machine.config.describe(error, holder), error
         self.end(RunStatus.FAILED)
 
     def end(self, status: RunStatus, blamed: Sequence[TaskState] = ()) -> None:
@@ -93,7 +93,7 @@ class Ending:
             machine.stop(task, f"the flow has {status}", collateral=True)
         names = [(task.node.name, task.item) for task in blamed]
         self.verdict = RunCompensating(status, machine.failure, names)
-        if self.book is not None and self.book.loose_ends(self.is_undoing):
+        if self.effect_state is not None and self.effect_state.unresolved(self.is_undoing):
             self.begin_closing()
         else:
             self.conclude()
@@ -116,17 +116,17 @@ class Ending:
             machine.active = True
             self.pause(self._pausing_for)
             return
-        if machine.setup.host.seal() and verdict.status is not RunStatus.CANCELLED:
+        if machine.config.host.seal() and verdict.status is not RunStatus.CANCELLED:
             machine.failure, had_undone = None, self.is_undoing
             if not had_undone:
                 self.end(RunStatus.CANCELLED)
                 return
             verdict = self.verdict = RunCompensating(RunStatus.CANCELLED, None, [])
-        if self.book is not None:
-            if has_closed and self.book.loose_ends(self.is_undoing):
+        if self.effect_state is not None:
+            if has_closed and self.effect_state.unresolved(self.is_undoing):
                 self._call_a_person()
                 return
-            self._warn_of_doubts(self.book)
+            self._warn_of_doubts(self.effect_state)
         machine.move(verdict.status)
         machine.record(RunEnded(*verdict))
 
@@ -134,10 +134,10 @@ class Ending:
         self._machine.move(RunStatus.NEEDS_ATTENTION)
         self._machine.record(RunNeedsAttention())
 
-    def _warn_of_doubts(self, book: Book) -> None:
-        doubts = list(book.in_doubt.values())
+    def _warn_of_doubts(self, effect_state: EffectState) -> None:
+        doubts = list(effect_state.in_doubt.values())
         for record in (it for it in doubts if it.status is EffectStatus.UNKNOWN):
-            self._machine.setup.warn(
+            self._machine.config.warn(
                 f"The run has ended, and nobody knows whether the effect {record.intent.name!r} of "
                 f"task {record.intent.task!r} happened. Its key is {record.key!r}. Give the effect "
                 "a reconcile function, or its task more retries."

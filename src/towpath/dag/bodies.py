@@ -29,16 +29,16 @@ class _Body:
             own_inputs = {
                 name: own_copy(inputs[name]) for name in self._binding.inputs if name in inputs
             }
-            if (own_inputs or attempt.task.attempt > 1) and attempt.execution.codec is None:
+            if (own_inputs or attempt.task.attempt > 1) and attempt.flow.codec is None:
                 named = zip(self._binding.depends_on, results, strict=True)
                 iterators.check_arguments(attempt, named, own_inputs)
             return list(map(own_copy, results)), own_inputs
         except (JournalError, UnreadableValueError) as error:
-            attempt.execution.halt(error)
+            attempt.flow.halt(error)
             raise
 
     def _keep(self, attempt: Attempt, result: Any) -> Any:
-        codec = attempt.execution.codec
+        codec = attempt.flow.codec
         if codec is None:
             iterators.check_result(attempt, result)
             return result

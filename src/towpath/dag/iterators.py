@@ -54,7 +54,7 @@ def check_arguments(
 
 
 def _plan_of(attempt: Attempt) -> DagPlan:
-    plan = attempt.execution.machine.plan
+    plan = attempt.flow.machine.plan
     assert isinstance(plan, DagPlan)
     return plan
 

@@ -13,7 +13,7 @@ from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.policies.limits import DEFAULT_LIMITS, check_count
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.read.view import recent_views
-from towpath.engine.registry import Catalogue, check_flow
+from towpath.engine.registry import FlowRegistry, check_flow
 from towpath.engine.releases import end_canary, record_release, release_of, version_for
 from towpath.engine.run import Run
 from towpath.engine.schedules.handle import ScheduleHandle
@@ -22,7 +22,7 @@ from towpath.engine.sessions import SubmitSession
 from towpath.engine.upkeep.prune import Pruned, Pruning
 from towpath.engine.upkeep.transfer import import_run
 from towpath.engine.upkeep.verify import damage_in
-from towpath.journal.leases import DEFAULT_LEASE_SECONDS, Keeper
+from towpath.journal.leases import DEFAULT_LEASE_SECONDS, LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.open import open_journal
 from towpath.journal.protocols import RunRow
@@ -31,7 +31,7 @@ from towpath.runtime.drivers import sync_driver
 from towpath.runtime.flow import Flow, traced
 from towpath.runtime.opening.paused_runs import PausedRuns
 from towpath.runtime.opening.thread import ThreadSession
-from towpath.runtime.options import Call
+from towpath.runtime.options import RunOptions
 from towpath.system.clock import SYSTEM_CLOCK, SystemClock
 
 S = TypeVar("S", bound=ThreadSession)
@@ -39,7 +39,7 @@ S = TypeVar("S", bound=ThreadSession)
 DEFAULT_MAX_RUNS = 8
 DEFAULT_GRACE_SECONDS = 25.0
 
-_PATIENCE_SECONDS = 60.0
+_MAX_INLINE_WAIT_SECONDS = 60.0
 _RUNS_BEFORE_FORGETTING = 10_000
 _RUNS_TO_SUGGEST_FROM = 200
 
@@ -64,14 +64,14 @@ class Engine:
         lease_seconds = seconds(lease, "lease", InvalidInputError)
         if not lease_seconds:
             raise InvalidInputError("lease must be longer than 0 seconds.")
-        self._flows = Catalogue(flows)
+        self._flows = FlowRegistry(flows)
         self._flow_by_run: dict[str, Flow] = {}  # It tells flows apart that have one name.
         self._forget_at = _RUNS_BEFORE_FORGETTING
         self._is_served = False
-        self._keeper = Keeper(open_journal(db), lease_seconds)
-        self._keeper.journal.clock = clock or SYSTEM_CLOCK
+        self._leases = LeaseManager(open_journal(db), lease_seconds)
+        self._leases.journal.clock = clock or SYSTEM_CLOCK
         self._paused_runs = PausedRuns()
-        self._view_of = recent_views(self._keeper.journal)
+        self._view_of = recent_views(self._leases.journal)
 
     def run(
         self,
@@ -165,23 +165,23 @@ class Engine:
     def schedules(self) -> dict[str, ScheduleHandle]:
         """All that the journal has, by name."""
         return {
-            it.name: ScheduleHandle(self, it.name) for it in stored_schedules(self._keeper.journal)
+            it.name: ScheduleHandle(self, it.name) for it in stored_schedules(self._leases.journal)
         }
 
     def release(self, flow: Flow, *, share: float = 1.0) -> None:
         """Give this version the new runs that are asked for by name, or that share of them."""
         check_flow(flow)
         name, version = flow._run_name, flow._plan.version or ""
-        record_release(self._keeper.journal, name, version, share, self._flows.versions_of(name))
+        record_release(self._leases.journal, name, version, share, self._flows.versions_of(name))
         self._flows.add(flow)
 
     def promote(self, flow: Flow | str) -> None:
         """Give the flow's canary all new runs."""
-        end_canary(self._keeper.journal, _name_of(flow), is_promoted=True)
+        end_canary(self._leases.journal, _name_of(flow), is_promoted=True)
 
     def withdraw(self, flow: Flow | str) -> None:
         """Give the flow's canary no more runs. Those that it has stay on it."""
-        end_canary(self._keeper.journal, _name_of(flow), is_promoted=False)
+        end_canary(self._leases.journal, _name_of(flow), is_promoted=False)
 
     def prune(
         self,
@@ -206,16 +206,16 @@ class Engine:
         if keep_checkpoints is not None:
             check_count(keep_checkpoints, "keep_checkpoints", error=InvalidInputError)
         age = seconds(older_than, "older_than", InvalidInputError)
-        before = self._keeper.journal.clock._timestamp() - age
-        return Pruning(self._keeper, before, statuses, keep_checkpoints, keys, dry_run).carry_out()
+        before = self._leases.journal.clock._timestamp() - age
+        return Pruning(self._leases, before, statuses, keep_checkpoints, keys, dry_run).carry_out()
 
     def verify(self) -> list[str]:
         """Read the whole journal. Each text names a damaged event or row."""
-        return damage_in(self._keeper.journal)
+        return damage_in(self._leases.journal)
 
     def import_run(self, exported: Mapping[str, Any]) -> Run:
         """Add a run as `Run.export` gave it. It can then be carried on here."""
-        return self.get(import_run(self._keeper, exported))
+        return self.get(import_run(self._leases, exported))
 
     def get(self, id: str) -> Run:
         """The run with this id. Reading it needs no flow."""
@@ -230,7 +230,7 @@ class Engine:
     def close(self) -> None:
         """Let go of the database. A `Run` that is read afterwards opens it again."""
         self._paused_runs.clear()
-        self._keeper.journal.close()
+        self._leases.journal.close()
 
     def __enter__(self) -> Self:
         return self
@@ -245,10 +245,10 @@ class Engine:
         name = None if flow is None else _name_of(flow)
         if name is not None and not is_storable(name):
             return []
-        return self._keeper.journal.runs(status=wanted, flow=name, limit=limit)
+        return self._leases.journal.runs(status=wanted, flow=name, limit=limit)
 
     def _row(self, id: str) -> RunRow:
-        journal = self._keeper.journal
+        journal = self._leases.journal
         if is_storable(str(id)) and (rows := journal.runs(id=str(id))):
             return rows[0]
         for run in journal.runs(thread=str(id), limit=1) if is_storable(str(id)) else ():
@@ -260,7 +260,7 @@ class Engine:
 
     def _chosen(self, flow: Flow | str, id: str | None) -> tuple[Flow, str]:
         """A flow that is asked for by name has the version that is released for this id."""
-        id, journal = new_run_id() if id is None else id, self._keeper.journal
+        id, journal = new_run_id() if id is None else id, self._leases.journal
         if not isinstance(flow, str):
             return flow, id
         check_name(id, "A run's id", DEFAULT_LIMITS, InvalidInputError)
@@ -277,7 +277,7 @@ class Engine:
         return self._flows.exactly(flow, version), id
 
     def _declare(self, schedule: Schedule) -> ScheduleHandle:
-        name = declare(self._keeper, schedule)
+        name = declare(self._leases, schedule)
         self._flows.add_scheduled(name, schedule.flow)
         return ScheduleHandle(self, name)
 
@@ -307,7 +307,7 @@ class Engine:
     def _forget_finished(self) -> None:
         """Other processes may have ended them. The newest may not be in the journal yet."""
         for id in [*self._flow_by_run][: -_RUNS_BEFORE_FORGETTING // 4]:
-            rows = self._keeper.journal.runs(id=id)
+            rows = self._leases.journal.runs(id=id)
             if not rows or rows[0].status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
                 self._flow_by_run.pop(id, None)
         self._forget_at = max(2 * len(self._flow_by_run), _RUNS_BEFORE_FORGETTING)
@@ -338,25 +338,27 @@ class Engine:
         settings: Mapping[str, Any] | None,
     ) -> S:
         self._flows.add(flow)
-        plan, call = flow._plan, self._call(flow, config, _PATIENCE_SECONDS)
-        checked = call.config
+        plan, options = flow._plan, self._options(flow, config, _MAX_INLINE_WAIT_SECONDS)
+        checked = options.config
         values = plan.check_input({} if input is None else input)
         id = check_name(id, "A run's id", plan.limits, InvalidInputError)
         if thread is None and "thread_id" in checked["configurable"]:
             thread = str(checked["configurable"]["thread_id"])
         if thread is None:
-            thread = next((run.thread for run in self._keeper.journal.runs(id=id)), id)
+            thread = next((run.thread for run in self._leases.journal.runs(id=id)), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
-        return kind(plan, values, call, self._keeper, thread, id, settings)
+        return kind(plan, values, options, self._leases, thread, id, settings)
 
-    def _call(self, flow: Flow, config: Mapping[str, Any] | None, patience: float) -> Call:
-        call = flow._call_in(None, config)
-        call.patience = min(patience, self._keeper.journal.clock._longest_stay)
-        call.is_relayed = self._is_served
-        return call
+    def _options(
+        self, flow: Flow, config: Mapping[str, Any] | None, max_inline_wait: float
+    ) -> RunOptions:
+        options = flow._options_in(None, config)
+        options.max_inline_wait = min(max_inline_wait, self._leases.journal.clock._longest_stay)
+        options.persists_stream = self._is_served
+        return options
 
     def _is_due(self, run: RunRow) -> bool:
-        return run.is_due(self._keeper.journal.clock._timestamp())
+        return run.is_due(self._leases.journal.clock._timestamp())
 
     def _handle(self, row: RunRow, flow: Flow) -> Run:
         if row.status is RunStatus.SUCCEEDED:
@@ -370,14 +372,18 @@ class Engine:
         return self._handle(row, flow)
 
     def _resuming(
-        self, run: RunRow, flow: Flow | None, kind: type[S], patience: float = _PATIENCE_SECONDS
+        self,
+        run: RunRow,
+        flow: Flow | None,
+        kind: type[S],
+        max_inline_wait: float = _MAX_INLINE_WAIT_SECONDS,
     ) -> S:
         flow = flow or self._flow_by_run.get(run.id)
         if flow is None:
-            started = ThreadReader(self._keeper.journal, run.thread).start_of(run)
+            started = ThreadReader(self._leases.journal, run.thread).start_of(run)
             flow = self._flows.flow_of(run.id, started)
-        call = self._call(flow, None, patience)
-        session = kind(flow._plan, None, call, self._keeper, run.thread, run.id)
+        options = self._options(flow, None, max_inline_wait)
+        session = kind(flow._plan, None, options, self._leases, run.thread, run.id)
         session.paused_runs = self._paused_runs
         return session
 

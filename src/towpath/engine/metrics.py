@@ -42,7 +42,7 @@ def enable_metrics(engine: Engine | None = None, *, registry: Any = None) -> Non
 def queue_metrics(engine: Engine) -> QueueMetrics:
     from towpath.telemetry.metrics import QueueMetrics
 
-    return QueueMetrics(engine._keeper.journal, lambda: (name for name, _ in engine._flows.ids()))
+    return QueueMetrics(engine._leases.journal, lambda: (name for name, _ in engine._flows.ids()))
 
 
 @cache

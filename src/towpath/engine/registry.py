@@ -13,7 +13,7 @@ from towpath.runtime.opening.compatibility import FIX
 _Traits = tuple[str | None, frozenset[str]]
 
 
-class Catalogue:
+class FlowRegistry:
     """Flows that were given no name share one, so their versions and tasks tell them apart."""
 
     def __init__(self, flows: Iterable[Flow]) -> None:

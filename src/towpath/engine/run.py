@@ -48,7 +48,7 @@ class Run:
         """The name of its flow."""
         self.created_at: datetime = moment(row.created_at)
         self._engine = engine
-        self._journal = engine._keeper.journal
+        self._journal = engine._leases.journal
         self._reader = ThreadReader(self._journal, row.thread)
         self._flow = flow
 
@@ -129,8 +129,10 @@ class Run:
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Wait until it has ended, or waits itself. Raises `TimeoutError` after `timeout`."""
-        patience = math.inf if timeout is None else seconds(timeout, "timeout", InvalidInputError)
-        deadline = scheduler().monotonic() + patience
+        max_inline_wait = (
+            math.inf if timeout is None else seconds(timeout, "timeout", InvalidInputError)
+        )
+        deadline = scheduler().monotonic() + max_inline_wait
         waits = pauses()
         while (status := self.status) not in AT_REST:
             if scheduler().monotonic() >= deadline:
@@ -153,7 +155,7 @@ class Run:
 
     def retry(self, task: str | None = None, *, by: str | None = None) -> Self:
         """Make the failed tasks, or just one, due again and keep all else. Then call `resume`."""
-        record_retry(self._engine._keeper, self._row(), task, check_by(by))
+        record_retry(self._engine._leases, self._row(), task, check_by(by))
         return self
 
     def answer(
@@ -164,12 +166,12 @@ class Run:
         Of several open questions, name one: by itself, by its id, or by its task.
         """
         wanted = question.id if isinstance(question, Question) else question
-        record_answer(self._engine._keeper, self._view, self._row(), value, wanted, by)
+        record_answer(self._engine._leases, self._view, self._row(), value, wanted, by)
         return self
 
     def cancel(self, *, by: str | None = None, reason: str | None = None) -> Self:
         """Record that it must stop. The process that has the run, or else `resume`, cleans up."""
-        record_cancel(self._engine._keeper, self._view, self._row(), by, reason)
+        record_cancel(self._engine._leases, self._view, self._row(), by, reason)
         return self
 
     def resolve(
@@ -180,7 +182,7 @@ class Run:
         Of a compensation that has failed, say whether it has been done by hand.
         """
         wanted = key.key if isinstance(key, EffectInfo) else str(key)
-        record_resolution(self._engine._keeper, self._view, self._row(), wanted, done, result, by)
+        record_resolution(self._engine._leases, self._view, self._row(), wanted, done, result, by)
         return self
 
     def migrate(
@@ -197,7 +199,7 @@ class Run:
         inputs and results, and returns the whole new one.
         """
         check_flow(flow)
-        record_migration(self._engine._keeper, self._row(), flow._plan, rename or {}, state, by)
+        record_migration(self._engine._leases, self._row(), flow._plan, rename or {}, state, by)
         self._engine._flows.add(flow)
         self._flow = self._engine._flow_by_run[self.id] = flow
         return self
@@ -220,7 +222,7 @@ class Run:
         flow = self._flow or engine._flow_by_run.get(self.id)
         plan = engine._flows.plan_at_hand(self._reader.start_of(own), flow) if update else None
         row = record_fork(
-            engine._keeper, own, at, update or {}, id, repeat_effects, check_by(by), plan
+            engine._leases, own, at, update or {}, id, repeat_effects, check_by(by), plan
         )
         return Run(engine, row, flow)
 

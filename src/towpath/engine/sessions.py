@@ -5,14 +5,14 @@ from towpath.core.errors import Cancelled, LeaseLostError, ThreadBusyError
 from towpath.core.events import RunStarted
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED
-from towpath.core.superstep.rule import StepRule
-from towpath.journal.leases import Keeper
+from towpath.core.superstep.rule import SuperstepRule
+from towpath.journal.leases import LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, RunRow
 from towpath.journal.state.history import History
 from towpath.runtime.config import storable_part
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.crashes.counting import give_up
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.observer import has_spans, note_span
@@ -28,10 +28,10 @@ class SubmitSession(ThreadSession):
     by: str | None = None
 
     def submit(self) -> None:
-        waits, given = pauses(), self.call.config["configurable"]
+        waits, given = pauses(), self.options.config["configurable"]
         if lost := given.keys() - {
             "thread_id",
-            *storable_part(self.call.config).get("configurable", ()),
+            *storable_part(self.options.config).get("configurable", ()),
         }:
             warn(
                 f"A queued run keeps only text, numbers and booleans of its config, "
@@ -46,29 +46,29 @@ class SubmitSession(ThreadSession):
         finally:
             self.close(None)
 
-    def _open_only(self) -> Execution | None:
+    def _open_only(self) -> FlowContext | None:
         try:
             return self.open()
         except _AlreadyThere:
             return None
 
-    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         if self.existing_run() is not None:
             raise _AlreadyThere
         self._check_is_free(latest)
-        execution = self._new_run(recorder, latest)
-        machine = execution.machine
+        flow = self._new_run(recorder, latest)
+        machine = flow.machine
         assert machine.events
         started = machine.events[0]
         assert isinstance(started, RunStarted)
         machine.events[0] = started._replace(is_queued=True, line=self.line, by=self.by)
-        recorder.restore(execution, History(self._reader, ROOT))
-        if isinstance(machine.rule, StepRule):
+        recorder.restore(flow, History(self._reader, ROOT))
+        if isinstance(machine.rule, SuperstepRule):
             machine.rule.await_input(self._stored)
         if has_spans():
-            note_span(execution)
-        execution.commit()
-        return execution
+            note_span(flow)
+        flow.commit()
+        return flow
 
     def _check_is_free(self, latest: RunRow | None) -> None:
         if latest is not None and latest.id != self._run_id and latest.status not in ENDED:
@@ -88,11 +88,11 @@ class Taken(Exception):
 
 class WorkerSession(ThreadSession):
     seen: RunRow
-    _execution: Execution | None = None
+    _flow: FlowContext | None = None
     _is_handing_back = False
     _loss: LeaseLostError | None = None
 
-    def run(self) -> Execution:
+    def run(self) -> FlowContext:
         try:
             return sync_driver.run(self)
         except Cancelled:
@@ -102,47 +102,47 @@ class WorkerSession(ThreadSession):
 
     @property
     def is_open(self) -> bool:
-        return self._execution is not None
+        return self._flow is not None
 
     def stop_if_lost(self) -> None:
         """From another thread than the run's: stop the run if another process has taken it over."""
-        if self._execution is not None and self._recorder is not None and self.holds_thread:
+        if self._flow is not None and self._recorder is not None and self.holds_thread:
             try:
                 self._recorder.writer.held_until()
             except LeaseLostError as error:
                 self._loss = error
-                self._execution.abandon()
+                self._flow.abandon()
 
-    def open_next(self) -> Execution:
-        if (execution := super().open_next()) is None:
+    def open_next(self) -> FlowContext:
+        if (flow := super().open_next()) is None:
             raise Taken
-        self._execution = execution
+        self._flow = flow
         if self._is_handing_back:
             self.hand_back()
-        return execution
+        return flow
 
     def hand_back(self) -> None:
         self._is_handing_back = True
-        if (execution := self._execution) is not None:
-            for each in (execution, *execution.clerk.flows()):
+        if (flow := self._flow) is not None:
+            for each in (flow, *flow.effect_log.flows()):
                 each.hand_back()
 
     def break_off(self, error: BaseException) -> None:
         """From another thread than the run's, which may be stuck in a task."""
-        if (execution := self._execution) is not None:
+        if (flow := self._flow) is not None:
             self.close(error)
-            execution.abandon()
+            flow.abandon()
 
-    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         if latest != self.seen:
             raise Taken
         return super()._start(recorder, latest)
 
 
-def record_failure(keeper: Keeper, run: RunRow, failure: Failure) -> None:
+def record_failure(leases: LeaseManager, run: RunRow, failure: Failure) -> None:
     """Give a run up without calling its code, unless it has come to rest or has another owner."""
-    journal = keeper.journal
-    with keeper.holding_if_free(run.thread) as lease:
+    journal = leases.journal
+    with leases.holding_if_free(run.thread) as lease:
         for latest in journal.runs(id=run.id):
             if lease is not None and latest.is_due(journal.clock._timestamp()):
                 writer = ThreadWriter(journal, lease)

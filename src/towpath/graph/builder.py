@@ -21,7 +21,7 @@ from towpath.graph.blueprint import Blueprint, NodeSpec
 from towpath.graph.compiled import Breakpoints, CompiledStateGraph
 from towpath.graph.compiler import compile_program
 from towpath.graph.history.savers import Checkpointer, check_checkpointer
-from towpath.graph.nodes.base import StepsNode
+from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.nodes.caching import CachePolicy
 from towpath.graph.nodes.callables import is_runnable, literal_gotos, name_of, state_annotation
 from towpath.graph.nodes.routing import Branch
@@ -116,7 +116,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         retry_policy = old_keyword(old, "retry", "retry_policy", retry_policy)
         schema = old_keyword(old, "input", "input_schema", input_schema)
         check_leftovers("add_node", old)
-        if isinstance(action, StepsNode):
+        if isinstance(action, BuiltInNode):
             retry_policy = action._retry_policy if retry_policy is None else retry_policy
             destinations = action._destinations if destinations is None else destinations
         schema = schema or state_annotation(action) or self.state_schema

@@ -17,17 +17,17 @@ from towpath.graph.nodes.handles import CompiledNode, as_runnable
 from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.runnable import RunnableMethods, join_langchain
 from towpath.graph.state.schema import Schema, is_record_class
-from towpath.graph.stream import GraphNarrator
+from towpath.graph.stream import GraphEmitter
 from towpath.graph.types import GraphOutput
 from towpath.runtime.config import read_config
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.flow import AnyConfig
 from towpath.runtime.opening.nested import NestedSession
 from towpath.runtime.opening.session import Session, place_call
 from towpath.runtime.opening.thread import runs_on
-from towpath.runtime.options import Call, Durability, RunControl
-from towpath.runtime.streaming.subscription import StreamModes, Tap, check_version
+from towpath.runtime.options import Durability, RunControl, RunOptions
+from towpath.runtime.streaming.subscription import StreamModes, Subscription, check_version
 from towpath.runtime.task_config import TaskConfig
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
@@ -223,85 +223,85 @@ class CompiledStateGraph(
         input: Any,
         config: AnyConfig,
         version: str,
-        options: dict[str, Any],
+        keywords: dict[str, Any],
         modes: StreamModes | None,
     ) -> Session:
         """`modes` are those to yield, and None for those that the options ask for."""
-        call = self._call(config)
-        if type(config) is TaskConfig and options.get("stream_mode") is None and modes is None:
+        options = self._options(config)
+        if type(config) is TaskConfig and keywords.get("stream_mode") is None and modes is None:
             modes = "values"  # As in LangGraph, for a stream that is handed its node's config.
-        if options or modes != () or self.debug or version != "v1":
-            self._set_options(call, version, options, modes)
-        return self._called(input, call)
+        if keywords or modes != () or self.debug or version != "v1":
+            self._set_options(options, version, keywords, modes)
+        return self._called(input, options)
 
     def _set_options(
-        self, call: Call, version: str, options: dict[str, Any], modes: StreamModes | None
+        self, options: RunOptions, version: str, keywords: dict[str, Any], modes: StreamModes | None
     ) -> None:
         check_version(version)
-        durability = options.pop("durability", None)
-        if (during := old_keyword(options, "checkpoint_during", "durability", None)) is not None:
+        durability = keywords.pop("durability", None)
+        if (during := old_keyword(keywords, "checkpoint_during", "durability", None)) is not None:
             durability = durability or ("async" if during else "exit")
         if durability not in (None, *get_args(Durability)):
             raise InvalidInputError(f'durability is "sync", "async" or "exit", not {durability!r}.')
-        call.durability = durability or call.durability
-        call.control = options.pop("control", None) or call.control
-        if (context := options.pop("context", None)) is not None:
-            call.context = self._as_context(context)
-        before, after = (self._breakpoints(options.pop(f"interrupt_{it}", None)) for it in _SIDES)
+        options.durability = durability or options.durability
+        options.control = keywords.pop("control", None) or options.control
+        if (context := keywords.pop("context", None)) is not None:
+            options.context = self._as_context(context)
+        before, after = (self._breakpoints(keywords.pop(f"interrupt_{it}", None)) for it in _SIDES)
         for name in (name for name in (*before, *after) if name not in self._plan.nodes):
             warn(f"There is no node {name!r} to stop at.{did_you_mean(name, self._plan.nodes)}")
-        call.before, call.after = before or call.before, after or call.after
-        call.output_keys = options.pop("output_keys", None)
-        wanted, printed = options.pop("stream_mode", None), options.pop("print_mode", ())
-        debug, subgraphs = options.pop("debug", None), options.pop("subgraphs", False)
-        check_leftovers("A call", options)
+        options.before, options.after = before or options.before, after or options.after
+        options.output_keys = keywords.pop("output_keys", None)
+        wanted, printed = keywords.pop("stream_mode", None), keywords.pop("print_mode", ())
+        debug, subgraphs = keywords.pop("debug", None), keywords.pop("subgraphs", False)
+        check_leftovers("A call", keywords)
         if self.debug if debug is None else debug:
             printed = ("values", "updates")
         if modes is None:
             modes = self.stream_mode if wanted is None else wanted
         elif not modes and not printed:
             return
-        tap = Tap(modes, printed, subgraphs, version)
-        tap.as_object = lambda values: _as_object(self._program.state, values)
-        tap.holds_at_questions = True
-        tap.names_modes = isinstance(modes, list)  # As in LangGraph, a tuple does not.
-        call.listen(tap)
+        subscription = Subscription(modes, printed, subgraphs, version)
+        subscription.as_object = lambda values: _as_object(self._program.state, values)
+        subscription.holds_at_questions = True
+        subscription.names_modes = isinstance(modes, list)  # As in LangGraph, a tuple does not.
+        options.listen(subscription)
 
-    def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
-        call = Call.within(parent, GraphNarrator, self.config, config)
+    def _options_in(self, parent: Attempt | None, config: AnyConfig) -> RunOptions:
+        options = RunOptions.within(parent, GraphEmitter, self.config, config)
         if parent is not None and self._has_own_thread(parent, config):
-            call.parent = None
-        call.store = self.store if call.store is None else call.store
-        call.cache = self.cache if call.cache is None else call.cache
-        call.step_timeout = self._step_timeout or None
-        call.before = self._breakpoints(self.interrupt_before_nodes)
-        call.after = self._breakpoints(self.interrupt_after_nodes)
-        return call
+            options.parent = None
+        options.store = self.store if options.store is None else options.store
+        options.cache = self.cache if options.cache is None else options.cache
+        options.step_timeout = self._step_timeout or None
+        options.before = self._breakpoints(self.interrupt_before_nodes)
+        options.after = self._breakpoints(self.interrupt_after_nodes)
+        return options
 
-    def _session(self, input: Any, call: Call, is_by_code: bool) -> Session:
+    def _session(self, input: Any, options: RunOptions, is_by_code: bool) -> Session:
         _check_command(input)
-        if call.parent is not None:
-            return self._nested_session(input, call, call.parent)
+        if options.parent is not None:
+            return self._nested_session(input, options, options.parent)
         if self.checkpointer is True:
             raise RuntimeError("checkpointer=True cannot be used for root graphs.")
-        has_breakpoints = bool(call.before or call.after) or self._has_breakpoints()
+        has_breakpoints = bool(options.before or options.after) or self._has_breakpoints()
         is_new_input = input is not None and not isinstance(input, Command)
         saver = self._saver(has_breakpoints)
         is_kept = has_breakpoints or not is_new_input or saver is self.checkpointer
         if saver is None or not is_kept:
-            return Session(self._plan, self._fresh_input(input), call)
-        thread = self._thread(call.config["configurable"], is_new_input)
-        return GraphSession(self._program, input, call, saver._keeper, thread)
+            return Session(self._plan, self._fresh_input(input), options)
+        thread = self._thread(options.config["configurable"], is_new_input)
+        return GraphSession(self._program, input, options, saver._leases, thread)
 
-    def _nested_session(self, input: Any, call: Call, parent: Attempt) -> Session:
-        is_recorded = parent.execution.recorder is not None and self.checkpointer is not False
+    def _nested_session(self, input: Any, options: RunOptions, parent: Attempt) -> Session:
+        is_recorded = parent.flow.recorder is not None and self.checkpointer is not False
         if not is_recorded:
-            place_call(call)
-            return Session(self._plan, self._fresh_input(input), call)
+            place_call(options)
+            return Session(self._plan, self._fresh_input(input), options)
         # Its task runs it again with whatever it was given, and the journal says where it stands.
         carries_on = input is None or (isinstance(input, Command) and has_answer(input))
         values = {} if carries_on else self._fresh_input(input)
-        return NestedSession(self._plan, values, call, remembers=self.checkpointer is True)
+        return NestedSession(self._plan, values, options, remembers=self.checkpointer is True)
 
     def _fresh_input(self, input: Any) -> dict[str, Any]:
         if input is None:
@@ -327,9 +327,9 @@ class CompiledStateGraph(
         thread = given.get("thread_id")
         if thread is None:
             thread = read_config(self.config)["configurable"].get("thread_id")
-            if thread in (None, parent.execution.config["configurable"].get("thread_id")):
+            if thread in (None, parent.flow.config["configurable"].get("thread_id")):
                 return False
-        return not runs_on(parent, self.checkpointer._keeper.journal, str(thread))
+        return not runs_on(parent, self.checkpointer._leases.journal, str(thread))
 
     def _has_breakpoints(self) -> bool:
         nested = (it for it in self._program.actions.values() if isinstance(it, CompiledStateGraph))
@@ -361,10 +361,10 @@ class CompiledStateGraph(
         is_built = isinstance(context, dict) and is_record_class(self.context_schema)
         return self.context_schema(**context) if is_built else context
 
-    def _result(self, execution: Execution, version: str) -> Any:
+    def _result(self, flow: FlowContext, version: str) -> Any:
         if version == "v1":
-            return execution.outcome()
-        value, interrupts = execution.ending()
+            return flow.outcome()
+        value, interrupts = flow.ending()
         if interrupts and not isinstance(value, dict):
             value = {}
         return GraphOutput(_as_object(self._program.output, value), interrupts)

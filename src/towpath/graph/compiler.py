@@ -9,7 +9,7 @@ from towpath.core.names import check_name
 from towpath.core.plan import FALLBACK, HANDLER
 from towpath.core.policies.limits import Limits
 from towpath.core.superstep.commands import END, ROOT_KEY, START
-from towpath.core.superstep.plan import StepNode, StepPlan
+from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
 from towpath.core.task import PUSH
 from towpath.graph.blueprint import Blueprint, NodeSpec
 from towpath.graph.history.as_node import apply_fork_update
@@ -28,7 +28,7 @@ from towpath.runtime.tasks.options import timed, with_stand_ins
 
 @dataclass
 class Program:
-    plan: StepPlan
+    plan: SuperstepPlan
     reader: UpdateReader
     state: Schema
     input: Schema
@@ -45,7 +45,7 @@ def compile_program(
     empties = {
         key: it for schema in blueprint.schemas.values() for key, it in schema.empties.items()
     }
-    plan = StepPlan(
+    plan = SuperstepPlan(
         name=name,
         version=version,
         inputs=input.inputs,
@@ -83,7 +83,7 @@ def compile_program(
 
 def _node(
     name: str, spec: NodeSpec, blueprint: Blueprint, program: Program, views: dict[Any, View]
-) -> StepNode:
+) -> SuperstepNode:
     plan, reader, view = program.plan, program.reader, views[spec.input_schema]
     routers = [
         (it, views[it.schema or spec.input_schema]) for it in blueprint.routers.get(name, ())
@@ -93,7 +93,7 @@ def _node(
         has_async = any(router.calls.sync is None for router, _ in routers)
         calls = Calls(None, _as_it_is) if has_async else Calls(_as_it_is, None)
         start = StartBody(plan, reader, view, calls, routers)
-        return StepNode(name=name, **_code(None, start), triggers=(START,), edges=edges)
+        return SuperstepNode(name=name, **_code(None, start), triggers=(START,), edges=edges)
 
     def code(action: Any, cached: Cached | None = None) -> dict[str, Any]:
         body = NodeBody(plan, reader, view, _calls(action, plan, spec.writes), routers, cached)
@@ -103,7 +103,7 @@ def _node(
 
     options, policy = spec.resilience, spec.cache_policy or blueprint.default_cache
     cached = None if policy is None else Cached(policy, spec.action, name)
-    node = StepNode(
+    node = SuperstepNode(
         name=name,
         **code(options._isolated(spec.action), cached),
         retry=blueprint.default_retry if spec.retry_policy is None else spec.retry_policy,
@@ -122,7 +122,7 @@ def _node(
     return with_stand_ins(node, stand_ins)
 
 
-def _as_handler(node: StepNode, blueprint: Blueprint) -> dict[str, Any]:
+def _as_handler(node: SuperstepNode, blueprint: Blueprint) -> dict[str, Any]:
     timeout = blueprint.default_timeout or (node.guards.timeout if node.guards else None)
     return {
         "role": HANDLER,
@@ -135,7 +135,7 @@ def _as_handler(node: StepNode, blueprint: Blueprint) -> dict[str, Any]:
     }
 
 
-def _calls(action: Any, plan: StepPlan, writes: tuple[str, ...] | None) -> Calls:
+def _calls(action: Any, plan: SuperstepPlan, writes: tuple[str, ...] | None) -> Calls:
     if not isinstance(action, Flow):
         return calls_of(action)
     nested = FlowCall(action, plan, writes)

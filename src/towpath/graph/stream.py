@@ -9,7 +9,7 @@ from towpath.core.events import Checkpoint
 from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.commands import START, Command
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState, label
 from towpath.graph.history.snapshots import (
     TaskKey,
@@ -21,29 +21,29 @@ from towpath.graph.history.snapshots import (
 from towpath.graph.state.updates import as_pairs
 from towpath.journal.state.history import History, task_id
 from towpath.runtime.config import user_metadata
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.interrupts.answers import as_interrupts
-from towpath.runtime.streaming.emitter import CACHED, Narrator
+from towpath.runtime.streaming.emitter import CACHED, StreamEmitter
 from towpath.runtime.streaming.messages import tell_new_messages
 from towpath.runtime.tasks.attempt import Attempt, scope_in
 from towpath.runtime.tasks.copies import lend
 
 
-class GraphNarrator(Narrator):
-    def __init__(self, execution: Execution) -> None:
-        super().__init__(execution)
-        rule = execution.machine.rule
-        assert isinstance(rule, StepRule)
+class GraphEmitter(StreamEmitter):
+    def __init__(self, flow: FlowContext) -> None:
+        super().__init__(flow)
+        rule = flow.machine.rule
+        assert isinstance(rule, SuperstepRule)
         rule.watcher = self
         self._rule = rule
         self._plan = rule.plan
-        keys = execution.call.output_keys
+        keys = flow.options.output_keys
         self._keys = self._plan.sole_key if keys is None else keys
         self._key_set = {self._keys} if isinstance(self._keys, str) else self._keys
 
     def stepped(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
-        if self.execution.call.tap is not None:
-            self.execution.call.tap.is_held = False
+        if self.flow.options.subscription is not None:
+            self.flow.options.subscription.is_held = False
         if "values" in self.modes and (written is None or any(map(self._is_shown, written))):
             values = self._values(self._rule.state)
             if written is not None or self._rule.state or self._plan.sole_key:
@@ -52,7 +52,7 @@ class GraphNarrator(Narrator):
             values = self._plan.shown(lend(self._rule.state)[0])
             fates = {(task.node.name, task.item): _fate(task) for task in self._rule.tasks}
             tasks = {key: fates[key] for key in self._task_keys()}
-            is_old = written is None and checkpoint not in (self.execution.machine.events or ())
+            is_old = written is None and checkpoint not in (self.flow.machine.events or ())
             told = partial(self._told, checkpoint, values, tasks, is_old)
             self.say_detail("checkpoint", checkpoint.step, told)
 
@@ -61,14 +61,14 @@ class GraphNarrator(Narrator):
         if self.tells_tasks:
             by_key = {(task.node.name, task.item): task for task in tasks}
             for key in filter(by_key.__contains__, self._task_keys()):
-                metadata = user_metadata(self.execution.config) | dict(by_key[key].node.metadata)
+                metadata = user_metadata(self.flow.config) | dict(by_key[key].node.metadata)
                 self.announce(by_key[key], **({"metadata": metadata} if metadata else {}))
         for task in tasks:
             if task.status is COMPLETED:
                 self.say("updates", self._update(task, as_pairs(task.result[0])) | CACHED)
 
     def held(self) -> None:
-        if self.execution.parent is None:  # Else the task around it tells, when it pauses.
+        if self.flow.parent is None:  # Else the task around it tells, when it pauses.
             self.say("updates", {INTERRUPT: ()})
 
     def settled(self, attempt: Attempt) -> None:
@@ -77,7 +77,7 @@ class GraphNarrator(Narrator):
 
     def input_of(self, task: TaskState) -> Any:
         try:
-            return task.node.body.input_of(task.input, self.execution)  # type: ignore[attr-defined]
+            return task.node.body.input_of(task.input, self.flow)  # type: ignore[attr-defined]
         except Exception:  # The state does not fit the node's schema, as its attempt will report.
             return task.input[0]
 
@@ -136,7 +136,7 @@ class GraphNarrator(Narrator):
     def _told(
         self, checkpoint: Checkpoint, values: Any, fates: dict[TaskKey, Any], is_old: bool
     ) -> dict[str, Any]:
-        recorder = self.execution.recorder
+        recorder = self.flow.recorder
         assert recorder is not None
         thread, scope, seq = recorder.reader.thread, recorder.scope, recorder.seqs[checkpoint.step]
         parent = checkpoint.parent
@@ -150,7 +150,7 @@ class GraphNarrator(Narrator):
             inner = {"thread_id": thread, "checkpoint_ns": scope_in(scope, name, id)}
             state = {"configurable": inner} if self._plan.nodes[name].is_flow else None
             tasks.append({"id": id, "name": name, **fate, "state": state})
-        given = self.execution.config["configurable"]
+        given = self.flow.config["configurable"]
 
         def config(seq: int, more: dict[str, Any]) -> dict[str, Any]:
             own = config_of(thread, (scope, seq), checkpoint.within)["configurable"]

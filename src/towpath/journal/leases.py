@@ -47,7 +47,7 @@ _parked: dict[str, _Parking] = {}  # By owner.
 _listeners: dict[str, Listener] = {}
 
 
-class Keeper:
+class LeaseManager:
     """The leases that one engine or saver holds. Its thread runs only while there are some."""
 
     def __init__(self, journal: Journal, seconds: float = DEFAULT_LEASE_SECONDS) -> None:

@@ -355,7 +355,7 @@ def folded(*names: str) -> str:
     return "A".join([unicodedata.normalize("NFC", name.casefold()) for name in names])
 
 
-def book_scope(run_id: str) -> str:
+def effect_log_scope(run_id: str) -> str:
     return f"{ASIDE}book:{run_id}"
 
 

@@ -12,7 +12,7 @@ from towpath.core.inputs.types import InputType, Place, misfit_in, spelled
 from towpath.core.plan import Plan
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.superstep.channels import as_overwrite
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.reports.untyped import Untyped, read_as
 from towpath.system.diagnostics import warn
 
@@ -33,7 +33,7 @@ def typed_input(plan: Plan, values: dict[str, Any]) -> Any:
 
     What a schema converts is only checked here, since it has to be converted exactly once.
     """
-    is_bare = isinstance(plan, StepPlan) and plan.takes_bare_value
+    is_bare = isinstance(plan, SuperstepPlan) and plan.takes_bare_value
     if getattr(plan, "sole_key", None) is not None and not is_bare:  # It has no keys to check.
         return values
     has_schema = isinstance(plan, DagPlan) and plan.schema is not None

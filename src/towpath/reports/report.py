@@ -12,7 +12,7 @@ from towpath.engine.read.tail import Follower
 from towpath.engine.read.timeline import Timeline
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.engine.run import Run
-from towpath.journal.leases import Keeper
+from towpath.journal.leases import LeaseManager
 from towpath.journal.protocols import RunRow
 from towpath.reports.values import public_fields
 from towpath.system.clock import moment
@@ -32,7 +32,7 @@ class Report:
         follower = follower or Follower(run._journal, row)
         follower.skip_ahead()
         error = failure_of(run._reader, row)
-        return cls(run, row, follower.timeline, error, shown_status(run._engine._keeper, row))
+        return cls(run, row, follower.timeline, error, shown_status(run._engine._leases, row))
 
     def input(self) -> dict[str, Any]:
         stored = self.run._reader.start_of(self.row).input
@@ -69,11 +69,11 @@ class Report:
         }
 
 
-def shown_status(keeper: Keeper, row: RunRow) -> str:
+def shown_status(leases: LeaseManager, row: RunRow) -> str:
     """A run that is at work, and that no live process holds, is shown as "interrupted"."""
-    if row.status not in AT_WORK or keeper.live_holder(row.thread) is not None:
+    if row.status not in AT_WORK or leases.live_holder(row.thread) is not None:
         return row.status
-    status = keeper.journal.runs(id=row.id)[0].status  # It may have ended just now.
+    status = leases.journal.runs(id=row.id)[0].status  # It may have ended just now.
     return "interrupted" if status in AT_WORK else row.status
 
 

@@ -10,21 +10,21 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from towpath.core.errors import Cancelled
-from towpath.core.events import Place, TaskAsked, TaskCompleted
+from towpath.core.events import CheckpointRef, TaskAsked, TaskCompleted
 from towpath.core.machine import Machine
 from towpath.core.plan import Plan
 from towpath.core.policies.budget import Meter
-from towpath.core.rule import Setup
+from towpath.core.rule import MachineConfig
 from towpath.core.state.questions import INTERRUPT, Interrupt
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState, label
 from towpath.journal.state.history import checkpoint_id, task_id
 from towpath.runtime.config import DEFAULT_STEP_LIMIT, checkpoint_metadata
-from towpath.runtime.effects.log import Clerk
+from towpath.runtime.effects.log import EffectLog
 from towpath.runtime.host import ProcessHost
-from towpath.runtime.interrupts.answers import Desk
+from towpath.runtime.interrupts.answers import Answers
 from towpath.runtime.limits.priority import ranker
-from towpath.runtime.options import Call
+from towpath.runtime.options import RunOptions
 from towpath.runtime.result import ending_of
 from towpath.runtime.task_config import context_for_tasks
 from towpath.runtime.tasks import outcome
@@ -39,18 +39,18 @@ if TYPE_CHECKING:
     from towpath.journal.log.durations import Learned
     from towpath.runtime.observer import Observer
     from towpath.runtime.recording import Recorder
-    from towpath.runtime.streaming.emitter import Narrator
+    from towpath.runtime.streaming.emitter import StreamEmitter
 
 MAIL_SECONDS = 0.1
 CALL_MARK = "@"
 """Begins the part of a scope that stands for a `@task` call, which a stream does not show."""
 
 
-class Execution:
+class FlowContext:
     loop: AbstractEventLoop | None = None  # The async driver's.
     inline: Attempt | None = None  # The last attempt that the driver ran by itself.
     wake: Callable[[], None] | None = None
-    narrator: Narrator | None = None
+    emitter: StreamEmitter | None = None
     observer: Observer | None = None
     new_attempt: type[Attempt] = Attempt
     stop_inline: Callable[[], None] | None = None
@@ -62,23 +62,23 @@ class Execution:
     is_watched = False  # A task around it has an idle time-out.
     first_names: Mapping[str, str] = MappingProxyType({})  # Of tasks that a migration has renamed.
     learned: Learned | None = None  # From earlier runs, once a DAG of this run has needed it.
-    _clerk: Clerk | None = None
+    _effect_log: EffectLog | None = None
     expects_mail = False  # It has open questions, which others may answer while it runs.
     _mail_due = 0.0
 
     def __init__(
         self,
         plan: Plan,
-        call: Call,
+        options: RunOptions,
         recorder: Recorder | None = None,
         run_id: str = "",
         is_new: bool = True,
-        earlier: Execution | None = None,
+        earlier: FlowContext | None = None,
     ) -> None:
         """`earlier` has paused in this process, and hands over its machine, book and questions."""
-        self.call = call
-        self.config = call.config
-        self.parent = call.parent
+        self.options = options
+        self.config = options.config
+        self.parent = options.parent
         self.recorder = recorder
         self.codec = None if recorder is None else recorder.codec
         self.context = context_for_tasks()
@@ -90,63 +90,69 @@ class Execution:
         if self.parent is not None:
             self._inherit(self.parent)
         elif recorder is not None:
-            self._clerk = Clerk(self, is_new, None if earlier is None else earlier.clerk.book)
+            self._effect_log = EffectLog(
+                self, is_new, None if earlier is None else earlier.effect_log.state
+            )
         self.host = ProcessHost(self)
         if earlier is None:
             self.machine = Machine(plan, self._setup(plan), self._meter(plan))
         else:
             self._take_over(earlier)
-        if self._clerk is not None and not self.is_closing:
-            self.machine.ending.book = self._clerk.book
+        if self._effect_log is not None and not self.is_closing:
+            self.machine.termination.effect_state = self._effect_log.state
             self.is_poked = self.must_cancel
-        if call.trace is not None:
+        if options.trace is not None:
             from towpath.runtime.tracing import TracedAttempt
 
             self.new_attempt = TracedAttempt
-        if call.taps or call.trace is not None:
-            self.narrator = call.narrator(self)
+        if options.subscriptions or options.trace is not None:
+            self.emitter = options.emitter(self)
         if self.parent is not None:
             self.parent.on_cancel(self.abandon)
-            if self.parent.task.node.is_flow and self.has_clerk:
-                self.clerk.enrol(self)
+            if self.parent.task.node.is_flow and self.has_effect_log:
+                self.effect_log.enrol(self)
 
     @property
     def run_id(self) -> str:
         if self.parent is not None:
-            return self.parent.execution.run_id
+            return self.parent.flow.run_id
         return self._run_id or str(vars(self).setdefault("_made_id", new_run_id()))
 
     @property
-    def desk(self) -> Desk:
+    def desk(self) -> Answers:
         if self.parent is not None:
-            return self.parent.execution.desk
-        desk: Desk = vars(self).get("_desk") or vars(self).setdefault("_desk", Desk(self))
+            return self.parent.flow.desk
+        desk: Answers = vars(self).get("_desk") or vars(self).setdefault("_desk", Answers(self))
         return desk
 
     @property
-    def clerk(self) -> Clerk:
+    def effect_log(self) -> EffectLog:
         """A run with no journal has none until it calls an effect or has a budget."""
         if self.parent is not None:
-            return self.parent.execution.clerk
-        if self._clerk is None:
-            clerk: Clerk = vars(self).setdefault("_clerk", Clerk(self, is_new=True))
+            return self.parent.flow.effect_log
+        if self._effect_log is None:
+            effect_log: EffectLog = vars(self).setdefault(
+                "_effect_log", EffectLog(self, is_new=True)
+            )
             if "machine" in vars(self):
-                self.machine.ending.book = clerk.book
-            return clerk
-        return self._clerk
+                self.machine.termination.effect_state = effect_log.state
+            return effect_log
+        return self._effect_log
 
     @property
-    def has_clerk(self) -> bool:
-        return self._clerk is not None if self.parent is None else self.parent.execution.has_clerk
+    def has_effect_log(self) -> bool:
+        return (
+            self._effect_log is not None if self.parent is None else self.parent.flow.has_effect_log
+        )
 
     @property
     def must_cancel(self) -> bool:
-        is_exposed = self.has_clerk and not self.is_shielded
-        return is_exposed and self.clerk.book.cancellation is not None
+        is_exposed = self.has_effect_log and not self.is_shielded
+        return is_exposed and self.effect_log.state.cancellation is not None
 
     @property
     def is_task_call(self) -> bool:
-        return self.call.scope.rpartition("|")[2].startswith(CALL_MARK)
+        return self.options.scope.rpartition("|")[2].startswith(CALL_MARK)
 
     @property
     def ns(self) -> tuple[str, ...]:
@@ -154,15 +160,15 @@ class Execution:
         if self.parent is None:
             return ()
         if self.is_task_call:
-            return self.parent.execution.ns
-        return tuple(it for it in self.call.scope.split("|") if not it.startswith(CALL_MARK))
+            return self.parent.flow.ns
+        return tuple(it for it in self.options.scope.split("|") if not it.startswith(CALL_MARK))
 
     @property
     def step(self) -> int:
         """The step that its tasks belong to. A DAG has that of the task around it."""
-        if isinstance(self.machine.rule, StepRule):
+        if isinstance(self.machine.rule, SuperstepRule):
             return self.machine.rule.step + 1
-        return 0 if self.parent is None else self.parent.execution.step
+        return 0 if self.parent is None else self.parent.flow.step
 
     def label_of(self, task: TaskState) -> str:
         """The same after a migration has renamed it."""
@@ -172,17 +178,17 @@ class Execution:
         name = self.label_of(task) + task.node.role
         if self.recorder is not None:
             return task_id(self.recorder.reader.thread, self.recorder.epoch, name)
-        return task_id(self.call.scope or self.run_id, self.step, name)
+        return task_id(self.options.scope or self.run_id, self.step, name)
 
     def site_of(self, task: TaskState) -> tuple[str, ...]:
         rule = self.machine.rule
-        turn = rule.step - rule.edits if isinstance(rule, StepRule) else ""
-        outer = () if self.parent is None else (*self.parent.site, self.call.suffix)
+        turn = rule.step - rule.edits if isinstance(rule, SuperstepRule) else ""
+        outer = () if self.parent is None else (*self.parent.site, self.options.suffix)
         return (*outer, f"{self.label_of(task)}@{turn}")
 
-    def places(self) -> list[Place]:
+    def places(self) -> list[CheckpointRef]:
         """Where each recorded flow stands, from the run's own down to this one."""
-        outer = [] if self.parent is None else self.parent.execution.places()
+        outer = [] if self.parent is None else self.parent.flow.places()
         recorder = self.recorder
         return outer if recorder is None else [*outer, (recorder.scope, recorder.epoch)]
 
@@ -196,7 +202,7 @@ class Execution:
         if self.is_abandoned or (self.parent is not None and self.parent.is_dropped):
             self.keep_only_results()
         if self.machine.meter is not None and self.machine.events:
-            self.clerk.record_use(self.machine.meter, self.now())
+            self.effect_log.record_use(self.machine.meter, self.now())
         self.recorder.commit(self, only_stage)
 
     def keep_only_results(self) -> None:
@@ -230,15 +236,15 @@ class Execution:
                     self._mail_due = 0.0
         else:
             outcome.fail(attempt)
-        if self.narrator is not None:
-            self.narrator.settled(attempt)
+        if self.emitter is not None:
+            self.emitter.settled(attempt)
         if self.observer is not None:
             self.observer.settled(attempt)
 
     def wake_due(self) -> None:
         """On a resume, wake the tasks that have an answer or wait for none."""
         machine, questions = self.machine, self.desk.questions
-        wakes_all = self.call.asks_again and isinstance(machine.rule, StepRule)
+        wakes_all = self.options.asks_again and isinstance(machine.rule, SuperstepRule)
         for task in list(machine.waiting) if machine.active else ():
             is_answered = any(questions.is_closed(id) for id, _, _ in task.questions)
             if not task.questions and self.host.is_in_doubt(task):
@@ -326,15 +332,15 @@ class Execution:
         if self.wake is not None:
             self.wake()
 
-    def _take_over(self, earlier: Execution) -> None:
+    def _take_over(self, earlier: FlowContext) -> None:
         assert self.recorder is not None and earlier.recorder is not None
         self.machine, self.learned = earlier.machine, earlier.learned
-        self.machine.setup = self.machine.setup._replace(host=self.host)
+        self.machine.config = self.machine.config._replace(host=self.host)
         self.first_names, self.recorder.epoch = earlier.first_names, earlier.recorder.epoch
         self.desk.take_over(earlier.desk)
 
     def _inherit(self, parent: Attempt) -> None:
-        outer = parent.execution
+        outer = parent.flow
         self.clock, self.now, self.is_closing = outer.clock, outer.now, outer.is_closing
         self.is_shielded = outer.is_shielded or parent.task.is_shielded
         self.is_watched = parent.is_watched
@@ -342,18 +348,23 @@ class Execution:
 
     def _meter(self, plan: Plan) -> Meter | None:
         parent = self.parent
-        is_inherited = parent is not None and parent.execution.machine.meter is not None
+        is_inherited = parent is not None and parent.flow.machine.meter is not None
         if plan.budget is None and not is_inherited:
             return None
-        return self.clerk.meter(self, plan.name, plan.budget)
+        return self.effect_log.meter(self, plan.name, plan.budget)
 
-    def _setup(self, plan: Plan) -> Setup:
-        call, config, parent, control = self.call, self.config, self.parent, self.call.control
+    def _setup(self, plan: Plan) -> MachineConfig:
+        options, config, parent, control = (
+            self.options,
+            self.config,
+            self.parent,
+            self.options.control,
+        )
         metadata = None
         if self.codec is not None and (scalars := checkpoint_metadata(config)):
             metadata = self.codec.store(scalars, "the config")
         slots = config.get("max_concurrency", plan.max_concurrency)
-        return Setup(
+        return MachineConfig(
             slots,
             config.get("recursion_limit", DEFAULT_STEP_LIMIT),
             describe,
@@ -361,18 +372,18 @@ class Execution:
             None if self.recorder is None else self.recorder.ledger,
             metadata,
             "" if parent is None else f"{parent.path}/",
-            call.before,
-            call.after,
+            options.before,
+            options.after,
             None if control is None else lambda: control.drain_requested,
-            () if parent is None else parent.execution.places(),
-            call.durability == "exit",
+            () if parent is None else parent.flow.places(),
+            options.durability == "exit",
             None if "max_concurrency" in config else self.needs_no_thread,
             self.host,
             ranker(self, plan, slots),
         )
 
     def needs_no_thread(self, task: TaskState) -> bool:
-        return task.node.run is None or (self.call.is_async and task.node.arun is not None)
+        return task.node.run is None or (self.options.is_async and task.node.arun is not None)
 
 
 def is_in_a_task_call(scope: str) -> bool:

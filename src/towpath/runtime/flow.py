@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from towpath.core.plan import Plan
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening.nested import session_inside
 from towpath.runtime.opening.session import Session
-from towpath.runtime.options import Call
-from towpath.runtime.streaming.emitter import Narrator
-from towpath.runtime.streaming.subscription import StreamModes, Tap
+from towpath.runtime.options import RunOptions
+from towpath.runtime.streaming.emitter import StreamEmitter
+from towpath.runtime.streaming.subscription import StreamModes, Subscription
 from towpath.runtime.task_config import TaskConfig, current_attempt, is_in_tracing_block
 from towpath.runtime.tasks.attempt import Attempt
 
@@ -30,10 +30,10 @@ class Flow(ABC):
 
     def invoke(self, input: Any = None, config: AnyConfig = None) -> Any:
         """Run it to the end, and give its result or raise the failed task's own exception."""
-        return sync_driver.run(self._called(input, self._call(config))).outcome()
+        return sync_driver.run(self._called(input, self._options(config))).outcome()
 
     async def ainvoke(self, input: Any = None, config: AnyConfig = None) -> Any:
-        return await arun(self._called(input, self._call(config)))
+        return await arun(self._called(input, self._options(config)))
 
     def stream(
         self,
@@ -45,9 +45,9 @@ class Flow(ABC):
         version: str = "v1",
     ) -> Iterator[Any]:
         """Run it as far as it is read. Closing the stream stops the run."""
-        call = self._call(config)
-        call.listen(Tap(stream_mode, (), subgraphs, version))
-        yield from sync_driver.stream(self._called(input, call))
+        options = self._options(config)
+        options.listen(Subscription(stream_mode, (), subgraphs, version))
+        yield from sync_driver.stream(self._called(input, options))
 
     def astream(
         self,
@@ -61,9 +61,9 @@ class Flow(ABC):
         from towpath.runtime.drivers import async_driver
 
         def session() -> Session:
-            call = self._call(config)
-            call.listen(Tap(stream_mode, (), subgraphs, version))
-            return self._called(input, call)
+            options = self._options(config)
+            options.listen(Subscription(stream_mode, (), subgraphs, version))
+            return self._called(input, options)
 
         return async_driver.stream(session)
 
@@ -98,19 +98,21 @@ class Flow(ABC):
         inner = {name: flow._outline(depth - 1) for name, flow in nested}
         return self._plan.shape() | {"nested": inner}
 
-    def _call(self, config: AnyConfig) -> Call:
-        return self._call_in(calling_attempt(config), config)
+    def _options(self, config: AnyConfig) -> RunOptions:
+        return self._options_in(calling_attempt(config), config)
 
-    def _call_in(self, parent: Attempt | None, config: AnyConfig) -> Call:
-        return Call.within(parent, Narrator, config)
+    def _options_in(self, parent: Attempt | None, config: AnyConfig) -> RunOptions:
+        return RunOptions.within(parent, StreamEmitter, config)
 
-    def _called(self, input: Any, call: Call, is_by_code: bool = True) -> Session:
-        return traced(self._session(input, call, is_by_code), self.name, input)
+    def _called(self, input: Any, options: RunOptions, is_by_code: bool = True) -> Session:
+        return traced(self._session(input, options, is_by_code), self.name, input)
 
-    def _session(self, input: Any, call: Call, is_by_code: bool) -> Session:
+    def _session(self, input: Any, options: RunOptions, is_by_code: bool) -> Session:
         plan = self._plan
-        tells_by_input = is_by_code and not isinstance(plan, StepPlan)
-        return session_inside(plan, plan.check_input(input), call, None if tells_by_input else "")
+        tells_by_input = is_by_code and not isinstance(plan, SuperstepPlan)
+        return session_inside(
+            plan, plan.check_input(input), options, None if tells_by_input else ""
+        )
 
 
 def calling_attempt(config: AnyConfig = None) -> Attempt | None:
@@ -122,19 +124,19 @@ def calling_attempt(config: AnyConfig = None) -> Attempt | None:
 
 
 def traced(session: Session, name: str, input: Any) -> Session:
-    if "callbacks" in session.call.config or is_in_tracing_block():
+    if "callbacks" in session.options.config or is_in_tracing_block():
         from towpath.runtime.tracing import Trace
 
-        session.call.trace = Trace(session.call, name, input)
+        session.options.trace = Trace(session.options, name, input)
     return session
 
 
 def run_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
-    return sync_driver.run(flow._called(input, flow._call_in(parent, None), False)).outcome()
+    return sync_driver.run(flow._called(input, flow._options_in(parent, None), False)).outcome()
 
 
 async def arun_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
-    return await arun(flow._called(input, flow._call_in(parent, None), False))
+    return await arun(flow._called(input, flow._options_in(parent, None), False))
 
 
 async def arun(session: Session) -> Any:

@@ -30,7 +30,7 @@ def _call_handlers_and_keep(self: logging.Logger, record: logging.LogRecord) -> 
     if (attempt := current_attempt.get()) is None:
         return _call_handlers(self, record)
     vars(record).update(
-        towpath_run=attempt.execution.run_id,
+        towpath_run=attempt.flow.run_id,
         towpath_task=attempt.path,
         towpath_attempt=attempt.task.attempt,
     )
@@ -41,7 +41,7 @@ def _call_handlers_and_keep(self: logging.Logger, record: logging.LogRecord) -> 
 
 
 def _keep(attempt: Attempt, record: logging.LogRecord) -> None:
-    root = attempt.holders()[-1].execution
+    root = attempt.holders()[-1].flow
     root = getattr(root, "root", root)  # A compensation's lines are its run's.
     if (
         root.recorder is None

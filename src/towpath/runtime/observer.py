@@ -17,7 +17,7 @@ from towpath.runtime.tasks.outcome import HandedBack, questions_of
 from towpath.system.diagnostics import describe
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
     from towpath.telemetry.metrics import ProcessMetrics
     from towpath.telemetry.spans import Span
 
@@ -25,7 +25,7 @@ metrics: ProcessMetrics | None = None
 """Set by `enable_metrics`."""
 
 
-def observer_for(root: Execution) -> Observer | None:
+def observer_for(root: FlowContext) -> Observer | None:
     wants_spans = has_spans()
     if (metrics is None and not wants_spans) or root.machine.ended:
         return None
@@ -40,7 +40,7 @@ def has_spans() -> bool:
     return spans.are_wanted()
 
 
-def note_span(root: Execution) -> None:
+def note_span(root: FlowContext) -> None:
     """Keep the present span's id with the run, for its next span to link to."""
     from towpath.telemetry.spans import present_id
 
@@ -51,19 +51,19 @@ def note_span(root: Execution) -> None:
 class Observer:
     """Of a run, from when this process takes it up until it ends, waits or is stopped."""
 
-    def __init__(self, root: Execution, wants_spans: bool) -> None:
+    def __init__(self, root: FlowContext, wants_spans: bool) -> None:
         self._root = root
         self.metrics = metrics
         self.span: Span | None = root.context.run(self._begin_span) if wants_spans else None
 
-    def watch(self, execution: Execution) -> None:
-        execution.observer, execution.new_attempt = (
+    def watch(self, flow: FlowContext) -> None:
+        flow.observer, flow.new_attempt = (
             self,
-            _observed(cast("Any", execution.new_attempt)),
+            _observed(cast("Any", flow.new_attempt)),
         )
-        if self.span is not None and execution.parent is None:
-            execution.context.run(self.span.enter)
-            execution.context.run(note_span, execution)
+        if self.span is not None and flow.parent is None:
+            flow.context.run(self.span.enter)
+            flow.context.run(note_span, flow)
 
     def settled(self, attempt: Attempt) -> None:
         status = attempt.task.status
@@ -121,16 +121,16 @@ class _Observed(Attempt):
             self._leave()
 
     def _enter(self) -> None:
-        observer = self.execution.observer
+        observer = self.flow.observer
         assert observer is not None
         if observer.metrics is not None and _is_task(self):
             observer.metrics.active.inc()
-        is_undoing = self.execution.is_closing and bool(self.task.node.alias)
+        is_undoing = self.flow.is_closing and bool(self.task.node.alias)
         if observer.span is not None and (is_undoing or _is_task(self)):
             from towpath.telemetry.spans import Span
 
             name = f"closing {self.task.node.alias}" if is_undoing else without_items(self.path)
-            facts = {"run.id": self.execution.run_id, "task.name": self.path}
+            facts = {"run.id": self.flow.run_id, "task.name": self.path}
             facts_of_attempt = {
                 "task.attempt": self.task.attempt,
                 "task.stand_in": self.task.node.role or None,
@@ -140,7 +140,7 @@ class _Observed(Attempt):
             self.on_cancel(self._cut_span_short)  # Its thread may never return.
 
     def _leave(self) -> None:
-        observer = self.execution.observer
+        observer = self.flow.observer
         if observer is not None and observer.metrics is not None and _is_task(self):
             observer.metrics.active.dec()
         if self._span is None:
@@ -168,4 +168,4 @@ def _observed(kind: Any) -> type[Attempt]:
 
 
 def _is_task(attempt: Attempt) -> bool:
-    return attempt.task.node.name != START and not attempt.execution.is_closing
+    return attempt.task.node.name != START and not attempt.flow.is_closing

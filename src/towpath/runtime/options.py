@@ -10,8 +10,8 @@ from towpath.runtime.config import Config, read_config
 from towpath.runtime.task_config import ambient_config, without_token_handlers
 
 if TYPE_CHECKING:
-    from towpath.runtime.streaming.emitter import Narrator
-    from towpath.runtime.streaming.subscription import Tap
+    from towpath.runtime.streaming.emitter import StreamEmitter
+    from towpath.runtime.streaming.subscription import Subscription
     from towpath.runtime.tasks.attempt import Attempt
     from towpath.runtime.tracing import Trace
 
@@ -33,9 +33,9 @@ class RunControl:
 
 
 @dataclass(slots=True)
-class Call:
+class RunOptions:
     config: Config
-    narrator: type[Narrator]
+    emitter: type[StreamEmitter]
     parent: Attempt | None = None
     is_async: bool = False
     context: Any = None
@@ -47,24 +47,28 @@ class Call:
     before: Collection[str] = ()
     after: Collection[str] = ()
     output_keys: str | Sequence[str] | None = None
-    tap: Tap | None = None  # This call's own reader.
-    taps: tuple[Tap, ...] = ()  # That, and those of the flows around it that want its chunks.
+    subscription: Subscription | None = None  # This call's own reader.
+    subscriptions: tuple[
+        Subscription, ...
+    ] = ()  # That, and those of the flows around it that want its chunks.
     trace: Trace | None = None
     scope: str = ""
     suffix: str = ""  # What tells it from its task's other calls.
     step_timeout: float | None = None
-    patience: float | None = None  # Under an engine: the longest delay of a retry to stay for.
+    max_inline_wait: float | None = (
+        None  # Under an engine: the longest delay of a retry to stay for.
+    )
     scheduled_at: float | None = None
     is_unattended: bool = False  # A worker has taken it up, and no person.
-    is_relayed: bool = False  # The journal keeps its tokens and custom chunks, for a server.
+    persists_stream: bool = False  # The journal keeps its tokens and custom chunks, for a server.
 
     @classmethod
     def within(
         cls,
         parent: Attempt | None,
-        narrator: type[Narrator],
+        emitter: type[StreamEmitter],
         *configs: Mapping[str, Any] | None,
-    ) -> Call:
+    ) -> RunOptions:
         """Each of the `configs` overrides those before it, and all override the surroundings'."""
         config = read_config(ambient_config(), None if parent is None else parent.config_to_pass())
         for each in configs:
@@ -72,16 +76,18 @@ class Call:
                 config = read_config(each, config)
         if "callbacks" in config:
             without_token_handlers(config)
-        call = cls(config, narrator, parent)
+        options = cls(config, emitter, parent)
         if parent is not None:
-            outer = parent.execution.call
-            call.context, call.store, call.cache = outer.context, outer.store, outer.cache
-            call.control, call.durability = outer.control, outer.durability
-            call.asks_again, call.patience = outer.asks_again, outer.patience
-            call.scheduled_at, call.is_unattended = outer.scheduled_at, outer.is_unattended
-            call.is_relayed = outer.is_relayed
-            call.taps = tuple(tap for tap in outer.taps if tap.subgraphs)
-        return call
+            outer = parent.flow.options
+            options.context, options.store, options.cache = outer.context, outer.store, outer.cache
+            options.control, options.durability = outer.control, outer.durability
+            options.asks_again, options.max_inline_wait = outer.asks_again, outer.max_inline_wait
+            options.scheduled_at, options.is_unattended = outer.scheduled_at, outer.is_unattended
+            options.persists_stream = outer.persists_stream
+            options.subscriptions = tuple(
+                subscription for subscription in outer.subscriptions if subscription.subgraphs
+            )
+        return options
 
-    def listen(self, tap: Tap) -> None:
-        self.tap, self.taps = tap, (*self.taps, tap)
+    def listen(self, subscription: Subscription) -> None:
+        self.subscription, self.subscriptions = subscription, (*self.subscriptions, subscription)

@@ -15,7 +15,7 @@ from towpath.core.events import (
 from towpath.core.state.effects import IN_DOUBT, EffectRecord, EffectStatus
 from towpath.core.values import Stored
 from towpath.journal.codec.decoding import decode_exactly
-from towpath.journal.log.effects import BookWriter
+from towpath.journal.log.effects import EffectLogWriter
 
 _E = EffectStatus
 
@@ -25,11 +25,11 @@ class Cancel(NamedTuple):
     by: str | None
     reason: str | None
 
-    def apply(self, books: BookWriter, is_idle: bool) -> bool:
+    def apply(self, effect_log: EffectLogWriter, is_idle: bool) -> bool:
         """Gives whether anything was recorded. `is_idle` says that no process runs the run."""
-        is_first = books.book.cancellation is None
+        is_first = effect_log.state.cancellation is None
         if is_first:
-            books.record(CancelRequested(self.by, self.reason))
+            effect_log.record(CancelRequested(self.by, self.reason))
         return is_first
 
 
@@ -40,15 +40,15 @@ class Resolve(NamedTuple):
     result: bytes
     by: str | None
 
-    def apply(self, books: BookWriter, is_idle: bool) -> bool:
-        record = books.book.effects[self.key]
+    def apply(self, effect_log: EffectLogWriter, is_idle: bool) -> bool:
+        record = effect_log.state.effects[self.key]
         if not is_resolvable(record, is_idle):
             return False
         if record.status not in IN_DOUBT:
             if self.done:
-                books.record(CompensationCompleted(self.key, RESOLVED, self.by))
+                effect_log.record(CompensationCompleted(self.key, RESOLVED, self.by))
             return True
-        if books.learn_from_others(record):
+        if effect_log.learn_from_others(record):
             return True
         event: EffectEvent = EffectFailed(self.key, None, RESOLVED, self.by)
         if self.done:
@@ -56,13 +56,15 @@ class Resolve(NamedTuple):
                 self.key, Stored(self.result, decode_exactly), RESOLVED, self.by
             )
         # Other runs may have met the same doubt, and this settles it for them too.
-        while record.intent.is_business and (row := books.shared_row(self.key)) is not None:
+        while record.intent.is_business and (row := effect_log.shared_row(self.key)) is not None:
             if row.status not in IN_DOUBT:
                 break
             status, result = (_E.COMPLETED, self.result) if self.done else (_E.FAILED, None)
-            if books.claim([event], row._replace(status=status.value, result=result, run=self.run)):
+            if effect_log.claim(
+                [event], row._replace(status=status.value, result=result, run=self.run)
+            ):
                 return True
-        books.record(event, tells_others=False)
+        effect_log.record(event, tells_others=False)
         return True
 
 

@@ -13,7 +13,7 @@ from towpath.common.imports import if_imported
 from towpath.runtime.config import Config
 
 if TYPE_CHECKING:
-    from towpath.runtime.options import Call
+    from towpath.runtime.options import RunOptions
     from towpath.runtime.tasks.attempt import Attempt
 
 TAG_NOSTREAM = "nostream"
@@ -37,7 +37,7 @@ def task_config(attempt: Attempt) -> TaskConfig:
     config.attempt = attempt
     config["metadata"] = task_metadata(attempt)
     config["configurable"] = config["configurable"] | {
-        "checkpoint_map": attempt.execution.checkpoint_map(),
+        "checkpoint_map": attempt.flow.checkpoint_map(),
         "checkpoint_id": None,
         "checkpoint_ns": attempt.scope,
     }
@@ -56,23 +56,25 @@ def task_config(attempt: Attempt) -> TaskConfig:
 
 
 def wants_tokens(attempt: Attempt) -> bool:
-    call = attempt.execution.call
-    return call.is_relayed or any("messages" in tap.modes for tap in call.taps)
+    options = attempt.flow.options
+    return options.persists_stream or any(
+        "messages" in subscription.modes for subscription in options.subscriptions
+    )
 
 
-def call_metadata(call: Call) -> dict[str, Any]:
-    metadata, configurable = dict(call.config["metadata"]), call.config["configurable"]
+def call_metadata(options: RunOptions) -> dict[str, Any]:
+    metadata, configurable = dict(options.config["metadata"]), options.config["configurable"]
     if "thread_id" in configurable:
         metadata["thread_id"] = configurable["thread_id"]
-    if call.parent is not None:
-        metadata["checkpoint_ns"] = call.scope
+    if options.parent is not None:
+        metadata["checkpoint_ns"] = options.scope
     return metadata
 
 
 def task_metadata(attempt: Attempt) -> dict[str, Any]:
-    execution, task = attempt.execution, attempt.task
-    metadata = call_metadata(execution.call) | {
-        "langgraph_step": execution.step,
+    flow, task = attempt.flow, attempt.task
+    metadata = call_metadata(flow.options) | {
+        "langgraph_step": flow.step,
         "langgraph_node": task.node.title,
         "langgraph_triggers": task.triggers,
         "langgraph_path": task.pregel_path,

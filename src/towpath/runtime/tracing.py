@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from towpath.core.errors import Cancelled, GraphBubbleUp
 from towpath.core.superstep.commands import START
-from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.task_config import TAG_HIDDEN, call_metadata, task_metadata
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
@@ -22,20 +22,20 @@ with needing("langchain-core", "A call with callbacks"):
     )
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
-    from towpath.runtime.options import Call
+    from towpath.runtime.context import FlowContext
+    from towpath.runtime.options import RunOptions
 
 
 class Trace:
-    def __init__(self, call: Call, name: str, input: Any) -> None:
-        self._call = call
-        self._name = call.config.get("run_name") or name
+    def __init__(self, options: RunOptions, name: str, input: Any) -> None:
+        self._options = options
+        self._name = options.config.get("run_name") or name
         self._input = input
         self.run: Any = None
 
-    def start(self) -> Steps[None]:
-        config: Any = self._call.config | {"metadata": call_metadata(self._call)}
-        if self._call.is_async:
+    def start(self) -> MaybeAsync[None]:
+        config: Any = self._options.config | {"metadata": call_metadata(self._options)}
+        if self._options.is_async:
             manager: Any = get_async_callback_manager_for_config(config)
         else:
             manager = get_callback_manager_for_config(config)
@@ -44,28 +44,28 @@ class Trace:
 
     def continued(self, holder: Attempt) -> Trace:
         """For a `@task` call, which is no run of its own, but a task under the one that calls."""
-        trace = _Continued(self._call, self._name, None)
+        trace = _Continued(self._options, self._name, None)
         trace.run = holder.span
         return trace
 
-    def end(self, execution: Execution) -> Steps[None]:
+    def end(self, flow: FlowContext) -> MaybeAsync[None]:
         try:
-            result, _ = execution.ending()
+            result, _ = flow.ending()
         except (Exception, GraphBubbleUp, Cancelled) as error:
             yield from self.fail(error)
         else:
             yield self.run.on_chain_end(result)
 
-    def fail(self, error: BaseException) -> Steps[None]:
+    def fail(self, error: BaseException) -> MaybeAsync[None]:
         if self.run is not None:
             yield self.run.on_chain_error(error)
 
 
 class _Continued(Trace):
-    def end(self, execution: Execution) -> Steps[None]:
+    def end(self, flow: FlowContext) -> MaybeAsync[None]:
         yield None
 
-    def fail(self, error: BaseException) -> Steps[None]:
+    def fail(self, error: BaseException) -> MaybeAsync[None]:
         yield None
 
 
@@ -86,22 +86,22 @@ class TracedAttempt(Attempt):
         except BaseException as error:
             self.error = error
 
-    def _start(self) -> Steps[None]:
-        execution, task = self.execution, self.task
-        assert execution.call.trace is not None and execution.narrator is not None
-        manager = execution.call.trace.run.get_child(f"graph:step:{execution.step}")
+    def _start(self) -> MaybeAsync[None]:
+        flow, task = self.flow, self.task
+        assert flow.options.trace is not None and flow.emitter is not None
+        manager = flow.options.trace.run.get_child(f"graph:step:{flow.step}")
         manager.add_metadata(task_metadata(self))
         if task.node.name == START:
             manager.add_tags([TAG_HIDDEN], inherit=False)
-        input = self._processed("process_inputs", execution.narrator.input_of(task))
+        input = self._processed("process_inputs", flow.emitter.input_of(task))
         self.span = yield manager.on_chain_start(None, input, name=task.node.title)
 
-    def _end(self) -> Steps[None]:
-        assert self.execution.narrator is not None
+    def _end(self) -> MaybeAsync[None]:
+        assert self.flow.emitter is not None
         if self.error is not None:
             yield self.span.on_chain_error(self.error)
             return
-        output = self.execution.narrator.output_of(self)
+        output = self.flow.emitter.output_of(self)
         for handler in self.span.handlers:
             if hasattr(handler, "tap_output_iter"):  # So `astream_events` has the task's chunk.
                 list(handler.tap_output_iter(self.span.run_id, iter([output])))
@@ -112,7 +112,9 @@ class TracedAttempt(Attempt):
         return payload if process is None else process(payload)
 
 
-def traced_call(attempt: Attempt, name: str, call: Callable[[Any], Any], input: Any) -> Steps[Any]:
+def traced_call(
+    attempt: Attempt, name: str, call: Callable[[Any], Any], input: Any
+) -> MaybeAsync[Any]:
     span = yield attempt.span.get_child("seq:step:3").on_chain_start(None, input, name=name)
     try:
         output = yield call(input)

@@ -69,7 +69,7 @@ def who(request: Request, action: models.Action | None) -> str:
 def list_flows(engine: OwnEngine) -> Response:
     """The flows that this server has, and those that have runs in its journal."""
     at_hand = flows_at_hand(engine)
-    names = sorted({*at_hand, *(it.flow for it in engine._keeper.journal.census())})
+    names = sorted({*at_hand, *(it.flow for it in engine._leases.journal.census())})
     return as_json(
         [
             {
@@ -105,7 +105,7 @@ def start_run(request: Request, engine: OwnEngine, body: models.Start) -> Respon
 def list_runs(engine: OwnEngine, wanted: Annotated[models.RunFilter, Query()]) -> Response:
     """The runs that match, newest first."""
     rows, cursor = page_of_runs(engine, wanted)
-    runs = [row_as_json(row, shown_status(engine._keeper, row)) for row in rows]
+    runs = [row_as_json(row, shown_status(engine._leases, row)) for row in rows]
     return as_json({"runs": runs, "next_cursor": cursor})
 
 
@@ -230,12 +230,12 @@ def resume_schedule(
 
 
 def _schedule(engine: Engine, name: str) -> ScheduleHandle:
-    return ScheduleHandle(engine, stored_schedule(engine._keeper.journal, name).name)
+    return ScheduleHandle(engine, stored_schedule(engine._leases.journal, name).name)
 
 
 def _summary(run: Run, status: int = 200) -> Response:
     row = run._row()
-    return as_json(row_as_json(row, shown_status(run._engine._keeper, row)), status)
+    return as_json(row_as_json(row, shown_status(run._engine._leases, row)), status)
 
 
 def _created(request: Request, run: Run) -> Response:

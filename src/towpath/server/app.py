@@ -62,7 +62,7 @@ def create_app(
         telemetry={"exclude": lambda scope: "/api/" not in scope["path"]},
     )
     app.state.engine, app.state.token = engine, token
-    app.state.feeds, app.state.followers = Feeds(engine._keeper.journal), Followers()
+    app.state.feeds, app.state.followers = Feeds(engine._leases.journal), Followers()
     for each in (api.router, router, list_pages.router, run_pages.router):
         app.include_router(each)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))

@@ -13,7 +13,7 @@ from towpath.server.models import RunFilter
 
 def page_of_runs(engine: Engine, wanted: RunFilter) -> tuple[list[RunRow], str | None]:
     """And the cursor of the next page. Runs that are added meanwhile shift nothing."""
-    journal = engine._keeper.journal
+    journal = engine._leases.journal
     if wanted.cursor is not None and not journal.runs(id=wanted.cursor):
         problem = "It is no page's, or its run has been pruned. Begin again without it."
         raise FieldError("cursor", InvalidInputError(problem))
@@ -34,7 +34,7 @@ def flows_at_hand(engine: Engine) -> dict[str, Flow]:
     """By name, each in its released version or else in its last."""
     flows = {name: engine._flows.exactly(name, version) for name, version in engine._flows.ids()}
     for name in flows:
-        release = release_of(engine._keeper.journal, name)
+        release = release_of(engine._leases.journal, name)
         if release is not None and release.stable in engine._flows.versions_of(name):
             flows[name] = engine._flows.exactly(name, release.stable)
     return flows

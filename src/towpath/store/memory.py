@@ -9,10 +9,10 @@ from typing import Any
 from towpath.core.errors import SerializationError
 from towpath.core.values import shallow_copy
 from towpath.store.base import IndexConfig, Namespace
-from towpath.store.shelf import Row, Shelf, prefixes_of
+from towpath.store.row_store import Row, RowStore, prefixes_of
 
 
-class InMemoryStore(Shelf):
+class InMemoryStore(RowStore):
     """A search lists items by namespace, in the order in which they were first put."""
 
     def __init__(self, *, index: IndexConfig | None = None) -> None:

@@ -19,7 +19,7 @@ from towpath.journal.backends.sqlite.connections import database_behind
 from towpath.journal.open import check_same_schema
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
 from towpath.store.offloading import to_thread
-from towpath.store.shelf import Row, Shelf, prefixes_of
+from towpath.store.row_store import Row, RowStore, prefixes_of
 
 _IS_LIVE = "(expires_at IS NULL OR expires_at > ?)"
 _PAGE = 256
@@ -55,7 +55,7 @@ class _Stored(NamedTuple):
         return Row(_unpacked(self.namespace), _text(self.name), self.value, vectors, *times)
 
 
-class _SqlStore(Shelf):
+class _SqlStore(RowStore):
     """A search lists the items that were put last first. An expired item is never given."""
 
     supports_ttl = True

@@ -167,7 +167,7 @@ def _trial(
 def _carry_through(
     engine: Engine, flow: Flow, input: Mapping[str, Any] | None, answers: Sequence[Any]
 ) -> Run:
-    run, clock = engine.run(flow, input, id="trial"), engine._keeper.journal.clock
+    run, clock = engine.run(flow, input, id="trial"), engine._leases.journal.clock
     assert isinstance(clock, Clock)
     while run.status is RunStatus.WAITING:
         given = sum(event.kind == "question_answered" for event in run.events())

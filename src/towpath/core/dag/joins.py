@@ -18,7 +18,7 @@ class Verdict(Enum):
     ABORT = auto()
 
 
-class Tally:
+class JoinCounter:
     # Defaults live on the class, because a run makes one of these for every task.
     reason = ""
     is_won = False

@@ -19,7 +19,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.dag.joins import Tally, Verdict
+from towpath.core.dag.joins import JoinCounter, Verdict
 from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
 from towpath.core.events import Pause
 from towpath.core.machine import BY_CANCEL, Machine
@@ -49,7 +49,7 @@ class DagRule:
         self._tasks = {name: TaskState(node) for name, node in plan.nodes.items()}
         self._items: dict[str, dict[int, TaskState]] = {}
         self._items_open: dict[str, int] = {}
-        self._tallies = {name: Tally(node) for name, node in plan.nodes.items()}
+        self._join_counters = {name: JoinCounter(node) for name, node in plan.nodes.items()}
         self._released: dict[str, set[str]] = {}
         self._news: deque[TaskState] = deque()
         self._given_up: list[TaskState] = []
@@ -100,17 +100,17 @@ class DagRule:
     def idle(self) -> None:
         nodes = self._plan.nodes
         blamed = [task for task in self._given_up if not self._is_forgiven(nodes[task.node.name])]
-        ending = self._machine.ending
+        termination = self._machine.termination
         if self._machine.is_held:
-            ending.pause(Pause.QUESTION)
+            termination.pause(Pause.QUESTION)
         elif self._machine.is_cancelling:
             for task in (task for task in blamed if task.is_shielded):
-                self._machine.setup.warn(f"Cleaning up after the cancel failed: {task.failure}")
-            ending.end(RunStatus.CANCELLED)
+                self._machine.config.warn(f"Cleaning up after the cancel failed: {task.failure}")
+            termination.end(RunStatus.CANCELLED)
         elif blamed:
-            ending.blame(blamed)
+            termination.blame(blamed)
         else:
-            ending.finish()
+            termination.finish()
 
     def begins_step(self, task: TaskState) -> bool:
         return not task.attempt
@@ -146,7 +146,7 @@ class DagRule:
             if node.join == "always" and tasks[name].status is COMPLETED:
                 retried = [each for each in node.upstream if tasks[each].status is PENDING]
                 if retried:
-                    self._machine.setup.warn(
+                    self._machine.config.warn(
                         f"Task {name!r} ran before the retry of {listing(retried)}, and finished "
                         "work does not run again. To have it follow them, start a new run."
                     )
@@ -156,13 +156,13 @@ class DagRule:
             task = self._news.popleft()
             node = self._plan.nodes[task.node.name]
             for dependent in node.downstream:
-                tally = self._tallies[dependent.name]
-                was_won = tally.is_won
-                verdict = tally.count(node, task)
-                if tally.is_won and not was_won:
-                    self._release(dependent, tally.losers)
+                counter = self._join_counters[dependent.name]
+                was_won = counter.is_won
+                verdict = counter.count(node, task)
+                if counter.is_won and not was_won:
+                    self._release(dependent, counter.losers)
                 if verdict is not None:
-                    self._decide(dependent, verdict, tally.reason)
+                    self._decide(dependent, verdict, counter.reason)
 
     def _decide(self, node: DagNode, verdict: Verdict, reason: str) -> None:
         if verdict is Verdict.START:
@@ -174,7 +174,7 @@ class DagRule:
         task = self._tasks[node.name]
         if task.status in SETTLED:
             return
-        passes = self._tallies[node.name].passes
+        passes = self._join_counters[node.name].passes
         results = [self._tasks[name].result if passes(name) else None for name in node.depends_on]
         try:
             if node.for_each is not None and not self._has_result(node, node.for_each):
@@ -198,7 +198,7 @@ class DagRule:
             self._news.append(task)
 
     def _has_result(self, node: DagNode, name: str) -> bool:
-        return self._tallies[node.name].passes(name) and self._tasks[name].status is COMPLETED
+        return self._join_counters[node.name].passes(name) and self._tasks[name].status is COMPLETED
 
     def _stop(self, node: DagNode, reason: str, collateral: bool = False) -> None:
         task = self._tasks[node.name]

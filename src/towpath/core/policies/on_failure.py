@@ -8,19 +8,19 @@ from towpath.core.plan import FALLBACK, HANDLER
 from towpath.core.policies.budget import Meter
 from towpath.core.policies.error_edges import target_for
 from towpath.core.policies.retry import is_fatal, retry_delay
-from towpath.core.rule import Setup
+from towpath.core.rule import MachineConfig
 from towpath.core.task import TaskState
 
 
-class Sequel(NamedTuple):
+class RetryDecision(NamedTuple):
     retry_at: float | None = None
     role: str = ""
     routed: str | None = None
 
 
 def after_failure(
-    task: TaskState, setup: Setup, meter: Meter | None, now: float, chance: float
-) -> Sequel:
+    task: TaskState, config: MachineConfig, meter: Meter | None, now: float, chance: float
+) -> RetryDecision:
     """If the budget stands in the way of a retry, that becomes the task's failure."""
     error, policies = task.error, task.node.retry
     assert error is not None and task.failure is not None
@@ -30,25 +30,25 @@ def after_failure(
         delay = retry_delay(policies, error, task.failures, chance)
         was_fatal = delay is None and bool(task.node.error_edges) and is_fatal(policies, error)
     except Exception as broken:
-        setup.warn(f"Task {task.label!r} is not retried, because its retry_on raised {broken!r}.")
+        config.warn(f"Task {task.label!r} is not retried, because its retry_on raised {broken!r}.")
         delay, was_fatal = None, True
     if delay is not None:
         spent = None if meter is None or task.is_unmetered else meter.take_retry(now + delay)
         if spent is None:
-            return Sequel(now + delay)
+            return RetryDecision(now + delay)
         spent.__cause__ = error
         error = task.error = spent
-        task.failure = setup.describe(spent, task.failure.task)
+        task.failure = config.describe(spent, task.failure.task)
     kind, role = task.failure.kind, task.node.role
     # A broken contract is a fault in the code, which a rescue would hide.
     if role == HANDLER or kind is FailureKind.CONTRACT or isinstance(error, ParentCommand):
-        return Sequel()
+        return RetryDecision()
     roles = [stand_in.role for stand_in in (task.main or task.node).stand_ins]
     may_loop = kind is FailureKind.BUDGET and (task.node.error_edges or HANDLER in roles)
     if may_loop and meter is not None and not meter.may_rescue(task.node.name):
-        return Sequel()
+        return RetryDecision()
     if FALLBACK in roles and not role:
-        return Sequel(now, FALLBACK)
+        return RetryDecision(now, FALLBACK)
     if (target := target_for(task.node.error_edges, error, kind, was_fatal)) is not None:
-        return Sequel(routed=target)
-    return Sequel(now, HANDLER) if HANDLER in roles else Sequel()
+        return RetryDecision(routed=target)
+    return RetryDecision(now, HANDLER) if HANDLER in roles else RetryDecision()

@@ -16,7 +16,6 @@ from typing import Any
 
 from towpath.core.events import (
     HANDED_OVER,
-    BookEvent,
     BudgetUsed,
     CancelRequested,
     CompensationCompleted,
@@ -26,6 +25,7 @@ from towpath.core.events import (
     EffectCompleted,
     EffectEvent,
     EffectFailed,
+    EffectLogEvent,
     EffectLost,
     EffectRedeclared,
     EffectStarted,
@@ -105,7 +105,7 @@ class EffectRecord:
         """Whether closing it has killed the process too often to be tried again."""
         return self.crashes >= CRASH_LIMIT
 
-    def is_loose(self, is_undoing: bool) -> bool:
+    def is_unresolved(self, is_undoing: bool) -> bool:
         """Whether the run may not end while it stands so."""
         must_undo = is_undoing and self.intent.can_undo
         if self.status is _E.UNKNOWN and self.intent.is_idempotent:
@@ -118,10 +118,10 @@ def idempotency_key(key: str, generation: int) -> str:
     return key if generation == 1 else f"{key}~{generation}"
 
 
-class Book:
+class EffectState:
     """A run's effects, cancellation and budgets, folded from the events that record them."""
 
-    def __init__(self, events: Iterable[BookEvent] = ()) -> None:
+    def __init__(self, events: Iterable[EffectLogEvent] = ()) -> None:
         self.effects: dict[str, EffectRecord] = {}  # Oldest first.
         self.in_doubt: dict[str, EffectRecord] = {}
         self.cancellation: CancelRequested | None = None
@@ -132,7 +132,7 @@ class Book:
         for event in events:
             self.add(event)
 
-    def add(self, event: BookEvent) -> None:
+    def add(self, event: EffectLogEvent) -> None:
         if isinstance(event, CancelRequested):
             self.cancellation = self.cancellation or event
         elif isinstance(event, BudgetUsed):
@@ -182,9 +182,9 @@ class Book:
         """Whether an effect of that task, or of one inside it, waits for a person."""
         return self._blocked_sites[tuple(site)] > 0
 
-    def loose_ends(self, is_undoing: bool) -> list[EffectRecord]:
+    def unresolved(self, is_undoing: bool) -> list[EffectRecord]:
         """Newest first."""
-        return [it for it in list(self.effects.values())[::-1] if it.is_loose(is_undoing)]
+        return [it for it in list(self.effects.values())[::-1] if it.is_unresolved(is_undoing)]
 
     def undone(self) -> list[EffectRecord]:
         """Those that the run can no longer build on."""

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from towpath.core.events import StepAmended, TaskReplaced
 from towpath.core.status import COMPLETED
 from towpath.core.superstep.results import Outcome, Sent, load_sends, sent_task, stored_sends
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
 from towpath.core.values import NOTHING
 
 
-def amend(rule: StepRule, outcome: Outcome) -> None:
+def amend(rule: SuperstepRule, outcome: Outcome) -> None:
     """Change the state that the present step reads, and add tasks to it. Those it has stay."""
     writes, names, sends, _ = outcome
-    plan, ledger = rule.plan, rule.machine.setup.ledger
+    plan, ledger = rule.plan, rule.machine.config.ledger
     assert ledger is not None
     state = rule.state = rule.shown_state = plan.merged(rule.state, [("the Command", writes)])
     by_edge = {task.node.name: task for task in rule.tasks if task.item is None}
@@ -29,7 +29,7 @@ def amend(rule: StepRule, outcome: Outcome) -> None:
     rule.machine.record(StepAmended(rule.step, changes, added, stored_sends(sends)))
 
 
-def copy_step(rule: StepRule, amendments: Sequence[StepAmended] = ()) -> None:
+def copy_step(rule: SuperstepRule, amendments: Sequence[StepAmended] = ()) -> None:
     """A new checkpoint like the restored one, so that its tasks run afresh."""
     assert rule.last_checkpoint is not None
     rule.check_nodes(rule.unknown)
@@ -39,7 +39,7 @@ def copy_step(rule: StepRule, amendments: Sequence[StepAmended] = ()) -> None:
     rule.last_step += 1
 
 
-def write_as(rule: StepRule, stand_ins: Sequence[tuple[TaskState, object]]) -> None:
+def write_as(rule: SuperstepRule, stand_ins: Sequence[tuple[TaskState, object]]) -> None:
     """End the step as if only these had run. Each comes with its result as it is stored."""
     pending = {(task.node.name, task.item) for task in rule.tasks if task.status is not COMPLETED}
     for task, stored in stand_ins:
@@ -51,7 +51,7 @@ def write_as(rule: StepRule, stand_ins: Sequence[tuple[TaskState, object]]) -> N
     rule.end_step([task for task, _ in stand_ins], "update")
 
 
-def write_in_place(rule: StepRule, writes: dict[str, object], sends: Sequence[Sent]) -> None:
+def write_in_place(rule: SuperstepRule, writes: dict[str, object], sends: Sequence[Sent]) -> None:
     """Change the state, and leave what comes next as it is."""
     rule.check_nodes(rule.unknown)
     rule.state = rule.shown_state = rule.plan.merged(rule.state, [("the update", writes)])
@@ -60,10 +60,10 @@ def write_in_place(rule: StepRule, writes: dict[str, object], sends: Sequence[Se
     rule.next_step("update", writes, names, sends, caught)
 
 
-def clear_step(rule: StepRule) -> None:
+def clear_step(rule: SuperstepRule) -> None:
     """End the step with the tasks that have finished, and drop the others."""
     done = [task for task in rule.tasks if task.status is COMPLETED]
     due = [task.node.name for task in rule.tasks if task.item is None]
-    rule.frontier.begun(set(due))
+    rule.pending_joins.begun(set(due))
     rule.ran, rule.tasks, rule.unknown = due or rule.ran, [], ()
     rule.end_step(done, "update")

@@ -10,11 +10,11 @@ from towpath.core.events import Caught
 from towpath.core.policies.error_edges import targets_on_cancel
 from towpath.core.rule import Host
 from towpath.core.status import COMPLETED, RunStatus
-from towpath.core.superstep.joins import Frontier
+from towpath.core.superstep.joins import PendingJoins
 from towpath.core.task import TaskState
 
 if TYPE_CHECKING:
-    from towpath.core.superstep.rule import StepRule
+    from towpath.core.superstep.rule import SuperstepRule
 
 CANCEL = "cancel"
 """The source of the checkpoints before and after the step that cleans up."""
@@ -42,35 +42,37 @@ def as_stored(caught: Caught, host: Host) -> Caught:
     return node, failure, host.keep(error) if isinstance(error, Exception) else error
 
 
-def clean_up(rule: StepRule) -> None:
+def clean_up(rule: SuperstepRule) -> None:
     """All tasks have settled after a cancel. One more step may run, and no edge leads from it."""
     machine, tasks = rule.machine, rule.tasks
     has_cleaned = any(task.cleans_up for task in tasks)
     caught: list[tuple[str, Caught]] = []
     for task in (task for task in tasks if task.status is not COMPLETED):
         if has_cleaned:
-            machine.setup.warn(f"Cleaning up after the cancel failed: {task.failure}")
+            machine.config.warn(f"Cleaning up after the cancel failed: {task.failure}")
             continue
         error = RunCancelledError("The run was cancelled.")
-        cause = (task.node.name, machine.setup.describe(error, machine.path_of(task)), error)
+        cause = (task.node.name, machine.config.describe(error, machine.path_of(task)), error)
         caught += [(it, cause) for it in targets_on_cancel((task.main or task.node).error_edges)]
     if caught or has_cleaned:
         _keep_writes(rule, caught)
     if not caught:
-        machine.ending.end(RunStatus.CANCELLED)
+        machine.termination.end(RunStatus.CANCELLED)
     for task in rule.tasks if caught else ():
         machine.offer(task)
 
 
-def _keep_writes(rule: StepRule, caught: Sequence[tuple[str, Caught]]) -> None:
+def _keep_writes(rule: SuperstepRule, caught: Sequence[tuple[str, Caught]]) -> None:
     done = [(task.node.name, task.result[0]) for task in rule.tasks if task.status is COMPLETED]
     try:
         rule.state = rule.shown_state = rule.plan.merged(rule.state, done)
     except Exception as error:
-        rule.machine.setup.warn(f"The writes of the cancelled run's last step are dropped: {error}")
+        rule.machine.config.warn(
+            f"The writes of the cancelled run's last step are dropped: {error}"
+        )
         done = []
     written = {key: None for _, writes in done for key in writes}
-    rule.frontier, rule.input = Frontier(rule.plan), None
+    rule.pending_joins, rule.input = PendingJoins(rule.plan), None
     rule.next_step(CANCEL, written, sorted({target for target, _ in caught}), (), caught)
     if rule.watcher is not None:
         rule.watcher.stepped(written, rule.last_checkpoint)

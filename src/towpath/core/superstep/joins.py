@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from towpath.core.events import Checkpoint
 
 if TYPE_CHECKING:
-    from towpath.core.superstep.plan import StepPlan
+    from towpath.core.superstep.plan import SuperstepPlan
 
 
 class JoinEdge(NamedTuple):
@@ -16,8 +16,8 @@ class JoinEdge(NamedTuple):
     sources: tuple[str, ...]
 
 
-class Frontier:
-    def __init__(self, plan: StepPlan) -> None:
+class PendingJoins:
+    def __init__(self, plan: SuperstepPlan) -> None:
         self._plan = plan
         self._arrived: dict[JoinEdge, set[str]] = {}
         self.deferred: set[str] = set()

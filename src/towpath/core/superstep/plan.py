@@ -17,23 +17,23 @@ from towpath.core.superstep.channels import (
 )
 from towpath.core.superstep.commands import END, GOTO_KEY, START, Overwrite, Several
 from towpath.core.superstep.joins import JoinEdge
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import NOTHING
 
 _MAY_OVERWRITE = (dict, Overwrite)
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
-class StepNode(Node):
+class SuperstepNode(Node):
     edges: tuple[str, ...] = ()  # Sorted, and without END.
     body: Any = None  # What its `run` and `arun` are methods of.
 
 
 @dataclass(eq=False, kw_only=True)
-class StepPlan(Plan):
+class SuperstepPlan(Plan):
     rule_name = "steps"
 
-    nodes: dict[str, StepNode] = field(default_factory=dict)  # `entry` is one of them.
+    nodes: dict[str, SuperstepNode] = field(default_factory=dict)  # `entry` is one of them.
     targets: frozenset[str] = frozenset()  # What a router may choose.
     entry: str = START
     entry_has_work: bool = False  # Else it writes the input as it is, and need not be run.
@@ -62,8 +62,8 @@ class StepPlan(Plan):
         self.hides_keys = len(self.outputs) < len(self.channels)
         self._is_simple = all(type(it) is LastValue or key in self.reducers for key, it in channels)
 
-    def rule(self, machine: Machine) -> StepRule:
-        return StepRule(self, machine)
+    def rule(self, machine: Machine) -> SuperstepRule:
+        return SuperstepRule(self, machine)
 
     def shape(self) -> dict[str, Any]:
         shape = {"keys": list(self.channels), **self.input_shape, **self.outline}

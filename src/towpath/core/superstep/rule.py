@@ -20,13 +20,13 @@ from towpath.core.plan import HANDLER
 from towpath.core.status import COMPLETED, RUNNING, SETTLED, RunStatus
 from towpath.core.superstep.commands import START
 from towpath.core.superstep.error_steps import as_stored, clean_up, divert, mark_handlers
-from towpath.core.superstep.joins import Frontier
+from towpath.core.superstep.joins import PendingJoins
 from towpath.core.superstep.results import Sent, load_sends, load_writes, sent_task, stored_sends
 from towpath.core.task import TaskState
 from towpath.core.values import NOTHING, Stored, shallow_copy
 
 if TYPE_CHECKING:
-    from towpath.core.superstep.plan import StepPlan
+    from towpath.core.superstep.plan import SuperstepPlan
 
 
 class StepWatcher(Protocol):
@@ -40,7 +40,7 @@ class StepWatcher(Protocol):
         """The graph has come to a breakpoint."""
 
 
-class StepRule:
+class SuperstepRule:
     """A task's `input` is the state, its Send's argument if it has one, and whether it is alone."""
 
     watcher: StepWatcher | None = None
@@ -54,20 +54,20 @@ class StepRule:
     first_names: dict[str, str] | None = None  # Those of the restored step, for an edit to keep.
     _escape: Any = None
 
-    def __init__(self, plan: StepPlan, machine: Machine) -> None:
-        setup = machine.setup
+    def __init__(self, plan: SuperstepPlan, machine: Machine) -> None:
+        config = machine.config
         self.plan = plan
         self.machine = machine
         self.state = {key: empty() for key, empty in plan.empties.items()}
         self.tasks: list[TaskState] = []
-        self.frontier = Frontier(plan)
+        self.pending_joins = PendingJoins(plan)
         self.step = -2  # Of the last checkpoint. A thread's first has step -1.
-        self.last_step = setup.step_limit
-        self._ledger = setup.ledger
+        self.last_step = config.step_limit
+        self._ledger = config.ledger
         self._positions: dict[tuple[str, int | None], int] = {}
         self._failed: list[TaskState] = []
         self._is_plain = not (plan.joins or plan.deferred or plan.lapsing)
-        self._has_gates = bool(setup.before or setup.after or setup.is_draining)
+        self._has_gates = bool(config.before or config.after or config.is_draining)
 
     def restore(
         self, checkpoint: Checkpoint, state: dict[str, Any], amendments: Sequence[StepAmended]
@@ -75,8 +75,8 @@ class StepRule:
         self.state = self.shown_state = self.plan.in_order(self.state | state)
         self.last_checkpoint, self.step = checkpoint, checkpoint.step
         self.ran, self.input, self.edits = checkpoint.ran, checkpoint.input, checkpoint.edits
-        self.last_step = checkpoint.step + 2 + self.machine.setup.step_limit
-        self.frontier.restore(checkpoint)
+        self.last_step = checkpoint.step + 2 + self.machine.config.step_limit
+        self.pending_joins.restore(checkpoint)
         names = sorted({*checkpoint.next, *(name for it in amendments for name in it.next)})
         sends = [*checkpoint.sends, *(send for it in amendments for send in it.sends)]
         wanted = dict.fromkeys([*names, *(name for name, _ in sends), *checkpoint.deferred])
@@ -91,13 +91,13 @@ class StepRule:
         try:
             self.await_input(stored)
         except Exception as error:
-            self.machine.ending.collapse(error)
+            self.machine.termination.collapse(error)
         else:
             self._enter(input)
 
     def await_input(self, stored: dict[str, Stored] | None) -> None:
         """Drop all that was pending, and make the step in which the input is written."""
-        self.frontier, self.input, self.unknown = Frontier(self.plan), stored, ()
+        self.pending_joins, self.input, self.unknown = PendingJoins(self.plan), stored, ()
         lapsed = [key for key in self.plan.lapsing if key in self.state]
         self.state = {key: value for key, value in self.state.items() if key not in lapsed}
         self.next_step("input", [*self.state, *lapsed], (self.plan.entry,), ())
@@ -161,21 +161,21 @@ class StepRule:
         if machine.is_cancelling and not machine.is_held:
             clean_up(self)
         elif self._failed and not machine.is_cancelling:
-            machine.ending.blame(self._failed)
+            machine.termination.blame(self._failed)
         elif self._escape is not None:
             if machine.waiting:
-                machine.setup.warn(
+                machine.config.warn(
                     f"A Command to the parent has ended the graph, so the question of "
                     f"{listing(map(machine.path_of, machine.waiting))} is dropped."
                 )
-            machine.ending.end(RunStatus.SUCCEEDED)
+            machine.termination.end(RunStatus.SUCCEEDED)
         elif machine.is_held:
-            machine.ending.pause(Pause.QUESTION)
+            machine.termination.pause(Pause.QUESTION)
         else:
             try:
                 self._turn()
             except Exception as error:
-                machine.ending.collapse(error)
+                machine.termination.collapse(error)
 
     def result(self) -> Any:
         if self._escape is not None:
@@ -260,30 +260,30 @@ class StepRule:
         machine, ended = self.machine, self.tasks
         if ended:
             self.end_step(ended)
-        if self._has_gates and self._is_held(ended, machine.setup.after):
+        if self._has_gates and self._is_held(ended, machine.config.after):
             return
         if self.step >= self.last_step:
             raise GraphRecursionError(
-                f"Recursion limit of {machine.setup.step_limit} reached without hitting a stop "
+                f"Recursion limit of {machine.config.step_limit} reached without hitting a stop "
                 "condition. You can increase the limit by setting the `recursion_limit` "
                 "config key."
             )
         if not self.tasks:
             self._warn_of_loose_ends()
-            machine.ending.finish()
-        elif not (self._has_gates and self._is_held(self.tasks, machine.setup.before)):
+            machine.termination.finish()
+        elif not (self._has_gates and self._is_held(self.tasks, machine.config.before)):
             machine.spend(len(self.tasks))
             self._launch()
 
     def _launch(self) -> None:
         machine = self.machine
-        if self._has_gates and machine.setup.is_draining and machine.setup.is_draining():
-            machine.ending.pause(Pause.DRAINED)
+        if self._has_gates and machine.config.is_draining and machine.config.is_draining():
+            machine.termination.pause(Pause.DRAINED)
             return
         if self.watcher is not None:
             self.watcher.launching()
-        if len(self.tasks) > 1 and (is_free := machine.setup.is_free) is not None:
-            machine.slots = machine.setup.max_concurrency + sum(map(is_free, self.tasks))
+        if len(self.tasks) > 1 and (is_free := machine.config.is_free) is not None:
+            machine.slots = machine.config.max_concurrency + sum(map(is_free, self.tasks))
         for task in self.tasks:
             machine.offer(task)
 
@@ -293,8 +293,8 @@ class StepRule:
         if self.watcher is not None:
             self.watcher.held()
         # With nothing left to hold back, only a flow around this one has a reason to wait.
-        if self.tasks or self.machine.setup.prefix:
-            self.machine.ending.pause(Pause.BREAKPOINT)
+        if self.tasks or self.machine.config.prefix:
+            self.machine.termination.pause(Pause.BREAKPOINT)
         return not self.machine.active or self.machine.is_cancelling
 
     def _enter(self, input: dict[str, Any]) -> None:
@@ -328,10 +328,10 @@ class StepRule:
             state = {k: it for k, it in state.items() if k in written or k not in plan.lapsing}
         due = {task.node.name for task in self.tasks if task.item is None}
         if source == "loop":
-            self.frontier.begun(due)
-        owed = set() if source == "loop" else self.frontier.owed(due)
+            self.pending_joins.begun(due)
+        owed = set() if source == "loop" else self.pending_joins.owed(due)
         ran = {task.node.name for task in tasks if not task.routed and task.node.role != HANDLER}
-        names = self.frontier.after(ran, chosen, owed)
+        names = self.pending_joins.after(ran, chosen, owed)
         return state, written, names, sends
 
     def _checkpoint(
@@ -343,7 +343,7 @@ class StepRule:
         caught: Sequence[tuple[str, Caught]],
     ) -> None:
         assert self._ledger is not None
-        setup, frontier = self.machine.setup, self.frontier
+        config, pending_joins = self.machine.config, self.pending_joins
         whole, changes = self._ledger.changes(self.state, changed, len(self.tasks))
         checkpoint = Checkpoint(
             self.step,
@@ -352,14 +352,14 @@ class StepRule:
             changes,
             list(names),
             stored_sends(sends) if sends else (),
-            () if self._is_plain else frontier.joins(),
-            setup.metadata,
-            () if self._is_plain else sorted(frontier.deferred),
+            () if self._is_plain else pending_joins.joins(),
+            config.metadata,
+            () if self._is_plain else sorted(pending_joins.deferred),
             self.ran,
             self.input,
             list(changed) if whole and source != "input" else (),
-            setup.within,
-            setup.is_transient,
+            config.within,
+            config.is_transient,
             edits=self.edits,
         )
         if caught or source != "loop":
@@ -367,7 +367,7 @@ class StepRule:
             self.edits = self.step + 1 if source == "input" else self.edits
             checkpoint = checkpoint._replace(
                 edits=self.edits,
-                caught=[(target, as_stored(each, setup.host)) for target, each in caught],
+                caught=[(target, as_stored(each, config.host)) for target, each in caught],
                 first_names=self.first_names if source in ("update", "fork") else None,
             )
         if self.lineage is not None:
@@ -376,8 +376,8 @@ class StepRule:
         self.machine.record(checkpoint)
 
     def _warn_of_loose_ends(self) -> None:
-        warn = self.machine.setup.warn
-        for target, missing in self.frontier.starved():
+        warn = self.machine.config.warn
+        for target, missing in self.pending_joins.starved():
             warn(
                 f"Node {target!r} did not run: it waits for {listing(missing)}, which the "
                 "run never reached. To run it after whichever branches are taken, give each "

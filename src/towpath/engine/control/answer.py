@@ -21,7 +21,7 @@ from towpath.core.status import RunStatus
 from towpath.engine.read.view import RunView
 from towpath.engine.records import Question
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.leases import Keeper
+from towpath.journal.leases import LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, Journal, Lease, RunRow
@@ -53,10 +53,10 @@ def _described(id: str, questions: Questions) -> Question:
 
 
 def record_answer(
-    keeper: Keeper, view: RunView, run: RunRow, value: Any, wanted: str | None, by: str | None
+    leases: LeaseManager, view: RunView, run: RunRow, value: Any, wanted: str | None, by: str | None
 ) -> None:
     """If another process has the run, the answer is posted to it, and this waits for its word."""
-    journal, waits = keeper.journal, pauses()
+    journal, waits = leases.journal, pauses()
     reader = view.reader
     # A cancel queues a run that waits, so one that waits again has a question of its cleaning up.
     if run.status is RunStatus.QUEUED and _is_cancelled(view):
@@ -74,11 +74,11 @@ def record_answer(
     receipt, is_posted = os.urandom(8).hex(), False
     answer = QuestionAnswered(question.id, stored, by, receipt)
     try:
-        while (lease := keeper.acquire(run.thread, present_caller())) is None:
+        while (lease := leases.acquire(run.thread, present_caller())) is None:
             if not is_posted:
                 journal.post(run.thread, receipt, as_message(answer))
                 is_posted = True
-                keeper.ring(run.thread)
+                leases.ring(run.thread)
             scheduler().sleep(next(waits))
             if _is_recorded(view, run, answer):
                 return
@@ -86,15 +86,15 @@ def record_answer(
             if not _is_recorded(view, run, answer):
                 _record(journal, lease, run, answer)
         finally:
-            keeper.release(lease)
+            leases.release(lease)
     finally:
         if is_posted:
             journal.discard(receipt)
 
 
 def _is_cancelled(view: RunView) -> bool:
-    with view.book() as book:
-        return book.cancellation is not None
+    with view.effect_state() as effect_state:
+        return effect_state.cancellation is not None
 
 
 def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswered) -> None:

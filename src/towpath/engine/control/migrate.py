@@ -19,20 +19,20 @@ from towpath.core.migrations import after_migration, as_migrated
 from towpath.core.names import check_by
 from towpath.core.plan import Plan, names_in
 from towpath.core.status import RunStatus
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.values import Stored, are_equal
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.leases import Keeper
-from towpath.journal.log.effects import read_book
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import END_OF_THREAD, ROOT, RunRow, migrations_scope
 from towpath.journal.state.deltas import DROP, SET
-from towpath.journal.state.history import History, Step
+from towpath.journal.state.history import CheckpointRecord, History
 from towpath.runtime.effects.lookup import declared_effect
 from towpath.runtime.inputs.conversion import migrated_input
-from towpath.runtime.opening.compatibility import Standing, obstacles_in
+from towpath.runtime.opening.compatibility import ResumePoint, obstacles_in
 
 StateChange = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -40,7 +40,7 @@ StateChange = Callable[[dict[str, Any]], Mapping[str, Any]]
 def what_strands(reader: ThreadReader, run: RunRow, plan: Plan) -> list[str]:
     """Why this plan could not carry the run on, or could not undo its effects."""
     obstacles = obstacles_in(_standing(reader, run, plan), reader, run.id)
-    loose = (it.intent for it in read_book(reader, run.id).loose_ends(True))
+    loose = (it.intent for it in read_effect_state(reader, run.id).unresolved(True))
     intents = {(it.name, it.instance): it for it in loose}
     for intent in (it for it in intents.values() if it.can_undo or it.can_reconcile):
         try:
@@ -51,15 +51,15 @@ def what_strands(reader: ThreadReader, run: RunRow, plan: Plan) -> list[str]:
 
 
 def record_migration(
-    keeper: Keeper,
+    leases: LeaseManager,
     run: RunRow,
     plan: Plan,
     rename: Mapping[str, str],
     change: StateChange | None,
     by: str | None,
 ) -> None:
-    journal = keeper.journal
-    with keeper.holding_if_free(run.thread) as lease:
+    journal = leases.journal
+    with leases.holding_if_free(run.thread) as lease:
         if lease is None:
             raise RunConflictError(
                 f"A process has run {run.id!r}. Stop that before you migrate it."
@@ -83,8 +83,10 @@ def record_migration(
         writer.commit()
 
 
-def _standing(reader: ThreadReader, run: RunRow, plan: Plan) -> Standing:
-    return Standing.read(plan, reader, ROOT, reader.start_of(run), (run.first_seq, END_OF_THREAD))
+def _standing(reader: ThreadReader, run: RunRow, plan: Plan) -> ResumePoint:
+    return ResumePoint.read(
+        plan, reader, ROOT, reader.start_of(run), (run.first_seq, END_OF_THREAD)
+    )
 
 
 class _Migration:
@@ -95,7 +97,7 @@ class _Migration:
         self._by = check_by(by)
 
     def entries(
-        self, standing: Standing, rename: Mapping[str, str], change: StateChange | None
+        self, standing: ResumePoint, rename: Mapping[str, str], change: StateChange | None
     ) -> Iterator[tuple[str, list[Event]]]:
         """For this flow and those nested in it. It raises unless all of them can then go on."""
         plan, started = standing.plan, standing.started
@@ -140,7 +142,7 @@ class _Migration:
             }
             yield from self.entries(nested, inside, None)
 
-    def _check_names(self, standing: Standing, rename: Mapping[str, str]) -> None:
+    def _check_names(self, standing: ResumePoint, rename: Mapping[str, str]) -> None:
         known, nodes = _names(standing), standing.plan.nodes
         for old, new in rename.items():
             if new not in nodes:
@@ -158,10 +160,10 @@ class _Migration:
             raise InvalidInputError(f"Two tasks would both be called {listing(twice)}.")
 
     def _with_change(
-        self, standing: Standing, event: RunMigrated, change: StateChange
+        self, standing: ResumePoint, event: RunMigrated, change: StateChange
     ) -> list[Event]:
         plan = standing.plan
-        if isinstance(plan, StepPlan):
+        if isinstance(plan, SuperstepPlan):
             assert standing.step is not None
             stored = self._stored(History(self._reader, standing.scope).state())
             new = self._changed(stored, change, list(plan.channels))
@@ -205,11 +207,11 @@ class _Migration:
         return {key: self._codec.store(it, f"the migrated {key!r}") for key, it in values.items()}
 
 
-def _names(standing: Standing) -> list[str]:
+def _names(standing: ResumePoint) -> list[str]:
     return names_in(standing.started.shape.load())
 
 
-def _moved(standing: Standing, events: list[Event]) -> Standing:
+def _moved(standing: ResumePoint, events: list[Event]) -> ResumePoint:
     """How it would stand with these events recorded."""
     assert isinstance(events[0], RunMigrated)
     started, step = as_migrated(standing.started, events[0]), standing.step
@@ -219,14 +221,16 @@ def _moved(standing: Standing, events: list[Event]) -> Standing:
         )
     checkpoint, *rest = after_migration([step.checkpoint, *step.events], events[0])
     assert isinstance(checkpoint, Checkpoint)
-    step = Step(step.seq, step.at, checkpoint, rest, [it for it in rest if type(it) is StepAmended])
+    step = CheckpointRecord(
+        step.seq, step.at, checkpoint, rest, [it for it in rest if type(it) is StepAmended]
+    )
     return replace(standing, started=started, events=step.events_of_last_run(), step=step)
 
 
-def _unwritable(standing: Standing) -> Iterator[str]:
+def _unwritable(standing: ResumePoint) -> Iterator[str]:
     """What an unfinished step has yet to write is not part of the state that `state=` changes."""
     plan, step = standing.plan, standing.step
-    if isinstance(plan, StepPlan) and step is not None:
+    if isinstance(plan, SuperstepPlan) and step is not None:
         done = (it.result[0] for it in standing.events if type(it) is TaskCompleted)
         keys = [key for writes in done for key in writes if key not in plan.channels]
         if keys:

@@ -3,23 +3,23 @@
 from towpath.core.errors import RunConflictError
 from towpath.core.recovery import check_nothing_undone, retry_events
 from towpath.core.status import ENDED, RunStatus
-from towpath.journal.leases import Keeper
-from towpath.journal.log.effects import read_book
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, Journal, RunRow
 from towpath.journal.state.history import present_events
 
 
-def record_retry(keeper: Keeper, run: RunRow, task: str | None, by: str | None) -> None:
-    journal = keeper.journal
+def record_retry(leases: LeaseManager, run: RunRow, task: str | None, by: str | None) -> None:
+    journal = leases.journal
     _retryable(journal, run)
     # The owner of a failed run is about to let go. Any other changes what `_retryable` finds.
-    with keeper.holding(run.thread, lambda: _retryable(journal, run)) as lease:
+    with leases.holding(run.thread, lambda: _retryable(journal, run)) as lease:
         writer = ThreadWriter(journal, lease)
         writer.run = run = _retryable(journal, run)
         reader = ThreadReader(journal, run.thread)
-        check_nothing_undone(run.id, read_book(reader, run.id))
+        check_nothing_undone(run.id, read_effect_state(reader, run.id))
         writer.stage(ROOT, retry_events(present_events(reader, run.first_seq), task, by))
         writer.commit()
 

@@ -18,13 +18,13 @@ from towpath.core.events import (
 )
 from towpath.core.names import check_by
 from towpath.core.policies.limits import DEFAULT_LIMITS
-from towpath.core.state.effects import Book, EffectRecord
+from towpath.core.state.effects import EffectRecord, EffectState
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.read.results import verdict_of
 from towpath.engine.read.view import RunView
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.leases import Keeper
-from towpath.journal.log.effects import BookWriter
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.effects import EffectLogWriter
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, Lease, RunRow
 from towpath.runtime import observer
@@ -37,74 +37,82 @@ _LONGEST_REASON = 10_000
 
 
 def record_cancel(
-    keeper: Keeper, view: RunView, run: RunRow, by: str | None, reason: str | None
+    leases: LeaseManager, view: RunView, run: RunRow, by: str | None, reason: str | None
 ) -> None:
     reader = view.reader
     if reason is not None:
         reason = str(reason)[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
 
     def is_recorded(run: RunRow, is_idle: bool) -> bool:
-        with view.book() as book:
-            if run.status is RunStatus.CANCELLED or book.cancellation is not None:
+        with view.effect_state() as effect_state:
+            if run.status is RunStatus.CANCELLED or effect_state.cancellation is not None:
                 return True
         if run.status in ENDED:
             raise RunConflictError(f"Run {run.id!r} has {run.status}, so it cannot be cancelled.")
         return False
 
-    def sequel(run: RunRow, book: Book) -> list[Event]:
+    def decision(run: RunRow, effect_state: EffectState) -> list[Event]:
         if run.status is RunStatus.COMPENSATING or verdict_of(reader, run) is not None:
             return []
         cleans_up = reader.start_of(run).shape.load().get("cleans_up")
-        if not cleans_up and not book.loose_ends(is_undoing=True):
+        if not cleans_up and not effect_state.unresolved(is_undoing=True):
             return [RunEnded(RunStatus.CANCELLED, None, [])]
         return [] if run.status in (RunStatus.RUNNING, RunStatus.QUEUED) else [RunQueued()]
 
-    _deliver(keeper, view, run, Cancel(run.id, check_by(by), reason), is_recorded, sequel)
+    _deliver(leases, view, run, Cancel(run.id, check_by(by), reason), is_recorded, decision)
 
 
 def record_resolution(
-    keeper: Keeper, view: RunView, run: RunRow, key: str, done: bool, result: Any, by: str | None
+    leases: LeaseManager,
+    view: RunView,
+    run: RunRow,
+    key: str,
+    done: bool,
+    result: Any,
+    by: str | None,
 ) -> None:
-    journal, reader = keeper.journal, view.reader
+    journal, reader = leases.journal, view.reader
     if not isinstance(done, bool):
         raise InvalidInputError(f"done is True or False, not {done!r:.60}.")
     if result is not None and not done:
         raise InvalidInputError("What was not done has no result. Leave it out, or say done=True.")
-    with view.book() as book:
-        before = copy(_find(run, book, key))
+    with view.effect_state() as effect_state:
+        before = copy(_find(run, effect_state, key))
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(result, "the result")
     letter = Resolve(run.id, before.key, done, stored.data, check_by(by))
 
     def is_recorded(run: RunRow, is_idle: bool) -> bool:
-        with view.book() as book:
-            record = copy(book.effects[before.key])
+        with view.effect_state() as effect_state:
+            record = copy(effect_state.effects[before.key])
         if record.status is not before.status and (
             (record.how, record.by) == (RESOLVED, by) or record.how in (REUSED, RECONCILED)
         ):
             return True
-        if not is_resolvable(record, is_idle or keeper.live_holder(run.thread) is None):
+        if not is_resolvable(record, is_idle or leases.live_holder(run.thread) is None):
             raise RunConflictError(
                 f"The effect {record.key!r} has status {record.status}, so it needs no word."
             )
         return False
 
-    def sequel(run: RunRow, book: Book) -> list[Event]:
-        if run.status is not RunStatus.NEEDS_ATTENTION or book.needs_a_person:
+    def decision(run: RunRow, effect_state: EffectState) -> list[Event]:
+        if run.status is not RunStatus.NEEDS_ATTENTION or effect_state.needs_a_person:
             return []
         verdict = verdict_of(reader, run)
         return [RunQueued() if verdict is None else RunCompensating(*verdict)]
 
-    _deliver(keeper, view, run, letter, is_recorded, sequel)
+    _deliver(leases, view, run, letter, is_recorded, decision)
 
 
-def _find(run: RunRow, book: Book, wanted: str) -> EffectRecord:
+def _find(run: RunRow, effect_state: EffectState, wanted: str) -> EffectRecord:
     """By its key or, if that tells it from the others in doubt, by its name or its task."""
-    if wanted in book.effects:
-        return book.effects[wanted]
-    matching = [it for it in book.known_as(wanted) if is_resolvable(it, is_idle=True)]
+    if wanted in effect_state.effects:
+        return effect_state.effects[wanted]
+    matching = [it for it in effect_state.known_as(wanted) if is_resolvable(it, is_idle=True)]
     if len(matching) == 1:
         return matching[0]
-    open = (record for record in book.effects.values() if is_resolvable(record, is_idle=True))
+    open = (
+        record for record in effect_state.effects.values() if is_resolvable(record, is_idle=True)
+    )
     keys = [record.key for record in matching or open]
     if matching:
         raise InvalidInputError(f"{wanted!r} fits several effects. Name one key: {listing(keys)}.")
@@ -118,33 +126,33 @@ def _find(run: RunRow, book: Book, wanted: str) -> EffectRecord:
 
 
 def _deliver(
-    keeper: Keeper,
+    leases: LeaseManager,
     view: RunView,
     run: RunRow,
     letter: Letter,
     is_recorded: Callable[[RunRow, bool], bool],
-    sequel: Callable[[RunRow, Book], list[Event]],
+    decision: Callable[[RunRow, EffectState], list[Event]],
 ) -> None:
     """If a process has the run, the letter is posted to it, and this waits until it is recorded."""
-    journal, waits, receipt = keeper.journal, pauses(), os.urandom(8).hex()
+    journal, waits, receipt = leases.journal, pauses(), os.urandom(8).hex()
     is_posted, lease = False, None
     try:
         while not is_recorded(journal.runs(id=run.id)[0], False):
             # A stream that this very caller reads is to hear of it, and not to give way.
-            lease = keeper.acquire(run.thread, present_caller() if is_posted else None)
+            lease = leases.acquire(run.thread, present_caller() if is_posted else None)
             if lease is not None:
                 if not is_recorded(run := journal.runs(id=run.id)[0], True):
-                    _record(view, lease, run, letter, sequel)
+                    _record(view, lease, run, letter, decision)
                 return
             if is_posted:
                 scheduler().sleep(next(waits))
             else:
                 journal.post(run.thread, receipt, as_message(letter))
                 is_posted = True
-                keeper.ring(run.thread)
+                leases.ring(run.thread)
     finally:
         if lease is not None:
-            keeper.release(lease)
+            leases.release(lease)
         if is_posted:
             journal.discard(receipt)
 
@@ -154,13 +162,13 @@ def _record(
     lease: Lease,
     run: RunRow,
     letter: Letter,
-    sequel: Callable[[RunRow, Book], list[Event]],
+    decision: Callable[[RunRow, EffectState], list[Event]],
 ) -> None:
     writer = ThreadWriter(view.reader.journal, lease)
     writer.run = run
-    with view.book_to_write() as book:
-        letter.apply(BookWriter(book, run.id, writer), is_idle=True)
-        if events := sequel(run, book):
+    with view.book_to_write() as effect_state:
+        letter.apply(EffectLogWriter(effect_state, run.id, writer), is_idle=True)
+        if events := decision(run, effect_state):
             writer.stage(ROOT, events)
         writer.commit()
     has_just_ended = writer.run.status is RunStatus.CANCELLED and run.status not in ENDED

@@ -8,7 +8,7 @@ from towpath.core.migrations import former_names
 from towpath.core.state.effects import EffectRecord, EffectStatus
 from towpath.core.status import RunStatus
 from towpath.engine.read.results import dag_events
-from towpath.journal.log.effects import BookWriter, before_joining
+from towpath.journal.log.effects import EffectLogWriter, before_joining
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import KeyRow, RunRow
 from towpath.runtime.effects.branching import CheckpointEffects, listed
@@ -30,14 +30,14 @@ class ForkedEffects(CheckpointEffects):
 
     def undone_tasks(self) -> set[str]:
         """A DAG's, which its fork must run again."""
-        return {self._task_of(record) for record in self.book.undone()}
+        return {self._task_of(record) for record in self.effect_state.undone()}
 
     def keep_of_tasks(self, tasks: Collection[str]) -> None:
-        records = self.book.effects.values()
+        records = self.effect_state.effects.values()
         others = (it for it in records if it.would_repeat and self._task_of(it) not in tasks)
         self._keep((it for it in records if self._task_of(it) in tasks), list(others))
 
-    def share_with(self, books: BookWriter) -> list[KeyRow]:
+    def share_with(self, effect_log: EffectLogWriter) -> list[KeyRow]:
         """Record the kept effects in the fork's book, and return the claims to commit with that.
 
         Then the last of the two runs to fail undoes them, and a succeeded source never does.
@@ -50,12 +50,12 @@ class ForkedEffects(CheckpointEffects):
                 site = [self._present_label(record) + "@", *site[1:]]
             intent = record.intent._replace(is_reused=True, can_undo=can_undo, site=site)
             for event in (intent, EffectCompleted(record.key, record.result, REUSED, source)):
-                books.record(event, tells_others=False)
+                effect_log.record(event, tells_others=False)
             if can_undo:
                 row = self._reader.journal.key(record.key)
-                row = row or books.row_of(record)._replace(run=source, users=[source])
-                row = before_joining(row, books.run_id)
-                claims.append(row._replace(users=[*row.users, books.run_id]))
+                row = row or effect_log.row_of(record)._replace(run=source, users=[source])
+                row = before_joining(row, effect_log.run_id)
+                claims.append(row._replace(users=[*row.users, effect_log.run_id]))
         return claims
 
     def _keep(self, kept: Iterable[EffectRecord], repeated: list[EffectRecord]) -> None:

@@ -11,9 +11,9 @@ from towpath.core.dag.rule import NO_LONGER_NEEDED
 from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import (
     Checkpoint,
+    CheckpointRef,
     Event,
     HistoryPruned,
-    Place,
     RunStarted,
     StepAmended,
     TaskCompleted,
@@ -26,7 +26,7 @@ from towpath.core.machine import BY_CANCEL
 from towpath.core.names import check_name
 from towpath.core.plan import Plan
 from towpath.core.policies.limits import DEFAULT_LIMITS
-from towpath.core.state.effects import Book
+from towpath.core.state.effects import EffectState
 from towpath.core.status import ABORTED
 from towpath.core.superstep.commands import END
 from towpath.core.superstep.error_steps import CANCEL
@@ -37,8 +37,8 @@ from towpath.engine.forks.input import with_input_update
 from towpath.engine.read.results import dag_events
 from towpath.engine.releases import release_of
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.leases import Keeper
-from towpath.journal.log.effects import BookWriter
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.effects import EffectLogWriter
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, KeyRow, KeyTakenError, RunRow, is_memory
@@ -56,7 +56,7 @@ class UnknownPointError(InvalidInputError):
 
 
 def record_fork(
-    keeper: Keeper,
+    leases: LeaseManager,
     run: RunRow,
     at: str | int | None,
     update: Mapping[str, Any],
@@ -65,14 +65,14 @@ def record_fork(
     by: str | None,
     plan: Plan | None,
 ) -> RunRow:
-    journal = keeper.journal
+    journal = leases.journal
     id = check_name(id or new_run_id(), "A run's id", DEFAULT_LIMITS, InvalidInputError)
     if not isinstance(update, Mapping):
         raise InvalidInputError(
             f"A fork's update is a dict of names and values, not {update!r:.80}."
         )
     is_used = journal.runs(id=id) or journal.runs(thread=id, limit=1)
-    with nullcontext() if is_used else keeper.holding_if_free(id) as lease:
+    with nullcontext() if is_used else leases.holding_if_free(id) as lease:
         if lease is None:
             raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
         for _ in range(_MOST_TRIES):
@@ -113,7 +113,7 @@ class _Fork:
             effects.keep_before(places[-1][1])
             self._stage_graph(started, places, update)
         self._warn_if_unreleased(started)
-        return effects.share_with(BookWriter(Book(), self._id, self.writer))
+        return effects.share_with(EffectLogWriter(EffectState(), self._id, self.writer))
 
     def _warn_if_unreleased(self, started: RunStarted) -> None:
         release, version = release_of(self._reader.journal, started.flow), started.version or ""
@@ -176,11 +176,11 @@ class _Fork:
         lives = enumerate(events)
         return [it for at, it in lives if at >= renewals.get((it.name, it.item), 0)], finished
 
-    def _find_checkpoint(self, at: str | int | None, before: int | None) -> list[Place]:
+    def _find_checkpoint(self, at: str | int | None, before: int | None) -> list[CheckpointRef]:
         """It, after those of the graphs around it. Of a task's several turns, the last counts."""
         reader, names = self._reader, set[str]()
         paths = {ROOT: ""}
-        found: list[Place] = []
+        found: list[CheckpointRef] = []
         for seq, entry, event in reader.forwards(None, *reader.span_of(self._run)):
             if before is not None and seq > before:
                 break
@@ -204,9 +204,9 @@ class _Fork:
         return found
 
     def _stage_graph(
-        self, started: RunStarted, places: list[Place], update: Mapping[str, Any]
+        self, started: RunStarted, places: list[CheckpointRef], update: Mapping[str, Any]
     ) -> None:
-        within: list[Place] = []
+        within: list[CheckpointRef] = []
         scope = ROOT
         for place, inner in zip_longest(places, places[1:]):
             history = History.back_from(self._reader, *place)
@@ -262,7 +262,7 @@ class _Fork:
         ]
         return self.writer.stage(scope, events, self._id) + 1
 
-    def _stage_memories(self, places: Sequence[Place]) -> None:
+    def _stage_memories(self, places: Sequence[CheckpointRef]) -> None:
         """The state of each subgraph that keeps one over its calls."""
         for scope in self._reader.journal.scopes(self._reader.thread):
             if is_memory(scope) and scope not in dict(places):
@@ -271,7 +271,9 @@ class _Fork:
                     start = self._start_of(scope)._replace(path="")
                     self._stage_copy(scope, start, step.checkpoint._replace(within=()), history)
 
-    def _moved_scope(self, checkpoint: Checkpoint, old: Place, inner: str, new: Place) -> str:
+    def _moved_scope(
+        self, checkpoint: Checkpoint, old: CheckpointRef, inner: str, new: CheckpointRef
+    ) -> str:
         """A nested graph's scope holds its task's id, which is another on the new thread."""
         for name, own in _tasks(checkpoint):
             before = scope_in(old[0], name, task_id(self._reader.thread, old[1], own))

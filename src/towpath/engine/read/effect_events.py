@@ -3,18 +3,18 @@
 from typing import Any
 
 from towpath.core import events as stored
-from towpath.core.state.effects import Book
+from towpath.core.state.effects import EffectState
 from towpath.journal.state.deltas import SET
 
 
-def tell(book: Book, event: stored.BookEvent) -> dict[str, Any] | None:
+def tell(effect_state: EffectState, event: stored.EffectLogEvent) -> dict[str, Any] | None:
     """It is added to the book. None for an event that is of no interest to a reader."""
-    book.add(event)
+    effect_state.add(event)
     if isinstance(event, stored.CancelRequested):
         return {"by": event.by, "detail": event.reason or ""}
     if not isinstance(event, stored.EffectEvent) or getattr(event, "is_reused", False):
         return None
-    record = book.effects[event.key]
+    record = effect_state.effects[event.key]
     how = how_it_came(record.how, record.by)
     fields = {
         "task": record.intent.task,

@@ -7,25 +7,25 @@ from towpath.core.values import loaded
 from towpath.engine.read.effect_events import how_it_came
 from towpath.engine.read.results import verdict_of
 from towpath.engine.records import Cancellation, EffectInfo
-from towpath.journal.log.effects import read_book
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import RunRow, book_scope
+from towpath.journal.protocols import RunRow, effect_log_scope
 from towpath.runtime.signals import is_resolvable
 from towpath.system.clock import moment
 
 
 def effects_of(reader: ThreadReader, run: RunRow) -> list[EffectInfo]:
-    book = read_book(reader, run.id)
-    stuck = {record.key for record in book.blocking()}
+    effect_state = read_effect_state(reader, run.id)
+    stuck = {record.key for record in effect_state.blocking()}
     if run.status is RunStatus.NEEDS_ATTENTION:
         is_undoing = verdict_of(reader, run) is not None
-        loose = book.loose_ends(is_undoing) if is_undoing or not stuck else ()
+        loose = effect_state.unresolved(is_undoing) if is_undoing or not stuck else ()
         stuck.update(record.key for record in loose if is_resolvable(record, is_idle=True))
-    return [_described(record, record.key in stuck) for record in book.effects.values()]
+    return [_described(record, record.key in stuck) for record in effect_state.effects.values()]
 
 
 def cancellation_of(reader: ThreadReader, run: RunRow) -> Cancellation | None:
-    for _, entry, event in reader.forwards(book_scope(run.id)):
+    for _, entry, event in reader.forwards(effect_log_scope(run.id)):
         if isinstance(event, CancelRequested):
             return Cancellation(by=event.by, reason=event.reason, at=moment(entry.at))
     return None

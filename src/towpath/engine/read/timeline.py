@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 from towpath.core import events as stored
 from towpath.core.dag.plan import DagPlan
-from towpath.core.events import BookEvent
-from towpath.core.state.effects import Book
+from towpath.core.events import EffectLogEvent
+from towpath.core.state.effects import EffectState
 from towpath.core.status import SETTLED, RunStatus, TaskStatus
 from towpath.core.superstep.commands import START
 from towpath.core.task import label
 from towpath.engine.read.effect_events import tell
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.journal.log.entries import Recorded
-from towpath.journal.protocols import ROOT, book_scope, is_aside
+from towpath.journal.protocols import ROOT, effect_log_scope, is_aside
 from towpath.journal.state.deltas import SET
 from towpath.journal.state.history import checkpoint_id
 from towpath.system.clock import moment
@@ -75,7 +75,7 @@ class Timeline:
         self._run_id = run_id
         self._thread = thread
         self._asked_by: dict[str, str] = {}
-        self._book = Book()
+        self._effect_state = EffectState()
 
     def tasks(self) -> list[TaskInfo]:
         return [branch.task for branch in descendants(self.root) if is_shown(branch.task)]
@@ -85,9 +85,11 @@ class Timeline:
         seq, entry, event = recorded
         at = moment(entry.at)
         if is_aside(entry.scope):
-            if entry.scope != book_scope(self._run_id) or not isinstance(event, BookEvent):
+            if entry.scope != effect_log_scope(self._run_id) or not isinstance(
+                event, EffectLogEvent
+            ):
                 return None
-            if (told := tell(self._book, event)) is None:
+            if (told := tell(self._effect_state, event)) is None:
                 return None
             return Event(seq=seq, run=self._run_id, kind=_kind(event), at=at, **told)
         if isinstance(event, stored.RunStarted):

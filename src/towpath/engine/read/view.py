@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import cast
 
-from towpath.core.events import BookEvent, Checkpoint, HistoryPruned, RunMigrated
-from towpath.core.state.effects import Book
+from towpath.core.events import Checkpoint, EffectLogEvent, HistoryPruned, RunMigrated
+from towpath.core.state.effects import EffectState
 from towpath.core.state.questions import Questions
 from towpath.core.status import ENDED
-from towpath.journal.log.effects import read_book
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import ROOT, Entry, Journal, RunRow, book_scope
+from towpath.journal.protocols import ROOT, Entry, Journal, RunRow, effect_log_scope
 from towpath.journal.state.history import present_events
 
 _VIEWS_KEPT = 8
@@ -33,7 +33,7 @@ class RunView:
         self._lock = threading.RLock()
         self._head: Entry | None = None  # The last entry that has been taken in.
         self._questions: Questions | None = None
-        self._book: Book | None = None
+        self._effect_state: EffectState | None = None
 
     @contextmanager
     def questions(self, run: RunRow) -> Iterator[Questions]:
@@ -49,29 +49,33 @@ class RunView:
             yield self._questions
 
     @contextmanager
-    def book(self) -> Iterator[Book]:
+    def effect_state(self) -> Iterator[EffectState]:
         with self._lock:
             self._catch_up()
-            if self._book is None:
-                self._book = read_book(self.reader, self._run_id, self._last_seq)
-            yield self._book
+            if self._effect_state is None:
+                self._effect_state = read_effect_state(self.reader, self._run_id, self._last_seq)
+            yield self._effect_state
 
     @contextmanager
-    def book_to_write(self) -> Iterator[Book]:
+    def book_to_write(self) -> Iterator[EffectState]:
         """Lend the book to the holder of the run's lease, who commits all that it adds to it."""
-        with self.book() as book:
-            self._book = None  # If the commit fails, the book is ahead of the journal.
-            yield book
-            self._head, self._book = self.reader.head(), book
+        with self.effect_state() as effect_state:
+            self._effect_state = None  # If the commit fails, the book is ahead of the journal.
+            yield effect_state
+            self._head, self._effect_state = self.reader.head(), effect_state
 
     @property
     def _last_seq(self) -> int:
         return 0 if self._head is None else self._head.seq + self._head.size - 1
 
     def _catch_up(self) -> None:
-        head, questions, book = self._head, self._questions, self._book
-        self._questions = self._book = None  # In case reading fails half way.
-        if head is None or (questions is None and book is None) or not self.reader.still_has(head):
+        head, questions, effect_state = self._head, self._questions, self._effect_state
+        self._questions = self._effect_state = None  # In case reading fails half way.
+        if (
+            head is None
+            or (questions is None and effect_state is None)
+            or not self.reader.still_has(head)
+        ):
             self._head = self.reader.head()
             return
         for _, entry, event in self.reader.forwards(None, self._last_seq + 1):
@@ -80,9 +84,9 @@ class RunView:
                 questions = None
             elif entry.scope == ROOT and questions is not None:
                 questions.add(event)
-            elif entry.scope == book_scope(self._run_id) and book is not None:
-                book.add(cast(BookEvent, event))
-        self._questions, self._book = questions, book
+            elif entry.scope == effect_log_scope(self._run_id) and effect_state is not None:
+                effect_state.add(cast(EffectLogEvent, event))
+        self._questions, self._effect_state = questions, effect_state
 
 
 def recent_views(journal: Journal) -> Callable[[str, str], RunView]:

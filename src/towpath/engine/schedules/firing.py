@@ -45,7 +45,7 @@ class Ticker:
 
     def fire_due(self, now: float) -> bool:
         """Gives whether there is more to catch up on."""
-        journal, has_more = self._engine._keeper.journal, False
+        journal, has_more = self._engine._leases.journal, False
         names = {name for name, _ in self._engine._flows.ids()}
         for seen in (it for it in stored_schedules(journal, due=now) if it.flow in names):
             was, until = self._troubled.get(seen.name, (None, 0.0))
@@ -64,12 +64,12 @@ class Ticker:
                 has = f", with the tasks {listing(seen.tasks)}" if seen.tasks else ""
                 self._note(seen, f"no worker has taken the version that it is due for{has}")
         elif not (is_known and seen.problem):
-            with self._engine._keeper.holding_if_free(thread_of(seen.name)) as lease:
+            with self._engine._leases.holding_if_free(thread_of(seen.name)) as lease:
                 return lease is not None and self._fire_under(lease, seen.name, now)
         return False
 
     def _fire_under(self, lease: Lease, name: str, now: float) -> bool:
-        journal = self._engine._keeper.journal
+        journal = self._engine._leases.journal
         for stored in stored_schedules(journal, name, now):
             after, has_more = _fire(self._engine, stored._replace(problem=None), now)
             after.save(journal, lease)
@@ -109,7 +109,7 @@ def _due_ticks(schedule: StoredSchedule, now: float) -> list[_Tick]:
 
 def _flow_for(engine: Engine, schedule: StoredSchedule, tick: _Tick) -> Flow | None:
     """None leaves the tick to a worker that has the version that it is for."""
-    version = version_for(engine._keeper.journal, schedule.flow, tick.id, schedule.version)
+    version = version_for(engine._leases.journal, schedule.flow, tick.id, schedule.version)
     if schedule.tasks and version == schedule.version:
         return engine._flows.with_tasks(schedule.flow, version, schedule.tasks, schedule.name)
     is_here = (schedule.flow, version) in engine._flows.ids()
@@ -118,7 +118,7 @@ def _flow_for(engine: Engine, schedule: StoredSchedule, tick: _Tick) -> Flow | N
 
 def _fire(engine: Engine, schedule: StoredSchedule, now: float) -> tuple[StoredSchedule, bool]:
     """Gives how it then stands, and whether more is due. A tick that fails here is not used up."""
-    journal, ticks = engine._keeper.journal, _due_ticks(schedule, now)
+    journal, ticks = engine._leases.journal, _due_ticks(schedule, now)
     for tick in ticks:
         if (flow := _flow_for(engine, schedule, tick)) is None:
             return schedule, False
@@ -171,7 +171,7 @@ def _make_run(engine: Engine, schedule: StoredSchedule, flow: Flow, tick: _Tick)
 
 def _was_busy(engine: Engine, schedule: StoredSchedule, at: float) -> bool:
     """A run that was itself caught up on was not going at the time of the next missed tick."""
-    journal = engine._keeper.journal
+    journal = engine._leases.journal
     last = [run for run in journal.runs(id=schedule.last_run or "") if run.updated_at > at]
     open = (journal.runs(status=it, flow=schedule.flow) for it in RunStatus if it not in ENDED)
     own = (run for runs in open for run in runs if run.line == schedule.name)

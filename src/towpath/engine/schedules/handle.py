@@ -26,7 +26,7 @@ class ScheduleHandle:
     def __init__(self, engine: Engine, name: str) -> None:
         self.name = name
         self._engine = engine
-        self._journal = engine._keeper.journal
+        self._journal = engine._leases.journal
 
     @property
     def flow(self) -> str:
@@ -98,4 +98,4 @@ class ScheduleHandle:
         return stored_schedule(self._journal, self.name)
 
     def _holding(self) -> AbstractContextManager[Lease]:
-        return self._engine._keeper.holding(thread_of(self.name))
+        return self._engine._leases.holding(thread_of(self.name))

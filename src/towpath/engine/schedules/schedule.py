@@ -17,7 +17,7 @@ from towpath.core.values import Stored, are_equal
 from towpath.engine.schedules.timing import checked_when, checked_zone, ticks_after
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.leases import Keeper
+from towpath.journal.leases import LeaseManager
 from towpath.journal.protocols import ASIDE, Journal, Lease
 from towpath.runtime.flow import Flow
 
@@ -133,11 +133,11 @@ def thread_of(name: str) -> str:
     return f"{ASIDE}{KIND}:{name}"
 
 
-def declare(keeper: Keeper, schedule: Schedule) -> str:
+def declare(leases: LeaseManager, schedule: Schedule) -> str:
     """Gives its name. One that is there already keeps its place in time, and stays paused."""
-    journal = keeper.journal
+    journal = leases.journal
     new = StoredSchedule.of(schedule, journal)
-    with keeper.holding(thread_of(new.name)) as lease:
+    with leases.holding(thread_of(new.name)) as lease:
         try:
             stored = stored_schedules(journal, new.name)
         except DamagedJournalError:  # It is no longer known whether somebody had paused it.

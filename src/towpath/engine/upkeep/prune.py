@@ -7,8 +7,8 @@ from itertools import groupby, pairwise
 
 from towpath.core.events import Checkpoint
 from towpath.core.status import ENDED, RunStatus
-from towpath.journal.leases import Keeper
-from towpath.journal.log.effects import read_book
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.entries import gap_for
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import (
@@ -16,7 +16,7 @@ from towpath.journal.protocols import (
     Entry,
     Lease,
     RunRow,
-    book_scope,
+    effect_log_scope,
     is_memory,
     migrations_scope,
 )
@@ -34,7 +34,7 @@ class Pruned:
 
 @dataclass(frozen=True)
 class Pruning:
-    keeper: Keeper
+    leases: LeaseManager
     before: float
     statuses: Collection[RunStatus]
     keep_checkpoints: int | None  # If set, it shortens threads, and removes none.
@@ -42,10 +42,10 @@ class Pruning:
     is_dry: bool
 
     def carry_out(self) -> Pruned:
-        journal, pruned = self.keeper.journal, Pruned()
+        journal, pruned = self.leases.journal, Pruned()
         old = (run for status in self.statuses for run in journal.runs(status=status))
         for thread in dict.fromkeys(run.thread for run in old if run.updated_at <= self.before):
-            with self.keeper.holding_if_free(thread) as lease:
+            with self.leases.holding_if_free(thread) as lease:
                 if lease is not None:
                     self._prune(lease, journal.runs(thread=thread)[::-1], pruned)
         return pruned
@@ -54,7 +54,7 @@ class Pruning:
         return run.status in ENDED and run.status in self.statuses and run.updated_at <= self.before
 
     def _prune(self, lease: Lease, runs: list[RunRow], pruned: Pruned) -> None:
-        journal = self.keeper.journal
+        journal = self.leases.journal
         reader = ThreadReader(journal, lease.thread)
         if self.keep_checkpoints is None:
             cut, gone = None, runs if all(map(self._may_go, runs)) else []
@@ -102,7 +102,7 @@ def _gaps(reader: ThreadReader, cut: int, run: RunRow) -> Iterator[Entry]:
 
     def stays(entry: Entry) -> bool:
         scope = entry.scope
-        is_own = scope == book_scope(run.id) or scope.startswith(migrations_scope(run.id, ""))
+        is_own = scope == effect_log_scope(run.id) or scope.startswith(migrations_scope(run.id, ""))
         return is_own or is_memory(scope) or entry.seq == run.first_seq
 
     for is_kept, entries in groupby(reader.entries(None, 1, cut - 1, backwards=False), stays):
@@ -116,4 +116,8 @@ def _gap_over(entries: Iterator[Entry]) -> Entry:
 
 
 def _business_keys(reader: ThreadReader, run: RunRow) -> list[str]:
-    return [key for key, it in read_book(reader, run.id).effects.items() if it.intent.is_business]
+    return [
+        key
+        for key, it in read_effect_state(reader, run.id).effects.items()
+        if it.intent.is_business
+    ]

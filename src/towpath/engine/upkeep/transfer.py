@@ -10,8 +10,8 @@ from towpath.engine.upkeep.verify import verify_thread
 from towpath.journal.backends.memory import MemoryJournal
 from towpath.journal.backends.sql.schema import MIGRATIONS
 from towpath.journal.backends.sql.tables import checksum_of, key_fields, run_fields
-from towpath.journal.leases import Keeper
-from towpath.journal.log.effects import read_book
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.entries import check_values
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import (
@@ -45,7 +45,9 @@ def export_run(journal: Journal, run: RunRow) -> dict[str, Any]:
         ]
         if journal.runs(thread=run.thread)[::-1] == every:
             break
-    records = (record for it in runs for record in read_book(reader, it.id).effects.values())
+    records = (
+        record for it in runs for record in read_effect_state(reader, it.id).effects.values()
+    )
     keys = dict.fromkeys(record.key for record in records if record.intent.is_business)
     rows = [*filter(None, map(journal.key, keys))]
     return {
@@ -59,11 +61,11 @@ def export_run(journal: Journal, run: RunRow) -> dict[str, Any]:
     }
 
 
-def import_run(keeper: Keeper, data: Mapping[str, Any]) -> str:
+def import_run(leases: LeaseManager, data: Mapping[str, Any]) -> str:
     """Gives the run's id. Importing the same again changes nothing."""
     runs, entries, keys = _read(data)
-    journal, thread = keeper.journal, runs[-1].thread
-    with keeper.holding_if_free(thread) as lease:
+    journal, thread = leases.journal, runs[-1].thread
+    with leases.holding_if_free(thread) as lease:
         if lease is None:
             raise RunConflictError(f"A process has thread {thread!r} in {journal.name}.")
         last = entries[-1]

@@ -9,7 +9,7 @@ from towpath.core.events import STATUS_EVENTS, RunStarted, run_status_after
 from towpath.core.state.effects import VOID, EffectRecord
 from towpath.core.status import RunStatus
 from towpath.core.values import Stored
-from towpath.journal.log.effects import read_book
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.entries import check_values, damaged, is_gap
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT, Journal, RunRow
@@ -92,7 +92,7 @@ def _holds_its_key(run: RunRow, record: EffectRecord) -> bool:
 
 def _verify_keys(reader: ThreadReader, run: RunRow) -> None:
     """Compare the rows of the run's business keys with its book."""
-    for key, record in read_book(reader, run.id).effects.items():
+    for key, record in read_effect_state(reader, run.id).effects.items():
         if not record.intent.is_business:
             continue
         row = reader.journal.key(key)

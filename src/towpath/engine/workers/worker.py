@@ -43,7 +43,7 @@ _BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
 class Worker:
     def __init__(self, engine: Engine, max_runs: int, grace: float, stop: threading.Event) -> None:
         self._engine = engine
-        self._journal = engine._keeper.journal
+        self._journal = engine._leases.journal
         self._max_runs = max_runs
         self._grace = grace
         self._stop = stop
@@ -175,7 +175,7 @@ class Worker:
     def _carry_on(self, run: RunRow) -> None:
         try:
             session = self._engine._resuming(run, None, WorkerSession, _PATIENCE_SECONDS)
-            session.seen, session.call.is_unattended, self._active[run.id] = run, True, session
+            session.seen, session.options.is_unattended, self._active[run.id] = run, True, session
             if self.is_stopping:
                 return
             machine = session.run().machine
@@ -216,7 +216,7 @@ class Worker:
         failure = describe(error, None)
         log.error("Run %s of %s cannot go on: %s", run.id, run.flow, failure)
         try:
-            record_failure(self._engine._keeper, run, failure)
+            record_failure(self._engine._leases, run, failure)
         except JournalError as refusal:
             log.warning("Run %s of %s could not be ended: %s", run.id, run.flow, refusal)
             self._put_off(run)

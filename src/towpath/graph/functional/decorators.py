@@ -16,7 +16,7 @@ from towpath.core.policies.retry import Policies, check_policies
 from towpath.core.policies.timeout import Timeout
 from towpath.core.superstep.channels import LastValue
 from towpath.core.superstep.commands import END, START
-from towpath.core.superstep.plan import StepNode, StepPlan
+from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
 from towpath.core.superstep.results import Outcome
 from towpath.core.values import shallow_copy
 from towpath.graph.compiled import CompiledStateGraph
@@ -30,8 +30,8 @@ from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.state.schema import Schema
 from towpath.graph.state.updates import UpdateReader
 from towpath.graph.state.views import View
-from towpath.runtime.context import Execution
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.context import FlowContext
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.inputs.annotations import parameter_type, scalar_type
 from towpath.runtime.tasks.api import PREVIOUS_KEY
 from towpath.runtime.tasks.attempt import Attempt
@@ -132,7 +132,7 @@ class entrypoint(Subscriptable):
         cached = None if self._cache_policy is None else Cached(self._cache_policy, function, name)
         calls = calls_of(function)
         body = _EntryBody(plan, program.reader, _Argument(input, plan), calls, (), cached)
-        plan.nodes[name] = StepNode(
+        plan.nodes[name] = SuperstepNode(
             name=name,
             run=None if calls.sync is None else body.run,
             arun=None if calls.awaited is None else body.arun,
@@ -150,9 +150,9 @@ def _value_type(returned: Any) -> Any:
     return get_args(returned)[0] if get_origin(returned) is entrypoint.final else returned
 
 
-def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> StepPlan:
+def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> SuperstepPlan:
     kind = scalar_type(parameter.annotation)
-    return StepPlan(
+    return SuperstepPlan(
         name=name,
         version=None,
         inputs={} if kind is None else {parameter.name: Input(name, kind, types=(wanted,))},
@@ -169,14 +169,14 @@ def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> Step
 
 
 class _Argument(View):
-    def for_task(self, input: tuple[Any, ...], execution: Execution) -> tuple[Any, Lent]:
+    def for_task(self, input: tuple[Any, ...], flow: FlowContext) -> tuple[Any, Lent]:
         return shallow_copy(input[1].get(START)), []
 
 
 class _EntryBody(NodeBody):
     def conclude(
         self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
-    ) -> Steps[Outcome]:
+    ) -> MaybeAsync[Outcome]:
         result = attempt.returned = yield result
         is_final = isinstance(result, entrypoint.final)
         value, save = (result.value, result.save) if is_final else (result, result)

@@ -16,12 +16,12 @@ from towpath.graph.nodes.caching import Cached, CachePolicy
 from towpath.graph.nodes.callables import with_injection
 from towpath.runtime.context import CALL_MARK
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.flow import arun
 from towpath.runtime.opening.nested import session_inside
 from towpath.runtime.opening.session import Session, is_in_loop
-from towpath.runtime.options import Call
-from towpath.runtime.streaming.emitter import CACHED, Narrator
+from towpath.runtime.options import RunOptions
+from towpath.runtime.streaming.emitter import CACHED, StreamEmitter
 from towpath.runtime.streaming.messages import tell_new_messages
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.store.cache import BaseCache
@@ -94,13 +94,16 @@ class TaskFunction(Generic[P, T]):
             node.arun = lambda attempt: aresolve(self._attempt(attempt))
         else:
             node.run = lambda attempt: resolve(self._attempt(attempt), attempt)
-        plan = plan_of_one(node, holder.execution.machine.plan.limits)
-        call, outer = Call.within(holder, _CallNarrator), holder.execution.call
-        call.taps, call.trace = outer.taps, outer.trace and outer.trace.continued(holder)
+        plan = plan_of_one(node, holder.flow.machine.plan.limits)
+        options, outer = RunOptions.within(holder, _CallNarrator), holder.flow.options
+        options.subscriptions, options.trace = (
+            outer.subscriptions,
+            outer.trace and outer.trace.continued(holder),
+        )
         kind = CALL_MARK + name.replace("|", "/")
-        return session_inside(plan, {_ARGUMENTS: arguments}, call, kind)
+        return session_inside(plan, {_ARGUMENTS: arguments}, options, kind)
 
-    def _attempt(self, attempt: Attempt) -> Steps[Any]:
+    def _attempt(self, attempt: Attempt) -> MaybeAsync[Any]:
         args, kwargs = attempt.task.input[1][_ARGUMENTS]
         if len(args) not in self._by_arity:
             self._by_arity[len(args)] = with_injection(self.func, after=len(args))
@@ -112,12 +115,12 @@ class TaskFunction(Generic[P, T]):
             result = yield work()
         else:
             result = yield from self._cached.call(attempt, self._is_async, work, *args, **kwargs)
-        if (codec := attempt.execution.codec) is not None:
+        if (codec := attempt.flow.codec) is not None:
             attempt.stored = codec.store(result, f"the result of task {attempt.path!r}")
         return result
 
 
-class _CallNarrator(Narrator):
+class _CallNarrator(StreamEmitter):
     """A call is told as a task of the graph that makes it."""
 
     def input_of(self, task: TaskState) -> Any:

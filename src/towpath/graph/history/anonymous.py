@@ -35,7 +35,7 @@ class AnonymousThreads:
 
     def _forget_finished(self) -> None:
         """Those that wait are kept, since a caller may have taken their ids from `get_state`."""
-        journal = self.saver._keeper.journal
+        journal = self.saver._leases.journal
         for thread in self._made - set(self._latest.values()):
             statuses = [run.status for run in journal.runs(thread=thread, limit=1)]
             if statuses != [RunStatus.RUNNING]:

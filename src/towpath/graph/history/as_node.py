@@ -8,21 +8,21 @@ from towpath.core.errors import InvalidUpdateError
 from towpath.core.status import COMPLETED
 from towpath.core.superstep.commands import END, START
 from towpath.core.superstep.edits import write_as, write_in_place
-from towpath.core.superstep.plan import StepNode
+from towpath.core.superstep.plan import SuperstepNode
 from towpath.core.superstep.results import load_sends
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
 from towpath.core.values import NOTHING
 from towpath.graph.state.updates import UpdateReader, as_writes
 from towpath.graph.types import StateUpdate
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import resolve
 from towpath.runtime.task_config import current_attempt
 from towpath.runtime.tasks.attempt import Attempt
 
 
-def write_updates(execution: Execution, updates: Sequence[StateUpdate]) -> None:
-    rule = _rule_of(execution)
+def write_updates(flow: FlowContext, updates: Sequence[StateUpdate]) -> None:
+    rule = _rule_of(flow)
     if len(updates) > 1 and any(update.as_node is None for update in updates):
         raise InvalidUpdateError("as_node is required when applying multiple updates.")
     pending = [task for task in rule.tasks if task.status is not COMPLETED]
@@ -34,40 +34,38 @@ def write_updates(execution: Execution, updates: Sequence[StateUpdate]) -> None:
             known = [*rule.plan.nodes, END]
             raise InvalidUpdateError(f"Node {name} does not exist.{did_you_mean(name, known)}")
         alike = (task for task in pending if task.node.name == name)
-        stood_for = next((it for it in alike if task_id in (None, execution.id_of(it))), None)
+        stood_for = next((it for it in alike if task_id in (None, flow.id_of(it))), None)
         if stood_for is not None:
             pending.remove(stood_for)
         item = None if stood_for is None else stood_for.item
         task = TaskState(rule.plan.nodes[name], item, (rule.state, NOTHING, len(updates) == 1))
         if name == START:
             values = {} if values is None else rule.plan.check_input(values)
-        attempt = Attempt(task, execution)
-        execution.context.copy().run(_conclude, attempt, values)
+        attempt = Attempt(task, flow)
+        flow.context.copy().run(_conclude, attempt, values)
         stand_ins.append((task, attempt.stored))
     write_as(rule, stand_ins)
 
 
-def apply_fork_update(reader: UpdateReader, execution: Execution, values: dict[str, Any]) -> None:
+def apply_fork_update(reader: UpdateReader, flow: FlowContext, values: dict[str, Any]) -> None:
     """If one node's routers alone chose the next tasks, they choose again. Else those stay."""
-    rule = _rule_of(execution)
+    rule = _rule_of(flow)
     assert rule.last_checkpoint is not None
     last = rule.plan.nodes.get(rule.ran[0]) if len(rule.ran) == 1 else None
-    if last is not None and last.body.routers and _accounts_for_next(execution, last):
-        write_updates(execution, [StateUpdate(values, last.name)])
+    if last is not None and last.body.routers and _accounts_for_next(flow, last):
+        write_updates(flow, [StateUpdate(values, last.name)])
         return
     writes = as_writes(reader.read(values, "The fork's update").pairs)
     write_in_place(rule, writes, load_sends(rule.last_checkpoint.sends))
     reader.check(rule.state, writes)
 
 
-def _accounts_for_next(execution: Execution, node: StepNode) -> bool:
-    rule = _rule_of(execution)
+def _accounts_for_next(flow: FlowContext, node: SuperstepNode) -> bool:
+    rule = _rule_of(flow)
     if node.name in rule.plan.joins_from:
         return False
     task = TaskState(node, None, (rule.state, NOTHING, False))
-    execution.context.copy().run(
-        _conclude, Attempt(task, execution), {} if node.name == START else None
-    )
+    flow.context.copy().run(_conclude, Attempt(task, flow), {} if node.name == START else None)
     _, names, sends, _ = task.result
     chosen = [*sorted({*names, *node.edges}), *(name for name, _, _ in sends)]
     return chosen == [it.node.name for it in rule.tasks]
@@ -80,7 +78,7 @@ def _conclude(attempt: Attempt, values: Any) -> None:
     attempt.is_over = True
 
 
-def _last_to_run(rule: StepRule) -> str:
+def _last_to_run(rule: SuperstepRule) -> str:
     if len(rule.ran) > 1:
         raise InvalidUpdateError(
             f"Ambiguous update, specify as_node. {listing(rule.ran)} ran in the last step."
@@ -88,6 +86,6 @@ def _last_to_run(rule: StepRule) -> str:
     return rule.ran[0] if rule.ran else rule.plan.entry
 
 
-def _rule_of(execution: Execution) -> StepRule:
-    assert isinstance(execution.machine.rule, StepRule)
-    return execution.machine.rule
+def _rule_of(flow: FlowContext) -> SuperstepRule:
+    assert isinstance(flow.machine.rule, SuperstepRule)
+    return flow.machine.rule

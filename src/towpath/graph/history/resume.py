@@ -14,7 +14,7 @@ from towpath.journal.leases import is_live
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT, RunRow
 from towpath.journal.state.history import present_events
-from towpath.runtime.interrupts.answers import Desk, deadline_of, expired
+from towpath.runtime.interrupts.answers import Answers, deadline_of, expired
 from towpath.system.diagnostics import warn
 
 _ID = re.compile("[0-9a-f]{32}")
@@ -45,7 +45,7 @@ class Reply:
                     f"Thread {reader.thread!r} has had its answer, and is going on with it."
                 )
 
-    def hand_in(self, desk: Desk, asked: Questions, reader: ThreadReader, is_fork: bool) -> None:
+    def hand_in(self, desk: Answers, asked: Questions, reader: ThreadReader, is_fork: bool) -> None:
         """`asked` is of the step that it answers. A fork of that step asks under new ids."""
         open, known, now = asked.open(), asked.ever_asked, reader.journal.clock._timestamp()
         if None in self._answers and len(open) > 1:

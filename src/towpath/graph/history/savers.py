@@ -13,7 +13,7 @@ from towpath.common.generics import Subscriptable, VersionT
 from towpath.core.errors import InvalidInputError, ThreadBusyError
 from towpath.graph.history.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
-from towpath.journal.leases import Keeper
+from towpath.journal.leases import LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.open import (
     check_same_schema,
@@ -72,7 +72,7 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
                 "A saver takes no serde: values are stored exactly, and never pickled. For a "
                 "class of your own, call towpath.register_type."
             )
-        self._keeper = Keeper(self._open_journal())
+        self._leases = LeaseManager(self._open_journal())
 
     def setup(self) -> Any:
         """There is nothing left to do: a saver makes its tables when it is created."""
@@ -130,19 +130,19 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._keeper.journal.close()
+        self._leases.journal.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._keeper.journal.close()
+        self._leases.journal.close()
 
     def _open_journal(self) -> Journal:
         return open_journal(":memory:")
 
     def _readers(self, thread: object) -> builtins.list[ThreadReader]:
-        journal = self._keeper.journal
+        journal = self._leases.journal
         threads = [run.thread for run in journal.runs()] if thread is None else [str(thread)]
         return [ThreadReader(journal, each) for each in dict.fromkeys(threads)]
 
@@ -158,8 +158,8 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
             if time.monotonic() > deadline:
                 raise ThreadBusyError(f"Thread {thread!r} is running. Delete it once it has ended.")
 
-        with self._keeper.holding(thread, check_patience, caller) as lease:
-            self._keeper.journal.erase(lease)
+        with self._leases.holding(thread, check_patience, caller) as lease:
+            self._leases.journal.erase(lease)
 
 
 class InMemorySaver(BaseCheckpointSaver):
@@ -177,7 +177,7 @@ class _SqlSaver(BaseCheckpointSaver):
 
     def setup(self) -> Any:
         """There is nothing left to do: a saver makes its tables when it is created."""
-        check_same_schema(self.conn, self._keeper.journal.identity)
+        check_same_schema(self.conn, self._leases.journal.identity)
 
     def _open_journal(self) -> Journal:
         return self._journal_behind(self.conn)

@@ -3,24 +3,24 @@
 from typing import Any
 
 from towpath.core.errors import EmptyInputError, InvalidInputError, RunConflictError
-from towpath.core.events import Place, RunResumed, RunRetried
+from towpath.core.events import CheckpointRef, RunResumed, RunRetried
 from towpath.core.state.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.superstep.commands import Command, has_answer
 from towpath.core.superstep.edits import amend
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.graph.compiler import Program
 from towpath.graph.history.resume import Reply
 from towpath.graph.state.updates import as_writes
-from towpath.journal.leases import Keeper
-from towpath.journal.log.effects import read_book
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.protocols import ROOT, RunRow
-from towpath.journal.state.history import History, Step, checkpoint_seq
-from towpath.runtime.context import Execution
+from towpath.journal.state.history import CheckpointRecord, History, checkpoint_seq
+from towpath.runtime.context import FlowContext
 from towpath.runtime.effects.branching import CheckpointEffects, listed
 from towpath.runtime.opening.session import store_input
 from towpath.runtime.opening.thread import ThreadSession
-from towpath.runtime.options import Call
+from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
 from towpath.system.diagnostics import warn
 
@@ -30,29 +30,29 @@ class GraphSession(ThreadSession):
         self,
         program: Program,
         input: Any,
-        call: Call,
-        keeper: Keeper,
+        options: RunOptions,
+        leases: LeaseManager,
         thread: str,
     ) -> None:
         self._program = program
         self._command: Command[Any] | None = input if isinstance(input, Command) else None
         is_new = input is not None and self._command is None
         values = program.plan.check_input(input) if is_new else None
-        super().__init__(program.plan, values, call, keeper, thread)
+        super().__init__(program.plan, values, options, leases, thread)
         # Taken out, so that a graph that a node calls with this config does not look for them.
-        configurable = call.config["configurable"]
+        configurable = options.config["configurable"]
         self._scope: str = configurable.pop("checkpoint_ns", None) or ROOT
         self._checkpoint_id = configurable.pop("checkpoint_id", None)
         configurable.pop("checkpoint_map", None)
         answers = self._command is not None and has_answer(self._command)
         self._reply = Reply(input.resume, self._codec) if answers else None
 
-    def open(self) -> Execution | None:
+    def open(self) -> FlowContext | None:
         if self._reply is not None and self._checkpoint_id is None:
             self._reply.look(self._reader)
         return super().open()
 
-    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         command = self._command
         if self._checkpoint_id is not None:
             origin = self._origin_places()
@@ -75,74 +75,79 @@ class GraphSession(ThreadSession):
             return super()._start(recorder, latest)
         has_ended = latest.status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED)
         if has_ended and (command.update is not None or command.goto):
-            execution, _ = self._take_up(recorder, latest, None)
+            flow, _ = self._take_up(recorder, latest, None)
         else:
-            execution = self._replayed(recorder, latest)
+            flow = self._replayed(recorder, latest)
         if self._reply is not None:
-            self._reply.hand_in(execution.desk, execution.desk.questions, self._reader, False)
-        if execution.machine.ended:
-            return execution
+            self._reply.hand_in(flow.desk, flow.desk.questions, self._reader, False)
+        if flow.machine.ended:
+            return flow
         if not has_ended:
-            recorder.reopen(execution)
-        if not execution.machine.ending.is_closing:
-            self._obey(execution, command)
-        recorder.go_on(execution, {})
-        return execution
+            recorder.reopen(flow)
+        if not flow.machine.termination.is_closing:
+            self._obey(flow, command)
+        recorder.go_on(flow, {})
+        return flow
 
-    def _branch(self, recorder: Recorder, latest: RunRow | None, origin: list[Place]) -> Execution:
+    def _branch(
+        self, recorder: Recorder, latest: RunRow | None, origin: list[CheckpointRef]
+    ) -> FlowContext:
         if self._stored is not None:
             self._warn_of_dropping(latest)
-            execution = self._new_run(recorder, latest)
-            self._restore(recorder, execution, origin[0][1])
-            execution.machine.begin(self._input, self._stored)
-            return execution
-        execution, step = self._take_up(recorder, latest, origin[0][1])
+            flow = self._new_run(recorder, latest)
+            self._restore(recorder, flow, origin[0][1])
+            flow.machine.begin(self._input, self._stored)
+            return flow
+        flow, step = self._take_up(recorder, latest, origin[0][1])
         assert step is not None
-        recorder.fork(execution.machine, step, origin)
+        recorder.fork(flow.machine, step, origin)
         if self._reply is not None:
-            self._reply.hand_in(execution.desk, Questions(step.events), self._reader, True)
+            self._reply.hand_in(flow.desk, Questions(step.events), self._reader, True)
         if self._command is not None:
-            self._obey(execution, self._command)
-        recorder.go_on(execution, {})
-        return execution
+            self._obey(flow, self._command)
+        recorder.go_on(flow, {})
+        return flow
 
     def _take_up(
         self, recorder: Recorder, latest: RunRow | None, seq: int | None
-    ) -> tuple[Execution, Step | None]:
+    ) -> tuple[FlowContext, CheckpointRecord | None]:
         """Stand at a checkpoint, with its tasks not begun. Only an unfinished run goes on there."""
         head = History(self._reader, ROOT).newest()
         is_head = seq is None or (head is not None and head.seq == seq)
         if is_head and latest is not None and self._can_be_reopened(latest):
             recorder.writer.run = latest
-            execution = Execution(self.plan, self.call, recorder, latest.id, is_new=False)
-            execution.clerk.note_crash()
+            flow = FlowContext(self.plan, self.options, recorder, latest.id, is_new=False)
+            flow.effect_log.note_crash()
             if latest.status is RunStatus.FAILED:
-                execution.machine.record(RunRetried())
-            execution.machine.record(RunResumed())
+                flow.machine.record(RunRetried())
+            flow.machine.record(RunResumed())
         else:
             if head is not None:
                 self._guard_effects(head if is_head else None, seq or head.seq)
-            execution = self._new_run(recorder, latest)
-        step = self._restore(recorder, execution, seq)
-        execution.machine.move(RunStatus.RUNNING)
-        return execution, step
+            flow = self._new_run(recorder, latest)
+        step = self._restore(recorder, flow, seq)
+        flow.machine.move(RunStatus.RUNNING)
+        return flow, step
 
     def _can_be_reopened(self, run: RunRow) -> bool:
         """A failed run goes on as itself if it has effects, so that they are not called again."""
         if run.status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
             return False
-        book = read_book(self._reader, run.id)
+        effect_state = read_effect_state(self._reader, run.id)
         if run.status is RunStatus.FAILED:
-            return bool(book.effects) and not book.undone()
-        if book.cancellation or run.status in (RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION):
-            why = "is being cancelled" if book.cancellation else f"has status {run.status}"
+            return bool(effect_state.effects) and not effect_state.undone()
+        if effect_state.cancellation or run.status in (
+            RunStatus.COMPENSATING,
+            RunStatus.NEEDS_ATTENTION,
+        ):
+            why = "is being cancelled" if effect_state.cancellation else f"has status {run.status}"
             raise RunConflictError(
                 f"The run of thread {run.thread!r} {why}, so its state cannot be changed. Resolve "
                 "any effects that need attention, and resume it."
             )
         return True
 
-    def _guard_effects(self, head: Step | None, seq: int) -> None:
+    def _guard_effects(self, head: CheckpointRecord | None, seq: int) -> None:
         """For a new run that goes on from this checkpoint, which may be the thread's `head`."""
         reader, repeats = self._reader, []
         for run in reader.journal.runs(thread=reader.thread, limit=None if head is None else 1):
@@ -153,7 +158,7 @@ class GraphSession(ThreadSession):
             repeats += effects.repeatable_from(seq)
             if (
                 head
-                and effects.book.cancellation
+                and effects.effect_state.cancellation
                 and (head.checkpoint.next or head.checkpoint.sends)
             ):
                 raise RunConflictError(
@@ -166,16 +171,18 @@ class GraphSession(ThreadSession):
                 "from it can call them again. A key=... would prevent that."
             )
 
-    def _restore(self, recorder: Recorder, execution: Execution, seq: int | None) -> Step | None:
+    def _restore(
+        self, recorder: Recorder, flow: FlowContext, seq: int | None
+    ) -> CheckpointRecord | None:
         history = History(self._reader, recorder.scope)
         head = history.newest()
         if seq is None or (head is not None and head.seq == seq):
-            return recorder.restore(execution, history)
+            return recorder.restore(flow, history)
         older = History.back_from(self._reader, recorder.scope, seq)
         assert older is not None
-        return recorder.restore(execution, older, is_head=False)
+        return recorder.restore(flow, older, is_head=False)
 
-    def _origin_places(self) -> list[Place]:
+    def _origin_places(self) -> list[CheckpointRef]:
         """The checkpoint that the config names, after those of the flows around it."""
         seq = checkpoint_seq(self._reader.thread, self._checkpoint_id)
         history = None if seq is None else History.back_from(self._reader, self._scope, seq)
@@ -190,9 +197,9 @@ class GraphSession(ThreadSession):
     def _is_bare_resume(self) -> bool:
         return type(self) is GraphSession and self._stored is None and self._command is None
 
-    def _obey(self, execution: Execution, command: Command[Any]) -> None:
-        reader, rule, who = self._program.reader, execution.machine.rule, "The Command"
-        assert isinstance(rule, StepRule)
+    def _obey(self, flow: FlowContext, command: Command[Any]) -> None:
+        reader, rule, who = self._program.reader, flow.machine.rule, "The Command"
+        assert isinstance(rule, SuperstepRule)
         update = reader.read(command, who)
         if update.pairs or update.goto:
             writes = as_writes(update.pairs)

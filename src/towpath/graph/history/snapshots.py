@@ -7,7 +7,7 @@ from typing import Any
 
 from towpath.core.events import (
     Checkpoint,
-    Place,
+    CheckpointRef,
     RunEnded,
     RunNeedsAttention,
     RunPaused,
@@ -21,14 +21,20 @@ from towpath.core.events import (
 from towpath.core.plan import HANDLER
 from towpath.core.state.questions import Interrupt
 from towpath.core.superstep.commands import Several
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import load_writes
 from towpath.core.task import label, pregel_path
 from towpath.core.values import shallow_copy
 from towpath.graph.types import PregelTask, StateSnapshot
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import END_OF_THREAD
-from towpath.journal.state.history import History, Step, checkpoint_id, checkpoint_seq, task_id
+from towpath.journal.state.history import (
+    CheckpointRecord,
+    History,
+    checkpoint_id,
+    checkpoint_seq,
+    task_id,
+)
 from towpath.runtime.interrupts.answers import as_interrupts
 from towpath.runtime.tasks.attempt import scope_in
 
@@ -52,7 +58,7 @@ class Snapshots:
 
     reader: ThreadReader
     scope: str
-    plan: StepPlan | None = None
+    plan: SuperstepPlan | None = None
     inner: Callable[[str, str], Any] = lambda name, scope: None
 
     def newest_first(
@@ -78,7 +84,7 @@ class Snapshots:
         step = None if history is None else history.newest()
         return None if history is None or step is None else self._snapshot(history, step, False)
 
-    def _snapshot(self, history: History, step: Step, is_latest: bool) -> StateSnapshot:
+    def _snapshot(self, history: History, step: CheckpointRecord, is_latest: bool) -> StateSnapshot:
         thread, checkpoint, plan = self.reader.thread, step.checkpoint, self.plan
         fates = _Fates(step)
         keys = self._task_keys(step, is_latest)
@@ -107,13 +113,15 @@ class Snapshots:
             interrupts=tuple(interrupt for task in tasks for interrupt in task.interrupts),
         )
 
-    def _task_keys(self, step: Step, is_latest: bool) -> list[TaskKey]:
+    def _task_keys(self, step: CheckpointRecord, is_latest: bool) -> list[TaskKey]:
         sources = [step.checkpoint, *(step.amendments if is_latest else ())]
         names = [name for source in sources for name in source.next]
         sends = [name for source in sources for name, _ in source.sends]
         return listed_order(self.plan, names, sends)
 
-    def _task(self, step: Step, key: TaskKey, fates: "_Fates", is_latest: bool) -> PregelTask:
+    def _task(
+        self, step: CheckpointRecord, key: TaskKey, fates: "_Fates", is_latest: bool
+    ) -> PregelTask:
         name, first = key[0], fates.first_names.get(key[0], key[0])
         id = task_id(self.reader.thread, step.seq, label(first, key[1]))
         writes = fates.writes(key)
@@ -131,7 +139,7 @@ class Snapshots:
 class _Fates:
     """What has become of a step's tasks."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: CheckpointRecord) -> None:
         self.results: dict[TaskKey, Any] = {}
         self.errors: dict[TaskKey, str] = {}
         self.handled: set[TaskKey] = set()  # Their error stands, and their writes are a handler's.
@@ -163,7 +171,7 @@ class _Fates:
 
 
 def listed_order(
-    plan: StepPlan | None, names: Sequence[str], sends: Sequence[str]
+    plan: SuperstepPlan | None, names: Sequence[str], sends: Sequence[str]
 ) -> list[TaskKey]:
     """As LangGraph lists tasks: Sends, and then nodes in the order in which they were added."""
     if plan is not None and len(names) > 1:
@@ -177,7 +185,9 @@ def shown_result(writes: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def config_of(thread: str, place: Place, within: Sequence[Place] = ()) -> dict[str, Any]:
+def config_of(
+    thread: str, place: CheckpointRef, within: Sequence[CheckpointRef] = ()
+) -> dict[str, Any]:
     scope, seq = place
     id = checkpoint_id(thread, seq)
     configurable: dict[str, Any] = {
@@ -196,11 +206,11 @@ def metadata_of(thread: str, checkpoint: Checkpoint) -> Metadata:
     return Metadata(own if checkpoint.metadata is None else own | checkpoint.metadata.load() | own)
 
 
-def _ids(thread: str, places: Sequence[Place]) -> dict[str, str]:
+def _ids(thread: str, places: Sequence[CheckpointRef]) -> dict[str, str]:
     return {scope: checkpoint_id(thread, seq) for scope, seq in places}
 
 
-def _is_listed(step: Step) -> bool:
+def _is_listed(step: CheckpointRecord) -> bool:
     endings = (RunEnded, RunNeedsAttention, RunPaused, RunStopped)
     return not step.checkpoint.is_transient or any(type(it) in endings for it in step.events)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_name
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.graph.compiler import Program
 from towpath.graph.history.anonymous import AnonymousThreads
 from towpath.graph.history.savers import BaseCheckpointSaver, Checkpointer, select
@@ -22,7 +22,7 @@ from towpath.journal.protocols import ROOT
 from towpath.runtime.config import Config, read_config
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.flow import AnyConfig, Flow
-from towpath.runtime.options import Call
+from towpath.runtime.options import RunOptions
 from towpath.runtime.tasks.attempt import SCOPE_NAME_LENGTH, join_scope
 from towpath.store.offloading import to_thread
 
@@ -105,7 +105,7 @@ class GraphThreads(Flow):
             yield each
 
     @property
-    def _plan(self) -> StepPlan:
+    def _plan(self) -> SuperstepPlan:
         return self._program.plan
 
     def _nested_flows(self) -> dict[str, Flow]:
@@ -143,7 +143,7 @@ class GraphThreads(Flow):
         if saver is None:
             raise InvalidInputError("No checkpointer set. Use compile(checkpointer=...).")
         configurable = read_config(config, read_config(self.config))["configurable"]
-        return ThreadReader(saver._keeper.journal, self._thread(configurable)), configurable
+        return ThreadReader(saver._leases.journal, self._thread(configurable)), configurable
 
     def _state(
         self, reader: ThreadReader, configurable: dict[str, Any], subgraphs: bool
@@ -192,9 +192,9 @@ class GraphThreads(Flow):
                 f"Subgraph {scope} not found. Only a graph that is a node, or that a node's own "
                 "code refers to by name, can be updated."
             )
-        call: Call = self._call_in(None, config)
-        call.config["configurable"]["checkpoint_ns"] = scope
-        call.config.pop("callbacks", None)
+        options: RunOptions = self._options_in(None, config)
+        options.config["configurable"]["checkpoint_ns"] = scope
+        options.config.pop("callbacks", None)
         saver = self._saver()
         assert saver is not None
-        return EditSession(graph._program, supersteps, call, saver._keeper, reader.thread)
+        return EditSession(graph._program, supersteps, options, saver._leases, reader.thread)

@@ -10,19 +10,19 @@ from towpath.core.state.questions import Questions
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.commands import END
 from towpath.core.superstep.edits import clear_step, copy_step
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import label
 from towpath.graph.compiler import Program
 from towpath.graph.history.as_node import write_updates
 from towpath.graph.history.sessions import GraphSession
 from towpath.graph.history.snapshots import config_of
 from towpath.graph.types import StateUpdate
-from towpath.journal.leases import Keeper
+from towpath.journal.leases import LeaseManager
 from towpath.journal.protocols import ROOT, RunRow
-from towpath.journal.state.history import History, Step
-from towpath.runtime.context import Execution
+from towpath.journal.state.history import CheckpointRecord, History
+from towpath.runtime.context import FlowContext
 from towpath.runtime.opening.session import store_input
-from towpath.runtime.options import Call
+from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
 from towpath.system.diagnostics import warn
 
@@ -38,57 +38,63 @@ class EditSession(GraphSession):
         self,
         program: Program,
         supersteps: Sequence[Sequence[Sequence[Any]]],
-        call: Call,
-        keeper: Keeper,
+        options: RunOptions,
+        leases: LeaseManager,
         thread: str,
     ) -> None:
         if not supersteps:
             raise InvalidInputError("No supersteps provided.")
         if not all(supersteps):
             raise InvalidInputError("No updates provided.")
-        super().__init__(program, None, call, keeper, thread)
+        super().__init__(program, None, options, leases, thread)
         self._supersteps = [[StateUpdate(*update) for update in each] for each in supersteps]
 
-    def new_config(self, execution: Execution) -> dict[str, Any]:
-        assert execution.recorder is not None
-        place = (self._scope, execution.recorder.epoch)
-        return config_of(self._reader.thread, place, execution.machine.setup.within)
+    def new_config(self, flow: FlowContext) -> dict[str, Any]:
+        assert flow.recorder is not None
+        place = (self._scope, flow.recorder.epoch)
+        return config_of(self._reader.thread, place, flow.machine.config.within)
 
-    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         seq = None if self._checkpoint_id is None else self._origin_places()[-1][1]
         if self._scope == ROOT:
-            execution, step = self._take_up(recorder, latest, seq)
+            flow, step = self._take_up(recorder, latest, seq)
         else:
-            execution, step = self._take_up_nested(recorder, seq)
-        machine, rule = execution.machine, execution.machine.rule
-        assert isinstance(rule, StepRule)
+            flow, step = self._take_up_nested(recorder, seq)
+        machine, rule = flow.machine, flow.machine.rule
+        assert isinstance(rule, SuperstepRule)
         for updates in self._supersteps:
-            self._apply(execution, rule, updates, step)
+            self._apply(flow, rule, updates, step)
             step = None
         if self._scope == ROOT and rule.tasks:
-            machine.ending.pause(Pause.EDITED)
+            machine.termination.pause(Pause.EDITED)
         elif self._scope == ROOT:
-            machine.ending.end(RunStatus.SUCCEEDED)
-        return execution
+            machine.termination.end(RunStatus.SUCCEEDED)
+        return flow
 
-    def _take_up_nested(self, root: Recorder, seq: int | None) -> tuple[Execution, Step]:
+    def _take_up_nested(
+        self, root: Recorder, seq: int | None
+    ) -> tuple[FlowContext, CheckpointRecord]:
         """Only checkpoints are recorded. The task around the graph finds them when it runs."""
-        self.call.scope = self._scope
+        self.options.scope = self._scope
         recorder = Recorder(root.writer, root.reader, root.codec, self._scope, self.plan)
-        execution = Execution(self.plan, self.call, recorder)
-        step = self._restore(recorder, execution, seq)
+        flow = FlowContext(self.plan, self.options, recorder)
+        step = self._restore(recorder, flow, seq)
         if step is None:
             raise InvalidInputError(
                 f"The subgraph {self._scope!r} has not begun, so it has no state to update."
             )
-        machine = execution.machine
-        machine.setup = machine.setup._replace(within=step.checkpoint.within)
+        machine = flow.machine
+        machine.config = machine.config._replace(within=step.checkpoint.within)
         if withdrawn := [QuestionWithdrawn(id) for id in Questions(step.events).ever_asked]:
             root.writer.stage(ROOT, withdrawn)
-        return execution, step
+        return flow, step
 
     def _apply(
-        self, execution: Execution, rule: StepRule, updates: list[StateUpdate], step: Step | None
+        self,
+        flow: FlowContext,
+        rule: SuperstepRule,
+        updates: list[StateUpdate],
+        step: CheckpointRecord | None,
     ) -> None:
         """`step` is the stored one that the rule stands at, until an edit has followed it."""
         values, as_node, _ = updates[0]
@@ -102,7 +108,7 @@ class EditSession(GraphSession):
         if as_node == _AS_COPY:
             self._copy(rule, step)
             if isinstance(values, list) and values:
-                write_updates(execution, [StateUpdate(*update) for update in values])
+                write_updates(flow, [StateUpdate(*update) for update in values])
             return
         done = [it for it in (step.events if step else ()) if isinstance(it, TaskCompleted)]
         if is_special:
@@ -117,9 +123,9 @@ class EditSession(GraphSession):
                 f"The update drops what {listing(label(it.name, it.item) for it in done)} did in "
                 "the unfinished step. To keep that, resume with Command(update=...) instead."
             )
-        write_updates(execution, updates)
+        write_updates(flow, updates)
 
-    def _copy(self, rule: StepRule, step: Step | None) -> None:
+    def _copy(self, rule: SuperstepRule, step: CheckpointRecord | None) -> None:
         """A copy stands beside its original, and so has that one's parent."""
         if rule.last_checkpoint is None:
             raise InvalidUpdateError("Cannot copy a non-existent checkpoint.")

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from towpath.core.policies.retry import Policies
-from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 
 
-class StepsNode(ABC):
+class BuiltInNode(ABC):
     """Written once, as steps, it is sync or async as its driver is."""
 
     # These two stand in for what `add_node` is not given.
@@ -24,4 +24,4 @@ class StepsNode(ABC):
         return await aresolve(self._steps(state, running_attempt(type(self).__name__), True))
 
     @abstractmethod
-    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> Steps[Any]: ...
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]: ...

@@ -11,7 +11,7 @@ from typing import Any
 
 from towpath.core.errors import InvalidUpdateError, ParentCommand
 from towpath.core.superstep.commands import END, GOTO_KEY, Command, Overwrite, Several
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import Outcome, stored_sends
 from towpath.core.values import CONTAINERS, NOTHING, shallow_copy
 from towpath.graph.nodes.caching import Cached
@@ -20,8 +20,8 @@ from towpath.graph.nodes.contracts import Contract, unguarded
 from towpath.graph.nodes.routing import Branch
 from towpath.graph.state.updates import EXTRA_KEY, Update, UpdateReader, as_pairs, as_writes
 from towpath.graph.state.views import View
-from towpath.runtime.context import Execution
-from towpath.runtime.drivers.maybe_async import Steps, aresolve, finished, resolve
+from towpath.runtime.context import FlowContext
+from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, finished, resolve
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.copies import Lent, carries_change, differs, lend, warn_of_lost_change
 
@@ -31,7 +31,7 @@ class NodeBody:
 
     def __init__(
         self,
-        plan: StepPlan,
+        plan: SuperstepPlan,
         reader: UpdateReader,
         view: View,
         calls: Calls,
@@ -59,7 +59,7 @@ class NodeBody:
 
     def run(self, attempt: Attempt) -> Outcome:
         state, argument, _ = attempt.task.input
-        if argument is not NOTHING or attempt.execution.narrator or not self._is_common:
+        if argument is not NOTHING or attempt.flow.emitter or not self._is_common:
             return resolve(self._attempt(attempt, False), attempt)
         argument, lent = lend(state)
         try:
@@ -68,7 +68,7 @@ class NodeBody:
             result = raised.args[0]
         if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
             return resolve(self.conclude(attempt, result, lent), attempt)
-        if lent or attempt.execution.codec is not None:
+        if lent or attempt.flow.codec is not None:
             self._keep(attempt, result, lent)
         if self._choose is None:
             return result, (), (), None
@@ -82,7 +82,7 @@ class NodeBody:
 
     async def arun(self, attempt: Attempt) -> Outcome:
         state, argument, _ = attempt.task.input
-        if argument is not NOTHING or attempt.execution.narrator or not self._is_common:
+        if argument is not NOTHING or attempt.flow.emitter or not self._is_common:
             return await aresolve(self._attempt(attempt, True))
         argument, lent = lend(state)
         try:
@@ -102,16 +102,16 @@ class NodeBody:
             _warn_of_changes(self.routers[0][0], lent)
         return self._follow(attempt, result, state, choice)
 
-    def input_of(self, input: tuple[Any, ...], execution: Execution) -> Any:
-        return self._view.for_task(input, execution)[0]
+    def input_of(self, input: tuple[Any, ...], flow: FlowContext) -> Any:
+        return self._view.for_task(input, flow)[0]
 
     def state_for(self, attempt: Attempt) -> Any:
         """As the node would see it, even if it has been sent something else."""
-        return self._view.of(attempt.task.input[0], attempt.execution)[0]
+        return self._view.of(attempt.task.input[0], attempt.flow)[0]
 
     def conclude(
         self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
-    ) -> Steps[Outcome]:
+    ) -> MaybeAsync[Outcome]:
         """All that follows the node's own code."""
         if type(result) is dict and self._reader.plain_keys.issuperset(result):
             writes, choices = result, []
@@ -120,7 +120,7 @@ class NodeBody:
             try:
                 result = yield result  # A sync function may have returned a coroutine.
                 if is_runnable(result):
-                    given = self.input_of(attempt.task.input, attempt.execution)
+                    given = self.input_of(attempt.task.input, attempt.flow)
                     result = yield (result.ainvoke if is_async else result.invoke)(given)
             except ParentCommand as raised:
                 result, attempt.was_handed_up = raised.args[0], True
@@ -153,10 +153,10 @@ class NodeBody:
             attempt.stored = (attempt.stored[0], names, ())
         return writes, names, (), state if attempt.task.input[2] else None
 
-    def _attempt(self, attempt: Attempt, is_async: bool) -> Steps[Outcome]:
-        argument, lent = self._view.for_task(attempt.task.input, attempt.execution)
+    def _attempt(self, attempt: Attempt, is_async: bool) -> MaybeAsync[Outcome]:
+        argument, lent = self._view.for_task(attempt.task.input, attempt.flow)
         if self._view.has_factories and attempt.task.input[1] is NOTHING:
-            self._view.check_defaults(argument, attempt.task.input[0], attempt.execution)
+            self._view.check_defaults(argument, attempt.task.input[0], attempt.flow)
         call: Any = self.calls.awaited if is_async else self.calls.sync
         if (contract := self._contract) is not None and attempt.task.input[1] is NOTHING:
             argument = contract.shown(argument, self._plan.channels, attempt)
@@ -182,7 +182,7 @@ class NodeBody:
         for key, copy, original in lent:
             if self._loses_change(writes, key, copy, original):
                 warn_of_lost_change(f"Task {attempt.path!r}", key, copy)
-        if (codec := attempt.execution.codec) is not None:
+        if (codec := attempt.flow.codec) is not None:
             # Stored at once: a reducer that is run for a router may change what it is given.
             whose, untracked = f"that task {attempt.path!r} wrote", self._plan.untracked
             stored = {
@@ -211,8 +211,8 @@ class NodeBody:
 
     def _ask(
         self, attempt: Attempt, router: Branch, view: View, state: dict[str, Any], is_async: bool
-    ) -> Steps[Any]:
-        seen, lent = view.of(state, attempt.execution)
+    ) -> MaybeAsync[Any]:
+        seen, lent = view.of(state, attempt.flow)
         if router.schema is None and type(seen) is dict and not self._plan.sole_key:
             seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
         call = router.ask_from_a_loop if is_async else router.calls.best(False)
@@ -238,7 +238,7 @@ class NodeBody:
     ) -> Outcome:
         names, sent = [], []
         for who, targets in choices:
-            more = self._reader.destinations(targets, who, attempt.execution.codec)
+            more = self._reader.destinations(targets, who, attempt.flow.codec)
             names += more[0]
             sent += more[1]
         if attempt.stored is not None:
@@ -251,7 +251,7 @@ class StartBody(NodeBody):
 
     def conclude(
         self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
-    ) -> Steps[Outcome]:
+    ) -> MaybeAsync[Outcome]:
         return super().conclude(attempt, _StartInput(result), [], is_async)
 
     def _read(self, result: Any, who: str) -> Update:
@@ -279,10 +279,10 @@ def _escape(attempt: Attempt, command: Command[Any]) -> Outcome:
             f"A Command's graph is None or Command.PARENT, not {command.graph!r}."
         )
     command = replace(command, graph=None)
-    if attempt.execution.parent is None:
+    if attempt.flow.parent is None:
         raise ParentCommand(command)
     attempt.task.escape = attempt.returned = command
-    if (codec := attempt.execution.codec) is not None:
+    if (codec := attempt.flow.codec) is not None:
         attempt.stored = ({}, (), (), codec.store(command, f"the Command of {attempt.path!r}"))
     return {}, (), (), None
 

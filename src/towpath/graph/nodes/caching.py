@@ -9,7 +9,7 @@ from towpath.common.hashing import digest
 from towpath.core.errors import InvalidFlowError
 from towpath.graph.nodes.callables import name_of
 from towpath.graph.nodes.contracts import unguarded
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.cache import encode
 from towpath.system.diagnostics import warn
@@ -41,9 +41,9 @@ class Cached:
 
     def call(
         self, attempt: Attempt, is_async: bool, work: Callable[[], Any], *args: Any, **kwargs: Any
-    ) -> Steps[Any]:
+    ) -> MaybeAsync[Any]:
         """`args` and `kwargs` are what the key is made of."""
-        cache = attempt.execution.call.cache
+        cache = attempt.flow.options.cache
         if cache is None:
             warn(
                 f"{self._who} has a cache_policy, and the run has no cache, so nothing is cached. "

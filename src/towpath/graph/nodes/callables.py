@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 from towpath.common.callables import is_async, parameters, signature, without_partials
 from towpath.common.imports import if_imported
 from towpath.core.superstep.commands import Command
-from towpath.graph.nodes.base import StepsNode
+from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.state.schema import fields_of
 from towpath.runtime.flow import Flow
 from towpath.runtime.inputs.type_hints import evaluated, is_unknown, unknown_name_in
@@ -36,7 +36,7 @@ _INJECTED: dict[str, Callable[[Attempt], Any]] = {
     "config": lambda attempt: attempt.config,
     "runtime": runtime_of,
     "writer": writer_of,
-    "store": lambda attempt: attempt.execution.call.store,
+    "store": lambda attempt: attempt.flow.options.store,
     "previous": previous_of,
 }
 _ANNOTATED_AS = {
@@ -49,7 +49,7 @@ _LOOSELY = {"config": r"^(?!(typing\.)?[dD]ict).*\b(Mapping|Any)\b", "writer": r
 
 
 def calls_of(action: Any) -> Calls:
-    if isinstance(action, StepsNode):
+    if isinstance(action, BuiltInNode):
         return Calls(action, action._acall)
     if isinstance(action, dict) or _is_generator(action):
         from langchain_core.runnables import RunnableLambda, RunnableParallel

@@ -13,8 +13,8 @@ from towpath.runtime.drivers import sync_driver
 from towpath.runtime.drivers.maybe_async import finished
 from towpath.runtime.flow import AnyConfig, Flow, arun
 from towpath.runtime.opening.session import Session
-from towpath.runtime.options import Call
-from towpath.runtime.streaming.emitter import Narrator
+from towpath.runtime.options import RunOptions
+from towpath.runtime.streaming.emitter import StreamEmitter
 
 
 class NodeFunction:
@@ -32,13 +32,15 @@ class NodeFunction:
         return (await arun(self._session(input, config)))[self.name]
 
     def _session(self, input: Any, config: AnyConfig) -> Session:
-        call, acall = calls_of(self.func or self.afunc)
+        options, acall = calls_of(self.func or self.afunc)
         node = DagNode(name=self.name)
-        if call is not None:
-            node.run = lambda attempt: finished(call(input), attempt)
+        if options is not None:
+            node.run = lambda attempt: finished(options(input), attempt)
         if acall is not None:
             node.arun = lambda attempt: acall(input)
-        return Session(plan_of_one(node, DEFAULT_LIMITS), {}, Call.within(None, Narrator, config))
+        return Session(
+            plan_of_one(node, DEFAULT_LIMITS), {}, RunOptions.within(None, StreamEmitter, config)
+        )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.graph.state.updates import pairs_of
 from towpath.runtime.flow import Flow, arun_nested, run_nested
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
@@ -13,7 +13,7 @@ from towpath.system.diagnostics import warn
 
 
 class FlowCall:
-    def __init__(self, inner: Flow, outer: StepPlan, writes: Collection[str] | None) -> None:
+    def __init__(self, inner: Flow, outer: SuperstepPlan, writes: Collection[str] | None) -> None:
         self._writes = writes
         self._inner = inner
         self._outer = outer
@@ -28,7 +28,7 @@ class FlowCall:
 
     def _input(self, state: Any) -> Any:
         plan = self._inner._plan
-        if isinstance(plan, StepPlan):
+        if isinstance(plan, SuperstepPlan):
             return state
         return {key: value for key, value in pairs_of(state, plan.inputs) if key in plan.inputs}
 

@@ -16,7 +16,7 @@ from towpath.core.superstep.commands import (
     Several,
     Timed,
 )
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import Repeating, Sent
 from towpath.graph.state.encoded_fields import encode_again
 from towpath.graph.state.instances import Pairs
@@ -38,7 +38,7 @@ class Update(NamedTuple):
 
 
 class UpdateReader:
-    def __init__(self, plan: StepPlan, state: Schema) -> None:
+    def __init__(self, plan: SuperstepPlan, state: Schema) -> None:
         self._plan = plan
         self._state = state
         self._conversations = plan.conversations
@@ -206,7 +206,7 @@ def as_pairs(writes: Mapping[str, Any]) -> Pairs:
     return [(key, value) for key, values in several for value in values]
 
 
-def known_node(name: Any, plan: StepPlan, who: str) -> str:
+def known_node(name: Any, plan: SuperstepPlan, who: str) -> str:
     if not isinstance(name, str) or name == START:
         raise ValueError(
             f"Branch did not return a valid destination. {who} chose {name!r:.80}. "

@@ -5,17 +5,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from towpath.core.superstep.commands import ROOT_KEY
-from towpath.core.superstep.plan import StepPlan
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.plan import SuperstepPlan
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import NOTHING, shallow_copy
 from towpath.graph.state.schema import Schema
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.tasks.copies import Lent, differs, lend
 from towpath.system.diagnostics import warn
 
 
 class View:
-    def __init__(self, schema: Schema, plan: StepPlan) -> None:
+    def __init__(self, schema: Schema, plan: SuperstepPlan) -> None:
         self._schema = schema
         self._class = schema.state_class
         self.is_whole = not (self._class or schema.managed or schema.is_one_value) and [
@@ -23,9 +23,9 @@ class View:
         ] == [*plan.channels]
         """It is a plain dict of every key."""
         self.has_factories = bool(self._class and self._class.made_by_factories)
-        self._defaults_seen: WeakKeyDictionary[Execution, dict[str, Any]] = WeakKeyDictionary()
+        self._defaults_seen: WeakKeyDictionary[FlowContext, dict[str, Any]] = WeakKeyDictionary()
 
-    def of(self, state: dict[str, Any], execution: Execution) -> tuple[Any, Lent]:
+    def of(self, state: dict[str, Any], flow: FlowContext) -> tuple[Any, Lent]:
         if self.is_whole:
             return lend(state)
         schema = self._schema
@@ -34,16 +34,16 @@ class View:
             return values[ROOT_KEY], lent
         values, lent = lend({key: state[key] for key in schema.channels if key in state})
         if schema.managed:
-            rule = execution.machine.rule
-            assert isinstance(rule, StepRule)
+            rule = flow.machine.rule
+            assert isinstance(rule, SuperstepRule)
             left = rule.last_step - rule.step - 1
             values |= {key: it.of_steps_left(left) for key, it in schema.managed.items()}
         return values if self._class is None else self._class.instance(values), lent
 
-    def check_defaults(self, instance: Any, state: dict[str, Any], execution: Execution) -> None:
+    def check_defaults(self, instance: Any, state: dict[str, Any], flow: FlowContext) -> None:
         """Warn if a `default_factory`, such as that of an id, gave an earlier node another."""
         assert self._class is not None
-        seen = self._defaults_seen.setdefault(execution, {})
+        seen = self._defaults_seen.setdefault(flow, {})
         for key in self._class.made_by_factories:
             value = None if key in state else getattr(instance, key, None)
             # A mutable value may have been changed by a node, and a client equals only itself.
@@ -56,9 +56,9 @@ class View:
                     "have the first node return the key."
                 )
 
-    def for_task(self, input: tuple[Any, ...], execution: Execution) -> tuple[Any, Lent]:
+    def for_task(self, input: tuple[Any, ...], flow: FlowContext) -> tuple[Any, Lent]:
         """A Send's argument takes the place of the state."""
         state, argument, _ = input
         if argument is NOTHING:
-            return self.of(state, execution)
+            return self.of(state, flow)
         return lend(argument) if type(argument) is dict else (shallow_copy(argument), [])

@@ -8,28 +8,28 @@ from towpath.core.errors import JournalError
 from towpath.core.events import (
     RECONCILED,
     REUSED,
-    BookEvent,
     EffectCompleted,
     EffectFailed,
+    EffectLogEvent,
     EffectStarted,
 )
-from towpath.core.state.effects import IN_DOUBT, IN_FORCE, Book, EffectRecord
+from towpath.core.state.effects import IN_DOUBT, IN_FORCE, EffectRecord, EffectState
 from towpath.core.status import RunStatus
 from towpath.core.values import Stored
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.log.entries import damaged
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
-from towpath.journal.protocols import END_OF_THREAD, KeyRow, book_scope
+from towpath.journal.protocols import END_OF_THREAD, KeyRow, effect_log_scope
 
 PRUNED = ""
 """Stands among a key's users for a pruned run whose id has been used again. No run has this id."""
 
 
-def read_book(reader: ThreadReader, run_id: str, last: int = END_OF_THREAD) -> Book:
-    recorded = list(reader.forwards(book_scope(run_id), 1, last))
+def read_effect_state(reader: ThreadReader, run_id: str, last: int = END_OF_THREAD) -> EffectState:
+    recorded = list(reader.forwards(effect_log_scope(run_id), 1, last))
     try:
-        return Book(cast(BookEvent, it.event) for it in recorded)
+        return EffectState(cast(EffectLogEvent, it.event) for it in recorded)
     except KeyError as key:  # The chain is not checked within a scope.
         how = f"the start of the effect {key} is missing"
         raise damaged(reader.journal, reader.thread, recorded[0].seq, how) from None
@@ -37,7 +37,7 @@ def read_book(reader: ThreadReader, run_id: str, last: int = END_OF_THREAD) -> B
 
 def first_calls(reader: ThreadReader, run_id: str) -> dict[str, int]:
     """The number of the event at which each of a run's effects began, by its key."""
-    recorded = reader.backwards(book_scope(run_id))
+    recorded = reader.backwards(effect_log_scope(run_id))
     return {it.event.key: it.seq for it in recorded if type(it.event) is EffectStarted}
 
 
@@ -46,32 +46,32 @@ def before_joining(row: KeyRow, run_id: str) -> KeyRow:
     return row._replace(users=[PRUNED if user == run_id else user for user in row.users])
 
 
-class BookWriter:
+class EffectLogWriter:
     """With no `writer`, the book is only kept in memory."""
 
-    def __init__(self, book: Book, run_id: str, writer: ThreadWriter | None) -> None:
-        self.book = book
+    def __init__(self, effect_state: EffectState, run_id: str, writer: ThreadWriter | None) -> None:
+        self.state = effect_state
         self.run_id = run_id
         self.writer = writer
 
-    def record(self, event: BookEvent, tells_others: bool = True) -> None:
+    def record(self, event: EffectLogEvent, tells_others: bool = True) -> None:
         """It goes out with the next commit. `tells_others` is about an effect's business key."""
-        self.book.add(event)
+        self.state.add(event)
         if self.writer is None:
             return
-        record = self.book.effects.get(getattr(event, "key", ""))
+        record = self.state.effects.get(getattr(event, "key", ""))
         if tells_others and record is not None and record.intent.is_business:
-            self.writer.stage_with_key(book_scope(self.run_id), [event], self.row_of(record))
+            self.writer.stage_with_key(effect_log_scope(self.run_id), [event], self.row_of(record))
         else:
-            self.writer.stage(book_scope(self.run_id), [event])
+            self.writer.stage(effect_log_scope(self.run_id), [event])
 
-    def claim(self, events: Sequence[BookEvent], row: KeyRow) -> bool:
+    def claim(self, events: Sequence[EffectLogEvent], row: KeyRow) -> bool:
         """Commit these together with the key's new row, unless another run has been quicker."""
         assert self.writer is not None
-        if not self.writer.commit_claim(book_scope(self.run_id), events, row):
+        if not self.writer.commit_claim(effect_log_scope(self.run_id), events, row):
             return False
         for event in events:
-            self.book.add(event)
+            self.state.add(event)
         return True
 
     def commit(self) -> None:
@@ -101,7 +101,7 @@ class BookWriter:
         row = self.shared_row(record.key) if record.intent.is_business else None
         if row is None or (row.status in IN_DOUBT and row.generation == record.intent.generation):
             return False
-        event: BookEvent = EffectFailed(record.key, None, RECONCILED, row.run)
+        event: EffectLogEvent = EffectFailed(record.key, None, RECONCILED, row.run)
         if row.status in IN_FORCE and row.generation == record.intent.generation and row.result:
             event = EffectCompleted(record.key, Stored(row.result, decode_exactly), REUSED, row.run)
         self.record(event, tells_others=False)
@@ -114,7 +114,9 @@ class BookWriter:
 
         def relies(user: str) -> bool:
             for run in journal.runs(id=user):
-                record = read_book(ThreadReader(journal, run.thread), user).effects.get(row.key)
+                record = read_effect_state(ThreadReader(journal, run.thread), user).effects.get(
+                    row.key
+                )
                 # A run that has never joined the users is a later one, with a pruned user's id.
                 if record is not None and (record.intent.can_undo or not record.intent.is_reused):
                     is_over = run.status in (RunStatus.FAILED, RunStatus.CANCELLED)

@@ -23,7 +23,7 @@ from towpath.journal.state.deltas import DROP, SET, Change, apply_changes, cost_
 
 
 @dataclass(slots=True)
-class Step:
+class CheckpointRecord:
     seq: int
     at: float
     checkpoint: Checkpoint
@@ -31,7 +31,9 @@ class Step:
     amendments: list[StepAmended]
 
     @classmethod
-    def of(cls, seq: int, at: float, checkpoint: Checkpoint, events: list[Event]) -> "Step":
+    def of(
+        cls, seq: int, at: float, checkpoint: Checkpoint, events: list[Event]
+    ) -> "CheckpointRecord":
         if RunMigrated in map(type, events):
             renamed, *events = in_present_terms([checkpoint, *events])
             assert isinstance(renamed, Checkpoint)
@@ -53,7 +55,7 @@ class History:
 
     def __init__(self, reader: ThreadReader, scope: str, last: int = END_OF_THREAD) -> None:
         self._unread = _steps(reader.backwards(scope, 1, last))
-        self._ahead: deque[Step] = deque()
+        self._ahead: deque[CheckpointRecord] = deque()
         self.is_open_ended = last == END_OF_THREAD
 
     @classmethod
@@ -72,16 +74,16 @@ class History:
         # The start of a run outlasts a pruning, though the state that it builds on may not.
         return history if any(it.checkpoint.whole for it in history._back_to_snapshot()) else None
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[CheckpointRecord]:
         """The other methods are about the step that was yielded last."""
         while self._step(0) is not None:
             yield self._ahead[0]
             self._ahead.popleft()
 
-    def newest(self) -> Step | None:
+    def newest(self) -> CheckpointRecord | None:
         return self._step(0)
 
-    def older(self) -> Iterator[Step]:
+    def older(self) -> Iterator[CheckpointRecord]:
         back = 1
         while (step := self._step(back)) is not None:
             yield step
@@ -106,7 +108,7 @@ class History:
         checkpoints = (step.checkpoint for step in self._back_to_snapshot())
         return sum(cost_of(each.changes, len(each.next) + len(each.sends)) for each in checkpoints)
 
-    def _back_to_snapshot(self) -> Iterator[Step]:
+    def _back_to_snapshot(self) -> Iterator[CheckpointRecord]:
         for step in list(self._ahead):
             yield step
             if step.checkpoint.whole:
@@ -116,7 +118,7 @@ class History:
             if older.checkpoint.whole:
                 return
 
-    def _step(self, back: int) -> Step | None:
+    def _step(self, back: int) -> CheckpointRecord | None:
         while len(self._ahead) <= back:
             step = next(self._unread, None)
             if step is None:
@@ -125,12 +127,12 @@ class History:
         return self._ahead[back]
 
 
-def _steps(newest_first: Iterator[Recorded]) -> Iterator[Step]:
+def _steps(newest_first: Iterator[Recorded]) -> Iterator[CheckpointRecord]:
     events: list[Event] = []
     for seq, entry, event in newest_first:
         if type(event) is Checkpoint:
             events.reverse()
-            yield Step.of(seq, entry.at, event, events)
+            yield CheckpointRecord.of(seq, entry.at, event, events)
             events = []
         elif type(event) is HistoryPruned:
             return

@@ -15,10 +15,10 @@ from towpath.core.events import (
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES, CrashCount
 from towpath.core.status import AT_WORK, RunStatus
-from towpath.journal.log.effects import read_book
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
-from towpath.journal.protocols import ROOT, RunRow, book_scope
+from towpath.journal.protocols import ROOT, RunRow, effect_log_scope
 
 _UNEXPLAINED = Failure(
     FailureKind.CRASHED,
@@ -36,7 +36,7 @@ class CrashLog:
         self._reader = reader
         self._seq: int | None = None
         self._count = CrashCount(RunCrashed(0, 0))
-        for seq, _, event in reader.backwards(book_scope(run.id)):
+        for seq, _, event in reader.backwards(effect_log_scope(run.id)):
             if type(event) is RunCrashed and event.in_a_row == 1:
                 self._seq, self._count = seq, CrashCount(event)
                 break
@@ -56,7 +56,7 @@ def record_crash(writer: ThreadWriter, reader: ThreadReader, run: RunRow) -> boo
     """
     crash = CrashLog(reader, run).count().after_another_crash()
     writer.run = run
-    writer.stage(book_scope(run.id), [crash])
+    writer.stage(effect_log_scope(run.id), [crash])
     # Past the limit, since a task is charged with its crashes one takeover later than the run.
     is_hopeless = crash.unexplained > CRASH_LIMIT
     if is_hopeless:
@@ -70,12 +70,12 @@ def record_crash(writer: ThreadWriter, reader: ThreadReader, run: RunRow) -> boo
 def give_up(writer: ThreadWriter, reader: ThreadReader, run: RunRow, failure: Failure) -> None:
     """Stage the run's end or, if it was already undoing its effects, that it needs a person."""
     events: list[Event] = [] if run.status in AT_WORK else [RunResumed()]
-    book = read_book(reader, run.id)
-    status = RunStatus.FAILED if book.cancellation is None else RunStatus.CANCELLED
+    effect_state = read_effect_state(reader, run.id)
+    status = RunStatus.FAILED if effect_state.cancellation is None else RunStatus.CANCELLED
     verdict = RunCompensating(status, failure, [])
     if run.status is RunStatus.COMPENSATING:
         events.append(RunNeedsAttention())
     else:
-        events.append(verdict if book.loose_ends(is_undoing=True) else RunEnded(*verdict))
+        events.append(verdict if effect_state.unresolved(is_undoing=True) else RunEnded(*verdict))
     writer.run = run
     writer.stage(ROOT, events)

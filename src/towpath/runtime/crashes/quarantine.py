@@ -13,7 +13,7 @@ from towpath.core.task import TaskState
 from towpath.system.scheduler import scheduler
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
 
 _LOOK_SECONDS = 0.05
 
@@ -30,17 +30,17 @@ class TaskQuarantine:
         self._waiting: list[_Suspect] = []  # The last is the next.
         self._going: list[_Suspect] = []  # Each is inside the one before it.
 
-    def add(self, tasks: Iterable[TaskState], execution: Execution) -> None:
+    def add(self, tasks: Iterable[TaskState], flow: FlowContext) -> None:
         """Take in these suspects, which are given in the order in which they last started."""
         with self._lock:
-            self._waiting += (_Suspect(task, execution) for task in tasks)
+            self._waiting += (_Suspect(task, flow) for task in tasks)
             self._waiting.sort(key=lambda it: it.crashes)
 
-    def seconds_to_wait(self, task: TaskState, execution: Execution) -> float:
+    def seconds_to_wait(self, task: TaskState, flow: FlowContext) -> float:
         """Return 0 if the task may start now, and otherwise how soon to ask again."""
         if task.node.run is None and task.node.arun is None:
             return 0.0
-        around = [] if execution.parent is None else [it.task for it in execution.parent.holders()]
+        around = [] if flow.parent is None else [it.task for it in flow.parent.holders()]
         with self._lock:
             self._going = [it for it in self._going if it.holds_others_up]
             if any(it.task is task for it in self._going):
@@ -63,20 +63,20 @@ class TaskQuarantine:
 
 
 class _Suspect:
-    def __init__(self, task: TaskState, execution: Execution) -> None:
+    def __init__(self, task: TaskState, flow: FlowContext) -> None:
         self.task = task
         self.crashes = task.crashes
-        self._execution = execution
+        self._flow = flow
         self._attempt = task.attempt
         self._deadline = math.inf
 
     @property
     def is_left(self) -> bool:
         """Whether its next attempt is still to come, or to end."""
-        task, execution = self.task, self._execution
+        task, flow = self.task, self._flow
         is_before = task.status in (FAILED, PENDING) and task.attempt == self._attempt
         is_during = task.status is RUNNING and task.attempt == self._attempt + 1
-        is_wanted = execution.machine.active and not execution.is_abandoned
+        is_wanted = flow.machine.active and not flow.is_abandoned
         return is_wanted and (is_before or is_during) and task.crashes > 0
 
     @property
@@ -84,7 +84,7 @@ class _Suspect:
         return self.is_left and scheduler().monotonic() < self._deadline
 
     def is_inside(self, holder: TaskState) -> bool:
-        parent = self._execution.parent
+        parent = self._flow.parent
         return parent is not None and any(it.task is holder for it in parent.holders())
 
     def is_overdue(self) -> bool:

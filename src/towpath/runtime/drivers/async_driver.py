@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from towpath.core.task import TaskState
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers import shared_commits
 from towpath.runtime.drivers.bridge import call_on, in_thread
 from towpath.runtime.drivers.maybe_async import aresolve
@@ -26,7 +26,7 @@ T = TypeVar("T")
 _SECONDS_BETWEEN_YIELDS = 0.002
 
 
-async def run(session: Session) -> Execution:
+async def run(session: Session) -> FlowContext:
     driver = _Driver(session)
     while await driver.go():
         pass
@@ -36,14 +36,14 @@ async def run(session: Session) -> Execution:
 async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
     """The session is made at the first read, and in the reader's context, as a generator's is."""
     session = prepare()
-    driver, tap, is_going = _Driver(session), session.call.tap, True
-    assert tap is not None
+    driver, subscription, is_going = _Driver(session), session.options.subscription, True
+    assert subscription is not None
     while is_going:
         is_going = await driver.go()
         try:
-            with session.parked(asyncio.current_task(), driver.execution):
-                while tap.chunks:
-                    yield tap.chunks.popleft()
+            with session.parked(asyncio.current_task(), driver.flow):
+                while subscription.chunks:
+                    yield subscription.chunks.popleft()
         except BaseException as error:
             await driver.stop(error)
             raise
@@ -51,19 +51,19 @@ async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
 
 
 class _Driver:
-    execution: Execution
+    flow: FlowContext
     _task: asyncio.Task[Any] | None = None
     _is_cut_short = False
 
     def __init__(self, session: Session) -> None:
-        session.call.is_async = True
+        session.options.is_async = True
         self._session = session
         self._inbox = _Inbox()
         self._flights: Flights | None = None
         self._starts: list[TaskState] | None = None
 
     async def go(self) -> bool:
-        session, trace = self._session, self._session.call.trace
+        session, trace = self._session, self._session.options.trace
         try:
             if trace is not None and trace.run is None:
                 await aresolve(trace.start())
@@ -71,7 +71,7 @@ class _Driver:
                 if await self._drive(self._flights or await self._open()):
                     return True
                 await self._unwind()
-                if session.is_done_with(self.execution):
+                if session.is_done_with(self.flow):
                     break
         except GeneratorExit as error:  # Its loop is gone, so nothing can be awaited.
             session.close(error)
@@ -83,12 +83,12 @@ class _Driver:
             await self._call(lambda: session.close(None))
         return False
 
-    async def finish(self) -> Execution:
+    async def finish(self) -> FlowContext:
         if (observer := self._session.observer) is not None:
             observer.end(None)
-        if (trace := self._session.call.trace) is not None:
-            await aresolve(trace.end(self.execution))
-        return self.execution
+        if (trace := self._session.options.trace) is not None:
+            await aresolve(trace.end(self.flow))
+        return self.flow
 
     async def stop(self, error: BaseException) -> None:
         try:
@@ -99,7 +99,7 @@ class _Driver:
             await self._call(lambda: self._session.close(error))
         if (observer := self._session.observer) is not None:
             observer.end(error)
-        if (trace := self._session.call.trace) is not None:
+        if (trace := self._session.options.trace) is not None:
             await aresolve(trace.fail(error))
 
     async def _call(self, function: Callable[[], T]) -> T:
@@ -107,64 +107,66 @@ class _Driver:
 
     async def _open(self) -> Flights:
         waits = pauses()
-        while (execution := await self._call(self._session.open_next)) is None:
+        while (flow := await self._call(self._session.open_next)) is None:
             await asyncio.sleep(next(waits))
-        self.execution, self._starts, execution.loop = execution, None, self._inbox.loop
-        execution.stop_inline = partial(call_on, self._inbox.loop, self._cut_short, execution)
-        self._flights = Flights(execution, self._inbox.put)
+        self.flow, self._starts, flow.loop = flow, None, self._inbox.loop
+        flow.stop_inline = partial(call_on, self._inbox.loop, self._cut_short, flow)
+        self._flights = Flights(flow, self._inbox.put)
         return self._flights
 
     async def _drive(self, flights: Flights) -> bool:
-        execution, starts, blocks = self.execution, self._starts, self._session.blocks
-        machine, narrator, tap = execution.machine, execution.narrator, execution.call.tap
-        flying, is_recorded = flights.flying, execution.recorder is not None
-        may_inline = (tap is None or not tap.is_live) and not (machine.gate or flights.is_timed)
+        flow, starts, blocks = self.flow, self._starts, self._session.blocks
+        machine, emitter, subscription = flow.machine, flow.emitter, flow.options.subscription
+        flying, is_recorded = flights.flying, flow.recorder is not None
+        may_inline = (subscription is None or not subscription.is_live) and not (
+            machine.gate or flights.is_timed
+        )
         yield_at = scheduler().monotonic() + _SECONDS_BETWEEN_YIELDS
         self._task = asyncio.current_task()
         while True:
-            if execution.is_poked:
-                starts = execution.look(starts)
+            if flow.is_poked:
+                starts = flow.look(starts)
             if starts is not None:
                 is_alone = len(starts) == 1 and not (
-                    flying or machine.timers or execution.expects_mail or starts[0].node.guards
+                    flying or machine.timers or flow.expects_mail or starts[0].node.guards
                 )
                 if is_alone and may_inline and starts[0].node.arun:
-                    attempt = execution.inline = execution.new_attempt(starts[0], execution)
-                    await _in_context(execution.context.copy(), attempt.arun())
+                    attempt = flow.inline = flow.new_attempt(starts[0], flow)
+                    await _in_context(flow.context.copy(), attempt.arun())
                     if self._is_cut_short:
                         self._take_back_cancel()
-                    execution.settle(attempt)
+                    flow.settle(attempt)
                     if scheduler().monotonic() > yield_at and not blocks:
                         await asyncio.sleep(0)
                         yield_at = scheduler().monotonic() + _SECONDS_BETWEEN_YIELDS
                 else:
                     await self._fly(flights, starts)
             starts = machine.advance()
-            if blocks and machine.events and machine.active and execution.call.durability == "sync":
-                await shared_commits.commit(execution)
+            if blocks and machine.events and machine.active and flow.options.durability == "sync":
+                await shared_commits.commit(flow)
             elif blocks and machine.events:
-                await in_thread(partial(self._commit, execution))
+                await in_thread(partial(self._commit, flow))
             elif is_recorded:
-                self._commit(execution)
+                self._commit(flow)
             if machine.cancels:
                 flights.obey_cancels()
-            if narrator is not None:
-                narrator.flush(starts)
+            if emitter is not None:
+                emitter.flush(starts)
             if not machine.active:
                 return False
-            if tap is not None and tap.chunks and not tap.is_held:
+            if subscription is not None and subscription.chunks and not subscription.is_held:
                 self._starts = flights.put_off(starts)
                 return True
 
-    def _commit(self, execution: Execution) -> None:
-        execution.commit()
-        if not (execution.machine.active or execution.machine.ending.is_closing):
+    def _commit(self, flow: FlowContext) -> None:
+        flow.commit()
+        if not (flow.machine.active or flow.machine.termination.is_closing):
             # At once, since code on the loop that sees the run at rest may wait for its thread.
             self._session.close(None)
 
-    def _cut_short(self, execution: Execution) -> None:
+    def _cut_short(self, flow: FlowContext) -> None:
         """An attempt that the driver awaits by itself is cancelled through the driver's task."""
-        attempt = execution.inline
+        attempt = flow.inline
         if self._task and attempt and attempt.is_cancelled and not attempt.is_over:
             self._is_cut_short = self._is_cut_short or self._task.cancel()
 
@@ -174,15 +176,15 @@ class _Driver:
             raise asyncio.CancelledError  # The caller has cancelled it too.
 
     async def _fly(self, flights: Flights, starts: list[TaskState]) -> None:
-        execution = self.execution
+        flow = self.flow
         for task in starts:
             flights.launch(task)
-        if execution.is_handing_back and not flights.flying:
+        if flow.is_handing_back and not flights.flying:
             raise HandedBack
         flights.land(await self._inbox.take(flights.seconds_to_wake()))
         flights.keep_time()
-        if execution.expects_mail:
-            await self._call(execution.read_mail)
+        if flow.expects_mail:
+            await self._call(flow.read_mail)
 
     async def _unwind(self) -> None:
         flights, self._flights = self._flights, None

@@ -8,7 +8,7 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from towpath.runtime.drivers.maybe_async import Steps
+from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.scheduler import scheduler
 
@@ -56,7 +56,7 @@ def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *a
 
 def wait_for(awaitable: Awaitable[T], attempt: Attempt) -> T:
     """Finish what a sync callable has returned, as `lambda: fetch(url)` returns a coroutine."""
-    loop = attempt.execution.loop
+    loop = attempt.flow.loop
     if loop is None or loop is asyncio._get_running_loop():  # It cannot run while this waits.
         loop = background_loop()
 
@@ -92,7 +92,7 @@ async def in_thread(function: Callable[[], T]) -> T:
         raise
 
 
-def off_the_loop(function: Callable[[], Any], would_block_it: bool) -> Steps[Any]:
+def off_the_loop(function: Callable[[], Any], would_block_it: bool) -> MaybeAsync[Any]:
     """For a user's function. If it gives a coroutine, that is awaited too."""
     result = yield _on_own_thread(function) if would_block_it else function()
     return (yield result)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from towpath.runtime.tasks.attempt import Attempt
 
 T = TypeVar("T")
-Steps = Generator[Any, Any, T]
+MaybeAsync = Generator[Any, Any, T]
 """Code written once for both drivers. It yields what may be a coroutine, and is sent its result."""
 
 
@@ -21,7 +21,7 @@ def finished(result: Any, attempt: Attempt) -> Any:
     return wait_for(result, attempt)
 
 
-def resolve(steps: Steps[T], attempt: Attempt | None) -> T:
+def resolve(steps: MaybeAsync[T], attempt: Attempt | None) -> T:
     step: Callable[[Any], Any] = steps.send
     value = None
     while True:
@@ -35,7 +35,7 @@ def resolve(steps: Steps[T], attempt: Attempt | None) -> T:
             step, value = steps.throw, error
 
 
-async def aresolve(steps: Steps[T]) -> T:
+async def aresolve(steps: MaybeAsync[T]) -> T:
     step: Callable[[Any], Any] = steps.send
     value = None
     while True:

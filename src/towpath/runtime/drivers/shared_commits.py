@@ -6,7 +6,7 @@ from functools import partial
 
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import Journal
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.bridge import call_on, in_thread
 from towpath.system.scheduler import scheduler
 
@@ -23,19 +23,19 @@ class _Batch:
 _filling: dict[_Line, _Batch] = {}  # A line is here while it has a commit under way.
 
 
-async def commit(execution: Execution) -> None:
+async def commit(flow: FlowContext) -> None:
     """A cancel waits for it, so that a commit is never left open."""
-    assert execution.recorder is not None
-    writer, loop = execution.recorder.writer, asyncio.get_running_loop()
+    assert flow.recorder is not None
+    writer, loop = flow.recorder.writer, asyncio.get_running_loop()
     # The loop must not wait for a lock that an effect, or a budget's clerk, holds during I/O.
-    is_quick = execution.machine.meter is None and not execution.recorder.codec.has_seen_bulk
+    is_quick = flow.machine.meter is None and not flow.recorder.codec.has_seen_bulk
     if is_quick and writer.staging.acquire(blocking=False):
         try:
-            execution.commit(only_stage=True)
+            flow.commit(only_stage=True)
         finally:
             writer.staging.release()
     else:
-        await in_thread(partial(execution.commit, only_stage=True))
+        await in_thread(partial(flow.commit, only_stage=True))
     batch = _filling.get(line := (loop, writer.journal)) or _open(line)
     batch.writers.append(writer)
     batch.waiters.append(waiter := loop.create_future())

@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from towpath.core.task import TaskState
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import resolve
 from towpath.runtime.executors.local import UNWIND_SECONDS, Flights
 from towpath.runtime.opening.session import Session
@@ -19,7 +19,7 @@ from towpath.system.finalizers import outside_collector, watch_collector
 from towpath.system.scheduler import scheduler
 
 
-def run(session: Session) -> Execution:
+def run(session: Session) -> FlowContext:
     driver = _Driver(session)
     while driver.go():
         pass
@@ -27,15 +27,15 @@ def run(session: Session) -> Execution:
 
 
 def stream(session: Session) -> Iterator[Any]:
-    driver, tap, is_going = _Driver(session), session.call.tap, True
-    assert tap is not None
+    driver, subscription, is_going = _Driver(session), session.options.subscription, True
+    assert subscription is not None
     watch_collector()
     while is_going:
         is_going = driver.go()
         try:
-            with session.parked(threading.current_thread(), driver.execution):
-                while tap.chunks:
-                    yield tap.chunks.popleft()
+            with session.parked(threading.current_thread(), driver.flow):
+                while subscription.chunks:
+                    yield subscription.chunks.popleft()
         except BaseException as error:
             outside_collector(partial(driver.stop, error))
             raise
@@ -43,7 +43,7 @@ def stream(session: Session) -> Iterator[Any]:
 
 
 class _Driver:
-    execution: Execution
+    flow: FlowContext
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -53,7 +53,7 @@ class _Driver:
 
     def go(self) -> bool:
         """Drive until a stream has chunks to hand over, and give True, or until the call ends."""
-        session, trace = self._session, self._session.call.trace
+        session, trace = self._session, self._session.options.trace
         try:
             if trace is not None and trace.run is None:
                 resolve(trace.start(), None)
@@ -61,7 +61,7 @@ class _Driver:
                 if self._drive(self._flights or self._open()):
                     return True
                 self._unwind()
-                if session.is_done_with(self.execution):
+                if session.is_done_with(self.flow):
                     break
         except BaseException as error:
             self.stop(error)
@@ -69,12 +69,12 @@ class _Driver:
         session.close(None)
         return False
 
-    def finish(self) -> Execution:
+    def finish(self) -> FlowContext:
         if (observer := self._session.observer) is not None:
             observer.end(None)
-        if (trace := self._session.call.trace) is not None:
-            resolve(trace.end(self.execution), None)
-        return self.execution
+        if (trace := self._session.options.trace) is not None:
+            resolve(trace.end(self.flow), None)
+        return self.flow
 
     def stop(self, error: BaseException) -> None:
         try:
@@ -85,64 +85,66 @@ class _Driver:
             self._session.close(error)
         if (observer := self._session.observer) is not None:
             observer.end(error)
-        if (trace := self._session.call.trace) is not None:
+        if (trace := self._session.options.trace) is not None:
             resolve(trace.fail(error), None)
 
     def _open(self) -> Flights:
         waits = pauses()
-        while (execution := self._session.open_next()) is None:
+        while (flow := self._session.open_next()) is None:
             scheduler().sleep(next(waits))
-        self.execution, self._starts = execution, None
-        self._flights = Flights(execution, self._inbox.put)
+        self.flow, self._starts = flow, None
+        self._flights = Flights(flow, self._inbox.put)
         return self._flights
 
     def _drive(self, flights: Flights) -> bool:
-        execution, starts = self.execution, self._starts
-        machine, narrator, tap = execution.machine, execution.narrator, execution.call.tap
-        flying, is_recorded = flights.flying, execution.recorder is not None
-        may_inline = (tap is None or not tap.is_live) and not (machine.gate or flights.is_timed)
+        flow, starts = self.flow, self._starts
+        machine, emitter, subscription = flow.machine, flow.emitter, flow.options.subscription
+        flying, is_recorded = flights.flying, flow.recorder is not None
+        may_inline = (subscription is None or not subscription.is_live) and not (
+            machine.gate or flights.is_timed
+        )
         # A worker must be able to walk away from a task that hangs after it has been cancelled.
-        may_inline = may_inline and not execution.call.is_unattended
+        may_inline = may_inline and not flow.options.is_unattended
         while True:
-            if execution.is_poked:
-                starts = execution.look(starts)
+            if flow.is_poked:
+                starts = flow.look(starts)
             if starts is not None:
                 is_alone = len(starts) == 1 and not (
-                    flying or machine.timers or execution.expects_mail or starts[0].node.guards
+                    flying or machine.timers or flow.expects_mail or starts[0].node.guards
                 )
                 if is_alone and may_inline and starts[0].node.run:
                     # Nothing else can happen meanwhile, and a thread hop costs more than a step.
-                    attempt = execution.inline = execution.new_attempt(starts[0], execution)
-                    execution.context.copy().run(attempt.run)
-                    execution.settle(attempt)
+                    attempt = flow.inline = flow.new_attempt(starts[0], flow)
+                    flow.context.copy().run(attempt.run)
+                    flow.settle(attempt)
                 else:
                     self._fly(flights, starts)
             starts = machine.advance()
             if is_recorded:
-                execution.commit()
+                flow.commit()
             if machine.cancels:
                 flights.obey_cancels()
-            if narrator is not None:
-                narrator.flush(starts)
+            if emitter is not None:
+                emitter.flush(starts)
             if not machine.active:
                 return False
-            if tap is not None and tap.chunks and not tap.is_held:
+            if subscription is not None and subscription.chunks and not subscription.is_held:
                 self._starts = flights.put_off(starts)
                 return True
 
     def _fly(self, flights: Flights, starts: list[TaskState]) -> None:
         """Wait for one attempt, and take all that have ended, so that they share a commit."""
-        execution, inbox = self.execution, self._inbox
+        flow, inbox = self.flow, self._inbox
         for task in starts:
             flights.launch(task)
-        if execution.is_handing_back and not flights.flying:
+        if flow.is_handing_back and not flights.flying:
             raise HandedBack
         with suppress(Empty):
             arrivals = [inbox.get(timeout=flights.seconds_to_wake())]
             flights.land(arrivals + [inbox.get() for _ in range(inbox.qsize())])
         flights.keep_time()
-        if execution.expects_mail:
-            execution.read_mail()
+        if flow.expects_mail:
+            flow.read_mail()
 
     def _unwind(self) -> None:
         flights, self._flights = self._flights, None

@@ -6,7 +6,7 @@ from towpath.common.text import listing
 from towpath.core.errors import RunConflictError
 from towpath.core.events import RunResumed
 from towpath.core.state.effects import IN_DOUBT, EffectRecord
-from towpath.journal.log.effects import first_calls, read_book
+from towpath.journal.log.effects import first_calls, read_effect_state
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import END_OF_THREAD, ROOT
 
@@ -16,27 +16,31 @@ _INHERITED = 0
 
 class CheckpointEffects:
     def __init__(self, reader: ThreadReader, run_id: str) -> None:
-        self.book = read_book(reader, run_id)
-        self._seqs = first_calls(reader, run_id) if self.book.effects else {}
-        if any(record.intent.is_reused for record in self.book.effects.values()):
+        self.effect_state = read_effect_state(reader, run_id)
+        self._seqs = first_calls(reader, run_id) if self.effect_state.effects else {}
+        if any(record.intent.is_reused for record in self.effect_state.effects.values()):
             began = _first_resume(reader, run_id)
             self._seqs |= {key: _INHERITED for key, seq in self._seqs.items() if seq < began}
 
     @property
     def first_undone(self) -> int | None:
         """Where the first undone effect began, unless that was before the run's own history."""
-        seqs = [self._seqs[record.key] for record in self.book.undone()]
+        seqs = [self._seqs[record.key] for record in self.effect_state.undone()]
         return None if not seqs or _INHERITED in seqs else min(seqs)
 
     def before(self, seq: int) -> list[EffectRecord]:
-        return [record for key, record in self.book.effects.items() if self._seqs[key] < seq]
+        return [
+            record for key, record in self.effect_state.effects.items() if self._seqs[key] < seq
+        ]
 
     def repeatable_from(self, seq: int) -> list[EffectRecord]:
-        standing = (record for record in self.book.effects.values() if record.would_repeat)
+        standing = (record for record in self.effect_state.effects.values() if record.would_repeat)
         return [it for it in standing if self._seqs[it.key] > seq or it.status in IN_DOUBT]
 
     def check_none_undone_before(self, seq: int, or_else: str) -> None:
-        if undone := [record for record in self.book.undone() if self._seqs[record.key] < seq]:
+        if undone := [
+            record for record in self.effect_state.undone() if self._seqs[record.key] < seq
+        ]:
             is_inherited = self._seqs[undone[0].key] == _INHERITED
             what = " the run that this one was forked from," if is_inherited else ""
             raise RunConflictError(

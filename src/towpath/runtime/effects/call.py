@@ -23,7 +23,7 @@ from towpath.core.events import (
 from towpath.core.names import check_name
 from towpath.core.state.effects import IN_DOUBT, EffectRecord, EffectStatus
 from towpath.core.values import Stored, own_copy, shallow_copy
-from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.effects.ambiguity import leaves_doubt
 from towpath.runtime.effects.declare import NOT_DONE, Effect
 from towpath.runtime.effects.keys import Claim, EarlierCalls, claim
@@ -84,17 +84,17 @@ def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[st
 def _intent(
     effect: Effect[..., Any], attempt: Attempt, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> EffectStarted:
-    execution, codec, key = attempt.execution, attempt.execution.clerk.codec, ""
+    flow, codec, key = attempt.flow, attempt.flow.effect_log.codec, ""
     if effect._key is not None:
         given = effect._key(*args, **kwargs)
-        what, limits = f"The key of effect {effect.name!r}", execution.machine.plan.limits
+        what, limits = f"The key of effect {effect.name!r}", flow.machine.plan.limits
         key = check_name(str(given) if type(given) is int else given, what, limits, ContractError)
     arguments: Any = (tuple(map(shallow_copy, args)), dict(kwargs))
     if codec is not None:
         arguments = codec.store(arguments, f"the arguments of effect {effect.name!r}")
     guards, around = attempt.task.node.guards, effect_key.get()
     timeout = guards.timeout.run_timeout if guards and guards.timeout else None
-    identity = execution.clerk.effects.identity(effect)
+    identity = flow.effect_log.effects.identity(effect)
     return EffectStarted(
         key,
         effect.name,
@@ -107,7 +107,7 @@ def _intent(
         is_business=bool(key),
         is_idempotent=effect._is_idempotent,
         can_reconcile=effect._reconcile is not None,
-        can_undo=effect._compensate is not None and not execution.is_closing,
+        can_undo=effect._compensate is not None and not flow.is_closing,
         timeout=timeout if isinstance(timeout, float) else None,
         **identity._asdict(),
     )
@@ -129,18 +129,18 @@ class EffectCall:
         self._attempt = attempt
         self._intent = intent
         self._args, self._kwargs = arguments
-        self._clerk = attempt.execution.clerk
-        journal = self._clerk.writer and self._clerk.writer.journal
+        self._effect_log = attempt.flow.effect_log
+        journal = self._effect_log.writer and self._effect_log.writer.journal
         self._blocks = bool(journal and journal.is_durable)
-        self._realm: object = journal.identity if journal else self._clerk
+        self._realm: object = journal.identity if journal else self._effect_log
 
-    def steps(self) -> Steps[Any]:
+    def steps(self) -> MaybeAsync[Any]:
         handled_before, waits = sys.exception(), pauses()
         try:
             while (outcome := (yield self._io(self._claim))) is Claim.BUSY:
                 yield self._sleep(next(waits))
             if outcome is Claim.RECORDED:
-                result = own_copy(self._clerk.book.effects[self._intent.key].result)
+                result = own_copy(self._effect_log.state.effects[self._intent.key].result)
             else:
                 result = yield from self._carry_out()
         except BaseException as error:
@@ -162,25 +162,25 @@ class EffectCall:
         return result
 
     def _claim(self) -> Claim:
-        clerk, attempt = self._clerk, self._attempt
-        with clerk.lock:
+        effect_log, attempt = self._effect_log, self._attempt
+        with effect_log.lock:
             attempt.check_wanted()
             if not self._intent.key:
                 key = EarlierCalls.of(attempt, self._intent).key_for(self._intent, self._match)
                 self._intent = self._intent._replace(key=key)
             key = self._intent.key
-            earlier = clerk.book.effects.get(key)
+            earlier = effect_log.state.effects.get(key)
             is_sure = earlier is None or self._adopt(earlier)
             if self._needs_a_person():
                 raise self._pause()
-            outcome = claim(clerk, self._intent, self._match)
+            outcome = claim(effect_log, self._intent, self._match)
             if outcome is Claim.GRANTED or (outcome is Claim.RECORDED and is_sure):
-                clerk.effects.note_call(key, self._effect)
+                effect_log.effects.note_call(key, self._effect)
             if outcome is Claim.GRANTED:
-                self._record, clerk.callers[key] = clerk.book.effects[key], attempt
+                self._record, effect_log.callers[key] = effect_log.state.effects[key], attempt
                 self._is_clear = not self._record.intent.was_in_doubt
                 _in_flight.setdefault((self._realm, key), set()).add(self)
-        clerk.commit()
+        effect_log.commit()
         return outcome
 
     def _match(self, earlier: EffectStarted) -> Match:
@@ -188,26 +188,28 @@ class EffectCall:
             return Match.OTHER
         if self._intent.is_settling:  # This effect was looked up for that very call.
             return Match.SAME
-        return self._clerk.effects.match(earlier, self._effect)
+        return self._effect_log.effects.match(earlier, self._effect)
 
     def _adopt(self, earlier: EffectRecord) -> bool:
         """Take over an earlier call under the same key. Return whether it is surely this effect's.
 
         If it may be a namesake's, this effect neither settles its doubt nor will undo it.
         """
-        clerk, intent, match = self._clerk, earlier.intent, self._match(earlier.intent)
+        effect_log, intent, match = self._effect_log, earlier.intent, self._match(earlier.intent)
         if match is Match.OTHER:
             return False  # The claim refuses it.
         is_unsure = match is Match.UNSURE and not intent.is_business
         if is_unsure and earlier.status is EffectStatus.UNKNOWN and earlier.can_be_settled:
             failure = describe(Fatal(how_to_name(intent)), intent.task)
-            clerk.record(EffectLost(earlier.key, failure))
-            clerk.record(EffectRedeclared(earlier.key, is_idempotent=False, can_reconcile=False))
+            effect_log.record(EffectLost(earlier.key, failure))
+            effect_log.record(
+                EffectRedeclared(earlier.key, is_idempotent=False, can_reconcile=False)
+            )
         elif not is_unsure and earlier.status in IN_DOUBT:
-            clerk.redeclare(earlier, self._effect)
+            effect_log.redeclare(earlier, self._effect)
         return not is_unsure and intent.fingerprint in ("", self._intent.fingerprint)
 
-    def _carry_out(self) -> Steps[Any]:
+    def _carry_out(self) -> MaybeAsync[Any]:
         record, effect = self._record, self._effect
         assert record is not None
         token = effect_key.set(record.idempotency_key)
@@ -230,19 +232,19 @@ class EffectCall:
             return (yield from self._complete(result, ""))
         except LeaseLostError:
             if self._was_called and not effect._is_idempotent:
-                log.error(_OUTLASTED, effect.name, record.idempotency_key, self._clerk.run_id)
+                log.error(_OUTLASTED, effect.name, record.idempotency_key, self._effect_log.run_id)
             raise
         finally:
             with suppress(ValueError):  # It is being closed by the garbage collector.
                 effect_key.reset(token)
 
-    def _check_lease(self) -> Steps[None]:
+    def _check_lease(self) -> MaybeAsync[None]:
         """If this process stood still after the intent, its heir may have made the call by now."""
-        writer, until = self._clerk.writer, -math.inf
+        writer, until = self._effect_log.writer, -math.inf
         while writer is not None and self._blocks and scheduler().monotonic() >= until:
             until = yield self._io(writer.held_until)
 
-    def _reconcile(self, reconcile: Callable[..., Any]) -> Steps[Any]:
+    def _reconcile(self, reconcile: Callable[..., Any]) -> MaybeAsync[Any]:
         """While an earlier call is still going on, "not done" only means "not yet"."""
         assert self._record is not None
         while True:
@@ -262,8 +264,8 @@ class EffectCall:
             if self._record.status is EffectStatus.COMPLETED:
                 return own_copy(self._record.result)
 
-    def _complete(self, result: Any, how: str) -> Steps[Any]:
-        self._is_clear, codec = False, self._clerk.codec  # If it cannot be stored, it is lost.
+    def _complete(self, result: Any, how: str) -> MaybeAsync[Any]:
+        self._is_clear, codec = False, self._effect_log.codec  # If it cannot be stored, it is lost.
         what = f"the result of effect {self._intent.name!r}"
         kept: Stored | Any = shallow_copy(result) if codec is None else codec.store(result, what)
         event = EffectCompleted(self._intent.key, kept, how)
@@ -279,44 +281,44 @@ class EffectCall:
             is_refused = self._was_called and is_fatal and not self._has_company()
             is_void = (self._is_clear or is_refused) and not (self._was_called and is_cut_off)
             self._finish((EffectFailed if is_void else EffectLost)(intent.key, failure))
-        with self._clerk.lock:
-            if intent.key in self._clerk.book.effects and not intent.is_business:
+        with self._effect_log.lock:
+            if intent.key in self._effect_log.state.effects and not intent.is_business:
                 EarlierCalls.of(self._attempt, intent).offer(intent)  # Its task may try it again.
         if self._record is not None:
             with suppress(JournalError):  # The writer keeps it, for the driver to raise.
-                self._clerk.commit()
+                self._effect_log.commit()
 
     def _finish_and_commit(self, event: EffectCompleted | EffectFailed) -> None:
         self._finish(event)
-        self._clerk.commit()
+        self._effect_log.commit()
 
     def _finish(self, event: EffectCompleted | EffectFailed | EffectLost) -> None:
         """A result counts however late it comes. A failure counts only for the latest call."""
-        clerk, key = self._clerk, event.key
-        with clerk.lock:
-            record = clerk.book.effects[key]
+        effect_log, key = self._effect_log, event.key
+        with effect_log.lock:
+            record = effect_log.state.effects[key]
             is_latest, is_result = record is self._record, isinstance(event, EffectCompleted)
             is_known = isinstance(event, EffectLost) and record.status is EffectStatus.UNKNOWN
             is_old_news = is_known and not record.intent.is_business  # Other runs hear of it now.
             is_open = record.status in IN_DOUBT
             if is_open and (is_result or is_latest) and not is_old_news:
-                clerk.record(
+                effect_log.record(
                     EffectLost(key, record.failure) if is_known and record.failure else event
                 )
             if is_latest:
-                clerk.callers.pop(key, None)
+                effect_log.callers.pop(key, None)
             calls = _in_flight.get((self._realm, key), set())
             calls.discard(self)
             if not calls:
                 _in_flight.pop((self._realm, key), None)
         if is_open and self._attempt.has_timed_out:
-            clerk.poke()
+            effect_log.poke()
 
     def _has_company(self) -> bool:
         return len(_in_flight.get((self._realm, self._intent.key), ())) > 1
 
     def _needs_a_person(self) -> bool:
-        record = self._clerk.book.in_doubt.get(self._intent.key)
+        record = self._effect_log.state.in_doubt.get(self._intent.key)
         return record is not None and record.needs_a_person
 
     def _pause(self) -> GraphInterrupt:

@@ -25,11 +25,11 @@ from towpath.core.policies.crashes import CRASH_LIMIT
 from towpath.core.policies.retry import retry_policy
 from towpath.core.state.effects import IN_DOUBT, IN_FORCE, EffectRecord, EffectStatus
 from towpath.core.values import loaded, own_copy
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import finished, resolve
 from towpath.runtime.effects.call import EffectCall
-from towpath.runtime.options import Call
-from towpath.runtime.streaming.emitter import Narrator
+from towpath.runtime.options import RunOptions
+from towpath.runtime.streaming.emitter import StreamEmitter
 from towpath.runtime.tasks.api import effect_key
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.options import timed
@@ -43,50 +43,52 @@ _RETRY = retry_policy(4, base_delay=0.1, retry_on=lambda it: not isinstance(it, 
 _WAIT = "effects in flight"
 
 
-class Closing(Execution):
+class CompensationFlow(FlowContext):
     is_closing = True
     is_shielded = True
 
-    def __init__(self, root: Execution) -> None:
+    def __init__(self, root: FlowContext) -> None:
         self.root = root
-        self.parent, self._clerk = None, root.clerk
-        self._is_undoing = root.machine.ending.is_undoing
+        self.parent, self._effect_log = None, root.effect_log
+        self._is_undoing = root.machine.termination.is_undoing
         self._keys: dict[str, str] = {}  # By node.
-        outer = root.call
-        call = Call(outer.config, Narrator, None, outer.is_async, outer.context, outer.store)
-        call.is_unattended = outer.is_unattended
-        super().__init__(self._plan(), call, None, root.run_id)
+        outer = root.options
+        options = RunOptions(
+            outer.config, StreamEmitter, None, outer.is_async, outer.context, outer.store
+        )
+        options.is_unattended = outer.is_unattended
+        super().__init__(self._plan(), options, None, root.run_id)
         self.now, self.clock = root.now, root.clock
         self.machine.begin({})
 
     def settle(self, attempt: Attempt) -> None:
         super().settle(attempt)
-        task, clerk = attempt.task, self.clerk
+        task, effect_log = attempt.task, self.effect_log
         if attempt.error is None or task.failure is None or task.node.name == _WAIT:
             return
-        with clerk.lock:
-            record = clerk.book.effects[self._keys[task.node.name]]
+        with effect_log.lock:
+            record = effect_log.state.effects[self._keys[task.node.name]]
             if record.status is EffectStatus.COMPENSATING:
-                clerk.record(CompensationFailed(record.key, task.failure, task.gave_up))
+                effect_log.record(CompensationFailed(record.key, task.failure, task.gave_up))
             elif record.status in IN_DOUBT and task.failure.type == Fatal.__name__:
-                clerk.record(EffectLost(record.key, task.failure), tells_others=False)
+                effect_log.record(EffectLost(record.key, task.failure), tells_others=False)
 
     def conclude(self) -> None:
         """Hand back to the run's own flow, which now ends or needs a person."""
-        with self.clerk.lock:
-            if any(record.crashes for record in self.clerk.book.effects.values()):
-                self.clerk.record(CrashesForgiven())
-        self.root.machine.ending.conclude()
+        with self.effect_log.lock:
+            if any(record.crashes for record in self.effect_log.state.effects.values()):
+                self.effect_log.record(CrashesForgiven())
+        self.root.machine.termination.conclude()
 
     def _plan(self) -> DagPlan:
         nodes = [DagNode(name=_WAIT, run=self._wait_for_calls)]
-        is_ending = self.root.machine.ending.verdict is not None
-        for record in self.clerk.book.loose_ends(self._is_undoing) if is_ending else ():
+        is_ending = self.root.machine.termination.verdict is not None
+        for record in self.effect_log.state.unresolved(self._is_undoing) if is_ending else ():
             intent, name = record.intent, f"closing {record.idempotency_key}"
             self._keys[name] = record.key
             retry, timeout = None, None
             with suppress(Fatal):  # Its attempt says so.
-                effect = self.clerk.effects.behind(intent)
+                effect = self.effect_log.effects.behind(intent)
                 retry, timeout = effect._retry, effect._timeout
             node = DagNode(
                 name=name,
@@ -108,45 +110,45 @@ class Closing(Execution):
         )
 
     def _wait_for_calls(self, attempt: Attempt) -> None:
-        clerk, began, waits = self.clerk, self.now(), pauses()
-        for key, record in list(clerk.book.in_doubt.items()):
-            patience = record.intent.timeout or IN_FLIGHT_SECONDS
-            while record.status is EffectStatus.STARTED and self.now() < began + patience:
+        effect_log, began, waits = self.effect_log, self.now(), pauses()
+        for key, record in list(effect_log.state.in_doubt.items()):
+            longest_wait = record.intent.timeout or IN_FLIGHT_SECONDS
+            while record.status is EffectStatus.STARTED and self.now() < began + longest_wait:
                 scheduler().sleep(next(waits))
-            with clerk.lock:
+            with effect_log.lock:
                 if record.status is EffectStatus.STARTED:
-                    message = f"the call had not returned {patience:g} s after the run was over"
+                    message = f"the call had not returned {longest_wait:g} s after the run was over"
                     failure = Failure(FailureKind.TIMEOUT, record.intent.task, "Timeout", message)
-                    clerk.record(EffectLost(key, failure), tells_others=False)
+                    effect_log.record(EffectLost(key, failure), tells_others=False)
 
     def _tie(self, key: str, attempt: Attempt) -> None:
-        effects = self.clerk.book.effects
-        if effects[key].status in IN_DOUBT and effects[key].is_loose(self._is_undoing):
+        effects = self.effect_log.state.effects
+        if effects[key].status in IN_DOUBT and effects[key].is_unresolved(self._is_undoing):
             self._settle_doubt(effects[key], attempt)
-        if effects[key].status in IN_FORCE and effects[key].is_loose(self._is_undoing):
+        if effects[key].status in IN_FORCE and effects[key].is_unresolved(self._is_undoing):
             self._undo(effects[key], attempt)
 
     def _settle_doubt(self, record: EffectRecord, attempt: Attempt) -> None:
-        clerk = self.clerk
-        with clerk.lock:
-            if clerk.learn_from_others(record) or not record.can_be_settled:
+        effect_log = self.effect_log
+        with effect_log.lock:
+            if effect_log.learn_from_others(record) or not record.can_be_settled:
                 return
         _check_not_given_up(record, "the run was finding out whether the effect had happened")
-        effect = clerk.effects.behind(record.intent)
-        with clerk.lock:
-            clerk.redeclare(record, effect)
+        effect = effect_log.effects.behind(record.intent)
+        with effect_log.lock:
+            effect_log.redeclare(record, effect)
         if record.can_be_settled:
             intent = record.intent._replace(is_settling=True)
-            call = EffectCall(effect, attempt, intent, loaded(intent.arguments))
-            call.may_call = not intent.can_reconcile
-            resolve(call.steps(), attempt)
+            options = EffectCall(effect, attempt, intent, loaded(intent.arguments))
+            options.may_call = not intent.can_reconcile
+            resolve(options.steps(), attempt)
 
     def _undo(self, record: EffectRecord, attempt: Attempt) -> None:
-        clerk = self.clerk
+        effect_log = self.effect_log
         _check_not_given_up(record, "the compensation was running")
         if not self._begin_undoing(record):
             return
-        compensate: Callable[..., Any] | None = clerk.effects.behind(record.intent)._compensate
+        compensate: Callable[..., Any] | None = effect_log.effects.behind(record.intent)._compensate
         if compensate is None:
             raise Fatal(f"The effect {record.intent.name!r} no longer has a compensate function.")
         args, kwargs = loaded(record.intent.arguments)
@@ -154,27 +156,29 @@ class Closing(Execution):
         finished(compensate(own_copy(record.result), *args, **kwargs), attempt)
         if attempt.asked is not None:  # It has caught the pause of an effect inside it.
             return
-        with clerk.lock:
+        with effect_log.lock:
             if record.status in IN_FORCE:
-                clerk.record(CompensationCompleted(record.key))
-        clerk.commit()
+                effect_log.record(CompensationCompleted(record.key))
+        effect_log.commit()
 
     def _begin_undoing(self, record: EffectRecord) -> bool:
         """False if other runs rely on the effect. The last of them to fail will undo it."""
-        clerk, key = self.clerk, record.key
-        with clerk.lock:
-            while (row := clerk.shared_row(key)) is not None:  # A fork shares default keys too.
-                others = clerk.others_relying_on(row)
+        effect_log, key = self.effect_log, record.key
+        with effect_log.lock:
+            while (
+                row := effect_log.shared_row(key)
+            ) is not None:  # A fork shares default keys too.
+                others = effect_log.others_relying_on(row)
                 if others or row.generation != record.intent.generation:
                     leaves = CompensationCompleted(key, HANDED_OVER, next(iter(others), row.run))
-                    if clerk.claim([leaves], row._replace(users=others)):
+                    if effect_log.claim([leaves], row._replace(users=others)):
                         return False
                     continue
-                mine = row._replace(status=EffectStatus.COMPENSATING.value, run=clerk.run_id)
-                if clerk.claim([CompensationStarted(key)], mine):
+                mine = row._replace(status=EffectStatus.COMPENSATING.value, run=effect_log.run_id)
+                if effect_log.claim([CompensationStarted(key)], mine):
                     return True
-            clerk.record(CompensationStarted(key))
-        clerk.commit()
+            effect_log.record(CompensationStarted(key))
+        effect_log.commit()
         return True
 
 

@@ -16,16 +16,23 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from towpath.core.errors import ContractError, RunConflictError
-from towpath.core.events import REUSED, BookEvent, EffectCompleted, EffectStarted
-from towpath.core.state.effects import IN_DOUBT, IN_FORCE, VOID, Book, EffectRecord, EffectStatus
+from towpath.core.events import REUSED, EffectCompleted, EffectLogEvent, EffectStarted
+from towpath.core.state.effects import (
+    IN_DOUBT,
+    IN_FORCE,
+    VOID,
+    EffectRecord,
+    EffectState,
+    EffectStatus,
+)
 from towpath.core.status import AT_WORK, RunStatus
 from towpath.core.values import Stored, are_equal
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.leases import is_live
-from towpath.journal.log.effects import PRUNED, before_joining, read_book
+from towpath.journal.log.effects import PRUNED, before_joining, read_effect_state
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import Journal, KeyRow
-from towpath.runtime.effects.log import Clerk
+from towpath.runtime.effects.log import EffectLog
 from towpath.runtime.effects.lookup import Match
 from towpath.runtime.tasks.attempt import Attempt
 
@@ -45,40 +52,49 @@ class _Prior(NamedTuple):
     arguments: Any
 
 
-def claim(clerk: Clerk, intent: EffectStarted, match: Callable[[EffectStarted], Match]) -> Claim:
+def claim(
+    effect_log: EffectLog, intent: EffectStarted, match: Callable[[EffectStarted], Match]
+) -> Claim:
     """Call this with the clerk's lock. `match` compares the effect with that of an earlier call."""
-    own = clerk.book.effects.get(intent.key)
+    own = effect_log.state.effects.get(intent.key)
     _check_not_a_namesake_s(intent, own, match)
     prior = None if own is None else _Prior(own.intent.name, own.status, *_terms(own.intent))
     if own is not None and prior is not None and own.status in (*IN_FORCE, _E.STARTED):
         _check_same(intent, prior)
         return Claim.BUSY if own.status is _E.STARTED else Claim.RECORDED
-    if not intent.is_business or clerk.writer is None:
-        clerk.record(_following(intent, prior))
+    if not intent.is_business or effect_log.writer is None:
+        effect_log.record(_following(intent, prior))
         return Claim.GRANTED
-    row = clerk.shared_row(intent.key)
+    row = effect_log.shared_row(intent.key)
     if row is not None and own is None:
-        row = before_joining(row, clerk.run_id)
-        for run in () if intent.is_sole else clerk.writer.journal.runs(id=row.run):
-            book = read_book(ThreadReader(clerk.writer.journal, run.thread), run.id)
-            _check_not_a_namesake_s(intent, book.effects.get(row.key), match)
+        row = before_joining(row, effect_log.run_id)
+        for run in () if intent.is_sole else effect_log.writer.journal.runs(id=row.run):
+            effect_state = read_effect_state(
+                ThreadReader(effect_log.writer.journal, run.thread), run.id
+            )
+            _check_not_a_namesake_s(intent, effect_state.effects.get(row.key), match)
     if row is not None:
         prior = _Prior(
             row.effect, row.status, row.generation, Stored(row.arguments, decode_exactly)
         )
     intent = _following(intent, prior)
     if row is not None and row.status not in VOID:
-        with clerk.reading_the_journal():
-            if _is_busy(clerk, clerk.writer.journal, row):
+        with effect_log.reading_the_journal():
+            if _is_busy(effect_log, effect_log.writer.journal, row):
                 return Claim.BUSY
             if row.status == _E.COMPLETED:
-                return _reuse(clerk, clerk.writer.journal, intent, row)
+                return _reuse(effect_log, effect_log.writer.journal, intent, row)
     users = [*row.users] if row is not None and row.status in IN_DOUBT else []
     new = KeyRow(
         *(intent.key, intent.name, _E.STARTED.value, intent.generation, intent.arguments.data),
-        *(None, clerk.run_id, [*{*users, clerk.run_id}], 0 if row is None else row.version),
+        *(
+            None,
+            effect_log.run_id,
+            [*{*users, effect_log.run_id}],
+            0 if row is None else row.version,
+        ),
     )
-    return Claim.GRANTED if clerk.claim([intent], new) else Claim.BUSY
+    return Claim.GRANTED if effect_log.claim([intent], new) else Claim.BUSY
 
 
 def _terms(intent: EffectStarted) -> tuple[int, Any]:
@@ -122,8 +138,8 @@ def _check_same(intent: EffectStarted, prior: _Prior) -> None:
         )
 
 
-def _is_busy(clerk: Clerk, journal: Journal, row: KeyRow) -> bool:
-    others = [] if row.run == clerk.run_id else journal.runs(id=row.run)
+def _is_busy(effect_log: EffectLog, journal: Journal, row: KeyRow) -> bool:
+    others = [] if row.run == effect_log.run_id else journal.runs(id=row.run)
     for run in others:
         holder, is_at_it = journal.holder(run.thread), row.status in (_E.STARTED, _E.COMPENSATING)
         if is_at_it and run.status in AT_WORK and holder and is_live(holder):
@@ -136,30 +152,32 @@ def _is_busy(clerk: Clerk, journal: Journal, row: KeyRow) -> bool:
     return False
 
 
-def _reuse(clerk: Clerk, journal: Journal, intent: EffectStarted, row: KeyRow) -> Claim:
+def _reuse(effect_log: EffectLog, journal: Journal, intent: EffectStarted, row: KeyRow) -> Claim:
     """This run now relies on the effect too, so that the first one may not undo it alone."""
     assert row.result is not None
-    users = (journal.runs(id=user) for user in row.users if user != clerk.run_id)
+    users = (journal.runs(id=user) for user in row.users if user != effect_log.run_id)
     stands_for_good = any(not runs or runs[0].status is RunStatus.SUCCEEDED for runs in users)
     intent = intent._replace(is_reused=True, can_undo=intent.can_undo and not stands_for_good)
     result = Stored(row.result, decode_exactly)
-    events: list[BookEvent] = [intent, EffectCompleted(intent.key, result, REUSED, row.run)]
+    events: list[EffectLogEvent] = [intent, EffectCompleted(intent.key, result, REUSED, row.run)]
     if intent.can_undo or PRUNED in row.users:
-        joined = row._replace(users=[*{*row.users, clerk.run_id}] if intent.can_undo else row.users)
-        return Claim.RECORDED if clerk.claim(events, joined) else Claim.BUSY
+        joined = row._replace(
+            users=[*{*row.users, effect_log.run_id}] if intent.can_undo else row.users
+        )
+        return Claim.RECORDED if effect_log.claim(events, joined) else Claim.BUSY
     for event in events:
-        clerk.record(event, tells_others=False)
+        effect_log.record(event, tells_others=False)
     return Claim.RECORDED
 
 
 class EarlierCalls:
     """One effect's, at one site, that the present attempt may yet make again."""
 
-    def __init__(self, book: Book, intent: EffectStarted) -> None:
-        self._book = book
+    def __init__(self, effect_state: EffectState, intent: EffectStarted) -> None:
+        self._effect_state = effect_state
         self._by_look: dict[object, deque[str]] = {}
         self._standing: dict[str, None] = {}  # Of earlier attempts at the same code.
-        for record in book.calls_at(intent.site, intent.name):
+        for record in effect_state.calls_at(intent.site, intent.name):
             self.offer(record.intent)
             if record.status not in VOID and record.intent.role == intent.role:
                 self._standing[record.key] = None
@@ -169,7 +187,7 @@ class EarlierCalls:
         """Call this, and its methods, with the clerk's lock."""
         by_place: dict[object, EarlierCalls] = vars(attempt).setdefault("_earlier_calls", {})
         if (place := (*intent.site, intent.name)) not in by_place:
-            by_place[place] = cls(attempt.execution.clerk.book, intent)
+            by_place[place] = cls(attempt.flow.effect_log.state, intent)
         return by_place[place]
 
     def offer(self, intent: EffectStarted) -> None:
@@ -179,14 +197,14 @@ class EarlierCalls:
         """`match` says whether an earlier call was this effect's, or a namesake's."""
 
         def may_be_own(key: str) -> bool:
-            record = self._book.effects[key]
+            record = self._effect_state.effects[key]
             if (found := match(record.intent)) is Match.UNSURE and record.status in VOID:
                 return record.intent.fingerprint == intent.fingerprint  # A new key does no harm.
             return found is not Match.OTHER
 
         alike = self._by_look.get(_look(intent.arguments), ())
         for key in filter(may_be_own, chain(alike, self._standing)):
-            earlier = self._book.effects[key].intent.arguments
+            earlier = self._effect_state.effects[key].intent.arguments
             if are_equal(earlier, intent.arguments):
                 self._standing.pop(key, None)
                 with suppress(KeyError, ValueError):  # A value may have changed its look.

@@ -11,27 +11,33 @@ from towpath.core.errors import Fatal
 from towpath.core.events import BudgetUsed, EffectLost, EffectRedeclared
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.policies.budget import Budget, Meter
-from towpath.core.state.effects import Book, EffectRecord, EffectStatus
+from towpath.core.state.effects import EffectRecord, EffectState, EffectStatus
 from towpath.core.task import TaskState
-from towpath.journal.log.effects import BookWriter, read_book
+from towpath.journal.log.effects import EffectLogWriter, read_effect_state
 from towpath.runtime.crashes.quarantine import TaskQuarantine
 from towpath.runtime.effects.lookup import RunEffects
 from towpath.runtime.signals import read_letter
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
     from towpath.runtime.effects.declare import Effect
     from towpath.runtime.tasks.attempt import Attempt
 
 _NO_LIMITS = Budget()
 
 
-class Clerk(BookWriter):
-    def __init__(self, root: Execution, is_new: bool, book: Book | None = None) -> None:
+class EffectLog(EffectLogWriter):
+    def __init__(
+        self, root: FlowContext, is_new: bool, effect_state: EffectState | None = None
+    ) -> None:
         recorder = root.recorder
-        if book is None:
-            book = Book() if is_new or recorder is None else read_book(recorder.reader, root.run_id)
-        super().__init__(book, root.run_id, None if recorder is None else recorder.writer)
+        if effect_state is None:
+            effect_state = (
+                EffectState()
+                if is_new or recorder is None
+                else read_effect_state(recorder.reader, root.run_id)
+            )
+        super().__init__(effect_state, root.run_id, None if recorder is None else recorder.writer)
         self.codec = root.codec
         self.lock = threading.RLock()
         self.is_sealed = False  # The run has come to rest.
@@ -39,12 +45,12 @@ class Clerk(BookWriter):
         self.quarantine: TaskQuarantine | None = None
         self._root = root
         self._effects: RunEffects | None = None
-        self._nested: WeakSet[Execution] | None = None
+        self._nested: WeakSet[FlowContext] | None = None
         self._meters: dict[str, Meter] = {}
 
     def note_crash(self) -> None:
         """The run is taken up again, so what was in flight has an unknown outcome."""
-        for key, record in list(self.book.in_doubt.items()):
+        for key, record in list(self.state.in_doubt.items()):
             if record.status is EffectStatus.STARTED:
                 message = "the process stopped during the call"
                 failure = Failure(FailureKind.CRASHED, record.intent.task, "Crash", message)
@@ -67,61 +73,61 @@ class Clerk(BookWriter):
             self._effects = self._effects or RunEffects(self._root.machine.plan)
             return self._effects
 
-    def isolate(self, suspects: list[TaskState], execution: Execution) -> None:
+    def isolate(self, suspects: list[TaskState], flow: FlowContext) -> None:
         """Have these tasks of the flow run alone, one after the other."""
         with self.lock:
             self.quarantine = self.quarantine or TaskQuarantine()
-            self.quarantine.add(suspects, execution)
+            self.quarantine.add(suspects, flow)
 
     def give_up_on(self, attempt: Attempt, failure: Failure) -> None:
         """It has timed out. Other runs are not told, since its calls may still be going on."""
         with self.lock:
             for key, caller in self.callers.items():
-                if self.book.effects[key].status is EffectStatus.STARTED and (
+                if self.state.effects[key].status is EffectStatus.STARTED and (
                     attempt in caller.holders()
                 ):
                     self.record(EffectLost(key, failure), tells_others=False)
 
     def seal(self) -> bool:
         with self.lock:
-            is_cancelled = self.book.cancellation is not None
+            is_cancelled = self.state.cancellation is not None
             self.is_sealed = not is_cancelled
             return is_cancelled
 
-    def enrol(self, nested: Execution) -> None:
+    def enrol(self, nested: FlowContext) -> None:
         """For a flow that hears of a cancel by itself, and not through the task around it."""
         with self.lock:
             self._nested = self._nested or WeakSet()
             self._nested.add(nested)
-            nested.is_poked |= self.book.cancellation is not None
+            nested.is_poked |= self.state.cancellation is not None
 
-    def flows(self) -> list[Execution]:
+    def flows(self) -> list[FlowContext]:
         with self.lock:
             return [self._root, *(self._nested or ())]
 
     def poke(self) -> None:
-        for execution in self.flows():
-            execution.poke()
+        for flow in self.flows():
+            flow.poke()
 
     def listen(self, has_mail: bool) -> None:
         """A cancel is told again and again, since a driver may have been between two tasks."""
-        if (has_mail and self._read_mail()) or self.book.cancellation is not None:
+        if (has_mail and self._read_mail()) or self.state.cancellation is not None:
             self.poke()
 
-    def meter(self, execution: Execution, name: str, budget: Budget | None) -> Meter:
+    def meter(self, flow: FlowContext, name: str, budget: Budget | None) -> Meter:
         """It goes on from where this flow's last one stopped."""
-        parent, now = execution.parent, execution.now()
-        flow = "" if parent is None else "/".join([*parent.site, execution.call.suffix])
-        earlier = self._meters.get(flow)
-        used = self.book.used.get(flow, BudgetUsed(flow))
+        parent, now = flow.parent, flow.now()
+        site = "" if parent is None else "/".join([*parent.site, flow.options.suffix])
+        earlier = self._meters.get(site)
+        used = self.state.used.get(site, BudgetUsed(site))
         if earlier is not None:
             used = earlier.used(now)._replace(seconds=used.seconds)
         # What cleans up is free of the budgets around it.
         is_free = parent is None or parent.task.is_unmetered
-        outer = None if parent is None or is_free else parent.execution.machine.meter
+        outer = None if parent is None or is_free else parent.flow.machine.meter
         meter = Meter(name, budget or _NO_LIMITS, outer, used, now)
         if budget is not None:
-            self._meters[flow] = meter
+            self._meters[site] = meter
         return meter
 
     def record_use(self, meter: Meter, now: float) -> None:

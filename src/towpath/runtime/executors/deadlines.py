@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from towpath.core.errors import NodeTimeoutError, StepTimeoutError
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.tasks.attempt import Attempt
 
 START_UP_SECONDS = 60.0
@@ -17,8 +17,8 @@ _LOOK_AGAIN_SECONDS = 0.02
 class Deadlines:
     """A sign of life only ever moves a deadline later, so it is worked out anew when it is due."""
 
-    def __init__(self, execution: Execution) -> None:
-        self._execution = execution
+    def __init__(self, flow: FlowContext) -> None:
+        self._flow = flow
         self._due: list[tuple[float, int, Attempt]] = []
         self._order = count()
         self._step: int | None = None
@@ -32,10 +32,10 @@ class Deadlines:
         return min(due[0][0] if due else math.inf, self._step_ends)
 
     def watch(self, attempt: Attempt) -> None:
-        execution, limit = self._execution, self._execution.call.step_timeout
-        now = attempt.began_at = attempt.beat_at = execution.now()
-        if limit is not None and self._step != execution.step:
-            self._step, self._step_ends = execution.step, now + limit
+        flow, limit = self._flow, self._flow.options.step_timeout
+        now = attempt.began_at = attempt.beat_at = flow.now()
+        if limit is not None and self._step != flow.step:
+            self._step, self._step_ends = flow.step, now + limit
         if (at := min(self._limits(attempt).values(), default=None)) is not None:
             heappush(self._due, (at, next(self._order), attempt))
 
@@ -55,13 +55,13 @@ class Deadlines:
     def step_error(self, now: float) -> StepTimeoutError | None:
         if now < self._step_ends:
             return None
-        self._step_ends, limit = math.inf, self._execution.call.step_timeout
+        self._step_ends, limit = math.inf, self._flow.options.step_timeout
         return StepTimeoutError(
             f"Step {self._step} took longer than the step_timeout of {limit:g} s."
         )
 
     def _limits(self, attempt: Attempt) -> dict[str, float]:
-        guards, meter = attempt.task.node.guards, self._execution.machine.meter
+        guards, meter = attempt.task.node.guards, self._flow.machine.meter
         limits: dict[str, float] = {}
         if guards is not None and (policy := guards.timeout) is not None:
             if isinstance(policy.run_timeout, float):
@@ -73,7 +73,7 @@ class Deadlines:
         return limits
 
     def _error(self, attempt: Attempt, kind: str, now: float) -> Exception:
-        node, meter = attempt.task.node, self._execution.machine.meter
+        node, meter = attempt.task.node, self._flow.machine.meter
         if kind == "budget" and meter is not None and (refusal := meter.refusal(now)) is not None:
             return refusal
         assert node.guards is not None and node.guards.timeout is not None

@@ -15,9 +15,9 @@ from towpath.core.errors import (
     SerializationError,
     TowpathError,
 )
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.executors.deadlines import Deadlines
 from towpath.runtime.limits.breakers import Report
 from towpath.runtime.tasks.attempt import Attempt
@@ -34,29 +34,29 @@ _NOT_THEIR_FAULT = (BudgetExceededError, ContractError, Fatal, GraphBubbleUp, Se
 class Flights:
     """`post` tells the driver, from any thread, that an attempt has ended."""
 
-    def __init__(self, execution: Execution, post: Callable[[Attempt | None], None]) -> None:
-        self._execution = execution
+    def __init__(self, flow: FlowContext, post: Callable[[Attempt | None], None]) -> None:
+        self._flow = flow
         self._post = post
         self.flying: dict[TaskState, Attempt] = {}
         self.unwinding: set[Attempt] = set()
         self._deadlines: Deadlines | None = None
         self._reports: dict[Attempt, Report] = {}  # To breakers.
-        self.is_timed = execution.machine.meter is not None or bool(execution.call.step_timeout)
+        self.is_timed = flow.machine.meter is not None or bool(flow.options.step_timeout)
         """Even tasks that have no guards of their own."""
-        execution.wake = lambda: post(None)
-        if execution.call.tap is not None:
-            execution.call.tap.wake = execution.wake
+        flow.wake = lambda: post(None)
+        if flow.options.subscription is not None:
+            flow.options.subscription.wake = flow.wake
 
     def launch(self, task: TaskState) -> None:
-        execution = self._execution
-        attempt = self.flying[task] = execution.new_attempt(task, execution)
-        context, loop, post = execution.context.copy(), execution.loop, self._post
+        flow = self._flow
+        attempt = self.flying[task] = flow.new_attempt(task, flow)
+        context, loop, post = flow.context.copy(), flow.loop, self._post
         if task.node.guards is not None or self.is_timed:
             post = self._guard(attempt)
             if attempt.error is not None:
                 post(attempt)
                 return
-        if not execution.needs_no_thread(task):
+        if not flow.needs_no_thread(task):
             scheduler().submit(lambda: (context.run(attempt.run), post(attempt)))
             return
         from towpath.runtime.drivers.bridge import background_loop, start_on
@@ -69,9 +69,7 @@ class Flights:
 
     def put_off(self, starts: list[TaskState]) -> list[TaskState]:
         """Those that can wait for a stream's reader. One with a slot in a pool starts now."""
-        with_slots = (
-            self._execution.host.slots.keys() & starts if self._execution.host.slots else ()
-        )
+        with_slots = self._flow.host.slots.keys() & starts if self._flow.host.slots else ()
         for task in with_slots:
             self.launch(task)
         return [task for task in starts if task not in with_slots]
@@ -83,20 +81,20 @@ class Flights:
             if self._reports:
                 self._report(attempt, attempt.error)
             if self._lands(attempt):
-                self._execution.settle(attempt)
+                self._flow.settle(attempt)
 
     def seconds_to_wake(self) -> float | None:
         deadline = math.inf if self._deadlines is None else self._deadlines.next
-        return self._execution.seconds_to_wake(deadline)
+        return self._flow.seconds_to_wake(deadline)
 
     def keep_time(self) -> None:
         """Fail the attempts that are overdue, and make the retries ready that are due."""
-        execution, deadlines = self._execution, self._deadlines
-        machine = execution.machine
-        if execution.is_poked:
-            execution.look()
+        flow, deadlines = self._flow, self._deadlines
+        machine = flow.machine
+        if flow.is_poked:
+            flow.look()
         if deadlines is not None:
-            now = execution.now()
+            now = flow.now()
             for attempt, error in deadlines.overdue(now):
                 if attempt.task in machine.running:
                     self._time_out(attempt, error, now)
@@ -104,31 +102,31 @@ class Flights:
             if (late := deadlines.step_error(now)) is not None and is_going:
                 self._time_out_step(late)
         if machine.timers:
-            machine.tick(execution.now())
+            machine.tick(flow.now())
 
     def salvage(self, arrivals: Iterable[Attempt | None]) -> None:
         """The run is being stopped: keep the results that have come in since the last commit."""
-        execution, machine = self._execution, self._execution.machine
+        flow, machine = self._flow, self._flow.machine
         for attempt in filter(None, arrivals):
             self._report(attempt, attempt.error)
             if self._lands(attempt) and attempt.error is None and attempt.asked is None:
-                execution.settle(attempt)
+                flow.settle(attempt)
         if machine.events:
-            execution.keep_only_results()
+            flow.keep_only_results()
             with suppress(TowpathError):
-                execution.commit()
+                flow.commit()
 
     def obey_cancels(self) -> None:
-        cancels = self._execution.machine.cancels
+        cancels = self._flow.machine.cancels
         while cancels:
             self._cancel(cancels.pop())
 
     def cancel_all(self) -> bool:
         """Gives whether there are any to wait for."""
-        for task in [*self.flying, *self._execution.host.slots]:
+        for task in [*self.flying, *self._flow.host.slots]:
             self._cancel(task)
-        if self._execution.inline is not None and not self._execution.inline.is_over:
-            self._execution.inline.cancel()
+        if self._flow.inline is not None and not self._flow.inline.is_over:
+            self._flow.inline.cancel()
         return bool(self.unwinding)
 
     def _lands(self, attempt: Attempt) -> bool:
@@ -137,21 +135,19 @@ class Flights:
         if self.flying.get(attempt.task) is not attempt:
             return False
         del self.flying[attempt.task]
-        return attempt.task in self._execution.machine.running
+        return attempt.task in self._flow.machine.running
 
     def _guard(self, attempt: Attempt) -> Callable[[Attempt | None], None]:
         """Gives what to call when it has ended. Only then is its slot in a pool free again."""
-        execution, guards = self._execution, attempt.task.node.guards
-        self._deadlines = self._deadlines or Deadlines(execution)
+        flow, guards = self._flow, attempt.task.node.guards
+        self._deadlines = self._deadlines or Deadlines(flow)
         self._deadlines.watch(attempt)
         if guards is not None and (breaker := guards.breaker) is not None:
             try:
-                self._reports[attempt] = breaker._circuit.admit(
-                    breaker.name, execution.clock._ticks
-                )
+                self._reports[attempt] = breaker._circuit.admit(breaker.name, flow.clock._ticks)
             except CircuitOpenError as error:
                 attempt.error = error
-        pool, post = execution.host.slots.pop(attempt.task, None), self._post
+        pool, post = flow.host.slots.pop(attempt.task, None), self._post
         if pool is None:
             return post
 
@@ -168,33 +164,33 @@ class Flights:
             report(True if error is None else False if is_telling else None)
 
     def _time_out(self, attempt: Attempt, error: Exception, now: float) -> None:
-        execution = self._execution
+        flow = self._flow
         self._report(attempt, error)
         self._give_up_on(attempt, error)
-        verdict = Attempt(attempt.task, execution)  # Its thread may yet write to the real one.
+        verdict = Attempt(attempt.task, flow)  # Its thread may yet write to the real one.
         verdict.error, verdict.seconds = error, now - attempt.began_at
-        execution.settle(verdict)
+        flow.settle(verdict)
 
     def _time_out_step(self, error: Exception) -> None:
-        machine = self._execution.machine
-        assert isinstance(machine.rule, StepRule)
+        machine = self._flow.machine
+        assert isinstance(machine.rule, SuperstepRule)
         for attempt in list(self.flying.values()):
             self._give_up_on(attempt, error)
         for task in machine.rule.tasks:
             machine.stop(task, "its step timed out", collateral=True)
-        machine.ending.collapse(error)
+        machine.termination.collapse(error)
 
     def _give_up_on(self, attempt: Attempt, error: Exception) -> None:
         attempt.is_timed_out = True
         self._cancel(attempt.task)
-        if self._execution.has_clerk:
-            self._execution.clerk.give_up_on(attempt, describe(error, attempt.path))
+        if self._flow.has_effect_log:
+            self._flow.effect_log.give_up_on(attempt, describe(error, attempt.path))
 
     def _cancel(self, task: TaskState) -> None:
-        if (pool := self._execution.host.slots.pop(task, None)) is not None:
+        if (pool := self._flow.host.slots.pop(task, None)) is not None:
             pool.give_back()
         if (attempt := self.flying.pop(task, None)) is not None:
             self._report(attempt, Cancelled())
             attempt.cancel()
-            if self._execution.needs_no_thread(task):
+            if self._flow.needs_no_thread(task):
                 self.unwinding.add(attempt)

@@ -26,11 +26,11 @@ from towpath.runtime.signals import read_letter
 from towpath.system.clock import moment
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
 
 
-class Desk:
-    def __init__(self, root: Execution) -> None:
+class Answers:
+    def __init__(self, root: FlowContext) -> None:
         self.questions = Questions()
         self.refused: Exception | None = None
         self.unread: set[str] = set()  # Answered by mail, and not yet given to their tasks.
@@ -54,7 +54,7 @@ class Desk:
             answer = self.questions.answers.get(id)
             return None if answer is None else answer.value
 
-    def take_over(self, earlier: Desk) -> None:
+    def take_over(self, earlier: Answers) -> None:
         self.questions, self.unread = earlier.questions, earlier.unread
         self._askers = earlier._askers
 

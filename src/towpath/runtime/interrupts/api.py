@@ -54,12 +54,12 @@ def interrupt(
     attempt = _pausable("interrupt()")
     if timeout is None and default is not NOTHING:
         raise TypeError("A default is what a question gives at its deadline. Add timeout=...")
-    desk = attempt.execution.desk
+    desk = attempt.flow.desk
     id = question_id(attempt.id, attempt.number_call("question"))
     is_type = response_schema is not None and not isinstance(response_schema, dict)
     adapter = _adapter(response_schema) if is_type else None
     deadline = None if timeout is None else _deadline(attempt, id, seconds(timeout, "timeout"))
-    has_lapsed = deadline is not None and attempt.execution.now() >= deadline and desk.lapses(id)
+    has_lapsed = deadline is not None and attempt.flow.now() >= deadline and desk.lapses(id)
     if not has_lapsed and (answer := desk.answer_to(id, attempt.path)) is not None:
         given = answer.load()
         try:
@@ -92,7 +92,7 @@ def sleep(duration: Duration) -> Slept:
     """Pause the task on a durable timer. Then it runs again from its first line, and goes on."""
     attempt, length = _pausable("sleep()"), seconds(duration, "duration")
     deadline = _deadline(attempt, _sleep_id(attempt, sys._getframe(1), length), length)
-    if attempt.execution.now() >= deadline:
+    if attempt.flow.now() >= deadline:
         return Slept()
     attempt.ask([], deadline)
     raise GraphInterrupt
@@ -130,7 +130,7 @@ def _deadline(attempt: Attempt, id: str, length: float) -> float:
     if length > _LONGEST_SECONDS:
         raise ValueError(f"A task can wait for at most 1,000 years, not for {length:g} s.")
     deadlines = attempt.task.deadlines = attempt.task.deadlines or {}
-    return deadlines.setdefault(id, attempt.execution.clock._timestamp() + length)
+    return deadlines.setdefault(id, attempt.flow.clock._timestamp() + length)
 
 
 def _adapter(kind: Any) -> Any:

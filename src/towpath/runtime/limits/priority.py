@@ -9,18 +9,16 @@ from towpath.core.plan import Plan
 from towpath.core.task import without_items
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
 
 
-def ranker(
-    execution: "Execution", plan: Plan, slots: int
-) -> Callable[[], Mapping[str, float]] | None:
+def ranker(flow: "FlowContext", plan: Plan, slots: int) -> Callable[[], Mapping[str, float]] | None:
     """None if no task will ever queue. The journal is read now, since the machine may not."""
     if not isinstance(plan, DagPlan) or len(plan.nodes) < 2 or plan.most_at_once <= slots:
         return None
-    parent = execution.parent
-    root = execution if parent is None else parent.holders()[-1].execution
-    if execution.recorder is None or root.recorder is None:
+    parent = flow.parent
+    root = flow if parent is None else parent.holders()[-1].flow
+    if flow.recorder is None or root.recorder is None:
         return partial(plan.ranks, {}, slots)
     if root.learned is None:
         from towpath.journal.log.durations import learned_durations

@@ -12,23 +12,23 @@ from towpath.core.errors import IncompatibleFlowError
 from towpath.core.events import Event, RunStarted, TaskCompleted, TaskEvent, TaskFailed, TaskStarted
 from towpath.core.migrations import former_names, in_present_terms
 from towpath.core.plan import Plan
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.task import label
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import END_OF_THREAD
-from towpath.journal.state.history import History, Step, task_id
+from towpath.journal.state.history import CheckpointRecord, History, task_id
 from towpath.runtime.inputs.conversion import unconverted_in
 from towpath.runtime.tasks.attempt import scope_in
 from towpath.system.diagnostics import warn
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
 
 FIX = "Resume it with the flow that began it, or move it to this one with run.migrate(...)."
 
 
 @dataclass
-class Standing:
+class ResumePoint:
     """Where one flow of a run stands, beside the plan that is to carry it on."""
 
     plan: Plan
@@ -36,7 +36,7 @@ class Standing:
     started: RunStarted
     epoch: int
     events: Sequence[Event]  # A DAG's, or those of a graph's present step.
-    step: Step | None
+    step: CheckpointRecord | None
 
     @classmethod
     def read(
@@ -46,7 +46,7 @@ class Standing:
         scope: str,
         started: RunStarted,
         span: tuple[int, int] = (1, END_OF_THREAD),
-    ) -> Standing:
+    ) -> ResumePoint:
         if started.rule != DagPlan.rule_name:
             step = History(reader, scope, span[1]).newest()
             events = [] if step is None else step.events_of_last_run()
@@ -56,7 +56,7 @@ class Standing:
             plan, scope, started, first.seq, in_present_terms([it.event for it in rest]), None
         )
 
-    def nested(self, reader: ThreadReader, run_id: str) -> Iterator[tuple[str, Standing]]:
+    def nested(self, reader: ThreadReader, run_id: str) -> Iterator[tuple[str, ResumePoint]]:
         """The flows that its unfinished tasks are, each with its task's name."""
         nodes, step = self.plan.nodes, self.step
         first_names = former_names(self.events) if step is None else step.first_names
@@ -74,7 +74,7 @@ class Standing:
             for recorded in reader.forwards(scope):
                 if isinstance(recorded.event, RunStarted):
                     started = reader.as_it_stands(recorded.event, run_id, scope)
-                    yield name, Standing.read(inner(), reader, scope, started)
+                    yield name, ResumePoint.read(inner(), reader, scope, started)
                 break
 
     def obstacles(self, reader: ThreadReader) -> Iterator[str]:
@@ -89,13 +89,13 @@ class Standing:
             )
         if isinstance(plan, DagPlan):
             yield from self._of_dag(plan, started.shape.load())
-        elif isinstance(plan, StepPlan) and self.step is not None:
+        elif isinstance(plan, SuperstepPlan) and self.step is not None:
             yield from self._of_graph(plan, self.step, reader)
 
     def dropped_keys(self, reader: ThreadReader) -> list[str]:
         """Those that have a value in a graph's state, and that the plan no longer has."""
         plan, step = self.plan, self.step
-        if not isinstance(plan, StepPlan) or step is None:
+        if not isinstance(plan, SuperstepPlan) or step is None:
             return []
         gone = [key for key in self.started.shape.load()["keys"] if key not in plan.channels]
         if not gone:
@@ -123,7 +123,9 @@ class Standing:
             if added and name in done:
                 yield f"Task {name!r} has finished, and now depends on {listing(added)} too."
 
-    def _of_graph(self, plan: StepPlan, step: Step, reader: ThreadReader) -> Iterator[str]:
+    def _of_graph(
+        self, plan: SuperstepPlan, step: CheckpointRecord, reader: ThreadReader
+    ) -> Iterator[str]:
         checkpoint, wanted = step.checkpoint, [*step.checkpoint.deferred]
         for part in (checkpoint, *step.amendments):
             wanted += [*part.next, *(name for name, _ in part.sends)]  # type: ignore[attr-defined]
@@ -144,7 +146,7 @@ class Standing:
             yield f"The state has {listing(dropped)}, and this graph has {listing(added)} instead."
 
 
-def obstacles_in(standing: Standing, reader: ThreadReader, run_id: str) -> list[str]:
+def obstacles_in(standing: ResumePoint, reader: ThreadReader, run_id: str) -> list[str]:
     path = standing.started.path
     found = [f"In {path!r}: {it}" if path else it for it in standing.obstacles(reader)]
     for _, nested in standing.nested(reader, run_id):
@@ -152,10 +154,10 @@ def obstacles_in(standing: Standing, reader: ThreadReader, run_id: str) -> list[
     return found
 
 
-def check_can_carry_on(standing: Standing, execution: Execution) -> None:
-    assert execution.recorder is not None
-    reader = execution.recorder.reader
-    if obstacles := obstacles_in(standing, reader, execution.run_id):
+def check_can_carry_on(standing: ResumePoint, flow: FlowContext) -> None:
+    assert flow.recorder is not None
+    reader = flow.recorder.reader
+    if obstacles := obstacles_in(standing, reader, flow.run_id):
         raise IncompatibleFlowError(" ".join([*obstacles[:8], FIX]))
     if dropped := standing.dropped_keys(reader):
         warn(f"The state has {listing(dropped)}, which this graph lacks, so that is dropped.")

@@ -5,17 +5,17 @@ from typing import Any
 
 from towpath.core.dag.plan import ConvertedInput
 from towpath.core.errors import IncompatibleFlowError, JournalError, SerializationError
-from towpath.core.events import Pause, Place
+from towpath.core.events import CheckpointRef, Pause
 from towpath.core.failure import FailureKind
 from towpath.core.plan import Plan
 from towpath.core.status import RunStatus
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.journal.state.history import History, task_id
 from towpath.journal.state.subgraphs import memory_at
-from towpath.runtime.context import CALL_MARK, Execution
+from towpath.runtime.context import CALL_MARK, FlowContext
 from towpath.runtime.inputs.conversion import input_digest, made_by_schema
 from towpath.runtime.opening.session import Session, place_call, store_input
-from towpath.runtime.options import Call
+from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
 from towpath.runtime.tasks.attempt import Attempt, join_scope, scope_in
 
@@ -27,14 +27,14 @@ class NestedSession(Session):
         self,
         plan: Plan,
         input: dict[str, Any],
-        call: Call,
+        options: RunOptions,
         kind: str | None = "",
         remembers: bool = False,
     ) -> None:
-        super().__init__(plan, input, call)
-        assert call.parent is not None and call.parent.execution.recorder is not None
-        self._parent: Attempt = call.parent
-        self._outer: Recorder = call.parent.execution.recorder
+        super().__init__(plan, input, options)
+        assert options.parent is not None and options.parent.flow.recorder is not None
+        self._parent: Attempt = options.parent
+        self._outer: Recorder = options.parent.flow.recorder
         self.blocks = self._outer.reader.journal.is_durable
         self._stored: dict[str, Any] = input
         if not (kind or "").startswith(CALL_MARK):  # Any object may be passed to a `@task`.
@@ -42,93 +42,93 @@ class NestedSession(Session):
         # A task's own code may call a DAG with another input when it runs again, or from several
         # threads in any order, so there the input tells the calls apart.
         own = input_digest(self._outer.codec, plan, input, self._stored) if kind is None else kind
-        self._suffix = place_call(call, own)
+        self._suffix = place_call(options, own)
         if kind is None:  # Its effects are the same calls, whatever its input.
-            call.suffix = f"{plan.name} {self._parent.number_call(f'site {plan.name}')}"
+            options.suffix = f"{plan.name} {self._parent.number_call(f'site {plan.name}')}"
         self._lane = join_scope(
-            self._outer.lane, self._parent.execution.label_of(self._parent.task), self._suffix
+            self._outer.lane, self._parent.flow.label_of(self._parent.task), self._suffix
         )
         self._remembers = remembers
         self._is_known_by_its_input = kind is None and not self._parent.task.node.is_flow
         if remembers:
-            call.scope = self._lane
+            options.scope = self._lane
 
-    def open(self) -> Execution:
+    def open(self) -> FlowContext:
         outer = self._outer
-        recorder = Recorder(outer.writer, outer.reader, outer.codec, self.call.scope, self.plan)
+        recorder = Recorder(outer.writer, outer.reader, outer.codec, self.options.scope, self.plan)
         recorder.lane = self._lane
         recorder.take_scope(self._parent)
-        execution = Execution(self.plan, self.call, recorder)
+        flow = FlowContext(self.plan, self.options, recorder)
         try:
             if self._remembers or self._parent.task.attempt > 1:
                 outer.writer.commit()  # It is about to read what may not have been written yet.
-            if not self._carry_on(execution, recorder):
+            if not self._carry_on(flow, recorder):
                 recorder.is_provisional = self._is_known_by_its_input
-                self._begin(execution, recorder)
+                self._begin(flow, recorder)
         except (JournalError, IncompatibleFlowError, SerializationError) as error:
-            execution.halt(error)
+            flow.halt(error)
             raise
-        return execution
+        return flow
 
-    def is_done_with(self, execution: Execution) -> bool:
+    def is_done_with(self, flow: FlowContext) -> bool:
         """The task around it may catch the exception, and one from before a crash is only text."""
-        failure = execution.machine.failure
+        failure = flow.machine.failure
         return (
-            not failure
-            or failure.kind is not FailureKind.ERROR
-            or execution.machine.error is not None
+            not failure or failure.kind is not FailureKind.ERROR or flow.machine.error is not None
         )
 
-    def _carry_on(self, execution: Execution, recorder: Recorder) -> bool:
-        machine, started = execution.machine, recorder.started()
+    def _carry_on(self, flow: FlowContext, recorder: Recorder) -> bool:
+        machine, started = flow.machine, recorder.started()
         if started is None:
             return False
         made = started.input if isinstance(self._input, ConvertedInput) else {}
-        started = recorder.reader.as_it_stands(started, execution.run_id, recorder.scope)
+        started = recorder.reader.as_it_stands(started, flow.run_id, recorder.scope)
         if self._remembers:
             step = History(recorder.reader, recorder.scope).newest()
-            if step is None or [*map(tuple, step.checkpoint.within)] != [*machine.setup.within]:
+            if step is None or [*map(tuple, step.checkpoint.within)] != [*machine.config.within]:
                 return False
             shape = self._outer.codec.store(self.plan.shape(), "the flow's shape")
             started = started._replace(version=self.plan.version, shape=shape)
         self._stored = self._stored | made
-        recorder.replay(execution, started._replace(input=self._stored), retry=True)
+        recorder.replay(flow, started._replace(input=self._stored), retry=True)
         # After a crash, a breakpoint is passed only if a person has seen the run stand at it.
         is_seen = all(it.task.was_woken for it in self._parent.holders())
         is_unseen = machine.paused_for is Pause.BREAKPOINT and (
-            self.call.is_unattended or not is_seen
+            self.options.is_unattended or not is_seen
         )
-        if not machine.ended and (not is_unseen or execution.must_cancel):
+        if not machine.ended and (not is_unseen or flow.must_cancel):
             holder = self._parent.task
             has_failed = holder.failure is not None and holder.failure.kind != FailureKind.CRASHED
             if holder.was_let_go or has_failed:  # No crash: it was stopped, or has timed out.
                 for task in machine.running:
                     task.was_let_go = True
-            recorder.reopen(execution)
-            recorder.go_on(execution, self._stored)
+            recorder.reopen(flow)
+            recorder.go_on(flow, self._stored)
         return True
 
-    def _begin(self, execution: Execution, recorder: Recorder) -> None:
-        machine, reader, origin = execution.machine, recorder.reader, self._origin()
+    def _begin(self, flow: FlowContext, recorder: Recorder) -> None:
+        machine, reader, origin = flow.machine, recorder.reader, self._origin()
         # A nested flow is given its input again each time, and many items may share a large one.
         recorder.announce(machine, made_by_schema(self._input, self._stored), {})
         history = History.back_from(reader, *origin[0]) if origin else None
-        if history is not None and (step := recorder.restore(execution, history, is_head=False)):
+        if history is not None and (step := recorder.restore(flow, history, is_head=False)):
             machine.move(RunStatus.RUNNING)
             recorder.fork(machine, step, origin)
-            recorder.go_on(execution, {})
+            recorder.go_on(flow, {})
             return
         if self._remembers:
-            root = self._parent.holders()[-1].execution
-            has_branches = root.recorder is not None and isinstance(root.machine.rule, StepRule)
-            point = machine.setup.within[0][1] if has_branches else None
-            recorder.restore(execution, *memory_at(reader, recorder.scope, point))
+            root = self._parent.holders()[-1].flow
+            has_branches = root.recorder is not None and isinstance(
+                root.machine.rule, SuperstepRule
+            )
+            point = machine.config.within[0][1] if has_branches else None
+            recorder.restore(flow, *memory_at(reader, recorder.scope, point))
         machine.begin(self._input, self._stored)
 
-    def _origin(self) -> Sequence[Place]:
+    def _origin(self) -> Sequence[CheckpointRef]:
         """Where it goes on from, if the graph around it was forked at a checkpoint of this one."""
-        rule, task = self._parent.execution.machine.rule, self._parent.task
-        if not isinstance(rule, StepRule) or rule.last_checkpoint is None:
+        rule, task = self._parent.flow.machine.rule, self._parent.task
+        if not isinstance(rule, SuperstepRule) or rule.last_checkpoint is None:
             return ()
         origin = rule.last_checkpoint.origin
         if len(origin) < 2:
@@ -138,10 +138,12 @@ class NestedSession(Session):
         return origin[1:] if origin[1][0] in (self._lane, join_scope(then, self._suffix)) else ()
 
 
-def session_inside(plan: Plan, input: dict[str, Any], call: Call, kind: str | None = "") -> Session:
+def session_inside(
+    plan: Plan, input: dict[str, Any], options: RunOptions, kind: str | None = ""
+) -> Session:
     """One that is recorded if, and where, the task around it is."""
-    if call.parent is not None and call.parent.execution.recorder is not None:
-        return NestedSession(plan, input, call, kind)
-    if call.parent is not None:
-        place_call(call, kind or "")
-    return Session(plan, input, call)
+    if options.parent is not None and options.parent.flow.recorder is not None:
+        return NestedSession(plan, input, options, kind)
+    if options.parent is not None:
+        place_call(options, kind or "")
+    return Session(plan, input, options)

@@ -18,7 +18,7 @@ from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT, Entry, RunRow
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
 
 FEWEST_EVENTS = 16
 """A run with fewer events is replayed in no time."""
@@ -27,7 +27,7 @@ _MOST_RUNS = 4
 
 
 class PausedRun(NamedTuple):
-    execution: Execution
+    flow: FlowContext
     started: RunStarted
     head: Entry  # The thread's last entry, when the run paused.
 
@@ -51,25 +51,23 @@ class PausedRuns:
         self._kept: dict[str, PausedRun] = {}  # The oldest comes first.
 
     def keep(self, run: RunRow, paused: PausedRun) -> None:
-        if run.last_seq - run.first_seq >= FEWEST_EVENTS and _only_waits(paused.execution):
+        if run.last_seq - run.first_seq >= FEWEST_EVENTS and _only_waits(paused.flow):
             self._kept[run.id] = paused
             for id in [*self._kept][:-_MOST_RUNS]:
                 self._kept.pop(id, None)
 
     def take(self, run: RunRow, plan: Plan) -> PausedRun | None:
         paused = self._kept.pop(run.id, None)
-        return paused if paused is not None and paused.execution.machine.plan is plan else None
+        return paused if paused is not None and paused.flow.machine.plan is plan else None
 
     def clear(self) -> None:
         self._kept.clear()
 
 
-def _only_waits(execution: Execution) -> bool:
+def _only_waits(flow: FlowContext) -> bool:
     """Return whether it waits for answers and timers, with nothing that a resume must see to."""
-    machine, clerk = execution.machine, execution.clerk
+    machine, effect_log = flow.machine, flow.effect_log
     if machine.status is not RunStatus.WAITING or not isinstance(machine.plan, DagPlan):
         return False
-    is_troubled = machine.crashed or machine.is_cancelling or clerk.book.in_doubt
-    return not (
-        is_troubled or machine.meter or machine.has_untimed_wait or execution.is_handing_back
-    )
+    is_troubled = machine.crashed or machine.is_cancelling or effect_log.state.in_doubt
+    return not (is_troubled or machine.meter or machine.has_untimed_wait or flow.is_handing_back)

@@ -9,12 +9,12 @@ from typing import Any
 from towpath.common.imports import if_imported
 from towpath.common.text import listing
 from towpath.core.plan import Plan
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
-from towpath.runtime.context import Execution
+from towpath.runtime.context import FlowContext
 from towpath.runtime.observer import Observer, observer_for
-from towpath.runtime.options import Call
+from towpath.runtime.options import RunOptions
 from towpath.runtime.tasks.attempt import join_scope
 from towpath.system.diagnostics import warn
 
@@ -26,55 +26,55 @@ class Session:
     """Else it only changes a thread's state, which metrics and spans are not told of."""
     observer: Observer | None = None
     """Only a run's own session has one, and the driver ends it."""
-    _left_off: Execution | None = None
-    _unrecorded: Execution | None = None
+    _left_off: FlowContext | None = None
+    _unrecorded: FlowContext | None = None
 
-    def __init__(self, plan: Plan, input: dict[str, Any], call: Call) -> None:
+    def __init__(self, plan: Plan, input: dict[str, Any], options: RunOptions) -> None:
         self.plan = plan
-        self.call = call
+        self.options = options
         self._input = input
 
-    def open(self) -> Execution | None:
+    def open(self) -> FlowContext | None:
         """None means that the thread is busy: pause, and ask again."""
-        execution = Execution(self.plan, self.call)
-        self._unrecorded = execution
-        execution.machine.begin(self._input)
-        return execution
+        flow = FlowContext(self.plan, self.options)
+        self._unrecorded = flow
+        flow.machine.begin(self._input)
+        return flow
 
-    def open_next(self) -> Execution | None:
-        """A run that has loose ends is followed by its `Closing`, and that by the run again."""
+    def open_next(self) -> FlowContext | None:
+        """A run with unresolved effects is followed by its `CompensationFlow`, and that by it."""
         last, self._left_off = self._left_off, None
         if last is None:
             return self._observed(self.open())
-        from towpath.runtime.effects.compensate import Closing
+        from towpath.runtime.effects.compensate import CompensationFlow
 
-        if not isinstance(last, Closing):
-            return self._observed(Closing(last))
+        if not isinstance(last, CompensationFlow):
+            return self._observed(CompensationFlow(last))
         last.conclude()
         return last.root
 
-    def _observed(self, execution: Execution | None) -> Execution | None:
-        if execution is None or not self.is_run:
-            return execution
-        if execution.parent is not None:
-            observer = execution.parent.execution.observer
-        elif execution.is_closing:
+    def _observed(self, flow: FlowContext | None) -> FlowContext | None:
+        if flow is None or not self.is_run:
+            return flow
+        if flow.parent is not None:
+            observer = flow.parent.flow.observer
+        elif flow.is_closing:
             observer = self.observer
         else:
             _capture_logs()
-            observer = self.observer = observer_for(execution)
+            observer = self.observer = observer_for(flow)
         if observer is not None:
-            observer.watch(execution)
-        return execution
+            observer.watch(flow)
+        return flow
 
-    def parked(self, reader: object, execution: Execution) -> AbstractContextManager[None]:
+    def parked(self, reader: object, flow: FlowContext) -> AbstractContextManager[None]:
         """Around the time for which a stream's reader has the floor."""
         return nullcontext()
 
-    def is_done_with(self, execution: Execution) -> bool:
+    def is_done_with(self, flow: FlowContext) -> bool:
         """If not, the driver opens the session again."""
-        if execution.machine.ending.is_closing or (execution.is_closing and not execution.parent):
-            self._left_off = execution
+        if flow.machine.termination.is_closing or (flow.is_closing and not flow.parent):
+            self._left_off = flow
         return self._left_off is None
 
     @property
@@ -84,8 +84,12 @@ class Session:
 
     def close(self, error: BaseException | None) -> None:
         """Called however the call ends, and perhaps twice."""
-        book = self._unrecorded.machine.ending.book if error and self._unrecorded else None
-        if book is not None and (loose := book.loose_ends(is_undoing=True)):
+        effect_state = (
+            self._unrecorded.machine.termination.effect_state
+            if error and self._unrecorded
+            else None
+        )
+        if effect_state is not None and (loose := effect_state.unresolved(is_undoing=True)):
             names = listing(dict.fromkeys(record.intent.name for record in loose))
             warn(
                 f"{self.plan.name!r} was stopped by {type(error).__name__}, and with no journal "
@@ -98,11 +102,11 @@ def _capture_logs() -> None:
     import_module("towpath.runtime.logs")  # Not sooner, since `logging` is slow to import.
 
 
-def place_call(call: Call, kind: str = "") -> str:
+def place_call(options: RunOptions, kind: str = "") -> str:
     """Give a nested call its scope. The suffix, which is returned, tells a task's calls apart."""
-    assert call.parent is not None
-    suffix = call.suffix = f"{kind}{call.parent.number_call(kind) or ''}"
-    call.scope = join_scope(call.parent.scope, suffix)
+    assert options.parent is not None
+    suffix = options.suffix = f"{kind}{options.parent.number_call(kind) or ''}"
+    options.scope = join_scope(options.parent.scope, suffix)
     return suffix
 
 
@@ -120,7 +124,7 @@ def present_caller() -> object:
 def store_input(
     codec: Codec, plan: Plan, input: dict[str, Any], whose: str = ""
 ) -> dict[str, Stored]:
-    untracked = plan.untracked if isinstance(plan, StepPlan) else ()
+    untracked = plan.untracked if isinstance(plan, SuperstepPlan) else ()
     return {
         key: codec.store(value, f"the input {key!r}{whose}")
         for key, value in input.items()

@@ -17,23 +17,23 @@ from towpath.core.events import RunEnded, RunStarted, RunStopped
 from towpath.core.plan import Plan
 from towpath.core.state.questions import Questions
 from towpath.core.status import AT_REST, ENDED, RunStatus
-from towpath.core.superstep.plan import StepPlan
+from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.values import Stored, are_equal
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.leases import Keeper, describe_owner
-from towpath.journal.log.effects import read_book
+from towpath.journal.leases import LeaseManager, describe_owner
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, Journal, Lease, RunRow
 from towpath.journal.state.history import History
 from towpath.runtime.config import read_config, storable_part
-from towpath.runtime.context import Execution, new_run_id
+from towpath.runtime.context import FlowContext, new_run_id
 from towpath.runtime.crashes.counting import record_crash
 from towpath.runtime.inputs.conversion import GIVEN, input_digest, input_to_resume
 from towpath.runtime.opening.paused_runs import PausedRun, PausedRuns
 from towpath.runtime.opening.session import Session, present_caller, store_input
-from towpath.runtime.options import Call
+from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
 from towpath.runtime.task_config import current_attempt
 from towpath.runtime.tasks.attempt import Attempt
@@ -48,29 +48,32 @@ class ThreadSession(Session):
     """With no `input` it carries on `run_id`, or else the thread's last run, even a failed one."""
 
     paused_runs: PausedRuns | None = None
-    _resumed: tuple[Execution, RunStarted] | None = None
+    _resumed: tuple[FlowContext, RunStarted] | None = None
 
     def __init__(
         self,
         plan: Plan,
         input: dict[str, Any] | None,
-        call: Call,
-        keeper: Keeper,
+        options: RunOptions,
+        leases: LeaseManager,
         thread: str,
         run_id: str | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(plan, input or {}, call)
-        call.parent, call.taps = None, () if call.tap is None else (call.tap,)
-        call.asks_again = run_id is None
-        call.config["configurable"].setdefault("thread_id", thread)
-        self.blocks = keeper.journal.is_durable
-        self._keeper = keeper
-        self._journal = keeper.journal
-        self._reader = ThreadReader(keeper.journal, thread, decode_exactly)
+        super().__init__(plan, input or {}, options)
+        options.parent, options.subscriptions = (
+            None,
+            () if options.subscription is None else (options.subscription,),
+        )
+        options.asks_again = run_id is None
+        options.config["configurable"].setdefault("thread_id", thread)
+        self.blocks = leases.journal.is_durable
+        self._leases = leases
+        self._journal = leases.journal
+        self._reader = ThreadReader(leases.journal, thread, decode_exactly)
         self._run_id = run_id
         self._settings = settings or {}
-        self._codec = Codec(plan.limits, portable=keeper.journal.is_durable)
+        self._codec = Codec(plan.limits, portable=leases.journal.is_durable)
         self._stored = None if input is None else store_input(self._codec, plan, input)
         if isinstance(input, ConvertedInput):
             given = input_digest(self._codec, plan, input, self._stored or {})
@@ -88,30 +91,30 @@ class ThreadSession(Session):
             self._check_same(runs[0], self._stored)
         return runs[0] if runs else None
 
-    def open(self) -> Execution | None:
-        self._lease = self._keeper.acquire(self._reader.thread, self._caller)
+    def open(self) -> FlowContext | None:
+        self._lease = self._leases.acquire(self._reader.thread, self._caller)
         if self._lease is None:
             self._check_patience()
             return None
         writer = ThreadWriter(self._journal, self._lease)
         recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
-        recorder.warm = self._keeper.warm.take(self._reader.thread, writer.checksum or b"")
+        recorder.warm = self._leases.warm.take(self._reader.thread, writer.checksum or b"")
         is_new = writer.checksum is None and self._stored is not None
-        execution = self._start(recorder, None if is_new else self._latest_run())
+        flow = self._start(recorder, None if is_new else self._latest_run())
         self._recorder = recorder
-        self._keeper.listen(self._lease, execution.clerk.listen)
-        return execution
+        self._leases.listen(self._lease, flow.effect_log.listen)
+        return flow
 
-    def parked(self, reader: object, execution: Execution) -> AbstractContextManager[None]:
+    def parked(self, reader: object, flow: FlowContext) -> AbstractContextManager[None]:
         if self._lease is None:
             return nullcontext()
 
         def give_way() -> None:
-            execution.abandon()
+            flow.abandon()
             if self._recorder is not None:
                 self._recorder.writer.let_go(_STREAM_CLOSED)
 
-        return self._keeper.parked(self._lease, reader, give_way)
+        return self._leases.parked(self._lease, reader, give_way)
 
     @property
     def holds_thread(self) -> bool:
@@ -128,7 +131,7 @@ class ThreadSession(Session):
             elif self._recorder is not None:
                 self._keep_warm(self._recorder)
         finally:
-            self._keeper.release(lease)
+            self._leases.release(lease)
 
     def _keep_warm(self, recorder: Recorder) -> None:
         """Only after a run that went well is the ledger sure to say what the journal does."""
@@ -136,11 +139,16 @@ class ThreadSession(Session):
         if run and head and self._resumed and self.paused_runs is not None:
             self.paused_runs.keep(run, PausedRun(*self._resumed, head))
         went_well = run is not None and run.status in (RunStatus.SUCCEEDED, RunStatus.WAITING)
-        if went_well and head and recorder.has_checkpointed and isinstance(self.plan, StepPlan):
+        if (
+            went_well
+            and head
+            and recorder.has_checkpointed
+            and isinstance(self.plan, SuperstepPlan)
+        ):
             keys = self.plan.conversations
-            self._keeper.warm.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
+            self._leases.warm.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
 
-    def _start(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+    def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         run = latest if self._run_id is None and self._stored is None else self.existing_run()
         if run is not None:
             return self._carry_on(recorder, run)
@@ -149,87 +157,90 @@ class ThreadSession(Session):
                 f"Received no input for __start__, and thread {self._reader.thread!r} has no run "
                 "to carry on. Pass a dict, or check the thread_id."
             )
-        execution = self._new_run(recorder, latest)
+        flow = self._new_run(recorder, latest)
         self._warn_of_dropping(latest)
         if latest is not None:
-            recorder.restore(execution, History(self._reader, ROOT))
+            recorder.restore(flow, History(self._reader, ROOT))
         plan = self.plan
-        recorder.ledger.trust(isinstance(plan, StepPlan) and plan.only_writes(self._input))
-        execution.machine.begin(self._input, self._stored)
-        return execution
+        recorder.ledger.trust(isinstance(plan, SuperstepPlan) and plan.only_writes(self._input))
+        flow.machine.begin(self._input, self._stored)
+        return flow
 
-    def _carry_on(self, recorder: Recorder, run: RunRow) -> Execution:
+    def _carry_on(self, recorder: Recorder, run: RunRow) -> FlowContext:
         assert self._lease is not None
         is_given_up = False
         was_going = run.status not in (*ENDED, RunStatus.NEEDS_ATTENTION)
-        if was_going and self._keeper.follows_a_crash(self._lease):
+        if was_going and self._leases.follows_a_crash(self._lease):
             is_given_up = record_crash(recorder.writer, self._reader, run)
             run = recorder.writer.run or run
-        if (execution := self._unpaused(recorder, run)) is not None:
-            return execution
-        execution = self._replayed(recorder, run, may_retry=not is_given_up)
-        if not execution.machine.ended and not (is_given_up and run.status in AT_REST):
-            self._resumed = execution, self._reader.start_of(run)
-            recorder.reopen(execution)
+        if (flow := self._unpaused(recorder, run)) is not None:
+            return flow
+        flow = self._replayed(recorder, run, may_retry=not is_given_up)
+        if not flow.machine.ended and not (is_given_up and run.status in AT_REST):
+            self._resumed = flow, self._reader.start_of(run)
+            recorder.reopen(flow)
             self._go_on(recorder, *self._resumed)
-        return execution
+        return flow
 
-    def _unpaused(self, recorder: Recorder, run: RunRow) -> Execution | None:
+    def _unpaused(self, recorder: Recorder, run: RunRow) -> FlowContext | None:
         """Go on with the machine that the run paused with in this process, if it is still good."""
         paused = None if self.paused_runs is None else self.paused_runs.take(run, self.plan)
         if paused is None or (answers := paused.answers_since(self._reader)) is None:
             return None
-        if any(call.taps or call.trace for call in (paused.execution.call, self.call)):
+        if any(
+            options.subscriptions or options.trace
+            for options in (paused.flow.options, self.options)
+        ):
             return None  # Its narrator would have to be told of all that came before.
         self._use_settings(paused.started)
         recorder.writer.run = run
-        execution = Execution(self.plan, self.call, recorder, run.id, False, paused.execution)
-        self._resumed = execution, paused.started
-        recorder.reopen(execution)
-        execution.desk.note_answers(answers)
-        execution.wake_answered()
-        return execution
+        flow = FlowContext(self.plan, self.options, recorder, run.id, False, paused.flow)
+        self._resumed = flow, paused.started
+        recorder.reopen(flow)
+        flow.desk.note_answers(answers)
+        flow.wake_answered()
+        return flow
 
-    def _go_on(self, recorder: Recorder, execution: Execution, started: RunStarted) -> None:
+    def _go_on(self, recorder: Recorder, flow: FlowContext, started: RunStarted) -> None:
         try:
             input = input_to_resume(self._codec, self.plan, started)
         except (InvalidInputError, SerializationError) as error:
             misfit = InvalidInputError(f"{error} Fork again with another value.")
-            execution.machine.ending.collapse(misfit)
+            flow.machine.termination.collapse(misfit)
         else:
-            recorder.go_on(execution, input)
+            recorder.go_on(flow, input)
 
-    def _new_run(self, recorder: Recorder, latest: RunRow | None) -> Execution:
+    def _new_run(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         if latest is not None and latest.status not in ENDED:
             self._check_no_loose_ends(latest)
             recorder.writer.run = latest
             recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
         run_id = self._run_id or new_run_id()
-        settings = {"config": storable_part(self.call.config), **self._settings}
-        execution = Execution(self.plan, self.call, recorder, run_id)
+        settings = {"config": storable_part(self.options.config), **self._settings}
+        flow = FlowContext(self.plan, self.options, recorder, run_id)
         kept = {name: setting for name, setting in settings.items() if setting}
-        recorder.announce(execution.machine, self._stored or {}, kept, run_id)
-        return execution
+        recorder.announce(flow.machine, self._stored or {}, kept, run_id)
+        return flow
 
-    def _replayed(self, recorder: Recorder, run: RunRow, may_retry: bool = True) -> Execution:
+    def _replayed(self, recorder: Recorder, run: RunRow, may_retry: bool = True) -> FlowContext:
         started = self._reader.start_of(run)
         if self._run_id is not None:
             self._use_settings(started)
         recorder.writer.run = run
-        execution = Execution(self.plan, self.call, recorder, run.id, is_new=False)
+        flow = FlowContext(self.plan, self.options, recorder, run.id, is_new=False)
         span = self._reader.span_of(run)
-        events = recorder.replay(execution, started, span, retry=may_retry and self._run_id is None)
-        execution.desk.questions = Questions(events)
-        return execution
+        events = recorder.replay(flow, started, span, retry=may_retry and self._run_id is None)
+        flow.desk.questions = Questions(events)
+        return flow
 
     def _use_settings(self, started: RunStarted) -> None:
         settings = started.settings.load()
-        self.call.config = read_config(self.call.config, read_config(settings.get("config")))
-        self.call.scheduled_at = settings.get("scheduled_at")
-        self.call.is_relayed |= bool(settings.get("is_relayed"))
+        self.options.config = read_config(self.options.config, read_config(settings.get("config")))
+        self.options.scheduled_at = settings.get("scheduled_at")
+        self.options.persists_stream |= bool(settings.get("is_relayed"))
 
     def _check_no_loose_ends(self, run: RunRow) -> None:
-        loose = read_book(self._reader, run.id).loose_ends(is_undoing=True)
+        loose = read_effect_state(self._reader, run.id).unresolved(is_undoing=True)
         if loose or run.status is RunStatus.COMPENSATING:
             raise RunConflictError(
                 f"Thread {run.thread!r} has an unfinished run, {run.id!r}, whose effects would be "
@@ -240,7 +251,11 @@ class ThreadSession(Session):
     def _warn_of_dropping(self, latest: RunRow | None) -> None:
         """A caller knows that a run waits, or that it has closed its stream, but not of a crash."""
         has_failed = latest is not None and latest.status in (RunStatus.FAILED, RunStatus.CANCELLED)
-        if latest and has_failed and (undone := read_book(self._reader, latest.id).undone()):
+        if (
+            latest
+            and has_failed
+            and (undone := read_effect_state(self._reader, latest.id).undone())
+        ):
             warn(
                 f"The effects {listing(dict.fromkeys(it.intent.name for it in undone))} of run "
                 f"{latest.id!r} were undone, and thread {latest.thread!r} still has the state that "
@@ -291,12 +306,12 @@ class ThreadSession(Session):
 
 def runs_on(attempt: Attempt, journal: Journal, thread: str) -> bool:
     """Whether the run that the attempt is part of holds this thread."""
-    execution = attempt.execution
-    while execution.recorder is None and execution.parent is not None:
-        execution = execution.parent.execution
-    if execution.recorder is None or execution.recorder.reader.thread != thread:
+    flow = attempt.flow
+    while flow.recorder is None and flow.parent is not None:
+        flow = flow.parent.flow
+    if flow.recorder is None or flow.recorder.reader.thread != thread:
         return False
-    return execution.recorder.reader.journal.identity == journal.identity
+    return flow.recorder.reader.journal.identity == journal.identity
 
 
 def _differing_keys(

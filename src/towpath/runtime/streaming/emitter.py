@@ -17,30 +17,32 @@ from towpath.runtime.interrupts.answers import as_interrupts
 from towpath.runtime.streaming.messages import tell_new_messages
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
     from towpath.runtime.tasks.attempt import Attempt
 
 CACHED = {"__metadata__": {"cached": True}}
 _DEBUG_MODES = {"checkpoint": "checkpoints", "task": "tasks", "task_result": "tasks"}
 
 
-class Narrator:
+class StreamEmitter:
     """Tells of a DAG, and is the base of those that tell of graphs and of `@task` calls."""
 
-    def __init__(self, execution: Execution) -> None:
-        self.execution = execution
-        self.modes = frozenset().union(*(tap.modes for tap in execution.call.taps))
+    def __init__(self, flow: FlowContext) -> None:
+        self.flow = flow
+        self.modes = frozenset().union(
+            *(subscription.modes for subscription in flow.options.subscriptions)
+        )
         self.tells_tasks = not self.modes.isdisjoint({"tasks", "debug"})
         self.pending: list[Callable[[], None]] = []
         self._results: dict[str, Any] = {}
-        rule = execution.machine.rule
+        rule = flow.machine.rule
         if isinstance(rule, DagRule):
             rule.watcher = self._finished
 
     def emit(self, mode: str, data: Any, interrupts: Sequence[Interrupt] = ()) -> None:
         """At once, and from any thread."""
-        for tap in self.execution.call.taps:
-            tap.put(self.execution.ns, mode, data, interrupts)
+        for subscription in self.flow.options.subscriptions:
+            subscription.put(self.flow.ns, mode, data, interrupts)
 
     def say(self, mode: str, data: Any, interrupts: Sequence[Interrupt] = ()) -> None:
         if mode in self.modes:
@@ -67,8 +69,8 @@ class Narrator:
         task = attempt.task
         interrupts = as_interrupts(task.questions) if task.status is WAITING else ()
         if task.status is WAITING and (interrupts or task.wake_at is None):
-            for tap in self.execution.call.taps:
-                tap.is_held = tap.holds_at_questions
+            for subscription in self.flow.options.subscriptions:
+                subscription.is_held = subscription.holds_at_questions
             self._waits(interrupts)
         elif task.status is COMPLETED:
             self._completed(attempt)
@@ -77,13 +79,13 @@ class Narrator:
         if self.tells_tasks and has_ended and not attempt.was_cached:
             own = task.successor() if is_handled or task.node.role == FALLBACK else task
             ending = {
-                "id": self.execution.id_of(own),
+                "id": self.flow.id_of(own),
                 "name": own.node.title,
                 "error": None if task.status in (COMPLETED, WAITING) else attempt.error,
                 "result": self._result_of(attempt) if task.status is COMPLETED else {},
                 "interrupts": [asdict(interrupt) for interrupt in interrupts],
             }
-            self.say_detail("task_result", self.execution.step, lambda: ending)
+            self.say_detail("task_result", self.flow.step, lambda: ending)
 
     def input_of(self, task: TaskState) -> Any:
         results, _ = task.input
@@ -94,10 +96,8 @@ class Narrator:
 
     def announce(self, task: TaskState, **more: Any) -> None:
         start = {"name": task.node.title, "input": self.input_of(task), "triggers": task.triggers}
-        execution = self.execution
-        self.say_detail(
-            "task", execution.step, lambda: {"id": execution.id_of(task)} | start | more
-        )
+        flow = self.flow
+        self.say_detail("task", flow.step, lambda: {"id": flow.id_of(task)} | start | more)
 
     def _starting(self, starts: Sequence[TaskState]) -> None:
         for task in starts if self.tells_tasks else ():

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 def tell_new_messages(attempt: Attempt, given: Iterable[Any], returned: Iterable[Any]) -> None:
     """Those that the task was given, or whose tokens were streamed, are left out."""
     message_class = if_imported("langchain_core.messages.base", "BaseMessage")
-    narrator = attempt.execution.narrator
-    if message_class is None or narrator is None:
+    emitter = attempt.flow.emitter
+    if message_class is None or emitter is None:
         return
     messages = list(_among(returned, message_class))
     if not messages:
@@ -26,17 +26,17 @@ def tell_new_messages(attempt: Attempt, given: Iterable[Any], returned: Iterable
     old = {message.id for message in _among(given, message_class)} - {None}
     news = [message for message in messages if message.id not in old]
     metadata = task_metadata(attempt)
-    narrator.pending += (partial(tell_message, attempt, message, metadata) for message in news)
+    emitter.pending += (partial(tell_message, attempt, message, metadata) for message in news)
 
 
 def tell_message(attempt: Attempt, message: Any, metadata: Any, is_token: bool = False) -> None:
     if not isinstance(message, dict) and message.id is None:
         message.id = str(uuid4())
     id = message["id"] if isinstance(message, dict) else message.id
-    for tap in attempt.execution.call.taps:
-        if is_token or id not in tap.seen_messages:
-            tap.seen_messages.add(id)
-            tap.put(attempt.execution.ns, "messages", (message, metadata))
+    for subscription in attempt.flow.options.subscriptions:
+        if is_token or id not in subscription.seen_messages:
+            subscription.seen_messages.add(id)
+            subscription.put(attempt.flow.ns, "messages", (message, metadata))
 
 
 def _among(values: Iterable[Any], message_class: type, depth: int = 2) -> Iterator[Any]:

@@ -18,17 +18,17 @@ _GATHER_SECONDS = 0.05
 
 def keep_remark(attempt: Attempt, kind: str, most: int, body: bytes) -> None:
     """It goes with the run's next commit or, if that is not soon, with one of its own."""
-    execution = attempt.execution
-    writer = execution.clerk.writer if execution.has_clerk else None
+    flow = attempt.flow
+    writer = flow.effect_log.writer if flow.has_effect_log else None
     if writer is not None and writer.remark(
-        execution.run_id, kind, most, attempt.path, attempt.task.attempt, body
+        flow.run_id, kind, most, attempt.path, attempt.task.attempt, body
     ):
         scheduler().submit(lambda: _commit_soon(writer))
 
 
-def relay(attempt: Attempt, kind: str, chunk: Any) -> None:
+def persist_chunk(attempt: Attempt, kind: str, chunk: Any) -> None:
     """A chunk that cannot be kept must not fail its task, so the reason stands in for it."""
-    if (codec := attempt.execution.codec) is None:
+    if (codec := attempt.flow.codec) is None:
         return
     try:
         data = codec.store(chunk, "the chunk").data

@@ -14,7 +14,7 @@ StreamModes = StreamMode | Sequence[StreamMode]
 Namespace = tuple[str, ...]
 
 
-class Tap:
+class Subscription:
     """`put` may be called from any thread."""
 
     def __init__(
@@ -68,10 +68,10 @@ class Tap:
         return (mode, data) if self.names_modes else data
 
 
-class MessagesTap(Tap):
+class MessagesSubscription(Subscription):
     """Hands a nested flow's messages to a reader who has not asked for subgraphs."""
 
-    def __init__(self, reader: Tap, ns: Namespace) -> None:
+    def __init__(self, reader: Subscription, ns: Namespace) -> None:
         super().__init__("messages")
         self.seen_messages = reader.seen_messages
         self._reader = reader

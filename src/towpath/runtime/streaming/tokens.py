@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 from towpath.runtime.streaming.messages import tell_message
-from towpath.runtime.streaming.persist import relay
+from towpath.runtime.streaming.persist import persist_chunk
 from towpath.runtime.task_config import TAG_NOSTREAM
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
@@ -68,5 +68,9 @@ class TokenHandler(OwnHandler):
             tell_message(self._attempt, message, self._metadata[run_id], is_token)
             is_news = is_token or run_id not in self._streamed
             self._streamed.add(run_id)
-            if is_news and self._attempt.execution.call.is_relayed and (text := str(message.text)):
-                relay(self._attempt, "token", {"text": text, "message": message.id})
+            if (
+                is_news
+                and self._attempt.flow.options.persists_stream
+                and (text := str(message.text))
+            ):
+                persist_chunk(self._attempt, "token", {"text": text, "message": message.id})

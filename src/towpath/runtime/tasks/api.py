@@ -12,10 +12,10 @@ from towpath.common.generics import ContextT, Subscriptable
 from towpath.core.errors import NodeError, RunFailedError, SerializationError
 from towpath.core.policies.budget import check_cost
 from towpath.core.policies.limits import check_count
-from towpath.core.superstep.rule import StepRule
+from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import loaded
 from towpath.runtime.options import RunControl
-from towpath.runtime.streaming.persist import relay
+from towpath.runtime.streaming.persist import persist_chunk
 from towpath.runtime.task_config import current_attempt
 from towpath.runtime.tasks.attempt import Attempt, isolated_runtime, running_attempt
 from towpath.system.clock import moment
@@ -70,7 +70,7 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
     @property
     def run_id(self) -> str:
-        return self._own.execution.run_id
+        return self._own.flow.run_id
 
     @property
     def task(self) -> str:
@@ -85,7 +85,7 @@ class Runtime(Subscriptable, Generic[ContextT]):
     @property
     def scheduled_at(self) -> datetime | None:
         """If a schedule made the run: the time that it is for, in UTC, however late it began."""
-        at = self._own.execution.call.scheduled_at
+        at = self._own.flow.options.scheduled_at
         return None if at is None else moment(at)
 
     @property
@@ -121,18 +121,15 @@ class Runtime(Subscriptable, Generic[ContextT]):
         """Add to the run's use, and raise `BudgetExceededError` if that is past its budget."""
         check_count(tokens, "tokens", least=0)
         attempt, amount = self._own, check_cost(cost, ValueError)
-        execution, meter = attempt.execution, attempt.execution.machine.meter
+        flow, meter = attempt.flow, attempt.flow.machine.meter
         if meter is None:
             return
-        with execution.clerk.lock:
+        with flow.effect_log.lock:
             for each in meter.chain():
                 each.cost += amount
                 each.tokens += tokens
-            execution.clerk.record_use(meter, execution.now())
-        if (
-            not attempt.task.is_unmetered
-            and (refusal := meter.refusal(execution.now())) is not None
-        ):
+            flow.effect_log.record_use(meter, flow.now())
+        if not attempt.task.is_unmetered and (refusal := meter.refusal(flow.now())) is not None:
             raise refusal
 
     def override(self, **overrides: Any) -> Self:
@@ -149,11 +146,11 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
 
 def runtime_of(attempt: Attempt) -> Runtime[Any]:
-    execution = attempt.execution
-    call, config = execution.call, execution.config
+    flow = attempt.flow
+    options, config = flow.options, flow.config
     thread, run_id = config["configurable"].get("thread_id"), config.get("run_id")
     info = ExecutionInfo(
-        [*execution.checkpoint_map().values()][-1],
+        [*flow.checkpoint_map().values()][-1],
         attempt.scope,
         attempt.id,
         None if thread is None else str(thread),
@@ -162,26 +159,26 @@ def runtime_of(attempt: Attempt) -> Runtime[Any]:
         attempt.first_seen_at(),
     )
     return Runtime(
-        context=call.context,
-        store=call.store,
+        context=options.context,
+        store=options.store,
         stream_writer=writer_of(attempt),
         heartbeat=lambda: attempt.beat(is_heartbeat=True),
         previous=previous_of(attempt),
         execution_info=info,
-        control=call.control,
+        control=options.control,
         _attempt=attempt,
     )
 
 
 def writer_of(attempt: Attempt) -> StreamWriter:
-    narrator = attempt.execution.narrator
+    emitter = attempt.flow.emitter
 
     def write(chunk: Any) -> None:
         attempt.beat()
-        if narrator is not None and "custom" in narrator.modes and not attempt.is_cancelled:
-            narrator.emit("custom", chunk)
-        if attempt.execution.call.is_relayed and not attempt.is_cancelled:
-            relay(attempt, "custom", chunk)
+        if emitter is not None and "custom" in emitter.modes and not attempt.is_cancelled:
+            emitter.emit("custom", chunk)
+        if attempt.flow.options.persists_stream and not attempt.is_cancelled:
+            persist_chunk(attempt, "custom", chunk)
 
     return write
 
@@ -197,10 +194,10 @@ def error_of(attempt: Attempt) -> NodeError | None:
 
 
 def previous_of(attempt: Attempt) -> Any:
-    while attempt.execution.is_task_call and attempt.execution.parent is not None:
-        attempt = attempt.execution.parent
-    rule = attempt.execution.machine.rule
-    return rule.state.get(PREVIOUS_KEY) if isinstance(rule, StepRule) else None
+    while attempt.flow.is_task_call and attempt.flow.parent is not None:
+        attempt = attempt.flow.parent
+    rule = attempt.flow.machine.rule
+    return rule.state.get(PREVIOUS_KEY) if isinstance(rule, SuperstepRule) else None
 
 
 def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
@@ -217,7 +214,7 @@ def get_config() -> RunnableConfig:
 
 def get_store() -> BaseStore:
     """The graph's long-term store, from inside a task."""
-    store: BaseStore = running_attempt("get_store()").execution.call.store
+    store: BaseStore = running_attempt("get_store()").flow.options.store
     return store
 
 

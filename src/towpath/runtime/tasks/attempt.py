@@ -16,7 +16,7 @@ from towpath.runtime.config import Config
 from towpath.runtime.task_config import current_attempt, task_config
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import Execution
+    from towpath.runtime.context import FlowContext
     from towpath.runtime.tasks.futures import Futures
 
 SCOPE_NAME_LENGTH = 64
@@ -51,27 +51,27 @@ class Attempt:
     is_timed_out = False
     wake_at: float | None = None
 
-    def __init__(self, task: TaskState, execution: Execution) -> None:
+    def __init__(self, task: TaskState, flow: FlowContext) -> None:
         self.task = task
-        self.execution = execution
+        self.flow = flow
 
     @property
     def path(self) -> str:
-        return self.execution.machine.path_of(self.task)
+        return self.flow.machine.path_of(self.task)
 
     @property
     def id(self) -> str:
         """The task's, so the same for all its attempts."""
-        return self.execution.id_of(self.task)
+        return self.flow.id_of(self.task)
 
     @property
     def scope(self) -> str:
-        execution, title = self.execution, self.task.node.title
-        return scope_in(execution.call.scope, execution.first_names.get(title, title), self.id)
+        flow, title = self.flow, self.task.node.title
+        return scope_in(flow.options.scope, flow.first_names.get(title, title), self.id)
 
     @property
     def site(self) -> tuple[str, ...]:
-        return self.execution.site_of(self.task)
+        return self.flow.site_of(self.task)
 
     @property
     def has_timed_out(self) -> bool:
@@ -81,7 +81,7 @@ class Attempt:
     def is_watched(self) -> bool:
         """By an idle time-out, its own or that of a task around it."""
         guards = self.task.node.guards
-        return self.execution.is_watched or bool(
+        return self.flow.is_watched or bool(
             guards and guards.timeout and guards.timeout.idle_timeout
         )
 
@@ -90,17 +90,17 @@ class Attempt:
         """By its driver, or by that of a flow around it."""
         return any(
             # The machine drops a task before the commit, and the driver cancels it only after.
-            it.is_cancelled or it.execution.is_abandoned or it.task.status in (CANCELLED, ABORTED)
+            it.is_cancelled or it.flow.is_abandoned or it.task.status in (CANCELLED, ABORTED)
             for it in self.holders()
         )
 
     @property
     def is_wanted(self) -> bool:
         """False once its result would be thrown away."""
-        execution = self.execution
+        flow = self.flow
         if self.is_over or self.is_dropped:
             return False
-        return self.task.is_shielded or not execution.must_cancel
+        return self.task.is_shielded or not flow.must_cancel
 
     @property
     def config(self) -> Config:
@@ -110,7 +110,7 @@ class Attempt:
 
     def config_to_pass(self) -> Config:
         """What the flows and runnables that it calls inherit."""
-        config = self.execution.config.copy()
+        config = self.flow.config.copy()
         for own in ("run_name", "run_id", "callbacks"):
             config.pop(own, None)
         if self.span is not None:
@@ -150,7 +150,7 @@ class Attempt:
     def holders(self) -> list[Attempt]:
         """Itself, and the attempts around it from the nearest outwards."""
         holders = [self]
-        while (outer := holders[-1].execution.parent) is not None:
+        while (outer := holders[-1].flow.parent) is not None:
             holders.append(outer)
         return holders
 
@@ -164,7 +164,7 @@ class Attempt:
         for holder in self.holders():
             guards = holder.task.node.guards
             if guards and guards.timeout and (is_heartbeat or guards.timeout.refresh_on == "auto"):
-                holder.beat_at = self.execution.now()
+                holder.beat_at = self.flow.now()
 
     def breach(self, problem: str) -> ContractError:
         """The error to raise. The attempt fails with it even if the task catches it."""

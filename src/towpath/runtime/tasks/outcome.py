@@ -13,14 +13,14 @@ class HandedBack(BaseException):
 
 def is_overtaken(attempt: Attempt) -> bool:
     """By a cancel, which its task may have seen before the driver did."""
-    execution, error = attempt.execution, attempt.error
-    machine = execution.machine
+    flow, error = attempt.flow, attempt.error
+    machine = flow.machine
     if isinstance(error, HandedBack):  # Its flow goes on with the run's next owner.
-        execution.hand_back()
+        flow.hand_back()
         return True
-    if execution.is_handing_back:
+    if flow.is_handing_back:
         machine.start_nothing_more()
-    if not execution.must_cancel:
+    if not flow.must_cancel:
         return False
     machine.cancel()
     if attempt.task in machine.running and isinstance(error, Cancelled):
@@ -43,7 +43,7 @@ def questions_of(attempt: Attempt) -> list[Asked] | None:
     if isinstance(error, GraphInterrupt):
         # Of several calls that have asked side by side, only the one that stopped it is heard.
         known = {asked[0]: asked for each in attempt.asked or () for asked in each}
-        keep, path = attempt.execution.desk.keep, attempt.path
+        keep, path = attempt.flow.desk.keep, attempt.path
         return [
             known.get(it.id) or (it.id, path, keep((it.value, it.response_schema, False), path))
             for it in error.args[0]
@@ -53,7 +53,7 @@ def questions_of(attempt: Attempt) -> list[Asked] | None:
 
 
 def fail(attempt: Attempt) -> None:
-    execution, error = attempt.execution, attempt.error
+    flow, error = attempt.flow, attempt.error
     if isinstance(error, BaseExceptionGroup):
         error = error.split(GraphInterrupt)[1]
     assert error is not None
@@ -65,8 +65,8 @@ def fail(attempt: Attempt) -> None:
         error = _as_failure(error, attempt)
     nested = attempt.nested_failure
     failure = nested[1] if nested and nested[0] is error else describe(error, attempt.path)
-    execution.machine.fail(
-        attempt.task, error, failure, attempt.seconds, execution.now(), scheduler().random()
+    flow.machine.fail(
+        attempt.task, error, failure, attempt.seconds, flow.now(), scheduler().random()
     )
 
 
@@ -74,22 +74,22 @@ def _as_failure(error: BaseException, attempt: Attempt) -> Exception:
     """Return what the attempt fails with, or raise the error if it is meant to stop the run."""
     from towpath.runtime.drivers.bridge import own_cancellation
 
-    execution = attempt.execution
-    failure = None if attempt.is_cancelled else own_cancellation(error, execution.loop)
+    flow = attempt.flow
+    failure = None if attempt.is_cancelled else own_cancellation(error, flow.loop)
     if failure is not None:
         return failure
     what = f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else ""
-    if execution.call.is_unattended and not attempt.is_dropped:  # Nobody is there to hear of it.
+    if flow.options.is_unattended and not attempt.is_dropped:  # Nobody is there to hear of it.
         failure = RuntimeError(f"The task {what or f'raised {error!r}'}.")
         failure.__cause__ = error
         return failure
-    if what and execution.parent is None:  # With code 0, the program would end without a word.
+    if what and flow.parent is None:  # With code 0, the program would end without a word.
         import logging
 
         logging.getLogger("towpath").warning(
             "Task %r %s, which has stopped run %r before its end.",
             attempt.path,
             what,
-            execution.run_id,
+            flow.run_id,
         )
     raise error  # Such as Ctrl-C: the task has not failed, the run is being stopped.

@@ -10,18 +10,18 @@ from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.task import TaskState
 from towpath.runtime.context import CALL_MARK
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.drivers.maybe_async import Steps, aresolve, resolve
+from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.flow import arun, calling_attempt
 from towpath.runtime.opening.nested import session_inside
-from towpath.runtime.options import Call
-from towpath.runtime.streaming.emitter import Narrator
+from towpath.runtime.options import RunOptions
+from towpath.runtime.streaming.emitter import StreamEmitter
 from towpath.runtime.task_config import task_metadata
 from towpath.runtime.tasks.attempt import Attempt
 
-Job = Callable[[], Steps[Any]]
+Job = Callable[[], MaybeAsync[Any]]
 
 
-def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> Steps[list[Any]]:
+def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> MaybeAsync[list[Any]]:
     """They are a DAG that no stream shows. A rerun keeps results if `identity` is the same."""
     holder = calling_attempt()
     nodes = {
@@ -33,14 +33,14 @@ def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> Step
             node.arun = partial(_arun, jobs[name])
         else:
             node.run = partial(_run, jobs[name])
-    limits = DEFAULT_LIMITS if holder is None else holder.execution.machine.plan.limits
+    limits = DEFAULT_LIMITS if holder is None else holder.flow.machine.plan.limits
     plan = DagPlan(
         name="calls", nodes=nodes, order=[*nodes], version=None, inputs={}, limits=limits
     )
-    call = Call.within(holder, _Silent)
-    call.taps = () if holder is None else holder.execution.call.taps
+    options = RunOptions.within(holder, _Silent)
+    options.subscriptions = () if holder is None else holder.flow.options.subscriptions
     kind = CALL_MARK + digest(identity.encode(errors="replace"), 8).hex()
-    session = session_inside(plan, {}, call, kind)
+    session = session_inside(plan, {}, options, kind)
     results = (yield arun(session)) if is_async else sync_driver.run(session).outcome()
     return [results[name] for name in jobs]
 
@@ -54,12 +54,12 @@ async def _arun(job: Job, attempt: Attempt) -> Any:
 
 
 def _kept(result: Any, attempt: Attempt) -> Any:
-    if (codec := attempt.execution.codec) is not None:
+    if (codec := attempt.flow.codec) is not None:
         attempt.stored = codec.store(result, f"the result of {attempt.path!r}")
     return result
 
 
-class _Silent(Narrator):
+class _Silent(StreamEmitter):
     """It passes on only what the calls write themselves."""
 
     def flush(self, starts: Any) -> None:

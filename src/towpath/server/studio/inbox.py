@@ -27,7 +27,7 @@ class Inbox:
 
 def inbox_of(engine: Engine, cursor: str | None) -> Inbox:
     """The first page also has the nearest deadlines, however old their runs are."""
-    journal, inbox = engine._keeper.journal, Inbox()
+    journal, inbox = engine._leases.journal, Inbox()
     limit = _RUNS_A_PAGE + 1
     rows = [
         *journal.runs(may_ask=True, older_than=cursor, limit=limit),
@@ -59,7 +59,7 @@ def _add(inbox: Inbox, run: Run, row: RunRow) -> None:
 
 def frame_of(engine: Engine) -> dict[str, Any]:
     """What the frame around every page shows."""
-    journal = engine._keeper.journal
+    journal = engine._leases.journal
     count = len(journal.runs(status=RunStatus.NEEDS_ATTENTION, limit=_MOST_COUNTED))
     for row in journal.runs(may_ask=True, limit=_MOST_COUNTED):
         with suppress(DamagedJournalError):

@@ -49,7 +49,7 @@ class Filters(RunFilter, extra="ignore"):
 @router.get("/")
 @router.get("/runs")
 def runs_page(request: Request, engine: OwnEngine, wanted: Annotated[Filters, Query()]) -> Response:
-    journal = engine._keeper.journal
+    journal = engine._leases.journal
     now = journal.clock._timestamp()
     if wanted.within in _PERIODS:
         wanted.since = moment(now - _PERIODS[wanted.within])
@@ -60,7 +60,7 @@ def runs_page(request: Request, engine: OwnEngine, wanted: Annotated[Filters, Qu
         "runs.html",
         **frame_of(engine),
         wanted=wanted,
-        runs=[(row, shown_status(engine._keeper, row), _cause(journal, row)) for row in rows],
+        runs=[(row, shown_status(engine._leases, row), _cause(journal, row)) for row in rows],
         next_cursor=cursor,
         flows=sorted({*flows_at_hand(engine), *(it.flow for it in census)}),
         counts=_by_status([it for it in census if wanted.flow in (None, it.flow)]),
@@ -95,7 +95,7 @@ def schedules_page(request: Request, engine: OwnEngine) -> Response:
 
 @router.get("/flows")
 def flows_page(request: Request, engine: OwnEngine) -> Response:
-    journal, at_hand = engine._keeper.journal, flows_at_hand(engine)
+    journal, at_hand = engine._leases.journal, flows_at_hand(engine)
     groups: dict[str, list[Headcount]] = {name: [] for name in at_hand}
     for headcount in journal.census():
         groups.setdefault(headcount.flow, []).append(headcount)
@@ -108,7 +108,7 @@ def flows_page(request: Request, engine: OwnEngine) -> Response:
 
 @router.get("/flows/{name}")
 def flow_page(request: Request, engine: OwnEngine, name: Segment) -> Response:
-    journal, can_start = engine._keeper.journal, name in flows_at_hand(engine)
+    journal, can_start = engine._leases.journal, name in flows_at_hand(engine)
     if not (can_start or (is_storable(name) and journal.runs(flow=name, limit=1))):
         raise HTTPException(404, f"There is no flow {name!r:.80}.")
     stats = stats_of(journal, name, None, _RUNS_FOR_STATS, _TASKS_FOR_STATS)

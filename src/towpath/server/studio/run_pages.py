@@ -12,7 +12,7 @@ from towpath.common.text import printable
 from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.core.task import without_items
 from towpath.engine.run import Run
-from towpath.journal.log.effects import read_book
+from towpath.journal.log.effects import read_effect_state
 from towpath.journal.presence import lacks_worker, workers_of
 from towpath.journal.protocols import ROOT
 from towpath.reports.pictures import status_of
@@ -140,7 +140,7 @@ def _header(report: Report) -> dict[str, Any]:
         "cancellation": run.cancellation,
         "questions": run.questions,
         "effects": run.effects,
-        "is_undone": bool(read_book(run._reader, run.id).undone()),
+        "is_undone": bool(read_effect_state(run._reader, run.id).undone()),
         "tally": Counter(map(status_of, tasks)).most_common(),
         "lacks_worker": lacks_worker(row, is_held, workers_of(run._journal)),
         "is_dag": timeline.flows[ROOT].is_dag,

@@ -163,10 +163,10 @@ class SqliteDatabase:
                     return work(connection.db or connection.open())
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                fix, patience = _FIXES.get(code, ""), _LOCK_WAIT_SECONDS
+                fix, longest_wait = _FIXES.get(code, ""), _LOCK_WAIT_SECONDS
                 if code == sqlite3.SQLITE_BUSY and self._is_held_by_user():
-                    fix, patience = _COMMIT_FIRST, _USER_WAIT_SECONDS
-                if code != sqlite3.SQLITE_BUSY or time.monotonic() - began > patience:
+                    fix, longest_wait = _COMMIT_FIRST, _USER_WAIT_SECONDS
+                if code != sqlite3.SQLITE_BUSY or time.monotonic() - began > longest_wait:
                     message = f"Cannot {verb} the journal {self.name}: {error}."
                     raise _ERRORS.get(code, JournalError)(f"{message} {fix}".rstrip()) from error
                 time.sleep(0.001)

@@ -47,7 +47,7 @@ class Row(NamedTuple):
     ttl: float | None  # In minutes.
 
 
-class Shelf(BaseStore):
+class RowStore(BaseStore):
     """In a batch, the reads see what was there before it, and the writes go in together."""
 
     def __init__(self, index: IndexConfig | None, is_durable: bool) -> None:
