@@ -7,12 +7,12 @@ from typing import Any
 
 from towpath.core.events import Checkpoint
 from towpath.core.state.questions import INTERRUPT, Interrupt
+from towpath.core.state.tasks import TaskKey
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.commands import START, Command
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState, label
 from towpath.graph.history.snapshots import (
-    TaskKey,
     config_of,
     listed_order,
     metadata_of,

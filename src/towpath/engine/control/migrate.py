@@ -12,12 +12,11 @@ from towpath.core.events import (
     Event,
     RunMigrated,
     StepAmended,
-    TaskCompleted,
-    TaskExpanded,
 )
 from towpath.core.migrations import after_migration, as_migrated
 from towpath.core.names import check_by
 from towpath.core.plan import Plan, names_in
+from towpath.core.state.tasks import TaskTable
 from towpath.core.status import RunStatus
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.values import Stored, are_equal
@@ -176,10 +175,8 @@ class _Migration:
             changes |= {key: (DROP, gone) for key in stored if key not in new}
             return [event, StepAmended(standing.step.checkpoint.step, changes, (), ())]
         assert isinstance(plan, DagPlan)
-        events = after_migration(standing.events, event)
-        groups = {it.name for it in events if type(it) is TaskExpanded}
-        done = (it for it in events if type(it) is TaskCompleted and it.name not in groups)
-        results = {it.name: it.result for it in done}
+        completed = TaskTable(after_migration(standing.events, event)).completed
+        results = {it.name: it.result for it in completed if it.item is None and it.items is None}
         new = self._changed(event.input | results, change, [*plan.inputs, *results])
         if dropped := [name for name in results if name not in new]:
             raise InvalidInputError(
@@ -231,7 +228,7 @@ def _unwritable(standing: ResumePoint) -> Iterator[str]:
     """What an unfinished step has yet to write is not part of the state that `state=` changes."""
     plan, step = standing.plan, standing.step
     if isinstance(plan, SuperstepPlan) and step is not None:
-        done = (it.result[0] for it in standing.events if type(it) is TaskCompleted)
+        done = (it.result[0] for it in TaskTable(standing.events).completed)
         keys = [key for writes in done for key in writes if key not in plan.channels]
         if keys:
             yield f"Its unfinished step has written {listing(keys)}, which the new graph lacks."

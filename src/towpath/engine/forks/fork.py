@@ -17,7 +17,6 @@ from towpath.core.events import (
     RunStarted,
     StepAmended,
     TaskCompleted,
-    TaskDropped,
     TaskEvent,
     TaskRenewed,
     TaskStarted,
@@ -27,7 +26,8 @@ from towpath.core.names import check_name
 from towpath.core.plan import Plan
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.state.effects import EffectState
-from towpath.core.status import ABORTED
+from towpath.core.state.tasks import TaskRecord, TaskTable
+from towpath.core.status import CANCELLED, COMPLETED, SKIPPED
 from towpath.core.superstep.commands import END
 from towpath.core.superstep.error_steps import CANCEL
 from towpath.core.task import label
@@ -138,10 +138,11 @@ class _Fork:
                 f"Run {self._run.id!r} has no task {at!r} to fork at."
                 + (did_you_mean(at, upstream) or f" Its tasks are {listing(upstream)}.")
             )
-        events, finished = self._task_events()
+        table, events = self._tasks_and_their_events()
+        finished = {it.name for it in table if it.item is None and _is_finished(it)}
         finished -= effects.undone_tasks() - update.keys()
-        finished |= {it.name for it in events if _was_stopped(it)} & update.keys()
-        kept = _kept_tasks(upstream, finished - {at}, update.keys() - shape["inputs"], events)
+        finished |= {it.name for it in table if _was_stopped(it)} & update.keys()
+        kept = _kept_tasks(upstream, finished - {at}, update.keys() - shape["inputs"], table)
         self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
         effects.keep_of_tasks(kept)
         inputs = {key: value for key, value in update.items() if key in shape["inputs"]}
@@ -160,21 +161,17 @@ class _Fork:
             copies += [TaskStarted(name, None, 1), TaskCompleted(name, None, 0.0, given[name])]
         return [started, *copies]
 
-    def _task_events(self) -> tuple[list[TaskEvent], set[str]]:
-        """Those of each task's last life, and the tasks that need not run again."""
-        events: list[TaskEvent] = []
-        renewals: dict[tuple[str, int | None], int] = {}
-        finished: set[str] = set()
-        for event in dag_events(self._reader, self._run):
-            if not isinstance(event, TaskEvent):
-                continue
-            events.append(event)
-            if isinstance(event, TaskRenewed):
-                renewals[event.name, event.item] = len(events)
-            if event.item is None and (isinstance(event, TaskCompleted) or _was_not_needed(event)):
-                finished.add(event.name)
-        lives = enumerate(events)
-        return [it for at, it in lives if at >= renewals.get((it.name, it.item), 0)], finished
+    def _tasks_and_their_events(self) -> tuple[TaskTable, list[TaskEvent]]:
+        """Return the DAG's tasks, and each one's events since a person last retried it."""
+        table = TaskTable()
+        events = [it for it in dag_events(self._reader, self._run) if isinstance(it, TaskEvent)]
+        records = [table.add(event) for event in events]
+        present = set(table)
+        return table, [
+            event
+            for event, record in zip(events, records, strict=True)
+            if record in present and not isinstance(event, TaskRenewed)
+        ]
 
     def _find_checkpoint(self, at: str | int | None, before: int | None) -> list[CheckpointRef]:
         """It, after those of the graphs around it. Of a task's several turns, the last counts."""
@@ -299,29 +296,25 @@ class _Fork:
                 )
 
 
-def _was_stopped(event: TaskEvent) -> bool:
+def _was_stopped(task: TaskRecord) -> bool:
     """Return whether the run ended before the task could, for a cancel or another's failure."""
-    return isinstance(event, TaskDropped) and (event.collateral or event.reason == BY_CANCEL)
+    return task.is_collateral or task.reason == BY_CANCEL
 
 
-def _was_not_needed(event: TaskEvent) -> bool:
-    """Return whether the flow itself passed the task over, as for a condition or a race."""
-    is_dropped = isinstance(event, TaskDropped) and event.status is not ABORTED
-    return is_dropped and not _was_stopped(event)
+def _is_finished(task: TaskRecord) -> bool:
+    """Return whether it completed, or the flow itself passed it over, as for a condition."""
+    return task.status in (COMPLETED, SKIPPED, CANCELLED) and not _was_stopped(task)
 
 
 def _kept_tasks(
-    upstream: Mapping[str, Sequence[str]],
-    finished: Set[str],
-    replaced: Set[str],
-    events: Sequence[TaskEvent],
+    upstream: Mapping[str, Sequence[str]], finished: Set[str], replaced: Set[str], table: TaskTable
 ) -> set[str]:
     """Return the finished tasks of a DAG that depend on nothing which its fork does anew."""
-    completed = {it.name for it in events if isinstance(it, TaskCompleted) and it.item is None}
+    completed = {it.name for it in table.completed if it.item is None}
     races_lost = {
         it.name: it.reason.removesuffix(NO_LONGER_NEEDED)
-        for it in events
-        if isinstance(it, TaskDropped) and it.reason.endswith(NO_LONGER_NEEDED)
+        for it in table
+        if it.reason and it.reason.endswith(NO_LONGER_NEEDED)
     }
     while True:
         kept: set[str] = set()

@@ -10,11 +10,10 @@ from towpath.core.events import (
     RunCompensating,
     RunEnded,
     RunNeedsAttention,
-    TaskCompleted,
-    TaskExpanded,
 )
 from towpath.core.failure import Failure
 from towpath.core.migrations import in_present_terms
+from towpath.core.state.tasks import TaskTable
 from towpath.core.status import RunStatus
 from towpath.core.values import loaded
 from towpath.journal.log.reader import ThreadReader
@@ -69,19 +68,13 @@ def dag_events(reader: ThreadReader, run: RunRow) -> list[Event]:
 
 
 def _dag_results(reader: ThreadReader, run: RunRow, leave_out: Container[str]) -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    sizes: dict[str, int] = {}
-    items: dict[tuple[str, int], Any] = {}
-    for event in dag_events(reader, run):
-        if isinstance(event, TaskExpanded):
-            sizes[event.name] = event.items
-        elif not isinstance(event, TaskCompleted) or event.name in leave_out:
+    table, results = TaskTable(dag_events(reader, run)), {}
+    for task in table.completed:
+        if task.item is not None or task.name in leave_out:
             continue
-        elif event.item is not None:
-            items[event.name, event.item] = event.result
-        elif event.name in sizes:
-            places = range(sizes[event.name])
-            results[event.name] = [loaded(items.pop((event.name, at), None)) for at in places]
+        if task.items is None:
+            results[task.name] = task.result.load()
         else:
-            results[event.name] = event.result.load()
+            items = (table.task(task.name, item) for item in range(task.items))
+            results[task.name] = [loaded(item.result) for item in items]
     return results

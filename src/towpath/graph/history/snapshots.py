@@ -1,4 +1,4 @@
-"""A thread's checkpoints in LangGraph's form."""
+"""A thread's checkpoints as LangGraph's `StateSnapshot`s, for `get_state` and its history."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +12,9 @@ from towpath.core.events import (
     RunNeedsAttention,
     RunPaused,
     RunStopped,
-    TaskAsked,
-    TaskCompleted,
-    TaskFailed,
-    TaskRenewed,
-    TaskReplaced,
 )
-from towpath.core.plan import HANDLER
 from towpath.core.state.questions import Interrupt
+from towpath.core.state.tasks import TaskKey, TaskRecord, TaskTable
 from towpath.core.superstep.commands import Several
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import load_writes
@@ -38,11 +33,9 @@ from towpath.journal.state.history import (
 from towpath.runtime.interrupts.answers import as_interrupts
 from towpath.runtime.tasks.attempt import scope_in
 
-TaskKey = tuple[str, int | None]
-
 
 class Metadata(dict[str, Any]):
-    """It also answers for "created_at", which programs look for here."""
+    """A snapshot's metadata. Programs also look "created_at" up in it, though it is no key."""
 
     created_at: str
 
@@ -54,7 +47,10 @@ class Metadata(dict[str, Any]):
 
 @dataclass
 class Snapshots:
-    """Of one scope. `inner` gives a task's `state`, from its node and its own scope."""
+    """Reads the snapshots of one graph on a thread: the run's own, or a nested one.
+
+    `inner` is given a task's node and scope, and returns the `state` of the graph nested in it.
+    """
 
     reader: ThreadReader
     scope: str
@@ -73,7 +69,7 @@ class Snapshots:
                 yield self._snapshot(history, step, is_latest=False)
 
     def latest(self) -> StateSnapshot | None:
-        """In a step that has not ended, this shows the writes of the tasks that have."""
+        """Return the present state, with the writes of the finished tasks of an unfinished step."""
         history = History(self.reader, self.scope)
         step = history.newest()
         return None if step is None else self._snapshot(history, step, is_latest=True)
@@ -86,23 +82,21 @@ class Snapshots:
 
     def _snapshot(self, history: History, step: CheckpointRecord, is_latest: bool) -> StateSnapshot:
         thread, checkpoint, plan = self.reader.thread, step.checkpoint, self.plan
-        fates = _Fates(step)
-        keys = self._task_keys(step, is_latest)
-        tasks = tuple(self._task(step, key, fates, is_latest) for key in keys)
+        table, first_names = TaskTable(step.events), step.first_names
+        records = [table.task(*key) for key in self._task_keys(step, is_latest)]
+        tasks = tuple(self._task(step.seq, it, first_names, is_latest) for it in records)
         values = history.state()
         if plan is not None:
             values = {key: empty() for key, empty in plan.empties.items()} | values
-            for key in sorted(
-                keys if is_latest else (), key=lambda it: (it[1] is not None, it[::-1])
-            ):
-                values = plan.applied(values, fates.writes(key) or {}, shallow_copy)
+            for record in sorted(records if is_latest else (), key=_order_of_writing):
+                values = plan.applied(values, _writes_of(record) or {}, shallow_copy)
             values = plan.shown(plan.in_order(values))
         metadata = metadata_of(thread, checkpoint)
         metadata.created_at = datetime.fromtimestamp(step.at, UTC).isoformat()
         parent = _parent_seq(history, checkpoint)
         return StateSnapshot(
             values=values,
-            next=tuple(key[0] for key in keys if not (is_latest and key in fates.results)),
+            next=tuple(it.name for it in records if not (is_latest and _with_result(it))),
             config=config_of(thread, (self.scope, step.seq), checkpoint.within),
             metadata=metadata,
             created_at=metadata.created_at,
@@ -120,60 +114,58 @@ class Snapshots:
         return listed_order(self.plan, names, sends)
 
     def _task(
-        self, step: CheckpointRecord, key: TaskKey, fates: "_Fates", is_latest: bool
+        self, seq: int, record: TaskRecord, first_names: Mapping[str, str], is_latest: bool
     ) -> PregelTask:
-        name, first = key[0], fates.first_names.get(key[0], key[0])
-        id = task_id(self.reader.thread, step.seq, label(first, key[1]))
-        writes = fates.writes(key)
+        name, first_name = record.name, first_names.get(record.name, record.name)
+        id = task_id(self.reader.thread, seq, label(first_name, record.item))
+        writes = _writes_of(record)
         result = None if writes is None else shown_result(writes)
         if writes is not None and self.plan is not None and self.plan.sole_key is not None:
             result = writes.get(self.plan.sole_key)
-        result = None if key in fates.handled else result
-        interrupts = () if is_latest and writes is not None else fates.interrupts(key)
-        state = self.inner(name, scope_in(self.scope, first, id))
-        return PregelTask(
-            id, name, pregel_path(*key), fates.errors.get(key), interrupts, state, result
-        )
+        if record.is_handled:  # Its error stands, and the writes are its handler's.
+            result = None
+        interrupts = () if is_latest and writes is not None else _interrupts_of(record)
+        state = self.inner(name, scope_in(self.scope, first_name, id))
+        path = pregel_path(name, record.item)
+        return PregelTask(id, name, path, _error_of(record), interrupts, state, result)
 
 
-class _Fates:
-    """What has become of a step's tasks."""
+def _order_of_writing(record: TaskRecord) -> tuple[int, str]:
+    """Return the key that sorts nodes by their names, and after them Sends by their positions."""
+    return -1 if record.item is None else record.item, record.name
 
-    def __init__(self, step: CheckpointRecord) -> None:
-        self.results: dict[TaskKey, Any] = {}
-        self.errors: dict[TaskKey, str] = {}
-        self.handled: set[TaskKey] = set()  # Their error stands, and their writes are a handler's.
-        self.first_names = step.first_names
-        self._asked: dict[TaskKey, TaskAsked] = {}
-        for event in step.events:
-            if isinstance(event, TaskCompleted | TaskReplaced):
-                self.results[event.name, event.item] = event.result
-            elif isinstance(event, TaskRenewed):
-                self.handled.discard((event.name, event.item))
-            elif isinstance(event, TaskAsked):
-                self._asked[event.name, event.item] = event
-                if (event.name, event.item) not in self.handled:
-                    self.errors.pop((event.name, event.item), None)
-            elif isinstance(event, TaskFailed) and (
-                event.retry_at is None or event.role == HANDLER
-            ):
-                if (event.name, event.item) in self.handled:
-                    continue
-                if event.role:
-                    self.handled.add((event.name, event.item))
-                self.errors[event.name, event.item] = event.failure._repr or str(event.failure)
 
-    def writes(self, key: TaskKey) -> dict[str, Any] | None:
-        return load_writes(self.results[key][0]) if key in self.results else None
+# In LangGraph a retry is the same task, so these look back through the records that it replaced.
 
-    def interrupts(self, key: TaskKey) -> tuple[Interrupt, ...]:
-        return as_interrupts(self._asked[key].questions) if key in self._asked else ()
+
+def _with_result(record: TaskRecord) -> TaskRecord | None:
+    return next((it for it in record.lineage() if it.has_result), None)
+
+
+def _writes_of(record: TaskRecord) -> dict[str, Any] | None:
+    finished = _with_result(record)
+    return None if finished is None else load_writes(finished.result[0])
+
+
+def _interrupts_of(record: TaskRecord) -> tuple[Interrupt, ...]:
+    asked = (it.questions for it in record.lineage() if it.questions is not None)
+    return as_interrupts(next(asked, ()))
+
+
+def _error_of(record: TaskRecord) -> str | None:
+    """Return the task's last final failure as text, unless the task has waited since."""
+    for each in record.lineage():
+        if each.failure is not None:
+            return each.failure._repr or str(each.failure)
+        if each.questions is not None:
+            break
+    return None
 
 
 def listed_order(
     plan: SuperstepPlan | None, names: Sequence[str], sends: Sequence[str]
 ) -> list[TaskKey]:
-    """As LangGraph lists tasks: Sends, and then nodes in the order in which they were added."""
+    """Return a step's tasks as LangGraph lists them: Sends, then nodes as they were added."""
     if plan is not None and len(names) > 1:
         names = sorted(names, key=lambda name: plan.places.get(name, len(plan.places)))
     return [*((name, item) for item, name in enumerate(sends)), *((name, None) for name in names)]
@@ -211,6 +203,7 @@ def _ids(thread: str, places: Sequence[CheckpointRef]) -> dict[str, str]:
 
 
 def _is_listed(step: CheckpointRecord) -> bool:
+    """Return whether history shows the checkpoint. A transient one needs a call to end at it."""
     endings = (RunEnded, RunNeedsAttention, RunPaused, RunStopped)
     return not step.checkpoint.is_transient or any(type(it) in endings for it in step.events)
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from towpath.common.text import listing
 from towpath.core.errors import InvalidInputError, InvalidUpdateError
-from towpath.core.events import Pause, QuestionWithdrawn, TaskCompleted
+from towpath.core.events import Pause, QuestionWithdrawn
 from towpath.core.state.questions import Questions
+from towpath.core.state.tasks import TaskTable
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.commands import END
 from towpath.core.superstep.edits import clear_step, copy_step
@@ -110,11 +111,11 @@ class EditSession(GraphSession):
             if isinstance(values, list) and values:
                 write_updates(flow, [StateUpdate(*update) for update in values])
             return
-        done = [it for it in (step.events if step else ()) if isinstance(it, TaskCompleted)]
+        done = TaskTable(step.events if step else ()).completed
         if is_special:
-            for event in done:
-                task = rule.find(event.name, event.item)
-                rule.recall(task, event.result)
+            for record in done:
+                task = rule.find(record.name, record.item)
+                rule.recall(task, record.result)
                 task.status = COMPLETED
             clear_step(rule)
             return

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 from towpath.core.dag.priority import Cost
 from towpath.core.errors import JournalError
-from towpath.core.events import RunStarted, TaskCompleted, TaskExpanded
+from towpath.core.events import Checkpoint, RunStarted, TaskEvent
+from towpath.core.state.tasks import TaskTable
 from towpath.core.status import RunStatus
 from towpath.core.task import without_items
 from towpath.journal.log.entries import Recorded
@@ -43,19 +44,31 @@ def _latest_events(journal: Journal, flow: str) -> Iterator[tuple[str, Recorded]
             yield from ((run.id, recorded) for recorded in events)
 
 
+def _tables(events: Iterable[tuple[str, Recorded]]) -> list[tuple[str, TaskTable]]:
+    """Return the tasks of each DAG and of each step of a graph, with the path of their flow."""
+    tables = []
+    present: dict[tuple[str, str], tuple[str, TaskTable]] = {}  # By run and scope.
+    for run, (_, entry, event) in events:
+        flow = run, entry.scope
+        if type(event) is RunStarted or (type(event) is Checkpoint and flow in present):
+            path = without_items(event.path) if type(event) is RunStarted else present[flow][0]
+            present[flow] = path, TaskTable(keeps_values=False)
+            tables.append(present[flow])
+        elif flow in present and isinstance(event, TaskEvent):
+            _, table = present[flow]
+            table.add(event)
+    return tables
+
+
 def _medians(events: Iterable[tuple[str, Recorded]]) -> Learned:
-    paths: dict[tuple[str, str], str] = {}
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     sizes: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for run, (_, entry, event) in events:
-        if type(event) is RunStarted:
-            paths[run, entry.scope] = without_items(event.path)
-        elif (path := paths.get((run, entry.scope))) is None:
-            continue
-        elif type(event) is TaskExpanded:
-            sizes[path, event.name].append(event.items)
-        elif type(event) is TaskCompleted and event.seconds:  # A group, or a copy, has no time.
-            times[path, event.name].append(event.seconds)
+    for path, table in _tables(events):
+        for task in table:
+            if task.items is not None:
+                sizes[path, task.name].append(task.items)
+            if task.seconds:  # A group, or a fork's copy, has no time.
+                times[path, task.name].append(task.seconds)
     learned: Learned = {}
     for (path, name), seconds in times.items():
         if (path, name) in sizes:
