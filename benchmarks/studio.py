@@ -58,10 +58,10 @@ def fill(db):
     with Engine(db) as engine:
         engine.run(small, id="small")
         journal = engine._leases.journal
-        [row] = journal.runs(id="small")
+        [row] = journal.runs.find(id="small")
         with engine._leases.holding(row.thread) as lease:
             copies = [row._replace(id=f"copy-{n}") for n in range(RUNS)]
-            journal.append(Append(lease, runs=copies))
+            journal.log.append(Append(lease, runs=copies))
     with Engine(db) as engine:
         for flow in (items, sends, large):
             engine.run(flow, id=flow.name)

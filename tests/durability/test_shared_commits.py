@@ -6,7 +6,7 @@ from typing import TypedDict
 import pytest
 
 from towpath import END, START, Engine, JournalError, LeaseLostError, RunStatus, StateGraph
-from towpath.journal.backends.sql.appends import INSERT_ENTRY
+from towpath.journal.backends.sql.journal import INSERT_ENTRY
 
 RUNS, STEPS = 20, 10
 
@@ -63,7 +63,9 @@ def test_a_run_that_has_lost_its_lease_fails_alone(durable):
     def oust(state):
         if state == {"name": "r3", "count": 5}:
             journal = durable._leases.journal
-            journal.claim("r3", "elsewhere/1/1/1", 60, journal.holder("r3").owner)
+            journal.leases.acquire(
+                "r3", "elsewhere/1/1/1", 60, journal.leases.ownership("r3").owner
+            )
 
     runs = run_all(durable, loop_of(oust))
     assert isinstance(runs.pop(3), LeaseLostError)
@@ -88,7 +90,7 @@ def test_a_row_that_the_database_refuses_fails_only_its_own_run(durable):
     def damage(state):
         if state == {"name": "r3", "count": 5}:
             journal = durable._leases.journal
-            [head] = journal.entries("r3", None, 1, 2**62, True, 1)
+            [head] = journal.log.read("r3", None, 1, 2**62, True, 1)
             [(key,)] = journal._database.read("SELECT key FROM towpath_threads WHERE id = 'r3'", ())
             row = (key, *head._replace(seq=head.seq + head.size))
             journal._database.write(lambda execute: execute(INSERT_ENTRY, row))

@@ -135,7 +135,7 @@ def test_a_stream_that_is_collected_inside_a_journal_call_frees_its_thread():
     cycle.append(cycle)
     next(cycle[0])
     journal = graph.checkpointer._leases.journal
-    with journal._lock:
+    with journal._tables.lock:
         del cycle
         gc.collect()
-    wait_until(lambda: journal.holder("t") is None)
+    wait_until(lambda: journal.leases.ownership("t") is None)

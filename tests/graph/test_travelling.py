@@ -4,7 +4,6 @@ import pytest
 from support.graphs import THREAD, asks, graph_of, saved
 
 from towpath import END, Command, Engine, InvalidInputError, SqliteSaver, TowpathWarning
-from towpath.journal.backends.memory import MemoryJournal
 from towpath.runtime.recording import BACKLOGS
 
 
@@ -15,11 +14,11 @@ def looping(steps, node=lambda state: {"n": state["n"] + 1}):
 
 @pytest.mark.thorough
 def test_the_newest_of_a_long_history_are_read_without_the_rest(monkeypatch):
-    graph, entries, read = saved(looping(10_000)), MemoryJournal.entries, []
+    graph, read = saved(looping(10_000)), []
+    log = graph.checkpointer._leases.journal.log
+    entries = log.read
     graph.invoke({"n": 0}, THREAD)
-    monkeypatch.setattr(
-        MemoryJournal, "entries", lambda *query: read.extend(page := entries(*query)) or page
-    )
+    monkeypatch.setattr(log, "read", lambda *query: read.extend(page := entries(*query)) or page)
     history = list(graph.get_state_history(THREAD, limit=10))
     assert [snapshot.values["n"] for snapshot in history] == list(range(10_000, 9_990, -1))
     assert len(read) < 500

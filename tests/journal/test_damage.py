@@ -79,7 +79,7 @@ def fill(location):
         engine.run("chat", {"turns": [1]}, thread="talk")
         engine.release(FLOWS[-2])
         engine.schedule(FLOWS[-2], timedelta(hours=2), name="greeter")
-        engine._leases.journal.post("elsewhere", "receipt", b"message")
+        engine._leases.journal.inbox.send("elsewhere", "receipt", b"message")
         store.put(("users", "ada"), "likes", {"tea": 1}, ttl=600)
     return location
 

@@ -121,9 +121,9 @@ def test_a_long_thread_opens_from_a_snapshot(monkeypatch):
     saver, read = InMemorySaver(), []
     graph = loop(Value, lambda s: {"step": s["step"] + 1}, lambda s: s["step"] < 5000, saver)
     graph.invoke({"step": 0}, THREAD)
-    entries = saver._leases.journal.entries
+    entries = saver._leases.journal.log.read
     monkeypatch.setattr(
-        saver._leases.journal, "entries", lambda *a: read.extend(page := entries(*a)) or page
+        saver._leases.journal.log, "read", lambda *a: read.extend(page := entries(*a)) or page
     )
     assert graph.get_state(THREAD).values == {"step": 5000}
     assert len(read) < 1000

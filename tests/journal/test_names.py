@@ -53,7 +53,7 @@ def test_a_search_ignores_case_in_every_script(location):
             "%": ["50%_off"],
             "offat": [],
         }.items():
-            assert [run.id for run in journal.runs(search=search)] == ids
+            assert [run.id for run in journal.runs.find(search=search)] == ids
 
 
 def test_runs_are_found_by_a_flows_name_that_is_an_enum(engine):

@@ -43,7 +43,7 @@ def journals(tmp_path_factory):
 
 def test_the_head_of_a_long_queue_is_found_without_sorting_it(db):
     def look(engine):
-        assert len(engine._leases.journal.due([("f", "")], 0, 2)) == 2
+        assert len(engine._leases.journal.runs.due([("f", "")], 0, 2)) == 2
 
     with Engine(db) as engine:
         costs = []

@@ -7,6 +7,7 @@ import pytest
 
 from towpath import LeaseLostError, RunConflictError, RunStatus
 from towpath.journal.backends.sql.database import RowError
+from towpath.journal.committer import Write
 from towpath.journal.open import open_journal
 from towpath.journal.protocols import END_OF_THREAD, Append, Entry, RunRow
 
@@ -27,78 +28,82 @@ def row(id, thread="t", flow="f", status=RunStatus.RUNNING):
 
 
 def seqs(journal, scope=None, first=1, last=END_OF_THREAD, backwards=False, limit=100, thread="t"):
-    return [it.seq for it in journal.entries(thread, scope, first, last, backwards, limit)]
+    return [it.seq for it in journal.log.read(thread, scope, first, last, backwards, limit)]
 
 
 def test_a_thread_has_one_owner_at_a_time(journal):
-    lease = journal.claim("t", "ada", 60, None)
-    assert journal.claim("t", "bob", 60, None) is None
-    assert journal.claim("t", "bob", 60, "eve") is None
-    assert journal.holder("t").owner == "ada"
-    journal.release(lease)
-    assert journal.holder("t") is None
-    assert journal.claim("t", "bob", 60, None).token > lease.token
+    lease = journal.leases.acquire("t", "ada", 60, None)
+    assert journal.leases.acquire("t", "bob", 60, None) is None
+    assert journal.leases.acquire("t", "bob", 60, "eve") is None
+    assert journal.leases.ownership("t").owner == "ada"
+    journal.leases.release(lease)
+    assert journal.leases.ownership("t") is None
+    assert journal.leases.acquire("t", "bob", 60, None).token > lease.token
 
 
 @pytest.mark.parametrize(("seconds", "oust"), [(-1, None), (60, "ada")], ids=["expired", "dead"])
 def test_a_replaced_owner_can_change_nothing(journal, seconds, oust):
-    stale = journal.claim("t", "ada", seconds, None)
-    journal.claim("t", "bob", 60, oust)
+    stale = journal.leases.acquire("t", "ada", seconds, None)
+    journal.leases.acquire("t", "bob", 60, oust)
     with pytest.raises(LeaseLostError):
-        journal.append(Append(stale, [entry(1)], [row("r")]))
-    journal.renew([stale], -1)
-    journal.release(stale)
-    assert (seqs(journal), journal.runs()) == ([], [])
-    assert journal.holder("t").seconds_left > 0
+        journal.log.append(Append(stale, [entry(1)], [row("r")]))
+    journal.leases.renew([stale], -1)
+    journal.leases.release(stale)
+    assert (seqs(journal), journal.runs.find()) == ([], [])
+    assert journal.leases.ownership("t").seconds_left > 0
 
 
 def test_an_expired_lease_that_nobody_took_is_still_good(journal):
-    lease = journal.claim("t", "ada", -1, None)
-    journal.append(Append(lease, [entry(1)], []))
-    journal.renew([lease], 60)
-    assert journal.claim("t", "bob", 60, None) is None
+    lease = journal.leases.acquire("t", "ada", -1, None)
+    journal.log.append(Append(lease, [entry(1)], []))
+    journal.leases.renew([lease], 60)
+    assert journal.leases.acquire("t", "bob", 60, None) is None
 
 
 def test_entries_are_read_in_pages_either_way_and_by_scope(journal):
     large = bytes(100_000)
     entries = [entry(1), entry(2, "inner"), entry(3, payload=large), entry(4, "inner")]
-    journal.append(Append(journal.claim("t", "ada", 60, None), entries, []))
-    assert journal.entries("t", None, 1, 2, False, 9) == entries[:2]
+    journal.log.append(Append(journal.leases.acquire("t", "ada", 60, None), entries, []))
+    assert journal.log.read("t", None, 1, 2, False, 9) == entries[:2]
     assert seqs(journal, first=2, limit=2) == [2, 3]
     assert seqs(journal, last=3, backwards=True, limit=2) == [3, 2]
     assert seqs(journal, "inner") == [2, 4]
     assert seqs(journal, thread="other") == []
-    assert journal.payload("t", 3) == large
+    assert journal.log.payload("t", 3) == large
 
 
 def test_runs_are_filtered_newest_first(journal):
-    lease = journal.claim("t", "ada", 60, None)
-    journal.append(Append(lease, [], [row("a"), row("b", flow="g"), row("c")]))
-    journal.append(Append(lease, [], [row("a", status=RunStatus.FAILED)]))
+    lease = journal.leases.acquire("t", "ada", 60, None)
+    journal.log.append(Append(lease, [], [row("a"), row("b", flow="g"), row("c")]))
+    journal.log.append(Append(lease, [], [row("a", status=RunStatus.FAILED)]))
 
     def ids(**filters):
-        return "".join(run.id for run in journal.runs(**filters))
+        return "".join(run.id for run in journal.runs.find(**filters))
 
     assert (ids(), ids(limit=2), ids(flow="f"), ids(id="b")) == ("cba", "cb", "ca", "b")
     assert (ids(status=RunStatus.FAILED), ids(thread="u"), ids(id="' OR 1 --")) == ("a", "", "")
 
 
 def test_a_refused_append_stores_nothing(journal):
-    journal.append(Append(journal.claim("u", "ada", 60, None), [], [row("r", thread="u")]))
+    journal.log.append(
+        Append(journal.leases.acquire("u", "ada", 60, None), [], [row("r", thread="u")])
+    )
     with pytest.raises(RunConflictError):
-        journal.append(Append(journal.claim("t", "ada", 60, None), [entry(1)], [row("r")]))
+        journal.log.append(
+            Append(journal.leases.acquire("t", "ada", 60, None), [entry(1)], [row("r")])
+        )
     assert seqs(journal) == []
 
 
 def test_a_stale_writer_does_not_spoil_the_commit_that_it_shares(journal):
-    leases = [journal.claim(str(n), "ada", 60, None) for n in range(8)]
-    journal.claim("0", "bob", 60, "ada")
+    leases = [journal.leases.acquire(str(n), "ada", 60, None) for n in range(8)]
+    journal.leases.acquire("0", "bob", 60, "ada")
     together = threading.Barrier(8)
 
     def write(lease):
         together.wait()
         for seq in range(1, 21):
-            journal.append(Append(lease, [entry(seq)], []))
+            journal.log.append(Append(lease, [entry(seq)], []))
 
     with ThreadPoolExecutor(8) as pool:
         stale, *live = [pool.submit(write, lease) for lease in leases]
@@ -109,14 +114,15 @@ def test_a_stale_writer_does_not_spoil_the_commit_that_it_shares(journal):
 
 @pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
 def test_a_row_that_is_always_refused_fails_alone_and_as_such(journal):
-    good, bad = (journal.claim(thread, "ada", 60, None) for thread in "tu")
+    good, bad = (journal.leases.acquire(thread, "ada", 60, None) for thread in "tu")
     refused = Append(bad, [entry(2**70)])
-    errors = journal.append_all([Append(good, [entry(1)]), refused])
-    assert ([type(it) for it in errors], seqs(journal)) == ([type(None), RowError], [1])
+    writes = [Write(Append(good, [entry(1)])), Write(refused)]
+    journal.log._committer._commit_in_turn(writes)
+    assert ([type(it.error) for it in writes], seqs(journal)) == ([type(None), RowError], [1])
     with pytest.raises(RowError):
-        journal.append(refused)
+        journal.log.append(refused)
     with pytest.raises(RowError):
-        journal.claim("v", "ada", "a while" if "postgres" in journal.name else None, None)
+        journal.leases.acquire("v", "ada", "a while" if "postgres" in journal.name else None, None)
 
 
 def test_runs_are_due_in_the_order_in_which_they_became_so(journal):
@@ -128,40 +134,42 @@ def test_runs_are_due_in_the_order_in_which_they_became_so(journal):
 
     runs = [queued("e", 5), timer("d", 4), queued("c", 3, "line"), queued("x", 2, "line")]
     runs += [timer("b", 2), queued("a", 1), timer("y", 11), queued("z", 0)._replace(flow="g")]
-    journal.append(Append(journal.claim("t", "ada", 60, None), [], runs))
+    journal.log.append(Append(journal.leases.acquire("t", "ada", 60, None), [], runs))
     for limit in range(7):
-        assert "".join(run.id for run in journal.due([("f", "")], 10, limit)) == "abcde"[:limit]
+        assert (
+            "".join(run.id for run in journal.runs.due([("f", "")], 10, limit)) == "abcde"[:limit]
+        )
 
 
 def test_mail_waits_for_its_thread_until_it_is_discarded(journal):
     for id, thread in (("b", "t"), ("a", "t"), ("c", "other")):
-        journal.post(thread, id, id.encode())
-    journal.discard("c")
-    assert (list(journal.mail("t").items()), journal.mail("other")) == (
+        journal.inbox.send(thread, id, id.encode())
+    journal.inbox.delete("c")
+    assert (list(journal.inbox.pending("t").items()), journal.inbox.pending("other")) == (
         [("b", b"b"), ("a", b"a")],
         {},
     )
 
 
 def test_only_its_owner_erases_a_thread(journal):
-    stale = journal.claim("t", "ada", 60, None)
-    journal.append(Append(stale, [entry(1), entry(2, "inner")], [row("r")]))
-    lease = journal.claim("t", "bob", 60, "ada")
+    stale = journal.leases.acquire("t", "ada", 60, None)
+    journal.log.append(Append(stale, [entry(1), entry(2, "inner")], [row("r")]))
+    lease = journal.leases.acquire("t", "bob", 60, "ada")
     with pytest.raises(LeaseLostError):
-        journal.erase(stale)
-    assert journal.scopes("t") == ["inner"]
-    journal.erase(lease)
-    assert (seqs(journal), journal.runs(), journal.scopes("t")) == ([], [], [])
+        journal.log.delete(stale)
+    assert journal.log.scopes("t") == ["inner"]
+    journal.log.delete(lease)
+    assert (seqs(journal), journal.runs.find(), journal.log.scopes("t")) == ([], [], [])
 
 
 def test_a_replaced_owner_can_write_no_note_and_an_erased_threads_owner_nothing(journal):
-    stale = journal.claim("t", "ada", -1, None)
-    lease = journal.claim("t", "bob", 60, None)
+    stale = journal.leases.acquire("t", "ada", -1, None)
+    lease = journal.leases.acquire("t", "bob", 60, None)
     with pytest.raises(LeaseLostError):
-        journal.put_note("kind", "name", b"stale", None, stale)
-    journal.erase(lease)
-    journal.claim("t", "eve", 60, None)
+        journal.metadata.put("kind", "name", b"stale", None, stale)
+    journal.log.delete(lease)
+    journal.leases.acquire("t", "eve", 60, None)
     for old in (stale, lease):
         with pytest.raises(LeaseLostError):
-            journal.append(Append(old, [entry(1)], []))
-    assert journal.notes("kind") == {}
+            journal.log.append(Append(old, [entry(1)], []))
+    assert journal.metadata.find("kind") == {}

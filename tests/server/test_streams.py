@@ -101,8 +101,8 @@ def test_a_stream_says_that_the_journal_has_failed_and_keeps_its_place(api, serv
         lines = stream.iter_lines()
         next(line for line in lines if line == "event: run_waiting")
         next(line for line in lines if not line)
-        monkeypatch.setattr(served._leases.journal, "runs", broken)
-        monkeypatch.setattr(served._leases.journal, "entries", broken)
+        monkeypatch.setattr(served._leases.journal.runs, "find", broken)
+        monkeypatch.setattr(served._leases.journal.log, "read", broken)
         rest = dict(line.split(": ", 1) for line in lines if line)
     assert (rest.keys(), rest["event"]) == ({"event", "data"}, "journal_error")
     assert json.loads(rest["data"])["detail"] == "The disk has gone."

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from towpath import JournalError, LeaseLostError
 from towpath.journal.backends.memory import MemoryJournal
+from towpath.journal.committer import Committer
 from towpath.journal.protocols import Append, Journal
 from towpath.system.clock import SystemClock
 from towpath.system.scheduler import Scheduler, current_scheduler
@@ -37,7 +38,7 @@ class Database:
         self._promise = promise
 
     def append(self, append):
-        self.journal.append(append)
+        self.journal.log.append(append)
         self.status_changes += bool(append.runs)
         for entry in append.entries:
             self._last_seq[append.lease.thread] = entry.seq + entry.size - 1
@@ -49,14 +50,28 @@ class Database:
     def note_claim(self, lease, owner, process):
         if lease.thread in self._leases:
             try:
-                self.journal.append(Append(self._leases[lease.thread][0]))
+                self.journal.log.append(Append(self._leases[lease.thread][0]))
                 self._promise(False, "a replaced owner could write")
             except LeaseLostError:
                 pass
         self._leases[lease.thread], self.owners[owner] = (lease, process), process
 
     def expire_leases(self, process):
-        self.journal.renew([lease for lease, it in self._leases.values() if it is process], -1)
+        self.journal.leases.renew(
+            [lease for lease, it in self._leases.values() if it is process], -1
+        )
+
+
+class _Part:
+    """A part of the shared journal as one process reaches it, with some methods replaced."""
+
+    def __init__(self, part, process, **replaced):
+        self._part, self._process = part, process
+        vars(self).update(replaced)
+
+    def __getattr__(self, method):
+        self._process.check_alive()
+        return getattr(self._part, method)
 
 
 class Connection(Journal):
@@ -70,57 +85,62 @@ class Connection(Journal):
     def __init__(self, database, process, is_durable, write_fault):
         self.is_durable = is_durable
         self._database, self._process, self._write_fault = database, process, write_fault
+        shared, committer = database.journal, Committer(self._append_each, slots=1)
+        self.log = _Part(shared.log, process, append=self.append, submit=committer.submit)
+        self.leases = _Part(shared.leases, process, acquire=self.acquire, ownership=self.ownership)
+        self.runs = _Part(shared.runs, process, find=self.find, due=self.due, active=self.active)
+        self.keys, self.inbox, self.metadata, self.output = (
+            _Part(it, process) for it in (shared.keys, shared.inbox, shared.metadata, shared.output)
+        )
 
     def append(self, append):
         self._process.check_alive()
         fault = self._write_fault()
         if fault != "crash" or self._process.random() < 0.5:
-            self._store(append)
+            self._database.append(append)
         if fault == "crash":
             self._process.die()
         if fault:
             raise JournalError("The write was not acknowledged.")
 
-    def append_all(self, appends):
-        # They come in the order of their writers' addresses, which no seed decides.
-        in_order = sorted(appends, key=lambda it: it.lease.thread)
-        errors = dict(zip(map(id, in_order), super().append_all(in_order), strict=True))
-        return [errors[id(it)] for it in appends]
-
-    def claim(self, thread, owner, *terms):
-        if lease := self._call("claim", thread, owner, *terms):
+    def acquire(self, thread, owner, *terms):
+        if lease := self._shared().leases.acquire(thread, owner, *terms):
             self._database.note_claim(lease, owner, self._process)
         return lease
 
-    def holder(self, thread):
-        return self._as_seen_from_here(self._call("holder", thread))
+    def ownership(self, thread):
+        return self._as_seen_from_here(self._shared().leases.ownership(thread))
 
-    def at_work(self):
-        return [(run, self._as_seen_from_here(holder)) for run, holder in self._call("at_work")]
-
-    def runs(self, **query):
+    def find(self, **query):
         # A DAG ranks its tasks by how long they took in earlier runs, which is real time.
         is_for_ranking = query.get("flow") and query.get("status")
-        return [] if is_for_ranking else self._call("runs", **query)
+        return [] if is_for_ranking else self._shared().runs.find(**query)
 
-    def _store(self, append):
-        self._database.append(append)
+    def due(self, flows, now, limit):
+        return self._shared().runs.due(flows, now, limit)
 
-    def _call(self, method, *args, **named):
+    def active(self):
+        return [(run, self._as_seen_from_here(it)) for run, it in self._shared().runs.active()]
+
+    def next_timer(self, after):
+        return self._shared().next_timer(after)
+
+    def watch(self, on_change, stop):
+        self._shared().watch(on_change, stop)
+
+    def _append_each(self, writes):
+        for write in writes:
+            try:
+                self.append(write.work)
+            except BaseException as error:
+                write.error = error
+
+    def _shared(self):
         self._process.check_alive()
-        return getattr(self._database.journal, method)(*args, **named)
+        return self._database.journal
 
-    def _as_seen_from_here(self, holder):
+    def _as_seen_from_here(self, ownership):
         """All owners are really of this process, so disguise the others as of another machine."""
-        if holder is None or self._database.owners[holder.owner] is self._process:
-            return holder
-        return holder._replace(owner=f"not {holder.owner}")
-
-
-def _passing_on(method):
-    return lambda self, *args, **named: self._call(method, *args, **named)
-
-
-for _method in Connection.__abstractmethods__:
-    setattr(Connection, _method, _passing_on(_method))
-Connection.__abstractmethods__ = frozenset()
+        if ownership is None or self._database.owners[ownership.owner] is self._process:
+            return ownership
+        return ownership._replace(owner=f"not {ownership.owner}")

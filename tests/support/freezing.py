@@ -3,8 +3,8 @@
 
 def check_a_frozen_commit_gives_way(frozen, other, gate, background):
     journal = frozen._leases.journal
-    lease = journal.claim("t", "ada", 0, None)
-    background(journal._database.write, lambda it: (journal._appender.is_held(it, lease), gate()))
+    lease = journal.leases.acquire("t", "ada", 0, None)
+    background(journal._database.write, lambda it: (journal.leases._is_held(it, lease), gate()))
     gate.wait()
-    assert other._leases.journal.claim("t", "bob", 60, None).token == lease.token + 1
+    assert other._leases.journal.leases.acquire("t", "bob", 60, None).token == lease.token + 1
     gate.open()

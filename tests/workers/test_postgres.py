@@ -165,10 +165,10 @@ def test_an_owner_that_freezes_among_many_rows_does_not_keep_its_thread(url, gat
     with Engine(url) as frozen, Engine(url) as other:
         journal = frozen._leases.journal
         entries = [Entry(n, 1, "", 0.0, b"", b"", b"", Freezing()) for n in range(1, 21)]
-        lease = journal.claim("t", "ada", 0, None)
-        background(journal.append, Append(lease, entries))
+        lease = journal.leases.acquire("t", "ada", 0, None)
+        background(journal.log.append, Append(lease, entries))
         gate.wait()
-        assert other._leases.journal.claim("t", "bob", 60, None).token == lease.token + 1
+        assert other._leases.journal.leases.acquire("t", "bob", 60, None).token == lease.token + 1
         gate.open()
 
 
@@ -259,7 +259,7 @@ def test_results_of_over_a_gigabyte_that_end_together(url):
     first = Task("first", lambda: wait_until(lambda: are_made.n_waiting == count))
     with Engine(url, lease=600) as engine:
         journal, sizes = engine._leases.journal, []
-        append_to_journal, journal.append = journal.append, commit
+        append_to_journal, journal.log.append = journal.log.append, commit
         run = engine.run(DAG([first, *tasks], max_concurrency=count + 1))
         assert (run.status, max(sizes) > 2**30) == ("succeeded", True)
         assert {task.attempts for task in run.tasks} == {1}

@@ -21,7 +21,7 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
     if db == ":memory:":
         return
     effects, id = report.run.effects, report.row.id
-    is_left = report.run._engine._leases.live_holder(report.row.thread) is None
+    is_left = report.run._engine._leases.live_ownership(report.row.thread) is None
     if stuck := [effect for effect in effects if effect.needs_attention]:
         yield from _resolving(stuck[0], id, db)
         yield "  " + _command(report, db, app, needs_retry=False)

@@ -70,7 +70,7 @@ def _stranded(flows: list[Flow], db: str) -> Iterator[Finding]:
     with open_to_read(db) as engine:
         journal, others = engine._leases.journal, set[str]()
         for status in (status for status in RunStatus if status not in ENDED):
-            runs = journal.runs(status=status)
+            runs = journal.runs.find(status=status)
             others.update(run.flow for run in runs if run.flow not in latest)
             for run in (run for run in runs if run.flow in latest):
                 reader = ThreadReader(journal, run.thread)

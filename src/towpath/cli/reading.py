@@ -107,7 +107,7 @@ def _cells(row: RunRow, shown: str) -> list[str]:
 
 
 def _is_held(engine: Engine, row: RunRow) -> bool:
-    return row.status in AT_WORK and engine._leases.live_holder(row.thread) is not None
+    return row.status in AT_WORK and engine._leases.live_ownership(row.thread) is not None
 
 
 def _remark(row: RunRow, stuck: set[str]) -> str:

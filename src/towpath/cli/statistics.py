@@ -34,7 +34,7 @@ def stats(flow: str | None, since: float | None, limit: int, db: str, as_json: b
     """Tell how often flows and tasks succeed, what rescued them, and how long they take."""
     with open_or_empty(db) as engine:
         journal = engine._leases.journal
-        names = sorted({it.flow for it in journal.census()})
+        names = sorted({it.flow for it in journal.runs.count()})
         if flow is not None and flow not in names:
             others = f" There are runs of {listing(names)}." if names else ""
             raise InvalidInputError(

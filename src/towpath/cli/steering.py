@@ -38,7 +38,7 @@ def cancel(id: str, reason: str | None, by: str | None, db: str, as_json: bool) 
     """Cancel a run. If no process has it and it has effects to undo, then resume it."""
     with open_existing(db) as engine:
         run = engine.get(id).cancel(by=by, reason=reason)
-        if engine._leases.live_holder(run.thread) is not None:
+        if engine._leases.live_ownership(run.thread) is not None:
             with suppress(TimeoutError):
                 run.wait(_SECONDS_TO_WATCH)
         tell(run, db, as_json)

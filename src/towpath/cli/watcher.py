@@ -58,8 +58,8 @@ class Watcher:
         self._progress[task] = done, total
 
     def _tell_of_other_owner(self) -> None:
-        for run in self._leases.journal.runs(id=self._id):
-            if (holder := self._leases.live_holder(run.thread)) is not None:
+        for run in self._leases.journal.runs.find(id=self._id):
+            if (holder := self._leases.live_ownership(run.thread)) is not None:
                 owner = printable(describe_owner(holder.owner))
                 say(f"Following {owner}, which has it. If that stops, this takes over.", err=True)
 
@@ -90,7 +90,7 @@ class Watcher:
         # A journal that fails is for the run to report, and it may be readable again later.
         with suppress(JournalError):
             journal = self._leases.journal
-            if self.follower is None and (runs := journal.runs(id=self._id)):
+            if self.follower is None and (runs := journal.runs.find(id=self._id)):
                 self.follower = Follower(journal, runs[0])
             if self.follower is not None:
                 events.extend(self.follower.catch_up())

@@ -245,15 +245,15 @@ class Engine:
         name = None if flow is None else _name_of(flow)
         if name is not None and not is_storable(name):
             return []
-        return self._leases.journal.runs(status=wanted, flow=name, limit=limit)
+        return self._leases.journal.runs.find(status=wanted, flow=name, limit=limit)
 
     def _row(self, id: str) -> RunRow:
         journal = self._leases.journal
-        if is_storable(str(id)) and (rows := journal.runs(id=str(id))):
+        if is_storable(str(id)) and (rows := journal.runs.find(id=str(id))):
             return rows[0]
-        for run in journal.runs(thread=str(id), limit=1) if is_storable(str(id)) else ():
+        for run in journal.runs.find(thread=str(id), limit=1) if is_storable(str(id)) else ():
             raise UnknownRunError(f"{id!r} is a thread, not a run. Its latest run is {run.id!r}.")
-        recent = (run.id for run in journal.runs(limit=_RUNS_TO_SUGGEST_FROM))
+        recent = (run.id for run in journal.runs.find(limit=_RUNS_TO_SUGGEST_FROM))
         raise UnknownRunError(
             f"There is no run {id!r:.80} in {journal.name}.{did_you_mean(id, recent)}"
         )
@@ -265,9 +265,10 @@ class Engine:
             return flow, id
         check_name(id, "A run's id", DEFAULT_LIMITS, InvalidInputError)
         versions = self._flows.versions_of(flow)
-        for run in journal.runs(id=id, flow=flow) if versions else ():
-            started = ThreadReader(journal, run.thread).start_of(run)
-            return self._flows.exactly(flow, started.version or ""), id
+        for run in journal.runs.find(id=id) if versions else ():
+            if run.flow == flow:
+                started = ThreadReader(journal, run.thread).start_of(run)
+                return self._flows.exactly(flow, started.version or ""), id
         if versions[1:] and release_of(journal, flow) is None:
             raise InvalidInputError(
                 f"{flow!r} has the versions {listing(versions)}. Say which gets new runs with "
@@ -307,7 +308,7 @@ class Engine:
     def _forget_finished(self) -> None:
         """Other processes may have ended them. The newest may not be in the journal yet."""
         for id in [*self._flow_by_run][: -_RUNS_BEFORE_FORGETTING // 4]:
-            rows = self._leases.journal.runs(id=id)
+            rows = self._leases.journal.runs.find(id=id)
             if not rows or rows[0].status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
                 self._flow_by_run.pop(id, None)
         self._forget_at = max(2 * len(self._flow_by_run), _RUNS_BEFORE_FORGETTING)
@@ -345,7 +346,7 @@ class Engine:
         if thread is None and "thread_id" in checked["configurable"]:
             thread = str(checked["configurable"]["thread_id"])
         if thread is None:
-            thread = next((run.thread for run in self._leases.journal.runs(id=id)), id)
+            thread = next((run.thread for run in self._leases.journal.runs.find(id=id)), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
         return kind(plan, values, options, self._leases, thread, id, settings)
 

@@ -20,7 +20,7 @@ class Release(NamedTuple):
 
 
 def release_of(journal: Journal, flow: str) -> Release | None:
-    notes = journal.notes(KIND, flow).values()
+    notes = journal.metadata.find(KIND, flow).values()
     return next((Release(*ormsgpack.unpackb(note)) for note in notes), None)
 
 
@@ -66,4 +66,4 @@ def end_canary(journal: Journal, flow: str, is_promoted: bool) -> None:
 
 
 def _save(journal: Journal, flow: str, release: Release) -> None:
-    journal.put_note(KIND, flow, ormsgpack.packb(tuple(release)))
+    journal.metadata.put(KIND, flow, ormsgpack.packb(tuple(release)))

@@ -143,7 +143,7 @@ def record_failure(leases: LeaseManager, run: RunRow, failure: Failure) -> None:
     """Give a run up without calling its code, unless it has come to rest or has another owner."""
     journal = leases.journal
     with leases.holding_if_free(run.thread) as lease:
-        for latest in journal.runs(id=run.id):
+        for latest in journal.runs.find(id=run.id):
             if lease is not None and latest.is_due(journal.clock._timestamp()):
                 writer = ThreadWriter(journal, lease)
                 give_up(writer, ThreadReader(journal, run.thread), latest, failure)

@@ -1,107 +1,197 @@
-"""Writes that queue up during a commit share the next one.
+"""Group commit: the writes that arrive during one commit share the next.
 
-The callers of a commit are woken one by another. Hundreds at once would spend most of their time
-asking for the GIL.
+A commit waits for the disk, and takes about as long for a hundred rows as for one. So all writes to
+a journal's log go through its one `Committer`, in one of two ways.
+
+A caller that may block uses `commit`. If the database is free, it commits on its own thread, so a
+lone run pays for no hand-over. Otherwise it queues, and the first in the queue later commits for
+all who are in it.
+
+A caller that must not block, such as a run on an event loop, uses `submit`. One background thread
+collects what has been submitted and commits it like any other caller. A thousand async runs thus
+cost one thread, one transaction and one wake-up of their loop.
 """
 
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from towpath.core.errors import JournalError
+from towpath.journal.protocols import Append, AppendSource, CommitWaiter
+from towpath.system.scheduler import scheduler
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_Outcomes = list[tuple[CommitWaiter, BaseException | None]]
 
 
-class _Turn(Generic[T]):
-    is_taken = False
+class Write:
+    """An append, or a function that runs statements, together with how it went."""
+
+    __slots__ = ("error", "result", "was_tried", "work")
+
+    def __init__(self, work: Append | Callable[..., Any]) -> None:
+        self.work = work
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.was_tried = False  # A transaction is repeated if its connection breaks.
+
+
+class _Caller:
+    """A thread that is blocked until its writes have been committed."""
+
+    is_taken = False  # Its writes are in a commit, which may be another caller's.
     is_done = False
     has_left = False
-    error: JournalError | None = None
 
-    def __init__(self, writes: list[T]) -> None:
+    def __init__(self, writes: Sequence[Write]) -> None:
         self.writes = writes
-        self.bell = threading.Lock()  # It is held until it is rung.
-        self.bell.acquire()
+        self.wakeup = threading.Lock()  # The caller sleeps on it, which is cheaper than an Event.
+        self.wakeup.acquire()
 
-    def ring(self) -> None:
-        if self.bell.locked():
-            self.bell.release()
+    def wake(self) -> None:
+        if self.wakeup.locked():
+            self.wakeup.release()
 
 
-class CommitQueue(Generic[T]):
-    """It has no thread: a caller that finds a writer free commits for all who wait."""
+class Committer:
+    """Groups the writes to one journal into as few transactions as it can.
 
-    def __init__(self, commit: Callable[[list[T]], object], writers: int) -> None:
-        self._commit = commit
-        self._writers = writers
-        self._reset()
-        _queues.add(self)
+    `store` commits a list of writes in one transaction, and sets the `error` of each that is
+    refused. If it raises, all of them have failed. At most `slots` calls of it run at once.
+    """
 
-    def _reset(self) -> None:
-        self._free_writers = self._writers
-        self._waiting: list[_Turn[T]] = []
-        self._asleep: deque[_Turn[T]] = deque()  # Their commits are done.
+    def __init__(self, store: Callable[[list[Write]], object], slots: int) -> None:
+        self._store = store
+        self._slots = slots
+        self.reset()
+        _committers.add(self)
+
+    def reset(self) -> None:
+        """Start with nothing queued, as a forked child must: the callers are not its threads."""
         self._lock = threading.Lock()
+        self._free_slots = self._slots
+        self._queue: list[_Caller] = []
+        self._to_wake: deque[_Caller] = deque()
+        self._submitted: dict[AppendSource, list[CommitWaiter]] = {}
+        self._has_thread = False
 
-    def commit(self, writes: list[T]) -> None:
-        mine = _Turn(writes)
-        batch: list[_Turn[T]] = []
+    def commit(self, work: Append | Callable[..., Any]) -> Any:
+        """Block until the work is committed, and return its result or raise its error."""
+        write = Write(work)
+        self._commit_in_turn((write,))
+        if write.error is not None:
+            raise write.error
+        return write.result
+
+    def submit(self, source: AppendSource, waiter: "CommitWaiter | None" = None) -> None:
+        """Commit what the source has staged in the background, and then resolve the waiter."""
+        with self._lock:
+            waiters = self._submitted.setdefault(source, [])
+            if waiter is not None:
+                waiters.append(waiter)
+            if self._has_thread:
+                return
+            self._has_thread = True
+        try:
+            scheduler().submit(self._commit_submitted)
+        except RuntimeError:  # No thread can be started, and blocking is better than losing work.
+            self._commit_submitted()
+
+    def _commit_submitted(self) -> None:
+        while True:
+            with self._lock:
+                submitted, self._submitted = self._submitted, {}
+                if not submitted:
+                    self._has_thread = False
+                    return
+            self._commit_sources(submitted)
+
+    def _commit_sources(self, submitted: dict[AppendSource, list[CommitWaiter]]) -> None:
+        writes = {it: Write(append) for it in submitted if (append := it.begin_commit())}
+        if writes:
+            with suppress(BaseException):  # Each write has been given the error.
+                self._commit_in_turn([*writes.values()])
+        by_loop: dict[AbstractEventLoop, _Outcomes] = {}
+        for source, waiters in submitted.items():
+            error = source.end_commit(writes[source].error if source in writes else None)
+            for waiter in waiters:
+                by_loop.setdefault(waiter.get_loop(), []).append((waiter, error))
+        for loop, outcomes in by_loop.items():
+            with suppress(RuntimeError):  # The loop is closed, so nothing waits any longer.
+                loop.call_soon_threadsafe(_resolve, outcomes)
+
+    def _commit_in_turn(self, writes: Sequence[Write]) -> None:
+        """Queue, and wait until either another caller has committed the writes or this one may."""
+        caller = _Caller(writes)
+        batch: list[_Caller] = []
         try:
             with self._lock:
-                self._waiting.append(mine)
-                self._take(mine, batch)
-            while not batch and mine.bell.acquire() and not mine.is_done:
+                self._queue.append(caller)
+                self._take_queue(caller, batch)
+            while not batch and caller.wakeup.acquire() and not caller.is_done:
                 with self._lock:
-                    self._take(mine, batch)
+                    self._take_queue(caller, batch)
             if batch:
-                self._commit([write for turn in batch for write in turn.writes])
+                self._store([write for it in batch for write in it.writes])
         except BaseException as error:
             cause = str(error) if isinstance(error, JournalError) else "A commit was interrupted."
-            for turn in batch:
-                turn.error = JournalError(cause)
+            for other in batch:
+                for write in other.writes:
+                    write.error = JournalError(cause)
+            for write in writes:
+                write.error = error
             raise
         finally:
-            self._leave(mine, batch)
-        if mine.error is not None:
-            raise mine.error
+            self._leave(caller, batch)
 
-    def _take(self, mine: _Turn[T], batch: list[_Turn[T]]) -> None:
-        """Fill the batch with all that wait, if it falls to this caller to commit them."""
-        if self._free_writers and not mine.is_taken:
-            batch += self._waiting
-            self._waiting = []
-            self._free_writers -= 1
-            for turn in batch:
-                turn.is_taken = True
+    def _take_queue(self, caller: _Caller, batch: list[_Caller]) -> None:
+        """Move the whole queue into the batch, if it falls to this caller to commit it."""
+        if self._free_slots and not caller.is_taken:
+            batch += self._queue
+            self._queue = []
+            self._free_slots -= 1
+            for it in batch:
+                it.is_taken = True
 
-    def _leave(self, mine: _Turn[T], batch: list[_Turn[T]]) -> None:
+    def _leave(self, caller: _Caller, batch: list[_Caller]) -> None:
+        """Wake the caller that commits next, and one of those whose commit is done.
+
+        That one wakes another in turn. Hundreds woken at once would only fight over the GIL.
+        """
         with self._lock:
-            mine.has_left = True
-            self._free_writers += bool(batch)
-            for turn in batch:
-                turn.is_done = True
-            self._asleep += batch
-            if not mine.is_taken:  # Its caller was interrupted while it queued.
-                self._waiting = [turn for turn in self._waiting if turn is not mine]
-            if self._free_writers and self._waiting:
-                self._waiting[0].ring()
-            while self._asleep:
-                if not (turn := self._asleep.popleft()).has_left:
-                    turn.ring()
+            caller.has_left = True
+            self._free_slots += bool(batch)
+            for it in batch:
+                it.is_done = True
+            self._to_wake += batch
+            if not caller.is_taken:  # It was interrupted while it queued.
+                self._queue = [it for it in self._queue if it is not caller]
+            if self._free_slots and self._queue:
+                self._queue[0].wake()
+            while self._to_wake:
+                if not (done := self._to_wake.popleft()).has_left:
+                    done.wake()
                     break
 
 
-_queues = WeakSet[CommitQueue[Any]]()
+def _resolve(outcomes: _Outcomes) -> None:
+    for waiter, error in outcomes:
+        if not waiter.done():  # Its task may have been cancelled.
+            waiter.set_result(error)
+
+
+_committers = WeakSet[Committer]()
 
 
 def _after_fork() -> None:
-    """The child has none of the threads that were committing or waiting."""
-    for queue in _queues:
-        queue._reset()
+    for committer in _committers:
+        committer.reset()
 
 
 if hasattr(os, "register_at_fork"):

@@ -14,14 +14,15 @@ import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import NamedTuple
 
 from towpath.core.errors import JournalError, LeaseLostError
-from towpath.journal.protocols import Holder, Journal, Lease, lease_lost
-from towpath.journal.state.cache import WarmThreads
+from towpath.journal.protocols import Journal, Lease, Ownership, lease_lost
+from towpath.journal.state.cache import StateCache
 from towpath.system.clock import pauses
 from towpath.system.scheduler import scheduler
 
@@ -59,7 +60,7 @@ class LeaseManager:
         """None while the thread has a live owner. `reader` is who asks, as given to `parked`."""
         if self._pid != os.getpid():
             self._forget()
-        holder, oust = self.journal.holder(thread), None
+        holder, oust = self.journal.leases.ownership(thread), None
         has_given_way = holder is not None and _gives_way(holder.owner, reader)
         if holder is not None:
             if has_given_way or is_gone(holder.owner):
@@ -69,7 +70,7 @@ class LeaseManager:
         owner = new_owner()
         lease = None
         try:
-            lease = self.journal.claim(thread, owner, self._seconds, oust)
+            lease = self.journal.leases.acquire(thread, owner, self._seconds, oust)
         finally:
             if lease is None:
                 retire_owner(owner)
@@ -107,7 +108,7 @@ class LeaseManager:
                 self.release(lease)
 
     @contextmanager
-    def parked(self, lease: Lease, reader: object, stop: Callable[[], None]) -> Iterator[None]:
+    def preemptible(self, lease: Lease, reader: object, stop: Callable[[], None]) -> Iterator[None]:
         """`stop` is called if the lease gives way in this process."""
         owner = self._held[lease]
         parking = _parked[owner] = _Parking(scheduler().monotonic(), reader, stop)
@@ -121,8 +122,8 @@ class LeaseManager:
                 "read, so the stream has stopped. Read a stream to its end first, or close it."
             )
         if parking.is_overdue:
-            self.journal.renew([lease], self._seconds)
-            holder = self.journal.holder(lease.thread)
+            self.journal.leases.renew([lease], self._seconds)
+            holder = self.journal.leases.ownership(lease.thread)
             if holder is None or holder.owner != owner:
                 raise lease_lost(lease)
 
@@ -130,14 +131,14 @@ class LeaseManager:
         """Until the lease is released."""
         _listeners[self._held[lease]] = listener
 
-    def ring(self, thread: str) -> None:
+    def notify_owner(self, thread: str) -> None:
         """If this very process has the thread, let it read its mail now."""
-        holder = self.journal.holder(thread)
+        holder = self.journal.leases.ownership(thread)
         if holder is not None and is_this_process(holder.owner):
             _listeners.get(holder.owner, lambda has_mail: None)(True)
 
-    def live_holder(self, thread: str) -> Holder | None:
-        holder = self.journal.holder(thread)
+    def live_ownership(self, thread: str) -> Ownership | None:
+        holder = self.journal.leases.ownership(thread)
         return holder if holder is not None and is_live(holder) else None
 
     def release(self, lease: Lease) -> None:
@@ -148,7 +149,7 @@ class LeaseManager:
         try:
             # The work is recorded, and a lease that cannot be given back expires by itself.
             with suppress(JournalError):
-                self.journal.release(lease)
+                self.journal.leases.release(lease)
         finally:
             retire_owner(owner)
 
@@ -159,7 +160,7 @@ class LeaseManager:
         self._held: dict[Lease, str] = {}
         self._inherited: set[Lease] = set()
         self._is_tending = False
-        self.warm = WarmThreads()
+        self.state_cache = StateCache()
 
     def _keep(self, lease: Lease, owner: str) -> None:
         with self._lock:
@@ -183,11 +184,11 @@ class LeaseManager:
                 if is_due:
                     renew_at = scheduler().monotonic() + self._seconds / 3
                     leases = [lease for lease, owner in held.items() if not _is_left(owner)]
-                    self.journal.renew(leases, self._seconds)
+                    self.journal.leases.renew(leases, self._seconds)
                 self._deliver(held)
 
     def _deliver(self, held: dict[Lease, str]) -> None:
-        addressees = self.journal.addressees() if held else ()
+        addressees = self.journal.inbox.threads() if held else ()
         for lease, owner in held.items():
             if (listener := _listeners.get(owner)) is not None:
                 if lease.thread in addressees:  # It commits, which must not hold up a renewal.
@@ -201,7 +202,7 @@ def _tell(listener: Listener) -> None:
         listener(True)
 
 
-def is_live(holder: Holder) -> bool:
+def is_live(holder: Ownership) -> bool:
     return holder.seconds_left > 0 and not is_gone(holder.owner)
 
 
@@ -223,6 +224,11 @@ def _gives_way(owner: str, reader: object) -> bool:
 
 _OWNER = re.compile(r"(?P<machine>.*)/(?P<pid>[0-9]{1,9})/(?P<birth>[^/]*)/[^/]*")
 _live_owners: set[str] = set()
+
+
+def first_token() -> int:
+    """Return a new thread's fencing token, which the owner of a deleted thread cannot hold."""
+    return time.time_ns() // 1000
 
 
 def new_owner() -> str:

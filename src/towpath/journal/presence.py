@@ -8,7 +8,7 @@ import ormsgpack
 
 from towpath.core.status import AT_WORK, RunStatus
 from towpath.journal.leases import is_gone
-from towpath.journal.protocols import FlowId, Journal, RunRow, is_of
+from towpath.journal.protocols import FlowId, Journal, RunRow
 
 KIND = "worker"
 EVERY_SECONDS = 10.0
@@ -24,7 +24,7 @@ class Presence(NamedTuple):
 def announce(
     journal: Journal, owner: str, flows: Collection[FlowId], refused: Collection[str]
 ) -> None:
-    journal.put_note(KIND, owner, ormsgpack.packb((time.time(), [*flows], [*refused])))
+    journal.metadata.put(KIND, owner, ormsgpack.packb((time.time(), [*flows], [*refused])))
 
 
 def expiry_of(note: bytes) -> float:
@@ -37,12 +37,12 @@ def expiry_of(note: bytes) -> float:
 
 def workers_of(journal: Journal, tidy: bool = False) -> list[Presence]:
     present = []
-    for owner, note in journal.notes(KIND, skip_damaged=True).items():
+    for owner, note in journal.metadata.find(KIND, skip_damaged=True).items():
         seen_at, flows, refused = ormsgpack.unpackb(note)
         if time.time() < expiry_of(note) and not is_gone(owner):
             present.append(Presence(seen_at, {(name, version) for name, version in flows}, refused))
         elif tidy:
-            journal.put_note(KIND, owner, None)
+            journal.metadata.put(KIND, owner, None)
     return present
 
 
@@ -51,5 +51,5 @@ def lacks_worker(run: RunRow, is_held: bool, workers: Collection[Presence]) -> b
     is_left = run.status in AT_WORK and not is_held
     needs_one = is_left or run.status is RunStatus.QUEUED or run.wake_at is not None
     return needs_one and not any(
-        is_of(run, it.flows) and run.id not in it.refused for it in workers
+        run.belongs_to(it.flows) and run.id not in it.refused for it in workers
     )

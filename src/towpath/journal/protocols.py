@@ -1,40 +1,82 @@
-"""What a store must do to be a journal. All policy is above this interface."""
+"""What a backend must provide to be a journal, and the rows that pass in and out of it.
 
-import time
-import unicodedata
+A `Journal` has seven parts, each with one job and a protocol of its own:
+
+    journal.log        each thread's entries, which are the truth about its runs
+    journal.leases     who may write to each thread
+    journal.runs.find       an index of the runs, which is also the workers' queue
+    journal.keys       the business keys of effects
+    journal.inbox      messages for the process that owns a thread
+    journal.metadata   named records: schedules, releases and workers' heartbeats
+    journal.output     each run's latest log lines and stream chunks
+
+The index, the keys and the output are written only by `Log.append`, in the same transaction as the
+entries that they follow from. A backend stores bytes and never looks inside them.
+
+The fields of `Entry`, `RunRow`, `KeyRow` and `OutputRecord` are also the names of SQL columns and
+of the keys in an export, so they must not be renamed.
+"""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from threading import Event
-from typing import NamedTuple, TypedDict, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 
 from towpath.core.errors import JournalError, LeaseLostError, RunConflictError, TowpathError
 from towpath.core.status import AT_REST, RunStatus
 from towpath.system.clock import SYSTEM_CLOCK
 
-ROOT = ""
-"""The scope of a run's own flow. Each nested flow has a scope of its own."""
+if TYPE_CHECKING:
+    from asyncio import Future
 
-ASIDE = "!:"
-"""Begins the scopes that are no flow's: a run's book, and the list of a flow's migrations."""
+ROOT = ""
+"""The scope of a run's own flow. Each nested flow has another scope in the same thread."""
+
+RESERVED = "!:"
+"""The prefix of the scopes that belong to no flow, such as that of a run's effect log."""
 
 END_OF_THREAD = 2**62
+"""A number that is higher than that of any event."""
+
+FlowId = tuple[str, str]
+"""A flow's name and its version, which is "" if it has none."""
+
+CommitWaiter: TypeAlias = "Future[BaseException | None]"
+"""A future whose result is the error of a commit, or None if the commit has succeeded."""
 
 
 class Entry(NamedTuple):
-    """The events that one flow recorded at one moment. `entries.py` packs and checks it."""
+    """The events that one flow recorded at one moment. `log/entries.py` packs and checks it."""
 
-    seq: int  # Of its first event. A thread's events are numbered from 1.
-    size: int  # How many events.
+    seq: int  # The number of its first event. A thread's events are numbered from 1.
+    size: int  # The number of events in it.
     scope: str
     at: float
     link: bytes  # The checksum of the entry before it.
     checksum: bytes
     events: bytes
-    payload: bytes | None  # The values in them. A store may leave a large one out of a page.
+    payload: bytes | None  # The values in its events. `Log.read` may leave a large one out.
+
+
+class Lease(NamedTuple):
+    """The right to write to a thread. It is good until another lease gets a higher token."""
+
+    thread: str
+    key: int  # The backend's own number for the thread.
+    token: int  # The fencing token.
+    seconds: float  # The duration that it was acquired for.
+
+
+class Ownership(NamedTuple):
+    """A lease as other processes see it. It has expired if `seconds_left` is not positive."""
+
+    owner: str
+    seconds_left: float
+    token: int
 
 
 class RunRow(NamedTuple):
-    """The index of runs. It holds nothing that the events do not."""
+    """A run's row in the index. It holds nothing that the run's events do not."""
 
     id: str
     thread: str
@@ -43,11 +85,11 @@ class RunRow(NamedTuple):
     created_at: float
     updated_at: float
     first_seq: int
-    last_seq: int  # As of the last change to this row.
-    version: str | None = None  # "" if its flow has none, and None if it is of format 1.
-    wake_at: float | None = None  # While it waits.
-    line: str | None = None  # A worker takes it once the earlier runs of this line have ended.
-    may_ask: bool = False  # It has asked a person, or stood at a breakpoint, and may still.
+    last_seq: int  # The thread's last event at the time when this row was last written.
+    version: str | None = None  # It is "" if the flow has none, and None in a row of format 1.
+    wake_at: float | None = None  # The time of the earliest timer that the run waits for.
+    line: str | None = None  # A concurrency key: runs that share one start one at a time, in order.
+    may_ask: bool = False  # The run has asked a person or hit a breakpoint, and may still wait.
 
     @property
     def due_at(self) -> float:
@@ -55,60 +97,43 @@ class RunRow(NamedTuple):
         return self.updated_at if self.wake_at is None else self.wake_at
 
     def is_due(self, now: float) -> bool:
+        """Return whether the run could go on now, if a process took it."""
         return self.status not in AT_REST or (self.wake_at is not None and self.wake_at <= now)
+
+    def belongs_to(self, flows: Collection[FlowId]) -> bool:
+        """Return whether this is a run of one of these flows. One of format 1 fits any version."""
+        if self.version is None:
+            return any(name == self.flow for name, _ in flows)
+        return (self.flow, self.version) in flows
 
 
 class RunQuery(TypedDict, total=False):
-    """What runs are looked up by. None counts as left out."""
+    """The filters of `RunIndex.find`. A value of None is the same as leaving the filter out."""
 
     id: str | None
     thread: str | None
     flow: str | None
     status: RunStatus | None
-    search: str | None  # Part of the id or of the thread's, in any letter case.
-    since: float | None  # These two are about when it was created.
-    until: float | None
-    older_than: str | None  # A run's id.
+    search: str | None  # A part of the run's id or of its thread's, in any letter case.
+    since: float | None  # The run was created at or after this time.
+    until: float | None  # The run was created before this time.
+    older_than: str | None  # The run was created before the run with this id.
     may_ask: bool
-    by_wake_time: bool  # Only those that have one, and the soonest first.
+    by_wake_time: bool  # Find only runs that have a timer, and put the earliest timer first.
 
 
-class Headcount(NamedTuple):
-    """Of the runs that have one flow and one status."""
+class RunCount(NamedTuple):
+    """How many runs of one flow have one status, and when the first and the last reached it."""
 
     flow: str
     status: RunStatus
     runs: int
-    earliest: float  # When the first of them came to that status.
+    earliest: float
     latest: float
 
 
-class Remark(NamedTuple):
-    """A log line, a chunk of a stream or a span's id. Nothing that a run does depends on it."""
-
-    number: int  # Among its run's remarks of that kind, from 1.
-    seq: int  # The event that it came after.
-    at: float
-    task: str
-    attempt: int
-    body: bytes
-
-
-class Remarks(NamedTuple):
-    """New ones, in order. Of the run's remarks of this kind, only the last `keep` stay."""
-
-    run: str
-    kind: str
-    new: Sequence[Remark]
-    keep: int
-
-
-FlowId = tuple[str, str]
-"""A name, and a version or ""."""
-
-
 class KeyRow(NamedTuple):
-    """The index of business keys. A row has all that another run needs, and outlives its own."""
+    """What is known of a business key. It has all that another run needs, and outlives its run."""
 
     key: str
     effect: str
@@ -116,263 +141,278 @@ class KeyRow(NamedTuple):
     generation: int
     arguments: bytes
     result: bytes | None
-    run: str  # The one that last acted on it.
-    users: Sequence[str]  # The runs that rely on it, of which the last to fail undoes it.
+    run: str  # The run that last acted on the key.
+    users: Sequence[str]  # The runs that rely on the effect. The last of them to fail undoes it.
     version: int  # Each write raises it by one.
 
 
 class KeyWrite(NamedTuple):
-    """A claim replaces the row of that version, or makes one if that is 0, or else is refused.
+    """A change to the row of a business key, which is either a claim or an outcome.
 
-    Any other write sets the status and the result, and is passed over unless `run` is the same.
+    A claim is a compare-and-swap: it replaces the stored row of the same version, or adds the row
+    if its version is 0, and is otherwise refused. An outcome sets only the status and the result.
     """
 
     row: KeyRow
     is_claim: bool = False
 
+    def applied_to(self, stored: KeyRow | None) -> KeyRow | None:
+        """Return the new row, or None for an outcome whose key another run has claimed since."""
+        row = self.row
+        if self.is_claim:
+            return row._replace(version=row.version + 1)
+        if stored is None or stored.run != row.run:
+            return None
+        return stored._replace(status=row.status, result=row.result, version=stored.version + 1)
+
+
+class OutputRecord(NamedTuple):
+    """A log line, a chunk of a stream or a span's id. Nothing that a run does depends on it."""
+
+    number: int  # Its place among the run's records of that kind, from 1.
+    seq: int  # The event that it came after.
+    at: float
+    task: str
+    attempt: int
+    body: bytes
+
+
+class OutputBatch(NamedTuple):
+    """New records of one kind, in order. Only the run's last `keep` records of that kind stay."""
+
+    run: str
+    kind: str
+    new: Sequence[OutputRecord]
+    keep: int
+
+
+class Append(NamedTuple):
+    """All that the owner of one thread stores in one transaction."""
+
+    lease: Lease
+    entries: Sequence[Entry] = ()
+    runs: Sequence[RunRow] = ()
+    keys: Sequence[KeyWrite] = ()
+    output: Sequence[OutputBatch] = ()
+    unchanged: RunRow | None = None  # The claims in `keys` are also refused if this has changed.
+
+
+class AppendSource(Protocol):
+    """A writer whose staged changes another thread can commit. `Log.submit` takes one."""
+
+    def begin_commit(self) -> Append | None:
+        """Return what is staged, if anything, and start no other commit until `end_commit`."""
+
+    def end_commit(self, error: BaseException | None) -> BaseException | None:
+        """Take note of how the commit went, and return the error that stops the writer, if any."""
+
 
 class KeyTakenError(TowpathError):
-    """Another run has written a row that a claim rests on, since that was read."""
+    """A claim was refused, because another run has changed a row since the claimant read it."""
 
 
 class JournalGoneError(JournalError):
     """The journal's file has been deleted or replaced, so waiting for it is of no use."""
 
 
-class Lease(NamedTuple):
-    thread: str
-    key: int
-    token: int
-    seconds: float  # The length that it was claimed for.
+class Log(Protocol):
+    """The entries of each thread. A write raises `LeaseLostError` if its lease has been taken."""
+
+    def append(self, append: Append) -> None:
+        """Store all of this durably, or none of it."""
+
+    def submit(self, source: AppendSource, waiter: "CommitWaiter | None" = None) -> None:
+        """Have what the source has staged appended soon, without blocking on I/O meanwhile."""
+
+    def read(
+        self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
+    ) -> list[Entry]:
+        """Return a page of the entries with `first <= seq <= last`, of one nested scope or all."""
+
+    def payload(self, thread: str, seq: int) -> bytes:
+        """Return the payload that `read` left out of an entry, or no bytes if it is missing."""
+
+    def scopes(self, thread: str) -> list[str]:
+        """Return every scope but the root's in which the thread has entries."""
+
+    def threads(self) -> Iterable[str]:
+        """Return the threads that have entries, or a run whose row is intact."""
+
+    def prune(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
+        """Put each gap in the place of the entries that it spans, and delete these runs."""
+
+    def delete(self, lease: Lease) -> None:
+        """Delete the thread with its entries, runs, output and messages. Business keys stay."""
 
 
-class Holder(NamedTuple):
-    owner: str
-    seconds_left: float
-    token: int
+class Leases(Protocol):
+    """Who may write to each thread. The runtime uses this through a `LeaseManager`."""
 
+    def ownership(self, thread: str) -> Ownership | None:
+        """Return the thread's latest lease, even if it has expired, unless it was released."""
 
-class Append(NamedTuple):
-    lease: Lease
-    entries: Sequence[Entry] = ()
-    runs: Sequence[RunRow] = ()
-    keys: Sequence[KeyWrite] = ()
-    remarks: Sequence[Remarks] = ()
-    unchanged: RunRow | None = None  # Its claims are also refused if this row has changed.
+    def acquire(
+        self, thread: str, owner: str, seconds: float, steal_from: str | None
+    ) -> Lease | None:
+        """Take the thread under a new token, if it is free, expired or owned by `steal_from`."""
 
-
-class Journal(ABC):
-    """Every method may be called from any thread, and raises `JournalError` if the store fails.
-
-    Reading a damaged row raises `DamagedJournalError`. But `due`, `at_work` and `mail` log it and
-    leave it out, so that a worker goes on with its other work.
-    """
-
-    name: str
-    is_durable: bool
-    """It outlives the process, and so it also blocks on I/O."""
-    clock = SYSTEM_CLOCK
-
-    @property
-    def identity(self) -> object:
-        """Equal for two handles on one store."""
-        return self
-
-    @abstractmethod
-    def holder(self, thread: str) -> Holder | None:
-        """Who has claimed the thread and not released it."""
-
-    @abstractmethod
-    def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
-        """Take the thread, under a new token, if it is free, expired, or held by `oust`."""
-
-    @abstractmethod
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         """Extend those of the leases that have not been taken over."""
 
-    @abstractmethod
     def release(self, lease: Lease) -> None:
         """Free the thread, unless it has been taken over."""
 
-    @abstractmethod
-    def append(self, append: Append) -> None:
-        """Store all of this durably, or none of it. Refused unless the token is the latest."""
 
-    def append_all(self, appends: Sequence[Append]) -> list[BaseException | None]:
-        """As `append` for each, in one commit if the journal can. Gives what each would raise."""
-        errors: list[BaseException | None] = []
-        for append in appends:
-            try:
-                self.append(append)
-                errors.append(None)
-            except BaseException as error:
-                errors.append(error)
-        return errors
+class RunIndex(Protocol):
+    """The runs by id, thread, flow, status and timer, so that none need be read to be found."""
 
-    @abstractmethod
-    def entries(
-        self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
-    ) -> list[Entry]:
-        """A page of the entries with `first <= seq <= last`, of one nested scope or of all."""
+    def find(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
+        """Return the runs that pass all of the filters, newest first."""
 
-    @abstractmethod
-    def scopes(self, thread: str) -> list[str]:
-        """Those of the thread's nested flows."""
-
-    @abstractmethod
-    def payload(self, thread: str, seq: int) -> bytes:
-        """The payload that `entries` left out."""
-
-    @abstractmethod
-    def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
-        """The runs that match, newest first."""
-
-    @abstractmethod
-    def census(self, status: RunStatus | None = None) -> list[Headcount]:
-        """By flow and status."""
-
-    @abstractmethod
-    def remarks(self, run: str, kind: str, after: int = 0) -> list[Remark]:
-        """Those with a higher number than `after`, in order."""
-
-    @abstractmethod
-    def last_remark(self, run: str, kind: str) -> int:
-        """Its number, or 0."""
+    def count(self, status: RunStatus | None = None) -> list[RunCount]:
+        """Count the runs by flow and status."""
 
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
-        """Return the runs of these flows that are due, in the order in which they became so.
+        """Return the runs of these flows that a worker should take, the longest due first.
 
-        Timers and queued runs share that one order, so neither kind can starve the other.
+        A run is due once its timer has run out. It is also due if it is queued, and every earlier
+        run with its concurrency key has ended. Both kinds share one order, so neither starves.
         """
-        runs = [*self._timers(flows, now, limit), *self._queued(flows, limit)]
-        return sorted(runs, key=lambda run: run.due_at)[:limit]
 
-    @abstractmethod
-    def _timers(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
-        """Return the runs whose timers have run out, the earliest first."""
+    def active(self) -> list[tuple[RunRow, Ownership | None]]:
+        """Return the runs that are running or compensating, each with its thread's lease."""
 
-    @abstractmethod
-    def _queued(self, flows: Collection[FlowId], limit: int) -> list[RunRow]:
-        """Return the queued runs that are first in their lines, the longest queued first."""
 
-    @abstractmethod
-    def at_work(self) -> list[tuple[RunRow, Holder | None]]:
-        """The runs that are running or compensating."""
+class Keys(Protocol):
+    """The business keys of effects, by which runs avoid repeating each other's side effects."""
 
-    @abstractmethod
-    def next_timer(self, after: float) -> float | None:
-        """Of any run or note."""
+    def get(self, key: str) -> KeyRow | None:
+        """Return the key's row, or None if no run has used the key."""
 
-    @abstractmethod
-    def watch(self, ring: Callable[[], object], stop: Event) -> None:
-        """Until `stop` is set, call `ring` soon after each write that may have made work due."""
+    def delete(self, row: KeyRow) -> None:
+        """Delete the row, unless it has been written since it was read."""
 
-    @abstractmethod
-    def notes(
+
+class Inbox(Protocol):
+    """Messages for the owner of a thread, who alone may record what they ask for."""
+
+    def send(self, thread: str, id: str, message: bytes) -> None:
+        """Leave a message, which stays until it is deleted. Each must have an id of its own."""
+
+    def pending(self, thread: str) -> dict[str, bytes]:
+        """Return the thread's messages by their ids, oldest first."""
+
+    def threads(self) -> set[str]:
+        """Return the threads that have messages."""
+
+    def delete(self, id: str) -> None:
+        """Delete the message, if it is still there."""
+
+
+class Metadata(Protocol):
+    """Records that belong to no run, each with a kind, a name and perhaps a time when it is due."""
+
+    def find(
         self,
         kind: str,
         name: str | None = None,
         due: float | None = None,
         skip_damaged: bool = False,
     ) -> dict[str, bytes]:
-        """What is kept beside the runs: schedules, releases, and which workers there are."""
+        """Return the records of a kind, in order of name. `due` keeps those due by that time."""
 
-    @abstractmethod
-    def put_note(
+    def put(
         self,
         kind: str,
         name: str,
-        note: bytes | None,
+        value: bytes | None,
         due_at: float | None = None,
         lease: Lease | None = None,
     ) -> None:
-        """None removes it. With a lease, it is refused unless the token is the latest."""
+        """Store a record, or delete it if the value is None. A lease that is given must be good."""
+
+
+class Output(Protocol):
+    """The latest log lines, stream chunks and span ids of each run."""
+
+    def read(self, run: str, kind: str, after: int = 0) -> list[OutputRecord]:
+        """Return the run's records of a kind whose number is higher than `after`, in order."""
+
+    def last_number(self, run: str, kind: str) -> int:
+        """Return the number of the run's latest record of a kind, or 0 if it has none."""
+
+
+class Journal(ABC):
+    """A database of runs: its seven parts, and the few operations that concern all of them.
+
+    Every method may be called from any thread, and raises `JournalError` if the database fails.
+    Reading a damaged row raises `DamagedJournalError`. Only `runs.due`, `runs.active` and
+    `inbox.pending` log such a row and leave it out, so that a worker goes on with its other work.
+    """
+
+    log: Log
+    leases: Leases
+    runs: RunIndex
+    keys: Keys
+    inbox: Inbox
+    metadata: Metadata
+    output: Output
+
+    name: str
+    """What messages call the journal. It holds no password."""
+    is_durable: bool
+    """Whether the journal outlives the process, and so also blocks on I/O."""
+    clock = SYSTEM_CLOCK
+
+    @property
+    def identity(self) -> object:
+        """A value that is equal for two journals that are open on the same database."""
+        return self
 
     @abstractmethod
-    def key(self, key: str) -> KeyRow | None:
-        """What is known of a business key."""
+    def next_timer(self, after: float) -> float | None:
+        """Return the first time after this one at which a run or a metadata record is due."""
 
     @abstractmethod
-    def forget_key(self, row: KeyRow) -> None:
-        """Remove it, unless it has been written since it was read."""
+    def watch(self, on_change: Callable[[], object], stop: Event) -> None:
+        """Call `on_change` soon after each write that may have made work due, until `stop`."""
 
-    @abstractmethod
-    def post(self, thread: str, id: str, message: bytes) -> None:
-        """Leave a message for the thread's owner, who alone may record what it asks for."""
-
-    @abstractmethod
-    def mail(self, thread: str) -> dict[str, bytes]:
-        """The messages that have been left, by their ids, oldest first."""
-
-    @abstractmethod
-    def addressees(self) -> set[str]:
-        """The threads that have messages."""
-
-    @abstractmethod
-    def discard(self, id: str) -> None:
-        """Remove a message."""
-
-    @abstractmethod
-    def erase(self, lease: Lease) -> None:
-        """Remove the thread with its entries, runs, remarks and messages. Business keys stay."""
-
-    @abstractmethod
-    def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
-        """Put each gap in the place of the entries that it spans, and remove these runs."""
-
-    def threads(self) -> Iterable[str]:
-        """Return the threads that have events, or a run whose row is intact."""
-        return dict.fromkeys(run.thread for run in reversed(self.runs()))
-
-    def damage(self) -> Iterable[str]:
-        """Describe all damage to the store, except that which its threads' events show."""
+    def find_damage(self) -> Iterable[str]:
+        """Describe all damage to the database, except that which reading its threads shows."""
         return ()
 
     def give_up_after(self, seconds: float) -> None:  # noqa: B027
-        """From that long after now, do not wait for a server that is away."""
+        """Stop waiting for an unreachable server once this many seconds have passed."""
 
-    @abstractmethod
-    def close(self) -> None:
-        """Let go of connections. They are opened again if the journal is used again."""
-
-
-def first_token() -> int:
-    """Not 1, which the owner of an erased thread of that name or key may still be holding."""
-    return time.time_ns() // 1000
-
-
-def is_of(run: RunRow, flows: Collection[FlowId]) -> bool:
-    if run.version is None:
-        return any(name == run.flow for name, _ in flows)
-    return (run.flow, run.version) in flows
-
-
-def folded(*names: str) -> str:
-    """Return the text that a search compares. Databases themselves fold only some letters' case.
-
-    A capital letter stands between the names, because no folded text can match across it.
-    """
-    return "A".join([unicodedata.normalize("NFC", name.casefold()) for name in names])
+    def close(self) -> None:  # noqa: B027
+        """Close any connections. They are opened again if the journal is used again."""
 
 
 def effect_log_scope(run_id: str) -> str:
-    return f"{ASIDE}book:{run_id}"
+    """Return the scope that holds a run's effects, cancellation and use of budgets."""
+    return f"{RESERVED}book:{run_id}"
 
 
 def migrations_scope(run_id: str, scope: str) -> str:
-    return f"{ASIDE}migrations:{run_id}:{scope}"
+    """Return the scope that lists the migrations of the flow in `scope`."""
+    return f"{RESERVED}migrations:{run_id}:{scope}"
 
 
-def is_aside(scope: str) -> bool:
-    return scope.startswith(ASIDE)
+def is_reserved(scope: str) -> bool:
+    """Return whether the scope holds Towpath's own records, and not the events of a flow."""
+    return scope.startswith(RESERVED)
 
 
-def is_memory(scope: str) -> bool:
-    """That of a subgraph which keeps its state over calls. Any other has a task's id in it."""
+def is_persistent(scope: str) -> bool:
+    """Return whether the scope is that of a subgraph which keeps its state between calls.
+
+    The scope of any other nested flow has a colon and its task's id in it.
+    """
     return scope != ROOT and ":" not in scope
 
 
 def lease_lost(lease: Lease) -> LeaseLostError:
+    """Return the error for a write under a lease that has been taken over."""
     return LeaseLostError(
         f"Another process has taken over thread {lease.thread!r}, because this one did not renew "
         "its lease in time. This one has stopped, and its last result was not recorded."
@@ -380,4 +420,5 @@ def lease_lost(lease: Lease) -> LeaseLostError:
 
 
 def id_taken(run: RunRow) -> RunConflictError:
+    """Return the error for a new run whose id is in use on another thread."""
     return RunConflictError(f"The id {run.id!r} belongs to a run on another thread. Use a new id.")

@@ -71,9 +71,9 @@ class Report:
 
 def shown_status(leases: LeaseManager, row: RunRow) -> str:
     """A run that is at work, and that no live process holds, is shown as "interrupted"."""
-    if row.status not in AT_WORK or leases.live_holder(row.thread) is not None:
+    if row.status not in AT_WORK or leases.live_ownership(row.thread) is not None:
         return row.status
-    status = leases.journal.runs(id=row.id)[0].status  # It may have ended just now.
+    status = leases.journal.runs.find(id=row.id)[0].status  # It may have ended just now.
     return "interrupted" if status in AT_WORK else row.status
 
 

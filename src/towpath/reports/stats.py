@@ -58,7 +58,7 @@ def stats_of(
     ended = (
         it
         for status in ENDED
-        for it in journal.runs(flow=flow, status=status, since=since, limit=most_runs)
+        for it in journal.runs.find(flow=flow, status=status, since=since, limit=most_runs)
     )
     own, tasks, cancelled = _Tally(), dict[str, _Tally](), 0
     for row in nlargest(most_runs, ended, key=lambda it: it.created_at):

@@ -59,7 +59,7 @@ class ProcessHost(Host):
         flow = self._flow
         assert flow.recorder is not None
         reader, own = flow.recorder.reader, Attempt(task, flow).scope
-        inside = (it for it in reader.journal.scopes(reader.thread) if it.startswith(own))
+        inside = (it for it in reader.journal.log.scopes(reader.thread) if it.startswith(own))
         return max((1 + it.removeprefix(own).count(":") for it in inside), default=0)
 
     def commit(self) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import ormsgpack
 
 from towpath.journal.log.output import LOG
-from towpath.runtime.streaming.persist import keep_remark
+from towpath.runtime.streaming.persist import keep_output
 from towpath.runtime.task_config import current_attempt
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import storable
@@ -55,7 +55,7 @@ def _keep(attempt: Attempt, record: logging.LogRecord) -> None:
             return
         record = passed if isinstance(passed, logging.LogRecord) else record
     line = (record.levelname, record.name, _FORMATTER.format(record))
-    keep_remark(attempt, LOG, most, ormsgpack.packb([storable(it, LONGEST_LINE) for it in line]))
+    keep_output(attempt, LOG, most, ormsgpack.packb([storable(it, LONGEST_LINE) for it in line]))
 
 
 def keep_info_of(folder: str) -> None:

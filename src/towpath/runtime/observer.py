@@ -45,7 +45,7 @@ def note_span(root: FlowContext) -> None:
     from towpath.telemetry.spans import present_id
 
     if root.recorder is not None and (id := present_id()) is not None:
-        root.recorder.writer.remark(root.run_id, SPAN, 1, "", 0, id)
+        root.recorder.writer.add_output(root.run_id, SPAN, 1, "", 0, id, soon=False)
 
 
 class Observer:
@@ -90,7 +90,7 @@ class Observer:
         root, recorder = self._root, self._root.recorder
         plan, id = root.machine.plan, root.run_id
         try:
-            earlier = [] if recorder is None else recorder.reader.journal.remarks(id, SPAN)
+            earlier = [] if recorder is None else recorder.reader.journal.output.read(id, SPAN)
         except DamagedJournalError:  # A link to an earlier span is no reason to stop the run.
             earlier = []
         thread = None if recorder is None else recorder.reader.thread

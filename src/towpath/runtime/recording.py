@@ -1,7 +1,6 @@
 """The link between one machine and its scope in the journal: beginning, committing, recovering."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -32,11 +31,10 @@ from towpath.journal.codec.encoding import Codec
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import END_OF_THREAD
-from towpath.journal.state.deltas import StateLedger
+from towpath.journal.state.deltas import DeltaEncoder
 from towpath.journal.state.history import CheckpointRecord, History
 from towpath.runtime.opening.compatibility import ResumePoint, check_can_carry_on
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.system.scheduler import scheduler
 
 if TYPE_CHECKING:
     from towpath.runtime.context import FlowContext
@@ -54,8 +52,8 @@ class Recorder:
         self.codec = codec
         self.scope = scope
         self.lane = ""  # Its scope without the ids, so the same in every step.
-        self.ledger = StateLedger(codec, plan.untracked if isinstance(plan, SuperstepPlan) else ())
-        self.warm: StateLedger | None = None  # An earlier run's, which is at the thread's head.
+        self.ledger = DeltaEncoder(codec, plan.untracked if isinstance(plan, SuperstepPlan) else ())
+        self.warm: DeltaEncoder | None = None  # An earlier run's, which is at the thread's head.
         self.has_checkpointed = False
         self.epoch = 0  # The event that the tasks now in flight follow from.
         self.seqs: dict[int, int] = {}  # Of the latest checkpoints, by their steps.
@@ -225,15 +223,11 @@ class Recorder:
         return first.event if first and isinstance(first.event, RunStarted) else None
 
     def _commit_later(self, durability: str) -> None:
-        def commit() -> None:
-            with suppress(Exception):  # The writer keeps it, for the run's next commit to raise.
-                self.writer.commit()
-
         backlog = self.writer.backlog
         if backlog >= BACKLOGS[durability] or not self.reader.journal.is_durable:
             self.writer.commit()
         elif durability == "async":
-            scheduler().submit(commit)
+            self.writer.submit()
 
     def _forgive_crashes(self, holder: Attempt | None, only_flows: bool) -> None:
         """Clear the crashes of the tasks around this flow, which has got further."""

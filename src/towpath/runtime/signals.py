@@ -48,7 +48,7 @@ class Resolve(NamedTuple):
             if self.done:
                 effect_log.record(CompensationCompleted(self.key, RESOLVED, self.by))
             return True
-        if effect_log.learn_from_others(record):
+        if effect_log.adopt_shared_outcome(record):
             return True
         event: EffectEvent = EffectFailed(self.key, None, RESOLVED, self.by)
         if self.done:
@@ -64,7 +64,7 @@ class Resolve(NamedTuple):
                 [event], row._replace(status=status.value, result=result, run=self.run)
             ):
                 return True
-        effect_log.record(event, tells_others=False)
+        effect_log.record(event, updates_key=False)
         return True
 
 

@@ -69,7 +69,7 @@ def who(request: Request, action: models.Action | None) -> str:
 def list_flows(engine: OwnEngine) -> Response:
     """The flows that this server has, and those that have runs in its journal."""
     at_hand = flows_at_hand(engine)
-    names = sorted({*at_hand, *(it.flow for it in engine._leases.journal.census())})
+    names = sorted({*at_hand, *(it.flow for it in engine._leases.journal.runs.count())})
     return as_json(
         [
             {

@@ -40,7 +40,7 @@ class _Reader:
 
     def read_on(self) -> tuple[list[tuple[Position, bytes]], bool]:
         """What is new, in order, and whether nothing more will come."""
-        rows = self._journal.runs(id=self._run.id)
+        rows = self._journal.runs.find(id=self._run.id)
         news = [_of_event(event) for event in self._follower.catch_up()] if rows else []
         for chunk in chunks_of(self._journal, self._run.id, self._last_chunk):
             if chunk.seq <= self._follower.last_seq:  # Else its event is yet to be read.

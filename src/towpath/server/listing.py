@@ -14,10 +14,10 @@ from towpath.server.models import RunFilter
 def page_of_runs(engine: Engine, wanted: RunFilter) -> tuple[list[RunRow], str | None]:
     """And the cursor of the next page. Runs that are added meanwhile shift nothing."""
     journal = engine._leases.journal
-    if wanted.cursor is not None and not journal.runs(id=wanted.cursor):
+    if wanted.cursor is not None and not journal.runs.find(id=wanted.cursor):
         problem = "It is no page's, or its run has been pruned. Begin again without it."
         raise FieldError("cursor", InvalidInputError(problem))
-    rows = journal.runs(
+    rows = journal.runs.find(
         flow=wanted.flow,
         status=wanted.status,
         thread=wanted.thread,

@@ -244,7 +244,7 @@ class TemporalWorker(Worker):
         try:
             if self.is_stopping:  # A read from a database that is away would hold up the exit.
                 raise _for_another_worker()
-            if not await asyncio.to_thread(self._journal.runs, id=run_id):
+            if not await asyncio.to_thread(self._journal.runs.find, id=run_id):
                 log.warning(
                     "Run %s is not in this journal. Give each journal its own --task-queue.", run_id
                 )
@@ -277,7 +277,7 @@ class TemporalWorker(Worker):
 
     def _unsettled(self, run_id: str) -> RunRow | None:
         now = self._journal.clock._timestamp()
-        due = [run for run in self._journal.runs(id=run_id) if run.is_due(now)]
+        due = [run for run in self._journal.runs.find(id=run_id) if run.is_due(now)]
         return next(iter(self._quarantine.in_order(due)), None)  # Which reads its crashes here.
 
     async def _beat(self) -> None:

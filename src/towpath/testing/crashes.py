@@ -121,13 +121,15 @@ class _CrashingJournal(MemoryJournal):
         self.moment: Moment = moment
         self._writes = count(1)
         self._dead: Lease | None = None
+        self._append = self.log.append
+        self.log.append = self._append_or_crash  # type: ignore[method-assign]
 
-    def append(self, append: Append) -> None:
+    def _append_or_crash(self, append: Append) -> None:
         # Log lines alone are written on a timer, which would make the count differ each time.
         lease = append.lease
         is_last = bool(append.entries) and lease != self._dead and next(self._writes) == self.write
         if lease != self._dead and not (is_last and self.moment == "before"):
-            super().append(append)
+            self._append(append)
         if is_last:
             self._dead, self.has_crashed = lease, True
         if lease == self._dead:

@@ -76,9 +76,9 @@ def record_answer(
     try:
         while (lease := leases.acquire(run.thread, present_caller())) is None:
             if not is_posted:
-                journal.post(run.thread, receipt, as_message(answer))
+                journal.inbox.send(run.thread, receipt, as_message(answer))
                 is_posted = True
-                leases.ring(run.thread)
+                leases.notify_owner(run.thread)
             scheduler().sleep(next(waits))
             if _is_recorded(view, run, answer):
                 return
@@ -89,7 +89,7 @@ def record_answer(
             leases.release(lease)
     finally:
         if is_posted:
-            journal.discard(receipt)
+            journal.inbox.delete(receipt)
 
 
 def _is_cancelled(view: RunView) -> bool:
@@ -99,7 +99,7 @@ def _is_cancelled(view: RunView) -> bool:
 
 def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswered) -> None:
     writer = ThreadWriter(journal, lease)
-    writer.run = run = journal.runs(id=run.id)[0]
+    writer.run = run = journal.runs.find(id=run.id)[0]
     events: list[Event] = [answer, RunQueued()] if run.status is RunStatus.WAITING else [answer]
     writer.stage(ROOT, events)
     writer.commit()
@@ -108,7 +108,7 @@ def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswere
 def _is_recorded(view: RunView, run: RunRow, answer: QuestionAnswered) -> bool:
     """False while the question is still open. It raises if it has closed in any other way."""
     reader = view.reader
-    with view.questions(run := reader.journal.runs(id=run.id)[0]) as questions:
+    with view.questions(run := reader.journal.runs.find(id=run.id)[0]) as questions:
         is_open = questions.is_open(answer.id)
         may_have_come = not is_open or answer.id in questions.refusals
     if may_have_come and any(

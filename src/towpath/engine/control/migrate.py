@@ -63,7 +63,7 @@ def record_migration(
             raise RunConflictError(
                 f"A process has run {run.id!r}. Stop that before you migrate it."
             )
-        latest = journal.runs(thread=run.thread, limit=1)[0]
+        latest = journal.runs.find(thread=run.thread, limit=1)[0]
         if latest.id != run.id or latest.status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
             raise RunConflictError(f"Run {run.id!r} is over, so there is nothing to migrate.")
         if plan.name != run.flow:

@@ -25,7 +25,7 @@ def record_retry(leases: LeaseManager, run: RunRow, task: str | None, by: str | 
 
 
 def _retryable(journal: Journal, run: RunRow) -> RunRow:
-    latest = journal.runs(thread=run.thread, limit=1)[0]
+    latest = journal.runs.find(thread=run.thread, limit=1)[0]
     if latest.id != run.id:
         raise RunConflictError(
             f"Run {run.id!r} cannot be retried: its thread has gone on with run {latest.id!r}."

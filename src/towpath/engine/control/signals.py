@@ -88,7 +88,7 @@ def record_resolution(
             (record.how, record.by) == (RESOLVED, by) or record.how in (REUSED, RECONCILED)
         ):
             return True
-        if not is_resolvable(record, is_idle or leases.live_holder(run.thread) is None):
+        if not is_resolvable(record, is_idle or leases.live_ownership(run.thread) is None):
             raise RunConflictError(
                 f"The effect {record.key!r} has status {record.status}, so it needs no word."
             )
@@ -137,24 +137,24 @@ def _deliver(
     journal, waits, receipt = leases.journal, pauses(), os.urandom(8).hex()
     is_posted, lease = False, None
     try:
-        while not is_recorded(journal.runs(id=run.id)[0], False):
+        while not is_recorded(journal.runs.find(id=run.id)[0], False):
             # A stream that this very caller reads is to hear of it, and not to give way.
             lease = leases.acquire(run.thread, present_caller() if is_posted else None)
             if lease is not None:
-                if not is_recorded(run := journal.runs(id=run.id)[0], True):
+                if not is_recorded(run := journal.runs.find(id=run.id)[0], True):
                     _record(view, lease, run, letter, decision)
                 return
             if is_posted:
                 scheduler().sleep(next(waits))
             else:
-                journal.post(run.thread, receipt, as_message(letter))
+                journal.inbox.send(run.thread, receipt, as_message(letter))
                 is_posted = True
-                leases.ring(run.thread)
+                leases.notify_owner(run.thread)
     finally:
         if lease is not None:
             leases.release(lease)
         if is_posted:
-            journal.discard(receipt)
+            journal.inbox.delete(receipt)
 
 
 def _record(

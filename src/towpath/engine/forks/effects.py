@@ -50,9 +50,9 @@ class ForkedEffects(CheckpointEffects):
                 site = [self._present_label(record) + "@", *site[1:]]
             intent = record.intent._replace(is_reused=True, can_undo=can_undo, site=site)
             for event in (intent, EffectCompleted(record.key, record.result, REUSED, source)):
-                effect_log.record(event, tells_others=False)
+                effect_log.record(event, updates_key=False)
             if can_undo:
-                row = self._reader.journal.key(record.key)
+                row = self._reader.journal.keys.get(record.key)
                 row = row or effect_log.row_of(record)._replace(run=source, users=[source])
                 row = before_joining(row, effect_log.run_id)
                 claims.append(row._replace(users=[*row.users, effect_log.run_id]))

@@ -41,9 +41,9 @@ from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import EffectLogWriter
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
-from towpath.journal.protocols import ROOT, KeyRow, KeyTakenError, RunRow, is_memory
+from towpath.journal.protocols import ROOT, KeyRow, KeyTakenError, RunRow, is_persistent
 from towpath.journal.state.history import History, checkpoint_id, task_id
-from towpath.journal.state.subgraphs import memory_at
+from towpath.journal.state.subgraphs import persistent_history_at
 from towpath.runtime.context import new_run_id
 from towpath.runtime.tasks.attempt import join_scope, scope_in
 from towpath.system.diagnostics import warn
@@ -71,7 +71,7 @@ def record_fork(
         raise InvalidInputError(
             f"A fork's update is a dict of names and values, not {update!r:.80}."
         )
-    is_used = journal.runs(id=id) or journal.runs(thread=id, limit=1)
+    is_used = journal.runs.find(id=id) or journal.runs.find(thread=id, limit=1)
     with nullcontext() if is_used else leases.holding_if_free(id) as lease:
         if lease is None:
             raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
@@ -80,8 +80,8 @@ def record_fork(
             claims = _Fork(reader, run, writer, id, plan).stage(at, update, repeat_effects, by)
             with suppress(KeyTakenError):  # The source may have begun to undo what is kept.
                 writer.commit_sharing(claims, run)
-                return journal.runs(id=id)[0]
-            run = next(iter(journal.runs(id=run.id)), run)
+                return journal.runs.find(id=id)[0]
+            run = next(iter(journal.runs.find(id=run.id)), run)
     raise RunConflictError(f"Run {run.id!r} keeps changing. Fork it once it has come to rest.")
 
 
@@ -261,9 +261,9 @@ class _Fork:
 
     def _stage_memories(self, places: Sequence[CheckpointRef]) -> None:
         """The state of each subgraph that keeps one over its calls."""
-        for scope in self._reader.journal.scopes(self._reader.thread):
-            if is_memory(scope) and scope not in dict(places):
-                history, _ = memory_at(self._reader, scope, places[0][1])
+        for scope in self._reader.journal.log.scopes(self._reader.thread):
+            if is_persistent(scope) and scope not in dict(places):
+                history, _ = persistent_history_at(self._reader, scope, places[0][1])
                 if (step := history.newest()) is not None:
                     start = self._start_of(scope)._replace(path="")
                     self._stage_copy(scope, start, step.checkpoint._replace(within=()), history)

@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
 
 def logs_of(journal: Journal, run_id: str) -> list[LogLine]:
     lines = []
-    for number, seq, at, task, attempt, body in journal.remarks(run_id, LOG):
+    for number, seq, at, task, attempt, body in journal.output.read(run_id, LOG):
         text = dict(zip(("level", "logger", "message"), ormsgpack.unpackb(body), strict=True))
         lines.append(
             LogLine(number=number, at=moment(at), task=task, attempt=attempt, _seq=seq, **text)
@@ -34,7 +34,7 @@ def logs_of(journal: Journal, run_id: str) -> list[LogLine]:
 
 def chunks_of(journal: Journal, run_id: str, after: int = 0) -> list[Chunk]:
     chunks = []
-    for number, seq, at, task, attempt, body in journal.remarks(run_id, CHUNK, after):
+    for number, seq, at, task, attempt, body in journal.output.read(run_id, CHUNK, after):
         kind, data = ormsgpack.unpackb(body)
         chunks.append(Chunk(number, seq, moment(at), task, attempt, kind, decode_leniently(data)))
     return chunks

@@ -15,7 +15,7 @@ from towpath.core.task import label
 from towpath.engine.read.effect_events import tell
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.journal.log.entries import Recorded
-from towpath.journal.protocols import ROOT, effect_log_scope, is_aside
+from towpath.journal.protocols import ROOT, effect_log_scope, is_reserved
 from towpath.journal.state.deltas import SET
 from towpath.journal.state.history import checkpoint_id
 from towpath.system.clock import moment
@@ -84,7 +84,7 @@ class Timeline:
         """None for an event that is of no interest to a reader."""
         seq, entry, event = recorded
         at = moment(entry.at)
-        if is_aside(entry.scope):
+        if is_reserved(entry.scope):
             if entry.scope != effect_log_scope(self._run_id) or not isinstance(
                 event, EffectLogEvent
             ):

@@ -144,7 +144,7 @@ def _id_for(journal: Journal, schedule: StoredSchedule, tick: _Tick) -> tuple[st
     If somebody else has used the tick's id, for a run or a thread, the tick takes the next one.
     """
     id, numbers = tick.id, count(2)
-    while others := journal.runs(id=id) or journal.runs(thread=id, limit=1):
+    while others := journal.runs.find(id=id) or journal.runs.find(thread=id, limit=1):
         settings = ThreadReader(journal, others[0].thread).first_start_of(others[0]).settings.load()
         if settings.get("schedule") == schedule.name and "fork" not in settings:
             return id, True
@@ -172,7 +172,7 @@ def _make_run(engine: Engine, schedule: StoredSchedule, flow: Flow, tick: _Tick)
 def _was_busy(engine: Engine, schedule: StoredSchedule, at: float) -> bool:
     """A run that was itself caught up on was not going at the time of the next missed tick."""
     journal = engine._leases.journal
-    last = [run for run in journal.runs(id=schedule.last_run or "") if run.updated_at > at]
-    open = (journal.runs(status=it, flow=schedule.flow) for it in RunStatus if it not in ENDED)
+    last = [run for run in journal.runs.find(id=schedule.last_run or "") if run.updated_at > at]
+    open = (journal.runs.find(status=it, flow=schedule.flow) for it in RunStatus if it not in ENDED)
     own = (run for runs in open for run in runs if run.line == schedule.name)
     return any(run.created_at <= at for run in chain(last, own))

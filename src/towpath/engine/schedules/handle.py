@@ -81,7 +81,7 @@ class ScheduleHandle:
     def remove(self) -> None:
         """The runs that it has made stay."""
         with self._holding() as lease:
-            self._journal.put_note(KIND, self._stored().name, None, None, lease)
+            self._journal.metadata.put(KIND, self._stored().name, None, None, lease)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ScheduleHandle):

@@ -18,7 +18,7 @@ from towpath.engine.schedules.timing import checked_when, checked_zone, ticks_af
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager
-from towpath.journal.protocols import ASIDE, Journal, Lease
+from towpath.journal.protocols import RESERVED, Journal, Lease
 from towpath.runtime.flow import Flow
 
 KIND = "schedule"
@@ -105,7 +105,7 @@ class StoredSchedule(NamedTuple):
     def save(self, journal: Journal, lease: Lease) -> None:
         due_at = None if self.is_paused else next(self.ticks(self.cursor), None)
         due_at = 0.0 if self.triggered else due_at
-        journal.put_note(KIND, self.name, ormsgpack.packb(tuple(self)), due_at, lease)
+        journal.metadata.put(KIND, self.name, ormsgpack.packb(tuple(self)), due_at, lease)
 
 
 def stored_schedules(
@@ -114,14 +114,14 @@ def stored_schedules(
     if name is not None and not is_storable(name):
         return []
     # A worker that looks for what is due must find the others, though one be damaged.
-    notes = journal.notes(KIND, name, due, skip_damaged=name is None and due is not None)
+    notes = journal.metadata.find(KIND, name, due, skip_damaged=name is None and due is not None)
     return [StoredSchedule(*ormsgpack.unpackb(note)) for note in notes.values()]
 
 
 def stored_schedule(journal: Journal, name: str) -> StoredSchedule:
     for found in stored_schedules(journal, name):
         return found
-    known = journal.notes(KIND)
+    known = journal.metadata.find(KIND)
     raise UnknownScheduleError(
         f"There is no schedule {name!r:.80} in {journal.name}."
         + (did_you_mean(name, known) or (f" It has {listing(known)}." if known else ""))
@@ -130,7 +130,7 @@ def stored_schedule(journal: Journal, name: str) -> StoredSchedule:
 
 def thread_of(name: str) -> str:
     """One process at a time changes or fires a schedule, under the lease of a thread of its own."""
-    return f"{ASIDE}{KIND}:{name}"
+    return f"{RESERVED}{KIND}:{name}"
 
 
 def declare(leases: LeaseManager, schedule: Schedule) -> str:

@@ -17,10 +17,10 @@ from towpath.journal.protocols import (
     Lease,
     RunRow,
     effect_log_scope,
-    is_memory,
+    is_persistent,
     migrations_scope,
 )
-from towpath.journal.state.subgraphs import outlasts_a_cut
+from towpath.journal.state.subgraphs import survives_pruning
 
 
 @dataclass(slots=True, kw_only=True)
@@ -43,11 +43,11 @@ class Pruning:
 
     def carry_out(self) -> Pruned:
         journal, pruned = self.leases.journal, Pruned()
-        old = (run for status in self.statuses for run in journal.runs(status=status))
+        old = (run for status in self.statuses for run in journal.runs.find(status=status))
         for thread in dict.fromkeys(run.thread for run in old if run.updated_at <= self.before):
             with self.leases.holding_if_free(thread) as lease:
                 if lease is not None:
-                    self._prune(lease, journal.runs(thread=thread)[::-1], pruned)
+                    self._prune(lease, journal.runs.find(thread=thread)[::-1], pruned)
         return pruned
 
     def _may_go(self, run: RunRow) -> bool:
@@ -64,15 +64,17 @@ class Pruning:
         keys = {key for run in gone if self.with_keys for key in _business_keys(reader, run)}
         pruned.runs += len(gone)
         if cut is not None and not self.is_dry:
-            journal.excise(lease, [*_gaps(reader, cut, runs[len(gone)])], {run.id for run in gone})
+            journal.log.prune(
+                lease, [*_gaps(reader, cut, runs[len(gone)])], {run.id for run in gone}
+            )
         elif gone and not self.is_dry:
-            journal.erase(lease)
+            journal.log.delete(lease)
         ids = {run.id for run in gone}
-        for row in filter(None, map(journal.key, keys)):
-            if all(user in ids or not journal.runs(id=user) for user in (row.run, *row.users)):
+        for row in filter(None, map(journal.keys.get, keys)):
+            if all(user in ids or not journal.runs.find(id=user) for user in (row.run, *row.users)):
                 pruned.keys += 1
                 if not self.is_dry:
-                    journal.forget_key(row)
+                    journal.keys.delete(row)
 
     def _cut(self, reader: ThreadReader, runs: list[RunRow], pruned: Pruned) -> int | None:
         """The first entry to keep. It holds a whole state, so nothing before it is needed."""
@@ -93,8 +95,8 @@ class Pruning:
 
 
 def _memories_outlast(reader: ThreadReader, point: int) -> bool:
-    scopes = filter(is_memory, reader.journal.scopes(reader.thread))
-    return all(outlasts_a_cut(reader, scope, point) for scope in scopes)
+    scopes = filter(is_persistent, reader.journal.log.scopes(reader.thread))
+    return all(survives_pruning(reader, scope, point) for scope in scopes)
 
 
 def _gaps(reader: ThreadReader, cut: int, run: RunRow) -> Iterator[Entry]:
@@ -103,7 +105,7 @@ def _gaps(reader: ThreadReader, cut: int, run: RunRow) -> Iterator[Entry]:
     def stays(entry: Entry) -> bool:
         scope = entry.scope
         is_own = scope == effect_log_scope(run.id) or scope.startswith(migrations_scope(run.id, ""))
-        return is_own or is_memory(scope) or entry.seq == run.first_seq
+        return is_own or is_persistent(scope) or entry.seq == run.first_seq
 
     for is_kept, entries in groupby(reader.entries(None, 1, cut - 1, backwards=False), stays):
         if not is_kept:

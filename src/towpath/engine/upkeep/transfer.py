@@ -36,20 +36,20 @@ def export_run(journal: Journal, run: RunRow) -> dict[str, Any]:
     """With the earlier runs of its thread, on whose state it builds."""
     reader = ThreadReader(journal, run.thread)
     while True:  # A process may be writing, and the index must be that of these very entries.
-        every = journal.runs(thread=run.thread)[::-1]
+        every = journal.runs.find(thread=run.thread)[::-1]
         runs = [it for it in every if it.first_seq <= run.first_seq]
         end = every[len(runs)].first_seq - 1 if every[len(runs) :] else END_OF_THREAD
         entries = [
             entry._replace(payload=check_values(entry, journal, run.thread))
             for entry in reader.entries(None, 1, end, backwards=False)
         ]
-        if journal.runs(thread=run.thread)[::-1] == every:
+        if journal.runs.find(thread=run.thread)[::-1] == every:
             break
     records = (
         record for it in runs for record in read_effect_state(reader, it.id).effects.values()
     )
     keys = dict.fromkeys(record.key for record in records if record.intent.is_business)
-    rows = [*filter(None, map(journal.key, keys))]
+    rows = [*filter(None, map(journal.keys.get, keys))]
     return {
         "kind": _KIND,
         "format": len(MIGRATIONS),
@@ -69,11 +69,11 @@ def import_run(leases: LeaseManager, data: Mapping[str, Any]) -> str:
         if lease is None:
             raise RunConflictError(f"A process has thread {thread!r} in {journal.name}.")
         last = entries[-1]
-        there = journal.entries(thread, None, last.seq, last.seq, False, 1)
+        there = journal.log.read(thread, None, last.seq, last.seq, False, 1)
         if not there or there[0].checksum != last.checksum:
             new = _new_entries(journal, runs, entries)
             _take_keys(journal, lease, keys, {run.id for run in runs})
-            journal.append(Append(lease, new, runs))
+            journal.log.append(Append(lease, new, runs))
     return runs[-1].id
 
 
@@ -82,7 +82,7 @@ def _new_entries(journal: Journal, runs: list[RunRow], entries: list[Entry]) -> 
     thread, head = runs[-1].thread, ThreadReader(journal, runs[-1].thread).head()
     is_beginning = head is None or any(entry.checksum == head.checksum for entry in entries)
     if not is_beginning or any(
-        it.thread != thread for run in runs for it in journal.runs(id=run.id)
+        it.thread != thread for run in runs for it in journal.runs.find(id=run.id)
     ):
         raise RunConflictError(
             f"{journal.name} has another run {runs[-1].id!r}, or its thread {thread!r} has gone "
@@ -93,7 +93,7 @@ def _new_entries(journal: Journal, runs: list[RunRow], entries: list[Entry]) -> 
 
 def _take_keys(journal: Journal, lease: Lease, keys: list[KeyRow], run_ids: set[str]) -> None:
     """Before the run, so that no moment has it without them. Importing it again completes that."""
-    held = {row.key: journal.key(row.key) for row in keys}
+    held = {row.key: journal.keys.get(row.key) for row in keys}
     changed = [(row, it) for row in keys if (it := held[row.key]) is None or it[:-1] != row[:-1]]
     for row, other in changed:
         if other is not None and not run_ids.issuperset([other.run, *other.users]):
@@ -104,7 +104,7 @@ def _take_keys(journal: Journal, lease: Lease, keys: list[KeyRow], run_ids: set[
     for row, other in changed:
         claim = KeyWrite(row._replace(version=other.version if other else 0), is_claim=True)
         try:
-            journal.append(Append(lease, keys=[claim]))
+            journal.log.append(Append(lease, keys=[claim]))
         except KeyTakenError:
             raise RunConflictError(
                 f"The key {row.key!r} has just changed. Import it again."
@@ -124,14 +124,14 @@ def _read(data: Mapping[str, Any]) -> tuple[list[RunRow], list[Entry], list[KeyR
         keys = [KeyRow(**_from_json(it)) for it in data["keys"]]
         trial = MemoryJournal()
         trial.name, thread = "in the export", runs[-1].thread
-        lease = trial.claim(thread, "import", 0, None)
+        lease = trial.leases.acquire(thread, "import", 0, None)
         if lease is None or any(run.thread != thread for run in runs):
             raise ValueError("its runs are of several threads")
         if data.get("checksum") not in (None, _checksum(runs, keys)):  # Formats 1 to 3 have none.
             raise ValueError("its runs or keys do not match its checksum")
-        trial.append(Append(lease, entries, runs))
+        trial.log.append(Append(lease, entries, runs))
         for key in keys:
-            trial.append(Append(lease, keys=[KeyWrite(key._replace(version=0), is_claim=True)]))
+            trial.log.append(Append(lease, keys=[KeyWrite(key._replace(version=0), is_claim=True)]))
         verify_thread(ThreadReader(trial, thread))
     except (*_BAD_DATA, DamagedJournalError, KeyTakenError) as error:
         cause = (

@@ -18,7 +18,7 @@ from towpath.journal.protocols import ROOT, Journal, RunRow
 def damage_in(journal: Journal) -> list[str]:
     """Describe each damaged row, and the first damage that is found in each thread."""
     found: list[str] = []
-    for search in (journal.damage, lambda: _damage_in_threads(journal)):
+    for search in (journal.find_damage, lambda: _damage_in_threads(journal)):
         try:
             for damage in search():
                 found.append(damage)
@@ -28,7 +28,7 @@ def damage_in(journal: Journal) -> list[str]:
 
 
 def _damage_in_threads(journal: Journal) -> Iterator[str]:
-    for thread in journal.threads():
+    for thread in journal.log.threads():
         try:
             verify_thread(ThreadReader(journal, thread))
         except DamagedJournalError as error:
@@ -38,13 +38,16 @@ def _damage_in_threads(journal: Journal) -> Iterator[str]:
 
 def _is_pruned(journal: Journal, thread: str) -> bool:
     with suppress(DamagedJournalError):
-        return not journal.runs(thread=thread, limit=1) and not ThreadReader(journal, thread).head()
+        return (
+            not journal.runs.find(thread=thread, limit=1)
+            and not ThreadReader(journal, thread).head()
+        )
     return False
 
 
 def verify_thread(reader: ThreadReader) -> None:
     journal, thread = reader.journal, reader.thread
-    runs = journal.runs(thread=thread)
+    runs = journal.runs.find(thread=thread)
     starts = set()
     for seq, entry, event in reader.forwards(None):
         if seq == entry.seq:
@@ -73,9 +76,9 @@ def verify_thread(reader: ThreadReader) -> None:
 
 def _verify_listed(reader: ThreadReader, seq: int) -> None:
     """Look again for the run that starts here, since it may just have been added or pruned."""
-    if any(run.first_seq == seq for run in reader.journal.runs(thread=reader.thread)):
+    if any(run.first_seq == seq for run in reader.journal.runs.find(thread=reader.thread)):
         return
-    for entry in reader.journal.entries(reader.thread, None, seq, seq, False, 1):
+    for entry in reader.journal.log.read(reader.thread, None, seq, seq, False, 1):
         if not is_gap(entry):
             how = "the row of the run that starts there is missing"
             raise damaged(reader.journal, reader.thread, seq, how)
@@ -95,8 +98,8 @@ def _verify_keys(reader: ThreadReader, run: RunRow) -> None:
     for key, record in read_effect_state(reader, run.id).effects.items():
         if not record.intent.is_business:
             continue
-        row = reader.journal.key(key)
-        if row is None and _holds_its_key(run, record) and reader.journal.runs(id=run.id):
+        row = reader.journal.keys.get(key)
+        if row is None and _holds_its_key(run, record) and reader.journal.runs.find(id=run.id):
             how = f"the business key {key!r} of run {run.id!r} is missing"
             raise damaged(reader.journal, reader.thread, run.first_seq, how)
         if row is None or row.result is None or not isinstance(record.result, Stored):

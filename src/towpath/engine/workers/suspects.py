@@ -111,4 +111,4 @@ class RunQuarantine:
         except DamagedJournalError:  # The worker says so when it opens the run.
             return 0
         # An owner that has died has left its lease, and its crash is yet to be recorded.
-        return count.in_a_row + (self._journal.holder(run.thread) is not None)
+        return count.in_a_row + (self._journal.leases.ownership(run.thread) is not None)

@@ -23,7 +23,7 @@ from towpath.engine.workers.suspects import RunQuarantine
 from towpath.journal import presence
 from towpath.journal.backends.sql.database import RowError
 from towpath.journal.leases import is_live, new_owner, retire_owner
-from towpath.journal.protocols import JournalGoneError, RunRow, is_of
+from towpath.journal.protocols import JournalGoneError, RunRow
 from towpath.runtime.tasks.outcome import HandedBack
 from towpath.system.diagnostics import describe
 from towpath.system.scheduler import scheduler
@@ -84,7 +84,7 @@ class Worker:
                 self._hand_back()
                 retire_owner(owner)
                 with suppress(JournalError):
-                    self._journal.put_note(presence.KIND, owner, None)
+                    self._journal.metadata.put(presence.KIND, owner, None)
                 self._journal.give_up_after(math.inf)
 
     @property
@@ -116,7 +116,7 @@ class Worker:
     def _is_due_soon(self, now: float, to_timer: float) -> bool:
         flows = self._engine._flows.ids()
         soon = (
-            self._journal.due(flows, now + _SOON_SECONDS, len(self._refused) + 1)
+            self._journal.runs.due(flows, now + _SOON_SECONDS, len(self._refused) + 1)
             if to_timer <= _SOON_SECONDS
             else ()
         )
@@ -128,10 +128,10 @@ class Worker:
     def _due(self, now: float) -> list[RunRow]:
         if self._room() <= 0:
             return []
-        flows, at_work = self._engine._flows.ids(), self._journal.at_work()
-        orphans = [run for run, it in at_work if is_of(run, flows) and not (it and is_live(it))]
+        flows, at_work = self._engine._flows.ids(), self._journal.runs.active()
+        orphans = [run for run, it in at_work if run.belongs_to(flows) and not (it and is_live(it))]
         most = self._room() + len(self._active) + len(self._not_before)
-        return [*orphans, *self._journal.due(flows, now, most)]
+        return [*orphans, *self._journal.runs.due(flows, now, most)]
 
     def _must_wait(self, run: RunRow) -> bool:
         is_too_soon = scheduler().monotonic() < self._not_before.get(run.id, 0.0)
@@ -207,7 +207,7 @@ class Worker:
             cause = error if isinstance(error, TowpathError) else repr(error)
             log.error("Run %s of %s cannot go on here: %s", run.id, run.flow, cause)
             with suppress(JournalError):
-                run = next(iter(self._journal.runs(id=run.id)), run)
+                run = next(iter(self._journal.runs.find(id=run.id)), run)
             self._refused[run.id], self._has_news = run, True
             self._not_before[run.id] = scheduler().monotonic() + _REFUSAL_SECONDS
 

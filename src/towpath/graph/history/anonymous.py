@@ -37,7 +37,7 @@ class AnonymousThreads:
         """Those that wait are kept, since a caller may have taken their ids from `get_state`."""
         journal = self.saver._leases.journal
         for thread in self._made - set(self._latest.values()):
-            statuses = [run.status for run in journal.runs(thread=thread, limit=1)]
+            statuses = [run.status for run in journal.runs.find(thread=thread, limit=1)]
             if statuses != [RunStatus.RUNNING]:
                 self._made.discard(thread)
                 if statuses != [RunStatus.WAITING]:

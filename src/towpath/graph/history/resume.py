@@ -36,7 +36,7 @@ class Reply:
         if self._has_looked or None not in self._answers:
             return
         self._has_looked = True
-        for run in reader.journal.runs(thread=reader.thread, limit=1):
+        for run in reader.journal.runs.find(thread=reader.thread, limit=1):
             open = Questions(present_events(reader, run.first_seq)).open()
             if len(open) == 1:
                 self._answers = {next(iter(open)): self._answers[None]}
@@ -89,7 +89,7 @@ def _addressee(asked: Questions) -> str | None:
 
 
 def _is_being_answered(reader: ThreadReader, run: RunRow) -> bool:
-    holder = reader.journal.holder(reader.thread)
+    holder = reader.journal.leases.ownership(reader.thread)
     if holder is None or not is_live(holder):
         return False
     events = (recorded.event for recorded in reader.backwards(ROOT, run.first_seq))

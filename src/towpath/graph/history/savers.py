@@ -21,7 +21,7 @@ from towpath.journal.open import (
     open_journal,
     postgres_journal,
 )
-from towpath.journal.protocols import END_OF_THREAD, ROOT, Journal, is_aside
+from towpath.journal.protocols import END_OF_THREAD, ROOT, Journal, is_reserved
 from towpath.journal.state.history import checkpoint_seq
 from towpath.runtime.config import read_config
 from towpath.runtime.flow import AnyConfig
@@ -143,13 +143,16 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
 
     def _readers(self, thread: object) -> builtins.list[ThreadReader]:
         journal = self._leases.journal
-        threads = [run.thread for run in journal.runs()] if thread is None else [str(thread)]
+        threads = [run.thread for run in journal.runs.find()] if thread is None else [str(thread)]
         return [ThreadReader(journal, each) for each in dict.fromkeys(threads)]
 
     def _scopes(self, reader: ThreadReader, scope: str | None) -> builtins.list[str]:
         if scope is not None:
             return [scope]
-        return [ROOT, *(it for it in reader.journal.scopes(reader.thread) if not is_aside(it))]
+        return [
+            ROOT,
+            *(it for it in reader.journal.log.scopes(reader.thread) if not is_reserved(it)),
+        ]
 
     def _delete(self, thread: str, caller: object) -> None:
         deadline = time.monotonic() + thread_session.THREAD_WAIT_SECONDS
@@ -159,7 +162,7 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
                 raise ThreadBusyError(f"Thread {thread!r} is running. Delete it once it has ended.")
 
         with self._leases.holding(thread, check_patience, caller) as lease:
-            self._leases.journal.erase(lease)
+            self._leases.journal.log.delete(lease)
 
 
 class InMemorySaver(BaseCheckpointSaver):

@@ -150,7 +150,9 @@ class GraphSession(ThreadSession):
     def _guard_effects(self, head: CheckpointRecord | None, seq: int) -> None:
         """For a new run that goes on from this checkpoint, which may be the thread's `head`."""
         reader, repeats = self._reader, []
-        for run in reader.journal.runs(thread=reader.thread, limit=None if head is None else 1):
+        for run in reader.journal.runs.find(
+            thread=reader.thread, limit=None if head is None else 1
+        ):
             if run.last_seq < seq and run.status in ENDED:
                 break
             effects = CheckpointEffects(reader, run.id)

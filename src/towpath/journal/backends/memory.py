@@ -1,77 +1,143 @@
-"""The journal in memory. It holds the same bytes, and keeps the same rules, as one on disk."""
+"""The journal in memory. It holds the same bytes, and keeps the same rules, as one on disk.
+
+All that a running flow does is served from dicts and lists, which is several times quicker than
+SQL. Searches and the workers' queue are not written a second time: `_RunIndex` hands them to SQL.
+"""
 
 import threading
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import islice
 from operator import attrgetter
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
-from towpath.core.status import AT_WORK, ENDED, RunStatus
+from towpath.core.status import RunStatus
+from towpath.journal.leases import first_token
 from towpath.journal.protocols import (
     ROOT,
     Append,
+    AppendSource,
+    CommitWaiter,
     Entry,
     FlowId,
-    Headcount,
-    Holder,
+    Inbox,
     Journal,
     KeyRow,
+    Keys,
     KeyTakenError,
     KeyWrite,
     Lease,
-    Remark,
+    Leases,
+    Log,
+    Metadata,
+    Output,
+    OutputRecord,
+    Ownership,
+    RunCount,
+    RunIndex,
     RunQuery,
     RunRow,
-    first_token,
-    folded,
     id_taken,
-    is_of,
     lease_lost,
 )
 
+if TYPE_CHECKING:
+    from towpath.journal.backends.sql.journal import SqlJournal
+
 _SEQ = attrgetter("seq")
-_DUE_AT = attrgetter("due_at")
 
 
 @dataclass
 class _Thread:
+    """A thread's lease, its entries and the ids of its runs."""
+
     token: int = 0
     owner: str | None = None
     expires_at: float = 0.0
     entries: list[Entry] = field(default_factory=list)
-    nested: dict[str, list[Entry]] = field(default_factory=dict)
+    nested: dict[str, list[Entry]] = field(default_factory=dict)  # The same entries, by scope.
     run_ids: list[str] = field(default_factory=list)
 
 
+class _Tables:
+    """The contents of the journal, which its parts share under one lock."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.threads: dict[str, _Thread] = {}
+        self.runs: dict[str, RunRow] = {}
+        self.keys: dict[str, KeyRow] = {}
+        self.inbox: dict[str, dict[str, bytes]] = {}  # By thread, and then by the message's id.
+        self.metadata: dict[tuple[str, str], tuple[bytes, float | None]] = {}  # By kind and name.
+        self.output: dict[str, dict[str, list[OutputRecord]]] = {}  # By run, and then by kind.
+        self.watchers: list[Callable[[], object]] = []
+
+    def thread_of(self, lease: Lease) -> _Thread | None:
+        """Return the lease's thread, unless the lease has been released or taken over."""
+        held = self.threads.get(lease.thread)
+        return held if held and held.token == lease.token and held.owner is not None else None
+
+    def notify_watchers(self) -> None:
+        for on_change in self.watchers.copy():
+            on_change()
+
+
 class MemoryJournal(Journal):
+    """The journal of `InMemorySaver` and of `Engine(":memory:")`. It ends with the process."""
+
     name = ":memory:"
     is_durable = False
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._threads: dict[str, _Thread] = {}
-        self._runs: dict[str, RunRow] = {}
-        self._notes: dict[tuple[str, str], tuple[bytes, float | None]] = {}
-        self._bells: list[Callable[[], object]] = []
-        self._keys: dict[str, KeyRow] = {}
-        self._mail: dict[str, tuple[str, bytes]] = {}
-        self._remarks: dict[str, dict[str, list[Remark]]] = {}  # By run and kind.
+        tables = self._tables = _Tables()
+        self.leases = _Leases(tables)
+        self.runs = self._index = _RunIndex(tables, self.leases)
+        self.log = _Log(tables, self._index)
+        self.keys = _Keys(tables)
+        self.inbox = _Inbox(tables)
+        self.metadata = _Metadata(tables)
+        self.output = _Output(tables)
 
-    def holder(self, thread: str) -> Holder | None:
+    def next_timer(self, after: float) -> float | None:
+        times = [at for _, at in self._tables.metadata.copy().values()]
+        times.append(self._index.in_sql().next_timer(after))
+        return min((at for at in times if at is not None and at > after), default=None)
+
+    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
+        self._tables.watchers.append(on_change)
+        on_change()
+        stop.wait()
+        self._tables.watchers.remove(on_change)
+
+
+class _Part:
+    """The base of the journal's parts, each of which is a view of the same tables."""
+
+    def __init__(self, tables: _Tables) -> None:
+        self._tables = tables
+        self._lock = tables.lock
+
+
+class _Leases(_Part, Leases):
+    """Leases, which expire by the real time as those in a database do."""
+
+    def ownership(self, thread: str) -> Ownership | None:
         with self._lock:
-            held = self._threads.get(thread)
+            held = self._tables.threads.get(thread)
             if held is None or held.owner is None:
                 return None
-            return Holder(held.owner, held.expires_at - time.time(), held.token)
+            return Ownership(held.owner, held.expires_at - time.time(), held.token)
 
-    def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
+    def acquire(
+        self, thread: str, owner: str, seconds: float, steal_from: str | None
+    ) -> Lease | None:
         with self._lock:
-            held = self._threads.setdefault(thread, _Thread(first_token()))
+            if (held := self._tables.threads.get(thread)) is None:
+                held = self._tables.threads[thread] = _Thread(first_token())
             now = time.time()
-            if held.owner not in (None, oust) and held.expires_at > now:
+            if held.owner not in (None, steal_from) and held.expires_at > now:
                 return None
             held.owner, held.expires_at = owner, now + seconds
             held.token += 1
@@ -80,24 +146,93 @@ class MemoryJournal(Journal):
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         with self._lock:
             for lease in leases:
-                if (held := self._held_by(lease)) is not None:
+                if (held := self._tables.thread_of(lease)) is not None:
                     held.expires_at = time.time() + seconds
 
     def release(self, lease: Lease) -> None:
         with self._lock:
-            if (held := self._held_by(lease)) is not None:
+            if (held := self._tables.thread_of(lease)) is not None:
                 held.owner = None
 
-    def append(self, append: Append) -> None:
-        lease, entries, runs, keys, remarks, unchanged = append
+
+class _RunIndex(_Part, RunIndex):
+    """Looks runs up by id or by thread itself, and leaves every other query to the SQL journal.
+
+    For those it keeps a copy of the rows in a SQLite database in memory. The copy is made for the
+    first such query and brought up to date before each, so merely running flows never loads SQLite.
+    """
+
+    def __init__(self, tables: _Tables, leases: Leases) -> None:
+        super().__init__(tables)
+        self._leases = leases
+        self._copy: SqlJournal | None = None
+        self._not_copied: dict[str, RunRow] = {}
+
+    def find(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
+        runs = self._tables.runs
+        if not runs:
+            return []
+        if len(query) == 1 and (id := query.get("id")) is not None:
+            return [] if (run := runs.get(id)) is None else [run][:limit]
+        if len(query) == 1 and (thread := query.get("thread")) is not None:
+            with self._lock:
+                held = self._tables.threads.get(thread)
+                return [runs[id] for id in islice(reversed(held.run_ids), limit)] if held else []
+        return self.in_sql().runs.find(limit=limit, **query)
+
+    def count(self, status: RunStatus | None = None) -> list[RunCount]:
+        return self.in_sql().runs.count(status)
+
+    def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+        return self.in_sql().runs.due(flows, now, limit)
+
+    def active(self) -> list[tuple[RunRow, Ownership | None]]:
+        return [(it, self._leases.ownership(it.thread)) for it, _ in self.in_sql().runs.active()]
+
+    def in_sql(self) -> "SqlJournal":
+        """Return a SQL journal that holds the rows of all runs as they are now, and no more."""
+        from towpath.journal.backends.sql.journal import SqlJournal
+        from towpath.journal.backends.sqlite.database import SqliteDatabase
+
         with self._lock:
-            held = self._held_by(lease)
-            if held is None:
+            if self._copy is None:
+                self._copy = SqlJournal(SqliteDatabase(":memory:"))
+            if self._not_copied:
+                self._copy.runs.replace(self._not_copied.values())
+                self._not_copied = {}
+            return self._copy
+
+    def put(self, run: RunRow) -> None:
+        """Add or replace a run's row. The caller holds the lock."""
+        self._tables.runs[run.id] = self._not_copied[run.id] = run
+
+    def delete(self, run_ids: Collection[str]) -> None:
+        """Delete these runs with their output. The caller holds the lock."""
+        for id in run_ids:
+            del self._tables.runs[id]
+            self._tables.output.pop(id, None)
+            self._not_copied.pop(id, None)
+        if self._copy is not None:
+            self._copy.runs.replace((), deleted=run_ids)
+
+
+class _Log(_Part, Log):
+    """Each thread's entries in a list, which is searched by bisection."""
+
+    def __init__(self, tables: _Tables, index: _RunIndex) -> None:
+        super().__init__(tables)
+        self._index = index
+
+    def append(self, append: Append) -> None:
+        lease, entries, runs, keys, output, unchanged = append
+        tables = self._tables
+        with self._lock:
+            if (held := tables.thread_of(lease)) is None:
                 raise lease_lost(lease)
             for run in runs:
-                if self._runs.get(run.id, run).thread != run.thread:
+                if tables.runs.get(run.id, run).thread != run.thread:
                     raise id_taken(run)
-            if unchanged is not None and self._runs.get(unchanged.id) != unchanged:
+            if unchanged is not None and tables.runs.get(unchanged.id) != unchanged:
                 raise KeyTakenError
             if keys:
                 self._write_keys(keys)
@@ -106,101 +241,126 @@ class MemoryJournal(Journal):
                 if entry.scope != ROOT:
                     held.nested.setdefault(entry.scope, []).append(entry)
             for run in runs:
-                if run.id not in self._runs:
+                if run.id not in tables.runs:
                     held.run_ids.append(run.id)
-                self._runs[run.id] = run
-            for batch in remarks:
-                kept = self._remarks.setdefault(batch.run, {}).setdefault(batch.kind, [])
+                self._index.put(run)
+            for batch in output:
+                kept = tables.output.setdefault(batch.run, {}).setdefault(batch.kind, [])
                 kept += batch.new
                 del kept[: -batch.keep]
-        for ring in self._bells if runs else ():
-            ring()
+        if runs and tables.watchers:
+            tables.notify_watchers()
 
-    def entries(
+    def submit(self, source: AppendSource, waiter: "CommitWaiter | None" = None) -> None:
+        """Append at once, since that does not block."""
+        error: BaseException | None = None
+        try:
+            if (append := source.begin_commit()) is not None:
+                self.append(append)
+        except Exception as refusal:
+            error = refusal
+        finally:
+            error = source.end_commit(error)
+        if waiter is not None:
+            waiter.set_result(error)
+
+    def read(
         self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
     ) -> list[Entry]:
         with self._lock:
-            held = self._threads.get(thread) or _Thread()
+            if (held := self._tables.threads.get(thread)) is None:
+                return []
             entries = held.entries if scope is None else held.nested.get(scope, [])
-            start, stop = (
-                bisect_left(entries, first, key=_SEQ),
-                bisect_right(entries, last, key=_SEQ),
-            )
+            start = bisect_left(entries, first, key=_SEQ)
+            stop = bisect_right(entries, last, key=_SEQ)
             if backwards:
                 return entries[max(start, stop - limit) : stop][::-1]
             return entries[start : min(stop, start + limit)]
 
+    def payload(self, thread: str, seq: int) -> bytes:
+        return b"".join(it.payload or b"" for it in self.read(thread, None, seq, seq, False, 1))
+
     def scopes(self, thread: str) -> list[str]:
         with self._lock:
-            return list((self._threads.get(thread) or _Thread()).nested)
+            held = self._tables.threads.get(thread)
+            return list(held.nested) if held else []
 
-    def payload(self, thread: str, seq: int) -> bytes:
-        return self.entries(thread, None, seq, seq, False, 1)[0].payload or b""
-
-    def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
-        id, thread, cursor = query.get("id"), query.get("thread"), query.get("older_than")
+    def threads(self) -> Iterable[str]:
         with self._lock:
-            if id is not None:
-                ids = [id] if id in self._runs else []
-            elif thread is not None:
-                ids = (self._threads.get(thread) or _Thread()).run_ids
-            else:
-                ids = list(self._runs)
-            older = self._runs if cursor is None else self._older_than(cursor)
-            found = (self._runs[id] for id in reversed(ids) if id in older)
-            found = (run for run in found if _matches(run, query))
-            if query.get("by_wake_time"):
-                return sorted((it for it in found if it.wake_at), key=attrgetter("wake_at"))[:limit]
-            return list(islice(found, limit))
+            return dict.fromkeys(run.thread for run in self._tables.runs.values())
 
-    def census(self, status: RunStatus | None = None) -> list[Headcount]:
-        times: dict[tuple[str, RunStatus], list[float]] = {}
-        for run in self.runs(status=status):
-            times.setdefault((run.flow, run.status), []).append(run.updated_at)
-        return [Headcount(*group, len(it), min(it), max(it)) for group, it in times.items()]
-
-    def remarks(self, run: str, kind: str, after: int = 0) -> list[Remark]:
+    def prune(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
         with self._lock:
-            kept = self._remarks.get(run, {}).get(kind, [])
-            return kept[bisect_right(kept, after, key=attrgetter("number")) :]
+            if (held := self._tables.thread_of(lease)) is None:
+                raise lease_lost(lease)
+            for gap in gaps:
+                start = bisect_left(held.entries, gap.seq, key=_SEQ)
+                stop = bisect_left(held.entries, gap.seq + gap.size, key=_SEQ)
+                held.entries[start:stop] = [gap]
+            held.nested = {}
+            for entry in held.entries:
+                if entry.scope != ROOT:
+                    held.nested.setdefault(entry.scope, []).append(entry)
+            held.run_ids = [id for id in held.run_ids if id not in run_ids]
+            self._index.delete(run_ids)
 
-    def last_remark(self, run: str, kind: str) -> int:
+    def delete(self, lease: Lease) -> None:
         with self._lock:
-            kept = self._remarks.get(run, {}).get(kind)
-            return kept[-1].number if kept else 0
+            if (held := self._tables.thread_of(lease)) is None:
+                raise lease_lost(lease)
+            self._index.delete(held.run_ids)
+            self._tables.inbox.pop(lease.thread, None)
+            del self._tables.threads[lease.thread]
 
-    def _timers(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+    def _write_keys(self, writes: Sequence[KeyWrite]) -> None:
+        keys = self._tables.keys
+        for row, is_claim in writes:
+            if is_claim and row.version != (keys[row.key].version if row.key in keys else 0):
+                raise KeyTakenError
+        for write in sorted(writes, key=lambda write: not write.is_claim):
+            if (new := write.applied_to(keys.get(write.row.key))) is not None:
+                keys[new.key] = new
+
+
+class _Keys(_Part, Keys):
+    """Business keys in a dict."""
+
+    def get(self, key: str) -> KeyRow | None:
+        return self._tables.keys.get(key)
+
+    def delete(self, row: KeyRow) -> None:
         with self._lock:
-            timed = [it for it in self._runs.values() if it.wake_at is not None]
-        own = (run for run in timed if run.due_at <= now and is_of(run, flows))
-        return sorted(own, key=_DUE_AT)[:limit]
+            if (stored := self.get(row.key)) is not None and stored.version == row.version:
+                del self._tables.keys[row.key]
 
-    def _queued(self, flows: Collection[FlowId], limit: int) -> list[RunRow]:
+
+class _Inbox(_Part, Inbox):
+    """Messages by thread. A thread that has none is left out."""
+
+    def send(self, thread: str, id: str, message: bytes) -> None:
         with self._lock:
-            open = [run for run in self._runs.values() if run.status not in ENDED]
-        firsts = {run.line: run for run in reversed(open) if run.line is not None}
-        own = (run for run in open if run.status is RunStatus.QUEUED and is_of(run, flows))
-        ready = (run for run in own if firsts.get(run.line or "", run) is run)
-        return sorted(ready, key=_DUE_AT)[:limit]
+            self._tables.inbox.setdefault(thread, {}).setdefault(id, message)
 
-    def at_work(self) -> list[tuple[RunRow, Holder | None]]:
-        return [(run, self.holder(run.thread)) for it in AT_WORK for run in self.runs(status=it)]
-
-    def next_timer(self, after: float) -> float | None:
+    def pending(self, thread: str) -> dict[str, bytes]:
         with self._lock:
-            times = [
-                *(it.wake_at for it in self._runs.values()),
-                *(at for _, at in self._notes.values()),
-            ]
-        return min((at for at in times if at is not None and at > after), default=None)
+            return dict(self._tables.inbox.get(thread, {}))
 
-    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
-        self._bells.append(ring)
-        ring()
-        stop.wait()
-        self._bells.remove(ring)
+    def threads(self) -> set[str]:
+        with self._lock:
+            return set(self._tables.inbox)
 
-    def notes(
+    def delete(self, id: str) -> None:
+        with self._lock:
+            for thread, messages in list(self._tables.inbox.items()):
+                messages.pop(id, None)
+                if not messages:
+                    del self._tables.inbox[thread]
+
+
+class _Metadata(_Part, Metadata):
+    """Metadata records in a dict."""
+
+    def find(
         self,
         kind: str,
         name: str | None = None,
@@ -208,115 +368,39 @@ class MemoryJournal(Journal):
         skip_damaged: bool = False,
     ) -> dict[str, bytes]:
         return {
-            its_name: note
-            for (its_kind, its_name), (note, at) in sorted(self._notes.copy().items())
+            its_name: value
+            for (its_kind, its_name), (value, at) in sorted(self._tables.metadata.copy().items())
             if its_kind == kind and name in (None, its_name)
             if due is None or (at is not None and at <= due)
         }
 
-    def put_note(
+    def put(
         self,
         kind: str,
         name: str,
-        note: bytes | None,
+        value: bytes | None,
         due_at: float | None = None,
         lease: Lease | None = None,
     ) -> None:
-        if lease is not None and self._held_by(lease) is None:
-            raise lease_lost(lease)
-        if note is None:
-            self._notes.pop((kind, name), None)
-        else:
-            self._notes[kind, name] = note, due_at
-        for ring in self._bells:
-            ring()
-
-    def forget_key(self, row: KeyRow) -> None:
         with self._lock:
-            if self._keys.get(row.key) == row:
-                del self._keys[row.key]
-
-    def key(self, key: str) -> KeyRow | None:
-        return self._keys.get(key)
-
-    def post(self, thread: str, id: str, message: bytes) -> None:
-        with self._lock:
-            self._mail[id] = thread, message
-
-    def mail(self, thread: str) -> dict[str, bytes]:
-        with self._lock:
-            return {id: message for id, (to, message) in self._mail.items() if to == thread}
-
-    def addressees(self) -> set[str]:
-        with self._lock:
-            return {thread for thread, _ in self._mail.values()}
-
-    def discard(self, id: str) -> None:
-        with self._lock:
-            self._mail.pop(id, None)
-
-    def erase(self, lease: Lease) -> None:
-        with self._lock:
-            held = self._held_by(lease)
-            if held is None:
+            if lease is not None and self._tables.thread_of(lease) is None:
                 raise lease_lost(lease)
-            for id in held.run_ids:
-                del self._runs[id]
-                self._remarks.pop(id, None)
-            self._mail = {id: it for id, it in self._mail.items() if it[0] != lease.thread}
-            del self._threads[lease.thread]
+            if value is None:
+                self._tables.metadata.pop((kind, name), None)
+            else:
+                self._tables.metadata[kind, name] = value, due_at
+        self._tables.notify_watchers()
 
-    def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
+
+class _Output(_Part, Output):
+    """Each run's output, in a list for each kind."""
+
+    def read(self, run: str, kind: str, after: int = 0) -> list[OutputRecord]:
         with self._lock:
-            held = self._held_by(lease)
-            if held is None:
-                raise lease_lost(lease)
-            for gap in gaps:
-                ends = (
-                    bisect_left(held.entries, it, key=_SEQ) for it in (gap.seq, gap.seq + gap.size)
-                )
-                held.entries[slice(*ends)] = [gap]
-            held.nested = {}
-            for entry in (entry for entry in held.entries if entry.scope != ROOT):
-                held.nested.setdefault(entry.scope, []).append(entry)
-            held.run_ids = [id for id in held.run_ids if id not in run_ids]
-            for id in run_ids:
-                del self._runs[id]
-                self._remarks.pop(id, None)
+            kept = self._tables.output.get(run, {}).get(kind, [])
+            return kept[bisect_right(kept, after, key=attrgetter("number")) :]
 
-    def close(self) -> None:
-        """There is nothing to let go of, and the runs stay readable."""
-
-    def _write_keys(self, writes: Sequence[KeyWrite]) -> None:
-        for row, is_claim in writes:
-            held = self._keys.get(row.key)
-            if is_claim and row.version != (0 if held is None else held.version):
-                raise KeyTakenError
-        for row, is_claim in sorted(writes, key=lambda write: not write.is_claim):
-            held = self._keys.get(row.key)
-            if is_claim:
-                self._keys[row.key] = row._replace(version=row.version + 1)
-            elif held is not None and held.run == row.run:
-                self._keys[row.key] = held._replace(
-                    status=row.status, result=row.result, version=held.version + 1
-                )
-
-    def _older_than(self, id: str) -> set[str]:
-        return set(takewhile(id.__ne__, self._runs)) if id in self._runs else set()
-
-    def _held_by(self, lease: Lease) -> _Thread | None:
-        held = self._threads.get(lease.thread)
-        return held if held and held.token == lease.token and held.owner is not None else None
-
-
-def _matches(run: RunRow, query: RunQuery) -> bool:
-    search, since, until = query.get("search"), query.get("since"), query.get("until")
-    return (
-        query.get("thread") in (None, run.thread)
-        and query.get("flow") in (None, run.flow)
-        and query.get("status") in (None, run.status)
-        and (search is None or folded(search) in folded(run.id, run.thread))
-        and (since is None or run.created_at >= since)
-        and (until is None or run.created_at < until)
-        and (run.may_ask or not query.get("may_ask"))
-    )
+    def last_number(self, run: str, kind: str) -> int:
+        with self._lock:
+            kept = self._tables.output.get(run, {}).get(kind)
+            return kept[-1].number if kept else 0

@@ -38,8 +38,8 @@ def learned_durations(journal: Journal, flow: str) -> Learned:
 
 def _latest_events(journal: Journal, flow: str) -> Iterator[tuple[str, Recorded]]:
     with suppress(JournalError):  # Damage to an earlier run is no reason to stop this one.
-        runs = journal.runs(flow=flow, status=RunStatus.SUCCEEDED, limit=RUNS)
-        for run in runs or journal.runs(flow=flow, status=RunStatus.FAILED, limit=RUNS):
+        runs = journal.runs.find(flow=flow, status=RunStatus.SUCCEEDED, limit=RUNS)
+        for run in runs or journal.runs.find(flow=flow, status=RunStatus.FAILED, limit=RUNS):
             events = ThreadReader(journal, run.thread).forwards(None, run.first_seq, run.last_seq)
             yield from ((run.id, recorded) for recorded in events)
 

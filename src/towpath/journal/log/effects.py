@@ -54,13 +54,13 @@ class EffectLogWriter:
         self.run_id = run_id
         self.writer = writer
 
-    def record(self, event: EffectLogEvent, tells_others: bool = True) -> None:
-        """It goes out with the next commit. `tells_others` is about an effect's business key."""
+    def record(self, event: EffectLogEvent, updates_key: bool = True) -> None:
+        """It goes out with the next commit. `updates_key` is about an effect's business key."""
         self.state.add(event)
         if self.writer is None:
             return
         record = self.state.effects.get(getattr(event, "key", ""))
-        if tells_others and record is not None and record.intent.is_business:
+        if updates_key and record is not None and record.intent.is_business:
             self.writer.stage_with_key(effect_log_scope(self.run_id), [event], self.row_of(record))
         else:
             self.writer.stage(effect_log_scope(self.run_id), [event])
@@ -84,7 +84,7 @@ class EffectLogWriter:
             return None
         self.writer.commit()
         with self.reading_the_journal():
-            return self.writer.journal.key(key)
+            return self.writer.journal.keys.get(key)
 
     @contextmanager
     def reading_the_journal(self) -> Iterator[None]:
@@ -96,7 +96,7 @@ class EffectLogWriter:
                 self.writer.refuse(error)
             raise
 
-    def learn_from_others(self, record: EffectRecord) -> bool:
+    def adopt_shared_outcome(self, record: EffectRecord) -> bool:
         """Settle a doubt of this run's, if another run that shares the key has found out."""
         row = self.shared_row(record.key) if record.intent.is_business else None
         if row is None or (row.status in IN_DOUBT and row.generation == record.intent.generation):
@@ -104,7 +104,7 @@ class EffectLogWriter:
         event: EffectLogEvent = EffectFailed(record.key, None, RECONCILED, row.run)
         if row.status in IN_FORCE and row.generation == record.intent.generation and row.result:
             event = EffectCompleted(record.key, Stored(row.result, decode_exactly), REUSED, row.run)
-        self.record(event, tells_others=False)
+        self.record(event, updates_key=False)
         return True
 
     def others_relying_on(self, row: KeyRow) -> list[str]:
@@ -113,7 +113,7 @@ class EffectLogWriter:
         journal = self.writer.journal
 
         def relies(user: str) -> bool:
-            for run in journal.runs(id=user):
+            for run in journal.runs.find(id=user):
                 record = read_effect_state(ThreadReader(journal, run.thread), user).effects.get(
                     row.key
                 )

@@ -114,7 +114,7 @@ def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[
 
 def check_values(entry: Entry, journal: Journal, thread: str) -> bytes:
     """Gives the entry's payload, which it fetches if need be."""
-    data = entry.payload or journal.payload(thread, entry.seq)
+    data = entry.payload or journal.log.payload(thread, entry.seq)
     if not is_gap(entry) and not (isinstance(data, bytes) and entry.events.endswith(_digest(data))):
         raise damaged(journal, thread, entry.seq, "a value has been altered")
     return data

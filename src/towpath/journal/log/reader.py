@@ -36,11 +36,11 @@ class ThreadReader:
                     yield recorded
 
     def after(self, scope: str | None, seq: int) -> Iterator[Recorded]:
-        holding = self.journal.entries(self.thread, None, 1, seq, True, 1)
+        holding = self.journal.log.read(self.thread, None, 1, seq, True, 1)
         return (it for it in self.forwards(scope, holding[0].seq if holding else 1) if it.seq > seq)
 
     def start_of(self, run: RunRow) -> RunStarted:
-        return self.as_it_stands(self.first_start_of(run), run.id, ROOT)
+        return self.after_migrations(self.first_start_of(run), run.id, ROOT)
 
     def first_start_of(self, run: RunRow) -> RunStarted:
         first = next(self.forwards(ROOT, run.first_seq, run.first_seq), None)
@@ -48,7 +48,7 @@ class ThreadReader:
             raise damaged(self.journal, self.thread, run.first_seq, "it is missing")
         return first.event
 
-    def as_it_stands(self, started: RunStarted, run_id: str, scope: str) -> RunStarted:
+    def after_migrations(self, started: RunStarted, run_id: str, scope: str) -> RunStarted:
         """How a flow began, with the version, shape and input of its last migration."""
         last = next(self.backwards(migrations_scope(run_id, scope)), None)
         if last is None or not isinstance(last.event, RunMigrated):
@@ -58,7 +58,7 @@ class ThreadReader:
     def span_of(self, run: RunRow) -> tuple[int, int]:
         """The first and last event that can be this run's."""
         # A chain cannot show that its own end is gone, but the index of runs can.
-        end = self.journal.entries(self.thread, None, 1, run.last_seq, True, 1)
+        end = self.journal.log.read(self.thread, None, 1, run.last_seq, True, 1)
         if end:
             check(end[0], self.journal, self.thread)
         if not end or end[0].seq + end[0].size <= run.last_seq:
@@ -66,14 +66,14 @@ class ThreadReader:
         return run.first_seq, run.last_seq if run.status in ENDED else END_OF_THREAD
 
     def head(self) -> Entry | None:
-        newest = self.journal.entries(self.thread, None, 1, END_OF_THREAD, True, 1)
+        newest = self.journal.log.read(self.thread, None, 1, END_OF_THREAD, True, 1)
         if newest:
             check(newest[0], self.journal, self.thread)
         return newest[0] if newest else None
 
     def still_has(self, entry: Entry) -> bool:
         """Return False if the thread has been pruned since it held this, and perhaps used again."""
-        found = self.journal.entries(self.thread, None, 1, entry.seq, True, 1)
+        found = self.journal.log.read(self.thread, None, 1, entry.seq, True, 1)
         return [(it.seq, it.checksum) for it in found] == [(entry.seq, entry.checksum)]
 
     def entries(self, scope: str | None, first: int, last: int, backwards: bool) -> Iterator[Entry]:
@@ -81,7 +81,7 @@ class ThreadReader:
         narrowed = None if scope == ROOT else scope
         size, previous = _FIRST_PAGE, None
         while True:
-            page = self.journal.entries(self.thread, narrowed, first, last, backwards, size)
+            page = self.journal.log.read(self.thread, narrowed, first, last, backwards, size)
             for entry in page:
                 check(entry, self.journal, self.thread)
                 if narrowed is None:

@@ -1,8 +1,13 @@
-"""The owner's side of a thread: numbering events, chaining them, and committing them."""
+"""The owner's side of a thread: numbering events, chaining them, and committing them.
+
+Writing has two steps. *Staging* packs events into an entry, gives it the next numbers and links it
+to the entry before it. *Committing* hands all that is staged to the journal as one `Append`,
+together with the rows that follow from it: the run's row in the index, business keys and output.
+"""
 
 import os
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from towpath.core.errors import JournalError, TowpathError
@@ -21,37 +26,39 @@ from towpath.core.events import (
 )
 from towpath.core.status import RunStatus, move_run
 from towpath.journal.log.entries import FIRST_LINK, pack
-from towpath.journal.log.output import RemarkQueue
+from towpath.journal.log.output import OutputBuffer
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import (
     ROOT,
     Append,
+    CommitWaiter,
     Entry,
     Journal,
     KeyRow,
     KeyTakenError,
     KeyWrite,
     Lease,
-    Remark,
-    Remarks,
+    OutputBatch,
+    OutputRecord,
     RunRow,
     lease_lost,
 )
 from towpath.system.scheduler import scheduler
 
-_INDEXED = STATUS_EVENTS | {RunMigrated, TaskAsked}
+_INDEXED = STATUS_EVENTS | {RunMigrated, TaskAsked}  # These events change the run's row.
 _LARGEST_PAYLOAD = 500_000_000  # Neither SQLite nor PostgreSQL takes a row of 1 GB.
+_OUTPUT_DELAY_SECONDS = 0.05
 
 
 class ThreadWriter:
-    """Shared by a run's flow and those nested in it, so that they also share commits.
+    """Writes to one thread under its lease. A run's flow and those nested in it share one.
 
-    After one failed write it refuses all others. What the machines believe is then ahead of the
-    journal, and only a new reading of the journal can say where the run stands.
+    After one failed write it refuses all others. The machines are then ahead of the journal, and
+    only a new reading of the journal can say where the run stands.
     """
 
     def __init__(self, journal: Journal, lease: Lease) -> None:
-        self.run: RunRow | None = None
+        self.run: RunRow | None = None  # The row of the present run, as staged.
         self.journal = journal
         self._lease = lease
         self._pid = os.getpid()
@@ -59,14 +66,32 @@ class ThreadWriter:
         self._staged: list[Entry] = []
         self._runs: dict[str, RunRow] = {}
         self._keys: list[KeyWrite] = []
-        self._remarks: RemarkQueue | None = None
+        self._output: OutputBuffer | None = None
         self._error: BaseException | None = None
         self._now = journal.clock._timestamp
-        self.staging = threading.RLock()
-        self._committing = threading.RLock()
+        self.staging = threading.RLock()  # It guards what is staged.
+        self._committing = threading.RLock()  # It keeps commits in order, and is taken first.
+
+    @property
+    def head(self) -> Entry | None:
+        """The thread's last entry, or None unless all that was staged has been handed over."""
+        return self._head if not self._staged and self._error is None else None
+
+    @property
+    def checksum(self) -> bytes | None:
+        """The checksum of `head`, which stands for all that the thread holds."""
+        return None if (head := self.head) is None else head.checksum
+
+    @property
+    def backlog(self) -> int:
+        """The number of entries that wait for a commit."""
+        return len(self._staged)
 
     def stage(self, scope: str, events: Sequence[Event], new_run: str = "") -> int:
-        """Add events to the next commit, and give the number of the first."""
+        """Add events to the next commit, and return the number of the first.
+
+        `new_run` is the run's id, which is needed only if the events start a run.
+        """
         with self.staging:
             head = self._head
             seq, link = (1, FIRST_LINK) if head is None else (head.seq + head.size, head.checksum)
@@ -83,14 +108,65 @@ class ThreadWriter:
             return seq
 
     def stage_with_key(self, scope: str, events: Sequence[Event], row: KeyRow) -> None:
+        """Stage the outcome of an effect, with the same outcome for its business key."""
         with self.staging:
             self.stage(scope, events)
             self._keys.append(KeyWrite(row))
 
+    def add_output(
+        self, run: str, kind: str, keep: int, task: str, attempt: int, body: bytes, *, soon: bool
+    ) -> None:
+        """Add a record to the next commit. With `soon`, it gets its own if none comes at once."""
+        if os.getpid() != self._pid:  # A forked child has this writer, but not its lease or locks.
+            return
+        with self.staging:
+            if self._output is None:
+                self._output = OutputBuffer(self.journal.output)
+            is_first, head = not self._output, self._head
+            seq = 0 if head is None else head.seq + head.size - 1
+            record = OutputRecord(0, seq, self._now(), task, attempt, body)
+            self._output.add(run, kind, keep, record)
+        if soon and is_first:
+            scheduler().submit(self._commit_output_after_delay)
+
+    def commit(self) -> None:
+        """Store all that is staged, and block until it is durable."""
+        with self._committing:
+            if self._error is not None:
+                raise self._error
+            try:
+                if (append := self._take()) is not None:
+                    self.journal.log.append(append)
+            except BaseException as error:
+                self._error = error
+                raise
+
+    def submit(self, waiter: "CommitWaiter | None" = None) -> None:
+        """Commit in the background. An error goes to the waiter, and to every later commit."""
+        self.journal.log.submit(self, waiter)
+
+    def begin_commit(self) -> Append | None:
+        """Hand what is staged to the thread that commits it after a `submit`."""
+        self._committing.acquire()
+        try:
+            return self._take() if self._error is None else None
+        except BaseException as error:
+            self.refuse(error)
+            return None
+
+    def end_commit(self, error: BaseException | None) -> BaseException | None:
+        """End what `begin_commit` began, and return the error that stops this writer, if any."""
+        error = self._error = self._error or error
+        self._committing.release()
+        return error
+
     def commit_claim(self, scope: str, events: Sequence[Event], row: KeyRow) -> bool:
-        """Commit these events if the key's row is still of that version, and else none of them."""
+        """Commit these events with a claim on a key, and return whether the claim was granted.
+
+        If it was not, the events are dropped, and the writer can go on as before.
+        """
         with self._committing, self.staging:
-            if self._keys or self._remarks:  # Else they land after the claim, or are lost with it.
+            if self._keys or self._output:  # Else they land after the claim, or are lost with it.
                 self.commit()
             before = self._head, self._staged.copy(), self._runs.copy()
             self.stage(scope, events)
@@ -111,95 +187,25 @@ class ThreadWriter:
             append = self._take()
             assert append is not None and not append.keys
             claims = [KeyWrite(row, is_claim=True) for row in rows]
-            self.journal.append(append._replace(keys=claims, unchanged=source if rows else None))
-
-    def commit(self) -> None:
-        with self._committing:
-            if self._error is not None:
-                raise self._error
-            try:
-                if (append := self._take()) is not None:
-                    self.journal.append(append)
-            except BaseException as error:
-                self._error = error
-                raise
-
-    @staticmethod
-    def commit_all(writers: Collection["ThreadWriter"]) -> dict["ThreadWriter", BaseException]:
-        """In one commit of the journal that they share. Gives the errors of those that failed."""
-        taken: dict[ThreadWriter, Append] = {}
-        in_order = sorted(set(writers), key=id)  # Or two such calls could wait for each other.
-        for writer in in_order:
-            writer._committing.acquire()
-        try:
-            for writer in in_order:
-                try:
-                    if writer._error is None and (append := writer._take()) is not None:
-                        taken[writer] = append
-                except JournalError as error:
-                    writer.refuse(error)
-            errors = in_order[0].journal.append_all([*taken.values()]) if taken else []
-            for writer, refusal in zip(taken, errors, strict=True):
-                if refusal is not None:
-                    writer.refuse(refusal)
-        except BaseException as error:
-            for writer in in_order:
-                writer.refuse(error)
-        finally:
-            failed = {writer: writer._error for writer in in_order if writer._error is not None}
-            for writer in in_order:
-                writer._committing.release()
-        return failed
-
-    def remark(self, run: str, kind: str, keep: int, task: str, attempt: int, body: bytes) -> bool:
-        """Add it to the next commit. Gives whether it is the first that waits for one."""
-        if os.getpid() != self._pid:  # A forked child has this writer, but not its lease or locks.
-            return False
-        with self.staging:
-            if self._remarks is None:
-                self._remarks = RemarkQueue(self.journal)
-            is_first, head = not self._remarks, self._head
-            seq = 0 if head is None else head.seq + head.size - 1
-            self._remarks.add(run, kind, keep, Remark(0, seq, self._now(), task, attempt, body))
-            return is_first
-
-    def commit_remarks(self) -> None:
-        """Without the events that wait. If that fails, the run's own next commit will say why."""
-        with self._committing, suppress(JournalError):
-            with self.staging:
-                remarks = self._remarks.take() if self._remarks else None
-            if remarks is not None:
-                self.journal.append(Append(self._lease, remarks=self._numbered(remarks)))
+            unchanged = source if rows else None
+            self.journal.log.append(append._replace(keys=claims, unchanged=unchanged))
 
     def held_until(self) -> float:
         """Return the scheduler's time before which nobody else can have taken the thread over."""
-        asked_at, holder = scheduler().monotonic(), self.journal.holder(self._lease.thread)
-        if holder is None or holder.token != self._lease.token:
+        leases, asked_at = self.journal.leases, scheduler().monotonic()
+        ownership = leases.ownership(self._lease.thread)
+        if ownership is None or ownership.token != self._lease.token:
             self.refuse(error := lease_lost(self._lease))
             raise error
-        if holder.seconds_left <= 0:
-            self.journal.renew([self._lease], self._lease.seconds)
-        return asked_at + holder.seconds_left
-
-    @property
-    def head(self) -> Entry | None:
-        """The thread's last entry, if the journal holds just what has been staged."""
-        return self._head if not self._staged and self._error is None else None
-
-    @property
-    def checksum(self) -> bytes | None:
-        return None if (head := self.head) is None else head.checksum
-
-    @property
-    def backlog(self) -> int:
-        """How many entries wait for a commit."""
-        return len(self._staged)
+        if ownership.seconds_left <= 0:
+            leases.renew([self._lease], self._lease.seconds)
+        return asked_at + ownership.seconds_left
 
     def refuse(self, error: BaseException) -> None:
-        """Make every later commit raise this."""
+        """Make every later commit raise this error, unless an earlier one stands."""
         self._error = self._error or error
 
-    def let_go(self, reason: str) -> None:
+    def record_stop(self, reason: str) -> None:
         """Record, if the journal allows, that the run was stopped and did not crash."""
         with suppress(TowpathError):
             if self._error is None:
@@ -208,42 +214,63 @@ class ThreadWriter:
             self.refuse(JournalError(f"The run was stopped: {reason}"))
             # An interrupted commit may have gone through, so only the journal knows its head.
             head = ThreadReader(self.journal, self._lease.thread).head()
-            latest = self.journal.runs(thread=self._lease.thread, limit=1)
+            latest = self.journal.runs.find(thread=self._lease.thread, limit=1)
             if head and latest and latest[0].status is RunStatus.RUNNING and self.run is not None:
                 seq = head.seq + head.size
                 entry = pack([RunStopped(reason)], seq, ROOT, self._now(), head.checksum)
-                self.journal.append(Append(self._lease, [entry]))
+                self.journal.log.append(Append(self._lease, [entry]))
+
+    def _commit_output_after_delay(self) -> None:
+        """Commit the output but not the staged events. If it fails, their commit will say why."""
+        scheduler().sleep(_OUTPUT_DELAY_SECONDS)
+        with self._committing, suppress(JournalError):
+            with self.staging:
+                output = self._output.take() if self._output else None
+            if output is not None:
+                self.journal.log.append(Append(self._lease, output=self._renumbered(output)))
 
     def _take(self) -> Append | None:
+        """Remove and return all that is staged, or None if nothing is."""
         with self.staging:
             entries, self._staged = self._staged, []
-            if entries and not (self._runs or self._keys or self._remarks):  # As at most steps.
+            if entries and not (self._runs or self._keys or self._output):  # As at most steps.
                 return Append(self._lease, entries)
             runs, self._runs = self._runs, {}
             keys, self._keys = self._keys, []
-            remarks = self._remarks.take() if self._remarks else None
-        if not entries and remarks is None:
+            output = self._output.take() if self._output else None
+        if not entries and output is None:
             return None
-        numbered = () if remarks is None else self._numbered(remarks)
-        return Append(self._lease, entries, [*runs.values()], keys, numbered)
+        renumbered = () if output is None else self._renumbered(output)
+        return Append(self._lease, entries, [*runs.values()], keys, renumbered)
 
-    def _numbered(self, remarks: list[Remarks]) -> list[Remarks]:
-        assert self._remarks is not None
-        return [*map(self._remarks.numbered, remarks)]
+    def _renumbered(self, output: list[OutputBatch]) -> list[OutputBatch]:
+        assert self._output is not None
+        return [*map(self._output.renumbered, output)]
 
     def _index(self, events: Sequence[Event], entry: Entry, new_run: str) -> None:
+        """Stage the run's row as these events leave it."""
         run, at = self.run, entry.at
         for event in events:
             if isinstance(event, RunStarted):
                 thread = self._lease.thread
-                run = RunRow(new_run, thread, event.flow, RunStatus.QUEUED, at, at, entry.seq, 0)
-                run = run._replace(line=event.line)
+                run = RunRow(
+                    new_run,
+                    thread,
+                    event.flow,
+                    RunStatus.QUEUED,
+                    at,
+                    at,
+                    entry.seq,
+                    0,
+                    line=event.line,
+                )
             assert run is not None
             if isinstance(event, RunStarted | RunMigrated):
                 run = run._replace(version=event.version or "")
             if type(event) in STATUS_EVENTS:
                 run = run._replace(wake_at=getattr(event, "wake_at", None))
-            run = run._replace(may_ask=_may_ask(run, event))
+            if (may_ask := _may_ask(run, event)) != run.may_ask:
+                run = run._replace(may_ask=may_ask)
             if (status := run_status_after(event)) is not None and status is not run.status:
                 run = run._replace(status=move_run(run.status, status))
         assert run is not None
@@ -252,6 +279,7 @@ class ThreadWriter:
 
 
 def _may_ask(run: RunRow, event: Event) -> bool:
+    """Return whether the run may be waiting for a person after this event."""
     if isinstance(event, RunPaused):
         return event.reason != Pause.TIMER
     if isinstance(event, TaskAsked):

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from towpath.journal.state.deltas import StateLedger
+from towpath.journal.state.deltas import DeltaEncoder
 
 FEWEST_MESSAGES = 50
 _MOST_THREADS, _MOST_BYTES = 256, 16 * 2**20
@@ -12,17 +12,17 @@ _MOST_THREADS, _MOST_BYTES = 256, 16 * 2**20
 
 class _Kept(NamedTuple):
     head: bytes  # The checksum that stands for all that the thread held.
-    ledger: StateLedger
+    ledger: DeltaEncoder
     size: int
 
 
-class WarmThreads:
+class StateCache:
     def __init__(self) -> None:
         self._kept: dict[str, _Kept] = {}  # The longest unused comes first.
         self._size = 0
         self._lock = threading.Lock()
 
-    def keep(self, thread: str, head: bytes, ledger: StateLedger, keys: Iterable[str]) -> None:
+    def keep(self, thread: str, head: bytes, ledger: DeltaEncoder, keys: Iterable[str]) -> None:
         if all(ledger.length_of(key) < FEWEST_MESSAGES for key in keys):
             return
         with self._lock:
@@ -32,7 +32,7 @@ class WarmThreads:
             while len(self._kept) > _MOST_THREADS or self._size > _MOST_BYTES:
                 self._pop(next(iter(self._kept)))
 
-    def take(self, thread: str, head: bytes) -> StateLedger | None:
+    def take(self, thread: str, head: bytes) -> DeltaEncoder | None:
         """None if anybody has written to the thread since."""
         if thread not in self._kept:
             return None

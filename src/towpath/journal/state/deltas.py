@@ -13,7 +13,7 @@ from typing import Any
 from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec, Footprint
-from towpath.journal.state.mutation import Mark, Witness
+from towpath.journal.state.mutation import Mark, MutationDetector
 
 SET, APPEND, PATCH, DROP = "set", "append", "patch", "drop"
 Change = tuple[str, Stored]
@@ -23,7 +23,7 @@ _ABSENT = object()
 _NONE_LENT: tuple[int, int, Mark] = 0, 0, (0, 0, 0)  # Items, their bytes, and their witness.
 
 
-class Baseline:
+class KeyTracker:
     def __init__(self, codec: Codec, key: str) -> None:
         self._codec = codec
         self._what = f"the state key {key!r}"
@@ -34,7 +34,7 @@ class Baseline:
         self._entry_data: dict[Any, bytes] = {}
         self._replaced = 0
         self._is_atom = False
-        self.witness = Witness()
+        self.witness = MutationDetector()
         self.size = 0
         self._lent = _NONE_LENT
 
@@ -70,7 +70,7 @@ class Baseline:
         stored = self._codec.store(value, self._what, footprint)
         self._data = self._items = self._entries = None
         self.size, self._lent = len(stored.data), _NONE_LENT
-        self.witness, self._is_atom = Witness(), type(value) in ATOMS
+        self.witness, self._is_atom = MutationDetector(), type(value) in ATOMS
         if type(value) is list:
             self._items, self._item_data = value.copy(), bytearray(_items_of(stored.data))
             self.witness.add(footprint, value)
@@ -128,7 +128,7 @@ class Baseline:
         removed = [key for key in old if key not in value] if len(kept) < len(old) else []
         # A witness also watches values that have been replaced, until they outnumber the rest.
         if self._replaced > len(value) or not self.witness.vouches():
-            self.witness, self._replaced, suspects = Witness(), 0, value
+            self.witness, self._replaced, suspects = MutationDetector(), 0, value
         else:
             suspects = {key: it for key, it in value.items() if old.get(key, _ABSENT) is not it}
             self._replaced += len(removed) + len(old.keys() & suspects.keys())
@@ -170,11 +170,11 @@ _SNAPSHOT_RATIO, _SNAPSHOT_SLACK = 3, 32_768
 _CHECKPOINT_COST, _TASK_COST = 100, 50
 
 
-class StateLedger:
+class DeltaEncoder:
     def __init__(self, codec: Codec, untracked: Container[str] = ()) -> None:
         self._codec = codec
         self._untracked = untracked
-        self._baselines: dict[str, Baseline] = {}
+        self._baselines: dict[str, KeyTracker] = {}
         self._cost: int | None = None  # Of reading back to the last snapshot, if there is one.
         self._quiet_steps = 0
         self._is_untouched = False
@@ -186,7 +186,7 @@ class StateLedger:
         self._snapshot(state)
         self._cost = cost
 
-    def take_over(self, earlier: "StateLedger", shared: Container[str]) -> dict[str, Any] | None:
+    def take_over(self, earlier: "DeltaEncoder", shared: Container[str]) -> dict[str, Any] | None:
         """Start from where an earlier run left off, and give its state without reading the journal.
 
         The lists in `shared` keep their older items. If one has been changed, it gives None.
@@ -200,7 +200,7 @@ class StateLedger:
                 if state[key] is None:
                     return None
             else:
-                state[key], baselines[key] = baseline.load(), Baseline(self._codec, key)
+                state[key], baselines[key] = baseline.load(), KeyTracker(self._codec, key)
                 baselines[key].set(state[key])
         self._baselines, self._cost = baselines, earlier._cost
         self._lent = {key for key, it in baselines.items() if it is earlier._baselines[key]}
@@ -249,7 +249,7 @@ class StateLedger:
             if key not in baselines:
                 if key in self._untracked:
                     continue
-                baselines[key] = Baseline(self._codec, key)
+                baselines[key] = KeyTracker(self._codec, key)
             change = baselines[key].change_to(state[key], is_quiet and key in self._lent)
             if change is not None:
                 changes[key] = change
@@ -261,7 +261,7 @@ class StateLedger:
 
     def _snapshot(self, state: Mapping[str, Any]) -> dict[str, Change]:
         keys = [key for key in state if key not in self._untracked]
-        self._baselines = {key: Baseline(self._codec, key) for key in keys}
+        self._baselines = {key: KeyTracker(self._codec, key) for key in keys}
         changes = {key: self._baselines[key].set(state[key]) for key in keys}
         self._cost = cost_of(changes, 0)
         return changes

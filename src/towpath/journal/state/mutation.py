@@ -16,7 +16,7 @@ from towpath.journal.codec.encoding import Footprint
 Mark = tuple[int, int, int]
 
 
-class Witness:
+class MutationDetector:
     def __init__(self) -> None:
         self._is_opaque = False
         self._empty: list[Any] = []  # Most parts of a message are, and these are quickest to check.

@@ -8,7 +8,9 @@ from towpath.journal.protocols import ROOT
 from towpath.journal.state.history import History
 
 
-def memory_at(reader: ThreadReader, scope: str, point: int | None) -> tuple[History, bool]:
+def persistent_history_at(
+    reader: ThreadReader, scope: str, point: int | None
+) -> tuple[History, bool]:
     """Its history as the step after that root checkpoint begins, and whether that is all of it."""
     if point is None:
         return History(reader, scope), True
@@ -25,14 +27,14 @@ def memory_at(reader: ThreadReader, scope: str, point: int | None) -> tuple[Hist
     return History(reader, scope, 0), False
 
 
-def outlasts_a_cut(reader: ThreadReader, scope: str, point: int) -> bool:
+def survives_pruning(reader: ThreadReader, scope: str, point: int) -> bool:
     """After a pruning, the newest memory from before it counts. Whether that is the right one."""
     earlier = (
         it
         for it in History(reader, scope)
         if not it.checkpoint.within or it.checkpoint.within[0][1] < point
     )
-    newest, right = next(earlier, None), memory_at(reader, scope, point)[0].newest()
+    newest, right = next(earlier, None), persistent_history_at(reader, scope, point)[0].newest()
     return (newest and newest.seq) == (right and right.seq)
 
 

@@ -51,7 +51,7 @@ class CheckpointEffects:
 
 def _first_resume(reader: ThreadReader, run_id: str) -> int:
     """Return where a run that was made as queued, as a fork is, was first taken up. Else 0."""
-    [run] = reader.journal.runs(id=run_id)
+    [run] = reader.journal.runs.find(id=run_id)
     if not reader.first_start_of(run).is_queued:
         return 0
     events = reader.forwards(ROOT, *reader.span_of(run))

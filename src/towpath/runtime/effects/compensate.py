@@ -71,7 +71,7 @@ class CompensationFlow(FlowContext):
             if record.status is EffectStatus.COMPENSATING:
                 effect_log.record(CompensationFailed(record.key, task.failure, task.gave_up))
             elif record.status in IN_DOUBT and task.failure.type == Fatal.__name__:
-                effect_log.record(EffectLost(record.key, task.failure), tells_others=False)
+                effect_log.record(EffectLost(record.key, task.failure), updates_key=False)
 
     def conclude(self) -> None:
         """Hand back to the run's own flow, which now ends or needs a person."""
@@ -119,7 +119,7 @@ class CompensationFlow(FlowContext):
                 if record.status is EffectStatus.STARTED:
                     message = f"the call had not returned {longest_wait:g} s after the run was over"
                     failure = Failure(FailureKind.TIMEOUT, record.intent.task, "Timeout", message)
-                    effect_log.record(EffectLost(key, failure), tells_others=False)
+                    effect_log.record(EffectLost(key, failure), updates_key=False)
 
     def _tie(self, key: str, attempt: Attempt) -> None:
         effects = self.effect_log.state.effects
@@ -131,7 +131,7 @@ class CompensationFlow(FlowContext):
     def _settle_doubt(self, record: EffectRecord, attempt: Attempt) -> None:
         effect_log = self.effect_log
         with effect_log.lock:
-            if effect_log.learn_from_others(record) or not record.can_be_settled:
+            if effect_log.adopt_shared_outcome(record) or not record.can_be_settled:
                 return
         _check_not_given_up(record, "the run was finding out whether the effect had happened")
         effect = effect_log.effects.behind(record.intent)

@@ -68,7 +68,7 @@ def claim(
     row = effect_log.shared_row(intent.key)
     if row is not None and own is None:
         row = before_joining(row, effect_log.run_id)
-        for run in () if intent.is_sole else effect_log.writer.journal.runs(id=row.run):
+        for run in () if intent.is_sole else effect_log.writer.journal.runs.find(id=row.run):
             effect_state = read_effect_state(
                 ThreadReader(effect_log.writer.journal, run.thread), run.id
             )
@@ -139,9 +139,12 @@ def _check_same(intent: EffectStarted, prior: _Prior) -> None:
 
 
 def _is_busy(effect_log: EffectLog, journal: Journal, row: KeyRow) -> bool:
-    others = [] if row.run == effect_log.run_id else journal.runs(id=row.run)
+    others = [] if row.run == effect_log.run_id else journal.runs.find(id=row.run)
     for run in others:
-        holder, is_at_it = journal.holder(run.thread), row.status in (_E.STARTED, _E.COMPENSATING)
+        holder, is_at_it = (
+            journal.leases.ownership(run.thread),
+            row.status in (_E.STARTED, _E.COMPENSATING),
+        )
         if is_at_it and run.status in AT_WORK and holder and is_live(holder):
             return True
     if row.status in (_E.COMPENSATING, _E.COMPENSATION_FAILED):
@@ -155,7 +158,7 @@ def _is_busy(effect_log: EffectLog, journal: Journal, row: KeyRow) -> bool:
 def _reuse(effect_log: EffectLog, journal: Journal, intent: EffectStarted, row: KeyRow) -> Claim:
     """This run now relies on the effect too, so that the first one may not undo it alone."""
     assert row.result is not None
-    users = (journal.runs(id=user) for user in row.users if user != effect_log.run_id)
+    users = (journal.runs.find(id=user) for user in row.users if user != effect_log.run_id)
     stands_for_good = any(not runs or runs[0].status is RunStatus.SUCCEEDED for runs in users)
     intent = intent._replace(is_reused=True, can_undo=intent.can_undo and not stands_for_good)
     result = Stored(row.result, decode_exactly)
@@ -166,7 +169,7 @@ def _reuse(effect_log: EffectLog, journal: Journal, intent: EffectStarted, row: 
         )
         return Claim.RECORDED if effect_log.claim(events, joined) else Claim.BUSY
     for event in events:
-        effect_log.record(event, tells_others=False)
+        effect_log.record(event, updates_key=False)
     return Claim.RECORDED
 
 

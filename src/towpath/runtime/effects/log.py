@@ -55,7 +55,7 @@ class EffectLog(EffectLogWriter):
                 message = "the process stopped during the call"
                 failure = Failure(FailureKind.CRASHED, record.intent.task, "Crash", message)
                 self.record(EffectLost(key, failure))
-            if not self.learn_from_others(record):
+            if not self.adopt_shared_outcome(record):
                 with suppress(Fatal):  # Whatever needs the effect will say that it is not found.
                     self.redeclare(record, self.effects.to_be_called_for(record.intent))
 
@@ -65,7 +65,7 @@ class EffectLog(EffectLogWriter):
         # A call that was not declared idempotent may not have given its key to the receiver.
         terms = intent.is_idempotent and effect._is_idempotent, effect._reconcile is not None
         if terms != (intent.is_idempotent, intent.can_reconcile):
-            self.record(EffectRedeclared(record.key, *terms), tells_others=False)
+            self.record(EffectRedeclared(record.key, *terms), updates_key=False)
 
     @property
     def effects(self) -> RunEffects:
@@ -86,7 +86,7 @@ class EffectLog(EffectLogWriter):
                 if self.state.effects[key].status is EffectStatus.STARTED and (
                     attempt in caller.holders()
                 ):
-                    self.record(EffectLost(key, failure), tells_others=False)
+                    self.record(EffectLost(key, failure), updates_key=False)
 
     def seal(self) -> bool:
         with self.lock:
@@ -139,7 +139,7 @@ class EffectLog(EffectLogWriter):
     def _read_mail(self) -> bool:
         assert self.writer is not None and self._root.recorder is not None
         journal, has_news = self.writer.journal, False
-        for receipt, message in journal.mail(self._root.recorder.reader.thread).items():
+        for receipt, message in journal.inbox.pending(self._root.recorder.reader.thread).items():
             letter = read_letter(message)
             with self.lock:
                 if self.is_sealed:  # Its sender will find the thread free.
@@ -149,5 +149,5 @@ class EffectLog(EffectLogWriter):
                 elif letter.run == self.run_id:
                     has_news |= letter.apply(self, is_idle=False)
             self.commit()
-            journal.discard(receipt)
+            journal.inbox.delete(receipt)
         return has_news

@@ -104,11 +104,11 @@ class Answers:
         recorder = self._root.recorder
         assert recorder is not None
         journal = recorder.reader.journal
-        for receipt, message in journal.mail(recorder.reader.thread).items():
+        for receipt, message in journal.inbox.pending(recorder.reader.thread).items():
             if read_letter(message) is None:
                 self.read_answer(receipt, message)
                 recorder.writer.commit()
-                journal.discard(receipt)
+                journal.inbox.delete(receipt)
 
     def read_answer(self, receipt: str, message: bytes) -> None:
         id, value, by = ormsgpack.unpackb(message)

@@ -73,7 +73,7 @@ class ResumePoint:
             )
             for recorded in reader.forwards(scope):
                 if isinstance(recorded.event, RunStarted):
-                    started = reader.as_it_stands(recorded.event, run_id, scope)
+                    started = reader.after_migrations(recorded.event, run_id, scope)
                     yield name, ResumePoint.read(inner(), reader, scope, started)
                 break
 

@@ -11,7 +11,7 @@ from towpath.core.plan import Plan
 from towpath.core.status import RunStatus
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.journal.state.history import History, task_id
-from towpath.journal.state.subgraphs import memory_at
+from towpath.journal.state.subgraphs import persistent_history_at
 from towpath.runtime.context import CALL_MARK, FlowContext
 from towpath.runtime.inputs.conversion import input_digest, made_by_schema
 from towpath.runtime.opening.session import Session, place_call, store_input
@@ -82,7 +82,7 @@ class NestedSession(Session):
         if started is None:
             return False
         made = started.input if isinstance(self._input, ConvertedInput) else {}
-        started = recorder.reader.as_it_stands(started, flow.run_id, recorder.scope)
+        started = recorder.reader.after_migrations(started, flow.run_id, recorder.scope)
         if self._remembers:
             step = History(recorder.reader, recorder.scope).newest()
             if step is None or [*map(tuple, step.checkpoint.within)] != [*machine.config.within]:
@@ -122,7 +122,7 @@ class NestedSession(Session):
                 root.machine.rule, SuperstepRule
             )
             point = machine.config.within[0][1] if has_branches else None
-            recorder.restore(flow, *memory_at(reader, recorder.scope, point))
+            recorder.restore(flow, *persistent_history_at(reader, recorder.scope, point))
         machine.begin(self._input, self._stored)
 
     def _origin(self) -> Sequence[CheckpointRef]:

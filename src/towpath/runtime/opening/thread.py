@@ -86,7 +86,7 @@ class ThreadSession(Session):
 
     def existing_run(self) -> RunRow | None:
         """The run that has this id. It raises if that run is not the one being asked for."""
-        runs = self._journal.runs(id=self._run_id) if self._run_id else []
+        runs = self._journal.runs.find(id=self._run_id) if self._run_id else []
         if runs and self._stored is not None:
             self._check_same(runs[0], self._stored)
         return runs[0] if runs else None
@@ -98,7 +98,7 @@ class ThreadSession(Session):
             return None
         writer = ThreadWriter(self._journal, self._lease)
         recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
-        recorder.warm = self._leases.warm.take(self._reader.thread, writer.checksum or b"")
+        recorder.warm = self._leases.state_cache.take(self._reader.thread, writer.checksum or b"")
         is_new = writer.checksum is None and self._stored is not None
         flow = self._start(recorder, None if is_new else self._latest_run())
         self._recorder = recorder
@@ -112,9 +112,9 @@ class ThreadSession(Session):
         def give_way() -> None:
             flow.abandon()
             if self._recorder is not None:
-                self._recorder.writer.let_go(_STREAM_CLOSED)
+                self._recorder.writer.record_stop(_STREAM_CLOSED)
 
-        return self._leases.parked(self._lease, reader, give_way)
+        return self._leases.preemptible(self._lease, reader, give_way)
 
     @property
     def holds_thread(self) -> bool:
@@ -127,7 +127,9 @@ class ThreadSession(Session):
         try:
             if error is not None and self._recorder is not None:
                 is_closed = isinstance(error, GeneratorExit)
-                self._recorder.writer.let_go(_STREAM_CLOSED if is_closed else type(error).__name__)
+                self._recorder.writer.record_stop(
+                    _STREAM_CLOSED if is_closed else type(error).__name__
+                )
             elif self._recorder is not None:
                 self._keep_warm(self._recorder)
         finally:
@@ -146,7 +148,7 @@ class ThreadSession(Session):
             and isinstance(self.plan, SuperstepPlan)
         ):
             keys = self.plan.conversations
-            self._leases.warm.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
+            self._leases.state_cache.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
 
     def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         run = latest if self._run_id is None and self._stored is None else self.existing_run()
@@ -270,7 +272,7 @@ class ThreadSession(Session):
             )
 
     def _latest_run(self) -> RunRow | None:
-        runs = self._journal.runs(thread=self._reader.thread, limit=1)
+        runs = self._journal.runs.find(thread=self._reader.thread, limit=1)
         return runs[0] if runs else None
 
     def _check_patience(self) -> None:
@@ -283,7 +285,7 @@ class ThreadSession(Session):
             )
         if scheduler().monotonic() < self._deadline:
             return
-        latest, holder = self._latest_run(), self._journal.holder(self._reader.thread)
+        latest, holder = self._latest_run(), self._journal.leases.ownership(self._reader.thread)
         if holder is not None and (latest is None or latest.id != self._run_id):
             raise ThreadBusyError(
                 f"Thread {self._reader.thread!r} has been held by {describe_owner(holder.owner)} "

@@ -6,24 +6,19 @@ import ormsgpack
 
 from towpath.core.errors import TowpathError
 from towpath.journal.log.output import CHUNK
-from towpath.journal.log.writer import ThreadWriter
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.system.scheduler import scheduler
 
 MOST_CHUNKS = 10_000
 LARGEST_CHUNK = 65_536
 
-_GATHER_SECONDS = 0.05
 
-
-def keep_remark(attempt: Attempt, kind: str, most: int, body: bytes) -> None:
+def keep_output(attempt: Attempt, kind: str, most: int, body: bytes) -> None:
     """It goes with the run's next commit or, if that is not soon, with one of its own."""
     flow = attempt.flow
     writer = flow.effect_log.writer if flow.has_effect_log else None
-    if writer is not None and writer.remark(
-        flow.run_id, kind, most, attempt.path, attempt.task.attempt, body
-    ):
-        scheduler().submit(lambda: _commit_soon(writer))
+    if writer is not None:
+        task, number = attempt.path, attempt.task.attempt
+        writer.add_output(flow.run_id, kind, most, task, number, body, soon=True)
 
 
 def persist_chunk(attempt: Attempt, kind: str, chunk: Any) -> None:
@@ -37,9 +32,4 @@ def persist_chunk(attempt: Attempt, kind: str, chunk: Any) -> None:
         data, problem = b"", str(error)
     if not 0 < len(data) <= LARGEST_CHUNK:
         data = codec.store({"left_out": problem}, "the chunk").data
-    keep_remark(attempt, CHUNK, MOST_CHUNKS, ormsgpack.packb((kind, data)))
-
-
-def _commit_soon(writer: ThreadWriter) -> None:
-    scheduler().sleep(_GATHER_SECONDS)
-    writer.commit_remarks()
+    keep_output(attempt, CHUNK, MOST_CHUNKS, ormsgpack.packb((kind, data)))

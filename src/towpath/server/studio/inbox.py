@@ -30,15 +30,17 @@ def inbox_of(engine: Engine, cursor: str | None) -> Inbox:
     journal, inbox = engine._leases.journal, Inbox()
     limit = _RUNS_A_PAGE + 1
     rows = [
-        *journal.runs(may_ask=True, older_than=cursor, limit=limit),
-        *journal.runs(status=RunStatus.NEEDS_ATTENTION, older_than=cursor, limit=limit),
+        *journal.runs.find(may_ask=True, older_than=cursor, limit=limit),
+        *journal.runs.find(status=RunStatus.NEEDS_ATTENTION, older_than=cursor, limit=limit),
     ]
     rows.sort(key=lambda row: -row.created_at)
     if len(rows) > _RUNS_A_PAGE:
         rows, inbox.next_cursor = rows[:_RUNS_A_PAGE], rows[_RUNS_A_PAGE - 1].id
     if cursor is None:
-        rows += journal.runs(may_ask=True, by_wake_time=True, limit=_RUNS_A_PAGE)
-        rows += (row for row, _ in journal.at_work())  # One effect may be stuck while others run.
+        rows += journal.runs.find(may_ask=True, by_wake_time=True, limit=_RUNS_A_PAGE)
+        rows += (
+            row for row, _ in journal.runs.active()
+        )  # One effect may be stuck while others run.
     for row in {it.id: it for it in rows}.values():
         try:
             _add(inbox, Run(engine, row), row)
@@ -60,8 +62,8 @@ def _add(inbox: Inbox, run: Run, row: RunRow) -> None:
 def frame_of(engine: Engine) -> dict[str, Any]:
     """What the frame around every page shows."""
     journal = engine._leases.journal
-    count = len(journal.runs(status=RunStatus.NEEDS_ATTENTION, limit=_MOST_COUNTED))
-    for row in journal.runs(may_ask=True, limit=_MOST_COUNTED):
+    count = len(journal.runs.find(status=RunStatus.NEEDS_ATTENTION, limit=_MOST_COUNTED))
+    for row in journal.runs.find(may_ask=True, limit=_MOST_COUNTED):
         with suppress(DamagedJournalError):
             is_busy = row.status in (RunStatus.RUNNING, RunStatus.QUEUED)
             count += (

@@ -12,7 +12,7 @@ from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.read.results import failure_of
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import Headcount, Journal, RunRow
+from towpath.journal.protocols import Journal, RunCount, RunRow
 from towpath.reports.report import shown_status
 from towpath.reports.schedules import schedule_facts
 from towpath.reports.stats import stats_of
@@ -54,7 +54,7 @@ def runs_page(request: Request, engine: OwnEngine, wanted: Annotated[Filters, Qu
     if wanted.within in _PERIODS:
         wanted.since = moment(now - _PERIODS[wanted.within])
     rows, cursor = page_of_runs(engine, wanted)
-    census = journal.census()
+    census = journal.runs.count()
     return page(
         request,
         "runs.html",
@@ -96,8 +96,8 @@ def schedules_page(request: Request, engine: OwnEngine) -> Response:
 @router.get("/flows")
 def flows_page(request: Request, engine: OwnEngine) -> Response:
     journal, at_hand = engine._leases.journal, flows_at_hand(engine)
-    groups: dict[str, list[Headcount]] = {name: [] for name in at_hand}
-    for headcount in journal.census():
+    groups: dict[str, list[RunCount]] = {name: [] for name in at_hand}
+    for headcount in journal.runs.count():
         groups.setdefault(headcount.flow, []).append(headcount)
     flows = [
         _summary(journal, name, groups[name]) | {"can_start": name in at_hand}
@@ -109,7 +109,7 @@ def flows_page(request: Request, engine: OwnEngine) -> Response:
 @router.get("/flows/{name}")
 def flow_page(request: Request, engine: OwnEngine, name: Segment) -> Response:
     journal, can_start = engine._leases.journal, name in flows_at_hand(engine)
-    if not (can_start or (is_storable(name) and journal.runs(flow=name, limit=1))):
+    if not (can_start or (is_storable(name) and journal.runs.find(flow=name, limit=1))):
         raise HTTPException(404, f"There is no flow {name!r:.80}.")
     stats = stats_of(journal, name, None, _RUNS_FOR_STATS, _TASKS_FOR_STATS)
     stats["tasks"].sort(key=lambda task: -task["p95"])
@@ -126,14 +126,14 @@ def _cause(journal: Journal, row: RunRow) -> str:
     return "" if failure is None else str(failure)[:200]
 
 
-def _by_status(census: list[Headcount]) -> Counter[str]:
+def _by_status(census: list[RunCount]) -> Counter[str]:
     counts = Counter[str]()
     for headcount in census:
         counts[headcount.status] += headcount.runs
     return counts
 
 
-def _summary(journal: Journal, name: str, census: list[Headcount]) -> dict[str, Any]:
+def _summary(journal: Journal, name: str, census: list[RunCount]) -> dict[str, Any]:
     counts = _by_status(census)
     judged = counts[RunStatus.SUCCEEDED] + counts[RunStatus.FAILED]
     return {
@@ -141,5 +141,5 @@ def _summary(journal: Journal, name: str, census: list[Headcount]) -> dict[str, 
         "runs": counts.total(),
         "open": sum(count for status, count in counts.items() if status not in ENDED),
         "success_rate": counts[RunStatus.SUCCEEDED] / judged if judged else None,
-        "recent": journal.runs(flow=name, limit=_RUNS_IN_A_STRIP)[::-1],
+        "recent": journal.runs.find(flow=name, limit=_RUNS_IN_A_STRIP)[::-1],
     }

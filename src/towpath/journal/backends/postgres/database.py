@@ -125,11 +125,11 @@ class PostgresDatabase:
     def notify(self, execute: Execute) -> None:
         execute("NOTIFY towpath", ())
 
-    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
+    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
         while not stop.is_set():
             # A pool's callable conninfo may raise anything. Reads and writes report the trouble.
             with suppress(Exception), closing(self._connector.connect()) as db:
-                (_poll if db.is_pooled else _listen)(db, ring, stop)
+                (_poll if db.is_pooled else _listen)(db, on_change, stop)
             stop.wait(0.5)
 
     def private_copy(self, version: int) -> "PostgresDatabase":
@@ -284,26 +284,26 @@ class _TemporaryTables(PostgresDatabase):
             raise self._error(verb, error, fix) from None
 
 
-def _listen(db: Connection, ring: Callable[[], object], stop: threading.Event) -> None:
+def _listen(db: Connection, on_change: Callable[[], object], stop: threading.Event) -> None:
     """Ring at each notification, until the server stops answering or is no longer the primary."""
     db.execute("LISTEN towpath")
     while not stop.is_set():
-        ring()  # Something may have happened while nobody listened.
+        on_change()  # Something may have happened while nobody listened.
         ask_at = time.monotonic() + SILENCE_SECONDS
         while time.monotonic() < ask_at and not stop.is_set():
             for _ in db.notifies(timeout=1):
-                ring()
+                on_change()
         if db.rows("SHOW transaction_read_only") == [("on",)]:
             return
 
 
-def _poll(db: Connection, ring: Callable[[], object], stop: threading.Event) -> None:
+def _poll(db: Connection, on_change: Callable[[], object], stop: threading.Event) -> None:
     """Ring after any commit on the server, since no notification comes through a pooler."""
     seen = None
     while not stop.wait(_POLL_SECONDS):
         if (snapshot := db.execute("SELECT txid_current_snapshot()::text").fetchall()) != seen:
             seen = snapshot
-            ring()
+            on_change()
 
 
 @lru_cache(256)

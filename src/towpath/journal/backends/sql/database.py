@@ -50,7 +50,7 @@ class Database(Protocol):
     def notify(self, execute: Execute) -> None:
         """Have `watch` ring, in every process, after the commit."""
 
-    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None: ...
+    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None: ...
 
     def private_copy(self, version: int) -> "Database":
         """Copy a journal of this format as it is now. The copy is gone once it is closed."""

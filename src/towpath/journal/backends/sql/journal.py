@@ -1,238 +1,99 @@
-"""The journal in SQL. What differs between databases is behind `Database`."""
+"""The journal in SQL, with the three parts that every run uses: leases, the run index and the log.
 
-import logging
+The other four parts are in `records.py`. The statements are the same for SQLite and PostgreSQL,
+and what differs between the two is behind `Database`. Every transaction keeps two rules:
+
+- It is safe to repeat, because it is run again if its connection breaks during the commit.
+- It locks threads in the order of their keys, then business keys, and then runs. PostgreSQL would
+  otherwise deadlock.
+"""
+
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cache, partial
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack, cast
 
+from towpath.core.errors import DamagedJournalError, TowpathError
 from towpath.core.names import is_storable
 from towpath.core.status import AT_WORK, ENDED, RunStatus
-from towpath.journal.backends.sql.appends import INSERT_ENTRY, IS_HELD, Appender
-from towpath.journal.backends.sql.database import Database, Execute
+from towpath.journal.backends.sql.database import Database, Execute, RowError, insert_values
+from towpath.journal.backends.sql.records import SqlInbox, SqlKeys, SqlMetadata, SqlOutput
 from towpath.journal.backends.sql.tables import (
+    INBOX,
+    IS_HELD,
     ITEMS,
     KEYS,
-    MAIL,
-    NOTES,
-    REMARKS,
+    METADATA,
+    OUTPUT,
     RUNS,
     STATUSES,
-    Table,
+    SqlPart,
     damaged,
     indexed,
-    key_from,
     name_digest,
-    real,
+    run_fields,
     run_from,
-    same,
+    run_search_fields,
+    search_text,
 )
 from towpath.journal.backends.sql.upgrading import upgrade
+from towpath.journal.committer import Committer, Write
+from towpath.journal.leases import first_token
 from towpath.journal.protocols import (
     END_OF_THREAD,
     Append,
+    AppendSource,
+    CommitWaiter,
     Entry,
     FlowId,
-    Headcount,
-    Holder,
     Journal,
-    KeyRow,
+    KeyTakenError,
+    KeyWrite,
     Lease,
-    Remark,
+    Leases,
+    Log,
+    Ownership,
+    RunCount,
+    RunIndex,
     RunQuery,
     RunRow,
-    first_token,
-    folded,
+    id_taken,
     lease_lost,
 )
 
-log = logging.getLogger("towpath.worker")
+T = TypeVar("T")
 
-_INLINE_PAYLOAD_BYTES = 16_384
+INSERT_ENTRY = "INSERT INTO towpath_entries VALUES (?,?,?,?,?,?,?,?,?)"
+
+_INLINE_PAYLOAD_BYTES = 16_384  # A larger payload is read only when one of its values is needed.
+_NO_LIMIT = 2**62
 
 
 class SqlJournal(Journal):
+    """A journal in SQLite or PostgreSQL. Opening it creates its tables, or upgrades them."""
+
     is_durable = True
+    runs: "SqlRunIndex"
 
     def __init__(self, database: Database) -> None:
         self.name = database.name
         self._database = database
-        self._now = database.words["now"]
-        self._appender = Appender(database)
-        self._same = cache(partial(same, database))
-        self._thread_key = f"(SELECT key FROM towpath_threads WHERE {self._same('id')})"
-        self._is_note = f"(kind = ? AND {self._same('name')} OR name_digest = ?)"
-        self._run_tests = {
-            "id": f"({self._same('id')} OR name_digest = ?)",
-            "thread": self._same("thread"),
-            "thread_digest": "thread_digest = ?",
-            "flow": self._same("flow"),
-            "status": "status = ?",
-            "search": f"{database.words['position']}(folded, ?) > 0",
-            "since": "created_at >= ?",
-            "until": "created_at < ?",
-            "older_than": f"key < (SELECT key FROM towpath_runs WHERE {self._same('id')})",
-        }
-        self._damage_logged: set[str] = set()
+        self.runs = SqlRunIndex(database)
+        self.keys = keys = SqlKeys(database)
+        self.inbox = SqlInbox(database)
+        self.metadata = SqlMetadata(database)
+        self.output = output = SqlOutput(database)
+        committer = Committer(
+            _BatchWriter(database, self.runs, keys, output).store, database.writers
+        )
+        self.leases = SqlLeases(database, committer)
+        self.log = SqlLog(database, committer)
         upgrade(database)
 
     @property
     def identity(self) -> object:
         return self._database.address
-
-    def holder(self, thread: str) -> Holder | None:
-        rows = self._database.read(
-            f"SELECT owner, expires_at - {self._now}, fencing_token FROM towpath_threads "
-            f"WHERE {self._same('id')} AND owner IS NOT NULL",
-            (thread,),
-        )
-        return Holder(*rows[0]) if rows else None
-
-    def claim(self, thread: str, owner: str, seconds: float, oust: str | None) -> Lease | None:
-        statement = (
-            "INSERT INTO towpath_threads AS held (id, fencing_token, owner, expires_at) "
-            f"VALUES (?, ?, ?, {self._now} + ?) "
-            f"ON CONFLICT ({indexed(self._database, 'id')}) DO UPDATE "
-            "SET fencing_token = held.fencing_token + 1, "
-            "owner = excluded.owner, expires_at = excluded.expires_at "
-            f"WHERE held.owner IS NULL OR held.owner IN (?, excluded.owner) "
-            f"OR held.expires_at <= {self._now}"
-        )
-
-        def take(execute: Execute) -> Lease | None:
-            if not execute(statement, (thread, first_token(), owner, seconds, oust)).rowcount:
-                return None
-            query = f"SELECT key, fencing_token FROM towpath_threads WHERE {self._same('id')}"
-            return Lease._make((thread, *execute(query, (thread,)).fetchone(), seconds))
-
-        return self._appender.write_along(take)
-
-    def renew(self, leases: Sequence[Lease], seconds: float) -> None:
-        statement = f"UPDATE towpath_threads SET expires_at = {self._now} + ? WHERE {IS_HELD}"
-        in_order = sorted(leases, key=lambda it: it.key)  # As appends lock them, or both deadlock.
-        self._database.write(
-            lambda execute: [execute(statement, (seconds, it.key, it.token)) for it in in_order]
-        )
-
-    def release(self, lease: Lease) -> None:
-        statement = f"UPDATE towpath_threads SET owner = NULL WHERE {IS_HELD}"
-        self._appender.write_along(lambda execute: execute(statement, (lease.key, lease.token)))
-
-    def append(self, append: Append) -> None:
-        [error] = self._appender.append_all([append])
-        if error is not None:
-            raise error
-
-    def append_all(self, appends: Sequence[Append]) -> list[BaseException | None]:
-        return self._appender.append_all(appends)
-
-    def entries(
-        self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
-    ) -> list[Entry]:
-        in_scope = "" if scope is None else f"AND {self._same('scope')} AND scope <> ''"
-        rows = self._database.read(
-            "SELECT seq, size, scope, at, link, checksum, events, "
-            f"CASE WHEN length(payload) <= {_INLINE_PAYLOAD_BYTES} THEN payload END "
-            f"FROM towpath_entries WHERE thread = {self._thread_key} AND seq BETWEEN ? AND ? "
-            f"{in_scope} ORDER BY seq {'DESC' if backwards else 'ASC'} LIMIT ?",
-            (thread, first, last, *([] if scope is None else [scope]), limit),
-        )
-        if not rows and (scope, first, last) == (None, 1, END_OF_THREAD):
-            self._check_unused(thread)
-        return list(map(Entry._make, rows))
-
-    def scopes(self, thread: str) -> list[str]:
-        where = f"thread = {self._thread_key} AND scope <> ''"
-        rows = self._database.read(
-            f"SELECT DISTINCT scope FROM towpath_entries WHERE {where}", (thread,)
-        )
-        return [scope for (scope,) in rows]
-
-    def payload(self, thread: str, seq: int) -> bytes:
-        query = f"SELECT payload FROM towpath_entries WHERE thread = {self._thread_key} AND seq = ?"
-        rows = self._database.read(query, (thread, seq))
-        return rows[0][0] if rows and isinstance(rows[0][0], bytes) else b""
-
-    def runs(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
-        wanted = {name: value for name, value in query.items() if value is not None}
-        name = [str(wanted["id"])] if "id" in wanted else []
-        select, values = self._select_runs(wanted, limit)
-        if (thread := wanted.pop("thread", None)) is None:
-            return [self._run(row, name) for row in self._database.read(select, values)]
-        # A run that was missed would cut a conversation short, so two indexes must agree.
-        again, more = self._select_runs(wanted | {"thread_digest": name_digest(thread)}, limit)
-        rows = self._database.read(
-            f"SELECT * FROM ({select}) AS own UNION ALL SELECT * FROM ({again}) AS same",
-            [*values, *more],
-        )
-        runs = [self._run(row, name) for row in dict.fromkeys(rows)]
-        if len(rows) != 2 * len(runs):
-            raise damaged(self.name, f"its indexes disagree on the runs of thread {thread!r}")
-        return runs
-
-    def census(self, status: RunStatus | None = None) -> list[Headcount]:
-        rows = self._database.read(
-            "SELECT flow, status, count(*), min(updated_at), max(updated_at) FROM towpath_runs "
-            f"{'' if status is None else 'WHERE status = ?'} GROUP BY flow, status",
-            () if status is None else (status.value,),
-        )
-        if unknown := [status for _, status, *_ in rows if status not in STATUSES]:
-            raise damaged(self.name, f"a run is listed as {unknown[0]!r:.40}")
-        return [Headcount(flow, RunStatus(status), *rest) for flow, status, *rest in rows]
-
-    def remarks(self, run: str, kind: str, after: int = 0) -> list[Remark]:
-        where = f"{self._same('run')} AND kind = ? AND number > ?"
-        rows = self._database.read(
-            f"{REMARKS.select} WHERE {where} ORDER BY number", (run, kind, after)
-        )
-        return [Remark._make(REMARKS.checked(row, self.name)[2:]) for row in rows]
-
-    def last_remark(self, run: str, kind: str) -> int:
-        query = f"SELECT max(number) FROM towpath_remarks WHERE {self._same('run')} AND kind = ?"
-        return self._database.read(query, (run, kind))[0][0] or 0
-
-    def _timers(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
-        return self._runs_of(flows, "wake_at <= ? ORDER BY wake_at", (now,), limit)
-
-    def _queued(self, flows: Collection[FlowId], limit: int) -> list[RunRow]:
-        clauses = (
-            "status = 'queued' AND NOT EXISTS (SELECT 1 FROM towpath_runs AS earlier "
-            f"WHERE earlier.line IS NOT NULL AND {self._same('earlier.line', 'run.line')} "
-            "AND earlier.key < run.key "
-            f"AND earlier.status NOT IN {_among(ENDED)}) ORDER BY updated_at, key"
-        )
-        return self._runs_of(flows, clauses, (), limit)
-
-    def _runs_of(
-        self, flows: Collection[FlowId], clauses: str, parameters: Sequence[Any], limit: int
-    ) -> list[RunRow]:
-        # With `|| ''` no planner takes the index of flows, which has all their runs.
-        is_one = "flow || '' = ? AND coalesce(version = ?, TRUE)"
-        is_own = " OR ".join([is_one] * len(flows)) or "FALSE"
-        query = f"{RUNS.select} AS run WHERE ({is_own}) AND {clauses} LIMIT ?"
-        values, most = [*(part for flow in flows for part in flow), *parameters], limit
-        while True:  # Damaged rows stay at the head for good, so look past them.
-            rows = self._database.read(query, (*values, most))
-            runs = [run_from(row) for row in rows if self._is_usable(RUNS, row)]
-            if len(runs) >= limit or len(rows) < most:
-                return runs[:limit]
-            most *= 2
-
-    def at_work(self) -> list[tuple[RunRow, Holder | None]]:
-        rows = self._database.read(
-            f"SELECT {', '.join(f'run.{column}' for column in RUNS.columns)}, held.owner, "
-            f"held.expires_at - {self._now}, held.fencing_token FROM towpath_runs AS run "
-            f"LEFT JOIN towpath_threads AS held ON {self._same('held.id', 'run.thread')} "
-            f"WHERE run.status IN {_among(AT_WORK)} ORDER BY run.key",
-            (),
-        )
-        return [
-            (run_from(run), owner and Holder(owner, left, token))
-            for *run, owner, left, token in rows
-            if self._is_usable(RUNS, run)
-        ]
 
     def next_timer(self, after: float) -> float | None:
         [times] = self._database.read(
@@ -242,118 +103,14 @@ class SqlJournal(Journal):
         )
         return min((at for at in times if at is not None), default=None)
 
-    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
-        self._database.watch(ring, stop)
+    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
+        self._database.watch(on_change, stop)
 
-    def notes(
-        self,
-        kind: str,
-        name: str | None = None,
-        due: float | None = None,
-        skip_damaged: bool = False,
-    ) -> dict[str, bytes]:
-        test = "kind = ?" if name is None else self._is_note
-        values: list[object] = [kind] if name is None else [kind, name, name_digest(kind, name)]
-        if due is not None:
-            test, values = f"{test} AND due_at <= ?", [*values, due]
-        rows = self._database.read(f"{NOTES.select} WHERE {test} ORDER BY name", values)
-        kept = (row for row in rows if not skip_damaged or self._is_usable(NOTES, row))
-        sought = [kind] if name is None else [kind, name]
-        return {row[1]: NOTES.checked(row, self.name, sought)[3] for row in kept}
-
-    def put_note(
-        self,
-        kind: str,
-        name: str,
-        note: bytes | None,
-        due_at: float | None = None,
-        lease: Lease | None = None,
-    ) -> None:
-        def put(execute: Execute) -> None:
-            if lease is not None and not self._appender.is_held(execute, lease):
-                raise lease_lost(lease)
-            # An upsert alone would not replace a row whose name or digest is damaged.
-            place = (kind, name, name_digest(kind, name))
-            execute(f"DELETE FROM towpath_notes WHERE {self._is_note}", place)
-            if note is not None:
-                execute(NOTES.upsert(), NOTES.row(kind, name, real(due_at), note))
-            if due_at is not None:
-                self._database.notify(execute)
-
-        self._database.write(put)
-
-    def forget_key(self, row: KeyRow) -> None:
-        statement = f"DELETE FROM towpath_keys WHERE {self._same('key')} AND version = ?"
-        self._database.write(lambda execute: execute(statement, (row.key, row.version)))
-
-    def key(self, key: str) -> KeyRow | None:
-        query = f"{KEYS.select} WHERE {self._same('key')} OR name_digest = ?"
-        rows = self._database.read(query, (key, name_digest(key)))
-        return next(iter([key_from(KEYS.checked(row, self.name, [key])) for row in rows]), None)
-
-    def post(self, thread: str, id: str, message: bytes) -> None:
-        statement, row = f"{MAIL.insert} ON CONFLICT DO NOTHING", MAIL.row(id, thread, message)
-        self._database.write(lambda execute: execute(statement, row))
-
-    def mail(self, thread: str) -> dict[str, bytes]:
-        rows = self._database.read(f"{MAIL.select} WHERE thread = ? ORDER BY key", (thread,))
-        return {row[0]: row[2] for row in rows if self._is_usable(MAIL, row)}
-
-    def addressees(self) -> set[str]:
-        return {thread for (thread,) in self._database.read("SELECT thread FROM towpath_mail", ())}
-
-    def discard(self, id: str) -> None:
-        statement = "DELETE FROM towpath_mail WHERE id = ?"
-        self._database.write(lambda execute: execute(statement, (id,)))
-
-    def erase(self, lease: Lease) -> None:
-        def delete(execute: Execute) -> None:
-            if not self._appender.is_held(execute, lease):
-                raise lease_lost(lease)
-            execute("DELETE FROM towpath_entries WHERE thread = ?", (lease.key,))
-            runs = f"FROM towpath_runs WHERE {self._same('thread')}"
-            run, id = (indexed(self._database, column) for column in ("run", "id"))
-            execute(
-                f"DELETE FROM towpath_remarks WHERE {run} IN (SELECT {id} {runs})", (lease.thread,)
-            )
-            execute(f"DELETE {runs}", (lease.thread,))
-            execute("DELETE FROM towpath_mail WHERE thread = ?", (lease.thread,))
-            execute("DELETE FROM towpath_threads WHERE key = ?", (lease.key,))
-
-        self._database.write(delete)
-
-    def excise(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
-        def replace(execute: Execute) -> None:
-            if not self._appender.is_held(execute, lease):
-                raise lease_lost(lease)
-            for gap in gaps:
-                execute(
-                    "DELETE FROM towpath_entries WHERE thread = ? AND seq >= ? AND seq < ?",
-                    (lease.key, gap.seq, gap.seq + gap.size),
-                )
-                execute(INSERT_ENTRY, (lease.key, *gap))
-            for id in run_ids:
-                execute(f"DELETE FROM towpath_runs WHERE {self._same('id')}", (id,))
-                execute(f"DELETE FROM towpath_remarks WHERE {self._same('run')}", (id,))
-
-        self._database.write(replace)
-
-    def threads(self) -> Iterable[str]:
-        rows = self._database.read(f"{RUNS.select} ORDER BY key", ())
-        listed = [row[1] for row in rows if RUNS.is_intact(row)]
-        used = self._database.read(
-            "SELECT id FROM towpath_threads AS held WHERE EXISTS "
-            "(SELECT 1 FROM towpath_entries WHERE thread = held.key) ORDER BY key",
-            (),
-        )
-        intact = (id for (id,) in used if isinstance(id, str) and is_storable(id))
-        return dict.fromkeys([*listed, *intact])
-
-    def damage(self) -> Iterator[str]:
+    def find_damage(self) -> Iterator[str]:
         for (complaint,) in self._database.read(self._database.words["self_check"], ()):
             if complaint != "ok":
                 yield str(damaged(self.name, " ".join(complaint.split())))
-        for table in (RUNS, KEYS, NOTES, MAIL, ITEMS, REMARKS):
+        for table in (RUNS, KEYS, METADATA, INBOX, ITEMS, OUTPUT):
             for row in table.all_rows(self._database):
                 if not table.is_intact(row):
                     yield str(table.damage_to(row, self.name))
@@ -370,6 +127,289 @@ class SqlJournal(Journal):
     def close(self) -> None:
         self._database.close()
 
+
+class SqlLeases(SqlPart, Leases):
+    """A row for each thread. Leases expire by the database's clock, on which all machines agree."""
+
+    def __init__(self, database: Database, committer: Committer) -> None:
+        super().__init__(database)
+        self._committer = committer
+        self._select_owner = (
+            f"SELECT owner, expires_at - {self._now}, fencing_token FROM towpath_threads "
+            f"WHERE {self._same('id')} AND owner IS NOT NULL"
+        )
+        self._select_token = (
+            f"SELECT key, fencing_token FROM towpath_threads WHERE {self._same('id')}"
+        )
+        self._take_if_free = (
+            "INSERT INTO towpath_threads AS held (id, fencing_token, owner, expires_at) "
+            f"VALUES (?, ?, ?, {self._now} + ?) "
+            f"ON CONFLICT ({indexed(database, 'id')}) DO UPDATE "
+            "SET fencing_token = held.fencing_token + 1, "
+            "owner = excluded.owner, expires_at = excluded.expires_at "
+            "WHERE held.owner IS NULL OR held.owner IN (?, excluded.owner) "
+            f"OR held.expires_at <= {self._now}"
+        )
+
+    def ownership(self, thread: str) -> Ownership | None:
+        rows = self._database.read(self._select_owner, (thread,))
+        return Ownership(*rows[0]) if rows else None
+
+    def acquire(
+        self, thread: str, owner: str, seconds: float, steal_from: str | None
+    ) -> Lease | None:
+        def take(execute: Execute) -> Lease | None:
+            values = thread, first_token(), owner, seconds, steal_from
+            if not execute(self._take_if_free, values).rowcount:
+                return None
+            key, token = execute(self._select_token, (thread,)).fetchone()
+            return Lease(thread, key, token, seconds)
+
+        return self._write(take)
+
+    def renew(self, leases: Sequence[Lease], seconds: float) -> None:
+        statement = f"UPDATE towpath_threads SET expires_at = {self._now} + ? WHERE {IS_HELD}"
+        in_order = sorted(leases, key=lambda it: it.key)
+        self._database.write(
+            lambda execute: [execute(statement, (seconds, it.key, it.token)) for it in in_order]
+        )
+
+    def release(self, lease: Lease) -> None:
+        statement = f"UPDATE towpath_threads SET owner = NULL WHERE {IS_HELD}"
+        self._write(lambda execute: execute(statement, (lease.key, lease.token)))
+
+    def _write(self, transaction: Callable[[Execute], T]) -> T:
+        """Share a commit with the appends, if the database runs only one at a time anyway."""
+        if self._database.writers > 1:  # In a shared commit, it would take its lock out of order.
+            return self._database.write(transaction)
+        return cast(T, self._committer.commit(transaction))
+
+
+class SqlRunIndex(SqlPart, RunIndex):
+    """A row for each run. Every filter and the order of the workers' queue are defined here.
+
+    The journal in memory uses this class too, on a copy of its rows.
+    """
+
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self._filters = {
+            "id": f"({self._same('id')} OR name_digest = ?)",
+            "thread": self._same("thread"),
+            "thread_digest": "thread_digest = ?",
+            "flow": self._same("flow"),
+            "status": "status = ?",
+            "search": f"{database.words['position']}(folded, ?) > 0",
+            "since": "created_at >= ?",
+            "until": "created_at < ?",
+            "older_than": f"key < (SELECT key FROM towpath_runs WHERE {self._same('id')})",
+        }
+        # SQLite writes an index's page again even if its column is set to the same value.
+        constant = ("id", "thread", "flow", "line", "name_digest", "thread_digest")
+        self._upsert = RUNS.upsert(indexed(database, "id"), keeping=constant)
+        self._select_elsewhere = (
+            f"SELECT 1 FROM towpath_runs WHERE {self._same('id')} AND thread <> ?"
+        )
+
+    def find(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
+        wanted = {name: value for name, value in query.items() if value is not None}
+        journal, name = self._database.name, [str(wanted["id"])] if "id" in wanted else []
+        select, values = self._select(wanted, limit)
+        if (thread := wanted.pop("thread", None)) is None:
+            rows = self._database.read(select, values)
+            return [run_from(RUNS.checked(row, journal, name)) for row in rows]
+        # A run that was missed would cut a conversation short, so two indexes must agree.
+        again, more = self._select(wanted | {"thread_digest": name_digest(thread)}, limit)
+        rows = self._database.read(
+            f"SELECT * FROM ({select}) AS own UNION ALL SELECT * FROM ({again}) AS same",
+            [*values, *more],
+        )
+        runs = [run_from(RUNS.checked(row, journal, name)) for row in dict.fromkeys(rows)]
+        if len(rows) != 2 * len(runs):
+            raise damaged(journal, f"its indexes disagree on the runs of thread {thread!r}")
+        return runs
+
+    def count(self, status: RunStatus | None = None) -> list[RunCount]:
+        rows = self._database.read(
+            "SELECT flow, status, count(*), min(updated_at), max(updated_at) FROM towpath_runs "
+            f"{'' if status is None else 'WHERE status = ?'} GROUP BY flow, status",
+            () if status is None else (status.value,),
+        )
+        if unknown := [status for _, status, *_ in rows if status not in STATUSES]:
+            raise damaged(self._database.name, f"a run is listed as {unknown[0]!r:.40}")
+        return [RunCount(flow, RunStatus(status), *rest) for flow, status, *rest in rows]
+
+    def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
+        has_no_predecessor = (
+            "NOT EXISTS (SELECT 1 FROM towpath_runs AS earlier "
+            f"WHERE earlier.line IS NOT NULL AND {self._same('earlier.line', 'run.line')} "
+            f"AND earlier.key < run.key AND earlier.status NOT IN {_sql_list(ENDED)})"
+        )
+        is_next = f"status = 'queued' AND {has_no_predecessor} ORDER BY updated_at, key"
+        timers = self._first_of(flows, "wake_at <= ? ORDER BY wake_at", (now,), limit)
+        queued = self._first_of(flows, is_next, (), limit)
+        return sorted([*timers, *queued], key=lambda run: run.due_at)[:limit]
+
+    def active(self) -> list[tuple[RunRow, Ownership | None]]:
+        rows = self._database.read(
+            f"SELECT {', '.join(f'run.{column}' for column in RUNS.columns)}, held.owner, "
+            f"held.expires_at - {self._now}, held.fencing_token FROM towpath_runs AS run "
+            f"LEFT JOIN towpath_threads AS held ON {self._same('held.id', 'run.thread')} "
+            f"WHERE run.status IN {_sql_list(AT_WORK)} ORDER BY run.key",
+            (),
+        )
+        return [
+            (run_from(run), owner and Ownership(owner, left, token))
+            for *run, owner, left, token in rows
+            if self._is_usable(RUNS, run)
+        ]
+
+    def is_id_taken(self, execute: Execute, run: RunRow) -> bool:
+        """Return whether a run on another thread has this run's id."""
+        return execute(self._select_elsewhere, (run.id, run.thread)).fetchone() is not None
+
+    def write(self, execute: Execute, run: RunRow) -> None:
+        """Add or update the run's row, and wake the workers if it may now be due."""
+        execute(self._upsert, RUNS.row(*run_fields(run), *run_search_fields(run.id, run.thread)))
+        if run.status not in AT_WORK:
+            self._database.notify(execute)
+
+    def replace(self, runs: Iterable[RunRow], deleted: Iterable[str] = ()) -> None:
+        """Change rows without a lease. This is only for a copy of another journal's index."""
+
+        def change(execute: Execute) -> None:
+            for id in deleted:
+                execute(f"DELETE FROM towpath_runs WHERE {self._same('id')}", (id,))
+            for run in runs:
+                self.write(execute, run)
+
+        self._database.write(change)
+
+    def _select(self, wanted: dict[str, Any], limit: int | None) -> tuple[str, list[object]]:
+        """Return the statement for a `RunQuery`, and its parameters."""
+        filters = {name: value for name, value in wanted.items() if name in self._filters}
+        tests = ["may_ask = 1" if wanted.get("may_ask") else "TRUE"]
+        tests += ["wake_at IS NOT NULL"] if wanted.get("by_wake_time") else []
+        tests += (self._filters[name] for name in filters)
+        order = "wake_at" if wanted.get("by_wake_time") else "key DESC"
+        values = [it for name, value in filters.items() for it in _parameters(name, value)]
+        return (
+            f"{RUNS.select} WHERE {' AND '.join(tests)} ORDER BY {order} LIMIT ?",
+            [*values, _NO_LIMIT if limit is None else min(limit, _NO_LIMIT)],
+        )
+
+    def _first_of(
+        self, flows: Collection[FlowId], clauses: str, parameters: Sequence[Any], limit: int
+    ) -> list[RunRow]:
+        """Return the first intact runs that these clauses select and that belong to the flows."""
+        # With `|| ''` no planner takes the index of flows, which has all their runs.
+        is_one = "flow || '' = ? AND coalesce(version = ?, TRUE)"
+        is_own = " OR ".join([is_one] * len(flows)) or "FALSE"
+        query = f"{RUNS.select} AS run WHERE ({is_own}) AND {clauses} LIMIT ?"
+        values, most = [*(part for flow in flows for part in flow), *parameters], limit
+        while True:  # Damaged rows stay at the head for good, so look past them.
+            rows = self._database.read(query, (*values, most))
+            runs = [run_from(row) for row in rows if self._is_usable(RUNS, row)]
+            if len(runs) >= limit or len(rows) < most:
+                return runs[:limit]
+            most *= 2
+
+
+def _parameters(name: str, value: object) -> list[object]:
+    """Return the parameters of the filter with this name."""
+    if name == "id":
+        return [str(value), name_digest(str(value))]
+    if name == "search":
+        return [search_text(str(value))]
+    return [str.__str__(value) if isinstance(value, str) else value]  # An enum gives its text.
+
+
+def _sql_list(statuses: Collection[RunStatus]) -> str:
+    return str(tuple(sorted(status.value for status in statuses)))
+
+
+class SqlLog(SqlPart, Log):
+    """A row for each entry. The committer hands appends to `_BatchWriter` in batches."""
+
+    def __init__(self, database: Database, committer: Committer) -> None:
+        super().__init__(database)
+        self._committer = committer
+        self._thread_key = f"(SELECT key FROM towpath_threads WHERE {self._same('id')})"
+
+    def append(self, append: Append) -> None:
+        self._committer.commit(append)
+
+    def submit(self, source: AppendSource, waiter: "CommitWaiter | None" = None) -> None:
+        self._committer.submit(source, waiter)
+
+    def read(
+        self, thread: str, scope: str | None, first: int, last: int, backwards: bool, limit: int
+    ) -> list[Entry]:
+        in_scope = "" if scope is None else f"AND {self._same('scope')} AND scope <> ''"
+        rows = self._database.read(
+            "SELECT seq, size, scope, at, link, checksum, events, "
+            f"CASE WHEN length(payload) <= {_INLINE_PAYLOAD_BYTES} THEN payload END "
+            f"FROM towpath_entries WHERE thread = {self._thread_key} AND seq BETWEEN ? AND ? "
+            f"{in_scope} ORDER BY seq {'DESC' if backwards else 'ASC'} LIMIT ?",
+            (thread, first, last, *([] if scope is None else [scope]), limit),
+        )
+        if not rows and (scope, first, last) == (None, 1, END_OF_THREAD):
+            self._check_unused(thread)
+        return list(map(Entry._make, rows))
+
+    def payload(self, thread: str, seq: int) -> bytes:
+        query = f"SELECT payload FROM towpath_entries WHERE thread = {self._thread_key} AND seq = ?"
+        [(payload,), *_] = self._database.read(query, (thread, seq)) or [(None,)]
+        return payload if isinstance(payload, bytes) else b""
+
+    def scopes(self, thread: str) -> list[str]:
+        where = f"thread = {self._thread_key} AND scope <> ''"
+        rows = self._database.read(
+            f"SELECT DISTINCT scope FROM towpath_entries WHERE {where}", (thread,)
+        )
+        return [scope for (scope,) in rows]
+
+    def threads(self) -> Iterable[str]:
+        rows = self._database.read(f"{RUNS.select} ORDER BY key", ())
+        listed = [run_from(row).thread for row in rows if RUNS.is_intact(row)]
+        used = self._database.read(
+            "SELECT id FROM towpath_threads AS held WHERE EXISTS "
+            "(SELECT 1 FROM towpath_entries WHERE thread = held.key) ORDER BY key",
+            (),
+        )
+        intact = (id for (id,) in used if isinstance(id, str) and is_storable(id))
+        return dict.fromkeys([*listed, *intact])
+
+    def prune(self, lease: Lease, gaps: Sequence[Entry], run_ids: Collection[str]) -> None:
+        def replace(execute: Execute) -> None:
+            self._fence(execute, lease)
+            for gap in gaps:
+                execute(
+                    "DELETE FROM towpath_entries WHERE thread = ? AND seq >= ? AND seq < ?",
+                    (lease.key, gap.seq, gap.seq + gap.size),
+                )
+                execute(INSERT_ENTRY, (lease.key, *gap))
+            for id in run_ids:
+                execute(f"DELETE FROM towpath_runs WHERE {self._same('id')}", (id,))
+                execute(f"DELETE FROM towpath_remarks WHERE {self._same('run')}", (id,))
+
+        self._database.write(replace)
+
+    def delete(self, lease: Lease) -> None:
+        def delete(execute: Execute) -> None:
+            self._fence(execute, lease)
+            execute("DELETE FROM towpath_entries WHERE thread = ?", (lease.key,))
+            runs = f"FROM towpath_runs WHERE {self._same('thread')}"
+            run, id = (indexed(self._database, column) for column in ("run", "id"))
+            execute(
+                f"DELETE FROM towpath_remarks WHERE {run} IN (SELECT {id} {runs})", (lease.thread,)
+            )
+            execute(f"DELETE {runs}", (lease.thread,))
+            execute("DELETE FROM towpath_mail WHERE thread = ?", (lease.thread,))
+            execute("DELETE FROM towpath_threads WHERE key = ?", (lease.key,))
+
+        self._database.write(delete)
+
     def _check_unused(self, thread: str) -> None:
         """Raise if the thread only looks new, because the row that leads to its events is lost."""
         if self._database.read(
@@ -377,40 +417,108 @@ class SqlJournal(Journal):
             f"(SELECT 1 FROM towpath_entries WHERE thread = {self._thread_key}) LIMIT 1",
             (thread, thread),
         ):
-            raise damaged(self.name, f"thread {thread!r} has runs, and its events are missing")
+            how = f"thread {thread!r} has runs, and its events are missing"
+            raise damaged(self._database.name, how)
 
-    def _select_runs(self, wanted: dict[str, Any], limit: int | None) -> tuple[str, list[object]]:
-        filters = {name: value for name, value in wanted.items() if name in self._run_tests}
-        tests = ["may_ask = 1" if wanted.get("may_ask") else "TRUE"]
-        tests += ["wake_at IS NOT NULL"] if wanted.get("by_wake_time") else []
-        tests += (self._run_tests[name] for name in filters)
-        order = "wake_at" if wanted.get("by_wake_time") else "key DESC"
-        values = [it for name, value in filters.items() for it in _parameters(name, value)]
-        return (
-            f"{RUNS.select} WHERE {' AND '.join(tests)} ORDER BY {order} LIMIT ?",
-            [*values, min(2**62 if limit is None else limit, 2**62)],
+
+class _BatchWriter(SqlPart):
+    """Stores the writes of many threads in one transaction, in which each may be refused alone."""
+
+    def __init__(
+        self, database: Database, runs: SqlRunIndex, keys: SqlKeys, output: SqlOutput
+    ) -> None:
+        super().__init__(database)
+        self._runs = runs
+        self._keys = keys
+        self._output = output
+
+    def store(self, batch: list[Write]) -> None:
+        """Commit the batch, and set the error of each write that is refused."""
+
+        def transaction(execute: Execute) -> None:
+            if appends := {it: it.work for it in batch if isinstance(it.work, Append)}:
+                self._append_all(execute, appends)
+            for write in batch:
+                if not isinstance(write.work, Append):
+                    write.result = write.work(execute)
+
+        try:
+            self._database.write(transaction)
+        except (RowError, DamagedJournalError) as error:
+            if len(batch) == 1:
+                batch[0].error = error
+                return
+            for write in batch:  # Each is tried alone, so that only the one at fault fails.
+                self.store([write])
+
+    def _append_all(self, execute: Execute, appends: dict[Write, Append]) -> None:
+        tokens = self._lock_threads(execute, [append.lease for append in appends.values()])
+        rows: list[Sequence[object]] = []
+        for write in sorted(appends, key=lambda it: appends[it].lease.key):
+            append, write.error = appends[write], None
+            if write.was_tried and _is_stored(execute, append):
+                continue  # Only the acknowledgement was lost.
+            lease, write.was_tried = append.lease, True
+            if tokens.get(lease.key) != lease.token:
+                write.error = lease_lost(lease)
+            elif append.runs or append.keys or append.output:
+                write.error = self._write_other_tables(execute, append)
+            if write.error is None:
+                rows += [(lease.key, *entry) for entry in append.entries]
+        if len(rows) == 1:
+            execute(INSERT_ENTRY, rows[0])
+        elif rows:
+            insert_values(execute, "towpath_entries", rows)
+
+    def _lock_threads(self, execute: Execute, leases: list[Lease]) -> dict[int, int]:
+        """Lock those of the threads that have an owner, and return their tokens by their keys."""
+        if len(leases) == 1:
+            [lease] = leases
+            return {lease.key: lease.token} if self._is_held(execute, lease) else {}
+        keys = ",".join([f"{lease.key:d}" for lease in leases])
+        query = (
+            "SELECT key, fencing_token FROM towpath_threads "
+            f"WHERE key IN ({keys}) AND owner IS NOT NULL"
         )
+        return dict(execute(f"{query} ORDER BY key {self._for_update}", ()).fetchall())
 
-    def _run(self, row: Sequence[Any], name: Sequence[str]) -> RunRow:
-        return run_from(RUNS.checked(row, self.name, name))
+    def _write_other_tables(self, execute: Execute, append: Append) -> TowpathError | None:
+        """Write the append's runs, keys and output, or return why it is refused.
 
-    def _is_usable(self, table: Table, row: Sequence[Any]) -> bool:
-        """Tell whether the row is intact, and log it once if it is not."""
-        if table.is_intact(row):
-            return True
-        if (message := str(table.damage_to(row, self.name))) not in self._damage_logged:
-            self._damage_logged.add(message)
-            log.error("%s", message)
-        return False
+        Every check comes before the first write, so a refusal leaves the rest of the batch whole.
+        """
+        for run in append.runs:
+            if append.entries and run.first_seq >= append.entries[0].seq:
+                self._database.lock(execute, f"run {run.id}")
+            if self._runs.is_id_taken(execute, run):
+                return id_taken(run)
+        if append.unchanged is not None:
+            if not self._write_claims(execute, append.keys, append.unchanged):
+                return KeyTakenError()
+        elif append.keys and not self._keys.write(execute, append.keys):
+            return KeyTakenError()
+        for run in append.runs:
+            self._runs.write(execute, run)
+        for batch in append.output:
+            self._output.write(execute, batch)
+        return None
+
+    def _write_claims(self, execute: Execute, claims: Sequence[KeyWrite], run: RunRow) -> bool:
+        """Write all of the claims, or none if one is refused or the run's row has changed."""
+        execute("SAVEPOINT claims", ())
+        query = f"SELECT last_seq FROM towpath_runs WHERE {self._same('id')}"
+        in_order = sorted(claims, key=lambda claim: claim.row.key)
+        is_granted = all(self._keys.write(execute, [claim]) for claim in in_order) and (
+            execute(f"{query} {self._for_update}", (run.id,)).fetchall() == [(run.last_seq,)]
+        )
+        if not is_granted:
+            execute("ROLLBACK TO SAVEPOINT claims", ())
+        execute("RELEASE SAVEPOINT claims", ())
+        return is_granted
 
 
-def _parameters(name: str, value: object) -> list[object]:
-    if name == "id":
-        return [str(value), name_digest(str(value))]
-    if name == "search":
-        return [folded(str(value))]
-    return [str.__str__(value) if isinstance(value, str) else value]  # The text of an enum.
-
-
-def _among(statuses: Collection[RunStatus]) -> str:
-    return str(tuple(sorted(status.value for status in statuses)))
+def _is_stored(execute: Execute, append: Append) -> bool:
+    """Return whether an earlier try of this append was committed."""
+    query = "SELECT 1 FROM towpath_entries WHERE thread = ? AND seq = ? AND checksum = ?"
+    lasts = ((append.lease.key, it.seq, it.checksum) for it in append.entries[-1:])
+    return any(execute(query, last).fetchone() is not None for last in lasts)

@@ -8,10 +8,10 @@ from itertools import chain
 
 from towpath.journal.backends.sql.database import Database, Execute
 from towpath.journal.backends.sql.tables import (
+    INBOX,
     ITEMS,
     KEYS,
-    MAIL,
-    NOTES,
+    METADATA,
     RUN_SEARCH_FIELDS,
     RUNS,
     Table,
@@ -22,7 +22,7 @@ from towpath.journal.backends.sql.tables import (
 
 def _add_checksums(database: Database, execute: Execute) -> None:
     """Fill in format 4's columns. A format that changes these tables must keep their old form."""
-    for table in (RUNS, KEYS, NOTES, MAIL, ITEMS):
+    for table in (RUNS, KEYS, METADATA, INBOX, ITEMS):
         _fill_new_columns(table, database, execute)
 
 

@@ -5,6 +5,8 @@ missed because its name is damaged, and a missed business key would repeat a pay
 is looked up by name also has the digest of that name, and is looked up by either.
 """
 
+import logging
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,12 +17,17 @@ import ormsgpack
 from towpath.common.hashing import digest
 from towpath.core.errors import DamagedJournalError
 from towpath.core.status import RunStatus
-from towpath.journal.backends.sql.database import Database
-from towpath.journal.protocols import KeyRow, Remark, RunRow, folded
+from towpath.journal.backends.sql.database import Database, Execute
+from towpath.journal.protocols import KeyRow, Lease, OutputRecord, RunRow, lease_lost
 
 Read = Callable[[str, Sequence[Any]], list[Any]]
 
 STATUSES = frozenset(status.value for status in RunStatus)
+
+IS_HELD = "key = ? AND fencing_token = ? AND owner IS NOT NULL"
+"""The test that a row of `towpath_threads` is that of a lease with this key and token."""
+
+log = logging.getLogger("towpath.worker")
 
 _ROWS_A_PAGE = 200
 _CHECKSUM_BYTES, _NAME_DIGEST_BYTES = 8, 16
@@ -100,7 +107,7 @@ class _Runs(Table):
         return row[3] in STATUSES and super().is_intact(row)
 
 
-class _Remarks(Table):
+class _Output(Table):
     def is_intact(self, row: Sequence[Any]) -> bool:
         """Accept a remark from before format 4, which has no checksum and decides nothing."""
         return row[-1] is None or super().is_intact(row)
@@ -114,13 +121,13 @@ RUNS = _Runs(
     name_length=1,
 )
 KEYS = Table("towpath_keys", KeyRow._fields, "the business key {key!r:.200}", name_length=1)
-NOTES = Table(
+METADATA = Table(
     "towpath_notes",
     ("kind", "name", "due_at", "note"),
     "the {kind!s:.40} {name!r:.200}",
     name_length=2,
 )
-MAIL = Table("towpath_mail", ("id", "thread", "message"), "a message for thread {thread!r:.200}")
+INBOX = Table("towpath_mail", ("id", "thread", "message"), "a message for thread {thread!r:.200}")
 ITEMS = Table(
     "towpath_items",
     (
@@ -130,9 +137,9 @@ ITEMS = Table(
     "the store's item {name!r:.200} in {namespace!r:.200}",
     name_length=2,
 )
-REMARKS = _Remarks(
+OUTPUT = _Output(
     "towpath_remarks",
-    ("run", "kind", *Remark._fields),
+    ("run", "kind", *OutputRecord._fields),
     "the {kind!s:.40} record {number!r:.40} of run {run!r:.200}",
 )
 
@@ -169,7 +176,7 @@ def run_fields(run: RunRow) -> tuple[Any, ...]:
 
 def run_search_fields(id: str, thread: str) -> tuple[str, bytes]:
     """Return the fields that are only there to find a run by."""
-    return folded(id, thread), name_digest(thread)
+    return search_text(id, thread), name_digest(thread)
 
 
 def run_from(row: Sequence[Any]) -> RunRow:
@@ -189,6 +196,42 @@ def indexed(database: Database, name: str) -> str:
     return database.words["indexed"].format(name)
 
 
-def same(database: Database, column: str, other: str = "?") -> str:
-    """Return the test, which an index can answer, that a column holds a name."""
-    return f"{indexed(database, column)} = {indexed(database, other)}"
+def search_text(*names: str) -> str:
+    """Return the text that a search compares. Databases themselves fold only some letters' case.
+
+    A capital letter stands between the names, because no folded text can match across it.
+    """
+    return "A".join([unicodedata.normalize("NFC", name.casefold()) for name in names])
+
+
+class SqlPart:
+    """The base of the SQL journal's parts, with the SQL and the checks that they share."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._now = database.words["now"]
+        self._for_update = database.words["for_update"]
+        self._select_held = f"SELECT 1 FROM towpath_threads WHERE {IS_HELD} {self._for_update}"
+        self._damage_logged: set[str] = set()
+
+    def _same(self, column: str, other: str = "?") -> str:
+        """Return the test, which an index can answer, that a column holds a name."""
+        return f"{indexed(self._database, column)} = {indexed(self._database, other)}"
+
+    def _is_held(self, execute: Execute, lease: Lease) -> bool:
+        """Return whether the lease is good. If it is, it stays good until the commit."""
+        return execute(self._select_held, (lease.key, lease.token)).fetchone() is not None
+
+    def _fence(self, execute: Execute, lease: Lease) -> None:
+        """Raise `LeaseLostError` unless the lease is good."""
+        if not self._is_held(execute, lease):
+            raise lease_lost(lease)
+
+    def _is_usable(self, table: Table, row: Sequence[Any]) -> bool:
+        """Return whether the row is intact, and log it once if it is not."""
+        if table.is_intact(row):
+            return True
+        if (message := str(table.damage_to(row, self._database.name))) not in self._damage_logged:
+            self._damage_logged.add(message)
+            log.error("%s", message)
+        return False

@@ -78,11 +78,6 @@ class SqliteDatabase:
     def __init__(
         self, path: str | os.PathLike[str], is_held_by_user: Callable[[], bool] = lambda: False
     ) -> None:
-        if sqlite3.sqlite_version_info < _LEAST_VERSION:
-            raise JournalError(
-                f"Towpath needs SQLite {'.'.join(map(str, _LEAST_VERSION))} or later, and this "
-                f"Python has {sqlite3.sqlite_version}. Use a newer build of Python, or PostgreSQL."
-            )
         self._is_held_by_user = is_held_by_user
         self._file: _File | None = None
         self.name = self.address = os.fspath(path)
@@ -90,6 +85,11 @@ class SqliteDatabase:
             self._reader = self._writer = _Connection(None, ())
             _connections.discard(self._writer)
             return
+        if sqlite3.sqlite_version_info < _LEAST_VERSION:
+            raise JournalError(
+                f"Towpath needs SQLite {'.'.join(map(str, _LEAST_VERSION))} or later, and this "
+                f"Python has {sqlite3.sqlite_version}. Use a newer build of Python, or PostgreSQL."
+            )
         file = Path(path).expanduser().absolute()
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -126,7 +126,7 @@ class SqliteDatabase:
     def notify(self, execute: Execute) -> None:
         """`watch` sees every commit."""
 
-    def watch(self, ring: Callable[[], object], stop: threading.Event) -> None:
+    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
         seen = None
         while not stop.wait(_WATCH_SECONDS):
             version = None  # A failure rings once too, so that the worker's own read reports it.
@@ -136,7 +136,7 @@ class SqliteDatabase:
                 version = self.read("PRAGMA data_version", ())
             if version != seen:
                 seen = version
-                ring()
+                on_change()
 
     def private_copy(self, version: int) -> "SqliteDatabase":
         copy = SqliteDatabase(":memory:")

@@ -8,7 +8,7 @@ import pytest
 from support.processes import wait_until
 
 from towpath import JournalError
-from towpath.journal.committer import CommitQueue
+from towpath.journal.committer import Committer
 
 
 def queued_behind_one(commit, background):
@@ -18,13 +18,13 @@ def queued_behind_one(commit, background):
     def held(writes):
         began.set()
         assert go_on.wait(60)
-        commit(writes)
+        commit([write.work for write in writes])
 
-    queue = CommitQueue(held, writers=1)
-    first = background(queue.commit, ["first"])
+    queue = Committer(held, slots=1)
+    first = background(queue.commit, "first")
     assert began.wait(60)
-    callers = [background(queue.commit, [number]) for number in range(5)]
-    wait_until(lambda: len(queue._waiting) == 5)
+    callers = [background(queue.commit, number) for number in range(5)]
+    wait_until(lambda: len(queue._queue) == 5)
     go_on.set()
     first.result(60)
     return queue, callers
@@ -48,18 +48,18 @@ def test_a_commit_that_breaks_fails_all_its_callers_and_no_later_one(background,
     queue, callers = queued_behind_one(commit, background)
     errors = [caller.exception(60) for caller in callers]
     assert [type(it) for it in errors if it is not error] == [JournalError] * 4
-    queue.commit(["later"])
+    queue.commit("later")
     assert commits == [["first"], ["later"]]
 
 
 def test_a_forked_child_does_not_wait_for_its_parents_commit(background, gate):
-    queue = CommitQueue(lambda writes: writes == ["parent"] and gate(), writers=1)
-    background(queue.commit, ["parent"])
-    wait_until(lambda: not queue._free_writers)
+    queue = Committer(lambda writes: writes[0].work == "parent" and gate(), slots=1)
+    background(queue.commit, "parent")
+    wait_until(lambda: not queue._free_slots)
     if not (child := os.fork()):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(30)
-        queue.commit(["child"])
+        queue.commit("child")
         os._exit(0)
     gate.open()
     assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,163 @@
+"""The parts of the SQL journal that are one table of records each: keys, inbox, metadata, output.
+
+Their tables have kept the names with which they were first stored: `towpath_mail` is the inbox,
+`towpath_notes` the metadata, and `towpath_remarks` the output.
+"""
+
+from collections.abc import Sequence
+
+from towpath.journal.backends.sql.database import Execute, insert_values
+from towpath.journal.backends.sql.tables import (
+    INBOX,
+    KEYS,
+    METADATA,
+    OUTPUT,
+    SqlPart,
+    key_fields,
+    key_from,
+    name_digest,
+    real,
+)
+from towpath.journal.protocols import (
+    Inbox,
+    KeyRow,
+    Keys,
+    KeyWrite,
+    Lease,
+    Metadata,
+    Output,
+    OutputBatch,
+    OutputRecord,
+)
+
+_UPSERT_KEY = KEYS.upsert(keeping=["key"])
+_CLAIM_KEY = f"{_UPSERT_KEY} WHERE towpath_keys.version = excluded.version - 1"
+
+
+class SqlKeys(SqlPart, Keys):
+    """Business keys. A claim is an upsert that takes effect only on the version that was read."""
+
+    def get(self, key: str) -> KeyRow | None:
+        query = f"{KEYS.select} WHERE {self._same('key')} OR name_digest = ?"
+        rows = self._database.read(query, (key, name_digest(key)))
+        found = [key_from(KEYS.checked(row, self._database.name, [key])) for row in rows]
+        return found[0] if found else None
+
+    def delete(self, row: KeyRow) -> None:
+        statement = f"DELETE FROM towpath_keys WHERE {self._same('key')} AND version = ?"
+        self._database.write(lambda execute: execute(statement, (row.key, row.version)))
+
+    def write(self, execute: Execute, writes: Sequence[KeyWrite]) -> bool:
+        """Make writes of which at most one is a claim. If it is refused, make none and say so."""
+        for write in sorted(writes, key=lambda write: not write.is_claim):
+            stored = None if write.is_claim else self._locked(execute, write.row.key)
+            if (new := write.applied_to(stored)) is None:
+                continue
+            statement = _CLAIM_KEY if write.is_claim else _UPSERT_KEY
+            if not execute(statement, KEYS.row(*key_fields(new))).rowcount and write.is_claim:
+                return False
+        return True
+
+    def _locked(self, execute: Execute, key: str) -> KeyRow | None:
+        """Lock and return the key's row. A damaged one is left as it is, for other runs to see."""
+        query = f"{KEYS.select} WHERE name_digest = ? {self._for_update}"
+        row = execute(query, (name_digest(key),)).fetchone()
+        return key_from(row) if row and KEYS.is_intact(row) else None
+
+
+class SqlInbox(SqlPart, Inbox):
+    """Messages, in the order of the serial numbers that the database gives their rows."""
+
+    def send(self, thread: str, id: str, message: bytes) -> None:
+        statement, row = f"{INBOX.insert} ON CONFLICT DO NOTHING", INBOX.row(id, thread, message)
+        self._database.write(lambda execute: execute(statement, row))
+
+    def pending(self, thread: str) -> dict[str, bytes]:
+        rows = self._database.read(f"{INBOX.select} WHERE thread = ? ORDER BY key", (thread,))
+        intact = (row for row in rows if self._is_usable(INBOX, row))
+        return {id: message for id, _, message, _ in intact}
+
+    def threads(self) -> set[str]:
+        return {thread for (thread,) in self._database.read("SELECT thread FROM towpath_mail", ())}
+
+    def delete(self, id: str) -> None:
+        statement = "DELETE FROM towpath_mail WHERE id = ?"
+        self._database.write(lambda execute: execute(statement, (id,)))
+
+
+class SqlMetadata(SqlPart, Metadata):
+    """Metadata records. Writing one that has a due time wakes the workers."""
+
+    def find(
+        self,
+        kind: str,
+        name: str | None = None,
+        due: float | None = None,
+        skip_damaged: bool = False,
+    ) -> dict[str, bytes]:
+        test, values = ("kind = ?", [kind]) if name is None else self._named(kind, name)
+        if due is not None:
+            test, values = f"{test} AND due_at <= ?", [*values, due]
+        rows = self._database.read(f"{METADATA.select} WHERE {test} ORDER BY name", values)
+        kept = (row for row in rows if not skip_damaged or self._is_usable(METADATA, row))
+        sought = [kind] if name is None else [kind, name]
+        checked = (METADATA.checked(row, self._database.name, sought) for row in kept)
+        return {its_name: value for _, its_name, _, value in checked}
+
+    def put(
+        self,
+        kind: str,
+        name: str,
+        value: bytes | None,
+        due_at: float | None = None,
+        lease: Lease | None = None,
+    ) -> None:
+        test, values = self._named(kind, name)
+
+        def put(execute: Execute) -> None:
+            if lease is not None:
+                self._fence(execute, lease)
+            # An upsert alone would not replace a row whose name or digest is damaged.
+            execute(f"DELETE FROM towpath_notes WHERE {test}", values)
+            if value is not None:
+                execute(METADATA.upsert(), METADATA.row(kind, name, real(due_at), value))
+            if due_at is not None:
+                self._database.notify(execute)
+
+        self._database.write(put)
+
+    def _named(self, kind: str, name: str) -> tuple[str, Sequence[object]]:
+        """Return the test that finds one record, and its parameters."""
+        test = f"(kind = ? AND {self._same('name')} OR name_digest = ?)"
+        return test, (kind, name, name_digest(kind, name))
+
+
+class SqlOutput(SqlPart, Output):
+    """Output records. Adding some deletes as many of the oldest, once a run has its fill."""
+
+    def read(self, run: str, kind: str, after: int = 0) -> list[OutputRecord]:
+        where = f"{self._same('run')} AND kind = ? AND number > ?"
+        rows = self._database.read(
+            f"{OUTPUT.select} WHERE {where} ORDER BY number", (run, kind, after)
+        )
+        checked = (OUTPUT.checked(row, self._database.name) for row in rows)
+        return [OutputRecord(*fields) for _, _, *fields in checked]
+
+    def last_number(self, run: str, kind: str) -> int:
+        query = f"SELECT max(number) FROM towpath_remarks WHERE {self._same('run')} AND kind = ?"
+        [(number,)] = self._database.read(query, (run, kind))
+        return number or 0
+
+    def write(self, execute: Execute, batch: OutputBatch) -> None:
+        """Add the batch's records as a part of an append."""
+        rows = [
+            OUTPUT.row(batch.run, batch.kind, number, seq, real(at), task, attempt, body)
+            for number, seq, at, task, attempt, body in batch.new
+        ]
+        insert_values(execute, "towpath_remarks", rows, "ON CONFLICT DO NOTHING")
+        if (outdated := batch.new[-1].number - batch.keep) > 0:
+            execute(
+                f"DELETE FROM towpath_remarks WHERE {self._same('run')} "
+                "AND kind = ? AND number <= ?",
+                (batch.run, batch.kind, outdated),
+            )
