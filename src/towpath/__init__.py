@@ -81,7 +81,8 @@ if TYPE_CHECKING:
     from towpath.graph.types import GraphOutput, StateSnapshot
     from towpath.journal.codec.form import InertRecord
     from towpath.journal.codec.registry import register_type
-    from towpath.runtime.effects.declare import NOT_DONE, effect
+    from towpath.runtime.effects.declare import effect
+    from towpath.runtime.effects.definition import NOT_DONE
     from towpath.runtime.flow import Flow
     from towpath.runtime.interrupts.api import interrupt, sleep
     from towpath.runtime.limits.breakers import CircuitBreaker
@@ -213,7 +214,8 @@ _HOMES = {
     "runtime.interrupts.api": "interrupt sleep",
     "runtime.limits.breakers": "CircuitBreaker",
     "runtime.options": "RunControl",
-    "runtime.effects.declare": "NOT_DONE effect",
+    "runtime.effects.declare": "effect",
+    "runtime.effects.definition": "NOT_DONE",
     "runtime.flow": "Flow",
     "runtime.limits.pools": "Pool",
     "runtime.tasks.api": "Runtime get_config get_runtime get_store get_stream_writer",

@@ -5,7 +5,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from towpath import DAG, Engine, NodeTimeoutError, Task, get_runtime, interrupt, retry_policy
-from towpath.runtime.task_config import current_attempt
+from towpath.runtime.tasks.attempt import current_attempt
 
 
 @pytest.fixture

@@ -130,12 +130,12 @@ def test_a_run_that_its_code_does_not_fit_is_passed_over_until_it_is_migrated(db
 def test_a_stop_lets_the_task_in_flight_finish_and_hands_the_run_back(
     engine, gate, is_nested, monkeypatch
 ):
-    def hand_back(session):
+    def suspend(session):
         real(session)
         gate.open()
 
-    real = WorkerSession.hand_back
-    monkeypatch.setattr(WorkerSession, "hand_back", hand_back)
+    real = WorkerSession.suspend
+    monkeypatch.setattr(WorkerSession, "suspend", suspend)
     flow = DAG([Task("a", gate), Task("b", returning(1), after="a")])
     run = engine.submit(DAG([Task("inner", flow)]) if is_nested else flow)
     with working(engine):

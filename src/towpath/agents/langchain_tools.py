@@ -20,8 +20,7 @@ from towpath.common.callables import parameters, without_partials
 from towpath.common.text import listing
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.json_schema import misfits
-from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import MaybeAsync
+from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import type_hints
 from towpath.runtime.tasks.api import Runtime, runtime_of

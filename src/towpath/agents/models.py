@@ -16,8 +16,7 @@ from towpath.common.callables import is_async as is_async_function
 from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.graph.nodes.callables import is_runnable
 from towpath.graph.state.messages import has_langchain
-from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import MaybeAsync
+from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.task_config import TAG_NOSTREAM
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import warn

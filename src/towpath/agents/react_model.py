@@ -14,8 +14,7 @@ from towpath.common.callables import is_async as is_async_function
 from towpath.core.errors import BudgetExceededError
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.nodes.callables import calls_of
-from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import MaybeAsync
+from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.tasks.api import runtime_of
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing

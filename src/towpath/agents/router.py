@@ -12,8 +12,7 @@ from towpath.agents.usage import Price
 from towpath.core.errors import InvalidFlowError
 from towpath.core.superstep.commands import Command
 from towpath.graph.nodes.base import BuiltInNode
-from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import MaybeAsync
+from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.tasks.attempt import Attempt
 
 log = logging.getLogger("towpath.agents")

@@ -6,7 +6,8 @@ from uuid import uuid4
 from towpath.graph.state.messages import has_langchain
 from towpath.runtime.streaming.messages import tell_message
 from towpath.runtime.streaming.persist import persist_chunk
-from towpath.runtime.task_config import current_attempt, task_metadata, wants_tokens
+from towpath.runtime.task_config import task_metadata, wants_tokens
+from towpath.runtime.tasks.attempt import current_attempt
 
 is_quiet: ContextVar[bool] = ContextVar("towpath_is_quiet", default=False)
 """What the model says now is no part of the conversation."""

@@ -95,7 +95,7 @@ def _told(call: ToolCall, problem: str) -> dict[str, Any]:
 
 def _has_effect_in_doubt(attempt: Attempt) -> bool:
     flow, site = attempt.flow, attempt.site
-    records = list(flow.effect_log.state.in_doubt.values()) if flow.has_effect_log else ()
+    records = list(flow.run.effects.in_doubt.values())
     return any(tuple(record.intent.site[: len(site)]) == site for record in records)
 
 

@@ -18,10 +18,9 @@ from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, 
 from towpath.agents.tool_results import checked, combined
 from towpath.core.errors import GraphBubbleUp
 from towpath.core.task import label
-from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
+from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, off_the_loop, resolve
 from towpath.runtime.flow import calling_attempt
-from towpath.runtime.task_config import current_attempt
+from towpath.runtime.tasks.attempt import current_attempt
 from towpath.runtime.tasks.parallel_calls import side_by_side
 
 

@@ -18,8 +18,7 @@ from towpath.common.callables import signature, without_partials
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.json_schema import problems_in
 from towpath.core.superstep.commands import Command
-from towpath.runtime.drivers.bridge import off_the_loop
-from towpath.runtime.drivers.maybe_async import MaybeAsync
+from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import missing_name, type_hints, unknown_name_in
 from towpath.system.extras import needing

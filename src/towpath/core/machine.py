@@ -1,18 +1,19 @@
 """The machine: told what has happened, it says what to do next.
 
-It never runs a task, reads a clock or touches the journal. A driver reports (`complete`, `fail`,
-`wait`, `tick`), calls `advance`, and then obeys, in this order:
+It never runs a task, reads a clock or touches the journal. A driver reports what has happened
+(`complete`, `fail`, `wait`, `cancel`, `tick`), calls `advance`, and then obeys, in this order:
 
-1. Record `events`, in one commit.
-2. Stop the tasks in `cancels`.
-3. Start the tasks that `advance` returned.
-4. Call `tick` at `wake_at`.
+1. Carry out the `instructions`, if there are any, and call `advance` again.
+2. Record `events`, in one commit.
+3. Stop the tasks in `cancels`.
+4. Start the tasks that `advance` returned.
+5. Call `tick` at `wake_at`.
 
 Because recording comes first, a result is on disk before anything that depends on it starts, and
 the end of one task shares a commit with the start of the next.
 
 Attempts, retries and statuses are the machine's. Which task may start when is its rule's, and the
-second half of this class is what a rule may ask of it. `replay.py` brings a new machine to where
+second half of this class is what a rule may ask of it. `recovery.py` brings a new machine to where
 a dead one stood, and `termination.py` brings it to rest.
 """
 
@@ -20,6 +21,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from towpath.core.config import MachineConfig
 from towpath.core.errors import LimitError
 from towpath.core.events import (
     Asked,
@@ -33,12 +35,12 @@ from towpath.core.events import (
     TaskStarted,
 )
 from towpath.core.failure import Failure, FailureKind
+from towpath.core.instructions import Commit, Instruction
 from towpath.core.plan import Plan
 from towpath.core.policies.budget import Meter
 from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
 from towpath.core.policies.on_failure import RetryDecision, after_failure
-from towpath.core.rule import MachineConfig
-from towpath.core.scheduling import Gate, RankedReady, Ready, Timers
+from towpath.core.scheduling import Admission, PriorityQueue, ReadyQueue, Timers
 from towpath.core.status import (
     ABORTED,
     CANCELLED,
@@ -54,14 +56,14 @@ from towpath.core.status import (
     TaskStatus,
     move_run,
 )
-from towpath.core.task import TaskState
+from towpath.core.task import TaskState, label
 from towpath.core.termination import Termination
 from towpath.core.values import Stored
 
 BY_CANCEL = "the run was cancelled"
 """The stored reason for dropping a task on a cancel. A fork reads it, so it must not change."""
 
-_HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {
+_STATUS_WHEN_STOPPED: dict[TaskStatus, TaskStatus] = {
     PENDING: SKIPPED,
     RUNNING: CANCELLED,
     WAITING: CANCELLED,
@@ -70,67 +72,95 @@ _HOW_TO_STOP: dict[TaskStatus, TaskStatus] = {
 
 
 class Machine:
-    is_cancelling = False
-    has_untimed_wait = False  # A task has waited with neither a question nor a timer to wake it.
+    """The state of one flow's tasks, and every decision about them. One thread at a time uses it.
+
+    Its dicts with None for values are sets that keep their order.
+    """
 
     def __init__(self, plan: Plan, config: MachineConfig, meter: Meter | None = None) -> None:
         self.plan = plan
         self.config = config
-        self.status = RunStatus.QUEUED
-        self.active = False
-        self.failure: Failure | None = None
-        self.error: Exception | None = None
-        self.culprit: TaskState | None = None
+        self.meter = meter  # It counts what the flow uses, if a budget applies.
+        self.now = 0.0  # As the driver last told it.
+
+        # What the driver is to obey.
+        self.instructions: list[Instruction] = []
         self.events: list[Event] | None = None if config.ledger is None else []
         self.cancels: list[TaskState] = []
+        self.active = False  # Whether there is any point in calling `advance` again.
+
+        # Where the flow stands.
+        self.status = RunStatus.QUEUED
+        self.is_cancelling = False
+        self.paused_for: Pause | None = None
+        self.failure: Failure | None = None
+        self.error: Exception | None = None  # Only the process that raised it has it.
+        self.culprit: TaskState | None = None
+        self.first_names: Mapping[str, str] = {}  # Those of tasks that a migration has renamed.
+
+        # Where its tasks stand.
         self.running: dict[TaskState, None] = {}
         self.waiting: dict[TaskState, None] = {}
-        self.in_doubt: dict[TaskState, None] = {}  # They have waited for an effect's outcome.
-        self.crashed: list[TaskState] = []  # A task each time that a crash has cut it off.
-        self.paused_for: Pause | None = None
-        self.timers = Timers()
+        self.in_doubt: dict[TaskState, None] = {}  # They wait for the outcome of an effect.
+        self.crashed: list[TaskState] = []  # A task is added each time that a crash cuts it off.
+        self.settled_earlier: list[TaskState] = []  # Before it was resumed, in their order.
+        self.has_untimed_wait = False  # A task has waited with no question or timer to wake it.
         self.tasks_left = plan.limits.tasks
         self.slots = config.max_concurrency
+        self.timers = Timers()
         self._ranks: Mapping[str, float] | None = None
         self._ready = self.new_queue()
-        self.meter = meter
-        self.gate = Gate(self, meter) if meter is not None or plan.has_pools else None
+        self._starts: list[TaskState] = []
+
+        self.admission = Admission(self) if meter is not None or plan.has_pools else None
         self.termination = Termination(self)
         self.rule = plan.rule(self)
 
+    # What a driver reports.
+
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None = None) -> None:
+        """Begin a new flow. `stored` is its input as the journal holds it."""
         self.move(RunStatus.RUNNING)
         self.rule.begin(input, stored)
 
-    def advance(self) -> list[TaskState]:
-        """The tasks to start now. If the run has ended, `active` turns false."""
-        if self.gate is not None:
-            return self._advance_through(self.gate)
-        starts: list[TaskState] = []
-        ready, running, events = self._ready, self.running, self.events
-        while self.active:
-            while ready and len(running) < self.slots:
-                task = ready.popleft()
-                if task.status is PENDING:  # Else it was dropped while it queued.
-                    task.move(RUNNING)
-                    task.attempt += 1
-                    running[task] = None
+    def advance(self, now: float) -> list[TaskState]:
+        """Return the tasks to start. If the flow has come to rest, `active` turns false.
+
+        While there are `instructions` it returns nothing, and keeps the tasks for the next call.
+        """
+        self.now = now
+        starts, ready, running, admission = self._starts, self._ready, self.running, self.admission
+        while self.active and not self.instructions:
+            if admission is None:
+                while ready and len(running) < self.slots:
+                    if (task := ready.popleft()).status is PENDING:  # Else it has been dropped.
+                        self._start(task)
+                        starts.append(task)
+            else:
+                for task in admission.admit(ready):
+                    self._start(task)
                     starts.append(task)
-                    if events is not None:
-                        events.append(TaskStarted(task.node.name, task.item, task.attempt))
-            if running or (self.timers and self._stays()):
+                if admission.holds_any or self.instructions:
+                    break
+            if running or (self.timers and self._waits_for_a_timer()):
                 break
             self.rule.idle()
-        return starts
+        if self.instructions:
+            return []
+        self._starts = []
+        # A task that its budget has refused may have stopped others that were about to start.
+        return [task for task in starts if task in running] if self.cancels else starts
 
     def complete(self, task: TaskState, result: Any, stored: Any, seconds: float) -> None:
+        """An attempt has returned. `stored` is its result as the journal is to hold it."""
         del self.running[task]
         task.move(COMPLETED)
         task.result = result
         if self.events is not None:
             self.events.append(TaskCompleted(task.node.name, task.item, seconds, stored))
-            if task.crashes >= SUSPECT_CRASHES:  # The culprit may be a condition or a reducer.
-                self.config.host.commit()
+            if task.crashes >= SUSPECT_CRASHES:
+                self.instructions.append(Commit(task))
+                return
         self.rule.settled(task)
 
     def fail(
@@ -142,11 +172,11 @@ class Machine:
         now: float,
         chance: float,
     ) -> None:
-        """An attempt raised. `chance`, drawn from [0, 1), is for the jitter."""
+        """An attempt has raised. `chance`, drawn from [0, 1), is for the jitter of a retry."""
         if self.is_cancelling and not task.is_shielded:
             self.wound_down(task)
             return
-        if self.config.host.is_in_doubt(task):
+        if self.is_in_doubt(task):
             self.wait(task, (), seconds)
             return
         del self.running[task]
@@ -162,12 +192,48 @@ class Machine:
             task.move(PENDING)
         self.offer(task)
 
-    def refuse(self, task: TaskState, error: Exception) -> None:
-        """Fail an attempt that may not begin."""
-        self._start_unseen(task)
-        self.running[task] = None
-        failure = self.config.describe(error, self.path_of(task))
-        self.fail(task, error, failure, 0.0, self.config.host.now(), 0.0)
+    def wait(
+        self,
+        task: TaskState,
+        questions: Sequence[Asked],
+        seconds: float,
+        wake_at: float | None = None,
+    ) -> None:
+        """An attempt has paused, for answers, until a time, or for an effect's unknown outcome."""
+        del self.running[task]
+        task.move(WAITING)
+        task.questions, task.crashes, task.was_woken = questions, 0, False
+        self.has_untimed_wait |= not questions and not wake_at
+        self.in_doubt.pop(task, None)
+        if not questions and self.is_in_doubt(task):
+            self.in_doubt[task] = None
+        self.waiting[task] = None
+        task.wake_at = wake_at
+        self.timers.set(task)
+        deadlines = task.deadlines and task.deadlines.copy()
+        self.record(TaskAsked(task.node.name, task.item, seconds, questions, wake_at, deadlines))
+
+    def crash(self, task: TaskState, depth_inside: int) -> None:
+        """A replay has left this task running, so its process went away under it.
+
+        A task survives one more crash for each level of flows inside it. So the blame falls on the
+        innermost task, whose failure the others may be able to bear.
+        """
+        if self.is_in_doubt(task):
+            self.wait(task, (), 0.0)
+            return
+        del self.running[task]
+        task.crashes += not task.was_let_go
+        self.crashed.append(task)
+        is_last = task.crashes >= CRASH_LIMIT + depth_inside
+        if is_last:
+            message = f"the process died {task.crashes} times in a row while this task was running"
+        elif task.was_let_go:
+            message = "the run was stopped while this task was running"
+        else:
+            message = "the process died while this task was running"
+        failure = Failure(FailureKind.CRASHED, self.path_of(task), "Crash", message)
+        self._note_failure(task, failure, None, RetryDecision(None if is_last else 0.0))
 
     def cancel(self) -> None:
         """Stop all work but the cleaning up. The flow then ends as cancelled."""
@@ -181,26 +247,6 @@ class Machine:
         self.drop(task, CANCELLED, BY_CANCEL)
         self.rule.settled(task)
 
-    def wait(
-        self,
-        task: TaskState,
-        questions: Sequence[Asked],
-        seconds: float,
-        wake_at: float | None = None,
-    ) -> None:
-        del self.running[task]
-        task.move(WAITING)
-        task.questions, task.crashes, task.was_woken = questions, 0, False
-        self.has_untimed_wait |= not questions and not wake_at
-        self.in_doubt.pop(task, None)
-        if not questions and self.config.host.is_in_doubt(task):
-            self.in_doubt[task] = None
-        self.waiting[task] = None
-        task.wake_at = wake_at
-        self.timers.set(task)
-        deadlines = task.deadlines and task.deadlines.copy()
-        self.record(TaskAsked(task.node.name, task.item, seconds, questions, wake_at, deadlines))
-
     def wake(self, task: TaskState) -> None:
         """Run a waiting task again, from its first line."""
         del self.waiting[task]
@@ -209,122 +255,92 @@ class Machine:
         self._ready.append(task)
 
     def wake_cleared(self) -> bool:
-        """Wake the tasks whose effects are no longer in doubt. Gives whether there were any."""
-        is_in_doubt = self.config.host.is_in_doubt
-        cleared = [task for task in self.in_doubt if task in self.waiting and not is_in_doubt(task)]
+        """Wake the tasks whose effects are no longer in doubt, and return whether there are any."""
+        cleared = [it for it in self.in_doubt if it in self.waiting and not self.is_in_doubt(it)]
         for task in cleared:
             del self.in_doubt[task]
             self.wake(task)
         return bool(cleared)
 
-    def crash(self, task: TaskState) -> None:
-        """A replay has left this task running: its process went away under it."""
-        if self.config.host.is_in_doubt(task):
-            self.wait(task, (), 0.0)
-            return
-        del self.running[task]
-        task.crashes += not task.was_let_go
-        self.crashed.append(task)
-        beyond = task.crashes - CRASH_LIMIT
-        # One that holds flows outlives their tasks, whose failure it may be able to bear.
-        is_last = beyond >= 0 and beyond >= self.config.host.depth_inside(task)
-        if is_last:
-            message = f"the process died {task.crashes} times in a row while this task was running"
-        elif task.was_let_go:
-            message = "the run was stopped while this task was running"
-        else:
-            message = "the process died while this task was running"
-        failure = Failure(FailureKind.CRASHED, self.path_of(task), "Crash", message)
-        self._note_failure(task, failure, None, RetryDecision(None if is_last else 0.0))
-
-    @property
-    def wake_at(self) -> float | None:
-        return self.timers.first
-
-    @property
-    def is_held(self) -> bool:
-        """Some task waits for a person or for a timer."""
-        return bool(self.waiting) or (bool(self.timers) and self.timers.first is not None)
-
     def tick(self, now: float) -> None:
+        """Make the tasks ready whose timers have run out."""
         for task in self.timers.take_due(now):
             self.waiting.pop(task, None)
             task.move(PENDING)
             self._ready.append(task)
 
-    def start_nothing_more(self) -> None:
-        self.need_gate().is_shut = True
+    def loaded(self) -> None:
+        """Answer a `Load`: its values are in memory."""
+        self.rule.loaded()
 
-    def need_gate(self) -> Gate:
-        self.gate = self.gate or Gate(self, self.meter)
-        return self.gate
+    def committed(self, task: TaskState) -> None:
+        """Answer a `Commit`: the task's result is on disk."""
+        self.rule.settled(task)
 
-    def move(self, status: RunStatus) -> None:
-        self.status = move_run(self.status, status)
-        self.active = status is RunStatus.RUNNING
+    def require_admission(self) -> Admission:
+        """Return the admission control, which a flow with no budget or pool gets only now."""
+        self.admission = self.admission or Admission(self)
+        return self.admission
+
+    # What anybody may ask.
 
     @property
     def ended(self) -> bool:
         return self.status in ENDED
 
+    @property
+    def wake_at(self) -> float | None:
+        """The time at which the driver is to call `tick`, or None if no task has a timer."""
+        return self.timers.first
+
+    @property
+    def is_held(self) -> bool:
+        """Whether some task waits for a person or for a timer."""
+        return bool(self.waiting) or (bool(self.timers) and self.timers.first is not None)
+
     def path_of(self, task: TaskState) -> str:
+        """Return the name that people know the task by, such as "etl/fetch[3]"."""
         return self.config.prefix + task.label
 
+    def first_label_of(self, task: TaskState) -> str:
+        """Return the task's label as it was before any migration renamed it."""
+        return label(self.first_names.get(task.node.name, task.node.name), task.item)
+
+    def site_of(self, task: TaskState) -> tuple[str, ...]:
+        """Return the task's place in its run, by which its effects are found again."""
+        return (*self.config.site, f"{self.first_label_of(task)}@{self.rule.turn}")
+
+    def is_in_doubt(self, task: TaskState) -> bool:
+        """Return whether an effect of the task, or of one inside it, waits for a person."""
+        effects = self.config.effects
+        return bool(effects.in_doubt) and effects.is_blocked(self.site_of(task))
+
+    # What a rule, and the machine's other parts, may ask for.
+
+    def move(self, status: RunStatus) -> None:
+        """Change the flow's status, or raise if the table of statuses does not allow that."""
+        self.status = move_run(self.status, status)
+        self.active = status is RunStatus.RUNNING
+
     def record(self, event: Event) -> None:
+        """Add an event to the next commit, if the flow is recorded."""
         if self.events is not None:
             self.events.append(event)
 
-    def new_queue(self, is_pooled: bool = False) -> Ready:
+    def new_queue(self, is_pooled: bool = False) -> ReadyQueue:
+        """Return an empty queue for ready tasks, which orders them by rank if the flow has any."""
         if self.config.rank is None:
             return deque()
-        return RankedReady(self._rank, lambda: 0 if is_pooled else self.slots - len(self.running))
+        return PriorityQueue(self._rank, lambda: 0 if is_pooled else self.slots - len(self.running))
 
-    def _rank(self) -> Mapping[str, float]:
-        assert self.config.rank is not None
-        self._ranks = self._ranks or self.config.rank()
-        return self._ranks
-
-    def _stays(self) -> bool:
-        host = self.config.host
-        return any(host.waits_for(task, at) for task, at in self.timers.live())
-
-    def _advance_through(self, gate: Gate) -> list[TaskState]:
-        starts: list[TaskState] = []
-        while self.active:
-            for task in gate.admit(self._ready):
-                self._start_unseen(task)
-                self.running[task] = None
-                starts.append(task)
-            if self.running or gate.holds_any or self._stays():
-                break
-            self.rule.idle()
-        return [task for task in starts if task in self.running]  # A refusal may have stopped some.
-
-    def _note_failure(
-        self, task: TaskState, failure: Failure, seconds: float | None, decision: RetryDecision
-    ) -> None:
-        task.move(FAILED)
-        task.failure = failure
-        (retry_at, role, routed), name, kept = decision, task.node.name, None
-        if role or routed:
-            assert task.error is not None
-            kept, caught = self.config.host.keep(task.error), (name, failure, task.error)
-            if role:
-                task.hand_over(role, caught)
-            task.routed, task.caught = routed, caught
-        counts = task.failures, task.crashes
-        self.record(
-            TaskFailed(name, task.item, seconds, failure, retry_at, *counts, role, routed, kept)
-        )
-        if retry_at is None:
-            task.gave_up = True
-            attempts = "" if task.attempt == 1 else f" after {task.attempt} attempts"
-            onwards = f", and its error edge leads to {routed}" if routed else ""
-            self.drop(task, ABORTED, f"failed{attempts}{onwards}")
-        else:
-            task.retry_at = retry_at
-
-    # What a rule may ask for.
+    def reserve_tasks(self, tasks: int) -> None:
+        """Count new tasks against the run's limit, or raise if there is no room for them."""
+        if tasks > self.tasks_left:
+            raise LimitError(
+                f"This run would have more than {self.plan.limits.tasks:,} tasks. "
+                "Give each task more to do, or raise Limits(tasks=...)."
+            )
+        self.tasks_left -= tasks
 
     def offer(self, task: TaskState) -> None:
         """Start this task when a slot is free and, if it has failed, when its retry is due."""
@@ -336,6 +352,7 @@ class Machine:
     def drop(
         self, task: TaskState, status: TaskStatus, reason: str, collateral: bool = False
     ) -> None:
+        """Settle a task with no result. A retry of the run brings a `collateral` one back."""
         task.move(status)
         self.record(TaskDropped(task.node.name, task.item, status, reason, collateral))
 
@@ -345,9 +362,9 @@ class Machine:
             del self.running[task]
             self.cancels.append(task)
         self.waiting.pop(task, None)
-        if task.status in _HOW_TO_STOP:
+        if task.status in _STATUS_WHEN_STOPPED:
             is_no_skip = task.status is PENDING and (collateral or task.attempt > 0)
-            status = ABORTED if is_no_skip else _HOW_TO_STOP[task.status]
+            status = ABORTED if is_no_skip else _STATUS_WHEN_STOPPED[task.status]
             self.drop(task, status, reason, collateral)
 
     def wind_down(self, task: TaskState) -> None:
@@ -360,35 +377,33 @@ class Machine:
             task.move(PENDING)
             self._ready.append(task)
 
+    def refuse(self, task: TaskState, error: Exception) -> None:
+        """Fail an attempt that may not begin. A retry, a fallback or a handler may follow."""
+        self._start(task)
+        self.fail(task, error, self.config.describe(error, self.path_of(task)), 0.0, self.now, 0.0)
+
     def reject(self, task: TaskState, error: Exception) -> None:
         """Fail a task for good without running it, because its own set-up raised."""
-        self._start_unseen(task)
+        self._start_in_passing(task)
+        del self.running[task]
         task.failures += 1
         task.error = error
-        self._note_failure(
-            task, self.config.describe(error, self.path_of(task)), 0.0, RetryDecision()
-        )
+        failure = self.config.describe(error, self.path_of(task))
+        self._note_failure(task, failure, 0.0, RetryDecision())
 
     def pass_through(self, task: TaskState, result: Any, stored: Any) -> None:
         """Complete a task that has no code to run."""
-        self._start_unseen(task)
-        self.running[task] = None
+        self._start_in_passing(task)
         self.complete(task, result, stored, 0.0)
 
-    def _start_unseen(self, task: TaskState) -> None:
-        if task.status is FAILED:
-            task.move(PENDING)
-        if task.status is PENDING:
-            task.move(RUNNING)
-            task.attempt += 1
-            self.record(TaskStarted(task.node.name, task.item, task.attempt))
-
     def open_group(self, group: TaskState, items: int) -> None:
+        """Let a `for_each` task stand for this many items. It takes no slot itself."""
         group.move(RUNNING)
         group.size = items
         self.record(TaskExpanded(group.node.name, None, items))
 
     def close_group(self, group: TaskState, failure: Failure | None) -> None:
+        """Settle a `for_each` task whose items have settled, with the first failure among them."""
         if failure is None:
             group.move(COMPLETED)
             self.record(TaskCompleted(group.node.name, None, 0.0, None))
@@ -397,11 +412,68 @@ class Machine:
             self.record(TaskFailed(group.node.name, None, None, failure, None, 0, 0))
             self.drop(group, ABORTED, f"{failure.task} failed", collateral=True)
 
-    def spend(self, tasks: int) -> None:
-        """Count new tasks against the run's limit."""
-        if tasks > self.tasks_left:
-            raise LimitError(
-                f"This run would have more than {self.plan.limits.tasks:,} tasks. "
-                "Give each task more to do, or raise Limits(tasks=...)."
+    def _start(self, task: TaskState) -> None:
+        task.move(RUNNING)
+        task.attempt += 1
+        self.running[task] = None
+        if self.events is not None:
+            self.events.append(TaskStarted(task.node.name, task.item, task.attempt))
+
+    def _start_in_passing(self, task: TaskState) -> None:
+        """Mark a task as running that no driver will run, wherever a replay has left it."""
+        if task.status is FAILED:
+            task.move(PENDING)
+        if task.status is PENDING:
+            self._start(task)
+        self.running[task] = None
+
+    def _rank(self) -> Mapping[str, float]:
+        assert self.config.rank is not None
+        self._ranks = self._ranks or self.config.rank()
+        return self._ranks
+
+    def _waits_for_a_timer(self) -> bool:
+        """Return whether some timer is worth keeping the flow open for. If none is, it pauses."""
+        limit = self.config.max_inline_wait
+        for task, at in self.timers.live():
+            if task.status is not WAITING:
+                is_awaited = limit is None or at - self.now <= limit
+            else:  # A caller is given a question at once, even if it has a deadline.
+                is_awaited = at <= self.now or (limit is None and not task.questions)
+            if is_awaited:
+                return True
+        return False
+
+    def _note_failure(
+        self, task: TaskState, failure: Failure, seconds: float | None, decision: RetryDecision
+    ) -> None:
+        task.move(FAILED)
+        task.failure = failure
+        (retry_at, role, routed), name, stored_error = decision, task.node.name, None
+        if role or routed:
+            assert task.error is not None
+            stored_error, caught = self.config.encode_error(task.error), (name, failure, task.error)
+            if role:
+                task.hand_over(role, caught)
+            task.routed, task.caught = routed, caught
+        self.record(
+            TaskFailed(
+                name,
+                task.item,
+                seconds,
+                failure,
+                retry_at,
+                task.failures,
+                task.crashes,
+                role,
+                routed,
+                stored_error,
             )
-        self.tasks_left -= tasks
+        )
+        if retry_at is None:
+            task.gave_up = True
+            attempts = "" if task.attempt == 1 else f" after {task.attempt} attempts"
+            onwards = f", and its error edge leads to {routed}" if routed else ""
+            self.drop(task, ABORTED, f"failed{attempts}{onwards}")
+        else:
+            task.retry_at = retry_at

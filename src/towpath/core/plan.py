@@ -14,9 +14,10 @@ from towpath.core.policies.budget import Budget
 from towpath.core.policies.error_edges import ErrorEdge, targets_on_cancel
 from towpath.core.policies.limits import Limits
 from towpath.core.policies.retry import RetryPolicy
-from towpath.core.policies.timeout import TimeoutPolicy
+from towpath.core.policies.timeout import Timeout, TimeoutPolicy, in_seconds
 
 if TYPE_CHECKING:
+    from towpath.core.dag.priority import Cost
     from towpath.core.machine import Machine
     from towpath.core.rule import StartRule
 
@@ -142,6 +143,14 @@ class Plan(ABC):
     def shape(self) -> dict[str, Any]:
         """The plan as plain data, which lets a reader list and draw it without the code."""
 
+    def may_queue(self, slots: int) -> bool:
+        """Return whether ready tasks may have to queue for these slots, and so need ranks."""
+        return False
+
+    def ranks(self, learned: Mapping[str, Cost], slots: int) -> dict[str, float]:
+        """Return each node's priority, given what its tasks have cost in earlier runs."""
+        return dict.fromkeys(self.nodes, 0.0)
+
     def input_types(self) -> dict[str, str]:
         """By name, for a command line that has the shape and not the code."""
         return {key: it.scalar_type.__name__ for key, it in self.inputs.items() if it.scalar_type}
@@ -158,3 +167,9 @@ class Plan(ABC):
 def names_in(shape: Mapping[str, Any]) -> list[str]:
     """Of the tasks or nodes of either kind of plan."""
     return list(shape.get("tasks") or shape.get("edges", ()))
+
+
+def timed(timeout: Timeout) -> Guards | None:
+    """Return the guards of a node that has at most a time-out."""
+    policy = None if timeout is None else in_seconds(timeout)
+    return None if policy is None else Guards(policy)

@@ -5,7 +5,7 @@ of slots cannot make a replay disagree with what happened. The rule then works o
 statuses what is left to do.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import RunConflictError
@@ -32,7 +32,7 @@ from towpath.core.events import (
     run_status_after,
 )
 from towpath.core.machine import Machine
-from towpath.core.policies.crashes import SUSPECT_CRASHES
+from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
 from towpath.core.state.effects import EffectState, EffectStatus
 from towpath.core.status import (
     COMPLETED,
@@ -47,8 +47,8 @@ from towpath.core.status import (
 from towpath.core.task import TaskState, label
 
 
-def replay(machine: Machine, events: Iterable[Event]) -> list[TaskState]:
-    """Gives the tasks that have settled, in the order in which they did.
+def replay(machine: Machine, events: Iterable[Event]) -> None:
+    """Apply stored events to a new machine, and note in which order its tasks have settled.
 
     `events` are those since the flow began or, in a state graph, since its last checkpoint.
     """
@@ -64,14 +64,17 @@ def replay(machine: Machine, events: Iterable[Event]) -> list[TaskState]:
                 settled[task] = None
         else:
             _replay_run_event(machine, event)
-    return list(settled)
+    machine.settled_earlier = list(settled)
 
 
-def reopen(machine: Machine) -> list[TaskState]:
-    """Take up a replayed run that has not ended. Gives the tasks that one crash too many ends."""
-    if machine.termination.verdict is not None:
-        machine.termination.begin_closing()
-        return []
+def reopen(machine: Machine, depths: Mapping[TaskState, int]) -> None:
+    """Take up a replayed flow that has not ended, and charge a crash to the tasks in flight.
+
+    `depths` says how deeply flows are nested inside each task that `near_crash_limit` names.
+    """
+    if machine.termination.outcome is not None:
+        machine.termination.await_effects()
+        return
     if machine.status is RunStatus.NEEDS_ATTENTION:
         machine.move(RunStatus.QUEUED)
         machine.record(RunQueued())
@@ -81,8 +84,13 @@ def reopen(machine: Machine) -> list[TaskState]:
     machine.record(RunResumed())
     cut_off = list(machine.running)
     for task in cut_off:
-        machine.crash(task)
-    return [task for task in cut_off if task.status in SETTLED]
+        machine.crash(task, depths.get(task, 0))
+    machine.settled_earlier += (task for task in cut_off if task.status in SETTLED)
+
+
+def near_crash_limit(machine: Machine) -> list[TaskState]:
+    """Return the tasks of a replayed flow that one more crash would bring to their limit."""
+    return [task for task in machine.running if task.crashes + 1 >= CRASH_LIMIT]
 
 
 def suspects(machine: Machine) -> list[TaskState]:
@@ -103,7 +111,7 @@ def _replay_run_event(machine: Machine, event: Event) -> None:
         machine.paused_for = Pause(event.reason) if isinstance(event, RunPaused) else None
         if isinstance(event, RunEnded | RunCompensating | RunRetried):
             machine.failure = getattr(event, "failure", None)
-            machine.termination.verdict = event if isinstance(event, RunCompensating) else None
+            machine.termination.outcome = event if isinstance(event, RunCompensating) else None
 
 
 def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> None:
@@ -155,7 +163,7 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
 def retry_events(
     events: Sequence[Event], only: str | None = None, by: str | None = None
 ) -> list[Event]:
-    """What to record so that a failed run is due again. This needs no plan, and so no user code.
+    """Return the events that make a failed run due again. This needs no plan and no user code.
 
     The tasks that were blamed (or just `only`) are renewed, and so is everything that was dropped
     on their account. What is still blocked after that is dropped again.
@@ -180,6 +188,7 @@ def retry_events(
 
 
 def check_nothing_undone(run_id: str, effect_state: EffectState) -> None:
+    """Refuse to retry a run whose finished tasks count on effects that have been undone."""
     if undone := effect_state.undone():
         is_left = any(record.status is EffectStatus.HANDED_OVER for record in undone)
         raise RunConflictError(

@@ -1,8 +1,7 @@
-"""The order in which ready tasks start.
+"""When a task that its rule has offered really starts.
 
-When tasks are due again: a failed one for its retry, a waiting one at its deadline.
-
-What stands between a ready task and its start: a budget, its pool, or a quarantine.
+A pending task waits in a ready queue for a free slot. A failed or sleeping one first waits among
+the timers. In a flow with a budget, a pool or a quarantine, it must also pass admission control.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import TYPE_CHECKING, Protocol
 
-from towpath.core.policies.budget import Meter
+from towpath.core.instructions import Acquire
 from towpath.core.status import FAILED, PENDING, WAITING
 from towpath.core.task import TaskState
 
@@ -20,20 +19,20 @@ if TYPE_CHECKING:
     from towpath.core.machine import Machine
 
 
-class Ready(Protocol):
-    """What is used of a `deque`, which serves for first come, first started."""
+class ReadyQueue(Protocol):
+    """Holds the tasks that wait for a slot. A `deque` serves as one that keeps their order."""
 
     def append(self, task: TaskState, /) -> None: ...
-
     def popleft(self) -> TaskState: ...
-
     def __getitem__(self, first: int, /) -> TaskState: ...
-
     def __len__(self) -> int: ...
 
 
-class RankedReady:
-    """First come, first started, until there is no room for all. Then the highest rank first."""
+class PriorityQueue:
+    """A ready queue that gives out the task of the highest rank, once there is no room for all.
+
+    Until then it keeps the order of arrival, so a flow that never queues never computes ranks.
+    """
 
     def __init__(self, ranks: Callable[[], Mapping[str, float]], room: Callable[[], int]) -> None:
         self._find_ranks = ranks
@@ -45,43 +44,57 @@ class RankedReady:
     def append(self, task: TaskState, /) -> None:
         if self._ranks is None and self._heap and len(self._heap) >= self._room():
             ranks = self._ranks = self._find_ranks()
-            self._heap = [(-ranks[it.node.name], place, it) for _, place, it in self._heap]
+            self._heap = [(-ranks[it.node.name], arrival, it) for _, arrival, it in self._heap]
             heapify(self._heap)
         self._arrivals += 1
         rank = 0.0 if self._ranks is None else self._ranks[task.node.name]
         heappush(self._heap, (-rank, self._arrivals, task))
 
     def popleft(self) -> TaskState:
-        return heappop(self._heap)[2]
+        _, _, task = heappop(self._heap)
+        return task
 
     def __getitem__(self, first: int, /) -> TaskState:
-        return self._heap[first][2]
+        _, _, task = self._heap[first]
+        return task
 
     def __len__(self) -> int:
         return len(self._heap)
 
 
 class Timers(list[tuple[float, int, TaskState]]):
-    """A heap. A timer whose task has moved on is left in it, and passed over."""
+    """A heap of the times at which failed tasks are retried, and waiting ones are woken.
+
+    A timer whose task has moved on is not removed, which would be slow, but passed over. The
+    class is a list so that the machine can ask whether it is empty without a call.
+    """
 
     _order = count()
 
     def set(self, task: TaskState) -> None:
+        """Add a timer for the task, if it is due at some time."""
         if (at := _due_at(task)) is not None:
             heappush(self, (at, next(self._order), task))
 
     @property
     def first(self) -> float | None:
-        while self and _due_at(self[0][2]) != self[0][0]:
+        """The time of the earliest timer that still counts, or None if there is none."""
+        while self:
+            at, _, task = self[0]
+            if _due_at(task) == at:
+                return at
             heappop(self)
-        return self[0][0] if self else None
+        return None
 
     def live(self) -> Iterator[tuple[TaskState, float]]:
+        """Yield each task that has a timer, with its time, in no particular order."""
         return ((task, at) for at, _, task in self if _due_at(task) == at)
 
     def take_due(self, now: float) -> Iterator[TaskState]:
+        """Remove the timers that have run out, and yield their tasks."""
         while (due := self.first) is not None and due <= now:
-            yield heappop(self)[2]
+            _, _, task = heappop(self)
+            yield task
 
 
 def _due_at(task: TaskState) -> float | None:
@@ -90,69 +103,112 @@ def _due_at(task: TaskState) -> float | None:
     return task.wake_at if task.status is WAITING else None
 
 
-class Gate:
-    """A task that waits for its pool stays pending, and so keeps no other task from starting."""
+class Admission:
+    """Admission control: it keeps a ready task back for a budget, a pool or a quarantine.
 
-    is_shut = False
-    has_quarantine = False
+    Permits belong to the process and not to the machine, so it asks for each with an `Acquire`.
+    Each pool has a queue of its own, so a task that waits for a pool holds up no other task.
+    """
 
-    def __init__(self, machine: Machine, meter: Meter | None) -> None:
-        self.meter = meter
+    def __init__(self, machine: Machine) -> None:
+        self.is_closed = False  # No more tasks may start.
+        self.has_quarantine = False  # Every task needs a permit, since a suspect may be running.
         self._machine = machine
-        self._queues: dict[str | None, Ready] = {}
+        self._queues: dict[str | None, ReadyQueue] = {}  # By the names of their pools.
         self._held_back: list[TaskState] = []
+        self._full_pools: set[str | None] = set()
+        self._granted: TaskState | None = None
+        self._awaits_answer = False
 
     @property
     def holds_any(self) -> bool:
+        """Whether some ready task has not been admitted yet."""
         return bool(self._queues or self._held_back)
 
-    def admit(self, ready: Ready) -> Iterator[TaskState]:
-        """Start each task before taking the next."""
-        is_first_round = True
-        held_back, self._held_back = self._held_back, []
-        for task in held_back:
-            ready.append(task)
-        while ready or is_first_round:  # A refusal can make more tasks ready.
-            is_first_round = False
-            while ready:
-                task = ready.popleft()
-                pool = task.node.guards and task.node.guards.pool
-                name = pool.name if pool else None
-                if name not in self._queues:
-                    self._queues[name] = self._machine.new_queue(is_pooled=name is not None)
-                self._queues[name].append(task)
-            # Pools go first, or a stream of other tasks would take every slot of the run's.
-            for pool_name in sorted(self._queues, key=lambda name: name is None):
-                yield from self._from_queue(pool_name)
+    def admit(self, ready: ReadyQueue) -> Iterator[TaskState]:
+        """Yield the tasks that may start. The caller starts each one before it takes the next.
 
-    def _from_queue(self, pool_name: str | None) -> Iterator[TaskState]:
-        machine, queue = self._machine, self._queues[pool_name]
+        This stops at an `Acquire`, and the call after the answer goes on from there. Any other
+        call asks again for the permits that were refused.
+        """
+        if not self._awaits_answer:
+            self._full_pools.clear()
+            held_back, self._held_back = self._held_back, []
+            for task in held_back:
+                ready.append(task)
+        self._awaits_answer = False
+        while True:
+            self._enqueue(ready)
+            # Pools go first, or a stream of other tasks would take every slot of the run's.
+            open_pools = (pool for pool in self._queues if pool not in self._full_pools)
+            for pool in sorted(open_pools, key=lambda pool: pool is None):
+                yield from self._admit_from(pool)
+                if self._awaits_answer:
+                    return
+            if not ready:  # A refusal can make more tasks ready.
+                return
+
+    def grant(self, task: TaskState) -> None:
+        """Answer an `Acquire`: the task has its permit."""
+        self._granted = task
+
+    def deny(self, task: TaskState) -> None:
+        """Answer an `Acquire`: the task's pool is full, so all its tasks wait."""
+        self._full_pools.add(_pool_of(task))
+
+    def hold_back(self, task: TaskState) -> None:
+        """Answer an `Acquire`: this task must wait for a suspect, but those behind it need not."""
+        self._held_back.append(self._queues[_pool_of(task)].popleft())
+
+    def _enqueue(self, ready: ReadyQueue) -> None:
+        while ready:
+            task = ready.popleft()
+            if (pool := _pool_of(task)) not in self._queues:
+                self._queues[pool] = self._machine.new_queue(is_pooled=pool is not None)
+            self._queues[pool].append(task)
+
+    def _admit_from(self, pool: str | None) -> Iterator[TaskState]:
+        machine, queue = self._machine, self._queues[pool]
         while queue:
             task = queue[0]
-            if task.status is PENDING and (self.is_shut or len(machine.running) >= machine.slots):
+            if task is self._granted:
+                self._granted = None
+                yield self._counted(task)
+            elif task.status is not PENDING:  # It was dropped while it queued.
+                pass
+            elif self.is_closed or len(machine.running) >= machine.slots:
                 return
-            if task.status is PENDING and self._must_wait(task):
-                self._held_back.append(task)
-            elif task.status is PENDING and not self._refuses(task):
-                if pool_name is not None and not machine.config.host.take_slot(task):
-                    return
-                if self.meter is not None:
-                    self.meter.steps += machine.rule.begins_step(task)
-                yield task
+            elif self._is_refused_by_budget(task):
+                pass
+            elif pool is not None or self.has_quarantine:
+                self._awaits_answer = True
+                machine.instructions.append(Acquire(task))
+                return
+            else:
+                yield self._counted(task)
             queue.popleft()
-        del self._queues[pool_name]
+        del self._queues[pool]
 
-    def _must_wait(self, task: TaskState) -> bool:
-        return self.has_quarantine and self._machine.config.host.is_held_back(task)
+    def _counted(self, task: TaskState) -> TaskState:
+        machine = self._machine
+        if machine.meter is not None:
+            machine.meter.steps += machine.rule.begins_step(task)
+        return task
 
-    def _refuses(self, task: TaskState) -> bool:
-        machine, meter = self._machine, self.meter
+    def _is_refused_by_budget(self, task: TaskState) -> bool:
+        """Fail the task if its flow's budget has no room for it, and return whether it failed."""
+        machine, meter = self._machine, self._machine.meter
         if meter is None or task.is_unmetered:
             return False
         is_step = machine.rule.begins_step(task)
         meter.steps += is_step
-        if (refusal := meter.refusal(machine.config.host.now())) is None:
+        if (refusal := meter.refusal(machine.now)) is None:
             meter.steps -= is_step  # It is counted when it starts.
         else:
             machine.refuse(task, refusal)
         return refusal is not None
+
+
+def _pool_of(task: TaskState) -> str | None:
+    guards = task.node.guards
+    return None if guards is None or guards.pool is None else str(guards.pool.name)

@@ -37,6 +37,7 @@ class TaskState:
     main: Node | None = None  # Its own node, once a stand-in has taken that one's place.
     caught: Caught | None = None  # The failure that it runs for.
     routed: str | None = None  # It has given up, and an error edge leads there.
+    first_seen_at = 0.0  # When it first looked at its runtime, in this process.
     cleans_up = False  # An error edge has led to it from a cancel.
 
     def __init__(self, node: Node, item: int | None = None, input: Any = None) -> None:

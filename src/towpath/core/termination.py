@@ -1,9 +1,12 @@
-"""How a flow comes to rest: it waits, needs a person, or ends once its effects allow that.
+"""How a flow comes to rest: it pauses, needs a person, or ends once its effects allow that.
 
-A nested flow simply ends. The run's own flow has the book, and may first have loose ends to tie:
-effects in doubt to settle and, unless it has succeeded, effects to undo. Its machine then stands
-still with `is_closing` set, while the driver sees to those, and `conclude` ends it. Before a
-pause it waits in the same way for the effects in flight, such as that of a race's loser.
+A nested flow simply pauses or ends. The run's own flow first takes up to two more steps:
+
+1. If effects are unresolved, it sets `awaits_effects` and stands still. The driver waits for the
+   calls in flight, settles those whose outcome is unknown and, unless the flow has succeeded,
+   undoes the rest. It then calls `conclude`. Before a pause, only the calls in flight count.
+2. If it is recorded, it asks with a `Seal` for its inbox to be closed. The driver's answer, in
+   `sealed`, may still bring a cancel or a person's answer, and so change what happens.
 """
 
 from __future__ import annotations
@@ -13,7 +16,8 @@ from typing import TYPE_CHECKING
 
 from towpath.core.errors import IncompleteError
 from towpath.core.events import Pause, RunCompensating, RunEnded, RunNeedsAttention, RunPaused
-from towpath.core.state.effects import EffectState, EffectStatus
+from towpath.core.instructions import Load, Seal
+from towpath.core.state.effects import EffectStatus
 from towpath.core.status import RunStatus
 from towpath.core.task import TaskState
 
@@ -22,41 +26,38 @@ if TYPE_CHECKING:
 
 
 class Termination:
-    effect_state: EffectState | None = None
-    verdict: RunCompensating | None = None  # How it will end.
-    is_closing = False
-    _pausing_for: Pause | None = None
+    """The part of a machine that pauses or ends its flow, when the start rule says so."""
+
+    outcome: RunCompensating | None = None  # How the flow will end, once that is decided.
+    awaits_effects = False
+    _pausing_for = Pause.QUESTION
+    _has_awaited_effects = False
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
 
     @property
     def is_undoing(self) -> bool:
-        return self.verdict is not None and self.verdict.status is not RunStatus.SUCCEEDED
+        """Whether the flow will end without success, so that its effects must be undone."""
+        return self.outcome is not None and self.outcome.status is not RunStatus.SUCCEEDED
 
     def pause(self, reason: Pause) -> None:
-        machine = self._machine
+        """Pause the flow, unless one of its waiting tasks turns out to be able to go on."""
+        machine, config = self._machine, self._machine.config
+        self._pausing_for = reason
         if machine.wake_cleared():
             return
-        if self.effect_state is not None and self.effect_state.has_call_in_flight:
-            self._pausing_for, self.is_closing, machine.active = reason, True, False
-        elif machine.config.host.seal() and not machine.is_cancelling:
-            machine.cancel()
-        elif machine.config.host.wake_answered():
-            return
-        elif self.effect_state is not None and self.effect_state.needs_a_person:
-            self._call_a_person()
+        if config.is_root and config.effects.has_call_in_flight:  # Such as that of a race's loser.
+            self.awaits_effects, machine.active = True, False
         else:
-            wake_at = machine.wake_at
-            if wake_at is not None and not any(task.questions for task in machine.waiting):
-                reason = Pause.TIMER
-            machine.move(RunStatus.WAITING)
-            machine.paused_for = reason
-            machine.record(RunPaused(reason, wake_at))
+            self._seal()
 
     def finish(self) -> None:
-        """Nothing is left to run. The flow has succeeded, unless its own test says otherwise."""
+        """End a flow that has nothing left to run. It succeeds, unless its own test says no."""
         machine, test = self._machine, self._machine.plan.succeeded_when
+        if test is not None and (on_disk := machine.rule.unfetched_results()):
+            machine.instructions.append(Load(on_disk))  # The rule will then be idle once more.
+            return
         try:
             if test is None or test(machine.rule.result()):
                 problem, cause = None, None
@@ -72,72 +73,119 @@ class Termination:
             "task that was skipped, or a route that ended early."
         )
         incomplete.__cause__ = cause
-        self.collapse(incomplete)
+        self.fail(incomplete)
 
     def blame(self, tasks: Sequence[TaskState]) -> None:
-        """Fail the run on account of these tasks. The first is reported as the cause."""
+        """Fail the flow on account of these tasks. The first is reported as the cause."""
         machine, first = self._machine, tasks[0]
         machine.culprit, machine.failure, machine.error = first, first.failure, first.error
         self.end(RunStatus.FAILED, tasks)
 
-    def collapse(self, error: Exception) -> None:
-        """Fail the run on an error that is no task's."""
+    def fail(self, error: Exception) -> None:
+        """Fail the flow on an error that belongs to none of its tasks."""
         machine = self._machine
-        holder = machine.config.prefix.removesuffix("/") or None
-        machine.failure, machine.error = machine.config.describe(error, holder), error
+        parent_path = machine.config.prefix.removesuffix("/") or None
+        machine.failure, machine.error = machine.config.describe(error, parent_path), error
         self.end(RunStatus.FAILED)
 
     def end(self, status: RunStatus, blamed: Sequence[TaskState] = ()) -> None:
+        """Drop the tasks that still wait, and end the flow with this status when it may."""
         machine = self._machine
-        for task in [*machine.waiting, *(task for task, _ in machine.timers.live())]:
-            machine.stop(task, f"the flow has {status}", collateral=True)
+        if machine.waiting or machine.timers:
+            for task in [*machine.waiting, *(task for task, _ in machine.timers.live())]:
+                machine.stop(task, f"the flow has {status}", collateral=True)
         names = [(task.node.name, task.item) for task in blamed]
-        self.verdict = RunCompensating(status, machine.failure, names)
-        if self.effect_state is not None and self.effect_state.unresolved(self.is_undoing):
-            self.begin_closing()
+        self.outcome = RunCompensating(status, machine.failure, names)
+        if self._has_unresolved_effects():
+            self.await_effects()
         else:
             self.conclude()
 
-    def begin_closing(self) -> None:
+    def await_effects(self) -> None:
+        """Stand still, with the outcome decided, until the driver has seen to the effects."""
         machine = self._machine
-        assert self.verdict is not None
+        assert self.outcome is not None
         if self.is_undoing:
             if machine.status is not RunStatus.COMPENSATING:
                 machine.move(RunStatus.COMPENSATING)
-            machine.record(self.verdict)
-        self.is_closing, machine.active = True, False
+            machine.record(self.outcome)
+        self.awaits_effects, machine.active = True, False
 
     def conclude(self) -> None:
-        machine, verdict = self._machine, self.verdict
-        # With no closing, an intent that has come in since is a dropped task's, and is not called.
-        has_closed, self.is_closing = self.is_closing, False
-        if verdict is None:
-            assert self._pausing_for is not None
-            machine.active = True
+        """Go on to pause or to end, now that all that can be done for the effects is done."""
+        self._has_awaited_effects, self.awaits_effects = self.awaits_effects, False
+        if self.outcome is None:
+            self._machine.active = True
             self.pause(self._pausing_for)
+        else:
+            self._seal()
+
+    def sealed(self, is_cancelled: bool = False, answered: Sequence[TaskState] = ()) -> None:
+        """Answer a `Seal` with what the inbox held: a cancel, or answers for waiting tasks."""
+        machine = self._machine
+        if self.outcome is not None:
+            self._record_end(self.outcome, is_cancelled)
             return
-        if machine.config.host.seal() and verdict.status is not RunStatus.CANCELLED:
-            machine.failure, had_undone = None, self.is_undoing
-            if not had_undone:
+        machine.active = True
+        if is_cancelled and not machine.is_cancelling:
+            machine.cancel()
+        elif answered:
+            for task in answered:
+                machine.wake(task)
+        else:
+            self._record_pause()
+
+    def _seal(self) -> None:
+        machine = self._machine
+        if machine.config.is_root and machine.events is not None:
+            machine.active = False
+            machine.instructions.append(Seal(is_pausing=self.outcome is None))
+        else:  # It has no inbox.
+            self.sealed()
+
+    def _has_unresolved_effects(self) -> bool:
+        config = self._machine.config
+        has_effects = config.is_root and bool(config.effects.effects)
+        return has_effects and bool(config.effects.unresolved(self.is_undoing))
+
+    def _record_pause(self) -> None:
+        machine, reason = self._machine, self._pausing_for
+        if machine.config.is_root and machine.config.effects.needs_a_person:
+            self._call_a_person()
+            return
+        wake_at = machine.wake_at
+        if wake_at is not None and not any(task.questions for task in machine.waiting):
+            reason = Pause.TIMER
+        machine.move(RunStatus.WAITING)
+        machine.paused_for = reason
+        machine.record(RunPaused(reason, wake_at))
+
+    def _record_end(self, outcome: RunCompensating, is_cancelled: bool) -> None:
+        machine = self._machine
+        if is_cancelled and outcome.status is not RunStatus.CANCELLED:
+            machine.failure = None
+            if not self.is_undoing:  # It was about to succeed, so its effects are still in force.
                 self.end(RunStatus.CANCELLED)
                 return
-            verdict = self.verdict = RunCompensating(RunStatus.CANCELLED, None, [])
-        if self.effect_state is not None:
-            if has_closed and self.effect_state.unresolved(self.is_undoing):
-                self._call_a_person()
-                return
-            self._warn_of_doubts(self.effect_state)
-        machine.move(verdict.status)
-        machine.record(RunEnded(*verdict))
+            outcome = self.outcome = RunCompensating(RunStatus.CANCELLED, None, [])
+        # If it has not waited, an intent that has come in since is a dropped task's, and is void.
+        if self._has_awaited_effects and self._has_unresolved_effects():
+            self._call_a_person()
+            return
+        if machine.config.is_root and machine.config.effects.in_doubt:
+            self._warn_of_unknown_outcomes()
+        machine.move(outcome.status)
+        machine.record(RunEnded(*outcome))
 
     def _call_a_person(self) -> None:
         self._machine.move(RunStatus.NEEDS_ATTENTION)
         self._machine.record(RunNeedsAttention())
 
-    def _warn_of_doubts(self, effect_state: EffectState) -> None:
-        doubts = list(effect_state.in_doubt.values())
-        for record in (it for it in doubts if it.status is EffectStatus.UNKNOWN):
-            self._machine.config.warn(
+    def _warn_of_unknown_outcomes(self) -> None:
+        config = self._machine.config
+        records = list(config.effects.in_doubt.values())  # Other threads may change it meanwhile.
+        for record in (it for it in records if it.status is EffectStatus.UNKNOWN):
+            config.warn(
                 f"The run has ended, and nobody knows whether the effect {record.intent.name!r} of "
                 f"task {record.intent.task!r} happened. Its key is {record.key!r}. Give the effect "
                 "a reconcile function, or its task more retries."

@@ -1,6 +1,6 @@
 """Values as the core sees them: live objects, or bytes that know how to become objects again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 CONTAINERS = frozenset({list, dict, set})
@@ -18,6 +18,14 @@ class Stored:
 
     def load(self) -> Any:
         return self._decode(self.data)
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether its bytes are in memory. The journal leaves a large value on disk until asked."""
+        return True
+
+    def fetch(self) -> None:
+        """Bring its bytes into memory. The core asks a driver for this, with a `Load`."""
 
 
 class Gathered(list[Any]):
@@ -62,3 +70,9 @@ def are_equal(old: Any, new: Any) -> bool:
 
 
 NOTHING: Any = object()
+
+
+def unfetched(values: Iterable[Any]) -> list[Stored]:
+    """Return those of the values, or of a `for_each`'s results among them, that are on disk."""
+    parts = (part for it in values for part in (it if type(it) is Gathered else (it,)))
+    return [part for part in parts if isinstance(part, Stored) and not part.is_fetched]

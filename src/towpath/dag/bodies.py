@@ -34,7 +34,7 @@ class _Body:
                 iterators.check_arguments(attempt, named, own_inputs)
             return list(map(own_copy, results)), own_inputs
         except (JournalError, UnreadableValueError) as error:
-            attempt.flow.halt(error)
+            attempt.flow.stop_run_at_next_commit(error)
             raise
 
     def _keep(self, attempt: Attempt, result: Any) -> Any:

@@ -106,7 +106,7 @@ class Engine:
         session = await in_thread(lambda: self._starting(chosen, input, own_id, thread, config))
         row = await in_thread(session.existing_run)
         if row is None or self._is_due(row):
-            run_id = (await async_driver.run(session)).run_id
+            run_id = (await async_driver.run(session)).run.id
             row = await in_thread(lambda: self._row(run_id))
         return self._handle(row, chosen)
 
@@ -369,7 +369,7 @@ class Engine:
     def _run(self, flow: Flow, session: ThreadSession) -> Run:
         row = session.existing_run()
         if row is None or self._is_due(row):
-            row = self._row(sync_driver.run(session).run_id)
+            row = self._row(sync_driver.run(session).run.id)
         return self._handle(row, flow)
 
     def _resuming(

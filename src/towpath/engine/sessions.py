@@ -16,6 +16,7 @@ from towpath.runtime.context import FlowContext
 from towpath.runtime.crashes.counting import give_up
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.observer import has_spans, note_span
+from towpath.runtime.opening import resuming
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.recording import Recorder
 from towpath.system.clock import pauses
@@ -62,7 +63,7 @@ class SubmitSession(ThreadSession):
         started = machine.events[0]
         assert isinstance(started, RunStarted)
         machine.events[0] = started._replace(is_queued=True, line=self.line, by=self.by)
-        recorder.restore(flow, History(self._reader, ROOT))
+        resuming.restore(flow, History(self._reader, ROOT))
         if isinstance(machine.rule, SuperstepRule):
             machine.rule.await_input(self._stored)
         if has_spans():
@@ -89,7 +90,7 @@ class Taken(Exception):
 class WorkerSession(ThreadSession):
     seen: RunRow
     _flow: FlowContext | None = None
-    _is_handing_back = False
+    _is_suspending = False
     _loss: LeaseLostError | None = None
 
     def run(self) -> FlowContext:
@@ -111,27 +112,26 @@ class WorkerSession(ThreadSession):
                 self._recorder.writer.held_until()
             except LeaseLostError as error:
                 self._loss = error
-                self._flow.abandon()
+                self._flow.run.abandon()
 
-    def open_next(self) -> FlowContext:
-        if (flow := super().open_next()) is None:
+    def open(self) -> FlowContext:
+        if (flow := super().open()) is None:
             raise Taken
         self._flow = flow
-        if self._is_handing_back:
-            self.hand_back()
+        if self._is_suspending:
+            self.suspend()
         return flow
 
-    def hand_back(self) -> None:
-        self._is_handing_back = True
+    def suspend(self) -> None:
+        self._is_suspending = True
         if (flow := self._flow) is not None:
-            for each in (flow, *flow.effect_log.flows()):
-                each.hand_back()
+            flow.run.suspend()
 
-    def break_off(self, error: BaseException) -> None:
+    def abandon(self, error: BaseException) -> None:
         """From another thread than the run's, which may be stuck in a task."""
         if (flow := self._flow) is not None:
             self.close(error)
-            flow.abandon()
+            flow.run.abandon()
 
     def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         if latest != self.seen:

@@ -27,6 +27,7 @@ from towpath.runtime.opening.nested import NestedSession
 from towpath.runtime.opening.session import Session, place_call
 from towpath.runtime.opening.thread import runs_on
 from towpath.runtime.options import Durability, RunControl, RunOptions
+from towpath.runtime.result import output_of, result_of
 from towpath.runtime.streaming.subscription import StreamModes, Subscription, check_version
 from towpath.runtime.task_config import TaskConfig
 from towpath.runtime.tasks.attempt import Attempt
@@ -363,8 +364,8 @@ class CompiledStateGraph(
 
     def _result(self, flow: FlowContext, version: str) -> Any:
         if version == "v1":
-            return flow.outcome()
-        value, interrupts = flow.ending()
+            return output_of(flow)
+        value, interrupts = result_of(flow)
         if interrupts and not isinstance(value, dict):
             value = {}
         return GraphOutput(_as_object(self._program.output, value), interrupts)

@@ -6,7 +6,7 @@ from typing import Any
 
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import check_name
-from towpath.core.plan import FALLBACK, HANDLER
+from towpath.core.plan import FALLBACK, HANDLER, timed
 from towpath.core.policies.limits import Limits
 from towpath.core.superstep.commands import END, ROOT_KEY, START
 from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
@@ -23,7 +23,7 @@ from towpath.graph.state.schema import Schema
 from towpath.graph.state.updates import UpdateReader, read_input
 from towpath.graph.state.views import View
 from towpath.runtime.flow import Flow
-from towpath.runtime.tasks.options import timed, with_stand_ins
+from towpath.runtime.tasks.options import with_stand_ins
 
 
 @dataclass

@@ -12,10 +12,11 @@ from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening.nested import session_inside
 from towpath.runtime.opening.session import Session
 from towpath.runtime.options import RunOptions
+from towpath.runtime.result import output_of
 from towpath.runtime.streaming.emitter import StreamEmitter
 from towpath.runtime.streaming.subscription import StreamModes, Subscription
-from towpath.runtime.task_config import TaskConfig, current_attempt, is_in_tracing_block
-from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.task_config import TaskConfig, is_in_tracing_block
+from towpath.runtime.tasks.attempt import Attempt, current_attempt
 
 if TYPE_CHECKING:
     from towpath.drawing.graph import Graph
@@ -30,7 +31,7 @@ class Flow(ABC):
 
     def invoke(self, input: Any = None, config: AnyConfig = None) -> Any:
         """Run it to the end, and give its result or raise the failed task's own exception."""
-        return sync_driver.run(self._called(input, self._options(config))).outcome()
+        return output_of(sync_driver.run(self._called(input, self._options(config))))
 
     async def ainvoke(self, input: Any = None, config: AnyConfig = None) -> Any:
         return await arun(self._called(input, self._options(config)))
@@ -132,7 +133,7 @@ def traced(session: Session, name: str, input: Any) -> Session:
 
 
 def run_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
-    return sync_driver.run(flow._called(input, flow._options_in(parent, None), False)).outcome()
+    return output_of(sync_driver.run(flow._called(input, flow._options_in(parent, None), False)))
 
 
 async def arun_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
@@ -142,4 +143,4 @@ async def arun_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
 async def arun(session: Session) -> Any:
     from towpath.runtime.drivers import async_driver
 
-    return (await async_driver.run(session)).outcome()
+    return output_of(await async_driver.run(session))

@@ -13,8 +13,7 @@ import ormsgpack
 
 from towpath.journal.log.output import LOG
 from towpath.runtime.streaming.persist import keep_output
-from towpath.runtime.task_config import current_attempt
-from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.tasks.attempt import Attempt, current_attempt
 from towpath.system.diagnostics import storable
 
 LONGEST_LINE = 4000
@@ -30,7 +29,7 @@ def _call_handlers_and_keep(self: logging.Logger, record: logging.LogRecord) -> 
     if (attempt := current_attempt.get()) is None:
         return _call_handlers(self, record)
     vars(record).update(
-        towpath_run=attempt.flow.run_id,
+        towpath_run=attempt.flow.run.id,
         towpath_task=attempt.path,
         towpath_attempt=attempt.task.attempt,
     )
@@ -41,8 +40,7 @@ def _call_handlers_and_keep(self: logging.Logger, record: logging.LogRecord) -> 
 
 
 def _keep(attempt: Attempt, record: logging.LogRecord) -> None:
-    root = attempt.holders()[-1].flow
-    root = getattr(root, "root", root)  # A compensation's lines are its run's.
+    root = attempt.flow.run.root
     if (
         root.recorder is None
         or not (most := root.machine.plan.limits.log_lines)

@@ -13,7 +13,7 @@ from towpath.core.superstep.commands import START
 from towpath.core.task import without_items
 from towpath.journal.log.output import SPAN
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.runtime.tasks.outcome import HandedBack, questions_of
+from towpath.runtime.tasks.outcome import Suspended, questions_of
 from towpath.system.diagnostics import describe
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def note_span(root: FlowContext) -> None:
     from towpath.telemetry.spans import present_id
 
     if root.recorder is not None and (id := present_id()) is not None:
-        root.recorder.writer.add_output(root.run_id, SPAN, 1, "", 0, id, soon=False)
+        root.recorder.writer.add_output(root.run.id, SPAN, 1, "", 0, id, soon=False)
 
 
 class Observer:
@@ -88,7 +88,7 @@ class Observer:
         from towpath.telemetry.spans import Span
 
         root, recorder = self._root, self._root.recorder
-        plan, id = root.machine.plan, root.run_id
+        plan, id = root.machine.plan, root.run.id
         try:
             earlier = [] if recorder is None else recorder.reader.journal.output.read(id, SPAN)
         except DamagedJournalError:  # A link to an earlier span is no reason to stop the run.
@@ -125,12 +125,12 @@ class _Observed(Attempt):
         assert observer is not None
         if observer.metrics is not None and _is_task(self):
             observer.metrics.active.inc()
-        is_undoing = self.flow.is_closing and bool(self.task.node.alias)
+        is_undoing = self.flow.is_compensation and bool(self.task.node.alias)
         if observer.span is not None and (is_undoing or _is_task(self)):
             from towpath.telemetry.spans import Span
 
             name = f"closing {self.task.node.alias}" if is_undoing else without_items(self.path)
-            facts = {"run.id": self.flow.run_id, "task.name": self.path}
+            facts = {"run.id": self.flow.run.id, "task.name": self.path}
             facts_of_attempt = {
                 "task.attempt": self.task.attempt,
                 "task.stand_in": self.task.node.role or None,
@@ -145,11 +145,11 @@ class _Observed(Attempt):
             observer.metrics.active.dec()
         if self._span is None:
             return
-        if (self.error is not None or self.asked is not None) and questions_of(self) is not None:
+        if (self.error is not None or self.has_asked) and questions_of(self) is not None:
             self._span.end(WAITING, None)
         elif isinstance(self.error, Exception):
             self._span.end(FAILED, describe(self.error, self.path))
-        elif isinstance(self.error, HandedBack):
+        elif isinstance(self.error, Suspended):
             self._span.end("stopped", None)
         else:
             self._span.end(COMPLETED if self.error is None else CANCELLED, None)
@@ -168,4 +168,4 @@ def _observed(kind: Any) -> type[Attempt]:
 
 
 def _is_task(attempt: Attempt) -> bool:
-    return attempt.task.node.name != START and not attempt.flow.is_closing
+    return attempt.task.node.name != START and not attempt.flow.is_compensation

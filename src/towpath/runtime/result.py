@@ -1,8 +1,6 @@
-"""What the caller of a flow gets once it has come to rest."""
+"""What the caller of a flow gets once the flow has come to rest: a result, or an exception."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from towpath.common.text import listing
 from towpath.core.dag.rule import DagRule
@@ -15,13 +13,20 @@ from towpath.core.errors import (
     RunFailedError,
 )
 from towpath.core.events import Asked, Pause
-from towpath.core.state.questions import Interrupt
+from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.status import RunStatus
 from towpath.core.superstep.rule import SuperstepRule
+from towpath.runtime.context import FlowContext
 from towpath.runtime.interrupts.answers import as_interrupts
+from towpath.runtime.tasks.attempt import NestedFailure
 
-if TYPE_CHECKING:
-    from towpath.runtime.context import FlowContext
+
+def output_of(flow: FlowContext) -> Any:
+    """Return what `invoke` gives: the flow's result, with any open questions under their key."""
+    result, interrupts = result_of(flow)
+    if not interrupts:
+        return result
+    return (result if isinstance(result, dict) else {}) | {INTERRUPT: list(interrupts)}
 
 
 def _questions(flow: FlowContext) -> list[Asked]:
@@ -33,7 +38,7 @@ def _questions(flow: FlowContext) -> list[Asked]:
     return [question for task in tasks for question in task.questions]
 
 
-def ending_of(flow: FlowContext) -> tuple[Any, tuple[Interrupt, ...]]:
+def result_of(flow: FlowContext) -> tuple[Any, tuple[Interrupt, ...]]:
     """The flow's result and the questions that it has stopped at, or else an exception."""
     machine = flow.machine
     if machine.status is RunStatus.SUCCEEDED:
@@ -52,13 +57,15 @@ def ending_of(flow: FlowContext) -> tuple[Any, tuple[Interrupt, ...]]:
         raise GraphDrained(control.drain_reason)
     if flow.parent is not None:
         raise GraphInterrupt(as_interrupts(questions))
-    if flow.desk.refused is not None:
-        raise flow.desk.refused
+    if flow.run.answers.refused is not None:
+        raise flow.run.answers.refused
     return _result(flow), as_interrupts(questions)
 
 
 def _result(flow: FlowContext) -> Any:
     rule, keys = flow.machine.rule, flow.options.output_keys
+    for value in rule.unfetched_results():
+        value.fetch()
     if not isinstance(rule, SuperstepRule):
         return rule.result()
     if keys is None:
@@ -75,7 +82,7 @@ def _error(flow: FlowContext) -> Exception:
     assert machine.failure is not None
     error = machine.error or RunFailedError(machine.failure)
     if flow.parent is not None:
-        flow.parent.nested_failure = (error, machine.failure)
+        flow.parent.nested_failure = NestedFailure(error, machine.failure)
     if (task := machine.culprit) is not None:
         note = f"During task with name {task.node.title!r} and id {flow.id_of(task)!r}"
         notes = vars(error).setdefault("__notes__", [])
@@ -87,19 +94,19 @@ def _error(flow: FlowContext) -> Exception:
 def _cancelled(flow: FlowContext) -> BaseException:
     if flow.parent is not None:
         return Cancelled("The run was cancelled.")
-    request = flow.effect_log.state.cancellation
+    request = flow.run.effects.cancellation
     who = f" by {request.by}" if request and request.by else ""
     why = f": {request.reason}" if request and request.reason else "."
-    return RunCancelledError(f"Run {flow.run_id!r} was cancelled{who}{why}")
+    return RunCancelledError(f"Run {flow.run.id!r} was cancelled{who}{why}")
 
 
 def _needs_attention(flow: FlowContext) -> NeedsAttentionError:
-    effect_state, termination = flow.effect_log.state, flow.machine.termination
+    effect_state, termination = flow.run.effects, flow.machine.termination
     records = effect_state.unresolved(termination.is_undoing)
     which = listing(f"{it.intent.name} ({it.key}): {it.status}" for it in records)
     fix = "Find out what happened, call run.resolve(key, done=...), and resume the run."
     if flow.recorder is None:
         fix = "See to that by hand. With a journal, the run could be resolved and resumed."
-    error = NeedsAttentionError(f"Run {flow.run_id!r} has stopped at {which}. {fix}")
+    error = NeedsAttentionError(f"Run {flow.run.id!r} has stopped at {which}. {fix}")
     error.__cause__ = flow.machine.error
     return error

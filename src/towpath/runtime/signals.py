@@ -16,6 +16,7 @@ from towpath.core.state.effects import IN_DOUBT, EffectRecord, EffectStatus
 from towpath.core.values import Stored
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.log.effects import EffectLogWriter
+from towpath.runtime.context import RunContext
 
 _E = EffectStatus
 
@@ -89,3 +90,30 @@ def read_letter(message: bytes) -> Letter | None:
         return None
     [(tag, fields)] = content.items()
     return _BY_TAG[tag](*fields)
+
+
+def drain_inbox(run: RunContext) -> bool:
+    """Record the signals that others have sent to the run. Return whether its flows must look."""
+    assert run.recorder is not None
+    journal, has_news = run.recorder.writer.journal, False
+    for receipt, message in journal.inbox.pending(run.recorder.reader.thread).items():
+        letter = read_letter(message)
+        with run.lock:
+            if run.is_sealed:  # Its sender will find the thread free.
+                break
+            if letter is None:
+                run.answers.read_answer(receipt, message)
+            elif letter.run == run.id:
+                has_news |= letter.apply(run.effect_log, is_idle=False)
+        run.recorder.writer.commit()
+        journal.inbox.delete(receipt)
+    if has_news:
+        run.notify()
+    return has_news
+
+
+def on_lease_poll(run: RunContext, has_mail: bool) -> None:
+    """Read the inbox from the lease's thread, since the run's drivers may be busy with tasks."""
+    # A cancel is told again and again, since a driver may have been between two tasks.
+    if not (has_mail and drain_inbox(run)) and run.effects.cancellation is not None:
+        run.notify()

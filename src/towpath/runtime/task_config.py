@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from towpath.common.imports import if_imported
 from towpath.runtime.config import Config
+from towpath.runtime.tasks.attempt import current_attempt
 
 if TYPE_CHECKING:
     from towpath.runtime.options import RunOptions
@@ -22,8 +23,6 @@ TAG_HIDDEN = "langsmith:hidden"
 _CALLBACKS = "langchain_core.callbacks.manager"
 _CONFIGS = "langchain_core.runnables.config"
 _TRACERS = "langchain_core.tracers.context"
-
-current_attempt: ContextVar[Attempt | None] = ContextVar("towpath_attempt", default=None)
 
 
 class TaskConfig(dict[str, Any]):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from towpath.core.errors import Cancelled, GraphBubbleUp
 from towpath.core.superstep.commands import START
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
+from towpath.runtime.result import result_of
 from towpath.runtime.task_config import TAG_HIDDEN, call_metadata, task_metadata
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
@@ -50,7 +51,7 @@ class Trace:
 
     def end(self, flow: FlowContext) -> MaybeAsync[None]:
         try:
-            result, _ = flow.ending()
+            result, _ = result_of(flow)
         except (Exception, GraphBubbleUp, Cancelled) as error:
             yield from self.fail(error)
         else:

@@ -106,6 +106,9 @@ class DagPlan(Plan):
             depths[name] = 1 + max((depths[it] for it in self.nodes[name].upstream), default=0)
         return len(depths) - max(depths.values(), default=0) + 1
 
+    def may_queue(self, slots: int) -> bool:
+        return len(self.nodes) > 1 and self.most_at_once > slots
+
     def ranks(self, learned: Mapping[str, Cost], slots: int) -> dict[str, float]:
         costs = costs_of(self.order, learned, self.estimates)
         spans = {name: costs[name].span(slots) if costs else 1.0 for name in self.order}

@@ -22,10 +22,11 @@ from towpath.common.text import did_you_mean, listing
 from towpath.core.dag.joins import JoinCounter, Verdict
 from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
 from towpath.core.events import Pause
+from towpath.core.instructions import Load
 from towpath.core.machine import BY_CANCEL, Machine
 from towpath.core.status import ABORTED, COMPLETED, PENDING, SETTLED, RunStatus
 from towpath.core.task import TaskState
-from towpath.core.values import Gathered, Stored, loaded, own_copy, shareable
+from towpath.core.values import Gathered, Stored, loaded, own_copy, shareable, unfetched
 
 if TYPE_CHECKING:
     from towpath.core.dag.plan import DagNode, DagPlan
@@ -42,6 +43,8 @@ class DagRule:
 
     watcher: Callable[[TaskState], None] | None = None  # Told of each task that has run.
 
+    turn = ""
+
     def __init__(self, plan: DagPlan, machine: Machine) -> None:
         self._plan = plan
         self._machine = machine
@@ -53,11 +56,14 @@ class DagRule:
         self._released: dict[str, set[str]] = {}
         self._news: deque[TaskState] = deque()
         self._given_up: list[TaskState] = []
+        self._is_recovered = False  # Only then can a value be on disk.
+        self._awaiting_values: list[DagNode] = []
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
         self._launch(input if stored is None else stored, ())
 
     def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
+        self._is_recovered = True
         self._warn_of_early_finallys()
         self._given_up = [task for task in settled if task.gave_up]
         self._launch(stored, (task for task in settled if task.item is None))
@@ -82,7 +88,17 @@ class DagRule:
             self._items[task.node.name][task.item] = task
 
     def recall(self, task: TaskState, stored: Any) -> None:
+        self._is_recovered = True
         task.result = stored if task.size is None else self._gather(task)
+
+    def loaded(self) -> None:
+        nodes, self._awaiting_values = self._awaiting_values, []
+        for node in nodes:
+            self._start(node)
+        self._spread_news()
+
+    def unfetched_results(self) -> list[Stored]:
+        return unfetched(task.result for task in self._tasks.values()) if self._is_recovered else []
 
     def settled(self, task: TaskState) -> None:
         task.input = None
@@ -133,7 +149,7 @@ class DagRule:
 
     def _launch(self, input: Mapping[str, Any], settled: Iterable[TaskState]) -> None:
         self._input = input
-        self._machine.spend(len(self._tasks))
+        self._machine.reserve_tasks(len(self._tasks))
         self._news.extend(settled)
         for node in self._plan.nodes.values():
             if not node.upstream:
@@ -176,6 +192,11 @@ class DagRule:
             return
         passes = self._join_counters[node.name].passes
         results = [self._tasks[name].result if passes(name) else None for name in node.depends_on]
+        is_read_here = self._is_recovered and (node.when is not None or node.for_each is not None)
+        if is_read_here and (on_disk := unfetched([*results, *self._input.values()])):
+            self._awaiting_values.append(node)
+            self._machine.instructions.append(Load(on_disk))
+            return
         try:
             if node.for_each is not None and not self._has_result(node, node.for_each):
                 self._stop(node, f"{node.for_each} gave no items")
@@ -224,7 +245,7 @@ class DagRule:
         shared = [shareable(None if at == position else it) for at, it in enumerate(results)]
         inputs = {key: shareable(value) for key, value in self._input.items()}
         values = _items_of(source, node.for_each, self._machine.tasks_left + 1)
-        self._machine.spend(len(values))
+        self._machine.reserve_tasks(len(values))
         if self._tasks[node.name].size is None:
             self._machine.open_group(self._tasks[node.name], len(values))
         tasks = [self.find(node.name, item) for item in range(len(values))]

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from towpath.core.config import MachineConfig
 from towpath.core.errors import ParentCommand
 from towpath.core.failure import FailureKind
 from towpath.core.plan import FALLBACK, HANDLER
 from towpath.core.policies.budget import Meter
 from towpath.core.policies.error_edges import target_for
 from towpath.core.policies.retry import is_fatal, retry_delay
-from towpath.core.rule import MachineConfig
 from towpath.core.task import TaskState
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from towpath.core.config import MachineConfig
 from towpath.core.errors import RunCancelledError
 from towpath.core.events import Caught
 from towpath.core.policies.error_edges import targets_on_cancel
-from towpath.core.rule import Host
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.joins import PendingJoins
 from towpath.core.task import TaskState
@@ -37,9 +37,9 @@ def mark_handlers(
             task.caught, task.cleans_up = by_target[task.node.name], source == CANCEL
 
 
-def as_stored(caught: Caught, host: Host) -> Caught:
+def as_stored(caught: Caught, config: MachineConfig) -> Caught:
     node, failure, error = caught
-    return node, failure, host.keep(error) if isinstance(error, Exception) else error
+    return node, failure, config.encode_error(error) if isinstance(error, Exception) else error
 
 
 def clean_up(rule: SuperstepRule) -> None:

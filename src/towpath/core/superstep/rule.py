@@ -69,6 +69,16 @@ class SuperstepRule:
         self._is_plain = not (plan.joins or plan.deferred or plan.lapsing)
         self._has_gates = bool(config.before or config.after or config.is_draining)
 
+    @property
+    def turn(self) -> int:
+        return self.step - self.edits
+
+    def loaded(self) -> None:
+        """Do nothing: a graph's values are fetched before it is restored, so it never waits."""
+
+    def unfetched_results(self) -> Sequence[Stored]:
+        return ()
+
     def restore(
         self, checkpoint: Checkpoint, state: dict[str, Any], amendments: Sequence[StepAmended]
     ) -> None:
@@ -91,7 +101,7 @@ class SuperstepRule:
         try:
             self.await_input(stored)
         except Exception as error:
-            self.machine.termination.collapse(error)
+            self.machine.termination.fail(error)
         else:
             self._enter(input)
 
@@ -175,7 +185,7 @@ class SuperstepRule:
             try:
                 self._turn()
             except Exception as error:
-                machine.termination.collapse(error)
+                machine.termination.fail(error)
 
     def result(self) -> Any:
         if self._escape is not None:
@@ -272,7 +282,7 @@ class SuperstepRule:
             self._warn_of_loose_ends()
             machine.termination.finish()
         elif not (self._has_gates and self._is_held(self.tasks, machine.config.before)):
-            machine.spend(len(self.tasks))
+            machine.reserve_tasks(len(self.tasks))
             self._launch()
 
     def _launch(self) -> None:
@@ -367,7 +377,7 @@ class SuperstepRule:
             self.edits = self.step + 1 if source == "input" else self.edits
             checkpoint = checkpoint._replace(
                 edits=self.edits,
-                caught=[(target, as_stored(each, config.host)) for target, each in caught],
+                caught=[(target, as_stored(each, config)) for target, each in caught],
                 first_names=self.first_names if source in ("update", "fork") else None,
             )
         if self.lineage is not None:

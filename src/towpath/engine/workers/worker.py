@@ -24,7 +24,7 @@ from towpath.journal import presence
 from towpath.journal.backends.sql.database import RowError
 from towpath.journal.leases import is_live, new_owner, retire_owner
 from towpath.journal.protocols import JournalGoneError, RunRow
-from towpath.runtime.tasks.outcome import HandedBack
+from towpath.runtime.tasks.outcome import Suspended
 from towpath.system.diagnostics import describe
 from towpath.system.scheduler import scheduler
 from towpath.system.signal_handlers import handling
@@ -81,7 +81,7 @@ class Worker:
                     self._bell.wait(wait)
             finally:
                 is_over.set()
-                self._hand_back()
+                self._suspend()
                 retire_owner(owner)
                 with suppress(JournalError):
                     self._journal.metadata.put(presence.KIND, owner, None)
@@ -240,11 +240,11 @@ class Worker:
             self._is_signalled, self._grace_ends_at = True, scheduler().monotonic() + self._grace
             self._journal.give_up_after(self._grace)
 
-    def _hand_back(self) -> None:
+    def _suspend(self) -> None:
         self._begin_grace()
         try:
             for session in filter(None, self._active.copy().values()):
-                session.hand_back()
+                session.suspend()
             if self._active:
                 log.info("Stopping. Tasks in flight have %g s to finish.", self._grace)
             while self._active and scheduler().monotonic() < self._grace_ends_at:
@@ -253,7 +253,7 @@ class Worker:
             for id, left in self._active.copy().items():
                 if left is not None:
                     log.warning("Run %s is handed back with a task unfinished.", id)
-                    left.break_off(HandedBack())
+                    left.abandon(Suspended())
 
     @contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from towpath.common.callables import parameters, signature
 from towpath.common.generics import Subscriptable
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.types import InputType
-from towpath.core.plan import GRAPH_NAME, Input
+from towpath.core.plan import GRAPH_NAME, Input, timed
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.policies.retry import Policies, check_policies
 from towpath.core.policies.timeout import Timeout
@@ -36,7 +36,6 @@ from towpath.runtime.inputs.annotations import parameter_type, scalar_type
 from towpath.runtime.tasks.api import PREVIOUS_KEY
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.copies import Lent
-from towpath.runtime.tasks.options import timed
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
 

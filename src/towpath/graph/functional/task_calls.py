@@ -21,6 +21,7 @@ from towpath.runtime.flow import arun
 from towpath.runtime.opening.nested import session_inside
 from towpath.runtime.opening.session import Session, is_in_loop
 from towpath.runtime.options import RunOptions
+from towpath.runtime.result import output_of
 from towpath.runtime.streaming.emitter import CACHED, StreamEmitter
 from towpath.runtime.streaming.messages import tell_new_messages
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
@@ -75,7 +76,7 @@ class TaskFunction(Generic[P, T]):
 
         if holder.is_async and is_in_loop():
             return Futures.of(holder).on_loop(awaited)
-        return Futures.of(holder).on_thread(lambda: sync_driver.run(session).outcome()[name])
+        return Futures.of(holder).on_thread(lambda: output_of(sync_driver.run(session))[name])
 
     def clear_cache(self, cache: BaseCache) -> None:
         if self._cached is not None:

@@ -17,8 +17,7 @@ from towpath.graph.state.updates import UpdateReader, as_writes
 from towpath.graph.types import StateUpdate
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import resolve
-from towpath.runtime.task_config import current_attempt
-from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.tasks.attempt import Attempt, current_attempt
 
 
 def write_updates(flow: FlowContext, updates: Sequence[StateUpdate]) -> None:

@@ -45,7 +45,9 @@ class Reply:
                     f"Thread {reader.thread!r} has had its answer, and is going on with it."
                 )
 
-    def hand_in(self, desk: Answers, asked: Questions, reader: ThreadReader, is_fork: bool) -> None:
+    def hand_in(
+        self, answers: Answers, asked: Questions, reader: ThreadReader, is_fork: bool
+    ) -> None:
         """`asked` is of the step that it answers. A fork of that step asks under new ids."""
         open, known, now = asked.open(), asked.ever_asked, reader.journal.clock._timestamp()
         if None in self._answers and len(open) > 1:
@@ -62,15 +64,15 @@ class Reply:
             if id is None and not is_fork:
                 id = _addressee(asked)
             if id is None:
-                desk.answer_ahead(None, value)
+                answers.answer_ahead(None, value)
             elif id in known and (is_fork or id in asked.withdrawn):
                 for earlier in asked.answers_before(id, only_withdrawn=not is_fork):
-                    desk.answer_ahead(known[id][1], earlier)
-                desk.answer_ahead(known[id][1], value)
+                    answers.answer_ahead(known[id][1], earlier)
+                answers.answer_ahead(known[id][1], value)
             elif id in open and (deadline_of(open[id]) or math.inf) <= now:
                 raise expired(open[id])
             elif id in open:
-                desk.record(QuestionAnswered(id, value))
+                answers.record(QuestionAnswered(id, value))
             elif not self._repeats(id, value, asked):
                 raise _closed(id, open, reader)
 

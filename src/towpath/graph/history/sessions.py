@@ -18,6 +18,7 @@ from towpath.journal.protocols import ROOT, RunRow
 from towpath.journal.state.history import CheckpointRecord, History, checkpoint_seq
 from towpath.runtime.context import FlowContext
 from towpath.runtime.effects.branching import CheckpointEffects, listed
+from towpath.runtime.opening import resuming
 from towpath.runtime.opening.session import store_input
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.options import RunOptions
@@ -79,14 +80,14 @@ class GraphSession(ThreadSession):
         else:
             flow = self._replayed(recorder, latest)
         if self._reply is not None:
-            self._reply.hand_in(flow.desk, flow.desk.questions, self._reader, False)
+            self._reply.hand_in(flow.run.answers, flow.run.answers.questions, self._reader, False)
         if flow.machine.ended:
             return flow
         if not has_ended:
-            recorder.reopen(flow)
-        if not flow.machine.termination.is_closing:
+            resuming.reopen(flow)
+        if not flow.machine.termination.awaits_effects:
             self._obey(flow, command)
-        recorder.go_on(flow, {})
+        resuming.go_on(flow, {})
         return flow
 
     def _branch(
@@ -100,12 +101,12 @@ class GraphSession(ThreadSession):
             return flow
         flow, step = self._take_up(recorder, latest, origin[0][1])
         assert step is not None
-        recorder.fork(flow.machine, step, origin)
+        resuming.fork(flow, step, origin)
         if self._reply is not None:
-            self._reply.hand_in(flow.desk, Questions(step.events), self._reader, True)
+            self._reply.hand_in(flow.run.answers, Questions(step.events), self._reader, True)
         if self._command is not None:
             self._obey(flow, self._command)
-        recorder.go_on(flow, {})
+        resuming.go_on(flow, {})
         return flow
 
     def _take_up(
@@ -116,8 +117,8 @@ class GraphSession(ThreadSession):
         is_head = seq is None or (head is not None and head.seq == seq)
         if is_head and latest is not None and self._can_be_reopened(latest):
             recorder.writer.run = latest
-            flow = FlowContext(self.plan, self.options, recorder, latest.id, is_new=False)
-            flow.effect_log.note_crash()
+            flow = self._root_flow(recorder, latest.id, read_effect_state(self._reader, latest.id))
+            flow.run.effect_log.note_crash()
             if latest.status is RunStatus.FAILED:
                 flow.machine.record(RunRetried())
             flow.machine.record(RunResumed())
@@ -179,10 +180,10 @@ class GraphSession(ThreadSession):
         history = History(self._reader, recorder.scope)
         head = history.newest()
         if seq is None or (head is not None and head.seq == seq):
-            return recorder.restore(flow, history)
+            return resuming.restore(flow, history)
         older = History.back_from(self._reader, recorder.scope, seq)
         assert older is not None
-        return recorder.restore(flow, older, is_head=False)
+        return resuming.restore(flow, older, is_head=False)
 
     def _origin_places(self) -> list[CheckpointRef]:
         """The checkpoint that the config names, after those of the flows around it."""

@@ -78,7 +78,7 @@ class EditSession(GraphSession):
         """Only checkpoints are recorded. The task around the graph finds them when it runs."""
         self.options.scope = self._scope
         recorder = Recorder(root.writer, root.reader, root.codec, self._scope, self.plan)
-        flow = FlowContext(self.plan, self.options, recorder)
+        flow = self._root_flow(recorder)
         step = self._restore(recorder, flow, seq)
         if step is None:
             raise InvalidInputError(

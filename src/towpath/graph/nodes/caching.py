@@ -57,7 +57,7 @@ class Cached:
             attempt.was_cached = True
             return found[full_key]
         result = unguarded((yield work()))
-        if attempt.asked is None:
+        if not attempt.has_asked:
             yield (cache.aset if is_async else cache.set)({full_key: (result, self._policy.ttl)})
         return result
 

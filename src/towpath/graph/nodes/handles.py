@@ -14,6 +14,7 @@ from towpath.runtime.drivers.maybe_async import finished
 from towpath.runtime.flow import AnyConfig, Flow, arun
 from towpath.runtime.opening.session import Session
 from towpath.runtime.options import RunOptions
+from towpath.runtime.result import output_of
 from towpath.runtime.streaming.emitter import StreamEmitter
 
 
@@ -26,16 +27,16 @@ class NodeFunction:
         self.afunc = action if is_async(action) else None
 
     def invoke(self, input: Any, config: AnyConfig = None) -> Any:
-        return sync_driver.run(self._session(input, config)).outcome()[self.name]
+        return output_of(sync_driver.run(self._session(input, config)))[self.name]
 
     async def ainvoke(self, input: Any, config: AnyConfig = None) -> Any:
         return (await arun(self._session(input, config)))[self.name]
 
     def _session(self, input: Any, config: AnyConfig) -> Session:
-        options, acall = calls_of(self.func or self.afunc)
+        call, acall = calls_of(self.func or self.afunc)
         node = DagNode(name=self.name)
-        if options is not None:
-            node.run = lambda attempt: finished(options(input), attempt)
+        if call is not None:
+            node.run = lambda attempt: finished(call(input), attempt)
         if acall is not None:
             node.arun = lambda attempt: acall(input)
         return Session(

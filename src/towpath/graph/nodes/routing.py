@@ -41,7 +41,7 @@ class Branch:
             return self.calls.awaited(state)
         if self._trials_left <= 0:
             return self._timed(state)
-        from towpath.runtime.drivers.bridge import off_the_loop
+        from towpath.runtime.drivers.maybe_async import off_the_loop
 
         return aresolve(off_the_loop(lambda: self._timed(state), would_block_it=True))
 

@@ -24,7 +24,7 @@ from towpath.graph.state.messages import import_message_classes, with_ids
 from towpath.graph.state.schema import Schema, is_model
 from towpath.journal.codec.encoding import Codec
 from towpath.runtime.inputs.type_hints import written_annotations
-from towpath.runtime.task_config import current_attempt
+from towpath.runtime.tasks.attempt import current_attempt
 from towpath.system.diagnostics import warn
 
 EXTRA_KEY = "__extra__"

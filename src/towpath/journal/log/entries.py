@@ -136,6 +136,10 @@ class _Payload:
         self._thread = thread
         self._values: list[bytes] | None = None
 
+    @property
+    def is_fetched(self) -> bool:
+        return self._values is not None or self._entry.payload is not None
+
     def __getitem__(self, place: int) -> bytes:
         if self._values is None:
             self._values = ormsgpack.unpackb(check_values(self._entry, self._journal, self._thread))
@@ -153,6 +157,13 @@ class _InPayload(Stored):
     @property
     def data(self) -> bytes:  # type: ignore[override]
         return self._payload[self._place]
+
+    @property
+    def is_fetched(self) -> bool:
+        return self._payload.is_fetched
+
+    def fetch(self) -> None:
+        self._payload[self._place]
 
 
 def _digest(data: bytes) -> bytes:

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
 
 from towpath.core.policies.crashes import seconds_alone
 from towpath.core.status import FAILED, PENDING, RUNNING
 from towpath.core.task import TaskState
 from towpath.system.scheduler import scheduler
-
-if TYPE_CHECKING:
-    from towpath.runtime.context import FlowContext
 
 _LOOK_SECONDS = 0.05
 
@@ -30,22 +26,29 @@ class TaskQuarantine:
         self._waiting: list[_Suspect] = []  # The last is the next.
         self._going: list[_Suspect] = []  # Each is inside the one before it.
 
-    def add(self, tasks: Iterable[TaskState], flow: FlowContext) -> None:
-        """Take in these suspects, which are given in the order in which they last started."""
+    def add(
+        self,
+        tasks: Iterable[TaskState],
+        enclosing: Sequence[TaskState],
+        is_flow_going: Callable[[], bool],
+    ) -> None:
+        """Take in one flow's suspects, which are given in the order in which they last started.
+
+        `enclosing` are the tasks around that flow.
+        """
         with self._lock:
-            self._waiting += (_Suspect(task, flow) for task in tasks)
+            self._waiting += (_Suspect(task, enclosing, is_flow_going) for task in tasks)
             self._waiting.sort(key=lambda it: it.crashes)
 
-    def seconds_to_wait(self, task: TaskState, flow: FlowContext) -> float:
+    def seconds_to_wait(self, task: TaskState, enclosing: Sequence[TaskState]) -> float:
         """Return 0 if the task may start now, and otherwise how soon to ask again."""
         if task.node.run is None and task.node.arun is None:
             return 0.0
-        around = [] if flow.parent is None else [it.task for it in flow.parent.holders()]
         with self._lock:
             self._going = [it for it in self._going if it.holds_others_up]
             if any(it.task is task for it in self._going):
                 return 0.0
-            if any(it.task not in around for it in self._going):
+            if any(it.task not in enclosing for it in self._going):
                 return _LOOK_SECONDS
             suspect = self._next_inside(self._going[-1].task if self._going else None)
             if suspect is not None and suspect.task is not task:
@@ -55,37 +58,37 @@ class TaskQuarantine:
                 self._going.append(suspect.begin())
             return 0.0
 
-    def _next_inside(self, holder: TaskState | None) -> _Suspect | None:
+    def _next_inside(self, outer: TaskState | None) -> _Suspect | None:
         while self._waiting and not self._waiting[-1].is_left:
             self._waiting.pop()
-        inside = (it for it in reversed(self._waiting) if holder is None or it.is_inside(holder))
+        inside = (it for it in reversed(self._waiting) if outer is None or outer in it.enclosing)
         return next((it for it in inside if it.is_left), None)
 
 
 class _Suspect:
-    def __init__(self, task: TaskState, flow: FlowContext) -> None:
+    """A task that has crashed so often that its next attempt must run alone."""
+
+    def __init__(
+        self, task: TaskState, enclosing: Sequence[TaskState], is_flow_going: Callable[[], bool]
+    ) -> None:
         self.task = task
         self.crashes = task.crashes
-        self._flow = flow
+        self.enclosing = enclosing
+        self._is_flow_going = is_flow_going
         self._attempt = task.attempt
         self._deadline = math.inf
 
     @property
     def is_left(self) -> bool:
         """Whether its next attempt is still to come, or to end."""
-        task, flow = self.task, self._flow
+        task = self.task
         is_before = task.status in (FAILED, PENDING) and task.attempt == self._attempt
         is_during = task.status is RUNNING and task.attempt == self._attempt + 1
-        is_wanted = flow.machine.active and not flow.is_abandoned
-        return is_wanted and (is_before or is_during) and task.crashes > 0
+        return self._is_flow_going() and (is_before or is_during) and task.crashes > 0
 
     @property
     def holds_others_up(self) -> bool:
         return self.is_left and scheduler().monotonic() < self._deadline
-
-    def is_inside(self, holder: TaskState) -> bool:
-        parent = self._flow.parent
-        return parent is not None and any(it.task is holder for it in parent.holders())
 
     def is_overdue(self) -> bool:
         """Whether others have waited long enough for it to start, as when it lacks a slot."""

@@ -8,7 +8,6 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.scheduler import scheduler
 
@@ -33,22 +32,6 @@ def background_loop() -> asyncio.AbstractEventLoop:
     return loops[depth]
 
 
-def start_on(
-    loop: asyncio.AbstractEventLoop, attempt: Attempt, landed: Callable[[Attempt], None]
-) -> None:
-    """Call this on the loop's own thread, in the context that the task is to see."""
-    _step_down(loop)
-    task = loop.create_task(attempt.arun())
-
-    def done(_: object) -> None:
-        if task.cancelled():  # Before its first step, so `arun` could not note it.
-            attempt.error = asyncio.CancelledError()
-        landed(attempt)
-
-    task.add_done_callback(done)
-    attempt.on_cancel(lambda: call_on(loop, task.cancel))
-
-
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
     with suppress(RuntimeError):  # The loop has closed, and so nobody is waiting.
         loop.call_soon_threadsafe(function, *args)
@@ -56,12 +39,12 @@ def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *a
 
 def wait_for(awaitable: Awaitable[T], attempt: Attempt) -> T:
     """Finish what a sync callable has returned, as `lambda: fetch(url)` returns a coroutine."""
-    loop = attempt.flow.loop
+    loop = attempt.flow.event_loop
     if loop is None or loop is asyncio._get_running_loop():  # It cannot run while this waits.
         loop = background_loop()
 
     async def finish() -> T:
-        _step_down(loop)
+        note_blocked_loop(loop)
         return await awaitable
 
     future, is_done = asyncio.run_coroutine_threadsafe(finish(), loop), scheduler().new_event()
@@ -92,13 +75,7 @@ async def in_thread(function: Callable[[], T]) -> T:
         raise
 
 
-def off_the_loop(function: Callable[[], Any], would_block_it: bool) -> MaybeAsync[Any]:
-    """For a user's function. If it gives a coroutine, that is awaited too."""
-    result = yield _on_own_thread(function) if would_block_it else function()
-    return (yield result)
-
-
-async def _on_own_thread(function: Callable[[], Any]) -> Any:
+async def on_own_thread(function: Callable[[], Any]) -> Any:
     """A cancel leaves the thread behind. asyncio's own pool is small, and is waited for at exit."""
     context, outcome = copy_context(), Future[Any]()
     outcome.set_running_or_notify_cancel()
@@ -123,7 +100,7 @@ async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Att
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        has_caller_failed = any(holder.error is not None for holder in attempt.holders())
+        has_caller_failed = any(holder.error is not None for holder in attempt.chain())
         if attempt.has_timed_out or (attempt.is_wanted and not has_caller_failed):
             task.cancel()
             await asyncio.wait([task])
@@ -155,6 +132,7 @@ def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
-def _step_down(loop: asyncio.AbstractEventLoop) -> None:
+def note_blocked_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Give the sync calls that this context will make on a background loop the next such loop."""
     if scheduler().background_loops.get(_depth.get()) is loop:
         _depth.set(_depth.get() + 1)

@@ -1,4 +1,8 @@
-"""What the builders need to know about a user's callable."""
+"""Code that is written once, as a generator, and that serves sync and async callers alike.
+
+Such a generator yields each value that may be a coroutine, and is sent the result. A sync caller
+runs it with `resolve`, and an async one with `aresolve`.
+"""
 
 import inspect
 import types
@@ -9,11 +13,10 @@ from towpath.runtime.tasks.attempt import Attempt
 
 T = TypeVar("T")
 MaybeAsync = Generator[Any, Any, T]
-"""Code written once for both drivers. It yields what may be a coroutine, and is sent its result."""
 
 
 def finished(result: Any, attempt: Attempt) -> Any:
-    """A sync callable's result, awaited if it turns out to be a coroutine."""
+    """Return a sync callable's result, awaited if it turns out to be a coroutine."""
     if not inspect.iscoroutine(result):
         return result
     from towpath.runtime.drivers.bridge import wait_for
@@ -22,6 +25,7 @@ def finished(result: Any, attempt: Attempt) -> Any:
 
 
 def resolve(steps: MaybeAsync[T], attempt: Attempt | None) -> T:
+    """Run the generator to its end. The attempt's event loop finishes any coroutine it yields."""
     step: Callable[[Any], Any] = steps.send
     value = None
     while True:
@@ -36,6 +40,7 @@ def resolve(steps: MaybeAsync[T], attempt: Attempt | None) -> T:
 
 
 async def aresolve(steps: MaybeAsync[T]) -> T:
+    """Run the generator to its end, and await each coroutine that it yields."""
     step: Callable[[Any], Any] = steps.send
     value = None
     while True:
@@ -47,3 +52,12 @@ async def aresolve(steps: MaybeAsync[T]) -> T:
             value = await value if type(value) is types.CoroutineType else value
         except BaseException as error:
             step, value = steps.throw, error
+
+
+def off_the_loop(function: Callable[[], Any], would_block_it: bool) -> MaybeAsync[Any]:
+    """Call a user's function, on a thread if it would block the loop, and await what it returns."""
+    if would_block_it:
+        from towpath.runtime.drivers.bridge import on_own_thread
+
+        return (yield (yield on_own_thread(function)))
+    return (yield function())

@@ -25,12 +25,16 @@ from towpath.core.state.effects import IN_DOUBT, EffectRecord, EffectStatus
 from towpath.core.values import Stored, own_copy, shallow_copy
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.effects.ambiguity import leaves_doubt
-from towpath.runtime.effects.declare import NOT_DONE, Effect
+from towpath.runtime.effects.definition import NOT_DONE, EffectDefinition
 from towpath.runtime.effects.keys import Claim, EarlierCalls, claim
 from towpath.runtime.effects.lookup import Match, how_to_name
-from towpath.runtime.task_config import current_attempt
 from towpath.runtime.tasks.api import effect_key
-from towpath.runtime.tasks.attempt import Attempt, isolated_runtime, running_attempt
+from towpath.runtime.tasks.attempt import (
+    Attempt,
+    current_attempt,
+    isolated_runtime,
+    running_attempt,
+)
 from towpath.system.clock import pauses
 from towpath.system.diagnostics import describe
 from towpath.system.scheduler import scheduler
@@ -55,7 +59,7 @@ class UnknownOutcome(Exception):
     pass
 
 
-def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_effect(effect: EffectDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if current_attempt.get() is None and not isolated_runtime:
         raise RuntimeError(
             f"The effect {effect.name!r} was called outside a task, where nothing can record it. "
@@ -63,7 +67,7 @@ def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[st
             "call its __wrapped__."
         )
     attempt = running_attempt(f"The effect {effect.name!r}")
-    for holder in attempt.holders():
+    for holder in attempt.chain():
         if holder.task.node.is_pure:
             raise holder.breach(f"is pure, and has called the effect {effect.name!r}.")
     with suppress(ValueError):  # Some built-ins have no signature.
@@ -82,9 +86,9 @@ def call_effect(effect: Effect[..., Any], args: tuple[Any, ...], kwargs: dict[st
 
 
 def _intent(
-    effect: Effect[..., Any], attempt: Attempt, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    effect: EffectDefinition, attempt: Attempt, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> EffectStarted:
-    flow, codec, key = attempt.flow, attempt.flow.effect_log.codec, ""
+    flow, codec, key = attempt.flow, attempt.flow.run.effect_log.codec, ""
     if effect._key is not None:
         given = effect._key(*args, **kwargs)
         what, limits = f"The key of effect {effect.name!r}", flow.machine.plan.limits
@@ -94,20 +98,20 @@ def _intent(
         arguments = codec.store(arguments, f"the arguments of effect {effect.name!r}")
     guards, around = attempt.task.node.guards, effect_key.get()
     timeout = guards.timeout.run_timeout if guards and guards.timeout else None
-    identity = flow.effect_log.effects.identity(effect)
+    identity = flow.run.effect_log.lookup.identity(effect)
     return EffectStarted(
         key,
         effect.name,
         effect._module,
         attempt.path,
         attempt.site if around is None else (*attempt.site, around),
-        "".join(holder.task.node.role for holder in attempt.holders()),
+        "".join(holder.task.node.role for holder in attempt.chain()),
         arguments,
         generation=1,
         is_business=bool(key),
         is_idempotent=effect._is_idempotent,
         can_reconcile=effect._reconcile is not None,
-        can_undo=effect._compensate is not None and not flow.is_closing,
+        can_undo=effect._compensate is not None and not flow.is_compensation,
         timeout=timeout if isinstance(timeout, float) else None,
         **identity._asdict(),
     )
@@ -123,13 +127,13 @@ class EffectCall:
     _is_clear = False  # No call under its key can have taken hold.
 
     def __init__(
-        self, effect: Effect[..., Any], attempt: Attempt, intent: EffectStarted, arguments: Any
+        self, effect: EffectDefinition, attempt: Attempt, intent: EffectStarted, arguments: Any
     ) -> None:
         self._effect = effect
         self._attempt = attempt
         self._intent = intent
         self._args, self._kwargs = arguments
-        self._effect_log = attempt.flow.effect_log
+        self._effect_log = attempt.flow.run.effect_log
         journal = self._effect_log.writer and self._effect_log.writer.journal
         self._blocks = bool(journal and journal.is_durable)
         self._realm: object = journal.identity if journal else self._effect_log
@@ -166,7 +170,7 @@ class EffectCall:
         with effect_log.lock:
             attempt.check_wanted()
             if not self._intent.key:
-                key = EarlierCalls.of(attempt, self._intent).key_for(self._intent, self._match)
+                key = self._earlier_calls().key_for(self._intent, self._match)
                 self._intent = self._intent._replace(key=key)
             key = self._intent.key
             earlier = effect_log.state.effects.get(key)
@@ -175,20 +179,29 @@ class EffectCall:
                 raise self._pause()
             outcome = claim(effect_log, self._intent, self._match)
             if outcome is Claim.GRANTED or (outcome is Claim.RECORDED and is_sure):
-                effect_log.effects.note_call(key, self._effect)
+                effect_log.lookup.note_call(key, self._effect)
             if outcome is Claim.GRANTED:
-                self._record, effect_log.callers[key] = effect_log.state.effects[key], attempt
+                self._record, effect_log.callers[key] = (
+                    effect_log.state.effects[key],
+                    attempt.chain(),
+                )
                 self._is_clear = not self._record.intent.was_in_doubt
                 _in_flight.setdefault((self._realm, key), set()).add(self)
         effect_log.commit()
         return outcome
+
+    def _earlier_calls(self) -> EarlierCalls:
+        """Return the calls that this attempt may repeat. Use them with the effect log's lock."""
+        intent, state = self._intent, self._effect_log.state
+        key = (EarlierCalls, *intent.site, intent.name)
+        return self._attempt.local(key, lambda: EarlierCalls(state, intent))
 
     def _match(self, earlier: EffectStarted) -> Match:
         if earlier.name != self._intent.name:
             return Match.OTHER
         if self._intent.is_settling:  # This effect was looked up for that very call.
             return Match.SAME
-        return self._effect_log.effects.match(earlier, self._effect)
+        return self._effect_log.lookup.match(earlier, self._effect)
 
     def _adopt(self, earlier: EffectRecord) -> bool:
         """Take over an earlier call under the same key. Return whether it is surely this effect's.
@@ -283,7 +296,7 @@ class EffectCall:
             self._finish((EffectFailed if is_void else EffectLost)(intent.key, failure))
         with self._effect_log.lock:
             if intent.key in self._effect_log.state.effects and not intent.is_business:
-                EarlierCalls.of(self._attempt, intent).offer(intent)  # Its task may try it again.
+                self._earlier_calls().offer(intent)  # Its task may try it again.
         if self._record is not None:
             with suppress(JournalError):  # The writer keeps it, for the driver to raise.
                 self._effect_log.commit()
@@ -312,7 +325,7 @@ class EffectCall:
             if not calls:
                 _in_flight.pop((self._realm, key), None)
         if is_open and self._attempt.has_timed_out:
-            effect_log.poke()
+            self._attempt.flow.run.notify()
 
     def _has_company(self) -> bool:
         return len(_in_flight.get((self._realm, self._intent.key), ())) > 1

@@ -17,10 +17,10 @@ from towpath.core.events import (
     CompensationCompleted,
     CompensationFailed,
     CompensationStarted,
-    CrashesForgiven,
     EffectLost,
 )
 from towpath.core.failure import Failure, FailureKind
+from towpath.core.plan import timed
 from towpath.core.policies.crashes import CRASH_LIMIT
 from towpath.core.policies.retry import retry_policy
 from towpath.core.state.effects import IN_DOUBT, IN_FORCE, EffectRecord, EffectStatus
@@ -32,7 +32,6 @@ from towpath.runtime.options import RunOptions
 from towpath.runtime.streaming.emitter import StreamEmitter
 from towpath.runtime.tasks.api import effect_key
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.runtime.tasks.options import timed
 from towpath.system.clock import pauses
 from towpath.system.scheduler import scheduler
 
@@ -44,25 +43,27 @@ _WAIT = "effects in flight"
 
 
 class CompensationFlow(FlowContext):
-    is_closing = True
+    """The flow that sees to a run's unresolved effects while the run's own machine stands still."""
+
+    is_compensation = True
     is_shielded = True
 
     def __init__(self, root: FlowContext) -> None:
-        self.root = root
-        self.parent, self._effect_log = None, root.effect_log
+        self._root = root
+        self.effect_log = root.run.effect_log
         self._is_undoing = root.machine.termination.is_undoing
-        self._keys: dict[str, str] = {}  # By node.
+        self._keys: dict[str, str] = {}  # The key of the effect that each node is for.
         outer = root.options
         options = RunOptions(
             outer.config, StreamEmitter, None, outer.is_async, outer.context, outer.store
         )
         options.is_unattended = outer.is_unattended
-        super().__init__(self._plan(), options, None, root.run_id)
-        self.now, self.clock = root.now, root.clock
+        super().__init__(root.run, self._plan(), options)
         self.machine.begin({})
 
-    def settle(self, attempt: Attempt) -> None:
-        super().settle(attempt)
+    def attempt_settled(self, attempt: Attempt) -> None:
+        """Record the failure of an attempt to undo an effect, or to find out its outcome."""
+        super().attempt_settled(attempt)
         task, effect_log = attempt.task, self.effect_log
         if attempt.error is None or task.failure is None or task.node.name == _WAIT:
             return
@@ -73,22 +74,15 @@ class CompensationFlow(FlowContext):
             elif record.status in IN_DOUBT and task.failure.type == Fatal.__name__:
                 effect_log.record(EffectLost(record.key, task.failure), updates_key=False)
 
-    def conclude(self) -> None:
-        """Hand back to the run's own flow, which now ends or needs a person."""
-        with self.effect_log.lock:
-            if any(record.crashes for record in self.effect_log.state.effects.values()):
-                self.effect_log.record(CrashesForgiven())
-        self.root.machine.termination.conclude()
-
     def _plan(self) -> DagPlan:
         nodes = [DagNode(name=_WAIT, run=self._wait_for_calls)]
-        is_ending = self.root.machine.termination.verdict is not None
+        is_ending = self._root.machine.termination.outcome is not None
         for record in self.effect_log.state.unresolved(self._is_undoing) if is_ending else ():
             intent, name = record.intent, f"closing {record.idempotency_key}"
             self._keys[name] = record.key
             retry, timeout = None, None
             with suppress(Fatal):  # Its attempt says so.
-                effect = self.effect_log.effects.behind(intent)
+                effect = self.effect_log.lookup.behind(intent)
                 retry, timeout = effect._retry, effect._timeout
             node = DagNode(
                 name=name,
@@ -106,14 +100,14 @@ class CompensationFlow(FlowContext):
             order=[node.name for node in nodes],
             version=None,
             inputs={},
-            limits=self.root.machine.plan.limits,
+            limits=self._root.machine.plan.limits,
         )
 
     def _wait_for_calls(self, attempt: Attempt) -> None:
-        effect_log, began, waits = self.effect_log, self.now(), pauses()
+        effect_log, began, waits = self.effect_log, self.run.now(), pauses()
         for key, record in list(effect_log.state.in_doubt.items()):
             longest_wait = record.intent.timeout or IN_FLIGHT_SECONDS
-            while record.status is EffectStatus.STARTED and self.now() < began + longest_wait:
+            while record.status is EffectStatus.STARTED and self.run.now() < began + longest_wait:
                 scheduler().sleep(next(waits))
             with effect_log.lock:
                 if record.status is EffectStatus.STARTED:
@@ -134,7 +128,7 @@ class CompensationFlow(FlowContext):
             if effect_log.adopt_shared_outcome(record) or not record.can_be_settled:
                 return
         _check_not_given_up(record, "the run was finding out whether the effect had happened")
-        effect = effect_log.effects.behind(record.intent)
+        effect = effect_log.lookup.behind(record.intent)
         with effect_log.lock:
             effect_log.redeclare(record, effect)
         if record.can_be_settled:
@@ -148,13 +142,13 @@ class CompensationFlow(FlowContext):
         _check_not_given_up(record, "the compensation was running")
         if not self._begin_undoing(record):
             return
-        compensate: Callable[..., Any] | None = effect_log.effects.behind(record.intent)._compensate
+        compensate: Callable[..., Any] | None = effect_log.lookup.behind(record.intent)._compensate
         if compensate is None:
             raise Fatal(f"The effect {record.intent.name!r} no longer has a compensate function.")
         args, kwargs = loaded(record.intent.arguments)
         effect_key.set(f"{record.idempotency_key}~undo")
         finished(compensate(own_copy(record.result), *args, **kwargs), attempt)
-        if attempt.asked is not None:  # It has caught the pause of an effect inside it.
+        if attempt.has_asked:  # It has caught the pause of an effect inside it.
             return
         with effect_log.lock:
             if record.status in IN_FORCE:

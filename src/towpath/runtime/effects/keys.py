@@ -34,7 +34,6 @@ from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import Journal, KeyRow
 from towpath.runtime.effects.log import EffectLog
 from towpath.runtime.effects.lookup import Match
-from towpath.runtime.tasks.attempt import Attempt
 
 _E = EffectStatus
 
@@ -184,14 +183,6 @@ class EarlierCalls:
             self.offer(record.intent)
             if record.status not in VOID and record.intent.role == intent.role:
                 self._standing[record.key] = None
-
-    @classmethod
-    def of(cls, attempt: Attempt, intent: EffectStarted) -> "EarlierCalls":
-        """Call this, and its methods, with the clerk's lock."""
-        by_place: dict[object, EarlierCalls] = vars(attempt).setdefault("_earlier_calls", {})
-        if (place := (*intent.site, intent.name)) not in by_place:
-            by_place[place] = cls(attempt.flow.effect_log.state, intent)
-        return by_place[place]
 
     def offer(self, intent: EffectStarted) -> None:
         self._by_look.setdefault(_look(intent.arguments), deque()).append(intent.key)

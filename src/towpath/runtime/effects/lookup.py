@@ -35,15 +35,12 @@ from towpath.core.events import EffectStarted
 from towpath.core.plan import Plan
 from towpath.journal.codec.module_names import modules_also_called
 from towpath.runtime.effects.references import referred_to
-from towpath.runtime.task_config import current_attempt
 
 if TYPE_CHECKING:
-    from towpath.runtime.effects.declare import Effect
-
-    AnyEffect = Effect[..., Any]
+    from towpath.runtime.effects.definition import EffectDefinition
 
 # Not `WeakSet`s, which cannot be listed while another thread adds to them.
-_declared: dict[str, dict[str, weakref.ref[AnyEffect]]] = {}
+_declared: dict[str, dict[str, weakref.ref[EffectDefinition]]] = {}
 
 
 class Identity(NamedTuple):
@@ -66,9 +63,11 @@ class Match(Enum):
 class Declaration:
     """What may tell an effect from its namesakes."""
 
-    def __init__(self, effect: AnyEffect, functions: Iterable[object]) -> None:
+    def __init__(
+        self, effect: EffectDefinition, functions: Iterable[object], is_in_a_task: bool
+    ) -> None:
         self.instance = os.urandom(6).hex()
-        self.is_made_by_a_task = current_attempt.get() is not None and not _is_importing()
+        self.is_made_by_a_task = is_in_a_task and not _is_importing()
         self._place = _module_name(effect._module), getattr(effect, "__qualname__", "")
         bound = [pair for function in functions for pair in _bound_in(function)]
         self.unseen = [id(value) for _, value in bound if not _is_plain(value)]
@@ -80,20 +79,20 @@ class Declaration:
         return is_comparable and rival.fingerprint != self.fingerprint
 
 
-class RunEffects:
+class EffectLookup:
     """The effects behind one run's calls, which are looked for once while a process has the run."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._called: dict[str, AnyEffect] = {}  # In this process, by key.
-        self._found: dict[object, AnyEffect | str] = {}
-        self._rivals: dict[AnyEffect, list[AnyEffect]] = {}
-        self._identities: dict[AnyEffect, Identity] = {}
+        self._called: dict[str, EffectDefinition] = {}  # In this process, by key.
+        self._found: dict[object, EffectDefinition | str] = {}
+        self._rivals: dict[EffectDefinition, list[EffectDefinition]] = {}
+        self._identities: dict[EffectDefinition, Identity] = {}
 
-    def note_call(self, key: str, effect: AnyEffect) -> None:
+    def note_call(self, key: str, effect: EffectDefinition) -> None:
         self._called[key] = effect
 
-    def behind(self, intent: EffectStarted) -> AnyEffect:
+    def behind(self, intent: EffectStarted) -> EffectDefinition:
         """Return the effect that made this call, or raise `Fatal` if that cannot be known."""
         if (effect := self._called.get(intent.key)) is not None:
             return effect
@@ -107,7 +106,7 @@ class RunEffects:
             raise Fatal(found)
         return found
 
-    def to_be_called_for(self, intent: EffectStarted) -> AnyEffect:
+    def to_be_called_for(self, intent: EffectStarted) -> EffectDefinition:
         """Return the effect that the task will call when it runs again, or raise as `behind`."""
         which = intent.name
         if intent.is_sole and which not in self._found:
@@ -116,7 +115,7 @@ class RunEffects:
         sole = self._found[which] if intent.is_sole else ""
         return self.behind(intent) if isinstance(sole, str) else sole
 
-    def identity(self, effect: AnyEffect) -> Identity:
+    def identity(self, effect: EffectDefinition) -> Identity:
         if (known := self._identities.get(effect)) is not None:
             return known
         own = effect._declaration
@@ -132,7 +131,7 @@ class RunEffects:
         )
         return self._identities[effect]
 
-    def match(self, earlier: EffectStarted, effect: AnyEffect) -> Match:
+    def match(self, earlier: EffectStarted, effect: EffectDefinition) -> Match:
         """Compare an effect that is being called with the one behind a call of the same name."""
         own = self.identity(effect)
         if earlier.instance == own.instance or (earlier.is_sole and own.is_sole):
@@ -151,13 +150,13 @@ class RunEffects:
         return Match.OTHER if is_distinct and is_a_rival else Match.UNSURE
 
 
-def declare(effect: AnyEffect) -> None:
+def declare(effect: EffectDefinition) -> None:
     """Enter the effect among those of its name, for as long as the program keeps it."""
     namesakes, instance = _declared.setdefault(effect.name, {}), effect._declaration.instance
     namesakes[instance] = weakref.ref(effect, lambda _: namesakes.pop(instance, None))
 
 
-def declared_effect(intent: EffectStarted, plan: Plan) -> AnyEffect:
+def declared_effect(intent: EffectStarted, plan: Plan) -> EffectDefinition:
     """Return the effect that made this call in a run of this plan, or raise `Fatal` if unsure.
 
     The journal only picks among the effects that the program has declared by itself.
@@ -188,7 +187,7 @@ def how_to_name(intent: EffectStarted) -> str:
     )
 
 
-def _find(intent: EffectStarted, plan: Plan) -> AnyEffect | None:
+def _find(intent: EffectStarted, plan: Plan) -> EffectDefinition | None:
     namesakes = _namesakes(intent.name)
     if not intent.instance:  # A call of format 3 has recorded only its module.
         modules = [intent.module, *(it.__name__ for it in modules_also_called(intent.module))]
@@ -206,12 +205,12 @@ def _find(intent: EffectStarted, plan: Plan) -> AnyEffect | None:
     return next((choice[0] for choice in choices if len(choice) == 1), None)
 
 
-def _namesakes(name: str) -> list[AnyEffect]:
+def _namesakes(name: str) -> list[EffectDefinition]:
     effects = (ref() for ref in _declared.get(name, {}).copy().values())
     return [effect for effect in effects if effect is not None]
 
 
-def _likely(namesakes: list[AnyEffect], plan: Plan) -> list[AnyEffect]:
+def _likely(namesakes: list[EffectDefinition], plan: Plan) -> list[EffectDefinition]:
     """Return those that the flow refers to or, if it is not seen to refer to any, all of them."""
     return (referred_to(plan, namesakes) if len(namesakes) > 1 else []) or namesakes
 

@@ -33,7 +33,7 @@ class Deadlines:
 
     def watch(self, attempt: Attempt) -> None:
         flow, limit = self._flow, self._flow.options.step_timeout
-        now = attempt.began_at = attempt.beat_at = flow.now()
+        now = attempt.began_at = attempt.beat_at = flow.run.now()
         if limit is not None and self._step != flow.step:
             self._step, self._step_ends = flow.step, now + limit
         if (at := min(self._limits(attempt).values(), default=None)) is not None:

@@ -170,7 +170,7 @@ def _converse(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
             raise ProcessDiedError(_cause_of_death(attempt, child.exit_code())) from None
         kind, *content = pickle.loads(message)
         if kind == "ready":
-            attempt.began_at = attempt.beat_at = attempt.flow.now()
+            attempt.began_at = attempt.beat_at = attempt.flow.run.now()
             attempt.is_starting_up = False
         elif kind == "log":
             logging.getLogger(content[0].name).handle(content[0])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import ormsgpack
 
@@ -22,33 +22,34 @@ from towpath.core.task import TaskState
 from towpath.core.values import Stored, loaded
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.protocols import ROOT
-from towpath.runtime.signals import read_letter
+from towpath.runtime.recording import Recorder
 from towpath.system.clock import moment
-
-if TYPE_CHECKING:
-    from towpath.runtime.context import FlowContext
 
 
 class Answers:
-    def __init__(self, root: FlowContext) -> None:
+    def __init__(self, recorder: Recorder | None, present_step: Callable[[], int]) -> None:
         self.questions = Questions()
         self.refused: Exception | None = None
         self.unread: set[str] = set()  # Answered by mail, and not yet given to their tasks.
         self._askers: dict[str, TaskState] = {}  # The run's own tasks, by their questions' ids.
-        self._root = root
+        self._recorder = recorder
+        self._present_step = present_step
         self._lock = threading.Lock()
         self._unasked: dict[str | None, deque[Stored]] = {}
         self._unasked_step = 0
 
     def keep(self, content: Any, what: str) -> Any:
         """A question as the journal will hold it, if there is a journal."""
-        codec = self._root.codec
-        return content if codec is None else codec.store(content, what)
+        return content if self._recorder is None else self._recorder.codec.store(content, what)
 
     def answer_to(self, id: str, task: str) -> Stored | None:
         with self._lock:
             ahead = self._unasked.get(task) or self._unasked.get(None)
-            if ahead and id not in self.questions.answers and self._unasked_step == self._root.step:
+            if (
+                ahead
+                and id not in self.questions.answers
+                and self._unasked_step == self._present_step()
+            ):
                 self.record(QuestionAnswered(id, ahead.popleft()))
             self.unread.discard(id)
             answer = self.questions.answers.get(id)
@@ -78,13 +79,13 @@ class Answers:
     def answer_ahead(self, task: str | None, value: Stored) -> None:
         """For the next question that this task, or else any, asks in the present step."""
         self._unasked.setdefault(task, deque()).append(value)
-        self._unasked_step = self._root.step
+        self._unasked_step = self._present_step()
 
     def lapses(self, id: str) -> bool:
         """Its deadline has passed, so close it. False if an answer has just got in first."""
         with self._lock:
             if id not in self.questions.answers and id not in self.questions.lapsed:
-                if self._root.recorder is None:
+                if self._recorder is None:
                     return True
                 self.record(QuestionLapsed(id))
             return id not in self.questions.answers
@@ -95,20 +96,9 @@ class Answers:
 
     def record(self, event: QuestionEvent) -> None:
         """It goes out with the run's next commit."""
-        assert self._root.recorder is not None
+        assert self._recorder is not None
         self.questions.add(event)
-        self._root.recorder.writer.stage(ROOT, [event])
-
-    def read_mail(self) -> None:
-        """Record the answers that others have sent while this process had the run."""
-        recorder = self._root.recorder
-        assert recorder is not None
-        journal = recorder.reader.journal
-        for receipt, message in journal.inbox.pending(recorder.reader.thread).items():
-            if read_letter(message) is None:
-                self.read_answer(receipt, message)
-                recorder.writer.commit()
-                journal.inbox.delete(receipt)
+        self._recorder.writer.stage(ROOT, [event])
 
     def read_answer(self, receipt: str, message: bytes) -> None:
         id, value, by = ormsgpack.unpackb(message)

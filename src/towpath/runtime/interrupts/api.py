@@ -54,23 +54,23 @@ def interrupt(
     attempt = _pausable("interrupt()")
     if timeout is None and default is not NOTHING:
         raise TypeError("A default is what a question gives at its deadline. Add timeout=...")
-    desk = attempt.flow.desk
+    answers = attempt.flow.run.answers
     id = question_id(attempt.id, attempt.number_call("question"))
     is_type = response_schema is not None and not isinstance(response_schema, dict)
     adapter = _adapter(response_schema) if is_type else None
     deadline = None if timeout is None else _deadline(attempt, id, seconds(timeout, "timeout"))
-    has_lapsed = deadline is not None and attempt.flow.now() >= deadline and desk.lapses(id)
-    if not has_lapsed and (answer := desk.answer_to(id, attempt.path)) is not None:
+    has_lapsed = deadline is not None and attempt.flow.run.now() >= deadline and answers.lapses(id)
+    if not has_lapsed and (answer := answers.answer_to(id, attempt.path)) is not None:
         given = answer.load()
         try:
             return given if adapter is None else adapter.validate_python(given)
         except ValueError as error:
-            desk.refuse(id, error, storable(problems_in(error), _LONGEST_REASON))
+            answers.refuse(id, error, storable(problems_in(error), _LONGEST_REASON))
     if has_lapsed and default is not NOTHING:
         return default
     schema = response_schema if adapter is None else adapter.json_schema()
     content = (value, schema, is_type) if deadline is None else (value, schema, is_type, deadline)
-    asked = (id, attempt.path, desk.keep(content, f"the question of task {attempt.path!r}"))
+    asked = (id, attempt.path, answers.keep(content, f"the question of task {attempt.path!r}"))
     if has_lapsed:
         raise expired(asked)
     attempt.ask([asked], deadline)
@@ -92,7 +92,7 @@ def sleep(duration: Duration) -> Slept:
     """Pause the task on a durable timer. Then it runs again from its first line, and goes on."""
     attempt, length = _pausable("sleep()"), seconds(duration, "duration")
     deadline = _deadline(attempt, _sleep_id(attempt, sys._getframe(1), length), length)
-    if attempt.flow.now() >= deadline:
+    if attempt.flow.run.now() >= deadline:
         return Slept()
     attempt.ask([], deadline)
     raise GraphInterrupt
@@ -116,7 +116,7 @@ def _sleep_id(attempt: Attempt, caller: FrameType, length: float) -> str:
     function = f"{attempt.task.node.role} {caller.f_code.co_qualname}"
     edition = f"{function}|{crc32(caller.f_code.co_code)}|"
     place = f"{edition}{caller.f_lasti}|"
-    passed: set[str] = vars(attempt).setdefault("_sleeps_passed", set())
+    passed: set[str] = attempt.local(sleep, set)
     known = attempt.task.deadlines or {}
     earlier = [id for id in known if id.startswith(f"{function}|") and id not in passed]
     here = (id for id in earlier if id.startswith(place))
@@ -130,7 +130,7 @@ def _deadline(attempt: Attempt, id: str, length: float) -> float:
     if length > _LONGEST_SECONDS:
         raise ValueError(f"A task can wait for at most 1,000 years, not for {length:g} s.")
     deadlines = attempt.task.deadlines = attempt.task.deadlines or {}
-    return deadlines.setdefault(id, attempt.flow.clock._timestamp() + length)
+    return deadlines.setdefault(id, attempt.flow.run.clock._timestamp() + length)
 
 
 def _adapter(kind: Any) -> Any:

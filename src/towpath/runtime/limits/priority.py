@@ -1,29 +1,38 @@
-"""What a DAG's machine orders its ready tasks by."""
+"""The ranks by which a machine orders its ready tasks when there is no room for them all."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from towpath.core.dag.plan import DagPlan
 from towpath.core.plan import Plan
-from towpath.core.task import without_items
+from towpath.journal.protocols import Journal
 
 if TYPE_CHECKING:
-    from towpath.runtime.context import FlowContext
+    from towpath.journal.log.durations import Learned
 
 
-def ranker(flow: "FlowContext", plan: Plan, slots: int) -> Callable[[], Mapping[str, float]] | None:
-    """None if no task will ever queue. The journal is read now, since the machine may not."""
-    if not isinstance(plan, DagPlan) or len(plan.nodes) < 2 or plan.most_at_once <= slots:
-        return None
-    parent = flow.parent
-    root = flow if parent is None else parent.holders()[-1].flow
-    if flow.recorder is None or root.recorder is None:
-        return partial(plan.ranks, {}, slots)
-    if root.learned is None:
+class Priorities:
+    """Ranks the tasks of one run's flows by how long they took in the flow's earlier runs."""
+
+    def __init__(self, journal: Journal | None, flow_name: str) -> None:
+        self._journal = journal
+        self._flow_name = flow_name
+
+    def ranker(
+        self, plan: Plan, slots: int, path: str, is_recorded: bool
+    ) -> Callable[[], Mapping[str, float]]:
+        """Return what ranks the tasks of the flow at this path.
+
+        The journal is read now, since the machine that will call the result may not read it.
+        """
+        return partial(plan.ranks, self._learned.get(path, {}) if is_recorded else {}, slots)
+
+    @cached_property
+    def _learned(self) -> Learned:
+        if self._journal is None:
+            return {}
         from towpath.journal.log.durations import learned_durations
 
-        name = plan.name if parent is None else root.machine.plan.name
-        root.learned = learned_durations(root.recorder.reader.journal, name)
-    path = "" if parent is None else without_items(parent.path)
-    return partial(plan.ranks, root.learned.get(path, {}), slots)
+        return learned_durations(self._journal, self._flow_name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from towpath.common.text import did_you_mean, listing
 from towpath.core.dag.plan import DagPlan
@@ -20,9 +20,6 @@ from towpath.journal.state.history import CheckpointRecord, History, task_id
 from towpath.runtime.inputs.conversion import unconverted_in
 from towpath.runtime.tasks.attempt import scope_in
 from towpath.system.diagnostics import warn
-
-if TYPE_CHECKING:
-    from towpath.runtime.context import FlowContext
 
 FIX = "Resume it with the flow that began it, or move it to this one with run.migrate(...)."
 
@@ -154,10 +151,8 @@ def obstacles_in(standing: ResumePoint, reader: ThreadReader, run_id: str) -> li
     return found
 
 
-def check_can_carry_on(standing: ResumePoint, flow: FlowContext) -> None:
-    assert flow.recorder is not None
-    reader = flow.recorder.reader
-    if obstacles := obstacles_in(standing, reader, flow.run_id):
+def check_can_carry_on(standing: ResumePoint, reader: ThreadReader, run_id: str) -> None:
+    if obstacles := obstacles_in(standing, reader, run_id):
         raise IncompatibleFlowError(" ".join([*obstacles[:8], FIX]))
     if dropped := standing.dropped_keys(reader):
         warn(f"The state has {listing(dropped)}, which this graph lacks, so that is dropped.")

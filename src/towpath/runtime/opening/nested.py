@@ -14,6 +14,7 @@ from towpath.journal.state.history import History, task_id
 from towpath.journal.state.subgraphs import persistent_history_at
 from towpath.runtime.context import CALL_MARK, FlowContext
 from towpath.runtime.inputs.conversion import input_digest, made_by_schema
+from towpath.runtime.opening import resuming
 from towpath.runtime.opening.session import Session, place_call, store_input
 from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
@@ -46,7 +47,9 @@ class NestedSession(Session):
         if kind is None:  # Its effects are the same calls, whatever its input.
             options.suffix = f"{plan.name} {self._parent.number_call(f'site {plan.name}')}"
         self._lane = join_scope(
-            self._outer.lane, self._parent.flow.label_of(self._parent.task), self._suffix
+            self._outer.lane,
+            self._parent.flow.machine.first_label_of(self._parent.task),
+            self._suffix,
         )
         self._remembers = remembers
         self._is_known_by_its_input = kind is None and not self._parent.task.node.is_flow
@@ -57,8 +60,8 @@ class NestedSession(Session):
         outer = self._outer
         recorder = Recorder(outer.writer, outer.reader, outer.codec, self.options.scope, self.plan)
         recorder.lane = self._lane
-        recorder.take_scope(self._parent)
-        flow = FlowContext(self.plan, self.options, recorder)
+        self._take_scope(recorder)
+        flow = FlowContext(self._parent.flow.run, self.plan, self.options, recorder)
         try:
             if self._remembers or self._parent.task.attempt > 1:
                 outer.writer.commit()  # It is about to read what may not have been written yet.
@@ -66,23 +69,32 @@ class NestedSession(Session):
                 recorder.is_provisional = self._is_known_by_its_input
                 self._begin(flow, recorder)
         except (JournalError, IncompatibleFlowError, SerializationError) as error:
-            flow.halt(error)
+            flow.stop_run_at_next_commit(error)
             raise
         return flow
 
-    def is_done_with(self, flow: FlowContext) -> bool:
+    def must_reopen(self, flow: FlowContext) -> bool:
         """The task around it may catch the exception, and one from before a crash is only text."""
         failure = flow.machine.failure
-        return (
-            not failure or failure.kind is not FailureKind.ERROR or flow.machine.error is not None
-        )
+        is_error = failure is not None and failure.kind is FailureKind.ERROR
+        return is_error and flow.machine.error is None
+
+    def _take_scope(self, recorder: Recorder) -> None:
+        """A flow that was left behind, as at a time-out, may still be running in the scope."""
+        recorders = self._parent.flow.run.nested_recorders
+        with recorder.writer.staging:
+            if self._parent.is_dropped:
+                self._parent.check_wanted()
+            if (earlier := recorders.get(recorder.scope)) is not None:
+                earlier.is_replaced = True
+            recorders[recorder.scope] = recorder
 
     def _carry_on(self, flow: FlowContext, recorder: Recorder) -> bool:
         machine, started = flow.machine, recorder.started()
         if started is None:
             return False
         made = started.input if isinstance(self._input, ConvertedInput) else {}
-        started = recorder.reader.after_migrations(started, flow.run_id, recorder.scope)
+        started = recorder.reader.after_migrations(started, flow.run.id, recorder.scope)
         if self._remembers:
             step = History(recorder.reader, recorder.scope).newest()
             if step is None or [*map(tuple, step.checkpoint.within)] != [*machine.config.within]:
@@ -90,9 +102,9 @@ class NestedSession(Session):
             shape = self._outer.codec.store(self.plan.shape(), "the flow's shape")
             started = started._replace(version=self.plan.version, shape=shape)
         self._stored = self._stored | made
-        recorder.replay(flow, started._replace(input=self._stored), retry=True)
+        resuming.replay(flow, started._replace(input=self._stored), retry=True)
         # After a crash, a breakpoint is passed only if a person has seen the run stand at it.
-        is_seen = all(it.task.was_woken for it in self._parent.holders())
+        is_seen = all(it.task.was_woken for it in self._parent.chain())
         is_unseen = machine.paused_for is Pause.BREAKPOINT and (
             self.options.is_unattended or not is_seen
         )
@@ -102,8 +114,8 @@ class NestedSession(Session):
             if holder.was_let_go or has_failed:  # No crash: it was stopped, or has timed out.
                 for task in machine.running:
                     task.was_let_go = True
-            recorder.reopen(flow)
-            recorder.go_on(flow, self._stored)
+            resuming.reopen(flow)
+            resuming.go_on(flow, self._stored)
         return True
 
     def _begin(self, flow: FlowContext, recorder: Recorder) -> None:
@@ -111,18 +123,18 @@ class NestedSession(Session):
         # A nested flow is given its input again each time, and many items may share a large one.
         recorder.announce(machine, made_by_schema(self._input, self._stored), {})
         history = History.back_from(reader, *origin[0]) if origin else None
-        if history is not None and (step := recorder.restore(flow, history, is_head=False)):
+        if history is not None and (step := resuming.restore(flow, history, is_head=False)):
             machine.move(RunStatus.RUNNING)
-            recorder.fork(machine, step, origin)
-            recorder.go_on(flow, {})
+            resuming.fork(flow, step, origin)
+            resuming.go_on(flow, {})
             return
         if self._remembers:
-            root = self._parent.holders()[-1].flow
+            root = flow.run.root
             has_branches = root.recorder is not None and isinstance(
                 root.machine.rule, SuperstepRule
             )
             point = machine.config.within[0][1] if has_branches else None
-            recorder.restore(flow, *persistent_history_at(reader, recorder.scope, point))
+            resuming.restore(flow, *persistent_history_at(reader, recorder.scope, point))
         machine.begin(self._input, self._stored)
 
     def _origin(self) -> Sequence[CheckpointRef]:

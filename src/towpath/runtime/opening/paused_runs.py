@@ -66,8 +66,8 @@ class PausedRuns:
 
 def _only_waits(flow: FlowContext) -> bool:
     """Return whether it waits for answers and timers, with nothing that a resume must see to."""
-    machine, effect_log = flow.machine, flow.effect_log
+    machine = flow.machine
     if machine.status is not RunStatus.WAITING or not isinstance(machine.plan, DagPlan):
         return False
-    is_troubled = machine.crashed or machine.is_cancelling or effect_log.state.in_doubt
-    return not (is_troubled or machine.meter or machine.has_untimed_wait or flow.is_handing_back)
+    is_troubled = machine.crashed or machine.is_cancelling or flow.run.effects.in_doubt
+    return not (is_troubled or machine.meter or machine.has_untimed_wait or flow.is_suspending)

@@ -12,7 +12,7 @@ from towpath.core.plan import Plan
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
-from towpath.runtime.context import FlowContext
+from towpath.runtime.context import FlowContext, RunContext
 from towpath.runtime.observer import Observer, observer_for
 from towpath.runtime.options import RunOptions
 from towpath.runtime.tasks.attempt import join_scope
@@ -26,7 +26,6 @@ class Session:
     """Else it only changes a thread's state, which metrics and spans are not told of."""
     observer: Observer | None = None
     """Only a run's own session has one, and the driver ends it."""
-    _left_off: FlowContext | None = None
     _unrecorded: FlowContext | None = None
 
     def __init__(self, plan: Plan, input: dict[str, Any], options: RunOptions) -> None:
@@ -36,46 +35,34 @@ class Session:
 
     def open(self) -> FlowContext | None:
         """None means that the thread is busy: pause, and ask again."""
-        flow = FlowContext(self.plan, self.options)
+        parent = self.options.parent
+        run = RunContext(self.plan) if parent is None else parent.flow.run
+        flow = FlowContext(run, self.plan, self.options)
         self._unrecorded = flow
         flow.machine.begin(self._input)
         return flow
 
-    def open_next(self) -> FlowContext | None:
-        """A run with unresolved effects is followed by its `CompensationFlow`, and that by it."""
-        last, self._left_off = self._left_off, None
-        if last is None:
-            return self._observed(self.open())
-        from towpath.runtime.effects.compensate import CompensationFlow
-
-        if not isinstance(last, CompensationFlow):
-            return self._observed(CompensationFlow(last))
-        last.conclude()
-        return last.root
-
-    def _observed(self, flow: FlowContext | None) -> FlowContext | None:
-        if flow is None or not self.is_run:
-            return flow
+    def observe(self, flow: FlowContext) -> None:
+        """Let metrics and spans watch a flow that is about to be driven."""
+        if not self.is_run:
+            return
         if flow.parent is not None:
             observer = flow.parent.flow.observer
-        elif flow.is_closing:
+        elif flow.is_compensation:
             observer = self.observer
         else:
             _capture_logs()
             observer = self.observer = observer_for(flow)
         if observer is not None:
             observer.watch(flow)
-        return flow
 
     def parked(self, reader: object, flow: FlowContext) -> AbstractContextManager[None]:
         """Around the time for which a stream's reader has the floor."""
         return nullcontext()
 
-    def is_done_with(self, flow: FlowContext) -> bool:
-        """If not, the driver opens the session again."""
-        if flow.machine.termination.is_closing or (flow.is_closing and not flow.parent):
-            self._left_off = flow
-        return self._left_off is None
+    def must_reopen(self, flow: FlowContext) -> bool:
+        """Return whether the driver is to open the call again, now that this flow is at rest."""
+        return False
 
     @property
     def holds_thread(self) -> bool:
@@ -84,12 +71,10 @@ class Session:
 
     def close(self, error: BaseException | None) -> None:
         """Called however the call ends, and perhaps twice."""
-        effect_state = (
-            self._unrecorded.machine.termination.effect_state
-            if error and self._unrecorded
-            else None
-        )
-        if effect_state is not None and (loose := effect_state.unresolved(is_undoing=True)):
+        flow = self._unrecorded
+        if error is None or flow is None or flow.parent is not None:
+            return
+        if loose := flow.run.effects.unresolved(is_undoing=True):
             names = listing(dict.fromkeys(record.intent.name for record in loose))
             warn(
                 f"{self.plan.name!r} was stopped by {type(error).__name__}, and with no journal "

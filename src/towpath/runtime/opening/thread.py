@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from towpath.common.text import listing
@@ -15,6 +16,7 @@ from towpath.core.errors import (
 )
 from towpath.core.events import RunEnded, RunStarted, RunStopped
 from towpath.core.plan import Plan
+from towpath.core.state.effects import EffectState
 from towpath.core.state.questions import Questions
 from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.core.superstep.plan import SuperstepPlan
@@ -28,20 +30,24 @@ from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, Journal, Lease, RunRow
 from towpath.journal.state.history import History
 from towpath.runtime.config import read_config, storable_part
-from towpath.runtime.context import FlowContext, new_run_id
+from towpath.runtime.context import FlowContext, RunContext, new_run_id
 from towpath.runtime.crashes.counting import record_crash
 from towpath.runtime.inputs.conversion import GIVEN, input_digest, input_to_resume
+from towpath.runtime.opening import resuming
 from towpath.runtime.opening.paused_runs import PausedRun, PausedRuns
 from towpath.runtime.opening.session import Session, present_caller, store_input
 from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
-from towpath.runtime.task_config import current_attempt
-from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.signals import on_lease_poll
+from towpath.runtime.tasks.attempt import Attempt, current_attempt
+from towpath.runtime.tasks.outcome import Suspended
 from towpath.system.diagnostics import warn
 from towpath.system.scheduler import scheduler
 
 THREAD_WAIT_SECONDS = 60.0
 _STREAM_CLOSED = "its stream was closed"
+_STOP_REASONS: dict[type, str] = {GeneratorExit: _STREAM_CLOSED, Suspended: "HandedBack"}
+"""What is stored for a run that an exception has stopped, if not the name of its public class."""
 
 
 class ThreadSession(Session):
@@ -102,7 +108,7 @@ class ThreadSession(Session):
         is_new = writer.checksum is None and self._stored is not None
         flow = self._start(recorder, None if is_new else self._latest_run())
         self._recorder = recorder
-        self._leases.listen(self._lease, flow.effect_log.listen)
+        self._leases.listen(self._lease, partial(on_lease_poll, flow.run))
         return flow
 
     def parked(self, reader: object, flow: FlowContext) -> AbstractContextManager[None]:
@@ -126,9 +132,8 @@ class ThreadSession(Session):
             return
         try:
             if error is not None and self._recorder is not None:
-                is_closed = isinstance(error, GeneratorExit)
                 self._recorder.writer.record_stop(
-                    _STREAM_CLOSED if is_closed else type(error).__name__
+                    _STOP_REASONS.get(type(error), type(error).__name__)
                 )
             elif self._recorder is not None:
                 self._keep_warm(self._recorder)
@@ -162,7 +167,7 @@ class ThreadSession(Session):
         flow = self._new_run(recorder, latest)
         self._warn_of_dropping(latest)
         if latest is not None:
-            recorder.restore(flow, History(self._reader, ROOT))
+            resuming.restore(flow, History(self._reader, ROOT))
         plan = self.plan
         recorder.ledger.trust(isinstance(plan, SuperstepPlan) and plan.only_writes(self._input))
         flow.machine.begin(self._input, self._stored)
@@ -180,7 +185,7 @@ class ThreadSession(Session):
         flow = self._replayed(recorder, run, may_retry=not is_given_up)
         if not flow.machine.ended and not (is_given_up and run.status in AT_REST):
             self._resumed = flow, self._reader.start_of(run)
-            recorder.reopen(flow)
+            resuming.reopen(flow)
             self._go_on(recorder, *self._resumed)
         return flow
 
@@ -196,10 +201,15 @@ class ThreadSession(Session):
             return None  # Its narrator would have to be told of all that came before.
         self._use_settings(paused.started)
         recorder.writer.run = run
-        flow = FlowContext(self.plan, self.options, recorder, run.id, False, paused.flow)
+        earlier = paused.flow
+        context = RunContext(self.plan, recorder, run.id, earlier.run.effects)
+        flow = FlowContext(context, self.plan, self.options, recorder, earlier.machine)
+        assert earlier.recorder is not None
+        recorder.epoch = earlier.recorder.epoch
+        context.answers.take_over(earlier.run.answers)
         self._resumed = flow, paused.started
-        recorder.reopen(flow)
-        flow.desk.note_answers(answers)
+        resuming.reopen(flow)
+        flow.run.answers.note_answers(answers)
         flow.wake_answered()
         return flow
 
@@ -208,9 +218,15 @@ class ThreadSession(Session):
             input = input_to_resume(self._codec, self.plan, started)
         except (InvalidInputError, SerializationError) as error:
             misfit = InvalidInputError(f"{error} Fork again with another value.")
-            flow.machine.termination.collapse(misfit)
+            flow.machine.termination.fail(misfit)
         else:
-            recorder.go_on(flow, input)
+            resuming.go_on(flow, input)
+
+    def _root_flow(
+        self, recorder: Recorder, run_id: str = "", effects: EffectState | None = None
+    ) -> FlowContext:
+        run = RunContext(self.plan, recorder, run_id, effects)
+        return FlowContext(run, self.plan, self.options, recorder)
 
     def _new_run(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         if latest is not None and latest.status not in ENDED:
@@ -219,7 +235,7 @@ class ThreadSession(Session):
             recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
         run_id = self._run_id or new_run_id()
         settings = {"config": storable_part(self.options.config), **self._settings}
-        flow = FlowContext(self.plan, self.options, recorder, run_id)
+        flow = self._root_flow(recorder, run_id)
         kept = {name: setting for name, setting in settings.items() if setting}
         recorder.announce(flow.machine, self._stored or {}, kept, run_id)
         return flow
@@ -229,10 +245,10 @@ class ThreadSession(Session):
         if self._run_id is not None:
             self._use_settings(started)
         recorder.writer.run = run
-        flow = FlowContext(self.plan, self.options, recorder, run.id, is_new=False)
+        flow = self._root_flow(recorder, run.id, read_effect_state(self._reader, run.id))
         span = self._reader.span_of(run)
-        events = recorder.replay(flow, started, span, retry=may_retry and self._run_id is None)
-        flow.desk.questions = Questions(events)
+        events = resuming.replay(flow, started, span, retry=may_retry and self._run_id is None)
+        flow.run.answers.questions = Questions(events)
         return flow
 
     def _use_settings(self, started: RunStarted) -> None:

@@ -15,10 +15,10 @@ LARGEST_CHUNK = 65_536
 def keep_output(attempt: Attempt, kind: str, most: int, body: bytes) -> None:
     """It goes with the run's next commit or, if that is not soon, with one of its own."""
     flow = attempt.flow
-    writer = flow.effect_log.writer if flow.has_effect_log else None
+    writer = None if flow.run.recorder is None else flow.run.recorder.writer
     if writer is not None:
         task, number = attempt.path, attempt.task.attempt
-        writer.add_output(flow.run_id, kind, most, task, number, body, soon=True)
+        writer.add_output(flow.run.id, kind, most, task, number, body, soon=True)
 
 
 def persist_chunk(attempt: Attempt, kind: str, chunk: Any) -> None:

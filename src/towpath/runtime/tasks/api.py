@@ -16,8 +16,12 @@ from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import loaded
 from towpath.runtime.options import RunControl
 from towpath.runtime.streaming.persist import persist_chunk
-from towpath.runtime.task_config import current_attempt
-from towpath.runtime.tasks.attempt import Attempt, isolated_runtime, running_attempt
+from towpath.runtime.tasks.attempt import (
+    Attempt,
+    current_attempt,
+    isolated_runtime,
+    running_attempt,
+)
 from towpath.system.clock import moment
 
 if TYPE_CHECKING:
@@ -70,7 +74,7 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
     @property
     def run_id(self) -> str:
-        return self._own.flow.run_id
+        return self._own.flow.run.id
 
     @property
     def task(self) -> str:
@@ -124,12 +128,12 @@ class Runtime(Subscriptable, Generic[ContextT]):
         flow, meter = attempt.flow, attempt.flow.machine.meter
         if meter is None:
             return
-        with flow.effect_log.lock:
+        with flow.run.lock:
             for each in meter.chain():
                 each.cost += amount
                 each.tokens += tokens
-            flow.effect_log.record_use(meter, flow.now())
-        if not attempt.task.is_unmetered and (refusal := meter.refusal(flow.now())) is not None:
+            flow.run.meters.record_use(meter, flow.run.now())
+        if not attempt.task.is_unmetered and (refusal := meter.refusal(flow.run.now())) is not None:
             raise refusal
 
     def override(self, **overrides: Any) -> Self:

@@ -1,85 +1,128 @@
-"""One attempt at one task."""
+"""One attempt at one task: what a node's body is called with, and where its outcome is left."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import count
 from time import perf_counter, time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+from towpath.common.lazy import lazy
 from towpath.core.errors import Cancelled, ContractError
 from towpath.core.events import Asked
 from towpath.core.failure import Failure
 from towpath.core.status import ABORTED, CANCELLED
 from towpath.core.task import TaskState
 from towpath.runtime.config import Config
-from towpath.runtime.task_config import current_attempt, task_config
 
 if TYPE_CHECKING:
     from towpath.runtime.context import FlowContext
-    from towpath.runtime.tasks.futures import Futures
+
+T = TypeVar("T")
 
 SCOPE_NAME_LENGTH = 64
 
+current_attempt: ContextVar[Attempt | None] = ContextVar("towpath_attempt", default=None)
+"""The attempt that the present code runs in."""
+
 isolated_runtime: list[Any] = []
-"""In the child process of an isolated task: its `Runtime`."""
+"""In the child process of an isolated task, this holds its `Runtime`."""
+
+
+class Subtasks(Protocol):
+    """Work that an attempt has started beside itself, and that it waits for before it ends."""
+
+    def join(self) -> None: ...
+    async def ajoin(self) -> None: ...
+
+
+class NestedFailure(NamedTuple):
+    """The exception that a nested flow has raised, and the failure inside it that caused that."""
+
+    error: Exception
+    failure: Failure
 
 
 class Attempt:
-    """A node's body is called with this. It returns the result, and leaves `stored` here."""
+    """One try at running a task. A retry, a crash or an answer to a question begins a new one.
+
+    An executor calls `run` or `arun`, which never raise. They call the node's body with the
+    attempt, and leave the outcome in its attributes for the driver to report to the machine.
+    """
 
     # Defaults live on the class, because a graph makes one of these at every step.
     result: Any = None
-    stored: Any = None
+    stored: Any = None  # The result as the journal is to hold it, which the body leaves here.
     error: BaseException | None = None
     seconds = 0.0
+    has_asked = False  # It then pauses, even if the task has caught the exception.
+    wake_at: float | None = None  # The earliest deadline of what it has asked.
+    nested_failure: NestedFailure | None = None
+    subtasks: Subtasks | None = None  # The `@task` functions that it has called.
+
     is_async = False
     is_over = False
     is_cancelled = False
-    nested_failure: tuple[Exception, Failure] | None = None
-    asked: list[Sequence[Asked]] | None = None  # It pauses, even if it has caught the exception.
-    futures: Futures | None = None  # Of the `@task` functions that it has called.
-    returned: Any = None  # What a graph's node returned, and its writes in their order.
-    pairs: Collection[tuple[str, Any]] = ()
-    was_cached = False
-    has_streamed = False  # A model's tokens.
-    was_handed_up = False  # Its result is a `Command` that a subgraph sent to its parent.
-    span: Any = None  # Its run, for LangChain's callbacks.
-    began_at = 0.0  # These three are kept only if it has a time-out.
+    is_timed_out = False
+    began_at = 0.0  # This and `beat_at` are kept only if it has a time-out.
     beat_at = 0.0
     is_starting_up = False  # Its child process is, which does not count against the time-out.
-    is_timed_out = False
-    wake_at: float | None = None
+
+    # These are only for streams and callbacks.
+    returned: Any = None  # What a graph's node has returned.
+    pairs: Collection[tuple[str, Any]] = ()  # That node's writes, in their order.
+    was_cached = False
+    has_streamed = False  # It has streamed a model's tokens.
+    was_handed_up = False  # Its result is a `Command` that a subgraph sent to its parent.
+    span: Any = None  # Its run, for LangChain's callbacks.
 
     def __init__(self, task: TaskState, flow: FlowContext) -> None:
         self.task = task
         self.flow = flow
 
+    @lazy
+    def asked(self) -> list[Sequence[Asked]]:
+        """The questions of each call that has paused it, in the order of those calls."""
+        return []
+
+    @lazy
+    def _stops(self) -> list[Callable[[], object]]:
+        return []
+
+    @lazy
+    def _locals(self) -> dict[object, Any]:
+        return {}
+
     @property
     def path(self) -> str:
+        """The name that people know its task by, such as "etl/fetch[3]"."""
         return self.flow.machine.path_of(self.task)
 
     @property
     def id(self) -> str:
-        """The task's, so the same for all its attempts."""
+        """The id of its task, which all the task's attempts share."""
         return self.flow.id_of(self.task)
 
     @property
     def scope(self) -> str:
+        """The scope in the journal under which the flows that it calls are recorded."""
         flow, title = self.flow, self.task.node.title
-        return scope_in(flow.options.scope, flow.first_names.get(title, title), self.id)
+        return scope_in(flow.options.scope, flow.machine.first_names.get(title, title), self.id)
 
     @property
     def site(self) -> tuple[str, ...]:
-        return self.flow.site_of(self.task)
+        """Its task's place in the run, by which its effects are found again."""
+        return self.flow.machine.site_of(self.task)
 
     @property
     def has_timed_out(self) -> bool:
-        return any(holder.is_timed_out for holder in self.holders())
+        """Whether it, or an attempt around it, has run out of time."""
+        return any(attempt.is_timed_out for attempt in self.chain())
 
     @property
     def is_watched(self) -> bool:
-        """By an idle time-out, its own or that of a task around it."""
+        """Whether it, or a task around it, has an idle time-out."""
         guards = self.task.node.guards
         return self.flow.is_watched or bool(
             guards and guards.timeout and guards.timeout.idle_timeout
@@ -87,29 +130,30 @@ class Attempt:
 
     @property
     def is_dropped(self) -> bool:
-        """By its driver, or by that of a flow around it."""
+        """Whether its driver, or that of a flow around it, has given it up."""
         return any(
             # The machine drops a task before the commit, and the driver cancels it only after.
             it.is_cancelled or it.flow.is_abandoned or it.task.status in (CANCELLED, ABORTED)
-            for it in self.holders()
+            for it in self.chain()
         )
 
     @property
     def is_wanted(self) -> bool:
-        """False once its result would be thrown away."""
+        """Whether its result would still be used."""
         flow = self.flow
         if self.is_over or self.is_dropped:
             return False
         return self.task.is_shielded or not flow.must_cancel
 
-    @property
+    @lazy
     def config(self) -> Config:
-        if "_config" not in vars(self):
-            self._config = task_config(self)
-        return self._config
+        """The config that its task sees."""
+        from towpath.runtime.task_config import task_config
+
+        return task_config(self)
 
     def config_to_pass(self) -> Config:
-        """What the flows and runnables that it calls inherit."""
+        """Return the config that the flows and runnables that it calls inherit."""
         config = self.flow.config.copy()
         for own in ("run_name", "run_id", "callbacks"):
             config.pop(own, None)
@@ -118,7 +162,7 @@ class Attempt:
         return config
 
     def run(self) -> None:
-        """Call this in a context of its own."""
+        """Run a sync body. Call this in a context of its own."""
         current_attempt.set(self)
         began = perf_counter()
         try:
@@ -126,13 +170,14 @@ class Attempt:
                 self.result = self.task.node.run(self)  # type: ignore[misc]
             except BaseException as error:
                 self.error = error
-            if self.futures is not None:
-                self.futures.join()
+            if self.subtasks is not None:
+                self.subtasks.join()
         except BaseException as error:
             self.error = error
         self.seconds = perf_counter() - began
 
     async def arun(self) -> None:
+        """Run an async body. Await this in a context of its own."""
         self.is_async = True
         current_attempt.set(self)
         began = perf_counter()
@@ -141,63 +186,79 @@ class Attempt:
                 self.result = await self.task.node.arun(self)  # type: ignore[misc]
             except BaseException as error:
                 self.error = error
-            if self.futures is not None:
-                await self.futures.ajoin()
+            if self.subtasks is not None:
+                await self.subtasks.ajoin()
         except BaseException as error:
             self.error = error
         self.seconds = perf_counter() - began
 
-    def holders(self) -> list[Attempt]:
-        """Itself, and the attempts around it from the nearest outwards."""
-        holders = [self]
-        while (outer := holders[-1].flow.parent) is not None:
-            holders.append(outer)
-        return holders
+    def chain(self) -> list[Attempt]:
+        """Return this attempt, and then the attempts around it from the nearest outwards."""
+        attempts = [self]
+        while (outer := attempts[-1].flow.parent) is not None:
+            attempts.append(outer)
+        return attempts
+
+    def local(self, key: object, make: Callable[[], T]) -> T:
+        """Return what a feature keeps under this key for the life of the attempt.
+
+        `make` gives the first value. Threads that race may each call it, and all get the same one.
+        """
+        value: T = (
+            self._locals[key] if key in self._locals else self._locals.setdefault(key, make())
+        )
+        return value
 
     def check_wanted(self) -> None:
+        """Raise `Cancelled` if its result would be thrown away."""
         if not self.is_wanted:
             why = "has timed out" if self.has_timed_out else "is no longer wanted"
             raise Cancelled(f"Task {self.path!r} {why}.")
 
     def beat(self, is_heartbeat: bool = False) -> None:
-        """A sign of life, for the idle time-outs of this task and of those around it."""
-        for holder in self.holders():
-            guards = holder.task.node.guards
+        """Give a sign of life to the idle time-outs of this task and of those around it."""
+        for attempt in self.chain():
+            guards = attempt.task.node.guards
             if guards and guards.timeout and (is_heartbeat or guards.timeout.refresh_on == "auto"):
-                holder.beat_at = self.flow.now()
+                attempt.beat_at = self.flow.run.now()
 
     def breach(self, problem: str) -> ContractError:
-        """The error to raise. The attempt fails with it even if the task catches it."""
+        """Return the error for a broken contract. It fails the attempt even if it is caught."""
         self.error = ContractError(f"Task {self.path!r} {problem}")
         return self.error
 
     def first_seen_at(self) -> float:
-        """When, in any of its attempts in this process, the task first looked at its runtime."""
-        return float(vars(self.task).setdefault("first_seen_at", time()))
+        """Return when the task first looked at its runtime, in any attempt in this process."""
+        self.task.first_seen_at = self.task.first_seen_at or time()
+        return self.task.first_seen_at
 
     def ask(self, questions: Sequence[Asked], wake_at: float | None = None) -> None:
+        """Note that the task pauses, for these questions or until this time."""
         if wake_at is not None:
             self.wake_at = wake_at if self.wake_at is None else min(wake_at, self.wake_at)
-        vars(self).setdefault("asked", []).append(questions)
+        self.asked.append(questions)
+        self.has_asked = True
 
     def on_cancel(self, stop: Callable[[], object]) -> None:
-        """`stop` may be called from any thread, and more than once."""
-        vars(self).setdefault("_stops", []).append(stop)
+        """Have `stop` called when it is cancelled, from any thread and perhaps more than once."""
+        self._stops.append(stop)
         if self.is_cancelled:
             stop()
 
     def cancel(self) -> None:
+        """Stop what can be stopped of it. A thread that runs it goes on until it next looks."""
         self.is_cancelled = True
-        for stop in vars(self).get("_stops", ()):
+        for stop in self._stops:
             stop()
 
     def number_call(self, kind: str) -> int:
-        """0 for the first call of this kind that the attempt makes, then 1, and so on."""
-        counter: Iterator[int] = vars(self).setdefault("_calls", {}).setdefault(kind, count())
+        """Return 0 for the first call of this kind that the attempt makes, then 1, and so on."""
+        counter: Iterator[int] = self.local(kind, count)
         return next(counter)
 
 
 def scope_in(outer: str, name: str, task_id: str) -> str:
+    """Return the scope of the flows inside a task, given the scope of the task's own flow."""
     return join_scope(outer, f"{name[:SCOPE_NAME_LENGTH]}:{task_id}")
 
 
@@ -206,6 +267,7 @@ def join_scope(*parts: str) -> str:
 
 
 def running_attempt(what: str) -> Attempt:
+    """Return the attempt that this code runs in, or raise an error that names `what`."""
     attempt = current_attempt.get()
     if attempt is None and isolated_runtime:
         raise ContractError(

@@ -52,7 +52,7 @@ class Futures:
 
     @classmethod
     def of(cls, attempt: Attempt) -> Futures:
-        own: Futures = attempt.futures or vars(attempt).setdefault("futures", cls(attempt))
+        own = attempt.subtasks = attempt.local(cls, lambda: cls(attempt))
         return own
 
     def on_thread(self, job: Callable[[], T]) -> TaskFuture[T]:

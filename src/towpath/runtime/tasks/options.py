@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 from towpath.common.callables import is_async
 from towpath.core.errors import InvalidFlowError
-from towpath.core.plan import Guards, Node
+from towpath.core.plan import Guards, Node, timed
 from towpath.core.policies.budget import Budget
 from towpath.core.policies.timeout import Timeout, in_seconds
 from towpath.runtime.flow import Flow
@@ -70,11 +70,6 @@ class Resilience:
         from towpath.runtime.executors.process import isolated
 
         return isolated(function)
-
-
-def timed(timeout: Timeout) -> Guards | None:
-    policy = None if timeout is None else in_seconds(timeout)
-    return None if policy is None else Guards(policy)
 
 
 def with_stand_ins(node: N, stand_ins: Sequence[dict[str, Any]]) -> N:

@@ -1,25 +1,65 @@
-"""What it means when an attempt has ended with no result: a cancel, a pause, or a failure."""
+"""Telling the machine how an attempt has ended: with a result, a pause, a failure or a cancel."""
 
 from towpath.core.errors import Cancelled, GraphBubbleUp, GraphDrained, GraphInterrupt
-from towpath.core.events import Asked
+from towpath.core.events import Asked, TaskAsked
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import describe
 from towpath.system.scheduler import scheduler
 
 
-class HandedBack(BaseException):
+class Suspended(BaseException):
     """Stops a flow between two tasks, so that another worker can carry it on."""
 
 
-def is_overtaken(attempt: Attempt) -> bool:
-    """By a cancel, which its task may have seen before the driver did."""
+def settle(attempt: Attempt) -> None:
+    """Report an attempt that has ended to its machine. Only the flow's driver calls this.
+
+    It raises an exception that is meant for the whole run, such as `KeyboardInterrupt`.
+    """
+    flow, attempt.is_over = attempt.flow, True
+    if (flow.has_news or attempt.error is not None) and _is_overtaken(attempt):
+        return
+    if flow.is_watched:
+        attempt.beat()
+    if attempt.error is None and not attempt.has_asked:
+        flow.machine.complete(attempt.task, attempt.result, attempt.stored, attempt.seconds)
+    elif (questions := questions_of(attempt)) is not None:
+        _pause(attempt, questions)
+    else:
+        _fail(attempt)
+    if flow.emitter is not None or flow.observer is not None or flow.is_compensation:
+        flow.attempt_settled(attempt)
+
+
+def questions_of(attempt: Attempt) -> list[Asked] | None:
+    """Return the questions that the attempt has paused at, or None if it has not paused."""
+    error = attempt.error
+    if isinstance(error, BaseExceptionGroup):
+        error = error.split(GraphBubbleUp)[1]
+    if isinstance(error, GraphInterrupt):
+        # Of several calls that have asked side by side, only the one that stopped it is heard.
+        known = {asked[0]: asked for each in attempt.asked for asked in each}
+        keep, path = attempt.flow.run.answers.keep, attempt.path
+        return [
+            known.get(it.id) or (it.id, path, keep((it.value, it.response_schema, False), path))
+            for it in error.args[0]
+        ]
+    is_caught = error is None or isinstance(error, GraphDrained)
+    return list(attempt.asked[0]) if attempt.has_asked and is_caught else None
+
+
+def _is_overtaken(attempt: Attempt) -> bool:
+    """Return whether a suspension or a cancel has made the attempt's outcome irrelevant.
+
+    The task may have seen either before the driver did, so the machine is told here first.
+    """
     flow, error = attempt.flow, attempt.error
     machine = flow.machine
-    if isinstance(error, HandedBack):  # Its flow goes on with the run's next owner.
-        flow.hand_back()
+    if isinstance(error, Suspended):  # The flow inside it goes on with the run's next owner.
+        flow.suspend()
         return True
-    if flow.is_handing_back:
-        machine.start_nothing_more()
+    if flow.is_suspending:
+        machine.require_admission().is_closed = True
     if not flow.must_cancel:
         return False
     machine.cancel()
@@ -35,24 +75,21 @@ def is_overtaken(attempt: Attempt) -> bool:
     return True
 
 
-def questions_of(attempt: Attempt) -> list[Asked] | None:
-    """None unless the attempt has paused."""
-    error = attempt.error
-    if isinstance(error, BaseExceptionGroup):
-        error = error.split(GraphBubbleUp)[1]
-    if isinstance(error, GraphInterrupt):
-        # Of several calls that have asked side by side, only the one that stopped it is heard.
-        known = {asked[0]: asked for each in attempt.asked or () for asked in each}
-        keep, path = attempt.flow.desk.keep, attempt.path
-        return [
-            known.get(it.id) or (it.id, path, keep((it.value, it.response_schema, False), path))
-            for it in error.args[0]
-        ]
-    is_caught = error is None or isinstance(error, GraphDrained)
-    return list(attempt.asked[0]) if attempt.asked is not None and is_caught else None
+def _pause(attempt: Attempt, questions: list[Asked]) -> None:
+    flow, task = attempt.flow, attempt.task
+    flow.machine.wait(task, questions, attempt.seconds, attempt.wake_at)
+    attempt.cancel()  # Flows that it has left running go on when it is woken.
+    if flow is not flow.run.root:
+        return
+    answers = flow.run.answers
+    answers.questions.add(TaskAsked(task.node.name, task.item, 0, questions))
+    answers.note_asker(task)
+    flow.awaits_answers = flow.recorder is not None
+    if not answers.unread.isdisjoint(id for id, _, _ in questions):
+        flow.inbox_due_at = 0.0
 
 
-def fail(attempt: Attempt) -> None:
+def _fail(attempt: Attempt) -> None:
     flow, error = attempt.flow, attempt.error
     if isinstance(error, BaseExceptionGroup):
         error = error.split(GraphInterrupt)[1]
@@ -64,10 +101,10 @@ def fail(attempt: Attempt) -> None:
     if not isinstance(error, Exception):
         error = _as_failure(error, attempt)
     nested = attempt.nested_failure
-    failure = nested[1] if nested and nested[0] is error else describe(error, attempt.path)
-    flow.machine.fail(
-        attempt.task, error, failure, attempt.seconds, flow.now(), scheduler().random()
-    )
+    is_nested = nested is not None and nested.error is error
+    failure = nested.failure if nested and is_nested else describe(error, attempt.path)
+    now, chance = flow.run.now(), scheduler().random()
+    flow.machine.fail(attempt.task, error, failure, attempt.seconds, now, chance)
 
 
 def _as_failure(error: BaseException, attempt: Attempt) -> Exception:
@@ -75,7 +112,7 @@ def _as_failure(error: BaseException, attempt: Attempt) -> Exception:
     from towpath.runtime.drivers.bridge import own_cancellation
 
     flow = attempt.flow
-    failure = None if attempt.is_cancelled else own_cancellation(error, flow.loop)
+    failure = None if attempt.is_cancelled else own_cancellation(error, flow.event_loop)
     if failure is not None:
         return failure
     what = f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else ""
@@ -87,9 +124,6 @@ def _as_failure(error: BaseException, attempt: Attempt) -> Exception:
         import logging
 
         logging.getLogger("towpath").warning(
-            "Task %r %s, which has stopped run %r before its end.",
-            attempt.path,
-            what,
-            flow.run_id,
+            "Task %r %s, which has stopped run %r before its end.", attempt.path, what, flow.run.id
         )
     raise error  # Such as Ctrl-C: the task has not failed, the run is being stopped.

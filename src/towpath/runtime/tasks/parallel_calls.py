@@ -14,6 +14,7 @@ from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.flow import arun, calling_attempt
 from towpath.runtime.opening.nested import session_inside
 from towpath.runtime.options import RunOptions
+from towpath.runtime.result import output_of
 from towpath.runtime.streaming.emitter import StreamEmitter
 from towpath.runtime.task_config import task_metadata
 from towpath.runtime.tasks.attempt import Attempt
@@ -41,7 +42,7 @@ def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> Mayb
     options.subscriptions = () if holder is None else holder.flow.options.subscriptions
     kind = CALL_MARK + digest(identity.encode(errors="replace"), 8).hex()
     session = session_inside(plan, {}, options, kind)
-    results = (yield arun(session)) if is_async else sync_driver.run(session).outcome()
+    results = (yield arun(session)) if is_async else output_of(sync_driver.run(session))
     return [results[name] for name in jobs]
 
 

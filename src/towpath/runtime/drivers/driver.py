@@ -1,0 +1,329 @@
+"""The loop that obeys a machine, written once for sync and async callers.
+
+Every decision is in `Driver`, whose methods are coroutines. A subclass only says how to wait. The
+sync driver's waits block its thread, so its coroutines never suspend, and need no event loop.
+
+One turn of the loop starts the tasks that the machine has named, waits until an attempt ends or a
+timer runs out, tells the machine, asks it for the next tasks, and commits its events.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import ClassVar, TypeVar
+
+from towpath.common import shortcuts
+from towpath.core.errors import Cancelled, JournalError, SerializationError, TowpathError
+from towpath.core.instructions import Acquire, Commit, Load, Seal
+from towpath.core.task import TaskState
+from towpath.runtime.context import FlowContext
+from towpath.runtime.drivers.maybe_async import MaybeAsync
+from towpath.runtime.executors.dispatch import Dispatcher
+from towpath.runtime.opening.session import Session
+from towpath.runtime.signals import drain_inbox
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.tasks.outcome import Suspended, settle
+from towpath.system.clock import pauses
+from towpath.system.scheduler import scheduler
+
+T = TypeVar("T")
+
+UNWIND_SECONDS = 2.0
+"""How long a run that is over waits for its cancelled async tasks to run their `finally`."""
+
+INBOX_SECONDS = 0.1
+"""How often a flow with open questions looks for answers while its other tasks run."""
+
+
+class Driver(ABC):
+    """Takes one call of a flow from its opening to its end."""
+
+    is_async: ClassVar[bool]
+    flow: FlowContext  # The one that is being driven, or that was driven last.
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._dispatcher: Dispatcher | None = None  # There is one while a flow is being driven.
+        self._starts: list[TaskState] | None = None  # They are recorded as started, and put off.
+
+    async def proceed(self) -> bool:
+        """Drive until a stream has chunks to hand over, and return True, or until the call ends."""
+        session, trace = self.session, self.session.options.trace
+        try:
+            if trace is not None and trace.run is None:
+                await self._resolve(trace.start())
+            dispatcher = self._dispatcher or self._take_up(await self._open())
+            while not await self._drive(dispatcher):
+                await self._unwind()
+                if (following := await self._following()) is None:
+                    break
+                dispatcher = self._take_up(following)
+            else:
+                return True
+        except BaseException as error:
+            if self.is_async and isinstance(error, GeneratorExit):
+                session.close(error)  # Its loop is gone, so nothing can be awaited.
+            else:
+                await self.stop(error)
+            raise
+        if session.holds_thread:
+            await self._blocking(partial(session.close, None))
+        return False
+
+    async def finish(self) -> FlowContext:
+        """Tell those who watch the call that it is over, and return its flow."""
+        if (observer := self.session.observer) is not None:
+            observer.end(None)
+        if (trace := self.session.options.trace) is not None:
+            await self._resolve(trace.end(self.flow))
+        return self.flow
+
+    async def stop(self, error: BaseException) -> None:
+        """End the call for an error that is no task's failure. The run stays resumable."""
+        try:
+            if self._dispatcher is not None:
+                await self._blocking(partial(self._salvage, self._dispatcher, self._arrived()))
+                await self._unwind()
+        finally:
+            await self._blocking(partial(self.session.close, error))
+        if (observer := self.session.observer) is not None:
+            observer.end(error)
+        if (trace := self.session.options.trace) is not None:
+            await self._resolve(trace.fail(error))
+
+    # The loop.
+
+    async def _drive(self, dispatcher: Dispatcher) -> bool:
+        """Obey the machine until it is at rest, and return False, or until a stream has chunks."""
+        flow, starts, is_async = self.flow, self._starts, self.is_async
+        machine, now, in_flight = flow.machine, flow.run.now, dispatcher.in_flight
+        emitter, subscription = flow.emitter, flow.options.subscription
+        may_inline = self._may_inline(dispatcher)
+        if machine.instructions:
+            await self._obey(dispatcher)
+        while True:
+            if flow.has_news:
+                self._take_news()
+                starts = [task for task in starts or () if task in machine.running] or None
+            if starts is not None:
+                node = starts[0].node if may_inline and len(starts) == 1 else None
+                # Nothing else can happen meanwhile, so the driver need not stay free.
+                if (
+                    node is not None
+                    and (node.arun if is_async else node.run)
+                    and not (in_flight or machine.timers or flow.awaits_answers or node.guards)
+                ):
+                    if (running := dispatcher.run_inline(starts[0])) is not None:
+                        await running
+                    settle(dispatcher.inline)  # type: ignore[arg-type]
+                    if running is not None and (turn := self._give_others_a_turn()) is not None:
+                        await turn
+                else:
+                    await self._submit_and_wait(dispatcher, starts)
+            starts = machine.advance(now())
+            while machine.instructions:
+                await self._obey(dispatcher)
+                starts = machine.advance(now())
+            if machine.events:
+                await self._commit()
+            while machine.cancels:
+                dispatcher.cancel(machine.cancels.pop())
+            if emitter is not None:
+                emitter.flush(starts)
+            if not machine.active:
+                return False
+            if subscription is not None and subscription.chunks and not subscription.is_held:
+                self._starts = self._put_off(dispatcher, starts)
+                return True
+
+    def _may_inline(self, dispatcher: Dispatcher) -> bool:
+        """Return whether the driver may be busy with a task, and so deaf to all else."""
+        flow, subscription = self.flow, self.flow.options.subscription
+        if flow.machine.admission or dispatcher.times_every_task or not shortcuts.are_on:
+            return False
+        # A worker must be able to walk away from a sync task that hangs after it is cancelled.
+        is_stuck_with_it = flow.options.is_unattended and not self.is_async
+        return not (is_stuck_with_it or (subscription is not None and subscription.is_live))
+
+    async def _submit_and_wait(self, dispatcher: Dispatcher, starts: list[TaskState]) -> None:
+        """Wait for one attempt, and take all that have ended, so that they share a commit."""
+        flow, machine = self.flow, self.flow.machine
+        for task in starts:
+            dispatcher.submit(task)
+        if flow.is_suspending and not dispatcher.in_flight:
+            raise Suspended
+        for attempt in dispatcher.collect(await self._wait(self._seconds_to_wait(dispatcher))):
+            settle(attempt)
+            if machine.instructions:
+                await self._obey(dispatcher)
+        if flow.has_news:
+            self._take_news()
+        for attempt in dispatcher.time_out_overdue():
+            settle(attempt)
+        if machine.timers:
+            machine.tick(flow.run.now())
+        if flow.awaits_answers and scheduler().monotonic() >= flow.inbox_due_at:
+            flow.inbox_due_at = scheduler().monotonic() + INBOX_SECONDS / 2
+            await self._blocking(partial(drain_inbox, flow.run))
+            flow.wake_answered()
+
+    def _seconds_to_wait(self, dispatcher: Dispatcher) -> float | None:
+        flow, seconds = self.flow, dispatcher.seconds_to_wait()
+        if (wake_at := flow.machine.wake_at) is not None:
+            seconds = min(seconds, wake_at - flow.run.now())
+        if flow.awaits_answers:
+            seconds = min(seconds, INBOX_SECONDS)
+        return None if seconds == math.inf else min(max(seconds, 0.0), flow.run.clock._longest_wait)
+
+    def _take_news(self) -> None:
+        """Tell the machine of what other threads have changed."""
+        flow, machine = self.flow, self.flow.machine
+        flow.has_news = False
+        if flow.is_abandoned:
+            raise Cancelled("The task around this flow is no longer wanted.")
+        if flow.must_cancel:
+            machine.cancel()
+        if machine.active:
+            machine.wake_cleared()
+        if flow.is_suspending:
+            machine.require_admission().is_closed = True
+
+    async def _obey(self, dispatcher: Dispatcher) -> None:
+        """Carry out the machine's instructions, and those that follow from its answers."""
+        flow, machine = self.flow, self.flow.machine
+        while machine.instructions:
+            batch, machine.instructions = machine.instructions, []
+            for instruction in batch:
+                if type(instruction) is Seal:
+                    self._seal(instruction)
+                elif type(instruction) is Acquire:
+                    dispatcher.acquire(instruction.task)
+                elif type(instruction) is Commit:
+                    await self._blocking(flow.commit)
+                    machine.committed(instruction.task)
+            if loads := [it for it in batch if type(it) is Load]:
+                await self._load(loads)
+
+    def _seal(self, instruction: Seal) -> None:
+        flow, run = self.flow, self.flow.run
+        is_cancelled = run.seal()
+        answered = flow.answered_tasks() if instruction.is_pausing and flow.awaits_answers else []
+        flow.machine.termination.sealed(is_cancelled, answered)
+        if answered:
+            run.is_sealed = False
+            flow.review_open_questions()
+
+    async def _load(self, loads: list[Load]) -> None:
+        def fetch() -> None:
+            for value in (value for load in loads for value in load.values):
+                value.fetch()
+
+        try:
+            await self._blocking(fetch)
+            self.flow.machine.loaded()
+        except (JournalError, SerializationError) as error:
+            self.flow.stop_run_at_next_commit(error)  # The task around it is not at fault.
+            raise
+
+    def _put_off(self, dispatcher: Dispatcher, starts: list[TaskState]) -> list[TaskState]:
+        """Return the tasks that can wait for a stream's reader. One with a permit starts now."""
+        if dispatcher.permits is None:
+            return starts
+        with_permits = dispatcher.permits.held.keys() & starts
+        for task in with_permits:
+            dispatcher.submit(task)
+        return [task for task in starts if task not in with_permits]
+
+    # Before and after the loop.
+
+    async def _open(self) -> FlowContext:
+        """Open the call's flow, and wait for as long as somebody else has its thread."""
+        waits = None
+        while (flow := await self._blocking(self.session.open)) is None:
+            waits = waits or pauses()
+            await self._sleep(next(waits))
+        self.session.observe(flow)
+        return flow
+
+    def _take_up(self, flow: FlowContext) -> Dispatcher:
+        self.flow, self._starts = flow, None
+        self._dispatcher = Dispatcher(flow, self._post)
+        if flow.options.subscription is not None:
+            flow.options.subscription.wake = partial(self._post, None)
+        return self._dispatcher
+
+    async def _following(self) -> FlowContext | None:
+        """Return the flow to drive next, or None if the call is over.
+
+        A run with unresolved effects is followed by its compensation, and that by the run again.
+        """
+        flow, root = self.flow, self.flow.run.root
+        if flow.machine.termination.awaits_effects:
+            from towpath.runtime.effects.compensate import CompensationFlow
+
+            compensation = await self._blocking(partial(CompensationFlow, flow))
+            self.session.observe(compensation)
+            return compensation
+        if flow.is_compensation and flow.parent is None:
+            await self._blocking(flow.run.effect_log.forgive_crashes)
+            root.machine.termination.conclude()
+            return root
+        return await self._open() if self.session.must_reopen(flow) else None
+
+    async def _unwind(self) -> None:
+        """Cancel the attempts that are left, and give the async ones a moment to clean up."""
+        dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher is None:
+            return
+        if self.flow is not self.flow.run.root:
+            self.flow.run.flows.pop(self.flow, None)
+        dispatcher.cancel_all()
+        deadline = scheduler().monotonic() + UNWIND_SECONDS if dispatcher.unwinding else 0.0
+        while dispatcher.unwinding and (left := deadline - scheduler().monotonic()) > 0:
+            dispatcher.unwinding.difference_update(await self._wait(left))
+
+    def _salvage(self, dispatcher: Dispatcher, arrivals: list[Attempt | None]) -> None:
+        """Keep the results that have come in since the last commit of a run that is stopped."""
+        for attempt in dispatcher.collect(arrivals):
+            if attempt.error is None and not attempt.has_asked:
+                settle(attempt)
+        if self.flow.machine.events:
+            self.flow.keep_only_results()
+            with suppress(TowpathError):
+                self.flow.commit()
+
+    # How to wait, which is all that differs between the drivers.
+
+    @abstractmethod
+    def _post(self, attempt: Attempt | None) -> None:
+        """Pass the driver an attempt that has ended, or None to wake it. Any thread may call."""
+
+    @abstractmethod
+    def _arrived(self) -> list[Attempt | None]:
+        """Take all that has been posted."""
+
+    @abstractmethod
+    async def _wait(self, seconds: float | None) -> list[Attempt | None]:
+        """Wait until something is posted, for at most this long, and then take all there is."""
+
+    @abstractmethod
+    async def _sleep(self, seconds: float) -> None:
+        """Do nothing for this long."""
+
+    @abstractmethod
+    async def _blocking(self, function: Callable[[], T]) -> T:
+        """Call a function that may wait for the journal."""
+
+    @abstractmethod
+    async def _commit(self) -> None:
+        """Record the machine's events."""
+
+    @abstractmethod
+    async def _resolve(self, steps: MaybeAsync[None]) -> None:
+        """Run code that is written once for sync and async callers."""
+
+    @abstractmethod
+    def _give_others_a_turn(self) -> Awaitable[None] | None:
+        """Return something to await if the driver has kept its event loop for too long."""

@@ -1,0 +1,207 @@
+"""The one place where attempts are made and handed to an executor, and where they come back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from towpath.common.exception_groups import leaves
+from towpath.core.errors import (
+    BudgetExceededError,
+    Cancelled,
+    CircuitOpenError,
+    ContractError,
+    Fatal,
+    GraphBubbleUp,
+    SerializationError,
+)
+from towpath.core.superstep.rule import SuperstepRule
+from towpath.core.task import TaskState
+from towpath.runtime.context import FlowContext
+from towpath.runtime.executors.base import Executor, OnDone, ThreadExecutor
+from towpath.runtime.executors.deadlines import Deadlines
+from towpath.runtime.limits.breakers import Report
+from towpath.runtime.limits.permits import Permits
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.diagnostics import describe
+
+if TYPE_CHECKING:
+    from towpath.runtime.executors.event_loop import EventLoopExecutor
+
+_NOT_THE_SERVICE_S_FAULT = (
+    BudgetExceededError,
+    ContractError,
+    Fatal,
+    GraphBubbleUp,
+    SerializationError,
+)
+"""A breaker does not hold these against the service behind it."""
+
+_THREADS = ThreadExecutor()
+
+
+class Dispatcher:
+    """The attempts that one flow has in flight, with their time-outs, breakers and permits.
+
+    `post` passes an attempt that has ended to the driver, from any thread. With None it only
+    wakes the driver.
+    """
+
+    inline: Attempt | None = None  # The last attempt that the driver has run by itself.
+    permits: Permits | None = None
+    _deadlines: Deadlines | None = None
+    _loop_executor: EventLoopExecutor | None = None
+
+    def __init__(self, flow: FlowContext, post: Callable[[Attempt | None], None]) -> None:
+        self._flow = flow
+        self._post = post
+        self._reports: dict[Attempt, Report] = {}  # Each tells a breaker how its attempt went.
+        self.in_flight: dict[TaskState, Attempt] = {}
+        self.unwinding: set[Attempt] = set()  # They have been cancelled, and will soon end.
+        self.times_every_task = flow.machine.meter is not None or bool(flow.options.step_timeout)
+        flow.on_news = self._on_news
+
+    def acquire(self, task: TaskState) -> None:
+        """Carry out the machine's `Acquire` for this task."""
+        self.permits = self.permits or Permits(self._flow)
+        self.permits.acquire(task)
+
+    def submit(self, task: TaskState) -> None:
+        """Start an attempt at the task, unless its breaker is open, which fails the attempt."""
+        flow = self._flow
+        attempt = self.in_flight[task] = flow.new_attempt(task, flow)
+        on_done: OnDone = self._post
+        if task.node.guards is not None or self.times_every_task:
+            on_done = self._guard(attempt)
+        if attempt.error is None:
+            self._executor_for(task).submit(attempt, on_done)
+        else:
+            on_done(attempt)
+
+    def run_inline(self, task: TaskState) -> Awaitable[None] | None:
+        """Run a lone attempt in the driver's place, and leave it in `inline`.
+
+        A hop to another thread or asyncio task costs more than a whole step. Under the async
+        driver, this returns what to await.
+        """
+        flow = self._flow
+        attempt = self.inline = flow.new_attempt(task, flow)
+        if flow.event_loop is not None:
+            return (self._loop_executor or self._on_a_loop()).run_inline(attempt)
+        flow.context.copy().run(attempt.run)
+        return None
+
+    def collect(self, arrivals: Iterable[Attempt | None]) -> Iterator[Attempt]:
+        """Yield those of the attempts that have ended whose outcomes the machine still wants."""
+        # Results go first, so that a failure beside them does not cancel work that is done.
+        for attempt in sorted(filter(None, arrivals), key=lambda it: it.error is not None):
+            if self._reports:
+                self._report(attempt, attempt.error)
+            self.unwinding.discard(attempt)
+            if self.in_flight.get(attempt.task) is attempt:  # Else it has been given up.
+                del self.in_flight[attempt.task]
+                if attempt.task in self._flow.machine.running:
+                    yield attempt
+
+    def seconds_to_wait(self) -> float:
+        """Return how long it is until the next time-out, or until a permit is worth asking for."""
+        seconds = math.inf if self.permits is None else self.permits.take_seconds_to_retry()
+        if self._deadlines is not None:
+            seconds = min(seconds, self._deadlines.next - self._flow.run.now())
+        return seconds
+
+    def time_out_overdue(self) -> Iterator[Attempt]:
+        """Give up the attempts that have run out of time, and yield a failed one for each."""
+        if self._deadlines is None:
+            return
+        flow, machine, now = self._flow, self._flow.machine, self._flow.run.now()
+        for attempt, error in self._deadlines.overdue(now):
+            if attempt.task in machine.running:
+                self._report(attempt, error)
+                self._give_up_on(attempt, error)
+                failed = Attempt(attempt.task, flow)  # Its thread may yet write to the real one.
+                failed.error, failed.seconds = error, now - attempt.began_at
+                yield failed
+        is_going = machine.active and not machine.is_cancelling
+        if (late := self._deadlines.step_error(now)) is not None and is_going:
+            self._time_out_step(late)
+
+    def cancel(self, task: TaskState) -> None:
+        """Stop the task's attempt, and free its permit if the attempt has not begun."""
+        if self.permits is not None:
+            self.permits.give_back(task)
+        if (attempt := self.in_flight.pop(task, None)) is not None:
+            self._report(attempt, Cancelled())
+            attempt.cancel()
+            if self._executor_for(task).stops_when_cancelled:
+                self.unwinding.add(attempt)
+
+    def cancel_all(self) -> None:
+        """Stop everything that is left, now that the flow is at rest or is being stopped."""
+        for task in [*self.in_flight, *(self.permits.held if self.permits else ())]:
+            self.cancel(task)
+        if self.inline is not None and not self.inline.is_over:
+            self.inline.cancel()
+
+    def _executor_for(self, task: TaskState) -> Executor:
+        return self._on_a_loop() if self._flow.runs_on_a_loop(task) else _THREADS
+
+    def _on_a_loop(self) -> EventLoopExecutor:
+        if self._loop_executor is None:
+            from towpath.runtime.executors.event_loop import EventLoopExecutor
+
+            self._loop_executor = EventLoopExecutor(self._flow.event_loop)
+        return self._loop_executor
+
+    def _on_news(self) -> None:
+        """Wake the driver. If it is busy with an attempt that is no longer wanted, stop that."""
+        attempt = self.inline
+        is_going = attempt is not None and not (attempt.is_over or attempt.is_cancelled)
+        if attempt and self._flow.is_abandoned:
+            attempt.cancel()
+        elif attempt and is_going and not (attempt.is_wanted or attempt.task.node.winds_down):
+            attempt.cancel()
+            if self._flow.event_loop is not None:
+                self._on_a_loop().interrupt_inline(attempt)
+        self._post(None)
+
+    def _guard(self, attempt: Attempt) -> OnDone:
+        """Begin the attempt's time-outs, ask its breaker, and return what to call at its end."""
+        flow, guards, post = self._flow, attempt.task.node.guards, self._post
+        self._deadlines = self._deadlines or Deadlines(flow)
+        self._deadlines.watch(attempt)
+        if guards is not None and (breaker := guards.breaker) is not None:
+            try:
+                self._reports[attempt] = breaker._circuit.admit(breaker.name, flow.run.clock._ticks)
+            except CircuitOpenError as error:
+                attempt.error = error
+        slots = None if self.permits is None else self.permits.held.pop(attempt.task, None)
+        if slots is None:
+            return post
+
+        def free_and_post(ended: Attempt) -> None:
+            slots.give_back()  # Not at a time-out, since the attempt may still be using the thing.
+            post(ended)
+
+        return free_and_post
+
+    def _report(self, attempt: Attempt, error: BaseException | None) -> None:
+        if (report := self._reports.pop(attempt, None)) is not None:
+            errors = leaves(error) if isinstance(error, Exception) else ()
+            is_telling = any(not isinstance(it, _NOT_THE_SERVICE_S_FAULT) for it in errors)
+            report(True if error is None else False if is_telling else None)
+
+    def _time_out_step(self, error: Exception) -> None:
+        machine = self._flow.machine
+        assert isinstance(machine.rule, SuperstepRule)
+        for attempt in list(self.in_flight.values()):
+            self._give_up_on(attempt, error)
+        for task in machine.rule.tasks:
+            machine.stop(task, "its step timed out", collateral=True)
+        machine.termination.fail(error)
+
+    def _give_up_on(self, attempt: Attempt, error: Exception) -> None:
+        attempt.is_timed_out = True
+        self.cancel(attempt.task)
+        self._flow.run.effect_log.give_up_on(attempt, describe(error, attempt.path))

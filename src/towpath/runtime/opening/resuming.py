@@ -1,0 +1,178 @@
+"""Bringing a new flow context to where the journal says that its flow stands.
+
+A flow is carried on in three steps: `replay` feeds it what was recorded, `reopen` records that it
+goes on and charges a crash to the tasks that were in flight, and `go_on` offers what is left.
+`core/recovery.py` has the pure half of each, and this module reads the journal for it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from towpath.common.text import listing
+from towpath.core import recovery
+from towpath.core.errors import InvalidUpdateError
+from towpath.core.events import (
+    CheckpointRef,
+    Event,
+    RunEnded,
+    RunStarted,
+    TaskCompleted,
+    last_status_event,
+)
+from towpath.core.migrations import former_names, in_present_terms
+from towpath.core.status import RunStatus
+from towpath.core.superstep.edits import copy_step
+from towpath.core.superstep.plan import SuperstepPlan
+from towpath.core.superstep.rule import SuperstepRule
+from towpath.core.task import TaskState
+from towpath.core.values import Stored
+from towpath.journal.protocols import END_OF_THREAD
+from towpath.journal.state.history import CheckpointRecord, History
+from towpath.runtime.context import FlowContext
+from towpath.runtime.crashes.quarantine import TaskQuarantine
+from towpath.runtime.opening.compatibility import ResumePoint, check_can_carry_on
+from towpath.runtime.tasks.attempt import Attempt
+
+
+def restore(flow: FlowContext, history: History, is_head: bool = True) -> CheckpointRecord | None:
+    """Take up a graph's state. Unless it is the scope's latest, what follows branches off."""
+    rule, recorder = flow.machine.rule, flow.recorder
+    assert recorder is not None
+    if not isinstance(rule, SuperstepRule):
+        return None
+    step = history.newest()
+    if not is_head:
+        rule.lineage = {"parent": 0 if step is None else step.seq}
+    if step is None:
+        return None
+    warm, recorder.warm, checkpoint = recorder.warm, None, step.checkpoint
+    is_latest = is_head and history.is_open_ended
+    state = recorder.ledger.take_over(warm, rule.plan.conversations) if warm and is_latest else None
+    if state is None:
+        state = history.state()
+        if is_head:
+            recorder.ledger.adopt(state, history.cost())
+    if checkpoint.sends or checkpoint.input or step.amendments:
+        _fetch([checkpoint.sends, checkpoint.input, *(it.sends for it in step.amendments)])
+    rule.restore(checkpoint, state, step.amendments)
+    recorder.epoch, recorder.seqs = step.seq, {checkpoint.step: step.seq}
+    flow.machine.first_names = step.first_names
+    rule.first_names = step.first_names or None
+    return step
+
+
+def fork(flow: FlowContext, step: CheckpointRecord, origin: Sequence[CheckpointRef]) -> None:
+    """Copy the checkpoint that has been restored. Its nested flows go on from `origin`."""
+    rule = flow.machine.rule
+    assert isinstance(rule, SuperstepRule) and flow.recorder is not None
+    lineage = rule.lineage if origin[0][0] == flow.recorder.scope else {"parent": 0}
+    rule.lineage = (lineage or {}) | {"origin": origin}
+    copy_step(rule, step.amendments)
+
+
+def replay(
+    flow: FlowContext,
+    started: RunStarted,
+    span: tuple[int, int] = (1, END_OF_THREAD),
+    retry: bool = False,
+) -> list[Event]:
+    """Feed the flow's events in this span to its machine, and return them.
+
+    With `retry`, a flow that has failed is made due again.
+    """
+    machine, recorder = flow.machine, flow.recorder
+    assert recorder is not None
+    if isinstance(machine.plan, SuperstepPlan):
+        step = restore(flow, History(recorder.reader, recorder.scope, span[1]))
+        events = [] if step is None else step.events_of_last_run()
+        _fetch(event.result for event in events if type(event) is TaskCompleted)
+    else:
+        first, *rest = recorder.reader.forwards(recorder.scope, *span)
+        recorder.epoch, events = first.seq, in_present_terms([it.event for it in rest])
+        step, machine.first_names = None, former_names(events)
+    point = ResumePoint(machine.plan, recorder.scope, started, recorder.epoch, events, step)
+    check_can_carry_on(point, recorder.reader, flow.run.id)
+    ended = last_status_event(events)
+    if retry and isinstance(ended, RunEnded) and ended.status is RunStatus.FAILED:
+        if flow.parent is None:
+            recovery.check_nothing_undone(flow.run.id, flow.run.effects)
+        for event in recovery.retry_events(events):
+            machine.record(event)
+            events.append(event)
+    recovery.replay(machine, events)
+    if machine.status is RunStatus.SUCCEEDED and isinstance(machine.rule, SuperstepRule):
+        machine.rule.tell_of_resuming()
+    return events
+
+
+def reopen(flow: FlowContext) -> None:
+    """Record that a replayed flow goes on, and that what it had in flight was cut off."""
+    machine, run = flow.machine, flow.run
+    if flow.parent is None and run.effects.in_doubt:
+        run.effect_log.note_crash()
+    depths = {task: _depth_inside(flow, task) for task in recovery.near_crash_limit(machine)}
+    recovery.reopen(machine, depths)
+    if suspects := recovery.suspects(machine):
+        enclosing = [] if flow.parent is None else [it.task for it in flow.parent.chain()]
+        with run.lock:
+            run.quarantine = run.quarantine or TaskQuarantine()
+        run.quarantine.add(suspects, enclosing, lambda: machine.active and not flow.is_abandoned)
+    if run.quarantine is not None:
+        machine.require_admission().has_quarantine = True
+
+
+def go_on(flow: FlowContext, input: dict[str, Stored]) -> None:
+    """Have the rule offer the tasks that are left, and wake the waiting ones that are due."""
+    machine, rule = flow.machine, flow.machine.rule
+    if machine.termination.awaits_effects:
+        return
+    checkpoint = rule.last_checkpoint if isinstance(rule, SuperstepRule) else None
+    if checkpoint is not None and checkpoint.updates:
+        assert isinstance(rule, SuperstepRule) and rule.plan.apply_update is not None
+        for update in [stored.load() for stored in checkpoint.updates]:
+            try:
+                rule.plan.apply_update(flow, update)
+            except Exception as error:
+                misfit = InvalidUpdateError(
+                    f"The fork's update of {listing(update)} does not fit: "
+                    f"{type(error).__name__}: {error}. Fork again with another value."
+                )
+                misfit.__cause__ = error
+                machine.termination.fail(misfit)
+                return
+    rule.recover(input, machine.settled_earlier)
+    _wake_due(flow)
+
+
+def _wake_due(flow: FlowContext) -> None:
+    """Wake the tasks that have an answer or wait for none, and set the timers of the rest."""
+    machine, answers = flow.machine, flow.run.answers
+    wakes_all = flow.options.asks_again and isinstance(machine.rule, SuperstepRule)
+    for task in list(machine.waiting) if machine.active else ():
+        is_answered = any(answers.questions.is_closed(id) for id, _, _ in task.questions)
+        if not task.questions and machine.is_in_doubt(task):
+            machine.in_doubt[task] = None
+        elif is_answered or (wakes_all if task.questions else not task.wake_at):
+            machine.wake(task)
+        else:
+            machine.timers.set(task)
+            if flow.parent is None:
+                answers.note_asker(task)
+    flow.review_open_questions()
+
+
+def _depth_inside(flow: FlowContext, task: TaskState) -> int:
+    """Return how deeply the flows that the task has called are nested, or 0 if it called none."""
+    assert flow.recorder is not None
+    reader, own = flow.recorder.reader, Attempt(task, flow).scope
+    inside = (it for it in reader.journal.log.scopes(reader.thread) if it.startswith(own))
+    return max((1 + it.removeprefix(own).count(":") for it in inside), default=0)
+
+
+def _fetch(parts: Iterable[Any]) -> None:
+    """Fetch the stored values among these parts of events, so that the core reads no journal."""
+    for part in parts:
+        if isinstance(part, Stored):
+            part.fetch()
+        elif isinstance(part, list | tuple | dict):
+            _fetch(part.values() if isinstance(part, dict) else part)
