@@ -70,7 +70,7 @@ def test_a_stream_that_was_left_gives_way_to_its_reader_and_runs_nothing_more(lo
 
 
 def test_a_stream_that_was_left_gives_way_to_others_after_a_moment(monkeypatch):
-    monkeypatch.setattr(leases, "PARKING_SECONDS", 0)
+    monkeypatch.setattr(leases, "PREEMPTION_SECONDS", 0)
     graph = saved(graph_of(">a", "a>b"))
     left = graph.stream({}, THREAD)
     next(left)
@@ -79,7 +79,7 @@ def test_a_stream_that_was_left_gives_way_to_others_after_a_moment(monkeypatch):
 
 
 def test_a_slow_reader_keeps_a_thread_that_nobody_else_wants(monkeypatch, db):
-    monkeypatch.setattr(leases, "PARKING_SECONDS", 0)
+    monkeypatch.setattr(leases, "PREEMPTION_SECONDS", 0)
     graph = graph_of(">a", "a>b").compile(SqliteSaver(db))
     for chunk in graph.stream({}, THREAD):
         assert Engine(db).runs()[0].state["log"][-1] in chunk  # It was recorded before it was told.

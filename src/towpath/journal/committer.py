@@ -12,16 +12,15 @@ collects what has been submitted and commits it like any other caller. A thousan
 cost one thread, one transaction and one wake-up of their loop.
 """
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
 
 from towpath.core.errors import JournalError
 from towpath.journal.protocols import Append, AppendSource, CommitWaiter
+from towpath.system.process import process
 from towpath.system.scheduler import scheduler
 
 if TYPE_CHECKING:
@@ -70,7 +69,7 @@ class Committer:
         self._store = store
         self._slots = slots
         self.reset()
-        _committers.add(self)
+        process.committers.add(self)
 
     def reset(self) -> None:
         """Start with nothing queued, as a forked child must: the callers are not its threads."""
@@ -184,15 +183,3 @@ def _resolve(outcomes: _Outcomes) -> None:
     for waiter, error in outcomes:
         if not waiter.done():  # Its task may have been cancelled.
             waiter.set_result(error)
-
-
-_committers = WeakSet[Committer]()
-
-
-def _after_fork() -> None:
-    for committer in _committers:
-        committer.reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

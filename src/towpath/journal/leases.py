@@ -1,13 +1,17 @@
-"""Holding threads: one owner at a time, renewed off the path of user code.
+"""Leases, by which each thread has one owner at a time.
 
-A stream holds its thread while its reader has the floor, and that reader may never come back. So
-the lease is *parked* meanwhile. A parked lease gives way at once to its own reader, and after a
-moment to anybody else in the process. It is not renewed, so for other processes it runs out.
+A process acquires a thread's lease before it writes to the thread, and a background thread renews
+the lease until it is released. Each lease has a higher *fencing token* than the one before it, and
+the journal refuses a write under an older token. So an owner that was frozen can do no harm.
 
-Who holds a lease, and whether that process is known to be gone.
+A lease passes to another owner in three ways:
 
-An owner is written as "machine/pid/birth/claim". The birth tells a process from a later one with
-the same pid. The claim tells one lease of a process from its others.
+- It expires, because it was not renewed.
+- It is stolen at once, because its owner is known to be dead. The second half of this module names
+  owners in such a way that a process on the same machine can tell.
+- It is pre-empted. A stream keeps its lease while it waits for its reader, who may never come back.
+  That same reader may take the lease at once, and after a moment so may anybody in the process.
+  From then on it is not renewed, so for other processes it expires.
 """
 
 import os
@@ -24,82 +28,112 @@ from towpath.core.errors import JournalError, LeaseLostError
 from towpath.journal.protocols import Journal, Lease, Ownership, lease_lost
 from towpath.journal.state.cache import StateCache
 from towpath.system.clock import pauses
+from towpath.system.process import process
 from towpath.system.scheduler import scheduler
 
 DEFAULT_LEASE_SECONDS = 15.0
-PARKING_SECONDS = 2.0
-POLL_SECONDS = 0.2
+PREEMPTION_SECONDS = 2.0
+"""How long a stream may wait for its reader before any other caller may take its lease."""
+
+_POLL_SECONDS = 0.2
 
 Listener = Callable[[bool], None]
-"""Called at each poll, off the path of user code, with whether its thread has mail."""
+"""A function that is called at each poll of the inbox, with whether its thread has messages."""
 
 
-class _Parking(NamedTuple):
+class _IdleStream(NamedTuple):
+    """A stream that holds a lease while it waits for its reader."""
+
     since: float
     reader: object
-    give_way: Callable[[], None]
+    stop: Callable[[], None]
 
     @property
     def is_overdue(self) -> bool:
-        return scheduler().monotonic() - self.since > PARKING_SECONDS
-
-
-_parked: dict[str, _Parking] = {}  # By owner.
-_listeners: dict[str, Listener] = {}
+        return scheduler().monotonic() - self.since > PREEMPTION_SECONDS
 
 
 class LeaseManager:
-    """The leases that one engine or saver holds. Its thread runs only while there are some."""
+    """Acquires, renews and releases the leases of one engine or saver.
+
+    Its background thread, which runs only while it has leases, also polls their threads' inboxes.
+    """
 
     def __init__(self, journal: Journal, seconds: float = DEFAULT_LEASE_SECONDS) -> None:
         self.journal = journal
         self._seconds = seconds
-        self._forget()
+        self.reset()
+        process.lease_managers.add(self)
+
+    def reset(self) -> None:
+        """Start with no leases, as a forked child must, since its parent still holds them."""
+        self._lock = threading.Lock()
+        self._held: dict[Lease, bool] = {}  # Each says whether it follows a crash.
+        self._has_thread = False
+        self.state_cache = StateCache()
 
     def acquire(self, thread: str, reader: object = None) -> Lease | None:
-        """None while the thread has a live owner. `reader` is who asks, as given to `parked`."""
-        if self._pid != os.getpid():
-            self._forget()
-        holder, oust = self.journal.leases.ownership(thread), None
-        has_given_way = holder is not None and _gives_way(holder.owner, reader)
-        if holder is not None:
-            if has_given_way or is_gone(holder.owner):
-                oust = holder.owner
-            elif holder.seconds_left > 0:
+        """Take the thread's lease, or return None if it has a live owner.
+
+        `reader` identifies the caller, who may pre-empt a stream that waits for that same reader.
+        """
+        leases, steal_from = self.journal.leases, None
+        previous = leases.ownership(thread)
+        is_preempted = previous is not None and _preempt(previous.owner, reader)
+        if previous is not None:
+            if is_preempted or is_gone(previous.owner):
+                steal_from = previous.owner
+            elif previous.seconds_left > 0:
                 return None
         owner = new_owner()
         lease = None
         try:
-            lease = self.journal.leases.acquire(thread, owner, self._seconds, oust)
+            lease = leases.acquire(thread, owner, self._seconds, steal_from)
         finally:
             if lease is None:
                 retire_owner(owner)
         if lease is not None:
-            self._keep(lease, owner)
-            if holder is not None and not has_given_way:
-                self._inherited.add(lease)
+            with self._lock:
+                self._held[lease] = previous is not None and not is_preempted
+                if not self._has_thread:
+                    scheduler().start_thread(self._renew_and_poll, "towpath-leases")
+                    self._has_thread = True
         return lease
+
+    def release(self, lease: Lease) -> None:
+        """Give the lease up. In a forked child, leave it to the parent."""
+        with self._lock:
+            if self._held.pop(lease, None) is None:
+                return
+        process.inbox_listeners.pop(lease.owner, None)
+        try:
+            self.journal.leases.release(lease)
+        except JournalError:
+            pass  # The work is recorded, and a lease that cannot be released expires by itself.
+        finally:
+            retire_owner(lease.owner)
 
     def follows_a_crash(self, lease: Lease) -> bool:
         """Return whether the thread's last owner died or fell silent, and so never released it."""
-        return lease in self._inherited
+        return self._held.get(lease, False)
 
     @contextmanager
     def holding(
         self, thread: str, if_busy: Callable[[], object] = lambda: None, reader: object = None
     ) -> Iterator[Lease]:
-        """Waits for the thread. `if_busy` is called before each wait, and may raise to give up."""
+        """Wait for the thread's lease and hold it. `if_busy` runs before each wait."""
         waits = pauses()
-        while True:
-            with self.holding_if_free(thread, reader) as lease:
-                if lease is not None:
-                    yield lease
-                    return
+        while (lease := self.acquire(thread, reader)) is None:
             if_busy()
             scheduler().sleep(next(waits))
+        try:
+            yield lease
+        finally:
+            self.release(lease)
 
     @contextmanager
     def holding_if_free(self, thread: str, reader: object = None) -> Iterator[Lease | None]:
+        """Hold the thread's lease, or yield None at once if it has a live owner."""
         lease = self.acquire(thread, reader)
         try:
             yield lease
@@ -109,121 +143,90 @@ class LeaseManager:
 
     @contextmanager
     def preemptible(self, lease: Lease, reader: object, stop: Callable[[], None]) -> Iterator[None]:
-        """`stop` is called if the lease gives way in this process."""
-        owner = self._held[lease]
-        parking = _parked[owner] = _Parking(scheduler().monotonic(), reader, stop)
+        """Let the lease be taken while a stream waits for its reader, and raise if it has been.
+
+        `stop` is called first, if it is a caller in this process that takes the lease.
+        """
+        stream = _IdleStream(scheduler().monotonic(), reader, stop)
+        process.preemptible_leases[lease.owner] = stream
         try:
             yield
         finally:
-            has_given_way = _parked.pop(owner, None) is None
-        if has_given_way:
+            is_preempted = process.preemptible_leases.pop(lease.owner, None) is None
+        if is_preempted:
             raise LeaseLostError(
                 f"Another call took over thread {lease.thread!r} while this stream was not being "
                 "read, so the stream has stopped. Read a stream to its end first, or close it."
             )
-        if parking.is_overdue:
+        if stream.is_overdue:
             self.journal.leases.renew([lease], self._seconds)
-            holder = self.journal.leases.ownership(lease.thread)
-            if holder is None or holder.owner != owner:
+            ownership = self.journal.leases.ownership(lease.thread)
+            if ownership is None or ownership.owner != lease.owner:
                 raise lease_lost(lease)
 
     def listen(self, lease: Lease, listener: Listener) -> None:
-        """Until the lease is released."""
-        _listeners[self._held[lease]] = listener
+        """Call the listener at each poll of the thread's inbox, until the lease is released."""
+        process.inbox_listeners[lease.owner] = listener
 
     def notify_owner(self, thread: str) -> None:
-        """If this very process has the thread, let it read its mail now."""
-        holder = self.journal.leases.ownership(thread)
-        if holder is not None and is_this_process(holder.owner):
-            _listeners.get(holder.owner, lambda has_mail: None)(True)
+        """Have the thread's owner read its inbox now, if it is in this very process."""
+        ownership = self.journal.leases.ownership(thread)
+        if ownership is not None and (listener := process.inbox_listeners.get(ownership.owner)):
+            listener(True)
 
     def live_ownership(self, thread: str) -> Ownership | None:
-        holder = self.journal.leases.ownership(thread)
-        return holder if holder is not None and is_live(holder) else None
+        """Return the thread's lease, unless it has none, or it has expired or lost its owner."""
+        ownership = self.journal.leases.ownership(thread)
+        return ownership if ownership is not None and is_live(ownership) else None
 
-    def release(self, lease: Lease) -> None:
-        with self._lock:
-            owner = self._held.pop(lease)
-        self._inherited.discard(lease)
-        _listeners.pop(owner, None)
-        try:
-            # The work is recorded, and a lease that cannot be given back expires by itself.
-            with suppress(JournalError):
-                self.journal.leases.release(lease)
-        finally:
-            retire_owner(owner)
-
-    def _forget(self) -> None:
-        """A forked child has its parent's memory, but neither its leases nor its threads."""
-        self._pid = os.getpid()
-        self._lock = threading.Lock()
-        self._held: dict[Lease, str] = {}
-        self._inherited: set[Lease] = set()
-        self._is_tending = False
-        self.state_cache = StateCache()
-
-    def _keep(self, lease: Lease, owner: str) -> None:
-        with self._lock:
-            self._held[lease] = owner
-            if not self._is_tending:
-                scheduler().start_thread(self._tend, "towpath-leases")
-                self._is_tending = True
-
-    def _tend(self) -> None:
+    def _renew_and_poll(self) -> None:
         renew_at = scheduler().monotonic() + self._seconds / 3
         while True:
-            scheduler().sleep(min(POLL_SECONDS, self._seconds / 3))
+            scheduler().sleep(min(_POLL_SECONDS, self._seconds / 3))
             is_due = scheduler().monotonic() >= renew_at
             with self._lock:
                 if is_due and not self._held:
-                    self._is_tending = False
+                    self._has_thread = False
                     return
-                held = self._held.copy()
+                held = list(self._held)
             # If the journal stays unwritable, the run's next commit says so.
             with suppress(JournalError):
                 if is_due:
                     renew_at = scheduler().monotonic() + self._seconds / 3
-                    leases = [lease for lease, owner in held.items() if not _is_left(owner)]
-                    self.journal.leases.renew(leases, self._seconds)
-                self._deliver(held)
+                    in_use = [lease for lease in held if not _is_abandoned(lease)]
+                    self.journal.leases.renew(in_use, self._seconds)
+                self._poll_inbox(held)
 
-    def _deliver(self, held: dict[Lease, str]) -> None:
-        addressees = self.journal.inbox.threads() if held else ()
-        for lease, owner in held.items():
-            if (listener := _listeners.get(owner)) is not None:
-                if lease.thread in addressees:  # It commits, which must not hold up a renewal.
-                    scheduler().start_thread(partial(_tell, listener), "towpath-mail")
+    def _poll_inbox(self, held: list[Lease]) -> None:
+        with_messages = self.journal.inbox.threads() if held else ()
+        for lease in held:
+            if (listener := process.inbox_listeners.get(lease.owner)) is not None:
+                if lease.thread in with_messages:  # It commits, which must not hold up a renewal.
+                    scheduler().start_thread(partial(_read_inbox, listener), "towpath-inbox")
                 else:
                     listener(False)
 
 
-def _tell(listener: Listener) -> None:
+def _read_inbox(listener: Listener) -> None:
     with suppress(JournalError):
         listener(True)
 
 
-def is_live(holder: Ownership) -> bool:
-    return holder.seconds_left > 0 and not is_gone(holder.owner)
+def _is_abandoned(lease: Lease) -> bool:
+    stream: _IdleStream | None = process.preemptible_leases.get(lease.owner)
+    return stream is not None and stream.is_overdue
 
 
-def _is_left(owner: str) -> bool:
-    parking = _parked.get(owner)
-    return parking is not None and parking.is_overdue
-
-
-def _gives_way(owner: str, reader: object) -> bool:
-    parking = _parked.get(owner)
-    if parking is None or not (parking.reader is reader or parking.is_overdue):
+def _preempt(owner: str, reader: object) -> bool:
+    """Stop the idle stream that has this owner, if this reader may, and return whether it did."""
+    stream: _IdleStream | None = process.preemptible_leases.get(owner)
+    if stream is None or not (stream.reader is reader or stream.is_overdue):
         return False
     # Whoever takes it out first wins: this caller, or the reader coming back.
-    if _parked.pop(owner, None) is None:
+    if process.preemptible_leases.pop(owner, None) is None:
         return False
-    parking.give_way()
+    stream.stop()
     return True
-
-
-_OWNER = re.compile(r"(?P<machine>.*)/(?P<pid>[0-9]{1,9})/(?P<birth>[^/]*)/[^/]*")
-_live_owners: set[str] = set()
 
 
 def first_token() -> int:
@@ -231,30 +234,38 @@ def first_token() -> int:
     return time.time_ns() // 1000
 
 
+# An owner is named "machine/pid/birth/nonce". The birth tells a process from a later one with the
+# same pid, and the nonce tells one lease of a process from its others.
+_OWNER = re.compile(r"(?P<machine>.*)/(?P<pid>[0-9]{1,9})/(?P<birth>[^/]*)/[^/]*")
+
+
 def new_owner() -> str:
+    """Return a new name for an owner in this process. It counts as alive until it is retired."""
     owner = f"{_this_process(os.getpid())}/{os.urandom(6).hex()}"
-    _live_owners.add(owner)
+    process.live_owners.add(owner)
     return owner
 
 
 def retire_owner(owner: str) -> None:
-    _live_owners.discard(owner)
+    """Let this process treat the owner as gone, even if its lease could not be released."""
+    process.live_owners.discard(owner)
 
 
-def is_this_process(owner: str) -> bool:
-    return owner.rpartition("/")[0] == _this_process(os.getpid())
+def is_live(ownership: Ownership) -> bool:
+    """Return whether the lease has not expired, and its owner may be alive."""
+    return ownership.seconds_left > 0 and not is_gone(ownership.owner)
 
 
 def is_local(owner: str) -> bool:
-    """Tell whether the owner's process can be looked up from here."""
+    """Return whether the owner's process can be looked up from here."""
     parts = _OWNER.fullmatch(owner)
     return parts is not None and parts["machine"] == _machine() and sys.platform != "win32"
 
 
 def is_gone(owner: str) -> bool:
-    """False whenever it cannot be known, as for another machine: the lease must then expire."""
-    if is_this_process(owner):
-        return owner not in _live_owners
+    """Return whether the owner is known to be dead. That is never known of another machine's."""
+    if owner.rpartition("/")[0] == _this_process(os.getpid()):
+        return owner not in process.live_owners
     parts = _OWNER.fullmatch(owner)
     if parts is None or not is_local(owner):
         return False
@@ -270,6 +281,7 @@ def is_gone(owner: str) -> bool:
 
 
 def describe_owner(owner: str) -> str:
+    """Return the words by which a message names the owner's process."""
     if (parts := _OWNER.fullmatch(owner)) is None:  # The lease's row is damaged.
         return "an unknown process"
     return f"process {parts['pid']} on {parts['machine'].partition(' ')[0]}"
@@ -282,7 +294,7 @@ def _this_process(pid: int) -> str:
 
 @cache
 def _machine() -> str:
-    """Equal for two processes only if a pid means the same to both, so not across containers."""
+    """Return a name that two processes share only if a pid means the same to both of them."""
     import socket
 
     # Machines share host names, so with nothing better this process is a machine of its own.
@@ -304,7 +316,7 @@ def _process_table_id() -> str:
 
 
 def _state_and_birth(pid: int) -> tuple[str, str]:
-    """From Linux's /proc, which also shows a killed process that its parent has not reaped."""
+    """Read a process's state and start time from /proc, which also shows an unreaped one."""
     try:
         fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].decode().split()
     except OSError:

@@ -65,6 +65,7 @@ class Lease(NamedTuple):
     key: int  # The backend's own number for the thread.
     token: int  # The fencing token.
     seconds: float  # The duration that it was acquired for.
+    owner: str
 
 
 class Ownership(NamedTuple):

@@ -13,50 +13,12 @@ from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from towpath.system.process import process
+
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 _IDLE_SECONDS = 20.0
-
-
-class Scheduler:
-    """The operating system's threads, time and randomness. A simulation overrides each method."""
-
-    def __init__(self) -> None:
-        self.background_loops: dict[int, AbstractEventLoop] = {}  # By how deeply calls are nested.
-
-    def submit(self, job: Callable[[], object]) -> None:
-        """Run a job, which must not raise, on a thread of the pool."""
-        _pool.submit(job)
-
-    def start_thread(self, job: Callable[[], object], name: str) -> None:
-        """Run a job that lasts long on a new thread, which does not keep the program alive."""
-        threading.Thread(target=job, name=name, daemon=True).start()
-
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
-
-    def monotonic(self) -> float:
-        return time.monotonic()
-
-    def new_queue(self) -> SimpleQueue[Any]:
-        return SimpleQueue()
-
-    def new_event(self) -> threading.Event:
-        return threading.Event()
-
-    def new_loop(self) -> "AbstractEventLoop":
-        import asyncio  # On use, since it is slow to import.
-
-        return asyncio.new_event_loop()
-
-    def random(self) -> float:
-        """Draw from [0, 1), so that neither a user's seed nor a fork makes two draws alike."""
-        return int.from_bytes(os.urandom(4)) / 2**32
-
-
-current_scheduler = ContextVar("towpath_scheduler", default=Scheduler())  # noqa: B039
-scheduler = current_scheduler.get
 
 
 class _ThreadPool:
@@ -67,9 +29,6 @@ class _ThreadPool:
     """
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.Lock()
         self._idle = self._threads = 0
@@ -102,14 +61,55 @@ class _ThreadPool:
                     self._idle += 1
 
 
-_pool = _ThreadPool()
+class Scheduler:
+    """The operating system's threads, time and randomness. A simulation overrides each method."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Start with no threads and no event loops, as a forked child must."""
+        self._pool = _ThreadPool()
+        self.background_loops: dict[int, AbstractEventLoop] = {}  # By how deeply calls are nested.
+
+    def submit(self, job: Callable[[], object]) -> None:
+        """Run a job, which must not raise, on a thread of the pool."""
+        self._pool.submit(job)
+
+    def start_thread(self, job: Callable[[], object], name: str) -> None:
+        """Run a job that lasts long on a new thread, which does not keep the program alive."""
+        threading.Thread(target=job, name=name, daemon=True).start()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def new_queue(self) -> SimpleQueue[Any]:
+        return SimpleQueue()
+
+    def new_event(self) -> threading.Event:
+        return threading.Event()
+
+    def new_loop(self) -> "AbstractEventLoop":
+        import asyncio  # It is slow to import, and a sync program never needs it.
+
+        return asyncio.new_event_loop()
+
+    def random(self) -> float:
+        """Draw from [0, 1), so that neither a user's seed nor a fork makes two draws alike."""
+        return int.from_bytes(os.urandom(4)) / 2**32
+
+
+_default = Scheduler()
+process.schedulers.add(_default)
+
+current_scheduler = ContextVar("towpath_scheduler", default=_default)
+scheduler = current_scheduler.get
+"""Return the scheduler of the present context."""
 
 
 def has_jobs_in_flight() -> bool:
     """Return whether a thread of the pool is at work, as on a task that its run has left behind."""
-    return _pool.is_busy
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.reset)
-    os.register_at_fork(after_in_child=scheduler().background_loops.clear)
+    return _default._pool.is_busy

@@ -141,7 +141,7 @@ class _Leases(_Part, Leases):
                 return None
             held.owner, held.expires_at = owner, now + seconds
             held.token += 1
-            return Lease(thread, 0, held.token, seconds)
+            return Lease(thread, 0, held.token, seconds, owner)
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         with self._lock:

@@ -1,7 +1,6 @@
 """PostgreSQL as a `Database`: a pool of connections, which it replaces when they break."""
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from towpath.core.errors import JournalError
 from towpath.journal.backends.sql.database import Execute, RowError
 from towpath.system.extras import needing
+from towpath.system.process import process
 
 with needing("'psycopg[binary,pool]'", "PostgreSQL", "postgres"):
     import psycopg
@@ -97,9 +97,10 @@ class PostgresDatabase:
         )
         self._lock = threading.Lock()
         self._pool: ConnectionPool[Connection] | None = None
-        self._pid = 0
+        self._pools_of_parents: list[object] = []
         self._drained_at = -math.inf
         self.address = f"{self.name} {self._find_schema(source)}"
+        process.postgres_databases.add(self)
 
     @property
     def gives_up_at(self) -> float:
@@ -138,8 +139,13 @@ class PostgresDatabase:
     def close(self) -> None:
         with self._lock:
             pool, self._pool = self._pool, None
-        if pool is not None and self._pid == os.getpid():
+        if pool is not None:
             pool.close(timeout=1)  # Its threads may be connecting to a server that is silent.
+
+    def reset(self) -> None:
+        """Give a forked child a pool of its own, since it must not use its parent's sockets."""
+        self._pools_of_parents.append(self._pool)  # Its finalizer takes locks that may be held.
+        self._lock, self._pool = threading.Lock(), None
 
     def _find_schema(self, source: Source) -> str:
         """Connect once, so that a wrong address is told at once and not waited out as an outage."""
@@ -206,8 +212,7 @@ class PostgresDatabase:
 
     def _open_pool(self) -> ConnectionPool[Connection]:
         with self._lock:
-            if self._pool is None or self._pid != os.getpid():  # A fork must not share sockets.
-                self._pid = os.getpid()
+            if self._pool is None:
                 self._pool = ConnectionPool(
                     connection_class=self._opener,  # type: ignore[arg-type]
                     min_size=1,

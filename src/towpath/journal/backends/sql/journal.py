@@ -163,7 +163,7 @@ class SqlLeases(SqlPart, Leases):
             if not execute(self._take_if_free, values).rowcount:
                 return None
             key, token = execute(self._select_token, (thread,)).fetchone()
-            return Lease(thread, key, token, seconds)
+            return Lease(thread, key, token, seconds, owner)
 
         return self._write(take)
 

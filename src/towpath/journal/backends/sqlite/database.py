@@ -11,7 +11,6 @@ import sqlite3
 import stat
 import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,6 +20,7 @@ from typing import Any, ClassVar, TypeVar
 from towpath.core.errors import DamagedJournalError, JournalError
 from towpath.journal.backends.sql.database import Execute, RowError
 from towpath.journal.protocols import JournalGoneError
+from towpath.system.process import process
 
 T = TypeVar("T")
 
@@ -83,7 +83,6 @@ class SqliteDatabase:
         self.name = self.address = os.fspath(path)
         if self.name == ":memory:":  # It exists only in its one connection, which must stay open.
             self._reader = self._writer = _Connection(None, ())
-            _connections.discard(self._writer)
             return
         if sqlite3.sqlite_version_info < _LEAST_VERSION:
             raise JournalError(
@@ -197,7 +196,8 @@ class _File:
             self.check()
             return
         # Closing a file drops all of the process's locks on it, so nobody may open it meanwhile.
-        with _creating, suppress(OSError):  # SQLite tells why it cannot open the file.
+        # If it cannot be made, SQLite will say why.
+        with process.sqlite_creation_lock, suppress(OSError):
             with suppress(FileExistsError):
                 Path(self.path).touch(0o600, exist_ok=False)
             found = self._identity = os.stat(self.path)
@@ -241,7 +241,8 @@ class _Connection:
         self.db: sqlite3.Connection | None = None
         self._checkpointer: sqlite3.Connection | None = None
         self.lock = threading.Lock()
-        _connections.add(self)
+        if file is not None:
+            process.sqlite_connections.add(self)
 
     def open(self) -> sqlite3.Connection:
         self.db = self._connect(self._settings)
@@ -259,9 +260,17 @@ class _Connection:
 
     def close(self) -> None:
         with self.lock:
-            self.close_unlocked()
+            self._close_unlocked()
 
-    def close_unlocked(self) -> None:
+    def before_fork(self) -> None:
+        """Close, since SQLite's file locks are wrong in a child that inherits a connection."""
+        self.lock.acquire()
+        self._close_unlocked()
+
+    def after_fork(self, is_child: bool) -> None:
+        self.lock.release()
+
+    def _close_unlocked(self) -> None:
         for db in filter(None, (self._checkpointer, self.db)):
             db.close()
         self.db = self._checkpointer = None
@@ -271,7 +280,7 @@ class _Connection:
             self._file.prepare()
         return _connect(":memory:" if self._file is None else self._file.path, settings)
 
-    __del__ = close_unlocked
+    __del__ = _close_unlocked
 
 
 def _connect(path: str, settings: Sequence[str]) -> sqlite3.Connection:
@@ -285,32 +294,3 @@ def _connect(path: str, settings: Sequence[str]) -> sqlite3.Connection:
         db.close()
         raise
     return db
-
-
-_connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
-_held_for_fork: list[_Connection] = []
-_forking = threading.Lock()
-_creating = (
-    threading.Lock()
-)  # It is taken only under a connection's lock, so no fork finds it held.
-
-
-def _before_fork() -> None:
-    """SQLite's file locks are wrong in a child that inherits a connection, used or not."""
-    _forking.acquire()
-    for connection in list(_connections):
-        connection.lock.acquire()
-        _held_for_fork.append(connection)
-        connection.close_unlocked()
-
-
-def _after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop().lock.release()
-    _forking.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
