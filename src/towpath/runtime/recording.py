@@ -11,6 +11,7 @@ from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.state.cache import CachedState
 from towpath.journal.state.deltas import DeltaEncoder
 
 BACKLOGS = {"async": 8, "exit": 1000}
@@ -34,7 +35,7 @@ class Recorder:
         self.scope = scope
         self.lane = ""  # Its scope without the ids, and so the same in every step.
         self.ledger = DeltaEncoder(codec, plan.untracked if isinstance(plan, SuperstepPlan) else ())
-        self.warm: DeltaEncoder | None = None  # An earlier run's, which is at the thread's head.
+        self.warm: CachedState | None = None  # The state that the thread's last run has left.
         self.has_checkpointed = False
         self.epoch = 0  # The number of the event that the tasks now in flight follow from.
         self.seqs: dict[int, int] = {}  # The numbers of the latest checkpoints, by their steps.

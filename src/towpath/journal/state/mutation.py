@@ -2,30 +2,41 @@
 
 "It is the same object" does not prove "it is unchanged": a node or a reducer may have altered
 something deep inside it. Encoding the whole value again would prove it, but at a cost that grows
-with the value. So each stored value has a witness: every list, dict and set in it, and what each
-held when it was stored. Checking that they still hold the very same objects takes nanoseconds an
-item. Where that fails, or cannot be known (as for an array), the bytes are compared.
+with the value. So each stored value has a detector, which notes every list, dict and set in it, and
+what each held when it was stored. Checking that they still hold the very same objects takes
+nanoseconds an item. Where that fails, or cannot be known (as for an array), the bytes are compared.
 """
 
 from itertools import chain, filterfalse
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.journal.codec.encoding import Footprint
 
-Mark = tuple[int, int, int]
+
+class Mark(NamedTuple):
+    """The lengths of a detector's lists at one moment."""
+
+    empty: int
+    parts: int
+    contents: int
+
+
+START = Mark(0, 0, 0)
 
 
 class MutationDetector:
+    """Watches the containers inside one value, by the identity of what they hold."""
+
     def __init__(self) -> None:
         self._is_opaque = False
-        self._empty: list[Any] = []  # Most parts of a message are, and these are quickest to check.
+        self._empty: list[Any] = []  # Most of a message's containers are empty, and quick to check.
         self._parts: list[Any] = []
         self._lengths: list[int] = []
         self._contents: list[Any] = []
 
     def add(self, footprint: Footprint, value: Any = None) -> None:
-        """`value` itself is left out, where the caller compares its items."""
+        """Watch the containers in a footprint, but not `value`, whose items the caller compares."""
         parts = footprint.parts
         if parts and parts[0] is value:
             parts = parts[2 if type(value) is dict and value else 1 :]
@@ -38,7 +49,8 @@ class MutationDetector:
             self._contents += chain.from_iterable(parts)
 
     def mark(self) -> Mark:
-        return len(self._empty), len(self._parts), len(self._contents)
+        """Return a mark to which `rewind` can go back."""
+        return Mark(len(self._empty), len(self._parts), len(self._contents))
 
     def rewind(self, mark: Mark) -> None:
         """Stop watching what has been added since the mark."""
@@ -51,6 +63,7 @@ class MutationDetector:
         )
 
     def saw_a_change(self) -> bool:
+        """Return whether a watched container holds other objects than it did."""
         parts = self._parts
         return any(self._empty) or (
             bool(parts)
@@ -60,5 +73,6 @@ class MutationDetector:
             )
         )
 
-    def vouches(self) -> bool:
+    def proves_unchanged(self) -> bool:
+        """Return whether nothing has changed, and nothing could have changed unseen."""
         return not self._is_opaque and not self.saw_a_change()

@@ -47,7 +47,7 @@ def restore(flow: FlowContext, history: History, is_head: bool = True) -> Checkp
         return None
     warm, recorder.warm, checkpoint = recorder.warm, None, step.checkpoint
     is_latest = is_head and history.is_open_ended
-    state = recorder.ledger.take_over(warm, rule.plan.conversations) if warm and is_latest else None
+    state = warm.restore(recorder.ledger, rule.plan.conversations) if warm and is_latest else None
     if state is None:
         state = history.state()
         if is_head:

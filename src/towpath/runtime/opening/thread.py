@@ -104,7 +104,9 @@ class ThreadSession(Session):
             return None
         writer = ThreadWriter(self._journal, self._lease)
         recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
-        recorder.warm = self._leases.state_cache.take(self._reader.thread, writer.checksum or b"")
+        if isinstance(self.plan, SuperstepPlan) and self.plan.conversations:
+            cache = self._leases.state_cache
+            recorder.warm = cache.take(self._reader.thread, writer.checksum or b"")
         is_new = writer.checksum is None and self._stored is not None
         flow = self._start(recorder, None if is_new else self._latest_run())
         self._recorder = recorder
@@ -151,6 +153,7 @@ class ThreadSession(Session):
             and head
             and recorder.has_checkpointed
             and isinstance(self.plan, SuperstepPlan)
+            and self.plan.conversations
         ):
             keys = self.plan.conversations
             self._leases.state_cache.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
