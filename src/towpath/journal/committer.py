@@ -112,13 +112,21 @@ class Committer:
             self._commit_sources(submitted)
 
     def _commit_sources(self, submitted: dict[AppendSource, list[CommitWaiter]]) -> None:
-        writes = {it: Write(append) for it in submitted if (append := it.begin_commit())}
+        writes: dict[AppendSource, Write] = {}
+        errors: dict[AppendSource, BaseException | None] = {}
+        for source in submitted:
+            try:
+                if (append := source.begin_commit()) is not None:
+                    writes[source] = Write(append)
+            except BaseException as failure:
+                errors[source] = failure
         if writes:
             with suppress(BaseException):  # Each write has been given the error.
                 self._commit_in_turn([*writes.values()])
+            errors |= {source: write.error for source, write in writes.items()}
         by_loop: dict[AbstractEventLoop, _Outcomes] = {}
         for source, waiters in submitted.items():
-            error = source.end_commit(writes[source].error if source in writes else None)
+            error = source.end_commit(errors.get(source))
             for waiter in waiters:
                 by_loop.setdefault(waiter.get_loop(), []).append((waiter, error))
         for loop, outcomes in by_loop.items():

@@ -202,7 +202,7 @@ class AppendSource(Protocol):
     """A writer whose staged changes another thread can commit. `Log.submit` takes one."""
 
     def begin_commit(self) -> Append | None:
-        """Return what is staged, if anything, and start no other commit until `end_commit`."""
+        """Return what is staged, if anything. Even if this raises, `end_commit` must follow."""
 
     def end_commit(self, error: BaseException | None) -> BaseException | None:
         """Take note of how the commit went, and return the error that stops the writer, if any."""

@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import ormsgpack
 
@@ -21,6 +21,9 @@ from towpath.store.base import IndexConfig, Namespace, TTLConfig
 from towpath.store.offloading import to_thread
 from towpath.store.row_store import Row, RowStore, prefixes_of
 
+if TYPE_CHECKING:
+    from towpath.journal.payloads import PayloadTransform
+
 _IS_LIVE = "(expires_at IS NULL OR expires_at > ?)"
 _PAGE = 256
 _UPSERT = ITEMS.upsert(keeping=["namespace", "name"])
@@ -32,6 +35,18 @@ _ALL = 2**62
 # share a fixed number of buckets, and a bucket has stripes, so that writers seldom wait for a row.
 _BUCKETS, _STRIPES = 4096, 16
 _COUNT_ON = "ON CONFLICT (bucket, stripe) DO UPDATE SET changes = towpath_item_changes.changes + 1"
+
+
+class _Place(NamedTuple):
+    """An item's namespace and key, as their columns hold them."""
+
+    namespace: bytes
+    name: bytes
+
+    @property
+    def parameters(self) -> tuple[bytes, ...]:
+        """The parameters of the test `_is_at`."""
+        return (*self, *self, name_digest(*self))
 
 
 class _Stored(NamedTuple):
@@ -49,17 +64,14 @@ class _Stored(NamedTuple):
     def is_live(self, now: float) -> bool:
         return self.expires_at is None or self.expires_at > now
 
-    def as_row(self, with_vectors: bool) -> Row:
-        vectors = ormsgpack.unpackb(self.vectors) if with_vectors else []
-        times = self.created_at, self.updated_at, self.ttl
-        return Row(_unpacked(self.namespace), _text(self.name), self.value, vectors, *times)
-
 
 class _SqlStore(RowStore):
     """A search lists the items that were put last first. An expired item is never given."""
 
     supports_ttl = True
     _database_behind: Callable[[Any], Database]
+    _transform: "PayloadTransform | None" = None
+    """The hook for an item's value and vectors, which `journal/payloads.py` explains."""
 
     def __init__(
         self, conn: Any, *, index: IndexConfig | None = None, ttl: TTLConfig | None = None
@@ -82,17 +94,17 @@ class _SqlStore(RowStore):
 
     def _row(self, namespace: Namespace, key: str) -> Row | None:
         place = _place(namespace, key)
-        rows = self._database.read(f"{_SELECT} WHERE {self._is_at}", place)
-        found = [self._checked(row, place[:2]) for row in rows]
+        rows = self._database.read(f"{_SELECT} WHERE {self._is_at}", place.parameters)
+        found = [self._checked(row, place) for row in rows]
         live = [it for it in found if it.is_live(time.time())]
-        return live[0].as_row(with_vectors=False) if live else None
+        return self._from_stored(live[0], with_vectors=False) if live else None
 
     def _rows(self, prefix: Namespace, with_vectors: bool, offset: int = 0) -> Iterator[Row]:
         where, limit = f"WHERE {self._is_under} {_ORDER}", _ALL if with_vectors else _PAGE
         first = self._database.read(
             f"{_SELECT} {where}", (*_under(prefix), limit, min(offset, _ALL))
         )
-        yield from (self._checked(row).as_row(with_vectors) for row in first)
+        yield from (self._from_stored(self._checked(row), with_vectors) for row in first)
         if len(first) < limit:
             return
         # No index has this order, so the rest are sorted once, and then fetched by their keys.
@@ -106,7 +118,7 @@ class _SqlStore(RowStore):
             for stored in (self._checked(found[key]) for key in some if key in found):
                 # SQLite may have given the key of a deleted item to another.
                 if stored.namespace.startswith(start) and stored.is_live(time.time()):
-                    yield stored.as_row(with_vectors)
+                    yield self._from_stored(stored, with_vectors)
 
     def _version(self, prefix: Namespace) -> int:
         query = "SELECT sum(changes) FROM towpath_item_changes WHERE bucket = ?"
@@ -129,26 +141,44 @@ class _SqlStore(RowStore):
     def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
         buckets = sorted(set(map(_bucket, prefixes_of(namespace for namespace, _ in rows))))
         stripe = os.urandom(1)[0] % _STRIPES
+        changes = {_place(*name): row and self._to_stored(row) for name, row in rows.items()}
 
         def write(execute: Execute) -> None:
-            for (namespace, key), row in rows.items():
-                self._replace(execute, _place(namespace, key), row)
+            for place, new in changes.items():
+                self._replace(execute, place, new)
             counts = [(bucket, stripe, 1) for bucket in buckets]
             insert_values(execute, "towpath_item_changes", counts, _COUNT_ON)
 
         self._database.write(write)
 
-    def _replace(self, execute: Execute, place: tuple[bytes, ...], row: Row | None) -> None:
-        stored = None if row is None else self._locked(execute, place)
+    def _replace(self, execute: Execute, place: _Place, new: _Stored | None) -> None:
+        """Put the new item in the place of any that is there. With None, only delete that one."""
+        stored = None if new is None else self._locked(execute, place)
         old = _if_intact(stored)
         # An upsert alone would not replace a row whose name or digest is damaged.
-        if row is None or (stored is not None and old is None):
-            execute(f"DELETE FROM towpath_items WHERE {self._is_at}", place)
-        if row is not None:
-            created_at = old.created_at if old and old.is_live(row.updated_at) else row.created_at
-            end = None if row.ttl is None else row.updated_at + row.ttl * 60
-            times = map(real, (created_at, row.updated_at, row.ttl, end))
-            execute(_UPSERT, ITEMS.row(*place[:2], *times, row.value, ormsgpack.packb(row.vectors)))
+        if new is None or (stored is not None and old is None):
+            execute(f"DELETE FROM towpath_items WHERE {self._is_at}", place.parameters)
+        if new is not None:
+            if old is not None and old.is_live(new.updated_at):
+                new = new._replace(created_at=old.created_at)
+            execute(_UPSERT, ITEMS.row(*new))
+
+    def _to_stored(self, row: Row) -> _Stored:
+        value, vectors = row.value, ormsgpack.packb(row.vectors)
+        if self._transform is not None:
+            value, vectors = self._transform.encode(value), self._transform.encode(vectors)
+        expires_at = None if row.ttl is None else row.updated_at + row.ttl * 60
+        times = row.created_at, row.updated_at, real(row.ttl), real(expires_at)
+        return _Stored(_packed(row.namespace), _bytes(row.key), *times, value, vectors)
+
+    def _from_stored(self, stored: _Stored, with_vectors: bool) -> Row:
+        decode: Callable[[bytes], bytes] = (
+            bytes if self._transform is None else self._transform.decode
+        )
+        vectors = ormsgpack.unpackb(decode(stored.vectors)) if with_vectors else []
+        namespace, key = _unpacked(stored.namespace), _text(stored.name)
+        times = stored.created_at, stored.updated_at, stored.ttl
+        return Row(namespace, key, decode(stored.value), vectors, *times)
 
     def _renew(self, rows: Sequence[Row]) -> None:
         places = sorted(_place(it.namespace, it.key) for it in rows if it.ttl is not None)
@@ -165,10 +195,10 @@ class _SqlStore(RowStore):
         if places:
             self._database.write(renew)
 
-    def _locked(self, execute: Execute, place: tuple[bytes, ...]) -> Sequence[Any] | None:
+    def _locked(self, execute: Execute, place: _Place) -> Sequence[Any] | None:
         """Return the row that is there, if any. It stays as it is until the commit."""
         query = f"{ITEMS.select} WHERE {self._is_at} {self._database.words['for_update']}"
-        row: Sequence[Any] | None = execute(query, place).fetchone()
+        row: Sequence[Any] | None = execute(query, place.parameters).fetchone()
         return row
 
     def _checked(self, row: Sequence[Any], name: Sequence[bytes] = ()) -> _Stored:
@@ -292,10 +322,8 @@ def _if_intact(row: Sequence[Any] | None) -> _Stored | None:
     return _Stored._make(row[: len(ITEMS.fields)]) if row and ITEMS.is_intact(row) else None
 
 
-def _place(namespace: Namespace, key: str) -> tuple[bytes, ...]:
-    """Return the parameters of `_is_at`."""
-    name = _packed(namespace), _bytes(key)
-    return (*name, *name, name_digest(*name))
+def _place(namespace: Namespace, key: str) -> _Place:
+    return _Place(_packed(namespace), _bytes(key))
 
 
 def _under(prefix: Namespace) -> tuple[object, ...]:

@@ -148,11 +148,7 @@ class ThreadWriter:
     def begin_commit(self) -> Append | None:
         """Hand what is staged to the thread that commits it after a `submit`."""
         self._committing.acquire()
-        try:
-            return self._take() if self._error is None else None
-        except BaseException as error:
-            self.refuse(error)
-            return None
+        return self._take() if self._error is None else None
 
     def end_commit(self, error: BaseException | None) -> BaseException | None:
         """End what `begin_commit` began, and return the error that stops this writer, if any."""
