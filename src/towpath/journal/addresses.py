@@ -1,4 +1,8 @@
-"""Database addresses, in libpq's and SQLAlchemy's spellings. They may hold a password."""
+"""Telling a SQLite path from a PostgreSQL address, and both from a mistake.
+
+An address may be in libpq's or SQLAlchemy's spelling. It may hold a password, so no message quotes
+it whole. A mistyped address is refused, since SQLite would otherwise create a file of that name.
+"""
 
 import os
 import re
@@ -48,12 +52,12 @@ _PARAMETER = re.compile(r"(?i)\b(?:ssl)?password\s*=\s*(?:'(?:\\.|[^'])*'|[^&\s]
 
 
 def is_postgres(location: str) -> bool:
-    """Tell whether this is a URL of PostgreSQL's, or libpq's list of keywords and values."""
+    """Return whether this is a URL of PostgreSQL's, or libpq's list of keywords and values."""
     return bool(POSTGRES_SCHEME.match(location) or _KEYWORDS.search(location))
 
 
 def is_address(location: str) -> bool:
-    """Tell whether this is meant as an address, valid or not, and so is no file's path."""
+    """Return whether this is meant as an address, valid or not, and so is no file's path."""
     return is_postgres(location) or bool(_LIKE_A_URL.search(location) or _mistake_in(location))
 
 
@@ -109,7 +113,7 @@ def sqlite_path(location: str) -> str:
 
 
 def without_password(location: str) -> str:
-    """The same address for messages. A file's path is left as it is."""
+    """Return the address as a message may show it. A file's path is left as it is."""
     if not is_address(location):
         return location
     return _USER_INFO.sub(r"\1@", _PARAMETER.sub("", location)).rstrip("?& ")

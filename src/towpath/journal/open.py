@@ -1,4 +1,4 @@
-"""From what a user calls a database to a journal."""
+"""Opening a journal, given a path, an address, or a connection of the user's."""
 
 import os
 from typing import Any
@@ -24,7 +24,7 @@ def open_journal(location: str | os.PathLike[str] | Journal, only_reads: bool = 
     name = os.fspath(location)
     if not is_postgres(name) and sqlite_path(name) == ":memory:":
         return MemoryJournal()
-    # Imported on use, so that a program with no journal on disk does not load a driver.
+    # These are imported on use, so that a program with no journal on disk loads no driver.
     from towpath.journal.backends.sql.journal import SqlJournal
     from towpath.journal.backends.sql.upgrading import upgraded_copy_if_old
 
@@ -43,7 +43,7 @@ def _database_at(name: str) -> Database:
 
 
 def journal_behind(connection: Any) -> Journal:
-    """For a path, or a connection of sqlite3 or aiosqlite."""
+    """Open the journal at a path, or in the database of a sqlite3 or aiosqlite connection."""
     if isinstance(connection, str | os.PathLike):
         return open_journal(connection)
     from towpath.journal.backends.sql.journal import SqlJournal
@@ -54,6 +54,7 @@ def journal_behind(connection: Any) -> Journal:
 
 
 def postgres_journal(source: Any) -> Journal:
+    """Open the journal that an address, or a connection or a pool of psycopg's, leads to."""
     from towpath.journal.backends.postgres.database import PostgresDatabase
     from towpath.journal.backends.sql.journal import SqlJournal
 

@@ -1,4 +1,8 @@
-"""Which workers a journal has, so that a run that none of them can take is shown as such."""
+"""The heartbeats by which workers say that they are up, and which flows they can run.
+
+They let the command line and Studio point out a run that waits for a worker which does not exist.
+Each is a metadata record that is named after its worker.
+"""
 
 import time
 from collections.abc import Collection
@@ -16,30 +20,34 @@ _GONE_AFTER_SECONDS = 45.0
 
 
 class Presence(NamedTuple):
+    """A worker's latest heartbeat."""
+
     seen_at: float
     flows: Collection[FlowId]
-    refused: Collection[str]  # Runs of those flows that it has found it cannot carry on.
+    refused: Collection[str]  # The ids of the runs that it has found it cannot carry on.
 
 
 def announce(
     journal: Journal, owner: str, flows: Collection[FlowId], refused: Collection[str]
 ) -> None:
+    """Store a worker's heartbeat, which it must renew every `EVERY_SECONDS`."""
     journal.metadata.put(KIND, owner, ormsgpack.packb((time.time(), [*flows], [*refused])))
 
 
-def expiry_of(note: bytes) -> float:
-    """Return when an announcement stops counting, which for a damaged one is long ago."""
+def expiry_of(record: bytes) -> float:
+    """Return when a stored heartbeat stops counting, which for a damaged one is long ago."""
     try:
-        return float(ormsgpack.unpackb(note)[0]) + _GONE_AFTER_SECONDS
+        return float(ormsgpack.unpackb(record)[0]) + _GONE_AFTER_SECONDS
     except (ValueError, TypeError, LookupError):
         return 0.0
 
 
 def workers_of(journal: Journal, tidy: bool = False) -> list[Presence]:
+    """Return the workers that are up. With `tidy`, delete the heartbeats of the others."""
     present = []
-    for owner, note in journal.metadata.find(KIND, skip_damaged=True).items():
-        seen_at, flows, refused = ormsgpack.unpackb(note)
-        if time.time() < expiry_of(note) and not is_gone(owner):
+    for owner, record in journal.metadata.find(KIND, skip_damaged=True).items():
+        seen_at, flows, refused = ormsgpack.unpackb(record)
+        if time.time() < expiry_of(record) and not is_gone(owner):
             present.append(Presence(seen_at, {(name, version) for name, version in flows}, refused))
         elif tidy:
             journal.metadata.put(KIND, owner, None)
@@ -47,7 +55,7 @@ def workers_of(journal: Journal, tidy: bool = False) -> list[Presence]:
 
 
 def lacks_worker(run: RunRow, is_held: bool, workers: Collection[Presence]) -> bool:
-    """It needs a worker, now or at its timer, and none can take it."""
+    """Return whether the run needs a worker, now or at its timer, and none can take it."""
     is_left = run.status in AT_WORK and not is_held
     needs_one = is_left or run.status is RunStatus.QUEUED or run.wake_at is not None
     return needs_one and not any(

@@ -1,1 +1,1 @@
-"""What outlives a thread: the long-term store, and the node cache."""
+"""The data that outlives a thread: the long-term store, and the node cache."""

@@ -1,4 +1,8 @@
-"""The long-term store's interface. Every method comes down to a `batch` of operations."""
+"""The long-term store's public interface, which is LangGraph's.
+
+Every method of `BaseStore` comes down to a `batch` of operations, so that is all a store
+implements.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -19,6 +23,8 @@ class InvalidNamespaceError(TowpathError, ValueError):
 
 @dataclass(kw_only=True, repr=False, unsafe_hash=True)
 class Item:
+    """A stored value, with its namespace, its key and the times when it was put."""
+
     namespace: Namespace
     key: str
     value: dict[str, Any] = field(hash=False)
@@ -35,17 +41,21 @@ class Item:
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class SearchItem(Item):
+    """An item that a search has found. It has a `score` if the search had a query."""
+
     score: float | None = None
 
 
 class GetOp(NamedTuple):
+    """An operation that reads one item."""
+
     namespace: Namespace
     key: str
     refresh_ttl: bool = True
 
 
 class PutOp(NamedTuple):
-    """With None for its value, it deletes."""
+    """An operation that writes an item, or deletes it if `value` is None."""
 
     namespace: Namespace
     key: str
@@ -55,6 +65,8 @@ class PutOp(NamedTuple):
 
 
 class SearchOp(NamedTuple):
+    """An operation that finds the items under a prefix."""
+
     namespace_prefix: Namespace
     filter: dict[str, Any] | None = None
     limit: int = 10
@@ -64,11 +76,15 @@ class SearchOp(NamedTuple):
 
 
 class MatchCondition(NamedTuple):
+    """A pattern that the beginning or the end of a namespace must match."""
+
     match_type: Literal["prefix", "suffix"]
     path: Namespace  # "*" stands for any label.
 
 
 class ListNamespacesOp(NamedTuple):
+    """An operation that lists the namespaces which hold items."""
+
     match_conditions: tuple[MatchCondition, ...] | None = None
     max_depth: int | None = None
     limit: int = 100
@@ -80,13 +96,15 @@ Result = Item | list[Item] | list[SearchItem] | list[Namespace] | None
 
 
 class IndexConfig(TypedDict, total=False):
+    """How to embed items for semantic search, and which of their fields."""
+
     dims: int
     embed: Any
     fields: list[str] | None
 
 
 class TTLConfig(TypedDict, total=False):
-    """Times are in minutes."""
+    """When items expire, and how often they are swept. Times are in minutes."""
 
     default_ttl: float | None
     refresh_on_read: bool
@@ -94,16 +112,21 @@ class TTLConfig(TypedDict, total=False):
 
 
 class BaseStore(ABC):
-    """Dicts under namespaces and keys, which all threads share. A subclass defines the batches."""
+    """A store of dicts by namespace and key, which all threads share.
+
+    A subclass defines `batch` and `abatch`.
+    """
 
     supports_ttl = False
     ttl_config: TTLConfig | None = None
 
     @abstractmethod
-    def batch(self, ops: Iterable[Op]) -> list[Any]: ...
+    def batch(self, ops: Iterable[Op]) -> list[Any]:
+        """Carry out the operations, and return a result for each."""
 
     @abstractmethod
-    async def abatch(self, ops: Iterable[Op]) -> list[Any]: ...
+    async def abatch(self, ops: Iterable[Op]) -> list[Any]:
+        """Do as `batch` does, without blocking the event loop."""
 
     def get(
         self, namespace: Namespace, key: str, *, refresh_ttl: bool | None = None
@@ -120,7 +143,7 @@ class BaseStore(ABC):
         *,
         ttl: float | None = NOTHING,
     ) -> None:
-        """`index` is the fields to embed, or False for none. `ttl` is in minutes."""
+        """Store an item. `index` lists the fields to embed, or is False. `ttl` is in minutes."""
         self.batch([self._put(namespace, key, value, index, ttl)])
 
     def delete(self, namespace: Namespace, key: str) -> None:
@@ -137,12 +160,9 @@ class BaseStore(ABC):
         offset: int = 0,
         refresh_ttl: bool | None = None,
     ) -> list[SearchItem]:
-        """The items that pass the filter. With a query and an index, the nearest come first."""
-        return list(
-            self.batch([self._search(namespace_prefix, query, filter, limit, offset, refresh_ttl)])[
-                0
-            ]
-        )
+        """Return the items that pass the filter. With a query, the nearest come first."""
+        search = self._search(namespace_prefix, query, filter, limit, offset, refresh_ttl)
+        return list(self.batch([search])[0])
 
     def list_namespaces(
         self,
@@ -213,6 +233,7 @@ class BaseStore(ABC):
 
 
 def checked_labels(namespace: Namespace) -> Namespace:
+    """Return the namespace as a tuple, or raise `InvalidNamespaceError`."""
     if isinstance(namespace, str):
         raise InvalidNamespaceError(f"A namespace is a tuple of labels, as in ({namespace!r},).")
     for label in namespace:

@@ -1,4 +1,4 @@
-"""Where the node cache keeps its results."""
+"""The node cache, which keeps a node's results so that the same input need not run again."""
 
 import threading
 import time
@@ -19,10 +19,13 @@ _CODEC = Codec(DEFAULT_LIMITS, portable=False)
 
 
 def encode(value: Any, what: str) -> bytes:
+    """Return the bytes of a value. `what` names it in an error."""
     return _CODEC.store(value, what).data
 
 
 class _Serde:
+    """The default serializer of a cache, which is the journal's codec."""
+
     def dumps_typed(self, value: Any) -> tuple[str, bytes]:
         return "towpath", encode(value, "a result for the cache")
 
@@ -31,7 +34,7 @@ class _Serde:
 
 
 class BaseCache(Subscriptable, ABC):
-    """A subclass may use `serde` to turn values into bytes and back."""
+    """The interface of a node cache. A subclass may use `serde` to turn values into bytes."""
 
     serde: Any = _Serde()
 
@@ -40,14 +43,15 @@ class BaseCache(Subscriptable, ABC):
 
     @abstractmethod
     def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
-        """The values of those keys that have one."""
+        """Return the values of those keys that have one."""
 
     @abstractmethod
     def set(self, pairs: Entries) -> None:
-        """Each value comes with its time to live, in seconds."""
+        """Store the values, each of which comes with its time to live in seconds."""
 
     @abstractmethod
-    def clear(self, namespaces: Sequence[Namespace] | None = None) -> None: ...
+    def clear(self, namespaces: Sequence[Namespace] | None = None) -> None:
+        """Remove the values in these namespaces, or all of them."""
 
     async def aget(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
         return self.get(keys)
@@ -60,7 +64,7 @@ class BaseCache(Subscriptable, ABC):
 
 
 class InMemoryCache(BaseCache):
-    """Keeps cached results for as long as the process lives."""
+    """A node cache that keeps its results for as long as the process lives."""
 
     def __init__(self, *, serde: Any = None) -> None:
         super().__init__(serde=serde)

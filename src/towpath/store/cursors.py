@@ -18,10 +18,12 @@ _MOST_CURSORS = 16
 
 @dataclass(slots=True)
 class _Cursor:
+    """A search that has stopped after a page, and can go on from there."""
+
     version: int
     expires_at: float
     rest: Iterator[Any]
-    offset: int  # Of `page`.
+    offset: int  # The offset at which `page` begins.
     page: list[Any] = field(default_factory=list)  # The next page may overlap it.
 
     def read(self, offset: int, limit: int) -> list[Any]:

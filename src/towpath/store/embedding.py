@@ -18,7 +18,11 @@ _STEP = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^.\[{]+")
 
 
 class Embedder:
-    """`embed` is a function of a list of texts, sync or async, or has LangChain's methods."""
+    """Turns texts into vectors of length 1, with the model that an `IndexConfig` gives.
+
+    The model is a function of a list of texts, sync or async, or an object with LangChain's
+    methods.
+    """
 
     def __init__(self, index: IndexConfig) -> None:
         embed = index.get("embed")
@@ -34,11 +38,12 @@ class Embedder:
         self._fields = index.get("fields") or ["$"]
 
     def texts(self, value: dict[str, Any], fields: Fields) -> list[str]:
+        """Return the texts to embed for an item's value."""
         paths = () if fields is False else self._fields if fields is None else fields
         return [_as_text(found) for path in paths for found in _at(value, path)]
 
     def embed(self, documents: list[str], queries: list[str]) -> list[Vector]:
-        """The documents' vectors, and then the queries'."""
+        """Return the documents' vectors, followed by the queries'."""
         embed = self._embed
         if self._is_async:
             raise ValueError("The store's embedding function is async: use aput and asearch.")
@@ -61,7 +66,7 @@ class Embedder:
 
 
 def similarity(query: Vector, vectors: Sequence[Vector]) -> float:
-    """The cosine to the nearest of them. All have length 1."""
+    """Return the cosine between the query and the nearest vector. All have length 1."""
     if any(len(vector) != len(query) for vector in vectors):
         raise ValueError(
             f"The query's vector has {len(query)} dimensions, and a stored one has not. "
@@ -71,6 +76,7 @@ def similarity(query: Vector, vectors: Sequence[Vector]) -> float:
 
 
 def _units(vectors: Sequence[Any], documents: list[str], queries: list[str]) -> list[Vector]:
+    """Check that each text has a vector, and scale the vectors to length 1."""
     if len(vectors) != len(documents) + len(queries):
         raise ValueError(
             f"The embedding function gave {len(vectors)} vectors for "
@@ -81,7 +87,7 @@ def _units(vectors: Sequence[Any], documents: list[str], queries: list[str]) -> 
 
 
 def _at(value: Any, path: str) -> list[Any]:
-    """A path is "$" for the whole, or steps such as `a.b`, `a[0]`, `a[*].b`, `*` and `{a,b}`."""
+    """Return what a path leads to: "$", or steps as in `a.b`, `a[0]`, `a[*].b`, `*` and `{a,b}`."""
     found = [value]
     for step in _STEP.findall("" if path == "$" else path):
         found = [inner for outer in found for inner in _step(outer, step)]

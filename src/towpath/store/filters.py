@@ -1,4 +1,4 @@
-"""A search's filter. It is applied here, for every store, so none of it ever becomes SQL."""
+"""Matching items against a filter. It is done in Python, so that no filter becomes SQL."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -16,10 +16,12 @@ _OPERATORS = {"$eq": operator.eq, "$ne": operator.ne, **_ORDERINGS}
 
 
 def passes(value: Any, filter: Mapping[str, Any]) -> bool:
+    """Return whether an item's value meets every condition of the filter."""
     return all(_matches(_field(value, key), wanted) for key, wanted in filter.items())
 
 
 def fits(namespace: Namespace, condition: MatchCondition) -> bool:
+    """Return whether the namespace begins or ends as the condition asks."""
     size = len(condition.path)
     part = namespace[:size] if condition.match_type == "prefix" else namespace[-size:]
     pairs = zip(condition.path, part, strict=False)
@@ -27,7 +29,7 @@ def fits(namespace: Namespace, condition: MatchCondition) -> bool:
 
 
 def _field(value: Any, key: str) -> Any:
-    """A key with dots in it is a path, unless the value has that very key."""
+    """Return a field of the value. A key with dots is a path, unless the value has that key."""
     if not isinstance(value, Mapping):
         return None
     if key in value:

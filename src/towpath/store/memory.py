@@ -13,7 +13,10 @@ from towpath.store.row_store import Row, RowStore, prefixes_of
 
 
 class InMemoryStore(RowStore):
-    """A search lists items by namespace, in the order in which they were first put."""
+    """A long-term store that lasts as long as the process.
+
+    A search lists items by namespace, in the order in which they were first put.
+    """
 
     def __init__(self, *, index: IndexConfig | None = None) -> None:
         super().__init__(index, is_durable=False)

@@ -1,4 +1,4 @@
-"""How the async twin of a blocking method is written."""
+"""Running a store's blocking work off the event loop, without importing asyncio up front."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ T = TypeVar("T")
 
 
 async def to_thread(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    import asyncio  # On use, since it is slow to import.
+    """Do as `asyncio.to_thread` does."""
+    import asyncio  # It is slow to import, and a sync program never needs it.
 
     return await asyncio.to_thread(function, *args, **kwargs)

@@ -1,4 +1,7 @@
-"""What the stores do alike. Each only has to keep rows."""
+"""The logic that all of Towpath's stores share: batches, filters, semantic search and paging.
+
+A subclass only has to keep rows, which `memory.py` does in a dict and `sql.py` in a table.
+"""
 
 import math
 import time
@@ -38,17 +41,22 @@ T = TypeVar("T")
 
 
 class Row(NamedTuple):
+    """An item as a store keeps it, with its value encoded and its texts embedded."""
+
     namespace: Namespace
     key: str
-    value: Any  # As `_pack` gives it.
+    value: Any  # It is what `RowStore._pack` returns.
     vectors: list[Vector]
     created_at: float
     updated_at: float
-    ttl: float | None  # In minutes.
+    ttl: float | None  # It is in minutes.
 
 
 class RowStore(BaseStore):
-    """In a batch, the reads see what was there before it, and the writes go in together."""
+    """The base of the stores that keep rows.
+
+    In a batch, the reads see what was there before it, and the writes go in together.
+    """
 
     def __init__(self, index: IndexConfig | None, is_durable: bool) -> None:
         self.index_config = index
@@ -73,34 +81,38 @@ class RowStore(BaseStore):
         return self._run(ops, documents, queries, vectors)
 
     @abstractmethod
-    def _row(self, namespace: Namespace, key: str) -> Row | None: ...
+    def _row(self, namespace: Namespace, key: str) -> Row | None:
+        """Return an item's row, or None if it is absent or has expired."""
 
     @abstractmethod
     def _rows(self, prefix: Namespace, with_vectors: bool, offset: int = 0) -> Iterator[Row]:
-        """Those whose namespaces begin so, in the order in which a search lists them."""
+        """Yield the rows under this prefix, in the order in which a search lists them."""
 
     @abstractmethod
     def _version(self, prefix: Namespace) -> int:
         """Return a number that changes with every write under this prefix."""
 
     @abstractmethod
-    def _namespaces(self) -> Iterable[Namespace]: ...
+    def _namespaces(self) -> Iterable[Namespace]:
+        """Return the namespaces that hold items."""
 
     @abstractmethod
     def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
-        """None deletes. A row that takes another's place keeps that one's `created_at`."""
+        """Store the rows, or delete for None. One that replaces another keeps its `created_at`."""
 
     def _next_expiry(self, prefix: Namespace) -> float:
         """Return when the first of the items under this prefix will expire."""
         return math.inf
 
     def _renew(self, rows: Sequence[Row]) -> None:
-        """Start their times to live again."""
+        """Restart the time to live of each of these rows."""
 
     def _pack(self, value: Any, key: str) -> Any:
+        """Return the form in which a row holds this value."""
         return self._codec.store(value, f"the item {key!r}").data
 
     def _texts(self, ops: list[Op]) -> tuple[list[str], list[str]]:
+        """Return the distinct documents and the distinct queries that a batch needs embedded."""
         documents = {text: None for op in ops for text in self._texts_of(op)}
         searches = (op for op in ops if isinstance(op, SearchOp) and self._embedder is not None)
         return list(documents), list({op.query: None for op in searches if op.query})
@@ -158,6 +170,7 @@ class RowStore(BaseStore):
     def _matches(
         self, prefix: Namespace, filter: dict[str, Any] | None, query: Vector | None, offset: int
     ) -> Iterator[tuple[float | None, Row]]:
+        """Yield a search's rows from this offset on, each with its score if it has one."""
         if not filter and query is None:
             return ((None, row) for row in self._rows(prefix, False, offset))
         rows = self._rows(prefix, query is not None)
@@ -190,6 +203,7 @@ class RowStore(BaseStore):
         op: SearchOp | ListNamespacesOp,
         results_from: Callable[[int], Iterator[T]],
     ) -> list[T]:
+        """Return one page of results. `search` identifies their cursor, if they can have one."""
         if op.offset < 0 or op.limit < 0:
             raise ValueError(f"offset and limit are 0 or more, not {op.offset} and {op.limit}.")
         if search is None or op.offset == 0:  # Most searches never ask for a second page.

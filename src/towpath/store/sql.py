@@ -13,8 +13,8 @@ import ormsgpack
 
 from towpath.core.errors import JournalError
 from towpath.journal.backends.sql.database import Database, Execute, insert_values
-from towpath.journal.backends.sql.journal import SqlJournal
 from towpath.journal.backends.sql.tables import ITEMS, name_digest, real
+from towpath.journal.backends.sql.upgrading import upgrade
 from towpath.journal.backends.sqlite.connections import database_behind
 from towpath.journal.open import check_same_schema
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
@@ -66,7 +66,11 @@ class _Stored(NamedTuple):
 
 
 class _SqlStore(RowStore):
-    """A search lists the items that were put last first. An expired item is never given."""
+    """The store in a SQL table, which never returns an item that has expired.
+
+    A search lists the most recently put items first. A connection that is given only says which
+    database to use, and the store opens its own.
+    """
 
     supports_ttl = True
     _database_behind: Callable[[Any], Database]
@@ -81,7 +85,7 @@ class _SqlStore(RowStore):
         self.conn = conn
         self.ttl_config = ttl
         self._stop_sweeping = threading.Event()
-        SqlJournal(self._database)  # It brings the schema up to date.
+        upgrade(self._database)
         beginning = self._database.words["beginning"].format
         namespace, name, given = beginning("namespace"), beginning("name"), beginning("?")
         self._is_at = (
@@ -228,7 +232,7 @@ class _SqlStore(RowStore):
 
 
 class _SyncSqlStore(_SqlStore):
-    """A connection only says which database: the store opens its own."""
+    """A SQL store with the constructor and the upkeep methods of LangGraph's sync stores."""
 
     @classmethod
     @contextmanager
@@ -247,11 +251,11 @@ class _SyncSqlStore(_SqlStore):
             store._close()
 
     def setup(self) -> None:
-        """There is nothing left to do: a store makes its table when it is created."""
+        """Only check the connection, since the table was made when the store was created."""
         check_same_schema(self.conn, self._database.address)
 
     def sweep_ttl(self) -> int:
-        """Free the space of the items that have expired, and give their number."""
+        """Free the space of the items that have expired, and return their number."""
         return self._sweep()
 
     def start_ttl_sweeper(self, sweep_interval_minutes: float | None = None) -> None:
@@ -263,7 +267,7 @@ class _SyncSqlStore(_SqlStore):
 
 
 class _AsyncSqlStore(_SqlStore):
-    """With LangGraph's async constructors. Either kind serves sync and async calls."""
+    """A SQL store with the constructor and the upkeep methods of LangGraph's async stores."""
 
     @classmethod
     @asynccontextmanager
@@ -282,7 +286,7 @@ class _AsyncSqlStore(_SqlStore):
             store._close()
 
     async def setup(self) -> None:
-        """There is nothing left to do."""
+        """Only check the connection, since the table was made when the store was created."""
         await to_thread(check_same_schema, self.conn, self._database.address)
 
     async def sweep_ttl(self) -> int:
@@ -303,18 +307,26 @@ def _postgres(source: Any) -> Database:
 
 
 class SqliteStore(_SyncSqlStore):
+    """A long-term store in a SQLite file, which it may share with a journal."""
+
     _database_behind = staticmethod(database_behind)
 
 
 class AsyncSqliteStore(_AsyncSqlStore):
+    """A `SqliteStore` whose `from_conn_string` and upkeep methods are async."""
+
     _database_behind = staticmethod(database_behind)
 
 
 class PostgresStore(_SyncSqlStore):
+    """A long-term store in PostgreSQL, in the same schema as a journal."""
+
     _database_behind = staticmethod(_postgres)
 
 
 class AsyncPostgresStore(_AsyncSqlStore):
+    """A `PostgresStore` whose `from_conn_string` and upkeep methods are async."""
+
     _database_behind = staticmethod(_postgres)
 
 
@@ -337,7 +349,7 @@ def _bucket(prefix: Namespace) -> int:
 
 
 def _packed(namespace: Namespace) -> bytes:
-    """No label holds a dot, so a prefix of these bytes is a prefix of whole labels."""
+    """Return a namespace's bytes. No label holds a dot, so any prefix is of whole labels."""
     return _bytes("".join(f"{label}." for label in namespace))
 
 

@@ -21,6 +21,7 @@ _REPR.maxother = _LONGEST_MESSAGE
 
 
 def describe(error: BaseException, task: str | None) -> Failure:
+    """Return the `Failure` that is stored for an error, with none of Towpath's own frames."""
     if isinstance(error, RunFailedError):
         return error.failure
     from traceback import TracebackException
@@ -39,6 +40,7 @@ def describe(error: BaseException, task: str | None) -> Failure:
 
 
 def warn(message: str) -> None:
+    """Issue a `TowpathWarning` from the nearest line of the user's code."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
@@ -79,6 +81,7 @@ def _drop_own_frames(report: "TracebackException") -> None:
 
 
 def storable(text: str, longest: int) -> str:
+    """Return the text with its middle cut out if it is too long, and lone surrogates escaped."""
     if len(text) > longest:
         cut = len(text) - longest
         text = f"{text[: longest // 2]}\n[{cut:,} characters left out]\n{text[-longest // 2 :]}"

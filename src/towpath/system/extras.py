@@ -1,4 +1,4 @@
-"""Packages that only some features need."""
+"""Importing the optional packages that only some features need."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,12 @@ from towpath.core.errors import TowpathError
 
 
 class MissingPackageError(TowpathError, ModuleNotFoundError):
-    pass
+    """A feature needs a package that is not installed."""
 
 
 @contextmanager
 def needing(packages: str, feature: str, extra: str = "") -> Iterator[None]:
-    """Around the imports, so that a missing one is told with its fix."""
+    """Turn an `ImportError` inside the block into an error that gives the install command."""
     try:
         yield
     except ImportError as error:

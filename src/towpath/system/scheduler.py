@@ -70,7 +70,7 @@ class Scheduler:
     def reset(self) -> None:
         """Start with no threads and no event loops, as a forked child must."""
         self._pool = _ThreadPool()
-        self.background_loops: dict[int, AbstractEventLoop] = {}  # By how deeply calls are nested.
+        self.background_loops: dict[int, AbstractEventLoop] = {}  # One for each depth of nesting.
 
     def submit(self, job: Callable[[], object]) -> None:
         """Run a job, which must not raise, on a thread of the pool."""

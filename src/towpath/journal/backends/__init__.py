@@ -1,1 +1,1 @@
-"""The stores that can hold a journal: memory, SQLite and PostgreSQL."""
+"""The backends that can hold a journal: memory, SQLite and PostgreSQL."""

@@ -1,4 +1,4 @@
-"""Forms for users' own classes: which kind a class is of, and the kinds that need few lines.
+"""Choosing the form for a user's own class, and the forms for enums and named tuples.
 
 An instance is rebuilt by setting its attributes. No `__init__`, `__post_init__` or validator runs,
 so reading changes nothing about a value and does nothing else.

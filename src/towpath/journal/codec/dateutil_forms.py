@@ -11,7 +11,7 @@ from towpath.journal.codec.form import Form, Unavailable, Unstorable
 
 
 def _split_zone_file(zone: Any) -> tuple[str] | tuple[str, bytes]:
-    """Give the zone's IANA name or, if it has none, the file that it was read from."""
+    """Return the zone's IANA name or, if it has none, the file that it was read from."""
     path = str(zone._filename)
     # dateutil 2 keeps no name, and in no version has the machine's own zone one.
     name = getattr(zone, "key", None) or os.path.realpath(path).rpartition("zoneinfo/")[2]

@@ -1,4 +1,4 @@
-"""From bytes to a value."""
+"""Decoding stored bytes into a value, either exactly or as far as this process can."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ _joins: dict[str, Callable[..., Any]] = dict(classes.JOINS)
 
 
 class _Reading:
-    """ormsgpack hides what its hook raises, so the first error is kept here instead."""
+    """The decoding of one value. It keeps its first error, which ormsgpack would hide."""
 
     __slots__ = ("error", "is_exact", "searched")
 
@@ -56,6 +56,7 @@ class _Reading:
 
 
 def _load_join(tag: str, parts: list[Any]) -> Callable[..., Any]:
+    """Import the forms of the library that a tag belongs to, and return the tag's `join`."""
     try:
         forms = standard_forms() | forms_of_library(tag)
         _joins.update({form.tag: form.join for form in forms.values()})
@@ -67,10 +68,10 @@ def _load_join(tag: str, parts: list[Any]) -> Callable[..., Any]:
 
 
 def decode_exactly(data: bytes) -> Any:
-    """For carrying a run on, which must not go ahead with anything but the real value."""
+    """Return the real value or raise, since a run must not go on with anything else."""
     return _Reading(is_exact=True).read(data)
 
 
 def decode_leniently(data: bytes) -> Any:
-    """For looking at a run: what cannot be rebuilt here reads as an `InertRecord`."""
+    """Return a value to look at, with an `InertRecord` for each part that cannot be rebuilt."""
     return _Reading(is_exact=False).read(data)

@@ -1,4 +1,9 @@
-"""From a value to bytes."""
+"""Encoding a value into bytes from which it can be rebuilt exactly.
+
+The value is first *lowered* to what MessagePack keeps as it is: any other object becomes an
+extension that holds the tag and the parts of its `Form`. A value with no form is refused, with an
+error that says where it is and what to store instead.
+"""
 
 from collections.abc import Collection, Iterator
 from functools import lru_cache
@@ -21,13 +26,13 @@ _BULK_BYTES = 1_000_000
 
 
 class Footprint:
-    """The mutable parts that a walk has passed, by which a later change in place can be seen."""
+    """The containers that were met in encoding a value, for a `MutationDetector` to watch."""
 
     __slots__ = ("is_opaque", "parts")
 
     def __init__(self) -> None:
         self.parts: list[Any] = []
-        self.is_opaque = False
+        self.is_opaque = False  # The value has a part whose changes these would not show.
 
 
 class Codec:
@@ -40,10 +45,10 @@ class Codec:
         self._limits = limits
         self._portable = portable
         self._forms: dict[type, Form] = {}
-        self.has_seen_bulk = False
+        self.has_seen_bulk = False  # If it has, encoding is too slow to do on an event loop.
 
     def store(self, value: Any, what: str, footprint: Footprint | None = None) -> Stored:
-        """`what` names the value in an error, as in "the result of task 'clean'"."""
+        """Encode a value. `what` names it in an error, as in "the result of task 'clean'"."""
         try:
             data = self._pack(value, footprint)
         except Unstorable as refusal:
@@ -57,6 +62,7 @@ class Codec:
         return Stored(data, decode_exactly)
 
     def check_size(self, size: int, what: str) -> None:
+        """Raise `LimitError` if a value of this many bytes is too large to store."""
         if size > _BULK_BYTES:
             self.has_seen_bulk = True
         if size > self._limits.value_bytes:
@@ -79,6 +85,7 @@ class Codec:
         raise Unstorable(value, str(refusal))
 
     def form_of(self, value: Any) -> Form:
+        """Return the form for the value's class, or raise `Unstorable`."""
         cls = type(value)
         if cls not in self._forms:
             self._forms[cls] = self._find_form(cls, value)
@@ -92,6 +99,7 @@ class Codec:
         return form
 
     def _name_for(self, cls: type) -> str:
+        """Return the name to store for a class, and make sure that it can be found again."""
         if registry.can_be_found_again(cls):
             return registry.name_of(cls)
         if self._portable and not registry.is_registered(cls):
@@ -113,7 +121,7 @@ def _warn_of_local_class(name: str) -> None:
 
 
 class _Walk:
-    """Lowers a value to what MessagePack keeps exactly."""
+    """One pass over a value, which lowers it to what MessagePack keeps exactly."""
 
     __slots__ = ("_atoms", "_codec", "_footprint")
 
@@ -123,6 +131,7 @@ class _Walk:
         self._footprint = footprint
 
     def lower(self, value: Any, depth: int) -> Any:
+        """Return the value as plain data. `depth` is how many more levels it may have."""
         cls, atoms, footprint = type(value), self._atoms, self._footprint
         if cls in atoms or ((cls is int or cls is str) and _is_native(value)):
             return value
@@ -195,6 +204,7 @@ def _split(form: Form, value: Any) -> tuple[Any, ...]:
 
 
 def _is_native(value: int | str) -> bool:
+    """Return whether MessagePack can hold this int or str as it is."""
     try:
         ormsgpack.packb(value)
     except ormsgpack.MsgpackEncodeError:
@@ -203,6 +213,7 @@ def _is_native(value: int | str) -> bool:
 
 
 def _explain(refusal: Unstorable, value: Any, what: str) -> str:
+    """Return the message for a value that cannot be stored."""
     cls = type(refusal.culprit)
     name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
     path = _path_to(refusal.culprit, value, set())
@@ -215,6 +226,7 @@ def _explain(refusal: Unstorable, value: Any, what: str) -> str:
 
 
 def _path_to(culprit: object, value: Any, seen: set[int]) -> str | None:
+    """Return the subscripts and attributes that lead from the value to the culprit, if any do."""
     if value is culprit:
         return ""
     if id(value) in seen:

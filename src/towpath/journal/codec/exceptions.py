@@ -14,6 +14,7 @@ def is_exception(cls: type) -> bool:
 
 
 def exception_form(cls: type, name: str) -> Form:
+    """Return the form for a class of exceptions that is stored under this name."""
     left_out = ["__suppress_context__"]
     if issubclass(cls, AttributeError):
         left_out.append("obj")  # Whatever object lacked the attribute.
@@ -33,6 +34,7 @@ def exception_form(cls: type, name: str) -> Form:
 
 
 def join_exception(name: str, args: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+    """Rebuild an exception without calling its `__init__`."""
     cls = find_class(name, is_exception, args)
     error = _allocator(cls).__new__(cls, *args)
     error.args = error.args or args

@@ -30,11 +30,14 @@ _MOST_DEPTH, _MOST_VALUES = 24, 5000
 
 
 class Fingerprint(NamedTuple):
+    """A class's digest, and whether that covers everything which the class holds."""
+
     digest: str
-    is_complete: bool  # If not, the class holds an object that is known only by its type.
+    is_complete: bool  # It is False if the class holds an object known only by its type.
 
 
 def fingerprint_of(cls: type) -> Fingerprint:
+    """Return the fingerprint of a class's definition."""
     describer = _Describer()
     text = ascii(describer.of_class(cls, _MOST_DEPTH))
     return Fingerprint(sha256(text.encode()).hexdigest()[:12], describer.is_complete)

@@ -1,4 +1,4 @@
-"""How one kind of value is taken apart and put together again."""
+"""The types that the whole codec shares, above all `Form`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,21 +8,27 @@ EXTENSION_CODE = 1
 
 
 class Form(NamedTuple):
+    """How one kind of value is taken apart for storing, and put together again.
+
+    `split` returns a value's parts, which are stored with the `tag`. `join` is called with those
+    parts.
+    """
+
     tag: str
     split: Callable[[Any], tuple[Any, ...]]
     join: Callable[..., Any]
-    opaque: bool = False  # It can change in place without any of its parts changing.
-    is_inherited: bool = False  # It is also for the subclasses that its own library makes.
+    opaque: bool = False  # The value can change in place without any of its parts changing.
+    is_inherited: bool = False  # The form also serves the subclasses that its library makes.
 
 
 class Fixed(NamedTuple):
-    """Around a part that need not be watched itself, though what it holds must be."""
+    """A part that can never change itself, so that only what it holds is watched for changes."""
 
     part: list[Any] | dict[str, Any]
 
 
 class Unstorable(Exception):
-    """`culprit` is the value, perhaps deep inside the one being written, that has no exact form."""
+    """A value cannot be stored, because the `culprit` somewhere inside it has no exact form."""
 
     def __init__(self, culprit: object, why: str = "") -> None:
         super().__init__(why)

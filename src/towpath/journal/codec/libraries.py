@@ -26,11 +26,12 @@ _MODULES = {
 
 
 def standard_forms() -> dict[type, Form]:
+    """Return the forms for the standard library's types."""
     return _import_forms("standard")
 
 
 def forms_of_library(dotted_name: str) -> dict[type, Form]:
-    """The forms of the library that a class's module, or a stored tag, begins with."""
+    """Return the forms of the library that a module's name, or a stored tag, begins with."""
     module = _MODULES.get(dotted_name.partition(".")[0])
     return {} if module is None else _import_forms(module)
 

@@ -14,6 +14,7 @@ _OWN_SLOTS = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_priva
 
 
 def is_model(cls: type) -> bool:
+    """Return whether the class is a model of pydantic 2, without importing pydantic."""
     is_version_2 = hasattr(cls, "__pydantic_fields__")
     return is_version_2 and issubclass(cls, if_imported("pydantic.main", "BaseModel") or ())
 
@@ -45,6 +46,7 @@ def join_model(
     private: Any,
     arguments: str | None = None,
 ) -> Any:
+    """Rebuild a model without validating it. A field that is new gets its default."""
     content = attributes | (extra or {})
     cls = find_class(name, is_model, content)
     if arguments is not None:

@@ -22,7 +22,7 @@ def modules_also_called(name: str) -> tuple[ModuleType, ...]:
 
 @lru_cache(maxsize=256)
 def _modules_also_called(name: str, module_count: int) -> tuple[ModuleType, ...]:
-    """The count is only part of the cache's key, so that a later import is noticed."""
+    """Do the search. The count is in the cache's key only so that a later import is noticed."""
     parts = name.removeprefix(APP_PREFIX).split(".")
     stem = os.sep + os.sep.join(parts)
     endings = (f"{stem}.py", f"{stem}{os.sep}__init__.py")

@@ -15,7 +15,7 @@ _arrays = pandas.arrays
 
 
 def _values(column: Any) -> Any:
-    """The NumPy array or the extension array behind a series or an index."""
+    """Return the NumPy array or the extension array behind a series or an index."""
     return column.to_numpy() if isinstance(column.dtype, numpy.dtype) else column.array
 
 
@@ -70,7 +70,7 @@ def _masked(cls: Any) -> Form:
 
 
 def _in_zone(cls: Any, from_numpy: Any) -> Form:
-    """Times as UTC and a zone, since a wall time can be ambiguous."""
+    """Return a form that stores times as UTC and a zone, since a wall time can be ambiguous."""
 
     def join(utc: Any, zone: Any) -> Any:
         times = from_numpy(utc)

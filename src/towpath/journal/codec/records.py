@@ -19,6 +19,8 @@ _DATA_METHODS = ("model_dump", "dict", "_asdict", "get_secret_value")
 
 
 class _Field(NamedTuple):
+    """A field that a class has gained since a value was stored."""
+
     name: str
     default: Callable[[], Any] | None
     is_required: bool = True
@@ -26,6 +28,7 @@ class _Field(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def is_record(cls: type) -> bool:
+    """Return whether the class declares that its instances are only their attributes."""
     if _is_struct(cls):
         return True
     is_send = (cls.__module__, cls.__name__) == ("langgraph.types", "Send")
@@ -40,12 +43,14 @@ def is_record(cls: type) -> bool:
 
 
 def record_form(cls: type, name: str) -> Form:
+    """Return the form for a record class that is stored under this name."""
     attributes = attribute_reader(cls)
     tag = "dataclass" if dataclasses.is_dataclass(cls) else "record"
     return Form(tag, lambda it: (name, attributes(it)), join_record, attributes is not vars)
 
 
 def join_record(name: str, attributes: dict[str, Any]) -> Any:
+    """Rebuild a record, and give any field that its class has gained since its default."""
     cls = find_class(name, is_record, attributes)
     value = _empty_struct(cls) if _is_struct(cls) else object.__new__(cls)
     set_attributes(value, attributes)
@@ -61,6 +66,7 @@ def join_record(name: str, attributes: dict[str, Any]) -> Any:
 
 
 def lacks_field(name: str, attributes: dict[str, Any], field: str) -> Unavailable:
+    """Return the error for a stored value that lacks a field which is now required."""
     fix = f"It was stored before the class had {field!r}: give that a default, or its old name."
     return Unavailable(name, attributes, fix)
 

@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 
 class Conversion(NamedTuple):
+    """The two functions that were given to `register_type` for a class."""
+
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
 
@@ -68,10 +70,12 @@ def register_type(
 
 
 def name_of(cls: type) -> str:
+    """Return the name under which a class that is not local is stored."""
     return _names.get(cls) or _own_name(cls)
 
 
 def is_registered(cls: type) -> bool:
+    """Return whether the class has been given to `register_type`."""
     return cls in _names or cls in _registered_without_name.get(_own_name(cls), ())
 
 
@@ -186,6 +190,7 @@ def _classes_called(name: str, fits: Callable[[Any], bool]) -> list[type]:
 
 
 def _namesakes(name: str) -> Iterator[type]:
+    """Yield every class in the process that has this name."""
     qualname, in_module = name.partition(":")[2], find_in_modules(name)
     for cls in _all_classes():
         if cls.__qualname__ == qualname and (cls is in_module or _own_name(cls) == name):
@@ -213,7 +218,7 @@ def _full_name(module: str, qualname: str) -> str:
 
 
 def _script_name() -> str:
-    """What the main script is called when it is imported, as `towpath resume` imports it."""
+    """Return the name by which the main script is imported, as by `towpath resume`."""
     main = vars(sys.modules["__main__"])
     if main.get("__spec__") is not None:
         return str(main["__spec__"].name)
@@ -221,6 +226,7 @@ def _script_name() -> str:
 
 
 def find_in_modules(name: str) -> object:
+    """Return what a `module:qualname` stands for among the loaded modules, or None."""
     if (own := find_own_class(name)) is not None:
         return own
     module, _, qualname = name.partition(":")

@@ -128,10 +128,12 @@ def _methods_of(cls: type) -> _Base:
 
 
 def is_subclass_of_value(cls: type) -> bool:
+    """Return whether the class adds only attributes to a type that can be stored."""
     return _base_of(cls) is not None
 
 
 def subclass_form(cls: type, name: str) -> Form:
+    """Return the form for a user's subclass that is stored under this name."""
     form = form_for_subclass(cls, "subclass")
     return form._replace(split=lambda value: (name, *form.split(value)), join=join_subclass)
 
@@ -153,6 +155,7 @@ def form_for_subclass(cls: type, tag: str) -> Form:
 
 
 def join_subclass(name: str, content: Any, attributes: dict[str, Any] | None) -> Any:
+    """Rebuild an instance from its base's content and its attributes."""
     cls = find_class(name, is_subclass_of_value, attributes if content is None else content)
     return _instance(cls, content, attributes)
 

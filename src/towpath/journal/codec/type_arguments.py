@@ -30,7 +30,7 @@ class _Indescribable(Exception):
 
 
 def describe_arguments(model: Any, name_of: Callable[[type], str]) -> str | None:
-    """Return None for a model that has no type arguments, or one that cannot be described."""
+    """Return a model's type arguments as JSON, or None if it has none that can be described."""
     if arguments := model.__pydantic_generic_metadata__["args"]:
         with suppress(_Indescribable):
             return json.dumps([_describe(it, name_of) for it in arguments], separators=(",", ":"))

@@ -1,4 +1,4 @@
-"""How long a flow's tasks took in its latest runs."""
+"""How long a flow's tasks took in its latest runs, so that a DAG can start the longest first."""
 
 import time
 from collections import defaultdict
@@ -19,7 +19,7 @@ from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import Journal
 
 Learned = dict[str, dict[str, Cost]]
-"""By the path of the task around a flow, without items, and then by the name of its task."""
+"""Costs by a flow's path, with no item numbers in it, and then by the name of a task in it."""
 
 RUNS, MOST_EVENTS = 5, 50_000
 _REST_RATIO = 50  # So a stream of short runs spends 2% of its time on learning.
@@ -28,6 +28,7 @@ _known: WeakKeyDictionary[Journal, dict[str, tuple[float, Learned]]] = WeakKeyDi
 
 
 def learned_durations(journal: Journal, flow: str) -> Learned:
+    """Return the typical cost of each of the flow's tasks. It is read again now and then."""
     known, began = _known.setdefault(journal, {}), time.monotonic()
     stale_at, learned = known.get(flow, (0.0, {}))
     if not learned or began >= stale_at:
@@ -37,6 +38,7 @@ def learned_durations(journal: Journal, flow: str) -> Learned:
 
 
 def _latest_events(journal: Journal, flow: str) -> Iterator[tuple[str, Recorded]]:
+    """Yield the events of the flow's latest runs, each with its run's id."""
     with suppress(JournalError):  # Damage to an earlier run is no reason to stop this one.
         runs = journal.runs.find(flow=flow, status=RunStatus.SUCCEEDED, limit=RUNS)
         for run in runs or journal.runs.find(flow=flow, status=RunStatus.FAILED, limit=RUNS):
@@ -61,6 +63,7 @@ def _tables(events: Iterable[tuple[str, Recorded]]) -> list[tuple[str, TaskTable
 
 
 def _medians(events: Iterable[tuple[str, Recorded]]) -> Learned:
+    """Return each task's median time or, for a mapped task, its mean time and median size."""
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     sizes: dict[tuple[str, str], list[float]] = defaultdict(list)
     for path, table in _tables(events):

@@ -1,4 +1,9 @@
-"""Keeping a run's book in the journal, and the index of business keys in step with it."""
+"""A run's effect log in the journal, and the rows of its business keys.
+
+Effects, a cancellation and the use of budgets belong to a run and not to one of its steps, so their
+events have a scope of their own. An effect with a business key also has a row that other runs can
+see. That row is written in the same commit as the event, so the two never disagree.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,10 +28,11 @@ from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import END_OF_THREAD, KeyRow, effect_log_scope
 
 PRUNED = ""
-"""Stands among a key's users for a pruned run whose id has been used again. No run has this id."""
+"""Among a key's users, this stands for a pruned run whose id has been used again."""
 
 
 def read_effect_state(reader: ThreadReader, run_id: str, last: int = END_OF_THREAD) -> EffectState:
+    """Fold a run's effect log, up to the event `last`, into its `EffectState`."""
     recorded = list(reader.forwards(effect_log_scope(run_id), 1, last))
     try:
         return EffectState(cast(EffectLogEvent, it.event) for it in recorded)
@@ -36,7 +42,7 @@ def read_effect_state(reader: ThreadReader, run_id: str, last: int = END_OF_THRE
 
 
 def first_calls(reader: ThreadReader, run_id: str) -> dict[str, int]:
-    """The number of the event at which each of a run's effects began, by its key."""
+    """Return the number of the event at which each of a run's effects began, by its key."""
     recorded = reader.backwards(effect_log_scope(run_id))
     return {it.event.key: it.seq for it in recorded if type(it.event) is EffectStarted}
 
@@ -47,7 +53,7 @@ def before_joining(row: KeyRow, run_id: str) -> KeyRow:
 
 
 class EffectLogWriter:
-    """With no `writer`, the book is only kept in memory."""
+    """Adds events to a run's effect log and its state. With no `writer`, nothing is stored."""
 
     def __init__(self, effect_state: EffectState, run_id: str, writer: ThreadWriter | None) -> None:
         self.state = effect_state
@@ -55,7 +61,7 @@ class EffectLogWriter:
         self.writer = writer
 
     def record(self, event: EffectLogEvent, updates_key: bool = True) -> None:
-        """It goes out with the next commit. `updates_key` is about an effect's business key."""
+        """Stage an event and, with `updates_key`, the same outcome for its business key."""
         self.state.add(event)
         if self.writer is None:
             return
@@ -66,7 +72,7 @@ class EffectLogWriter:
             self.writer.stage(effect_log_scope(self.run_id), [event])
 
     def claim(self, events: Sequence[EffectLogEvent], row: KeyRow) -> bool:
-        """Commit these together with the key's new row, unless another run has been quicker."""
+        """Commit these events with the key's new row, or return False if another run came first."""
         assert self.writer is not None
         if not self.writer.commit_claim(effect_log_scope(self.run_id), events, row):
             return False
@@ -79,7 +85,7 @@ class EffectLogWriter:
             self.writer.commit()
 
     def shared_row(self, key: str) -> KeyRow | None:
-        """A business key's, as this and other runs have left it."""
+        """Commit, and return a business key's row as this and other runs have left it."""
         if self.writer is None:
             return None
         self.writer.commit()
@@ -97,7 +103,7 @@ class EffectLogWriter:
             raise
 
     def adopt_shared_outcome(self, record: EffectRecord) -> bool:
-        """Settle a doubt of this run's, if another run that shares the key has found out."""
+        """Record the outcome that another run has found for an effect, and say if there is one."""
         row = self.shared_row(record.key) if record.intent.is_business else None
         if row is None or (row.status in IN_DOUBT and row.generation == record.intent.generation):
             return False
@@ -108,7 +114,7 @@ class EffectLogWriter:
         return True
 
     def others_relying_on(self, row: KeyRow) -> list[str]:
-        """Each of them has either succeeded, or will yet undo the effect if it fails."""
+        """Return the key's other users that have succeeded, or will undo it if they fail."""
         assert self.writer is not None
         journal = self.writer.journal
 
@@ -127,6 +133,7 @@ class EffectLogWriter:
             return [user for user in row.users if user != self.run_id and relies(user)]
 
     def row_of(self, record: EffectRecord) -> KeyRow:
+        """Return the row by which an effect's outcome is written to its business key."""
         intent, run = record.intent, self.run_id
         result = record.result.data if isinstance(record.result, Stored) else None
         status = record.status.value

@@ -1,11 +1,12 @@
-"""Events to entries and back, and the checksum chain through them.
+"""Packing events into entries and unpacking them, and the checksum chain through the entries.
 
-An entry keeps its events apart from the values in them, so that listing a run's tasks does not
-load their results. A value that stands twice in one entry, as a node's write and as the change
-that it made to the state, is stored once.
+An entry keeps its events apart from the values in them, which are its *payload*, so that listing a
+run's tasks does not load their results. A value that stands twice in one entry, as a node's write
+and as the change that it made to the state, is stored once.
 
-An entry's checksum covers the checksum before it, its own place, time and events, and the digest
-of its payload. So it stands for everything that the thread held up to there.
+An entry's checksum covers the checksum before it, its own place, time and events, and the digest of
+its payload. So it stands for everything that the thread held up to there. Pruning replaces old
+entries by a *gap*, which keeps their numbers and their last checksum.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,15 +33,16 @@ from towpath.journal.protocols import ROOT, Entry, Journal
 Decode = Callable[[bytes], Any]
 
 FIRST_LINK = bytes(8)
+"""The link of a thread's first entry, which has no entry before it."""
 
-_VALUE, _FAILURE = 1, 2
+_VALUE, _FAILURE = 1, 2  # These are the codes of MessagePack extensions.
 _GAP = b"\xc1"  # No MessagePack begins with it.
 _CODES = {cls: code for code, cls in EVENT_TYPES.items()}
 _PACK_OPTIONS = ormsgpack.OPT_PASSTHROUGH_DATACLASS
 
 
 class Recorded(NamedTuple):
-    """An event with what the journal knows about it."""
+    """A stored event, with its number in its thread and the entry that holds it."""
 
     seq: int
     entry: Entry
@@ -48,6 +50,7 @@ class Recorded(NamedTuple):
 
 
 def pack(events: Sequence[Event], seq: int, scope: str, at: float, link: bytes) -> Entry:
+    """Return the entry for these events. `link` is the checksum of the entry before it."""
     places: dict[bytes, int] = {}
 
     def refer(value: Stored | Failure) -> ormsgpack.Ext:
@@ -64,21 +67,24 @@ def pack(events: Sequence[Event], seq: int, scope: str, at: float, link: bytes) 
 
 
 def gap_for(first: Entry, last: Entry) -> Entry:
-    """Stands for these entries and those between them, and keeps the chain whole."""
+    """Return the gap that replaces these two entries and all between them."""
     size = last.seq + last.size - first.seq
     gap = Entry(first.seq, size, ROOT, last.at, first.link, last.checksum, b"", b"")
     return gap._replace(events=_gap_mark(gap))
 
 
 def is_gap(entry: Entry) -> bool:
+    """Return whether the entry stands for entries that have been pruned."""
     return entry.events[:1] == _GAP
 
 
 def _gap_mark(gap: Entry) -> bytes:
+    """Return a gap's `events`. They check its fields, since its checksum is another entry's."""
     return _GAP + _checksum(gap.link, gap.seq, gap.size, gap.scope, gap.at, gap.checksum)
 
 
 def check(entry: Entry, journal: Journal, thread: str) -> None:
+    """Raise `DamagedJournalError` unless the entry matches its checksum."""
     try:
         expected = _checksum(entry.link, entry.seq, entry.size, entry.scope, entry.at, entry.events)
         is_intact = entry.checksum == expected or entry.events == _gap_mark(entry)
@@ -89,7 +95,7 @@ def check(entry: Entry, journal: Journal, thread: str) -> None:
 
 
 def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[Recorded]:
-    """The events of an entry that has been checked."""
+    """Return the events of an entry that has been checked. Their values load on first use."""
     if is_gap(entry):
         return [Recorded(entry.seq + entry.size - 1, entry, HistoryPruned())]
     payload = _Payload(entry, journal, thread)
@@ -113,7 +119,7 @@ def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[
 
 
 def check_values(entry: Entry, journal: Journal, thread: str) -> bytes:
-    """Gives the entry's payload, which it fetches if need be."""
+    """Return the entry's payload, fetched if need be, and raise if it has been altered."""
     data = entry.payload or journal.log.payload(thread, entry.seq)
     if not is_gap(entry) and not (isinstance(data, bytes) and entry.events.endswith(_digest(data))):
         raise damaged(journal, thread, entry.seq, "a value has been altered")
@@ -121,6 +127,7 @@ def check_values(entry: Entry, journal: Journal, thread: str) -> bytes:
 
 
 def damaged(journal: Journal, thread: str, seq: int, how: str) -> JournalError:
+    """Return the error for damage at one event of a thread."""
     return DamagedJournalError(
         f"The journal {journal.name} is damaged at event {seq} of thread {thread!r}: {how}. "
         "Restore it from a backup, or start a new run."
@@ -147,6 +154,8 @@ class _Payload:
 
 
 class _InPayload(Stored):
+    """A stored value whose bytes are still in an entry's payload."""
+
     __slots__ = ("_payload", "_place")
 
     def __init__(self, payload: _Payload, place: int, decode: Decode) -> None:

@@ -13,7 +13,10 @@ _FIRST_PAGE, _LARGEST_PAGE = 4, 512
 
 
 class ThreadReader:
-    """A `scope` of None means the events of every flow, nested or not."""
+    """Reads the events of one thread, and raises `DamagedJournalError` if any is altered or lost.
+
+    It needs no lease. Wherever a method takes a `scope`, None means the events of every scope.
+    """
 
     def __init__(self, journal: Journal, thread: str, decode: Decode = decode_leniently) -> None:
         self.journal = journal
@@ -23,40 +26,44 @@ class ThreadReader:
     def forwards(
         self, scope: str | None, first: int = 1, last: int = END_OF_THREAD
     ) -> Iterator[Recorded]:
-        """`first` must be the first event of an entry."""
+        """Yield events from the oldest on. `first` must be the first event of an entry."""
         for entry in self.entries(scope, first, last, backwards=False):
             yield from unpack(entry, self.journal, self.thread, self._decode)
 
     def backwards(
         self, scope: str | None, first: int = 1, last: int = END_OF_THREAD
     ) -> Iterator[Recorded]:
+        """Yield events from the newest on, reading no further back than the caller goes."""
         for entry in self.entries(scope, first, last, backwards=True):
             for recorded in reversed(unpack(entry, self.journal, self.thread, self._decode)):
                 if recorded.seq <= last:
                     yield recorded
 
     def after(self, scope: str | None, seq: int) -> Iterator[Recorded]:
+        """Yield the events that follow this one, which may be in the middle of an entry."""
         holding = self.journal.log.read(self.thread, None, 1, seq, True, 1)
         return (it for it in self.forwards(scope, holding[0].seq if holding else 1) if it.seq > seq)
 
     def start_of(self, run: RunRow) -> RunStarted:
+        """Return the event that started the run, as any migrations have changed it."""
         return self.after_migrations(self.first_start_of(run), run.id, ROOT)
 
     def first_start_of(self, run: RunRow) -> RunStarted:
+        """Return the event that started the run, as it was recorded."""
         first = next(self.forwards(ROOT, run.first_seq, run.first_seq), None)
         if first is None or not isinstance(first.event, RunStarted):
             raise damaged(self.journal, self.thread, run.first_seq, "it is missing")
         return first.event
 
     def after_migrations(self, started: RunStarted, run_id: str, scope: str) -> RunStarted:
-        """How a flow began, with the version, shape and input of its last migration."""
+        """Return a flow's start with the version, shape and input of its last migration."""
         last = next(self.backwards(migrations_scope(run_id, scope)), None)
         if last is None or not isinstance(last.event, RunMigrated):
             return started
         return as_migrated(started, last.event)
 
     def span_of(self, run: RunRow) -> tuple[int, int]:
-        """The first and last event that can be this run's."""
+        """Return the numbers of the first and the last event that can be this run's."""
         # A chain cannot show that its own end is gone, but the index of runs can.
         end = self.journal.log.read(self.thread, None, 1, run.last_seq, True, 1)
         if end:
@@ -66,6 +73,7 @@ class ThreadReader:
         return run.first_seq, run.last_seq if run.status in ENDED else END_OF_THREAD
 
     def head(self) -> Entry | None:
+        """Return the thread's last entry, or None if it has none."""
         newest = self.journal.log.read(self.thread, None, 1, END_OF_THREAD, True, 1)
         if newest:
             check(newest[0], self.journal, self.thread)
@@ -77,6 +85,7 @@ class ThreadReader:
         return [(it.seq, it.checksum) for it in found] == [(entry.seq, entry.checksum)]
 
     def entries(self, scope: str | None, first: int, last: int, backwards: bool) -> Iterator[Entry]:
+        """Yield checked entries. The pages grow, so that a short read stays cheap."""
         # The root's entries are picked out here, so that every link between them is checked.
         narrowed = None if scope == ROOT else scope
         size, previous = _FIRST_PAGE, None

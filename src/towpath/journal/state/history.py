@@ -1,4 +1,9 @@
-"""A state graph's history: each checkpoint, the state at it, and what happened next."""
+"""A state graph's history: each checkpoint, the state at it, and what happened next.
+
+A thread is read backwards, since the state at a checkpoint follows from the changes since the last
+snapshot before it. The ids of checkpoints, tasks and questions are derived here too. They are
+computed from the numbers of events, and so are the same in every process.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -24,16 +29,19 @@ from towpath.journal.state.deltas import DROP, SET, Change, apply_changes, cost_
 
 @dataclass(slots=True)
 class CheckpointRecord:
+    """A stored checkpoint, with all that was recorded between it and the next one."""
+
     seq: int
     at: float
     checkpoint: Checkpoint
-    events: list[Event]  # From this checkpoint to the next.
+    events: list[Event]  # Those between this checkpoint and the next.
     amendments: list[StepAmended]
 
     @classmethod
     def of(
         cls, seq: int, at: float, checkpoint: Checkpoint, events: list[Event]
     ) -> "CheckpointRecord":
+        """Make a record in which tasks have the names that any later migration gave them."""
         if RunMigrated in map(type, events):
             renamed, *events = in_present_terms([checkpoint, *events])
             assert isinstance(renamed, Checkpoint)
@@ -42,16 +50,21 @@ class CheckpointRecord:
 
     @property
     def first_names(self) -> dict[str, str]:
+        """The original names of the tasks that migrations have renamed, which their ids keep."""
         return former_names(self.events, self.checkpoint.first_names)
 
     def events_of_last_run(self) -> list[Event]:
-        """A `Command` on a thread whose run has ended begins another at the same checkpoint."""
+        """Return the last run's events. A `Command` can start a new run at an old checkpoint."""
         starts = [at for at, event in enumerate(self.events, 1) if type(event) is RunStarted]
         return self.events[starts[-1] if starts else 0 :]
 
 
 class History:
-    """Steps, newest first. It reads no further back than it is asked to look."""
+    """A cursor over the checkpoints of one scope, from the newest to the oldest.
+
+    Its methods are about the *current* checkpoint, which is the newest until iteration moves it on.
+    It reads no further back than it is asked to look.
+    """
 
     def __init__(self, reader: ThreadReader, scope: str, last: int = END_OF_THREAD) -> None:
         self._unread = _steps(reader.backwards(scope, 1, last))
@@ -60,7 +73,7 @@ class History:
 
     @classmethod
     def back_from(cls, reader: ThreadReader, scope: str, seq: int) -> "History | None":
-        """From the checkpoint with this number, if there is one."""
+        """Return the history from this checkpoint back, or None if it is absent or pruned."""
         # What became of its tasks is told by the events up to the next checkpoint.
         ends = (
             it for it in reader.after(scope, seq) if type(it.event) in (Checkpoint, HistoryPruned)
@@ -75,22 +88,24 @@ class History:
         return history if any(it.checkpoint.whole for it in history._back_to_snapshot()) else None
 
     def __iter__(self) -> Iterator[CheckpointRecord]:
-        """The other methods are about the step that was yielded last."""
+        """Yield each checkpoint, and make it the current one meanwhile."""
         while self._step(0) is not None:
             yield self._ahead[0]
             self._ahead.popleft()
 
     def newest(self) -> CheckpointRecord | None:
+        """Return the current checkpoint, or None if there is none."""
         return self._step(0)
 
     def older(self) -> Iterator[CheckpointRecord]:
+        """Yield the checkpoints before the current one, newest first, without moving on."""
         back = 1
         while (step := self._step(back)) is not None:
             yield step
             back += 1
 
     def changes(self) -> dict[str, list[Change]]:
-        """For each key that has a value, the changes that give it, oldest first."""
+        """Return, for each key that has a value, the changes that give it, oldest first."""
         newest_first: dict[str, list[Change]] = {}
         for step in self._back_to_snapshot():
             for layer in (*(it.changes for it in step.amendments[::-1]), step.checkpoint.changes):
@@ -101,10 +116,11 @@ class History:
         return {key: it[::-1] for key, it in newest_first.items() if it[0][0] != DROP}
 
     def state(self) -> dict[str, Any]:
+        """Return the state at the current checkpoint."""
         return {key: apply_changes(changes) for key, changes in self.changes().items()}
 
     def cost(self) -> int:
-        """What it takes to read the state, in the units by which snapshots are spaced."""
+        """Return what it takes to read the state, in the units by which snapshots are spaced."""
         checkpoints = (step.checkpoint for step in self._back_to_snapshot())
         return sum(cost_of(each.changes, len(each.next) + len(each.sends)) for each in checkpoints)
 
@@ -128,6 +144,7 @@ class History:
 
 
 def _steps(newest_first: Iterator[Recorded]) -> Iterator[CheckpointRecord]:
+    """Group events, which come newest first, by the checkpoint that they follow."""
     events: list[Event] = []
     for seq, entry, event in newest_first:
         if type(event) is Checkpoint:
@@ -143,7 +160,7 @@ def _steps(newest_first: Iterator[Recorded]) -> Iterator[CheckpointRecord]:
 
 
 def present_events(reader: ThreadReader, first: int, last: int = END_OF_THREAD) -> list[Event]:
-    """Of the run that begins at `first`: a DAG's events, or a graph's since its last checkpoint."""
+    """Return the events of the run that begins at `first`, since its last checkpoint if any."""
     events: list[Event] = []
     for recorded in reader.backwards(ROOT, first, last):
         if type(recorded.event) is Checkpoint:
@@ -153,11 +170,12 @@ def present_events(reader: ThreadReader, first: int, last: int = END_OF_THREAD) 
 
 
 def checkpoint_id(thread: str, seq: int) -> str:
-    """Shaped like a UUID. A thread's ids sort by time, and each gives its event's number back."""
+    """Return a checkpoint's id. It looks like a UUID, and a thread's ids sort by time."""
     return _uuid_shaped(f"{seq:012x}{_digest(thread)}")
 
 
 def checkpoint_seq(thread: str, checkpoint: object) -> int | None:
+    """Return the number of the event that a checkpoint's id names, or None for a foreign id."""
     try:
         seq = int(str(checkpoint).replace("-", "")[:12], 16)
     except ValueError:
@@ -166,7 +184,7 @@ def checkpoint_seq(thread: str, checkpoint: object) -> int | None:
 
 
 def task_id(thread: str, epoch: int, label: str) -> str:
-    """The same over retries and resumes. `epoch` is the event that the task follows from."""
+    """Return a task's id, which retries keep. `epoch` is the event that the task follows from."""
     return _uuid_shaped(_digest(f"{thread}\0{epoch}\0{label}"))
 
 
@@ -179,4 +197,5 @@ def _uuid_shaped(digits: str) -> str:
 
 
 def question_id(task: str, position: int) -> str:
+    """Return the id of the question that the task with this id asks in this position."""
     return _digest(f"{task}\0{position}")

@@ -1,4 +1,9 @@
-"""What a subgraph that keeps its state over calls remembers, on one branch of its thread."""
+"""The state of a persistent subgraph, which is one that was compiled with `checkpointer=True`.
+
+All calls of such a subgraph write to one scope. If the thread has branched, some of the checkpoints
+there belong to other branches, and the subgraph must not go on from those. Each names the root's
+checkpoint that it was made under, which tells them apart.
+"""
 
 from collections.abc import Iterator
 
@@ -11,7 +16,10 @@ from towpath.journal.state.history import History
 def persistent_history_at(
     reader: ThreadReader, scope: str, point: int | None
 ) -> tuple[History, bool]:
-    """Its history as the step after that root checkpoint begins, and whether that is all of it."""
+    """Return the subgraph's history as the step after the root's checkpoint `point` begins.
+
+    Also return whether that history ends with the scope's latest checkpoint.
+    """
     if point is None:
         return History(reader, scope), True
     earlier, oldest, kept = _steps_leading_to(reader, point), point, {0}
@@ -28,7 +36,11 @@ def persistent_history_at(
 
 
 def survives_pruning(reader: ThreadReader, scope: str, point: int) -> bool:
-    """After a pruning, the newest memory from before it counts. Whether that is the right one."""
+    """Return whether the subgraph keeps the right state if the thread is pruned up to `point`.
+
+    A pruned thread no longer shows its branches, so the subgraph's last earlier checkpoint would
+    count.
+    """
     earlier = (
         it
         for it in History(reader, scope)
@@ -44,7 +56,7 @@ def _pruned_up_to(reader: ThreadReader) -> int:
 
 
 def _steps_leading_to(reader: ThreadReader, point: int) -> Iterator[int]:
-    """Newest first. A step that a branch has done afresh, or has left out, is not among them."""
+    """Yield the root's checkpoints on the branch that leads to this one, newest first."""
     wanted, left_out = point, {point}
     for step in History(reader, ROOT, point):
         checkpoint = step.checkpoint

@@ -195,7 +195,7 @@ class Connection(psycopg.Connection[Any]):
         return False
 
     def _is_ready(self, events: int) -> bool:
-        """Tell whether the answer has come after all, while the server was being asked."""
+        """Return whether the answer has come after all, while the server was being asked."""
         with selectors.DefaultSelector() as selector:
             selector.register(self.pgconn.socket, events)
             return bool(selector.select(0.2))

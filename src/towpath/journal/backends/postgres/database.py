@@ -41,6 +41,7 @@ class _Place(NamedTuple):
 
 
 def _place_of(db: Connection) -> _Place:
+    """Ask the server where this session would make its tables."""
     [row] = db.execute(
         "SELECT current_schema(), current_setting('search_path'), EXISTS (SELECT 1 FROM pg_tables "
         "WHERE schemaname = current_schema() AND tablename = 'towpath_schema')"
@@ -49,7 +50,7 @@ def _place_of(db: Connection) -> _Place:
 
 
 class _Opener:
-    """Stands in for the pool's `connection_class`, and keeps the error that the pool only logs."""
+    """A stand-in for the pool's `connection_class`, which keeps the error that the pool logs."""
 
     failure: str | None = None
 
@@ -66,6 +67,8 @@ class _Opener:
 
 
 class PostgresDatabase:
+    """A PostgreSQL database. Each read and write is tried again for as long as an outage lasts."""
+
     writers = 4
     words: ClassVar[Mapping[str, str]] = {
         "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
@@ -184,6 +187,7 @@ class PostgresDatabase:
         return default if default.has_journal else inherited
 
     def _use(self, verb: str, work: Callable[[Connection], T]) -> T:
+        """Do the work on a connection, and again on another if it fails for a passing reason."""
         began = time.monotonic()
         while True:
             pool, db = self._open_pool(), None
@@ -238,14 +242,15 @@ class _TemporaryTables(PostgresDatabase):
     writers = 1
 
     def __init__(self, original: PostgresDatabase, version: int) -> None:
-        vars(self).update(vars(original))
+        self.name, self._password = original.name, original._password
+        self._connector, self._opener = original._connector, original._opener
         self.address = f"a copy of {original.address}"
         self._lock = threading.Lock()
         self._session: Connection | None = None
         self._use("copy", lambda db: self._fill(db, version))
 
     def write(self, transaction: Callable[[Execute], T]) -> T:
-        """Nothing here outlasts the session, so there is nothing to commit."""
+        """Run the function with no commit, since nothing here outlasts the session."""
         return self._use(
             "write to a copy of",
             lambda db: transaction(lambda query, parameters: db.run(_dialect(query), parameters)),
@@ -290,7 +295,7 @@ class _TemporaryTables(PostgresDatabase):
 
 
 def _listen(db: Connection, on_change: Callable[[], object], stop: threading.Event) -> None:
-    """Ring at each notification, until the server stops answering or is no longer the primary."""
+    """Report each notification, until the server stops answering or is no longer the primary."""
     db.execute("LISTEN towpath")
     while not stop.is_set():
         on_change()  # Something may have happened while nobody listened.
@@ -303,7 +308,7 @@ def _listen(db: Connection, on_change: Callable[[], object], stop: threading.Eve
 
 
 def _poll(db: Connection, on_change: Callable[[], object], stop: threading.Event) -> None:
-    """Ring after any commit on the server, since no notification comes through a pooler."""
+    """Report any commit on the server, since no notification comes through a pooler."""
     seen = None
     while not stop.wait(_POLL_SECONDS):
         if (snapshot := db.execute("SELECT txid_current_snapshot()::text").fetchall()) != seen:
@@ -313,6 +318,6 @@ def _poll(db: Connection, on_change: Callable[[], object], stop: threading.Event
 
 @lru_cache(256)
 def _dialect(query: str) -> bytes:
-    """PostgreSQL's own placeholders, which psycopg need not parse."""
+    """Return the query with PostgreSQL's own placeholders, which psycopg need not parse."""
     first, *rest = query.split("?")
     return "".join([first, *(f"${number}{text}" for number, text in enumerate(rest, 1))]).encode()

@@ -1,4 +1,4 @@
-"""What an error of PostgreSQL's says about trying again."""
+"""Sorting PostgreSQL's errors into those worth another try, those of one row, and the rest."""
 
 import psycopg
 
@@ -22,12 +22,12 @@ _REFUSE_EVERY_ROW = ("GetNewTransactionId", "GetNewMultiXactId")
 
 
 def passes_soon(error: Exception) -> bool:
-    """Tell whether the same transaction is likely to succeed in a moment."""
+    """Return whether the same transaction is likely to succeed in a moment."""
     return isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_PASSING)
 
 
 def is_about_a_row(error: Exception) -> bool:
-    """Tell whether the server is well, and would refuse the same values every time."""
+    """Return whether the server is well, and would refuse the same values every time."""
     if not isinstance(error, psycopg.Error):
         return isinstance(error, UnicodeEncodeError)
     if error.sqlstate is None:  # It was refused before it was sent.

@@ -39,8 +39,10 @@ _SESSION = (
 
 @dataclass
 class Source:
+    """All that Towpath needs to open connections of its own to the user's database."""
+
     parameters: Callable[[], dict[str, Any]]
-    """Gives libpq's parameters. It is called for each new connection, as a password may change."""
+    """This returns libpq's parameters, anew for each connection since a password may change."""
     settings: dict[str, str] = field(default_factory=dict)
     """The server's settings that the user's session has changed."""
     schema: str | None = None
@@ -48,6 +50,7 @@ class Source:
 
 
 def source_of(given: object) -> Source:
+    """Return the source for an address, a connection or a pool."""
     if isinstance(given, str | os.PathLike):
         return Source(parameters_of(os.fspath(given)).copy)
     if not isinstance(given, psycopg.BaseConnection | ConnectionPool | AsyncConnectionPool):
@@ -98,6 +101,7 @@ def _arguments_of(pool: Pool, result_of: Callable[[Any], Any]) -> dict[str, Any]
 def _with_session_of(
     connection: psycopg.BaseConnection[Any], parameters: Callable[[], dict[str, Any]]
 ) -> Source:
+    """Return a source that has the `search_path` and the role of the connection's session."""
     # From version 18, the server tells its client of each change to the search_path.
     reported = connection.info.parameter_status("search_path")
     if (session := _ask(connection)) is None:
@@ -141,7 +145,7 @@ def _ask(connection: psycopg.BaseConnection[Any]) -> list[str] | None:
 
 @contextmanager
 def _awaiting() -> Iterator[Callable[[Any], Any]]:
-    """Give a function that awaits what is awaitable, on a loop that is made when it is needed."""
+    """Yield a function that awaits what is awaitable, on a loop that is made when it is needed."""
     runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)  # psycopg needs that kind.
 
     async def wait_for(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What differs between SQL databases."""
+"""The protocol behind which SQLite and PostgreSQL look alike to the SQL journal and store."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from towpath.core.errors import JournalError
 
 T = TypeVar("T")
 Execute = Callable[[str, Sequence[Any]], Any]
-"""Runs one statement, with `?` for each parameter, and gives a cursor."""
+"""A function that runs one statement, with `?` for each parameter, and returns a cursor."""
 
 _ROWS_A_STATEMENT = 2000
 _BYTES_A_STATEMENT = 4_000_000
@@ -20,23 +20,27 @@ class RowError(JournalError):
 
 
 class Database(Protocol):
+    """Connections to one SQL database, and its dialect. All methods raise `JournalError`."""
+
     name: str
     address: str
-    """The same however the name is spelt, as far as that can be told."""
+    """A form of the name that is the same however that is spelt, as far as can be told."""
     gives_up_at: float
-    """By `time.monotonic`. After it, a broken connection is not waited out."""
+    """The `time.monotonic()` after which a broken connection is no longer waited for."""
     writers: int
     """How many transactions may usefully write at once."""
     words: ClassVar[Mapping[str, str]]
-    """`serial` and `bytes` for the schema, `now` in Unix seconds, and `for_update` as a clause.
+    """The pieces of SQL that differ between databases, by name.
 
+    `serial` and `bytes` are types, `now` is the time in Unix seconds, and `for_update` is a clause.
     `indexed` and `beginning` wrap a name as the indexes do: text as a whole, and bytes in their
     order. `row_id` is the column that says where a row is, and `as_row_id` casts a value to its
     type. `position` is the function that finds one text in another, and `dialect` is the database's
     own name. `has_table` and `self_check` are statements, and the second gives "ok" or complaints.
     """
 
-    def read(self, query: str, parameters: Sequence[Any]) -> list[Any]: ...
+    def read(self, query: str, parameters: Sequence[Any]) -> list[Any]:
+        """Run one query outside any transaction, and return its rows."""
 
     def write(self, transaction: Callable[[Execute], T]) -> T:
         """Run the function in one transaction, and commit it durably.
@@ -48,20 +52,23 @@ class Database(Protocol):
         """Keep other transactions that lock this name waiting until the commit."""
 
     def notify(self, execute: Execute) -> None:
-        """Have `watch` ring, in every process, after the commit."""
+        """Have every process that watches the database hear of this commit."""
 
-    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None: ...
+    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
+        """Call `on_change` after each commit that has notified, or more often, until `stop`."""
 
     def private_copy(self, version: int) -> "Database":
         """Copy a journal of this format as it is now. The copy is gone once it is closed."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the connections. They are opened again on the next use."""
 
 
 def insert_values(
     execute: Execute, table: str, rows: Sequence[Sequence[Any]], clause: str = ""
 ) -> None:
-    # Not a statement a row: beside a busy task each waits for the GIL, with the write lock held.
+    """Insert the rows with as few statements as possible. `clause` ends each statement."""
+    # Beside a busy task, each statement waits for the GIL while it holds the write lock.
     for some in _batches(rows):
         places = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
         execute(f"INSERT INTO {table} VALUES {places} {clause}", [*chain.from_iterable(some)])

@@ -1,8 +1,10 @@
-"""The SQL tables whose rows carry a checksum. Entries have a chain of their own, in `entries.py`.
+"""The SQL tables whose rows carry a checksum, and the base of the classes that use them.
 
 A checksum shows that a row which was found is as it was written. It cannot show that a row was
 missed because its name is damaged, and a missed business key would repeat a payment. So a row that
 is looked up by name also has the digest of that name, and is looked up by either.
+
+Entries are not among these tables, since they have a chain of checksums (see `log/entries.py`).
 """
 
 import logging
@@ -29,12 +31,15 @@ IS_HELD = "key = ? AND fencing_token = ? AND owner IS NOT NULL"
 
 log = logging.getLogger("towpath.worker")
 
+_STATUS_COLUMN = RunRow._fields.index("status")
 _ROWS_A_PAGE = 200
 _CHECKSUM_BYTES, _NAME_DIGEST_BYTES = 8, 16
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table's columns, from which its statements and the checksums of its rows are made."""
+
     name: str
     fields: tuple[str, ...]
     subject: str
@@ -44,6 +49,7 @@ class Table:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
+        """The fields, followed by the name's digest if there is one, and by the checksum."""
         return (*self.fields, *(["name_digest"] if self.name_length else []), "checksum")
 
     @cached_property
@@ -68,6 +74,7 @@ class Table:
         return (*fields, checksum_of(fields))
 
     def is_intact(self, row: Sequence[Any]) -> bool:
+        """Return whether a row, with all its columns, matches its checksum."""
         return bool(row[-1]) and row[-1] == checksum_of(row[:-1])
 
     def checked(
@@ -81,6 +88,7 @@ class Table:
         return row[: len(self.fields)]
 
     def damage_to(self, row: Sequence[Any], journal: str) -> DamagedJournalError:
+        """Return the error that names this row as damaged."""
         shown = (it.decode(errors="replace") if isinstance(it, bytes) else it for it in row)
         subject = self.subject.format_map(dict(zip(self.fields, shown, strict=False)))
         return damaged(journal, f"{subject} does not match its checksum")
@@ -102,14 +110,18 @@ class Table:
 
 
 class _Runs(Table):
+    """The table of runs, whose status is also checked."""
+
     def is_intact(self, row: Sequence[Any]) -> bool:
         """Also look at the status, which may have been damaged before the row got a checksum."""
-        return row[3] in STATUSES and super().is_intact(row)
+        return row[_STATUS_COLUMN] in STATUSES and super().is_intact(row)
 
 
 class _Output(Table):
+    """The table of output, whose older rows have no checksum."""
+
     def is_intact(self, row: Sequence[Any]) -> bool:
-        """Accept a remark from before format 4, which has no checksum and decides nothing."""
+        """Accept a record from before format 4, which has no checksum and decides nothing."""
         return row[-1] is None or super().is_intact(row)
 
 
@@ -145,6 +157,7 @@ OUTPUT = _Output(
 
 
 def damaged(journal: str, how: str) -> DamagedJournalError:
+    """Return the error for damage to the journal of this name."""
     return DamagedJournalError(
         f"The journal {journal} is damaged: {how}. Restore it from a backup."
     )
@@ -159,6 +172,7 @@ def checksum_of(values: Sequence[object], size: int = _CHECKSUM_BYTES) -> bytes:
 
 
 def name_digest(*name: object) -> bytes:
+    """Return the digest by which a row is found even if its name is damaged."""
     return checksum_of(name, _NAME_DIGEST_BYTES)
 
 
@@ -170,8 +184,8 @@ def real(number: float | None) -> float | None:
 def run_fields(run: RunRow) -> tuple[Any, ...]:
     """Return the run's fields with the types that its columns have."""
     times = real(run.created_at), real(run.updated_at)
-    rest = run.version, real(run.wake_at), run.line, int(run.may_ask)
-    return (*run[:3], run.status.value, *times, run.first_seq, run.last_seq, *rest)
+    rest = run.first_seq, run.last_seq, run.version, real(run.wake_at), run.line, int(run.may_ask)
+    return (run.id, run.thread, run.flow, run.status.value, *times, *rest)
 
 
 def run_search_fields(id: str, thread: str) -> tuple[str, bytes]:
@@ -180,15 +194,21 @@ def run_search_fields(id: str, thread: str) -> tuple[str, bytes]:
 
 
 def run_from(row: Sequence[Any]) -> RunRow:
-    return RunRow._make((*row[:3], RunStatus(row[3]), *row[4:11], bool(row[11])))
+    """Return the run that a row of `RUNS` holds."""
+    id, thread, flow, status, *rest, may_ask = row[: len(RunRow._fields)]
+    return RunRow._make((id, thread, flow, RunStatus(status), *rest, bool(may_ask)))
 
 
 def key_fields(key: KeyRow) -> tuple[Any, ...]:
-    return (*key[:7], ormsgpack.packb(key.users), key.version)
+    """Return the business key's fields with the types that its columns have."""
+    *first, users, version = key
+    return (*first, ormsgpack.packb(users), version)
 
 
 def key_from(row: Sequence[Any]) -> KeyRow:
-    return KeyRow._make((*row[:7], ormsgpack.unpackb(row[7]), row[8]))
+    """Return the business key that a row of `KEYS` holds."""
+    *first, users, version = row[: len(KeyRow._fields)]
+    return KeyRow._make((*first, ormsgpack.unpackb(users), version))
 
 
 def indexed(database: Database, name: str) -> str:

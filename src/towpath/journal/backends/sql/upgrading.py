@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.2
 
 
 class _Heartbeat(NamedTuple):
-    """A lease, or a worker's announcement, that has not yet expired."""
+    """A sign that a process is using the journal: a lease, or a worker's heartbeat."""
 
     owner: str
     expires_at: float
@@ -96,7 +96,7 @@ def _refuse_if_in_use(database: Database, read: Read, version: int) -> None:
 
 
 def _heartbeats(database: Database, read: Read, version: int) -> list[_Heartbeat]:
-    """Return those of processes that may be alive. It reads only columns that every format has."""
+    """Return the heartbeats of processes that may be alive, from a journal of any format."""
     rows = []
     if version >= 1:
         rows += read(
@@ -105,15 +105,16 @@ def _heartbeats(database: Database, read: Read, version: int) -> list[_Heartbeat
             (),
         )
     if version >= 2:
-        notes = read("SELECT name, note FROM towpath_notes WHERE kind = ?", (presence.KIND,))
-        for owner, note in notes:
-            expires_at = presence.expiry_of(note)
+        records = read("SELECT name, note FROM towpath_notes WHERE kind = ?", (presence.KIND,))
+        for owner, record in records:
+            expires_at = presence.expiry_of(record)
             rows.append((owner, expires_at, expires_at - time.time()))
     beats = (_Heartbeat(str(owner), *times) for owner, *times in rows)
     return [it for it in beats if it.seconds_left > 0 and not is_gone(it.owner)]
 
 
 def _format(database: Database, read: Read) -> int:
+    """Return the journal's format, which is 0 if it has no tables yet."""
     if not read(database.words["has_table"], ("towpath_schema",)):
         return 0
     [(version,), *_] = read("SELECT version FROM towpath_schema", ()) or [(None,)]

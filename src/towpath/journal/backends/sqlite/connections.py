@@ -1,4 +1,8 @@
-"""A user's connection of sqlite3 or aiosqlite. It only says which database to open."""
+"""Finding the database behind a user's connection of sqlite3 or aiosqlite.
+
+LangGraph's savers and stores take such a connection. Towpath writes from several threads and must
+not touch the user's transactions, so it only learns the file from it, and opens its own.
+"""
 
 import os
 from collections.abc import Callable
@@ -15,30 +19,30 @@ _kept: WeakValueDictionary[tuple[int, str], Callable[[], Any]] = WeakValueDictio
 
 
 def database_behind(connection: Any) -> SqliteDatabase:
-    """A path stands for itself."""
+    """Return the database that a connection, or a path, leads to."""
     if isinstance(connection, str | os.PathLike):
         return SqliteDatabase(sqlite_path(os.fspath(connection)))
     return file_behind(connection) or kept_with(connection, _database_in_memory)
 
 
 def file_behind(connection: Any) -> SqliteDatabase | None:
-    """None for a database in memory."""
+    """Return the database in the connection's file, or None if it is one in memory."""
     file = _file_of(connection)
     return SqliteDatabase(file, lambda: _is_in_transaction(connection)) if file else None
 
 
 def kept_with(connection: Any, make: Callable[[], T]) -> T:
-    """What `make` gives, once for the life of the connection, as a database in memory has."""
+    """Return what `make` makes, once for each connection, and keep it while that lives."""
     name = f"towpath_{make.__name__}"
     key = (id(connection), name)
-    if (holder := _kept.get(key)) is None:
+    if (getter := _kept.get(key)) is None:
         made = make()
-        holder = _kept[key] = lambda: made
+        getter = _kept[key] = lambda: made
         if _is_async(connection):
-            setattr(connection, name, holder)
+            setattr(connection, name, getter)
         else:  # It takes neither attributes nor weak references, but holds on to its functions.
-            connection.create_function(name, 0, holder)
-    return cast(T, holder())
+            connection.create_function(name, 0, getter)
+    return cast(T, getter())
 
 
 def _database_in_memory() -> SqliteDatabase:

@@ -58,6 +58,12 @@ _COMMIT_FIRST = "The connection that you gave has a write that is not committed.
 
 
 class SqliteDatabase:
+    """A SQLite file, or ":memory:", with one connection for reading and one for writing.
+
+    `is_held_by_user` tells whether the user's own connection to the file is in a transaction, in
+    which case waiting for the write lock is of little use.
+    """
+
     writers = 1
     gives_up_at = math.inf
     words: ClassVar[Mapping[str, str]] = {
@@ -98,7 +104,7 @@ class SqliteDatabase:
             ) from None
         self.address = os.path.realpath(file)
         self._file = _File(self.address, self.name)
-        # Two connections, so that a read never waits for a sync to the disk.
+        # There are two connections, so that a read never waits for a sync to the disk.
         self._reader = _Connection(self._file, _SYNCED)  # The last to close makes a checkpoint.
         self._writer = _Connection(self._file, _WRITING)
 
@@ -113,22 +119,24 @@ class SqliteDatabase:
                 self._file.check()
                 if self._file.log_size() > _LOG_BYTES:
                     self._writer.checkpoint(db)
-            with db:  # Commits, or rolls back.
+            with db:  # This commits, or rolls back.
                 db.execute("BEGIN IMMEDIATE")
                 return transaction(db.execute)
 
         return self._use(self._writer, "write to", run)
 
     def lock(self, execute: Execute, name: str) -> None:
-        """A transaction that writes is alone anyway."""
+        """Do nothing, since SQLite runs only one writing transaction at a time."""
 
     def notify(self, execute: Execute) -> None:
-        """`watch` sees every commit."""
+        """Do nothing, since `watch` sees every commit."""
 
     def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
         seen = None
         while not stop.wait(_WATCH_SECONDS):
-            version = None  # A failure rings once too, so that the worker's own read reports it.
+            version = (
+                None  # A failure counts as a change, so that the worker's own read reports it.
+            )
             with suppress(JournalError):
                 if self._file is not None:
                     self._file.check()
@@ -154,6 +162,7 @@ class SqliteDatabase:
     def _use(
         self, connection: "_Connection", verb: str, work: Callable[[sqlite3.Connection], T]
     ) -> T:
+        """Do the work on a connection, wait out a busy file, and translate SQLite's errors."""
         # SQLite's own wait is kept short, because Ctrl-C cannot break into it.
         began = time.monotonic()
         while True:
@@ -178,7 +187,7 @@ class SqliteDatabase:
 
 
 class _File:
-    """The database's file. SQLite itself goes on writing to one that has been deleted."""
+    """The database's file, which is checked because SQLite would go on writing to a deleted one."""
 
     def __init__(self, path: str, name: str) -> None:
         self.path = path
@@ -233,7 +242,7 @@ class _File:
 
 
 class _Connection:
-    """Opened on first use, and again after `close` or a fork. With no file, it is in memory."""
+    """A connection that opens on first use, and again after `close` or a fork."""
 
     def __init__(self, file: _File | None, settings: Sequence[str]) -> None:
         self._file = file
