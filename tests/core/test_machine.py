@@ -26,6 +26,7 @@ from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.state.effects import EffectState
 from towpath.core.status import RUN_MOVES, TASK_MOVES, IllegalMoveError, move_run
+from towpath.core.superstep.results import StepResult
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.state.deltas import DeltaEncoder
@@ -64,7 +65,9 @@ class Graphs:
 
     def result(self, task):
         writes = {"done": [task.label]}
-        return (writes, (), (), None), ({"done": CODEC.store([task.label], "a write")}, (), ())
+        return StepResult(writes), events.StoredResult(
+            {"done": CODEC.store([task.label], "a write")}
+        )
 
     def restore(self, machine, recorded):
         last = max(at for at, it in enumerate(recorded) if type(it) is events.Checkpoint)
@@ -212,7 +215,7 @@ def test_a_recorded_run_ends_only_once_its_inbox_is_sealed(kind, is_cancelled, s
 def test_an_answer_that_comes_as_the_run_pauses_keeps_it_going(kind):
     machine = recorded(kind.plan({"a": []}))
     [a] = machine.advance(0)
-    machine.wait(a, [("id", "a", None)], 0)
+    machine.wait(a, [events.Asked("id", "a", None)], 0)
     machine.advance(0)
     assert instruction(machine) == Seal(is_pausing=True)
     machine.termination.sealed(answered=[a])

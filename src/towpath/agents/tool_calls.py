@@ -53,7 +53,7 @@ class CallTool(BuiltInNode):
             if _has_effect_in_doubt(attempt):  # Only this task's own retry has the same key.
                 raise Retryable(f"{type(error).__name__}: {error}") from error
             raise
-        return _as_update(result, call, " ".join(remarks), attempt.task.input[0]["messages"])
+        return _as_update(result, call, " ".join(remarks), attempt.task.input.state["messages"])
 
     def _problem_with(self, call: ToolCall) -> str | None:
         if not isinstance(call.arguments, dict):
@@ -66,7 +66,7 @@ def tell_of_error(sent: dict[str, Any]) -> dict[str, Any]:
     attempt = running_attempt("A tool's fallback")
     caught = error_of(attempt)
     assert caught is not None and attempt.task.caught is not None
-    failure = attempt.task.caught[1]
+    failure = attempt.task.caught.failure
     if not is_for_the_model(failure.type, caught.error, attempt):
         raise caught.error
     return _told(ToolCall(**sent), f"{failure.type}: {failure.message[:_LONGEST_ERROR]}")

@@ -1,34 +1,104 @@
-"""What the machine records. These, in order, are the whole truth about a run.
+"""The events that a run records. These, in order, are the whole truth about it.
 
 An event names its task by `name` and `item`; the item is the position of a `for_each` item or
 of a `Send`, and None for any other task. The journal adds the run, the time and the checksum.
 
-The journal stores an event as its code in `EVENT_TYPES` followed by its fields in order. So
-classes and fields may be renamed, but a new field needs a default and the last place.
-
-What is recorded of a run as a whole, apart from any one flow in it. See `effect_state.py`.
+The journal stores an event as its code in `EVENT_TYPES` followed by its fields in order, and it
+stores each of the parts that come first in this module as a plain list of its fields. So classes
+and fields may be renamed, but a new field needs a default and the last place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from towpath.core.failure import Failure
 from towpath.core.status import RunStatus, TaskStatus
-from towpath.core.values import Stored
+from towpath.core.values import Stored, loaded
 
-CheckpointRef = tuple[str, int]
-"""A checkpoint: its flow's scope, and its number in the thread."""
+# The parts that events are made of.
 
-Asked = tuple[str, str, Any]
-"""A question: its id, the path of the task that asks, and its content, stored if need be.
 
-The content is the value, the answer's JSON Schema, whether the task checks answers against it, and
-the deadline if there is one.
-"""
+class CheckpointRef(NamedTuple):
+    """Names one checkpoint of a thread."""
 
-Caught = tuple[str, Failure, Any]
-"""A failure that is being handled: its node, itself, and its exception, stored if it could be."""
+    scope: str  # This is the scope of the flow that recorded it.
+    seq: int  # This is its number among the thread's events.
+
+
+class QuestionContent(NamedTuple):
+    """What a task asks, and which answers it takes."""
+
+    value: Any
+    schema: dict[str, Any] | None  # This is the JSON Schema of the answer.
+    is_checked_by_task: bool = False  # The schema was made from a type, which the task validates.
+    deadline: float | None = None
+
+    def as_row(self) -> tuple[Any, ...]:
+        """Return the plain tuple that is stored, which leaves out a missing deadline."""
+        return self[:-1] if self.deadline is None else tuple(self)
+
+
+class Asked(NamedTuple):
+    """A question that a task has asked."""
+
+    id: str
+    task: str  # This is the path of the task that asks.
+    row: Any  # This is the row of its `QuestionContent`, encoded if the run has a journal.
+
+    def content(self) -> QuestionContent:
+        """Decode what was asked."""
+        return QuestionContent(*loaded(self.row))
+
+
+class Caught(NamedTuple):
+    """A failure that a fallback, a handler or the target of an error edge is dealing with."""
+
+    node: str
+    failure: Failure
+    error: Any  # This is the exception itself, its stored form, or None if it had none.
+
+
+class RoutedFailure(NamedTuple):
+    """A failure that an error edge has led to a node of the next step."""
+
+    target: str
+    caught: Caught
+
+
+class StoredSend(NamedTuple):
+    """A `Send` as it is recorded."""
+
+    node: str
+    argument: Stored
+
+
+class PendingJoin(NamedTuple):
+    """A join of a state graph that some of its sources have reached."""
+
+    target: str
+    sources: list[str]
+    arrived: list[str]
+
+
+@dataclass(slots=True)
+class StoredResult:
+    """The recorded result of a task that writes to a shared state and chooses what runs next."""
+
+    writes: dict[str, Stored]
+    chosen: Sequence[str] = ()  # These are the nodes that its routers or its `Command` chose.
+    sends: Sequence[StoredSend] = ()
+    parent_command: Stored | None = None  # It has sent this `Command` to the graph around its own.
+
+    def as_row(self) -> tuple[Any, ...]:
+        """Return the plain tuple that is stored, which leaves out a missing `parent_command`."""
+        if self.parent_command is None:
+            return self.writes, self.chosen, self.sends
+        return self.writes, self.chosen, self.sends, self.parent_command
+
+
+# The events of a flow as a whole.
 
 
 class Pause(StrEnum):
@@ -117,8 +187,8 @@ class Checkpoint(NamedTuple):
     whole: bool  # `changes` sets every key, so a reader need look no further back.
     changes: dict[str, tuple[str, Stored]]
     next: list[str]
-    sends: Sequence[tuple[str, Stored]]
-    joins: Sequence[tuple[str, list[str], list[str]]]  # Target, sources, and those that arrived.
+    sends: Sequence[StoredSend]
+    joins: Sequence[PendingJoin]
     metadata: Stored | None
     deferred: Sequence[str] = ()
     ran: Sequence[str] = ()  # Whom an update that names no node speaks for.
@@ -132,7 +202,7 @@ class Checkpoint(NamedTuple):
     ] = ()  # In a fork: its source, and where its nested flows go on from.
     updates: Sequence[Stored] = ()  # In a fork made without the code: for the reducers to add.
     edits: int = 0  # The steps before its input, and those since that were a person's.
-    caught: Sequence[tuple[str, Caught]] = ()  # The next nodes that error edges led to.
+    caught: Sequence[RoutedFailure] = ()
     first_names: dict[str, str] | None = None  # Of renamed tasks that an edit has left pending.
 
 
@@ -142,7 +212,7 @@ class StepAmended(NamedTuple):
     step: int
     changes: dict[str, tuple[str, Stored]]
     next: Sequence[str]
-    sends: Sequence[tuple[str, Stored]]
+    sends: Sequence[StoredSend]
     is_copied: bool = False  # It is only part of a state that a fork copied, change by change.
 
 
@@ -156,7 +226,7 @@ class TaskCompleted(NamedTuple):
     name: str
     item: int | None
     seconds: float
-    result: Any  # Its form is the start rule's. It holds the routing too, in a state graph.
+    result: Any  # This is a `Stored` value, a `StoredResult`, or None for a `for_each` group.
 
 
 class TaskFailed(NamedTuple):
@@ -438,6 +508,49 @@ EVENT_TYPES: dict[int, type[Event]] = {
     36: EffectRedeclared,
 }
 """The events by the codes that they are stored under. A code is never changed or used again."""
+
+
+def _read_sends(rows: Sequence[Any]) -> list[StoredSend]:
+    return [StoredSend(*row) for row in rows]
+
+
+def _read_refs(rows: Sequence[Any]) -> list[CheckpointRef]:
+    return [CheckpointRef(*row) for row in rows]
+
+
+def _read_result(row: Any) -> Any:
+    if type(row) is not list:
+        return row
+    result = StoredResult(*row)
+    if result.sends:
+        result.sends = _read_sends(result.sends)
+    return result
+
+
+_FIELD_READERS: dict[type[Event], dict[str, Callable[[Any], Any]]] = {
+    RunEnded: {"status": RunStatus},
+    RunCompensating: {"status": RunStatus},
+    Checkpoint: {
+        "sends": _read_sends,
+        "joins": lambda rows: [PendingJoin(*row) for row in rows],
+        "within": _read_refs,
+        "origin": _read_refs,
+        "caught": lambda rows: [RoutedFailure(target, Caught(*row)) for target, row in rows],
+    },
+    StepAmended: {"sends": _read_sends},
+    TaskCompleted: {"result": _read_result},
+    TaskReplaced: {"result": _read_result},
+    TaskDropped: {"status": TaskStatus},
+    TaskAsked: {"questions": lambda rows: [Asked(*row) for row in rows]},
+}
+FIELD_READERS = {
+    code: [(cls._fields.index(name), read) for name, read in _FIELD_READERS.get(cls, {}).items()]
+    for code, cls in EVENT_TYPES.items()
+}
+"""For each code, the positions of the fields that are stored plainly, and what gives their types.
+
+An empty field needs no reading.
+"""
 
 
 def run_status_after(event: Event) -> RunStatus | None:

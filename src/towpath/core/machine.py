@@ -25,6 +25,7 @@ from towpath.core.config import MachineConfig
 from towpath.core.errors import LimitError
 from towpath.core.events import (
     Asked,
+    Caught,
     Event,
     Pause,
     TaskAsked,
@@ -452,7 +453,8 @@ class Machine:
         (retry_at, role, routed), name, stored_error = decision, task.node.name, None
         if role or routed:
             assert task.error is not None
-            stored_error, caught = self.config.encode_error(task.error), (name, failure, task.error)
+            stored_error = self.config.encode_error(task.error)
+            caught = Caught(name, failure, task.error)
             if role:
                 task.hand_over(role, caught)
             task.routed, task.caught = routed, caught

@@ -1,16 +1,21 @@
 """Reading a migrated flow's earlier events under its present names. Nothing stored is changed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from towpath.core.events import (
     Checkpoint,
     Event,
+    PendingJoin,
+    RoutedFailure,
     RunCompensating,
     RunEnded,
     RunMigrated,
     RunStarted,
     StepAmended,
+    StoredResult,
+    StoredSend,
     TaskCompleted,
     TaskEvent,
     TaskFailed,
@@ -57,19 +62,22 @@ def _migrated(event: Event, migration: RunMigrated) -> Event:
     match event:
         case TaskCompleted(item=None) if changes["name"] in migration.results:
             changes["result"] = migration.results[changes["name"]]
-        case TaskCompleted(result=[writes, chosen, sends, *rest]):
-            changes["result"] = [writes, _all(chosen, names), _firsts(sends, names), *rest]
+        case TaskCompleted(result=StoredResult() as result):
+            chosen, sends = _all(result.chosen, names), _sends(result.sends, names)
+            changes["result"] = replace(result, chosen=chosen, sends=sends)
         case TaskFailed() if event.routed is not None:
             changes["routed"] = names.get(event.routed, event.routed)
         case RunEnded() | RunCompensating():
-            changes["blamed"] = _firsts(event.blamed, names)
+            changes["blamed"] = [(names.get(name, name), item) for name, item in event.blamed]
         case Checkpoint() | StepAmended():
-            changes = {"next": _all(event.next, names), "sends": _firsts(event.sends, names)}
+            changes = {"next": _all(event.next, names), "sends": _sends(event.sends, names)}
     if isinstance(event, Checkpoint):
         changes |= {part: _all(getattr(event, part), names) for part in ("deferred", "ran")}
-        changes["caught"] = _firsts(event.caught, names)
+        changes["caught"] = [
+            RoutedFailure(names.get(target, target), it) for target, it in event.caught
+        ]
         changes["joins"] = [
-            (names.get(target, target), _all(sources, names), _all(arrived, names))
+            PendingJoin(names.get(target, target), _all(sources, names), _all(arrived, names))
             for target, sources, arrived in event.joins
         ]
     return event._replace(**changes) if changes else event
@@ -79,5 +87,5 @@ def _all(old: Sequence[str], names: Mapping[str, str]) -> list[str]:
     return [names.get(name, name) for name in old]
 
 
-def _firsts(pairs: Sequence[tuple[str, Any]], names: Mapping[str, str]) -> list[tuple[str, Any]]:
-    return [(names.get(name, name), other) for name, other in pairs]
+def _sends(sends: Sequence[StoredSend], names: Mapping[str, str]) -> list[StoredSend]:
+    return [StoredSend(names.get(node, node), argument) for node, argument in sends]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import RunConflictError
 from towpath.core.events import (
+    Caught,
     Event,
     Pause,
     RunCompensating,
@@ -131,7 +132,7 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
         case TaskFailed():
             task.move(FAILED)
             task.failure, task.retry_at = event.failure, event.retry_at or 0.0
-            caught = (event.name, event.failure, event.error)
+            caught = Caught(event.name, event.failure, event.error)
             if event.role:
                 task.hand_over(event.role, caught)
             elif event.routed:

@@ -68,7 +68,9 @@ class TaskState:
         """It deals with a failure, which may be that the budget is spent."""
         if self.node.role:
             return self.is_shielded or self.node.role == HANDLER
-        return self.is_shielded or (self.caught is not None and self.caught[1].kind == "budget")
+        return self.is_shielded or (
+            self.caught is not None and self.caught.failure.kind == "budget"
+        )
 
     def hand_over(self, role: str, caught: Caught) -> None:
         """Its next attempt is the stand-in's, if the code at hand still has that."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from towpath.core.dag.rule import DagInput
 from towpath.core.errors import JournalError, UnreadableValueError
 from towpath.core.values import CONTAINERS, own_copy
 from towpath.dag import iterators
@@ -24,7 +25,8 @@ class _Body:
 
     def _arguments(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
         """With a journal, each is decoded anew: a task sees what it would see after a resume."""
-        results, inputs = attempt.task.input
+        given: DagInput = attempt.task.input
+        results, inputs = given.results, given.inputs
         try:
             own_inputs = {
                 name: own_copy(inputs[name]) for name in self._binding.inputs if name in inputs

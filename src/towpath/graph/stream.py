@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from towpath.core.events import Checkpoint
+from towpath.core.events import Checkpoint, CheckpointRef
 from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.state.tasks import TaskKey
 from towpath.core.status import COMPLETED, RunStatus
@@ -65,7 +65,7 @@ class GraphEmitter(StreamEmitter):
                 self.announce(by_key[key], **({"metadata": metadata} if metadata else {}))
         for task in tasks:
             if task.status is COMPLETED:
-                self.say("updates", self._update(task, as_pairs(task.result[0])) | CACHED)
+                self.say("updates", self._update(task, as_pairs(task.result.writes)) | CACHED)
 
     def held(self) -> None:
         if self.flow.parent is None:  # Else the task around it tells, when it pauses.
@@ -79,7 +79,7 @@ class GraphEmitter(StreamEmitter):
         try:
             return task.node.body.input_of(task.input, self.flow)  # type: ignore[attr-defined]
         except Exception:  # The state does not fit the node's schema, as its attempt will report.
-            return task.input[0]
+            return task.input.state
 
     def output_of(self, attempt: Attempt) -> Any:
         return attempt.returned
@@ -88,7 +88,7 @@ class GraphEmitter(StreamEmitter):
         """Tasks are announced by the step. This is the moment to tell of a pause."""
         rule = self._rule
         if rule.machine.status is RunStatus.WAITING and "values" in self.modes:
-            done = (task.result[0] for task in rule.tasks if task.status is COMPLETED)
+            done = (task.result.writes for task in rule.tasks if task.status is COMPLETED)
             if any(self._is_shown(key) for writes in done for key in writes):
                 self.say("values", self._values(rule.output() or {}))
 
@@ -100,13 +100,15 @@ class GraphEmitter(StreamEmitter):
     def _completed(self, attempt: Attempt) -> None:
         task = attempt.task
         if "messages" in self.modes and not attempt.was_handed_up:
-            tell_new_messages(attempt, task.input[:2], _raw_updates(attempt.returned))
+            tell_new_messages(
+                attempt, (task.input.state, task.input.argument), _raw_updates(attempt.returned)
+            )
         if "updates" in self.modes:
             update = self._update(task, attempt.pairs)
             self.say("updates", update | CACHED if attempt.was_cached else update)
 
     def _result_of(self, attempt: Attempt) -> Any:
-        writes = attempt.task.result[0].items()
+        writes = attempt.task.result.writes.items()
         sole_key = self._plan.sole_key
         return shown_result({key: it for key, it in writes if sole_key in (None, key)})
 
@@ -153,7 +155,7 @@ class GraphEmitter(StreamEmitter):
         given = self.flow.config["configurable"]
 
         def config(seq: int, more: dict[str, Any]) -> dict[str, Any]:
-            own = config_of(thread, (scope, seq), checkpoint.within)["configurable"]
+            own = config_of(thread, CheckpointRef(scope, seq), checkpoint.within)["configurable"]
             return {"configurable": more | own}
 
         told = checkpoint if is_old else checkpoint._replace(metadata=None)
@@ -169,8 +171,8 @@ class GraphEmitter(StreamEmitter):
 
 def _fate(task: TaskState) -> dict[str, Any]:
     interrupts = {"interrupts": tuple(map(asdict, as_interrupts(task.questions)))}
-    if task.status is COMPLETED and task.result[0]:
-        return {"result": shown_result(task.result[0])} | interrupts
+    if task.status is COMPLETED and task.result.writes:
+        return {"result": shown_result(task.result.writes)} | interrupts
     return interrupts
 
 

@@ -38,7 +38,7 @@ def output_of(reader: ThreadReader, branch: Branch) -> dict[str, Any]:
     if branch.flow.is_dag:
         return {branch.key[0]: _result(reader, branch)}
     event = event_at(reader, branch.completion)
-    writes = event.result[0] if isinstance(event, TaskCompleted) and event.result else {}
+    writes = event.result.writes if isinstance(event, TaskCompleted) and event.result else {}
     return {key: value.load() for key, value in writes.items()}
 
 

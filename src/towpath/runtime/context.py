@@ -234,12 +234,14 @@ class FlowContext:
         """Return where each recorded flow stands, from the run's own down to this one."""
         outer = [] if self.parent is None else self.parent.flow.checkpoints()
         recorder = self.recorder
-        return outer if recorder is None else [*outer, (recorder.scope, recorder.epoch)]
+        return (
+            outer if recorder is None else [*outer, CheckpointRef(recorder.scope, recorder.epoch)]
+        )
 
     def checkpoint_map(self) -> dict[str, str]:
         """Return the ids of `checkpoints`, by their scopes."""
         thread = self.run.id if self.recorder is None else self.recorder.reader.thread
-        checkpoints = self.checkpoints() or [("", self.step + 1)]
+        checkpoints = self.checkpoints() or [CheckpointRef("", self.step + 1)]
         return {scope: checkpoint_id(thread, seq) for scope, seq in checkpoints}
 
     def runs_on_a_loop(self, task: TaskState) -> bool:

@@ -14,7 +14,8 @@ Recovery feeds the tallies the same settlements in the same order, so a race has
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -38,8 +39,16 @@ A fork reads it, so it must not change.
 """
 
 
+@dataclass(slots=True)
+class DagInput:
+    """The `input` of a DAG's task. Each value in it may be a stored one."""
+
+    results: Sequence[Any]  # These are the results of its `depends_on`, in that order.
+    inputs: Mapping[str, Any]  # This is the whole input of its flow.
+
+
 class DagRule:
-    """A task's `input` is its dependencies' results, in order, and the run's input."""
+    """A task's `input` is a `DagInput`, and its `result` is what it has returned."""
 
     watcher: Callable[[TaskState], None] | None = None  # Told of each task that has run.
 
@@ -209,7 +218,7 @@ class DagRule:
             elif node.for_each is not None:
                 self._open_group(node, results)
             else:
-                task.input = (results, self._input)
+                task.input = DagInput(results, self._input)
                 self._machine.offer(task)
         except (JournalError, UnreadableValueError):
             raise  # No fault of the task's: the run stays as it is.
@@ -252,7 +261,7 @@ class DagRule:
         self._items_open[node.name] = 0
         for task, value in zip(tasks, values, strict=True):
             if task.status not in SETTLED:
-                task.input = ([*shared[:position], value, *shared[position + 1 :]], inputs)
+                task.input = DagInput([*shared[:position], value, *shared[position + 1 :]], inputs)
                 self._items_open[node.name] += 1
                 self._machine.offer(task)
         if not self._items_open[node.name]:

@@ -24,7 +24,7 @@ def after_failure(
     """If the budget stands in the way of a retry, that becomes the task's failure."""
     error, policies = task.error, task.node.retry
     assert error is not None and task.failure is not None
-    if task.node.role and task.caught and isinstance(first := task.caught[2], Exception):
+    if task.node.role and task.caught and isinstance(first := task.caught.error, Exception):
         error.__context__ = error.__context__ or (None if first is error else first)
     try:
         delay = retry_delay(policies, error, task.failures, chance)

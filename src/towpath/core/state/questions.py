@@ -44,9 +44,9 @@ class Questions:
         match event:
             case TaskAsked():
                 for asked in event.questions:
-                    self.ever_asked[asked[0]] = asked
-                    self.lapsed.discard(asked[0])  # A person's retry asks it anew.
-                    self._ids_by_path.setdefault(asked[1], {})[asked[0]] = None
+                    self.ever_asked[asked.id] = asked
+                    self.lapsed.discard(asked.id)  # A person's retry asks it anew.
+                    self._ids_by_path.setdefault(asked.task, {})[asked.id] = None
                 self._replace((event.name, event.item), list(event.questions))
             case TaskCompleted():
                 self._replace((event.name, event.item), None)
@@ -84,7 +84,7 @@ class Questions:
 
     def asked(self) -> dict[str, Asked]:
         """The latest questions of the tasks that have not finished, answered or not."""
-        return {asked[0]: asked for each in self._by_task.values() for asked in each}
+        return {asked.id: asked for each in self._by_task.values() for asked in each}
 
     def open(self) -> dict[str, Asked]:
         return {id: asked for id, asked in self.asked().items() if not self.is_closed(id)}
@@ -105,7 +105,7 @@ class Questions:
 
     def answers_before(self, id: str, only_withdrawn: bool) -> list[Stored]:
         """Those that its task had been given when it asked this question."""
-        task = self.ever_asked[id][1]
+        task = self.ever_asked[id].task
         earlier = takewhile(id.__ne__, self._ids_by_path[task])
         kept = (it for it in earlier if it in self.withdrawn or not only_withdrawn)
         return [self.answers[it].value for it in kept if it in self.answers]

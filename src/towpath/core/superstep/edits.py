@@ -4,27 +4,33 @@ from collections.abc import Sequence
 
 from towpath.core.events import StepAmended, TaskReplaced
 from towpath.core.status import COMPLETED
-from towpath.core.superstep.results import Outcome, Sent, load_sends, sent_task, stored_sends
+from towpath.core.superstep.results import (
+    Sent,
+    StepInput,
+    StepResult,
+    load_sends,
+    sent_task,
+    stored_sends,
+)
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
-from towpath.core.values import NOTHING
 
 
-def amend(rule: SuperstepRule, outcome: Outcome) -> None:
+def amend(rule: SuperstepRule, result: StepResult) -> None:
     """Change the state that the present step reads, and add tasks to it. Those it has stay."""
-    writes, names, sends, _ = outcome
+    writes, names, sends = result.writes, result.chosen, result.sends
     plan, ledger = rule.plan, rule.machine.config.ledger
     assert ledger is not None
     state = rule.state = rule.shown_state = plan.merged(rule.state, [("the Command", writes)])
     by_edge = {task.node.name: task for task in rule.tasks if task.item is None}
     sent = [task for task in rule.tasks if task.item is not None]
     added = sorted(set(names) - by_edge.keys())
-    by_edge |= {name: TaskState(plan.nodes[name], None, (state, NOTHING)) for name in added}
-    for name, argument, _ in sends:
-        sent.append(sent_task(plan.nodes[name], len(sent), state, argument, False))
+    by_edge |= {name: TaskState(plan.nodes[name], None, StepInput(state, False)) for name in added}
+    for send in sends:
+        sent.append(sent_task(plan.nodes[send.node], len(sent), state, send.argument, False))
     rule.tasks = [*(by_edge[name] for name in sorted(by_edge)), *sent]
     for task in rule.tasks:
-        task.input = (state, task.input[1], len(rule.tasks) == 1)
+        task.input = StepInput(state, len(rule.tasks) == 1, task.input.argument)
     changes = ledger.differences(state, writes)
     rule.machine.record(StepAmended(rule.step, changes, added, stored_sends(sends)))
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from towpath.core.config import MachineConfig
 from towpath.core.errors import RunCancelledError
-from towpath.core.events import Caught
+from towpath.core.events import Caught, RoutedFailure
 from towpath.core.policies.error_edges import targets_on_cancel
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.joins import PendingJoins
+from towpath.core.superstep.results import StepResult
 from towpath.core.task import TaskState
 
 if TYPE_CHECKING:
@@ -23,13 +24,11 @@ CANCEL = "cancel"
 def divert(task: TaskState) -> bool:
     """Whether an error edge takes over from a task that has given up. It then writes nothing."""
     if task.routed is not None:
-        task.result = ({}, (task.routed,), (), None)
+        task.result = StepResult({}, (task.routed,))
     return task.routed is not None
 
 
-def mark_handlers(
-    tasks: Sequence[TaskState], caught: Sequence[tuple[str, Caught]], source: str
-) -> None:
+def mark_handlers(tasks: Sequence[TaskState], caught: Sequence[RoutedFailure], source: str) -> None:
     """Of several failures that lead to one node, it is told of the first."""
     by_target = dict(reversed(caught))
     for task in tasks if by_target else ():
@@ -37,23 +36,28 @@ def mark_handlers(
             task.caught, task.cleans_up = by_target[task.node.name], source == CANCEL
 
 
-def as_stored(caught: Caught, config: MachineConfig) -> Caught:
-    node, failure, error = caught
-    return node, failure, config.encode_error(error) if isinstance(error, Exception) else error
+def as_stored(routed: RoutedFailure, config: MachineConfig) -> RoutedFailure:
+    """Return the failure with its exception encoded, as a checkpoint holds it."""
+    if not isinstance(error := routed.caught.error, Exception):
+        return routed
+    return routed._replace(caught=routed.caught._replace(error=config.encode_error(error)))
 
 
 def clean_up(rule: SuperstepRule) -> None:
     """All tasks have settled after a cancel. One more step may run, and no edge leads from it."""
     machine, tasks = rule.machine, rule.tasks
     has_cleaned = any(task.cleans_up for task in tasks)
-    caught: list[tuple[str, Caught]] = []
+    caught: list[RoutedFailure] = []
     for task in (task for task in tasks if task.status is not COMPLETED):
         if has_cleaned:
             machine.config.warn(f"Cleaning up after the cancel failed: {task.failure}")
             continue
         error = RunCancelledError("The run was cancelled.")
-        cause = (task.node.name, machine.config.describe(error, machine.path_of(task)), error)
-        caught += [(it, cause) for it in targets_on_cancel((task.main or task.node).error_edges)]
+        cause = Caught(task.node.name, machine.config.describe(error, machine.path_of(task)), error)
+        caught += [
+            RoutedFailure(it, cause)
+            for it in targets_on_cancel((task.main or task.node).error_edges)
+        ]
     if caught or has_cleaned:
         _keep_writes(rule, caught)
     if not caught:
@@ -62,8 +66,8 @@ def clean_up(rule: SuperstepRule) -> None:
         machine.offer(task)
 
 
-def _keep_writes(rule: SuperstepRule, caught: Sequence[tuple[str, Caught]]) -> None:
-    done = [(task.node.name, task.result[0]) for task in rule.tasks if task.status is COMPLETED]
+def _keep_writes(rule: SuperstepRule, caught: Sequence[RoutedFailure]) -> None:
+    done = [(task.node.name, task.result.writes) for task in rule.tasks if task.status is COMPLETED]
     try:
         rule.state = rule.shown_state = rule.plan.merged(rule.state, done)
     except Exception as error:

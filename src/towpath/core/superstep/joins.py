@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Set
 from typing import TYPE_CHECKING, NamedTuple
 
-from towpath.core.events import Checkpoint
+from towpath.core.events import Checkpoint, PendingJoin
 
 if TYPE_CHECKING:
     from towpath.core.superstep.plan import SuperstepPlan
@@ -56,8 +56,11 @@ class PendingJoins:
             names, self.deferred = self.deferred, set()
         return sorted(names | (owed - self.deferred))
 
-    def joins(self) -> list[tuple[str, list[str], list[str]]]:
-        return [(it.target, list(it.sources), sorted(some)) for it, some in self._arrived.items()]
+    def joins(self) -> list[PendingJoin]:
+        return [
+            PendingJoin(it.target, list(it.sources), sorted(some))
+            for it, some in self._arrived.items()
+        ]
 
     def starved(self) -> Iterator[tuple[str, list[str]]]:
         """The target of each half-filled join, and the sources that have not arrived."""

@@ -1,22 +1,46 @@
-"""What a task of a state graph gives back. Plain tuples, since one is made at every step."""
+"""What a task of a state graph is given, and what it gives back.
+
+One of each is made at every step, so they are slotted classes, which are quicker to make than
+named tuples.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from towpath.core.events import StoredSend
 from towpath.core.plan import Guards, Node
 from towpath.core.superstep.commands import Timed
 from towpath.core.task import TaskState
-from towpath.core.values import Stored
+from towpath.core.values import NOTHING, Stored
 
-Sent = tuple[str, Any, Stored | None]
-"""A Send: its node, its argument, and that argument as it is stored."""
 
-Outcome = tuple[dict[str, Any], Sequence[str], Sequence[Sent], dict[str, Any] | None]
-"""A task's result: its writes, the nodes that it chose, its Sends, and the next state.
+@dataclass(slots=True)
+class StepInput:
+    """The `input` of a state graph's task. The tasks that edges have led to share one."""
 
-Only a step's lone task knows the next state, and only if it made one to show to a router.
-"""
+    state: dict[str, Any]  # This is the state as it was when the step began.
+    is_alone: bool  # The step has no other task.
+    argument: Any = NOTHING  # A `Send` has given this in place of the state.
+
+
+@dataclass(slots=True)
+class Sent:
+    """A `Send` whose target has been checked, and whose argument has been encoded if need be."""
+
+    node: str
+    argument: Any
+    stored: Stored | None
+
+
+@dataclass(slots=True)
+class StepResult:
+    """The `result` of a state graph's task."""
+
+    writes: dict[str, Any]
+    chosen: Sequence[str] = ()  # These are the nodes that its routers or its `Command` chose.
+    sends: Sequence[Sent] = ()
+    next_state: dict[str, Any] | None = None  # A lone task knows it, if it made one for a router.
 
 
 class Repeating(dict[str, Any]):
@@ -27,12 +51,14 @@ def load_writes(stored: dict[str, Stored]) -> Repeating:
     return Repeating({key: value.load() for key, value in stored.items()})
 
 
-def load_sends(stored: Sequence[tuple[str, Stored]]) -> list[Sent]:
-    return [(name, argument.load(), argument) for name, argument in stored]
+def load_sends(stored: Sequence[StoredSend]) -> list[Sent]:
+    """Decode the Sends that an event holds."""
+    return [Sent(node, argument.load(), argument) for node, argument in stored]
 
 
-def stored_sends(sends: Sequence[Sent]) -> list[tuple[str, Stored]]:
-    return [(name, stored) for name, _, stored in sends if stored is not None]
+def stored_sends(sends: Sequence[Sent]) -> list[StoredSend]:
+    """Return Sends as an event is to hold them."""
+    return [StoredSend(it.node, it.stored) for it in sends if it.stored is not None]
 
 
 def sent_task(
@@ -41,4 +67,4 @@ def sent_task(
     if type(argument) is Timed:
         guards = (node.guards or Guards())._replace(timeout=argument.timeout)
         node, argument = replace(node, guards=guards), argument.arg
-    return TaskState(node, item, (state, argument, is_alone))
+    return TaskState(node, item, StepInput(state, is_alone, argument))

@@ -14,16 +14,24 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import GraphRecursionError, IncompatibleFlowError, ParentCommand
-from towpath.core.events import Caught, Checkpoint, Pause, StepAmended
+from towpath.core.events import Checkpoint, Pause, RoutedFailure, StepAmended, StoredResult
 from towpath.core.machine import Machine
 from towpath.core.plan import HANDLER
 from towpath.core.status import COMPLETED, RUNNING, SETTLED, RunStatus
 from towpath.core.superstep.commands import START
 from towpath.core.superstep.error_steps import as_stored, clean_up, divert, mark_handlers
 from towpath.core.superstep.joins import PendingJoins
-from towpath.core.superstep.results import Sent, load_sends, load_writes, sent_task, stored_sends
+from towpath.core.superstep.results import (
+    Sent,
+    StepInput,
+    StepResult,
+    load_sends,
+    load_writes,
+    sent_task,
+    stored_sends,
+)
 from towpath.core.task import TaskState
-from towpath.core.values import NOTHING, Stored, shallow_copy
+from towpath.core.values import Stored, shallow_copy
 
 if TYPE_CHECKING:
     from towpath.core.superstep.plan import SuperstepPlan
@@ -41,7 +49,7 @@ class StepWatcher(Protocol):
 
 
 class SuperstepRule:
-    """A task's `input` is the state, its Send's argument if it has one, and whether it is alone."""
+    """A task's `input` is a `StepInput`, and its `result` is a `StepResult`."""
 
     watcher: StepWatcher | None = None
     last_checkpoint: Checkpoint | None = None
@@ -136,12 +144,13 @@ class SuperstepRule:
     def replace(self, task: TaskState) -> None:
         self.tasks[self._positions[task.node.name, task.item]] = task
 
-    def recall(self, task: TaskState, stored: Any) -> None:
-        writes, chosen, sends, *escape = stored
-        self.check_nodes([*chosen, *(name for name, _ in sends)])
-        task.result = (load_writes(writes), chosen, load_sends(sends), None)
-        if escape and self._escape is None:
-            self._escape = escape[0].load()
+    def recall(self, task: TaskState, stored: StoredResult) -> None:
+        self.check_nodes([*stored.chosen, *(send.node for send in stored.sends)])
+        task.result = StepResult(
+            load_writes(stored.writes), stored.chosen, load_sends(stored.sends)
+        )
+        if stored.parent_command is not None and self._escape is None:
+            self._escape = stored.parent_command.load()
 
     def settled(self, task: TaskState) -> None:
         if task.status is not COMPLETED:
@@ -197,18 +206,21 @@ class SuperstepRule:
 
     def output(self) -> dict[str, Any] | None:
         """The state for the caller, with the writes of a paused step's finished tasks."""
-        done = [task for task in self.tasks if task.status is COMPLETED and task.result[0]]
+        done = [task for task in self.tasks if task.status is COMPLETED and task.result.writes]
         if not done:
             return self.state if self.machine.waiting else self.shown_state
-        return self.plan.merged(self.state, ((task.node.name, task.result[0]) for task in done))
+        return self.plan.merged(self.state, ((task.node.name, task.result.writes) for task in done))
 
     def end_step(self, tasks: Sequence[TaskState], source: str = "loop") -> None:
         plan = self.plan
         names: Sequence[str]
-        caught: Sequence[tuple[str, Caught]] = ()
+        changed: Collection[str]
+        caught: Sequence[RoutedFailure] = ()
         if len(tasks) == 1 and self._is_plain and not tasks[0].routed:
             task = tasks[0]
-            written, names, sends, state = task.result
+            result: StepResult = task.result
+            written, names, sends = result.writes, result.chosen, result.sends
+            state = result.next_state
             if state is None:
                 state = plan.applied(self.state, written, shallow_copy)
             edges = task.node.edges  # type: ignore[attr-defined]
@@ -219,7 +231,9 @@ class SuperstepRule:
             changed = written
         else:
             state, written, names, sends = self._merge(tasks, source)
-            caught = [(it.routed, it.caught) for it in tasks if it.routed and it.caught]
+            caught = [
+                RoutedFailure(it.routed, it.caught) for it in tasks if it.routed and it.caught
+            ]
             changed = [*written, *(key for key in plan.lapsing if key not in written)]
         if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
             self.shown_state = state
@@ -238,7 +252,7 @@ class SuperstepRule:
         changed: Iterable[str],
         names: Sequence[str],
         sends: Sequence[Sent],
-        caught: Sequence[tuple[str, Caught]] = (),
+        caught: Sequence[RoutedFailure] = (),
     ) -> None:
         self.step += 1
         if self._ledger is not None:
@@ -251,11 +265,12 @@ class SuperstepRule:
         nodes, state = self.plan.nodes, self.state
         alone = len(names) + len(sends) == 1
         tasks = self.tasks = []
+        given = StepInput(state, alone)
         for name in names:
-            tasks.append(TaskState(nodes[name], None, (state, NOTHING, alone)))
+            tasks.append(TaskState(nodes[name], None, given))
         if sends:
-            for item, (name, argument, _) in enumerate(sends):
-                tasks.append(sent_task(nodes[name], item, state, argument, alone))
+            for item, send in enumerate(sends):
+                tasks.append(sent_task(nodes[send.node], item, state, send.argument, alone))
 
     def check_nodes(self, names: Iterable[str]) -> None:
         for name in names:
@@ -312,11 +327,11 @@ class SuperstepRule:
         entry = next(task for task in self.tasks if task.node.name == self.plan.entry)
         if entry.status in SETTLED:
             return
-        entry.input = (self.state, input, len(self.tasks) == 1)
+        entry.input = StepInput(self.state, len(self.tasks) == 1, input)
         if not self.plan.only_writes(input):
             self._launch()
         else:
-            self.machine.pass_through(entry, (input, (), (), None), (self.input, (), ()))
+            self.machine.pass_through(entry, StepResult(input), StoredResult(self.input or {}))
             for task in self.tasks:
                 self.machine.offer(task)
 
@@ -328,12 +343,14 @@ class SuperstepRule:
         chosen: set[str] = set()
         sends: list[Sent] = []
         for task in tasks:
-            written.update(dict.fromkeys(task.result[0]))
-            chosen.update(task.result[1])
-            sends += task.result[2]
-        state = tasks[0].result[3] if len(tasks) == 1 else None
+            written.update(dict.fromkeys(task.result.writes))
+            chosen.update(task.result.chosen)
+            sends += task.result.sends
+        state = tasks[0].result.next_state if len(tasks) == 1 else None
         if state is None:
-            state = plan.merged(self.state, ((task.node.name, task.result[0]) for task in tasks))
+            state = plan.merged(
+                self.state, ((task.node.name, task.result.writes) for task in tasks)
+            )
         if plan.lapsing:
             state = {k: it for k, it in state.items() if k in written or k not in plan.lapsing}
         due = {task.node.name for task in self.tasks if task.item is None}
@@ -350,7 +367,7 @@ class SuperstepRule:
         changed: Iterable[str],
         names: Sequence[str],
         sends: Sequence[Sent],
-        caught: Sequence[tuple[str, Caught]],
+        caught: Sequence[RoutedFailure],
     ) -> None:
         assert self._ledger is not None
         config, pending_joins = self.machine.config, self.pending_joins
@@ -377,7 +394,7 @@ class SuperstepRule:
             self.edits = self.step + 1 if source == "input" else self.edits
             checkpoint = checkpoint._replace(
                 edits=self.edits,
-                caught=[(target, as_stored(each, config)) for target, each in caught],
+                caught=[as_stored(each, config) for each in caught],
                 first_names=self.first_names if source in ("update", "fork") else None,
             )
         if self.lineage is not None:

@@ -39,16 +39,16 @@ def open_questions(view: RunView, run: RunRow) -> list[Question]:
 
 
 def _described(id: str, questions: Questions) -> Question:
-    _, task, content = questions.ever_asked[id]
-    value, schema, _, *deadline = content.load()
+    asked = questions.ever_asked[id]
+    value, schema, _, deadline = asked.content()
     refusal = questions.refusals.get(id)
     return Question(
         id=id,
-        task=task,
+        task=asked.task,
         value=value,
         response_schema=schema,
         refusal=refusal,
-        deadline=moment(deadline[0]) if deadline else None,
+        deadline=None if deadline is None else moment(deadline),
     )
 
 
@@ -65,7 +65,7 @@ def record_answer(
         )
     with view.questions(run) as questions:
         question = _described(_choose(reader, run, questions, wanted), questions)
-        has_type = questions.ever_asked[question.id][2].load()[2]
+        has_type = questions.ever_asked[question.id].content().is_checked_by_task
     if question.deadline is not None and moment(journal.clock._timestamp()) >= question.deadline:
         raise _too_late(run)
     _check_shape(value, question, has_type)

@@ -228,7 +228,7 @@ def _unwritable(standing: ResumePoint) -> Iterator[str]:
     """What an unfinished step has yet to write is not part of the state that `state=` changes."""
     plan, step = standing.plan, standing.step
     if isinstance(plan, SuperstepPlan) and step is not None:
-        done = (it.result[0] for it in TaskTable(standing.events).completed)
+        done = (it.result.writes for it in TaskTable(standing.events).completed)
         keys = [key for writes in done for key in writes if key not in plan.channels]
         if keys:
             yield f"Its unfinished step has written {listing(keys)}, which the new graph lacks."

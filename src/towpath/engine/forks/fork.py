@@ -110,7 +110,7 @@ class _Fork:
             self.writer.stage(ROOT, self._dag_events(started, at, update, effects), self._id)
         else:
             places = self._find_checkpoint(at, effects.first_undone if at is None else None)
-            effects.keep_before(places[-1][1])
+            effects.keep_before(places[-1].seq)
             self._stage_graph(started, places, update)
         self._warn_if_unreleased(started)
         return effects.share_with(EffectLogWriter(EffectState(), self._id, self.writer))
@@ -191,7 +191,7 @@ class _Fork:
                 is_latest = at is None and event.source != CANCEL
                 is_step = entry.scope == ROOT and (is_latest or str(at) == str(event.step))
                 if is_step or at in tasks or at == checkpoint_id(reader.thread, seq):
-                    found = [*map(tuple, event.within), (entry.scope, seq)]  # type: ignore[list-item]
+                    found = [*event.within, CheckpointRef(entry.scope, seq)]
                 names |= tasks
         if not found:
             raise UnknownPointError(
@@ -211,7 +211,7 @@ class _Fork:
                 raise UnknownPointError(
                     "That checkpoint is inside a DAG or a @task. Fork at the task around it."
                 )
-            start = started if place[0] == ROOT else self._start_of(place[0])
+            start = started if place.scope == ROOT else self._start_of(place.scope)
             parts: list[Checkpoint | StepAmended] = [step.checkpoint, *step.amendments]
             checkpoint = step.checkpoint._replace(
                 next=sorted(name for part in parts for name in part.next),
@@ -221,9 +221,9 @@ class _Fork:
             if inner is None and update:
                 checkpoint = self._with_update(checkpoint, start, update)
             seq = self._stage_copy(scope, start, checkpoint, history)
-            within.append((scope, seq))
+            within.append(CheckpointRef(scope, seq))
             if inner is not None:
-                scope = self._moved_scope(checkpoint, place, inner[0], (scope, seq))
+                scope = self._moved_scope(checkpoint, place, inner.scope, within[-1])
         self._stage_memories(places)
 
     def _with_update(
@@ -263,7 +263,7 @@ class _Fork:
         """The state of each subgraph that keeps one over its calls."""
         for scope in self._reader.journal.log.scopes(self._reader.thread):
             if is_persistent(scope) and scope not in dict(places):
-                history, _ = persistent_history_at(self._reader, scope, places[0][1])
+                history, _ = persistent_history_at(self._reader, scope, places[0].seq)
                 if (step := history.newest()) is not None:
                     start = self._start_of(scope)._replace(path="")
                     self._stage_copy(scope, start, step.checkpoint._replace(within=()), history)
@@ -273,9 +273,9 @@ class _Fork:
     ) -> str:
         """A nested graph's scope holds its task's id, which is another on the new thread."""
         for name, own in _tasks(checkpoint):
-            before = scope_in(old[0], name, task_id(self._reader.thread, old[1], own))
+            before = scope_in(old.scope, name, task_id(self._reader.thread, old.seq, own))
             if inner.startswith(before):
-                now = scope_in(new[0], name, task_id(self._id, new[1], own))
+                now = scope_in(new.scope, name, task_id(self._id, new.seq, own))
                 return join_scope(now, inner[len(before) + 1 :])
         return inner
 

@@ -17,7 +17,7 @@ from towpath.core.policies.timeout import Timeout
 from towpath.core.superstep.channels import LastValue
 from towpath.core.superstep.commands import END, START
 from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
-from towpath.core.superstep.results import Outcome
+from towpath.core.superstep.results import StepInput, StepResult
 from towpath.core.values import shallow_copy
 from towpath.graph.compiled import CompiledStateGraph
 from towpath.graph.compiler import Program
@@ -168,18 +168,18 @@ def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> Supe
 
 
 class _Argument(View):
-    def for_task(self, input: tuple[Any, ...], flow: FlowContext) -> tuple[Any, Lent]:
-        return shallow_copy(input[1].get(START)), []
+    def for_task(self, input: StepInput, flow: FlowContext) -> tuple[Any, Lent]:
+        return shallow_copy(input.argument.get(START)), []
 
 
 class _EntryBody(NodeBody):
     def conclude(
         self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
-    ) -> MaybeAsync[Outcome]:
+    ) -> MaybeAsync[StepResult]:
         result = attempt.returned = yield result
         is_final = isinstance(result, entrypoint.final)
         value, save = (result.value, result.save) if is_final else (result, result)
         writes = {END: value, PREVIOUS_KEY: save}
         attempt.pairs = writes.items()
         self._keep(attempt, writes, [])
-        return writes, (), (), None
+        return StepResult(writes)

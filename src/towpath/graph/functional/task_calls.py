@@ -105,7 +105,7 @@ class TaskFunction(Generic[P, T]):
         return session_inside(plan, {_ARGUMENTS: arguments}, options, kind)
 
     def _attempt(self, attempt: Attempt) -> MaybeAsync[Any]:
-        args, kwargs = attempt.task.input[1][_ARGUMENTS]
+        args, kwargs = attempt.task.input.inputs[_ARGUMENTS]
         if len(args) not in self._by_arity:
             self._by_arity[len(args)] = with_injection(self.func, after=len(args))
 
@@ -125,7 +125,7 @@ class _CallNarrator(StreamEmitter):
     """A call is told as a task of the graph that makes it."""
 
     def input_of(self, task: TaskState) -> Any:
-        return task.input[1][_ARGUMENTS]
+        return task.input.inputs[_ARGUMENTS]
 
     def _completed(self, attempt: Attempt) -> None:
         result = loaded(attempt.result)

@@ -9,10 +9,9 @@ from towpath.core.status import COMPLETED
 from towpath.core.superstep.commands import END, START
 from towpath.core.superstep.edits import write_as, write_in_place
 from towpath.core.superstep.plan import SuperstepNode
-from towpath.core.superstep.results import load_sends
+from towpath.core.superstep.results import StepInput, StepResult, load_sends
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
-from towpath.core.values import NOTHING
 from towpath.graph.state.updates import UpdateReader, as_writes
 from towpath.graph.types import StateUpdate
 from towpath.runtime.context import FlowContext
@@ -37,7 +36,7 @@ def write_updates(flow: FlowContext, updates: Sequence[StateUpdate]) -> None:
         if stood_for is not None:
             pending.remove(stood_for)
         item = None if stood_for is None else stood_for.item
-        task = TaskState(rule.plan.nodes[name], item, (rule.state, NOTHING, len(updates) == 1))
+        task = TaskState(rule.plan.nodes[name], item, StepInput(rule.state, len(updates) == 1))
         if name == START:
             values = {} if values is None else rule.plan.check_input(values)
         attempt = Attempt(task, flow)
@@ -63,10 +62,10 @@ def _accounts_for_next(flow: FlowContext, node: SuperstepNode) -> bool:
     rule = _rule_of(flow)
     if node.name in rule.plan.joins_from:
         return False
-    task = TaskState(node, None, (rule.state, NOTHING, False))
+    task = TaskState(node, None, StepInput(rule.state, False))
     flow.context.copy().run(_conclude, Attempt(task, flow), {} if node.name == START else None)
-    _, names, sends, _ = task.result
-    chosen = [*sorted({*names, *node.edges}), *(name for name, _, _ in sends)]
+    result: StepResult = task.result
+    chosen = [*sorted({*result.chosen, *node.edges}), *(send.node for send in result.sends)]
     return chosen == [it.node.name for it in rule.tasks]
 
 

@@ -14,7 +14,7 @@ from towpath.journal.leases import is_live
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT, RunRow
 from towpath.journal.state.history import present_events
-from towpath.runtime.interrupts.answers import Answers, deadline_of, expired
+from towpath.runtime.interrupts.answers import Answers, expired
 from towpath.system.diagnostics import warn
 
 _ID = re.compile("[0-9a-f]{32}")
@@ -67,9 +67,9 @@ class Reply:
                 answers.answer_ahead(None, value)
             elif id in known and (is_fork or id in asked.withdrawn):
                 for earlier in asked.answers_before(id, only_withdrawn=not is_fork):
-                    answers.answer_ahead(known[id][1], earlier)
-                answers.answer_ahead(known[id][1], value)
-            elif id in open and (deadline_of(open[id]) or math.inf) <= now:
+                    answers.answer_ahead(known[id].task, earlier)
+                answers.answer_ahead(known[id].task, value)
+            elif id in open and (open[id].content().deadline or math.inf) <= now:
                 raise expired(open[id])
             elif id in open:
                 answers.record(QuestionAnswered(id, value))

@@ -8,6 +8,7 @@ from towpath.core.state.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.superstep.commands import Command, has_answer
 from towpath.core.superstep.edits import amend
+from towpath.core.superstep.results import StepResult
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.graph.compiler import Program
 from towpath.graph.history.resume import Reply
@@ -61,7 +62,7 @@ class GraphSession(ThreadSession):
             assert head is not None
             is_unused_branch = head.checkpoint.source in ("update", "fork") and len(origin) == 1
             goes_on = command is not None or (is_unused_branch and self._stored is None)
-            if head.seq != origin[0][1] or not goes_on:
+            if head.seq != origin[0].seq or not goes_on:
                 return self._branch(recorder, latest, origin)
         if command is None:
             return super()._start(recorder, latest)
@@ -96,10 +97,10 @@ class GraphSession(ThreadSession):
         if self._stored is not None:
             self._warn_of_dropping(latest)
             flow = self._new_run(recorder, latest)
-            self._restore(recorder, flow, origin[0][1])
+            self._restore(recorder, flow, origin[0].seq)
             flow.machine.begin(self._input, self._stored)
             return flow
-        flow, step = self._take_up(recorder, latest, origin[0][1])
+        flow, step = self._take_up(recorder, latest, origin[0].seq)
         assert step is not None
         resuming.fork(flow, step, origin)
         if self._reply is not None:
@@ -194,7 +195,7 @@ class GraphSession(ThreadSession):
                 f"Thread {self._reader.thread!r} has no checkpoint {self._checkpoint_id!r}. Take "
                 "the config from get_state_history(), or leave checkpoint_id out."
             )
-        return [*((scope, at) for scope, at in step.checkpoint.within), (self._scope, step.seq)]
+        return [*step.checkpoint.within, CheckpointRef(self._scope, step.seq)]
 
     @property
     def _is_bare_resume(self) -> bool:
@@ -206,5 +207,5 @@ class GraphSession(ThreadSession):
         update = reader.read(command, who)
         if update.pairs or update.goto:
             writes = as_writes(update.pairs)
-            amend(rule, (writes, *reader.destinations(update.goto, who, self._codec), None))
+            amend(rule, StepResult(writes, *reader.destinations(update.goto, who, self._codec)))
             reader.check(rule.state, writes)

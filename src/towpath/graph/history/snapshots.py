@@ -97,10 +97,10 @@ class Snapshots:
         return StateSnapshot(
             values=values,
             next=tuple(it.name for it in records if not (is_latest and _with_result(it))),
-            config=config_of(thread, (self.scope, step.seq), checkpoint.within),
+            config=config_of(thread, CheckpointRef(self.scope, step.seq), checkpoint.within),
             metadata=metadata,
             created_at=metadata.created_at,
-            parent_config=config_of(thread, (self.scope, parent), checkpoint.within)
+            parent_config=config_of(thread, CheckpointRef(self.scope, parent), checkpoint.within)
             if parent
             else None,
             tasks=tasks,
@@ -144,7 +144,7 @@ def _with_result(record: TaskRecord) -> TaskRecord | None:
 
 def _writes_of(record: TaskRecord) -> dict[str, Any] | None:
     finished = _with_result(record)
-    return None if finished is None else load_writes(finished.result[0])
+    return None if finished is None else load_writes(finished.result.writes)
 
 
 def _interrupts_of(record: TaskRecord) -> tuple[Interrupt, ...]:

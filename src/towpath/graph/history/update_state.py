@@ -5,7 +5,7 @@ from typing import Any
 
 from towpath.common.text import listing
 from towpath.core.errors import InvalidInputError, InvalidUpdateError
-from towpath.core.events import Pause, QuestionWithdrawn
+from towpath.core.events import CheckpointRef, Pause, QuestionWithdrawn
 from towpath.core.state.questions import Questions
 from towpath.core.state.tasks import TaskTable
 from towpath.core.status import COMPLETED, RunStatus
@@ -52,11 +52,11 @@ class EditSession(GraphSession):
 
     def new_config(self, flow: FlowContext) -> dict[str, Any]:
         assert flow.recorder is not None
-        place = (self._scope, flow.recorder.epoch)
+        place = CheckpointRef(self._scope, flow.recorder.epoch)
         return config_of(self._reader.thread, place, flow.machine.config.within)
 
     def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
-        seq = None if self._checkpoint_id is None else self._origin_places()[-1][1]
+        seq = None if self._checkpoint_id is None else self._origin_places()[-1].seq
         if self._scope == ROOT:
             flow, step = self._take_up(recorder, latest, seq)
         else:

@@ -10,9 +10,10 @@ from types import CoroutineType
 from typing import Any
 
 from towpath.core.errors import InvalidUpdateError, ParentCommand
+from towpath.core.events import StoredResult
 from towpath.core.superstep.commands import END, GOTO_KEY, Command, Overwrite, Several
 from towpath.core.superstep.plan import SuperstepPlan
-from towpath.core.superstep.results import Outcome, stored_sends
+from towpath.core.superstep.results import StepInput, StepResult, stored_sends
 from towpath.core.values import CONTAINERS, NOTHING, shallow_copy
 from towpath.graph.nodes.caching import Cached
 from towpath.graph.nodes.callables import Calls, is_runnable
@@ -57,11 +58,11 @@ class NodeBody:
     def bind_to(self, contract: Contract) -> None:
         self._contract, self._is_common = contract, False
 
-    def run(self, attempt: Attempt) -> Outcome:
-        state, argument, _ = attempt.task.input
-        if argument is not NOTHING or attempt.flow.emitter or not self._is_common:
+    def run(self, attempt: Attempt) -> StepResult:
+        given: StepInput = attempt.task.input
+        if given.argument is not NOTHING or attempt.flow.emitter or not self._is_common:
             return resolve(self._attempt(attempt, False), attempt)
-        argument, lent = lend(state)
+        argument, lent = lend(given.state)
         try:
             result = self._call(argument)
         except ParentCommand as raised:
@@ -71,7 +72,7 @@ class NodeBody:
         if lent or attempt.flow.codec is not None:
             self._keep(attempt, result, lent)
         if self._choose is None:
-            return result, (), (), None
+            return StepResult(result)
         state = self._preview(attempt, result)
         argument, lent = lend(state)
         choice = self._choose(argument)
@@ -80,11 +81,11 @@ class NodeBody:
             _warn_of_changes(self.routers[0][0], lent)
         return self._follow(attempt, result, state, choice)
 
-    async def arun(self, attempt: Attempt) -> Outcome:
-        state, argument, _ = attempt.task.input
-        if argument is not NOTHING or attempt.flow.emitter or not self._is_common:
+    async def arun(self, attempt: Attempt) -> StepResult:
+        given: StepInput = attempt.task.input
+        if given.argument is not NOTHING or attempt.flow.emitter or not self._is_common:
             return await aresolve(self._attempt(attempt, True))
-        argument, lent = lend(state)
+        argument, lent = lend(given.state)
         try:
             result = await self._acall(argument)
         except ParentCommand as raised:
@@ -93,7 +94,7 @@ class NodeBody:
             return await aresolve(self.conclude(attempt, result, lent, True))
         self._keep(attempt, result, lent)
         if self._choose is None:
-            return result, (), (), None
+            return StepResult(result)
         state = self._preview(attempt, result)
         argument, lent = lend(state)
         choice = self.routers[0][0].ask_from_a_loop(argument)
@@ -102,16 +103,16 @@ class NodeBody:
             _warn_of_changes(self.routers[0][0], lent)
         return self._follow(attempt, result, state, choice)
 
-    def input_of(self, input: tuple[Any, ...], flow: FlowContext) -> Any:
+    def input_of(self, input: StepInput, flow: FlowContext) -> Any:
         return self._view.for_task(input, flow)[0]
 
     def state_for(self, attempt: Attempt) -> Any:
         """As the node would see it, even if it has been sent something else."""
-        return self._view.of(attempt.task.input[0], attempt.flow)[0]
+        return self._view.of(attempt.task.input.state, attempt.flow)[0]
 
     def conclude(
         self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
-    ) -> MaybeAsync[Outcome]:
+    ) -> MaybeAsync[StepResult]:
         """All that follows the node's own code."""
         if type(result) is dict and self._reader.plain_keys.issuperset(result):
             writes, choices = result, []
@@ -135,7 +136,7 @@ class NodeBody:
         state = None
         if self.routers or self._reader.is_checked:
             state = self._preview(attempt, writes)
-            self._reader.check(state, writes, is_alone=attempt.task.input[2])
+            self._reader.check(state, writes, is_alone=attempt.task.input.is_alone)
             for router, view in self.routers:
                 choice = yield from self._ask(attempt, router, view, state, is_async)
                 choices.append((router.who, router.targets(choice)))
@@ -143,22 +144,22 @@ class NodeBody:
 
     def _follow(
         self, attempt: Attempt, writes: dict[str, Any], state: dict[str, Any], choice: Any
-    ) -> Outcome:
+    ) -> StepResult:
         router = self.routers[0][0]
         name = choice if router.ends is None or type(choice) is not str else router.ends.get(choice)
         if type(name) is not str or name not in self._plan.targets:
             return self._route(attempt, writes, state, [(router.who, router.targets(choice))])
         names = () if name == END else (name,)
         if attempt.stored is not None:
-            attempt.stored = (attempt.stored[0], names, ())
-        return writes, names, (), state if attempt.task.input[2] else None
+            attempt.stored.chosen = names
+        return StepResult(writes, names, (), state if attempt.task.input.is_alone else None)
 
-    def _attempt(self, attempt: Attempt, is_async: bool) -> MaybeAsync[Outcome]:
+    def _attempt(self, attempt: Attempt, is_async: bool) -> MaybeAsync[StepResult]:
         argument, lent = self._view.for_task(attempt.task.input, attempt.flow)
-        if self._view.has_factories and attempt.task.input[1] is NOTHING:
-            self._view.check_defaults(argument, attempt.task.input[0], attempt.flow)
+        if self._view.has_factories and attempt.task.input.argument is NOTHING:
+            self._view.check_defaults(argument, attempt.task.input.state, attempt.flow)
         call: Any = self.calls.awaited if is_async else self.calls.sync
-        if (contract := self._contract) is not None and attempt.task.input[1] is NOTHING:
+        if (contract := self._contract) is not None and attempt.task.input.argument is NOTHING:
             argument = contract.shown(argument, self._plan.channels, attempt)
         try:
             if self.cached is None:
@@ -172,16 +173,16 @@ class NodeBody:
         if contract is None:
             return (yield from self.conclude(attempt, result, lent, is_async))
         outcome = yield from self.conclude(attempt, unguarded(result), lent, is_async)
-        contract.check_writes(outcome[0], attempt)
+        contract.check_writes(outcome.writes, attempt)
         return outcome
 
     def _read(self, result: Any, who: str) -> Update:
         return self._reader.read(result, who)
 
     def _keep(self, attempt: Attempt, writes: dict[str, Any], lent: Lent) -> None:
-        for key, copy, original in lent:
-            if self._loses_change(writes, key, copy, original):
-                warn_of_lost_change(f"Task {attempt.path!r}", key, copy)
+        for it in lent:
+            if self._loses_change(writes, it.name, it.copy, it.original):
+                warn_of_lost_change(f"Task {attempt.path!r}", it.name, it.copy)
         if (codec := attempt.flow.codec) is not None:
             # Stored at once: a reducer that is run for a router may change what it is given.
             whose, untracked = f"that task {attempt.path!r} wrote", self._plan.untracked
@@ -190,7 +191,7 @@ class NodeBody:
                 for key, value in writes.items()
                 if key not in untracked
             }
-            attempt.stored = (stored, (), ())
+            attempt.stored = StoredResult(stored)
 
     def _loses_change(self, writes: dict[str, Any], key: str, copy: Any, original: Any) -> bool:
         is_replaced = key in writes and (
@@ -202,8 +203,8 @@ class NodeBody:
 
     def _preview(self, attempt: Attempt, writes: dict[str, Any]) -> dict[str, Any]:
         """The state as a router sees it: the step's, with this task's writes alone."""
-        state, _, is_alone = attempt.task.input
-        if is_alone:
+        state = attempt.task.input.state
+        if attempt.task.input.is_alone:
             return self._plan.applied(state, writes, shallow_copy)
         # The reducers will run again at the barrier, so this run of them must leave no trace.
         copies = type(writes)({key: _copy_containers(value) for key, value in writes.items()})
@@ -235,15 +236,15 @@ class NodeBody:
         writes: dict[str, Any],
         state: dict[str, Any] | None,
         choices: list[tuple[str, list[Any]]],
-    ) -> Outcome:
+    ) -> StepResult:
         names, sent = [], []
         for who, targets in choices:
             more = self._reader.destinations(targets, who, attempt.flow.codec)
             names += more[0]
             sent += more[1]
         if attempt.stored is not None:
-            attempt.stored = (attempt.stored[0], names, stored_sends(sent))
-        return writes, names, sent, state if attempt.task.input[2] else None
+            attempt.stored.chosen, attempt.stored.sends = names, stored_sends(sent)
+        return StepResult(writes, names, sent, state if attempt.task.input.is_alone else None)
 
 
 class StartBody(NodeBody):
@@ -251,7 +252,7 @@ class StartBody(NodeBody):
 
     def conclude(
         self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
-    ) -> MaybeAsync[Outcome]:
+    ) -> MaybeAsync[StepResult]:
         return super().conclude(attempt, _StartInput(result), [], is_async)
 
     def _read(self, result: Any, who: str) -> Update:
@@ -267,12 +268,12 @@ class _StartInput(dict[str, Any]):
 
 
 def _warn_of_changes(router: Branch, lent: Lent) -> None:
-    for key, copy, original in lent:
-        if differs(copy, original):
-            warn_of_lost_change(router.who, key, copy)
+    for it in lent:
+        if differs(it.copy, it.original):
+            warn_of_lost_change(router.who, it.name, it.copy)
 
 
-def _escape(attempt: Attempt, command: Command[Any]) -> Outcome:
+def _escape(attempt: Attempt, command: Command[Any]) -> StepResult:
     """End this graph, and hand the command to the node of the graph that is around it."""
     if command.graph != Command.PARENT:
         raise InvalidUpdateError(
@@ -283,8 +284,9 @@ def _escape(attempt: Attempt, command: Command[Any]) -> Outcome:
         raise ParentCommand(command)
     attempt.task.escape = attempt.returned = command
     if (codec := attempt.flow.codec) is not None:
-        attempt.stored = ({}, (), (), codec.store(command, f"the Command of {attempt.path!r}"))
-    return {}, (), (), None
+        stored = codec.store(command, f"the Command of {attempt.path!r}")
+        attempt.stored = StoredResult({}, parent_command=stored)
+    return StepResult({})
 
 
 def _copy_containers(value: Any) -> Any:

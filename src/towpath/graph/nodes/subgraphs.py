@@ -37,7 +37,7 @@ class FlowCall:
         if not isinstance(result, dict) or outer.sole_key is not None:
             return result
         update = {key: value for key, value in result.items() if key in outer.channels}
-        state = attempt.task.input[0]
+        state = attempt.task.input.state
         for key in update.keys() - self._writes if self._writes is not None else ():
             if key in state and not differs(update[key], state[key]):
                 del update[key]  # Giving a key back as it was breaks no contract.

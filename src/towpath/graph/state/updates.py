@@ -116,7 +116,8 @@ class UpdateReader:
             argument = choice.arg
             if choice.timeout is not None:
                 argument = Timed(argument, choice.timeout)
-            sent.append((name, argument, None if codec is None else codec.store(argument, what)))
+            stored = None if codec is None else codec.store(argument, what)
+            sent.append(Sent(name, argument, stored))
         return names, sent
 
     def _pairs(self, value: Any, in_command: bool = False) -> Pairs:

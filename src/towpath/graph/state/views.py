@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from towpath.core.superstep.commands import ROOT_KEY
 from towpath.core.superstep.plan import SuperstepPlan
+from towpath.core.superstep.results import StepInput
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import NOTHING, shallow_copy
 from towpath.graph.state.schema import Schema
@@ -56,9 +57,9 @@ class View:
                     "have the first node return the key."
                 )
 
-    def for_task(self, input: tuple[Any, ...], flow: FlowContext) -> tuple[Any, Lent]:
+    def for_task(self, input: StepInput, flow: FlowContext) -> tuple[Any, Lent]:
         """A Send's argument takes the place of the state."""
-        state, argument, _ = input
+        state, argument = input.state, input.argument
         if argument is NOTHING:
             return self.of(state, flow)
         return lend(argument) if type(argument) is dict else (shallow_copy(argument), [])

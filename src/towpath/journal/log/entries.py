@@ -19,14 +19,12 @@ from towpath.common.hashing import digest
 from towpath.core.errors import DamagedJournalError, JournalError
 from towpath.core.events import (
     EVENT_TYPES,
+    FIELD_READERS,
     Event,
     HistoryPruned,
-    RunCompensating,
-    RunEnded,
-    TaskDropped,
+    StoredResult,
 )
 from towpath.core.failure import Failure, FailureKind
-from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.values import Stored
 from towpath.journal.protocols import ROOT, Entry, Journal
 
@@ -53,10 +51,14 @@ def pack(events: Sequence[Event], seq: int, scope: str, at: float, link: bytes) 
     """Return the entry for these events. `link` is the checksum of the entry before it."""
     places: dict[bytes, int] = {}
 
-    def refer(value: Stored | Failure) -> ormsgpack.Ext:
+    def refer(value: Stored | StoredResult | Failure | tuple[Any, ...]) -> object:
         if isinstance(value, Stored):
             return ormsgpack.Ext(_VALUE, places.setdefault(value.data, len(places)).to_bytes(4))
-        return ormsgpack.Ext(_FAILURE, ormsgpack.packb(astuple(value)))
+        if isinstance(value, StoredResult):
+            return value.as_row()
+        if isinstance(value, Failure):
+            return ormsgpack.Ext(_FAILURE, ormsgpack.packb(astuple(value)))
+        return tuple(value)  # It is a named tuple.
 
     rows = [(_CODES[type(event)], *event) for event in events]
     body = ormsgpack.packb(rows, default=refer, option=_PACK_OPTIONS)
@@ -109,12 +111,10 @@ def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[
     recorded = []
     rows = ormsgpack.unpackb(entry.events[: -len(FIRST_LINK)], ext_hook=resolve)
     for seq, (code, *fields) in enumerate(rows, entry.seq):
-        cls = EVENT_TYPES[code]
-        if cls is RunEnded or cls is RunCompensating:
-            fields[0] = RunStatus(fields[0])
-        elif cls is TaskDropped:
-            fields[2] = TaskStatus(fields[2])
-        recorded.append(Recorded(seq, entry, cls(*fields)))
+        for place, read in FIELD_READERS[code]:
+            if place < len(fields) and fields[place]:  # An older release wrote fewer fields.
+                fields[place] = read(fields[place])
+        recorded.append(Recorded(seq, entry, EVENT_TYPES[code](*fields)))
     return recorded
 
 

@@ -24,7 +24,7 @@ def persistent_history_at(
         return History(reader, scope), True
     earlier, oldest, kept = _steps_leading_to(reader, point), point, {0}
     for place, step in enumerate(History(reader, scope)):
-        held_by = step.checkpoint.within[0][1] if step.checkpoint.within else 0
+        held_by = step.checkpoint.within[0].seq if step.checkpoint.within else 0
         while oldest > held_by > 0:
             kept.add(oldest := next(earlier, 0))
         is_pruned = oldest == 0 and held_by <= _pruned_up_to(reader)
@@ -44,7 +44,7 @@ def survives_pruning(reader: ThreadReader, scope: str, point: int) -> bool:
     earlier = (
         it
         for it in History(reader, scope)
-        if not it.checkpoint.within or it.checkpoint.within[0][1] < point
+        if not it.checkpoint.within or it.checkpoint.within[0].seq < point
     )
     newest, right = next(earlier, None), persistent_history_at(reader, scope, point)[0].newest()
     return (newest and newest.seq) == (right and right.seq)
@@ -66,6 +66,6 @@ def _steps_leading_to(reader: ThreadReader, point: int) -> Iterator[int]:
             yield step.seq
         wanted = step.seq - 1 if checkpoint.parent is None else checkpoint.parent
         if checkpoint.origin:
-            left_out.add(checkpoint.origin[0][1])
+            left_out.add(checkpoint.origin[0].seq)
         elif checkpoint.parent and checkpoint.source != "fork":
             left_out.add(checkpoint.parent)

@@ -14,12 +14,13 @@ from towpath.core.events import (
     AnswerRefused,
     Asked,
     QuestionAnswered,
+    QuestionContent,
     QuestionEvent,
     QuestionLapsed,
 )
 from towpath.core.state.questions import Interrupt, Questions
 from towpath.core.task import TaskState
-from towpath.core.values import Stored, loaded
+from towpath.core.values import Stored
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.protocols import ROOT
 from towpath.runtime.recording import Recorder
@@ -38,9 +39,10 @@ class Answers:
         self._unasked: dict[str | None, deque[Stored]] = {}
         self._unasked_step = 0
 
-    def keep(self, content: Any, what: str) -> Any:
-        """A question as the journal will hold it, if there is a journal."""
-        return content if self._recorder is None else self._recorder.codec.store(content, what)
+    def keep(self, content: QuestionContent, what: str) -> Any:
+        """Return the row of a question's content, encoded if there is a journal."""
+        row = content.as_row()
+        return row if self._recorder is None else self._recorder.codec.store(row, what)
 
     def answer_to(self, id: str, task: str) -> Stored | None:
         with self._lock:
@@ -67,14 +69,14 @@ class Answers:
 
     def note_asker(self, task: TaskState) -> None:
         """Remember that this task of the run's own flow waits for answers to its questions."""
-        self._askers.update((id, task) for id, _, _ in task.questions)
+        self._askers.update((asked.id, task) for asked in task.questions)
 
     def answered_tasks(self) -> list[TaskState]:
         """Return the tasks whose last questions have an answer that they have not yet read."""
         with self._lock:
             unread = self.unread.copy()
         askers = dict.fromkeys(self._askers[id] for id in sorted(unread) if id in self._askers)
-        return [task for task in askers if any(id in unread for id, _, _ in task.questions)]
+        return [task for task in askers if any(asked.id in unread for asked in task.questions)]
 
     def answer_ahead(self, task: str | None, value: Stored) -> None:
         """For the next question that this task, or else any, asks in the present step."""
@@ -113,17 +115,12 @@ def as_message(answer: QuestionAnswered) -> bytes:
 
 
 def as_interrupts(questions: Iterable[Asked]) -> tuple[Interrupt, ...]:
-    contents = ((id, loaded(content)) for id, _, content in questions)
-    return tuple(Interrupt(value, id, schema) for id, (value, schema, *_) in contents)
-
-
-def deadline_of(asked: Asked) -> float | None:
-    _, _, _, *deadline = loaded(asked[2])
-    return deadline[0] if deadline else None
+    contents = ((asked.id, asked.content()) for asked in questions)
+    return tuple(Interrupt(it.value, id, it.schema) for id, it in contents)
 
 
 def expired(asked: Asked) -> QuestionExpired:
-    at = moment(deadline_of(asked) or 0).isoformat(" ", "seconds")
+    at = moment(asked.content().deadline or 0).isoformat(" ", "seconds")
     return QuestionExpired(
-        f"The question of task {asked[1]!r} had no answer by its deadline, {at}."
+        f"The question of task {asked.task!r} had no answer by its deadline, {at}."
     )

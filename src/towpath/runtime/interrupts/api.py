@@ -10,6 +10,7 @@ from zlib import crc32
 
 from towpath.common.duration import Duration, seconds
 from towpath.core.errors import GraphInterrupt
+from towpath.core.events import Asked, QuestionContent
 from towpath.core.inputs.json_schema import problems_in
 from towpath.core.state.questions import Interrupt
 from towpath.core.values import NOTHING
@@ -69,8 +70,8 @@ def interrupt(
     if has_lapsed and default is not NOTHING:
         return default
     schema = response_schema if adapter is None else adapter.json_schema()
-    content = (value, schema, is_type) if deadline is None else (value, schema, is_type, deadline)
-    asked = (id, attempt.path, answers.keep(content, f"the question of task {attempt.path!r}"))
+    content = QuestionContent(value, schema, is_type, deadline)
+    asked = Asked(id, attempt.path, answers.keep(content, f"the question of task {attempt.path!r}"))
     if has_lapsed:
         raise expired(asked)
     attempt.ask([asked], deadline)

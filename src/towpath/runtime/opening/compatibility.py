@@ -98,7 +98,9 @@ class ResumePoint:
         if not gone:
             return []
         held = {*History(reader, self.scope).changes(), *(step.checkpoint.input or ())}
-        held.update(key for it in self.events if type(it) is TaskCompleted for key in it.result[0])
+        held.update(
+            key for it in self.events if type(it) is TaskCompleted for key in it.result.writes
+        )
         return [key for key in gone if key in held]
 
     def _of_dag(self, plan: DagPlan, shape: dict[str, Any]) -> Iterator[str]:
@@ -128,7 +130,7 @@ class ResumePoint:
             wanted += [*part.next, *(name for name, _ in part.sends)]  # type: ignore[attr-defined]
         for event in self.events:
             if type(event) is TaskCompleted:
-                wanted += [*event.result[1], *(name for name, _ in event.result[2])]
+                wanted += [*event.result.chosen, *(name for name, _ in event.result.sends)]
             elif type(event) is TaskFailed and event.routed is not None:
                 wanted.append(event.routed)
         unknown = [name for name in dict.fromkeys(wanted) if name not in plan.nodes]

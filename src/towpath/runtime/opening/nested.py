@@ -97,7 +97,7 @@ class NestedSession(Session):
         started = recorder.reader.after_migrations(started, flow.run.id, recorder.scope)
         if self._remembers:
             step = History(recorder.reader, recorder.scope).newest()
-            if step is None or [*map(tuple, step.checkpoint.within)] != [*machine.config.within]:
+            if step is None or [*step.checkpoint.within] != [*machine.config.within]:
                 return False
             shape = self._outer.codec.store(self.plan.shape(), "the flow's shape")
             started = started._replace(version=self.plan.version, shape=shape)
@@ -133,7 +133,7 @@ class NestedSession(Session):
             has_branches = root.recorder is not None and isinstance(
                 root.machine.rule, SuperstepRule
             )
-            point = machine.config.within[0][1] if has_branches else None
+            point = machine.config.within[0].seq if has_branches else None
             resuming.restore(flow, *persistent_history_at(reader, recorder.scope, point))
         machine.begin(self._input, self._stored)
 
@@ -147,7 +147,7 @@ class NestedSession(Session):
             return ()
         scope, seq = origin[0]
         then = scope_in(scope, task.node.title, task_id(self._outer.reader.thread, seq, task.label))
-        return origin[1:] if origin[1][0] in (self._lane, join_scope(then, self._suffix)) else ()
+        return origin[1:] if origin[1].scope in (self._lane, join_scope(then, self._suffix)) else ()
 
 
 def session_inside(

@@ -16,6 +16,7 @@ from towpath.core.events import (
     Event,
     RunEnded,
     RunStarted,
+    StoredResult,
     TaskCompleted,
     last_status_event,
 )
@@ -65,7 +66,7 @@ def fork(flow: FlowContext, step: CheckpointRecord, origin: Sequence[CheckpointR
     """Copy the checkpoint that has been restored. Its nested flows go on from `origin`."""
     rule = flow.machine.rule
     assert isinstance(rule, SuperstepRule) and flow.recorder is not None
-    lineage = rule.lineage if origin[0][0] == flow.recorder.scope else {"parent": 0}
+    lineage = rule.lineage if origin[0].scope == flow.recorder.scope else {"parent": 0}
     rule.lineage = (lineage or {}) | {"origin": origin}
     copy_step(rule, step.amendments)
 
@@ -149,7 +150,7 @@ def _wake_due(flow: FlowContext) -> None:
     machine, answers = flow.machine, flow.run.answers
     wakes_all = flow.options.asks_again and isinstance(machine.rule, SuperstepRule)
     for task in list(machine.waiting) if machine.active else ():
-        is_answered = any(answers.questions.is_closed(id) for id, _, _ in task.questions)
+        is_answered = any(answers.questions.is_closed(asked.id) for asked in task.questions)
         if not task.questions and machine.is_in_doubt(task):
             machine.in_doubt[task] = None
         elif is_answered or (wakes_all if task.questions else not task.wake_at):
@@ -174,5 +175,7 @@ def _fetch(parts: Iterable[Any]) -> None:
     for part in parts:
         if isinstance(part, Stored):
             part.fetch()
+        elif isinstance(part, StoredResult):
+            _fetch(part.as_row())
         elif isinstance(part, list | tuple | dict):
             _fetch(part.values() if isinstance(part, dict) else part)

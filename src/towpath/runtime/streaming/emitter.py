@@ -88,7 +88,7 @@ class StreamEmitter:
             self.say_detail("task_result", self.flow.step, lambda: ending)
 
     def input_of(self, task: TaskState) -> Any:
-        results, _ = task.input
+        results = task.input.results
         return dict(zip(getattr(task.node, "depends_on", ()), map(own_copy, results), strict=True))
 
     def output_of(self, attempt: Attempt) -> Any:

@@ -1,12 +1,23 @@
 """Each attempt has its own top-level lists, dicts and sets, and is told if it wastes a change."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from towpath.core.values import CONTAINERS
 from towpath.system.diagnostics import warn
 
-Lent = list[tuple[str, Any, Any]]
-"""The containers that an attempt was given: the name of each, the copy, and the original."""
+
+@dataclass(slots=True)
+class DefensiveCopy:
+    """A container that an attempt was given in place of the original, under this name."""
+
+    name: str
+    copy: Any
+    original: Any
+
+
+Lent = list[DefensiveCopy]
+"""All the copies that one attempt was given."""
 
 
 def lend(values: dict[str, Any]) -> tuple[dict[str, Any], Lent]:
@@ -14,7 +25,7 @@ def lend(values: dict[str, Any]) -> tuple[dict[str, Any], Lent]:
     for name, value in values.items():
         if type(value) in CONTAINERS:
             copy = copies[name] = value.copy()
-            lent.append((name, copy, value))
+            lent.append(DefensiveCopy(name, copy, value))
     return copies, lent
 
 

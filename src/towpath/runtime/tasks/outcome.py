@@ -1,7 +1,7 @@
 """Telling the machine how an attempt has ended: with a result, a pause, a failure or a cancel."""
 
 from towpath.core.errors import Cancelled, GraphBubbleUp, GraphDrained, GraphInterrupt
-from towpath.core.events import Asked, TaskAsked
+from towpath.core.events import Asked, QuestionContent, TaskAsked
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import describe
 from towpath.system.scheduler import scheduler
@@ -38,10 +38,11 @@ def questions_of(attempt: Attempt) -> list[Asked] | None:
         error = error.split(GraphBubbleUp)[1]
     if isinstance(error, GraphInterrupt):
         # Of several calls that have asked side by side, only the one that stopped it is heard.
-        known = {asked[0]: asked for each in attempt.asked for asked in each}
+        known = {asked.id: asked for each in attempt.asked for asked in each}
         keep, path = attempt.flow.run.answers.keep, attempt.path
         return [
-            known.get(it.id) or (it.id, path, keep((it.value, it.response_schema, False), path))
+            known.get(it.id)
+            or Asked(it.id, path, keep(QuestionContent(it.value, it.response_schema), path))
             for it in error.args[0]
         ]
     is_caught = error is None or isinstance(error, GraphDrained)
@@ -85,7 +86,7 @@ def _pause(attempt: Attempt, questions: list[Asked]) -> None:
     answers.questions.add(TaskAsked(task.node.name, task.item, 0, questions))
     answers.note_asker(task)
     flow.awaits_answers = flow.recorder is not None
-    if not answers.unread.isdisjoint(id for id, _, _ in questions):
+    if not answers.unread.isdisjoint(asked.id for asked in questions):
         flow.inbox_due_at = 0.0
 
 
