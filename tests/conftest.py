@@ -8,7 +8,7 @@ from support.servers import PgBouncer, Postgres, Temporal, running
 from support.world import Gate, World
 
 from towpath import Engine
-from towpath.runtime import observer
+from towpath.system.process import process
 from towpath.testing import Clock
 
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
@@ -29,7 +29,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def metrics_off_again():
     yield
-    observer.metrics = None
+    process.metrics = None
 
 
 @pytest.fixture

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 from towpath.engine.engine import Engine
-from towpath.runtime import observer
 from towpath.runtime.limits.breakers import breaker_states
+from towpath.system.process import process
 
 if TYPE_CHECKING:
     from towpath.telemetry.metrics import ProcessMetrics, QueueMetrics
-
-_queues: WeakKeyDictionary[Any, QueueMetrics | None] = WeakKeyDictionary()  # By registry.
-_lock = threading.Lock()
 
 
 def enable_metrics(engine: Engine | None = None, *, registry: Any = None) -> None:
@@ -27,16 +22,17 @@ def enable_metrics(engine: Engine | None = None, *, registry: Any = None) -> Non
     from prometheus_client import REGISTRY
 
     registry = REGISTRY if registry is None else registry
-    with _lock:
-        observer.metrics = counters
-        if registry not in _queues:
+    queues = process.queue_metrics
+    with process.metrics_lock:
+        process.metrics = counters
+        if registry not in queues:
             registry.register(counters)
-            _queues[registry] = None
+            queues[registry] = None
         if engine is not None:
-            if _queues[registry] is not None:
-                registry.unregister(_queues[registry])
-            _queues[registry] = queue_metrics(engine)
-            registry.register(_queues[registry])
+            if queues[registry] is not None:
+                registry.unregister(queues[registry])
+            queues[registry] = queue_metrics(engine)
+            registry.register(queues[registry])
 
 
 def queue_metrics(engine: Engine) -> QueueMetrics:

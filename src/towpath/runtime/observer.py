@@ -15,19 +15,17 @@ from towpath.journal.log.output import SPAN
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.outcome import Suspended, questions_of
 from towpath.system.diagnostics import describe
+from towpath.system.process import process
 
 if TYPE_CHECKING:
     from towpath.runtime.context import FlowContext
     from towpath.telemetry.metrics import ProcessMetrics
     from towpath.telemetry.spans import Span
 
-metrics: ProcessMetrics | None = None
-"""Set by `enable_metrics`."""
-
 
 def observer_for(root: FlowContext) -> Observer | None:
     wants_spans = has_spans()
-    if (metrics is None and not wants_spans) or root.machine.ended:
+    if (process.metrics is None and not wants_spans) or root.machine.ended:
         return None
     return Observer(root, wants_spans)
 
@@ -53,7 +51,7 @@ class Observer:
 
     def __init__(self, root: FlowContext, wants_spans: bool) -> None:
         self._root = root
-        self.metrics = metrics
+        self.metrics: ProcessMetrics | None = process.metrics
         self.span: Span | None = root.context.run(self._begin_span) if wants_spans else None
 
     def watch(self, flow: FlowContext) -> None:

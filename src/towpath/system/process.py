@@ -13,7 +13,7 @@ make wrong, stay in their modules: the codec's tables of classes are the largest
 import os
 import threading
 from typing import Any, Protocol
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 
 class Resettable(Protocol):
@@ -37,6 +37,20 @@ class ProcessState:
     """Everything that is shared by all engines, savers and runs of a process."""
 
     def __init__(self) -> None:
+        # A child inherits these as they are.
+        self.declared_effects: dict[str, dict[str, ref[Any]]] = {}
+        """The effects by name. A `WeakSet` could not be listed while another thread adds to it."""
+        self.shared_limits: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()
+        """The state of the pools and the circuit breakers, by kind and name."""
+        self.metrics: Any = None
+        """The counters of tasks and runs, once `enable_metrics` has been called."""
+        self.queue_metrics: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        """Each Prometheus registry that has those counters, with its collector of a queue."""
+        self.isolated_runtime: Any = None
+        """The `Runtime` of the isolated task that this process was started for, if it was."""
+        self.detached_tasks: set[Any] = set()
+        """The asyncio tasks that nothing awaits, which their loops hold only weakly."""
+
         # A child resets each of these objects.
         self.schedulers = WeakSet[Resettable]()  # Their thread pools and background event loops.
         self.committers = WeakSet[Resettable]()  # Their queues of writes.
@@ -60,10 +74,16 @@ class ProcessState:
         """The leases of streams that wait for their readers, by owner."""
         self.inbox_listeners: dict[str, Any] = {}
         """The functions that read the inboxes of the threads held here, by owner."""
+        self.effect_calls: dict[tuple[object, str], set[Any]] = {}
+        """The calls of effects that are under way, even after a time-out, by journal and key."""
         self.collecting_threads: set[int] = set()
         """The ids of the threads on which the garbage collector is running."""
         self.sqlite_creation_lock = threading.Lock()
-        """Held while a SQLite file is created, so that no other thread opens it meanwhile."""
+        """It is held while a SQLite file is created, so that no other thread opens it meanwhile."""
+        self.pickling_lock = threading.Lock()
+        """It is held while cloudpickle's global settings are changed for one isolated task."""
+        self.shared_limits_lock = threading.Lock()
+        self.metrics_lock = threading.Lock()
 
     def _before_fork(self) -> None:
         self._fork_lock.acquire()

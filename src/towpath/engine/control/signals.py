@@ -27,10 +27,10 @@ from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import EffectLogWriter
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, Lease, RunRow
-from towpath.runtime import observer
 from towpath.runtime.opening.session import present_caller
 from towpath.runtime.signals import Cancel, Letter, Resolve, as_message, is_resolvable
 from towpath.system.clock import pauses
+from towpath.system.process import process
 from towpath.system.scheduler import scheduler
 
 _LONGEST_REASON = 10_000
@@ -172,5 +172,5 @@ def _record(
             writer.stage(ROOT, events)
         writer.commit()
     has_just_ended = writer.run.status is RunStatus.CANCELLED and run.status not in ENDED
-    if observer.metrics is not None and has_just_ended:
-        observer.metrics.run_ended(run.flow, RunStatus.CANCELLED)
+    if process.metrics is not None and has_just_ended:
+        process.metrics.run_ended(run.flow, RunStatus.CANCELLED)

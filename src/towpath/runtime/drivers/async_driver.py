@@ -3,10 +3,13 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
+from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.protocols import CommitWaiter
 from towpath.runtime.context import FlowContext
-from towpath.runtime.drivers import shared_commits
 from towpath.runtime.drivers.bridge import call_on, in_thread
 from towpath.runtime.drivers.driver import Driver
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve
@@ -104,9 +107,40 @@ class _AsyncDriver(Driver):
     async def _commit(self) -> None:
         flow = self.flow
         if self.session.blocks and flow.machine.active and flow.options.durability == "sync":
-            await shared_commits.commit(flow)
+            await self._commit_in_background(flow)
         else:
             await self._blocking(self._commit_and_close_at_rest)
+
+    async def _commit_in_background(self, flow: FlowContext) -> None:
+        """Stage the flow's events, and wait until the journal's committer has stored them.
+
+        A cancel of the calling task waits too, so that a commit is never left open.
+        """
+        assert flow.recorder is not None
+        writer = flow.recorder.writer
+        # The loop must not wait for a lock that an effect, or a budget's meter, holds during I/O.
+        is_quick = flow.machine.meter is None and not flow.recorder.codec.has_seen_bulk
+        if is_quick and writer.staging.acquire(blocking=False):
+            try:
+                flow.commit(only_stage=True)
+            finally:
+                writer.staging.release()
+        else:
+            await in_thread(partial(flow.commit, only_stage=True))
+        try:
+            error = await (waiter := self._submit(writer))
+        except asyncio.CancelledError:
+            while waiter.cancelled():
+                with suppress(asyncio.CancelledError):
+                    await (waiter := self._submit(writer))
+            raise
+        if error is not None:
+            raise error
+
+    def _submit(self, writer: ThreadWriter) -> CommitWaiter:
+        waiter: CommitWaiter = self._loop.create_future()
+        writer.submit(waiter)
+        return waiter
 
     def _commit_and_close_at_rest(self) -> None:
         machine = self.flow.machine

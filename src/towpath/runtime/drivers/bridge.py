@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.process import process
 from towpath.system.scheduler import scheduler
 
 T = TypeVar("T")
 
 _depth: ContextVar[int] = ContextVar("towpath_loop_depth", default=0)
-_left_running: set[asyncio.Task[Any]] = set()  # A loop holds its tasks only weakly.
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
@@ -95,7 +95,7 @@ async def on_own_thread(function: Callable[[], Any]) -> Any:
 async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Attempt) -> T:
     """If the run drops the attempt, the work goes on without it. Any other cancel stops both."""
     task = asyncio.ensure_future(work())
-    _left_running.add(task)
+    process.detached_tasks.add(task)
     task.add_done_callback(_forget)
     try:
         return await asyncio.shield(task)
@@ -120,7 +120,7 @@ def own_cancellation(
 
 
 def _forget(task: asyncio.Task[Any]) -> None:
-    _left_running.remove(task)
+    process.detached_tasks.remove(task)
     if not task.cancelled():
         task.exception()  # It is in the book, so asyncio need not log it.
 

@@ -32,11 +32,11 @@ from towpath.runtime.tasks.api import effect_key
 from towpath.runtime.tasks.attempt import (
     Attempt,
     current_attempt,
-    isolated_runtime,
     running_attempt,
 )
 from towpath.system.clock import pauses
 from towpath.system.diagnostics import describe
+from towpath.system.process import process
 from towpath.system.scheduler import scheduler
 
 log = logging.getLogger("towpath.effects")
@@ -46,8 +46,6 @@ _OUTLASTED = (
     "run %r. If the run has gone on since, it may have happened twice: check with its receiver."
 )
 
-_in_flight: dict[tuple[object, str], set["EffectCall"]] = {}
-"""By journal and key. A call that has timed out stays here for as long as its thread goes on."""
 
 call_listener: ContextVar[Callable[[str, str], object] | None] = ContextVar(
     "towpath_effect_listener", default=None
@@ -60,7 +58,7 @@ class UnknownOutcome(Exception):
 
 
 def call_effect(effect: EffectDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if current_attempt.get() is None and not isolated_runtime:
+    if current_attempt.get() is None and process.isolated_runtime is None:
         raise RuntimeError(
             f"The effect {effect.name!r} was called outside a task, where nothing can record it. "
             "In a thread that a task starts, use contextvars.copy_context().run. In a unit test, "
@@ -186,7 +184,7 @@ class EffectCall:
                     attempt.chain(),
                 )
                 self._is_clear = not self._record.intent.was_in_doubt
-                _in_flight.setdefault((self._realm, key), set()).add(self)
+                process.effect_calls.setdefault((self._realm, key), set()).add(self)
         effect_log.commit()
         return outcome
 
@@ -320,15 +318,15 @@ class EffectCall:
                 )
             if is_latest:
                 effect_log.callers.pop(key, None)
-            calls = _in_flight.get((self._realm, key), set())
+            calls = process.effect_calls.get((self._realm, key), set())
             calls.discard(self)
             if not calls:
-                _in_flight.pop((self._realm, key), None)
+                process.effect_calls.pop((self._realm, key), None)
         if is_open and self._attempt.has_timed_out:
             self._attempt.flow.run.notify()
 
     def _has_company(self) -> bool:
-        return len(_in_flight.get((self._realm, self._intent.key), ())) > 1
+        return len(process.effect_calls.get((self._realm, self._intent.key), ())) > 1
 
     def _needs_a_person(self) -> bool:
         record = self._effect_log.state.in_doubt.get(self._intent.key)

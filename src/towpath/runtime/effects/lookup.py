@@ -35,12 +35,10 @@ from towpath.core.events import EffectStarted
 from towpath.core.plan import Plan
 from towpath.journal.codec.module_names import modules_also_called
 from towpath.runtime.effects.references import referred_to
+from towpath.system.process import process
 
 if TYPE_CHECKING:
     from towpath.runtime.effects.definition import EffectDefinition
-
-# Not `WeakSet`s, which cannot be listed while another thread adds to them.
-_declared: dict[str, dict[str, weakref.ref[EffectDefinition]]] = {}
 
 
 class Identity(NamedTuple):
@@ -152,7 +150,8 @@ class EffectLookup:
 
 def declare(effect: EffectDefinition) -> None:
     """Enter the effect among those of its name, for as long as the program keeps it."""
-    namesakes, instance = _declared.setdefault(effect.name, {}), effect._declaration.instance
+    namesakes = process.declared_effects.setdefault(effect.name, {})
+    instance = effect._declaration.instance
     namesakes[instance] = weakref.ref(effect, lambda _: namesakes.pop(instance, None))
 
 
@@ -206,7 +205,7 @@ def _find(intent: EffectStarted, plan: Plan) -> EffectDefinition | None:
 
 
 def _namesakes(name: str) -> list[EffectDefinition]:
-    effects = (ref() for ref in _declared.get(name, {}).copy().values())
+    effects = (ref() for ref in process.declared_effects.get(name, {}).copy().values())
     return [effect for effect in effects if effect is not None]
 
 

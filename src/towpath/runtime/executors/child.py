@@ -15,8 +15,8 @@ from towpath.core.errors import SerializationError
 from towpath.core.values import ATOMS
 from towpath.runtime.executors.supervisor import supervise
 from towpath.runtime.tasks.api import Runtime
-from towpath.runtime.tasks.attempt import isolated_runtime
 from towpath.system.diagnostics import describe
+from towpath.system.process import process
 
 _BY_VALUE = "<dynamic-code>"  # The file that cloudpickle gives a function that it cannot import.
 
@@ -81,7 +81,7 @@ def main() -> None:
 def _work(line: _Line, job: bytes) -> Any:
     function, args, kwargs, remade, facts, fields = pickle.loads(job)
     runtime = _runtime(line, facts, fields)
-    isolated_runtime.append(runtime)
+    process.isolated_runtime = runtime
     kwargs |= {name: runtime.stream_writer if name == "writer" else runtime for name in remade}
     line.send("ready")
     result = function(*args, **kwargs)

@@ -13,7 +13,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
@@ -27,6 +26,7 @@ from towpath.runtime.task_config import TaskConfig
 from towpath.runtime.tasks.api import Runtime, runtime_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.system.extras import needing
+from towpath.system.process import process
 
 with needing("cloudpickle", "An isolated task", "process"):
     import cloudpickle
@@ -36,7 +36,6 @@ _START = (
     "from towpath.runtime.executors.child import main; main()"
 )
 _STOP_SECONDS = 5.0
-_pickling = threading.Lock()
 
 
 class ChildTraceback(Exception):
@@ -122,7 +121,7 @@ def _job(attempt: Attempt, function: Any, args: tuple[Any, ...], kwargs: dict[st
     }
     module = sys.modules.get(getattr(function, "__module__", ""))
     is_by_value = module is not None and not _can_be_imported(module.__name__)
-    with _pickling:
+    with process.pickling_lock:
         try:
             if is_by_value:
                 cloudpickle.register_pickle_by_value(module)

@@ -1,13 +1,12 @@
 """State that pools, or breakers, of one name have in common. It lasts as long as one of them."""
 
-import threading
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import check_name
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.system.diagnostics import warn
+from towpath.system.process import process
 
 
 class Shared:
@@ -16,14 +15,11 @@ class Shared:
 
 S = TypeVar("S", bound=Shared)
 
-_by_name: WeakValueDictionary[tuple[str, str], Any] = WeakValueDictionary()
-_lock = threading.Lock()
-
 
 def shared(cls: type[S], kind: str, name: str, **settings: Any) -> S:
     check_name(name, f"A {kind}'s name", DEFAULT_LIMITS, InvalidFlowError)
-    with _lock:
-        state: S = _by_name.setdefault((kind, name), cls())
+    with process.shared_limits_lock:
+        state: S = process.shared_limits.setdefault((kind, name), cls())
         before = state.settings
         vars(state).update(settings, settings=settings)
     if before not in (None, settings):
@@ -35,5 +31,9 @@ def shared(cls: type[S], kind: str, name: str, **settings: Any) -> S:
 
 
 def all_shared(kind: str) -> dict[str, Any]:
-    with _lock:
-        return {name: state for (its_kind, name), state in _by_name.items() if its_kind == kind}
+    with process.shared_limits_lock:
+        return {
+            name: state
+            for (its_kind, name), state in process.shared_limits.items()
+            if its_kind == kind
+        }

@@ -19,10 +19,10 @@ from towpath.runtime.streaming.persist import persist_chunk
 from towpath.runtime.tasks.attempt import (
     Attempt,
     current_attempt,
-    isolated_runtime,
     running_attempt,
 )
 from towpath.system.clock import moment
+from towpath.system.process import process
 
 if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
@@ -206,8 +206,8 @@ def previous_of(attempt: Attempt) -> Any:
 
 def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
     """`context_schema` only tells a type checker what the context is."""
-    if isolated_runtime and current_attempt.get() is None:
-        return cast("Runtime[ContextT]", isolated_runtime[0])
+    if process.isolated_runtime is not None and current_attempt.get() is None:
+        return cast("Runtime[ContextT]", process.isolated_runtime)
     return runtime_of(running_attempt("get_runtime()"))
 
 
@@ -224,6 +224,6 @@ def get_store() -> BaseStore:
 
 def get_stream_writer() -> StreamWriter:
     """What it is called with goes to the stream's `custom` mode."""
-    if isolated_runtime:
+    if process.isolated_runtime is not None:
         return get_runtime().stream_writer
     return writer_of(running_attempt("get_stream_writer()"))

@@ -15,6 +15,7 @@ from towpath.core.failure import Failure
 from towpath.core.status import ABORTED, CANCELLED
 from towpath.core.task import TaskState
 from towpath.runtime.config import Config
+from towpath.system.process import process
 
 if TYPE_CHECKING:
     from towpath.runtime.context import FlowContext
@@ -25,9 +26,6 @@ SCOPE_NAME_LENGTH = 64
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("towpath_attempt", default=None)
 """The attempt that the present code runs in."""
-
-isolated_runtime: list[Any] = []
-"""In the child process of an isolated task, this holds its `Runtime`."""
 
 
 class Subtasks(Protocol):
@@ -269,7 +267,7 @@ def join_scope(*parts: str) -> str:
 def running_attempt(what: str) -> Attempt:
     """Return the attempt that this code runs in, or raise an error that names `what`."""
     attempt = current_attempt.get()
-    if attempt is None and isolated_runtime:
+    if attempt is None and process.isolated_runtime is not None:
         raise ContractError(
             f'{what} cannot be used in a task with isolate="process". Return what it needs, and '
             "use it in the next task."
