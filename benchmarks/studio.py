@@ -17,6 +17,7 @@ from typing import TypedDict
 import httpx
 
 from towpath import DAG, START, Engine, Send, StateGraph, Task, interrupt
+from towpath.engine.engine import client_of
 from towpath.journal.protocols import Append
 
 RUNS, TASKS, STREAMS = 100_000, 10_000, 200
@@ -57,9 +58,9 @@ PAGES = [
 def fill(db):
     with Engine(db) as engine:
         engine.run(small, id="small")
-        journal = engine._leases.journal
+        journal = client_of(engine).journal
         [row] = journal.runs.find(id="small")
-        with engine._leases.holding(row.thread) as lease:
+        with client_of(engine).leases.holding(row.thread) as lease:
             copies = [row._replace(id=f"copy-{n}") for n in range(RUNS)]
             journal.log.append(Append(lease, runs=copies))
     with Engine(db) as engine:

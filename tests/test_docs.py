@@ -24,7 +24,7 @@ from support.processes import ROOT, wait_until
 import towpath.langgraph
 from towpath.core.events import EVENT_TYPES, HistoryPruned, RunEnded, TaskDropped
 from towpath.core.status import RUN_MOVES, TASK_MOVES
-from towpath.engine.read.timeline import _kind
+from towpath.engine.read.events import kind_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
@@ -180,7 +180,7 @@ def test_the_kinds_of_event_are_the_documented_ones():
     by_status = {"task_skipped", "task_aborted", "task_cancelled"}
     by_status |= {"run_succeeded", "run_failed", "run_cancelled"}
     plain = {*EVENT_TYPES.values(), HistoryPruned} - {TaskDropped, RunEnded}
-    kinds = {_kind(kind._make([None] * len(kind._fields))) for kind in plain}
+    kinds = {kind_of(kind._make([None] * len(kind._fields))) for kind in plain}
     never_shown = {"task_progressed", "budget_used"}
     never_shown |= {"run_crashed", "crashes_forgiven", "effect_redeclared"}
     assert (kinds | by_status) - never_shown == set(documented)

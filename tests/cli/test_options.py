@@ -50,7 +50,7 @@ def test_output_is_never_written_over_a_journal(cli, journal, tmp_path, command)
 def test_a_bare_number_is_an_age_in_seconds(cli, journal):
     journal.get("r").cancel()
     assert cli("prune", "--older-than", "9000", "--db", "j.db").returncode == 0
-    assert len(journal.runs.find()) == 1
+    assert len(journal.runs()) == 1
 
 
 @pytest.mark.thorough

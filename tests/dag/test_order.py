@@ -5,8 +5,8 @@ import time
 import pytest
 
 from towpath import DAG, InvalidFlowError, Pool, Task, interrupt
+from towpath.engine.engine import client_of
 from towpath.reports.remaining import seconds_left
-from towpath.reports.report import Report
 
 
 def noting(log, name, seconds=0.0, **options):
@@ -69,6 +69,11 @@ def test_the_critical_path_goes_by_estimates():
     assert DAG([*short, Task("long", lambda: 1, estimate="2h")]).critical_path() == ["long"]
 
 
+def time_left(engine, run):
+    reader = client_of(engine).read(run.id)
+    return seconds_left(reader, reader.new_tail().catch_up())
+
+
 @pytest.mark.parametrize(("slots", "left"), [(1, 70), (8, 40)])
 def test_the_time_left_is_the_longest_path_or_the_work_over_the_slots(engine, slots, left):
     tasks = [
@@ -77,12 +82,12 @@ def test_the_time_left_is_the_longest_path_or_the_work_over_the_slots(engine, sl
         *(Task(name, lambda: 1, after="ask", estimate=30) for name in "ab"),
     ]
     run = engine.run(DAG(tasks, max_concurrency=slots))
-    assert seconds_left(Report.of(run).timeline, run._journal, "dag") == left
+    assert time_left(engine, run) == left
 
 
 def test_no_time_is_guessed_from_hops(engine):
     run = engine.run(DAG([Task("ask", lambda: interrupt("Go?"))]))
-    assert seconds_left(Report.of(run).timeline, run._journal, "dag") is None
+    assert time_left(engine, run) is None
 
 
 def test_the_time_left_counts_what_running_items_have_had(timed, clock, gate, background):
@@ -94,6 +99,6 @@ def test_the_time_left_counts_what_running_items_have_had(timed, clock, gate, ba
     gate.wait()
     clock.advance("45m")
     run = timed.get("r")
-    left = seconds_left(Report.of(run).timeline, run._journal, "dag")
+    left = time_left(timed, run)
     gate.open()
     assert left == pytest.approx(15 * 60, abs=60)

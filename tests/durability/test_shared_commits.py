@@ -6,6 +6,7 @@ from typing import TypedDict
 import pytest
 
 from towpath import END, START, Engine, JournalError, LeaseLostError, RunStatus, StateGraph
+from towpath.engine.engine import client_of
 from towpath.journal.backends.sql.journal import INSERT_ENTRY
 
 RUNS, STEPS = 20, 10
@@ -50,7 +51,7 @@ def run_all(engine, graph, started=lambda tasks: None):
 
 
 def test_the_runs_of_one_loop_share_commits(durable, monkeypatch):
-    database, commits = durable._leases.journal._database, []
+    database, commits = client_of(durable).journal._database, []
     write = database.write
     monkeypatch.setattr(database, "write", lambda work: commits.append(1) or write(work))
     runs = run_all(durable, loop_of(lambda state: None))
@@ -62,7 +63,7 @@ def test_the_runs_of_one_loop_share_commits(durable, monkeypatch):
 def test_a_run_that_has_lost_its_lease_fails_alone(durable):
     def oust(state):
         if state == {"name": "r3", "count": 5}:
-            journal = durable._leases.journal
+            journal = client_of(durable).journal
             journal.leases.acquire(
                 "r3", "elsewhere/1/1/1", 60, journal.leases.ownership("r3").owner
             )
@@ -89,7 +90,7 @@ def test_a_cancel_waits_for_the_commit(durable):
 def test_a_row_that_the_database_refuses_fails_only_its_own_run(durable):
     def damage(state):
         if state == {"name": "r3", "count": 5}:
-            journal = durable._leases.journal
+            journal = client_of(durable).journal
             [head] = journal.log.read("r3", None, 1, 2**62, True, 1)
             [(key,)] = journal._database.read("SELECT key FROM towpath_threads WHERE id = 'r3'", ())
             row = (key, *head._replace(seq=head.seq + head.size))

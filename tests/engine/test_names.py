@@ -12,6 +12,7 @@ from towpath import (
     entrypoint,
     interrupt,
 )
+from towpath.engine.engine import client_of
 
 
 @entrypoint()
@@ -77,7 +78,7 @@ def test_a_refused_release_adds_no_flow_and_keeps_the_canary(engine):
     with pytest.raises(InvalidInputError, match="share"):
         engine.release(third, share=7)
     assert {engine.submit("f", id=f"r{n}").version for n in range(20)} == {"1", "2"}
-    assert ("f", "3") not in engine._flows.ids()
+    assert ("f", "3") not in client_of(engine).flows.ids()
 
 
 def test_handles_of_one_thing_are_equal_and_outlive_it(timed):
@@ -152,12 +153,12 @@ def test_a_schedule_fires_a_flow_with_no_name_that_has_gained_a_task(db):
 
 
 def test_an_engine_forgets_the_flows_only_of_runs_that_are_over(monkeypatch):
-    monkeypatch.setattr("towpath.engine.engine._RUNS_BEFORE_FORGETTING", 4)
+    monkeypatch.setattr("towpath.engine.registry._RUNS_BEFORE_FORGETTING", 4)
     with Engine(":memory:") as engine:
         engine.run(reviewed("act", "first"), id="r")
         for _ in range(30):
             engine.submit(reviewed("act", "later")).cancel()
-        assert len(engine._flow_by_run) < 10
+        assert len(client_of(engine).unnamed_flows) < 10
         assert engine.get("r").answer(True).resume().result["act"] == "first"
 
 

@@ -17,6 +17,7 @@ import pytest
 from support.processes import towpath
 
 from towpath import DAG, START, Engine, JournalError, StateGraph, Task, effect, interrupt, sleep
+from towpath.engine.engine import client_of
 from towpath.journal.backends.sql.tables import name_digest
 from towpath.langgraph.store.postgres import PostgresStore
 from towpath.langgraph.store.sqlite import SqliteStore
@@ -79,7 +80,7 @@ def fill(location):
         engine.run("chat", {"turns": [1]}, thread="talk")
         engine.release(FLOWS[-2])
         engine.schedule(FLOWS[-2], timedelta(hours=2), name="greeter")
-        engine._leases.journal.inbox.send("elsewhere", "receipt", b"message")
+        client_of(engine).journal.inbox.send("elsewhere", "receipt", b"message")
         store.put(("users", "ada"), "likes", {"tea": 1}, ttl=600)
     return location
 

@@ -3,6 +3,7 @@
 import pytest
 
 from towpath import DAG, Engine, Task, interrupt, sleep
+from towpath.engine.engine import client_of
 
 
 def task(story):
@@ -21,7 +22,7 @@ ERRANDS = {
 
 
 def steps_of(errand, engine):
-    steps, database = [], engine._leases.journal._database
+    steps, database = [], client_of(engine).journal._database
     connections = (database._reader.db, database._writer.db)
     for connection in connections:
         connection.set_progress_handler(lambda: steps.append(1), 1)
@@ -43,7 +44,7 @@ def journals(tmp_path_factory):
 
 def test_the_head_of_a_long_queue_is_found_without_sorting_it(db):
     def look(engine):
-        assert len(engine._leases.journal.runs.due([("f", "")], 0, 2)) == 2
+        assert len(client_of(engine).journal.runs.due([("f", "")], 0, 2)) == 2
 
     with Engine(db) as engine:
         costs = []

@@ -17,7 +17,7 @@ import towpath.langgraph
 from towpath.core.dag.rule import NO_LONGER_NEEDED
 from towpath.core.events import EVENT_TYPES
 from towpath.core.machine import BY_CANCEL
-from towpath.engine.read.timeline import EVENT_KINDS
+from towpath.engine.read.events import EVENT_KINDS
 from towpath.journal.codec.own_classes import name_of_own_class
 from towpath.journal.codec.registry import find_class, name_of
 from towpath.runtime.signals import Cancel, Resolve, as_message, read_letter

@@ -7,6 +7,7 @@ from langchain_core.language_models import GenericFakeChatModel
 from support import served_flows as flows
 
 from towpath import DAG, Engine, JournalError, Task, get_runtime, get_stream_writer, retry_policy
+from towpath.engine.engine import client_of
 
 
 def messages(lines):
@@ -31,7 +32,7 @@ def talk():
 
 def test_chunks_from_another_engine_are_tagged_and_a_stream_resumes_anywhere(api, served, db):
     flow = DAG([Task("talk", talk)], name="talk", on_failure=retry_policy(1, base_delay=0))
-    served._flows.add(flow)
+    client_of(served).flows.add(flow)
     api.post("/api/runs", json={"flow": "talk", "id": "a"})
     with Engine(db, flows=[flow]) as elsewhere:
         elsewhere.work(until_idle=True)
@@ -101,8 +102,8 @@ def test_a_stream_says_that_the_journal_has_failed_and_keeps_its_place(api, serv
         lines = stream.iter_lines()
         next(line for line in lines if line == "event: run_waiting")
         next(line for line in lines if not line)
-        monkeypatch.setattr(served._leases.journal.runs, "find", broken)
-        monkeypatch.setattr(served._leases.journal.log, "read", broken)
+        monkeypatch.setattr(client_of(served).journal.runs, "find", broken)
+        monkeypatch.setattr(client_of(served).journal.log, "read", broken)
         rest = dict(line.split(": ", 1) for line in lines if line)
     assert (rest.keys(), rest["event"]) == ({"event", "data"}, "journal_error")
     assert json.loads(rest["data"])["detail"] == "The disk has gone."

@@ -10,6 +10,7 @@ from collections import Counter
 from support import fleet_app
 from support.processes import TOWPATH, lines, wait_until
 from towpath import Engine
+from towpath.engine.engine import client_of
 from towpath.journal.presence import workers_of
 
 
@@ -80,7 +81,7 @@ class Fleet:
             return subprocess.Popen(self._command, **options)
 
     def _are_all_up(self):
-        return len(workers_of(self.engine._leases.journal)) == self._size
+        return len(workers_of(client_of(self.engine).journal)) == self._size
 
     def _starts(self):
         return [words for line in lines(self.folder / "starts") if len(words := line.split()) == 5]

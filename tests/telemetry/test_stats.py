@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 from towpath import DAG, START, Engine, Send, StateGraph, Task, get_runtime, retry_policy
 from towpath.cli.statistics import stats
+from towpath.engine.engine import client_of
 from towpath.reports.critical_path import critical_path
 from towpath.reports.report import Report
 from towpath.reports.stats import _Tally
@@ -47,8 +48,9 @@ def test_percentiles_are_values_that_were_seen():
     assert (figures["p50"], figures["p95"]) == (50, 95)
 
 
-def path_of(run):
-    return sorted(branch.task.name for branch in critical_path(Report.of(run).timeline.root))
+def path_of(engine, flow):
+    timeline = Report.of(client_of(engine).read(engine.run(flow).id)).timeline
+    return sorted(tree.task.name for tree in critical_path(timeline.root))
 
 
 def once_done(engine, *names):
@@ -70,7 +72,7 @@ def test_the_critical_path_follows_what_each_task_waited_for(db, gate):
         Task("join", int, after=["quick", "skipped"]),
         Task("race", int, after=["join", "loser"], join="any"),
     ]
-    assert path_of(engine.run(DAG(tasks))) == ["each", "each[0]", "items", "join", "race"]
+    assert path_of(engine, DAG(tasks)) == ["each", "each[0]", "items", "join", "race"]
 
 
 def test_in_a_graph_it_has_the_last_task_of_each_step(db):
@@ -78,5 +80,5 @@ def test_in_a_graph_it_has_the_last_task_of_each_step(db):
     graph.add_node("each", lambda n: None if n else once_done(engine, "inner/each[1]"))
     graph.add_node("last", lambda _: None).add_edge("each", "last")
     graph.add_conditional_edges(START, lambda _: [Send("each", 0), Send("each", 1)])
-    path = path_of(engine.run(DAG([Task("inner", graph.compile())])))
+    path = path_of(engine, DAG([Task("inner", graph.compile())]))
     assert path == ["inner", "inner/__start__", "inner/each[0]", "inner/last"]

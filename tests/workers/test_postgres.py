@@ -20,6 +20,7 @@ from support.servers import PASSWORD, free_port
 from support.tasks import returning
 
 from towpath import DAG, Command, Engine, JournalError, PostgresSaver, Task
+from towpath.engine.engine import client_of
 from towpath.journal.addresses import without_password
 from towpath.journal.backends.postgres.database import PostgresDatabase
 from towpath.journal.backends.sql.database import RowError
@@ -163,12 +164,14 @@ def test_an_owner_that_freezes_among_many_rows_does_not_keep_its_thread(url, gat
 
     psycopg.adapters.register_dumper(Freezing, Dumper)
     with Engine(url) as frozen, Engine(url) as other:
-        journal = frozen._leases.journal
+        journal = client_of(frozen).journal
         entries = [Entry(n, 1, "", 0.0, b"", b"", b"", Freezing()) for n in range(1, 21)]
         lease = journal.leases.acquire("t", "ada", 0, None)
         background(journal.log.append, Append(lease, entries))
         gate.wait()
-        assert other._leases.journal.leases.acquire("t", "bob", 60, None).token == lease.token + 1
+        assert (
+            client_of(other).journal.leases.acquire("t", "bob", 60, None).token == lease.token + 1
+        )
         gate.open()
 
 
@@ -258,7 +261,7 @@ def test_results_of_over_a_gigabyte_that_end_together(url):
     tasks = [Task(f"t{n}", large(n)) for n in range(count)]
     first = Task("first", lambda: wait_until(lambda: are_made.n_waiting == count))
     with Engine(url, lease=600) as engine:
-        journal, sizes = engine._leases.journal, []
+        journal, sizes = client_of(engine).journal, []
         append_to_journal, journal.log.append = journal.log.append, commit
         run = engine.run(DAG([first, *tasks], max_concurrency=count + 1))
         assert (run.status, max(sizes) > 2**30) == ("succeeded", True)

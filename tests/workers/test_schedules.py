@@ -15,6 +15,7 @@ from towpath import (
     get_runtime,
     interrupt,
 )
+from towpath.engine.engine import client_of
 from towpath.engine.schedules.timing import latest_tick, ticks_after
 from towpath.testing import Clock
 
@@ -105,10 +106,10 @@ def test_each_tick_makes_one_run_however_many_workers(timed, clock, job, ran, ba
 
 def test_declaring_it_again_changes_nothing_and_a_new_timing_starts_afresh(timed, clock, job, ran):
     timed.schedule(job, "1h", catch_up="all", input={"n": 1})
-    before = timed._leases.journal.metadata.find("schedule")
+    before = client_of(timed).journal.metadata.find("schedule")
     clock.advance("90m")
     timed.schedule(job, timedelta(hours=1), catch_up="all", input={"n": 1})
-    assert timed._leases.journal.metadata.find("schedule") == before
+    assert client_of(timed).journal.metadata.find("schedule") == before
     after(timed, clock, "1m")
     timed.schedule(job, "10m", catch_up="all")
     after(timed, clock, "10m")

@@ -22,6 +22,7 @@ from towpath import (
     interrupt,
     sleep,
 )
+from towpath.engine.engine import client_of
 from towpath.engine.sessions import WorkerSession
 
 
@@ -122,7 +123,7 @@ def test_a_run_that_its_code_does_not_fit_is_passed_over_until_it_is_migrated(db
     with working(engine, max_runs=1):
         assert engine.submit(renamed).wait(60).status == "waiting"
         assert (stranded.status, "which this flow lacks" in caplog.text) == ("queued", True)
-        wait_until(lambda: engine._leases.journal.leases.ownership(stranded.thread) is None)
+        wait_until(lambda: client_of(engine).journal.leases.ownership(stranded.thread) is None)
         assert stranded.migrate(renamed, rename={"a": "b"}).wait(30).result == {"b": "yes"}
 
 

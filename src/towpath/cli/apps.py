@@ -15,7 +15,7 @@ from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import InvalidInputError
 from towpath.engine.schedules.schedule import Schedule
 from towpath.journal.codec.module_names import APP_PREFIX
-from towpath.runtime.flow import Flow
+from towpath.runtime.flow import Flow, plan_of
 from towpath.runtime.logs import keep_info_of
 
 _USUAL_NAMES = ("flow", "app", "graph")
@@ -34,7 +34,7 @@ def _flows_and_schedules(
     lists = (it if isinstance(it, list | tuple) else [it] for it in members.values())
     schedules = list(dict.fromkeys(it for each in lists for it in each if isinstance(it, Schedule)))
     schedules = [it for it in schedules if not is_named or it.flow in flows.values()]
-    names = Counter(it.name or it.flow._run_name for it in schedules)
+    names = Counter(it.name or plan_of(it.flow).name for it in schedules)
     if twice := [name for name, count in names.items() if count > 1]:
         raise InvalidInputError(f"Two schedules are called {listing(twice)}. Give each a name=...")
     return list(dict.fromkeys([*flows.values(), *(it.flow for it in schedules)])), schedules
@@ -43,13 +43,13 @@ def _flows_and_schedules(
 def load_flow(app: str, wanted: str | None = None, version: str | None = None) -> Flow:
     """`wanted` and `version` are those of the flow that a run was begun with."""
     source, _, flows = _load(app)
-    matching = {name: flow for name, flow in flows.items() if wanted in (None, flow._run_name)}
+    matching = {name: flow for name, flow in flows.items() if wanted in (None, plan_of(flow).name)}
     if not matching:
         raise InvalidInputError(
             f"The run is of the flow {wanted!r}, and {app} has only "
-            f"{listing(flow._run_name for flow in flows.values())}. Name the file that began it."
+            f"{listing(plan_of(it).name for it in flows.values())}. Name the file that began it."
         )
-    exact = {name: it for name, it in matching.items() if wanted and it._plan.version == version}
+    exact = {name: it for name, it in matching.items() if wanted and plan_of(it).version == version}
     return _only_one(source, exact or matching)
 
 
@@ -63,8 +63,8 @@ def load_to_check(app: str) -> tuple[list[Flow], list[Flow]]:
     one = _usual_one(flows)
     meant = list(dict.fromkeys(flows.values())) if one is None else [one]
     served, _ = _flows_and_schedules(members, flows, is_named=source != app)
-    names = {it._run_name for it in meant}
-    versions = [it for it in members.values() if isinstance(it, Flow) and it._run_name in names]
+    names = {plan_of(it).name for it in meant}
+    versions = [it for it in members.values() if isinstance(it, Flow) and plan_of(it).name in names]
     return meant, [*(it for it in (*versions, *served) if it not in meant), *meant]
 
 

@@ -1,16 +1,17 @@
 """The `--db` option. A mistyped path must neither make a file nor change somebody else's."""
 
 import os
+from collections.abc import Iterable
 from contextlib import closing
-from typing import Any
 
 import click
 
 from towpath.core.errors import JournalError
-from towpath.engine.engine import Engine
+from towpath.engine.client import DEFAULT_SETTINGS, Client, Settings
 from towpath.journal.addresses import is_address, path_if_sqlite
 from towpath.journal.backends.sqlite.database import SqliteDatabase
 from towpath.journal.open import open_journal
+from towpath.runtime.flow import Flow
 
 DEFAULT_DB = os.path.join(".towpath", "runs.db")
 
@@ -28,28 +29,30 @@ db_option = click.option(
 )
 
 
-def open_or_create(db: str, **options: Any) -> Engine:
+def open_or_create(
+    db: str, flows: Iterable[Flow] = (), settings: Settings = DEFAULT_SETTINGS
+) -> Client:
     is_new(db)  # For its check that the file is nothing else.
-    return Engine(db, **options)
+    return Client(db, flows, settings)
 
 
-def open_or_empty(db: str) -> Engine:
+def open_or_empty(db: str) -> Client:
     """For a list, which is merely empty in a folder where nothing has run yet."""
-    return Engine(":memory:") if db == DEFAULT_DB and is_new(db) else open_to_read(db)
+    return Client(":memory:") if db == DEFAULT_DB and is_new(db) else open_to_read(db)
 
 
-def open_to_read(db: str) -> Engine:
+def open_to_read(db: str) -> Client:
     """Open the journal for a command that changes nothing, and so must not upgrade it."""
     return open_existing(db, only_reads=True)
 
 
-def open_existing(db: str, only_reads: bool = False) -> Engine:
+def open_existing(db: str, only_reads: bool = False) -> Client:
     if is_new(db):
         raise JournalError(
             f"There is no journal at {db}. Check --db and $TOWPATH_DB, or go to the folder in "
             "which the run was started."
         )
-    return Engine(open_journal(db, only_reads))  # type: ignore[arg-type]
+    return Client(open_journal(db, only_reads))
 
 
 def is_new(db: str) -> bool:

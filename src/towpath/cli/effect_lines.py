@@ -14,14 +14,14 @@ _MOST_ROWS, _MOST_TROUBLES = 50, 10
 
 
 def cancellation(report: Report) -> Iterator[str]:
-    if (request := report.run.cancellation) is not None:
+    if (request := report.run.cancellation()) is not None:
         who = f" by {request.by}" if request.by else ""
         why = f": {request.reason}" if request.reason else ""
         yield printable(f"Cancelled{who} at {local_time(request.at)}{why}")
 
 
 def effects(report: Report) -> Iterator[str]:
-    every = report.run.effects
+    every = report.run.effects()
     if not every:
         return
     shown = sorted(every, key=lambda it: not it.needs_attention) if every[_MOST_ROWS:] else every

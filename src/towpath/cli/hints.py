@@ -12,6 +12,7 @@ from towpath.core.status import ENDED, RunStatus
 from towpath.engine.records import EffectInfo
 from towpath.journal.addresses import is_address, is_postgres, path_if_sqlite, without_password
 from towpath.reports.report import Report
+from towpath.system.clock import moment
 
 _UNDONE = (EffectStatus.COMPENSATED, EffectStatus.HANDED_OVER)
 
@@ -20,15 +21,15 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
     """`app` is the one that this very command was given, if it was given one."""
     if db == ":memory:":
         return
-    effects, id = report.run.effects, report.row.id
-    is_left = report.run._engine._leases.live_ownership(report.row.thread) is None
+    effects, id = report.run.effects(), report.row.id
+    is_left = not report.run.is_held()
     if stuck := [effect for effect in effects if effect.needs_attention]:
         yield from _resolving(stuck[0], id, db)
         yield "  " + _command(report, db, app, needs_retry=False)
     elif report.shown_status == RunStatus.FAILED and any(it.status in _UNDONE for it in effects):
         yield "It has given up its effects, as listed. Once the cause is fixed, redo them with:"
         yield "  " + printable(_towpath("fork", [id], db))
-    elif is_left and report.row.status not in ENDED and report.run.cancellation is not None:
+    elif is_left and report.row.status not in ENDED and report.run.cancellation() is not None:
         yield "It has cleaning up to do. Let it finish that with:"
         yield "  " + _command(report, db, app, needs_retry=False)
     elif is_left and report.row.status in (RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION):
@@ -39,12 +40,13 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
             yield "A retry keeps the run's input. If that is the cause, start a new run."
         yield "Once the cause is fixed, run what is left with:"
         yield "  " + _command(report, db, app, needs_retry=True)
-    elif report.shown_status == RunStatus.WAITING and (questions := report.run.questions):
+    elif report.shown_status == RunStatus.WAITING and (questions := report.run.questions()):
         which = ["--question", questions[0].id] if len(questions) > 1 else []
         yield f"Answer {'each' if which else 'it'}, and then carry the run on, with:"
         yield "  " + printable(_towpath("answer", [report.row.id, "VALUE"], db, which))
         yield "  " + _command(report, db, app, needs_retry=False)
-    elif (wakes_at := report.run.wakes_at) is not None:
+    elif report.row.wake_at is not None:
+        wakes_at = moment(report.row.wake_at)
         yield f"It is due at {local_time(wakes_at)}. A worker then carries it on, or you do with:"
         yield "  " + _command(report, db, app, needs_retry=False)
     elif report.shown_status in ("interrupted", RunStatus.QUEUED, RunStatus.WAITING):
@@ -73,7 +75,7 @@ def resume_command(id: str, app: str, db: str) -> str:
 def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str:
     id, steps = report.row.id, []
     if app is None:
-        origin = report.run._origin()
+        origin = report.run.origin()
         app = origin.get("app", "APP")
         if origin.get("folder", os.getcwd()) != os.getcwd():
             steps.append(shlex.join(["cd", origin["folder"]]))

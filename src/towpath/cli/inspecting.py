@@ -21,12 +21,11 @@ from towpath.engine.control.migrate import what_strands
 from towpath.engine.registry import FlowRegistry
 from towpath.graph.check.checks import check_flow
 from towpath.graph.check.findings import Finding
-from towpath.journal.log.reader import ThreadReader
 from towpath.reports.pictures import outline_of, statuses_of
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 from towpath.reports.words import counted
-from towpath.runtime.flow import Flow
+from towpath.runtime.flow import Flow, outline_of_flow, plan_of
 from towpath.runtime.opening.compatibility import FIX
 
 _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermaid", ".txt": "ascii"}
@@ -45,9 +44,9 @@ _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermai
 def check(app: str, db: str | None, as_json: bool) -> None:
     """Find faults in a flow's wiring before it runs. Exits with 1 if there are any."""
     flows, served = load_to_check(app)
-    name = ", ".join(dict.fromkeys(it._run_name for it in flows))
+    name = ", ".join(dict.fromkeys(plan_of(it).name for it in flows))
     findings = [
-        finding for it in flows for finding in check_flow(it, it._run_name if flows[1:] else "")
+        finding for it in flows for finding in check_flow(it, plan_of(it).name if flows[1:] else "")
     ]
     if db is not None:
         findings += _stranded(served, db or default_db())
@@ -64,21 +63,21 @@ def check(app: str, db: str | None, as_json: bool) -> None:
 
 def _stranded(flows: list[Flow], db: str) -> Iterator[Finding]:
     """Yield a finding for each open run that a worker with these flows could not carry on."""
-    catalogue, latest = FlowRegistry(()), {it._run_name: it for it in flows}
+    registry, latest = FlowRegistry(()), {plan_of(it).name: it for it in flows}
     for flow in flows:
-        catalogue.add(flow)
-    with open_to_read(db) as engine:
-        journal, others = engine._leases.journal, set[str]()
+        registry.add(flow)
+    with open_to_read(db) as client:
+        journal, others = client.journal, set[str]()
         for status in (status for status in RunStatus if status not in ENDED):
             runs = journal.runs.find(status=status)
             others.update(run.flow for run in runs if run.flow not in latest)
             for run in (run for run in runs if run.flow in latest):
-                reader = ThreadReader(journal, run.thread)
+                reader = client.reader_of(run)
                 try:
-                    flow, doubt = catalogue.flow_of(run.id, reader.start_of(run)), ""
+                    flow, doubt = registry.flow_of(run.id, reader.started()), ""
                 except IncompatibleFlowError as error:
                     flow, doubt = latest[run.flow], str(error).removesuffix(f" {FIX}")
-                if why := " ".join(what_strands(reader, run, flow._plan)) or doubt:
+                if why := " ".join(what_strands(reader.log, run, plan_of(flow))) or doubt:
                     message = f"Run {run.id!r} ({status}) would be stranded. {why}"
                     yield Finding("stranded_run", [], message, FIX, run=run.id)
     if others:
@@ -123,13 +122,13 @@ def _graph(app: str | None, run_id: str | None, xray: bool, db: str) -> Graph:
         if app is None:
             raise InvalidInputError("Name what to draw: an APP, or --run ID.")
         return load_flow(app).get_graph(xray=xray)
-    with open_to_read(db) as engine:
-        run = engine.get(run_id)
+    with open_to_read(db) as client:
+        run = client.read(run_id)
         timeline = Report.of(run).timeline
         outline = (
             outline_of(timeline)
             if app is None
-            else load_flow(app, run.flow, run.version)._outline(sys.maxsize)
+            else outline_of_flow(load_flow(app, run.flow, run.started().version))
         )
         return graph_of(outline if xray else outline | {"nested": {}}, statuses_of(timeline))
 

@@ -14,7 +14,7 @@ from towpath.cli.summary import counter, remark, seconds_taken
 from towpath.cli.terminal import COLOURS
 from towpath.common.text import printable
 from towpath.core.status import SETTLED, TaskStatus
-from towpath.engine.read.timeline import Branch, Timeline, is_shown
+from towpath.engine.read.timeline import TaskTree, Timeline
 from towpath.reports.words import duration_text
 
 Progress = Mapping[str, tuple[float, float | None]]
@@ -39,19 +39,17 @@ class LiveTable:
     def draw(
         self, timeline: Timeline, progress: Progress, is_live: bool, left: float | None
     ) -> None:
-        branches = _rows(timeline.root)
-        shown = _window(branches, max(self._live.console.height - 4, 3))
+        trees = _rows(timeline.root)
+        shown = _window(trees, max(self._live.console.height - 4, 3))
         table = Table(box=None, pad_edge=False, header_style="bold")
         table.add_column("Task", no_wrap=True, max_width=self._live.console.width // 3)
         table.add_column("Status", min_width=len("interrupted"))
         table.add_column("Attempt", justify="right", min_width=len("Attempt"))
         table.add_column("Time", justify="right", min_width=len("59m 59s"))
         table.add_column("")
-        for branch in shown:
-            table.add_row(*_cells(branch, progress, is_live))
-        notes = (
-            [counter([branch.task for branch in branches])] if len(shown) < len(branches) else []
-        )
+        for tree in shown:
+            table.add_row(*_cells(tree, progress, is_live))
+        notes = [counter([tree.task for tree in trees])] if len(shown) < len(trees) else []
         notes += [f"about {duration_text(left)} left"] if left else []
         table.caption, table.caption_justify = "; ".join(notes) or None, "left"
         # Room for the "^C" that a terminal echoes, which would otherwise wrap and shift the table.
@@ -61,41 +59,41 @@ class LiveTable:
         self._live.stop()
 
 
-def _rows(holder: Branch) -> list[Branch]:
+def _rows(parent: TaskTree) -> list[TaskTree]:
     """Items fold into their group's bar, and a nested flow into its task once it has completed."""
-    children = holder.children
-    if holder.task.items is not None:
+    children = parent.children
+    if parent.task.items is not None:
         busy = (it for it in children if it.task.status is TaskStatus.RUNNING or it.task.error)
         children = [it for it, _ in zip(busy, range(_ITEMS_SHOWN), strict=False)]
     rows = []
     for child in children:
-        if is_shown(child.task):
+        if child.is_shown:
             rows.append(child)
         if child.children and child.task.status is not TaskStatus.COMPLETED:
             rows += _rows(child)
     return rows
 
 
-def _window(branches: list[Branch], height: int) -> list[Branch]:
+def _window(trees: list[TaskTree], height: int) -> list[TaskTree]:
     """As many as fit: those that run or have failed, then the last to end, then the next."""
-    if len(branches) <= height:
-        return branches
-    busy = [it for it in branches if it.task.status is TaskStatus.RUNNING or it.task.error]
-    ended = [it for it in branches if it.task.status in SETTLED]
-    pending = [it for it in branches if it.task.status is TaskStatus.PENDING]
+    if len(trees) <= height:
+        return trees
+    busy = [it for it in trees if it.task.status is TaskStatus.RUNNING or it.task.error]
+    ended = [it for it in trees if it.task.status in SETTLED]
+    pending = [it for it in trees if it.task.status is TaskStatus.PENDING]
     wanted = [*busy[:height], *ended[: -height // 2 : -1], *pending[:height], *ended[:-height:-1]]
     chosen = set(list(dict.fromkeys(wanted))[:height])
-    return [branch for branch in branches if branch in chosen]
+    return [tree for tree in trees if tree in chosen]
 
 
-def _cells(branch: Branch, progress: Progress, is_live: bool) -> list[RenderableType]:
-    task = branch.task
+def _cells(tree: TaskTree, progress: Progress, is_live: bool) -> list[RenderableType]:
+    task = tree.task
     is_running = task.status is TaskStatus.RUNNING
     status = "interrupted" if is_running and not is_live else task.status
     seconds = seconds_taken(task, is_live)
     detail: RenderableType = Text(remark(task), style="dim", no_wrap=True, overflow="ellipsis")
     if task.items is not None and task.status is not TaskStatus.ABORTED:
-        detail = _bar(sum(item.task.status in SETTLED for item in branch.children), task.items)
+        detail = _bar(sum(item.task.status in SETTLED for item in tree.children), task.items)
     elif is_running and (reported := progress.get(task.name)) is not None:
         detail = _bar(*reported)
     return [

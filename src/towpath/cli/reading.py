@@ -1,5 +1,7 @@
 """The commands that only read the journal: `runs`, `show` and `history`."""
 
+from typing import NamedTuple
+
 import click
 
 from towpath.cli import summary
@@ -10,7 +12,7 @@ from towpath.cli.options import json_option
 from towpath.cli.terminal import coloured, local_time, say, table
 from towpath.common.text import printable
 from towpath.core.status import AT_WORK, ENDED
-from towpath.engine.engine import Engine
+from towpath.engine.client import Client
 from towpath.journal.addresses import without_password
 from towpath.journal.presence import lacks_worker, workers_of
 from towpath.journal.protocols import RunRow
@@ -28,20 +30,17 @@ from towpath.system.clock import moment
 @json_option
 def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: bool) -> None:
     """List runs, newest first."""
-    with open_or_empty(db) as engine:
-        found = _matching(engine, status and status.lower(), flow, limit + 1)
-        workers = workers_of(engine._leases.journal)
-        stuck = {row.id for row, _ in found if lacks_worker(row, _is_held(engine, row), workers)}
+    with open_or_empty(db) as client:
+        found = _matching(client, status and status.lower(), flow, limit + 1)
+        workers = workers_of(client.journal)
+        stuck = {row.id for row, shown in found if lacks_worker(row, shown in AT_WORK, workers)}
     if as_json:
-        say(to_json([row_as_json(*it) | {"no_worker": it[0].id in stuck} for it in found[:limit]]))
+        say(to_json([row_as_json(*it) | {"no_worker": it.row.id in stuck} for it in found[:limit]]))
     elif found:
         has_threads = any(row.thread != row.id for row, _ in found)
         header = ["Id", "Flow", "Status", "Started", "Took", "Thread" * has_threads, ""]
-        say(
-            "\n".join(
-                table(header, [[*_cells(*it), _remark(it[0], stuck)] for it in found[:limit]])
-            )
-        )
+        rows = [[*_cells(*it), _remark(it.row, stuck)] for it in found[:limit]]
+        say("\n".join(table(header, rows)))
         if len(found) > limit:
             say(f"These are the newest {limit:,}. For more, raise --limit.", err=True)
     else:
@@ -58,8 +57,8 @@ def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: boo
 @json_option
 def show(id: str, db: str, as_json: bool) -> None:
     """Tell how a run went: each task, every failed attempt, and what to do next."""
-    with open_to_read(db) as engine:
-        report = Report.of(engine.get(id))
+    with open_to_read(db) as client:
+        report = Report.of(client.read(id))
         if as_json:
             say(to_json(report.as_json()))
             return
@@ -74,8 +73,8 @@ def show(id: str, db: str, as_json: bool) -> None:
 @json_option
 def history(id: str, db: str, as_json: bool) -> None:
     """List a run's events, oldest first, with what each step of a graph changed."""
-    with open_to_read(db) as engine:
-        events = engine.get(id).events()
+    with open_to_read(db) as client:
+        events = client.read(id).new_tail().events()
         if as_json:
             say(to_json([event_as_json(event) for event in events]))
             return
@@ -86,16 +85,21 @@ def history(id: str, db: str, as_json: bool) -> None:
                 say(f"{'':32}{line}")
 
 
-def _matching(
-    engine: Engine, status: str | None, flow: str | None, limit: int
-) -> list[tuple[RunRow, str]]:
+class _Listed(NamedTuple):
+    """A run in a list, with the status that it is shown with."""
+
+    row: RunRow
+    shown: str
+
+
+def _matching(client: Client, status: str | None, flow: str | None, limit: int) -> list[_Listed]:
     wants_interrupted = status == "interrupted"
     if wants_interrupted:
-        rows = [row for status in AT_WORK for row in engine._rows(status, flow, None)]
+        runs = [run for status in AT_WORK for run in client.runs(status, flow, None)]
     else:
-        rows = engine._rows(status, flow, limit)
-    found = [(row, shown_status(engine._leases, row)) for row in rows]
-    return [each for each in found if each[1] == status or not wants_interrupted][:limit]
+        runs = client.runs(status, flow, limit)
+    found = [_Listed(run.row, shown_status(run)) for run in runs]
+    return [it for it in found if it.shown == status or not wants_interrupted][:limit]
 
 
 def _cells(row: RunRow, shown: str) -> list[str]:
@@ -104,10 +108,6 @@ def _cells(row: RunRow, shown: str) -> list[str]:
     thread = "" if row.thread == row.id else printable(row.thread)
     flow = f"{row.flow} {row.version}" if row.version else row.flow
     return [printable(row.id), printable(flow), coloured(shown), started, took, thread]
-
-
-def _is_held(engine: Engine, row: RunRow) -> bool:
-    return row.status in AT_WORK and engine._leases.live_ownership(row.thread) is not None
 
 
 def _remark(row: RunRow, stuck: set[str]) -> str:

@@ -20,10 +20,11 @@ from towpath.cli.watcher import Watcher
 from towpath.common.text import printable
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
-from towpath.engine.engine import Engine
+from towpath.engine.client import Client
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 from towpath.runtime.context import new_run_id
+from towpath.runtime.flow import plan_of
 from towpath.system.signal_handlers import handling
 
 
@@ -44,14 +45,16 @@ def run(
     origin = {"app": app, "folder": os.getcwd()}
     with _output(as_json) as print_json:
         flow = load_flow(app)
-        input = read_input(flow._plan, file, settings)
-        with open_or_create(db) as engine:
+        input = read_input(plan_of(flow), file, settings)
+        with open_or_create(db) as client:
             id = new_run_id() if id is None else id
-            session = engine._starting(flow, input, id, None, None, {"origin": origin})
-            if (existing := session.existing_run()) is None or engine._is_due(existing):
+            session = client.starting(flow, input, id, settings={"origin": origin})
+            if (existing := session.existing_run()) is None or existing.is_due(
+                client.journal.now()
+            ):
                 verb = "Starting" if existing is None else "Resuming"
-                say(printable(f"{verb} run {id} of {flow._run_name}"))
-            _carry_out(lambda: engine._run(flow, session), engine, id, app, db, print_json)
+                say(printable(f"{verb} run {id} of {plan_of(flow).name}"))
+            _carry_out(lambda: client.run(session), client, id, app, db, print_json)
 
 
 @click.command()
@@ -61,27 +64,27 @@ def run(
 @json_option
 def resume(id: str, app: str, db: str, as_json: bool) -> None:
     """Carry on a run that was interrupted, retried or answered. No finished task runs again."""
-    with _output(as_json) as print_json, open_existing(db) as engine:
-        stopped = engine.get(id)
+    with _output(as_json) as print_json, open_existing(db) as client:
+        stopped = client.read(id)
         folder = os.getcwd()
-        engine._flows.add(load_flow(app, stopped.flow, stopped.version))
-        if stopped.status not in ENDED:
+        client.flows.add(load_flow(app, stopped.flow, stopped.started().version))
+        if stopped.row.status not in ENDED:
             say(printable(f"Resuming run {id} of {stopped.flow}"))
-            if (began_in := stopped._origin().get("folder", folder)) != folder:
+            if (began_in := stopped.origin().get("folder", folder)) != folder:
                 note = f"It began in {began_in}. Relative paths now start at {folder}."
                 say(f"Warning: {printable(note)}", err=True)
-        _carry_out(stopped.resume, engine, id, app, db, print_json)
+        _carry_out(lambda: client.resume(stopped.reread()), client, id, app, db, print_json)
 
 
 def _carry_out(
     work: Callable[[], object],
-    engine: Engine,
+    client: Client,
     id: str,
     app: str,
     db: str,
     print_json: Callable[[Any], None] | None,
 ) -> NoReturn:
-    watcher, code = Watcher(engine._leases, id, err=print_json is not None), None
+    watcher, code = Watcher(client, id, err=print_json is not None), None
     try:
         with handling({signal.SIGTERM: _terminate}), watcher:
             work()
@@ -94,12 +97,12 @@ def _carry_out(
         code = exits.FAILED
     except JournalError as error:
         complain(error)
-        if watcher.follower is not None:
+        if watcher.tail is not None:
             say(f"Carry it on with:\n  {resume_command(id, app, db)}", err=True)
         sys.exit(exits.FAILED)
-    if code is not None and watcher.follower is None:
+    if code is not None and watcher.tail is None:
         sys.exit(code)  # It was stopped before anything was recorded.
-    report = Report.of(engine.get(id), watcher.follower)
+    report = Report.of(client.read(id), None if watcher.tail is None else watcher.tail.catch_up())
     if print_json is not None:
         print_json(report.as_json())
     say("\n".join([*summary.in_brief(report), *next_step(report, db, app)]))

@@ -12,10 +12,11 @@ from towpath.cli.inputs import read_input
 from towpath.cli.options import as_duration, by_option, input_options, json_option
 from towpath.cli.terminal import say, table
 from towpath.common.text import printable
-from towpath.engine.schedules.handle import ScheduleHandle
-from towpath.engine.schedules.schedule import CatchUp, Overlap
-from towpath.reports.schedules import schedule_facts
+from towpath.engine.client import Client
+from towpath.engine.schedules.schedule import CatchUp, Overlap, Schedule
+from towpath.reports.schedules import all_schedule_facts, schedule_facts
 from towpath.reports.values import to_json
+from towpath.runtime.flow import plan_of
 
 
 @click.group(invoke_without_command=True)
@@ -35,8 +36,8 @@ def schedules(context: click.Context, db: str, as_json: bool) -> None:
 @json_option
 def list_all(db: str, as_json: bool) -> None:
     """List schedules with their next times."""
-    with open_or_empty(db) as engine:
-        found = list(map(schedule_facts, engine.schedules().values()))
+    with open_or_empty(db) as client:
+        found = all_schedule_facts(client)
     say(to_json(found) if as_json else _table(found) if found else "There are no schedules.")
 
 
@@ -65,14 +66,14 @@ def add(
 ) -> None:
     """Add a schedule, or change one. WHEN is "0 2 * * *", "@daily", or an interval such as 15m."""
     flow = load_flow(app)
-    input = read_input(flow._plan, file, settings)
-    with open_or_create(db) as engine:
-        before = engine.schedules()
-        handle = engine.schedule(flow, as_duration(when), input=input, **options)
-        if handle.name in before:
-            note = f"This replaces the schedule {handle.name}. A second one needs another --name."
+    input = read_input(plan_of(flow), file, settings)
+    with open_or_create(db) as client:
+        before = client.schedules.names()
+        name = client.schedules.declare(Schedule(flow, as_duration(when), input=input, **options))
+        if name in before:
+            note = f"This replaces the schedule {name}. A second one needs another --name."
             say(printable(note), err=True)
-        _tell(handle, as_json)
+        _tell(client, name, as_json)
 
 
 def _on_one(function: Callable[..., None]) -> click.Command:
@@ -83,37 +84,40 @@ def _on_one(function: Callable[..., None]) -> click.Command:
 @by_option
 def pause(name: str, by: str | None, db: str, as_json: bool) -> None:
     """Make no runs until it is resumed."""
-    with open_existing(db) as engine:
-        _tell(ScheduleHandle(engine, name).pause(by=by), as_json)
+    with open_existing(db) as client:
+        client.schedules.pause(name, by)
+        _tell(client, name, as_json)
 
 
 @_on_one
 @by_option
 def resume(name: str, by: str | None, db: str, as_json: bool) -> None:
     """Go on from now. The ticks of the pause are left out."""
-    with open_existing(db) as engine:
-        _tell(ScheduleHandle(engine, name).resume(by=by), as_json)
+    with open_existing(db) as client:
+        client.schedules.resume(name, by)
+        _tell(client, name, as_json)
 
 
 @_on_one
 @by_option
 def trigger(name: str, by: str | None, db: str, as_json: bool) -> None:
     """Have a worker make one run now."""
-    with open_existing(db) as engine:
-        id = ScheduleHandle(engine, name).trigger(by=by)
+    with open_existing(db) as client:
+        id = client.schedules.trigger(name, by)
     say(to_json({"id": id}) if as_json else printable(f"A worker will run it as {id}"))
 
 
 @_on_one
 def remove(name: str, db: str, as_json: bool) -> None:
     """Remove it. Its runs stay, and an APP that declares it adds it again."""
-    with open_existing(db) as engine:
-        ScheduleHandle(engine, name).remove()
+    with open_existing(db) as client:
+        client.schedules.remove(name)
     say(to_json({"removed": name}) if as_json else printable(f"Removed {name}"))
 
 
-def _tell(handle: ScheduleHandle, as_json: bool) -> None:
-    say(to_json(schedule_facts(handle)) if as_json else _table([schedule_facts(handle)]))
+def _tell(client: Client, name: str, as_json: bool) -> None:
+    facts = schedule_facts(client, name)
+    say(to_json(facts) if as_json else _table([facts]))
 
 
 def _table(found: list[dict[str, Any]]) -> str:

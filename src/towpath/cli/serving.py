@@ -4,9 +4,9 @@ import os
 import secrets
 import signal
 import socket
+import threading
 import time
 from contextlib import suppress
-from typing import Any
 
 import click
 
@@ -18,6 +18,8 @@ from towpath.cli.working import announce
 from towpath.common.text import printable
 from towpath.core.errors import InvalidInputError
 from towpath.core.policies.limits import HTTP_BODY_BYTES
+from towpath.engine.client import Settings
+from towpath.engine.workers.worker import Worker
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
 from towpath.system.signal_handlers import handling
 
@@ -54,7 +56,7 @@ def serve(
     lease: float | None,
 ) -> None:
     """Serve the HTTP API and Studio. With an APP, also be its worker."""
-    from towpath.server import create_app
+    from towpath.server.app import app_for
     from towpath.server.running import in_background
 
     if app is None and are_given("max_runs", "grace", "lease"):
@@ -62,26 +64,23 @@ def serve(
             "--max-runs, --grace and --lease are a worker's, so they need an APP."
         )
     flows, schedules = ([], []) if app is None else load_app(app)
-    options: dict[str, Any] = {
-        "flows": flows,
-        "lease": DEFAULT_LEASE_SECONDS if lease is None else lease,
-    }
+    settings = Settings(lease=DEFAULT_LEASE_SECONDS if lease is None else lease)
     with (
         _listen(host, port) as listener,
-        open_or_create(db, **options) if app else open_existing(db) as engine,
+        open_or_create(db, flows, settings) if app else open_existing(db) as client,
     ):
         token = os.environ.get("TOWPATH_TOKEN", "").strip()
         made = "" if token else secrets.token_urlsafe(24)
         if app is not None:
-            announce(engine, schedules)
-        with in_background(create_app(engine, token=token or made, max_body=max_body), listener):
+            announce(client, schedules)
+        with in_background(app_for(client, token or made, None, max_body), listener):
             link = _link(host, listener.getsockname()[1])
             how = f"?token={made}" if made else " (sign in with $TOWPATH_TOKEN)"
             say(printable(f"Studio is at {link}{how}"))
             if app is None:
                 _wait_for_signal()
             else:
-                engine.work(max_runs=max_runs, grace=grace)
+                Worker(client, max_runs, grace, threading.Event()).work(until_idle=False)
 
 
 def _listen(host: str, port: int) -> socket.socket:

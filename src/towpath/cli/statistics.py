@@ -32,16 +32,15 @@ _HEADER = ["", "Count", "Success", "By retry", "By fallback", "p50", "p95", "Cri
 @json_option
 def stats(flow: str | None, since: float | None, limit: int, db: str, as_json: bool) -> None:
     """Tell how often flows and tasks succeed, what rescued them, and how long they take."""
-    with open_or_empty(db) as engine:
-        journal = engine._leases.journal
-        names = sorted({it.flow for it in journal.runs.count()})
+    with open_or_empty(db) as client:
+        names = sorted({it.flow for it in client.journal.runs.count()})
         if flow is not None and flow not in names:
             others = f" There are runs of {listing(names)}." if names else ""
             raise InvalidInputError(
                 f"There is no run of {flow!r}.{did_you_mean(flow, names) or others}"
             )
         start = None if since is None else time.time() - since
-        found = [stats_of(journal, name, start, limit) for name in names if flow in (None, name)]
+        found = [stats_of(client, name, start, limit) for name in names if flow in (None, name)]
     found = [it for it in found if it["count"] or it["cancelled"]]
     if as_json:
         say(to_json(found))

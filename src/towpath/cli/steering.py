@@ -18,7 +18,7 @@ from towpath.cli.terminal import say
 from towpath.cli.values import preview
 from towpath.core.errors import InvalidInputError
 from towpath.core.inputs.types import stored_type
-from towpath.engine.run import Run
+from towpath.engine.read.reader import RunReader
 from towpath.reports.inputs import kinds_in, typed, typed_update
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
@@ -36,9 +36,10 @@ _SECONDS_TO_WATCH = 2
 @json_option
 def cancel(id: str, reason: str | None, by: str | None, db: str, as_json: bool) -> None:
     """Cancel a run. If no process has it and it has effects to undo, then resume it."""
-    with open_existing(db) as engine:
-        run = engine.get(id).cancel(by=by, reason=reason)
-        if engine._leases.live_ownership(run.thread) is not None:
+    with open_existing(db) as client:
+        run = client.read(id)
+        client.cancel(run, by, reason)
+        if run.is_held():
             with suppress(TimeoutError):
                 run.wait(_SECONDS_TO_WATCH)
         tell(run, db, as_json)
@@ -59,11 +60,12 @@ def resolve(
     if done is None and result is None:
         raise InvalidInputError("Say whether it has happened, with --done or --not-done.")
     given = None if result is None else json_or_text("--result", result)
-    with open_existing(db) as engine:
-        run = engine.get(id).resolve(key, done=done is not False, result=given, by=by)
+    with open_existing(db) as client:
+        run = client.read(id)
+        client.resolve(run, key, done is not False, given, by)
         if any(
             it.status == "completed" and it.result is None and key in (it.key, it.name)
-            for it in run.effects
+            for it in run.effects()
         ):
             say("Its task and its compensation will be given None as its result.", err=True)
         tell(run, db, as_json)
@@ -77,8 +79,10 @@ def resolve(
 @json_option
 def retry(id: str, task: str | None, by: str | None, db: str, as_json: bool) -> None:
     """Make a failed run's failed tasks, or just TASK, due again. Then resume it."""
-    with open_existing(db) as engine:
-        tell(engine.get(id).retry(task, by=by), db, as_json)
+    with open_existing(db) as client:
+        run = client.read(id)
+        client.retry(run, task, by)
+        tell(run, db, as_json)
 
 
 class _WithDashes(click.Command):
@@ -101,12 +105,12 @@ def answer(
     id: str, value: str, question: str | None, by: str | None, db: str, as_json: bool
 ) -> None:
     """Answer a run's question, once. VALUE is JSON, or else text. Then resume it."""
-    with open_existing(db) as engine:
-        run = engine.get(id)
-        asked = (it for it in run.questions if question in (None, it.id, it.task))
+    with open_existing(db) as client:
+        run = client.read(id)
+        asked = (it for it in run.questions() if question in (None, it.id, it.task))
         takes_text = any(_is_text(it.response_schema or {}) for it in asked)
         given = value if takes_text else json_or_text("VALUE", value)
-        run.answer(given, question, by=by)
+        client.answer(run, given, question, by)
         if not as_json:
             say(f"Answered {preview(given)}")
         tell(run, db, as_json)
@@ -138,20 +142,18 @@ def fork(
     as_json: bool,
 ) -> None:
     """Make a new run that goes on from an earlier point of this one. Then resume it."""
-    with open_existing(db) as engine:
-        run = engine.get(id)
-        tell(
-            run.fork(at, _update(run, settings), id=new_id, repeat_effects=repeat_effects, by=by),
-            db,
-            as_json,
-        )
+    with open_existing(db) as client:
+        run = client.read(id)
+        update = _update(run, settings)
+        forked = client.fork(run, at, update, id=new_id, repeat_effects=repeat_effects, by=by)
+        tell(forked, db, as_json)
 
 
-def _update(run: Run, settings: Iterable[str]) -> dict[str, Any]:
+def _update(run: RunReader, settings: Iterable[str]) -> dict[str, Any]:
     """Each is read as `run` would read it or, if it has no annotation, as the run's own value."""
     pairs = [split_setting(setting) for setting in settings]
-    values = Report.of(run).input() | run.state if pairs else {}
-    shape = run._reader.start_of(run._row()).shape.load()
+    values = run.input_by_key() | run.state() if pairs else {}
+    shape = run.shape()
 
     def read(key: str, text: str) -> Any:
         kind, wanted, old = kinds_in(shape).get(key), stored_type(shape, key), values.get(key)
@@ -166,8 +168,9 @@ def _update(run: Run, settings: Iterable[str]) -> dict[str, Any]:
     return typed_update(shape, {key: read(key, text) for key, text in pairs})
 
 
-def tell(run: Run, db: str, as_json: bool) -> None:
-    report = Report.of(run)
+def tell(run: RunReader, db: str, as_json: bool) -> None:
+    """Print how the run stands now, and what to do next."""
+    report = Report.of(run.reread())
     if as_json:
         say(to_json(report.as_json()))
     else:

@@ -15,7 +15,7 @@ from towpath.cli.values import preview
 from towpath.common.text import printable
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED, RunStatus, TaskStatus
-from towpath.engine.read.timeline import Branch, descendants, is_shown
+from towpath.engine.read.timeline import TaskTree
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.reports.report import Report, attempts_of, lineage
 from towpath.reports.values import readable_json
@@ -37,12 +37,12 @@ def in_full(report: Report) -> Iterator[str]:
     yield headline(report)
     thread = "" if row.thread == row.id else f", on thread {printable(row.thread)}"
     yield f"Started {local_time(moment(row.created_at))}{thread}"
-    if fork := report.run._reader.start_of(row).settings.load().get("fork"):
+    if fork := report.timeline.settings.get("fork"):
         yield printable(
             f"Forked from {fork['of']}" + ("" if fork["at"] is None else f" at {fork['at']}")
         )
     yield from effect_lines.cancellation(report)
-    given = report.input_as_given()
+    given = report.run.input()
     yield from _values("Input", given if isinstance(given, dict) else {"value": given})
     yield from _task_table(report)
     yield from _troubles(report, only_lasting=False)
@@ -147,9 +147,9 @@ def _worth_a_row(tasks: list[TaskInfo]) -> list[TaskInfo]:
 def _troubles(report: Report, only_lasting: bool) -> Iterator[str]:
     """Each task that has had a failed attempt, with all its attempts. The run's cause is first."""
     tasks = [
-        branch.task
-        for branch in descendants(report.timeline.root)
-        if _has_own_failure(branch) and (branch.task.error is not None or not only_lasting)
+        tree.task
+        for tree in report.timeline.root.descendants()
+        if _has_own_failure(tree) and (tree.task.error is not None or not only_lasting)
     ]
     cause = report.error and report.error.task
     tasks.sort(key=lambda task: (task.name != cause, task.error is None))
@@ -161,11 +161,11 @@ def _troubles(report: Report, only_lasting: bool) -> Iterator[str]:
         yield f"\n{len(tasks) - _MOST_TROUBLES:,} more tasks had a failure. --json has all."
 
 
-def _has_own_failure(branch: Branch) -> bool:
+def _has_own_failure(tree: TaskTree) -> bool:
     """A group, or a nested flow, repeats the failure of a task inside it."""
-    name = branch.task.name
-    attempts = attempts_of(branch.task)
-    return is_shown(branch.task) and any(it.error and it.error.task == name for it in attempts)
+    name = tree.task.name
+    attempts = attempts_of(tree.task)
+    return tree.is_shown and any(it.error and it.error.task == name for it in attempts)
 
 
 def _attempts(task: TaskInfo) -> Iterator[str]:
@@ -200,7 +200,7 @@ def _particulars(failure: Failure, depth: int) -> Iterator[str]:
 
 def _logs(report: Report) -> Iterator[str]:
     """The last lines. Those of the task that failed the run come before any others."""
-    lines, cause = report.run.logs, report.error and report.error.task
+    lines, cause = report.run.logs(), report.error and report.error.task
     chosen = nsmallest(_MOST_LINES, reversed(lines), key=lambda line: line.task != cause)
     if lines:
         yield ""
@@ -220,12 +220,12 @@ def _ending(report: Report) -> Iterator[str]:
         yield from _values("Result", report.final_values())
     elif report.row.status not in ENDED:
         yield from _questions(report)
-    elif report.error is not None and report.error.task not in report.timeline.by_name:
+    elif report.error is not None and report.error.task not in report.timeline.by_path:
         yield from _particulars(report.error, 2)
 
 
 def _questions(report: Report) -> Iterator[str]:
-    questions = report.run.questions
+    questions = report.run.questions()
     for question in questions[:_MOST_VALUES]:
         yield ""
         yield click.style(f"Question {question.id} from {printable(question.task)}", bold=True)

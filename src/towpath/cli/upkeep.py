@@ -44,8 +44,8 @@ from towpath.reports.words import counted
 @json_option
 def prune(status: tuple[str, ...], db: str, as_json: bool, **options: Any) -> None:
     """Remove old runs that have ended, or old checkpoints of long threads."""
-    with open_existing(db, only_reads=options["dry_run"]) as engine:
-        gone = engine.prune(status=status or None, **options)
+    with open_existing(db, only_reads=options["dry_run"]) as client:
+        gone = client.prune(status=status or None, **options)
     counts = (
         counted(gone.runs, "run"),
         counted(gone.checkpoints, "checkpoint"),
@@ -60,8 +60,8 @@ def prune(status: tuple[str, ...], db: str, as_json: bool, **options: Any) -> No
 @json_option
 def verify(db: str, as_json: bool) -> None:
     """Read the whole journal, and name any damaged event or row. Exits with 1 if there is one."""
-    with open_to_read(db) as engine:
-        damage = engine.verify()
+    with open_to_read(db) as client:
+        damage = client.verify()
     say(
         to_json({"damage": damage})
         if as_json
@@ -76,8 +76,8 @@ def verify(db: str, as_json: bool) -> None:
 @db_option
 def export(id: str, output: str | None, db: str) -> None:
     """Write a run as JSON, with the earlier runs of its thread."""
-    with open_to_read(db) as engine:
-        text = json.dumps(engine.get(id).export(), indent=1)
+    with open_to_read(db) as client:
+        text = json.dumps(client.export_run(client.read(id)), indent=1)
     if output is None:
         say(text)
     else:
@@ -96,5 +96,5 @@ def import_(file: BinaryIO, db: str, as_json: bool) -> None:
         raise InvalidInputError(
             f"That is not the JSON that `towpath export` writes: {error}."
         ) from None
-    with open_or_create(db) as engine:
-        tell(engine.import_run(exported), db, as_json)
+    with open_or_create(db) as client:
+        tell(client.import_run(exported), db, as_json)

@@ -10,9 +10,11 @@ from towpath.cli.event_lines import describe_event
 from towpath.cli.terminal import say
 from towpath.common.text import printable
 from towpath.core.errors import JournalError
-from towpath.engine.read.tail import Follower
+from towpath.engine.client import Client
+from towpath.engine.read.reader import RunReader
+from towpath.engine.read.tail import TimelineTail
 from towpath.engine.records import Event
-from towpath.journal.leases import LeaseManager, describe_owner
+from towpath.journal.leases import describe_owner
 from towpath.reports.remaining import seconds_left
 from towpath.runtime.tasks.api import progress_listener
 
@@ -22,9 +24,10 @@ _REST_RATIO = 4  # Drawing a large run must leave most of the interpreter to the
 
 
 class Watcher:
-    def __init__(self, leases: LeaseManager, id: str, err: bool) -> None:
-        self.follower: Follower | None = None
-        self._leases = leases
+    def __init__(self, client: Client, id: str, err: bool) -> None:
+        self.tail: TimelineTail | None = None  # It is None until the run has been recorded.
+        self._run: RunReader | None = None
+        self._client = client
         self._id = id
         self._err = err
         self._progress: dict[str, tuple[float, float | None]] = {}
@@ -58,9 +61,9 @@ class Watcher:
         self._progress[task] = done, total
 
     def _tell_of_other_owner(self) -> None:
-        for run in self._leases.journal.runs.find(id=self._id):
-            if (holder := self._leases.live_ownership(run.thread)) is not None:
-                owner = printable(describe_owner(holder.owner))
+        for run in self._client.journal.runs.find(id=self._id):
+            if (ownership := self._client.leases.live_ownership(run.thread)) is not None:
+                owner = printable(describe_owner(ownership.owner))
                 say(f"Following {owner}, which has it. If that stops, this takes over.", err=True)
 
     def _watch(self) -> None:
@@ -77,21 +80,21 @@ class Watcher:
             lines = [f"{it.at.astimezone():%H:%M:%S} {describe_event(it)}" for it in news]
             if lines:
                 say("\n".join(lines), err=self._err)
-        elif self.follower is not None:
+        elif self._run is not None and self.tail is not None:
             for event in events:
                 if event.kind in ("task_completed", "task_failed"):
                     self._progress.pop(event.task or "", None)
-            timeline, journal = self.follower.timeline, self._leases.journal
-            left = seconds_left(timeline, journal, self.follower.flow) if is_live else None
+            timeline = self.tail.fold
+            left = seconds_left(self._run, timeline) if is_live else None
             self._table.draw(timeline, self._progress, is_live, left)
 
     def _catch_up(self) -> list[Event]:
         events: list[Event] = []
         # A journal that fails is for the run to report, and it may be readable again later.
         with suppress(JournalError):
-            journal = self._leases.journal
-            if self.follower is None and (runs := journal.runs.find(id=self._id)):
-                self.follower = Follower(journal, runs[0])
-            if self.follower is not None:
-                events.extend(self.follower.catch_up())
+            if self.tail is None and (rows := self._client.journal.runs.find(id=self._id)):
+                self._run = self._client.reader_of(rows[0])
+                self.tail = self._run.new_tail()
+            if self.tail is not None:
+                events.extend(self.tail.events())
         return events

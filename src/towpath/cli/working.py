@@ -15,8 +15,8 @@ from towpath.cli.terminal import say
 from towpath.common.text import listing, printable
 from towpath.core.errors import DamagedJournalError, InvalidInputError
 from towpath.core.plan import DEFAULT_NAMES
-from towpath.engine.engine import Engine
-from towpath.engine.metrics import enable_metrics
+from towpath.engine.client import Client, Settings
+from towpath.engine.metrics import register_metrics
 from towpath.engine.schedules.schedule import Schedule
 from towpath.engine.workers.worker import Worker, log
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
@@ -65,45 +65,46 @@ def worker(
     flows, schedules = load_app(app)
     if lease is None:
         lease = _TEMPORAL_LEASE_SECONDS if cluster["temporal"] else DEFAULT_LEASE_SECONDS
-    with open_or_create(db, flows=flows, lease=lease) as engine:
+    with open_or_create(db, flows, Settings(lease=lease)) as client:
         if cluster["temporal"]:
-            chosen = _on_temporal(engine, max_runs, grace, lease, cluster)
+            chosen = _on_temporal(client, max_runs, grace, lease, cluster)
         else:
-            chosen = Worker(engine, max_runs, grace, threading.Event())
-        announce(engine, schedules)
+            chosen = Worker(client, max_runs, grace, threading.Event())
+        announce(client, schedules)
         if metrics_port is not None:
-            _serve_metrics(engine, metrics_host, metrics_port)
+            _serve_metrics(client, metrics_host, metrics_port)
         chosen.work(until_idle)
 
 
-def announce(engine: Engine, schedules: list[Schedule]) -> None:
+def announce(client: Client, schedules: list[Schedule]) -> None:
     """Declare the schedules, and from now on print what the worker does."""
     log.addHandler(_Lines())
     log.setLevel(logging.INFO)
     log.propagate = False
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # It reports each reconnection.
-    ids = ", ".join(" ".join(filter(None, flow)) for flow in engine._flows.ids())
-    log.info("Working on %s, in %s", ids, engine._leases.journal.name)
-    if unnamed := {name for name, _ in engine._flows.ids() if name in DEFAULT_NAMES}:
+    ids = ", ".join(" ".join(filter(None, flow)) for flow in client.flows.ids())
+    log.info("Working on %s, in %s", ids, client.journal.name)
+    if unnamed := {name for name, _ in client.flows.ids() if name in DEFAULT_NAMES}:
         log.warning(
             "Give name=... to %s. Else it is told from others only by its tasks' names.",
             listing(sorted(unnamed)),
         )
     for schedule in schedules:
         try:
-            handle = engine._declare(schedule)
+            name = client.schedules.declare(schedule)
         except DamagedJournalError as error:  # It is no reason not to serve the runs.
             log.error("%s", error)
             continue
         upcoming = "".join(
-            f"is next at {at.isoformat(' ', 'seconds')}" for at in handle.next_times(1)
+            f"is next at {at.isoformat(' ', 'seconds')}"
+            for at in client.schedules.next_times(name, 1)
         )
-        log.info("Schedule %s %s", handle.name, upcoming or "is paused")
+        log.info("Schedule %s %s", name, upcoming or "is paused")
 
 
-def _serve_metrics(engine: Engine, host: str, port: int) -> None:
+def _serve_metrics(client: Client, host: str, port: int) -> None:
     try:
-        enable_metrics(engine)
+        register_metrics(client)
         from prometheus_client import start_http_server
 
         server, _ = start_http_server(port, host)
@@ -115,7 +116,7 @@ def _serve_metrics(engine: Engine, host: str, port: int) -> None:
 
 
 def _on_temporal(
-    engine: Engine, max_runs: int, grace: float, lease: float, options: dict[str, Any]
+    client: Client, max_runs: int, grace: float, lease: float, options: dict[str, Any]
 ) -> Worker:
     with needing("temporalio", "--temporal", "temporal"):
         from temporalio.client import TLSConfig
@@ -134,4 +135,4 @@ def _on_temporal(
     cluster = Cluster(
         options["temporal"], options["namespace"], options["task_queue"], tls, api_key, heartbeat
     )
-    return TemporalWorker(engine, max_runs, grace, cluster)
+    return TemporalWorker(client, max_runs, grace, cluster)

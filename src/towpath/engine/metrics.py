@@ -1,11 +1,12 @@
-"""Turning Prometheus metrics on."""
+"""Turns Prometheus metrics on, for this process's runs and for a journal's queue."""
 
 from __future__ import annotations
 
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from towpath.engine.engine import Engine
+from towpath.engine.client import Client
+from towpath.engine.engine import Engine, client_of
 from towpath.runtime.limits.breakers import breaker_states
 from towpath.system.process import process
 
@@ -18,6 +19,11 @@ def enable_metrics(engine: Engine | None = None, *, registry: Any = None) -> Non
 
     With an engine, the registry also shows that engine's queue, in place of any other's.
     """
+    register_metrics(None if engine is None else client_of(engine), registry)
+
+
+def register_metrics(client: Client | None, registry: Any = None) -> None:
+    """Do what `enable_metrics` does, for a client."""
     counters = _process_metrics()
     from prometheus_client import REGISTRY
 
@@ -28,17 +34,18 @@ def enable_metrics(engine: Engine | None = None, *, registry: Any = None) -> Non
         if registry not in queues:
             registry.register(counters)
             queues[registry] = None
-        if engine is not None:
+        if client is not None:
             if queues[registry] is not None:
                 registry.unregister(queues[registry])
-            queues[registry] = queue_metrics(engine)
+            queues[registry] = queue_metrics(client)
             registry.register(queues[registry])
 
 
-def queue_metrics(engine: Engine) -> QueueMetrics:
+def queue_metrics(client: Client) -> QueueMetrics:
+    """Return a collector that reads the queue from the client's journal at each scrape."""
     from towpath.telemetry.metrics import QueueMetrics
 
-    return QueueMetrics(engine._leases.journal, lambda: (name for name, _ in engine._flows.ids()))
+    return QueueMetrics(client.journal, lambda: (name for name, _ in client.flows.ids()))
 
 
 @cache

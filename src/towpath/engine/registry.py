@@ -1,49 +1,78 @@
-"""The flows that an engine has, and which of them a run belongs to."""
+"""The flows that a client has, and which of them a stored run belongs to.
 
-from collections.abc import Iterable
+The journal holds no code, so a run names its flow by a name and a version. Flows that were given no
+name all share a default one. They are told apart by the names of their tasks and, where those are
+the same too, only by this process's memory of which flow began which run.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
 from towpath.core.events import RunStarted
 from towpath.core.plan import DEFAULT_NAMES, Plan, names_in
-from towpath.journal.protocols import FlowId
-from towpath.runtime.flow import Flow
+from towpath.core.status import RunStatus
+from towpath.journal.protocols import FlowId, Journal
+from towpath.runtime.flow import Flow, plan_of
 from towpath.runtime.opening.compatibility import FIX
 
-_Traits = tuple[str | None, frozenset[str]]
+_RUNS_BEFORE_FORGETTING = 10_000
+
+
+class _Variant(NamedTuple):
+    """What tells a flow from the others that have its name."""
+
+    version: str | None
+    tasks: frozenset[str]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "_Variant":
+        return cls(plan.version, frozenset(plan.nodes))
 
 
 class FlowRegistry:
-    """Flows that were given no name share one, so their versions and tasks tell them apart."""
+    """The flows that a client may run, by their names, versions and tasks."""
 
     def __init__(self, flows: Iterable[Flow]) -> None:
-        self._flows: dict[str, dict[_Traits, Flow]] = {}
+        self._flows: dict[str, dict[_Variant, Flow]] = {}
         self._by_schedule: dict[str, Flow] = {}
         for flow in flows:
             if self.add(flow) not in (None, flow):
                 raise InvalidFlowError(
-                    f"Two of the flows are called {flow._run_name!r}, and have the same version "
-                    "and tasks. Give each its own name=..., so that a run is resumed by the "
-                    "right one."
+                    f"Two of the flows are called {plan_of(flow).name!r}, and have the same "
+                    "version and tasks. Give each its own name=..., so that a run is resumed by "
+                    "the right one."
                 )
 
+    def __iter__(self) -> Iterator[Flow]:
+        return (flow for variants in self._flows.copy().values() for flow in [*variants.values()])
+
     def add(self, flow: Flow) -> Flow | None:
-        """Gives the flow that this one takes the place of."""
+        """Add a flow, and return the one of the same name, version and tasks that it replaces."""
         check_flow(flow)
-        alike, traits = self._flows.setdefault(flow._run_name, {}), _traits(flow)
-        earlier, alike[traits] = alike.get(traits), flow
+        plan = plan_of(flow)
+        variants, variant = self._flows.setdefault(plan.name, {}), _Variant.of(plan)
+        earlier, variants[variant] = variants.get(variant), flow
         return earlier
 
+    def add_scheduled(self, schedule: str, flow: Flow) -> None:
+        """Add the flow of a schedule, which that schedule's runs then get in case of doubt."""
+        self.add(flow)
+        self._by_schedule[schedule] = flow
+
     def ids(self) -> list[FlowId]:
-        flows = self._flows.copy().items()
-        return sorted({(name, version or "") for name, alike in flows for version, _ in [*alike]})
+        """Return the names and versions that it has, in sorted order."""
+        flows = self._flows.copy().items()  # Another thread may be adding one.
+        return sorted({(name, it.version or "") for name, variants in flows for it in [*variants]})
 
     def versions_of(self, name: str) -> list[str]:
         return [version for its_name, version in self.ids() if its_name == name]
 
     def exactly(self, name: str, version: str) -> Flow:
-        for (its_version, _), flow in reversed(self._flows.get(name, {}).items()):
-            if (its_version or "") == version:
+        """Return the newest flow that has this name and version, or raise if there is none."""
+        for variant, flow in reversed(self._flows.get(name, {}).items()):
+            if (variant.version or "") == version:
                 return flow
         which = f"{name!r} with version={version!r}" if version else repr(name)
         raise IncompatibleFlowError(
@@ -51,68 +80,98 @@ class FlowRegistry:
             "Engine(..., flows=[...])."
         )
 
-    def add_scheduled(self, schedule: str, flow: Flow) -> None:
-        self.add(flow)
-        self._by_schedule[schedule] = flow
-
     def with_tasks(
         self, name: str, version: str | None, tasks: Iterable[str], schedule: str | None
     ) -> Flow | None:
-        """Of those that have all these tasks: the schedule's own, or the closest or only one."""
-        alike, wanted = self._flows.get(name, {}), (version or None, frozenset(tasks))
-        able = {it: flow for it, flow in alike.items() if it[0] == wanted[0] and it[1] >= wanted[1]}
+        """Return a flow that has all these tasks, or None if it is unclear which one is meant.
+
+        If several have them, it is the schedule's own, or else the one that has no other task.
+        """
+        wanted = _Variant(version or None, frozenset(tasks))
+        able = {
+            variant: flow
+            for variant, flow in self._flows.get(name, {}).items()
+            if variant.version == wanted.version and variant.tasks >= wanted.tasks
+        }
         own = self._by_schedule.get(schedule or "")
-        if own is not None and own._run_name == name and _traits(own) in able:
+        if own is not None and plan_of(own).name == name and _Variant.of(plan_of(own)) in able:
             return own
         return next(iter(able.values())) if len(able) == 1 else able.get(wanted)
 
-    def plan_at_hand(self, started: RunStarted, own: Flow | None) -> Plan | None:
-        """Return the plan that would carry on a run, if there is one. `own` is the run's flow."""
-        try:
-            plan = (own or self.flow_of("", started))._plan
-        except IncompatibleFlowError:
-            return None
-        return plan if plan.version == started.version else None
-
     def flow_of(self, run_id: str, started: RunStarted) -> Flow:
-        alike = self._flows.get(started.flow)
-        if not alike:
+        """Return the flow that is to carry a run on, or raise if it has none or cannot tell."""
+        variants = self._flows.get(started.flow)
+        if not variants:
             raise IncompatibleFlowError(
                 f"Run {run_id!r} is of the flow {started.flow!r}, and this engine has "
                 f"{listing(self._flows) or 'no flows'}. Pass it in Engine(..., flows=[...])."
             )
-        tasks = names_in(started.shape.load())
-        if started.flow in DEFAULT_NAMES:
+        tasks, is_unnamed = names_in(started.shape.load()), started.flow in DEFAULT_NAMES
+        if is_unnamed:
             schedule = started.settings.load().get("schedule")
             exact = self.with_tasks(started.flow, started.version, tasks, schedule)
         else:
-            exact = alike.get((started.version, frozenset(tasks)))
-        of_version = [flow for (version, _), flow in alike.items() if version == started.version]
+            exact = variants.get(_Variant(started.version, frozenset(tasks)))
+        of_version = [flow for it, flow in variants.items() if it.version == started.version]
         if exact is None and len(of_version) > 1:
             raise IncompatibleFlowError(
                 f"This engine has {len(of_version)} flows called {started.flow!r}, and none has "
                 f"the tasks of run {run_id!r}. Resume it with an engine that has only its flow."
             )
-        flow = exact or (of_version or list(alike.values()))[-1]
-        if doubt := doubt_about(flow._plan, started):
-            raise IncompatibleFlowError(f"{doubt} {FIX}")
+        flow = exact or (of_version or list(variants.values()))[-1]
+        plan = plan_of(flow)
+        lost = [name for name in tasks if name not in plan.nodes]
+        if lost and is_unnamed and plan.version == started.version:
+            raise IncompatibleFlowError(
+                f"The run's flow has no name, and this one lacks its {listing(lost)}, so may be "
+                f"another. {FIX}"
+            )
         return flow
 
+    def plan_at_hand(self, started: RunStarted, own: Flow | None) -> Plan | None:
+        """Return the plan that would carry on a run, if there is one. `own` is the run's flow."""
+        try:
+            plan = plan_of(own or self.flow_of("", started))
+        except IncompatibleFlowError:
+            return None
+        return plan if plan.version == started.version else None
 
-def doubt_about(plan: Plan, started: RunStarted) -> str | None:
-    """With no name to go by, a flow that has lost a task may be another flow altogether."""
-    if started.flow not in DEFAULT_NAMES or started.version != plan.version:
-        return None
-    if not (lost := [name for name in names_in(started.shape.load()) if name not in plan.nodes]):
-        return None
-    return f"The run's flow has no name, and this one lacks its {listing(lost)}, so may be another."
 
+class UnnamedFlows:
+    """Remembers which flow began each open run, for flows that may differ only in their code."""
 
-def _traits(flow: Flow) -> _Traits:
-    return flow._plan.version, frozenset(flow._plan.nodes)
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._by_run: dict[str, Flow] = {}
+        self._forget_at = _RUNS_BEFORE_FORGETTING
+
+    def __len__(self) -> int:
+        return len(self._by_run)
+
+    def get(self, run_id: str) -> Flow | None:
+        return self._by_run.get(run_id)
+
+    def remember(self, run_id: str, flow: Flow) -> None:
+        """Note the flow of a run, unless the flow has a name of its own to be found by."""
+        if plan_of(flow).name in DEFAULT_NAMES:
+            self._by_run[run_id] = flow
+        if len(self._by_run) > self._forget_at:
+            self._forget_finished()
+
+    def forget(self, run_id: str) -> None:
+        self._by_run.pop(run_id, None)
+
+    def _forget_finished(self) -> None:
+        """Forget the runs that others have ended. The newest may not be in the journal yet."""
+        for id in [*self._by_run][: -_RUNS_BEFORE_FORGETTING // 4]:
+            rows = self._journal.runs.find(id=id)
+            if not rows or rows[0].status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
+                self.forget(id)
+        self._forget_at = max(2 * len(self._by_run), _RUNS_BEFORE_FORGETTING)
 
 
 def check_flow(flow: object) -> None:
+    """Raise a `TypeError` that names the fix, unless this is a flow."""
     if not isinstance(flow, Flow):
         fix = " Call .compile() on it." if hasattr(flow, "compile") else ""
         raise TypeError(f"Expected a DAG or a compiled graph, not {flow!r:.80}.{fix}")

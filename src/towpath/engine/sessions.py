@@ -144,7 +144,7 @@ def record_failure(leases: LeaseManager, run: RunRow, failure: Failure) -> None:
     journal = leases.journal
     with leases.holding_if_free(run.thread) as lease:
         for latest in journal.runs.find(id=run.id):
-            if lease is not None and latest.is_due(journal.clock._timestamp()):
+            if lease is not None and latest.is_due(journal.now()):
                 writer = ThreadWriter(journal, lease)
                 give_up(writer, ThreadReader(journal, run.thread), latest, failure)
                 writer.commit()

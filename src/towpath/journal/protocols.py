@@ -4,7 +4,7 @@ A `Journal` has seven parts, each with one job and a protocol of its own:
 
     journal.log        each thread's entries, which are the truth about its runs
     journal.leases     who may write to each thread
-    journal.runs.find       an index of the runs, which is also the workers' queue
+    journal.runs       an index of the runs, which is also the workers' queue
     journal.keys       the business keys of effects
     journal.inbox      messages for the process that owns a thread
     journal.metadata   named records: schedules, releases and workers' heartbeats
@@ -369,6 +369,10 @@ class Journal(ABC):
     def identity(self) -> object:
         """A value that is equal for two journals that are open on the same database."""
         return self
+
+    def now(self) -> float:
+        """Return the time by the journal's clock, which a test may have set, in Unix seconds."""
+        return self.clock._timestamp()
 
     @abstractmethod
     def next_timer(self, after: float) -> float | None:

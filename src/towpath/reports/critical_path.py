@@ -5,28 +5,28 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from towpath.core.status import TaskStatus
-from towpath.engine.read.timeline import Branch, FlowRun
+from towpath.engine.read.timeline import FlowRun, TaskTree
 from towpath.reports.report import attempts_of
 
 _NEVER = -math.inf
 
 
-def critical_path(holder: Branch) -> set[Branch]:
+def critical_path(parent: TaskTree) -> set[TaskTree]:
     """It holds the tasks around its tasks too. One that is still going counts as the latest."""
-    path: set[Branch] = set()
-    for branch in _inside(holder):
-        path.add(branch)
-        if branch.children:
-            path |= critical_path(branch)
+    path: set[TaskTree] = set()
+    for tree in _inside(parent):
+        path.add(tree)
+        if tree.children:
+            path |= critical_path(tree)
     return path
 
 
-def _inside(holder: Branch) -> Iterator[Branch]:
-    if holder.task.items is not None:
-        yield from _latest(holder.children)
+def _inside(parent: TaskTree) -> Iterator[TaskTree]:
+    if parent.task.items is not None:
+        yield from _latest(parent.children)
         return
-    by_flow: dict[FlowRun | None, list[Branch]] = {}
-    for child in holder.children:
+    by_flow: dict[FlowRun | None, list[TaskTree]] = {}
+    for child in parent.children:
         by_flow.setdefault(child.flow, []).append(child)
     chains = (
         _of_dag(it, flow) if flow and flow.is_dag else _of_steps(it) for flow, it in by_flow.items()
@@ -38,47 +38,47 @@ def _inside(holder: Branch) -> Iterator[Branch]:
             yield from chain
 
 
-def _of_steps(branches: Sequence[Branch]) -> list[Branch]:
-    steps = groupby(branches, lambda it: it.checkpoint)
+def _of_steps(trees: Sequence[TaskTree]) -> list[TaskTree]:
+    steps = groupby(trees, lambda it: it.checkpoint)
     return [last for _, tasks in steps for last in _latest(tasks)]
 
 
-def _of_dag(branches: Sequence[Branch], flow: FlowRun) -> list[Branch]:
-    by_name = {branch.key[0]: branch for branch in branches}
-    waited_for: dict[Branch, list[Branch]] = {}
+def _of_dag(trees: Sequence[TaskTree], flow: FlowRun) -> list[TaskTree]:
+    by_name = {tree.record.name: tree for tree in trees}
+    waited_for: dict[TaskTree, list[TaskTree]] = {}
     for name, needs in flow.shape["tasks"].items():  # Each comes after all that it needs.
         before = [by_name[it] for it in needs if it in by_name]
         # A task that never ran passes on what it had waited for.
         before += [it for each in before if _end(each) == _NEVER for it in waited_for[each]]
-        if (branch := by_name.get(name)) is not None:
-            start = branch.starts[-1] if branch.starts else math.inf
-            waited_for[branch] = _latest(it for it in before if _had_ended(it, start))
-    chain = _latest(branches)
+        if (tree := by_name.get(name)) is not None:
+            start = tree.starts[-1] if tree.starts else math.inf
+            waited_for[tree] = _latest(it for it in before if _had_ended(it, start))
+    chain = _latest(trees)
     while chain and waited_for.get(chain[-1]):
         chain += waited_for[chain[-1]]
     return chain[::-1]
 
 
-def _had_ended(branch: Branch, seq: float) -> bool:
+def _had_ended(tree: TaskTree, seq: float) -> bool:
     """A join does not wait for the losers of its race."""
-    if branch.completion is not None:
-        return branch.completion < seq
-    return branch.task.status is TaskStatus.ABORTED
+    if tree.completion is not None:
+        return tree.completion < seq
+    return tree.task.status is TaskStatus.ABORTED
 
 
-def _latest(branches: Iterable[Branch]) -> list[Branch]:
+def _latest(trees: Iterable[TaskTree]) -> list[TaskTree]:
     """One, or none if none has run. A task that was cancelled held nothing up, unless all were."""
-    ran = (branch for branch in branches if _end(branch) != _NEVER)
+    ran = (tree for tree in trees if _end(tree) != _NEVER)
     last = max(
         ran, key=lambda it: (it.task.status is not TaskStatus.CANCELLED, _end(it)), default=None
     )
     return [] if last is None else [last]
 
 
-def _end(branch: Branch) -> float:
-    if not branch.task.history:
+def _end(tree: TaskTree) -> float:
+    if not tree.task.history:
         return _NEVER
-    if branch.task.status in (TaskStatus.RUNNING, TaskStatus.WAITING):
+    if tree.task.status in (TaskStatus.RUNNING, TaskStatus.WAITING):
         return math.inf
-    attempt = branch.task.history[-1]
+    attempt = tree.task.history[-1]
     return (attempt.ended_at or attempt.started_at).timestamp()

@@ -19,7 +19,7 @@ def outline_of(timeline: Timeline) -> dict[str, Any]:
     """Its flow's, with those of the nested flows that have begun."""
     outlines: dict[str, dict[str, Any]] = {}
     for flow in (it for it in timeline.flows.values() if not is_in_a_task_call(it.scope)):
-        path = without_items(flow.holder.task.name)
+        path = without_items(flow.caller.path)
         outer, _, name = path.rpartition("/")
         if path not in outlines and (not path or outer in outlines):
             outlines[path] = flow.shape | {"nested": {}}

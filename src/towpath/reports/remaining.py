@@ -3,23 +3,24 @@
 from towpath.core.dag.priority import Cost, costs_of, ranks_of
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.core.status import SETTLED, TaskStatus
-from towpath.engine.read.timeline import Branch, Timeline
+from towpath.engine.read.reader import RunReader
+from towpath.engine.read.timeline import TaskTree, Timeline
 from towpath.engine.records import TaskInfo
 from towpath.journal.log.durations import learned_durations
-from towpath.journal.protocols import ROOT, Journal
+from towpath.journal.protocols import ROOT
 
 
-def seconds_left(timeline: Timeline, journal: Journal, flow_name: str) -> float | None:
+def seconds_left(run: RunReader, timeline: Timeline) -> float | None:
     """The longest path that is left, or the work that is left over the slots, if that is more."""
     flow = timeline.flows.get(ROOT)
     if flow is None or not flow.is_dag:
         return None
-    upstream, learned = flow.shape["tasks"], learned_durations(journal, flow_name).get("", {})
+    upstream, learned = flow.shape["tasks"], learned_durations(run.journal, run.flow).get("", {})
     if (costs := costs_of(upstream, learned, flow.shape.get("estimates", {}))) is None:
         return None
     slots = flow.shape.get("slots", DEFAULT_CONCURRENCY)
     slots = timeline.settings.get("config", {}).get("max_concurrency", slots)
-    now = journal.clock._timestamp()
+    now = run.journal.now()
     spans, work = {}, 0.0
     for name, cost in costs.items():
         spans[name], own_work = _span_and_work(flow.current.get((name, None)), cost, slots, now)
@@ -28,15 +29,15 @@ def seconds_left(timeline: Timeline, journal: Journal, flow_name: str) -> float 
 
 
 def _span_and_work(
-    branch: Branch | None, cost: Cost, slots: int, now: float
+    tree: TaskTree | None, cost: Cost, slots: int, now: float
 ) -> tuple[float, float]:
     """What is left of a task: in time, and summed over its items."""
-    if branch is None or (branch.task.items is None and branch.task.status is TaskStatus.PENDING):
+    if tree is None or (tree.task.items is None and tree.task.status is TaskStatus.PENDING):
         return cost.span(slots), cost.seconds * cost.items
-    if branch.task.status in SETTLED:
+    if tree.task.status in SETTLED:
         return 0.0, 0.0
-    parts = [branch] if branch.task.items is None else branch.children
-    unseen = max((branch.task.items or 0) - len(parts), 0)
+    parts = [tree] if tree.task.items is None else tree.children
+    unseen = max((tree.task.items or 0) - len(parts), 0)
     lefts = [_left_of(part.task, cost.seconds, now) for part in parts] + [cost.seconds] * unseen
     return max([sum(lefts) / slots, *lefts]), sum(lefts)
 

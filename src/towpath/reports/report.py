@@ -1,18 +1,14 @@
-"""One reading of a run, which every command that describes a run starts from."""
+"""A report: one reading of a run, from which every command and page that describes it starts."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from towpath.core.dag.plan import DagPlan
 from towpath.core.failure import Failure
-from towpath.core.status import AT_WORK, RunStatus
-from towpath.core.superstep.commands import ROOT_KEY, START
-from towpath.engine.read.results import failure_of, result_of, state_of
-from towpath.engine.read.tail import Follower
+from towpath.core.status import AT_WORK
+from towpath.engine.read.reader import RunReader
 from towpath.engine.read.timeline import Timeline
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
-from towpath.engine.run import Run
-from towpath.journal.leases import LeaseManager
 from towpath.journal.protocols import RunRow
 from towpath.reports.values import public_fields
 from towpath.system.clock import moment
@@ -20,61 +16,48 @@ from towpath.system.clock import moment
 
 @dataclass
 class Report:
-    run: Run
+    """A run with the facts that every description of it needs, each read once."""
+
+    run: RunReader
     row: RunRow
     timeline: Timeline
     error: Failure | None
     shown_status: str
 
     @classmethod
-    def of(cls, run: Run, follower: Follower | None = None) -> "Report":
-        row = run._row()
-        follower = follower or Follower(run._journal, row)
-        follower.skip_ahead()
-        error = failure_of(run._reader, row)
-        return cls(run, row, follower.timeline, error, shown_status(run._engine._leases, row))
-
-    def input(self) -> dict[str, Any]:
-        stored = self.run._reader.start_of(self.row).input
-        return {key: value.load() for key, value in stored.items()}
-
-    def input_as_given(self) -> Any:
-        """An entrypoint, or a graph whose state is one value, takes it with no key."""
-        values = self.input()
-        return next((values[key] for key in (START, ROOT_KEY) if key in values), values)
+    def of(cls, run: RunReader, timeline: Timeline | None = None) -> "Report":
+        """Read the report of a run. Pass its timeline if that has just been brought up to date."""
+        timeline = timeline or run.new_tail().catch_up()
+        return cls(run, run.row, timeline, run.failure(), shown_status(run))
 
     def final_values(self) -> dict[str, Any]:
-        """A graph's state, or the results of a DAG's tasks that nothing depends on."""
-        started = self.run._reader.start_of(self.row)
-        inner: set[str] = set()
+        """Return a graph's output, or the results of a DAG's tasks that nothing depends on."""
+        started = self.run.started()
+        shape = started.shape.load()
         if started.rule == DagPlan.rule_name:
-            inner = {name for names in started.shape.load()["tasks"].values() for name in names}
-        elif "sole_key" in started.shape.load():
-            return {"value": result_of(self.run._reader, self.row)}
-        elif "outputs" in started.shape.load():
-            return dict(result_of(self.run._reader, self.row))
-        return state_of(self.run._reader, self.row, leave_out=inner)
+            return self.run.state({name for names in shape["tasks"].values() for name in names})
+        result = self.run.result()
+        return {"value": result} if "sole_key" in shape else dict(result)
 
     def as_json(self) -> dict[str, Any]:
-        has_result = self.row.status is RunStatus.SUCCEEDED
         return row_as_json(self.row, self.shown_status) | {
             "error": self.error,
-            "cancellation": self.run.cancellation,
-            "effects": self.run.effects,
-            "input": self.input_as_given(),
-            "logs": self.run.logs,
-            "questions": self.run.questions,
-            "result": result_of(self.run._reader, self.row) if has_result else None,
+            "cancellation": self.run.cancellation(),
+            "effects": self.run.effects(),
+            "input": self.run.input(),
+            "logs": self.run.logs(),
+            "questions": self.run.questions(),
+            "result": self.run.result(),
             "tasks": [_task_as_json(task) for task in self.timeline.tasks()],
         }
 
 
-def shown_status(leases: LeaseManager, row: RunRow) -> str:
-    """A run that is at work, and that no live process holds, is shown as "interrupted"."""
-    if row.status not in AT_WORK or leases.live_ownership(row.thread) is not None:
-        return row.status
-    status = leases.journal.runs.find(id=row.id)[0].status  # It may have ended just now.
-    return "interrupted" if status in AT_WORK else row.status
+def shown_status(run: RunReader) -> str:
+    """Return the run's status, or "interrupted" if it is at work and no live process holds it."""
+    if run.row.status not in AT_WORK or run.is_held():
+        return run.row.status
+    has_just_stopped = run.reread().row.status not in AT_WORK
+    return run.row.status if has_just_stopped else "interrupted"
 
 
 def row_as_json(row: RunRow, shown: str) -> dict[str, Any]:
@@ -96,7 +79,7 @@ def event_as_json(event: Event) -> dict[str, Any]:
 
 
 def lineage(task: TaskInfo) -> list[TaskInfo]:
-    """The tasks that a person's retries have replaced, oldest first, and then this one."""
+    """Return the tasks that a person's retries have replaced, oldest first, and then this one."""
     tasks = [task]
     while tasks[-1].replaces is not None:
         tasks.append(tasks[-1].replaces)
@@ -104,7 +87,7 @@ def lineage(task: TaskInfo) -> list[TaskInfo]:
 
 
 def attempts_of(task: TaskInfo) -> list[AttemptInfo]:
-    """With those from before a person's retry."""
+    """Return the task's attempts, with those from before a person's retry."""
     return [attempt for each in lineage(task) for attempt in each.history]
 
 

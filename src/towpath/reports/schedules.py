@@ -2,15 +2,16 @@
 
 from typing import Any
 
+from towpath.engine.client import Client
 from towpath.engine.releases import Release, release_of
-from towpath.engine.schedules.handle import ScheduleHandle
 from towpath.journal.presence import workers_of
 
 
-def schedule_facts(handle: ScheduleHandle) -> dict[str, Any]:
-    stored = handle._stored()
-    release = release_of(handle._journal, stored.flow) or Release(stored.version)
-    served = {flow for worker in workers_of(handle._journal) for flow in worker.flows}
+def schedule_facts(client: Client, name: str) -> dict[str, Any]:
+    """Return a schedule's settings and next times, and whether any worker can fire it."""
+    stored = client.schedules.get(name)
+    release = release_of(client.journal, stored.flow) or Release(stored.version)
+    served = {flow for worker in workers_of(client.journal) for flow in worker.flows}
     lacking = [
         it
         for it in (release.stable, release.canary)
@@ -21,7 +22,11 @@ def schedule_facts(handle: ScheduleHandle) -> dict[str, Any]:
         "paused": stored.is_paused,
         "paused_by": stored.paused_by if stored.is_paused else None,
         "resumed_by": None if stored.is_paused else stored.paused_by,
-        "next": handle.next_times(),
+        "next": client.schedules.next_times(name),
         "no_worker": bool(lacking),
         "unserved_versions": [version for version in lacking if version],
     }
+
+
+def all_schedule_facts(client: Client) -> list[dict[str, Any]]:
+    return [schedule_facts(client, name) for name in client.schedules.names()]

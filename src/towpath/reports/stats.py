@@ -8,9 +8,9 @@ from typing import Any
 from towpath.core.errors import DamagedJournalError
 from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.core.task import without_items
-from towpath.engine.read.tail import Follower
-from towpath.engine.read.timeline import Branch, descendants, is_shown
-from towpath.journal.protocols import Journal, RunRow
+from towpath.engine.client import Client
+from towpath.engine.read.reader import RunReader
+from towpath.engine.read.timeline import TaskTree
 from towpath.reports.critical_path import critical_path
 from towpath.reports.report import attempts_of, has_had_trouble
 from towpath.system.diagnostics import warn
@@ -52,19 +52,19 @@ class _Tally:
 
 
 def stats_of(
-    journal: Journal, flow: str, since: float | None, most_runs: int, most_tasks: float = math.inf
+    client: Client, flow: str, since: float | None, most_runs: int, most_tasks: float = math.inf
 ) -> dict[str, Any]:
     """Of its newest runs. It stops early once it has read `most_tasks` tasks."""
     ended = (
         it
         for status in ENDED
-        for it in journal.runs.find(flow=flow, status=status, since=since, limit=most_runs)
+        for it in client.journal.runs.find(flow=flow, status=status, since=since, limit=most_runs)
     )
     own, tasks, cancelled = _Tally(), dict[str, _Tally](), 0
     for row in nlargest(most_runs, ended, key=lambda it: it.created_at):
         if row.status is RunStatus.CANCELLED:
             cancelled += 1
-        elif (most_tasks := most_tasks - _add_run(journal, row, own, tasks)) <= 0:
+        elif (most_tasks := most_tasks - _add_run(client.reader_of(row), own, tasks)) <= 0:
             break
     return {
         "flow": flow,
@@ -77,46 +77,46 @@ def stats_of(
     }
 
 
-def _add_run(journal: Journal, row: RunRow, own: _Tally, tasks: dict[str, _Tally]) -> int:
+def _add_run(run: RunReader, own: _Tally, tasks: dict[str, _Tally]) -> int:
     """Gives how many tasks it has."""
+    row = run.row
     try:
-        follower = Follower(journal, row)
-        follower.skip_ahead()
+        timeline = run.new_tail().catch_up()
     except DamagedJournalError as error:
         warn(f"Run {row.id!r} is not counted. {error}")
         return 0
-    if "fork" in follower.timeline.settings:  # Part of its work, and of its time, is another run's.
-        return len(follower.timeline.branches)
-    root = follower.timeline.root
-    counted = [branch for branch in descendants(root) if _is_counted(branch)]
-    names = {branch: without_items(branch.task.name) for branch in counted}
-    for branch in counted:
-        attempts = attempts_of(branch.task)
+    if "fork" in timeline.settings:  # Part of its work, and of its time, is another run's.
+        return len(timeline.trees)
+    root = timeline.root
+    counted = [tree for tree in root.descendants() if _is_counted(tree)]
+    names = {tree: without_items(tree.task.name) for tree in counted}
+    for tree in counted:
+        attempts = attempts_of(tree.task)
         seconds = sum(
             ((it.ended_at or it.started_at) - it.started_at).total_seconds() for it in attempts
         )
-        has_completed = branch.task.status is TaskStatus.COMPLETED
-        tasks.setdefault(names[branch], _Tally()).add(seconds, has_completed, _rescue(branch))
-    critical = {names[branch] for branch in critical_path(root) if branch in names}
+        has_completed = tree.task.status is TaskStatus.COMPLETED
+        tasks.setdefault(names[tree], _Tally()).add(seconds, has_completed, _rescue(tree))
+    critical = {names[tree] for tree in critical_path(root) if tree in names}
     for name in set(names.values()):
         tasks[name].in_runs += 1
         tasks[name].critical_in += name in critical
     rescues = set(map(_rescue, counted))
     rescue = next((kind for kind in ("fallback", "retry") if kind in rescues), None)
     own.add(row.updated_at - row.created_at, row.status is RunStatus.SUCCEEDED, rescue)
-    return len(follower.timeline.branches)
+    return len(timeline.trees)
 
 
-def _is_counted(branch: Branch) -> bool:
+def _is_counted(tree: TaskTree) -> bool:
     """It ran, and completed or gave up. A `for_each` is counted by its items."""
-    task = branch.task
+    task = tree.task
     has_given_up = task.status is TaskStatus.ABORTED and task.error is not None
     has_ended = has_given_up or task.status is TaskStatus.COMPLETED
-    return has_ended and task.items is None and bool(task.history) and is_shown(task)
+    return has_ended and task.items is None and bool(task.history) and tree.is_shown
 
 
-def _rescue(branch: Branch) -> str | None:
-    task = branch.task
+def _rescue(tree: TaskTree) -> str | None:
+    task = tree.task
     if task.status is not TaskStatus.COMPLETED:
         return None
     if task.history[-1].stand_in is not None:

@@ -4,19 +4,19 @@ from typing import Any
 
 from towpath.core.events import Checkpoint, Event, StepAmended, TaskCompleted
 from towpath.core.superstep.commands import Timed
-from towpath.engine.read.results import in_order
-from towpath.engine.read.timeline import Branch
+from towpath.engine.read.reader import RunReader, in_order
+from towpath.engine.read.timeline import TaskTree
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import ROOT, RunRow
+from towpath.journal.protocols import ROOT
 from towpath.journal.state.history import History
 
 
-def input_of(reader: ThreadReader, run: RunRow, branch: Branch) -> dict[str, Any] | None:
+def input_of(run: RunReader, tree: TaskTree) -> dict[str, Any] | None:
     """By name. None where the journal does not have it, as for the arguments of a `@task`."""
-    flow, (name, item) = branch.flow, branch.key
+    reader, flow, (name, item) = run.log, tree.flow, tree.record.key
     assert flow is not None
     if not flow.is_dag:
-        state = _state_or_argument(reader, flow.scope, branch.checkpoint, item)
+        state = _state_or_argument(reader, flow.scope, tree.checkpoint, item)
         return state and in_order(state, flow.shape["keys"])
     shape, given = flow.shape, {}
     only_awaited = shape.get("awaits", {}).get(name, ())
@@ -28,16 +28,16 @@ def input_of(reader: ThreadReader, run: RunRow, branch: Branch) -> dict[str, Any
             )
     if flow.scope != ROOT:
         return given or None
-    inputs, wanted = reader.start_of(run).input, shape.get("reads", {}).get(name, ())
+    inputs, wanted = run.started().input, shape.get("reads", {}).get(name, ())
     return given | {key: inputs[key].load() for key in wanted if key in inputs}
 
 
-def output_of(reader: ThreadReader, branch: Branch) -> dict[str, Any]:
+def output_of(run: RunReader, tree: TaskTree) -> dict[str, Any]:
     """A DAG task's result under its own name, or what a graph's node wrote."""
-    assert branch.flow is not None and branch.completion is not None
-    if branch.flow.is_dag:
-        return {branch.key[0]: _result(reader, branch)}
-    event = event_at(reader, branch.completion)
+    assert tree.flow is not None and tree.completion is not None
+    if tree.flow.is_dag:
+        return {tree.record.name: _result(run.log, tree)}
+    event = event_at(run.log, tree.completion)
     writes = event.result.writes if isinstance(event, TaskCompleted) and event.result else {}
     return {key: value.load() for key, value in writes.items()}
 
@@ -46,16 +46,16 @@ def event_at(reader: ThreadReader, seq: int) -> Event | None:
     return next((it.event for it in reader.after(None, seq - 1)), None)
 
 
-def _result(reader: ThreadReader, branch: Branch) -> Any:
-    if branch.completion is None:
+def _result(reader: ThreadReader, tree: TaskTree) -> Any:
+    if tree.completion is None:
         return None
-    if branch.task.items is not None:
-        return [_result(reader, item) for item in branch.children]
-    event = event_at(reader, branch.completion)
+    if tree.task.items is not None:
+        return [_result(reader, item) for item in tree.children]
+    event = event_at(reader, tree.completion)
     return event.result.load() if isinstance(event, TaskCompleted) and event.result else None
 
 
-def _item_of(reader: ThreadReader, source: Branch, item: int) -> Any:
+def _item_of(reader: ThreadReader, source: TaskTree, item: int) -> Any:
     if source.task.items is not None:
         return _result(reader, source.children[item])
     return list(_result(reader, source))[item]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -85,11 +86,6 @@ class Flow(ABC):
     @abstractmethod
     def _plan(self) -> Plan: ...
 
-    @property
-    def _run_name(self) -> str:
-        """What the journal calls it. A graph's `name`, as in LangGraph, may be set to anything."""
-        return self._plan.name
-
     @abstractmethod
     def _nested_flows(self) -> dict[str, Flow]:
         """By the names of the tasks that they are, or are called in."""
@@ -114,6 +110,19 @@ class Flow(ABC):
         return session_inside(
             plan, plan.check_input(input), options, None if tells_by_input else ""
         )
+
+
+def plan_of(flow: Flow) -> Plan:
+    """Return the flow's compiled plan, which is not part of its public interface.
+
+    The journal knows a flow by its plan's name, since a graph's `name` may be set to anything.
+    """
+    return flow._plan
+
+
+def outline_of_flow(flow: Flow) -> dict[str, Any]:
+    """Return the flow's shape, with those of all the flows nested in it, for drawing."""
+    return flow._outline(sys.maxsize)
 
 
 def calling_attempt(config: AnyConfig = None) -> Attempt | None:

@@ -1,4 +1,4 @@
-"""The HTTP API. Each route is one call of `Engine` or `Run`, and its docstring is its summary."""
+"""The HTTP API. Each route is one call of the `Client`, and its docstring is its summary."""
 
 from typing import Annotated
 from urllib.parse import quote, unquote
@@ -16,17 +16,17 @@ from towpath.core.errors import (
 )
 from towpath.core.names import is_storable
 from towpath.core.status import ENDED
-from towpath.engine.engine import Engine
+from towpath.engine.client import Client
 from towpath.engine.forks.fork import UnknownPointError
-from towpath.engine.run import Run
-from towpath.engine.schedules.handle import ScheduleHandle
-from towpath.engine.schedules.schedule import stored_schedule
+from towpath.engine.read.reader import RunReader
 from towpath.reports.inputs import typed_input, typed_update
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
-from towpath.reports.schedules import schedule_facts
+from towpath.reports.schedules import all_schedule_facts, schedule_facts
+from towpath.runtime.flow import plan_of
 from towpath.server import models
 from towpath.server.errors import about, as_json
-from towpath.server.listing import flows_at_hand, inputs_of, page_of_runs
+from towpath.server.feeds import Position
+from towpath.server.listing import inputs_of, page_of_runs
 from towpath.server.paths import Segment
 
 BEARER = Depends(HTTPBearer(auto_error=False))  # For the document. `Access` does the checking.
@@ -41,19 +41,19 @@ router = APIRouter(
 )
 
 
-async def _engine(request: Request) -> Engine:
-    engine: Engine = request.app.state.engine
-    return engine
+async def _client(request: Request) -> Client:
+    client: Client = request.app.state.client
+    return client
 
 
-OwnEngine = Annotated[Engine, Depends(_engine)]
+OwnClient = Annotated[Client, Depends(_client)]
 
 
-def _run(engine: OwnEngine, id: Segment) -> Run:
-    return engine.get(id)
+def _run(client: OwnClient, id: Segment) -> RunReader:
+    return client.read(id)
 
 
-OwnRun = Annotated[Run, Depends(_run)]
+OwnRun = Annotated[RunReader, Depends(_run)]
 
 
 def who(request: Request, action: models.Action | None) -> str:
@@ -66,15 +66,15 @@ def who(request: Request, action: models.Action | None) -> str:
 
 
 @router.get("/flows", response_model=list[models.FlowInfo])
-def list_flows(engine: OwnEngine) -> Response:
+def list_flows(client: OwnClient) -> Response:
     """The flows that this server has, and those that have runs in its journal."""
-    at_hand = flows_at_hand(engine)
-    names = sorted({*at_hand, *(it.flow for it in engine._leases.journal.runs.count())})
+    at_hand = client.releases.stable_flows()
+    names = sorted({*at_hand, *(it.flow for it in client.journal.runs.count())})
     return as_json(
         [
             {
                 "name": name,
-                "versions": [*filter(None, engine._flows.versions_of(name))],
+                "versions": [*filter(None, client.flows.versions_of(name))],
                 "can_start": name in at_hand,
                 "inputs": inputs_of(at_hand[name]) if name in at_hand else [],
             }
@@ -84,28 +84,29 @@ def list_flows(engine: OwnEngine) -> Response:
 
 
 @router.post("/runs", status_code=201, response_model=models.RunSummary)
-def start_run(request: Request, engine: OwnEngine, body: models.Start) -> Response:
+def start_run(request: Request, client: OwnClient, body: models.Start) -> Response:
     """Queue a run for a worker."""
     with about("flow"):
-        if body.flow not in (known := flows_at_hand(engine)):
+        if body.flow not in (known := client.releases.stable_flows()):
             fix = f" It has {listing(known)}." if known else " Start it with an APP."
             raise InvalidInputError(
                 f"This server has no flow {body.flow!r}.{did_you_mean(body.flow, known) or fix}"
             )
-        flow, id = engine._chosen(body.flow, body.id)
+        flow, id = client.releases.choose(body.flow, body.id)
     with about("input"):
-        input = typed_input(flow._plan, body.input) if isinstance(body.input, dict) else body.input
-        engine._submit(
-            flow, input, id, body.thread, None, {"is_relayed": True}, by=who(request, body)
+        input = (
+            typed_input(plan_of(flow), body.input) if isinstance(body.input, dict) else body.input
         )
-    return _created(request, engine.get(id))
+        settings = {"is_relayed": True}  # The stored name of `persists_stream`.
+        client.submit(flow, input, id, thread=body.thread, settings=settings, by=who(request, body))
+    return _created(request, client.read(id))
 
 
 @router.get("/runs", response_model=models.RunPage)
-def list_runs(engine: OwnEngine, wanted: Annotated[models.RunFilter, Query()]) -> Response:
+def list_runs(client: OwnClient, wanted: Annotated[models.RunFilter, Query()]) -> Response:
     """The runs that match, newest first."""
-    rows, cursor = page_of_runs(engine, wanted)
-    runs = [row_as_json(row, shown_status(engine._leases, row)) for row in rows]
+    rows, cursor = page_of_runs(client, wanted)
+    runs = [row_as_json(row, shown_status(client.reader_of(row))) for row in rows]
     return as_json({"runs": runs, "next_cursor": cursor})
 
 
@@ -117,13 +118,12 @@ def get_run(run: OwnRun) -> Response:
 
 @router.get("/runs/{id}/history", response_model=models.HistoryPage)
 def get_history(
-    request: Request,
     run: OwnRun,
     after: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
     """A run's events, oldest first, with what each step changed."""
-    events = request.app.state.followers.events(run, after, limit + 1)
+    events = run.cache.page_of_events(run.row, after, limit + 1)
     next_after = events[-2].seq if len(events) > limit else None
     return as_json({"events": [*map(event_as_json, events[:limit])], "next_after": next_after})
 
@@ -144,52 +144,65 @@ def stream_events(
     follow: Annotated[bool, Query(description="If false, it ends with what there is.")] = True,
 ) -> Response:
     """A run's events, tokens and custom chunks as server-sent events, until it has ended."""
-    row, (seq, _, chunk) = run._row(), (last_event_id or after).partition(".")
+    row, (seq, _, chunk) = run.row, (last_event_id or after).partition(".")
     if row.status in ENDED and int(seq) >= row.last_seq:
         return Response(status_code=204)  # Which stops a browser from coming back.
     return EventSourceResponse(
-        request.app.state.feeds.stream(row, (int(seq), int(chunk or 0)), follow), sep="\n"
+        request.app.state.feeds.stream(run, Position(int(seq), int(chunk or 0)), follow), sep="\n"
     )
 
 
 @router.post("/runs/{id}/answer", response_model=models.RunSummary)
-def answer_question(request: Request, run: OwnRun, body: models.Answer) -> Response:
+def answer_question(
+    request: Request, client: OwnClient, run: OwnRun, body: models.Answer
+) -> Response:
     """Answer a question, once."""
-    is_unclear = body.question is None and len(run.questions) > 1
+    is_unclear = body.question is None and len(run.questions()) > 1
     with about("question" if is_unclear else "value"), about("question", UnknownInterruptError):
-        return _summary(run.answer(body.value, body.question, by=who(request, body)))
+        client.answer(run, body.value, body.question, who(request, body))
+    return _summary(run.reread())
 
 
 @router.post("/runs/{id}/cancel", response_model=models.RunSummary)
-def cancel_run(request: Request, run: OwnRun, body: models.Cancel | None = None) -> Response:
+def cancel_run(
+    request: Request, client: OwnClient, run: OwnRun, body: models.Cancel | None = None
+) -> Response:
     """Cancel a run. A worker undoes its effects."""
-    return _summary(run.cancel(by=who(request, body), reason=body.reason if body else None))
+    client.cancel(run, who(request, body), body.reason if body else None)
+    return _summary(run.reread())
 
 
 @router.post("/runs/{id}/retry", response_model=models.RunSummary)
-def retry_run(request: Request, run: OwnRun, body: models.Retry | None = None) -> Response:
+def retry_run(
+    request: Request, client: OwnClient, run: OwnRun, body: models.Retry | None = None
+) -> Response:
     """Make a failed run's failed tasks, or just one, due again."""
-    return _summary(run.retry(body.task if body else None, by=who(request, body)))
+    client.retry(run, body.task if body else None, who(request, body))
+    return _summary(run.reread())
 
 
 @router.post("/runs/{id}/resolve", response_model=models.RunSummary)
-def resolve_effect(request: Request, run: OwnRun, body: models.Resolve) -> Response:
+def resolve_effect(
+    request: Request, client: OwnClient, run: OwnRun, body: models.Resolve
+) -> Response:
     """Say whether an effect in doubt, or a failed compensation, has happened."""
     is_stray = body.result is not None and not body.done
     with about("result" if is_stray else "key"), about("result", SerializationError, LimitError):
-        return _summary(
-            run.resolve(body.key, done=body.done, result=body.result, by=who(request, body))
-        )
+        client.resolve(run, body.key, body.done, body.result, who(request, body))
+    return _summary(run.reread())
 
 
 @router.post("/runs/{id}/fork", status_code=201, response_model=models.RunSummary)
-def fork_run(request: Request, run: OwnRun, body: models.Fork | None = None) -> Response:
+def fork_run(
+    request: Request, client: OwnClient, run: OwnRun, body: models.Fork | None = None
+) -> Response:
     """Queue a new run that goes on from an earlier point of this one."""
     body = body or models.Fork.model_validate({})
-    shape = run._reader.start_of(run._row()).shape.load()
+    shape = run.shape()
     with about("update"), about("at", UnknownPointError):
         update = typed_update(shape, body.update or {})
-        fork = run.fork(
+        fork = client.fork(
+            run,
             body.at,
             update,
             id=body.id,
@@ -200,45 +213,42 @@ def fork_run(request: Request, run: OwnRun, body: models.Fork | None = None) -> 
 
 
 @router.get("/schedules", response_model=list[models.ScheduleInfo])
-def list_schedules(engine: OwnEngine) -> Response:
+def list_schedules(client: OwnClient) -> Response:
     """The schedules, with their next times."""
-    return as_json([*map(schedule_facts, engine.schedules().values())])
+    return as_json(all_schedule_facts(client))
 
 
 @router.post("/schedules/{name}/trigger", status_code=202, response_model=models.Triggered)
 def trigger_schedule(
-    request: Request, engine: OwnEngine, name: Segment, body: models.Action | None = None
+    request: Request, client: OwnClient, name: Segment, body: models.Action | None = None
 ) -> Response:
     """Have a worker make one run now."""
-    return as_json({"id": _schedule(engine, name).trigger(by=who(request, body))}, 202)
+    return as_json({"id": client.schedules.trigger(name, who(request, body))}, 202)
 
 
 @router.post("/schedules/{name}/pause", response_model=models.ScheduleInfo)
 def pause_schedule(
-    request: Request, engine: OwnEngine, name: Segment, body: models.Action | None = None
+    request: Request, client: OwnClient, name: Segment, body: models.Action | None = None
 ) -> Response:
     """Make no runs until it is resumed."""
-    return as_json(schedule_facts(_schedule(engine, name).pause(by=who(request, body))))
+    client.schedules.pause(name, who(request, body))
+    return as_json(schedule_facts(client, name))
 
 
 @router.post("/schedules/{name}/resume", response_model=models.ScheduleInfo)
 def resume_schedule(
-    request: Request, engine: OwnEngine, name: Segment, body: models.Action | None = None
+    request: Request, client: OwnClient, name: Segment, body: models.Action | None = None
 ) -> Response:
     """Go on from now. The ticks of the pause are left out."""
-    return as_json(schedule_facts(_schedule(engine, name).resume(by=who(request, body))))
+    client.schedules.resume(name, who(request, body))
+    return as_json(schedule_facts(client, name))
 
 
-def _schedule(engine: Engine, name: str) -> ScheduleHandle:
-    return ScheduleHandle(engine, stored_schedule(engine._leases.journal, name).name)
+def _summary(run: RunReader, status: int = 200) -> Response:
+    return as_json(row_as_json(run.row, shown_status(run)), status)
 
 
-def _summary(run: Run, status: int = 200) -> Response:
-    row = run._row()
-    return as_json(row_as_json(row, shown_status(run._engine._leases, row)), status)
-
-
-def _created(request: Request, run: Run) -> Response:
+def _created(request: Request, run: RunReader) -> Response:
     response = _summary(run, 201)
     response.headers["location"] = (
         f"{quote(request.scope.get('root_path', ''))}/api/runs/{quote(run.id, safe='')}"

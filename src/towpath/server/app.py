@@ -1,4 +1,4 @@
-"""Putting the app together."""
+"""The FastAPI app, put together from the API, Studio, the metrics and the middleware."""
 
 import os
 import secrets
@@ -15,13 +15,13 @@ from prometheus_client.exposition import choose_encoder
 
 from towpath.core.errors import InvalidInputError
 from towpath.core.policies.limits import HTTP_BODY_BYTES, check_count
-from towpath.engine.engine import Engine
+from towpath.engine.client import Client
+from towpath.engine.engine import Engine, client_of
 from towpath.engine.metrics import enable_metrics, queue_metrics
 from towpath.server import api, errors
 from towpath.server.access import Access, Authenticate
 from towpath.server.body_limit import BodyLimit
 from towpath.server.feeds import Feeds
-from towpath.server.followers import Followers
 from towpath.server.models import Problem
 from towpath.server.paths import KeepSlashes
 from towpath.server.studio import list_pages, run_pages
@@ -36,7 +36,7 @@ def create_app(
     authenticate: Authenticate | None = None,
     max_body: int = HTTP_BODY_BYTES,
 ) -> FastAPI:
-    """The API and Studio, to serve or to mount under any prefix. It runs no worker.
+    """Return the API and Studio as an app, to serve or to mount under any prefix. It has no worker.
 
     The token is this one, or $TOWPATH_TOKEN, or a new one that is printed. `authenticate` is given
     each request that has no token, and returns its user's name, or None to refuse it.
@@ -45,6 +45,13 @@ def create_app(
     """
     if not isinstance(engine, Engine):
         raise TypeError(f"create_app needs an Engine, not {engine!r:.80}.")
+    return app_for(client_of(engine), token, authenticate, max_body)
+
+
+def app_for(
+    client: Client, token: str | None, authenticate: Authenticate | None, max_body: int
+) -> FastAPI:
+    """Do what `create_app` does, for a client."""
     if token is not None and not (isinstance(token, str) and token.strip()):
         raise InvalidInputError(
             "token must be text that is not empty. Leave it out to have one made."
@@ -61,8 +68,7 @@ def create_app(
         # A page's address may hold the token, and pages poll.
         telemetry={"exclude": lambda scope: "/api/" not in scope["path"]},
     )
-    app.state.engine, app.state.token = engine, token
-    app.state.feeds, app.state.followers = Feeds(engine._leases.journal), Followers()
+    app.state.client, app.state.token, app.state.feeds = client, token, Feeds()
     for each in (api.router, router, list_pages.router, run_pages.router):
         app.include_router(each)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))
@@ -70,7 +76,7 @@ def create_app(
     app.add_middleware(BodyLimit, most=check_count(max_body, "max_body"))
     app.add_middleware(Access, token=token, authenticate=authenticate)
     app.add_middleware(KeepSlashes)
-    engine._is_served = True
+    client.persists_streams = True
     enable_metrics()
     return app
 
@@ -90,15 +96,15 @@ async def healthz() -> dict[str, str]:
 def metrics(request: Request) -> Response:
     """This process's Prometheus metrics, and the journal's queue."""
     encode, media_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(encode(_Scrape(request.app.state.engine)), media_type=media_type)
+    return Response(encode(_Scrape(request.app.state.client)), media_type=media_type)
 
 
 class _Scrape:
-    """The default registry, with this engine's queue even if it has another's."""
+    """Collects the default registry's metrics, with this client's queue in place of any other's."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     def collect(self) -> Iterable[Any]:
-        families = (*REGISTRY.collect(), *queue_metrics(self._engine).collect())
+        families = (*REGISTRY.collect(), *queue_metrics(self._client).collect())
         return {family.name: family for family in families}.values()

@@ -1,140 +1,155 @@
 """A run's events and chunks as server-sent events.
 
-All streams of one run share one reader, and all readers take turns on one thread. So however many
-streams are open, they keep neither the server's other requests nor a worker waiting.
+All the streams of one run share one feed, which tails the run, and all feeds take turns on one
+thread. So however many streams are open, they keep neither other requests nor a worker waiting.
 """
 
 import asyncio
 import math
 from bisect import bisect_right
 from collections.abc import AsyncIterator
-from operator import itemgetter
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from anyio import CapacityLimiter, to_thread
 from sse_starlette import ServerSentEvent
 
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
-from towpath.engine.read.output import Chunk, chunks_of
-from towpath.engine.read.tail import Follower
+from towpath.engine.read.reader import Chunk, RunReader
 from towpath.engine.records import Event
-from towpath.journal.protocols import Journal, RunRow
+from towpath.journal.protocols import END_OF_THREAD
 from towpath.reports.values import excerpt, public_fields, to_json
 from towpath.runtime.streaming.persist import MOST_CHUNKS
-
-Position = tuple[int, int]
-"""An event's number and 0, or for a chunk the number of the event before it and its own."""
 
 _ROOM_FOR_CHANGES = 65_536
 _SOONEST_SECONDS, _IDLE_SECONDS, _IDLE_SECONDS_A_FEED = 0.03, 0.25, 0.005
 _BATCH = 200
 
 
-class _Reader:
-    def __init__(self, journal: Journal, run: RunRow) -> None:
-        self._journal = journal
+class Position(NamedTuple):
+    """A place in a run's stream, from which a client that has lost its connection goes on."""
+
+    seq: int  # The number of an event or, for a chunk, of the event before it.
+    chunk: int = 0  # The number of the chunk, or 0 for an event.
+
+
+class _Message(NamedTuple):
+    """An event or a chunk, encoded once for all the streams that will send it."""
+
+    position: Position
+    data: bytes
+
+
+class _Source:
+    """Reads a run's new events and chunks. It blocks, so it is used off the event loop."""
+
+    def __init__(self, run: RunReader) -> None:
         self._run = run
-        self._follower = Follower(journal, run)
+        self._tail = run.new_tail()
         self._last_chunk = 0
 
-    def read_on(self) -> tuple[list[tuple[Position, bytes]], bool]:
-        """What is new, in order, and whether nothing more will come."""
-        rows = self._journal.runs.find(id=self._run.id)
-        news = [_of_event(event) for event in self._follower.catch_up()] if rows else []
-        for chunk in chunks_of(self._journal, self._run.id, self._last_chunk):
-            if chunk.seq <= self._follower.last_seq:  # Else its event is yet to be read.
+    def read_on(self) -> tuple[list[_Message], bool]:
+        """Return what is new, in order, and whether nothing more will come."""
+        rows = self._run.journal.runs.find(id=self._run.id)
+        news = [_of_event(event) for event in self._tail.events()] if rows else []
+        for chunk in self._run.chunks(self._last_chunk):
+            if chunk.seq <= self._tail.last_seq:  # Otherwise its event is yet to be read.
                 news.append(_of_chunk(self._run.id, chunk))
                 self._last_chunk = chunk.number
         return sorted(news), not rows or rows[0].status in ENDED
 
 
 class _Feed:
+    """The messages of one run so far, which each of its streams sends at its own pace."""
+
     def __init__(self) -> None:
-        self.messages: list[tuple[Position, bytes]] = []
-        self.readers = 0
-        self.rounds = 0
-        self._dropped = 0
+        self.messages: list[_Message] = []
+        self.streams = 0
+        self.reads = 0
         self.is_over = False
         self.changed = asyncio.Event()
         self.task: asyncio.Task[None] | None = None
+        self._last_dropped_chunk = 0
 
-    def add(self, news: list[tuple[Position, bytes]]) -> None:
-        """Like the journal, it keeps only the newest chunks."""
+    def add(self, news: list[_Message]) -> None:
+        """Add what one read has found. Like the journal, a feed keeps only the newest chunks."""
         self.messages += news
-        self.rounds += 1
-        newest = max((number for (_, number), _ in news), default=0)
-        if newest > self._dropped + 2 * MOST_CHUNKS:
-            self._dropped = newest - MOST_CHUNKS
-            self.messages = [it for it in self.messages if not 0 < it[0][1] <= self._dropped]
+        self.reads += 1
+        newest = max((it.position.chunk for it in news), default=0)
+        if newest > self._last_dropped_chunk + 2 * MOST_CHUNKS:
+            dropped = self._last_dropped_chunk = newest - MOST_CHUNKS
+            self.messages = [it for it in self.messages if not 0 < it.position.chunk <= dropped]
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
 
 
 class Feeds:
-    is_closed = False
+    """The feeds of one app. A feed lasts for as long as its run has an open stream."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._feeds: dict[tuple[object, str], _Feed] = {}
+    def __init__(self) -> None:
+        self.is_closed = False
+        self._feeds: dict[tuple[object, str], _Feed] = {}  # By event loop and run.
         self._turns = CapacityLimiter(1)
 
-    async def stream(self, run: RunRow, after: Position, follow: bool) -> AsyncIterator[bytes]:
+    async def stream(self, run: RunReader, after: Position, follow: bool) -> AsyncIterator[bytes]:
+        """Yield the run's messages past `after`, and with `follow` all new ones until it ends."""
         key = asyncio.get_running_loop(), run.id
         if (feed := self._feeds.get(key)) is None:
             feed = self._feeds[key] = _Feed()
             feed.task = asyncio.create_task(self._fill(feed, key, run))
-        feed.readers += 1
-        last_round = math.inf if follow else feed.rounds + 2  # One may have begun already.
+        feed.streams += 1
+        last_read = math.inf if follow else feed.reads + 2  # One may have begun already.
         try:
             while True:
-                start = bisect_right(feed.messages, after, key=itemgetter(0))
+                start = bisect_right(feed.messages, after, key=attrgetter("position"))
                 if batch := feed.messages[start : start + _BATCH]:
-                    after = batch[-1][0]
-                    yield b"".join(message for _, message in batch)
-                elif feed.is_over or feed.rounds >= last_round:
+                    after = batch[-1].position
+                    yield b"".join(message.data for message in batch)
+                elif feed.is_over or feed.reads >= last_read:
                     return
                 else:
                     await feed.changed.wait()
         finally:
-            feed.readers -= 1
+            feed.streams -= 1
 
-    async def _fill(self, feed: _Feed, key: tuple[object, str], run: RunRow) -> None:
+    async def _fill(self, feed: _Feed, key: tuple[object, str], run: RunReader) -> None:
         wait = _SOONEST_SECONDS
         try:
-            reader = await to_thread.run_sync(_Reader, self._journal, run, limiter=self._turns)
-            while feed.readers and not (feed.is_over or self.is_closed):
-                news, feed.is_over = await to_thread.run_sync(reader.read_on, limiter=self._turns)
+            source = await to_thread.run_sync(_Source, run, limiter=self._turns)
+            while feed.streams and not (feed.is_over or self.is_closed):
+                news, feed.is_over = await to_thread.run_sync(source.read_on, limiter=self._turns)
                 feed.add(news)
-                feed.ring()
+                feed.notify()
                 idle = max(_IDLE_SECONDS, _IDLE_SECONDS_A_FEED * len(self._feeds))
                 wait = _SOONEST_SECONDS if news else min(wait * 1.5, idle)
                 if not feed.is_over:
                     await asyncio.sleep(wait)
-        except JournalError as error:  # With no id, so that a client comes back to the same place.
+        except JournalError as error:  # It gets no id, so a client comes back to the same place.
             facts = {"kind": "journal_error", "detail": str(error)}
             trouble = ServerSentEvent(to_json(facts), event=facts["kind"], sep="\n")
-            feed.messages.append(((2**62, 0), trouble.encode()))
+            feed.messages.append(_Message(Position(END_OF_THREAD), trouble.encode()))
         finally:
             del self._feeds[key]
             feed.is_over = True
-            feed.ring()
+            feed.notify()
 
 
-def _of_event(event: Event) -> tuple[Position, bytes]:
+def _of_event(event: Event) -> _Message:
     changes, is_cut = excerpt(event.changes, _ROOM_FOR_CHANGES)
     data = public_fields(event) | {"changes": changes, "changes_cut": is_cut}
-    return (event.seq, 0), _message(str(event.seq), data)
+    return _Message(Position(event.seq), _encoded(str(event.seq), data))
 
 
-def _of_chunk(run_id: str, chunk: Chunk) -> tuple[Position, bytes]:
-    data = {"run": run_id} | {
-        it: getattr(chunk, it) for it in ("kind", "number", "at", "task", "attempt", "data")
-    }
-    return (chunk.seq, chunk.number), _message(f"{chunk.seq}.{chunk.number}", data)
+def _of_chunk(run_id: str, chunk: Chunk) -> _Message:
+    fields = ("kind", "number", "at", "task", "attempt", "data")
+    data = {"run": run_id} | {name: getattr(chunk, name) for name in fields}
+    return _Message(
+        Position(chunk.seq, chunk.number), _encoded(f"{chunk.seq}.{chunk.number}", data)
+    )
 
 
-def _message(id: str, data: dict[str, Any]) -> bytes:
+def _encoded(id: str, data: dict[str, Any]) -> bytes:
     return ServerSentEvent(to_json(data), event=data["kind"], id=id, sep="\n").encode()

@@ -30,12 +30,13 @@ from hashlib import blake2b
 from temporalio import activity
 from temporalio import worker as sdk
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.client import Client, TLSConfig
+from temporalio.client import Client as TemporalClient
+from temporalio.client import TLSConfig
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError
 
 from towpath.core.errors import InvalidInputError, JournalError
-from towpath.engine.engine import Engine
+from towpath.engine.client import Client
 from towpath.engine.workers.worker import Worker, log
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import FlowId, RunRow
@@ -73,8 +74,8 @@ class _Wait:
 class TemporalWorker(Worker):
     _failure: InvalidInputError | None = None
 
-    def __init__(self, engine: Engine, max_runs: int, grace: float, cluster: Cluster) -> None:
-        super().__init__(engine, max_runs, grace, threading.Event())
+    def __init__(self, client: Client, max_runs: int, grace: float, cluster: Cluster) -> None:
+        super().__init__(client, max_runs, grace, threading.Event())
         self._cluster = cluster
         self._waits: dict[str, _Wait] = {}
         self._full_at = -math.inf
@@ -107,14 +108,14 @@ class TemporalWorker(Worker):
     async def _serve(self, ready: Future[None]) -> None:
         cluster, self._loop = self._cluster, asyncio.get_running_loop()
         try:
-            self._client = await Client.connect(
+            self._temporal = await TemporalClient.connect(
                 cluster.address,
                 namespace=cluster.namespace,
                 tls=cluster.tls,
                 api_key=cluster.api_key,
             )
             request = DescribeNamespaceRequest(namespace=cluster.namespace)
-            await self._client.workflow_service.describe_namespace(request)
+            await self._temporal.workflow_service.describe_namespace(request)
             pollers = self._pollers()
             polling = asyncio.gather(*(poller.run() for poller in pollers))
             ready.set_result(None)
@@ -136,7 +137,7 @@ class TemporalWorker(Worker):
         beat = timedelta(seconds=self._cluster.heartbeat / 3)
         # With no cache there is no sticky queue, on which a dead worker would hold a workflow up.
         workflows = sdk.Worker(
-            self._client,
+            self._temporal,
             task_queue=self._cluster.task_queue,
             workflows=[ThreadWorkflow],
             workflow_runner=sdk.UnsandboxedWorkflowRunner(),
@@ -144,7 +145,7 @@ class TemporalWorker(Worker):
         )
         segments = (
             sdk.Worker(
-                self._client,
+                self._temporal,
                 task_queue=self._queue_of(flow),
                 activities=[self._segment],
                 max_concurrent_activities=self._max_runs,
@@ -152,7 +153,7 @@ class TemporalWorker(Worker):
                 # Each open poll of a frozen worker swallows an attempt, until that times out.
                 activity_task_poller_behavior=sdk.PollerBehaviorSimpleMaximum(1),
             )
-            for flow in self._engine._flows.ids()
+            for flow in self._client.flows.ids()
         )
         return [workflows, *segments]
 
@@ -207,7 +208,7 @@ class TemporalWorker(Worker):
     async def _signal(self, wait: _Wait, wake: Wake) -> None:
         try:
             async with self._signalling:
-                await self._client.start_workflow(
+                await self._temporal.start_workflow(
                     WORKFLOW,
                     wake,
                     id=self._workflow_id(wait.run, wake),
@@ -224,7 +225,7 @@ class TemporalWorker(Worker):
     async def _take_overdue(self, wait: _Wait, wake: Wake) -> None:
         """End the run's workflow, which would swallow its next signals too, and take the run."""
         self._warn("Temporal has not handed out run %s, so it is taken from the journal.", wake.run)
-        workflow = self._client.get_workflow_handle(self._workflow_id(wait.run, wake))
+        workflow = self._temporal.get_workflow_handle(self._workflow_id(wait.run, wake))
         with suppress(RPCError):
             await workflow.terminate(reason="Its run was overdue.", rpc_timeout=_RPC_TIMEOUT)
         with suppress(ApplicationError, JournalError):
@@ -276,7 +277,7 @@ class TemporalWorker(Worker):
                 self._full_at = time.monotonic()
 
     def _unsettled(self, run_id: str) -> RunRow | None:
-        now = self._journal.clock._timestamp()
+        now = self._journal.now()
         due = [run for run in self._journal.runs.find(id=run_id) if run.is_due(now)]
         return next(iter(self._quarantine.in_order(due)), None)  # Which reads its crashes here.
 

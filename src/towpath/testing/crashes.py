@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 
 from towpath.core.errors import JournalError
 from towpath.core.status import RunStatus
-from towpath.engine.engine import Engine
+from towpath.engine.engine import Engine, client_of
 from towpath.engine.run import Run
 from towpath.journal.backends.memory import MemoryJournal
 from towpath.journal.protocols import (
@@ -169,7 +169,7 @@ def _trial(
 def _carry_through(
     engine: Engine, flow: Flow, input: Mapping[str, Any] | None, answers: Sequence[Any]
 ) -> Run:
-    run, clock = engine.run(flow, input, id="trial"), engine._leases.journal.clock
+    run, clock = engine.run(flow, input, id="trial"), client_of(engine).journal.clock
     assert isinstance(clock, Clock)
     while run.status is RunStatus.WAITING:
         given = sum(event.kind == "question_answered" for event in run.events())

@@ -18,55 +18,32 @@ from towpath.core.names import check_by
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.state.questions import Questions
 from towpath.core.status import RunStatus
-from towpath.engine.read.view import RunView
+from towpath.engine.read.reader import RunReader, public_question
 from towpath.engine.records import Question
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager
-from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
-from towpath.journal.protocols import ROOT, Journal, Lease, RunRow
+from towpath.journal.protocols import ROOT, Journal, Lease
 from towpath.runtime.interrupts.answers import as_message
 from towpath.runtime.opening.session import present_caller
 from towpath.system.clock import moment, pauses
 from towpath.system.scheduler import scheduler
 
 
-def open_questions(view: RunView, run: RunRow) -> list[Question]:
-    now = moment(view.reader.journal.clock._timestamp())
-    with view.questions(run) as questions:
-        described = (_described(id, questions) for id in questions.open())
-        return [it for it in described if it.deadline is None or now < it.deadline]
-
-
-def _described(id: str, questions: Questions) -> Question:
-    asked = questions.ever_asked[id]
-    value, schema, _, deadline = asked.content()
-    refusal = questions.refusals.get(id)
-    return Question(
-        id=id,
-        task=asked.task,
-        value=value,
-        response_schema=schema,
-        refusal=refusal,
-        deadline=None if deadline is None else moment(deadline),
-    )
-
-
 def record_answer(
-    leases: LeaseManager, view: RunView, run: RunRow, value: Any, wanted: str | None, by: str | None
+    leases: LeaseManager, run: RunReader, value: Any, wanted: str | None, by: str | None
 ) -> None:
     """If another process has the run, the answer is posted to it, and this waits for its word."""
     journal, waits = leases.journal, pauses()
-    reader = view.reader
     # A cancel queues a run that waits, so one that waits again has a question of its cleaning up.
-    if run.status is RunStatus.QUEUED and _is_cancelled(view):
+    if run.row.status is RunStatus.QUEUED and _is_cancelled(run):
         raise RunConflictError(
             f"Run {run.id!r} has been cancelled. Resume it, so that it cleans up."
         )
-    with view.questions(run) as questions:
-        question = _described(_choose(reader, run, questions, wanted), questions)
+    with run.cache.questions(run.row) as questions:
+        question = public_question(_choose(run, questions, wanted), questions)
         has_type = questions.ever_asked[question.id].content().is_checked_by_task
-    if question.deadline is not None and moment(journal.clock._timestamp()) >= question.deadline:
+    if question.deadline is not None and moment(journal.now()) >= question.deadline:
         raise _too_late(run)
     _check_shape(value, question, has_type)
     by = check_by(by)
@@ -80,11 +57,11 @@ def record_answer(
                 is_posted = True
                 leases.notify_owner(run.thread)
             scheduler().sleep(next(waits))
-            if _is_recorded(view, run, answer):
+            if _is_recorded(run, answer):
                 return
         try:
-            if not _is_recorded(view, run, answer):
-                _record(journal, lease, run, answer)
+            if not _is_recorded(run, answer):
+                _record(journal, lease, run.id, answer)
         finally:
             leases.release(lease)
     finally:
@@ -92,35 +69,35 @@ def record_answer(
             journal.inbox.delete(receipt)
 
 
-def _is_cancelled(view: RunView) -> bool:
-    with view.effect_state() as effect_state:
+def _is_cancelled(run: RunReader) -> bool:
+    with run.cache.effect_state(run.row) as effect_state:
         return effect_state.cancellation is not None
 
 
-def _record(journal: Journal, lease: Lease, run: RunRow, answer: QuestionAnswered) -> None:
+def _record(journal: Journal, lease: Lease, run_id: str, answer: QuestionAnswered) -> None:
     writer = ThreadWriter(journal, lease)
-    writer.run = run = journal.runs.find(id=run.id)[0]
+    writer.run = run = journal.runs.find(id=run_id)[0]
     events: list[Event] = [answer, RunQueued()] if run.status is RunStatus.WAITING else [answer]
     writer.stage(ROOT, events)
     writer.commit()
 
 
-def _is_recorded(view: RunView, run: RunRow, answer: QuestionAnswered) -> bool:
+def _is_recorded(run: RunReader, answer: QuestionAnswered) -> bool:
     """False while the question is still open. It raises if it has closed in any other way."""
-    reader = view.reader
-    with view.questions(run := reader.journal.runs.find(id=run.id)[0]) as questions:
+    run = run.reread()
+    with run.cache.questions(run.row) as questions:
         is_open = questions.is_open(answer.id)
         may_have_come = not is_open or answer.id in questions.refusals
     if may_have_come and any(
-        getattr(it, "receipt", None) == answer.receipt for it in _closings(reader, run)
+        getattr(it, "receipt", None) == answer.receipt for it in _closings(run)
     ):
         return True
     if not is_open:
-        raise _closed(reader, run, answer.id)
+        raise _closed(run, answer.id)
     return False
 
 
-def _choose(reader: ThreadReader, run: RunRow, questions: Questions, wanted: str | None) -> str:
+def _choose(run: RunReader, questions: Questions, wanted: str | None) -> str:
     matching = [*questions.open()] if wanted is None else questions.open_ones_called(wanted)
     if len(matching) == 1:
         return matching[0]
@@ -128,15 +105,15 @@ def _choose(reader: ThreadReader, run: RunRow, questions: Questions, wanted: str
     choices = listing(f"{id} ({open[id]})" for id in matching or open)
     if matching:
         raise InvalidInputError(f"Run {run.id!r} has several open questions. Name one: {choices}.")
-    if wanted is None or wanted in (it.id for it in _closings(reader, run)):
-        raise _closed(reader, run, wanted)
+    if wanted is None or wanted in (it.id for it in _closings(run)):
+        raise _closed(run, wanted)
     close = did_you_mean(wanted, [*open, *open.values()])
     others = f" Its open ones are {choices}." if open else ""
     raise UnknownInterruptError(f"Run {run.id!r} has no open question {wanted!r}.{close or others}")
 
 
-def _closed(reader: ThreadReader, run: RunRow, id: str | None) -> RunConflictError:
-    for answer in _closings(reader, run):
+def _closed(run: RunReader, id: str | None) -> RunConflictError:
+    for answer in _closings(run):
         if id in (None, answer.id):
             if isinstance(answer, QuestionLapsed):
                 return _too_late(run)
@@ -144,20 +121,20 @@ def _closed(reader: ThreadReader, run: RunRow, id: str | None) -> RunConflictErr
             return AlreadyAnswered(
                 f"The question of run {run.id!r} has been answered{who}. Only one answer counts."
             )
-    is_held = run.status is RunStatus.WAITING and run.wake_at is None
+    is_held = run.row.status is RunStatus.WAITING and run.row.wake_at is None
     fix = " It stands at a breakpoint: resume it." if is_held else ""
-    return RunConflictError(f"Run {run.id!r} is {run.status}, and has no open question.{fix}")
+    return RunConflictError(f"Run {run.id!r} is {run.row.status}, and has no open question.{fix}")
 
 
-def _too_late(run: RunRow) -> QuestionExpired:
+def _too_late(run: RunReader) -> QuestionExpired:
     return QuestionExpired(
         f"The question of run {run.id!r} is past its deadline. The answer is not used."
     )
 
 
-def _closings(reader: ThreadReader, run: RunRow) -> Iterator[QuestionAnswered | QuestionLapsed]:
+def _closings(run: RunReader) -> Iterator[QuestionAnswered | QuestionLapsed]:
     """Newest first."""
-    events = (it.event for it in reader.backwards(ROOT, *reader.span_of(run)))
+    events = (it.event for it in run.log.backwards(ROOT, *run.log.span_of(run.row)))
     return (event for event in events if isinstance(event, QuestionAnswered | QuestionLapsed))
 
 

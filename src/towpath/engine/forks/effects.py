@@ -7,17 +7,15 @@ from towpath.core.events import REUSED, EffectCompleted
 from towpath.core.migrations import former_names
 from towpath.core.state.effects import EffectRecord, EffectStatus
 from towpath.core.status import RunStatus
-from towpath.engine.read.results import dag_events
+from towpath.engine.read.reader import RunReader
 from towpath.journal.log.effects import EffectLogWriter, before_joining
-from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import KeyRow, RunRow
+from towpath.journal.protocols import KeyRow
 from towpath.runtime.effects.branching import CheckpointEffects, listed
 
 
 class ForkedEffects(CheckpointEffects):
-    def __init__(self, reader: ThreadReader, run: RunRow, may_repeat: bool) -> None:
-        super().__init__(reader, run.id)
-        self._reader = reader
+    def __init__(self, run: RunReader, may_repeat: bool) -> None:
+        super().__init__(run.log, run.id)
         self._run = run
         self._may_repeat = may_repeat
         self._kept: list[EffectRecord] = []
@@ -44,7 +42,7 @@ class ForkedEffects(CheckpointEffects):
         """
         source, claims = self._run.id, []
         for record in self._kept:
-            can_undo = record.intent.can_undo and self._run.status is not RunStatus.SUCCEEDED
+            can_undo = record.intent.can_undo and self._run.row.status is not RunStatus.SUCCEEDED
             site = record.intent.site
             if self._names is not None:  # A DAG's fork has only its present names.
                 site = [self._present_label(record) + "@", *site[1:]]
@@ -52,7 +50,7 @@ class ForkedEffects(CheckpointEffects):
             for event in (intent, EffectCompleted(record.key, record.result, REUSED, source)):
                 effect_log.record(event, updates_key=False)
             if can_undo:
-                row = self._reader.journal.keys.get(record.key)
+                row = self._run.journal.keys.get(record.key)
                 row = row or effect_log.row_of(record)._replace(run=source, users=[source])
                 row = before_joining(row, effect_log.run_id)
                 claims.append(row._replace(users=[*row.users, effect_log.run_id]))
@@ -61,7 +59,9 @@ class ForkedEffects(CheckpointEffects):
     def _keep(self, kept: Iterable[EffectRecord], repeated: list[EffectRecord]) -> None:
         kept = list(kept)
         undoing = (EffectStatus.COMPENSATING, EffectStatus.COMPENSATION_FAILED)
-        if self._run.status is RunStatus.COMPENSATING or any(it.status in undoing for it in kept):
+        if self._run.row.status is RunStatus.COMPENSATING or any(
+            it.status in undoing for it in kept
+        ):
             raise RunConflictError(
                 f"Run {self._run.id!r} is undoing its effects. Fork it once that is done."
             )
@@ -75,8 +75,8 @@ class ForkedEffects(CheckpointEffects):
 
     def _present_label(self, record: EffectRecord) -> str:
         if self._names is None:
-            former = former_names(dag_events(self._reader, self._run))
-            tasks = self._reader.start_of(self._run).shape.load()["tasks"]
+            former = former_names(self._run.dag_events())
+            tasks = self._run.shape()["tasks"]
             self._names = {former.get(name, name): name for name in tasks}
         label = record.intent.site[0].removesuffix("@")
         name, bracket, item = label.rpartition("[")

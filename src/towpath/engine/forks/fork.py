@@ -34,12 +34,11 @@ from towpath.core.task import label
 from towpath.core.values import Stored
 from towpath.engine.forks.effects import ForkedEffects
 from towpath.engine.forks.input import with_input_update
-from towpath.engine.read.results import dag_events
+from towpath.engine.read.reader import RunReader
 from towpath.engine.releases import release_of
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import EffectLogWriter
-from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, KeyRow, KeyTakenError, RunRow, is_persistent
 from towpath.journal.state.history import History, checkpoint_id, task_id
@@ -57,7 +56,7 @@ class UnknownPointError(InvalidInputError):
 
 def record_fork(
     leases: LeaseManager,
-    run: RunRow,
+    run: RunReader,
     at: str | int | None,
     update: Mapping[str, Any],
     id: str | None,
@@ -76,36 +75,34 @@ def record_fork(
         if lease is None:
             raise RunConflictError(f"There already is a run or a thread {id!r}. Use a new id.")
         for _ in range(_MOST_TRIES):
-            reader, writer = ThreadReader(journal, run.thread), ThreadWriter(journal, lease)
-            claims = _Fork(reader, run, writer, id, plan).stage(at, update, repeat_effects, by)
+            writer = ThreadWriter(journal, lease)
+            claims = _Fork(run, writer, id, plan).stage(at, update, repeat_effects, by)
             with suppress(KeyTakenError):  # The source may have begun to undo what is kept.
-                writer.commit_sharing(claims, run)
+                writer.commit_sharing(claims, run.row)
                 return journal.runs.find(id=id)[0]
-            run = next(iter(journal.runs.find(id=run.id)), run)
+            run = run.reread()
     raise RunConflictError(f"Run {run.id!r} keeps changing. Fork it once it has come to rest.")
 
 
 class _Fork:
-    def __init__(
-        self, reader: ThreadReader, run: RunRow, writer: ThreadWriter, id: str, plan: Plan | None
-    ) -> None:
+    def __init__(self, run: RunReader, writer: ThreadWriter, id: str, plan: Plan | None) -> None:
         self.writer = writer
-        self._reader = reader
+        self._reader = run.log
         self._run = run
         self._id = id
         self._plan = plan
-        self._codec = Codec(DEFAULT_LIMITS, portable=reader.journal.is_durable)
+        self._codec = Codec(DEFAULT_LIMITS, portable=run.journal.is_durable)
 
     def stage(
         self, at: str | int | None, update: Mapping[str, Any], repeat_effects: bool, by: str | None
     ) -> list[KeyRow]:
         """Stage the new run, and return its claims on the effects that it keeps."""
-        started = self._reader.start_of(self._run)
+        started = self._run.started()
         settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
         started = started._replace(
             settings=self._codec.store(settings, "`at`"), is_queued=True, line=None, by=by
         )
-        effects = ForkedEffects(self._reader, self._run, repeat_effects)
+        effects = ForkedEffects(self._run, repeat_effects)
         if started.rule == DagPlan.rule_name:
             self.writer.stage(ROOT, self._dag_events(started, at, update, effects), self._id)
         else:
@@ -164,7 +161,7 @@ class _Fork:
     def _tasks_and_their_events(self) -> tuple[TaskTable, list[TaskEvent]]:
         """Return the DAG's tasks, and each one's events since a person last retried it."""
         table = TaskTable()
-        events = [it for it in dag_events(self._reader, self._run) if isinstance(it, TaskEvent)]
+        events = [it for it in self._run.dag_events() if isinstance(it, TaskEvent)]
         records = [table.add(event) for event in events]
         present = set(table)
         return table, [
@@ -178,7 +175,7 @@ class _Fork:
         reader, names = self._reader, set[str]()
         paths = {ROOT: ""}
         found: list[CheckpointRef] = []
-        for seq, entry, event in reader.forwards(None, *reader.span_of(self._run)):
+        for seq, entry, event in reader.forwards(None, *reader.span_of(self._run.row)):
             if before is not None and seq > before:
                 break
             if isinstance(event, HistoryPruned):

@@ -1,38 +1,228 @@
-"""Following a run as it goes, in this process or in another."""
+"""Tailing a run: keeping what is known of it up to date by reading only the events that are new.
 
-from collections.abc import Iterator
+A person may answer thousands of questions in one run, and a page or a progress table is drawn again
+and again. None of them may pay for the whole run each time. So each feeds a fold through a `Tail`,
+which remembers how far it has read. A server gets a new request for each look, so the client also
+keeps the tails of the runs that it was last asked about, in a `RunCache` for each.
+"""
 
-from towpath.core.events import RunStarted
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Generic, Protocol, TypeVar, cast
+
+from towpath.core.events import Checkpoint, EffectLogEvent, HistoryPruned, RunMigrated, RunStarted
+from towpath.core.state.effects import EffectState
+from towpath.core.state.questions import Questions
+from towpath.core.status import ENDED
+from towpath.engine.read.events import public_event
 from towpath.engine.read.timeline import Timeline
 from towpath.engine.records import Event
+from towpath.journal.log.effects import read_effect_state
+from towpath.journal.log.entries import Recorded
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import ROOT, Journal, RunRow
+from towpath.journal.protocols import ROOT, Entry, RunRow, effect_log_scope
+from towpath.journal.state.history import present_events
 
 
-class Follower:
-    """Each `catch_up` reads on from where the last one stopped."""
+class Fold(Protocol):
+    """Something that is worked out from a thread's events, which it is given one at a time."""
 
-    def __init__(self, journal: Journal, run: RunRow) -> None:
-        self.flow = run.flow
-        self.timeline = Timeline(run.id, run.thread)
-        self._reader = ThreadReader(journal, run.thread)
-        self._first = self._next = self._reader.span_of(run)[0]
+    def add(self, recorded: Recorded) -> None: ...
+
+
+F = TypeVar("F", bound=Fold)
+
+
+class Tail(Generic[F]):
+    """A fold, with the position in the thread up to which it has been fed."""
+
+    def __init__(self, log: ThreadReader, fold: F, last_seq: int, head: Entry | None) -> None:
+        self.fold = fold
+        self.last_seq = last_seq
+        """The number of the last event that the fold has taken in."""
+        self._log = log
+        self._head = head  # The entry that has that event.
+        self._unread: Iterator[Recorded] = iter(())
+        self._is_changing = False  # If this stays set, an error has left the fold half changed.
 
     @property
-    def last_seq(self) -> int:
-        """Of the events that it has read."""
-        return self._next - 1
+    def is_intact(self) -> bool:
+        """Whether it can read on. It cannot after an error, or once its thread has been pruned."""
+        return not self._is_changing and self._head is not None and self._log.still_has(self._head)
 
-    def catch_up(self) -> Iterator[Event]:
-        for recorded in self._reader.forwards(None, self._next):
-            seq, entry, stored = recorded
-            if entry.scope == ROOT and isinstance(stored, RunStarted) and seq != self._first:
-                return  # The thread's next run.
-            self._next = seq + 1
-            if (event := self.timeline.add(recorded)) is not None:
+    def read(self) -> Iterator[Recorded]:
+        """Feed the fold each new event, and then yield it. The caller may stop at any point."""
+        yield from self._feed()  # An earlier caller may have stopped in the middle of an entry.
+        self._unread = self._new_events()
+        yield from self._feed()
+
+    def catch_up(self) -> F:
+        """Feed the fold all the new events, and return it."""
+        for _ in self.read():
+            pass
+        return self.fold
+
+    @contextmanager
+    def bypassed(self) -> Iterator[F]:
+        """Lend the fold to the owner of the thread, who updates it with all that it commits."""
+        self._is_changing = True
+        yield self.fold
+        self._head = self._log.head()
+        self.last_seq, self._is_changing = _last_seq_of(self._head), False
+
+    def _new_events(self) -> Iterator[Recorded]:
+        return self._log.forwards(None, self.last_seq + 1)
+
+    def _feed(self) -> Iterator[Recorded]:
+        self._is_changing = True
+        for recorded in self._unread:
+            self.fold.add(recorded)
+            self.last_seq, self._head, self._is_changing = recorded.seq, recorded.entry, False
+            yield recorded
+            self._is_changing = True
+        self._is_changing = False
+
+
+class TimelineTail(Tail[Timeline]):
+    """The tail of a run's timeline. It begins at the run's start, and stops at the next run's."""
+
+    def __init__(self, log: ThreadReader, run: RunRow) -> None:
+        self._first_seq, _ = log.span_of(run)
+        self._has_next_run_begun = False
+        super().__init__(log, Timeline(run.id, run.thread), self._first_seq - 1, None)
+
+    def events(self, after: int = 0) -> Iterator[Event]:
+        """Read on, and yield in their public form the new events whose `seq` is above `after`."""
+        for recorded in self.read():
+            if recorded.seq > after and (event := public_event(self.fold, recorded)) is not None:
                 yield event
 
-    def skip_ahead(self) -> None:
-        """Catch up for the sake of the timeline alone."""
-        for _ in self.catch_up():
-            pass
+    def _new_events(self) -> Iterator[Recorded]:
+        for recorded in () if self._has_next_run_begun else super()._new_events():
+            is_start = isinstance(recorded.event, RunStarted) and recorded.entry.scope == ROOT
+            if is_start and recorded.seq != self._first_seq:
+                self._has_next_run_begun = True
+                return
+            yield recorded
+
+
+class _PagedTail(TimelineTail):
+    """A tail that reads only as far as the page that is asked for, and keeps that page."""
+
+    def __init__(self, log: ThreadReader, run: RunRow) -> None:
+        super().__init__(log, run)
+        self.after = 0
+        self._page: list[Event] = []
+
+    def page(self, after: int, limit: int) -> list[Event]:
+        """Return up to `limit` events. `after` may be no lower than in the call before."""
+        self.after, self._page = after, [it for it in self._page if it.seq > after]
+        self._page += islice(self.events(after), max(limit - len(self._page), 0))
+        return self._page[:limit]
+
+
+class _QuestionFold:
+    """The questions of a DAG, or of a graph's present step."""
+
+    def __init__(self, log: ThreadReader, run: RunRow, last_seq: int) -> None:
+        self._log = log
+        self._first_seq = run.first_seq
+        self.questions = self._read_up_to(last_seq)
+
+    def add(self, recorded: Recorded) -> None:
+        if recorded.entry.scope != ROOT:
+            return
+        if isinstance(recorded.event, Checkpoint):
+            self.questions = Questions()
+        elif isinstance(recorded.event, HistoryPruned | RunMigrated):
+            self.questions = self._read_up_to(recorded.seq)
+        else:
+            self.questions.add(recorded.event)
+
+    def _read_up_to(self, seq: int) -> Questions:
+        return Questions(present_events(self._log, self._first_seq, seq))
+
+
+class _EffectFold:
+    """The state of a run's effects, which only the events of its effect log change."""
+
+    def __init__(self, log: ThreadReader, run: RunRow, last_seq: int) -> None:
+        self._scope = effect_log_scope(run.id)
+        self.state = read_effect_state(log, run.id, last_seq)
+
+    def add(self, recorded: Recorded) -> None:
+        if recorded.entry.scope == self._scope:
+            self.state.add(cast(EffectLogEvent, recorded.event))
+
+
+class RunCache:
+    """The tails of one run, which all threads share. Each is begun when it is first needed.
+
+    What a method lends stands still until its `with` block ends. Keep none of it after that.
+    """
+
+    def __init__(self, log: ThreadReader) -> None:
+        self._log = log
+        self._questions: Tail[_QuestionFold] | None = None
+        self._effects: Tail[_EffectFold] | None = None
+        self._timeline: TimelineTail | None = None
+        self._pages: _PagedTail | None = None
+        self._lock = threading.RLock()
+        self._timeline_lock = threading.RLock()  # Drawing a page must not hold up an answer.
+
+    @contextmanager
+    def questions(self, run: RunRow) -> Iterator[Questions]:
+        """Lend the run's questions. A run that has ended has none."""
+        with self._lock:
+            if run.status in ENDED:
+                self._questions = None
+                yield Questions()
+            else:
+                self._questions = self._caught_up(self._questions, _QuestionFold, run)
+                yield self._questions.fold.questions
+
+    @contextmanager
+    def effect_state(self, run: RunRow) -> Iterator[EffectState]:
+        """Lend the state of the run's effects."""
+        with self._lock:
+            self._effects = self._caught_up(self._effects, _EffectFold, run)
+            yield self._effects.fold.state
+
+    @contextmanager
+    def effect_state_to_write(self, run: RunRow) -> Iterator[EffectState]:
+        """Lend that state to the owner of the run's lease, who commits all that it adds to it."""
+        with self._lock:
+            self._effects = self._caught_up(self._effects, _EffectFold, run)
+            with self._effects.bypassed() as fold:
+                yield fold.state
+
+    @contextmanager
+    def timeline(self, run: RunRow) -> Iterator[Timeline]:
+        """Lend the run's timeline."""
+        with self._timeline_lock:
+            if self._timeline is None or not self._timeline.is_intact:
+                self._timeline = TimelineTail(self._log, run)
+            yield self._timeline.catch_up()
+
+    def page_of_events(self, run: RunRow, after: int, limit: int) -> list[Event]:
+        """Return up to `limit` events past `after`. Going back a page reads the run anew."""
+        with self._timeline_lock:
+            if self._pages is None or after < self._pages.after or not self._pages.is_intact:
+                self._pages = _PagedTail(self._log, run)
+            return self._pages.page(after, limit)
+
+    def _caught_up(
+        self, tail: Tail[F] | None, read: Callable[[ThreadReader, RunRow, int], F], run: RunRow
+    ) -> Tail[F]:
+        """Return the tail once it has read on, or else a new one whose fold `read` has made."""
+        if tail is not None and tail.is_intact:
+            tail.catch_up()
+            return tail
+        head = self._log.head()
+        return Tail(self._log, read(self._log, run, _last_seq_of(head)), _last_seq_of(head), head)
+
+
+def _last_seq_of(entry: Entry | None) -> int:
+    return 0 if entry is None else entry.seq + entry.size - 1

@@ -1,31 +1,24 @@
-"""Turning a schedule's ticks into runs. A run's id is its tick's, so a tick cannot make two."""
+"""Firing schedules: turning the ticks that are due into queued runs.
 
-from __future__ import annotations
+Every worker fires the schedules of its flows. A run's id is made from its tick's time, so a tick
+cannot make two runs, even if a worker dies between making one and moving the schedule's cursor.
+"""
 
 import logging
-from datetime import UTC, datetime
 from itertools import chain, count, islice, takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from towpath.common.text import listing
 from towpath.core.errors import DamagedJournalError, JournalError, TowpathError
 from towpath.core.status import ENDED, RunStatus
-from towpath.engine.releases import version_for
-from towpath.engine.schedules.schedule import (
-    StoredSchedule,
-    stored_schedule,
-    stored_schedules,
-    thread_of,
-)
+from towpath.engine.client import Client
+from towpath.engine.schedules.schedule import StoredSchedule, Tick, thread_of
 from towpath.engine.schedules.timing import latest_tick
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import Journal, Lease
+from towpath.journal.protocols import Lease
 from towpath.runtime.flow import Flow
 from towpath.system.scheduler import scheduler
-
-if TYPE_CHECKING:
-    from towpath.engine.engine import Engine
 
 log = logging.getLogger("towpath.worker")
 
@@ -33,69 +26,152 @@ ON_TIME_SECONDS = 60.0
 """With `catch_up="none"`, a tick that is later than this has been missed."""
 
 _MOST_AT_ONCE = 100
-_OTHERS_TURN_SECONDS, _TROUBLE_SECONDS = 1.0, 60.0
+_SECONDS_FOR_OTHER_WORKERS = 1.0
+_SECONDS_BETWEEN_COMPLAINTS = 60.0
+
+
+class _Complaint(NamedTuple):
+    """A logged problem, which is left alone for a while unless its schedule changes."""
+
+    schedule: StoredSchedule
+    until: float
 
 
 class Ticker:
-    """One worker's part in firing the schedules."""
+    """Fires the schedules of one worker's flows."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._troubled: dict[str, tuple[StoredSchedule, float]] = {}  # And until when.
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._journal = client.journal
+        self._complaints: dict[str, _Complaint] = {}
 
     def fire_due(self, now: float) -> bool:
-        """Gives whether there is more to catch up on."""
-        journal, has_more = self._engine._leases.journal, False
-        names = {name for name, _ in self._engine._flows.ids()}
-        for seen in (it for it in stored_schedules(journal, due=now) if it.flow in names):
-            was, until = self._troubled.get(seen.name, (None, 0.0))
-            is_known = was == seen and scheduler().monotonic() < until
+        """Make the runs that are due, and return whether there are more to catch up on."""
+        names, has_more = {name for name, _ in self._client.flows.ids()}, False
+        for seen in (it for it in self._client.schedules.find(due=now) if it.flow in names):
+            has_complained = self._has_complained(seen)
             try:
-                has_more |= self._fire_if_own(seen, is_known, now)
-            except DamagedJournalError as error:  # Such as its flow's release. The others go on.
-                if not is_known:
-                    self._note(seen, str(error))
+                has_more |= self._fire_if_own(seen, has_complained, now)
+            except DamagedJournalError as error:  # The other schedules go on.
+                if not has_complained:
+                    self._complain(seen, str(error))
         return has_more
 
-    def _fire_if_own(self, seen: StoredSchedule, is_known: bool, now: float) -> bool:
-        first = _due_ticks(seen, now)[:1]
-        if first and _flow_for(self._engine, seen, first[0]) is None:
-            if not is_known and now - first[0].at > _OTHERS_TURN_SECONDS:
+    def _fire_if_own(self, seen: StoredSchedule, has_complained: bool, now: float) -> bool:
+        """Fire the schedule, if this worker has the flow for its next tick and gets its lease."""
+        first = next(iter(_due_ticks(seen, now)), None)
+        if first is not None and self._flow_for(seen, first) is None:
+            if not has_complained and now - first.at > _SECONDS_FOR_OTHER_WORKERS:
                 has = f", with the tasks {listing(seen.tasks)}" if seen.tasks else ""
-                self._note(seen, f"no worker has taken the version that it is due for{has}")
-        elif not (is_known and seen.problem):
-            with self._engine._leases.holding_if_free(thread_of(seen.name)) as lease:
+                self._complain(seen, f"no worker has taken the version that it is due for{has}")
+        elif not (has_complained and seen.problem):
+            with self._client.leases.holding_if_free(thread_of(seen.name)) as lease:
                 return lease is not None and self._fire_under(lease, seen.name, now)
         return False
 
     def _fire_under(self, lease: Lease, name: str, now: float) -> bool:
-        journal = self._engine._leases.journal
-        for stored in stored_schedules(journal, name, now):
-            after, has_more = _fire(self._engine, stored._replace(problem=None), now)
-            after.save(journal, lease)
+        for stored in self._client.schedules.find(name, now):  # Another may have just fired it.
+            after, has_more = self._fire(stored._replace(problem=None), now)
+            after.save(self._journal, lease)
             if after.problem is not None:
-                self._note(stored_schedule(journal, name), after.problem)
+                self._complain(self._client.schedules.get(name), after.problem)
             return has_more
         return False
 
-    def _note(self, schedule: StoredSchedule, problem: str) -> None:
-        self._troubled[schedule.name] = (schedule, scheduler().monotonic() + _TROUBLE_SECONDS)
+    def _fire(self, schedule: StoredSchedule, now: float) -> tuple[StoredSchedule, bool]:
+        """Make the due runs, and return how the schedule then stands and whether more are due.
+
+        A tick whose run cannot be made is not used up.
+        """
+        ticks = _due_ticks(schedule, now)
+        for tick in ticks:
+            if (flow := self._flow_for(schedule, tick)) is None:
+                return schedule, False
+            try:
+                schedule = self._with_run_for(schedule, flow, tick)
+            except JournalError:
+                raise
+            except TowpathError as error:
+                problem = str(error).encode(errors="replace").decode()
+                return schedule._replace(problem=problem), False
+        if len(ticks) >= _MOST_AT_ONCE:
+            return schedule, True
+        return schedule._replace(cursor=max(now, schedule.cursor)), False
+
+    def _with_run_for(self, schedule: StoredSchedule, flow: Flow, tick: Tick) -> StoredSchedule:
+        """Deal with the schedule's next tick, and return the schedule as it stands after that."""
+        is_triggered = bool(schedule.triggered)  # Such ticks come first.
+        id, is_made = self._id_for(schedule, tick)
+        may_skip = schedule.overlap == "skip" and not (is_made or is_triggered)
+        if may_skip and self._was_busy(schedule, tick.at):
+            log.info("Tick %s is skipped: an earlier run had not ended.", id)
+            return schedule._replace(cursor=tick.at)
+        if not is_made:
+            self._client.submit(
+                flow,
+                decode_exactly(schedule.input),
+                id,
+                settings={"schedule": schedule.name, "scheduled_at": tick.at},
+                line=None if schedule.overlap == "allow" else schedule.name,
+                by=tick.by,
+            )
+        if is_triggered:
+            return schedule._replace(last_run=id, triggered=schedule.triggered[1:])
+        return schedule._replace(last_run=id, cursor=tick.at)
+
+    def _flow_for(self, schedule: StoredSchedule, tick: Tick) -> Flow | None:
+        """Return the flow for the tick's run, or None to leave it to a worker that has that."""
+        flows = self._client.flows
+        version = self._client.releases.version_for(schedule.flow, tick.id, schedule.version)
+        if schedule.tasks and version == schedule.version:
+            return flows.with_tasks(schedule.flow, version, schedule.tasks, schedule.name)
+        is_here = (schedule.flow, version) in flows.ids()
+        return flows.exactly(schedule.flow, version) if is_here else None
+
+    def _id_for(self, schedule: StoredSchedule, tick: Tick) -> tuple[str, bool]:
+        """Return the id of the tick's run, and whether that run has been made.
+
+        If somebody else has used the tick's id, for a run or a thread, the tick takes the next one.
+        """
+        journal, id, numbers = self._journal, tick.id, count(2)
+        while others := journal.runs.find(id=id) or journal.runs.find(thread=id, limit=1):
+            started = ThreadReader(journal, others[0].thread).first_start_of(others[0])
+            settings = started.settings.load()
+            if settings.get("schedule") == schedule.name and "fork" not in settings:
+                return id, True
+            taken, id = id, f"{tick.id}~{next(numbers)}"
+            log.warning(
+                "Schedule %s did not make %s, so its tick gets %s.", schedule.name, taken, id
+            )
+        return id, False
+
+    def _was_busy(self, schedule: StoredSchedule, at: float) -> bool:
+        """Return whether one of the schedule's runs was unfinished at that time.
+
+        A run that was itself made late, in catching up, did not exist at the next missed tick.
+        """
+        journal = self._journal
+        last = [run for run in journal.runs.find(id=schedule.last_run or "") if run.updated_at > at]
+        open = (
+            journal.runs.find(status=it, flow=schedule.flow) for it in RunStatus if it not in ENDED
+        )
+        own = (run for runs in open for run in runs if run.line == schedule.name)
+        return any(run.created_at <= at for run in chain(last, own))
+
+    def _has_complained(self, schedule: StoredSchedule) -> bool:
+        last = self._complaints.get(schedule.name)
+        return (
+            last is not None and last.schedule == schedule and scheduler().monotonic() < last.until
+        )
+
+    def _complain(self, schedule: StoredSchedule, problem: str) -> None:
+        until = scheduler().monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+        self._complaints[schedule.name] = _Complaint(schedule, until)
         log.error("Schedule %s is held up: %s", schedule.name, problem)
 
 
-def run_id_for(schedule: StoredSchedule, tick: float) -> str:
-    at = datetime.fromtimestamp(tick, UTC).replace(tzinfo=None)
-    return f"{schedule.name}@{at.isoformat('T', 'milliseconds').removesuffix('.000')}Z"
-
-
-class _Tick(NamedTuple):
-    at: float
-    id: str
-    by: str | None = None
-    is_triggered: bool = False
-
-
-def _due_ticks(schedule: StoredSchedule, now: float) -> list[_Tick]:
+def _due_ticks(schedule: StoredSchedule, now: float) -> list[Tick]:
+    """Return the ticks that people have triggered, and then those that `catch_up` asks for."""
     times: list[float] = []
     if schedule.catch_up == "all" and not schedule.is_paused:
         times += islice(takewhile(now.__ge__, schedule.ticks(schedule.cursor)), _MOST_AT_ONCE)
@@ -103,76 +179,5 @@ def _due_ticks(schedule: StoredSchedule, now: float) -> list[_Tick]:
         at = latest_tick(schedule.when, schedule.tz, schedule.anchor, schedule.cursor, now)
         if at is not None and (schedule.catch_up == "latest" or now - at <= ON_TIME_SECONDS):
             times.append(at)
-    triggered = (_Tick(*asked)._replace(is_triggered=True) for asked in schedule.triggered)
-    return [*triggered, *(_Tick(at, run_id_for(schedule, at)) for at in times)]
-
-
-def _flow_for(engine: Engine, schedule: StoredSchedule, tick: _Tick) -> Flow | None:
-    """None leaves the tick to a worker that has the version that it is for."""
-    version = version_for(engine._leases.journal, schedule.flow, tick.id, schedule.version)
-    if schedule.tasks and version == schedule.version:
-        return engine._flows.with_tasks(schedule.flow, version, schedule.tasks, schedule.name)
-    is_here = (schedule.flow, version) in engine._flows.ids()
-    return engine._flows.exactly(schedule.flow, version) if is_here else None
-
-
-def _fire(engine: Engine, schedule: StoredSchedule, now: float) -> tuple[StoredSchedule, bool]:
-    """Gives how it then stands, and whether more is due. A tick that fails here is not used up."""
-    journal, ticks = engine._leases.journal, _due_ticks(schedule, now)
-    for tick in ticks:
-        if (flow := _flow_for(engine, schedule, tick)) is None:
-            return schedule, False
-        try:
-            id, is_made = _id_for(journal, schedule, tick)
-            if is_made or _make_run(engine, schedule, flow, tick._replace(id=id)):
-                schedule = schedule._replace(last_run=id)
-        except JournalError:
-            raise
-        except TowpathError as error:
-            return schedule._replace(problem=str(error).encode(errors="replace").decode()), False
-        if tick.is_triggered:
-            schedule = schedule._replace(triggered=schedule.triggered[1:])
-        else:
-            schedule = schedule._replace(cursor=tick.at)
-    has_more = len(ticks) >= _MOST_AT_ONCE
-    return schedule if has_more else schedule._replace(cursor=max(now, schedule.cursor)), has_more
-
-
-def _id_for(journal: Journal, schedule: StoredSchedule, tick: _Tick) -> tuple[str, bool]:
-    """Return the id of the tick's run, and whether that run has been made.
-
-    If somebody else has used the tick's id, for a run or a thread, the tick takes the next one.
-    """
-    id, numbers = tick.id, count(2)
-    while others := journal.runs.find(id=id) or journal.runs.find(thread=id, limit=1):
-        settings = ThreadReader(journal, others[0].thread).first_start_of(others[0]).settings.load()
-        if settings.get("schedule") == schedule.name and "fork" not in settings:
-            return id, True
-        taken, id = id, f"{tick.id}~{next(numbers)}"
-        log.warning("Schedule %s did not make %s, so its tick gets %s.", schedule.name, taken, id)
-    return id, False
-
-
-def _make_run(engine: Engine, schedule: StoredSchedule, flow: Flow, tick: _Tick) -> bool:
-    if (
-        schedule.overlap == "skip"
-        and not tick.is_triggered
-        and _was_busy(engine, schedule, tick.at)
-    ):
-        log.info("Tick %s is skipped: an earlier run had not ended.", tick.id)
-        return False
-    line = None if schedule.overlap == "allow" else schedule.name
-    settings = {"schedule": schedule.name, "scheduled_at": tick.at}
-    engine._submit(
-        flow, decode_exactly(schedule.input), tick.id, None, None, settings, line, tick.by
-    )
-    return True
-
-
-def _was_busy(engine: Engine, schedule: StoredSchedule, at: float) -> bool:
-    """A run that was itself caught up on was not going at the time of the next missed tick."""
-    journal = engine._leases.journal
-    last = [run for run in journal.runs.find(id=schedule.last_run or "") if run.updated_at > at]
-    open = (journal.runs.find(status=it, flow=schedule.flow) for it in RunStatus if it not in ENDED)
-    own = (run for runs in open for run in runs if run.line == schedule.name)
-    return any(run.created_at <= at for run in chain(last, own))
+    triggered = (Tick(*fields) for fields in schedule.triggered)
+    return [*triggered, *(Tick(at, schedule.run_id_for(at)) for at in times)]

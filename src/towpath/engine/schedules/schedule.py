@@ -1,25 +1,36 @@
-"""Schedules: how one is declared, and how it is kept in the journal."""
+"""Schedules: how one is declared, how it is kept in the journal, and how it is changed.
+
+A schedule is one record with a cursor, which says up to what time its ticks have been dealt with.
+A tick is one of the times at which it is due. `firing.py` turns ticks into runs.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
+from datetime import UTC, datetime
+from itertools import islice
 from typing import Any, Literal, NamedTuple, Self, get_args
+from zoneinfo import ZoneInfo
 
 import ormsgpack
 
 from towpath.common.duration import Duration
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import DamagedJournalError, InvalidInputError, UnknownScheduleError
-from towpath.core.names import check_name, is_storable
+from towpath.core.names import check_by, check_name, is_storable
 from towpath.core.plan import DEFAULT_NAMES
+from towpath.core.policies.limits import check_count
 from towpath.core.superstep.commands import START
 from towpath.core.values import Stored, are_equal
+from towpath.engine.registry import FlowRegistry
 from towpath.engine.schedules.timing import checked_when, checked_zone, ticks_after
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager
 from towpath.journal.protocols import RESERVED, Journal, Lease
-from towpath.runtime.flow import Flow
+from towpath.runtime.context import new_run_id
+from towpath.runtime.flow import Flow, plan_of
 
 KIND = "schedule"
 
@@ -31,7 +42,10 @@ _ROOM_FOR_TIME = 40  # A run's id is its schedule's name and its time.
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """At the top level of an APP file, `towpath worker` declares it. See `Engine.schedule`."""
+    """A schedule that `towpath worker` declares if it stands at the top level of an APP file.
+
+    Its fields are the arguments of `Engine.schedule`.
+    """
 
     flow: Flow
     when: Duration
@@ -53,28 +67,38 @@ class Schedule:
         checked_when(self.when), checked_zone(self.tz)
 
 
+class Tick(NamedTuple):
+    """A time for which a schedule is to make a run, with the id that the run will have."""
+
+    at: float
+    id: str
+    by: str | None = None  # Who has asked for it, if it is not one of the schedule's own times.
+
+
 class StoredSchedule(NamedTuple):
+    """A schedule as the journal has it. It is stored as a tuple, so a new field comes last."""
+
     name: str
     flow: str
     version: str
     input: bytes
-    when: str | float
+    when: str | float  # A cron line, or an interval in seconds.
     tz: str
     catch_up: str
     overlap: str
-    anchor: float  # When it was given this timing.
-    cursor: float  # Every tick up to here has been dealt with.
+    anchor: float  # When it was given this timing. An interval counts from here.
+    cursor: float  # Every tick up to this time has been dealt with.
     is_paused: bool = False
     last_run: str | None = None
-    triggered: Sequence[Sequence[Any]] = ()  # Runs that were asked for: when, their ids, by whom.
+    triggered: Sequence[Sequence[Any]] = ()  # The fields of each `Tick` that a person asked for.
     problem: str | None = None  # Why its next tick has made no run.
-    paused_by: str | None = None  # Or, if it is not paused, resumed by.
-    tasks: Sequence[str] = ()  # Of a flow that has no name to tell it by.
+    paused_by: str | None = None  # Who paused it or, if it is not paused, who resumed it.
+    tasks: Sequence[str] = ()  # Its flow's tasks, if that flow has no name to be known by.
 
     @classmethod
     def of(cls, schedule: Schedule, journal: Journal) -> Self:
-        plan = schedule.flow._plan
-        now = math.floor(journal.clock._timestamp() * 1000) / 1000  # Ticks are whole milliseconds.
+        plan = plan_of(schedule.flow)
+        now = math.floor(journal.now() * 1000) / 1000  # Ticks are whole milliseconds.
         limits = replace(plan.limits, name_length=max(plan.limits.name_length - _ROOM_FOR_TIME, 1))
         name = plan.name if schedule.name is None else schedule.name
         input = {} if schedule.input is None else schedule.input
@@ -99,6 +123,10 @@ class StoredSchedule(NamedTuple):
             tasks=sorted(plan.nodes) if plan.name in DEFAULT_NAMES else [],
         )
 
+    def run_id_for(self, tick: float) -> str:
+        at = datetime.fromtimestamp(tick, UTC).replace(tzinfo=None)
+        return f"{self.name}@{at.isoformat('T', 'milliseconds').removesuffix('.000')}Z"
+
     def ticks(self, after: float) -> Iterator[float]:
         return ticks_after(self.when, self.tz, self.anchor, after)
 
@@ -108,64 +136,116 @@ class StoredSchedule(NamedTuple):
         journal.metadata.put(KIND, self.name, ormsgpack.packb(tuple(self)), due_at, lease)
 
 
-def stored_schedules(
-    journal: Journal, name: str | None = None, due: float | None = None
-) -> list[StoredSchedule]:
-    if name is not None and not is_storable(name):
-        return []
-    # A worker that looks for what is due must find the others, though one be damaged.
-    notes = journal.metadata.find(KIND, name, due, skip_damaged=name is None and due is not None)
-    return [StoredSchedule(*ormsgpack.unpackb(note)) for note in notes.values()]
+class Schedules:
+    """The part of a client that reads and changes the journal's schedules."""
 
+    def __init__(self, leases: LeaseManager, flows: FlowRegistry) -> None:
+        self._leases = leases
+        self._journal = leases.journal
+        self._flows = flows
 
-def stored_schedule(journal: Journal, name: str) -> StoredSchedule:
-    for found in stored_schedules(journal, name):
-        return found
-    known = journal.metadata.find(KIND)
-    raise UnknownScheduleError(
-        f"There is no schedule {name!r:.80} in {journal.name}."
-        + (did_you_mean(name, known) or (f" It has {listing(known)}." if known else ""))
-    )
+    def names(self) -> list[str]:
+        return [schedule.name for schedule in self.find()]
+
+    def find(self, name: str | None = None, due: float | None = None) -> list[StoredSchedule]:
+        """Return all the schedules, or only those that have this name or are due by this time."""
+        if name is not None and not is_storable(name):
+            return []
+        # A worker that looks for what is due must find the others, even if one is damaged.
+        records = self._journal.metadata.find(
+            KIND, name, due, skip_damaged=name is None and due is not None
+        )
+        return [StoredSchedule(*ormsgpack.unpackb(record)) for record in records.values()]
+
+    def get(self, name: str) -> StoredSchedule:
+        """Return the schedule with this name, or raise `UnknownScheduleError`."""
+        for found in self.find(name):
+            return found
+        known = self._journal.metadata.find(KIND)
+        raise UnknownScheduleError(
+            f"There is no schedule {name!r:.80} in {self._journal.name}."
+            + (did_you_mean(name, known) or (f" It has {listing(known)}." if known else ""))
+        )
+
+    def next_times(self, name: str, count: int = 3) -> list[datetime]:
+        check_count(count, "count", least=0, error=InvalidInputError)
+        stored = self.get(name)
+        after = max(stored.cursor, self._journal.now())
+        ticks = () if stored.is_paused else islice(stored.ticks(after), count)
+        return [datetime.fromtimestamp(tick, ZoneInfo(stored.tz)) for tick in ticks]
+
+    def declare(self, schedule: Schedule) -> str:
+        """Store a schedule, and return its name. An old one keeps its cursor and its pause."""
+        new = StoredSchedule.of(schedule, self._journal)
+        with self._leases.holding(thread_of(new.name)) as lease:
+            try:
+                old = next(iter(self.find(new.name)), None)
+            except DamagedJournalError:  # It is no longer known whether somebody had paused it.
+                new._replace(is_paused=True).save(self._journal, lease)
+                raise DamagedJournalError(
+                    f"The schedule {new.name!r} in {self._journal.name} was damaged. It has been "
+                    "declared anew, and is paused. Check its runs, and then resume it."
+                ) from None
+            if old is not None:
+                _check_same_flow(old, new)
+                new = _in_place_of(old, new)
+            if old is None or new != old._replace(problem=None):
+                new.save(self._journal, lease)
+        self._flows.add_scheduled(new.name, schedule.flow)
+        return new.name
+
+    def pause(self, name: str, by: str | None) -> None:
+        with self._changing(name) as (stored, lease):
+            stored._replace(is_paused=True, paused_by=check_by(by)).save(self._journal, lease)
+
+    def resume(self, name: str, by: str | None) -> None:
+        with self._changing(name) as (stored, lease):
+            if stored.is_paused:
+                now = self._journal.now()
+                resumed = stored._replace(is_paused=False, cursor=now, paused_by=check_by(by))
+                resumed.save(self._journal, lease)
+
+    def trigger(self, name: str, by: str | None) -> str:
+        """Ask the workers for one run at the present time, and return the id that it will have."""
+        with self._changing(name) as (stored, lease):
+            now = self._journal.now()
+            tick = Tick(now, f"{stored.run_id_for(int(now))}-{new_run_id()[:6]}", check_by(by))
+            stored._replace(triggered=[*stored.triggered, tuple(tick)]).save(self._journal, lease)
+        return tick.id
+
+    def remove(self, name: str) -> None:
+        with self._changing(name) as (stored, lease):
+            self._journal.metadata.put(KIND, stored.name, None, None, lease)
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[tuple[StoredSchedule, Lease]]:
+        self.get(name)  # A name that is unknown must not get a lease, and may not be storable.
+        with self._leases.holding(thread_of(name)) as lease:
+            yield self.get(name), lease
 
 
 def thread_of(name: str) -> str:
-    """One process at a time changes or fires a schedule, under the lease of a thread of its own."""
+    """Return the thread whose lease lets one process at a time change or fire a schedule."""
     return f"{RESERVED}{KIND}:{name}"
 
 
-def declare(leases: LeaseManager, schedule: Schedule) -> str:
-    """Gives its name. One that is there already keeps its place in time, and stays paused."""
-    journal = leases.journal
-    new = StoredSchedule.of(schedule, journal)
-    with leases.holding(thread_of(new.name)) as lease:
-        try:
-            stored = stored_schedules(journal, new.name)
-        except DamagedJournalError:  # It is no longer known whether somebody had paused it.
-            new._replace(is_paused=True).save(journal, lease)
-            raise DamagedJournalError(
-                f"The schedule {new.name!r} in {journal.name} was damaged. It has been declared "
-                "anew, and is paused. Check its runs, and then resume it."
-            ) from None
-        for old in stored:
-            _check_same_flow(old, new)
-            new = new._replace(
-                is_paused=old.is_paused,
-                last_run=old.last_run,
-                triggered=old.triggered,
-                paused_by=old.paused_by,
-            )
-            if (old.when, old.tz) == (new.when, new.tz):
-                new = new._replace(anchor=old.anchor, cursor=old.cursor)
-            if are_equal(Stored(old.input, decode_exactly), Stored(new.input, decode_exactly)):
-                new = new._replace(input=old.input)
-            if new == old._replace(problem=None):
-                return new.name
-        new.save(journal, lease)
-    return new.name
+def _in_place_of(old: StoredSchedule, new: StoredSchedule) -> StoredSchedule:
+    """Return the new declaration, with all that has happened to the old one."""
+    new = new._replace(
+        is_paused=old.is_paused,
+        last_run=old.last_run,
+        triggered=old.triggered,
+        paused_by=old.paused_by,
+    )
+    if (old.when, old.tz) == (new.when, new.tz):
+        new = new._replace(anchor=old.anchor, cursor=old.cursor)
+    if are_equal(Stored(old.input, decode_exactly), Stored(new.input, decode_exactly)):
+        new = new._replace(input=old.input)
+    return new
 
 
 def _check_same_flow(old: StoredSchedule, new: StoredSchedule) -> None:
-    """A flow with no name is taken for an edit of the old one if it has any of its tasks."""
+    """Raise if the name is another flow's. Unnamed flows that share a task count as the same."""
     tasks = {*old.tasks} - {START}
     if old.flow != new.flow or (tasks and tasks.isdisjoint(new.tasks)):
         which = f"with the tasks {listing(sorted(tasks))}" if tasks else repr(old.flow)

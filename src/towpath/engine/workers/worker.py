@@ -4,8 +4,6 @@ Workers agree on nothing but leases. Any number may see the same run as due. The
 thread checks that the run still stands as it was seen, and the others go on to the next.
 """
 
-from __future__ import annotations
-
 import logging
 import math
 import signal
@@ -14,9 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING
 
 from towpath.core.errors import DamagedJournalError, JournalError, LeaseLostError, TowpathError
+from towpath.engine.client import Client
 from towpath.engine.schedules.firing import Ticker
 from towpath.engine.sessions import Taken, WorkerSession, record_failure
 from towpath.engine.workers.suspects import RunQuarantine
@@ -29,9 +27,6 @@ from towpath.system.diagnostics import describe
 from towpath.system.scheduler import scheduler
 from towpath.system.signal_handlers import handling
 
-if TYPE_CHECKING:
-    from towpath.engine.engine import Engine
-
 log = logging.getLogger("towpath.worker")
 
 _LOOK_SECONDS = 0.5  # For orphans, of which no write tells.
@@ -41,9 +36,9 @@ _BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
 
 
 class Worker:
-    def __init__(self, engine: Engine, max_runs: int, grace: float, stop: threading.Event) -> None:
-        self._engine = engine
-        self._journal = engine._leases.journal
+    def __init__(self, client: Client, max_runs: int, grace: float, stop: threading.Event) -> None:
+        self._client = client
+        self._journal = client.journal
         self._max_runs = max_runs
         self._grace = grace
         self._stop = stop
@@ -53,7 +48,7 @@ class Worker:
         self._active: dict[str, WorkerSession | None] = {}
         self._not_before: dict[str, float] = {}
         self._refused: dict[str, RunRow] = {}
-        self._ticker = Ticker(engine)
+        self._ticker = Ticker(client)
         self._quarantine = RunQuarantine(self._journal)
         self._delays: dict[str, float] = {}  # Of the runs that the journal has just failed.
         self._leases_checked_at = scheduler().monotonic()
@@ -94,7 +89,7 @@ class Worker:
     def _look(self) -> tuple[bool, float]:
         """Gives whether there is nothing to do, and how long to wait if nothing else happens."""
         clock, began = self._journal.clock, scheduler().monotonic()
-        now, was_busy = clock._timestamp(), bool(self._active)
+        now, was_busy = self._journal.now(), bool(self._active)
         has_more_ticks = self._ticker.fire_due(now)
         for id in [id for id, at in self._not_before.copy().items() if at <= began]:
             self._not_before.pop(id, None)
@@ -114,7 +109,7 @@ class Worker:
         return not (has_work or self._active or self._is_due_soon(now, to_timer)), wait
 
     def _is_due_soon(self, now: float, to_timer: float) -> bool:
-        flows = self._engine._flows.ids()
+        flows = self._client.flows.ids()
         soon = (
             self._journal.runs.due(flows, now + _SOON_SECONDS, len(self._refused) + 1)
             if to_timer <= _SOON_SECONDS
@@ -128,7 +123,7 @@ class Worker:
     def _due(self, now: float) -> list[RunRow]:
         if self._room() <= 0:
             return []
-        flows, at_work = self._engine._flows.ids(), self._journal.runs.active()
+        flows, at_work = self._client.flows.ids(), self._journal.runs.active()
         orphans = [run for run, it in at_work if run.belongs_to(flows) and not (it and is_live(it))]
         most = self._room() + len(self._active) + len(self._not_before)
         return [*orphans, *self._journal.runs.due(flows, now, most)]
@@ -174,7 +169,7 @@ class Worker:
 
     def _carry_on(self, run: RunRow) -> None:
         try:
-            session = self._engine._resuming(run, None, WorkerSession, _PATIENCE_SECONDS)
+            session = self._client.resuming(run, None, WorkerSession, _PATIENCE_SECONDS)
             session.seen, session.options.is_unattended, self._active[run.id] = run, True, session
             if self.is_stopping:
                 return
@@ -190,7 +185,7 @@ class Worker:
             )
             self._delays.pop(run.id, None)
             if machine.ended:
-                self._engine._flow_by_run.pop(run.id, None)
+                self._client.unnamed_flows.forget(run.id)
             if self._refused.pop(run.id, None) is not None:
                 self._has_news = True
 
@@ -216,7 +211,7 @@ class Worker:
         failure = describe(error, None)
         log.error("Run %s of %s cannot go on: %s", run.id, run.flow, failure)
         try:
-            record_failure(self._engine._leases, run, failure)
+            record_failure(self._client.leases, run, failure)
         except JournalError as refusal:
             log.warning("Run %s of %s could not be ended: %s", run.id, run.flow, refusal)
             self._put_off(run)
@@ -231,7 +226,7 @@ class Worker:
         rest = _LOOK_SECONDS if self._has_news else presence.EVERY_SECONDS
         if scheduler().monotonic() >= self._announced_at + rest:
             self._announced_at, self._has_news = scheduler().monotonic(), False
-            presence.announce(self._journal, owner, self._engine._flows.ids(), self._refused.copy())
+            presence.announce(self._journal, owner, self._client.flows.ids(), self._refused.copy())
             presence.workers_of(self._journal, tidy=True)
 
     def _begin_grace(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from towpath.common.text import listing
 from towpath.core.plan import Input
 from towpath.reports.values import excerpt, readable_json
-from towpath.runtime.flow import Flow
+from towpath.runtime.flow import Flow, plan_of
 
 Kind = Literal["text", "line", "integer", "number", "choice", "json", "loose"]
 """A loose field holds JSON or, if it is none, text."""
@@ -41,7 +41,7 @@ class Field:
 
 
 def input_fields(flow: Flow) -> list[Field]:
-    plan = flow._plan
+    plan = plan_of(flow)
     if getattr(plan, "sole_key", None) is not None:
         return [Field(["input"], "Input", "loose")]
     return [_input_field(name, spec) for name, spec in plan.inputs.items()]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from towpath.core.status import AT_WORK, ENDED, TaskStatus
 from towpath.core.task import without_items
-from towpath.engine.read.timeline import Branch, is_shown
+from towpath.engine.read.timeline import TaskTree
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.reports.critical_path import critical_path
 from towpath.reports.pictures import status_of, urgency
@@ -36,10 +36,10 @@ class Bar(NamedTuple):
 
 @dataclass
 class Row:
-    branch: Branch
+    tree: TaskTree
     depth: int
     name: str
-    folded: list[Branch] = field(default_factory=list)
+    folded: list[TaskTree] = field(default_factory=list)
     status: str = ""
     tally: str = ""
     is_critical: bool = False
@@ -50,20 +50,18 @@ class Row:
 class Gantt:
     """One page of rows: the one asked for, or else the one with the selected task."""
 
-    def __init__(self, report: Report, selected: Branch | None, page: int | None) -> None:
+    def __init__(self, report: Report, selected: TaskTree | None, page: int | None) -> None:
         row, root = report.row, report.timeline.root
         self._is_live = report.shown_status in AT_WORK
-        self._end = (
-            row.updated_at if row.status in ENDED else report.run._journal.clock._timestamp()
-        )
+        self._end = row.updated_at if row.status in ENDED else report.run.journal.now()
         self._critical, self._selected = critical_path(root), selected
         rows = list(self._rows_inside(root, 0))
         if page is None:
-            page = next((at for at, it in enumerate(rows) if it.branch is selected), 0) // PAGE + 1
+            page = next((at for at, it in enumerate(rows) if it.tree is selected), 0) // PAGE + 1
         self.pages = max((len(rows) + PAGE - 1) // PAGE, 1)
         self.page = min(page, self.pages)
         self.rows = rows[(self.page - 1) * PAGE : self.page * PAGE]
-        tasks = (it.task for it in report.timeline.branches if it.task.items is None)
+        tasks = (it.task for it in report.timeline.trees if it.task.items is None)
         self.axis = Axis(
             row.created_at,
             self._end,
@@ -72,30 +70,30 @@ class Gantt:
         for each in self.rows:
             self._fill(each)
 
-    def _rows_inside(self, holder: Branch, depth: int) -> Iterator[Row]:
-        groups: dict[tuple[str, int], list[Branch]] = {}
-        for child in (it for it in holder.children if is_shown(it.task)):
+    def _rows_inside(self, parent: TaskTree, depth: int) -> Iterator[Row]:
+        groups: dict[tuple[str, int], list[TaskTree]] = {}
+        for child in (it for it in parent.children if it.is_shown):
             groups.setdefault((without_items(child.task.name), child.checkpoint), []).append(child)
         for group in groups.values():
             is_folded, indent = len(group) > _MOST_UNFOLDED, depth
-            if is_folded and holder.task.items is None:
+            if is_folded and parent.task.items is None:
                 yield Row(group[0], depth, without_items(_own_name(group[0])), group)
                 indent += 1
-            for branch in self._notable(group) if is_folded else group:
-                items = branch.children if branch.task.items else []
-                yield Row(branch, indent, _own_name(branch), items)
-                if branch.children:
-                    yield from self._rows_inside(branch, indent + 1)
+            for tree in self._notable(group) if is_folded else group:
+                items = tree.children if tree.task.items else []
+                yield Row(tree, indent, _own_name(tree), items)
+                if tree.children:
+                    yield from self._rows_inside(tree, indent + 1)
 
-    def _notable(self, group: list[Branch]) -> list[Branch]:
+    def _notable(self, group: list[TaskTree]) -> list[TaskTree]:
         loud = (it for it in group if has_had_trouble(it.task) or it.task.status not in _QUIET)
         chosen = set(nsmallest(_MOST_NOTABLE, loud, key=lambda it: urgency(status_of(it.task))))
         return [it for it in group if it in chosen or it in self._critical or it is self._selected]
 
     def _fill(self, row: Row) -> None:
-        tasks = [it.task for it in row.folded or [row.branch]]
+        tasks = [it.task for it in row.folded or [row.tree]]
         row.status = status_of(*tasks)
-        row.is_critical = not self._critical.isdisjoint([row.branch, *row.folded])
+        row.is_critical = not self._critical.isdisjoint([row.tree, *row.folded])
         spans = [self._span(attempt) for task in tasks for attempt in attempts_of(task)]
         if spans:
             start, end = min(spans)[0], max(end for _, end in spans)
@@ -138,5 +136,5 @@ class Gantt:
         ) if self._is_live and attempt.status is TaskStatus.RUNNING else start
 
 
-def _own_name(branch: Branch) -> str:
-    return branch.task.name.removeprefix(branch.flow.prefix if branch.flow else "")
+def _own_name(tree: TaskTree) -> str:
+    return tree.task.name.removeprefix(tree.flow.prefix if tree.flow else "")

@@ -7,10 +7,9 @@ from typing import Any
 
 from towpath.core.errors import DamagedJournalError
 from towpath.core.status import RunStatus
-from towpath.engine.engine import Engine
+from towpath.engine.client import Client
+from towpath.engine.read.reader import RunReader
 from towpath.engine.records import EffectInfo, Question
-from towpath.engine.run import Run
-from towpath.journal.protocols import RunRow
 
 _RUNS_A_PAGE = 50
 _MOST_COUNTED = 100
@@ -18,16 +17,16 @@ _MOST_COUNTED = 100
 
 @dataclass
 class Inbox:
-    questions: list[tuple[Run, Question]] = field(default_factory=list)
-    effects: list[tuple[Run, EffectInfo]] = field(default_factory=list)
-    at_breakpoints: list[Run] = field(default_factory=list)
+    questions: list[tuple[RunReader, Question]] = field(default_factory=list)
+    effects: list[tuple[RunReader, EffectInfo]] = field(default_factory=list)
+    at_breakpoints: list[RunReader] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     next_cursor: str | None = None
 
 
-def inbox_of(engine: Engine, cursor: str | None) -> Inbox:
+def inbox_of(client: Client, cursor: str | None) -> Inbox:
     """The first page also has the nearest deadlines, however old their runs are."""
-    journal, inbox = engine._leases.journal, Inbox()
+    journal, inbox = client.journal, Inbox()
     limit = _RUNS_A_PAGE + 1
     rows = [
         *journal.runs.find(may_ask=True, older_than=cursor, limit=limit),
@@ -38,35 +37,37 @@ def inbox_of(engine: Engine, cursor: str | None) -> Inbox:
         rows, inbox.next_cursor = rows[:_RUNS_A_PAGE], rows[_RUNS_A_PAGE - 1].id
     if cursor is None:
         rows += journal.runs.find(may_ask=True, by_wake_time=True, limit=_RUNS_A_PAGE)
-        rows += (
-            row for row, _ in journal.runs.active()
-        )  # One effect may be stuck while others run.
+        # One effect may be stuck while other tasks still run.
+        rows += (row for row, _ in journal.runs.active())
     for row in {it.id: it for it in rows}.values():
         try:
-            _add(inbox, Run(engine, row), row)
+            _add(inbox, client.reader_of(row))
         except DamagedJournalError as error:  # It must not hide the other runs.
             inbox.problems.append(str(error))
     inbox.questions.sort(key=lambda it: it[1].deadline.timestamp() if it[1].deadline else math.inf)
     return inbox
 
 
-def _add(inbox: Inbox, run: Run, row: RunRow) -> None:
-    questions = run.questions if row.may_ask else []
+def _add(inbox: Inbox, run: RunReader) -> None:
+    row = run.row
+    questions = run.questions() if row.may_ask else []
     inbox.questions += ((run, question) for question in questions)
     if row.status is not RunStatus.WAITING:
-        inbox.effects += ((run, effect) for effect in run.effects if effect.needs_attention)
+        inbox.effects += ((run, effect) for effect in run.effects() if effect.needs_attention)
     elif not questions and row.wake_at is None:
         inbox.at_breakpoints.append(run)
 
 
-def frame_of(engine: Engine) -> dict[str, Any]:
+def frame_of(client: Client) -> dict[str, Any]:
     """What the frame around every page shows."""
-    journal = engine._leases.journal
+    journal = client.journal
     count = len(journal.runs.find(status=RunStatus.NEEDS_ATTENTION, limit=_MOST_COUNTED))
     for row in journal.runs.find(may_ask=True, limit=_MOST_COUNTED):
         with suppress(DamagedJournalError):
             is_busy = row.status in (RunStatus.RUNNING, RunStatus.QUEUED)
             count += (
-                bool(Run(engine, row).questions) if is_busy else row.status is RunStatus.WAITING
+                bool(client.reader_of(row).questions())
+                if is_busy
+                else row.status is RunStatus.WAITING
             )
     return {"inbox_count": "99+" if count >= _MOST_COUNTED else count, "journal": journal.name}

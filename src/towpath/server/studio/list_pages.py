@@ -10,14 +10,13 @@ from towpath.core.errors import DamagedJournalError
 from towpath.core.names import is_storable
 from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.status import ENDED, RunStatus
-from towpath.engine.read.results import failure_of
-from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import Journal, RunCount, RunRow
+from towpath.engine.read.reader import RunReader
+from towpath.journal.protocols import Journal, RunCount
 from towpath.reports.report import shown_status
-from towpath.reports.schedules import schedule_facts
+from towpath.reports.schedules import all_schedule_facts
 from towpath.reports.stats import stats_of
-from towpath.server.api import OwnEngine
-from towpath.server.listing import flows_at_hand, page_of_runs
+from towpath.server.api import OwnClient
+from towpath.server.listing import page_of_runs
 from towpath.server.models import Name, RunFilter
 from towpath.server.paths import Segment
 from towpath.server.studio.forms import input_fields
@@ -48,22 +47,22 @@ class Filters(RunFilter, extra="ignore"):
 
 @router.get("/")
 @router.get("/runs")
-def runs_page(request: Request, engine: OwnEngine, wanted: Annotated[Filters, Query()]) -> Response:
-    journal = engine._leases.journal
-    now = journal.clock._timestamp()
+def runs_page(request: Request, client: OwnClient, wanted: Annotated[Filters, Query()]) -> Response:
+    journal = client.journal
+    now = journal.now()
     if wanted.within in _PERIODS:
         wanted.since = moment(now - _PERIODS[wanted.within])
-    rows, cursor = page_of_runs(engine, wanted)
-    census = journal.runs.count()
+    rows, cursor = page_of_runs(client, wanted)
+    run_counts = journal.runs.count()
     return page(
         request,
         "runs.html",
-        **frame_of(engine),
+        **frame_of(client),
         wanted=wanted,
-        runs=[(row, shown_status(engine._leases, row), _cause(journal, row)) for row in rows],
+        runs=[(run.row, shown_status(run), _cause(run)) for run in map(client.reader_of, rows)],
         next_cursor=cursor,
-        flows=sorted({*flows_at_hand(engine), *(it.flow for it in census)}),
-        counts=_by_status([it for it in census if wanted.flow in (None, it.flow)]),
+        flows=sorted({*client.releases.stable_flows(), *(it.flow for it in run_counts)}),
+        counts=_by_status([it for it in run_counts if wanted.flow in (None, it.flow)]),
         statuses=list(RunStatus),
         ended=ENDED,
         now=now,
@@ -71,70 +70,72 @@ def runs_page(request: Request, engine: OwnEngine, wanted: Annotated[Filters, Qu
 
 
 @router.get("/start")
-def start_page(request: Request, engine: OwnEngine, flow: str | None = None) -> Response:
-    flows = dict(sorted(flows_at_hand(engine).items(), key=lambda it: it[0] in DEFAULT_NAMES))
+def start_page(request: Request, client: OwnClient, flow: str | None = None) -> Response:
+    flows = dict(
+        sorted(client.releases.stable_flows().items(), key=lambda it: it[0] in DEFAULT_NAMES)
+    )
     chosen = flow if flow in flows else next(iter(flows), None)
     fields = [] if chosen is None else input_fields(flows[chosen])
     return page(
-        request, "start.html", **frame_of(engine), flows=flows, chosen=chosen, fields=fields
+        request, "start.html", **frame_of(client), flows=flows, chosen=chosen, fields=fields
     )
 
 
 @router.get("/inbox")
-def inbox_page(request: Request, engine: OwnEngine, cursor: Name | None = None) -> Response:
+def inbox_page(request: Request, client: OwnClient, cursor: Name | None = None) -> Response:
     return page(
-        request, "inbox.html", **frame_of(engine), inbox=inbox_of(engine, cursor), cursor=cursor
+        request, "inbox.html", **frame_of(client), inbox=inbox_of(client, cursor), cursor=cursor
     )
 
 
 @router.get("/schedules")
-def schedules_page(request: Request, engine: OwnEngine) -> Response:
-    schedules = [*map(schedule_facts, engine.schedules().values())]
-    return page(request, "schedules.html", **frame_of(engine), schedules=schedules)
+def schedules_page(request: Request, client: OwnClient) -> Response:
+    schedules = all_schedule_facts(client)
+    return page(request, "schedules.html", **frame_of(client), schedules=schedules)
 
 
 @router.get("/flows")
-def flows_page(request: Request, engine: OwnEngine) -> Response:
-    journal, at_hand = engine._leases.journal, flows_at_hand(engine)
+def flows_page(request: Request, client: OwnClient) -> Response:
+    journal, at_hand = client.journal, client.releases.stable_flows()
     groups: dict[str, list[RunCount]] = {name: [] for name in at_hand}
-    for headcount in journal.runs.count():
-        groups.setdefault(headcount.flow, []).append(headcount)
+    for count in journal.runs.count():
+        groups.setdefault(count.flow, []).append(count)
     flows = [
         _summary(journal, name, groups[name]) | {"can_start": name in at_hand}
         for name in sorted(groups)
     ]
-    return page(request, "flows.html", **frame_of(engine), flows=flows)
+    return page(request, "flows.html", **frame_of(client), flows=flows)
 
 
 @router.get("/flows/{name}")
-def flow_page(request: Request, engine: OwnEngine, name: Segment) -> Response:
-    journal, can_start = engine._leases.journal, name in flows_at_hand(engine)
+def flow_page(request: Request, client: OwnClient, name: Segment) -> Response:
+    journal, can_start = client.journal, name in client.releases.stable_flows()
     if not (can_start or (is_storable(name) and journal.runs.find(flow=name, limit=1))):
         raise HTTPException(404, f"There is no flow {name!r:.80}.")
-    stats = stats_of(journal, name, None, _RUNS_FOR_STATS, _TASKS_FOR_STATS)
+    stats = stats_of(client, name, None, _RUNS_FOR_STATS, _TASKS_FOR_STATS)
     stats["tasks"].sort(key=lambda task: -task["p95"])
     return page(
-        request, "flow.html", **frame_of(engine), name=name, stats=stats, can_start=can_start
+        request, "flow.html", **frame_of(client), name=name, stats=stats, can_start=can_start
     )
 
 
-def _cause(journal: Journal, row: RunRow) -> str:
+def _cause(run: RunReader) -> str:
     try:
-        failure = failure_of(ThreadReader(journal, row.thread), row)
+        failure = run.failure()
     except DamagedJournalError as error:  # It must not hide the other runs.
         return str(error)
     return "" if failure is None else str(failure)[:200]
 
 
-def _by_status(census: list[RunCount]) -> Counter[str]:
+def _by_status(run_counts: list[RunCount]) -> Counter[str]:
     counts = Counter[str]()
-    for headcount in census:
-        counts[headcount.status] += headcount.runs
+    for count in run_counts:
+        counts[count.status] += count.runs
     return counts
 
 
-def _summary(journal: Journal, name: str, census: list[RunCount]) -> dict[str, Any]:
-    counts = _by_status(census)
+def _summary(journal: Journal, name: str, run_counts: list[RunCount]) -> dict[str, Any]:
+    counts = _by_status(run_counts)
     judged = counts[RunStatus.SUCCEEDED] + counts[RunStatus.FAILED]
     return {
         "name": name,

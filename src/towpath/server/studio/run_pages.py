@@ -1,7 +1,8 @@
 """A run's page, and the parts of it that are fetched apart because they may be slow."""
 
 from collections import Counter
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -11,20 +12,19 @@ from pydantic import BaseModel, Field
 from towpath.common.text import printable
 from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.core.task import without_items
-from towpath.engine.run import Run
-from towpath.journal.log.effects import read_effect_state
+from towpath.engine.read.reader import RunReader
 from towpath.journal.presence import lacks_worker, workers_of
 from towpath.journal.protocols import ROOT
 from towpath.reports.pictures import status_of
 from towpath.reports.remaining import seconds_left
 from towpath.reports.report import Report
 from towpath.reports.task_values import input_of, output_of
-from towpath.server.api import OwnRun
+from towpath.server.api import OwnClient, OwnRun
 from towpath.server.studio import picture
 from towpath.server.studio.gantt import Gantt
 from towpath.server.studio.inbox import frame_of
 from towpath.server.studio.rendering import page
-from towpath.server.studio.selection import chosen_branch, selection_of
+from towpath.server.studio.selection import chosen_tree, selection_of
 from towpath.server.studio.travel import points_of, view_of
 
 router = APIRouter(prefix="/runs/{id}", include_in_schema=False)
@@ -45,24 +45,25 @@ class View(BaseModel):
 @router.get("")
 def run_page(
     request: Request,
+    client: OwnClient,
     run: OwnRun,
     wanted: Annotated[View, Query()],
     towpath_mark: Annotated[str, Header()] = "",
 ) -> Response:
     """The script sends back the page's mark, which spares a run that has ended a second reading."""
-    row = run._row()
+    row = run.row
     mark = str(row.last_seq) if row.status in ENDED else ""
     if mark and mark == towpath_mark:
         return Response(status_code=204)
-    with _reading(request, run) as report:
-        values = frame_of(run._engine) | _header(report)
+    with _reading(run) as report:
+        values = frame_of(client) | _header(report)
         values |= {"mark": mark, "view": wanted.view}
         if wanted.view == "overview":
             values |= _overview(report, wanted, values["effects"])
         elif wanted.view == "travel":
             values |= _travel(report, wanted.point)
         elif wanted.view == "events":
-            events = request.app.state.followers.events(run, wanted.after, _EVENTS_A_PAGE + 1)
+            events = run.cache.page_of_events(row, wanted.after, _EVENTS_A_PAGE + 1)
             values |= {
                 "events": events[:_EVENTS_A_PAGE],
                 "has_more": len(events) > _EVENTS_A_PAGE,
@@ -73,7 +74,7 @@ def run_page(
 
 @router.get("/graph")
 def graph_part(request: Request, run: OwnRun) -> Response:
-    with _reading(request, run) as report:
+    with _reading(run) as report:
         svg = picture.svg_of(report.timeline)
     return page(request, "part_graph.html", svg=svg and Markup(svg))  # Its texts are escaped.
 
@@ -87,20 +88,20 @@ def values_part(
 ) -> Response:
     """A task's or, with no turn, the run's."""
     values: dict[str, Any] | None
-    with _reading(request, run) as report:
-        branch = None if turn is None else chosen_branch(report, "", turn)
-        if branch is not None and which == "input":
-            values = input_of(run._reader, report.row, branch)
-        elif branch is not None:
-            values = {} if branch.completion is None else output_of(run._reader, branch)
+    with _reading(run) as report:
+        tree = None if turn is None else chosen_tree(report, "", turn)
+        if tree is not None and which == "input":
+            values = input_of(run, tree)
+        elif tree is not None:
+            values = {} if tree.completion is None else output_of(run, tree)
         else:
-            values = report.input() if which == "input" else run.state
+            values = run.input_by_key() if which == "input" else run.state()
     return page(request, "part_values.html", values=values)
 
 
 @router.get("/points/{number}")
 def point_part(request: Request, run: OwnRun, number: int) -> Response:
-    with _reading(request, run) as report:
+    with _reading(run) as report:
         point = next((it for it in points_of(report) if it.number == number), None)
         moment = point and view_of(report, point)
         is_dag = report.timeline.flows[ROOT].is_dag
@@ -111,13 +112,15 @@ def point_part(request: Request, run: OwnRun, number: int) -> Response:
         point=point,
         moment=moment,
         is_dag=is_dag,
-        has_effects=bool(run.effects),
+        has_effects=bool(run.effects()),
     )
 
 
-def _reading(request: Request, run: Run) -> AbstractContextManager[Report]:
-    reading: AbstractContextManager[Report] = request.app.state.followers.reading(run)
-    return reading
+@contextmanager
+def _reading(run: RunReader) -> Iterator[Report]:
+    """Lend a report on the run's cached timeline, which stands still until the block ends."""
+    with run.cache.timeline(run.row) as timeline:
+        yield Report.of(run, timeline)
 
 
 def _header(report: Report) -> dict[str, Any]:
@@ -125,37 +128,37 @@ def _header(report: Report) -> dict[str, Any]:
     is_held = report.shown_status in AT_WORK
     is_running = report.shown_status == RunStatus.RUNNING
     tasks = [task for task in timeline.tasks() if task.items is None]
-    end = row.updated_at if row.status in ENDED else run._journal.clock._timestamp()
+    end = row.updated_at if row.status in ENDED else run.journal.now()
     return {
         "run": run,
         "row": row,
         "status": report.shown_status,
         "has_ended": row.status in ENDED,
         "seconds": end - row.created_at,
-        "seconds_left": is_running and seconds_left(timeline, run._journal, row.flow),
+        "seconds_left": is_running and seconds_left(run, timeline),
         "error": report.error,
-        "culprit": report.error and timeline.by_name.get(report.error.task or ""),
+        "culprit": report.error and timeline.by_path.get(report.error.task or ""),
         "started_by": timeline.started_by,
         "origin": timeline.settings,
-        "cancellation": run.cancellation,
-        "questions": run.questions,
-        "effects": run.effects,
-        "is_undone": bool(read_effect_state(run._reader, run.id).undone()),
+        "cancellation": run.cancellation(),
+        "questions": run.questions(),
+        "effects": run.effects(),
+        "is_undone": bool(timeline.effect_state.undone()),
         "tally": Counter(map(status_of, tasks)).most_common(),
-        "lacks_worker": lacks_worker(row, is_held, workers_of(run._journal)),
+        "lacks_worker": lacks_worker(row, is_held, workers_of(run.journal)),
         "is_dag": timeline.flows[ROOT].is_dag,
     }
 
 
 def _overview(report: Report, wanted: View, effects: list[Any]) -> dict[str, Any]:
-    branch = chosen_branch(report, wanted.task, wanted.turn)
+    tree = chosen_tree(report, wanted.task, wanted.turn)
     return {
         "graph_version": picture.version_of(report.timeline),
         "paint": picture.paint_of(report.timeline, report.shown_status in AT_WORK),
-        "gantt": Gantt(report, branch, wanted.page),
-        "selection": branch and selection_of(report, branch, effects),
+        "gantt": Gantt(report, tree, wanted.page),
+        "selection": tree and selection_of(report, tree, effects),
         "asked_for": wanted.task,
-        "selected_node": branch and printable(without_items(branch.task.name)),
+        "selected_node": tree and printable(without_items(tree.task.name)),
     }
 
 

@@ -7,8 +7,7 @@ from itertools import groupby
 
 from towpath.common.text import printable
 from towpath.core.task import without_items
-from towpath.engine.read.output import chunks_of
-from towpath.engine.read.timeline import Branch, is_shown
+from towpath.engine.read.timeline import TaskTree
 from towpath.engine.records import EffectInfo, LogLine
 from towpath.reports.pictures import status_of, urgency
 from towpath.reports.report import Report, has_had_trouble
@@ -19,45 +18,41 @@ _MOST_TURNS, _MOST_CHUNKS, _MOST_EFFECTS = 16, 200, 50
 
 @dataclass
 class Selection:
-    branch: Branch
-    turns: list[Branch]  # Other tasks of its node: items, Sends, or those of other steps.
+    tree: TaskTree
+    turns: list[TaskTree]  # Other tasks of its node: items, Sends, or those of other steps.
     all_turns: int
     logs: list[LogLine]
     effects: list[EffectInfo]
     output: list[tuple[int, str]]  # What it has streamed, by attempt.
 
 
-def chosen_branch(report: Report, name: str | None, turn: int | None) -> Branch | None:
+def chosen_tree(report: Report, name: str | None, turn: int | None) -> TaskTree | None:
     """By its number, its name or its node's. By default, the one that most needs a look."""
     timeline = report.timeline
-    if turn is not None and turn < len(timeline.branches):
-        return timeline.branches[turn]
-    if name is None and report.error is not None and report.error.task in timeline.by_name:
-        return timeline.by_name[report.error.task]
+    if turn is not None and turn < len(timeline.trees):
+        return timeline.trees[turn]
+    if name is None and report.error is not None and report.error.task in timeline.by_path:
+        return timeline.by_path[report.error.task]
     if name is None:
-        begun = [it for it in timeline.branches if it.task.history and is_shown(it.task)]
-        return _most_telling(begun or [it for it in timeline.branches[:1] if is_shown(it.task)])
+        begun = [it for it in timeline.trees if it.task.history and it.is_shown]
+        return _most_telling(begun or [it for it in timeline.trees[:1] if it.is_shown])
     alike = [
         it
-        for it in timeline.branches
+        for it in timeline.trees
         if name in (it.task.name, printable(without_items(it.task.name)))
     ]
     return _most_telling([it for it in alike if it.task.items is None] or alike)
 
 
-def selection_of(report: Report, branch: Branch, effects: list[EffectInfo]) -> Selection:
-    name, path = branch.task.name, without_items(branch.task.name)
-    alike = [it for it in report.timeline.branches if without_items(it.task.name) == path]
-    first = branch.starts[0] if branch.starts else math.inf
+def selection_of(report: Report, tree: TaskTree, effects: list[EffectInfo]) -> Selection:
+    name, path = tree.task.name, without_items(tree.task.name)
+    alike = [it for it in report.timeline.trees if without_items(it.task.name) == path]
+    first = tree.starts[0] if tree.starts else math.inf
     later = (
         it.starts[0] for it in alike if it.task.name == name and it.starts and it.starts[0] > first
     )
     end = min(later, default=math.inf)  # A node of a graph has this name in each of its steps.
-    chunks = [
-        it
-        for it in chunks_of(report.run._journal, report.row.id)
-        if it.task == name and first <= it.seq < end
-    ]
+    chunks = [it for it in report.run.chunks() if it.task == name and first <= it.seq < end]
     output = []
     for (attempt, kind), group in groupby(chunks, lambda it: (it.attempt, it.kind)):
         if kind == "token":
@@ -66,20 +61,20 @@ def selection_of(report: Report, branch: Branch, effects: list[EffectInfo]) -> S
             output += (
                 (attempt, preview_of(it.data, 500).text) for it in list(group)[-_MOST_CHUNKS:]
             )
-    shown = nsmallest(_MOST_TURNS, alike, key=lambda it: (it is not branch, _rank(it)))
+    shown = nsmallest(_MOST_TURNS, alike, key=lambda it: (it is not tree, _rank(it)))
     return Selection(
-        branch,
+        tree,
         sorted(shown, key=lambda it: it.number) if len(alike) > 1 else [],
         len(alike),
-        [line for line in report.run.logs if line.task == name and first <= line._seq < end],
+        [line for line in report.run.logs(first, end) if line.task == name],
         [effect for effect in effects if effect.task == name][:_MOST_EFFECTS],
         output[-_MOST_CHUNKS:],
     )
 
 
-def _most_telling(branches: list[Branch]) -> Branch | None:
-    return min(reversed(branches), key=_rank, default=None)
+def _most_telling(trees: list[TaskTree]) -> TaskTree | None:
+    return min(reversed(trees), key=_rank, default=None)
 
 
-def _rank(branch: Branch) -> tuple[int, bool]:
-    return urgency(status_of(branch.task)), not has_had_trouble(branch.task)
+def _rank(tree: TaskTree) -> tuple[int, bool]:
+    return urgency(status_of(tree.task)), not has_had_trouble(tree.task)

@@ -6,7 +6,7 @@ from typing import Any
 
 from towpath.core.events import Checkpoint
 from towpath.core.superstep.commands import OVERWRITE, START
-from towpath.engine.read.results import in_order
+from towpath.engine.read.reader import in_order
 from towpath.journal.protocols import ROOT
 from towpath.journal.state.deltas import readable
 from towpath.journal.state.history import History, checkpoint_id
@@ -61,14 +61,14 @@ def points_of(report: Report) -> list[Point]:
         ]
     return [
         Point(
-            stop.seq,
-            "Input" if stop.step < 0 or START in stop.next else f"Step {stop.step}",
-            ("" if stop.source in ("loop", "input") else f"{stop.source}; ")
-            + (f"next: {', '.join(stop.next)}" if stop.next else "the end"),
-            stop.at,
-            checkpoint_id(report.row.thread, stop.seq),
+            it.seq,
+            "Input" if it.step < 0 or START in it.next else f"Step {it.step}",
+            ("" if it.source in ("loop", "input") else f"{it.source}; ")
+            + (f"next: {', '.join(it.next)}" if it.next else "the end"),
+            it.at,
+            checkpoint_id(report.row.thread, it.seq),
         )
-        for stop in timeline.stops
+        for it in timeline.checkpoints
     ]
 
 
@@ -78,16 +78,16 @@ def view_of(report: Report, point: Point) -> PointView | None:
 
 
 def _of_dag(report: Report, point: Point) -> PointView | None:
-    branch, reader = report.timeline.branches[point.number], report.run._reader
+    tree = report.timeline.trees[point.number]
     shape = report.timeline.flows[ROOT].shape
-    given = input_of(reader, report.row, branch) or {}
-    result = {} if branch.completion is None else output_of(reader, branch)
+    given = input_of(report.run, tree) or {}
+    result = {} if tree.completion is None else output_of(report.run, tree)
     # Only a finished task is kept by a fork, and so only its result can be replaced.
-    kept = {it.key[0] for it in report.timeline.root.children if it.completion is not None}
-    inputs = report.input()
+    kept = {it.record.name for it in report.timeline.root.children if it.completion is not None}
+    inputs = report.run.input_by_key()
     fields = [_field(key, given, shape, False) for key in given if key in kept]
     fields += (
-        _field(key, inputs, shape, False) for key in _inputs_from(shape, branch.key[0], kept)
+        _field(key, inputs, shape, False) for key in _inputs_from(shape, tree.record.name, kept)
     )
     return PointView(given, [Change(key, "set", it, []) for key, it in result.items()], fields)
 
@@ -103,7 +103,7 @@ def _inputs_from(shape: dict[str, Any], first: str, kept: set[str]) -> dict[str,
 
 
 def _of_graph(report: Report, point: Point) -> PointView | None:
-    reader, shape = report.run._reader, report.timeline.flows[ROOT].shape
+    reader, shape = report.run.log, report.timeline.flows[ROOT].shape
     history = History.back_from(reader, ROOT, point.number)
     if history is None or (step := history.newest()) is None:
         return None

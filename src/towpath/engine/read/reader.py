@@ -1,0 +1,298 @@
+"""The reader of one run, which answers every question about it from the journal alone."""
+
+import math
+from collections.abc import Callable, Container, Iterable
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import ormsgpack
+
+from towpath.common.text import did_you_mean
+from towpath.core.dag.plan import DagPlan
+from towpath.core.errors import UnknownRunError
+from towpath.core.events import (
+    STATUS_EVENTS,
+    CancelRequested,
+    Event,
+    RunCompensating,
+    RunEnded,
+    RunNeedsAttention,
+    RunStarted,
+)
+from towpath.core.failure import Failure
+from towpath.core.migrations import in_present_terms
+from towpath.core.names import is_storable
+from towpath.core.state.effects import EffectRecord
+from towpath.core.state.questions import Questions
+from towpath.core.state.tasks import TaskTable
+from towpath.core.status import AT_REST, RunStatus
+from towpath.core.superstep.commands import ROOT_KEY, START
+from towpath.core.values import loaded
+from towpath.engine.read.events import effect_detail
+from towpath.engine.read.tail import RunCache, TimelineTail
+from towpath.engine.records import Cancellation, EffectInfo, LogLine, Question
+from towpath.journal.codec.decoding import decode_leniently
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.effects import read_effect_state
+from towpath.journal.log.output import CHUNK, LOG
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.protocols import ROOT, Journal, RunRow, effect_log_scope
+from towpath.journal.state.history import History
+from towpath.runtime.signals import is_resolvable
+from towpath.system.clock import moment, pauses
+from towpath.system.scheduler import scheduler
+
+_RUNS_TO_SUGGEST_FROM = 200
+_MAY_HAVE_FAILED = (RunStatus.FAILED, RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION)
+
+
+class Chunk(NamedTuple):
+    """A token or a custom chunk that a task has streamed, as it is kept for other processes."""
+
+    number: int
+    seq: int  # The number of the event that it came after.
+    at: datetime
+    task: str
+    attempt: int
+    kind: str  # Either "token" or "custom".
+    data: Any
+
+
+class RunReader:
+    """Reads one run, with none of its flow's code.
+
+    It holds the run's row as that stood at one moment, so that its answers agree on the run's
+    status. Make one with `Client.read`, and call `reread` for a later row.
+    """
+
+    def __init__(
+        self,
+        leases: LeaseManager,
+        row: RunRow,
+        cache_for: Callable[[str, str], RunCache],
+        cache: RunCache | None = None,
+    ) -> None:
+        self.row = row
+        self.id = row.id
+        self.thread = row.thread
+        self.flow = row.flow
+        self.journal = leases.journal
+        self.log = ThreadReader(leases.journal, row.thread)
+        self._leases = leases
+        self._cache_for = cache_for
+        self._cache = cache
+
+    def reread(self) -> "RunReader":
+        """Return a reader with the run's present row. It raises if the run has been pruned."""
+        row = find_run(self.journal, self.id)
+        cache = self._cache if row.thread == self.thread else None
+        return RunReader(self._leases, row, self._cache_for, cache)
+
+    @property
+    def cache(self) -> RunCache:
+        """The run's shared tails. A reader keeps them even after its client has let them go."""
+        if self._cache is None:
+            self._cache = self._cache_for(self.thread, self.id)
+        return self._cache
+
+    def new_tail(self) -> TimelineTail:
+        """Return a tail at the run's start, which is the caller's alone."""
+        return TimelineTail(self.log, self.row)
+
+    def is_held(self) -> bool:
+        """Return whether a live process has the run's thread."""
+        return self._leases.live_ownership(self.thread) is not None
+
+    def wait(self, seconds: float) -> None:
+        """Wait until the run has ended or waits itself, or raise `TimeoutError` after that long."""
+        deadline, waits = scheduler().monotonic() + seconds, pauses()
+        while (status := find_run(self.journal, self.id).status) not in AT_REST:
+            if scheduler().monotonic() >= deadline:
+                raise TimeoutError(
+                    f"Run {self.id!r} is still {status}. If no process has it, start a worker or "
+                    "call resume()."
+                )
+            scheduler().sleep(next(waits))
+
+    # How the run began
+
+    def started(self) -> RunStarted:
+        """Return the run's first event, with the version, shape and input of its last migration."""
+        return self.log.start_of(self.row)
+
+    def shape(self) -> dict[str, Any]:
+        """Return what was stored of the flow's tasks and wiring."""
+        return dict(self.started().shape.load())
+
+    def settings(self) -> dict[str, Any]:
+        """Return what was stored with the run's start, such as its config and its schedule."""
+        return dict(self.started().settings.load())
+
+    def origin(self) -> dict[str, str]:
+        """Return the APP and the folder that `towpath run` had. They are shown, never loaded."""
+        return dict(self.settings().get("origin", {}))
+
+    def input_by_key(self) -> dict[str, Any]:
+        return {key: value.load() for key, value in self.started().input.items()}
+
+    def input(self) -> Any:
+        """Return the input as it was given. That of an entrypoint, for one, has no keys."""
+        values = self.input_by_key()
+        return next((values[key] for key in (START, ROOT_KEY) if key in values), values)
+
+    # What it has computed
+
+    def state(self, leave_out: Container[str] = ()) -> dict[str, Any]:
+        """Return a graph's last state, or the results so far of a DAG's tasks but `leave_out`."""
+        started = self.started()
+        shape = started.shape.load()
+        if started.rule == DagPlan.rule_name:
+            return in_order(self._results_of_dag(leave_out), shape["tasks"])
+        _, last_seq = self.log.span_of(self.row)
+        return in_order(History(self.log, ROOT, last_seq).state(), shape["keys"])
+
+    def result(self) -> Any:
+        """Return what `invoke` would have returned, or None unless the run has succeeded."""
+        if self.row.status is not RunStatus.SUCCEEDED:
+            return None
+        shape, state = self.shape(), self.state()
+        if "sole_key" in shape:
+            return state.get(shape["sole_key"])
+        return {key: state[key] for key in shape.get("outputs", state) if key in state}
+
+    def dag_events(self) -> list[Event]:
+        """Return all the events of the run's own DAG, under its tasks' present names."""
+        recorded = self.log.forwards(ROOT, *self.log.span_of(self.row))
+        return in_present_terms([it.event for it in recorded])
+
+    def _results_of_dag(self, leave_out: Container[str]) -> dict[str, Any]:
+        table, results = TaskTable(self.dag_events()), {}
+        for task in table.completed:
+            if task.item is not None or task.name in leave_out:
+                continue
+            if task.items is None:
+                results[task.name] = task.result.load()
+            else:
+                items = (table.task(task.name, item) for item in range(task.items))
+                results[task.name] = [loaded(item.result) for item in items]
+        return results
+
+    # How it ends
+
+    def ending(self) -> RunEnded | RunCompensating | None:
+        """Return the event that says how it has ended, or will end once its effects are undone."""
+        for _, _, event in self.log.backwards(ROOT, *self.log.span_of(self.row)):
+            if isinstance(event, RunEnded | RunCompensating):
+                return event
+            if type(event) in STATUS_EVENTS and not isinstance(event, RunNeedsAttention):
+                break
+        return None
+
+    def failure(self) -> Failure | None:
+        ending = self.ending() if self.row.status in _MAY_HAVE_FAILED else None
+        return None if ending is None else ending.failure
+
+    def cancellation(self) -> Cancellation | None:
+        for _, entry, event in self.log.forwards(effect_log_scope(self.id)):
+            if isinstance(event, CancelRequested):
+                return Cancellation(by=event.by, reason=event.reason, at=moment(entry.at))
+        return None
+
+    # What a person may have to see to
+
+    def questions(self) -> list[Question]:
+        """Return the questions that are open, and whose deadlines have not passed."""
+        now = moment(self.journal.now())
+        with self.cache.questions(self.row) as questions:
+            described = (public_question(id, questions) for id in questions.open())
+            return [it for it in described if it.deadline is None or now < it.deadline]
+
+    def effects(self) -> list[EffectInfo]:
+        """Return the run's effects, oldest first, marking those that wait for a person."""
+        state = read_effect_state(self.log, self.id)
+        stuck = {record.key for record in state.blocking()}
+        if self.row.status is RunStatus.NEEDS_ATTENTION:
+            is_undoing = self.ending() is not None
+            unresolved = state.unresolved(is_undoing) if is_undoing or not stuck else ()
+            stuck.update(it.key for it in unresolved if is_resolvable(it, is_idle=True))
+        return [_public_effect(record, record.key in stuck) for record in state.effects.values()]
+
+    # What its tasks have put out
+
+    def logs(self, first_seq: float = 0, end_seq: float = math.inf) -> list[LogLine]:
+        """Return the log lines that are kept, or only those written between these two events."""
+        lines = []
+        for number, seq, at, task, attempt, body in self.journal.output.read(self.id, LOG):
+            if first_seq <= seq < end_seq:
+                level, logger, message = ormsgpack.unpackb(body)
+                lines.append(
+                    LogLine(
+                        number=number,
+                        at=moment(at),
+                        task=task,
+                        attempt=attempt,
+                        level=level,
+                        logger=logger,
+                        message=message,
+                        _seq=seq,
+                    )
+                )
+        return lines
+
+    def chunks(self, after: int = 0) -> list[Chunk]:
+        """Return the streamed chunks that are kept and have a higher number than `after`."""
+        chunks = []
+        for number, seq, at, task, attempt, body in self.journal.output.read(self.id, CHUNK, after):
+            kind, data = ormsgpack.unpackb(body)
+            chunks.append(
+                Chunk(number, seq, moment(at), task, attempt, kind, decode_leniently(data))
+            )
+        return chunks
+
+
+def find_run(journal: Journal, id: str) -> RunRow:
+    """Return the row of the run with this id, or raise an error that suggests another id."""
+    if is_storable(str(id)):
+        for run in journal.runs.find(id=str(id)):
+            return run
+        for run in journal.runs.find(thread=str(id), limit=1):
+            raise UnknownRunError(f"{id!r} is a thread, not a run. Its latest run is {run.id!r}.")
+    recent = (run.id for run in journal.runs.find(limit=_RUNS_TO_SUGGEST_FROM))
+    raise UnknownRunError(
+        f"There is no run {id!r:.80} in {journal.name}.{did_you_mean(id, recent)}"
+    )
+
+
+def in_order(values: dict[str, Any], order: Iterable[str]) -> dict[str, Any]:
+    """Return the values with the keys of `order` first, and any others after them."""
+    return {key: values[key] for key in order if key in values} | values
+
+
+def public_question(id: str, questions: Questions) -> Question:
+    asked = questions.ever_asked[id]
+    value, schema, _, deadline = asked.content()
+    return Question(
+        id=id,
+        task=asked.task,
+        value=value,
+        response_schema=schema,
+        refusal=questions.refusals.get(id),
+        deadline=None if deadline is None else moment(deadline),
+    )
+
+
+def _public_effect(record: EffectRecord, needs_attention: bool) -> EffectInfo:
+    args, kwargs = loaded(record.intent.arguments)
+    return EffectInfo(
+        key=record.key,
+        name=record.intent.name,
+        task=record.intent.task,
+        status=record.status,
+        idempotency_key=record.idempotency_key,
+        args=args,
+        kwargs=kwargs,
+        result=loaded(record.result),
+        error=record.failure,
+        needs_attention=needs_attention,
+        detail=effect_detail(record),
+    )
