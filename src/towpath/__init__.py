@@ -53,6 +53,7 @@ from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.superstep.commands import END, START, Command, Overwrite, Send
 
 if TYPE_CHECKING:
+    from towpath.compat.config import get_config
     from towpath.core.state.effects import EffectStatus
     from towpath.dag.builder import DAG
     from towpath.dag.task import Task
@@ -71,6 +72,7 @@ if TYPE_CHECKING:
     from towpath.engine.schedules.handle import ScheduleHandle
     from towpath.engine.schedules.schedule import Schedule
     from towpath.engine.upkeep.prune import Pruned
+    from towpath.flow import Flow
     from towpath.graph.builder import StateGraph
     from towpath.graph.compiled import CompiledStateGraph
     from towpath.graph.functional.decorators import entrypoint, task
@@ -83,18 +85,11 @@ if TYPE_CHECKING:
     from towpath.journal.codec.registry import register_type
     from towpath.runtime.effects.declare import effect
     from towpath.runtime.effects.definition import NOT_DONE
-    from towpath.runtime.flow import Flow
     from towpath.runtime.interrupts.api import interrupt, sleep
     from towpath.runtime.limits.breakers import CircuitBreaker
     from towpath.runtime.limits.pools import Pool
     from towpath.runtime.options import RunControl
-    from towpath.runtime.tasks.api import (
-        Runtime,
-        get_config,
-        get_runtime,
-        get_store,
-        get_stream_writer,
-    )
+    from towpath.runtime.tasks.api import Runtime, get_runtime, get_store, get_stream_writer
     from towpath.store.base import BaseStore
     from towpath.store.cache import InMemoryCache
     from towpath.store.memory import InMemoryStore
@@ -216,9 +211,10 @@ _HOMES = {
     "runtime.options": "RunControl",
     "runtime.effects.declare": "effect",
     "runtime.effects.definition": "NOT_DONE",
-    "runtime.flow": "Flow",
+    "flow": "Flow",
     "runtime.limits.pools": "Pool",
-    "runtime.tasks.api": "Runtime get_config get_runtime get_store get_stream_writer",
+    "compat.config": "get_config",
+    "runtime.tasks.api": "Runtime get_runtime get_store get_stream_writer",
     "graph.builder": "StateGraph",
     "graph.nodes.caching": "CachePolicy",
     "graph.compiled": "CompiledStateGraph",

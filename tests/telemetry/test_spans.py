@@ -82,8 +82,8 @@ def test_an_attempt_that_hangs_has_its_span_ended_at_the_time_out(spans, gate):
 
 
 def test_with_no_provider_or_when_disabled_nothing_observes(request, monkeypatch):
-    flow = DAG([Task("observer", lambda: current_attempt.get().flow.observer)])
-    assert flow.invoke() == {"observer": None}
+    flow = DAG([Task("instruments", lambda: current_attempt.get().flow.instruments)])
+    assert flow.invoke() == {"instruments": ()}
     request.getfixturevalue("spans")
     monkeypatch.setenv("OTEL_PYTHON_DISABLED_INSTRUMENTATIONS", "redis, towpath")
-    assert flow.invoke() == {"observer": None}
+    assert flow.invoke() == {"instruments": ()}

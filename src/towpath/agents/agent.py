@@ -3,7 +3,7 @@
 So all that holds for tasks holds for them: they are recorded, retried, cancelled and budgeted.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from towpath.agents import chat
@@ -14,6 +14,8 @@ from towpath.agents.tool_calls import CallTool, no_such_tool, tell_of_error, too
 from towpath.agents.tools import Tool, tools_by_name
 from towpath.agents.usage import Price
 from towpath.common.text import did_you_mean, listing
+from towpath.compat.emitter import subscriptions_of
+from towpath.compat.subscription import MessagesSubscription, Subscription
 from towpath.core.errors import BudgetExceededError, InvalidFlowError, NodeTimeoutError
 from towpath.core.plan import AGENT_NAME
 from towpath.core.policies.budget import Budget
@@ -27,9 +29,6 @@ from towpath.graph.history.savers import Checkpointer
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.state.messages import MessagesState
 from towpath.runtime.drivers.maybe_async import MaybeAsync
-from towpath.runtime.flow import AnyConfig
-from towpath.runtime.options import RunOptions
-from towpath.runtime.streaming.subscription import MessagesSubscription
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
 
@@ -103,20 +102,12 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
     def __repr__(self) -> str:
         return f"<Agent {self.name!r}>"
 
-    def _options_in(self, parent: Attempt | None, config: AnyConfig) -> RunOptions:
-        """To a reader of the graph around it, it is one node, whose tokens are that node's."""
-        options = super()._options_in(parent, config)
-        if parent is not None:
-            outer = parent.flow
-            readers = (
-                it
-                for it in outer.options.subscriptions
-                if "messages" in it.modes and not it.subgraphs
-            )
-            options.subscriptions += tuple(
-                MessagesSubscription(reader, outer.ns) for reader in readers
-            )
-        return options
+    def _subscriptions_in(self, parent: Attempt) -> Sequence[Subscription]:
+        """Also emit messages to a reader of the graph around it, to whom it is a single node."""
+        outer = parent.flow
+        readers = [it for it in subscriptions_of(outer) if "messages" in it.modes]
+        forwarded = [MessagesSubscription(it, outer.ns) for it in readers if not it.subgraphs]
+        return [*super()._subscriptions_in(parent), *forwarded]
 
 
 class _Turn(BuiltInNode):

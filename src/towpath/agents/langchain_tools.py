@@ -18,6 +18,7 @@ from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
 from towpath.agents.tools import Tool, refusal_by
 from towpath.common.callables import parameters, without_partials
 from towpath.common.text import listing
+from towpath.compat.config import task_config
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.json_schema import misfits
 from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
@@ -73,7 +74,9 @@ class LangChainTool(Tool):
 
     def run(self, call: ToolCall, is_async: bool) -> MaybeAsync[Any]:
         attempt = running_attempt("A tool")
-        runtime = tool_runtime(attempt, state_around(attempt), call.id, attempt.config, [self.tool])
+        runtime = tool_runtime(
+            attempt, state_around(attempt), call.id, task_config(attempt), [self.tool]
+        )
         return self.run_with(call, runtime, is_async)
 
     def run_with(

@@ -13,11 +13,12 @@ from towpath.agents.outages import as_retryable
 from towpath.agents.streaming import Tokens, is_quiet
 from towpath.agents.usage import Price, Usage, charge, check_price
 from towpath.common.callables import is_async as is_async_function
+from towpath.compat.config import task_config
+from towpath.compat.metadata import TAG_NOSTREAM
 from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.graph.nodes.callables import is_runnable
 from towpath.graph.state.messages import has_langchain
 from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
-from towpath.runtime.task_config import TAG_NOSTREAM
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import warn
 
@@ -63,8 +64,8 @@ class Model:
     def _ask_runnable(
         self, messages: list[Message], attempt: Attempt, is_async: bool
     ) -> MaybeAsync[tuple[Message, Usage | None]]:
-        config = attempt.config | {
-            "tags": [*attempt.config["tags"], *[TAG_NOSTREAM] * is_quiet.get()]
+        config = task_config(attempt) | {
+            "tags": [*task_config(attempt)["tags"], *[TAG_NOSTREAM] * is_quiet.get()]
         }
         reply = yield (self._model.ainvoke if is_async else self._model.invoke)(messages, config)
         if isinstance(reply, str):

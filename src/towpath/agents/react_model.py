@@ -11,6 +11,7 @@ from langchain_core.runnables import Runnable, RunnableBinding, RunnableSequence
 from towpath.agents.chat import value_in
 from towpath.agents.models import has_tools
 from towpath.common.callables import is_async as is_async_function
+from towpath.compat.config import task_config
 from towpath.core.errors import BudgetExceededError
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.nodes.callables import calls_of
@@ -62,7 +63,7 @@ class CallModel(BuiltInNode):
             )
             make = partial(calls.best(is_async), shown)
             given = yield from off_the_loop(make, is_async and calls.awaited is None)
-        reply = yield (model.ainvoke if is_async else model.invoke)(given, attempt.config)
+        reply = yield (model.ainvoke if is_async else model.invoke)(given, task_config(attempt))
         reply.name = self._name
         with suppress(BudgetExceededError):  # It is recorded, and no task starts after it.
             runtime_of(attempt).spend(
@@ -93,7 +94,7 @@ class Respond(BuiltInNode):
         messages = [*system, *value_in(state, "messages")]
         return {
             "structured_response": (
-                yield (model.ainvoke if is_async else model.invoke)(messages, attempt.config)
+                yield (model.ainvoke if is_async else model.invoke)(messages, task_config(attempt))
             )
         }
 

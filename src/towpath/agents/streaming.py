@@ -3,10 +3,9 @@
 from contextvars import ContextVar
 from uuid import uuid4
 
+from towpath.compat.emitter import emit_message
+from towpath.compat.metadata import task_metadata
 from towpath.graph.state.messages import has_langchain
-from towpath.runtime.streaming.messages import tell_message
-from towpath.runtime.streaming.persist import persist_chunk
-from towpath.runtime.task_config import task_metadata, wants_tokens
 from towpath.runtime.tasks.attempt import current_attempt
 
 is_quiet: ContextVar[bool] = ContextVar("towpath_is_quiet", default=False)
@@ -19,7 +18,7 @@ class Tokens:
     def __init__(self, id: str | None = None) -> None:
         self.id = id or str(uuid4())
         self._attempt = attempt = current_attempt.get()
-        self.are_wanted = attempt is not None and wants_tokens(attempt) and not is_quiet.get()
+        self.are_wanted = attempt is not None and attempt.flow.wants_tokens and not is_quiet.get()
 
     def tell(self, text: str | None) -> None:
         """With no text, it is only a sign of life."""
@@ -35,6 +34,6 @@ class Tokens:
             from langchain_core.messages import AIMessageChunk
 
             chunk = AIMessageChunk(content=text, id=self.id)
-        tell_message(attempt, chunk, task_metadata(attempt), is_token=True)
-        if attempt.flow.options.persists_stream:
-            persist_chunk(attempt, "token", {"text": text, "message": self.id})
+        emit_message(attempt, chunk, task_metadata(attempt), is_token=True)
+        for instrument in attempt.flow.instruments:
+            instrument.text_streamed(attempt, text, self.id)

@@ -13,15 +13,15 @@ from pydantic import ValidationError
 from towpath.agents.chat import ToolCall, tool_message, value_in
 from towpath.agents.injected import ToolRuntime
 from towpath.agents.langchain_tools import LangChainTool, state_around, tool_runtime
+from towpath.agents.parallel_calls import side_by_side
 from towpath.agents.tool_calls import is_for_the_model
 from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
 from towpath.agents.tool_results import checked, combined
 from towpath.core.errors import GraphBubbleUp
 from towpath.core.task import label
+from towpath.flow import calling_attempt
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, off_the_loop, resolve
-from towpath.runtime.flow import calling_attempt
 from towpath.runtime.tasks.attempt import current_attempt
-from towpath.runtime.tasks.parallel_calls import side_by_side
 
 
 @dataclass

@@ -14,9 +14,9 @@ from types import ModuleType
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import InvalidInputError
 from towpath.engine.schedules.schedule import Schedule
+from towpath.flow import Flow, plan_of
 from towpath.journal.codec.module_names import APP_PREFIX
-from towpath.runtime.flow import Flow, plan_of
-from towpath.runtime.logs import keep_info_of
+from towpath.telemetry.logs import keep_info_of
 
 _USUAL_NAMES = ("flow", "app", "graph")
 _PORT = "Change `from langgraph` to `from towpath.langgraph`."

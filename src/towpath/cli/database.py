@@ -8,10 +8,10 @@ import click
 
 from towpath.core.errors import JournalError
 from towpath.engine.client import DEFAULT_SETTINGS, Client, Settings
+from towpath.flow import Flow
 from towpath.journal.addresses import is_address, path_if_sqlite
 from towpath.journal.backends.sqlite.database import SqliteDatabase
 from towpath.journal.open import open_journal
-from towpath.runtime.flow import Flow
 
 DEFAULT_DB = os.path.join(".towpath", "runs.db")
 

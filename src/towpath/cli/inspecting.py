@@ -19,13 +19,13 @@ from towpath.drawing.graph import Graph
 from towpath.drawing.outlines import graph_of
 from towpath.engine.control.migrate import what_strands
 from towpath.engine.registry import FlowRegistry
+from towpath.flow import Flow, outline_of_flow, plan_of
 from towpath.graph.check.checks import check_flow
 from towpath.graph.check.findings import Finding
 from towpath.reports.pictures import outline_of, statuses_of
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 from towpath.reports.words import counted
-from towpath.runtime.flow import Flow, outline_of_flow, plan_of
 from towpath.runtime.opening.compatibility import FIX
 
 _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermaid", ".txt": "ascii"}

@@ -21,10 +21,10 @@ from towpath.common.text import printable
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
 from towpath.engine.client import Client
+from towpath.flow import plan_of
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 from towpath.runtime.context import new_run_id
-from towpath.runtime.flow import plan_of
 from towpath.system.signal_handlers import handling
 
 

@@ -14,9 +14,9 @@ from towpath.cli.terminal import say, table
 from towpath.common.text import printable
 from towpath.engine.client import Client
 from towpath.engine.schedules.schedule import CatchUp, Overlap, Schedule
+from towpath.flow import plan_of
 from towpath.reports.schedules import all_schedule_facts, schedule_facts
 from towpath.reports.values import to_json
-from towpath.runtime.flow import plan_of
 
 
 @click.group(invoke_without_command=True)

@@ -16,11 +16,24 @@ from towpath.engine.read.tail import TimelineTail
 from towpath.engine.records import Event
 from towpath.journal.leases import describe_owner
 from towpath.reports.remaining import seconds_left
-from towpath.runtime.tasks.api import progress_listener
+from towpath.runtime.instruments import Instrument, ambient_instruments
+from towpath.runtime.tasks.attempt import Attempt
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _NEWS = ("task_", "effect_unknown", "compensation_")
 _REST_RATIO = 4  # Drawing a large run must leave most of the interpreter to the run itself.
+
+
+class _ProgressBars(Instrument):
+    """Notes how far each task says that it has got, which the journal does not keep."""
+
+    is_run_wide = True
+
+    def __init__(self, progress: dict[str, tuple[float, float | None]]) -> None:
+        self._progress = progress
+
+    def progress_reported(self, attempt: Attempt, done: float, total: float | None) -> None:
+        self._progress[attempt.path] = float(done), None if total is None else float(total)
 
 
 class Watcher:
@@ -44,7 +57,7 @@ class Watcher:
         self._tell_of_other_owner()
         if self._table is not None:
             self._table.start()
-            progress_listener.set(self._note_progress)
+            ambient_instruments.set((_ProgressBars(self._progress),))
         self._thread.start()
         return self
 
@@ -56,9 +69,6 @@ class Watcher:
         finally:
             if self._table is not None:
                 self._table.stop()
-
-    def _note_progress(self, task: str, done: float, total: float | None) -> None:
-        self._progress[task] = done, total
 
     def _tell_of_other_owner(self) -> None:
         for run in self._client.journal.runs.find(id=self._id):

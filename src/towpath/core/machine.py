@@ -60,6 +60,7 @@ from towpath.core.status import (
 from towpath.core.task import TaskState, label
 from towpath.core.termination import Termination
 from towpath.core.values import Stored
+from towpath.core.watcher import Watcher
 
 BY_CANCEL = "the run was cancelled"
 """The stored reason for dropping a task on a cancel. A fork reads it, so it must not change."""
@@ -83,6 +84,7 @@ class Machine:
         self.config = config
         self.meter = meter  # It counts what the flow uses, if a budget applies.
         self.now = 0.0  # As the driver last told it.
+        self.watchers: Sequence[Watcher] = ()  # The rule tells them of its progress.
 
         # What the driver is to obey.
         self.instructions: list[Instruction] = []

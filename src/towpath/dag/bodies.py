@@ -8,8 +8,8 @@ from towpath.core.errors import JournalError, UnreadableValueError
 from towpath.core.values import CONTAINERS, own_copy
 from towpath.dag import iterators
 from towpath.dag.binding import Binding, flow_input
+from towpath.flow import Flow, arun_nested, run_nested
 from towpath.runtime.drivers.maybe_async import finished
-from towpath.runtime.flow import Flow, arun_nested, run_nested
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.copies import warn_of_lost_change
 

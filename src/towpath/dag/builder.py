@@ -17,10 +17,10 @@ from towpath.core.policies.retry import Policies, check_policies
 from towpath.dag import ordering
 from towpath.dag.compiler import compile_tasks
 from towpath.dag.task import Names, Task
+from towpath.flow import Flow
 from towpath.runtime.effects.definition import DECORATED_AS_TASKS
-from towpath.runtime.flow import Flow
-from towpath.runtime.tasks.options import ResilienceOptions, check_flow_options
 from towpath.system.diagnostics import warn
+from towpath.task_options import ResilienceOptions, check_flow_options
 
 F = TypeVar("F", bound=Callable[..., Any] | Flow)
 

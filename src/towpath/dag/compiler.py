@@ -14,8 +14,8 @@ from towpath.dag.binding import Binding, bind_fallback, bind_flow, bind_function
 from towpath.dag.bodies import FlowBody, FunctionBody, InputBody
 from towpath.dag.conditions import bind_condition
 from towpath.dag.task import Task
-from towpath.runtime.flow import Flow
-from towpath.runtime.tasks.options import with_stand_ins
+from towpath.flow import Flow
+from towpath.task_options import with_stand_ins
 
 _MOST_ANNOTATIONS = 8  # Of one input, which each run checks its value against.
 

@@ -9,8 +9,8 @@ from towpath.common.duration import Duration, seconds
 from towpath.core.dag.plan import Join
 from towpath.core.errors import InvalidFlowError
 from towpath.core.policies.retry import Policies, check_policies
-from towpath.runtime.flow import Flow
-from towpath.runtime.tasks.options import Resilience
+from towpath.flow import Flow
+from towpath.task_options import Resilience
 
 Names = str | Iterable[str]
 

@@ -19,6 +19,7 @@ from typing import Any, Self, TypeVar
 
 from towpath.common.duration import Duration, seconds
 from towpath.common.text import did_you_mean, listing
+from towpath.compat.config import name_thread
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_by, check_name, is_storable
 from towpath.core.policies.limits import check_count
@@ -37,15 +38,16 @@ from towpath.engine.sessions import SubmitSession
 from towpath.engine.upkeep.prune import Pruned, Pruning
 from towpath.engine.upkeep.transfer import export_run, import_run
 from towpath.engine.upkeep.verify import damage_in
+from towpath.flow import Flow, capture_logs, plan_of, watch_run
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS, LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.open import open_journal
 from towpath.journal.protocols import Journal, RunRow
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.flow import Flow, plan_of, traced
 from towpath.runtime.opening.paused_runs import PausedRuns
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.options import RunOptions
+from towpath.runtime.streaming.persist import persist_stream
 from towpath.system.clock import SYSTEM_CLOCK, SystemClock
 
 S = TypeVar("S", bound=ThreadSession)
@@ -157,7 +159,8 @@ class Client:
         session = self._session(ThreadSession, flow, input, id, thread, config, settings)
         session.existing_run()  # It raises if the id is another run's.
         self.unnamed_flows.remember(id, flow)
-        traced(session, flow.name, input)
+        capture_logs(session.plan, is_recorded=True)
+        flow._watch_call(session.options, input)
         return session
 
     def resuming(
@@ -172,6 +175,8 @@ class Client:
         if flow is None:
             flow = self.flows.flow_of(run.id, self.reader_of(run).started())
         options = self._options(flow, None, max_inline_wait)
+        name_thread(options, run.thread)
+        capture_logs(plan_of(flow), is_recorded=True)
         session = kind(plan_of(flow), None, options, self.leases, run.thread, run.id)
         session.paused_runs = self._paused_runs
         return session
@@ -211,14 +216,14 @@ class Client:
     ) -> S:
         self.flows.add(flow)
         plan, options = plan_of(flow), self._options(flow, config, _MAX_INLINE_WAIT_SECONDS)
-        configurable = options.config["configurable"]
         values = plan.check_input({} if input is None else input)
         id = check_name(id, "A run's id", plan.limits, InvalidInputError)
-        if thread is None and "thread_id" in configurable:
-            thread = str(configurable["thread_id"])
+        if thread is None:
+            thread = options.thread_id
         if thread is None:
             thread = next((run.thread for run in self.journal.runs.find(id=id)), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
+        name_thread(options, thread)
         return kind(plan, values, options, self.leases, thread, id, settings)
 
     def _options(
@@ -226,7 +231,9 @@ class Client:
     ) -> RunOptions:
         options = flow._options_in(None, config)
         options.max_inline_wait = min(max_inline_wait, self.journal.clock._longest_stay)
-        options.persists_stream = self.persists_streams
+        watch_run(options)
+        if self.persists_streams:
+            persist_stream(options)
         return options
 
     def _after_running(self, row: RunRow) -> RunReader:

@@ -13,8 +13,8 @@ from towpath.engine.run import Run
 from towpath.engine.schedules.handle import ScheduleHandle
 from towpath.engine.schedules.schedule import CatchUp, Overlap, Schedule
 from towpath.engine.upkeep.prune import Pruned
+from towpath.flow import Flow, plan_of
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
-from towpath.runtime.flow import Flow, plan_of
 from towpath.system.clock import SYSTEM_CLOCK, SystemClock
 
 DEFAULT_MAX_RUNS = 8

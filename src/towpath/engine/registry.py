@@ -13,8 +13,8 @@ from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
 from towpath.core.events import RunStarted
 from towpath.core.plan import DEFAULT_NAMES, Plan, names_in
 from towpath.core.status import RunStatus
+from towpath.flow import Flow, plan_of
 from towpath.journal.protocols import FlowId, Journal
-from towpath.runtime.flow import Flow, plan_of
 from towpath.runtime.opening.compatibility import FIX
 
 _RUNS_BEFORE_FORGETTING = 10_000

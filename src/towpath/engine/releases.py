@@ -13,10 +13,10 @@ from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_name
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.engine.registry import FlowRegistry, check_flow
+from towpath.flow import Flow, plan_of
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import Journal
 from towpath.runtime.context import new_run_id
-from towpath.runtime.flow import Flow, plan_of
 
 KIND = "release"
 

@@ -14,7 +14,7 @@ from towpath.core.status import AT_REST, RunStatus
 from towpath.engine.client import Client
 from towpath.engine.read.reader import RunReader
 from towpath.engine.records import Cancellation, EffectInfo, Event, LogLine, Question, TaskInfo
-from towpath.runtime.flow import Flow
+from towpath.flow import Flow
 from towpath.system.clock import moment, pauses
 from towpath.system.scheduler import scheduler
 

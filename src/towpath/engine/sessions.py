@@ -1,6 +1,7 @@
 """Two more ways to hold a thread: to queue a run on it, and to take a run up as a worker."""
 
 from towpath.common.text import listing
+from towpath.compat.config import storable_part
 from towpath.core.errors import Cancelled, LeaseLostError, ThreadBusyError
 from towpath.core.events import RunStarted
 from towpath.core.failure import Failure
@@ -11,11 +12,9 @@ from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, RunRow
 from towpath.journal.state.history import History
-from towpath.runtime.config import storable_part
 from towpath.runtime.context import FlowContext
 from towpath.runtime.crashes.counting import give_up
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.observer import has_spans, note_span
 from towpath.runtime.opening import resuming
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.recording import Recorder
@@ -66,8 +65,8 @@ class SubmitSession(ThreadSession):
         resuming.restore(flow, History(self._reader, ROOT))
         if isinstance(machine.rule, SuperstepRule):
             machine.rule.await_input(self._stored)
-        if has_spans():
-            note_span(flow)
+        for instrument in flow.instruments:
+            instrument.run_queued(flow)
         flow.commit()
         return flow
 

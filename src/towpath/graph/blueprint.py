@@ -16,7 +16,7 @@ from towpath.graph.nodes.caching import CachePolicy
 from towpath.graph.nodes.handles import as_runnable
 from towpath.graph.nodes.routing import Branch
 from towpath.graph.state.schema import Schema, are_alike, read_schema
-from towpath.runtime.tasks.options import Resilience
+from towpath.task_options import Resilience
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from towpath.core.policies.timeout import Timeout, in_seconds
 from towpath.core.superstep.channels import BaseChannel
 from towpath.core.superstep.commands import END, START
 from towpath.core.superstep.joins import JoinEdge
+from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint, NodeSpec
 from towpath.graph.compiled import Breakpoints, CompiledStateGraph
 from towpath.graph.compiler import compile_program
@@ -27,12 +28,11 @@ from towpath.graph.nodes.callables import is_runnable, literal_gotos, name_of, s
 from towpath.graph.nodes.routing import Branch
 from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.types import Invocable, TracePolicy
-from towpath.runtime.flow import Flow
 from towpath.runtime.limits.breakers import CircuitBreaker
 from towpath.runtime.limits.pools import Pool
-from towpath.runtime.tasks.options import Resilience, check_flow_options
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
+from towpath.task_options import Resilience, check_flow_options
 
 Action = Callable[..., Any] | Invocable | Mapping[str, Any]
 PathMap = Mapping[Any, str] | Sequence[str] | None

@@ -8,8 +8,11 @@ from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args, ove
 from towpath.common.duration import Duration, seconds
 from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
 from towpath.common.text import did_you_mean
+from towpath.compat.config import AnyConfig, TaskConfig, name_thread, options_for, read_config
+from towpath.compat.subscription import StreamModes, Subscription, check_version
 from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
 from towpath.core.superstep.commands import START, Command, has_answer
+from towpath.flow import calling_attempt
 from towpath.graph.compiler import Program
 from towpath.graph.history.savers import BaseCheckpointSaver
 from towpath.graph.history.sessions import GraphSession
@@ -19,17 +22,13 @@ from towpath.graph.runnable import RunnableMethods, join_langchain
 from towpath.graph.state.schema import Schema, is_record_class
 from towpath.graph.stream import GraphEmitter
 from towpath.graph.types import GraphOutput
-from towpath.runtime.config import read_config
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.flow import AnyConfig
 from towpath.runtime.opening.nested import NestedSession
 from towpath.runtime.opening.session import Session, place_call
 from towpath.runtime.opening.thread import runs_on
 from towpath.runtime.options import Durability, RunControl, RunOptions
 from towpath.runtime.result import output_of, result_of
-from towpath.runtime.streaming.subscription import StreamModes, Subscription, check_version
-from towpath.runtime.task_config import TaskConfig
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
@@ -69,6 +68,7 @@ class CompiledStateGraph(
     debug = False
     input_channels = START
     _step_timeout: float | None = None
+    _emitter_class = GraphEmitter
 
     def __init__(
         self, program: Program | None = None, context_schema: Any = None, **parts: Any
@@ -228,16 +228,18 @@ class CompiledStateGraph(
         modes: StreamModes | None,
     ) -> Session:
         """`modes` are those to yield, and None for those that the options ask for."""
-        options = self._options(config)
+        caller, subscription = calling_attempt(config), None
+        options = self._options_in(caller, config)
         if type(config) is TaskConfig and keywords.get("stream_mode") is None and modes is None:
             modes = "values"  # As in LangGraph, for a stream that is handed its node's config.
         if keywords or modes != () or self.debug or version != "v1":
-            self._set_options(options, version, keywords, modes)
-        return self._called(input, options)
+            subscription = self._set_options(options, version, keywords, modes)
+        return self._call(input, config, caller, subscription, options)
 
     def _set_options(
         self, options: RunOptions, version: str, keywords: dict[str, Any], modes: StreamModes | None
-    ) -> None:
+    ) -> Subscription | None:
+        """Apply a call's keywords, and return its subscription if it yields or prints chunks."""
         check_version(version)
         durability = keywords.pop("durability", None)
         if (during := old_keyword(keywords, "checkpoint_during", "durability", None)) is not None:
@@ -261,17 +263,15 @@ class CompiledStateGraph(
         if modes is None:
             modes = self.stream_mode if wanted is None else wanted
         elif not modes and not printed:
-            return
+            return None
         subscription = Subscription(modes, printed, subgraphs, version)
         subscription.as_object = lambda values: _as_object(self._program.state, values)
         subscription.holds_at_questions = True
         subscription.names_modes = isinstance(modes, list)  # As in LangGraph, a tuple does not.
-        options.listen(subscription)
+        return subscription
 
-    def _options_in(self, parent: Attempt | None, config: AnyConfig) -> RunOptions:
-        options = RunOptions.within(parent, GraphEmitter, self.config, config)
-        if parent is not None and self._has_own_thread(parent, config):
-            options.parent = None
+    def _options_in(self, caller: Attempt | None, config: AnyConfig) -> RunOptions:
+        options = options_for(caller, self.config, config)
         options.store = self.store if options.store is None else options.store
         options.cache = self.cache if options.cache is None else options.cache
         options.step_timeout = self._step_timeout or None
@@ -279,10 +279,12 @@ class CompiledStateGraph(
         options.after = self._breakpoints(self.interrupt_after_nodes)
         return options
 
-    def _session(self, input: Any, options: RunOptions, is_by_code: bool) -> Session:
+    def _session(
+        self, input: Any, options: RunOptions, parent: Attempt | None, is_by_code: bool
+    ) -> Session:
         _check_command(input)
-        if options.parent is not None:
-            return self._nested_session(input, options, options.parent)
+        if parent is not None:
+            return self._nested_session(input, options, parent)
         if self.checkpointer is True:
             raise RuntimeError("checkpointer=True cannot be used for root graphs.")
         has_breakpoints = bool(options.before or options.after) or self._has_breakpoints()
@@ -292,17 +294,20 @@ class CompiledStateGraph(
         if saver is None or not is_kept:
             return Session(self._plan, self._fresh_input(input), options)
         thread = self._thread(options.config["configurable"], is_new_input)
+        name_thread(options, thread)
         return GraphSession(self._program, input, options, saver._leases, thread)
 
     def _nested_session(self, input: Any, options: RunOptions, parent: Attempt) -> Session:
         is_recorded = parent.flow.recorder is not None and self.checkpointer is not False
         if not is_recorded:
-            place_call(options)
-            return Session(self._plan, self._fresh_input(input), options)
+            nesting = place_call(parent)
+            return Session(self._plan, self._fresh_input(input), options, nesting)
         # Its task runs it again with whatever it was given, and the journal says where it stands.
         carries_on = input is None or (isinstance(input, Command) and has_answer(input))
         values = {} if carries_on else self._fresh_input(input)
-        return NestedSession(self._plan, values, options, remembers=self.checkpointer is True)
+        return NestedSession(
+            self._plan, values, options, parent, remembers=self.checkpointer is True
+        )
 
     def _fresh_input(self, input: Any) -> dict[str, Any]:
         if input is None:
@@ -318,7 +323,7 @@ class CompiledStateGraph(
             )
         return self._program.reader.as_input(input)
 
-    def _has_own_thread(self, parent: Attempt, config: AnyConfig) -> bool:
+    def _runs_apart(self, caller: Attempt, config: AnyConfig) -> bool:
         """Called in a task, it is part of that run, unless it has a saver and names a thread."""
         if not isinstance(self.checkpointer, BaseCheckpointSaver):
             return False
@@ -328,9 +333,9 @@ class CompiledStateGraph(
         thread = given.get("thread_id")
         if thread is None:
             thread = read_config(self.config)["configurable"].get("thread_id")
-            if thread in (None, parent.flow.config["configurable"].get("thread_id")):
+            if thread in (None, caller.flow.options.config["configurable"].get("thread_id")):
                 return False
-        return not runs_on(parent, self.checkpointer._leases.journal, str(thread))
+        return not runs_on(caller, self.checkpointer._leases.journal, str(thread))
 
     def _has_breakpoints(self) -> bool:
         nested = (it for it in self._program.actions.values() if isinstance(it, CompiledStateGraph))

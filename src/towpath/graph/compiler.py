@@ -11,6 +11,7 @@ from towpath.core.policies.limits import Limits
 from towpath.core.superstep.commands import END, ROOT_KEY, START
 from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
 from towpath.core.task import PUSH
+from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint, NodeSpec
 from towpath.graph.history.as_node import apply_fork_update
 from towpath.graph.nodes.body import NodeBody, StartBody
@@ -22,8 +23,7 @@ from towpath.graph.state.messages import holds_messages
 from towpath.graph.state.schema import Schema
 from towpath.graph.state.updates import UpdateReader, read_input
 from towpath.graph.state.views import View
-from towpath.runtime.flow import Flow
-from towpath.runtime.tasks.options import with_stand_ins
+from towpath.task_options import with_stand_ins
 
 
 @dataclass

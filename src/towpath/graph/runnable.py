@@ -6,10 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from towpath.common.imports import if_imported
+from towpath.compat.config import AnyConfig
 from towpath.core.errors import InvalidInputError
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.graph.history.state_api import GraphThreads
-from towpath.runtime.flow import AnyConfig
 
 Configs = AnyConfig | Sequence[AnyConfig]
 

@@ -1,10 +1,12 @@
-"""Telling a state graph's steps to its streams."""
+"""The instrument that turns a state graph's steps into the chunks of its streams."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from towpath.compat.config import user_metadata
+from towpath.compat.emitter import CACHED, TaskEmitter
 from towpath.core.events import Checkpoint, CheckpointRef
 from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.state.tasks import TaskKey
@@ -20,60 +22,58 @@ from towpath.graph.history.snapshots import (
 )
 from towpath.graph.state.updates import as_pairs
 from towpath.journal.state.history import History, task_id
-from towpath.runtime.config import user_metadata
 from towpath.runtime.context import FlowContext
 from towpath.runtime.interrupts.answers import as_interrupts
-from towpath.runtime.streaming.emitter import CACHED, StreamEmitter
-from towpath.runtime.streaming.messages import tell_new_messages
 from towpath.runtime.tasks.attempt import Attempt, scope_in
 from towpath.runtime.tasks.copies import lend
 
 
-class GraphEmitter(StreamEmitter):
-    def __init__(self, flow: FlowContext) -> None:
-        super().__init__(flow)
+class GraphEmitter(TaskEmitter):
+    """Emits a state graph. Its updates are what nodes write, and its values are its state."""
+
+    def flow_created(self, flow: FlowContext) -> None:
+        super().flow_created(flow)
         rule = flow.machine.rule
         assert isinstance(rule, SuperstepRule)
-        rule.watcher = self
         self._rule = rule
         self._plan = rule.plan
         keys = flow.options.output_keys
         self._keys = self._plan.sole_key if keys is None else keys
         self._key_set = {self._keys} if isinstance(self._keys, str) else self._keys
 
-    def stepped(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
-        if self.flow.options.subscription is not None:
-            self.flow.options.subscription.is_held = False
+    def step_ended(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
+        if self.flow.options.stream is not None:
+            self.flow.options.stream.is_held = False
         if "values" in self.modes and (written is None or any(map(self._is_shown, written))):
             values = self._values(self._rule.state)
             if written is not None or self._rule.state or self._plan.sole_key:
-                self.say("values", values)
+                self._defer("values", values)
         if checkpoint is not None and not self.modes.isdisjoint({"checkpoints", "debug"}):
             values = self._plan.shown(lend(self._rule.state)[0])
-            fates = {(task.node.name, task.item): _fate(task) for task in self._rule.tasks}
-            tasks = {key: fates[key] for key in self._task_keys()}
+            outcomes = {(task.node.name, task.item): _outcome_of(task) for task in self._rule.tasks}
+            tasks = {key: outcomes[key] for key in self._task_keys()}
             is_old = written is None and checkpoint not in (self.flow.machine.events or ())
-            told = partial(self._told, checkpoint, values, tasks, is_old)
-            self.say_detail("checkpoint", checkpoint.step, told)
+            payload = partial(self._checkpoint_event, checkpoint, values, tasks, is_old)
+            self._defer_event("checkpoint", checkpoint.step, payload)
 
-    def launching(self) -> None:
+    def step_starting(self) -> None:
         tasks = [task for task in self._rule.tasks if task.node.name != START]
-        if self.tells_tasks:
+        if self._wants_tasks:
             by_key = {(task.node.name, task.item): task for task in tasks}
             for key in filter(by_key.__contains__, self._task_keys()):
-                metadata = user_metadata(self.flow.config) | dict(by_key[key].node.metadata)
-                self.announce(by_key[key], **({"metadata": metadata} if metadata else {}))
+                metadata = user_metadata(self.flow.options.config) | dict(by_key[key].node.metadata)
+                self._defer_task_start(by_key[key], **({"metadata": metadata} if metadata else {}))
         for task in tasks:
             if task.status is COMPLETED:
-                self.say("updates", self._update(task, as_pairs(task.result.writes)) | CACHED)
+                self._defer("updates", self._update(task, as_pairs(task.result.writes)) | CACHED)
 
-    def held(self) -> None:
-        if self.flow.parent is None:  # Else the task around it tells, when it pauses.
-            self.say("updates", {INTERRUPT: ()})
+    def breakpoint_reached(self) -> None:
+        if self.flow.parent is None:  # Else the task around it emits this, when it pauses.
+            self._defer("updates", {INTERRUPT: ()})
 
-    def settled(self, attempt: Attempt) -> None:
+    def attempt_settled(self, attempt: Attempt) -> None:
         if attempt.task.node.name != START and attempt.task.escape is None:
-            super().settled(attempt)
+            super().attempt_settled(attempt)
 
     def input_of(self, task: TaskState) -> Any:
         try:
@@ -84,28 +84,28 @@ class GraphEmitter(StreamEmitter):
     def output_of(self, attempt: Attempt) -> Any:
         return attempt.returned
 
-    def _starting(self, starts: Sequence[TaskState]) -> None:
-        """Tasks are announced by the step. This is the moment to tell of a pause."""
+    def _before_flush(self, starts: Sequence[TaskState]) -> None:
+        """Defer the values of a graph that has paused. `step_starting` emits its tasks' starts."""
         rule = self._rule
         if rule.machine.status is RunStatus.WAITING and "values" in self.modes:
             done = (task.result.writes for task in rule.tasks if task.status is COMPLETED)
             if any(self._is_shown(key) for writes in done for key in writes):
-                self.say("values", self._values(rule.output() or {}))
+                self._defer("values", self._values(rule.output() or {}))
 
-    def _waits(self, interrupts: Sequence[Interrupt]) -> None:
-        super()._waits(interrupts)
+    def _task_waits(self, interrupts: Sequence[Interrupt]) -> None:
+        super()._task_waits(interrupts)
         if interrupts and "values" in self.modes:
-            self.say("values", self._values(self._rule.state), interrupts)
+            self._defer("values", self._values(self._rule.state), interrupts)
 
-    def _completed(self, attempt: Attempt) -> None:
+    def _task_completed(self, attempt: Attempt) -> None:
         task = attempt.task
         if "messages" in self.modes and not attempt.was_handed_up:
-            tell_new_messages(
+            self._defer_new_messages(
                 attempt, (task.input.state, task.input.argument), _raw_updates(attempt.returned)
             )
         if "updates" in self.modes:
             update = self._update(task, attempt.pairs)
-            self.say("updates", update | CACHED if attempt.was_cached else update)
+            self._defer("updates", update | CACHED if attempt.was_cached else update)
 
     def _result_of(self, attempt: Attempt) -> Any:
         writes = attempt.task.result.writes.items()
@@ -124,6 +124,7 @@ class GraphEmitter(StreamEmitter):
         return self._plan.shown(lend(state)[0], self._keys)
 
     def _update(self, task: TaskState, pairs: Collection[tuple[str, Any]]) -> dict[str, Any]:
+        """Return the chunk of the `updates` mode for a task with these writes."""
         shown = [(key, value) for key, value in pairs if self._is_shown(key)]
         update: Any
         if isinstance(self._keys, str):
@@ -135,9 +136,10 @@ class GraphEmitter(StreamEmitter):
             update = lend(dict(shown))[0] or None
         return {task.node.title: update}
 
-    def _told(
-        self, checkpoint: Checkpoint, values: Any, fates: dict[TaskKey, Any], is_old: bool
+    def _checkpoint_event(
+        self, checkpoint: Checkpoint, values: Any, outcomes: dict[TaskKey, Any], is_old: bool
     ) -> dict[str, Any]:
+        """Return a committed checkpoint's event. An old one was recorded before this call."""
         recorder = self.flow.recorder
         assert recorder is not None
         thread, scope, seq = recorder.reader.thread, recorder.scope, recorder.seqs[checkpoint.step]
@@ -147,29 +149,30 @@ class GraphEmitter(StreamEmitter):
         if parent is None and (older := History(recorder.reader, scope, seq - 1).newest()):
             parent = older.seq
         tasks = []
-        for (name, item), fate in fates.items():
+        for (name, item), outcome in outcomes.items():
             id = task_id(thread, seq, label(name, item))
             inner = {"thread_id": thread, "checkpoint_ns": scope_in(scope, name, id)}
             state = {"configurable": inner} if self._plan.nodes[name].is_flow else None
-            tasks.append({"id": id, "name": name, **fate, "state": state})
-        given = self.flow.config["configurable"]
+            tasks.append({"id": id, "name": name, **outcome, "state": state})
+        given = self.flow.options.config["configurable"]
 
         def config(seq: int, more: dict[str, Any]) -> dict[str, Any]:
             own = config_of(thread, CheckpointRef(scope, seq), checkpoint.within)["configurable"]
             return {"configurable": more | own}
 
-        told = checkpoint if is_old else checkpoint._replace(metadata=None)
+        shown = checkpoint if is_old else checkpoint._replace(metadata=None)
         return {
             "config": config(seq, given),
             "parent_config": config(parent, {} if is_old else given) if parent else None,
             "values": values,
-            "metadata": dict(metadata_of(thread, told)),
-            "next": [name for name, _ in fates],
+            "metadata": dict(metadata_of(thread, shown)),
+            "next": [name for name, _ in outcomes],
             "tasks": tasks,
         }
 
 
-def _fate(task: TaskState) -> dict[str, Any]:
+def _outcome_of(task: TaskState) -> dict[str, Any]:
+    """Return the task's questions and its result, as a checkpoint's event lists them."""
     interrupts = {"interrupts": tuple(map(asdict, as_interrupts(task.questions)))}
     if task.status is COMPLETED and task.result.writes:
         return {"result": shown_result(task.result.writes)} | interrupts
@@ -177,6 +180,7 @@ def _fate(task: TaskState) -> dict[str, Any]:
 
 
 def _raw_updates(returned: Any) -> Iterator[Any]:
+    """Yield the updates in what a node has returned, and the fields of those that are objects."""
     for part in returned if isinstance(returned, list | tuple) else [returned]:
         update = part.update if isinstance(part, Command) else part
         yield update

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from towpath.compat.subscription import StreamMode
 from towpath.core.policies.retry import RetryPolicy
 from towpath.core.policies.timeout import TimeoutPolicy
 from towpath.core.state.questions import Interrupt
@@ -31,7 +32,6 @@ from towpath.graph.types import (
 from towpath.langgraph._absent import fallback_for
 from towpath.runtime.interrupts.api import interrupt
 from towpath.runtime.options import Durability
-from towpath.runtime.streaming.subscription import StreamMode
 from towpath.runtime.tasks.api import StreamWriter
 
 __all__ = [

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
 from towpath.common.lazy import lazy
@@ -34,24 +34,20 @@ from towpath.core.task import TaskState, without_items
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.state.history import checkpoint_id, task_id
-from towpath.runtime.config import DEFAULT_STEP_LIMIT, checkpoint_metadata
 from towpath.runtime.crashes.quarantine import TaskQuarantine
 from towpath.runtime.effects.log import EffectLog
+from towpath.runtime.instruments import Instrument
 from towpath.runtime.interrupts.answers import Answers
 from towpath.runtime.limits.budgets import Meters
 from towpath.runtime.limits.priority import Priorities
 from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
-from towpath.runtime.task_config import context_for_tasks
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.clock import SYSTEM_CLOCK
 from towpath.system.diagnostics import describe, warn
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-    from towpath.runtime.observer import Observer
-    from towpath.runtime.streaming.emitter import StreamEmitter
 
 CALL_MARK = "@"
 """Begins the part of a scope that stands for a `@task` call, which a stream does not show."""
@@ -135,6 +131,17 @@ class RunContext:
             flow.abandon()
 
 
+class Nesting(NamedTuple):
+    """Where a call that a task makes stands in its run."""
+
+    parent: Attempt
+    """The attempt that makes the call."""
+    scope: str
+    """The call's scope, under which it is recorded if it is."""
+    suffix: str
+    """What tells the call from the task's others, in the sites of its effects."""
+
+
 class FlowContext:
     """One flow that is being run: its machine, its place in the run, and its link to the journal.
 
@@ -152,9 +159,10 @@ class FlowContext:
     is_watched = False  # A task around it has an idle time-out.
     awaits_answers = False  # It has open questions, which others may answer while it runs.
     inbox_due_at = 0.0  # While it awaits answers, this is when the driver next reads the inbox.
-    emitter: StreamEmitter | None = None
-    observer: Observer | None = None
-    new_attempt: type[Attempt] = Attempt
+    wants_details = False  # One of its instruments does.
+    parent: Attempt | None = None  # The attempt that it is nested in.
+    scope = ""  # Where it is in the run. That of the run's own flow is empty.
+    _site: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -163,17 +171,17 @@ class FlowContext:
         options: RunOptions,
         recorder: Recorder | None = None,
         machine: Machine | None = None,
+        nesting: Nesting | None = None,
     ) -> None:
         """`machine` is one that has paused in this process, and that is to go on here."""
         self.run = run
         self.options = options
-        self.config = options.config
-        self.parent = parent = options.parent
+        self.instruments: tuple[Instrument, ...] = options.instruments
         self.recorder = recorder
         self.codec = None if recorder is None else recorder.codec
-        self.context = context_for_tasks()  # Each attempt runs in a copy of it.
-        if parent is not None:
-            self._inherit(parent)
+        self.context = options.new_task_context()  # Each attempt runs in a copy of it.
+        if nesting is not None:
+            self._nest(nesting)
         elif not self.is_compensation:
             run.root = self
         if machine is None:
@@ -181,12 +189,10 @@ class FlowContext:
         else:
             machine.config = machine.config._replace(max_inline_wait=options.max_inline_wait)
         self.machine = machine
-        if options.trace is not None:
-            from towpath.runtime.tracing import TracedAttempt
-
-            self.new_attempt = TracedAttempt
-        if options.subscriptions or options.trace is not None:
-            self.emitter = options.emitter(self)
+        machine.watchers, parent = self.instruments, self.parent
+        for instrument in self.instruments:
+            self.wants_details |= instrument.wants_details
+            instrument.flow_created(self)
         if parent is not None:
             parent.on_cancel(self.abandon)
         # A flow that a task's own code calls hears of a cancel through that task instead.
@@ -205,7 +211,7 @@ class FlowContext:
     @property
     def is_task_call(self) -> bool:
         """Whether it stands for a call of a `@task` function."""
-        return self.options.scope.rpartition("|")[2].startswith(CALL_MARK)
+        return self.scope.rpartition("|")[2].startswith(CALL_MARK)
 
     @property
     def ns(self) -> tuple[str, ...]:
@@ -214,7 +220,7 @@ class FlowContext:
             return ()
         if self.is_task_call:
             return self.parent.flow.ns
-        return tuple(it for it in self.options.scope.split("|") if not it.startswith(CALL_MARK))
+        return tuple(it for it in self.scope.split("|") if not it.startswith(CALL_MARK))
 
     @property
     def step(self) -> int:
@@ -228,7 +234,7 @@ class FlowContext:
         name = self.machine.first_label_of(task) + task.node.role
         if self.recorder is not None:
             return task_id(self.recorder.reader.thread, self.recorder.epoch, name)
-        return task_id(self.options.scope or self.run.id, self.step, name)
+        return task_id(self.scope or self.run.id, self.step, name)
 
     def checkpoints(self) -> list[CheckpointRef]:
         """Return where each recorded flow stands, from the run's own down to this one."""
@@ -248,14 +254,18 @@ class FlowContext:
         """Return whether the task is awaited on an event loop, and so needs no thread."""
         return task.node.run is None or (self.options.is_async and task.node.arun is not None)
 
-    # What its driver calls.
+    # What watches it.
 
-    def attempt_settled(self, attempt: Attempt) -> None:
-        """Tell those who watch the flow that its machine knows how an attempt has ended."""
-        if self.emitter is not None:
-            self.emitter.settled(attempt)
-        if self.observer is not None:
-            self.observer.settled(attempt)
+    @property
+    def wants_tokens(self) -> bool:
+        """Whether the models that its tasks call are to stream their replies."""
+        return any(instrument.wants_tokens for instrument in self.instruments)
+
+    def run_wide_instruments(self) -> tuple[Instrument, ...]:
+        """Return those of its instruments that watch every flow of the run."""
+        return tuple(instrument for instrument in self.instruments if instrument.is_run_wide)
+
+    # What its driver calls.
 
     def commit(self, only_stage: bool = False) -> None:
         """Record the machine's events. With `only_stage`, the commit is left to the caller."""
@@ -319,8 +329,12 @@ class FlowContext:
         self.is_abandoned = True
         self.notify()
 
-    def _inherit(self, parent: Attempt) -> None:
-        outer = parent.flow
+    def _nest(self, nesting: Nesting) -> None:
+        parent, outer = nesting.parent, nesting.parent.flow
+        self.parent, self.scope = parent, nesting.scope
+        self._site = (*parent.site, nesting.suffix)
+        if outer.instruments:
+            self.instruments = outer.run_wide_instruments() + self.instruments
         self.is_compensation = outer.is_compensation
         self.is_shielded = outer.is_shielded or parent.task.is_shielded
         self.is_watched = parent.is_watched
@@ -333,23 +347,20 @@ class FlowContext:
             return None
         if parent is not None and parent.task.is_unmetered:
             outer = None  # What cleans up is free of the budgets around it.
-        return self.run.meters.open("/".join(self._site()), plan, outer, self.run.now())
-
-    def _site(self) -> tuple[str, ...]:
-        return () if self.parent is None else (*self.parent.site, self.options.suffix)
+        return self.run.meters.open("/".join(self._site), plan, outer, self.run.now())
 
     def _machine_config(self, plan: Plan) -> MachineConfig:
-        options, config, parent, recorder = self.options, self.config, self.parent, self.recorder
-        slots, control = config.get("max_concurrency", plan.max_concurrency), options.control
+        options, parent, recorder = self.options, self.parent, self.recorder
+        slots, control = options.max_concurrency or plan.max_concurrency, options.control
         metadata = rank = None
-        if recorder is not None and (scalars := checkpoint_metadata(config)):
-            metadata = recorder.codec.store(scalars, "the config")
+        if recorder is not None and options.checkpoint_metadata:
+            metadata = recorder.codec.store(options.checkpoint_metadata, "the config")
         if plan.may_queue(slots):
             path = "" if parent is None else without_items(parent.path)
             rank = self.run.priorities.ranker(plan, slots, path, is_recorded=recorder is not None)
         return MachineConfig(
             max_concurrency=slots,
-            step_limit=config.get("recursion_limit", DEFAULT_STEP_LIMIT),
+            step_limit=options.step_limit,
             describe=describe,
             warn=warn,
             effects=self.run.effects,
@@ -358,14 +369,14 @@ class FlowContext:
             encode_error=partial(_encode_error, self.codec),
             metadata=metadata,
             prefix="" if parent is None else f"{parent.path}/",
-            site=() if parent is None else self._site(),
+            site=self._site,
             within=() if parent is None else parent.flow.checkpoints(),
             before=options.before,
             after=options.after,
             is_draining=None if control is None else lambda: control.drain_requested,
             is_transient=options.durability == "exit",
             max_inline_wait=None if recorder is None else options.max_inline_wait,
-            is_free=None if "max_concurrency" in config else self.runs_on_a_loop,
+            is_free=None if options.max_concurrency else self.runs_on_a_loop,
             rank=rank,
         )
 

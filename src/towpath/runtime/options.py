@@ -1,21 +1,19 @@
-"""What one call of a flow is given besides its input. A nested flow inherits most of it."""
+"""What one call of a flow is given besides its input."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import Context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from towpath.runtime.config import Config, read_config
-from towpath.runtime.task_config import ambient_config, without_token_handlers
-
 if TYPE_CHECKING:
-    from towpath.runtime.streaming.emitter import StreamEmitter
-    from towpath.runtime.streaming.subscription import Subscription
-    from towpath.runtime.tasks.attempt import Attempt
-    from towpath.runtime.tracing import Trace
+    from towpath.runtime.instruments import Instrument
+    from towpath.runtime.streaming.buffer import StreamBuffer
 
 Durability = Literal["sync", "async", "exit"]
+
+DEFAULT_STEP_LIMIT = 10_007
 
 
 class RunControl:
@@ -32,62 +30,65 @@ class RunControl:
         return self.drain_reason is not None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class RunOptions:
-    config: Config
-    emitter: type[StreamEmitter]
-    parent: Attempt | None = None
-    is_async: bool = False
+    """The settings of one call. `compat.config.options_for` makes them from a caller's config.
+
+    They may be changed until the call is opened. Where a nested call stands is its `Nesting`.
+    """
+
+    # What comes from the caller's config, whose form only the layers above know.
+    config: Any
+    """The config itself, which the runtime carries for those layers and never looks into."""
+    restore_config: Callable[[RunOptions, Mapping[str, Any] | None], None]
+    """Updates the options of a run that is resumed with the `stored_config` that it began with."""
+    new_task_context: Callable[[], Context]
+    """Returns a copy of the present context, in which the libraries of tasks find the config."""
+    max_concurrency: int | None = None
+    """How many tasks may run at once. With None, the flow's own limit applies."""
+    step_limit: int = DEFAULT_STEP_LIMIT
+    """How many steps a graph may take in this call."""
+    checkpoint_metadata: Mapping[str, Any] | None = None
+    """What each checkpoint of the call carries."""
+    stored_config: Mapping[str, Any] | None = None
+    """What a new run stores of the config, so that another process can resume it alike."""
+    thread_id: str | None = None
+    """The thread that tasks are told they are on. The call need not be recorded there."""
+    trace_id: str | None = None
+    """The id by which the caller's tracer knows the call."""
+
+    # What a call that a task makes inherits from the call around it.
     context: Any = None
+    """What tasks get as `Runtime.context`."""
     store: Any = None
+    """The long-term store that tasks can use."""
     cache: Any = None
+    """Where the results of nodes with a cache policy are kept."""
     control: RunControl | None = None
+    """The caller's means of pausing a graph between steps."""
     durability: Durability = "sync"
-    asks_again: bool = True  # A resumed graph also reruns the tasks that have had no answer.
-    before: Collection[str] = ()
-    after: Collection[str] = ()
-    output_keys: str | Sequence[str] | None = None
-    subscription: Subscription | None = None  # This call's own reader.
-    subscriptions: tuple[
-        Subscription, ...
-    ] = ()  # That, and those of the flows around it that want its chunks.
-    trace: Trace | None = None
-    scope: str = ""
-    suffix: str = ""  # What tells it from its task's other calls.
-    step_timeout: float | None = None
-    max_inline_wait: float | None = (
-        None  # Under an engine: the longest delay of a retry to stay for.
-    )
+    """Whether a step waits for its commit, is committed in the background, or only at the end."""
+    asks_again: bool = True
+    """Whether a resume also runs the waiting tasks again that have had no answer."""
+    max_inline_wait: float | None = None
+    """The longest delay of a retry to wait for in this process. With None, there is no limit."""
     scheduled_at: float | None = None
-    is_unattended: bool = False  # A worker has taken it up, and no person.
-    persists_stream: bool = False  # The journal keeps its tokens and custom chunks, for a server.
+    """The time that the run is for, if a schedule made it."""
+    is_unattended: bool = False
+    """Whether a worker runs it, so that no person is there to see an error or to press Ctrl-C."""
 
-    @classmethod
-    def within(
-        cls,
-        parent: Attempt | None,
-        emitter: type[StreamEmitter],
-        *configs: Mapping[str, Any] | None,
-    ) -> RunOptions:
-        """Each of the `configs` overrides those before it, and all override the surroundings'."""
-        config = read_config(ambient_config(), None if parent is None else parent.config_to_pass())
-        for each in configs:
-            if each is not None:
-                config = read_config(each, config)
-        if "callbacks" in config:
-            without_token_handlers(config)
-        options = cls(config, emitter, parent)
-        if parent is not None:
-            outer = parent.flow.options
-            options.context, options.store, options.cache = outer.context, outer.store, outer.cache
-            options.control, options.durability = outer.control, outer.durability
-            options.asks_again, options.max_inline_wait = outer.asks_again, outer.max_inline_wait
-            options.scheduled_at, options.is_unattended = outer.scheduled_at, outer.is_unattended
-            options.persists_stream = outer.persists_stream
-            options.subscriptions = tuple(
-                subscription for subscription in outer.subscriptions if subscription.subgraphs
-            )
-        return options
-
-    def listen(self, subscription: Subscription) -> None:
-        self.subscription, self.subscriptions = subscription, (*self.subscriptions, subscription)
+    # What holds for this call alone.
+    is_async: bool = False
+    """Whether the async driver runs it."""
+    before: Collection[str] = ()
+    """The nodes that have a breakpoint before them."""
+    after: Collection[str] = ()
+    """The nodes that have a breakpoint after them."""
+    step_timeout: float | None = None
+    """How many seconds one step of a graph may take."""
+    output_keys: str | Sequence[str] | None = None
+    """The keys of a graph's state that the caller wants, if not those of its output schema."""
+    stream: StreamBuffer | None = None
+    """Where the chunks wait that the caller is to read."""
+    instruments: tuple[Instrument, ...] = ()
+    """What watches the call, besides the run-wide instruments of the flow around it."""

@@ -19,10 +19,10 @@ from towpath.core.status import ENDED
 from towpath.engine.client import Client
 from towpath.engine.forks.fork import UnknownPointError
 from towpath.engine.read.reader import RunReader
+from towpath.flow import plan_of
 from towpath.reports.inputs import typed_input, typed_update
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.schedules import all_schedule_facts, schedule_facts
-from towpath.runtime.flow import plan_of
 from towpath.server import models
 from towpath.server.errors import about, as_json
 from towpath.server.feeds import Position

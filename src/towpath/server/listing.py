@@ -4,8 +4,8 @@ from typing import Any
 
 from towpath.core.errors import InvalidInputError
 from towpath.engine.client import Client
+from towpath.flow import Flow, plan_of
 from towpath.journal.protocols import RunRow
-from towpath.runtime.flow import Flow, plan_of
 from towpath.server.errors import FieldError
 from towpath.server.models import RunFilter
 

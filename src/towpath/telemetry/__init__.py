@@ -1,1 +1,1 @@
-"""Metrics and spans. Nothing here is imported until one of them is turned on."""
+"""Logs, metrics and spans. Each module imports its library, so each is imported only on use."""

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from towpath.core.status import RunStatus
+from towpath.core.status import CANCELLED, COMPLETED, FAILED, WAITING, RunStatus
+from towpath.core.task import without_items
 from towpath.journal.protocols import Journal
+from towpath.runtime.context import FlowContext
+from towpath.runtime.instruments import Instrument
+from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
 
 with needing("prometheus-client", "Counting metrics", "telemetry"):
@@ -16,7 +20,7 @@ _BREAKER_STATES = ("closed", "half_open", "open")
 
 
 class ProcessMetrics:
-    """What this process has done. As a collector, it may be in any number of registries."""
+    """The counters of this process, as a collector that may be in any number of registries."""
 
     def __init__(self, breakers: Callable[[], Mapping[str, str]]) -> None:
         self._breakers = breakers
@@ -57,8 +61,44 @@ class ProcessMetrics:
         yield states
 
 
+class RunMetrics(Instrument):
+    """Counts one run and its attempts, for as long as this process has it."""
+
+    is_run_wide = True
+    _was_going = False  # A run that had ended before it was opened has been counted already.
+
+    def __init__(self, metrics: ProcessMetrics) -> None:
+        self._metrics = metrics
+
+    def flow_opened(self, flow: FlowContext) -> None:
+        if flow is flow.run.root:
+            self._was_going = not flow.machine.ended
+
+    def call_ended(self, flow: FlowContext) -> None:
+        if self._was_going and flow.machine.ended:
+            self._metrics.run_ended(flow.run.plan.name, flow.machine.status)
+
+    def attempt_started(self, attempt: Attempt) -> None:
+        if attempt.is_users_task:
+            self._metrics.active.inc()
+
+    def attempt_ended(self, attempt: Attempt) -> None:
+        if attempt.is_users_task:
+            self._metrics.active.dec()
+
+    def attempt_settled(self, attempt: Attempt) -> None:
+        status = attempt.task.status
+        if status not in (WAITING, CANCELLED) and attempt.is_users_task:
+            self._metrics.attempt_ended(
+                without_items(attempt.path),
+                attempt.seconds,
+                has_failed=status is not COMPLETED,
+                is_retried=status is FAILED,
+            )
+
+
 class QueueMetrics:
-    """Read from the journal at each scrape, so they are the same in every process."""
+    """A collector that reads the queue from the journal, and so is the same in every process."""
 
     def __init__(self, journal: Journal, flows: Callable[[], Iterable[str]]) -> None:
         self._journal = journal

@@ -1,17 +1,32 @@
-"""OpenTelemetry spans. Imported only once the program has imported OpenTelemetry itself."""
+"""OpenTelemetry spans for runs and attempts.
+
+This module is imported only once the program has imported OpenTelemetry itself.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Link, SpanContext, StatusCode, TraceFlags
 
-from towpath.core.failure import Failure
+from towpath.core.errors import DamagedJournalError
+from towpath.core.failure import Failure, FailureKind
+from towpath.core.status import CANCELLED, COMPLETED, FAILED, WAITING
+from towpath.core.task import without_items
+from towpath.journal.log.output import SPAN
+from towpath.runtime.context import FlowContext, RunContext
+from towpath.runtime.instruments import Instrument
+from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.tasks.outcome import Suspended, questions_of
+from towpath.system.diagnostics import describe
+
+_STOPPED = "stopped"
 
 
 def are_wanted() -> bool:
-    """Whether the program has set a tracer provider, and has not turned Towpath's spans off."""
+    """Return whether the program has set a tracer provider, and has left Towpath's spans on."""
     provider = trace.get_tracer_provider()
     if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
         return False
@@ -19,23 +34,81 @@ def are_wanted() -> bool:
     return "towpath" not in map(str.strip, disabled)
 
 
-class Span:
-    """A child of the present span. `links` are what `present_id` gave, in any process."""
+class RunSpans(Instrument):
+    """Gives a run one span for as long as this process has it, and each of its attempts another.
 
-    def __init__(self, name: str, facts: Mapping[str, Any], links: Iterable[bytes] = ()) -> None:
-        self._span = trace.get_tracer("towpath").start_span(
+    The journal keeps the id of the run's span, so that the next one can link to it.
+    """
+
+    is_run_wide = True
+    _run_span: "_Span | None" = None
+
+    def flow_opened(self, flow: FlowContext) -> None:
+        if flow is flow.run.root and not flow.machine.ended:
+            self._run_span = flow.context.run(_enter_run_span, flow.run)
+
+    def run_queued(self, flow: FlowContext) -> None:
+        _store_current_span(flow.run)
+
+    def call_ended(self, flow: FlowContext) -> None:
+        if self._run_span is not None:
+            self._run_span.end(flow.machine.status, flow.machine.failure)
+
+    def call_stopped(self, error: BaseException) -> None:
+        if self._run_span is not None:
+            failure = describe(error, None) if isinstance(error, Exception) else None
+            self._run_span.end(_STOPPED, failure)
+
+    def attempt_started(self, attempt: Attempt) -> None:
+        node = attempt.task.node
+        if attempt.is_users_task:
+            name = without_items(attempt.path)
+        elif attempt.flow.is_compensation and node.alias:
+            name = f"closing {node.alias}"
+        else:
+            return
+        attributes = {
+            "run.id": attempt.flow.run.id,
+            "task.name": attempt.path,
+            "task.attempt": attempt.task.attempt,
+            "task.stand_in": node.role or None,
+        }
+        span = attempt.locals[RunSpans] = _Span(name, attributes)
+        attempt.on_cancel(partial(_end_early, span, attempt))  # Its thread may never return.
+
+    def attempt_ended(self, attempt: Attempt) -> None:
+        span, error = attempt.locals.get(RunSpans), attempt.error
+        if span is None:
+            return
+        if (error is not None or attempt.has_asked) and questions_of(attempt) is not None:
+            span.end(WAITING, None)
+        elif isinstance(error, Exception):
+            span.end(FAILED, describe(error, attempt.path))
+        elif isinstance(error, Suspended):
+            span.end(_STOPPED, None)
+        else:
+            span.end(COMPLETED if error is None else CANCELLED, None)
+
+
+class _Span:
+    """A child of the current span, which takes its place for the rest of the present context.
+
+    That context is a run's or an attempt's own. `links` are ids that the journal has kept.
+    """
+
+    def __init__(
+        self, name: str, attributes: Mapping[str, Any], links: Iterable[bytes] = ()
+    ) -> None:
+        span = trace.get_tracer("towpath").start_span(
             name,
-            attributes={f"towpath.{key}": it for key, it in facts.items() if it is not None},
+            attributes={f"towpath.{key}": it for key, it in attributes.items() if it is not None},
             links=[Link(_context_from(id)) for id in links],
         )
-        self._open = [self._span]
-
-    def enter(self) -> None:
-        """For the rest of the present context, which is a run's or an attempt's own."""
-        context.attach(trace.set_span_in_context(self._span))
+        context.attach(trace.set_span_in_context(span))
+        self._open = [span]  # Of two threads that race to end it, only one can pop it.
 
     def end(self, status: str, failure: Failure | None) -> None:
-        """From any thread. Only the first call counts."""
+        """End the span. Any thread may call this, and only the first call counts."""
         try:
             span = self._open.pop()
         except IndexError:
@@ -53,11 +126,37 @@ class Span:
         span.end()
 
 
-def present_id() -> bytes | None:
+def _enter_run_span(run: RunContext) -> _Span:
+    plan, recorder = run.plan, run.recorder
+    try:
+        earlier = [] if recorder is None else recorder.reader.journal.output.read(run.id, SPAN)
+    except DamagedJournalError:  # A link to an earlier span is no reason to stop the run.
+        earlier = []
+    attributes = {
+        "run.id": run.id,
+        "thread.id": None if recorder is None else recorder.reader.thread,
+        "flow.name": plan.name,
+        "flow.version": plan.version,
+    }
+    span = _Span(f"run {plan.name}", attributes, (it.body for it in earlier))
+    _store_current_span(run)
+    return span
+
+
+def _end_early(span: _Span, attempt: Attempt) -> None:
+    """End the span of an attempt that has been cancelled or has timed out."""
+    if attempt.is_timed_out:
+        span.end(FAILED, Failure(FailureKind.TIMEOUT, attempt.path, "NodeTimeoutError", ""))
+    else:
+        span.end(CANCELLED, None)
+
+
+def _store_current_span(run: RunContext) -> None:
+    """Keep the current span's id with the run, for the run's next span to link to."""
     ids = trace.get_current_span().get_span_context()
-    if not ids.is_valid:
-        return None
-    return ids.trace_id.to_bytes(16) + ids.span_id.to_bytes(8) + bytes([ids.trace_flags])
+    if run.recorder is not None and ids.is_valid:
+        id = ids.trace_id.to_bytes(16) + ids.span_id.to_bytes(8) + bytes([ids.trace_flags])
+        run.recorder.writer.add_output(run.id, SPAN, 1, "", 0, id, soon=False)
 
 
 def _context_from(id: bytes) -> SpanContext:

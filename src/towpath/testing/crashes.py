@@ -12,13 +12,14 @@ from towpath.core.errors import JournalError
 from towpath.core.status import RunStatus
 from towpath.engine.engine import Engine, client_of
 from towpath.engine.run import Run
+from towpath.flow import Flow
 from towpath.journal.backends.memory import MemoryJournal
 from towpath.journal.protocols import (
     Append,
     Lease,
 )
-from towpath.runtime.effects.call import call_listener
-from towpath.runtime.flow import Flow
+from towpath.runtime.instruments import Instrument, instrumented
+from towpath.runtime.tasks.attempt import Attempt
 from towpath.testing.clock import Clock
 
 Moment = Literal["before", "after"]
@@ -140,24 +141,34 @@ class _Crash(JournalError):
     pass
 
 
+class _EffectCounter(Instrument):
+    """Counts, by name and key, the calls that have returned of effects that must not repeat."""
+
+    is_run_wide = True
+
+    def __init__(self) -> None:
+        self.calls = Counter[tuple[str, str]]()
+
+    def effect_returned(self, attempt: Attempt, name: str, key: str, is_idempotent: bool) -> None:
+        if not is_idempotent:
+            self.calls[name, key] += 1
+
+
 def _trial(
     flow: Flow, input: Mapping[str, Any] | None, answers: Sequence[Any], journal: _CrashingJournal
 ) -> CrashTrial:
     engine = Engine(cast(Any, journal), clock=journal.clock)
-    took_hold = Counter[tuple[str, str]]()
-    token = call_listener.set(lambda name, key: took_hold.update([(name, key)]))
-    try:
+    counter = _EffectCounter()
+    with instrumented(counter):
         try:
             run = _carry_through(engine, flow, input, answers)
         except _Crash:
             run = _carry_through(engine, flow, input, answers)
-    finally:
-        call_listener.reset(token)
     return CrashTrial(
         write=journal.write,
         moment=journal.moment,
         run=run,
-        repeated=_unique(name for (name, _), times in took_hold.items() if times > 1),
+        repeated=_unique(name for (name, _), times in counter.calls.items() if times > 1),
         rerun=_unique(
             task.name
             for task in run.tasks

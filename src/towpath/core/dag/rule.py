@@ -14,7 +14,7 @@ Recovery feeds the tallies the same settlements in the same order, so a race has
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -49,8 +49,6 @@ class DagInput:
 
 class DagRule:
     """A task's `input` is a `DagInput`, and its `result` is what it has returned."""
-
-    watcher: Callable[[TaskState], None] | None = None  # Told of each task that has run.
 
     turn = ""
 
@@ -281,8 +279,8 @@ class DagRule:
 
     def _ran(self, task: TaskState) -> None:
         self._news.append(task)
-        if self.watcher is not None:
-            self.watcher(task)
+        for watcher in self._machine.watchers:
+            watcher.task_ended(task)
 
     def _gather(self, group: TaskState) -> Gathered:
         items = self._items.get(group.node.name, {})

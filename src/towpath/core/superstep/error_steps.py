@@ -78,5 +78,5 @@ def _keep_writes(rule: SuperstepRule, caught: Sequence[RoutedFailure]) -> None:
     written = {key: None for _, writes in done for key in writes}
     rule.pending_joins, rule.input = PendingJoins(rule.plan), None
     rule.next_step(CANCEL, written, sorted({target for target, _ in caught}), (), caught)
-    if rule.watcher is not None:
-        rule.watcher.stepped(written, rule.last_checkpoint)
+    for watcher in rule.machine.watchers:
+        watcher.step_ended(written, rule.last_checkpoint)

@@ -10,7 +10,7 @@ sent), a checkpoint is recorded, and the edges that they took make the next step
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import GraphRecursionError, IncompatibleFlowError, ParentCommand
@@ -37,21 +37,9 @@ if TYPE_CHECKING:
     from towpath.core.superstep.plan import SuperstepPlan
 
 
-class StepWatcher(Protocol):
-    def stepped(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
-        """The state and the next tasks are known. `written` is None for a step taken up again."""
-
-    def launching(self) -> None:
-        """The step's tasks are about to start."""
-
-    def held(self) -> None:
-        """The graph has come to a breakpoint."""
-
-
 class SuperstepRule:
     """A task's `input` is a `StepInput`, and its `result` is a `StepResult`."""
 
-    watcher: StepWatcher | None = None
     last_checkpoint: Checkpoint | None = None
     lineage: dict[str, Any] | None = None  # Fields for the next checkpoint, if it branches off.
     ran: Sequence[str] = ()  # The nodes that edges led to, in the last step that had any.
@@ -119,8 +107,8 @@ class SuperstepRule:
         lapsed = [key for key in self.plan.lapsing if key in self.state]
         self.state = {key: value for key, value in self.state.items() if key not in lapsed}
         self.next_step("input", [*self.state, *lapsed], (self.plan.entry,), ())
-        if self.watcher is not None:
-            self.watcher.stepped((), self.last_checkpoint)
+        for watcher in self.machine.watchers:
+            watcher.step_ended((), self.last_checkpoint)
 
     def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
         self.check_nodes(self.unknown)
@@ -134,8 +122,8 @@ class SuperstepRule:
             self._launch()
 
     def tell_of_resuming(self) -> None:
-        if self.watcher is not None:
-            self.watcher.stepped(None, self.last_checkpoint)
+        for watcher in self.machine.watchers:
+            watcher.step_ended(None, self.last_checkpoint)
 
     def find(self, name: str, item: int | None) -> TaskState:
         self.check_nodes(self.unknown)
@@ -243,8 +231,8 @@ class SuperstepRule:
             if source == "loop":
                 self.ran = [task.node.name for task in tasks if task.item is None] or self.ran
         self.next_step(source, changed, names, sends, caught)
-        if self.watcher is not None:
-            self.watcher.stepped(written, self.last_checkpoint)
+        for watcher in self.machine.watchers:
+            watcher.step_ended(written, self.last_checkpoint)
 
     def next_step(
         self,
@@ -305,8 +293,8 @@ class SuperstepRule:
         if self._has_gates and machine.config.is_draining and machine.config.is_draining():
             machine.termination.pause(Pause.DRAINED)
             return
-        if self.watcher is not None:
-            self.watcher.launching()
+        for watcher in machine.watchers:
+            watcher.step_starting()
         if len(self.tasks) > 1 and (is_free := machine.config.is_free) is not None:
             machine.slots = machine.config.max_concurrency + sum(map(is_free, self.tasks))
         for task in self.tasks:
@@ -315,8 +303,8 @@ class SuperstepRule:
     def _is_held(self, tasks: Sequence[TaskState], breakpoints: Collection[str]) -> bool:
         if not any(task.node.name in breakpoints for task in tasks):
             return False
-        if self.watcher is not None:
-            self.watcher.held()
+        for watcher in self.machine.watchers:
+            watcher.breakpoint_reached()
         # With nothing left to hold back, only a flow around this one has a reason to wait.
         if self.tasks or self.machine.config.prefix:
             self.machine.termination.pause(Pause.BREAKPOINT)

@@ -14,10 +14,10 @@ from towpath.core.status import ENDED, RunStatus
 from towpath.engine.client import Client
 from towpath.engine.schedules.schedule import StoredSchedule, Tick, thread_of
 from towpath.engine.schedules.timing import latest_tick
+from towpath.flow import Flow
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import Lease
-from towpath.runtime.flow import Flow
 from towpath.system.scheduler import scheduler
 
 log = logging.getLogger("towpath.worker")

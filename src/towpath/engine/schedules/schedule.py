@@ -25,12 +25,12 @@ from towpath.core.superstep.commands import START
 from towpath.core.values import Stored, are_equal
 from towpath.engine.registry import FlowRegistry
 from towpath.engine.schedules.timing import checked_when, checked_zone, ticks_after
+from towpath.flow import Flow, plan_of
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager
 from towpath.journal.protocols import RESERVED, Journal, Lease
 from towpath.runtime.context import new_run_id
-from towpath.runtime.flow import Flow, plan_of
 
 KIND = "schedule"
 

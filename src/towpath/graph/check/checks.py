@@ -8,12 +8,12 @@ from towpath.core.dag.misspellings import Misspelling, misspelt_dependencies
 from towpath.core.dag.plan import DagPlan
 from towpath.core.superstep.commands import END, START
 from towpath.drawing.layout import back_edges
+from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint
 from towpath.graph.check.choices import choices_of, detours_of
 from towpath.graph.check.contracts import parallel_writes, unwritten_reads
 from towpath.graph.check.explore import MOST_MOVES, Position, Simulation
 from towpath.graph.check.findings import Finding, reachable
-from towpath.runtime.flow import Flow
 
 
 def check_flow(flow: Flow, within: str = "", seen: set[int] | None = None) -> Iterator[Finding]:

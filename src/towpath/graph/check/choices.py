@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from towpath.core.superstep.commands import END
+from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint
 from towpath.graph.check.source import SendTo, Way, goto_ways, router_ways
 from towpath.graph.nodes.callables import flow_used_by, literal_gotos, literal_results
 from towpath.graph.nodes.routing import Branch
-from towpath.runtime.flow import Flow
 
 
 class Choice(NamedTuple):

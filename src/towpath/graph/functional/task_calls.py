@@ -6,24 +6,24 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from towpath.common.callables import is_async
+from towpath.compat.callbacks import AttemptCallbacks, chain_run_of
+from towpath.compat.config import options_for
+from towpath.compat.emitter import CACHED, TaskEmitter, subscriptions_of
 from towpath.core.dag.plan import DagNode, plan_of_one
 from towpath.core.plan import Guards
 from towpath.core.policies.retry import RetryPolicy
 from towpath.core.state.questions import Interrupt
 from towpath.core.task import PUSH, TaskState, label
 from towpath.core.values import loaded
+from towpath.flow import arun
 from towpath.graph.nodes.caching import Cached, CachePolicy
 from towpath.graph.nodes.callables import with_injection
 from towpath.runtime.context import CALL_MARK
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
-from towpath.runtime.flow import arun
 from towpath.runtime.opening.nested import session_inside
 from towpath.runtime.opening.session import Session, is_in_loop
-from towpath.runtime.options import RunOptions
 from towpath.runtime.result import output_of
-from towpath.runtime.streaming.emitter import CACHED, StreamEmitter
-from towpath.runtime.streaming.messages import tell_new_messages
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.store.cache import BaseCache
 
@@ -67,16 +67,16 @@ class TaskFunction(Generic[P, T]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from towpath.runtime.tasks.futures import Futures
 
-        holder = running_attempt(f"The task {self._name!r}")
-        session = self._session(holder, (args, kwargs))
+        caller = running_attempt(f"The task {self._name!r}")
+        session = self._session(caller, (args, kwargs))
         name = next(iter(session.plan.nodes))
 
         async def awaited() -> Any:
             return (await arun(session))[name]
 
-        if holder.is_async and is_in_loop():
-            return Futures.of(holder).on_loop(awaited)
-        return Futures.of(holder).on_thread(lambda: output_of(sync_driver.run(session))[name])
+        if caller.is_async and is_in_loop():
+            return Futures.of(caller).on_loop(awaited)
+        return Futures.of(caller).on_thread(lambda: output_of(sync_driver.run(session))[name])
 
     def clear_cache(self, cache: BaseCache) -> None:
         if self._cached is not None:
@@ -86,8 +86,8 @@ class TaskFunction(Generic[P, T]):
         if self._cached is not None:
             await cache.aclear([self._cached.namespace])
 
-    def _session(self, holder: Attempt, arguments: Any) -> Session:
-        name = label(self._name, holder.number_call(f"task {self._name}"))
+    def _session(self, caller: Attempt, arguments: Any) -> Session:
+        name = label(self._name, caller.number_call(f"task {self._name}"))
         node = DagNode(
             name=name, alias=self._name, retry=self._retry, guards=self._guards, triggers=(PUSH,)
         )
@@ -95,14 +95,15 @@ class TaskFunction(Generic[P, T]):
             node.arun = lambda attempt: aresolve(self._attempt(attempt))
         else:
             node.run = lambda attempt: resolve(self._attempt(attempt), attempt)
-        plan = plan_of_one(node, holder.flow.machine.plan.limits)
-        options, outer = RunOptions.within(holder, _CallNarrator), holder.flow.options
-        options.subscriptions, options.trace = (
-            outer.subscriptions,
-            outer.trace and outer.trace.continued(holder),
-        )
+        plan = plan_of_one(node, caller.flow.machine.plan.limits)
+        options = options_for(caller)
+        if caller.flow.wants_details:
+            emitter = _CallEmitter(subscriptions_of(caller.flow))
+            if (chain_run := chain_run_of(caller)) is not None:
+                options.instruments += (AttemptCallbacks(emitter, chain_run),)
+            options.instruments += (emitter,)
         kind = CALL_MARK + name.replace("|", "/")
-        return session_inside(plan, {_ARGUMENTS: arguments}, options, kind)
+        return session_inside(plan, {_ARGUMENTS: arguments}, options, caller, kind)
 
     def _attempt(self, attempt: Attempt) -> MaybeAsync[Any]:
         args, kwargs = attempt.task.input.inputs[_ARGUMENTS]
@@ -121,24 +122,21 @@ class TaskFunction(Generic[P, T]):
         return result
 
 
-class _CallNarrator(StreamEmitter):
-    """A call is told as a task of the graph that makes it."""
+class _CallEmitter(TaskEmitter):
+    """Emits a `@task` call as if it were a task of the graph that makes it."""
 
     def input_of(self, task: TaskState) -> Any:
         return task.input.inputs[_ARGUMENTS]
 
-    def _completed(self, attempt: Attempt) -> None:
+    def _task_completed(self, attempt: Attempt) -> None:
         result = loaded(attempt.result)
         if "messages" in self.modes:
-            tell_new_messages(attempt, (), [result])
+            self._defer_new_messages(attempt, (), [result])
         update = {attempt.task.node.title: result}
-        self.say("updates", update | CACHED if attempt.was_cached else update)
+        self._defer("updates", update | CACHED if attempt.was_cached else update)
 
     def _result_of(self, attempt: Attempt) -> Any:
         return {"__return__": loaded(attempt.result)}
 
-    def _waits(self, interrupts: Sequence[Interrupt]) -> None:
-        """The task that made the call tells of its questions."""
-
-    def _finished(self, task: TaskState) -> None:
-        """`_completed` has told of it."""
+    def _task_waits(self, interrupts: Sequence[Interrupt]) -> None:
+        """Emit nothing, since the task that made the call pauses at the same questions."""

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any, Generic, NamedTuple, Self, TypedDict
 
 from towpath.common.generics import Subscriptable, VersionT
+from towpath.compat.config import AnyConfig, read_config
 from towpath.core.errors import InvalidInputError, ThreadBusyError
 from towpath.graph.history.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
@@ -23,8 +24,6 @@ from towpath.journal.open import (
 )
 from towpath.journal.protocols import END_OF_THREAD, ROOT, Journal, is_reserved
 from towpath.journal.state.history import checkpoint_seq
-from towpath.runtime.config import read_config
-from towpath.runtime.flow import AnyConfig
 from towpath.runtime.opening import thread as thread_session
 from towpath.runtime.opening.session import present_caller
 from towpath.store.offloading import to_thread

@@ -7,9 +7,11 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from towpath.compat.config import AnyConfig, Config, name_thread, read_config
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_name
 from towpath.core.superstep.plan import SuperstepPlan
+from towpath.flow import Flow
 from towpath.graph.compiler import Program
 from towpath.graph.history.anonymous import AnonymousThreads
 from towpath.graph.history.savers import BaseCheckpointSaver, Checkpointer, select
@@ -19,9 +21,7 @@ from towpath.graph.nodes.callables import flow_used_by
 from towpath.graph.types import StateSnapshot, StateUpdate
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT
-from towpath.runtime.config import Config, read_config
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.flow import AnyConfig, Flow
 from towpath.runtime.options import RunOptions
 from towpath.runtime.tasks.attempt import SCOPE_NAME_LENGTH, join_scope
 from towpath.store.offloading import to_thread
@@ -194,7 +194,7 @@ class GraphThreads(Flow):
             )
         options: RunOptions = self._options_in(None, config)
         options.config["configurable"]["checkpoint_ns"] = scope
-        options.config.pop("callbacks", None)
+        name_thread(options, reader.thread)
         saver = self._saver()
         assert saver is not None
         return EditSession(graph._program, supersteps, options, saver._leases, reader.thread)

@@ -33,8 +33,6 @@ _AS_INPUT, _AS_COPY = "__input__", "__copy__"
 class EditSession(GraphSession):
     """`program` is that of the graph, nested or not, whose checkpoint the config names."""
 
-    is_run = False
-
     def __init__(
         self,
         program: Program,
@@ -76,9 +74,9 @@ class EditSession(GraphSession):
         self, root: Recorder, seq: int | None
     ) -> tuple[FlowContext, CheckpointRecord]:
         """Only checkpoints are recorded. The task around the graph finds them when it runs."""
-        self.options.scope = self._scope
         recorder = Recorder(root.writer, root.reader, root.codec, self._scope, self.plan)
         flow = self._root_flow(recorder)
+        flow.scope = self._scope
         step = self._restore(recorder, flow, seq)
         if step is None:
             raise InvalidInputError(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import CoroutineType
 from typing import Any
 
+from towpath.compat.callbacks import call_router
 from towpath.core.errors import InvalidUpdateError, ParentCommand
 from towpath.core.events import StoredResult
 from towpath.core.superstep.commands import END, GOTO_KEY, Command, Overwrite, Several
@@ -60,7 +61,7 @@ class NodeBody:
 
     def run(self, attempt: Attempt) -> StepResult:
         given: StepInput = attempt.task.input
-        if given.argument is not NOTHING or attempt.flow.emitter or not self._is_common:
+        if given.argument is not NOTHING or attempt.flow.wants_details or not self._is_common:
             return resolve(self._attempt(attempt, False), attempt)
         argument, lent = lend(given.state)
         try:
@@ -83,7 +84,7 @@ class NodeBody:
 
     async def arun(self, attempt: Attempt) -> StepResult:
         given: StepInput = attempt.task.input
-        if given.argument is not NOTHING or attempt.flow.emitter or not self._is_common:
+        if given.argument is not NOTHING or attempt.flow.wants_details or not self._is_common:
             return await aresolve(self._attempt(attempt, True))
         argument, lent = lend(given.state)
         try:
@@ -217,12 +218,7 @@ class NodeBody:
         if router.schema is None and type(seen) is dict and not self._plan.sole_key:
             seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
         call = router.ask_from_a_loop if is_async else router.calls.best(False)
-        if attempt.span is None:
-            choice = yield call(seen)
-        else:
-            from towpath.runtime.tracing import traced_call
-
-            choice = yield from traced_call(attempt, router.name, call, seen)
+        choice = yield from call_router(attempt, router.name, call, seen)
         _warn_of_changes(router, lent)
         return choice
 

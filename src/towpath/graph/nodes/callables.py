@@ -12,10 +12,11 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from towpath.common.callables import is_async, parameters, signature, without_partials
 from towpath.common.imports import if_imported
+from towpath.compat.config import task_config
 from towpath.core.superstep.commands import Command
+from towpath.flow import Flow
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.state.schema import fields_of
-from towpath.runtime.flow import Flow
 from towpath.runtime.inputs.type_hints import evaluated, is_unknown, unknown_name_in
 from towpath.runtime.tasks.api import error_of, previous_of, runtime_of, writer_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
@@ -33,7 +34,7 @@ class Calls(NamedTuple):
 
 
 _INJECTED: dict[str, Callable[[Attempt], Any]] = {
-    "config": lambda attempt: attempt.config,
+    "config": task_config,
     "runtime": runtime_of,
     "writer": writer_of,
     "store": lambda attempt: attempt.flow.options.store,
@@ -57,8 +58,8 @@ def calls_of(action: Any) -> Calls:
         action = RunnableParallel(action) if isinstance(action, dict) else RunnableLambda(action)
     if is_runnable(action):
         return Calls(
-            lambda state: action.invoke(state, running_attempt("A node").config),
-            lambda state: action.ainvoke(state, running_attempt("A node").config),
+            lambda state: action.invoke(state, task_config(running_attempt("A node"))),
+            lambda state: action.ainvoke(state, task_config(running_attempt("A node"))),
         )
     call = with_injection(action)
     return Calls(None, call) if is_async(action) else Calls(call, None)

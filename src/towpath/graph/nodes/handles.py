@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from towpath.common.callables import is_async
+from towpath.compat.config import AnyConfig, options_for
 from towpath.core.dag.plan import DagNode, plan_of_one
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.policies.retry import RetryPolicy
+from towpath.flow import Flow, arun, capture_logs, watch_run
 from towpath.graph.nodes.callables import calls_of, is_runnable, name_of
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.drivers.maybe_async import finished
-from towpath.runtime.flow import AnyConfig, Flow, arun
 from towpath.runtime.opening.session import Session
-from towpath.runtime.options import RunOptions
 from towpath.runtime.result import output_of
-from towpath.runtime.streaming.emitter import StreamEmitter
 
 
 class NodeFunction:
@@ -39,9 +38,10 @@ class NodeFunction:
             node.run = lambda attempt: finished(call(input), attempt)
         if acall is not None:
             node.arun = lambda attempt: acall(input)
-        return Session(
-            plan_of_one(node, DEFAULT_LIMITS), {}, RunOptions.within(None, StreamEmitter, config)
-        )
+        plan, options = plan_of_one(node, DEFAULT_LIMITS), options_for(None, config)
+        watch_run(options)
+        capture_logs(plan, is_recorded=False)
+        return Session(plan, {}, options)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from towpath.journal.protocols import CommitWaiter
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.bridge import call_on, in_thread
 from towpath.runtime.drivers.driver import Driver
-from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve
 from towpath.runtime.executors.dispatch import Dispatcher
 from towpath.runtime.opening.session import Session
 from towpath.runtime.result import result_of
@@ -39,14 +38,14 @@ async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
     The call is prepared at the first read, and in the reader's context, as a generator's is.
     """
     session = prepare()
-    driver, subscription, is_going = _AsyncDriver(session), session.options.subscription, True
-    assert subscription is not None
+    driver, buffer, is_going = _AsyncDriver(session), session.options.stream, True
+    assert buffer is not None
     while is_going:
         is_going = await driver.proceed()
         try:
             with session.parked(asyncio.current_task(), driver.flow):
-                while subscription.chunks:
-                    yield subscription.chunks.popleft()
+                while buffer.chunks:
+                    yield buffer.chunks.popleft()
         except BaseException as error:
             await driver.stop(error)
             raise
@@ -148,9 +147,6 @@ class _AsyncDriver(Driver):
         if not (machine.active or machine.termination.awaits_effects):
             # At once, since code on the loop that sees the run at rest may wait for its thread.
             self.session.close(None)
-
-    async def _resolve(self, steps: MaybeAsync[None]) -> None:
-        await aresolve(steps)
 
     def _give_others_a_turn(self) -> Awaitable[None] | None:
         if self.session.blocks or self._monotonic() <= self._yield_at:

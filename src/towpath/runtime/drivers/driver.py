@@ -19,7 +19,6 @@ from towpath.core.errors import Cancelled, JournalError, SerializationError, Tow
 from towpath.core.instructions import Acquire, Commit, Load, Seal
 from towpath.core.task import TaskState
 from towpath.runtime.context import FlowContext
-from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.executors.dispatch import Dispatcher
 from towpath.runtime.opening.session import Session
 from towpath.runtime.signals import drain_inbox
@@ -42,6 +41,7 @@ class Driver(ABC):
 
     is_async: ClassVar[bool]
     flow: FlowContext  # The one that is being driven, or that was driven last.
+    _has_started = False
 
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -50,10 +50,12 @@ class Driver(ABC):
 
     async def proceed(self) -> bool:
         """Drive until a stream has chunks to hand over, and return True, or until the call ends."""
-        session, trace = self.session, self.session.options.trace
+        session = self.session
         try:
-            if trace is not None and trace.run is None:
-                await self._resolve(trace.start())
+            if not self._has_started:
+                self._has_started = True
+                for instrument in session.options.instruments:
+                    await _if_awaitable(instrument.call_started(session.scope))
             dispatcher = self._dispatcher or self._take_up(await self._open())
             while not await self._drive(dispatcher):
                 await self._unwind()
@@ -73,11 +75,9 @@ class Driver(ABC):
         return False
 
     async def finish(self) -> FlowContext:
-        """Tell those who watch the call that it is over, and return its flow."""
-        if (observer := self.session.observer) is not None:
-            observer.end(None)
-        if (trace := self.session.options.trace) is not None:
-            await self._resolve(trace.end(self.flow))
+        """Tell the call's instruments that it is over, and return its flow."""
+        for instrument in self.session.options.instruments:
+            await _if_awaitable(instrument.call_ended(self.flow))
         return self.flow
 
     async def stop(self, error: BaseException) -> None:
@@ -88,10 +88,8 @@ class Driver(ABC):
                 await self._unwind()
         finally:
             await self._blocking(partial(self.session.close, error))
-        if (observer := self.session.observer) is not None:
-            observer.end(error)
-        if (trace := self.session.options.trace) is not None:
-            await self._resolve(trace.fail(error))
+        for instrument in self.session.options.instruments:
+            await _if_awaitable(instrument.call_stopped(error))
 
     # The loop.
 
@@ -99,7 +97,7 @@ class Driver(ABC):
         """Obey the machine until it is at rest, and return False, or until a stream has chunks."""
         flow, starts, is_async = self.flow, self._starts, self.is_async
         machine, now, in_flight = flow.machine, flow.run.now, dispatcher.in_flight
-        emitter, subscription = flow.emitter, flow.options.subscription
+        instruments, stream = flow.instruments, flow.options.stream
         may_inline = self._may_inline(dispatcher)
         if machine.instructions:
             await self._obey(dispatcher)
@@ -130,22 +128,22 @@ class Driver(ABC):
                 await self._commit()
             while machine.cancels:
                 dispatcher.cancel(machine.cancels.pop())
-            if emitter is not None:
-                emitter.flush(starts)
+            for instrument in instruments:
+                instrument.events_committed(flow, starts)
             if not machine.active:
                 return False
-            if subscription is not None and subscription.chunks and not subscription.is_held:
+            if stream is not None and stream.chunks and not stream.is_held:
                 self._starts = self._put_off(dispatcher, starts)
                 return True
 
     def _may_inline(self, dispatcher: Dispatcher) -> bool:
         """Return whether the driver may be busy with a task, and so deaf to all else."""
-        flow, subscription = self.flow, self.flow.options.subscription
+        flow, stream = self.flow, self.flow.options.stream
         if flow.machine.admission or dispatcher.times_every_task or not shortcuts.are_on:
             return False
         # A worker must be able to walk away from a sync task that hangs after it is cancelled.
         is_stuck_with_it = flow.options.is_unattended and not self.is_async
-        return not (is_stuck_with_it or (subscription is not None and subscription.is_live))
+        return not (is_stuck_with_it or (stream is not None and stream.is_live))
 
     async def _submit_and_wait(self, dispatcher: Dispatcher, starts: list[TaskState]) -> None:
         """Wait for one attempt, and take all that have ended, so that they share a commit."""
@@ -244,14 +242,15 @@ class Driver(ABC):
         while (flow := await self._blocking(self.session.open)) is None:
             waits = waits or pauses()
             await self._sleep(next(waits))
-        self.session.observe(flow)
+        for instrument in flow.instruments:
+            instrument.flow_opened(flow)
         return flow
 
     def _take_up(self, flow: FlowContext) -> Dispatcher:
         self.flow, self._starts = flow, None
         self._dispatcher = Dispatcher(flow, self._post)
-        if flow.options.subscription is not None:
-            flow.options.subscription.wake = partial(self._post, None)
+        if flow.options.stream is not None:
+            flow.options.stream.wake = partial(self._post, None)
         return self._dispatcher
 
     async def _following(self) -> FlowContext | None:
@@ -264,7 +263,8 @@ class Driver(ABC):
             from towpath.runtime.effects.compensate import CompensationFlow
 
             compensation = await self._blocking(partial(CompensationFlow, flow))
-            self.session.observe(compensation)
+            for instrument in compensation.instruments:
+                instrument.flow_opened(compensation)
             return compensation
         if flow.is_compensation and flow.parent is None:
             await self._blocking(flow.run.effect_log.forgive_crashes)
@@ -321,9 +321,11 @@ class Driver(ABC):
         """Record the machine's events."""
 
     @abstractmethod
-    async def _resolve(self, steps: MaybeAsync[None]) -> None:
-        """Run code that is written once for sync and async callers."""
-
-    @abstractmethod
     def _give_others_a_turn(self) -> Awaitable[None] | None:
         """Return something to await if the driver has kept its event loop for too long."""
+
+
+async def _if_awaitable(outcome: Awaitable[None] | None) -> None:
+    """Await what an instrument's hook has returned, unless that is None."""
+    if outcome is not None:
+        await outcome

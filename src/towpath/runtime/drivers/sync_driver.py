@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.driver import Driver
-from towpath.runtime.drivers.maybe_async import MaybeAsync, resolve
 from towpath.runtime.opening.session import Session
 from towpath.runtime.result import result_of
 from towpath.runtime.tasks.attempt import Attempt
@@ -28,15 +27,15 @@ def run(session: Session) -> FlowContext:
 
 def stream(session: Session) -> Iterator[Any]:
     """Drive the call for as far as its chunks are read. It raises if the run fails."""
-    driver, subscription, is_going = _SyncDriver(session), session.options.subscription, True
-    assert subscription is not None
+    driver, buffer, is_going = _SyncDriver(session), session.options.stream, True
+    assert buffer is not None
     watch_collector()
     while is_going:
         is_going = _complete(driver.proceed())
         try:
             with session.parked(threading.current_thread(), driver.flow):
-                while subscription.chunks:
-                    yield subscription.chunks.popleft()
+                while buffer.chunks:
+                    yield buffer.chunks.popleft()
         except BaseException as error:
             outside_collector(partial(_stop, driver, error))
             raise
@@ -85,9 +84,6 @@ class _SyncDriver(Driver):
 
     async def _commit(self) -> None:
         self.flow.commit()
-
-    async def _resolve(self, steps: MaybeAsync[None]) -> None:
-        resolve(steps, None)
 
     def _give_others_a_turn(self) -> None:
         return None

@@ -5,7 +5,6 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -45,12 +44,6 @@ _OUTLASTED = (
     "A call of the effect %r, with the key %r, went on after this process had lost or let go of "
     "run %r. If the run has gone on since, it may have happened twice: check with its receiver."
 )
-
-
-call_listener: ContextVar[Callable[[str, str], object] | None] = ContextVar(
-    "towpath_effect_listener", default=None
-)
-"""Told the name and key of each call that has returned, unless that may safely be repeated."""
 
 
 class UnknownOutcome(Exception):
@@ -238,8 +231,10 @@ class EffectCall:
             self._attempt.check_wanted()
             self._was_called = True
             result = yield effect._function(*self._args, **self._kwargs)
-            if (listener := call_listener.get()) is not None and not effect._is_idempotent:
-                listener(effect.name, record.idempotency_key)
+            for instrument in self._attempt.flow.instruments:
+                instrument.effect_returned(
+                    self._attempt, effect.name, record.idempotency_key, effect._is_idempotent
+                )
             return (yield from self._complete(result, ""))
         except LeaseLostError:
             if self._was_called and not effect._is_idempotent:

@@ -28,8 +28,8 @@ from towpath.core.values import loaded, own_copy
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import finished, resolve
 from towpath.runtime.effects.call import EffectCall
+from towpath.runtime.instruments import Instrument
 from towpath.runtime.options import RunOptions
-from towpath.runtime.streaming.emitter import StreamEmitter
 from towpath.runtime.tasks.api import effect_key
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.clock import pauses
@@ -40,6 +40,24 @@ IN_FLIGHT_SECONDS = 60.0
 
 _RETRY = retry_policy(4, base_delay=0.1, retry_on=lambda it: not isinstance(it, JournalError))
 _WAIT = "effects in flight"
+
+
+class _FailureRecorder(Instrument):
+    """Records each failed attempt to undo an effect, or to find out its outcome."""
+
+    def __init__(self, keys: dict[str, str]) -> None:
+        self._keys = keys  # The key of the effect that each node is for.
+
+    def attempt_settled(self, attempt: Attempt) -> None:
+        task, effect_log = attempt.task, attempt.flow.run.effect_log
+        if attempt.error is None or task.failure is None or task.node.name == _WAIT:
+            return
+        with effect_log.lock:
+            record = effect_log.state.effects[self._keys[task.node.name]]
+            if record.status is EffectStatus.COMPENSATING:
+                effect_log.record(CompensationFailed(record.key, task.failure, task.gave_up))
+            elif record.status in IN_DOUBT and task.failure.type == Fatal.__name__:
+                effect_log.record(EffectLost(record.key, task.failure), updates_key=False)
 
 
 class CompensationFlow(FlowContext):
@@ -55,24 +73,20 @@ class CompensationFlow(FlowContext):
         self._keys: dict[str, str] = {}  # The key of the effect that each node is for.
         outer = root.options
         options = RunOptions(
-            outer.config, StreamEmitter, None, outer.is_async, outer.context, outer.store
+            config=outer.config,
+            restore_config=outer.restore_config,
+            new_task_context=outer.new_task_context,
+            max_concurrency=outer.max_concurrency,
+            thread_id=outer.thread_id,
+            trace_id=outer.trace_id,
+            context=outer.context,
+            store=outer.store,
+            is_unattended=outer.is_unattended,
+            is_async=outer.is_async,
+            instruments=(*root.run_wide_instruments(), _FailureRecorder(self._keys)),
         )
-        options.is_unattended = outer.is_unattended
         super().__init__(root.run, self._plan(), options)
         self.machine.begin({})
-
-    def attempt_settled(self, attempt: Attempt) -> None:
-        """Record the failure of an attempt to undo an effect, or to find out its outcome."""
-        super().attempt_settled(attempt)
-        task, effect_log = attempt.task, self.effect_log
-        if attempt.error is None or task.failure is None or task.node.name == _WAIT:
-            return
-        with effect_log.lock:
-            record = effect_log.state.effects[self._keys[task.node.name]]
-            if record.status is EffectStatus.COMPENSATING:
-                effect_log.record(CompensationFailed(record.key, task.failure, task.gave_up))
-            elif record.status in IN_DOUBT and task.failure.type == Fatal.__name__:
-                effect_log.record(EffectLost(record.key, task.failure), updates_key=False)
 
     def _plan(self) -> DagPlan:
         nodes = [DagNode(name=_WAIT, run=self._wait_for_calls)]

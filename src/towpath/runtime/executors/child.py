@@ -46,7 +46,7 @@ class _ToParent(logging.Handler):
         try:
             plain = {key: it for key, it in vars(record).items() if type(it) in ATOMS}
             text = {"msg": self.format(record), "args": None, "exc_text": None, "stack_info": None}
-            self._line.send("log", logging.makeLogRecord(plain | text))
+            self._line.send("log", plain | text)
         except Exception:
             self.handleError(record)
 

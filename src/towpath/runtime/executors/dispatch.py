@@ -70,7 +70,7 @@ class Dispatcher:
     def submit(self, task: TaskState) -> None:
         """Start an attempt at the task, unless its breaker is open, which fails the attempt."""
         flow = self._flow
-        attempt = self.in_flight[task] = flow.new_attempt(task, flow)
+        attempt = self.in_flight[task] = Attempt(task, flow)
         on_done: OnDone = self._post
         if task.node.guards is not None or self.times_every_task:
             on_done = self._guard(attempt)
@@ -86,7 +86,7 @@ class Dispatcher:
         driver, this returns what to await.
         """
         flow = self._flow
-        attempt = self.inline = flow.new_attempt(task, flow)
+        attempt = self.inline = Attempt(task, flow)
         if flow.event_loop is not None:
             return (self._loop_executor or self._on_a_loop()).run_inline(attempt)
         flow.context.copy().run(attempt.run)

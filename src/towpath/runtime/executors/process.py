@@ -20,9 +20,7 @@ from importlib.machinery import PathFinder
 from typing import IO, Any, Self
 
 from towpath.core.errors import ProcessDiedError, SerializationError
-from towpath.runtime.config import storable_part
 from towpath.runtime.executors.supervisor import RETURNED, STOP
-from towpath.runtime.task_config import TaskConfig
 from towpath.runtime.tasks.api import Runtime, runtime_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.system.extras import needing
@@ -92,12 +90,17 @@ class _Child:
             self.exit_code()
 
 
-def isolated(function: Callable[..., Any]) -> Callable[..., Any]:
+def isolated(function: Callable[..., Any], portable: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Return a function that calls this one in a child process.
+
+    `portable` gives, for the value of each keyword argument, what is sent in its place.
+    """
+
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         attempt = running_attempt("An isolated task")
         attempt.is_starting_up = True
-        job = _job(attempt, function, args, kwargs)
+        job = _job(attempt, function, args, {k: portable(it) for k, it in kwargs.items()})
         with _Child() as child:
             attempt.on_cancel(child.stop)
             return _converse(attempt, child, job, _source_of(function))
@@ -114,11 +117,7 @@ def _job(attempt: Attempt, function: Any, args: tuple[Any, ...], kwargs: dict[st
     remade = [
         name for name, it in kwargs.items() if isinstance(it, Runtime) or _is_writer(name, it)
     ]
-    plain = {
-        name: storable_part(it) if type(it) is TaskConfig else it
-        for name, it in kwargs.items()
-        if name not in remade
-    }
+    plain = {name: it for name, it in kwargs.items() if name not in remade}
     module = sys.modules.get(getattr(function, "__module__", ""))
     is_by_value = module is not None and not _can_be_imported(module.__name__)
     with process.pickling_lock:
@@ -172,7 +171,8 @@ def _converse(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
             attempt.began_at = attempt.beat_at = attempt.flow.run.now()
             attempt.is_starting_up = False
         elif kind == "log":
-            logging.getLogger(content[0].name).handle(content[0])
+            record = logging.makeLogRecord(content[0])
+            logging.getLogger(record.name).handle(record)
         elif kind == "spend":
             runtime.spend(content[0], tokens=content[1])
         elif kind == "result":

@@ -12,7 +12,7 @@ from towpath.core.status import RunStatus
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.journal.state.history import History, task_id
 from towpath.journal.state.subgraphs import persistent_history_at
-from towpath.runtime.context import CALL_MARK, FlowContext
+from towpath.runtime.context import CALL_MARK, FlowContext, Nesting
 from towpath.runtime.inputs.conversion import input_digest, made_by_schema
 from towpath.runtime.opening import resuming
 from towpath.runtime.opening.session import Session, place_call, store_input
@@ -24,18 +24,21 @@ from towpath.runtime.tasks.attempt import Attempt, join_scope, scope_in
 class NestedSession(Session):
     """`kind` is part of which call this is. A graph that `remembers` keeps its state over calls."""
 
+    is_recorded = True
+
     def __init__(
         self,
         plan: Plan,
         input: dict[str, Any],
         options: RunOptions,
+        parent: Attempt,
         kind: str | None = "",
         remembers: bool = False,
     ) -> None:
         super().__init__(plan, input, options)
-        assert options.parent is not None and options.parent.flow.recorder is not None
-        self._parent: Attempt = options.parent
-        self._outer: Recorder = options.parent.flow.recorder
+        assert parent.flow.recorder is not None
+        self._parent = parent
+        self._outer: Recorder = parent.flow.recorder
         self.blocks = self._outer.reader.journal.is_durable
         self._stored: dict[str, Any] = input
         if not (kind or "").startswith(CALL_MARK):  # Any object may be passed to a `@task`.
@@ -43,9 +46,10 @@ class NestedSession(Session):
         # A task's own code may call a DAG with another input when it runs again, or from several
         # threads in any order, so there the input tells the calls apart.
         own = input_digest(self._outer.codec, plan, input, self._stored) if kind is None else kind
-        self._suffix = place_call(options, own)
+        _, scope, suffix = place_call(parent, own)
+        self._suffix = suffix
         if kind is None:  # Its effects are the same calls, whatever its input.
-            options.suffix = f"{plan.name} {self._parent.number_call(f'site {plan.name}')}"
+            suffix = f"{plan.name} {self._parent.number_call(f'site {plan.name}')}"
         self._lane = join_scope(
             self._outer.lane,
             self._parent.flow.machine.first_label_of(self._parent.task),
@@ -53,15 +57,16 @@ class NestedSession(Session):
         )
         self._remembers = remembers
         self._is_known_by_its_input = kind is None and not self._parent.task.node.is_flow
-        if remembers:
-            options.scope = self._lane
+        self.nesting = Nesting(parent, self._lane if remembers else scope, suffix)
 
     def open(self) -> FlowContext:
         outer = self._outer
-        recorder = Recorder(outer.writer, outer.reader, outer.codec, self.options.scope, self.plan)
+        recorder = Recorder(outer.writer, outer.reader, outer.codec, self.scope, self.plan)
         recorder.lane = self._lane
         self._take_scope(recorder)
-        flow = FlowContext(self._parent.flow.run, self.plan, self.options, recorder)
+        flow = FlowContext(
+            self._parent.flow.run, self.plan, self.options, recorder, nesting=self.nesting
+        )
         try:
             if self._remembers or self._parent.task.attempt > 1:
                 outer.writer.commit()  # It is about to read what may not have been written yet.
@@ -151,11 +156,15 @@ class NestedSession(Session):
 
 
 def session_inside(
-    plan: Plan, input: dict[str, Any], options: RunOptions, kind: str | None = ""
+    plan: Plan,
+    input: dict[str, Any],
+    options: RunOptions,
+    parent: Attempt | None,
+    kind: str | None = "",
 ) -> Session:
     """One that is recorded if, and where, the task around it is."""
-    if options.parent is not None and options.parent.flow.recorder is not None:
-        return NestedSession(plan, input, options, kind)
-    if options.parent is not None:
-        place_call(options, kind or "")
-    return Session(plan, input, options)
+    if parent is None:
+        return Session(plan, input, options)
+    if parent.flow.recorder is not None:
+        return NestedSession(plan, input, options, parent, kind)
+    return Session(plan, input, options, place_call(parent, kind or ""))

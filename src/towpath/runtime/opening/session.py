@@ -2,8 +2,6 @@
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 from towpath.common.imports import if_imported
@@ -12,49 +10,39 @@ from towpath.core.plan import Plan
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
-from towpath.runtime.context import FlowContext, RunContext
-from towpath.runtime.observer import Observer, observer_for
+from towpath.runtime.context import FlowContext, Nesting, RunContext
 from towpath.runtime.options import RunOptions
-from towpath.runtime.tasks.attempt import join_scope
+from towpath.runtime.tasks.attempt import Attempt, join_scope
 from towpath.system.diagnostics import warn
 
 
 class Session:
     blocks = False
     """Whether `open`, `close` and commits wait for I/O."""
-    is_run = True
-    """Else it only changes a thread's state, which metrics and spans are not told of."""
-    observer: Observer | None = None
-    """Only a run's own session has one, and the driver ends it."""
+    is_recorded = False
     _unrecorded: FlowContext | None = None
 
-    def __init__(self, plan: Plan, input: dict[str, Any], options: RunOptions) -> None:
+    def __init__(
+        self, plan: Plan, input: dict[str, Any], options: RunOptions, nesting: Nesting | None = None
+    ) -> None:
         self.plan = plan
         self.options = options
+        self.nesting = nesting
         self._input = input
+
+    @property
+    def scope(self) -> str:
+        """Where the call is in its run. The scope of the run's own call is empty."""
+        return "" if self.nesting is None else self.nesting.scope
 
     def open(self) -> FlowContext | None:
         """None means that the thread is busy: pause, and ask again."""
-        parent = self.options.parent
-        run = RunContext(self.plan) if parent is None else parent.flow.run
-        flow = FlowContext(run, self.plan, self.options)
+        nesting = self.nesting
+        run = RunContext(self.plan) if nesting is None else nesting.parent.flow.run
+        flow = FlowContext(run, self.plan, self.options, nesting=nesting)
         self._unrecorded = flow
         flow.machine.begin(self._input)
         return flow
-
-    def observe(self, flow: FlowContext) -> None:
-        """Let metrics and spans watch a flow that is about to be driven."""
-        if not self.is_run:
-            return
-        if flow.parent is not None:
-            observer = flow.parent.flow.observer
-        elif flow.is_compensation:
-            observer = self.observer
-        else:
-            _capture_logs()
-            observer = self.observer = observer_for(flow)
-        if observer is not None:
-            observer.watch(flow)
 
     def parked(self, reader: object, flow: FlowContext) -> AbstractContextManager[None]:
         """Around the time for which a stream's reader has the floor."""
@@ -82,17 +70,10 @@ class Session:
             )
 
 
-@cache
-def _capture_logs() -> None:
-    import_module("towpath.runtime.logs")  # Not sooner, since `logging` is slow to import.
-
-
-def place_call(options: RunOptions, kind: str = "") -> str:
-    """Give a nested call its scope. The suffix, which is returned, tells a task's calls apart."""
-    assert options.parent is not None
-    suffix = options.suffix = f"{kind}{options.parent.number_call(kind) or ''}"
-    options.scope = join_scope(options.parent.scope, suffix)
-    return suffix
+def place_call(parent: Attempt, kind: str = "") -> Nesting:
+    """Return the place of the attempt's next call of this kind."""
+    suffix = f"{kind}{parent.number_call(kind) or ''}"
+    return Nesting(parent, join_scope(parent.scope, suffix), suffix)
 
 
 def is_in_loop() -> bool:

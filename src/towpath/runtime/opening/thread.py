@@ -29,7 +29,6 @@ from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, Journal, Lease, RunRow
 from towpath.journal.state.history import History
-from towpath.runtime.config import read_config, storable_part
 from towpath.runtime.context import FlowContext, RunContext, new_run_id
 from towpath.runtime.crashes.counting import record_crash
 from towpath.runtime.inputs.conversion import GIVEN, input_digest, input_to_resume
@@ -39,6 +38,7 @@ from towpath.runtime.opening.session import Session, present_caller, store_input
 from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
 from towpath.runtime.signals import on_lease_poll
+from towpath.runtime.streaming.persist import persist_stream
 from towpath.runtime.tasks.attempt import Attempt, current_attempt
 from towpath.runtime.tasks.outcome import Suspended
 from towpath.system.diagnostics import warn
@@ -53,6 +53,7 @@ _STOP_REASONS: dict[type, str] = {GeneratorExit: _STREAM_CLOSED, Suspended: "Han
 class ThreadSession(Session):
     """With no `input` it carries on `run_id`, or else the thread's last run, even a failed one."""
 
+    is_recorded = True
     paused_runs: PausedRuns | None = None
     _resumed: tuple[FlowContext, RunStarted] | None = None
 
@@ -67,12 +68,7 @@ class ThreadSession(Session):
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(plan, input or {}, options)
-        options.parent, options.subscriptions = (
-            None,
-            () if options.subscription is None else (options.subscription,),
-        )
         options.asks_again = run_id is None
-        options.config["configurable"].setdefault("thread_id", thread)
         self.blocks = leases.journal.is_durable
         self._leases = leases
         self._journal = leases.journal
@@ -197,11 +193,8 @@ class ThreadSession(Session):
         paused = None if self.paused_runs is None else self.paused_runs.take(run, self.plan)
         if paused is None or (answers := paused.answers_since(self._reader)) is None:
             return None
-        if any(
-            options.subscriptions or options.trace
-            for options in (paused.flow.options, self.options)
-        ):
-            return None  # Its narrator would have to be told of all that came before.
+        if paused.flow.wants_details or any(it.wants_details for it in self.options.instruments):
+            return None  # An instrument would have to be told of all that came before.
         self._use_settings(paused.started)
         recorder.writer.run = run
         earlier = paused.flow
@@ -237,7 +230,7 @@ class ThreadSession(Session):
             recorder.writer.run = latest
             recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
         run_id = self._run_id or new_run_id()
-        settings = {"config": storable_part(self.options.config), **self._settings}
+        settings = {"config": self.options.stored_config, **self._settings}
         flow = self._root_flow(recorder, run_id)
         kept = {name: setting for name, setting in settings.items() if setting}
         recorder.announce(flow.machine, self._stored or {}, kept, run_id)
@@ -256,9 +249,10 @@ class ThreadSession(Session):
 
     def _use_settings(self, started: RunStarted) -> None:
         settings = started.settings.load()
-        self.options.config = read_config(self.options.config, read_config(settings.get("config")))
+        self.options.restore_config(self.options, settings.get("config"))
         self.options.scheduled_at = settings.get("scheduled_at")
-        self.options.persists_stream |= bool(settings.get("is_relayed"))
+        if settings.get("is_relayed"):
+            persist_stream(self.options)
 
     def _check_no_loose_ends(self, run: RunRow) -> None:
         loose = read_effect_state(self._reader, run.id).unresolved(is_undoing=True)

@@ -1,1 +1,1 @@
-"""Telling a run's progress to the readers of its streams."""
+"""The two ways in which chunks leave a run: to a reader in this process, and to the journal."""

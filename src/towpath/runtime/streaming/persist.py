@@ -1,4 +1,4 @@
-"""Keeping what a task says as it goes, for readers in other processes."""
+"""Keeping a task's output in the journal as it goes, for readers in other processes."""
 
 from typing import Any
 
@@ -6,23 +6,48 @@ import ormsgpack
 
 from towpath.core.errors import TowpathError
 from towpath.journal.log.output import CHUNK
+from towpath.runtime.instruments import Instrument
+from towpath.runtime.options import RunOptions
 from towpath.runtime.tasks.attempt import Attempt
 
 MOST_CHUNKS = 10_000
 LARGEST_CHUNK = 65_536
 
 
+class _PersistedStream(Instrument):
+    """Stores a run's tokens and custom chunks, so that a server can pass them to its clients."""
+
+    wants_tokens = True
+
+    def chunk_written(self, attempt: Attempt, chunk: Any) -> None:
+        _store_chunk(attempt, "custom", chunk)
+
+    def text_streamed(self, attempt: Attempt, text: str, message_id: str) -> None:
+        _store_chunk(attempt, "token", {"text": text, "message": message_id})
+
+
+PERSISTED_STREAM = _PersistedStream()
+
+
+def persist_stream(options: RunOptions) -> None:
+    """Have the journal keep the call's tokens and custom chunks. Call this before it opens."""
+    if PERSISTED_STREAM not in options.instruments:
+        options.instruments += (PERSISTED_STREAM,)
+
+
 def keep_output(attempt: Attempt, kind: str, most: int, body: bytes) -> None:
-    """It goes with the run's next commit or, if that is not soon, with one of its own."""
-    flow = attempt.flow
-    writer = None if flow.run.recorder is None else flow.run.recorder.writer
-    if writer is not None:
+    """Add a row to the run's output, of which the journal keeps the `most` newest of each kind.
+
+    The row goes with the run's next commit or, if that is not soon, with a commit of its own.
+    """
+    run = attempt.flow.run
+    if run.recorder is not None:
         task, number = attempt.path, attempt.task.attempt
-        writer.add_output(flow.run.id, kind, most, task, number, body, soon=True)
+        run.recorder.writer.add_output(run.id, kind, most, task, number, body, soon=True)
 
 
-def persist_chunk(attempt: Attempt, kind: str, chunk: Any) -> None:
-    """A chunk that cannot be kept must not fail its task, so the reason stands in for it."""
+def _store_chunk(attempt: Attempt, kind: str, chunk: Any) -> None:
+    """Store the chunk, or else the reason why it cannot be stored, which must not fail its task."""
     if (codec := attempt.flow.codec) is None:
         return
     try:

@@ -15,7 +15,6 @@ from towpath.core.policies.limits import check_count
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import loaded
 from towpath.runtime.options import RunControl
-from towpath.runtime.streaming.persist import persist_chunk
 from towpath.runtime.tasks.attempt import (
     Attempt,
     current_attempt,
@@ -25,18 +24,12 @@ from towpath.system.clock import moment
 from towpath.system.process import process
 
 if TYPE_CHECKING:
-    from langchain_core.runnables import RunnableConfig
-
     from towpath.store.base import BaseStore
 
 PREVIOUS_KEY = "__previous__"
 
 StreamWriter = Callable[[Any], None]
-ProgressListener = Callable[[str, float, float | None], None]
 
-progress_listener: ContextVar[ProgressListener | None] = ContextVar(
-    "towpath_progress", default=None
-)
 effect_key: ContextVar[str | None] = ContextVar("towpath_effect_key", default=None)
 
 
@@ -112,10 +105,10 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Move the task's bar in `towpath run`. It is cheap, and is not stored."""
-        self._own.beat()
-        listener = progress_listener.get()
-        if listener is not None:
-            listener(self.task, float(done), None if total is None else float(total))
+        attempt = self._own
+        attempt.beat()
+        for instrument in attempt.flow.instruments:
+            instrument.progress_reported(attempt, done, total)
 
     def check_cancelled(self) -> None:
         """Raise `Cancelled` if the run is cancelled, or this attempt timed out or was dropped."""
@@ -150,15 +143,13 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
 
 def runtime_of(attempt: Attempt) -> Runtime[Any]:
-    flow = attempt.flow
-    options, config = flow.options, flow.config
-    thread, run_id = config["configurable"].get("thread_id"), config.get("run_id")
+    flow, options = attempt.flow, attempt.flow.options
     info = ExecutionInfo(
         [*flow.checkpoint_map().values()][-1],
         attempt.scope,
         attempt.id,
-        None if thread is None else str(thread),
-        None if run_id is None else str(run_id),
+        options.thread_id,
+        options.trace_id,
         attempt.task.failures + 1,
         attempt.first_seen_at(),
     )
@@ -175,14 +166,11 @@ def runtime_of(attempt: Attempt) -> Runtime[Any]:
 
 
 def writer_of(attempt: Attempt) -> StreamWriter:
-    emitter = attempt.flow.emitter
-
     def write(chunk: Any) -> None:
         attempt.beat()
-        if emitter is not None and "custom" in emitter.modes and not attempt.is_cancelled:
-            emitter.emit("custom", chunk)
-        if attempt.flow.options.persists_stream and not attempt.is_cancelled:
-            persist_chunk(attempt, "custom", chunk)
+        if not attempt.is_cancelled:
+            for instrument in attempt.flow.instruments:
+                instrument.chunk_written(attempt, chunk)
 
     return write
 
@@ -209,11 +197,6 @@ def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[Context
     if process.isolated_runtime is not None and current_attempt.get() is None:
         return cast("Runtime[ContextT]", process.isolated_runtime)
     return runtime_of(running_attempt("get_runtime()"))
-
-
-def get_config() -> RunnableConfig:
-    """The config of the call that this task is part of."""
-    return cast("RunnableConfig", running_attempt("get_config()").config)
 
 
 def get_store() -> BaseStore:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from itertools import count
 from time import perf_counter, time
@@ -13,8 +14,8 @@ from towpath.core.errors import Cancelled, ContractError
 from towpath.core.events import Asked
 from towpath.core.failure import Failure
 from towpath.core.status import ABORTED, CANCELLED
+from towpath.core.superstep.commands import START
 from towpath.core.task import TaskState
-from towpath.runtime.config import Config
 from towpath.system.process import process
 
 if TYPE_CHECKING:
@@ -67,13 +68,12 @@ class Attempt:
     beat_at = 0.0
     is_starting_up = False  # Its child process is, which does not count against the time-out.
 
-    # These are only for streams and callbacks.
+    # These are only for instruments that want details.
     returned: Any = None  # What a graph's node has returned.
     pairs: Collection[tuple[str, Any]] = ()  # That node's writes, in their order.
     was_cached = False
     has_streamed = False  # It has streamed a model's tokens.
     was_handed_up = False  # Its result is a `Command` that a subgraph sent to its parent.
-    span: Any = None  # Its run, for LangChain's callbacks.
 
     def __init__(self, task: TaskState, flow: FlowContext) -> None:
         self.task = task
@@ -89,7 +89,8 @@ class Attempt:
         return []
 
     @lazy
-    def _locals(self) -> dict[object, Any]:
+    def locals(self) -> dict[object, Any]:
+        """What features and instruments keep for the life of the attempt, each under its key."""
         return {}
 
     @property
@@ -106,7 +107,7 @@ class Attempt:
     def scope(self) -> str:
         """The scope in the journal under which the flows that it calls are recorded."""
         flow, title = self.flow, self.task.node.title
-        return scope_in(flow.options.scope, flow.machine.first_names.get(title, title), self.id)
+        return scope_in(flow.scope, flow.machine.first_names.get(title, title), self.id)
 
     @property
     def site(self) -> tuple[str, ...]:
@@ -143,24 +144,17 @@ class Attempt:
             return False
         return self.task.is_shielded or not flow.must_cancel
 
-    @lazy
-    def config(self) -> Config:
-        """The config that its task sees."""
-        from towpath.runtime.task_config import task_config
+    @property
+    def is_users_task(self) -> bool:
+        """Whether its task is the user's, and not a graph's entry or a part of compensation."""
+        return self.task.node.name != START and not self.flow.is_compensation
 
-        return task_config(self)
-
-    def config_to_pass(self) -> Config:
-        """Return the config that the flows and runnables that it calls inherit."""
-        config = self.flow.config.copy()
-        for own in ("run_name", "run_id", "callbacks"):
-            config.pop(own, None)
-        if self.span is not None:
-            config["callbacks"] = self.span.get_child("seq:step:1")
-        return config
-
-    def run(self) -> None:
+    def run(self, with_instruments: bool = True) -> None:
         """Run a sync body. Call this in a context of its own."""
+        if self.flow.instruments and with_instruments:
+            with suppress(StopIteration):  # Nothing in it awaits, so it ends at its first step.
+                self._instrumented(self.run).send(None)
+            return
         current_attempt.set(self)
         began = perf_counter()
         try:
@@ -174,9 +168,12 @@ class Attempt:
             self.error = error
         self.seconds = perf_counter() - began
 
-    async def arun(self) -> None:
+    async def arun(self, with_instruments: bool = True) -> None:
         """Run an async body. Await this in a context of its own."""
         self.is_async = True
+        if self.flow.instruments and with_instruments:
+            await self._instrumented(self.arun)
+            return
         current_attempt.set(self)
         began = perf_counter()
         try:
@@ -190,6 +187,25 @@ class Attempt:
             self.error = error
         self.seconds = perf_counter() - began
 
+    async def _instrumented(self, run: Callable[[bool], Awaitable[None] | None]) -> None:
+        """Run the body between the instruments' hooks, any of which can fail the attempt."""
+        started = []
+        try:
+            for instrument in self.flow.instruments:
+                if (waiting := instrument.attempt_started(self)) is not None:
+                    await waiting
+                started.append(instrument)
+            if (running := run(False)) is not None:
+                await running
+        except BaseException as error:
+            self.error = error
+        while started:
+            try:
+                if (waiting := started.pop().attempt_ended(self)) is not None:
+                    await waiting
+            except BaseException as error:
+                self.error = error
+
     def chain(self) -> list[Attempt]:
         """Return this attempt, and then the attempts around it from the nearest outwards."""
         attempts = [self]
@@ -202,9 +218,7 @@ class Attempt:
 
         `make` gives the first value. Threads that race may each call it, and all get the same one.
         """
-        value: T = (
-            self._locals[key] if key in self._locals else self._locals.setdefault(key, make())
-        )
+        value: T = self.locals[key] if key in self.locals else self.locals.setdefault(key, make())
         return value
 
     def check_wanted(self) -> None:

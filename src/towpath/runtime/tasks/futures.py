@@ -41,7 +41,7 @@ class TaskFuture(futures.Future[T]):
 class Futures:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._width = attempt.flow.config.get("max_concurrency")
+        self._width = attempt.flow.options.max_concurrency
         self._lock = threading.Lock()
         self._queue: deque[tuple[TaskFuture[Any], Callable[[], Any]]] = deque()
         self._workers = 0

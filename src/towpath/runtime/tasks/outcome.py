@@ -27,8 +27,8 @@ def settle(attempt: Attempt) -> None:
         _pause(attempt, questions)
     else:
         _fail(attempt)
-    if flow.emitter is not None or flow.observer is not None or flow.is_compensation:
-        flow.attempt_settled(attempt)
+    for instrument in flow.instruments:
+        instrument.attempt_settled(attempt)
 
 
 def questions_of(attempt: Attempt) -> list[Asked] | None:

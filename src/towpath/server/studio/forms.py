@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from towpath.common.text import listing
 from towpath.core.plan import Input
+from towpath.flow import Flow, plan_of
 from towpath.reports.values import excerpt, readable_json
-from towpath.runtime.flow import Flow, plan_of
 
 Kind = Literal["text", "line", "integer", "number", "choice", "json", "loose"]
 """A loose field holds JSON or, if it is none, text."""

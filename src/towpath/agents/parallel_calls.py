@@ -5,18 +5,17 @@ from functools import partial
 from typing import Any
 
 from towpath.common.hashing import digest
+from towpath.compat.config import options_for
+from towpath.compat.emitter import StreamEmitter, subscriptions_of
+from towpath.compat.metadata import task_metadata
 from towpath.core.dag.plan import DagNode, DagPlan
 from towpath.core.policies.limits import DEFAULT_LIMITS
-from towpath.core.task import TaskState
+from towpath.flow import arun, calling_attempt, capture_logs, watch_run
 from towpath.runtime.context import CALL_MARK
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
-from towpath.runtime.flow import arun, calling_attempt
 from towpath.runtime.opening.nested import session_inside
-from towpath.runtime.options import RunOptions
 from towpath.runtime.result import output_of
-from towpath.runtime.streaming.emitter import StreamEmitter
-from towpath.runtime.task_config import task_metadata
 from towpath.runtime.tasks.attempt import Attempt
 
 Job = Callable[[], MaybeAsync[Any]]
@@ -24,9 +23,9 @@ Job = Callable[[], MaybeAsync[Any]]
 
 def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> MaybeAsync[list[Any]]:
     """They are a DAG that no stream shows. A rerun keeps results if `identity` is the same."""
-    holder = calling_attempt()
+    caller = calling_attempt()
     nodes = {
-        name: DagNode(name=name, metadata={} if holder is None else task_metadata(holder))
+        name: DagNode(name=name, metadata={} if caller is None else task_metadata(caller))
         for name in jobs
     }
     for name, node in nodes.items():
@@ -34,14 +33,18 @@ def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> Mayb
             node.arun = partial(_arun, jobs[name])
         else:
             node.run = partial(_run, jobs[name])
-    limits = DEFAULT_LIMITS if holder is None else holder.flow.machine.plan.limits
+    limits = DEFAULT_LIMITS if caller is None else caller.flow.machine.plan.limits
     plan = DagPlan(
         name="calls", nodes=nodes, order=[*nodes], version=None, inputs={}, limits=limits
     )
-    options = RunOptions.within(holder, _Silent)
-    options.subscriptions = () if holder is None else holder.flow.options.subscriptions
+    options = options_for(caller)
+    if caller is None:
+        watch_run(options)
+        capture_logs(plan, is_recorded=False)
+    elif subscriptions := subscriptions_of(caller.flow):
+        options.instruments += (StreamEmitter(subscriptions),)
     kind = CALL_MARK + digest(identity.encode(errors="replace"), 8).hex()
-    session = session_inside(plan, {}, options, kind)
+    session = session_inside(plan, {}, options, caller, kind)
     results = (yield arun(session)) if is_async else output_of(sync_driver.run(session))
     return [results[name] for name in jobs]
 
@@ -58,16 +61,3 @@ def _kept(result: Any, attempt: Attempt) -> Any:
     if (codec := attempt.flow.codec) is not None:
         attempt.stored = codec.store(result, f"the result of {attempt.path!r}")
     return result
-
-
-class _Silent(StreamEmitter):
-    """It passes on only what the calls write themselves."""
-
-    def flush(self, starts: Any) -> None:
-        pass
-
-    def settled(self, attempt: Attempt) -> None:
-        pass
-
-    def _finished(self, task: TaskState) -> None:
-        pass

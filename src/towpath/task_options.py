@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict, TypeVar
 
 from towpath.common.callables import is_async
+from towpath.compat.config import TaskConfig, storable_part
 from towpath.core.errors import InvalidFlowError
 from towpath.core.plan import Guards, Node, timed
 from towpath.core.policies.budget import Budget
 from towpath.core.policies.timeout import Timeout, in_seconds
-from towpath.runtime.flow import Flow
+from towpath.flow import Flow
 from towpath.runtime.limits.breakers import CircuitBreaker
 from towpath.runtime.limits.pools import Pool
 
@@ -69,7 +70,7 @@ class Resilience:
             return function
         from towpath.runtime.executors.process import isolated
 
-        return isolated(function)
+        return isolated(function, _portable)
 
 
 def with_stand_ins(node: N, stand_ins: Sequence[dict[str, Any]]) -> N:
@@ -86,6 +87,11 @@ def check_flow_options(budget: object, succeeded_when: Any) -> None:
         raise InvalidFlowError(f"budget must be such as Budget(cost=5), not {budget!r:.60}.")
     if succeeded_when is not None and (not callable(succeeded_when) or is_async(succeeded_when)):
         raise InvalidFlowError("succeeded_when must be a plain, sync function of the result.")
+
+
+def _portable(argument: Any) -> Any:
+    """Return an argument for a child process. A task's config has live objects, which stay here."""
+    return storable_part(argument) if type(argument) is TaskConfig else argument
 
 
 def _is_flow(action: object) -> bool:

@@ -1,12 +1,12 @@
-"""One reader's end of a stream: the modes that it wants, and the chunks that wait for it."""
+"""One reader's end of a stream: the modes that it wants, and the shape of the chunks it gets."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from towpath.common.text import did_you_mean
 from towpath.core.errors import InvalidInputError
 from towpath.core.state.questions import INTERRUPT, Interrupt
+from towpath.runtime.streaming.buffer import StreamBuffer
 from towpath.system.diagnostics import warn
 
 StreamMode = Literal["values", "updates", "checkpoints", "tasks", "debug", "messages", "custom"]
@@ -14,8 +14,11 @@ StreamModes = StreamMode | Sequence[StreamMode]
 Namespace = tuple[str, ...]
 
 
-class Subscription:
-    """`put` may be called from any thread."""
+class Subscription(StreamBuffer):
+    """Keeps the chunks of the `modes` for its reader, and prints those of the `printed` modes.
+
+    With `subgraphs`, nested flows emit to it too. `version` is that of LangGraph's chunk format.
+    """
 
     def __init__(
         self,
@@ -25,29 +28,26 @@ class Subscription:
         version: str = "v1",
     ) -> None:
         check_version(version)
-        self.subgraphs = subgraphs
-        self.is_held = False
-        self.holds_at_questions = False
-        """A graph's reader often leaves at a question, so it hears of one once the step rests."""
-        self.chunks: deque[Any] = deque()
-        self.wake: Callable[[], None] = lambda: None
-        self.as_object: Callable[[Any], Any] = lambda values: values
-        self.seen_messages: set[str] = set()
-        self.names_modes = not isinstance(modes, str)
         self._yielded, self._printed = _as_set(modes), _as_set(printed)
+        super().__init__(subgraphs or not self._yielded.isdisjoint({"custom", "messages"}))
         self._version = version
         self.modes = self._yielded | self._printed
+        self.subgraphs = subgraphs
+        self.names_modes = not isinstance(modes, str)
+        """Whether each chunk comes with the name of its mode."""
+        self.holds_at_questions = False
+        """Whether a question waits for the rest of its step, since a reader may leave at one."""
+        self.as_object: Callable[[Any], Any] = lambda values: values
+        """Turns a graph's values into an instance of its state's class, for version "v2"."""
+        self.seen_messages: set[str] = set()
+        """The ids of the messages that the reader has had, whole or as tokens."""
         for mode in self.modes.difference(get_args(StreamMode)):
             warn(f"There is no stream mode {mode!r}.{did_you_mean(mode, get_args(StreamMode))}")
-
-    @property
-    def is_live(self) -> bool:
-        """Chunks may come while a task runs, so the driver must be free to hand them over."""
-        return self.subgraphs or not self._yielded.isdisjoint({"custom", "messages"})
 
     def put(
         self, ns: Namespace, mode: str, data: Any, interrupts: Sequence[Interrupt] = ()
     ) -> None:
+        """Add a chunk from the flow with this namespace. Any thread may call this."""
         if interrupts and self._version == "v1":
             data = (data if isinstance(data, dict) else {}) | {INTERRUPT: tuple(interrupts)}
         if mode in self._printed:
@@ -69,7 +69,10 @@ class Subscription:
 
 
 class MessagesSubscription(Subscription):
-    """Hands a nested flow's messages to a reader who has not asked for subgraphs."""
+    """Hands a nested flow's messages to a reader who has not asked for subgraphs.
+
+    They come to that reader as if from the flow with the namespace `ns`.
+    """
 
     def __init__(self, reader: Subscription, ns: Namespace) -> None:
         super().__init__("messages")
@@ -85,6 +88,7 @@ class MessagesSubscription(Subscription):
 
 
 def check_version(version: str) -> None:
+    """Raise unless this is a version of the chunk format that Towpath has."""
     if version not in ("v1", "v2"):
         raise InvalidInputError(f'version={version!r} is not supported. Use "v1" or "v2".')
 

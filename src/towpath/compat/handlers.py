@@ -1,11 +1,13 @@
-"""Catches what LangChain's models and tools do inside a task. Imported on use."""
+"""Towpath's own LangChain handlers, which hear what models and tools do inside a task.
+
+`task_config` adds them to a task's config when they are needed, and only then imports this module.
+"""
 
 from typing import Any, TypeVar
 from uuid import UUID
 
-from towpath.runtime.streaming.messages import tell_message
-from towpath.runtime.streaming.persist import persist_chunk
-from towpath.runtime.task_config import TAG_NOSTREAM
+from towpath.compat.emitter import emit_message
+from towpath.compat.metadata import TAG_NOSTREAM
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
 
@@ -15,15 +17,17 @@ with needing("langchain-core", "Streaming tokens"):
 T = TypeVar("T")
 
 
-class OwnHandler(BaseCallbackHandler):
+class AttemptHandler(BaseCallbackHandler):
+    """A handler that serves one attempt, and that a flow which the attempt calls leaves out."""
+
     run_inline = True  # Else an async model hands each token to a thread, and their order is lost.
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
 
 
-class LifeSigns(OwnHandler):
-    """For an idle time-out."""
+class HeartbeatHandler(AttemptHandler):
+    """Counts whatever LangChain does in the task as a sign of life, for its idle time-out."""
 
     def _beat(self, *_: Any, **details: Any) -> None:
         self._attempt.beat()
@@ -33,12 +37,12 @@ class LifeSigns(OwnHandler):
     on_retriever_start = on_retriever_end = on_custom_event = _beat
 
 
-class TokenHandler(OwnHandler):
-    """For `messages` mode."""
+class TokenHandler(AttemptHandler):
+    """Passes the replies of chat models to the `messages` mode and to the flow's instruments."""
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._metadata: dict[UUID, dict[str, Any]] = {}
+        self._metadata: dict[UUID, dict[str, Any]] = {}  # It has the calls that are passed on.
         self._streamed: set[UUID] = set()
 
     # A model streams, even under `invoke`, if one of its handlers has these two.
@@ -55,22 +59,20 @@ class TokenHandler(OwnHandler):
             self._metadata[run_id] = metadata | {"tags": tags} if tags else metadata
 
     def on_llm_new_token(self, *_: Any, run_id: UUID, **details: Any) -> None:
-        self._tell(run_id, details.get("chunk"), is_token=True)
+        self._pass_on(run_id, details.get("chunk"), is_token=True)
 
     def on_llm_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:
         if response.generations and response.generations[0]:
-            self._tell(run_id, response.generations[0][0], is_token=False)
+            self._pass_on(run_id, response.generations[0][0], is_token=False)
         self._metadata.pop(run_id, None)
 
-    def _tell(self, run_id: UUID, generation: Any, is_token: bool) -> None:
-        message = getattr(generation, "message", None)
-        if message is not None and run_id in self._metadata and not self._attempt.is_cancelled:
-            tell_message(self._attempt, message, self._metadata[run_id], is_token)
-            is_news = is_token or run_id not in self._streamed
-            self._streamed.add(run_id)
-            if (
-                is_news
-                and self._attempt.flow.options.persists_stream
-                and (text := str(message.text))
-            ):
-                persist_chunk(self._attempt, "token", {"text": text, "message": message.id})
+    def _pass_on(self, run_id: UUID, generation: Any, is_token: bool) -> None:
+        attempt, message = self._attempt, getattr(generation, "message", None)
+        if message is None or run_id not in self._metadata or attempt.is_cancelled:
+            return
+        emit_message(attempt, message, self._metadata[run_id], is_token)
+        is_new = is_token or run_id not in self._streamed
+        self._streamed.add(run_id)
+        if is_new and (text := str(message.text)):
+            for instrument in attempt.flow.instruments:
+                instrument.text_streamed(attempt, text, message.id)

@@ -1,0 +1,309 @@
+"""LangGraph's `config` dict, on its way from a caller to a task and on to what that task calls.
+
+A caller's config is checked and merged with those around it (`read_config`), and the runtime is
+given what it needs of it as `RunOptions` (`options_for`). A task sees the call's config with its
+own place added (`task_config`). LangChain code in the task finds that in a context variable of
+LangChain's own, and a flow that the task calls inherits it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextvars import Context, ContextVar, copy_context
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, cast
+
+from towpath.common.imports import if_imported
+from towpath.compat.callbacks import chain_run_of
+from towpath.compat.metadata import task_metadata
+from towpath.core.errors import InvalidInputError
+from towpath.runtime.options import DEFAULT_STEP_LIMIT, RunOptions
+from towpath.runtime.streaming.persist import PERSISTED_STREAM, persist_stream
+from towpath.runtime.tasks.attempt import Attempt, current_attempt, running_attempt
+
+if TYPE_CHECKING:
+    from langchain_core.runnables import RunnableConfig
+
+Config = dict[str, Any]
+"""A config that has been checked, and so has both sections."""
+AnyConfig = Mapping[str, Any] | None
+"""A config as a caller gives it."""
+
+_SECTIONS = ("configurable", "metadata")
+_LIMITS = ("recursion_limit", "max_concurrency")
+_SETTINGS = {*_SECTIONS, *_LIMITS, "callbacks", "run_id", "run_name", "tags"}
+_POSITION_KEYS = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
+_POSITION_KEYS |= {f"langgraph_{name}" for name in ("step", "node", "checkpoint_ns")}
+_AS_GOOD_AS_INFINITE = 10**15
+_SCALARS = (str, int, float, bool)
+
+_CALLBACKS = "langchain_core.callbacks.manager"
+_CONFIGS = "langchain_core.runnables.config"
+_TRACERS = "langchain_core.tracers.context"
+
+
+# Reading a caller's config.
+
+
+def read_config(config: AnyConfig, inherited: Config | None = None) -> Config:
+    """Check the config, and return a copy of the inherited one that it overrides.
+
+    A key that is not one of LangChain's settings goes into the "configurable" section.
+    """
+    merged: Config = {**(inherited or {})}
+    for section in _SECTIONS:
+        merged[section] = {**merged.get(section, {})}
+    if config is None:
+        return merged
+    if not isinstance(config, Mapping):
+        raise InvalidInputError(f"config must be a dict, not {config!r:.80}.")
+    for key, value in config.items():
+        if value is None:
+            continue
+        if key in _LIMITS:
+            if not (isinstance(value, int | float) and value >= 1):
+                raise InvalidInputError(f"{key} must be at least 1, not {value!r}.")
+            merged[key] = int(min(value, _AS_GOOD_AS_INFINITE))
+        elif key in _SECTIONS:
+            merged[key].update(value)
+        elif key == "tags":
+            merged[key] = list(dict.fromkeys([*merged.get(key, ()), *value]))
+        elif key == "callbacks":
+            merged[key] = _merge_callbacks(merged.get(key), value)
+        elif key in _SETTINGS:
+            merged[key] = value
+        else:
+            merged["configurable"][key] = value
+    return merged
+
+
+def storable_part(config: Config) -> Config:
+    """Return the config's limits, and the text, numbers and booleans of its two sections."""
+    part = {key: config[key] for key in _LIMITS if key in config}
+    for name in _SECTIONS:
+        section = {
+            key: value
+            for key, value in config[name].items()
+            if type(value) in _SCALARS
+            and key not in _POSITION_KEYS
+            and not str(key).startswith("__")
+        }
+        if section:
+            part[name] = section
+    return part
+
+
+def user_metadata(config: Config) -> dict[str, Any]:
+    """Return the tags and the metadata that the user gave, without what Towpath has added."""
+    metadata = config["metadata"].items()
+    own = {key: it for key, it in metadata if key not in _POSITION_KEYS and "langgraph_" not in key}
+    return own | {"tags": config["tags"]} if config.get("tags") else own
+
+
+def wants_callbacks(config: Config) -> bool:
+    """Return whether the config has handlers, or this code is in one of LangChain's tracing blocks.
+
+    Those are `collect_runs()` and `tracing_v2_enabled()`.
+    """
+    if "callbacks" in config:
+        return True
+    if (collector := if_imported(_TRACERS, "run_collector_var")) is None:
+        return False
+    tracer = if_imported(_TRACERS, "tracing_v2_callback_var")
+    return bool(collector.get() or (tracer and tracer.get()))
+
+
+# From a config to the options of a call.
+
+
+def options_for(caller: Attempt | None, *configs: AnyConfig) -> RunOptions:
+    """Return the options of a call, which inherit from the attempt that makes it, if one does.
+
+    Each config overrides those before it, and all override that of the task or runnable around.
+    """
+    variable = _langchain_variable()
+    ambient = None if variable is None else variable.get()
+    inherited = None if caller is None else _inheritable_config(caller)
+    config = read_config(None if ambient is _CURRENT_TASK_CONFIG else ambient, inherited)
+    for each in configs:
+        if each is not None:
+            config = read_config(each, config)
+    if "callbacks" in config:
+        _remove_own_handlers(config)
+    options = RunOptions(
+        config=config, restore_config=_restore_config, new_task_context=_new_task_context
+    )
+    _copy_settings(config, options)
+    if caller is not None:
+        outer = caller.flow.options
+        options.context, options.store, options.cache = outer.context, outer.store, outer.cache
+        options.control, options.durability = outer.control, outer.durability
+        options.asks_again, options.max_inline_wait = outer.asks_again, outer.max_inline_wait
+        options.scheduled_at, options.is_unattended = outer.scheduled_at, outer.is_unattended
+        if PERSISTED_STREAM in outer.instruments:
+            persist_stream(options)
+    return options
+
+
+def name_thread(options: RunOptions, thread: str) -> None:
+    """Tell the call's tasks which thread it is recorded on, unless its config names one."""
+    if options.thread_id is None:
+        options.thread_id = options.config["configurable"]["thread_id"] = thread
+
+
+def _restore_config(options: RunOptions, stored: AnyConfig) -> None:
+    options.config = read_config(options.config, read_config(stored))
+    _copy_settings(options.config, options)
+
+
+def _copy_settings(config: Config, options: RunOptions) -> None:
+    """Set those fields of the options that come from the config."""
+    if len(config) == len(_SECTIONS) and not (config["configurable"] or config["metadata"]):
+        return  # It has nothing but its two empty sections.
+    stored = options.stored_config = storable_part(config)
+    options.checkpoint_metadata = stored.get("configurable", {}) | stored.get("metadata", {})
+    options.max_concurrency = config.get("max_concurrency")
+    options.step_limit = config.get("recursion_limit", DEFAULT_STEP_LIMIT)
+    thread_id, run_id = config["configurable"].get("thread_id"), config.get("run_id")
+    options.thread_id = None if thread_id is None else str(thread_id)
+    options.trace_id = None if run_id is None else str(run_id)
+
+
+# The config that a task sees.
+
+
+class TaskConfig(dict[str, Any]):
+    """A task's config. A flow that is given it knows which task calls, even on another thread."""
+
+    attempt: Attempt
+
+
+def get_config() -> RunnableConfig:
+    """The config of the call that this task is part of."""
+    return cast("RunnableConfig", task_config(running_attempt("get_config()")))
+
+
+def task_config(attempt: Attempt) -> TaskConfig:
+    """Return the config that the attempt's task sees. It is made when it is first asked for."""
+    return attempt.local(TaskConfig, lambda: _new_task_config(attempt))
+
+
+def _new_task_config(attempt: Attempt) -> TaskConfig:
+    config = TaskConfig(_inheritable_config(attempt))
+    config.attempt = attempt
+    config["metadata"] = task_metadata(attempt)
+    config["configurable"] = config["configurable"] | {
+        "checkpoint_map": attempt.flow.checkpoint_map(),
+        "checkpoint_id": None,
+        "checkpoint_ns": attempt.scope,
+    }
+    config.setdefault("tags", [])
+    if "callbacks" not in config:
+        config["callbacks"] = _empty_callback_manager(attempt)
+    if attempt.flow.wants_tokens and (
+        "langchain_core" in sys.modules or find_spec("langchain_core")
+    ):
+        from towpath.compat.handlers import TokenHandler
+
+        _add_handler(config, TokenHandler(attempt))
+    if attempt.is_watched and _CALLBACKS in sys.modules:
+        from towpath.compat.handlers import HeartbeatHandler
+
+        _add_handler(config, HeartbeatHandler(attempt))
+    return config
+
+
+def _inheritable_config(attempt: Attempt) -> Config:
+    """Return the config that the flows and runnables which the attempt calls start from."""
+    config: Config = attempt.flow.options.config.copy()
+    for own in ("run_name", "run_id", "callbacks"):
+        config.pop(own, None)
+    if (chain_run := chain_run_of(attempt)) is not None:
+        config["callbacks"] = chain_run.get_child("seq:step:1")
+    return config
+
+
+# How LangChain code in a task finds that config.
+
+
+class _CurrentTaskConfig(Mapping[str, Any]):
+    """A view of the config of whichever task reads it, so that a step pays nothing to set it."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self._config()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._config())
+
+    def __len__(self) -> int:
+        return len(self._config())
+
+    def _config(self) -> Config:
+        attempt = current_attempt.get()
+        return {} if attempt is None else task_config(attempt)
+
+
+_CURRENT_TASK_CONFIG = _CurrentTaskConfig()
+
+
+def _new_task_context() -> Context:
+    context = copy_context()
+    if (variable := _langchain_variable()) is not None:
+        context.run(variable.set, _CURRENT_TASK_CONFIG)
+    return context
+
+
+def _langchain_variable() -> ContextVar[Any] | None:
+    """Return the variable in which LangChain looks for a config, if the program uses LangChain."""
+    if _CONFIGS not in sys.modules and if_imported(_CALLBACKS, "CallbackManager"):
+        import_module(_CONFIGS)
+    variable: ContextVar[Any] | None = if_imported(_CONFIGS, "var_child_runnable_config")
+    return variable
+
+
+# A config's "callbacks", which are either a list of LangChain's handlers or a manager of them.
+
+
+def _merge_callbacks(old: Any, new: Any) -> Any:
+    """Return the handlers of both. A new manager already has those of the manager before it."""
+    if old is None or not isinstance(new, list):
+        if isinstance(old, list):
+            return _merge_callbacks(new, old)
+        return new
+    if isinstance(old, list):
+        return [*old, *(handler for handler in new if handler not in old)]
+    manager = old.copy()
+    for handler in new:
+        manager.add_handler(handler, inherit=True)
+    return manager
+
+
+def _add_handler(config: Config, handler: Any) -> None:
+    config["callbacks"] = _merge_callbacks(config["callbacks"], [handler])
+
+
+def _remove_own_handlers(config: Config) -> None:
+    """Remove the handlers that belong to a calling attempt, and the key if there are no others."""
+    own_handler = if_imported("towpath.compat.handlers", "AttemptHandler") or ()
+    callbacks = config["callbacks"]
+    handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
+    ours = [it for it in handlers if isinstance(it, own_handler)]
+    if len(ours) == len(handlers):
+        del config["callbacks"]
+    elif isinstance(callbacks, list):
+        config["callbacks"] = [handler for handler in handlers if handler not in ours]
+    elif ours:
+        config["callbacks"] = callbacks.copy()
+        for handler in ours:
+            config["callbacks"].remove_handler(handler)
+
+
+def _empty_callback_manager(attempt: Attempt) -> Any:
+    """Return a manager with no handlers, since LangChain refuses a custom event outside a run."""
+    if (manager := if_imported(_CALLBACKS, "CallbackManager")) is None:
+        return None
+    from uuid import UUID
+
+    return manager([], parent_run_id=UUID(attempt.id))

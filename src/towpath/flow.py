@@ -1,0 +1,232 @@
+"""`Flow`, the base of DAGs and compiled graphs, which turns a call into work for the runtime.
+
+This is where a caller's config becomes `RunOptions`, and where a call's instruments are chosen.
+"""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from towpath.compat.callbacks import CallCallbacks
+from towpath.compat.config import AnyConfig, TaskConfig, options_for, wants_callbacks
+from towpath.compat.emitter import DagEmitter, TaskEmitter, subscriptions_of
+from towpath.compat.subscription import StreamModes, Subscription
+from towpath.core.plan import Plan
+from towpath.core.superstep.plan import SuperstepPlan
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.instruments import ambient_instruments
+from towpath.runtime.opening.nested import session_inside
+from towpath.runtime.opening.session import Session
+from towpath.runtime.options import RunOptions
+from towpath.runtime.result import output_of
+from towpath.runtime.tasks.attempt import Attempt, current_attempt
+from towpath.system.process import process
+
+if TYPE_CHECKING:
+    from towpath.drawing.graph import Graph
+
+
+class Flow(ABC):
+    """Anything that Towpath can run. A flow may also be a task of another flow."""
+
+    name: str
+    _emitter_class: ClassVar[type[TaskEmitter]] = DagEmitter
+
+    def invoke(self, input: Any = None, config: AnyConfig = None) -> Any:
+        """Run it to the end, and give its result or raise the failed task's own exception."""
+        return output_of(sync_driver.run(self._call(input, config, calling_attempt(config))))
+
+    async def ainvoke(self, input: Any = None, config: AnyConfig = None) -> Any:
+        return await arun(self._call(input, config, calling_attempt(config)))
+
+    def stream(
+        self,
+        input: Any = None,
+        config: AnyConfig = None,
+        *,
+        stream_mode: StreamModes = "updates",
+        subgraphs: bool = False,
+        version: str = "v1",
+    ) -> Iterator[Any]:
+        """Run it as far as it is read. Closing the stream stops the run."""
+        subscription = Subscription(stream_mode, (), subgraphs, version)
+        session = self._call(input, config, calling_attempt(config), subscription)
+        yield from sync_driver.stream(session)
+
+    def astream(
+        self,
+        input: Any = None,
+        config: AnyConfig = None,
+        *,
+        stream_mode: StreamModes = "updates",
+        subgraphs: bool = False,
+        version: str = "v1",
+    ) -> AsyncIterator[Any]:
+        from towpath.runtime.drivers import async_driver
+
+        def session() -> Session:
+            subscription = Subscription(stream_mode, (), subgraphs, version)
+            return self._call(input, config, calling_attempt(config), subscription)
+
+        return async_driver.stream(session)
+
+    def get_graph(self, config: AnyConfig = None, *, xray: bool | int = False) -> Graph:
+        """Its picture. `xray` opens the flows nested in it: all, or so many levels."""
+        from towpath.drawing.outlines import graph_of
+
+        return graph_of(self._outline(1_000 if xray is True else int(xray)))
+
+    async def aget_graph(self, config: AnyConfig = None, *, xray: bool | int = False) -> Graph:
+        return self.get_graph(config, xray=xray)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """Return the forms in which a notebook can show the flow."""
+        return self.get_graph()._repr_mimebundle_() | {"text/plain": repr(self)}
+
+    # What the flow is.
+
+    @property
+    @abstractmethod
+    def _plan(self) -> Plan:
+        """The flow as the machine knows it."""
+
+    @abstractmethod
+    def _nested_flows(self) -> dict[str, Flow]:
+        """Return the flows inside this one, by the names of the tasks that are or call them."""
+
+    def _outline(self, depth: int) -> dict[str, Any]:
+        """Return the flow's shape for a drawing, with those of nested flows to this depth."""
+        nested = self._nested_flows().items() if depth > 0 else ()
+        inner = {name: flow._outline(depth - 1) for name, flow in nested}
+        return self._plan.shape() | {"nested": inner}
+
+    # Preparing a call.
+
+    def _call(
+        self,
+        input: Any,
+        config: AnyConfig,
+        caller: Attempt | None,
+        subscription: Subscription | None = None,
+        options: RunOptions | None = None,
+        is_by_code: bool = True,
+    ) -> Session:
+        """Return a call that is ready to be driven, with its instruments.
+
+        `caller` is the attempt that makes it, and `is_by_code` is False if the flow is that
+        attempt's whole task. `options` are those of `_options_in`, if more has been set on them.
+        """
+        options = options or self._options_in(caller, config)
+        parent = None if caller is None or self._runs_apart(caller, config) else caller
+        session = self._session(input, options, parent, is_by_code)
+        subscriptions: Sequence[Subscription] = ()
+        if parent is None:
+            watch_run(options)
+            capture_logs(self._plan, session.is_recorded)
+        elif parent.flow.instruments:
+            subscriptions = self._subscriptions_in(parent)
+        if subscription is not None:
+            options.stream, subscriptions = subscription, (*subscriptions, subscription)
+        self._watch_call(options, input, subscriptions)
+        return session
+
+    def _options_in(self, caller: Attempt | None, config: AnyConfig) -> RunOptions:
+        """Return the options of a call with this config, which that attempt makes."""
+        return options_for(caller, config)
+
+    def _runs_apart(self, caller: Attempt, config: AnyConfig) -> bool:
+        """Return whether a call that a task makes is a run of its own, and not a nested flow."""
+        return False
+
+    def _session(
+        self, input: Any, options: RunOptions, parent: Attempt | None, is_by_code: bool
+    ) -> Session:
+        plan = self._plan
+        is_known_by_input = is_by_code and not isinstance(plan, SuperstepPlan)
+        kind = None if is_known_by_input else ""
+        return session_inside(plan, plan.check_input(input), options, parent, kind)
+
+    def _subscriptions_in(self, parent: Attempt) -> Sequence[Subscription]:
+        """Return the subscriptions of the flow around a nested call that want its chunks too."""
+        return [it for it in subscriptions_of(parent.flow) if it.subgraphs]
+
+    def _watch_call(
+        self, options: RunOptions, input: Any, subscriptions: Sequence[Subscription] = ()
+    ) -> None:
+        """Give a call the instruments for its streams and for LangChain's callbacks."""
+        if wants_callbacks(options.config):
+            emitter = self._emitter_class(subscriptions)
+            options.instruments += (CallCallbacks(emitter, options, self.name, input), emitter)
+        elif subscriptions:
+            options.instruments += (self._emitter_class(subscriptions),)
+
+
+def plan_of(flow: Flow) -> Plan:
+    """Return the flow's compiled plan, which is not part of its public interface.
+
+    The journal knows a flow by its plan's name, since a graph's `name` may be set to anything.
+    """
+    return flow._plan
+
+
+def outline_of_flow(flow: Flow) -> dict[str, Any]:
+    """Return the flow's shape, with those of all the flows nested in it, for drawing."""
+    return flow._outline(sys.maxsize)
+
+
+def watch_run(options: RunOptions) -> None:
+    """Give a run's own call the instruments that are on: metrics, spans and the ambient ones."""
+    if process.metrics is not None:
+        from towpath.telemetry.metrics import RunMetrics
+
+        options.instruments += (RunMetrics(process.metrics),)
+    if "opentelemetry.trace" in sys.modules:
+        from towpath.telemetry import spans
+
+        if spans.are_wanted():
+            options.instruments += (spans.RunSpans(),)
+    options.instruments += ambient_instruments.get()
+
+
+def capture_logs(plan: Plan, is_recorded: bool) -> None:
+    """Prepare `logging` for a run. Only one whose lines are kept needs a method wrapped."""
+    if is_recorded and plan.limits.log_lines:
+        _logs().keep_lines()
+    else:
+        _logs().label_records()
+
+
+@cache
+def _logs() -> ModuleType:
+    return import_module("towpath.telemetry.logs")  # Not sooner, since `logging` is slow to import.
+
+
+def calling_attempt(config: AnyConfig = None) -> Attempt | None:
+    """Return the attempt that this code runs in, or whose config it has, unless that is over."""
+    attempt = current_attempt.get()
+    if attempt is None and type(config) is TaskConfig:
+        attempt = config.attempt
+    return None if attempt is None or attempt.is_over else attempt
+
+
+def run_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
+    """Run a flow that is the whole of the attempt's task, and return its result."""
+    return output_of(sync_driver.run(flow._call(input, None, parent, is_by_code=False)))
+
+
+async def arun_nested(flow: Flow, input: Any, parent: Attempt) -> Any:
+    """Do as `run_nested` does, on the event loop."""
+    return await arun(flow._call(input, None, parent, is_by_code=False))
+
+
+async def arun(session: Session) -> Any:
+    """Drive a call on the event loop, and return its result."""
+    from towpath.runtime.drivers import async_driver
+
+    return output_of(await async_driver.run(session))
