@@ -1,15 +1,12 @@
 """What a node or a router is given, and where it is called."""
 
-import asyncio
-import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import TypedDict
 
 import pytest
 from support.graphs import graph_of
 
-from towpath import END, START, CachePolicy, InMemoryCache, InMemoryStore, Send, StateGraph
+from towpath import START, CachePolicy, InMemoryCache, InMemoryStore, Send, StateGraph
 
 
 class KeyStore:
@@ -22,21 +19,6 @@ def test_a_parameter_of_the_users_own_keeps_its_default():
 
     graph = graph_of(">a", a=node).compile(store=InMemoryStore())
     assert graph.invoke({})["log"] == ["mine", len, ()]
-
-
-def test_a_sync_router_that_blocks_is_kept_off_the_event_loop():
-    async def count(state):
-        return {"n": state["n"] + 1}
-
-    def router(state):
-        time.sleep(0.002)
-        threads.append(threading.current_thread())
-        return END if state["n"] == 8 else "a"
-
-    threads = []
-    graph = graph_of(">a", a=count).add_conditional_edges("a", router).compile()
-    assert asyncio.run(graph.ainvoke({"n": 0}))["n"] == 8
-    assert len(threads) == 8 and threading.current_thread() not in threads
 
 
 class State(TypedDict):

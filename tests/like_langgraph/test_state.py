@@ -263,3 +263,8 @@ def test_what_is_injected(lg):
         return None
 
     yield lg.invoke(lg.graph(">a", a=untyped).compile(), {}).classes
+
+
+@differential
+def test_an_empty_dict_replaces_a_state_that_is_one_value(lg):
+    yield lg.invoke(lg.graph(">a", schema=dict, a=lambda state: {}).compile(), {"old": 1})

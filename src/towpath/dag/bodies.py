@@ -56,23 +56,23 @@ class FunctionBody(_Body):
         self._function = function
 
     def run(self, attempt: Attempt) -> Any:
-        args, kwargs, lent = self._prepare(attempt)
-        return self._finish(attempt, finished(self._function(*args, **kwargs), attempt), lent)
+        args, kwargs, lengths = self._prepare(attempt)
+        return self._finish(attempt, finished(self._function(*args, **kwargs), attempt), lengths)
 
     async def arun(self, attempt: Attempt) -> Any:
-        args, kwargs, lent = self._prepare(attempt)
-        return self._finish(attempt, await self._function(*args, **kwargs), lent)
+        args, kwargs, lengths = self._prepare(attempt)
+        return self._finish(attempt, await self._function(*args, **kwargs), lengths)
 
     def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], _Lengths]:
         args, kwargs = self._arguments(attempt)
         named = (*zip(self._binding.depends_on, args, strict=True), *kwargs.items())
-        lent = [(name, value, len(value)) for name, value in named if type(value) in CONTAINERS]
+        lengths = [(name, value, len(value)) for name, value in named if type(value) in CONTAINERS]
         for keyword in reversed(self._binding.keywords):
             kwargs[keyword] = args.pop()
-        return args, kwargs, lent
+        return args, kwargs, lengths
 
-    def _finish(self, attempt: Attempt, result: Any, lent: _Lengths) -> Any:
-        for name, value, length in lent:
+    def _finish(self, attempt: Attempt, result: Any, lengths: _Lengths) -> Any:
+        for name, value, length in lengths:
             if len(value) != length and not _is_in(value, result):
                 warn_of_lost_change(f"Task {attempt.path!r}", name, value)
         return self._keep(attempt, result)

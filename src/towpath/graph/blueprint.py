@@ -14,7 +14,7 @@ from towpath.core.superstep.commands import END, START
 from towpath.core.superstep.joins import JoinEdge
 from towpath.graph.nodes.caching import CachePolicy
 from towpath.graph.nodes.handles import as_runnable
-from towpath.graph.nodes.routing import Branch
+from towpath.graph.nodes.routing import EdgeRouter
 from towpath.graph.state.schema import Schema, are_alike, read_schema
 from towpath.task_options import Resilience
 
@@ -48,7 +48,7 @@ class Blueprint:
     channels: dict[str, BaseChannel] = field(default_factory=dict)
     nodes: dict[str, NodeSpec] = field(default_factory=dict)
     edges: dict[str, list[str]] = field(default_factory=dict)
-    routers: dict[str, list[Branch]] = field(default_factory=dict)
+    routers: dict[str, list[EdgeRouter]] = field(default_factory=dict)
     joins: list[JoinEdge] = field(default_factory=list)
     default_retry: tuple[RetryPolicy, ...] = ()
     default_cache: CachePolicy | None = None
@@ -145,7 +145,7 @@ def check_breakpoints(breakpoints: Collection[str], nodes: Collection[str]) -> N
             raise InvalidFlowError(f"Interrupt node `{name}` not found.{did_you_mean(name, nodes)}")
 
 
-def _ends(router: Branch) -> list[list[str | None]] | None:
+def _ends(router: EdgeRouter) -> list[list[str | None]] | None:
     if router.ends is None:
         return None
     ends = ((str.__str__(target), choice) for choice, target in router.ends.items())

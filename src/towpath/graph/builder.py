@@ -25,7 +25,7 @@ from towpath.graph.history.savers import Checkpointer, check_checkpointer
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.nodes.caching import CachePolicy
 from towpath.graph.nodes.callables import is_runnable, literal_gotos, name_of, state_annotation
-from towpath.graph.nodes.routing import Branch
+from towpath.graph.nodes.routing import EdgeRouter
 from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.types import Invocable, TracePolicy
 from towpath.runtime.limits.breakers import CircuitBreaker
@@ -78,7 +78,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         return frozenset((join.sources, join.target) for join in self._blueprint.joins)
 
     @property
-    def branches(self) -> Mapping[str, Mapping[str, Branch]]:
+    def branches(self) -> Mapping[str, Mapping[str, EdgeRouter]]:
         routers = self._blueprint.routers.items()
         by_source = {
             source: MappingProxyType({it.name: it for it in each}) for source, each in routers
@@ -246,7 +246,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
                 f"Expected a Runnable, callable or dict. The router after `{source}` is "
                 f"{path!r:.60}. For a fixed edge, use add_edge."
             )
-        router = Branch(source, path, path_map)
+        router = EdgeRouter(source, path, path_map)
         routers = self._blueprint.routers.setdefault(str.__str__(source), [])
         if any(other.name == router.name != "condition" for other in routers):
             raise InvalidFlowError(

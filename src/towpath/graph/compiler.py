@@ -96,10 +96,10 @@ def _node(
         return SuperstepNode(name=name, **_code(None, start), triggers=(START,), edges=edges)
 
     def code(action: Any, cached: Cached | None = None) -> dict[str, Any]:
-        body = NodeBody(plan, reader, view, _calls(action, plan, spec.writes), routers, cached)
+        calls, contract = _calls(action, plan, spec.writes), None
         if spec.reads is not None or spec.writes is not None:
-            body.bind_to(Contract(spec.reads, spec.writes, isinstance(action, Flow)))
-        return _code(action, body)
+            contract = Contract(spec.reads, spec.writes, isinstance(action, Flow))
+        return _code(action, NodeBody(plan, reader, view, calls, routers, cached, contract))
 
     options, policy = spec.resilience, spec.cache_policy or blueprint.default_cache
     cached = None if policy is None else Cached(policy, spec.action, name)

@@ -25,7 +25,7 @@ from towpath.journal.state.history import History, task_id
 from towpath.runtime.context import FlowContext
 from towpath.runtime.interrupts.answers import as_interrupts
 from towpath.runtime.tasks.attempt import Attempt, scope_in
-from towpath.runtime.tasks.copies import lend
+from towpath.runtime.tasks.copies import defensive_copy
 
 
 class GraphEmitter(TaskEmitter):
@@ -49,7 +49,7 @@ class GraphEmitter(TaskEmitter):
             if written is not None or self._rule.state or self._plan.sole_key:
                 self._defer("values", values)
         if checkpoint is not None and not self.modes.isdisjoint({"checkpoints", "debug"}):
-            values = self._plan.shown(lend(self._rule.state)[0])
+            values = self._plan.shown(defensive_copy(self._rule.state)[0])
             outcomes = {(task.node.name, task.item): _outcome_of(task) for task in self._rule.tasks}
             tasks = {key: outcomes[key] for key in self._task_keys()}
             is_old = written is None and checkpoint not in (self.flow.machine.events or ())
@@ -121,7 +121,7 @@ class GraphEmitter(TaskEmitter):
         return self._key_set is None or key in self._key_set
 
     def _values(self, state: dict[str, Any]) -> Any:
-        return self._plan.shown(lend(state)[0], self._keys)
+        return self._plan.shown(defensive_copy(state)[0], self._keys)
 
     def _update(self, task: TaskState, pairs: Collection[tuple[str, Any]]) -> dict[str, Any]:
         """Return the chunk of the `updates` mode for a task with these writes."""
@@ -133,7 +133,7 @@ class GraphEmitter(TaskEmitter):
         elif len(dict(shown)) < len(shown):
             update = [{key: value} for key, value in shown]
         else:
-            update = lend(dict(shown))[0] or None
+            update = defensive_copy(dict(shown))[0] or None
         return {task.node.title: update}
 
     def _checkpoint_event(

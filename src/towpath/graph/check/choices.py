@@ -8,7 +8,7 @@ from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint
 from towpath.graph.check.source import SendTo, Way, goto_ways, router_ways
 from towpath.graph.nodes.callables import flow_used_by, literal_gotos, literal_results
-from towpath.graph.nodes.routing import Branch
+from towpath.graph.nodes.routing import EdgeRouter
 
 
 class Choice(NamedTuple):
@@ -74,7 +74,7 @@ def guessed_targets(blueprint: Blueprint, nodes: Collection[str]) -> dict[str, l
     }
 
 
-def _of_router(router: Branch, known: Collection[str]) -> Choice:
+def _of_router(router: EdgeRouter, known: Collection[str]) -> Choice:
     ends, ways = router.ends, router_ways(router.path)
     if ends is None:
         return _refined(ways, None, known)

@@ -35,7 +35,7 @@ from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.inputs.annotations import parameter_type, scalar_type
 from towpath.runtime.tasks.api import PREVIOUS_KEY
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.runtime.tasks.copies import Lent
+from towpath.runtime.tasks.copies import Copies
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
 
@@ -168,18 +168,18 @@ def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> Supe
 
 
 class _Argument(View):
-    def for_task(self, input: StepInput, flow: FlowContext) -> tuple[Any, Lent]:
+    def for_task(self, input: StepInput, flow: FlowContext) -> tuple[Any, Copies]:
         return shallow_copy(input.argument.get(START)), []
 
 
 class _EntryBody(NodeBody):
     def conclude(
-        self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
+        self, attempt: Attempt, result: Any, copies: Copies, is_async: bool = False
     ) -> MaybeAsync[StepResult]:
         result = attempt.returned = yield result
         is_final = isinstance(result, entrypoint.final)
         value, save = (result.value, result.save) if is_final else (result, result)
         writes = {END: value, PREVIOUS_KEY: save}
         attempt.pairs = writes.items()
-        self._keep(attempt, writes, [])
+        self._store(attempt, writes, [])
         return StepResult(writes)

@@ -1,7 +1,8 @@
 """What an attempt at a graph's node does: call it, check its writes, store them, and route.
 
-`_attempt` does all of that, for sync and async nodes alike. `run` and `arun` take a short cut in
-the commonest case, a node that is given a dict and returns one, with nobody listening.
+`NodeBody._attempt` is the general way, which is written once for sync and async nodes. `run` and
+`arun` take a short cut, at less than half the cost, for a node that is given the whole state as a
+dict and returns a dict of ordinary keys, while no stream or callback is listening.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import replace
 from types import CoroutineType
 from typing import Any
 
+from towpath.common import shortcuts
 from towpath.compat.callbacks import call_router
 from towpath.core.errors import InvalidUpdateError, ParentCommand
 from towpath.core.events import StoredResult
@@ -19,17 +21,26 @@ from towpath.core.values import CONTAINERS, NOTHING, shallow_copy
 from towpath.graph.nodes.caching import Cached
 from towpath.graph.nodes.callables import Calls, is_runnable
 from towpath.graph.nodes.contracts import Contract, unguarded
-from towpath.graph.nodes.routing import Branch
+from towpath.graph.nodes.routing import EdgeRouter
 from towpath.graph.state.updates import EXTRA_KEY, Update, UpdateReader, as_pairs, as_writes
 from towpath.graph.state.views import View
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, finished, resolve
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.runtime.tasks.copies import Lent, carries_change, differs, lend, warn_of_lost_change
+from towpath.runtime.tasks.copies import (
+    Copies,
+    carries_change,
+    defensive_copy,
+    differs,
+    warn_of_lost_change,
+)
 
 
 class NodeBody:
-    _contract: Contract | None = None
+    """The code that is run for a node's task: the user's function, and then the node's routers.
+
+    The routers run inside the task, so that their choice is stored together with the node's writes.
+    """
 
     def __init__(
         self,
@@ -37,85 +48,102 @@ class NodeBody:
         reader: UpdateReader,
         view: View,
         calls: Calls,
-        routers: Sequence[tuple[Branch, View]] = (),
+        routers: Sequence[tuple[EdgeRouter, View]] = (),
         cached: Cached | None = None,
+        contract: Contract | None = None,
     ) -> None:
+        self.calls = calls
         self.routers = routers
         self.cached = cached
         self._plan = plan
         self._reader = reader
         self._view = view
-        self.calls = calls
-        self._call: Any = calls.sync
-        self._acall: Any = calls.awaited
-        self._choose = next((it.calls.best(False) for it, _ in routers), None)
-        self._is_common = (
-            view.is_whole
+        self._contract = contract
+        self._for_event_loop = {it: it.for_event_loop() for it, _ in routers if calls.awaited}
+
+        self._may_take_shortcut = (
+            shortcuts.are_on
+            and view.is_whole
             and cached is None
+            and contract is None
             and len(routers) < 2
             and all(seen.is_whole and None in router.calls for router, seen in routers)
         )
-
-    def bind_to(self, contract: Contract) -> None:
-        self._contract, self._is_common = contract, False
+        # These save the short cut, which has one router at most, some look-ups at every step.
+        self._call: Any = calls.sync
+        self._acall: Any = calls.awaited
+        self._router: Any = next((router for router, _ in routers), None)
+        self._choose: Any = self._router and self._router.calls.best(False)
+        self._achoose: Any = next(iter(self._for_event_loop.values()), None)
 
     def run(self, attempt: Attempt) -> StepResult:
+        """Make an attempt at a sync node."""
         given: StepInput = attempt.task.input
-        if given.argument is not NOTHING or attempt.flow.wants_details or not self._is_common:
+        if (
+            given.argument is not NOTHING
+            or attempt.flow.wants_details
+            or not self._may_take_shortcut
+        ):
             return resolve(self._attempt(attempt, False), attempt)
-        argument, lent = lend(given.state)
+        argument, copies = defensive_copy(given.state)
         try:
             result = self._call(argument)
         except ParentCommand as raised:
             result = raised.args[0]
         if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
-            return resolve(self.conclude(attempt, result, lent), attempt)
-        if lent or attempt.flow.codec is not None:
-            self._keep(attempt, result, lent)
-        if self._choose is None:
+            return resolve(self.conclude(attempt, result, copies), attempt)
+        if copies or attempt.flow.codec is not None:
+            self._store(attempt, result, copies)
+        if self._router is None:
             return StepResult(result)
         state = self._preview(attempt, result)
-        argument, lent = lend(state)
+        argument, copies = defensive_copy(state)
         choice = self._choose(argument)
         choice = choice if type(choice) is str else finished(choice, attempt)
-        if lent:
-            _warn_of_changes(self.routers[0][0], lent)
-        return self._follow(attempt, result, state, choice)
+        return self._follow(attempt, result, state, choice, copies)
 
     async def arun(self, attempt: Attempt) -> StepResult:
+        """Make an attempt at an async node. This is `run` with awaits, and must stay so."""
         given: StepInput = attempt.task.input
-        if given.argument is not NOTHING or attempt.flow.wants_details or not self._is_common:
+        if (
+            given.argument is not NOTHING
+            or attempt.flow.wants_details
+            or not self._may_take_shortcut
+        ):
             return await aresolve(self._attempt(attempt, True))
-        argument, lent = lend(given.state)
+        argument, copies = defensive_copy(given.state)
         try:
             result = await self._acall(argument)
         except ParentCommand as raised:
             result = raised.args[0]
         if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
-            return await aresolve(self.conclude(attempt, result, lent, True))
-        self._keep(attempt, result, lent)
-        if self._choose is None:
+            return await aresolve(self.conclude(attempt, result, copies, True))
+        if copies or attempt.flow.codec is not None:
+            self._store(attempt, result, copies)
+        if self._router is None:
             return StepResult(result)
         state = self._preview(attempt, result)
-        argument, lent = lend(state)
-        choice = self.routers[0][0].ask_from_a_loop(argument)
+        argument, copies = defensive_copy(state)
+        choice = self._achoose(argument)
         choice = await choice if type(choice) is CoroutineType else choice
-        if lent:
-            _warn_of_changes(self.routers[0][0], lent)
-        return self._follow(attempt, result, state, choice)
+        return self._follow(attempt, result, state, choice, copies)
 
     def input_of(self, input: StepInput, flow: FlowContext) -> Any:
+        """Return what the node is called with, for streams and callbacks to show."""
         return self._view.for_task(input, flow)[0]
 
     def state_for(self, attempt: Attempt) -> Any:
-        """As the node would see it, even if it has been sent something else."""
+        """Return the state as the node would see it, even if a Send gave it something else."""
         return self._view.of(attempt.task.input.state, attempt.flow)[0]
 
     def conclude(
-        self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
+        self, attempt: Attempt, result: Any, copies: Copies, is_async: bool = False
     ) -> MaybeAsync[StepResult]:
-        """All that follows the node's own code."""
-        if type(result) is dict and self._reader.plain_keys.issuperset(result):
+        """Turn what the node has returned into writes, store them, and ask its routers.
+
+        `update_state` calls this too, with a person's values in the place of the node's result.
+        """
+        if type(result) is dict and result and self._reader.plain_keys.issuperset(result):
             writes, choices = result, []
             attempt.pairs = result.items()
         else:
@@ -133,7 +161,7 @@ class NodeBody:
             attempt.pairs = update.pairs
             writes, choices = as_writes(update.pairs), [(who, update.goto)] if update.goto else []
         attempt.returned = result
-        self._keep(attempt, writes, lent)
+        self._store(attempt, writes, copies)
         state = None
         if self.routers or self._reader.is_checked:
             state = self._preview(attempt, writes)
@@ -144,9 +172,17 @@ class NodeBody:
         return self._route(attempt, writes, state, choices)
 
     def _follow(
-        self, attempt: Attempt, writes: dict[str, Any], state: dict[str, Any], choice: Any
+        self,
+        attempt: Attempt,
+        writes: dict[str, Any],
+        state: dict[str, Any],
+        choice: Any,
+        copies: Copies,
     ) -> StepResult:
-        router = self.routers[0][0]
+        """End the short cut with the choice of its one router, which is mostly a node's name."""
+        router = self._router
+        if copies:
+            _warn_of_changes(router, copies)
         name = choice if router.ends is None or type(choice) is not str else router.ends.get(choice)
         if type(name) is not str or name not in self._plan.targets:
             return self._route(attempt, writes, state, [(router.who, router.targets(choice))])
@@ -156,7 +192,8 @@ class NodeBody:
         return StepResult(writes, names, (), state if attempt.task.input.is_alone else None)
 
     def _attempt(self, attempt: Attempt, is_async: bool) -> MaybeAsync[StepResult]:
-        argument, lent = self._view.for_task(attempt.task.input, attempt.flow)
+        """Make an attempt in the general way, with the node's schema, contract and cache."""
+        argument, copies = self._view.for_task(attempt.task.input, attempt.flow)
         if self._view.has_factories and attempt.task.input.argument is NOTHING:
             self._view.check_defaults(argument, attempt.task.input.state, attempt.flow)
         call: Any = self.calls.awaited if is_async else self.calls.sync
@@ -172,20 +209,21 @@ class NodeBody:
         except ParentCommand as raised:
             result, attempt.was_handed_up = raised.args[0], True
         if contract is None:
-            return (yield from self.conclude(attempt, result, lent, is_async))
-        outcome = yield from self.conclude(attempt, unguarded(result), lent, is_async)
+            return (yield from self.conclude(attempt, result, copies, is_async))
+        outcome = yield from self.conclude(attempt, unguarded(result), copies, is_async)
         contract.check_writes(outcome.writes, attempt)
         return outcome
 
     def _read(self, result: Any, who: str) -> Update:
         return self._reader.read(result, who)
 
-    def _keep(self, attempt: Attempt, writes: dict[str, Any], lent: Lent) -> None:
-        for it in lent:
+    def _store(self, attempt: Attempt, writes: dict[str, Any], copies: Copies) -> None:
+        """Warn of changes in place that the writes leave out, and encode the writes."""
+        for it in copies:
             if self._loses_change(writes, it.name, it.copy, it.original):
                 warn_of_lost_change(f"Task {attempt.path!r}", it.name, it.copy)
         if (codec := attempt.flow.codec) is not None:
-            # Stored at once: a reducer that is run for a router may change what it is given.
+            # This cannot wait, since a reducer that is run for a router may change the values.
             whose, untracked = f"that task {attempt.path!r} wrote", self._plan.untracked
             stored = {
                 key: codec.store(value, f"the key {key!r} {whose}")
@@ -195,6 +233,7 @@ class NodeBody:
             attempt.stored = StoredResult(stored)
 
     def _loses_change(self, writes: dict[str, Any], key: str, copy: Any, original: Any) -> bool:
+        """Return whether the node changed its copy of a key, and no write stands for that."""
         is_replaced = key in writes and (
             key not in self._plan.reducers or type(writes[key]) in (Overwrite, Several)
         )
@@ -203,27 +242,33 @@ class NodeBody:
         return key not in writes or not carries_change(writes[key], copy, original)
 
     def _preview(self, attempt: Attempt, writes: dict[str, Any]) -> dict[str, Any]:
-        """The state as a router sees it: the step's, with this task's writes alone."""
+        """Return the state as a router sees it: the step's, with this task's writes alone."""
         state = attempt.task.input.state
         if attempt.task.input.is_alone:
             return self._plan.applied(state, writes, shallow_copy)
         # The reducers will run again at the barrier, so this run of them must leave no trace.
-        copies = type(writes)({key: _copy_containers(value) for key, value in writes.items()})
-        return self._plan.applied(state, copies, _copy_containers)
+        own = type(writes)({key: _copy_containers(value) for key, value in writes.items()})
+        return self._plan.applied(state, own, _copy_containers)
 
     def _ask(
-        self, attempt: Attempt, router: Branch, view: View, state: dict[str, Any], is_async: bool
+        self,
+        attempt: Attempt,
+        router: EdgeRouter,
+        view: View,
+        state: dict[str, Any],
+        is_async: bool,
     ) -> MaybeAsync[Any]:
-        seen, lent = view.of(state, attempt.flow)
+        """Call a router with its view of the state, and return its choice."""
+        seen, copies = view.of(state, attempt.flow)
         if router.schema is None and type(seen) is dict and not self._plan.sole_key:
             seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
-        call = router.ask_from_a_loop if is_async else router.calls.best(False)
+        call = self._for_event_loop[router] if is_async else router.calls.best(False)
         choice = yield from call_router(attempt, router.name, call, seen)
-        _warn_of_changes(router, lent)
+        _warn_of_changes(router, copies)
         return choice
 
     def _extras(self, attempt: Attempt) -> dict[str, Any]:
-        """A router that names no schema also sees the rest of what its node returned."""
+        """Return what a router that names no schema sees beside the keys of the state."""
         return attempt.returned if type(attempt.returned) is dict else {}
 
     def _route(
@@ -233,23 +278,19 @@ class NodeBody:
         state: dict[str, Any] | None,
         choices: list[tuple[str, list[Any]]],
     ) -> StepResult:
+        """Return the outcome. Each choice is who made it, for errors, and the targets chosen."""
         names, sent = [], []
         for who, targets in choices:
-            more = self._reader.destinations(targets, who, attempt.flow.codec)
-            names += more[0]
-            sent += more[1]
+            more_names, more_sent = self._reader.destinations(targets, who, attempt.flow.codec)
+            names += more_names
+            sent += more_sent
         if attempt.stored is not None:
             attempt.stored.chosen, attempt.stored.sends = names, stored_sends(sent)
         return StepResult(writes, names, sent, state if attempt.task.input.is_alone else None)
 
 
 class StartBody(NodeBody):
-    """START's result is the run's input, which has been read already."""
-
-    def conclude(
-        self, attempt: Attempt, result: Any, lent: Lent, is_async: bool = False
-    ) -> MaybeAsync[StepResult]:
-        return super().conclude(attempt, _StartInput(result), [], is_async)
+    """The body of START, whose result is the run's input. `read_input` has read that already."""
 
     def _read(self, result: Any, who: str) -> Update:
         writes = {key: it for key, it in result.items() if key not in (GOTO_KEY, EXTRA_KEY)}
@@ -259,12 +300,8 @@ class StartBody(NodeBody):
         return dict(attempt.returned.get(EXTRA_KEY, {}))
 
 
-class _StartInput(dict[str, Any]):
-    """Not a plain dict, so that it does not take the short cut for one."""
-
-
-def _warn_of_changes(router: Branch, lent: Lent) -> None:
-    for it in lent:
+def _warn_of_changes(router: EdgeRouter, copies: Copies) -> None:
+    for it in copies:
         if differs(it.copy, it.original):
             warn_of_lost_change(router.who, it.name, it.copy)
 
@@ -286,7 +323,7 @@ def _escape(attempt: Attempt, command: Command[Any]) -> StepResult:
 
 
 def _copy_containers(value: Any) -> Any:
-    """Deep as far as plain containers go. `deepcopy` fails on a lock or a client in the state."""
+    """Copy lists, dicts and sets at every depth. `deepcopy` would fail on a lock or a client."""
     if type(value) not in CONTAINERS:
         return value
     if type(value) is dict:

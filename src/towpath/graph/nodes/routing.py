@@ -1,20 +1,21 @@
-"""A conditional edge: from what its function returns to the nodes and Sends of the next step."""
+"""The router of a conditional edge, which chooses the nodes and Sends of the next step."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from time import perf_counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from towpath.common import shortcuts
 from towpath.common.text import listing
 from towpath.core.superstep.commands import Send
 from towpath.graph.nodes.callables import calls_of, is_runnable, literal_results, state_annotation
-from towpath.runtime.drivers.maybe_async import aresolve
-
-_QUICK_SECONDS, _TRIALS = 0.001, 3
+from towpath.runtime.drivers.maybe_async import aresolve, off_the_loop
 
 
-class Branch:
-    _trials_left = _TRIALS
-    _slow_calls = 0
+class EdgeRouter:
+    """The function and the path map that were given to `add_conditional_edges`.
+
+    Programs see it in `builder.branches`, so `path` and `ends` have the names that LangGraph uses.
+    """
 
     def __init__(
         self, source: str, path: Any, path_map: Mapping[Any, str] | Sequence[str] | None
@@ -23,44 +24,36 @@ class Branch:
         self.path = path
         own_name = getattr(path, "name" if is_runnable(path) else "__name__", None)
         self.name: str = own_name if own_name and own_name != "<lambda>" else "condition"
-        self.who = f"The router {self.name!r} after {source!r}"
+        self.who = f"The router {self.name!r} after {source!r}"  # Messages about it begin so.
         self.calls = calls_of(path)
         self.schema = state_annotation(path)
-        self.ends: dict[Hashable, str] | None = None
+        self.ends: dict[Hashable, str] | None = None  # This maps each choice to its node.
         if isinstance(path_map, Mapping):
             self.ends = dict(path_map)
         elif (names := literal_results(path) if path_map is None else path_map) is not None:
             self.ends = {name: name for name in names}
 
-    def ask_from_a_loop(self, state: Any) -> Any:
-        """The choice, or a coroutine of it.
+    def for_event_loop(self) -> Callable[[Any], Any]:
+        """Return a function of the state that gives the choice, or a coroutine, and never blocks.
 
-        A sync router may block, but a thread costs ten steps. So it has one until it proves quick.
+        A sync router is called on a thread, unless `nonblocking.py` proves that there is no need.
         """
         if self.calls.awaited is not None:
-            return self.calls.awaited(state)
-        if self._trials_left <= 0:
-            return self._timed(state)
-        from towpath.runtime.drivers.maybe_async import off_the_loop
+            return self.calls.awaited
+        from towpath.graph.nodes.nonblocking import proof_for
 
-        return aresolve(off_the_loop(lambda: self._timed(state), would_block_it=True))
+        function = self.calls.best(False)
+        proof = proof_for(function) if shortcuts.are_on else None
 
-    def _timed(self, state: Any) -> Any:
-        began = perf_counter()
-        try:
-            return self.calls.sync(state)  # type: ignore[misc]
-        finally:
-            if perf_counter() - began > _QUICK_SECONDS:
-                self._note_slow_call()
-            else:
-                self._trials_left -= 1
+        def choose(state: Any) -> Any:
+            if proof is not None and (safe := proof.safe_copy(state)) is not None:
+                return safe(state)
+            return aresolve(off_the_loop(partial(function, state), would_block_it=True))
 
-    def _note_slow_call(self) -> None:
-        """One may be the garbage collector's doing. More of them earn ever longer trials."""
-        self._slow_calls += 1
-        self._trials_left = _TRIALS * self._slow_calls
+        return choose
 
     def targets(self, choice: Any) -> list[Any]:
+        """Return the nodes' names and the Sends that the function's result stands for."""
         choices = choice if isinstance(choice, list | tuple) else (choice,)
         targets = [it if isinstance(it, Send) else self._look_up(it) for it in choices]
         if any(target is None for target in targets):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
+from towpath.common import shortcuts
 from towpath.common.text import did_you_mean
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.superstep.commands import (
@@ -46,12 +47,10 @@ class UpdateReader:
             import_message_classes()
         self._model: Any = state.source if is_model(state.source) else None
         self._are_keys_independent = self._model is not None and not _has_validators(self._model)
-        self.plain_keys = frozenset(
-            ()
-            if self._model or plan.sole_key
-            else plan.channels.keys() - self._conversations - plan.untracked
-        )
-        """A dict of these alone is already the writes that it stands for."""
+        self.plain_keys: frozenset[str] = frozenset()
+        """The keys whose writes need no reading: a dict of only these is taken as it is."""
+        if shortcuts.are_on and not (self._model or plan.sole_key):
+            self.plain_keys = frozenset(plan.channels) - self._conversations - plan.untracked
 
     def read(self, result: Any, who: str) -> Update:
         is_several = isinstance(result, list | tuple) and any(map(_is_command, result))

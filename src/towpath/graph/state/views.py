@@ -11,7 +11,7 @@ from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import NOTHING, shallow_copy
 from towpath.graph.state.schema import Schema
 from towpath.runtime.context import FlowContext
-from towpath.runtime.tasks.copies import Lent, differs, lend
+from towpath.runtime.tasks.copies import Copies, defensive_copy, differs
 from towpath.system.diagnostics import warn
 
 
@@ -26,20 +26,22 @@ class View:
         self.has_factories = bool(self._class and self._class.made_by_factories)
         self._defaults_seen: WeakKeyDictionary[FlowContext, dict[str, Any]] = WeakKeyDictionary()
 
-    def of(self, state: dict[str, Any], flow: FlowContext) -> tuple[Any, Lent]:
+    def of(self, state: dict[str, Any], flow: FlowContext) -> tuple[Any, Copies]:
         if self.is_whole:
-            return lend(state)
+            return defensive_copy(state)
         schema = self._schema
         if schema.is_one_value:
-            values, lent = lend({ROOT_KEY: state.get(ROOT_KEY)})
-            return values[ROOT_KEY], lent
-        values, lent = lend({key: state[key] for key in schema.channels if key in state})
+            values, copies = defensive_copy({ROOT_KEY: state.get(ROOT_KEY)})
+            return values[ROOT_KEY], copies
+        values, copies = defensive_copy(
+            {key: state[key] for key in schema.channels if key in state}
+        )
         if schema.managed:
             rule = flow.machine.rule
             assert isinstance(rule, SuperstepRule)
             left = rule.last_step - rule.step - 1
             values |= {key: it.of_steps_left(left) for key, it in schema.managed.items()}
-        return values if self._class is None else self._class.instance(values), lent
+        return values if self._class is None else self._class.instance(values), copies
 
     def check_defaults(self, instance: Any, state: dict[str, Any], flow: FlowContext) -> None:
         """Warn if a `default_factory`, such as that of an id, gave an earlier node another."""
@@ -57,9 +59,9 @@ class View:
                     "have the first node return the key."
                 )
 
-    def for_task(self, input: StepInput, flow: FlowContext) -> tuple[Any, Lent]:
+    def for_task(self, input: StepInput, flow: FlowContext) -> tuple[Any, Copies]:
         """A Send's argument takes the place of the state."""
         state, argument = input.state, input.argument
         if argument is NOTHING:
             return self.of(state, flow)
-        return lend(argument) if type(argument) is dict else (shallow_copy(argument), [])
+        return defensive_copy(argument) if type(argument) is dict else (shallow_copy(argument), [])

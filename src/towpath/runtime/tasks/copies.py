@@ -1,4 +1,8 @@
-"""Each attempt has its own top-level lists, dicts and sets, and is told if it wastes a change."""
+"""Defensive copies, which keep one attempt's changes in place from reaching any other.
+
+Each attempt is given its own top-level lists, dicts and sets. If it changes one and does not return
+it, the change is lost, and a warning says so.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,21 +20,25 @@ class DefensiveCopy:
     original: Any
 
 
-Lent = list[DefensiveCopy]
+Copies = list[DefensiveCopy]
 """All the copies that one attempt was given."""
 
 
-def lend(values: dict[str, Any]) -> tuple[dict[str, Any], Lent]:
-    copies, lent = values.copy(), []
+def defensive_copy(values: dict[str, Any]) -> tuple[dict[str, Any], Copies]:
+    """Return a copy of the dict in which each container is a copy too, and a list of those."""
+    own, copies = values.copy(), []
     for name, value in values.items():
         if type(value) in CONTAINERS:
-            copy = copies[name] = value.copy()
-            lent.append(DefensiveCopy(name, copy, value))
-    return copies, lent
+            copy = own[name] = value.copy()
+            copies.append(DefensiveCopy(name, copy, value))
+    return own, copies
 
 
 def differs(copy: Any, original: Any) -> bool:
-    """Quick for a copy that was left alone, since its items are the original's own."""
+    """Return whether two values are unequal, or cannot be compared.
+
+    This is quick for a copy that was left alone, since its items are the original's own.
+    """
     try:
         return bool(copy != original)
     except Exception:  # Two different arrays, say, whose comparison has no single truth value.
@@ -38,7 +46,7 @@ def differs(copy: Any, original: Any) -> bool:
 
 
 def carries_change(written: Any, copy: Any, original: Any) -> bool:
-    """Whether a write through a reducer stands for what was done to the copy."""
+    """Return whether a write through a reducer stands for what was done to the copy."""
     if type(copy) is list:
         only_grew = not differs(copy[: len(original)], original)
         return only_grew or (type(written) is list and not differs(written[: len(copy)], copy))
