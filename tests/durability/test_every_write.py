@@ -59,7 +59,7 @@ def full_disk(first_failure, lasts):
     """SQLite's own error, raised in the transaction once its statements have run."""
     write, writes = SqliteDatabase.write, count(1)
 
-    def failing_write(database, transaction):
+    def failing_write(database, transaction, *options):
         def run(execute):
             result, number = transaction(execute), next(writes)
             if number == first_failure or (lasts and number > first_failure):
@@ -68,7 +68,7 @@ def full_disk(first_failure, lasts):
                 raise error
             return result
 
-        return write(database, run)
+        return write(database, run, *options)
 
     return failing_write
 

@@ -53,7 +53,7 @@ def run_all(engine, graph, started=lambda tasks: None):
 def test_the_runs_of_one_loop_share_commits(durable, monkeypatch):
     database, commits = client_of(durable).journal._database, []
     write = database.write
-    monkeypatch.setattr(database, "write", lambda work: commits.append(1) or write(work))
+    monkeypatch.setattr(database, "write", lambda *work: commits.append(1) or write(*work))
     runs = run_all(durable, loop_of(lambda state: None))
     assert [run.result["count"] for run in runs] == [STEPS] * RUNS
     assert len(commits) < RUNS * STEPS

@@ -87,6 +87,27 @@ def test_checkpoints_are_fully_synced_and_shut_out_other_writers(db, monkeypatch
         assert db.with_name("runs.db-wal").stat().st_size < 1_500_000 < db.stat().st_size
 
 
+def test_every_commit_is_synced_but_that_which_only_takes_a_lease(db, monkeypatch):
+    connect, unsynced = sqlite3.connect, []
+
+    class Watched(sqlite3.Connection):
+        def execute(self, statement, *parameters):
+            is_write = statement.startswith(("INSERT", "UPDATE", "DELETE"))
+            if is_write and super().execute("PRAGMA synchronous").fetchone() != (2,):
+                unsynced.append(statement.split()[:3])
+            return super().execute(statement, *parameters)
+
+    monkeypatch.setattr(
+        sqlite3, "connect", lambda *args, **options: connect(*args, factory=Watched, **options)
+    )
+    with Engine(db) as engine:
+        for _ in range(2):
+            engine.run(DAG([Task("a", lambda: 1), Task("b", lambda a: a, depends_on="a")]))
+            engine.prune(older_than=0)
+            engine.close()
+    assert unsynced == [["INSERT", "INTO", "towpath_threads"]] * 4
+
+
 def delete(db):
     for file in db.parent.glob("runs.db*"):
         file.unlink()
@@ -165,3 +186,20 @@ def test_without_proc_a_host_name_does_not_prove_that_an_owner_is_gone(tmp_path,
         return subprocess.run(command, cwd=tmp_path, env=environment(), timeout=60).returncode
 
     assert (machine(5_000_000), machine(second_pid)) == (7, 0)
+
+
+IN_MEMORY = """
+import sys
+from towpath import DAG, START, Engine, InMemorySaver, StateGraph, Task
+graph = StateGraph(dict).add_node("a", lambda state: state).add_edge(START, "a")
+graph, engine = graph.compile(InMemorySaver()), Engine(":memory:")
+for _ in range(2):
+    graph.invoke({"n": 1}, {"configurable": {"thread_id": "t"}})
+    engine.run(DAG([Task("a", lambda: 1)])).result
+print("sqlite3" in sys.modules, len(engine.runs()), "sqlite3" in sys.modules)
+"""
+
+
+def test_a_journal_in_memory_loads_sqlite_only_for_a_search():
+    output = subprocess.check_output([sys.executable, "-c", IN_MEMORY], text=True)
+    assert output.split() == ["False", "2", "True"]

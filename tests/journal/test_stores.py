@@ -1,13 +1,16 @@
-"""One suite for every store."""
+"""One suite for every backend of the journal."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from towpath import LeaseLostError, RunConflictError, RunStatus
+from towpath.core.events import RunStopped
 from towpath.journal.backends.sql.database import RowError
 from towpath.journal.committer import Write
+from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.open import open_journal
 from towpath.journal.protocols import END_OF_THREAD, Append, Entry, RunRow
 
@@ -41,10 +44,12 @@ def test_a_thread_has_one_owner_at_a_time(journal):
     assert journal.leases.acquire("t", "bob", 60, None).token > lease.token
 
 
-@pytest.mark.parametrize(("seconds", "oust"), [(-1, None), (60, "ada")], ids=["expired", "dead"])
-def test_a_replaced_owner_can_change_nothing(journal, seconds, oust):
+@pytest.mark.parametrize(
+    ("seconds", "steal_from"), [(-1, None), (60, "ada")], ids=["expired", "dead"]
+)
+def test_a_replaced_owner_can_change_nothing(journal, seconds, steal_from):
     stale = journal.leases.acquire("t", "ada", seconds, None)
-    journal.leases.acquire("t", "bob", 60, oust)
+    journal.leases.acquire("t", "bob", 60, steal_from)
     with pytest.raises(LeaseLostError):
         journal.log.append(Append(stale, [entry(1)], [row("r")]))
     journal.leases.renew([stale], -1)
@@ -82,6 +87,51 @@ def test_runs_are_filtered_newest_first(journal):
 
     assert (ids(), ids(limit=2), ids(flow="f"), ids(id="b")) == ("cba", "cb", "ca", "b")
     assert (ids(status=RunStatus.FAILED), ids(thread="u"), ids(id="' OR 1 --")) == ("a", "", "")
+
+
+def test_a_search_sees_what_was_changed_and_deleted_since_the_last_one(journal):
+    def found():
+        return [(run.id, run.status) for run in journal.runs.find(flow="f")]
+
+    one, other = (journal.leases.acquire(thread, "ada", 60, None) for thread in "tu")
+    journal.log.append(Append(one, [], [row("a"), row("b")]))
+    assert found() == [("b", "running"), ("a", "running")]
+    journal.log.append(Append(one, [], [row("c"), row("b", status=RunStatus.FAILED)]))
+    journal.log.prune(one, [], {"a", "c"})
+    journal.log.append(Append(other, [], [row("a", thread="u")]))
+    assert found() == [("a", "running"), ("b", "failed")]
+    journal.log.delete(other)
+    assert [(it.status, it.runs) for it in journal.runs.count()] == [("failed", 1)]
+
+
+@pytest.mark.parametrize("flows", [[], [("f", "")], [("f", "1"), ("g", "")], [("g", "2")]])
+def test_the_queue_offers_just_the_runs_that_belong_to_the_flows(journal, flows):
+    runs = [
+        row(f"{flow} {version}", flow=flow, status=RunStatus.QUEUED)._replace(version=version)
+        for flow in "fg"
+        for version in (None, "", "1")
+    ]
+    journal.log.append(Append(journal.leases.acquire("t", "ada", 60, None), [], runs))
+    assert journal.runs.due(flows, 10, 9) == [run for run in runs if run.belongs_to(flows)]
+
+
+def test_what_is_submitted_is_stored_and_a_stale_writer_is_told(journal):
+    async def submit(writer):
+        writer.stage("scope", [RunStopped("why")])
+        writer.submit(waiter := asyncio.get_running_loop().create_future())
+        return await waiter
+
+    async def together():
+        return await asyncio.gather(*map(submit, [live, stale, live]))
+
+    live, stale = (
+        ThreadWriter(journal, journal.leases.acquire(it, "ada", 60, None)) for it in "tu"
+    )
+    journal.leases.acquire("u", "bob", 60, "ada")
+    assert [*map(type, asyncio.run(together()))] == [type(None), LeaseLostError, type(None)]
+    assert (seqs(journal), seqs(journal, thread="u")) == ([1, 2], [])
+    with pytest.raises(LeaseLostError):
+        stale.commit()
 
 
 def test_a_refused_append_stores_nothing(journal):
@@ -141,7 +191,7 @@ def test_runs_are_due_in_the_order_in_which_they_became_so(journal):
         )
 
 
-def test_mail_waits_for_its_thread_until_it_is_discarded(journal):
+def test_a_message_waits_for_its_thread_until_it_is_deleted(journal):
     for id, thread in (("b", "t"), ("a", "t"), ("c", "other")):
         journal.inbox.send(thread, id, id.encode())
     journal.inbox.delete("c")
@@ -162,7 +212,7 @@ def test_only_its_owner_erases_a_thread(journal):
     assert (seqs(journal), journal.runs.find(), journal.log.scopes("t")) == ([], [], [])
 
 
-def test_a_replaced_owner_can_write_no_note_and_an_erased_threads_owner_nothing(journal):
+def test_a_replaced_owner_can_write_no_metadata_and_an_erased_threads_owner_nothing(journal):
     stale = journal.leases.acquire("t", "ada", -1, None)
     lease = journal.leases.acquire("t", "bob", 60, None)
     with pytest.raises(LeaseLostError):

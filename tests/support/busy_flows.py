@@ -92,14 +92,16 @@ def run(kind, folder):
 def die_at(fatal_write, moment):
     write, writes = SqliteDatabase.write, count(1)
 
-    def dying_write(database, transaction):
+    def dying_write(database, transaction, *options):
         is_fatal = next(writes) == fatal_write
 
         def die_if(now):
             if is_fatal and moment == now:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        result = write(database, lambda execute: (transaction(execute), die_if("before"))[0])
+        result = write(
+            database, lambda execute: (transaction(execute), die_if("before"))[0], *options
+        )
         die_if("after")
         return result
 

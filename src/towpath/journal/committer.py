@@ -32,10 +32,11 @@ _Outcomes = list[tuple[CommitWaiter, BaseException | None]]
 class Write:
     """An append, or a function that runs statements, together with how it went."""
 
-    __slots__ = ("error", "result", "was_tried", "work")
+    __slots__ = ("error", "needs_sync", "result", "was_tried", "work")
 
-    def __init__(self, work: Append | Callable[..., Any]) -> None:
+    def __init__(self, work: Append | Callable[..., Any], needs_sync: bool = True) -> None:
         self.work = work
+        self.needs_sync = needs_sync  # It must survive a loss of power once it is committed.
         self.result: Any = None
         self.error: BaseException | None = None
         self.was_tried = False  # A transaction is repeated if its connection breaks.
@@ -80,9 +81,9 @@ class Committer:
         self._submitted: dict[AppendSource, list[CommitWaiter]] = {}
         self._has_thread = False
 
-    def commit(self, work: Append | Callable[..., Any]) -> Any:
+    def commit(self, work: Append | Callable[..., Any], needs_sync: bool = True) -> Any:
         """Block until the work is committed, and return its result or raise its error."""
-        write = Write(work)
+        write = Write(work, needs_sync)
         self._commit_in_turn((write,))
         if write.error is not None:
             raise write.error

@@ -138,7 +138,8 @@ class _AsyncDriver(Driver):
 
     def _submit(self, writer: ThreadWriter) -> CommitWaiter:
         waiter: CommitWaiter = self._loop.create_future()
-        writer.submit(waiter)
+        # By then the other runs that are ready have staged too, and all share one commit.
+        self._loop.call_soon(writer.submit, waiter)
         return waiter
 
     def _commit_and_close_at_rest(self) -> None:

@@ -116,7 +116,7 @@ class PostgresDatabase:
     def read(self, query: str, parameters: Sequence[Any]) -> list[Any]:
         return self._use("read", lambda db: db.rows(_dialect(query), parameters))
 
-    def write(self, transaction: Callable[[Execute], T]) -> T:
+    def write(self, transaction: Callable[[Execute], T], needs_sync: bool = True) -> T:
         def run(db: Connection) -> T:
             with db.in_transaction():
                 return transaction(lambda query, parameters: db.run(_dialect(query), parameters))
@@ -249,7 +249,7 @@ class _TemporaryTables(PostgresDatabase):
         self._session: Connection | None = None
         self._use("copy", lambda db: self._fill(db, version))
 
-    def write(self, transaction: Callable[[Execute], T]) -> T:
+    def write(self, transaction: Callable[[Execute], T], needs_sync: bool = True) -> T:
         """Run the function with no commit, since nothing here outlasts the session."""
         return self._use(
             "write to a copy of",

@@ -42,10 +42,11 @@ class Database(Protocol):
     def read(self, query: str, parameters: Sequence[Any]) -> list[Any]:
         """Run one query outside any transaction, and return its rows."""
 
-    def write(self, transaction: Callable[[Execute], T]) -> T:
+    def write(self, transaction: Callable[[Execute], T], needs_sync: bool = True) -> T:
         """Run the function in one transaction, and commit it durably.
 
         If the connection breaks, the function is run again, though the commit may have held.
+        Without `needs_sync`, a database on this machine may leave the sync to its next commit.
         """
 
     def lock(self, execute: Execute, name: str) -> None:

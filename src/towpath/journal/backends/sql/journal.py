@@ -165,7 +165,8 @@ class SqlLeases(SqlPart, Leases):
             key, token = execute(self._select_token, (thread,)).fetchone()
             return Lease(thread, key, token, seconds, owner)
 
-        return self._write(take)
+        # The first append syncs the lease too. If the power fails sooner, its owner is gone anyway.
+        return self._write(take, needs_sync=False)
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         statement = f"UPDATE towpath_threads SET expires_at = {self._now} + ? WHERE {IS_HELD}"
@@ -178,11 +179,11 @@ class SqlLeases(SqlPart, Leases):
         statement = f"UPDATE towpath_threads SET owner = NULL WHERE {IS_HELD}"
         self._write(lambda execute: execute(statement, (lease.key, lease.token)))
 
-    def _write(self, transaction: Callable[[Execute], T]) -> T:
+    def _write(self, transaction: Callable[[Execute], T], needs_sync: bool = True) -> T:
         """Share a commit with the appends, if the database runs only one at a time anyway."""
         if self._database.writers > 1:  # In a shared commit, it would take its lock out of order.
             return self._database.write(transaction)
-        return cast(T, self._committer.commit(transaction))
+        return cast(T, self._committer.commit(transaction, needs_sync))
 
 
 class SqlRunIndex(SqlPart, RunIndex):
@@ -443,7 +444,7 @@ class _BatchWriter(SqlPart):
                     write.result = write.work(execute)
 
         try:
-            self._database.write(transaction)
+            self._database.write(transaction, len(batch) > 1 or batch[0].needs_sync)
         except (RowError, DamagedJournalError) as error:
             if len(batch) == 1:
                 batch[0].error = error

@@ -113,12 +113,14 @@ class SqliteDatabase:
             self._file.check()
         return self._use(self._reader, "read", lambda db: db.execute(query, parameters).fetchall())
 
-    def write(self, transaction: Callable[[Execute], T]) -> T:
+    def write(self, transaction: Callable[[Execute], T], needs_sync: bool = True) -> T:
         def run(db: sqlite3.Connection) -> T:
             if self._file is not None:
                 self._file.check()
                 if self._file.log_size() > _LOG_BYTES:
                     self._writer.checkpoint(db)
+            if needs_sync is not self._writer.is_syncing:
+                self._writer.set_syncing(db, needs_sync)
             with db:  # This commits, or rolls back.
                 db.execute("BEGIN IMMEDIATE")
                 return transaction(db.execute)
@@ -248,14 +250,22 @@ class _Connection:
         self._file = file
         self._settings = settings
         self.db: sqlite3.Connection | None = None
+        self.is_syncing: bool | None = None  # It is None while the setting is not known.
         self._checkpointer: sqlite3.Connection | None = None
         self.lock = threading.Lock()
         if file is not None:
             process.sqlite_connections.add(self)
 
     def open(self) -> sqlite3.Connection:
+        self.is_syncing = None
         self.db = self._connect(self._settings)
         return self.db
+
+    def set_syncing(self, db: sqlite3.Connection, is_syncing: bool) -> None:
+        """Choose whether commits wait for the disk. In WAL mode the file is sound either way."""
+        self.is_syncing = None
+        db.execute("PRAGMA synchronous = FULL" if is_syncing else "PRAGMA synchronous = NORMAL")
+        self.is_syncing = is_syncing
 
     def checkpoint(self, db: sqlite3.Connection) -> None:
         """Copy the log into the file, while `db` holds the write lock against other commits."""
