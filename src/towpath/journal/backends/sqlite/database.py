@@ -136,9 +136,8 @@ class SqliteDatabase:
     def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
         seen = None
         while not stop.wait(_WATCH_SECONDS):
-            version = (
-                None  # A failure counts as a change, so that the worker's own read reports it.
-            )
+            # A failure counts as one change, so that the worker's own read reports it.
+            version = None
             with suppress(JournalError):
                 if self._file is not None:
                     self._file.check()
