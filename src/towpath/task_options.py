@@ -18,6 +18,8 @@ N = TypeVar("N", bound=Node)
 
 
 class ResilienceOptions(TypedDict, total=False):
+    """The fields of `Resilience`, for a function that takes them as keywords."""
+
     timeout: Timeout
     isolate: Literal["process"] | None
     fallback: Callable[..., Any] | Flow | None
@@ -28,16 +30,18 @@ class ResilienceOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Resilience:
+    """The options that protect a task or a node from slow, failing and crashing code."""
+
     timeout: Timeout = None
-    """For each attempt."""
+    """How long each attempt may take."""
     isolate: Literal["process"] | None = None
     """Run it in a child process, which a time-out or a cancel kills."""
     fallback: Callable[..., Any] | Flow | None = None
-    """Called with the same arguments once it has given up. Its result counts as the task's."""
+    """What is called with the same arguments once the task has given up, for its result."""
     breaker: CircuitBreaker | None = None
     pool: Pool | None = None
     pure: bool = False
-    """It may call no effect."""
+    """Whether the task is forbidden to call effects."""
 
     def _check_resilience(self, who: str, action: object) -> None:
         if self.timeout is not None:
@@ -60,12 +64,14 @@ class Resilience:
             raise InvalidFlowError(f"{who[0].upper()}{who[1:]} has {problem}.")
 
     def _guards(self, default_timeout: Timeout = None) -> Guards | None:
+        """Return the limits that the dispatcher keeps for each attempt, if there are any."""
         timeout = default_timeout if self.timeout is None else self.timeout
         if timeout is None and self.breaker is None and self.pool is None:
             return None
         return Guards(in_seconds(timeout), self.breaker, self.pool)
 
     def _isolated(self, function: Any) -> Any:
+        """Return the function, wrapped to run in a child process if it is to be isolated."""
         if self.isolate is None:
             return function
         from towpath.runtime.executors.process import isolated
@@ -74,7 +80,10 @@ class Resilience:
 
 
 def with_stand_ins(node: N, stand_ins: Sequence[dict[str, Any]]) -> N:
-    """Each is the node with other code. It has no retries, breaker or pool unless it says so."""
+    """Give the node its fallback and error handler, from the fields in which each differs.
+
+    Each is a copy of the node with other code, and by default with no retries, breaker or pool.
+    """
     if stand_ins:
         guards = timed(node.guards.timeout) if node.guards else None
         plain: dict[str, Any] = {"retry": (), "guards": guards, "inner": None}
@@ -83,6 +92,7 @@ def with_stand_ins(node: N, stand_ins: Sequence[dict[str, Any]]) -> N:
 
 
 def check_flow_options(budget: object, succeeded_when: Any) -> None:
+    """Check the options that a DAG and a compiled graph both take."""
     if not isinstance(budget, Budget | None):
         raise InvalidFlowError(f"budget must be such as Budget(cost=5), not {budget!r:.60}.")
     if succeeded_when is not None and (not callable(succeeded_when) or is_async(succeeded_when)):

@@ -11,6 +11,12 @@ log, aside = logging.getLogger("a task"), logging.Logger("aside")
 aside.addHandler(logging.NullHandler())
 
 
+def run_python(program):
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr.splitlines()
+
+
 def said(run):
     return [(line.task, line.attempt, line.message) for line in run.logs]
 
@@ -96,8 +102,7 @@ towpath.DAG([towpath.Task("t", lambda: logging.getLogger("x").warning("bare"))])
 logging.basicConfig(format="set up: %(message)s")
 logging.warning("later")
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stderr == "bare\nset up: later\n"
+    assert run_python(program) == ["bare", "set up: later"]
 
 
 def test_a_filter_on_towpath_kept_changes_only_the_journals_line(engine, monkeypatch, caplog):
@@ -142,3 +147,48 @@ def test_a_burst_of_lines_is_kept_in_order(engine):
         [Task("t", lambda: [aside.warning(n) for n in range(5000)])], limits=Limits(log_lines=4500)
     )
     assert [int(line.message) for line in engine.run(flow).logs] == [*range(500, 5000)]
+
+
+def test_only_a_run_that_keeps_lines_wraps_logging_and_every_run_names_its_records():
+    lines = run_python("""
+import logging
+from towpath import DAG, Engine, Limits, Task
+
+logging.basicConfig(format="%(towpath_task)s #%(towpath_attempt)d %(message)s")
+methods = dict(vars(logging.Logger))
+
+def flow(name, **options):
+    return DAG([Task(name, lambda: logging.warning("here"))], name=name, **options)
+
+flow("bare").invoke()
+logging.setLogRecordFactory(lambda *args, **kwargs: logging.LogRecord(*args, **kwargs))
+flow("with another factory").invoke()
+engine = Engine(":memory:")
+assert engine.run(flow("keeps none", limits=Limits(log_lines=0))).logs == []
+engine.submit(flow("queued"))
+assert dict(vars(logging.Logger)) == methods
+
+assert [it.message for it in engine.run(flow("keeps")).logs] == ["here"]
+flow("bare again").invoke()
+""")
+    names = ["bare", "with another factory", "keeps none", "keeps", "bare again"]
+    assert lines == [f"{name} #1 here" for name in names]
+
+
+@pytest.mark.thorough
+def test_with_no_journal_an_isolated_tasks_records_name_it_and_pass_the_programs_factory():
+    lines = run_python("""
+import logging
+from towpath import DAG, Task
+
+def shouting(name, *args, **kwargs):
+    record = logging.LogRecord(name, *args, **kwargs)
+    record.loud = name.upper()
+    return record
+
+logging.setLogRecordFactory(shouting)
+logging.basicConfig(format="%(towpath_task)s %(loud)s %(message)s")
+apart = lambda: logging.getLogger("child").warning("100%% from %s", "afar")
+DAG([Task("apart", apart, isolate="process")]).invoke()
+""")
+    assert lines == ["apart CHILD 100% from afar"]

@@ -3,6 +3,9 @@
 So all that holds for tasks holds for them: they are recorded, retried, cancelled and budgeted.
 """
 
+import inspect
+import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,9 +13,10 @@ from towpath.agents import chat
 from towpath.agents.answers import AnswerCheck
 from towpath.agents.models import Model
 from towpath.agents.outages import MODEL_RETRY
-from towpath.agents.tool_calls import CallTool, no_such_tool, tell_of_error, too_many
-from towpath.agents.tools import Tool, tools_by_name
+from towpath.agents.tool_calls import CallTool, no_such_tool, report_error, too_many
+from towpath.agents.tools import FunctionTool, Tool
 from towpath.agents.usage import Price
+from towpath.common.callables import without_partials
 from towpath.common.text import did_you_mean, listing
 from towpath.compat.emitter import subscriptions_of
 from towpath.compat.subscription import MessagesSubscription, Subscription
@@ -29,19 +33,25 @@ from towpath.graph.history.savers import Checkpointer
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.state.messages import MessagesState
 from towpath.runtime.drivers.maybe_async import MaybeAsync
+from towpath.runtime.effects.declare import Effect
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
 
 BEGIN, MODEL, ANSWER = "begin", "model", "answer"
 
 _MOST_CALLS = 64
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 class _Answered(MessagesState):
+    """The output of an agent that has an `answer_type`."""
+
     answer: Any
 
 
 class _State(MessagesState):
+    """An agent's state, which counts the model's calls and the repairs in the present run."""
+
     agent_steps: int
     agent_repairs: int
 
@@ -75,7 +85,7 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
     ) -> None:
         if not isinstance(instructions, str | None):
             raise InvalidFlowError(f"instructions must be text, not {instructions!r:.60}.")
-        by_name, check = tools_by_name(tools), None
+        by_name, check = _tools_by_name(tools), None
         check_count(max_repairs, "max_repairs", least=0)
         output = MessagesState if answer_type is None else _Answered
         builder = StateGraph[Any, Any, Any, Any](
@@ -97,7 +107,9 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
         graph = builder.compile(
             checkpointer, store=store, name=name, version=version, budget=budget
         )
-        vars(self).update(vars(graph))
+        super().__init__(graph._program)
+        self.builder, self.checkpointer, self.store = builder, checkpointer, store
+        self.interrupt_before_nodes, self.interrupt_after_nodes = [], []
 
     def __repr__(self) -> str:
         return f"<Agent {self.name!r}>"
@@ -111,7 +123,7 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
 
 
 class _Turn(BuiltInNode):
-    """One call of the model, and where its reply leads."""
+    """The node that calls the model once, and sends each tool call in the reply to its node."""
 
     def __init__(
         self,
@@ -149,7 +161,7 @@ class _Turn(BuiltInNode):
 
 
 def _begin(state: dict[str, Any]) -> dict[str, Any]:
-    """The bounds are for one run, and a thread has many."""
+    """Check the input and reset the counts, whose bounds are for one run of a thread's many."""
     chat.messages_in(state)
     return {"agent_steps": 0, "agent_repairs": 0}
 
@@ -169,27 +181,71 @@ def _add_tools(
             )
         # Whatever else a tool raises is retried only if it is `Retryable`.
         retry = retry_policy(
-            3, base_delay=0.5, retry_on=(NodeTimeoutError,) * tool.can_settle_doubt
+            3, base_delay=0.5, retry_on=(NodeTimeoutError,) * tool.is_safe_to_retry
         )
         builder.add_node(
-            _node_of(name), call, retry_policy=retry, timeout=timeout, fallback=tell_of_error
+            _node_of(name), call, retry_policy=retry, timeout=timeout, fallback=report_error
         )
         builder.add_edge(_node_of(name), MODEL)
 
 
 def _node_of(tool: str) -> str:
+    """Return the name of a tool's node, which must not be that of one of the agent's own."""
     return f"{tool} tool" if tool in (BEGIN, MODEL, ANSWER, START, END) else tool
 
 
 def _approved(approve: Iterable[Any], tools: dict[str, Tool]) -> set[str]:
-    """A misspelt name would let its tool run unasked."""
+    """Return the names of the tools that need approval.
+
+    An unknown name is an error, since a misspelt one would let its tool run unasked.
+    """
     if isinstance(approve, bool) or callable(approve):
         raise InvalidFlowError(
             'approve is a list of tools or of their names, as in approve=["refund"].'
         )
     given = [approve] if isinstance(approve, str) else approve
-    names = {it if isinstance(it, str) else next(iter(tools_by_name([it]))) for it in given}
+    names = {it if isinstance(it, str) else next(iter(_tools_by_name([it]))) for it in given}
     for name in sorted(names - tools.keys()):
         fix = did_you_mean(name, tools) or f" The tools are {listing(tools) or 'none'}."
         raise InvalidFlowError(f"approve has {name!r}, which is no tool of this agent.{fix}")
     return names
+
+
+def _tools_by_name(given: Iterable[Any]) -> dict[str, Tool]:
+    if callable(given) or not isinstance(given, Iterable):
+        raise InvalidFlowError("tools is a list, as in tools=[lookup].")
+    tools: dict[str, Tool] = {}
+    for each in given:
+        tool, own = _as_tool(each), without_partials(each)
+        tool.is_safe_to_retry = isinstance(own, Effect) and bool(
+            own._is_idempotent or own._reconcile
+        )
+        if not _TOOL_NAME.fullmatch(tool.name):
+            raise InvalidFlowError(
+                f"A tool cannot be called {tool.name!r}. Give it a name of up to 64 ASCII letters, "
+                "digits, - and _, with def."
+            )
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InvalidFlowError(f"Two tools are called {tool.name!r}. Rename one.")
+    return tools
+
+
+def _as_tool(given: Any) -> Tool:
+    if not sys.modules.keys().isdisjoint(
+        {"langchain_core.tools.base", "langchain_core.runnables.config"}
+    ):
+        from towpath.agents.langchain_tools import LangChainTool, needs_langchain
+
+        if needs_langchain(given):
+            return LangChainTool(given)
+    is_foreign = hasattr(given, "forward")  # As those of smolagents have.
+    if (
+        not callable(given)
+        or isinstance(given, type)
+        or is_foreign
+        or inspect.isasyncgenfunction(given)
+    ):
+        raise InvalidFlowError(
+            f"A tool is a function that returns, an effect or a LangChain tool, not {given!r:.60}."
+        )
+    return FunctionTool(given)

@@ -17,7 +17,10 @@ _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
 
 
 class AnswerCheck:
-    """A node. It is apart from the model's, so that a reply is recorded even if it is refused."""
+    """The node that reads the model's last reply as the answer, or asks the model to repair it.
+
+    It is apart from the model's node, so that a reply is recorded even if it is refused.
+    """
 
     def __init__(self, answer_type: Any, max_repairs: int, model_node: str) -> None:
         try:

@@ -24,22 +24,29 @@ _SCHEMA = {
 _FORMS = 'Answer true, false, {"approve": false, "reason": "..."} or {"arguments": {...}}'
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
+    """What a person has decided about a call, with the arguments that it is to be made with."""
+
     is_approved: bool
     reason: str | None
     arguments: dict[str, Any]
 
 
 class _Answer(pydantic.BaseModel, extra="forbid", strict=True):
+    """The long form of a person's answer."""
+
     approve: bool | None = None
     reason: str | None = None
     arguments: dict[str, Any] | None = None
 
 
-def ask_about(call: ToolCall, tool: Tool) -> Verdict:
-    """An answer that is unclear, or whose arguments do not fit, leaves the question open."""
+def ask_about(call: ToolCall, tool: Tool) -> Decision:
+    """Pause until a person has decided about the call.
 
-    def read(given: Any) -> Verdict:
+    An answer that is unclear, or whose arguments do not fit, leaves the question open.
+    """
+
+    def read(given: Any) -> Decision:
         try:
             answer = _Answer.model_validate(
                 {"approve": given} if isinstance(given, bool) else given
@@ -48,15 +55,15 @@ def ask_about(call: ToolCall, tool: Tool) -> Verdict:
             raise ValueError(_FORMS) from None
         if answer.approve is None and answer.arguments is None:
             raise ValueError(_FORMS)
-        verdict = Verdict(
+        decision = Decision(
             answer.approve is not False, answer.reason, call.arguments | (answer.arguments or {})
         )
-        if verdict.is_approved and (problem := tool.problem_with(verdict.arguments)):
+        if decision.is_approved and (problem := tool.problem_with(decision.arguments)):
             raise ValueError(f"The arguments do not fit {tool.name}: {problem}")
-        return verdict
+        return decision
 
     schema = Annotated[Any, pydantic.PlainValidator(read), pydantic.WithJsonSchema(_SCHEMA)]
-    verdict: Verdict = interrupt(
+    decision: Decision = interrupt(
         {"tool": call.name, "arguments": call.arguments}, response_schema=schema
     )
-    return verdict
+    return decision

@@ -14,13 +14,15 @@ _CUT_OFF = "The run was stopped here. This call may have been made: check before
 
 
 class ToolCall(NamedTuple):
+    """A model's request to call a tool."""
+
     id: str
     name: str
     arguments: Any  # A dict or, if the model's text is no JSON object, that text.
 
 
 def messages_in(given: Any) -> list[Message]:
-    """Of a state, or of what `add_messages` reads."""
+    """Return the messages of a state, or of anything that `add_messages` accepts."""
     is_state = isinstance(given, Mapping) and "role" not in given
     found = given.get("messages") if is_state else getattr(given, "messages", given)
     if not found or (
@@ -31,6 +33,7 @@ def messages_in(given: Any) -> list[Message]:
 
 
 def value_in(state: Any, key: str) -> Any:
+    """Return the value of a state's key, whether the state is a dict or an object."""
     return state.get(key) if isinstance(state, dict) else getattr(state, key, None)
 
 
@@ -42,6 +45,7 @@ def text_of(message: Message) -> str:
 
 
 def calls_in(message: Message) -> list[ToolCall]:
+    """Return the message's tool calls, including those whose arguments are malformed."""
     if isinstance(message, dict):
         functions = ((it["id"], it["function"]) for it in message.get("tool_calls") or ())
         return [ToolCall(id, it["name"], parsed(it["arguments"])) for id, it in functions]
@@ -67,6 +71,7 @@ def assistant_message(text: Any, calls: Sequence[ToolCall] = (), id: str | None 
 
 
 def from_openai(reply: Mapping[str, Any]) -> Message:
+    """Return a reply in OpenAI's format as a message for the state."""
     calls, ids = [], set[str]()
     for call in reply.get("tool_calls") or ():
         id, function = _distinct(call.get("id"), ids), call.get("function") or {}
@@ -75,7 +80,7 @@ def from_openai(reply: Mapping[str, Any]) -> Message:
 
 
 def with_distinct_calls(reply: Message) -> Message:
-    """A LangChain message in which each tool call has an id of its own."""
+    """Return a LangChain message in which each tool call has an id of its own."""
     ids = set[str]()
     fields = (it for it in ("tool_calls", "invalid_tool_calls") if getattr(reply, it, None))
     calls = {
@@ -86,7 +91,7 @@ def with_distinct_calls(reply: Message) -> Message:
 
 
 def _distinct(id: str | None, taken: set[str]) -> str:
-    """Some servers give calls no ids, or the same one."""
+    """Return the id, or a new one if it is taken. Some servers repeat ids, or give none."""
     taken.add(id := id if id and id not in taken else f"call_{uuid4().hex[:24]}")
     return id
 
@@ -115,7 +120,10 @@ def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 
 def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
-    """A thread may hold calls that a budget or a cancel cut off, which providers refuse."""
+    """Return the messages, with an error message for each tool call that has no answer.
+
+    A thread may hold calls that a budget or a cancel cut off, and providers refuse those.
+    """
     whole: list[Message] = []
     open: dict[str, ToolCall] = {}
     for message in messages:
@@ -141,6 +149,7 @@ def _as_tool_calls(calls: Sequence[ToolCall]) -> dict[str, Any]:
 
 
 def parsed(arguments: Any) -> Any:
+    """Return a call's arguments as a dict, or as text if they are no JSON object."""
     if isinstance(arguments, Mapping):
         return dict(arguments)
     try:

@@ -1,4 +1,4 @@
-"""LangChain's tools, for `Agent` and for `ToolNode`. Imported on use."""
+"""LangChain's tools, for `Agent` and for `ToolNode`. It needs LangChain, so is imported on use."""
 
 import typing
 from collections.abc import Iterator, Sequence
@@ -29,6 +29,8 @@ from towpath.runtime.tasks.attempt import Attempt, running_attempt
 
 
 class LangChainTool(Tool):
+    """A LangChain tool, or a function made into one, whose injected parameters are filled in."""
+
     def __init__(self, given: Any) -> None:
         self.tool: BaseTool = (
             given if isinstance(given, BaseTool) else as_langchain_tool(_as_function(given))
@@ -61,7 +63,7 @@ class LangChainTool(Tool):
         return convert_to_openai_tool(self.tool)
 
     def problem_with(self, arguments: dict[str, Any]) -> str | None:
-        """LangChain itself drops an unknown argument, and does not check a plain JSON Schema."""
+        """Also refuse what LangChain lets by: unknown arguments, and misfits of a JSON Schema."""
         given = {key: it for key, it in arguments.items() if key not in self.injected}
         shown = self.spec["function"].get("parameters", {})
         known = shown.get("properties", {})
@@ -121,7 +123,7 @@ class LangChainTool(Tool):
 
 
 def needs_langchain(given: Any) -> bool:
-    """Also a function that asks for what the graph fills in, which a model must not choose."""
+    """Return whether this is a LangChain tool, or a function with parameters to inject."""
     bound = given.keywords if isinstance(given, partial) else ()
     hints = [hint for name, hint in _hints(without_partials(given)).items() if name not in bound]
     takes_config = any(RunnableConfig in (hint, *typing.get_args(hint)) for hint in hints)
@@ -149,7 +151,7 @@ def tool_runtime(
 
 
 def state_around(attempt: Attempt | None) -> Any:
-    """That of the attempt's graph. A Send need not carry it, which would store it at each step."""
+    """Return the state of the attempt's graph, so that a Send need not carry and store it."""
     body = None if attempt is None else getattr(attempt.task.node, "body", None)
     return {} if body is None else body.state_for(attempt)
 
@@ -161,6 +163,7 @@ def _hints(function: Any) -> dict[str, Any]:
 
 
 def _marks(hint: Any) -> Iterator[Any]:
+    """Yield the marks of injection in a type hint."""
     if ToolRuntime in (hint, typing.get_origin(hint)):
         yield ToolRuntime
     elif isinstance(hint, InjectedToolArg):
@@ -173,7 +176,7 @@ def _marks(hint: Any) -> Iterator[Any]:
 
 
 def _as_function(given: Any) -> Any:
-    """LangChain cannot tell that an effect is async, and reads its hints from a function."""
+    """Return an effect as a plain function, from which LangChain can read that it is async."""
     if isinstance(given, partial):
         raise InvalidFlowError(
             f"The tool {given!r:.80} is a partial, which LangChain cannot fill parameters of. "

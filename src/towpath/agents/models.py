@@ -26,6 +26,8 @@ _CHARACTERS_A_TOKEN = 4
 
 
 class Model:
+    """A user's model with an agent's tools, whose calls are streamed and charged to the budget."""
+
     def __init__(self, model: Any, tools: Sequence[dict[str, Any]], price: Price | None) -> None:
         if not (callable(model) or is_runnable(model)):
             raise InvalidFlowError(
@@ -48,7 +50,10 @@ class Model:
     def ask(
         self, system: str | None, history: Sequence[Message], attempt: Attempt, is_async: bool
     ) -> MaybeAsync[Message]:
-        """A reply that spends the budget is still recorded, and no task starts after it."""
+        """Return the model's reply to the conversation.
+
+        A reply that spends the budget is still returned and recorded, and no task starts after it.
+        """
         messages = chat.messages_in([("system", system)]) if system else []
         messages += chat.with_every_call_answered(history)
         ask = self._ask_runnable if is_runnable(self._model) else self._ask_function
@@ -64,9 +69,8 @@ class Model:
     def _ask_runnable(
         self, messages: list[Message], attempt: Attempt, is_async: bool
     ) -> MaybeAsync[tuple[Message, Usage | None]]:
-        config = task_config(attempt) | {
-            "tags": [*task_config(attempt)["tags"], *[TAG_NOSTREAM] * is_quiet.get()]
-        }
+        own = task_config(attempt)
+        config = own | {"tags": [*own["tags"], *[TAG_NOSTREAM] * is_quiet.get()]}
         reply = yield (self._model.ainvoke if is_async else self._model.invoke)(messages, config)
         if isinstance(reply, str):
             return chat.assistant_message(reply), None
@@ -90,7 +94,7 @@ class Model:
         fields = _as_fields(reply)
         message = chat.from_openai(fields if is_own else fields | {"id": None})
         if not attempt.has_streamed:
-            Tokens(message["id"] if isinstance(message, dict) else message.id).tell(
+            Tokens(message["id"] if isinstance(message, dict) else message.id).emit(
                 chat.text_of(message)
             )
         _warn_if_cut(fields.get("finish_reason"), attempt)
@@ -103,7 +107,7 @@ class Model:
 
 
 def has_tools(model: Any) -> bool:
-    """Whether any are bound to it, or to a runnable inside it."""
+    """Return whether tools are bound to the model, or to a runnable inside it."""
     own = vars(model)
     inner = (own.get("bound"), own.get("runnable"), *getattr(model, "steps", ()))
     return "tools" in own.get("kwargs", ()) or any(map(has_tools, filter(is_runnable, inner)))
@@ -124,6 +128,7 @@ def _usage_in(used: Mapping[str, Any]) -> Usage | None:
 
 
 def _as_fields(reply: Any) -> dict[str, Any]:
+    """Return what a function has replied as a dict in OpenAI's format, or raise."""
     if isinstance(reply, str):
         return {"content": reply}
     if hasattr(reply, "role") and hasattr(reply, "model_dump"):  # The openai client's own.
@@ -147,6 +152,6 @@ def _is_call(call: Any) -> bool:
 
 
 def _estimate(messages: Sequence[Message], reply: Message) -> Usage:
-    """For a model that does not count, so that a budget still bounds it."""
+    """Guess the usage of a model that reports none, so that a budget still bounds it."""
     read, written = (len(json.dumps(chat.to_openai(it), default=str)) for it in (messages, [reply]))
     return Usage(read // _CHARACTERS_A_TOKEN, written // _CHARACTERS_A_TOKEN)

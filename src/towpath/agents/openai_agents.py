@@ -44,7 +44,7 @@ class OpenAIAgentsNode:
             self._agent, _input_in(messages), max_turns=self._max_steps, **options
         )
         try:
-            tokens = await _relay_events(result, attempt)
+            tokens = await _stream_events(result, attempt)
         except MaxTurnsExceeded as error:
             raise BudgetExceededError(
                 f"{attempt.path!r} has used up its max_steps={self._max_steps} with no final "
@@ -62,7 +62,7 @@ class OpenAIAgentsNode:
         return {"messages": [chat.assistant_message(as_text(result.final_output), id=tokens.id)]}
 
     def _run_config(self) -> Any:
-        """The SDK asks only OpenAI's own servers for a stream's usage."""
+        """Return the config with usage turned on, which the SDK does only for OpenAI's servers."""
         from agents import ModelSettings, RunConfig
 
         config = self._options.get("run_config") or RunConfig()
@@ -73,7 +73,7 @@ class OpenAIAgentsNode:
         )
 
     def _hooks(self, attempt: Attempt) -> Any:
-        """The user's own, and the budget's, which is heard before a reply's tools are run."""
+        """Return the user's hooks, with one that charges for a reply before its tools are run."""
         from agents import RunHooks
 
         own, hooks = self._options.get("hooks") or RunHooks(), RunHooks[Any]()
@@ -104,15 +104,15 @@ class OpenAIAgentsNode:
         return hooks
 
 
-async def _relay_events(result: Any, attempt: Attempt) -> Tokens:
-    """Gives the tokens of the last reply."""
+async def _stream_events(result: Any, attempt: Attempt) -> Tokens:
+    """Pass the SDK's events to the run's streams, and return the tokens of the last reply."""
     tokens, write = Tokens(), writer_of(attempt)
     async for event in result.stream_events():
         if event.type == "agent_updated_stream_event":
             write({"agent": event.new_agent.name})
         elif event.type == "raw_response_event":
             tokens = Tokens() if event.data.type == "response.created" else tokens
-            tokens.tell(
+            tokens.emit(
                 event.data.delta if event.data.type == "response.output_text.delta" else None
             )
         elif event.name == "tool_called":
@@ -129,5 +129,7 @@ async def _relay_events(result: Any, attempt: Attempt) -> Tokens:
 
 
 def _input_in(state: Any) -> list[Any]:
-    said = (it for it in chat.to_openai(chat.messages_in(state)) if it["role"] != "tool")
-    return [{"role": it["role"], "content": chat.text_of(it)} for it in said if chat.text_of(it)]
+    messages = (it for it in chat.to_openai(chat.messages_in(state)) if it["role"] != "tool")
+    return [
+        {"role": it["role"], "content": chat.text_of(it)} for it in messages if chat.text_of(it)
+    ]

@@ -86,34 +86,39 @@ class OpenAIChat:
 
 
 class _Reply:
+    """Builds a reply's dict, from a whole response or from the chunks of a stream."""
+
     def __init__(self) -> None:
         self.tokens = Tokens()
         self._text: list[str] = []
         self._calls: list[dict[str, Any]] = []
         self._by_index: dict[object, dict[str, Any]] = {}
         self._usage: Any = None
-        self._ending: str | None = None
+        self._finish_reason: str | None = None
 
     def whole(self, response: Any) -> dict[str, Any]:
+        """Return the reply in a response that was not streamed."""
         if not getattr(response, "choices", None):
             raise Retryable(f"The server's reply has no message: {response!r:.300}")
         self._usage, message = response.usage, response.choices[0].message
-        self._ending = response.choices[0].finish_reason
+        self._finish_reason = response.choices[0].finish_reason
         calls = [call.to_dict(warnings=False) for call in message.tool_calls or ()]
         return self._message(message.content or message.refusal, calls)
 
     def add(self, chunk: Any) -> None:
+        """Take in one chunk of a stream, and emit its text."""
         self._usage = chunk.usage or self._usage
         for choice in (chunk.choices or ())[:1]:
-            self._ending = choice.finish_reason or self._ending
+            self._finish_reason = choice.finish_reason or self._finish_reason
             if (delta := choice.delta) is not None:
                 self._text.append(delta.content or delta.refusal or "")
-                self.tokens.tell(self._text[-1])
+                self.tokens.emit(self._text[-1])
                 for part in delta.tool_calls or ():
                     self._add_to_call(part)
 
     def gathered(self) -> dict[str, Any]:
-        if self._ending is None:
+        """Return the reply that the chunks have made up."""
+        if self._finish_reason is None:
             raise Retryable("The stream ended before the model had finished its reply.")
         return self._message("".join(self._text) or None, self._calls)
 
@@ -136,6 +141,6 @@ class _Reply:
             "role": "assistant",
             "content": text,
             "id": self.tokens.id,
-            "finish_reason": self._ending,
+            "finish_reason": self._finish_reason,
         }
         return message | {key: it for key, it in extras.items() if it}

@@ -14,13 +14,16 @@ MODEL_RETRY = retry_policy(
 )
 """Like every policy, it also retries `Retryable`."""
 
-# By name, since OpenAI's and Anthropic's clients, httpx and httpx2 each have their own.
+# These go by name, since OpenAI's and Anthropic's clients, httpx and httpx2 each have their own.
 _BROKEN_CONNECTIONS = {"APIConnectionError", "TransportError"}
 _LONGEST_SECONDS = 86_400.0
 
 
 def as_retryable(error: Exception) -> Exception:
-    """The error itself, unless it is a 408, a 429, a 5xx, a time-out or a broken connection."""
+    """Return a `Retryable` for a 408, a 429, a 5xx, a time-out or a broken connection.
+
+    Any other error is returned as it is.
+    """
     response = getattr(error, "response", None)
     status = getattr(error, "status_code", None) or getattr(response, "status_code", None)
     is_passing = isinstance(status, int) and (status in (408, 429) or status >= 500)
@@ -36,6 +39,7 @@ def as_retryable(error: Exception) -> Exception:
 
 
 def _retry_after(headers: Any) -> float | None:
+    """Return for how many seconds the response's headers ask the client to wait, if they do."""
     readings: tuple[Callable[[], float], ...] = (
         lambda: float(headers["retry-after-ms"]) / 1000,
         lambda: float(headers["retry-after"]),

@@ -1,4 +1,4 @@
-"""Several calls within one task, at once, each recorded and each with questions of its own."""
+"""Several calls within one task at once, each of which is recorded and may ask questions."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -21,8 +21,14 @@ from towpath.runtime.tasks.attempt import Attempt
 Job = Callable[[], MaybeAsync[Any]]
 
 
-def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> MaybeAsync[list[Any]]:
-    """They are a DAG that no stream shows. A rerun keeps results if `identity` is the same."""
+def call_in_parallel(
+    jobs: Mapping[str, Job], identity: str, is_async: bool
+) -> MaybeAsync[list[Any]]:
+    """Run the jobs as a nested DAG, and return their results in order.
+
+    Streams show only what the jobs write themselves. When the calling task runs again, finished
+    jobs keep their results if `identity` is the same.
+    """
     caller = calling_attempt()
     nodes = {
         name: DagNode(name=name, metadata={} if caller is None else task_metadata(caller))
@@ -50,14 +56,14 @@ def side_by_side(jobs: Mapping[str, Job], identity: str, is_async: bool) -> Mayb
 
 
 def _run(job: Job, attempt: Attempt) -> Any:
-    return _kept(resolve(job(), attempt), attempt)
+    return _store(resolve(job(), attempt), attempt)
 
 
 async def _arun(job: Job, attempt: Attempt) -> Any:
-    return _kept(await aresolve(job()), attempt)
+    return _store(await aresolve(job()), attempt)
 
 
-def _kept(result: Any, attempt: Attempt) -> Any:
+def _store(result: Any, attempt: Attempt) -> Any:
     if (codec := attempt.flow.codec) is not None:
         attempt.stored = codec.store(result, f"the result of {attempt.path!r}")
     return result

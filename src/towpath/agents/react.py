@@ -1,24 +1,36 @@
-"""LangGraph's `create_react_agent`. The nodes that call its model are in `react_model.py`."""
+"""LangGraph's `create_react_agent`: its state, its wiring, and the nodes that call its model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal, NotRequired
 
 import pydantic
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
+from langchain_core.runnables import Runnable, RunnableBinding, RunnableSequence
 from typing_extensions import TypedDict
 
 from towpath.agents.chat import value_in
-from towpath.agents.react_model import CallModel, ModelSource, Respond
+from towpath.agents.models import has_tools
 from towpath.agents.tool_node import ToolNode
+from towpath.common.callables import is_async as is_async_function
+from towpath.compat.config import task_config
+from towpath.core.errors import BudgetExceededError
 from towpath.core.superstep.commands import END, START, Send
 from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import Breakpoints, CompiledStateGraph
 from towpath.graph.history.savers import Checkpointer
+from towpath.graph.nodes.base import BuiltInNode
+from towpath.graph.nodes.callables import calls_of
 from towpath.graph.options import old_keyword
 from towpath.graph.state.managed import RemainingSteps
 from towpath.graph.state.messages import add_messages
 from towpath.graph.state.schema import fields_of, is_model
+from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
+from towpath.runtime.tasks.api import runtime_of
+from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
+from towpath.system.extras import needing
 
 AGENT, TOOLS, RESPOND = "agent", "tools", "generate_structured_response"
 BEFORE, AFTER = "pre_model_hook", "post_model_hook"
@@ -100,6 +112,11 @@ def create_react_agent(
 
 
 class _Wiring:
+    """Adds the edges between those of an agent's nodes that it has, and is their routers.
+
+    `direct` has the names of the tools whose results end the run.
+    """
+
     def __init__(
         self, builder: StateGraph[Any, Any, Any, Any], direct: set[str], sends_each_call: bool
     ) -> None:
@@ -128,7 +145,7 @@ class _Wiring:
             builder.add_edge(TOOLS, self._first)
 
     def after_reply(self, state: Any) -> Any:
-        """A hook may have answered some of the reply's calls itself."""
+        """Route to the calls that are still open, since a hook may have answered some itself."""
         answers, calls = _last_turn(state)
         answered = {message.tool_call_id for message in answers}
         if open := [call for call in calls if call["id"] not in answered]:
@@ -144,7 +161,7 @@ class _Wiring:
 
 
 def _last_turn(state: Any) -> tuple[list[ToolMessage], list[Any]]:
-    """The tool messages since the last AI message, and that message's calls."""
+    """Return the tool messages since the last AI message, and that message's calls."""
     answers: list[ToolMessage] = []
     for message in reversed(value_in(state, "messages")):
         if isinstance(message, AIMessage):
@@ -164,9 +181,113 @@ def _checked_schema(schema: Any, is_structured: bool) -> Any:
 
 
 def _with_model_input(schema: Any) -> Any:
+    """Return the schema with the key in which `pre_model_hook` may leave the model's input."""
     if is_model(schema):
         return pydantic.create_model(
             "ModelInput", __base__=schema, llm_input_messages=(list[Any] | None, None)
         )
     typed_dict: Any = TypedDict
     return typed_dict("ModelInput", (fields_of(schema) or {}) | {"llm_input_messages": list[Any]})
+
+
+_OUT_OF_STEPS = "Sorry, need more steps to process this request."
+
+
+class ModelSource:
+    """Gives the model, from a model, its name, or a function of the state that picks one."""
+
+    def __init__(self, model: Any, tools: Sequence[Any]) -> None:
+        if isinstance(model, str):
+            with needing("langchain", "A model that is given by its name"):
+                from langchain.chat_models import init_chat_model
+            model = init_chat_model(model)
+        if tools and isinstance(model, Runnable) and not has_tools(model):
+            model = model.bind_tools(tools)  # type: ignore[attr-defined]
+        self._model = model
+
+    def model_for(self, state: Any, attempt: Attempt) -> MaybeAsync[Any]:
+        if isinstance(self._model, Runnable):
+            return self._model
+        pick = partial(self._model, state, runtime_of(attempt))
+        return (yield from off_the_loop(pick, attempt.is_async and not is_async_function(pick)))
+
+
+class CallModel(BuiltInNode):
+    """The node that gives the prompt and the messages to the model, and adds its reply."""
+
+    def __init__(self, source: ModelSource, prompt: Any, name: str | None) -> None:
+        self._source = source
+        self._prompt = SystemMessage(prompt) if isinstance(prompt, str) else prompt
+        is_fixed = isinstance(self._prompt, SystemMessage | None)
+        self._make_prompt = None if is_fixed else calls_of(self._prompt)
+        self._name = name
+
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
+        messages = value_in(state, "llm_input_messages") or value_in(state, "messages")
+        _check_calls_are_answered(messages)
+        model = yield from self._source.model_for(state, attempt)
+        given = [self._prompt, *messages] if self._prompt is not None else messages
+        if (calls := self._make_prompt) is not None:
+            shown = (
+                state | {"messages": messages}
+                if isinstance(state, dict)
+                else state.model_copy(update={"messages": messages})
+            )
+            make = partial(calls.best(is_async), shown)
+            given = yield from off_the_loop(make, is_async and calls.awaited is None)
+        reply = yield (model.ainvoke if is_async else model.invoke)(given, task_config(attempt))
+        reply.name = self._name
+        with suppress(BudgetExceededError):  # It is recorded, and no task starts after it.
+            runtime_of(attempt).spend(
+                tokens=(getattr(reply, "usage_metadata", None) or {}).get("total_tokens", 0)
+            )
+        if self._is_out_of_steps(reply, value_in(state, "remaining_steps")):
+            reply = AIMessage(_OUT_OF_STEPS, id=reply.id)
+        return {"messages": [reply]}
+
+    def _is_out_of_steps(self, reply: Any, left: int | None) -> bool:
+        if left is None or not isinstance(reply, AIMessage):
+            return False
+        return left < 2 if reply.tool_calls else left < 1
+
+
+class Respond(BuiltInNode):
+    """The last node, which asks the model for an answer in the `response_format`."""
+
+    def __init__(self, source: ModelSource, response_format: Any) -> None:
+        self._source = source
+        self._prompt, self._schema = (
+            response_format if isinstance(response_format, tuple) else (None, response_format)
+        )
+
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
+        system = [] if self._prompt is None else [SystemMessage(self._prompt)]
+        model = _bare((yield from self._source.model_for(state, attempt))).with_structured_output(
+            self._schema
+        )
+        messages = [*system, *value_in(state, "messages")]
+        return {
+            "structured_response": (
+                yield (model.ainvoke if is_async else model.invoke)(messages, task_config(attempt))
+            )
+        }
+
+
+def _parts(model: Any) -> list[Any]:
+    return list(model.steps) if isinstance(model, RunnableSequence) else [model]
+
+
+def _bare(model: Any) -> Any:
+    """Return the chat model itself, without the tools that are bound to it."""
+    unbound = (it.bound if isinstance(it, RunnableBinding) else it for it in _parts(model))
+    return next((it for it in unbound if hasattr(it, "with_structured_output")), model)
+
+
+def _check_calls_are_answered(messages: Sequence[Any]) -> None:
+    answered = {it.tool_call_id for it in messages if isinstance(it, ToolMessage)}
+    calls = (call for it in messages if isinstance(it, AIMessage) for call in it.tool_calls)
+    if open := [call for call in calls if call["id"] not in answered]:
+        raise ValueError(
+            "Found AIMessages with tool_calls that do not have a corresponding ToolMessage. Add "
+            f"one for each, or remove those messages. The first calls are {open[:3]}."
+        )

@@ -70,12 +70,12 @@ class Router(BuiltInNode):
             state if prompt is None else (yield from off_the_loop(lambda: prompt(state), is_async))
         )
         is_quiet.set(True)  # In the attempt's own context.
-        said = chat.text_of(
+        text = chat.text_of(
             (yield from self._model.ask(self._system, chat.messages_in(given), attempt, is_async))
         )
-        if (choice := self._named_by(said)) is None:
+        if (choice := self._named_by(text)) is None:
             log.warning(
-                "The model answered %.200r, which is no target. Going to %r.", said, self._default
+                "The model answered %.200r, which is no target. Going to %r.", text, self._default
             )
         elif guard is not None and not (
             yield from off_the_loop(lambda: guard(state, choice), is_async)
@@ -86,7 +86,7 @@ class Router(BuiltInNode):
         return Command(goto=self._default)
 
     def _named_by(self, text: str) -> str | None:
-        """Only a bare name counts: "do not refund" has one in it too."""
+        """Return the target whose bare name the text is. "Do not refund" must not count."""
         if text.strip() in self._targets:
             return text.strip()
         bare = text.strip(_AROUND_A_NAME).casefold()

@@ -9,19 +9,22 @@ from towpath.graph.state.messages import has_langchain
 from towpath.runtime.tasks.attempt import current_attempt
 
 is_quiet: ContextVar[bool] = ContextVar("towpath_is_quiet", default=False)
-"""What the model says now is no part of the conversation."""
+"""Whether the model's reply is no part of the conversation, and so is not streamed."""
 
 
 class Tokens:
-    """Of one message, which should be given this `id`, so that it is not streamed a second time."""
+    """Streams the tokens of one message.
+
+    The finished message should be given this `id`, so that it is not streamed a second time.
+    """
 
     def __init__(self, id: str | None = None) -> None:
         self.id = id or str(uuid4())
         self._attempt = attempt = current_attempt.get()
         self.are_wanted = attempt is not None and attempt.flow.wants_tokens and not is_quiet.get()
 
-    def tell(self, text: str | None) -> None:
-        """With no text, it is only a sign of life."""
+    def emit(self, text: str | None) -> None:
+        """Stream more of the message's text. With no text, this only gives a sign of life."""
         if (attempt := self._attempt) is None:
             return
         attempt.check_wanted()

@@ -26,34 +26,36 @@ _NOT_FOR_THE_MODEL = (BudgetExceededError, Fatal, IncompatibleFlowError, Seriali
 
 
 class CallTool(BuiltInNode):
-    """It is sent a call, as a dict."""
+    """The node of one tool. It checks the call that it is sent, has it approved, and makes it."""
 
     def __init__(self, tool: Tool, needs_approval: bool) -> None:
         self._tool = tool
         self._needs_approval = needs_approval
 
     def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
-        call, remarks = ToolCall(**state), []
+        call, notes = ToolCall(**state), []
         if (problem := self._problem_with(call)) is not None:
-            return _told(
+            return _error_update(
                 call, f"The arguments are wrong: {problem}. Correct them, and call it again."
             )
         if self._needs_approval:
-            verdict = ask_about(call, self._tool)
-            if not verdict.is_approved:
-                why = f" Their reason: {verdict.reason}" if verdict.reason else ""
-                return _told(call, f"A person has refused this call, so it was not made.{why}")
-            if verdict.arguments != call.arguments:
-                remarks.append(f"A person changed the arguments to {as_text(verdict.arguments)}.")
-                call = call._replace(arguments=verdict.arguments)
-            remarks += [f"A person approved it, and said: {verdict.reason}"] * bool(verdict.reason)
+            decision = ask_about(call, self._tool)
+            if not decision.is_approved:
+                why = f" Their reason: {decision.reason}" if decision.reason else ""
+                return _error_update(
+                    call, f"A person has refused this call, so it was not made.{why}"
+                )
+            if decision.arguments != call.arguments:
+                notes.append(f"A person changed the arguments to {as_text(decision.arguments)}.")
+                call = call._replace(arguments=decision.arguments)
+            notes += [f"A person approved it, and said: {decision.reason}"] * bool(decision.reason)
         try:
             result = yield from self._tool.run(call, is_async)
         except Exception as error:
             if _has_effect_in_doubt(attempt):  # Only this task's own retry has the same key.
                 raise Retryable(f"{type(error).__name__}: {error}") from error
             raise
-        return _as_update(result, call, " ".join(remarks), attempt.task.input.state["messages"])
+        return _as_update(result, call, " ".join(notes), attempt.task.input.state["messages"])
 
     def _problem_with(self, call: ToolCall) -> str | None:
         if not isinstance(call.arguments, dict):
@@ -61,35 +63,45 @@ class CallTool(BuiltInNode):
         return self._tool.problem_with(call.arguments)
 
 
-def tell_of_error(sent: dict[str, Any]) -> dict[str, Any]:
-    """A tool's fallback. As a failed attempt, its error also stays in the run's history."""
+def report_error(sent: dict[str, Any]) -> dict[str, Any]:
+    """Tell the model of a tool's error.
+
+    This is the tool's fallback, so that the error also stays in the run's history.
+    """
     attempt = running_attempt("A tool's fallback")
     caught = error_of(attempt)
     assert caught is not None and attempt.task.caught is not None
     failure = attempt.task.caught.failure
     if not is_for_the_model(failure.type, caught.error, attempt):
         raise caught.error
-    return _told(ToolCall(**sent), f"{failure.type}: {failure.message[:_LONGEST_ERROR]}")
+    return _error_update(ToolCall(**sent), f"{failure.type}: {failure.message[:_LONGEST_ERROR]}")
 
 
 def is_for_the_model(name: str, error: BaseException, attempt: Attempt | None) -> bool:
-    """Told of an effect in doubt, it might call that again, which would be under a new key."""
+    """Return whether the model may be told of this error, which otherwise fails the task.
+
+    A model that heard of an effect in doubt might call it again, and that would be under a new key.
+    """
     is_fatal = any(isinstance(error, it) or name == it.__name__ for it in _NOT_FOR_THE_MODEL)
     return not is_fatal and not (attempt is not None and _has_effect_in_doubt(attempt))
 
 
 def too_many(call: ToolCall, most: int) -> Message:
-    return _told(call, f"This call was not made. One reply may have {most} calls.")["messages"][0]
+    """Return the answer to a call that is past the limit for one reply."""
+    return _error_update(call, f"This call was not made. One reply may have {most} calls.")[
+        "messages"
+    ][0]
 
 
 def no_such_tool(call: ToolCall, names: Collection[str]) -> Message:
+    """Return the answer to a call of a tool that the agent does not have."""
     others = f" The tools are {listing(names, most=50)}." if names else " There are no tools."
-    return _told(
+    return _error_update(
         call, f"There is no tool {call.name!r:.80}.{did_you_mean(call.name, names)}{others}"
     )["messages"][0]
 
 
-def _told(call: ToolCall, problem: str) -> dict[str, Any]:
+def _error_update(call: ToolCall, problem: str) -> dict[str, Any]:
     return {"messages": [tool_message(call, f"Error: {problem}", is_error=True)]}
 
 
@@ -99,10 +111,11 @@ def _has_effect_in_doubt(attempt: Attempt) -> bool:
     return any(tuple(record.intent.site[: len(site)]) == site for record in records)
 
 
-def _as_update(result: Any, call: ToolCall, remark: str, history: list[Message]) -> Any:
+def _as_update(result: Any, call: ToolCall, note: str, history: list[Message]) -> Any:
+    """Return what the node returns for a tool's result, with the note about its approval."""
     parts = result if isinstance(result, list) else [result]
     commands = [part for part in parts if isinstance(part, Command)]
-    messages = [_with_remark(part, remark) for part in parts if not isinstance(part, Command)]
+    messages = [_with_note(part, note) for part in parts if not isinstance(part, Command)]
     if not commands:
         return {"messages": messages}
     has_reply = messages or any(
@@ -113,7 +126,7 @@ def _as_update(result: Any, call: ToolCall, remark: str, history: list[Message])
 
 
 def _with_history(command: Command[Any], history: list[Message]) -> Command[Any]:
-    """A command to the parent is all that the parent gets of the agent's work."""
+    """Add the conversation to a command for the parent, which gets nothing else of it."""
     update = command.update or {}
     if command.graph is None or not isinstance(update, dict):
         return command
@@ -124,11 +137,11 @@ def _with_history(command: Command[Any], history: list[Message]) -> Command[Any]
     )
 
 
-def _with_remark(message: Message, remark: str) -> Message:
-    if remark:
+def _with_note(message: Message, note: str) -> Message:
+    if note:
         fields: Any = message if isinstance(message, dict) else vars(message)
         old = fields["content"]
         fields["content"] = (
-            f"{remark}\n{old}" if isinstance(old, str) else [{"type": "text", "text": remark}, *old]
+            f"{note}\n{old}" if isinstance(old, str) else [{"type": "text", "text": note}, *old]
         )
     return message

@@ -38,11 +38,12 @@ class ToolInvocationError(ToolException):
 
 
 def only_bad_arguments(error: ToolInvocationError) -> str:
+    """Handle only the errors of bad arguments. This is the default `handle_tool_errors`."""
     return error.message
 
 
 def text_for(error: Exception, handling: Any) -> str | None:
-    """None if `handle_tool_errors` does not cover it."""
+    """Return what the model is told of the error, or None if `handling` does not cover it."""
     if isinstance(handling, type | tuple):
         handling = isinstance(error, handling)
     if callable(handling):
@@ -53,7 +54,7 @@ def text_for(error: Exception, handling: Any) -> str | None:
 
 
 def _handled_by(handler: Any) -> Any:
-    """The classes that its first parameter is annotated with."""
+    """Return the classes that the handler's first parameter is annotated with."""
     first = next(iter(parameters(handler) or ()), None)
     hint = Exception if first is None or first.annotation is first.empty else first.annotation
     if first is not None and not isinstance(hint, type):

@@ -1,11 +1,15 @@
-"""LangGraph's `ToolNode` and `tools_condition`."""
+"""LangGraph's `ToolNode` and `tools_condition`.
+
+A node's input is a state, whose messages are under a `key`, or a bare list, for which the key is
+None. Its output has the same form.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool
 from pydantic import ValidationError
@@ -13,13 +17,14 @@ from pydantic import ValidationError
 from towpath.agents.chat import ToolCall, tool_message, value_in
 from towpath.agents.injected import ToolRuntime
 from towpath.agents.langchain_tools import LangChainTool, state_around, tool_runtime
-from towpath.agents.parallel_calls import side_by_side
+from towpath.agents.parallel_calls import call_in_parallel
 from towpath.agents.tool_calls import is_for_the_model
 from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
-from towpath.agents.tool_results import checked, combined
 from towpath.core.errors import GraphBubbleUp
+from towpath.core.superstep.commands import Command, Send
 from towpath.core.task import label
 from towpath.flow import calling_attempt
+from towpath.graph.state.messages import REMOVE_ALL_MESSAGES
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, off_the_loop, resolve
 from towpath.runtime.tasks.attempt import current_attempt
 
@@ -86,13 +91,16 @@ class ToolNode(Runnable[Any, Any]):
             for place, call in enumerate(calls)
         }
         if len(jobs) == 1:
-            return combined([(yield from jobs.popitem()[1]())], key)
+            return _combined([(yield from jobs.popitem()[1]())], key)
         identity = repr([(call["id"], call["name"], call["args"]) for call in calls])
-        return combined((yield from side_by_side(jobs, identity, is_async)) if jobs else [], key)
+        return _combined(
+            (yield from call_in_parallel(jobs, identity, is_async)) if jobs else [], key
+        )
 
     def _call(
         self, call: Any, state: Any, config: RunnableConfig, key: str | None, is_async: bool
     ) -> MaybeAsync[Any]:
+        """Make one call, through the user's wrapper if there is one."""
         tools = self.tools_by_name
         runtime = tool_runtime(current_attempt.get(), state, call["id"], config, [*tools.values()])
         request = ToolCallRequest(call, tools.get(call["name"]), state, runtime)
@@ -116,12 +124,13 @@ class ToolNode(Runnable[Any, Any]):
         except GraphBubbleUp:
             raise
         except Exception as error:
-            return self._told_of(error, call)
+            return self._reply_with_error(error, call)
         return (yield from self._execute(request, key, is_async))
 
     def _execute(
         self, request: ToolCallRequest, key: str | None, is_async: bool
     ) -> MaybeAsync[Any]:
+        """Run the request's tool, and return its result or a message about its error."""
         given = request.tool_call
         call = ToolCall(given["id"], given["name"], given["args"])
         if request.tool is None:
@@ -139,13 +148,14 @@ class ToolNode(Runnable[Any, Any]):
             except ValidationError as error:
                 shown = [it for it in error.errors() if tool.filled.isdisjoint(it["loc"][:1])]
                 raise ToolInvocationError(call.name, error, call.arguments, shown) from error
-            return checked(result, call, key)
+            return _checked(result, call, key)
         except GraphBubbleUp:
             raise
         except Exception as error:
-            return self._told_of(error, given)
+            return self._reply_with_error(error, given)
 
-    def _told_of(self, error: Exception, call: Any) -> Any:
+    def _reply_with_error(self, error: Exception, call: Any) -> Any:
+        """Return a message that tells the model of the error, or raise if it is not to know."""
         is_for_model = is_for_the_model(type(error).__name__, error, current_attempt.get())
         if not is_for_model or (text := text_for(error, self._handling)) is None:
             raise error
@@ -171,3 +181,82 @@ def _calls_in(input: Any, key: str) -> list[Any]:
         if isinstance(message, AIMessage):
             return message.tool_calls
     raise ValueError("No AIMessage found in input")
+
+
+def _checked(result: Any, call: ToolCall, key: str | None) -> Any:
+    """Return a tool's result, or raise if it is a `Command` that leaves the call unanswered."""
+    parts = result if isinstance(result, list) else [result]
+    if not all(isinstance(part, Command | ToolMessage) for part in parts):
+        raise TypeError(f"Tool {call.name} returned unexpected type: {type(result)}")
+    commands = [
+        it for it in parts if isinstance(it, Command) and isinstance(it.update, dict | list)
+    ]
+    written = [message for it in commands for message in _messages_of(it, call, key)]
+    replies = [
+        it
+        for it in (*written, *parts)
+        if isinstance(it, ToolMessage) and it.tool_call_id == call.id
+    ]
+    for reply in replies:
+        reply.name = call.name
+    is_cleared = any(
+        isinstance(it, RemoveMessage) and it.id == REMOVE_ALL_MESSAGES for it in written
+    )
+    if not (replies or is_cleared) and any(it.graph is None for it in commands):
+        raise ValueError(
+            f"Expected to have a matching ToolMessage in Command.update for tool '{call.name}', "
+            f"got: {written}. Add ToolMessage(text, tool_call_id=...) to the update's messages."
+        )
+    return result
+
+
+def _combined(results: Sequence[Any], key: str | None) -> Any:
+    """Return the node's update for its tools' results.
+
+    Sends to the parent graph are gathered, since only one `Command` can go there.
+    """
+    parts = [part for it in results for part in (it if isinstance(it, list) else [it])]
+    if not any(isinstance(part, Command) for part in parts):
+        return parts if key is None else {key: parts}
+    updates = [
+        it if isinstance(it, Command) else [it] if key is None else {key: [it]}
+        for it in parts
+        if not _sends_up(it)
+    ]
+    ups = [it for it in parts if _sends_up(it)]
+    if len(ups) > 1:
+        writes = [pair for it in ups for pair in (it.update or {}).items()]
+        sends = [send for it in ups for send in it.goto]
+        ups = [Command(graph=Command.PARENT, goto=sends, update=writes or None)]
+    return [*updates, *ups]
+
+
+def _sends_up(part: Any) -> bool:
+    """Return whether this is a `Command` that sends tasks to the parent graph."""
+    is_up = (
+        isinstance(part, Command)
+        and part.graph == Command.PARENT
+        and isinstance(part.update, dict | None)
+    )
+    return (
+        is_up
+        and isinstance(part.goto, list)
+        and bool(part.goto)
+        and all(isinstance(it, Send) for it in part.goto)
+    )
+
+
+def _messages_of(command: Command[Any], call: ToolCall, key: str | None) -> list[Any]:
+    """Return the messages that a tool's `Command` writes."""
+    if isinstance(command.update, dict) and key is None:
+        raise ValueError(
+            "Tools can provide a dict in Command.update only when using dict with 'messages' key "
+            f"as ToolNode input, and tool '{call.name}' has given one."
+        )
+    if isinstance(command.update, list) and key is not None:
+        raise ValueError(
+            "Tools can provide a list of messages in Command.update only when using list of "
+            f"messages as ToolNode input, and tool '{call.name}' has given one."
+        )
+    messages = command.update if key is None else command.update.get(key, [])
+    return convert_to_messages(messages if isinstance(messages, list) else [messages])

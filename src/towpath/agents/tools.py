@@ -1,11 +1,9 @@
 """A tool: what a model is told of it, how its arguments are checked, and how it is called."""
 
 import inspect
-import re
-import sys
 import typing
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -19,35 +17,35 @@ from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.json_schema import problems_in
 from towpath.core.superstep.commands import Command
 from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
-from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import missing_name, type_hints, unknown_name_in
 from towpath.system.extras import needing
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Tool(ABC):
+    """Something that a model may call: a function, an effect or a LangChain tool."""
+
     name: str
-    state_keys: Collection[str] = ()  # Those that it has injected.
-    can_settle_doubt = False  # It is an effect that may safely be tried again.
+    state_keys: Collection[str] = ()  # These keys of the state are injected into it.
+    is_safe_to_retry = False  # It is an effect that may safely be tried again.
 
     @property
     @abstractmethod
     def spec(self) -> dict[str, Any]:
-        """In OpenAI's format."""
+        """Its description for a model, in OpenAI's format."""
 
     @abstractmethod
     def problem_with(self, arguments: dict[str, Any]) -> str | None:
-        """None if they fit."""
+        """Return what is wrong with the arguments, or None if they fit."""
 
     @abstractmethod
     def run(self, call: ToolCall, is_async: bool) -> MaybeAsync[Any]:
-        """Gives a tool message, a `Command`, or a list of those."""
+        """Call the tool, and return a tool message, a `Command`, or a list of those."""
 
 
 class FunctionTool(Tool):
-    """A plain function or an effect, sync or async."""
+    """A tool that is a plain function or an effect, sync or async."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -98,11 +96,11 @@ class FunctionTool(Tool):
             partial(self._function, *args, **kwargs), is_async and not self._is_async
         )
         parts = result if isinstance(result, list) else [result]
-        is_steering = bool(parts) and all(isinstance(part, Command) for part in parts)
-        return result if is_steering else tool_message(call, as_text(result))
+        are_commands = bool(parts) and all(isinstance(part, Command) for part in parts)
+        return result if are_commands else tool_message(call, as_text(result))
 
     def _model_of(self, own: Any) -> type[pydantic.BaseModel]:
-        """Its fields go by alias, since a parameter may be called `schema` or `_id`."""
+        """Return a model of the parameters, by alias, since one may be called `schema` or `_id`."""
         hints = type_hints(own if inspect.isroutine(own) else type(own).__call__)
         for it in self._parameters:
             if name := unknown_name_in(hints.get(it.name)):
@@ -120,26 +118,8 @@ class FunctionTool(Tool):
         return model
 
 
-def tools_by_name(given: Iterable[Any]) -> dict[str, Tool]:
-    if callable(given) or not isinstance(given, Iterable):
-        raise InvalidFlowError("tools is a list, as in tools=[lookup].")
-    tools: dict[str, Tool] = {}
-    for each in given:
-        tool, own = _as_tool(each), without_partials(each)
-        tool.can_settle_doubt = isinstance(own, Effect) and bool(
-            own._is_idempotent or own._reconcile
-        )
-        if not _NAME.fullmatch(tool.name):
-            raise InvalidFlowError(
-                f"A tool cannot be called {tool.name!r}. Give it a name of up to 64 ASCII letters, "
-                "digits, - and _, with def."
-            )
-        if tools.setdefault(tool.name, tool) is not tool:
-            raise InvalidFlowError(f"Two tools are called {tool.name!r}. Rename one.")
-    return tools
-
-
 def as_text(result: Any) -> str:
+    """Return a result as text for a model, which is JSON wherever that is possible."""
     if isinstance(result, str):
         return result
     try:
@@ -149,32 +129,12 @@ def as_text(result: Any) -> str:
 
 
 def refusal_by(model: type[pydantic.BaseModel], arguments: dict[str, Any]) -> str | None:
+    """Return why the pydantic model refuses the arguments, or None if it accepts them."""
     try:
         model.model_validate(arguments)
     except pydantic.ValidationError as error:
         return problems_in(error)
     return None
-
-
-def _as_tool(given: Any) -> Tool:
-    if not sys.modules.keys().isdisjoint(
-        {"langchain_core.tools.base", "langchain_core.runnables.config"}
-    ):
-        from towpath.agents.langchain_tools import LangChainTool, needs_langchain
-
-        if needs_langchain(given):
-            return LangChainTool(given)
-    is_foreign = hasattr(given, "forward")  # As those of smolagents have.
-    if (
-        not callable(given)
-        or isinstance(given, type)
-        or is_foreign
-        or inspect.isasyncgenfunction(given)
-    ):
-        raise InvalidFlowError(
-            f"A tool is a function that returns, an effect or a LangChain tool, not {given!r:.60}."
-        )
-    return FunctionTool(given)
 
 
 def _innermost(function: Any) -> Any:

@@ -12,7 +12,7 @@ from towpath.system.diagnostics import warn
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Price:
-    """For a million tokens, in the unit of `Budget(cost=...)`."""
+    """What a million tokens cost, in the unit of `Budget(cost=...)`."""
 
     input: float
     output: float
@@ -23,9 +23,11 @@ class Price:
 
 
 class Usage(NamedTuple):
+    """How many tokens one call of a model has read and written."""
+
     input: int
     output: int
-    cost: float | None = None  # If the provider has said.
+    cost: float | None = None  # It is None unless the provider has reported it.
 
 
 def check_price(price: object) -> None:
@@ -34,7 +36,7 @@ def check_price(price: object) -> None:
 
 
 def charge(attempt: Attempt, usage: Usage, price: Price | None) -> None:
-    """Raises `BudgetExceededError` if the budget is now spent."""
+    """Add the usage to the run's, and raise `BudgetExceededError` if the budget is now spent."""
     meter, cost = attempt.flow.machine.meter, usage.cost
     if meter is None:
         return

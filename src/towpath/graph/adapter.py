@@ -11,6 +11,8 @@ with needing("langchain-core", "Using a graph as a runnable"):
 
 
 class GraphRunnable(Runnable[Any, Any]):
+    """Passes `invoke` and `stream` to a graph, and inherits the rest from LangChain."""
+
     def __init__(self, flow: Any) -> None:
         self.flow = flow
         self.name = flow.name

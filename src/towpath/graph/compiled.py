@@ -18,7 +18,7 @@ from towpath.graph.history.savers import BaseCheckpointSaver
 from towpath.graph.history.sessions import GraphSession
 from towpath.graph.nodes.handles import CompiledNode, as_runnable
 from towpath.graph.options import check_leftovers, old_keyword
-from towpath.graph.runnable import RunnableMethods, join_langchain
+from towpath.graph.runnable import RunnableMethods, register_as_runnable
 from towpath.graph.state.schema import Schema, is_record_class
 from towpath.graph.stream import GraphEmitter
 from towpath.graph.types import GraphOutput
@@ -77,7 +77,7 @@ class CompiledStateGraph(
             raise TypeError("A graph is not built by hand. Use StateGraph(...).compile().")
         super().__init__(program)
         self.context_schema = context_schema
-        join_langchain()
+        register_as_runnable()
 
     @overload
     def invoke(

@@ -14,8 +14,8 @@ from towpath.graph.history.state_api import GraphThreads
 Configs = AnyConfig | Sequence[AnyConfig]
 
 
-class _Borrowed:
-    """What a graph takes from the LangChain runnable that wraps it."""
+class _DelegatedMembers:
+    """The members that a graph gets from a `GraphRunnable`, which is made when one is used."""
 
     abatch_as_completed: Callable[..., Any]
     as_tool: Callable[..., Any]
@@ -41,7 +41,9 @@ class _Borrowed:
     OutputType: Any
 
 
-class RunnableMethods(GraphThreads, _Borrowed):
+class RunnableMethods(GraphThreads, _DelegatedMembers):
+    """The methods of LangChain's `Runnable`, on a class that does not need LangChain."""
+
     context_schema: Any = None
 
     def batch(
@@ -127,7 +129,7 @@ class RunnableMethods(GraphThreads, _Borrowed):
     if not TYPE_CHECKING:  # Else a type checker would accept any misspelt attribute.
 
         def __getattr__(self, name: str) -> Any:
-            if name not in _Borrowed.__annotations__:
+            if name not in _DelegatedMembers.__annotations__:
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             return getattr(self._as_runnable(), name)
 
@@ -147,8 +149,8 @@ class RunnableMethods(GraphThreads, _Borrowed):
         return json_schema_of(source, self.get_name(which))
 
 
-def join_langchain() -> None:
-    """If LangChain is in use, have it take a graph for a runnable."""
+def register_as_runnable() -> None:
+    """Make graphs virtual subclasses of `Runnable`, if the program has imported that."""
     if (runnable := if_imported("langchain_core.runnables.base", "Runnable")) is not None:
         runnable.register(RunnableMethods)
 
@@ -160,6 +162,7 @@ def _calls(
     options: Mapping[str, Any],
     default_width: int = DEFAULT_CONCURRENCY,
 ) -> tuple[list[Callable[[], Any]], int]:
+    """Return a call for each input of a batch, and how many of them may run at once."""
     configs = list(config) if isinstance(config, Sequence) else [config] * len(inputs)
     if len(configs) != len(inputs):
         raise InvalidInputError(

@@ -113,7 +113,7 @@ class entrypoint(Subscriptable):
         self._retry = check_policies(retry_policy, "retry_policy")
         self._cache_policy = cache_policy
         self._guards = timed(timeout)
-        self._settings = {"checkpointer": checkpointer, "store": store, "cache": cache}
+        self._checkpointer, self._store, self._cache = checkpointer, store, cache
 
     def __call__(self, function: Callable[..., Any]) -> CompiledStateGraph[Any, Any, Any, Any]:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -141,15 +141,18 @@ class entrypoint(Subscriptable):
             triggers=(START,),
         )
         flow = CompiledStateGraph[Any, Any, Any, Any](program, self._context_schema)
-        vars(flow).update(self._settings, name=GRAPH_NAME)  # The journal has the function's.
+        flow.checkpointer, flow.store, flow.cache = self._checkpointer, self._store, self._cache
+        flow.name = GRAPH_NAME  # The journal knows it by its function's name.
         return flow
 
 
 def _value_type(returned: Any) -> Any:
+    """Return the type that a caller gets, given the entrypoint's return annotation."""
     return get_args(returned)[0] if get_origin(returned) is entrypoint.final else returned
 
 
 def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> SuperstepPlan:
+    """Return the plan of an entrypoint, whose one node is yet to be added."""
     kind = scalar_type(parameter.annotation)
     return SuperstepPlan(
         name=name,
@@ -168,11 +171,15 @@ def _plan_of(name: str, parameter: inspect.Parameter, wanted: InputType) -> Supe
 
 
 class _Argument(View):
+    """Shows an entrypoint its call's input, where a node would see the state."""
+
     def for_task(self, input: StepInput, flow: FlowContext) -> tuple[Any, Copies]:
         return shallow_copy(input.argument.get(START)), []
 
 
 class _EntryBody(NodeBody):
+    """Writes what an entrypoint returns to the keys for its caller and for its next run."""
+
     def conclude(
         self, attempt: Attempt, result: Any, copies: Copies, is_async: bool = False
     ) -> MaybeAsync[StepResult]:

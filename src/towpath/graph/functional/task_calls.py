@@ -38,7 +38,7 @@ _ARGUMENTS = "arguments"
 
 
 class TaskFunction(Generic[P, T]):
-    """Calls are matched with their recorded results by name and by order."""
+    """A function under `@task`. Its calls are matched with recorded results by name and order."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class TaskFunction(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> TaskFuture[T]: ...
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from towpath.runtime.tasks.futures import Futures
+        from towpath.runtime.tasks.futures import TaskFutures
 
         caller = running_attempt(f"The task {self._name!r}")
         session = self._session(caller, (args, kwargs))
@@ -75,8 +75,8 @@ class TaskFunction(Generic[P, T]):
             return (await arun(session))[name]
 
         if caller.is_async and is_in_loop():
-            return Futures.of(caller).on_loop(awaited)
-        return Futures.of(caller).on_thread(lambda: output_of(sync_driver.run(session))[name])
+            return TaskFutures.of(caller).on_loop(awaited)
+        return TaskFutures.of(caller).on_thread(lambda: output_of(sync_driver.run(session))[name])
 
     def clear_cache(self, cache: BaseCache) -> None:
         if self._cached is not None:
@@ -87,6 +87,7 @@ class TaskFunction(Generic[P, T]):
             await cache.aclear([self._cached.namespace])
 
     def _session(self, caller: Attempt, arguments: Any) -> Session:
+        """Return a call of a flow whose one task calls the function with these arguments."""
         name = label(self._name, caller.number_call(f"task {self._name}"))
         node = DagNode(
             name=name, alias=self._name, retry=self._retry, guards=self._guards, triggers=(PUSH,)
@@ -106,6 +107,7 @@ class TaskFunction(Generic[P, T]):
         return session_inside(plan, {_ARGUMENTS: arguments}, options, caller, kind)
 
     def _attempt(self, attempt: Attempt) -> MaybeAsync[Any]:
+        """Call the function, or take its result from the cache, and encode that for the journal."""
         args, kwargs = attempt.task.input.inputs[_ARGUMENTS]
         if len(args) not in self._by_arity:
             self._by_arity[len(args)] = with_injection(self.func, after=len(args))

@@ -93,17 +93,30 @@ def _work(line: _Line, job: bytes) -> Any:
 
 
 def _runtime(line: _Line, facts: dict[str, Any], fields: dict[str, Any]) -> Runtime[Any]:
-    methods = {
-        "progress": lambda _, done, total=None: line.send("progress", done, total),
-        "spend": lambda _, cost=0.0, *, tokens=0: line.send("spend", cost, tokens),
-        "check_cancelled": lambda _: None,  # It would have been killed.
-    }
-    runtime: Runtime[Any] = type("Runtime", (Runtime,), facts | methods)(
+    """Return the task's `Runtime`, which has no attempt here, and so passes calls to the parent."""
+
+    class ChildRuntime(Runtime[Any]):
+        run_id = facts["run_id"]
+        task = facts["task"]
+        attempt = facts["attempt"]
+        scheduled_at = facts["scheduled_at"]
+        idempotency_key = facts["idempotency_key"]
+        error = None
+
+        def progress(self, done: float, total: float | None = None) -> None:
+            line.send("progress", done, total)
+
+        def spend(self, cost: float = 0.0, *, tokens: int = 0) -> None:
+            line.send("spend", cost, tokens)
+
+        def check_cancelled(self) -> None:
+            """Do nothing, since a cancel would have killed this process."""
+
+    return ChildRuntime(
         stream_writer=lambda chunk: line.send("stream_writer", chunk),
         heartbeat=lambda: line.send("heartbeat"),
         **fields,
     )
-    return runtime
 
 
 def _traceback(error: BaseException, source: str) -> str:

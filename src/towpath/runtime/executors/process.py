@@ -110,8 +110,8 @@ def isolated(function: Callable[..., Any], portable: Callable[[Any], Any]) -> Ca
 
 def _job(attempt: Attempt, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
     runtime = runtime_of(attempt)
-    facts = {name: getattr(runtime, name) for name in ("run_id", "task", "attempt", "scheduled_at")}
-    facts |= {"idempotency_key": runtime.idempotency_key, "error": None}
+    names = ("run_id", "task", "attempt", "scheduled_at", "idempotency_key")
+    facts = {name: getattr(runtime, name) for name in names}
     fields = {"context": runtime.context, "execution_info": runtime.execution_info}
     # What was filled in for a node belongs to this process, so the child makes its own.
     remade = [
@@ -171,8 +171,7 @@ def _converse(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
             attempt.began_at = attempt.beat_at = attempt.flow.run.now()
             attempt.is_starting_up = False
         elif kind == "log":
-            record = logging.makeLogRecord(content[0])
-            logging.getLogger(record.name).handle(record)
+            _log(content[0])
         elif kind == "spend":
             runtime.spend(content[0], tokens=content[1])
         elif kind == "result":
@@ -181,6 +180,15 @@ def _converse(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
             raise content[0] from ChildTraceback(f"\n{content[1]}")
         else:
             getattr(runtime, kind)(*content)
+
+
+def _log(fields: dict[str, Any]) -> None:
+    """Handle a record of the child's. It is made here, so that it names the task like any other."""
+    name, level, path, line = (fields[key] for key in ("name", "levelno", "pathname", "lineno"))
+    logger = logging.getLogger(name)
+    record = logger.makeRecord(name, level, path, line, fields["msg"], (), None)
+    vars(record).update(fields)
+    logger.handle(record)
 
 
 def _log_levels() -> dict[str, int]:

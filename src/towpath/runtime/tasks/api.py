@@ -31,14 +31,17 @@ PREVIOUS_KEY = "__previous__"
 StreamWriter = Callable[[Any], None]
 
 effect_key: ContextVar[str | None] = ContextVar("towpath_effect_key", default=None)
+"""The idempotency key of the effect that the present code runs in."""
 
 
 def _do_nothing(*_: Any) -> None:
-    """There is no stream to write to."""
+    """Stand in for the writer and the heartbeat of a `Runtime` that belongs to no task."""
 
 
 @dataclass(frozen=True, slots=True)
 class ExecutionInfo:
+    """Where a task stands in its thread, under the names that LangGraph gives to that."""
+
     checkpoint_id: str
     checkpoint_ns: str
     task_id: str
@@ -139,10 +142,12 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
     @property
     def _own(self) -> Attempt:
+        """The attempt that it was made for, or else the one that this code runs in."""
         return self._attempt or running_attempt("This part of a Runtime")
 
 
 def runtime_of(attempt: Attempt) -> Runtime[Any]:
+    """Return a `Runtime` for the attempt."""
     flow, options = attempt.flow, attempt.flow.options
     info = ExecutionInfo(
         [*flow.checkpoint_map().values()][-1],
@@ -166,6 +171,8 @@ def runtime_of(attempt: Attempt) -> Runtime[Any]:
 
 
 def writer_of(attempt: Attempt) -> StreamWriter:
+    """Return the function that passes the attempt's custom chunks to its flow's instruments."""
+
     def write(chunk: Any) -> None:
         attempt.beat()
         if not attempt.is_cancelled:
@@ -176,6 +183,7 @@ def writer_of(attempt: Attempt) -> StreamWriter:
 
 
 def error_of(attempt: Attempt) -> NodeError | None:
+    """Return the failure that has led to the attempt's task, if one has."""
     if attempt.task.caught is None:
         return None
     node, failure, error = attempt.task.caught
@@ -186,6 +194,7 @@ def error_of(attempt: Attempt) -> NodeError | None:
 
 
 def previous_of(attempt: Attempt) -> Any:
+    """Return what the entrypoint around the attempt saved in its thread's last run."""
     while attempt.flow.is_task_call and attempt.flow.parent is not None:
         attempt = attempt.flow.parent
     rule = attempt.flow.machine.rule

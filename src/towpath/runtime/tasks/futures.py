@@ -24,7 +24,7 @@ T = TypeVar("T")
 class TaskFuture(futures.Future[T]):
     """What calling a `@task` gives. Take its `result()`, or await it."""
 
-    is_seen = False
+    is_seen = False  # Its outcome has been asked for, so a failure needs no warning.
 
     def result(self, timeout: float | None = None) -> T:
         self.is_seen = True
@@ -38,35 +38,44 @@ class TaskFuture(futures.Future[T]):
         return asyncio.wrap_future(self).__await__()
 
 
-class Futures:
+class TaskFutures:
+    """Runs the `@task` calls of one attempt, on threads or on its loop, and waits for them.
+
+    No more of them run at once than the call's `max_concurrency` allows.
+    """
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._width = attempt.flow.options.max_concurrency
+        self._limit = attempt.flow.options.max_concurrency
         self._lock = threading.Lock()
         self._queue: deque[tuple[TaskFuture[Any], Callable[[], Any]]] = deque()
         self._workers = 0
         self._on_threads: list[TaskFuture[Any]] = []
         self._on_loop: list[asyncio.Task[Any]] = []
-        self._slots = nullcontext() if self._width is None else asyncio.Semaphore(self._width)
-        attempt.on_cancel(self._drop)
+        self._slots = nullcontext() if self._limit is None else asyncio.Semaphore(self._limit)
+        attempt.on_cancel(self._cancel_all)
 
     @classmethod
-    def of(cls, attempt: Attempt) -> Futures:
+    def of(cls, attempt: Attempt) -> TaskFutures:
+        """Return the attempt's own, which is made at its first call."""
         own = attempt.subtasks = attempt.local(cls, lambda: cls(attempt))
         return own
 
     def on_thread(self, job: Callable[[], T]) -> TaskFuture[T]:
+        """Queue a sync job for a thread, on which it runs in a copy of the present context."""
         future, context = TaskFuture[T](), copy_context()
         with self._lock:
             self._on_threads.append(future)
             self._queue.append((future, lambda: context.run(job)))
-            needs_worker = self._workers < (self._width or DEFAULT_CONCURRENCY)
+            needs_worker = self._workers < (self._limit or DEFAULT_CONCURRENCY)
             self._workers += needs_worker
         if needs_worker:
             scheduler().submit(self._work)
         return future
 
     def on_loop(self, job: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
+        """Start an async job on the running loop."""
+
         async def in_turn() -> T:
             async with self._slots:
                 return await job()
@@ -75,15 +84,17 @@ class Futures:
         return self._on_loop[-1]
 
     def join(self) -> None:
+        """Wait for the calls of a sync attempt whose body has ended."""
         if self._is_worth_waiting():
             futures.wait([future for future in self._on_threads if not future.cancelled()])
             self._warn_of_unseen_failures()
 
     async def ajoin(self) -> None:
+        """Wait for the calls of an async attempt whose body has ended."""
         is_worth_waiting = self._is_worth_waiting()
-        going = [task for task in self._on_loop if not task.done()]
-        if going:
-            await asyncio.wait(going)
+        unfinished = [task for task in self._on_loop if not task.done()]
+        if unfinished:
+            await asyncio.wait(unfinished)
         if is_worth_waiting and self._on_threads:
             await asyncio.to_thread(
                 futures.wait, [it for it in self._on_threads if not it.cancelled()]
@@ -102,13 +113,16 @@ class Futures:
                 )
 
     def _is_worth_waiting(self) -> bool:
-        """A failure drops the calls that can be stopped. A pause lets them all finish."""
+        """Return whether to wait for the calls, and cancel those that can be if the body failed.
+
+        A pause lets them all finish, and an error that stops the run waits for no thread.
+        """
         error = self._attempt.error
         if error is not None and not isinstance(error, GraphBubbleUp):
-            self._drop()
+            self._cancel_all()
         return error is None or isinstance(error, Exception | GraphBubbleUp)
 
-    def _drop(self) -> None:
+    def _cancel_all(self) -> None:
         for future in self._on_threads:
             future.cancel()
         for task in self._on_loop:
@@ -116,6 +130,7 @@ class Futures:
                 call_on(task.get_loop(), task.cancel)
 
     def _work(self) -> None:
+        """Run queued jobs on this thread until there are none."""
         while True:
             with self._lock:
                 if not self._queue:
