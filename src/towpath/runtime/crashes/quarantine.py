@@ -11,13 +11,13 @@ from towpath.core.status import FAILED, PENDING, RUNNING
 from towpath.core.task import TaskState
 from towpath.system.scheduler import scheduler
 
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 class TaskQuarantine:
-    """The suspects of all the flows of one run. While any is left, no other task starts.
+    """Keeps all other tasks of a run from starting while any of its suspects is left.
 
-    The one with the most crashes goes first, so that a culprit reaches its limit by itself. The
+    The suspect with the most crashes goes first, so that a culprit reaches its limit by itself. The
     tasks inside a suspect are part of it, and take turns among themselves in the same way.
     """
 
@@ -49,10 +49,10 @@ class TaskQuarantine:
             if any(it.task is task for it in self._going):
                 return 0.0
             if any(it.task not in enclosing for it in self._going):
-                return _LOOK_SECONDS
+                return _POLL_SECONDS
             suspect = self._next_inside(self._going[-1].task if self._going else None)
             if suspect is not None and suspect.task is not task:
-                return 0.0 if suspect.is_overdue() else _LOOK_SECONDS
+                return 0.0 if suspect.is_overdue() else _POLL_SECONDS
             if suspect is not None:
                 self._waiting.remove(suspect)
                 self._going.append(suspect.begin())
@@ -88,14 +88,16 @@ class _Suspect:
 
     @property
     def holds_others_up(self) -> bool:
+        """Whether the run's other tasks must still wait for it."""
         return self.is_left and scheduler().monotonic() < self._deadline
 
     def is_overdue(self) -> bool:
-        """Whether others have waited long enough for it to start, as when it lacks a slot."""
+        """Return whether others have waited long enough for it to start, as for a slot."""
         now = scheduler().monotonic()
         self._deadline = min(self._deadline, now + seconds_alone(0))
         return now >= self._deadline
 
     def begin(self) -> _Suspect:
+        """Start the time for which it may run alone."""
         self._deadline = scheduler().monotonic() + seconds_alone(self.crashes)
         return self

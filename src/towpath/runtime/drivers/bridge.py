@@ -18,7 +18,7 @@ _depth: ContextVar[int] = ContextVar("towpath_loop_depth", default=0)
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
-    """The loop on which sync callers run async tasks. It lasts, as async clients expect of it.
+    """Return the loop on which sync callers run async tasks. It lasts, as async clients expect.
 
     An async task that itself calls `invoke` blocks its loop, so that call gets the next one.
     """
@@ -33,6 +33,7 @@ def background_loop() -> asyncio.AbstractEventLoop:
 
 
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
+    """Have the loop call the function soon, unless it has closed. Any thread may call this."""
     with suppress(RuntimeError):  # The loop has closed, and so nobody is waiting.
         loop.call_soon_threadsafe(function, *args)
 
@@ -55,7 +56,7 @@ def wait_for(awaitable: Awaitable[T], attempt: Attempt) -> T:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, a cancel waits for it: a claim or a commit is never left open."""
+    """Call a function on a thread. A cancel waits for it, so no claim or commit is left open."""
     context, outcome = copy_context(), Future[T]()
 
     def job() -> None:
@@ -76,7 +77,10 @@ async def in_thread(function: Callable[[], T]) -> T:
 
 
 async def on_own_thread(function: Callable[[], Any]) -> Any:
-    """A cancel leaves the thread behind. asyncio's own pool is small, and is waited for at exit."""
+    """Call a user's function on a thread, which a cancel leaves behind.
+
+    asyncio's own pool will not do, since it is small and is waited for at exit.
+    """
     context, outcome = copy_context(), Future[Any]()
     outcome.set_running_or_notify_cancel()
 
@@ -93,14 +97,14 @@ async def on_own_thread(function: Callable[[], Any]) -> Any:
 
 
 async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Attempt) -> T:
-    """If the run drops the attempt, the work goes on without it. Any other cancel stops both."""
+    """Await work that goes on if the run drops the attempt. Any other cancel stops it too."""
     task = asyncio.ensure_future(work())
     process.detached_tasks.add(task)
     task.add_done_callback(_forget)
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        has_caller_failed = any(holder.error is not None for holder in attempt.chain())
+        has_caller_failed = any(enclosing.error is not None for enclosing in attempt.chain())
         if attempt.has_timed_out or (attempt.is_wanted and not has_caller_failed):
             task.cancel()
             await asyncio.wait([task])
@@ -110,7 +114,7 @@ async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Att
 def own_cancellation(
     error: BaseException, loop: asyncio.AbstractEventLoop | None
 ) -> Exception | None:
-    """The failure of a task that raised `CancelledError` though nobody is stopping the run."""
+    """Return the failure for a task that raised `CancelledError` though nobody stops the run."""
     driver = None if loop is None else asyncio.current_task(loop)
     if not isinstance(error, asyncio.CancelledError) or (driver and driver.cancelling()):
         return None
@@ -122,7 +126,7 @@ def own_cancellation(
 def _forget(task: asyncio.Task[Any]) -> None:
     process.detached_tasks.remove(task)
     if not task.cancelled():
-        task.exception()  # It is in the book, so asyncio need not log it.
+        task.exception()  # It is in the effect log, so asyncio need not log it.
 
 
 def _keep_running(loop: asyncio.AbstractEventLoop) -> None:

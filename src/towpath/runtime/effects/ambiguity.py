@@ -1,11 +1,4 @@
-"""Whether an exception from an effect leaves its outcome unknown.
-
-An exception is read with its whole chain of causes, since clients wrap what their sockets raise.
-Each link may say that a request was cut off, or that none was sent. One that was cut off counts
-even if a later try never got through, because the first may have taken hold.
-
-Clients are known by their codes and by the names of their classes, so that none is imported.
-"""
+"""Telling an ambiguous failure, after which an effect may have happened, from a definite one."""
 
 import errno
 import logging
@@ -23,7 +16,9 @@ Classes = type[BaseException] | tuple[type[BaseException], ...] | list[type[Base
 UnknownOn = Classes | Callable[[Any], object] | None
 
 
-class _Sign(Enum):
+class _Evidence(Enum):
+    """What one exception in a chain of causes says about whether the call reached its receiver."""
+
     CUT_OFF = auto()
     NEVER_SENT = auto()
 
@@ -76,7 +71,7 @@ def check_unknown_on(given: Any, effect: str) -> UnknownOn:
     return classes
 
 
-def leaves_doubt(
+def is_ambiguous(
     error: BaseException, handled_before: BaseException | None, unknown_on: UnknownOn
 ) -> bool:
     """Return whether the call that raised this error may have taken hold.
@@ -131,9 +126,9 @@ def _was_cut_off(chain: list[BaseException]) -> bool:
     for at in reversed(range(len(chain))):
         link, inner = chain[at], next(iter(chain[at + 1 :]), None)
         sign = _sign_of(link, inner)
-        if sign is _Sign.NEVER_SENT:
+        if sign is _Evidence.NEVER_SENT:
             was_refused = True
-        elif sign is _Sign.CUT_OFF:
+        elif sign is _Evidence.CUT_OFF:
             is_while_connecting = at > 0 and _was_while_connecting(link, chain[at - 1])
             if not (is_while_connecting or (was_refused and _only_wraps(link))):
                 return True
@@ -144,7 +139,7 @@ def _was_while_connecting(error: BaseException, outer: BaseException) -> bool:
     """Return whether a client has wrapped this error of its socket as a failure to connect."""
     is_a_socket_s = isinstance(error, OSError) and not isinstance(error, ConnectionError)
     is_a_client_s = type(outer).__module__ not in ("builtins", "socket", "ssl")
-    return is_a_socket_s and is_a_client_s and _sign_of(outer, error) is _Sign.NEVER_SENT
+    return is_a_socket_s and is_a_client_s and _sign_of(outer, error) is _Evidence.NEVER_SENT
 
 
 def _only_wraps(error: BaseException) -> bool:
@@ -153,23 +148,23 @@ def _only_wraps(error: BaseException) -> bool:
     return bool(is_a_wrapper) and type(error) is not TimeoutError
 
 
-def _sign_of(error: BaseException, inner: BaseException | None) -> _Sign | None:
+def _sign_of(error: BaseException, inner: BaseException | None) -> _Evidence | None:
     names = _names(error)
     if any(status in _GATEWAY_STATUSES for status in _http_statuses(error)):
-        return _Sign.CUT_OFF
+        return _Evidence.CUT_OFF
     if any(map(_NEVER_SENT.fullmatch, names)):
-        return _Sign.NEVER_SENT
+        return _Evidence.NEVER_SENT
     if not _DATABASE_ERRORS.isdisjoint(names):
-        return _database_sign(error, inner)
+        return _database_evidence(error, inner)
     if "RpcError" in names or "KafkaException" in names or hasattr(error, "grpc_status_code"):
         return _rpc_sign(error)
     if names[0] == "TimeoutError" and str(error).startswith("QueuePool limit"):  # SQLAlchemy's.
-        return _Sign.NEVER_SENT
+        return _Evidence.NEVER_SENT
     is_unreachable = isinstance(error, OSError) and error.errno in _CUT_OFF_ERRNOS
     is_cut_off = (
         is_unreachable or ancestry(error) & _CUT_OFF_CLASSES or any(map(_CUT_OFF.search, names))
     )
-    return _Sign.CUT_OFF if is_cut_off else None
+    return _Evidence.CUT_OFF if is_cut_off else None
 
 
 def _http_statuses(error: BaseException) -> list[object]:
@@ -182,10 +177,10 @@ def _http_statuses(error: BaseException) -> list[object]:
     return [getattr(it, name, None) for it in (error, response) for name in names]
 
 
-def _database_sign(error: BaseException, inner: BaseException | None) -> _Sign | None:
-    """Read a DB-API error. One with the server's own code is an answer, and leaves no doubt."""
+def _database_evidence(error: BaseException, inner: BaseException | None) -> _Evidence | None:
+    """Read a DB-API error. One with the server's own code is an answer, and so is definite."""
     if getattr(error, "connection_invalidated", False):
-        return _Sign.CUT_OFF
+        return _Evidence.CUT_OFF
     names, package = _names(error), type(error).__module__.partition(".")[0]
     has_a_driver_s = inner is not None and not _DATABASE_ERRORS.isdisjoint(_names(inner))
     is_a_wrapper = has_a_driver_s and package in _DATABASE_WRAPPERS
@@ -194,28 +189,28 @@ def _database_sign(error: BaseException, inner: BaseException | None) -> _Sign |
     first = error.args[0] if error.args else None
     if isinstance(number := getattr(error, "errno", first), int) and 1000 <= number < 5000:
         if number in _MYSQL_NOT_CONNECTED:
-            return _Sign.NEVER_SENT
-        return _Sign.CUT_OFF if number in _MYSQL_LOST else None
+            return _Evidence.NEVER_SENT
+        return _Evidence.CUT_OFF if number in _MYSQL_LOST else None
     field = first.get("C") if isinstance(first, dict) else first  # pg8000's, or pyodbc's.
     state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or field
     if isinstance(state, str) and _SQLSTATE.fullmatch(state):
         if state in _SQLSTATES_NOT_CONNECTED:
-            return _Sign.NEVER_SENT
-        return _Sign.CUT_OFF if state.startswith(_SQLSTATES_LOST) else None
+            return _Evidence.NEVER_SENT
+        return _Evidence.CUT_OFF if state.startswith(_SQLSTATES_LOST) else None
     if _SAYS_NOT_CONNECTED.search(str(error)):
-        return _Sign.NEVER_SENT
+        return _Evidence.NEVER_SENT
     is_unexplained = "OperationalError" in names and not (has_a_driver_s and error.__cause__)
     is_lost = _SAYS_LOST.search(str(error)) or any(map(_CUT_OFF.search, names))
-    return _Sign.CUT_OFF if is_lost or is_unexplained else None
+    return _Evidence.CUT_OFF if is_lost or is_unexplained else None
 
 
-def _rpc_sign(error: BaseException) -> _Sign | None:
+def _rpc_sign(error: BaseException) -> _Evidence | None:
     code = getattr(error, "grpc_status_code", None) or getattr(error, "code", None)
     told = f"{code() if callable(code) else code} {error}"
     if _SAYS_NOT_CONNECTED.search(told):
-        return _Sign.NEVER_SENT
+        return _Evidence.NEVER_SENT
     is_lost = re.search("UNAVAILABLE|DEADLINE_EXCEEDED|TIMED_OUT|_TRANSPORT", told)
-    return _Sign.CUT_OFF if is_lost else None
+    return _Evidence.CUT_OFF if is_lost else None
 
 
 def _names(error: BaseException) -> list[str]:

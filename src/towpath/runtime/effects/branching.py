@@ -15,6 +15,11 @@ _INHERITED = 0
 
 
 class CheckpointEffects:
+    """A run's effects, each with the point in the run's history at which it was first called.
+
+    They decide whether a new run may go on from one of its checkpoints, and what that would repeat.
+    """
+
     def __init__(self, reader: ThreadReader, run_id: str) -> None:
         self.effect_state = read_effect_state(reader, run_id)
         self._seqs = first_calls(reader, run_id) if self.effect_state.effects else {}
@@ -24,20 +29,23 @@ class CheckpointEffects:
 
     @property
     def first_undone(self) -> int | None:
-        """Where the first undone effect began, unless that was before the run's own history."""
+        """The number of the event that began the first undone effect, unless it was inherited."""
         seqs = [self._seqs[record.key] for record in self.effect_state.undone()]
         return None if not seqs or _INHERITED in seqs else min(seqs)
 
     def before(self, seq: int) -> list[EffectRecord]:
+        """Return the effects that were called before this event."""
         return [
             record for key, record in self.effect_state.effects.items() if self._seqs[key] < seq
         ]
 
     def repeatable_from(self, seq: int) -> list[EffectRecord]:
+        """Return the effects that a run which goes on from this event could call a second time."""
         standing = (record for record in self.effect_state.effects.values() if record.would_repeat)
         return [it for it in standing if self._seqs[it.key] > seq or it.status in IN_DOUBT]
 
     def check_none_undone_before(self, seq: int, or_else: str) -> None:
+        """Refuse to go on from a state that counts on effects which have since been undone."""
         if undone := [
             record for record in self.effect_state.undone() if self._seqs[record.key] < seq
         ]:
@@ -50,7 +58,7 @@ class CheckpointEffects:
 
 
 def _first_resume(reader: ThreadReader, run_id: str) -> int:
-    """Return where a run that was made as queued, as a fork is, was first taken up. Else 0."""
+    """Return where a run that began as queued, as a fork does, was first taken up, or else 0."""
     [run] = reader.journal.runs.find(id=run_id)
     if not reader.first_start_of(run).is_queued:
         return 0
@@ -59,4 +67,5 @@ def _first_resume(reader: ThreadReader, run_id: str) -> int:
 
 
 def listed(records: Iterable[EffectRecord]) -> str:
+    """Return the names of the effects and of their tasks, for a message."""
     return listing(dict.fromkeys(f"{it.intent.name} in {it.intent.task}" for it in records))

@@ -1,4 +1,4 @@
-"""One call of an effect: claim its key, settle any doubt, call it, and record how that went."""
+"""One call of an effect: claim its key, find out about any earlier call, call it, and record it."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ from towpath.core.names import check_name
 from towpath.core.state.effects import IN_DOUBT, EffectRecord, EffectStatus
 from towpath.core.values import Stored, own_copy, shallow_copy
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
-from towpath.runtime.effects.ambiguity import leaves_doubt
+from towpath.runtime.effects.ambiguity import is_ambiguous
 from towpath.runtime.effects.definition import NOT_DONE, EffectDefinition
 from towpath.runtime.effects.keys import Claim, EarlierCalls, claim
 from towpath.runtime.effects.lookup import Match, how_to_name
@@ -47,10 +47,11 @@ _OUTLASTED = (
 
 
 class UnknownOutcome(Exception):
-    pass
+    """An earlier call under the same key may have happened, and nothing can tell whether it did."""
 
 
 def call_effect(effect: EffectDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an effect from a task, or return its recorded result. An async one is awaited later."""
     if current_attempt.get() is None and process.isolated_runtime is None:
         raise RuntimeError(
             f"The effect {effect.name!r} was called outside a task, where nothing can record it. "
@@ -58,9 +59,9 @@ def call_effect(effect: EffectDefinition, args: tuple[Any, ...], kwargs: dict[st
             "call its __wrapped__."
         )
     attempt = running_attempt(f"The effect {effect.name!r}")
-    for holder in attempt.chain():
-        if holder.task.node.is_pure:
-            raise holder.breach(f"is pure, and has called the effect {effect.name!r}.")
+    for enclosing in attempt.chain():
+        if enclosing.task.node.is_pure:
+            raise enclosing.breach(f"is pure, and has called the effect {effect.name!r}.")
     with suppress(ValueError):  # Some built-ins have no signature.
         bound = signature(effect._function).bind(*args, **kwargs)
         args, kwargs = bound.args, bound.kwargs
@@ -96,7 +97,7 @@ def _intent(
         effect._module,
         attempt.path,
         attempt.site if around is None else (*attempt.site, around),
-        "".join(holder.task.node.role for holder in attempt.chain()),
+        "".join(enclosing.task.node.role for enclosing in attempt.chain()),
         arguments,
         generation=1,
         is_business=bool(key),
@@ -109,7 +110,11 @@ def _intent(
 
 
 class EffectCall:
-    """Written once, as steps, for sync and async effects."""
+    """One call of an effect, from the claim of its key to its recorded outcome.
+
+    The intent is committed before the function is called, and the result before the task gets it.
+    The code is written once, as a `MaybeAsync` generator, for sync and async effects.
+    """
 
     is_async = False
     may_call = True  # Else it only finds out whether an earlier call took hold.
@@ -130,6 +135,7 @@ class EffectCall:
         self._realm: object = journal.identity if journal else self._effect_log
 
     def steps(self) -> MaybeAsync[Any]:
+        """Carry the call out, and return its result. An unknown outcome may pause the task."""
         handled_before, waits = sys.exception(), pauses()
         try:
             while (outcome := (yield self._io(self._claim))) is Claim.BUSY:
@@ -142,7 +148,7 @@ class EffectCall:
             note = partial(
                 self._note_failure,
                 error,
-                leaves_doubt(error, handled_before, self._effect._unknown_on),
+                is_ambiguous(error, handled_before, self._effect._unknown_on),
             )
             if isinstance(error, GeneratorExit):  # Its loop is gone, so nothing can be awaited.
                 note()
@@ -197,7 +203,8 @@ class EffectCall:
     def _adopt(self, earlier: EffectRecord) -> bool:
         """Take over an earlier call under the same key. Return whether it is surely this effect's.
 
-        If it may be a namesake's, this effect neither settles its doubt nor will undo it.
+        If it may belong to another effect of the same name, this effect neither reconciles it nor
+        will undo it.
         """
         effect_log, intent, match = self._effect_log, earlier.intent, self._match(earlier.intent)
         if match is Match.OTHER:
@@ -245,26 +252,29 @@ class EffectCall:
                 effect_key.reset(token)
 
     def _check_lease(self) -> MaybeAsync[None]:
-        """If this process stood still after the intent, its heir may have made the call by now."""
+        """Raise if the lease is lost, since the run's next owner may have made the call by now."""
         writer, until = self._effect_log.writer, -math.inf
         while writer is not None and self._blocks and scheduler().monotonic() >= until:
             until = yield self._io(writer.held_until)
 
     def _reconcile(self, reconcile: Callable[..., Any]) -> MaybeAsync[Any]:
-        """While an earlier call is still going on, "not done" only means "not yet"."""
+        """Ask the user's `reconcile` whether an earlier call took hold, and return its answer.
+
+        While that call is still going on in this process, "not done" only means "not yet".
+        """
         assert self._record is not None
         while True:
-            had_company, waits = self._has_company(), pauses()
+            had_other_call, waits = self._has_other_call(), pauses()
             found = yield reconcile(self._record.idempotency_key, *self._args, **self._kwargs)
             self._effect._check_found(found)
-            if found is not NOT_DONE or not had_company:
+            if found is not NOT_DONE or not had_other_call:
                 self._is_clear = found is NOT_DONE
                 return found
             if not self.may_call:
                 raise TimeoutError("An earlier call is still going on, and may yet take hold.")
             if self._effect._is_idempotent:
                 return NOT_DONE
-            while self._has_company():
+            while self._has_other_call():
                 self._attempt.check_wanted()
                 yield self._sleep(next(waits))
             if self._record.status is EffectStatus.COMPLETED:
@@ -284,7 +294,7 @@ class EffectCall:
             failure = describe(error, intent.task)
             # A receiver that honours the key would not refuse, for good, what it has done already.
             is_fatal = all(isinstance(it, Fatal) for it in leaves(error))
-            is_refused = self._was_called and is_fatal and not self._has_company()
+            is_refused = self._was_called and is_fatal and not self._has_other_call()
             is_void = (self._is_clear or is_refused) and not (self._was_called and is_cut_off)
             self._finish((EffectFailed if is_void else EffectLost)(intent.key, failure))
         with self._effect_log.lock:
@@ -299,7 +309,7 @@ class EffectCall:
         self._effect_log.commit()
 
     def _finish(self, event: EffectCompleted | EffectFailed | EffectLost) -> None:
-        """A result counts however late it comes. A failure counts only for the latest call."""
+        """Record a result however late it comes, and a failure only for the latest call."""
         effect_log, key = self._effect_log, event.key
         with effect_log.lock:
             record = effect_log.state.effects[key]
@@ -320,7 +330,8 @@ class EffectCall:
         if is_open and self._attempt.has_timed_out:
             self._attempt.flow.run.notify()
 
-    def _has_company(self) -> bool:
+    def _has_other_call(self) -> bool:
+        """Return whether another call under this key is still going on in this process."""
         return len(process.effect_calls.get((self._realm, self._intent.key), ())) > 1
 
     def _needs_a_person(self) -> bool:

@@ -1,8 +1,11 @@
-"""Tying a run's loose ends: waiting for effects in flight, settling doubts, and compensating.
+"""The compensation phase, which sees to a run's unresolved effects before the run may end.
+
+It waits for the calls in flight, finds out the outcomes that are unknown and, unless the run has
+succeeded, undoes the effects in force, newest first.
 
 That is itself a flow, a chain in which each link runs however the one before it ended. So it has
-retries and time-outs like any other. It is not recorded as a flow: the book says what is left, and
-a new chain is made from that each time the run is taken up.
+retries and time-outs like any other. It is not recorded as a flow: the effect log says what is
+left, and a new chain is made from that each time the run is taken up.
 """
 
 from collections.abc import Callable
@@ -96,12 +99,12 @@ class CompensationFlow(FlowContext):
             self._keys[name] = record.key
             retry, timeout = None, None
             with suppress(Fatal):  # Its attempt says so.
-                effect = self.effect_log.lookup.behind(intent)
+                effect = self.effect_log.lookup.effect_of(intent)
                 retry, timeout = effect._retry, effect._timeout
             node = DagNode(
                 name=name,
                 alias=intent.name,
-                run=partial(self._tie, record.key),
+                run=partial(self._resolve, record.key),
                 retry=(_RETRY,) if retry is None else retry,
                 guards=timed(timeout or intent.timeout),
                 after=(nodes[-1].name,),
@@ -129,20 +132,20 @@ class CompensationFlow(FlowContext):
                     failure = Failure(FailureKind.TIMEOUT, record.intent.task, "Timeout", message)
                     effect_log.record(EffectLost(key, failure), updates_key=False)
 
-    def _tie(self, key: str, attempt: Attempt) -> None:
+    def _resolve(self, key: str, attempt: Attempt) -> None:
         effects = self.effect_log.state.effects
         if effects[key].status in IN_DOUBT and effects[key].is_unresolved(self._is_undoing):
-            self._settle_doubt(effects[key], attempt)
+            self._find_outcome(effects[key], attempt)
         if effects[key].status in IN_FORCE and effects[key].is_unresolved(self._is_undoing):
             self._undo(effects[key], attempt)
 
-    def _settle_doubt(self, record: EffectRecord, attempt: Attempt) -> None:
+    def _find_outcome(self, record: EffectRecord, attempt: Attempt) -> None:
         effect_log = self.effect_log
         with effect_log.lock:
             if effect_log.adopt_shared_outcome(record) or not record.can_be_settled:
                 return
         _check_not_given_up(record, "the run was finding out whether the effect had happened")
-        effect = effect_log.lookup.behind(record.intent)
+        effect = effect_log.lookup.effect_of(record.intent)
         with effect_log.lock:
             effect_log.redeclare(record, effect)
         if record.can_be_settled:
@@ -156,7 +159,9 @@ class CompensationFlow(FlowContext):
         _check_not_given_up(record, "the compensation was running")
         if not self._begin_undoing(record):
             return
-        compensate: Callable[..., Any] | None = effect_log.lookup.behind(record.intent)._compensate
+        compensate: Callable[..., Any] | None = effect_log.lookup.effect_of(
+            record.intent
+        )._compensate
         if compensate is None:
             raise Fatal(f"The effect {record.intent.name!r} no longer has a compensate function.")
         args, kwargs = loaded(record.intent.arguments)
@@ -170,7 +175,10 @@ class CompensationFlow(FlowContext):
         effect_log.commit()
 
     def _begin_undoing(self, record: EffectRecord) -> bool:
-        """False if other runs rely on the effect. The last of them to fail will undo it."""
+        """Record that the effect is being undone, or return False if other runs rely on it.
+
+        The last of those runs to fail will then undo it.
+        """
         effect_log, key = self.effect_log, record.key
         with effect_log.lock:
             while (

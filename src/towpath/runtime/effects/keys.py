@@ -1,9 +1,8 @@
-"""Before an effect is called: what is known of its key, and recording the intent.
+"""The key of an effect's call: choosing it, and claiming it by recording the intent.
 
-A default key is known only to its run's book. A business key also has a row in the journal, which
-has the last word, and which a run may replace only if nobody has done so since it was read.
-
-Which default key a call of an effect gets: that of the same call made before, or a new one.
+A call with no `key=` gets a default key, which is that of the same call in an earlier attempt or
+else a new one. Only its run's effect log knows it. A business key also has a row in the journal,
+which has the last word, and which a run may replace only if nobody has done so since it was read.
 """
 
 import os
@@ -39,12 +38,16 @@ _E = EffectStatus
 
 
 class Claim(Enum):
-    RECORDED = auto()  # The book has its result.
-    GRANTED = auto()  # The book has its intent.
+    """What has come of an attempt to claim a key."""
+
+    RECORDED = auto()  # The effect log has its result.
+    GRANTED = auto()  # The effect log has its intent.
     BUSY = auto()  # Somebody else is at it. Ask again.
 
 
 class _Prior(NamedTuple):
+    """What is known of the last call under a key, from the effect log or from the key's row."""
+
     effect: str
     status: str
     generation: int
@@ -54,7 +57,10 @@ class _Prior(NamedTuple):
 def claim(
     effect_log: EffectLog, intent: EffectStarted, match: Callable[[EffectStarted], Match]
 ) -> Claim:
-    """Call this with the clerk's lock. `match` compares the effect with that of an earlier call."""
+    """Record the intent, unless its key has a result or is in use. Hold the effect log's lock.
+
+    `match` compares the effect with that of an earlier call.
+    """
     own = effect_log.state.effects.get(intent.key)
     _check_not_a_namesake_s(intent, own, match)
     prior = None if own is None else _Prior(own.intent.name, own.status, *_terms(own.intent))
@@ -101,7 +107,7 @@ def _terms(intent: EffectStarted) -> tuple[int, Any]:
 
 
 def _following(intent: EffectStarted, prior: _Prior | None) -> EffectStarted:
-    """The receiver must see a new key for what is a new request to it, and else the same key."""
+    """Return the intent with its generation, so that only a new request gets a new key."""
     if prior is None:
         return intent
     if prior.status in VOID:
@@ -140,11 +146,11 @@ def _check_same(intent: EffectStarted, prior: _Prior) -> None:
 def _is_busy(effect_log: EffectLog, journal: Journal, row: KeyRow) -> bool:
     others = [] if row.run == effect_log.run_id else journal.runs.find(id=row.run)
     for run in others:
-        holder, is_at_it = (
+        owner, is_at_it = (
             journal.leases.ownership(run.thread),
             row.status in (_E.STARTED, _E.COMPENSATING),
         )
-        if is_at_it and run.status in AT_WORK and holder and is_live(holder):
+        if is_at_it and run.status in AT_WORK and owner and is_live(owner):
             return True
     if row.status in (_E.COMPENSATING, _E.COMPENSATION_FAILED):
         raise RunConflictError(
@@ -155,7 +161,7 @@ def _is_busy(effect_log: EffectLog, journal: Journal, row: KeyRow) -> bool:
 
 
 def _reuse(effect_log: EffectLog, journal: Journal, intent: EffectStarted, row: KeyRow) -> Claim:
-    """This run now relies on the effect too, so that the first one may not undo it alone."""
+    """Take another run's result, and join those that rely on it so that none undoes it alone."""
     assert row.result is not None
     users = (journal.runs.find(id=user) for user in row.users if user != effect_log.run_id)
     stands_for_good = any(not runs or runs[0].status is RunStatus.SUCCEEDED for runs in users)
@@ -173,11 +179,11 @@ def _reuse(effect_log: EffectLog, journal: Journal, intent: EffectStarted, row: 
 
 
 class EarlierCalls:
-    """One effect's, at one site, that the present attempt may yet make again."""
+    """The calls of one effect at one site that the present attempt may yet make again."""
 
     def __init__(self, effect_state: EffectState, intent: EffectStarted) -> None:
         self._effect_state = effect_state
-        self._by_look: dict[object, deque[str]] = {}
+        self._by_digest: dict[object, deque[str]] = {}
         self._standing: dict[str, None] = {}  # Of earlier attempts at the same code.
         for record in effect_state.calls_at(intent.site, intent.name):
             self.offer(record.intent)
@@ -185,10 +191,14 @@ class EarlierCalls:
                 self._standing[record.key] = None
 
     def offer(self, intent: EffectStarted) -> None:
-        self._by_look.setdefault(_look(intent.arguments), deque()).append(intent.key)
+        """Let a later call with the same arguments have this call's key."""
+        self._by_digest.setdefault(_digest_of(intent.arguments), deque()).append(intent.key)
 
     def key_for(self, intent: EffectStarted, match: Callable[[EffectStarted], Match]) -> str:
-        """`match` says whether an earlier call was this effect's, or a namesake's."""
+        """Return the default key for a call, or raise if it cannot be told from an earlier one.
+
+        `match` says whether an earlier call was this effect's, or that of another of the same name.
+        """
 
         def may_be_own(key: str) -> bool:
             record = self._effect_state.effects[key]
@@ -196,13 +206,13 @@ class EarlierCalls:
                 return record.intent.fingerprint == intent.fingerprint  # A new key does no harm.
             return found is not Match.OTHER
 
-        alike = self._by_look.get(_look(intent.arguments), ())
+        alike = self._by_digest.get(_digest_of(intent.arguments), ())
         for key in filter(may_be_own, chain(alike, self._standing)):
             earlier = self._effect_state.effects[key].intent.arguments
             if are_equal(earlier, intent.arguments):
                 self._standing.pop(key, None)
-                with suppress(KeyError, ValueError):  # A value may have changed its look.
-                    self._by_look[_look(earlier)].remove(key)
+                with suppress(KeyError, ValueError):  # A value may have changed since.
+                    self._by_digest[_digest_of(earlier)].remove(key)
                 return key
         if any(map(may_be_own, self._standing)):
             raise ContractError(
@@ -214,6 +224,6 @@ class EarlierCalls:
         return f"{re.sub('[^A-Za-z0-9_]', '', intent.name)[:24]}-{os.urandom(12).hex()}"
 
 
-def _look(arguments: Any) -> object:
-    """Equal arguments mostly look alike, which saves comparing each call with all the others."""
+def _digest_of(arguments: Any) -> object:
+    """Return what equal arguments mostly share, which saves comparing each call with all others."""
     return arguments.data if isinstance(arguments, Stored) else repr(arguments)

@@ -59,7 +59,7 @@ class Match(Enum):
 
 
 class Declaration:
-    """What may tell an effect from its namesakes."""
+    """The facts about an effect, noted when it is declared, that tell it from its namesakes."""
 
     def __init__(
         self, effect: EffectDefinition, functions: Iterable[object], is_in_a_task: bool
@@ -73,12 +73,13 @@ class Declaration:
         self.fingerprint = digest(ascii((self._place, plain)).encode(), 8).hex()
 
     def is_told_from(self, rival: Declaration) -> bool:
+        """Return whether the fingerprint covers all that the two effects differ in."""
         is_comparable = rival._place != self._place or rival.unseen == self.unseen
         return is_comparable and rival.fingerprint != self.fingerprint
 
 
 class EffectLookup:
-    """The effects behind one run's calls, which are looked for once while a process has the run."""
+    """Finds the effects that made one run's calls, and remembers them while the run is open."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -88,9 +89,10 @@ class EffectLookup:
         self._identities: dict[EffectDefinition, Identity] = {}
 
     def note_call(self, key: str, effect: EffectDefinition) -> None:
+        """Remember which effect has made the call under this key, in this process."""
         self._called[key] = effect
 
-    def behind(self, intent: EffectStarted) -> EffectDefinition:
+    def effect_of(self, intent: EffectStarted) -> EffectDefinition:
         """Return the effect that made this call, or raise `Fatal` if that cannot be known."""
         if (effect := self._called.get(intent.key)) is not None:
             return effect
@@ -105,15 +107,16 @@ class EffectLookup:
         return found
 
     def to_be_called_for(self, intent: EffectStarted) -> EffectDefinition:
-        """Return the effect that the task will call when it runs again, or raise as `behind`."""
+        """Return the effect that the task will call when it runs again, or raise `Fatal`."""
         which = intent.name
         if intent.is_sole and which not in self._found:
             likely = _likely(_namesakes(intent.name), self._plan)
             self._found[which] = likely[0] if len(likely) == 1 else ""
         sole = self._found[which] if intent.is_sole else ""
-        return self.behind(intent) if isinstance(sole, str) else sole
+        return self.effect_of(intent) if isinstance(sole, str) else sole
 
     def identity(self, effect: EffectDefinition) -> Identity:
+        """Return what a call of the effect records, so that the effect can be found again."""
         if (known := self._identities.get(effect)) is not None:
             return known
         own = effect._declaration
@@ -137,7 +140,7 @@ class EffectLookup:
         if effect._declaration.is_made_by_a_task:  # Each attempt makes it anew.
             return Match.SAME if earlier.fingerprint == own.fingerprint else Match.UNSURE
         try:
-            found = self.behind(earlier)
+            found = self.effect_of(earlier)
         except Fatal:
             return Match.UNSURE
         if found is effect:

@@ -1,4 +1,4 @@
-"""The child process of an isolated task. See `isolation.py`."""
+"""The child process of an isolated task. `process.py` is its parent's side."""
 
 import inspect
 import linecache
@@ -21,8 +21,8 @@ from towpath.system.process import process
 _BY_VALUE = "<dynamic-code>"  # The file that cloudpickle gives a function that it cannot import.
 
 
-class _Line:
-    """To the parent, on what was standard output. What the task prints goes to standard error."""
+class _ParentPipe:
+    """Sends messages to the parent on standard output. What the task prints goes to stderr."""
 
     def __init__(self) -> None:
         self._file = os.fdopen(os.dup(1), "wb")
@@ -38,52 +38,55 @@ class _Line:
 
 
 class _ToParent(logging.Handler):
-    def __init__(self, line: _Line) -> None:
+    """A logging handler that passes the task's records to the parent, which handles them."""
+
+    def __init__(self, pipe: _ParentPipe) -> None:
         super().__init__()
-        self._line = line
+        self._pipe = pipe
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             plain = {key: it for key, it in vars(record).items() if type(it) in ATOMS}
             text = {"msg": self.format(record), "args": None, "exc_text": None, "stack_info": None}
-            self._line.send("log", plain | text)
+            self._pipe.send("log", plain | text)
         except Exception:
             self.handleError(record)
 
 
 def main() -> None:
+    """Read one job from standard input, run it, and send its result or its error to the parent."""
     if sys.platform != "win32":
         supervise(int(sys.argv[1]))
-    line, parent = _Line(), os.fdopen(os.dup(0), "rb")
+    pipe, parent = _ParentPipe(), os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     job, source, levels = pickle.load(parent)
-    logging.root.addHandler(_ToParent(line))
+    logging.root.addHandler(_ToParent(pipe))
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
     if sys.platform == "win32":
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     try:
-        result = _work(line, job)
+        result = _work(pipe, job)
     except BaseException as error:
-        line.send(
+        pipe.send(
             "error",
-            error if isinstance(error, Exception) and _travels(error) else _Portable(error),
+            error if isinstance(error, Exception) and _can_be_pickled(error) else _Portable(error),
             _traceback(error, source),
         )
         return
     try:
-        line.send("result", result)
+        pipe.send("result", result)
     except Exception as error:
         problem = SerializationError(f"The result cannot leave the child process: {error}.")
-        line.send("error", problem, "")
+        pipe.send("error", problem, "")
 
 
-def _work(line: _Line, job: bytes) -> Any:
+def _work(pipe: _ParentPipe, job: bytes) -> Any:
     function, args, kwargs, remade, facts, fields = pickle.loads(job)
-    runtime = _runtime(line, facts, fields)
+    runtime = _runtime(pipe, facts, fields)
     process.isolated_runtime = runtime
     kwargs |= {name: runtime.stream_writer if name == "writer" else runtime for name in remade}
-    line.send("ready")
+    pipe.send("ready")
     result = function(*args, **kwargs)
     if not inspect.iscoroutine(result):
         return result
@@ -92,7 +95,7 @@ def _work(line: _Line, job: bytes) -> Any:
     return asyncio.run(result)
 
 
-def _runtime(line: _Line, facts: dict[str, Any], fields: dict[str, Any]) -> Runtime[Any]:
+def _runtime(pipe: _ParentPipe, facts: dict[str, Any], fields: dict[str, Any]) -> Runtime[Any]:
     """Return the task's `Runtime`, which has no attempt here, and so passes calls to the parent."""
 
     class ChildRuntime(Runtime[Any]):
@@ -104,17 +107,17 @@ def _runtime(line: _Line, facts: dict[str, Any], fields: dict[str, Any]) -> Runt
         error = None
 
         def progress(self, done: float, total: float | None = None) -> None:
-            line.send("progress", done, total)
+            pipe.send("progress", done, total)
 
         def spend(self, cost: float = 0.0, *, tokens: int = 0) -> None:
-            line.send("spend", cost, tokens)
+            pipe.send("spend", cost, tokens)
 
         def check_cancelled(self) -> None:
             """Do nothing, since a cancel would have killed this process."""
 
     return ChildRuntime(
-        stream_writer=lambda chunk: line.send("stream_writer", chunk),
-        heartbeat=lambda: line.send("heartbeat"),
+        stream_writer=lambda chunk: pipe.send("stream_writer", chunk),
+        heartbeat=lambda: pipe.send("heartbeat"),
         **fields,
     )
 
@@ -125,20 +128,20 @@ def _traceback(error: BaseException, source: str) -> str:
 
 
 class _Portable:
-    """Arrives as the exception, though its class's `__init__` may take other things than `args`."""
+    """Pickles as an exception whose class takes other arguments than those in its `args`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self._error
-        if not isinstance(error, Exception) or not _travels(type(error)):
+        if not isinstance(error, Exception) or not _can_be_pickled(type(error)):
             return RuntimeError, (f"{type(error).__name__}: {error}",)
-        args = tuple(it if _travels(it) else repr(it) for it in error.args)
+        args = tuple(it if _can_be_pickled(it) else repr(it) for it in error.args)
         return _rebuilt, (
             type(error),
             args,
-            {k: it for k, it in vars(error).items() if _travels(it)},
+            {k: it for k, it in vars(error).items() if _can_be_pickled(it)},
         )
 
 
@@ -149,7 +152,7 @@ def _rebuilt(cls: type[Exception], args: tuple[Any, ...], attributes: dict[str, 
     return error
 
 
-def _travels(value: object) -> bool:
+def _can_be_pickled(value: object) -> bool:
     try:
         pickle.loads(cloudpickle.dumps(value))
     except Exception:

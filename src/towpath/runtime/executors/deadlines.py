@@ -11,11 +11,15 @@ from towpath.runtime.context import FlowContext
 from towpath.runtime.tasks.attempt import Attempt
 
 START_UP_SECONDS = 60.0
-_LOOK_AGAIN_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 
 
 class Deadlines:
-    """A sign of life only ever moves a deadline later, so it is worked out anew when it is due."""
+    """A heap of the times at which one flow's attempts run out of time.
+
+    A sign of life only ever moves a deadline later, so a deadline is worked out anew when it is
+    due.
+    """
 
     def __init__(self, flow: FlowContext) -> None:
         self._flow = flow
@@ -26,12 +30,14 @@ class Deadlines:
 
     @property
     def next(self) -> float:
+        """The earliest deadline, or infinity if there is none."""
         due = self._due
         while due and (due[0][2].is_over or due[0][2].is_cancelled):
             heappop(due)
         return min(due[0][0] if due else math.inf, self._step_ends)
 
     def watch(self, attempt: Attempt) -> None:
+        """Start the clock for an attempt, and for its step if it is the step's first."""
         flow, limit = self._flow, self._flow.options.step_timeout
         now = attempt.began_at = attempt.beat_at = flow.run.now()
         if limit is not None and self._step != flow.step:
@@ -40,19 +46,21 @@ class Deadlines:
             heappush(self._due, (at, next(self._order), attempt))
 
     def overdue(self, now: float) -> Iterator[tuple[Attempt, Exception]]:
+        """Yield each attempt that has run out of time, with the error that it fails with."""
         while self._due and self._due[0][0] <= now:
             attempt = heappop(self._due)[2]
             if attempt.is_over or attempt.is_cancelled:
                 continue
             at, kind = min((at, kind) for kind, at in self._limits(attempt).items())
             if attempt.is_starting_up and kind != "budget":
-                at = min(now + _LOOK_AGAIN_SECONDS, attempt.began_at + START_UP_SECONDS)
+                at = min(now + _POLL_SECONDS, attempt.began_at + START_UP_SECONDS)
             if at > now:
                 heappush(self._due, (at, next(self._order), attempt))
             else:
                 yield attempt, self._error(attempt, kind, now)
 
     def step_error(self, now: float) -> StepTimeoutError | None:
+        """Return the step's error, once, if the step has run out of time."""
         if now < self._step_ends:
             return None
         self._step_ends, limit = math.inf, self._flow.options.step_timeout

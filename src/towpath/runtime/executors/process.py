@@ -37,29 +37,29 @@ _STOP_SECONDS = 5.0
 
 
 class ChildTraceback(Exception):
-    """Where in the child an exception was raised."""
+    """The cause of an exception from a child process. Its text is the child's traceback."""
 
 
 class _Child:
     """The child process and all that it starts, which end when the `with` block does."""
 
     def __init__(self) -> None:
-        (self._control, their_control), (line, their_line) = (
+        (self._control, their_control), (pipe, their_pipe) = (
             socket.socketpair(),
             socket.socketpair(),
         )
         is_supervised = sys.platform != "win32"
-        with their_control, their_line, line:
+        with their_control, their_pipe, pipe:
             paths = map(os.path.abspath, sys.path)
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, str(their_control.fileno()), *paths],
                 stdin=subprocess.PIPE,
                 # Unlike a pipe, a socket can be shut though a fork of the task still holds it.
-                stdout=their_line.fileno() if is_supervised else subprocess.PIPE,
+                stdout=their_pipe.fileno() if is_supervised else subprocess.PIPE,
                 pass_fds=[their_control.fileno()] if is_supervised else [],
                 start_new_session=True,  # So that what it starts can be killed with it.
             )
-            self.output: IO[bytes] = self.process.stdout or line.makefile("rb")
+            self.output: IO[bytes] = self.process.stdout or pipe.makefile("rb")
 
     def stop(self, word: bytes = STOP) -> None:
         """Have the task killed. Any thread may call this, and it does not wait."""
@@ -103,7 +103,7 @@ def isolated(function: Callable[..., Any], portable: Callable[[Any], Any]) -> Ca
         job = _job(attempt, function, args, {k: portable(it) for k, it in kwargs.items()})
         with _Child() as child:
             attempt.on_cancel(child.stop)
-            return _converse(attempt, child, job, _source_of(function))
+            return _exchange(attempt, child, job, _source_of(function))
 
     return call
 
@@ -149,7 +149,7 @@ def _can_be_imported(module: str) -> bool:
     return is_script or package in sys.builtin_module_names or bool(PathFinder.find_spec(package))
 
 
-def _converse(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
+def _exchange(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
     """Send the job, and act on the child's messages until it has a result or an error.
 
     `source` is the file of the task's function, for the child's traceback.

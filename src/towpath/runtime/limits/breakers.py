@@ -16,6 +16,8 @@ Report = Callable[[bool | None], None]
 
 
 class _Circuit(Shared):
+    """The state of all the circuit breakers of one name in this process."""
+
     failures: int
     reset_after: float
 
@@ -33,6 +35,7 @@ class _Circuit(Shared):
         return "open" if self._ticks() < opened_at + self.reset_after else "half_open"
 
     def admit(self, name: str, ticks: Callable[[], float]) -> Report:
+        """Let one call through and return what to report its outcome to, or raise if it is open."""
         with self._lock:
             self._ticks = ticks
             state = self.state
@@ -76,4 +79,5 @@ class CircuitBreaker:
 
 
 def breaker_states() -> dict[str, BreakerState]:
+    """Return the state of each breaker in this process, by name."""
     return {name: circuit.state for name, circuit in all_shared("CircuitBreaker").items()}

@@ -12,6 +12,8 @@ _ASK_AGAIN_SECONDS = 0.25  # Only the first in line is woken, and it may have le
 
 
 class Slots(Shared):
+    """The permits of all the pools of one name in this process."""
+
     size = 1
     rate: float | None = None
 
@@ -22,7 +24,10 @@ class Slots(Shared):
         self._waiters: dict[Callable[[], object], None] = {}
 
     def take(self, now: float, wake: Callable[[], object]) -> float:
-        """0 if it has been taken. Else the seconds to wait, unless `wake` is called before."""
+        """Take a permit and return 0, or else return the seconds to wait before asking again.
+
+        `wake` is called sooner if a permit is given back.
+        """
         with self._lock:
             if self._taken >= self.size:
                 self._waiters[wake] = None
@@ -35,6 +40,7 @@ class Slots(Shared):
             return 0.0
 
     def give_back(self) -> None:
+        """Free a permit, and wake whoever has waited longest."""
         with self._lock:
             self._taken -= 1
             if (wake := next(iter(self._waiters), None)) is None:

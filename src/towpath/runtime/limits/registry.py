@@ -10,6 +10,8 @@ from towpath.system.process import process
 
 
 class Shared:
+    """The base of the state that all pools, or all breakers, of one name have in common."""
+
     settings: dict[str, Any] | None = None
 
 
@@ -17,6 +19,7 @@ S = TypeVar("S", bound=Shared)
 
 
 def shared(cls: type[S], kind: str, name: str, **settings: Any) -> S:
+    """Return the state of this kind and name, with these settings. It warns if they differ."""
     check_name(name, f"A {kind}'s name", DEFAULT_LIMITS, InvalidFlowError)
     with process.shared_limits_lock:
         state: S = process.shared_limits.setdefault((kind, name), cls())
@@ -31,6 +34,7 @@ def shared(cls: type[S], kind: str, name: str, **settings: Any) -> S:
 
 
 def all_shared(kind: str) -> dict[str, Any]:
+    """Return every state of this kind that is in use, by name."""
     with process.shared_limits_lock:
         return {
             name: state
