@@ -18,7 +18,6 @@ from towpath.compat.config import AnyConfig, TaskConfig, options_for, wants_call
 from towpath.compat.emitter import DagEmitter, TaskEmitter, subscriptions_of
 from towpath.compat.subscription import StreamModes, Subscription
 from towpath.core.plan import Plan
-from towpath.core.superstep.plan import SuperstepPlan
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.instruments import ambient_instruments
 from towpath.runtime.opening.nested import session_inside
@@ -30,6 +29,7 @@ from towpath.system.process import process
 
 if TYPE_CHECKING:
     from towpath.drawing.graph import Graph
+    from towpath.drawing.outlines import Outline
 
 
 class Flow(ABC):
@@ -100,11 +100,13 @@ class Flow(ABC):
     def _nested_flows(self) -> dict[str, Flow]:
         """Return the flows inside this one, by the names of the tasks that are or call them."""
 
-    def _outline(self, depth: int) -> dict[str, Any]:
+    def _outline(self, depth: int) -> Outline:
+        from towpath.drawing.outlines import Outline
+
         """Return the flow's shape for a drawing, with those of nested flows to this depth."""
         nested = self._nested_flows().items() if depth > 0 else ()
         inner = {name: flow._outline(depth - 1) for name, flow in nested}
-        return self._plan.shape() | {"nested": inner}
+        return Outline(self._plan.shape, inner)
 
     # Preparing a call.
 
@@ -148,7 +150,7 @@ class Flow(ABC):
         self, input: Any, options: RunOptions, parent: Attempt | None, is_by_code: bool
     ) -> Session:
         plan = self._plan
-        is_known_by_input = is_by_code and not isinstance(plan, SuperstepPlan)
+        is_known_by_input = is_by_code and not plan.takes_state
         kind = None if is_known_by_input else ""
         return session_inside(plan, plan.check_input(input), options, parent, kind)
 
@@ -175,7 +177,7 @@ def plan_of(flow: Flow) -> Plan:
     return flow._plan
 
 
-def outline_of_flow(flow: Flow) -> dict[str, Any]:
+def outline_of_flow(flow: Flow) -> Outline:
     """Return the flow's shape, with those of all the flows nested in it, for drawing."""
     return flow._outline(sys.maxsize)
 

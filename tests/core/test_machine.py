@@ -24,7 +24,9 @@ from towpath.core.machine import Machine
 from towpath.core.policies.budget import Meter
 from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
 from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.core.registry import RULES
 from towpath.core.state.effects import EffectState
+from towpath.core.state.resume_point import CheckpointRecord
 from towpath.core.status import RUN_MOVES, TASK_MOVES, IllegalMoveError, move_run
 from towpath.core.superstep.results import StepResult
 from towpath.core.values import Stored
@@ -71,7 +73,7 @@ class Graphs:
 
     def restore(self, machine, recorded):
         last = max(at for at, it in enumerate(recorded) if type(it) is events.Checkpoint)
-        machine.rule.restore(recorded[last], {}, ())
+        machine.rule.restore(CheckpointRecord(last, 0, recorded[last], [], []), {})
         return recorded[last + 1 :]
 
 
@@ -82,7 +84,7 @@ def kind(request):
 
 def new_machine(plan, slots=32, meter=None, **config):
     settings = MachineConfig(slots, 100, describe, pytest.fail, EffectState(), **config)
-    return Machine(plan, settings, meter)
+    return Machine(plan, RULES[plan.rule_name], settings, meter)
 
 
 def begun(plan, **options):

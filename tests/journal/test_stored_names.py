@@ -14,7 +14,7 @@ import pytest
 
 import towpath
 import towpath.langgraph
-from towpath.core.dag.rule import NO_LONGER_NEEDED
+from towpath.core.dag.joins import NO_LONGER_NEEDED
 from towpath.core.events import EVENT_TYPES
 from towpath.core.machine import BY_CANCEL
 from towpath.engine.read.events import EVENT_KINDS

@@ -10,7 +10,6 @@ from towpath.common.text import listing
 from towpath.core.errors import InvalidInputError, LimitError
 from towpath.core.inputs.types import ANY, TEXT, InputType, record_of
 from towpath.core.plan import Plan
-from towpath.core.superstep.plan import SuperstepPlan
 from towpath.reports.inputs import read_text, typed_input
 from towpath.reports.untyped import read_as, takes_none
 
@@ -18,7 +17,7 @@ from towpath.reports.untyped import read_as, takes_none
 def read_input(plan: Plan, file: str | None, settings: Sequence[str]) -> Any:
     values = {} if file is None else _read_file(Path(file).expanduser(), plan)
     if not isinstance(values, dict):
-        if getattr(plan, "sole_key", None) is not None and not settings:
+        if plan.sole_key is not None and not settings:
             return values
         raise InvalidInputError(
             f"--input {file} holds a {type(values).__name__}, and must map names to values. "
@@ -106,7 +105,7 @@ def _read_yaml(data: bytes, plan: Plan) -> Any:
         key: TEXT if it.scalar_type in (str, Path) and not takes_none(it.type) else it.type
         for key, it in inputs
     }
-    if isinstance(plan, SuperstepPlan) and plan.takes_bare_value and not isinstance(document, dict):
+    if plan.takes_bare_value and not isinstance(document, dict):
         return read_as(document, next(iter(fields.values())))
     return read_as(document, record_of(fields))
 

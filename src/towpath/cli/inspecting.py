@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -130,7 +131,7 @@ def _graph(app: str | None, run_id: str | None, xray: bool, db: str) -> Graph:
             if app is None
             else outline_of_flow(load_flow(app, run.flow, run.started().version))
         )
-        return graph_of(outline if xray else outline | {"nested": {}}, statuses_of(timeline))
+        return graph_of(outline if xray else replace(outline, nested={}), statuses_of(timeline))
 
 
 def _drawn(graph: Graph, kind: str) -> bytes:

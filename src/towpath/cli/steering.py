@@ -17,7 +17,6 @@ from towpath.cli.options import by_option, json_option
 from towpath.cli.terminal import say
 from towpath.cli.values import preview
 from towpath.core.errors import InvalidInputError
-from towpath.core.inputs.types import stored_type
 from towpath.engine.read.reader import RunReader
 from towpath.reports.inputs import kinds_in, typed, typed_update
 from towpath.reports.report import Report
@@ -156,7 +155,7 @@ def _update(run: RunReader, settings: Iterable[str]) -> dict[str, Any]:
     shape = run.shape()
 
     def read(key: str, text: str) -> Any:
-        kind, wanted, old = kinds_in(shape).get(key), stored_type(shape, key), values.get(key)
+        kind, wanted, old = kinds_in(shape).get(key), shape.input_type(key), values.get(key)
         if kind is not None or wanted.kind != "any":
             return read_setting(key, text, kind, wanted)
         if type(old) is list and old and all(isinstance(it, str) for it in old):

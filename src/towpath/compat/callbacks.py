@@ -45,7 +45,7 @@ class AttemptCallbacks(Instrument):
 
     def _start_attempt(self, attempt: Attempt) -> MaybeAsync[None]:
         task = attempt.task
-        manager = self._parent_run.get_child(f"graph:step:{attempt.flow.step}")
+        manager = self._parent_run.get_child(f"graph:step:{attempt.task.epoch.step}")
         manager.add_metadata(task_metadata(attempt))
         if task.node.name == START:
             manager.add_tags([TAG_HIDDEN], inherit=False)

@@ -195,7 +195,7 @@ def _new_task_config(attempt: Attempt) -> TaskConfig:
     config.attempt = attempt
     config["metadata"] = task_metadata(attempt)
     config["configurable"] = config["configurable"] | {
-        "checkpoint_map": attempt.flow.checkpoint_map(),
+        "checkpoint_map": attempt.flow.checkpoint_map(attempt.task),
         "checkpoint_id": None,
         "checkpoint_ns": attempt.scope,
     }

@@ -134,8 +134,7 @@ class TaskEmitter(StreamEmitter, ABC):
 
     def _defer_task_start(self, task: TaskState, **more: Any) -> None:
         start = {"name": task.node.title, "input": self.input_of(task), "triggers": task.triggers}
-        flow = self.flow
-        self._defer_event("task", flow.step, lambda: {"id": flow.id_of(task)} | start | more)
+        self._defer_event("task", task.epoch.step, lambda: {"id": task.address.id} | start | more)
 
     def _defer_task_result(self, attempt: Attempt, interrupts: Sequence[Interrupt]) -> None:
         """Defer the event that ends a task, unless the task is to be retried or to fall back."""
@@ -145,13 +144,13 @@ class TaskEmitter(StreamEmitter, ABC):
             return
         own = task.successor() if is_handled or task.node.role == FALLBACK else task
         result = {
-            "id": self.flow.id_of(own),
+            "id": own.address.id,
             "name": own.node.title,
             "error": None if task.status in (COMPLETED, WAITING) else attempt.error,
             "result": self._result_of(attempt) if task.status is COMPLETED else {},
             "interrupts": [asdict(interrupt) for interrupt in interrupts],
         }
-        self._defer_event("task_result", self.flow.step, lambda: result)
+        self._defer_event("task_result", own.epoch.step, lambda: result)
 
     def _defer_new_messages(
         self, attempt: Attempt, given: Iterable[Any], returned: Iterable[Any]

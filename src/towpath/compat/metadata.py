@@ -28,7 +28,7 @@ def task_metadata(attempt: Attempt) -> dict[str, Any]:
     """Return the metadata of the attempt's call, with where its task stands in that call."""
     flow, task = attempt.flow, attempt.task
     metadata = call_metadata(flow.options.config, "" if flow.parent is None else flow.scope) | {
-        "langgraph_step": flow.step,
+        "langgraph_step": task.epoch.step,
         "langgraph_node": task.node.title,
         "langgraph_triggers": task.triggers,
         "langgraph_path": task.pregel_path,

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from towpath.core.events import CheckpointRef, Site
+from towpath.core.events import CheckpointRef
 from towpath.core.failure import Failure
 from towpath.core.state.effects import EffectState
-from towpath.core.task import TaskState
+from towpath.core.task import FlowAddress, TaskState
 from towpath.core.values import Stored
 
 
@@ -44,10 +44,8 @@ class MachineConfig(NamedTuple):
     """Encodes an exception for its handler to read after a crash, or gives None if it cannot."""
     metadata: Stored | None = None
     """The caller's metadata, which each checkpoint carries."""
-    prefix: str = ""
-    """In a nested flow, this is the path of the task that holds it, followed by a slash."""
-    site: Site = ()
-    """In a nested flow, this is the site of the call that made it."""
+    address: FlowAddress = FlowAddress()
+    """Where the flow is in its run."""
     within: Sequence[CheckpointRef] = ()
     """In a nested flow, this says at which checkpoint each flow around it stands."""
     before: Collection[str] = ()

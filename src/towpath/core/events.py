@@ -179,6 +179,13 @@ class RunMigrated(NamedTuple):
     by: str | None
 
 
+SET, APPEND, PATCH, DROP = "set", "append", "patch", "drop"
+"""The operations by which a checkpoint changes a key of the state."""
+
+CANCEL = "cancel"
+"""The `source` of the checkpoints before and after the step that cleans up after a cancel."""
+
+
 class Checkpoint(NamedTuple):
     """A step of a state graph ended: how the state changed, and the tasks of the next step."""
 

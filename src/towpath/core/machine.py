@@ -26,6 +26,7 @@ from towpath.core.errors import LimitError
 from towpath.core.events import (
     Asked,
     Caught,
+    Checkpoint,
     Event,
     Pause,
     TaskAsked,
@@ -41,6 +42,7 @@ from towpath.core.plan import Plan
 from towpath.core.policies.budget import Meter
 from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
 from towpath.core.policies.on_failure import RetryDecision, after_failure
+from towpath.core.rule import StartRule
 from towpath.core.scheduling import Admission, PriorityQueue, ReadyQueue, Timers
 from towpath.core.status import (
     ABORTED,
@@ -57,7 +59,7 @@ from towpath.core.status import (
     TaskStatus,
     move_run,
 )
-from towpath.core.task import TaskState, label
+from towpath.core.task import Epoch, TaskState
 from towpath.core.termination import Termination
 from towpath.core.values import Stored
 from towpath.core.watcher import Watcher
@@ -79,7 +81,10 @@ class Machine:
     Its dicts with None for values are sets that keep their order.
     """
 
-    def __init__(self, plan: Plan, config: MachineConfig, meter: Meter | None = None) -> None:
+    def __init__(
+        self, plan: Plan, rule: type[StartRule], config: MachineConfig, meter: Meter | None = None
+    ) -> None:
+        """`rule` is the class that `registry.RULES` has for the plan."""
         self.plan = plan
         self.config = config
         self.meter = meter  # It counts what the flow uses, if a budget applies.
@@ -99,7 +104,8 @@ class Machine:
         self.failure: Failure | None = None
         self.error: Exception | None = None  # Only the process that raised it has it.
         self.culprit: TaskState | None = None
-        self.first_names: Mapping[str, str] = {}  # Those of tasks that a migration has renamed.
+        self.epoch = Epoch(config.address, config.address.step)  # New tasks are made in this one.
+        self.unnumbered: dict[int, Epoch] = {}  # By the steps of checkpoints not yet staged.
 
         # Where its tasks stand.
         self.running: dict[TaskState, None] = {}
@@ -117,7 +123,7 @@ class Machine:
 
         self.admission = Admission(self) if meter is not None or plan.has_pools else None
         self.termination = Termination(self)
-        self.rule = plan.rule(self)
+        self.rule = rule(plan, self)
 
     # What a driver reports.
 
@@ -235,7 +241,7 @@ class Machine:
             message = "the run was stopped while this task was running"
         else:
             message = "the process died while this task was running"
-        failure = Failure(FailureKind.CRASHED, self.path_of(task), "Crash", message)
+        failure = Failure(FailureKind.CRASHED, task.address.path, "Crash", message)
         self._note_failure(task, failure, None, RetryDecision(None if is_last else 0.0))
 
     def cancel(self) -> None:
@@ -301,22 +307,10 @@ class Machine:
         """Whether some task waits for a person or for a timer."""
         return bool(self.waiting) or (bool(self.timers) and self.timers.first is not None)
 
-    def path_of(self, task: TaskState) -> str:
-        """Return the name that people know the task by, such as "etl/fetch[3]"."""
-        return self.config.prefix + task.label
-
-    def first_label_of(self, task: TaskState) -> str:
-        """Return the task's label as it was before any migration renamed it."""
-        return label(self.first_names.get(task.node.name, task.node.name), task.item)
-
-    def site_of(self, task: TaskState) -> tuple[str, ...]:
-        """Return the task's place in its run, by which its effects are found again."""
-        return (*self.config.site, f"{self.first_label_of(task)}@{self.rule.turn}")
-
     def is_in_doubt(self, task: TaskState) -> bool:
         """Return whether an effect of the task, or of one inside it, waits for a person."""
         effects = self.config.effects
-        return bool(effects.in_doubt) and effects.is_blocked(self.site_of(task))
+        return bool(effects.in_doubt) and effects.is_blocked(task.address.site)
 
     # What a rule, and the machine's other parts, may ask for.
 
@@ -329,6 +323,12 @@ class Machine:
         """Add an event to the next commit, if the flow is recorded."""
         if self.events is not None:
             self.events.append(event)
+
+    def record_checkpoint(self, checkpoint: Checkpoint, epoch: Epoch) -> None:
+        """Record a checkpoint, and begin the epoch of the tasks that follow from it."""
+        assert self.events is not None
+        self.events.append(checkpoint)
+        self.epoch = self.unnumbered[checkpoint.step] = epoch
 
     def new_queue(self, is_pooled: bool = False) -> ReadyQueue:
         """Return an empty queue for ready tasks, which orders them by rank if the flow has any."""
@@ -383,7 +383,7 @@ class Machine:
     def refuse(self, task: TaskState, error: Exception) -> None:
         """Fail an attempt that may not begin. A retry, a fallback or a handler may follow."""
         self._start(task)
-        self.fail(task, error, self.config.describe(error, self.path_of(task)), 0.0, self.now, 0.0)
+        self.fail(task, error, self.config.describe(error, task.address.path), 0.0, self.now, 0.0)
 
     def reject(self, task: TaskState, error: Exception) -> None:
         """Fail a task for good without running it, because its own set-up raised."""
@@ -391,7 +391,7 @@ class Machine:
         del self.running[task]
         task.failures += 1
         task.error = error
-        failure = self.config.describe(error, self.path_of(task))
+        failure = self.config.describe(error, task.address.path)
         self._note_failure(task, failure, 0.0, RetryDecision())
 
     def pass_through(self, task: TaskState, result: Any, stored: Any) -> None:

@@ -1,44 +1,52 @@
-"""What both builders compile to: named nodes, and the start rule that orders them."""
+"""What a builder compiles to: a `Plan` of named nodes, and the `Shape` that is stored of it.
+
+A plan holds the user's code and is shared by all the runs of its flow, so nothing changes it once
+it is built. Each start rule has its own subclass of both. The base classes have all that the rest
+of Towpath may ask of any plan or shape, with defaults that suit a flow which lacks the feature.
+"""
 
 from __future__ import annotations
 
 import builtins
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-from towpath.core.inputs.types import ANY, InputType, as_data, record_of
+from towpath.core.events import RunStarted
+from towpath.core.inputs.types import ANY, InputType, as_data, from_data, record_of
 from towpath.core.policies.budget import Budget
 from towpath.core.policies.error_edges import ErrorEdge, targets_on_cancel
 from towpath.core.policies.limits import Limits
 from towpath.core.policies.retry import RetryPolicy
 from towpath.core.policies.timeout import Timeout, TimeoutPolicy, in_seconds
 
-if TYPE_CHECKING:
-    from towpath.core.dag.priority import Cost
-    from towpath.core.machine import Machine
-    from towpath.core.rule import StartRule
-
 DEFAULT_CONCURRENCY = 32
 DAG_NAME, GRAPH_NAME, AGENT_NAME = DEFAULT_NAMES = "dag", "LangGraph", "agent"
 
-
 FALLBACK, HANDLER = "fallback", "error_handler"
+"""The roles of a stand-in, which is a node that takes over a task once its own has given up."""
 
 
 class Guards(NamedTuple):
-    """What a driver sees to around an attempt, which therefore never runs on its own thread."""
+    """What bounds a node's attempts. A driver has to watch such an attempt from another thread."""
 
     timeout: TimeoutPolicy | None = None
     breaker: Any = None
     pool: Any = None
 
 
+def timed(timeout: Timeout) -> Guards | None:
+    """Return the guards of a node that has at most a time-out."""
+    policy = None if timeout is None else in_seconds(timeout)
+    return None if policy is None else Guards(policy)
+
+
 @dataclass(eq=False, kw_only=True, slots=True)
 class Node:
-    """One named piece of work. The core never calls it; a driver does, with an attempt.
+    """One named piece of work. The core never calls it; an executor does, with an attempt.
 
     A sync node has `run`, an async one has `arun`, and a nested flow or a runnable has both.
     """
@@ -48,19 +56,20 @@ class Node:
     arun: Callable[[Any], Awaitable[Any]] | None = None
     retry: tuple[RetryPolicy, ...] = ()
     guards: Guards | None = None
-    stand_ins: tuple[Node, ...] = ()  # Those that take over, in turn, when it gives up.
-    role: str = ""  # Of a stand-in: FALLBACK or HANDLER.
+    stand_ins: tuple[Node, ...] = ()  # These take over in turn when it gives up.
+    role: str = ""  # A stand-in has FALLBACK or HANDLER.
     error_edges: tuple[ErrorEdge, ...] = ()
     is_pure: bool = False
     is_cleanup: bool = False  # A cancel does not stop it, and nor does a spent budget.
-    inner: Callable[[], Plan] | None = None  # If it is a flow.
+    inner: Callable[[], Plan] | None = None  # If it is a flow, this gives that flow's plan.
     trace_policy: Any = None
-    alias: str = ""  # What streams call it, if not by its name.
+    alias: str = ""  # Streams call it this, if not by its name.
     metadata: Mapping[str, Any] = field(default_factory=dict)
     triggers: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:
+        """The name that streams show."""
         return self.alias or self.name
 
     @property
@@ -69,29 +78,75 @@ class Node:
 
     @property
     def winds_down(self) -> bool:
-        """It is a flow with cleaning up of its own to do, so a cancel lets it end by itself."""
+        """Whether it is a flow with cleaning up of its own, which a cancel lets end by itself."""
         return self.inner is not None and self.inner().cleans_up
 
 
 class Input(NamedTuple):
-    """A key that a flow accepts.
+    """A key that a flow accepts."""
 
-    `scalar_type` is what a command line or a server converts its value to, even with no schema.
-    """
-
-    needed_by: str | None = None
-    scalar_type: builtins.type | None = None
-    default: str = ""  # For a form to show, if it is a number, a boolean or text.
+    needed_by: str | None = None  # This task has no default for it.
+    scalar_type: builtins.type | None = None  # A command line or a server converts text to this.
+    default: str = ""  # A form shows this, if the default is a number, a boolean or text.
     types: tuple[InputType, ...] = ()  # Tasks that share an input may annotate it differently.
 
     @property
     def type(self) -> InputType:
-        return self.types[0] if self.types else ANY
+        """The first of its annotations, which stands for all where only one can be shown."""
+        return next(iter(self.types), ANY)
+
+
+class ConvertedInput(dict[str, Any]):
+    """An input that a schema has converted, with its defaults filled in.
+
+    A default may differ each time, as a new id does. So it keeps what the caller has `given`,
+    which tells whether two calls are the same.
+    """
+
+    def __init__(self, values: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.given = dict(given)
+
+
+class InputConverter(Protocol):
+    """What a plan needs of its `input_schema`. The methods raise for a value that is refused."""
+
+    takes_any_key: bool
+
+    def is_instance(self, input: Any) -> bool: ...
+
+    def convert(self, input: Any) -> ConvertedInput: ...
+
+    def check_some(self, values: Mapping[str, Any]) -> None: ...
+
+    def convert_update(
+        self, old: Mapping[str, Any], update: Mapping[str, Any]
+    ) -> dict[str, Any]: ...
+
+
+class Cost(NamedTuple):
+    """How long a node's task has taken in earlier runs, or is expected to take."""
+
+    seconds: float  # For a `for_each`, this is the time of each item.
+    items: int = 1
+
+    def span(self, slots: int) -> float:
+        """Return the seconds from its start to its end, if this many items run at once."""
+        return self.seconds * math.ceil(self.items / slots)
 
 
 @dataclass(eq=False, kw_only=True)
 class Plan(ABC):
+    """A compiled flow: its nodes, its inputs and its limits. A subclass adds their wiring."""
+
     rule_name: ClassVar[str]
+    """The name under which `registry.py` has the rule that runs such a plan."""
+    takes_state: ClassVar[bool] = False
+    """Whether its input is written to a shared state, so that any mapping or state object will do.
+
+    Otherwise its input is a set of named arguments, which must fit exactly, and which tell one
+    call of the flow from another.
+    """
 
     name: str
     nodes: Mapping[str, Node]
@@ -101,26 +156,30 @@ class Plan(ABC):
     max_concurrency: int = DEFAULT_CONCURRENCY
     budget: Budget | None = None
     succeeded_when: Callable[[Any], object] | None = None
-    whole_input: InputType | None = None  # If one annotation stands for the input as a whole.
+    whole_input: InputType | None = None  # One annotation stands for the input as a whole.
+    schema: InputConverter | None = None
 
-    @cached_property
-    def input_type(self) -> InputType:
-        """Return the type of the input as a whole, which is usually a record of `inputs`."""
-        return self.whole_input or record_of({key: it.type for key, it in self.inputs.items()})
+    # These concern a flow with a shared state.
+    sole_key: str | None = None  # The state is one value, which is shown without this key.
+    untracked: frozenset[str] = frozenset()  # These keys are never stored.
+    conversations: frozenset[str] = frozenset()  # These keys hold messages.
+    apply_update: Callable[[Any, dict[str, Any]], None] | None = None
+    """Applies a fork's update to the context of a flow that has been restored."""
 
-    @cached_property
-    def input_shape(self) -> dict[str, Any]:
-        """Return what the shape says of the inputs' types, for a reader that has not the code."""
-        annotations = {
-            key: as_data(it.type)
-            for key, it in self.inputs.items()
-            if it.type.is_converted or not (it.type.kind == "any" or it.scalar_type)
-        }
-        return {"types": self.input_types()} | ({"annotations": annotations} if annotations else {})
+    @property
+    @abstractmethod
+    def shape(self) -> Shape:
+        """What is stored of the plan. Every run asks for it, so a subclass should cache it."""
+
+    def is_same_kind(self, started: RunStarted) -> bool:
+        """Return whether the stored flow that began with this event has the plan's start rule."""
+        return started.rule == self.rule_name
+
+    # What it needs of the runtime.
 
     @cached_property
     def places(self) -> dict[str, int]:
-        """Of the nodes, in the order in which they were added."""
+        """The position of each node, in the order in which they were added."""
         return {name: place for place, name in enumerate(self.nodes)}
 
     @cached_property
@@ -131,17 +190,11 @@ class Plan(ABC):
     def cleans_up(self) -> bool:
         """Whether any of its code has to run when it is cancelled."""
         return any(
-            node.is_cleanup or node.winds_down or targets_on_cancel(node.error_edges)
+            node.is_cleanup
+            or node.winds_down
+            or (node.error_edges and targets_on_cancel(node.error_edges))
             for node in self.nodes.values()
         )
-
-    @abstractmethod
-    def rule(self, machine: Machine) -> StartRule:
-        """A new start rule for one run of this plan."""
-
-    @abstractmethod
-    def shape(self) -> dict[str, Any]:
-        """The plan as plain data, which lets a reader list and draw it without the code."""
 
     def may_queue(self, slots: int) -> bool:
         """Return whether ready tasks may have to queue for these slots, and so need ranks."""
@@ -151,25 +204,161 @@ class Plan(ABC):
         """Return each node's priority, given what its tasks have cost in earlier runs."""
         return dict.fromkeys(self.nodes, 0.0)
 
-    def input_types(self) -> dict[str, str]:
-        """By name, for a command line that has the shape and not the code."""
-        return {key: it.scalar_type.__name__ for key, it in self.inputs.items() if it.scalar_type}
-
-    def input_from(self, named: dict[str, Any]) -> Any:
-        """What a caller passes, from values that are named as in `inputs`."""
-        return named
+    # Its input.
 
     @abstractmethod
     def check_input(self, input: Any) -> dict[str, Any]:
-        """The input as the rule takes it. Raises, before anything has run, if it does not fit."""
+        """Return a caller's input as the rule takes it, or raise if it does not fit."""
+
+    @abstractmethod
+    def check_named_input(self, values: dict[str, Any]) -> list[str]:
+        """Raise now if a run would refuse these values, which a person has named as in `inputs`.
+
+        Return a warning for each value that fits badly, unless the run itself will warn of it.
+        """
+
+    def check_passed_input(self, values: Mapping[str, Any]) -> None:
+        """Raise if these values, which an outer flow will pass on, are sure to be refused."""
+        if self.schema is not None and values:
+            self.schema.check_some(values)
+
+    @property
+    def checks_passed_input(self) -> bool:
+        """Whether `check_passed_input` can raise at all."""
+        return self.schema is not None
+
+    def check_update(self, old: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what a fork's update changes in the input `old`, whose values may be stored."""
+        return dict(update)
+
+    @cached_property
+    def input_type(self) -> InputType:
+        """The type of the input as a whole, which is usually a record of `inputs`."""
+        return self.whole_input or record_of({key: it.type for key, it in self.inputs.items()})
+
+    @property
+    def takes_bare_value(self) -> bool:
+        """Whether a caller passes its one input with no name, though a person gives it by name."""
+        return False
+
+    def input_from(self, named: dict[str, Any]) -> Any:
+        """Return what a caller passes, given values that are named as in `inputs`."""
+        return named[next(iter(self.inputs))] if self.takes_bare_value else named
+
+    def only_writes(self, input: Mapping[str, Any]) -> bool:
+        """Return whether this input goes into the state unseen by any of the user's code."""
+        return False
 
 
-def names_in(shape: Mapping[str, Any]) -> list[str]:
-    """Of the tasks or nodes of either kind of plan."""
-    return list(shape.get("tasks") or shape.get("edges", ()))
+class Link(NamedTuple):
+    """An arrow in the picture of a flow."""
+
+    source: str
+    target: str
+    label: str | None = None
+    is_conditional: bool = False
 
 
-def timed(timeout: Timeout) -> Guards | None:
-    """Return the guards of a node that has at most a time-out."""
-    policy = None if timeout is None else in_seconds(timeout)
-    return None if policy is None else Guards(policy)
+class Shape(ABC):
+    """A plan as plain data, which lets a reader list, draw and fork a run without the flow's code.
+
+    It is a typed view of `data`, which is what the journal stores. Stored shapes are read for ever,
+    so a key of the data keeps its meaning, and a new key must be optional.
+    """
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        self.data = data
+
+    @staticmethod
+    def data_of_inputs(plan: Plan) -> dict[str, Any]:
+        """Return the part of the data that describes the plan's inputs."""
+        inputs = plan.inputs.items()
+        types = {key: it.scalar_type.__name__ for key, it in inputs if it.scalar_type}
+        annotations = {
+            key: as_data(it.type)
+            for key, it in inputs
+            if it.type.is_converted or not (it.type.kind == "any" or it.scalar_type)
+        }
+        return {"types": types} | ({"annotations": annotations} if annotations else {})
+
+    @property
+    @abstractmethod
+    def node_names(self) -> list[str]:
+        """The names of all the plan's nodes."""
+
+    @abstractmethod
+    def picture(self, guesses: Mapping[str, Sequence[str]]) -> tuple[list[str], list[Link]]:
+        """Return the boxes and the arrows to draw. `guesses` are further targets of routers."""
+
+    @property
+    @abstractmethod
+    def input_keys(self) -> Sequence[str]:
+        """The keys of the flow's input, which a fork may change."""
+
+    @property
+    def scalar_types(self) -> Mapping[str, str]:
+        """The name of the `scalar_type` of each input that has one."""
+        types: Mapping[str, str] = self.data["types"]
+        return types
+
+    def input_type(self, key: str) -> InputType:
+        """Return the type of an input, or `ANY` if the shape does not tell."""
+        data = self.data.get("annotations", {}).get(key)
+        return ANY if data is None else from_data(data)
+
+    @property
+    def has_schema(self) -> bool:
+        """Whether the flow converts its input with an `input_schema`."""
+        return "has_schema" in self.data
+
+    @property
+    def cleans_up(self) -> bool:
+        """Whether any of the flow's code has to run when it is cancelled."""
+        return "cleans_up" in self.data
+
+    @property
+    def slots(self) -> int:
+        """The most tasks that run at once, unless a run's config says otherwise."""
+        return int(self.data.get("slots", DEFAULT_CONCURRENCY))
+
+    @property
+    def dependencies(self) -> Mapping[str, Sequence[str]]:
+        """The tasks that are known before the flow runs, each after all those that it waits for."""
+        return {}
+
+    def depends_on(self, task: str) -> Sequence[str]:
+        """Return those of a task's dependencies whose results it is given."""
+        return ()
+
+    def for_each(self, task: str) -> str | None:
+        """Return the dependency over whose result a task runs item by item, if there is one."""
+        return None
+
+    def inputs_of(self, task: str) -> Sequence[str]:
+        """Return the keys of the flow's input that a task is given by name."""
+        return ()
+
+    @property
+    def estimates(self) -> Mapping[str, float]:
+        """The seconds that the user expects some tasks to take."""
+        return {}
+
+    @property
+    def state_keys(self) -> Sequence[str]:
+        """The keys of the flow's shared state, in their order."""
+        return ()
+
+    @property
+    def sole_key(self) -> str | None:
+        """The key of a state that is one value, and is shown without its key."""
+        return None
+
+    @property
+    def reduced_keys(self) -> Sequence[str]:
+        """Those keys of the state that have a reducer."""
+        return ()
+
+    @property
+    def deferred(self) -> Sequence[str]:
+        """The nodes that wait until nothing else is left to run."""
+        return ()

@@ -84,7 +84,7 @@ class Termination:
     def fail(self, error: Exception) -> None:
         """Fail the flow on an error that belongs to none of its tasks."""
         machine = self._machine
-        parent_path = machine.config.prefix.removesuffix("/") or None
+        parent_path = machine.config.address.prefix.removesuffix("/") or None
         machine.failure, machine.error = machine.config.describe(error, parent_path), error
         self.end(RunStatus.FAILED)
 

@@ -9,7 +9,6 @@ from towpath.common.callables import is_async, parameters, signature
 from towpath.common.text import listing
 from towpath.core.errors import InvalidFlowError
 from towpath.core.plan import Input, Plan
-from towpath.core.superstep.plan import SuperstepPlan
 from towpath.runtime.inputs.annotations import parameter_type, scalar_type, shown_default
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -149,7 +148,7 @@ def flow_input(
             "that it only waits for in after=[...]."
         )
     for (name, result), place in zip(unplaced, places, strict=False):
-        if isinstance(plan, SuperstepPlan) and len(plan.inputs) > 1:
+        if plan.takes_state and len(plan.inputs) > 1:
             if result is None:
                 continue
             raise TypeError(
@@ -161,7 +160,7 @@ def flow_input(
 
 
 def _is_dict_of_inputs(result: dict[Any, Any], plan: Plan) -> bool:
-    if isinstance(plan, SuperstepPlan):
+    if plan.takes_state:
         return not result.keys().isdisjoint(plan.inputs)
     return bool(result) and result.keys() <= plan.inputs.keys()
 

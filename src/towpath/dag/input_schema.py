@@ -7,10 +7,9 @@ from typing import Any, get_args, get_origin
 
 from towpath.common.text import did_you_mean
 from towpath.core.dag.misspellings import misspelling_of
-from towpath.core.dag.plan import ConvertedInput
 from towpath.core.errors import InvalidFlowError, InvalidInputError
 from towpath.core.inputs.types import misfit_in, record_of
-from towpath.core.plan import Input
+from towpath.core.plan import ConvertedInput, Input
 from towpath.dag.validation import Validator, refuse
 from towpath.runtime.inputs.annotations import (
     input_type,

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
 from towpath.core.events import RunStarted
-from towpath.core.plan import DEFAULT_NAMES, Plan, names_in
+from towpath.core.plan import DEFAULT_NAMES, Plan
+from towpath.core.registry import reader_of
 from towpath.core.status import RunStatus
 from towpath.flow import Flow, plan_of
 from towpath.journal.protocols import FlowId, Journal
@@ -106,7 +107,7 @@ class FlowRegistry:
                 f"Run {run_id!r} is of the flow {started.flow!r}, and this engine has "
                 f"{listing(self._flows) or 'no flows'}. Pass it in Engine(..., flows=[...])."
             )
-        tasks, is_unnamed = names_in(started.shape.load()), started.flow in DEFAULT_NAMES
+        tasks, is_unnamed = reader_of(started).shape.node_names, started.flow in DEFAULT_NAMES
         if is_unnamed:
             schedule = started.settings.load().get("schedule")
             exact = self.with_tasks(started.flow, started.version, tasks, schedule)

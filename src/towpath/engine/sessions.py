@@ -6,7 +6,6 @@ from towpath.core.errors import Cancelled, LeaseLostError, ThreadBusyError
 from towpath.core.events import RunStarted
 from towpath.core.failure import Failure
 from towpath.core.status import ENDED
-from towpath.core.superstep.rule import SuperstepRule
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
@@ -63,8 +62,7 @@ class SubmitSession(ThreadSession):
         assert isinstance(started, RunStarted)
         machine.events[0] = started._replace(is_queued=True, line=self.line, by=self.by)
         resuming.restore(flow, History(self._reader, ROOT))
-        if isinstance(machine.rule, SuperstepRule):
-            machine.rule.await_input(self._stored)
+        machine.rule.await_input(self._stored)
         for instrument in flow.instruments:
             instrument.run_queued(flow)
         flow.commit()

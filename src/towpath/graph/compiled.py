@@ -3,7 +3,7 @@
 import copy
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, Literal, Self, TypedDict, Unpack, get_args, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack, get_args, overload
 
 from towpath.common.duration import Duration, seconds
 from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
@@ -33,6 +33,9 @@ from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
 from towpath.system.diagnostics import warn
+
+if TYPE_CHECKING:
+    from towpath.drawing.outlines import Outline
 
 _SIDES = ("before", "after")
 
@@ -349,19 +352,16 @@ class CompiledStateGraph(
             return self._program.actions
         return {names} if isinstance(names, str) else frozenset(names or ())
 
-    def _outline(self, depth: int) -> dict[str, Any]:
-        marks: dict[str, Any] = {
-            "before": list(self._breakpoints(self.interrupt_before_nodes)),
-            "after": list(self._breakpoints(self.interrupt_after_nodes)),
-            "metadata": {
-                name: dict(it.metadata) for name, it in self._plan.nodes.items() if it.metadata
-            },
-        }
+    def _outline(self, depth: int) -> "Outline":
+        outline, nodes = super()._outline(depth), self._plan.nodes
+        outline.before = self._breakpoints(self.interrupt_before_nodes)
+        outline.after = self._breakpoints(self.interrupt_after_nodes)
+        outline.metadata = {name: node.metadata for name, node in nodes.items()}
         if self.builder is not None:
             from towpath.graph.check.choices import guessed_targets
 
-            marks["guesses"] = guessed_targets(self.builder._blueprint, self._plan.nodes)
-        return super()._outline(depth) | marks
+            outline.guesses = guessed_targets(self.builder._blueprint, nodes)
+        return outline
 
     def _as_context(self, context: Any) -> Any:
         is_built = isinstance(context, dict) and is_record_class(self.context_schema)

@@ -12,8 +12,7 @@ from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.state.tasks import TaskKey
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.commands import START, Command
-from towpath.core.superstep.rule import SuperstepRule
-from towpath.core.task import TaskState, label
+from towpath.core.task import TaskAddress, TaskState, stored_epoch
 from towpath.graph.history.snapshots import (
     config_of,
     listed_order,
@@ -21,10 +20,11 @@ from towpath.graph.history.snapshots import (
     shown_result,
 )
 from towpath.graph.state.updates import as_pairs
-from towpath.journal.state.history import History, task_id
+from towpath.graph.supersteps import rule_of
+from towpath.journal.state.history import History
 from towpath.runtime.context import FlowContext
 from towpath.runtime.interrupts.answers import as_interrupts
-from towpath.runtime.tasks.attempt import Attempt, scope_in
+from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.copies import defensive_copy
 
 
@@ -33,9 +33,7 @@ class GraphEmitter(TaskEmitter):
 
     def flow_created(self, flow: FlowContext) -> None:
         super().flow_created(flow)
-        rule = flow.machine.rule
-        assert isinstance(rule, SuperstepRule)
-        self._rule = rule
+        rule = self._rule = rule_of(flow)
         self._plan = rule.plan
         keys = flow.options.output_keys
         self._keys = self._plan.sole_key if keys is None else keys
@@ -148,10 +146,10 @@ class GraphEmitter(TaskEmitter):
             parent = recorder.seqs.get(checkpoint.step - 1)
         if parent is None and (older := History(recorder.reader, scope, seq - 1).newest()):
             parent = older.seq
-        tasks = []
+        tasks, epoch = [], stored_epoch(thread, scope, seq)
         for (name, item), outcome in outcomes.items():
-            id = task_id(thread, seq, label(name, item))
-            inner = {"thread_id": thread, "checkpoint_ns": scope_in(scope, name, id)}
+            address = TaskAddress(epoch, name, item)
+            id, inner = address.id, {"thread_id": thread, "checkpoint_ns": address.scope}
             state = {"configurable": inner} if self._plan.nodes[name].is_flow else None
             tasks.append({"id": id, "name": name, **outcome, "state": state})
         given = self.flow.options.config["configurable"]

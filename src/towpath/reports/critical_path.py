@@ -28,9 +28,7 @@ def _inside(parent: TaskTree) -> Iterator[TaskTree]:
     by_flow: dict[FlowRun | None, list[TaskTree]] = {}
     for child in parent.children:
         by_flow.setdefault(child.flow, []).append(child)
-    chains = (
-        _of_dag(it, flow) if flow and flow.is_dag else _of_steps(it) for flow, it in by_flow.items()
-    )
+    chains = (_of_flow(trees, flow) for flow, trees in by_flow.items() if flow is not None)
     until = math.inf  # A task may call several flows, side by side or in turn.
     for chain in sorted(filter(None, chains), key=lambda it: -_end(it[-1])):
         if _end(chain[-1]) <= until:
@@ -38,15 +36,16 @@ def _inside(parent: TaskTree) -> Iterator[TaskTree]:
             yield from chain
 
 
-def _of_steps(trees: Sequence[TaskTree]) -> list[TaskTree]:
+def _of_flow(trees: Sequence[TaskTree], flow: FlowRun) -> list[TaskTree]:
     steps = groupby(trees, lambda it: it.checkpoint)
-    return [last for _, tasks in steps for last in _latest(tasks)]
+    return [tree for _, tasks in steps for tree in _between_checkpoints([*tasks], flow)]
 
 
-def _of_dag(trees: Sequence[TaskTree], flow: FlowRun) -> list[TaskTree]:
+def _between_checkpoints(trees: Sequence[TaskTree], flow: FlowRun) -> list[TaskTree]:
+    """Return the task that ended last, after the chain of dependencies that it waited for."""
     by_name = {tree.record.name: tree for tree in trees}
     waited_for: dict[TaskTree, list[TaskTree]] = {}
-    for name, needs in flow.shape["tasks"].items():  # Each comes after all that it needs.
+    for name, needs in flow.shape.dependencies.items():  # Each comes after all that it needs.
         before = [by_name[it] for it in needs if it in by_name]
         # A task that never ran passes on what it had waited for.
         before += [it for each in before if _end(each) == _NEVER for it in waited_for[each]]

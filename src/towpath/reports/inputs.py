@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.dag.plan import DagPlan
 from towpath.core.errors import InvalidInputError, LimitError
-from towpath.core.inputs.types import InputType, Place, misfit_in, spelled
-from towpath.core.plan import Plan
+from towpath.core.inputs.types import InputType, Place, spelled
+from towpath.core.plan import Plan, Shape
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.superstep.channels import as_overwrite
-from towpath.core.superstep.plan import SuperstepPlan
 from towpath.reports.untyped import Untyped, read_as
 from towpath.system.diagnostics import warn
 
@@ -33,10 +31,10 @@ def typed_input(plan: Plan, values: dict[str, Any]) -> Any:
 
     What a schema converts is only checked here, since it has to be converted exactly once.
     """
-    is_bare = isinstance(plan, SuperstepPlan) and plan.takes_bare_value
-    if getattr(plan, "sole_key", None) is not None and not is_bare:  # It has no keys to check.
+    is_bare = plan.takes_bare_value
+    if plan.sole_key is not None and not is_bare:  # It has no keys to check.
         return values
-    has_schema = isinstance(plan, DagPlan) and plan.schema is not None
+    has_schema = plan.schema is not None
     for key, value in () if has_schema else values.items():
         # A graph would drop an unknown key, and here that is always a slip of the hand.
         if key not in plan.inputs:
@@ -47,28 +45,21 @@ def typed_input(plan: Plan, values: dict[str, Any]) -> Any:
         values[key] = typed(key, value, plan.inputs[key].scalar_type)
     if is_bare and not values:
         raise InvalidInputError(f"{plan.name!r} needs the input {listing(plan.inputs)}.")
-    if isinstance(plan, DagPlan):
-        plan.accept_input(values)  # It warns when the run is made.
-        return values
-    plan.check_input(input := plan.input_from(values))
-    for key, value in values.items():
-        if as_overwrite(value) is None and (
-            misfit := misfit_in(value, plan.inputs[key].type, (key,))
-        ):
-            warn(f"{misfit} {plan.name!r} gets it as it is.")
-    return input
+    for warning in plan.check_named_input(values):
+        warn(warning)
+    return plan.input_from(values)
 
 
-def typed_update(shape: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
+def typed_update(shape: Shape, update: Mapping[str, Any]) -> dict[str, Any]:
     """Return a fork's update with its plain values converted, unless a schema will do that."""
-    kinds = {} if shape.get("has_schema") else kinds_in(shape)
+    kinds = {} if shape.has_schema else kinds_in(shape)
     return {key: typed(key, value, kinds.get(key)) for key, value in update.items()}
 
 
-def kinds_in(shape: Mapping[str, Any]) -> dict[str, type]:
+def kinds_in(shape: Shape) -> dict[str, type]:
     """Return the plain types of a stored flow's inputs, as far as its annotations tell."""
     by_name = {kind.__name__: kind for kind in _WANTED}
-    return {key: by_name[name] for key, name in shape["types"].items()}
+    return {key: by_name[name] for key, name in shape.scalar_types.items()}
 
 
 def read_text(what: str, text: str, wanted: InputType, place: Place = ()) -> Any:

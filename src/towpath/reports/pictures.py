@@ -1,9 +1,8 @@
 """What a picture of a run needs, read from the journal without its flow."""
 
-from typing import Any
-
 from towpath.core.status import TaskStatus
 from towpath.core.task import without_items
+from towpath.drawing.outlines import Outline
 from towpath.engine.read.timeline import Timeline
 from towpath.engine.records import TaskInfo
 from towpath.runtime.context import is_in_a_task_call
@@ -15,16 +14,16 @@ _MOST_TELLING_FIRST = (
 )
 
 
-def outline_of(timeline: Timeline) -> dict[str, Any]:
+def outline_of(timeline: Timeline) -> Outline:
     """Its flow's, with those of the nested flows that have begun."""
-    outlines: dict[str, dict[str, Any]] = {}
+    outlines: dict[str, Outline] = {}
     for flow in (it for it in timeline.flows.values() if not is_in_a_task_call(it.scope)):
         path = without_items(flow.caller.path)
         outer, _, name = path.rpartition("/")
         if path not in outlines and (not path or outer in outlines):
-            outlines[path] = flow.shape | {"nested": {}}
+            outlines[path] = Outline(flow.shape)
             if path:
-                outlines[outer]["nested"][name] = outlines[path]
+                outlines[outer].nested[name] = outlines[path]
     return outlines[""]
 
 

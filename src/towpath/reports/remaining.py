@@ -1,7 +1,7 @@
 """How long a DAG's run may still take, by the estimates that order its tasks."""
 
-from towpath.core.dag.priority import Cost, costs_of, ranks_of
-from towpath.core.plan import DEFAULT_CONCURRENCY
+from towpath.core.dag.priority import costs_of, ranks_of
+from towpath.core.plan import Cost
 from towpath.core.status import SETTLED, TaskStatus
 from towpath.engine.read.reader import RunReader
 from towpath.engine.read.timeline import TaskTree, Timeline
@@ -13,13 +13,12 @@ from towpath.journal.protocols import ROOT
 def seconds_left(run: RunReader, timeline: Timeline) -> float | None:
     """The longest path that is left, or the work that is left over the slots, if that is more."""
     flow = timeline.flows.get(ROOT)
-    if flow is None or not flow.is_dag:
+    if flow is None or not (upstream := flow.shape.dependencies):
         return None
-    upstream, learned = flow.shape["tasks"], learned_durations(run.journal, run.flow).get("", {})
-    if (costs := costs_of(upstream, learned, flow.shape.get("estimates", {}))) is None:
+    learned = learned_durations(run.journal, run.flow).get("", {})
+    if (costs := costs_of(upstream, learned, flow.shape.estimates)) is None:
         return None
-    slots = flow.shape.get("slots", DEFAULT_CONCURRENCY)
-    slots = timeline.settings.get("config", {}).get("max_concurrency", slots)
+    slots = timeline.settings.get("config", {}).get("max_concurrency", flow.shape.slots)
     now = run.journal.now()
     spans, work = {}, 0.0
     for name, cost in costs.items():

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from towpath.core.dag.plan import DagPlan
 from towpath.core.failure import Failure
 from towpath.core.status import AT_WORK
 from towpath.engine.read.reader import RunReader
@@ -32,12 +31,7 @@ class Report:
 
     def final_values(self) -> dict[str, Any]:
         """Return a graph's output, or the results of a DAG's tasks that nothing depends on."""
-        started = self.run.started()
-        shape = started.shape.load()
-        if started.rule == DagPlan.rule_name:
-            return self.run.state({name for names in shape["tasks"].values() for name in names})
-        result = self.run.result()
-        return {"value": result} if "sole_key" in shape else dict(result)
+        return self.run.final_values()
 
     def as_json(self) -> dict[str, Any]:
         return row_as_json(self.row, self.shown_status) | {

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from towpath.core.events import Checkpoint, Event, StepAmended, TaskCompleted
+from towpath.core.events import Event, StoredResult, TaskCompleted
+from towpath.core.reader import in_order
 from towpath.core.superstep.commands import Timed
-from towpath.engine.read.reader import RunReader, in_order
+from towpath.engine.read.reader import RunReader
 from towpath.engine.read.timeline import TaskTree
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT
@@ -15,31 +16,29 @@ def input_of(run: RunReader, tree: TaskTree) -> dict[str, Any] | None:
     """By name. None where the journal does not have it, as for the arguments of a `@task`."""
     reader, flow, (name, item) = run.log, tree.flow, tree.record.key
     assert flow is not None
-    if not flow.is_dag:
+    if tree.step is not None:
         state = _state_or_argument(reader, flow.scope, tree.checkpoint, item)
-        return state and in_order(state, flow.shape["keys"])
+        return state and in_order(state, flow.shape.state_keys)
     shape, given = flow.shape, {}
-    only_awaited = shape.get("awaits", {}).get(name, ())
-    for needed in (it for it in shape["tasks"].get(name, ()) if it not in only_awaited):
+    for needed in shape.depends_on(name):
         if (source := flow.current.get((needed, None))) is not None:
-            is_itemised = item is not None and shape.get("for_each", {}).get(name) == needed
+            is_itemised = item is not None and shape.for_each(name) == needed
             given[needed] = (
                 _item_of(reader, source, item or 0) if is_itemised else _result(reader, source)
             )
     if flow.scope != ROOT:
         return given or None
-    inputs, wanted = run.started().input, shape.get("reads", {}).get(name, ())
+    inputs, wanted = run.started().input, shape.inputs_of(name)
     return given | {key: inputs[key].load() for key in wanted if key in inputs}
 
 
 def output_of(run: RunReader, tree: TaskTree) -> dict[str, Any]:
     """A DAG task's result under its own name, or what a graph's node wrote."""
     assert tree.flow is not None and tree.completion is not None
-    if tree.flow.is_dag:
-        return {tree.record.name: _result(run.log, tree)}
     event = event_at(run.log, tree.completion)
-    writes = event.result.writes if isinstance(event, TaskCompleted) and event.result else {}
-    return {key: value.load() for key, value in writes.items()}
+    if isinstance(event, TaskCompleted) and isinstance(event.result, StoredResult):
+        return {key: value.load() for key, value in event.result.writes.items()}
+    return {tree.record.name: _result(run.log, tree)}
 
 
 def event_at(reader: ThreadReader, seq: int) -> Event | None:
@@ -69,7 +68,6 @@ def _state_or_argument(
         return None
     if item is None:
         return history.state()
-    parts: list[Checkpoint | StepAmended] = [step.checkpoint, *step.amendments]
-    argument = [stored for part in parts for _, stored in part.sends][item].load()
+    argument = step.sends[item].argument.load()
     argument = argument.arg if isinstance(argument, Timed) else argument
     return argument if isinstance(argument, dict) else {"argument": argument}

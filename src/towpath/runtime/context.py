@@ -28,12 +28,12 @@ from towpath.core.events import (
 from towpath.core.machine import Machine
 from towpath.core.plan import Plan
 from towpath.core.policies.budget import Meter
+from towpath.core.registry import RULES
 from towpath.core.state.effects import EffectState
-from towpath.core.superstep.rule import SuperstepRule
-from towpath.core.task import TaskState, without_items
+from towpath.core.task import FlowAddress, TaskState, without_items
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.state.history import checkpoint_id, task_id
+from towpath.journal.state.history import checkpoint_id
 from towpath.runtime.crashes.quarantine import TaskQuarantine
 from towpath.runtime.effects.log import EffectLog
 from towpath.runtime.instruments import Instrument
@@ -162,7 +162,6 @@ class FlowContext:
     wants_details = False  # One of its instruments does.
     parent: Attempt | None = None  # The attempt that it is nested in.
     scope = ""  # Where it is in the run. That of the run's own flow is empty.
-    _site: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -185,7 +184,10 @@ class FlowContext:
         elif not self.is_compensation:
             run.root = self
         if machine is None:
-            machine = Machine(plan, self._machine_config(plan), self._meter(plan))
+            config = self._machine_config(plan, self._address(nesting))
+            machine = Machine(
+                plan, RULES[plan.rule_name], config, self._meter(plan, config.address)
+            )
         else:
             machine.config = machine.config._replace(max_inline_wait=options.max_inline_wait)
         self.machine = machine
@@ -224,30 +226,20 @@ class FlowContext:
 
     @property
     def step(self) -> int:
-        """The step that its tasks belong to. A DAG has that of the task around it."""
-        if isinstance(self.machine.rule, SuperstepRule):
-            return self.machine.rule.step + 1
-        return 0 if self.parent is None else self.parent.flow.step
+        """The step of its newest tasks. A flow with no steps has that of the task around it."""
+        return self.machine.epoch.step
 
-    def id_of(self, task: TaskState) -> str:
-        """Return the task's id, which is the same for all its attempts and after a crash."""
-        name = self.machine.first_label_of(task) + task.node.role
-        if self.recorder is not None:
-            return task_id(self.recorder.reader.thread, self.recorder.epoch, name)
-        return task_id(self.scope or self.run.id, self.step, name)
+    def checkpoints_of(self, task: TaskState) -> list[CheckpointRef]:
+        """Return the events that the task, and each recorded task around it, follow from."""
+        outer = self.machine.config.within
+        if self.recorder is None:
+            return [*outer]
+        return [*outer, CheckpointRef(self.recorder.scope, task.epoch.seq)]
 
-    def checkpoints(self) -> list[CheckpointRef]:
-        """Return where each recorded flow stands, from the run's own down to this one."""
-        outer = [] if self.parent is None else self.parent.flow.checkpoints()
-        recorder = self.recorder
-        return (
-            outer if recorder is None else [*outer, CheckpointRef(recorder.scope, recorder.epoch)]
-        )
-
-    def checkpoint_map(self) -> dict[str, str]:
-        """Return the ids of `checkpoints`, by their scopes."""
+    def checkpoint_map(self, task: TaskState) -> dict[str, str]:
+        """Return the ids of `checkpoints_of` the task, by their scopes."""
         thread = self.run.id if self.recorder is None else self.recorder.reader.thread
-        checkpoints = self.checkpoints() or [CheckpointRef("", self.step + 1)]
+        checkpoints = self.checkpoints_of(task) or [CheckpointRef("", task.epoch.step + 1)]
         return {scope: checkpoint_id(thread, seq) for scope, seq in checkpoints}
 
     def runs_on_a_loop(self, task: TaskState) -> bool:
@@ -332,7 +324,6 @@ class FlowContext:
     def _nest(self, nesting: Nesting) -> None:
         parent, outer = nesting.parent, nesting.parent.flow
         self.parent, self.scope = parent, nesting.scope
-        self._site = (*parent.site, nesting.suffix)
         if outer.instruments:
             self.instruments = outer.run_wide_instruments() + self.instruments
         self.is_compensation = outer.is_compensation
@@ -340,16 +331,28 @@ class FlowContext:
         self.is_watched = parent.is_watched
         self.has_news = self.is_suspending = outer.is_suspending and parent.task.node.is_flow
 
-    def _meter(self, plan: Plan) -> Meter | None:
+    def _meter(self, plan: Plan, address: FlowAddress) -> Meter | None:
         parent = self.parent
         outer = None if parent is None else parent.flow.machine.meter
         if plan.budget is None and outer is None:
             return None
         if parent is not None and parent.task.is_unmetered:
             outer = None  # What cleans up is free of the budgets around it.
-        return self.run.meters.open("/".join(self._site), plan, outer, self.run.now())
+        return self.run.meters.open("/".join(address.site), plan, outer, self.run.now())
 
-    def _machine_config(self, plan: Plan) -> MachineConfig:
+    def _address(self, nesting: Nesting | None) -> FlowAddress:
+        scope, recorder = self.scope, self.recorder
+        if recorder is None:
+            thread = scope or self.run.id
+        else:
+            thread, scope = recorder.reader.thread, recorder.scope
+        if nesting is None:
+            return FlowAddress(thread, recorder is not None, scope)
+        outer = nesting.parent.task.address
+        prefix, site = f"{outer.path}/", (*outer.site, nesting.suffix)
+        return FlowAddress(thread, recorder is not None, scope, prefix, site, outer.epoch.step)
+
+    def _machine_config(self, plan: Plan, address: FlowAddress) -> MachineConfig:
         options, parent, recorder = self.options, self.parent, self.recorder
         slots, control = options.max_concurrency or plan.max_concurrency, options.control
         metadata = rank = None
@@ -368,9 +371,8 @@ class FlowContext:
             ledger=None if recorder is None else recorder.ledger,
             encode_error=partial(_encode_error, self.codec),
             metadata=metadata,
-            prefix="" if parent is None else f"{parent.path}/",
-            site=self._site,
-            within=() if parent is None else parent.flow.checkpoints(),
+            address=address,
+            within=() if parent is None else parent.flow.checkpoints_of(parent.task),
             before=options.before,
             after=options.after,
             is_draining=None if control is None else lambda: control.drain_requested,

@@ -6,7 +6,6 @@ from typing import Any
 from towpath.core.events import Checkpoint, RunStarted
 from towpath.core.machine import Machine
 from towpath.core.plan import Plan
-from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.log.reader import ThreadReader
@@ -34,10 +33,9 @@ class Recorder:
         self.codec = codec
         self.scope = scope
         self.lane = ""  # Its scope without the ids, and so the same in every step.
-        self.ledger = DeltaEncoder(codec, plan.untracked if isinstance(plan, SuperstepPlan) else ())
+        self.ledger = DeltaEncoder(codec, plan.untracked)
         self.warm: CachedState | None = None  # The state that the thread's last run has left.
         self.has_checkpointed = False
-        self.epoch = 0  # The number of the event that the tasks now in flight follow from.
         self.seqs: dict[int, int] = {}  # The numbers of the latest checkpoints, by their steps.
         self.is_replaced = False  # A later attempt at the task around its flow has the scope.
         self.is_provisional = False  # A later attempt at that task may not come back to it.
@@ -52,9 +50,9 @@ class Recorder:
     ) -> None:
         """Record that the flow begins with this input. A run's own flow gives the run's id."""
         plan = machine.plan
-        shape = self.codec.store(plan.shape(), "the flow's shape")
+        shape = self.codec.store(plan.shape.data, "the flow's shape")
         kept = self.codec.store(dict(settings), "the config")
-        path = machine.config.prefix.removesuffix("/")
+        path = machine.config.address.prefix.removesuffix("/")
         self._new_run = run_id
         machine.record(
             RunStarted(path, plan.name, plan.version, plan.rule_name, shape, stored, kept)
@@ -69,13 +67,11 @@ class Recorder:
             first = self.writer.stage(self.scope, events, self._new_run)
         for seq, event in enumerate(events, first):
             if type(event) is Checkpoint:
-                self.epoch = self.seqs[event.step] = seq
+                machine.unnumbered.pop(event.step).seq = self.seqs[event.step] = seq
                 self.seqs.pop(event.step - _CHECKPOINTS_REMEMBERED, None)
                 self.has_checkpointed = True
-                if machine.first_names:
-                    machine.first_names = event.first_names or {}
-            elif type(event) is RunStarted and not self.seqs:
-                self.epoch = seq
+            elif type(event) is RunStarted and not machine.epoch.seq:
+                machine.epoch.seq = seq
         return True
 
     def commit_later(self, durability: str) -> None:

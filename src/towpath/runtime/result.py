@@ -3,7 +3,6 @@
 from typing import Any
 
 from towpath.common.text import listing
-from towpath.core.dag.rule import DagRule
 from towpath.core.errors import (
     Cancelled,
     GraphDrained,
@@ -15,7 +14,6 @@ from towpath.core.errors import (
 from towpath.core.events import Asked, Pause
 from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.status import RunStatus
-from towpath.core.superstep.rule import SuperstepRule
 from towpath.runtime.context import FlowContext
 from towpath.runtime.interrupts.answers import as_interrupts
 from towpath.runtime.tasks.attempt import NestedFailure
@@ -30,7 +28,7 @@ def output_of(flow: FlowContext) -> Any:
 
 
 def _questions(flow: FlowContext) -> list[Asked]:
-    """Those of the waiting tasks, in the order in which a snapshot lists the tasks."""
+    """Return the waiting tasks' questions, in the order in which a snapshot lists the tasks."""
     tasks = list(flow.machine.waiting)
     if len(tasks) > 1:
         places = flow.machine.plan.places
@@ -39,7 +37,7 @@ def _questions(flow: FlowContext) -> list[Asked]:
 
 
 def result_of(flow: FlowContext) -> tuple[Any, tuple[Interrupt, ...]]:
-    """The flow's result and the questions that it has stopped at, or else an exception."""
+    """Return the flow's result and the questions that it has stopped at, or raise its error."""
     machine = flow.machine
     if machine.status is RunStatus.SUCCEEDED:
         return _result(flow), ()
@@ -63,18 +61,11 @@ def result_of(flow: FlowContext) -> tuple[Any, tuple[Interrupt, ...]]:
 
 
 def _result(flow: FlowContext) -> Any:
-    rule, keys = flow.machine.rule, flow.options.output_keys
+    rule, parent = flow.machine.rule, flow.parent
     for value in rule.unfetched_results():
         value.fetch()
-    if not isinstance(rule, SuperstepRule):
-        return rule.result()
-    if keys is None:
-        # A graph that has written nothing gives None, but not once it has been resumed.
-        holder = flow.parent
-        if holder is not None and isinstance(holder.flow.machine.rule, DagRule):
-            rule.shown_state = rule.state
-        return rule.result()
-    return rule.plan.shown(rule.output() or rule.state, keys)
+    is_kept = parent is not None and parent.flow.machine.rule.keeps_results_whole
+    return rule.result(flow.options.output_keys, is_kept)
 
 
 def _error(flow: FlowContext) -> Exception:
@@ -84,7 +75,7 @@ def _error(flow: FlowContext) -> Exception:
     if flow.parent is not None:
         flow.parent.nested_failure = NestedFailure(error, machine.failure)
     if (task := machine.culprit) is not None:
-        note = f"During task with name {task.node.title!r} and id {flow.id_of(task)!r}"
+        note = f"During task with name {task.node.title!r} and id {task.address.id!r}"
         notes = vars(error).setdefault("__notes__", [])
         if note not in notes:
             notes.append(note)

@@ -30,7 +30,7 @@ def page_of_runs(client: Client, wanted: RunFilter) -> tuple[list[RunRow], str |
 
 
 def inputs_of(flow: Flow) -> list[dict[str, Any]]:
-    types = plan_of(flow).input_types()
+    types = dict(plan_of(flow).shape.scalar_types)
     return [
         {"name": name, "type": types.get(name), "required": spec.needed_by is not None}
         for name, spec in plan_of(flow).inputs.items()

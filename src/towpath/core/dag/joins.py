@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from towpath.core.dag.plan import DagNode
 
 
+NO_LONGER_NEEDED = " no longer needs it"
+"""Follows a race's name in the stored reason for dropping one of its losers.
+
+A fork reads it, so it must not change.
+"""
+
+
 class Verdict(Enum):
     START = auto()
     SKIP = auto()

@@ -1,18 +1,24 @@
-"""The plan of a DAG."""
+"""The plan of a DAG, in which each task names those that it waits for, and its stored shape."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.dag.priority import Cost, costs_of, ranks_of
-from towpath.core.dag.rule import DagRule
+from towpath.core.dag.priority import costs_of, ranks_of
 from towpath.core.errors import InvalidInputError
 from towpath.core.inputs.types import InputType, misfit_in
-from towpath.core.machine import Machine
-from towpath.core.plan import DEFAULT_CONCURRENCY, Input, Node, Plan
+from towpath.core.plan import (
+    DEFAULT_CONCURRENCY,
+    Cost,
+    Input,
+    Link,
+    Node,
+    Plan,
+    Shape,
+)
 from towpath.core.policies.limits import Limits
 from towpath.core.superstep.commands import Command
 from towpath.core.values import loaded
@@ -22,9 +28,11 @@ Join = Literal["all", "any", "always"] | int | None
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class DagNode(Node):
-    depends_on: tuple[str, ...] = ()
-    inputs: tuple[str, ...] = ()  # Those of the run's that it takes.
-    after: tuple[str, ...] = ()
+    """A task of a DAG, with what it waits for and how it decides whether to run."""
+
+    depends_on: tuple[str, ...] = ()  # It is given the results of these tasks.
+    inputs: tuple[str, ...] = ()  # It is given these inputs of its flow.
+    after: tuple[str, ...] = ()  # It only waits for these tasks.
     when: Callable[[Sequence[Any], Mapping[str, Any]], object] | None = None
     join: Join = None
     optional: bool = False
@@ -45,52 +53,22 @@ class DagNode(Node):
 _NO_RACERS: frozenset[str] = frozenset()
 
 
-class ConvertedInput(dict[str, Any]):
-    """An input that a schema has converted, with its defaults filled in.
-
-    A default may differ each time, as a new id does. So it keeps what the caller has `given`,
-    which tells whether two calls are the same.
-    """
-
-    def __init__(self, values: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        super().__init__(values)
-        self.given = dict(given)
-
-
-class InputConverter(Protocol):
-    """What a plan needs of its `input_schema`. The methods raise for a value that is refused."""
-
-    takes_any_key: bool
-
-    def is_instance(self, input: Any) -> bool: ...
-
-    def convert(self, input: Any) -> ConvertedInput: ...
-
-    def check_some(self, values: Mapping[str, Any]) -> None: ...
-
-    def convert_update(
-        self, old: Mapping[str, Any], update: Mapping[str, Any]
-    ) -> dict[str, Any]: ...
-
-
 @dataclass(eq=False, kw_only=True)
 class DagPlan(Plan):
+    """A compiled DAG. Making one fills in the `downstream` of its nodes."""
+
     rule_name = "dag"
 
     nodes: dict[str, DagNode]
-    order: list[str]
-    # What the tasks ask for. With no schema, those are the inputs.
+    order: list[str]  # Each task comes after all that it waits for.
+    # These are the inputs that the tasks ask for. With no schema, they are the same as `inputs`.
     taken: Mapping[str, Input] = field(default_factory=dict)
-    schema: InputConverter | None = None
     warn: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         for node in self.nodes.values():
             for name in node.upstream:
                 self.nodes[name].downstream.append(node)
-
-    def rule(self, machine: Machine) -> DagRule:
-        return DagRule(self, machine)
 
     @cached_property
     def estimates(self) -> dict[str, float]:
@@ -114,35 +92,29 @@ class DagPlan(Plan):
         spans = {name: costs[name].span(slots) if costs else 1.0 for name in self.order}
         return ranks_of({name: self.nodes[name].upstream for name in self.order}, spans)
 
-    def shape(self) -> dict[str, Any]:
-        shape: dict[str, Any] = {
-            "tasks": {name: list(self.nodes[name].upstream) for name in self.order},
-            "inputs": list(self.inputs),
-            **self.input_shape,
-        }
-        if self.cleans_up:
-            shape["cleans_up"] = True
-        nodes = self.nodes.items()
-        rare = {
-            "conditional": [name for name, node in nodes if node.when is not None],
-            "for_each": {name: node.for_each for name, node in nodes if node.for_each},
-            "awaits": {
-                name: node.upstream[len({*node.depends_on}) :] for name, node in nodes if node.after
-            },
-            "estimates": self.estimates,
-            "has_schema": self.schema is not None,
-            "slots": self.max_concurrency != DEFAULT_CONCURRENCY and self.max_concurrency,
-            "reads": {name: node.inputs for name, node in nodes if node.inputs},
-        }
-        return shape | {key: found for key, found in rare.items() if found}
+    @cached_property
+    def shape(self) -> "DagShape":
+        return DagShape.of(self)
 
     def check_input(self, input: Any) -> dict[str, Any]:
-        values = self.accept_input(input)
+        values = self._accept_input(input)
         self._warn_of_misfits(values)
         return values
 
-    def accept_input(self, input: Any) -> dict[str, Any]:
-        """Do as `check_input` does, without its warnings, for a caller that only checks early."""
+    def check_named_input(self, values: dict[str, Any]) -> list[str]:
+        self._accept_input(values)
+        return []
+
+    def check_passed_input(self, values: Mapping[str, Any]) -> None:
+        if self.schema is None:
+            self._check_for_inner_flows(values)
+        super().check_passed_input(values)
+
+    @property
+    def checks_passed_input(self) -> bool:
+        return self.schema is not None or bool(self._checking_inner_flows)
+
+    def _accept_input(self, input: Any) -> dict[str, Any]:
         input, schema = {} if input is None else input, self.schema
         if schema is None or not schema.is_instance(input):
             self._check_keys(input)
@@ -158,7 +130,6 @@ class DagPlan(Plan):
         return values
 
     def check_update(self, old: Mapping[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
-        """Return what a fork's update changes in the input `old`, whose values may be stored."""
         if self.schema is not None:
             kept = {key: loaded(it) for key, it in old.items() if key not in update}
             update = self.schema.convert_update(kept, update)
@@ -209,23 +180,15 @@ class DagPlan(Plan):
                 )
 
     @cached_property
-    def _inner_with_schemas(self) -> list[tuple["DagPlan", tuple[str, ...]]]:
-        """Return the nested DAGs that have or hold a schema, each with the inputs that it gets."""
+    def _checking_inner_flows(self) -> list[tuple[Plan, tuple[str, ...]]]:
+        """The nested flows that have or hold a schema, each with the inputs that it gets."""
         inner = dict.fromkeys((it.inner(), it.inputs) for it in self.nodes.values() if it.inner)
-        return [
-            (plan, keys)
-            for plan, keys in inner
-            if isinstance(plan, DagPlan) and (plan.schema or plan._inner_with_schemas)
-        ]
+        return [(plan, keys) for plan, keys in inner if plan.checks_passed_input]
 
     def _check_for_inner_flows(self, values: Mapping[str, Any]) -> None:
         """Refuse now what a nested flow would refuse only after other tasks have run."""
-        for inner, keys in self._inner_with_schemas:
-            passed = {key: values[key] for key in keys if key in values}
-            if inner.schema is None:
-                inner._check_for_inner_flows(passed)
-            elif passed:
-                inner.schema.check_some(passed)
+        for inner, keys in self._checking_inner_flows:
+            inner.check_passed_input({key: values[key] for key in keys if key in values})
 
     def _accepted(self) -> str:
         return f"It takes {listing(self.inputs) or 'no input'}."
@@ -239,6 +202,7 @@ class DagPlan(Plan):
 
 
 def plan_of_one(node: DagNode, limits: Limits) -> DagPlan:
+    """Return the plan of a flow that has only this node."""
     return DagPlan(
         name=node.title,
         nodes={node.name: node},
@@ -247,3 +211,66 @@ def plan_of_one(node: DagNode, limits: Limits) -> DagPlan:
         inputs={},
         limits=limits,
     )
+
+
+class DagShape(Shape):
+    """What is stored of a DAG: its tasks, what each waits for, and what each is given."""
+
+    @classmethod
+    def of(cls, plan: DagPlan) -> "DagShape":
+        """Return the shape of a plan. What most DAGs lack is left out of the data."""
+        nodes = plan.nodes.items()
+        data = {
+            "tasks": {name: list(plan.nodes[name].upstream) for name in plan.order},
+            "inputs": list(plan.inputs),
+            **cls.data_of_inputs(plan),
+        }
+        optional = {
+            "cleans_up": plan.cleans_up,
+            "conditional": [name for name, node in nodes if node.when is not None],
+            "for_each": {name: node.for_each for name, node in nodes if node.for_each},
+            "awaits": {
+                name: node.upstream[len({*node.depends_on}) :] for name, node in nodes if node.after
+            },
+            "estimates": plan.estimates,
+            "has_schema": plan.schema is not None,
+            "slots": plan.max_concurrency != DEFAULT_CONCURRENCY and plan.max_concurrency,
+            "reads": {name: node.inputs for name, node in nodes if node.inputs},
+        }
+        return cls(data | {key: found for key, found in optional.items() if found})
+
+    @property
+    def node_names(self) -> list[str]:
+        return list(self.dependencies)
+
+    @property
+    def dependencies(self) -> Mapping[str, Sequence[str]]:
+        tasks: Mapping[str, Sequence[str]] = self.data["tasks"]
+        return tasks
+
+    @property
+    def estimates(self) -> Mapping[str, float]:
+        return dict(self.data.get("estimates", {}))
+
+    @property
+    def input_keys(self) -> Sequence[str]:
+        return list(self.data["inputs"])
+
+    def inputs_of(self, task: str) -> list[str]:
+        return list(self.data.get("reads", {}).get(task, ()))
+
+    def depends_on(self, task: str) -> list[str]:
+        only_awaited = self.data.get("awaits", {}).get(task, ())
+        return [name for name in self.dependencies.get(task, ()) if name not in only_awaited]
+
+    def for_each(self, task: str) -> str | None:
+        source: str | None = self.data.get("for_each", {}).get(task)
+        return source
+
+    def picture(self, guesses: Mapping[str, Sequence[str]]) -> tuple[list[str], list[Link]]:
+        conditional = set(self.data.get("conditional", ()))
+        return self.node_names, [
+            Link(source, name, None, name in conditional)
+            for name, sources in self.dependencies.items()
+            for source in sources
+        ]

@@ -1,16 +1,8 @@
 """How long a DAG's tasks are expected to take, and how much waits on each (HEFT's upward rank)."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
-
-class Cost(NamedTuple):
-    seconds: float  # Of the task, or of each of its items.
-    items: int = 1
-
-    def span(self, slots: int) -> float:
-        return self.seconds * math.ceil(self.items / slots)
+from towpath.core.plan import Cost
 
 
 def costs_of(

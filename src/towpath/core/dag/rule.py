@@ -11,35 +11,27 @@ releases its own dependencies.
 Recovery feeds the tallies the same settlements in the same order, so a race has the same winners.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.dag.joins import JoinCounter, Verdict
+from towpath.core.dag.joins import NO_LONGER_NEEDED, JoinCounter, Verdict
+from towpath.core.dag.plan import DagNode, DagPlan
+from towpath.core.dag.reader import DagReader
 from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
 from towpath.core.events import Pause
 from towpath.core.instructions import Load
 from towpath.core.machine import BY_CANCEL, Machine
+from towpath.core.rule import StartRule
 from towpath.core.status import ABORTED, COMPLETED, PENDING, SETTLED, RunStatus
 from towpath.core.task import TaskState
 from towpath.core.values import Gathered, Stored, loaded, own_copy, shareable, unfetched
 
-if TYPE_CHECKING:
-    from towpath.core.dag.plan import DagNode, DagPlan
 
-NO_LONGER_NEEDED = " no longer needs it"
-"""Follows a race's name in the stored reason for dropping one of its losers.
-
-A fork reads it, so it must not change.
-"""
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class DagInput:
     """The `input` of a DAG's task. Each value in it may be a stored one."""
 
@@ -47,16 +39,18 @@ class DagInput:
     inputs: Mapping[str, Any]  # This is the whole input of its flow.
 
 
-class DagRule:
-    """A task's `input` is a `DagInput`, and its `result` is what it has returned."""
+class DagRule(StartRule):
+    """Runs one DAG. A task's `input` is a `DagInput`, and its `result` is what it has returned."""
 
-    turn = ""
+    reader = DagReader
+    keeps_results_whole = True
+    may_stay_in_memory = True
 
     def __init__(self, plan: DagPlan, machine: Machine) -> None:
         self._plan = plan
         self._machine = machine
         self._input: Mapping[str, Any] = {}
-        self._tasks = {name: TaskState(node) for name, node in plan.nodes.items()}
+        self._tasks = {name: TaskState(node, machine.epoch) for name, node in plan.nodes.items()}
         self._items: dict[str, dict[int, TaskState]] = {}
         self._items_open: dict[str, int] = {}
         self._join_counters = {name: JoinCounter(node) for name, node in plan.nodes.items()}
@@ -85,7 +79,7 @@ class DagRule:
             return self._tasks[name]
         items = self._items.setdefault(name, {})
         if item not in items:
-            items[item] = TaskState(self._plan.nodes[name], item)
+            items[item] = TaskState(self._plan.nodes[name], self._machine.epoch, item)
         return items[item]
 
     def replace(self, task: TaskState) -> None:
@@ -150,7 +144,9 @@ class DagRule:
                 self._wind_down(node, task)
         self._spread_news()
 
-    def result(self) -> dict[str, Any]:
+    def result(
+        self, keys: str | Sequence[str] | None = None, is_kept: bool = False
+    ) -> dict[str, Any]:
         tasks = self._tasks.items()
         return {name: loaded(task.result) for name, task in tasks if task.status is COMPLETED}
 

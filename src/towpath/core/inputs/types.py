@@ -238,9 +238,3 @@ def from_data(data: Mapping[str, Any]) -> InputType:
         data.get("bounds", {}),
         **{flag: data.get(flag, False) for flag in _FLAGS},
     )
-
-
-def stored_type(shape: Mapping[str, Any], key: str) -> InputType:
-    """Return the type of an input of a stored flow, or `ANY` if its shape does not tell."""
-    data = shape.get("annotations", {}).get(key)
-    return ANY if data is None else from_data(data)

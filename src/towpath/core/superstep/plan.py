@@ -1,13 +1,14 @@
-"""The plan of a state graph, and how writes are applied to its state."""
+"""The plan of a state graph, how writes are applied to its state, and its stored shape."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from towpath.core.errors import InvalidUpdateError
-from towpath.core.machine import Machine
-from towpath.core.plan import Node, Plan
+from towpath.core.inputs.types import misfit_in
+from towpath.core.plan import Link, Node, Plan, Shape
 from towpath.core.superstep.channels import (
     BaseChannel,
     BinaryOperatorAggregate,
@@ -17,7 +18,6 @@ from towpath.core.superstep.channels import (
 )
 from towpath.core.superstep.commands import END, GOTO_KEY, START, Overwrite, Several
 from towpath.core.superstep.joins import JoinEdge
-from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import NOTHING
 
 _MAY_OVERWRITE = (dict, Overwrite)
@@ -25,28 +25,30 @@ _MAY_OVERWRITE = (dict, Overwrite)
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class SuperstepNode(Node):
-    edges: tuple[str, ...] = ()  # Sorted, and without END.
-    body: Any = None  # What its `run` and `arun` are methods of.
+    """A node of a state graph, with the edges that always lead on from it."""
+
+    edges: tuple[str, ...] = ()  # They are sorted, and END is not among them.
+    body: Any = None  # Its `run` and `arun` are methods of this.
 
 
 @dataclass(eq=False, kw_only=True)
 class SuperstepPlan(Plan):
+    """A compiled state graph: its nodes, its joins, and a channel for each key of its state."""
+
     rule_name = "steps"
+    takes_state = True
 
     nodes: dict[str, SuperstepNode] = field(default_factory=dict)  # `entry` is one of them.
-    targets: frozenset[str] = frozenset()  # What a router may choose.
+    targets: frozenset[str] = frozenset()  # A router may choose among these.
     entry: str = START
-    entry_has_work: bool = False  # Else it writes the input as it is, and need not be run.
+    entry_has_work: bool = False  # Otherwise it writes the input as it is, and need not be run.
     joins: tuple[JoinEdge, ...] = ()
     deferred: frozenset[str] = frozenset()
-    channels: dict[str, BaseChannel]  # Every key, in the schemas' order.
-    empties: dict[str, Callable[[], Any]] = field(default_factory=dict)
-    conversations: frozenset[str] = frozenset()  # The keys that hold messages.
-    outputs: tuple[str, ...]
-    sole_key: str | None = None  # If the state is one value, and is shown without its key.
+    channels: dict[str, BaseChannel]  # It has every key, in the order of the schemas.
+    empties: dict[str, Callable[[], Any]] = field(default_factory=dict)  # These make first values.
+    outputs: tuple[str, ...]  # A caller is shown these keys.
     read_input: Callable[[Any], dict[str, Any]]
-    apply_update: Callable[[Any, dict[str, Any]], None] | None = None  # A fork's, to an execution.
-    outline: dict[str, Any] = field(default_factory=dict)
+    outline: dict[str, Any] = field(default_factory=dict)  # This is the wiring, for the shape.
 
     def __post_init__(self) -> None:
         self.joins_from: dict[str, list[JoinEdge]] = {}
@@ -62,40 +64,32 @@ class SuperstepPlan(Plan):
         self.hides_keys = len(self.outputs) < len(self.channels)
         self._is_simple = all(type(it) is LastValue or key in self.reducers for key, it in channels)
 
-    def rule(self, machine: Machine) -> SuperstepRule:
-        return SuperstepRule(self, machine)
-
-    def shape(self) -> dict[str, Any]:
-        shape = {"keys": list(self.channels), **self.input_shape, **self.outline}
-        if self.cleans_up:
-            shape["cleans_up"] = True
-        if self.reducers:
-            shape["reduced"] = list(self.reducers)
-        if self.hides_keys:
-            shape["outputs"] = list(self.outputs)
-        return shape if self.sole_key is None else shape | {"sole_key": self.sole_key}
+    @cached_property
+    def shape(self) -> "SuperstepShape":
+        return SuperstepShape.of(self)
 
     def check_input(self, input: Any) -> dict[str, Any]:
         return self.read_input(input)
 
+    def check_named_input(self, values: dict[str, Any]) -> list[str]:
+        self.check_input(self.input_from(values))
+        plain = ((key, value) for key, value in values.items() if as_overwrite(value) is None)
+        misfits = (misfit_in(value, self.inputs[key].type, (key,)) for key, value in plain)
+        return [f"{misfit} {self.name!r} gets it as it is." for misfit in misfits if misfit]
+
     @property
     def takes_bare_value(self) -> bool:
-        """An entrypoint of a number, a boolean or text, which others give by its name."""
-        return self.sole_key == END and bool(self.inputs)
-
-    def input_from(self, named: dict[str, Any]) -> Any:
-        return named[next(iter(self.inputs))] if self.takes_bare_value else named
+        return self.sole_key == END and bool(self.inputs)  # It is an entrypoint of a scalar.
 
     def only_writes(self, input: Mapping[str, Any]) -> bool:
-        """Whether the entry has no code to run for this input."""
         return not self.entry_has_work and GOTO_KEY not in input
 
     def in_order(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """The state with its keys as the schema lists them, whichever was written first."""
+        """Return the state with its keys as the schema lists them, whichever was written first."""
         return {key: state[key] for key in self.channels if key in state}
 
     def shown(self, state: Mapping[str, Any], keys: str | Iterable[str] | None = None) -> Any:
-        """The state as a caller sees it: whole, some of its keys, or the value of one."""
+        """Return the state as a caller sees it: whole, some of its keys, or the value of one."""
         keys = self.sole_key if keys is None else keys
         if isinstance(keys, str):
             return state.get(keys)
@@ -104,7 +98,7 @@ class SuperstepPlan(Plan):
     def applied(
         self, state: dict[str, Any], writes: dict[str, Any], copy: Callable[[Any], Any]
     ) -> dict[str, Any]:
-        """A new state with one task's writes. `copy` shields the old one from the reducers."""
+        """Return a new state with one task's writes. `copy` shields the old one from reducers."""
         if type(writes) is not dict or not self._is_simple:
             shielded = state | {key: copy(state[key]) for key in writes if key in state}
             return self.merged(shielded, [("one task", writes)])
@@ -124,7 +118,7 @@ class SuperstepPlan(Plan):
     def merged(
         self, state: dict[str, Any], tasks: Iterable[tuple[str, Mapping[str, Any]]]
     ) -> dict[str, Any]:
-        """A new state with the writes of several named tasks, in their order."""
+        """Return a new state with the writes of several named tasks, in their order."""
         by_key: dict[str, tuple[list[str], list[Any]]] = {}
         for name, writes in tasks:
             for key, value in writes.items():
@@ -150,3 +144,90 @@ def _conflict(key: str, writers: list[str]) -> InvalidUpdateError:
         f"At key {key!r}: Can receive only one value per step. Use an Annotated key to handle "
         f"multiple values, as in `{key}: Annotated[list, operator.add]`. It was written {by}."
     )
+
+
+class SuperstepShape(Shape):
+    """What is stored of a state graph: the keys of its state, and the wiring of its nodes."""
+
+    @classmethod
+    def of(cls, plan: SuperstepPlan) -> "SuperstepShape":
+        """Return the shape of a plan. What most graphs lack is left out of the data."""
+        data = {"keys": list(plan.channels), **cls.data_of_inputs(plan), **plan.outline}
+        if plan.cleans_up:
+            data["cleans_up"] = True
+        if plan.reducers:
+            data["reduced"] = list(plan.reducers)
+        if plan.hides_keys:
+            data["outputs"] = list(plan.outputs)
+        if plan.sole_key is not None:
+            data["sole_key"] = plan.sole_key
+        return cls(data)
+
+    @property
+    def node_names(self) -> list[str]:
+        return list(self.data["edges"])
+
+    @property
+    def input_keys(self) -> Sequence[str]:
+        return self.state_keys
+
+    @property
+    def state_keys(self) -> Sequence[str]:
+        return list(self.data["keys"])
+
+    @property
+    def reduced_keys(self) -> Sequence[str]:
+        return list(self.data.get("reduced", ()))
+
+    @property
+    def deferred(self) -> Sequence[str]:
+        return list(self.data.get("deferred", ()))
+
+    @property
+    def outputs(self) -> Sequence[str] | None:
+        """The keys that a caller is shown, or None if that is all of them."""
+        return self.data.get("outputs")
+
+    @property
+    def sole_key(self) -> str | None:
+        return self.data.get("sole_key")
+
+    @property
+    def joins(self) -> list[JoinEdge]:
+        return [JoinEdge(target, tuple(sources)) for target, sources in self.data.get("joins", ())]
+
+    def picture(self, guesses: Mapping[str, Sequence[str]]) -> tuple[list[str], list[Link]]:
+        ordinary = self._ordinary_links(guesses)
+        errors = [
+            Link(name, target, f"on {', '.join(on for to, on in ends if to == target)}", True)
+            for name, ends in self.data.get("errors", {}).items()
+            for target in dict(ends)
+        ]
+        reached = {
+            START,
+            *(it.target for it in [*ordinary, *errors]),
+            *(it.source for it in errors),
+        }
+        dead_ends = sorted(reached - {link.source for link in ordinary} - {END})
+        links = [*ordinary, *(Link(name, END) for name in dead_ends), *errors]
+        end = [END] if any(link.target == END for link in links) else []
+        return [*dict.fromkeys([START, *self.node_names, *end])], links
+
+    def _ordinary_links(self, guesses: Mapping[str, Sequence[str]]) -> list[Link]:
+        """Return one link for each pair of nodes that an edge, a join or a choice connects."""
+        edges = self.data["edges"]
+        fixed = [(source, target) for source, targets in edges.items() for target in targets]
+        fixed += [(source, join.target) for join in self.joins for source in join.sources]
+        if START not in edges:  # It is an entrypoint.
+            fixed += [(START, name) for name in edges]
+        links = {pair: Link(*pair) for pair in fixed}
+        routes = self.data.get("routes", {}).items()
+        choices = list(self.data.get("gotos", {}).items())
+        choices += [(name, ends or ()) for name, routers in routes for ends in routers]
+        choices += [(name, [(it, None) for it in targets]) for name, targets in guesses.items()]
+        for source, ends in choices:
+            for target, label in ends:
+                link = links.setdefault((source, target), Link(source, target, label, True))
+                if link.is_conditional and label is not None and link.label not in (None, label):
+                    links[source, target] = link._replace(label=f"{link.label}, {label}")
+        return [links[pair] for pair in sorted(links)]

@@ -11,11 +11,11 @@ from typing import Any
 from towpath.core.events import StoredSend
 from towpath.core.plan import Guards, Node
 from towpath.core.superstep.commands import Timed
-from towpath.core.task import TaskState
+from towpath.core.task import Epoch, TaskState
 from towpath.core.values import NOTHING, Stored
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class StepInput:
     """The `input` of a state graph's task. The tasks that edges have led to share one."""
 
@@ -24,7 +24,7 @@ class StepInput:
     argument: Any = NOTHING  # A `Send` has given this in place of the state.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Sent:
     """A `Send` whose target has been checked, and whose argument has been encoded if need be."""
 
@@ -33,7 +33,7 @@ class Sent:
     stored: Stored | None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class StepResult:
     """The `result` of a state graph's task."""
 
@@ -48,6 +48,7 @@ class Repeating(dict[str, Any]):
 
 
 def load_writes(stored: dict[str, Stored]) -> Repeating:
+    """Decode the writes that an event holds."""
     return Repeating({key: value.load() for key, value in stored.items()})
 
 
@@ -61,10 +62,9 @@ def stored_sends(sends: Sequence[Sent]) -> list[StoredSend]:
     return [StoredSend(it.node, it.stored) for it in sends if it.stored is not None]
 
 
-def sent_task(
-    node: Node, item: int, state: dict[str, Any], argument: Any, is_alone: bool
-) -> TaskState:
-    if type(argument) is Timed:
-        guards = (node.guards or Guards())._replace(timeout=argument.timeout)
-        node, argument = replace(node, guards=guards), argument.arg
-    return TaskState(node, item, StepInput(state, is_alone, argument))
+def sent_task(node: Node, epoch: Epoch, item: int, given: StepInput) -> TaskState:
+    """Return the task of a `Send`, which gets the Send's own time-out if that has one."""
+    if type(timed := given.argument) is Timed:
+        guards = (node.guards or Guards())._replace(timeout=timed.timeout)
+        node, given.argument = replace(node, guards=guards), timed.arg
+    return TaskState(node, epoch, item, given)

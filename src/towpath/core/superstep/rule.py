@@ -4,23 +4,42 @@ All tasks of a step read the state as it was when the step began. When the last 
 their writes go through the reducers in a fixed order (nodes by name, then Sends as they were
 sent), a checkpoint is recorded, and the edges that they took make the next step.
 
-`step_edits.py` has the ways in which a person changes a graph's course between steps.
+The rule is written in four parts: running the steps, carrying a stored graph on, the edits by
+which a person changes a graph's course, and the making of steps, which the other three share.
 """
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.errors import GraphRecursionError, IncompatibleFlowError, ParentCommand
-from towpath.core.events import Checkpoint, Pause, RoutedFailure, StepAmended, StoredResult
+from towpath.core.errors import (
+    GraphRecursionError,
+    IncompatibleFlowError,
+    ParentCommand,
+    RunCancelledError,
+)
+from towpath.core.events import (
+    CANCEL,
+    Caught,
+    Checkpoint,
+    CheckpointRef,
+    Pause,
+    RoutedFailure,
+    StepAmended,
+    StoredResult,
+    TaskReplaced,
+)
 from towpath.core.machine import Machine
 from towpath.core.plan import HANDLER
+from towpath.core.policies.error_edges import targets_on_cancel
+from towpath.core.rule import StartRule
+from towpath.core.state.resume_point import CheckpointRecord
+from towpath.core.state.tasks import TaskRecord
 from towpath.core.status import COMPLETED, RUNNING, SETTLED, RunStatus
 from towpath.core.superstep.commands import START
-from towpath.core.superstep.error_steps import as_stored, clean_up, divert, mark_handlers
 from towpath.core.superstep.joins import PendingJoins
+from towpath.core.superstep.plan import SuperstepPlan
+from towpath.core.superstep.reader import SuperstepReader
 from towpath.core.superstep.results import (
     Sent,
     StepInput,
@@ -30,70 +49,60 @@ from towpath.core.superstep.results import (
     sent_task,
     stored_sends,
 )
-from towpath.core.task import TaskState
+from towpath.core.task import Epoch, TaskState
 from towpath.core.values import Stored, shallow_copy
 
-if TYPE_CHECKING:
-    from towpath.core.superstep.plan import SuperstepPlan
+_EDITS = ("update", "fork")
+"""The sources of the checkpoints that a person makes."""
 
 
-class SuperstepRule:
-    """A task's `input` is a `StepInput`, and its `result` is a `StepResult`."""
+class SuperstepRule(StartRule):
+    """Runs one state graph. A task's `input` is a `StepInput`, and its `result` a `StepResult`.
 
-    last_checkpoint: Checkpoint | None = None
-    lineage: dict[str, Any] | None = None  # Fields for the next checkpoint, if it branches off.
-    ran: Sequence[str] = ()  # The nodes that edges led to, in the last step that had any.
-    input: dict[str, Stored] | None = None  # While the entry has yet to write it.
-    unknown: Sequence[str] = ()  # Stored as next, and not in this graph.
-    shown_state: dict[str, Any] | None = None  # The state, as of the last write that a caller sees.
-    edits = 0
-    first_names: dict[str, str] | None = None  # Those of the restored step, for an edit to keep.
-    _escape: Any = None
+    Others may read its public attributes, and change them only through its methods.
+    """
+
+    reader = SuperstepReader
+    asks_again = True
+
+    state: dict[str, Any]
+
+    # Defaults live on the class, because every call of a graph makes one of these.
+    step = -2  # This is the number of the last checkpoint. A thread's first has -1.
+    ran: Sequence[str] = ()  # Edges led to these nodes, in the last step that had any.
+    _edits = 0  # So many steps do not count as turns: those before the input, and a person's.
+    _input: dict[str, Stored] | None = None  # The entry has yet to write this.
+    _unknown: Sequence[str] = ()  # These are stored as next, and are not in this graph.
+    _shown_state: dict[str, Any] | None = None  # This is the state as of the last visible write.
+    _first_names: dict[str, str] | None = None  # An edit keeps those of the restored step.
+    _parent: int | None = None  # The next checkpoint branches off from the one with this number.
+    _origin: Sequence[CheckpointRef] = ()  # The next checkpoint is a fork of this one.
+    _parent_command: Any = None  # A task has ended the graph with this `Command` for its parent.
+    _pending_joins: PendingJoins | None = None
 
     def __init__(self, plan: SuperstepPlan, machine: Machine) -> None:
         config = machine.config
         self.plan = plan
         self.machine = machine
         self.state = {key: empty() for key, empty in plan.empties.items()}
-        self.tasks: list[TaskState] = []
-        self.pending_joins = PendingJoins(plan)
-        self.step = -2  # Of the last checkpoint. A thread's first has step -1.
-        self.last_step = config.step_limit
+        self.tasks: list[TaskState] = []  # These are the tasks of the present step.
+        self._last_step = config.step_limit
         self._ledger = config.ledger
         self._positions: dict[tuple[str, int | None], int] = {}
         self._failed: list[TaskState] = []
         self._is_plain = not (plan.joins or plan.deferred or plan.lapsing)
-        self._has_gates = bool(config.before or config.after or config.is_draining)
+        self._may_pause = bool(config.before or config.after or config.is_draining)
+        machine.epoch.step, machine.epoch.turn = self.step + 1, self.step
 
     @property
-    def turn(self) -> int:
-        return self.step - self.edits
+    def steps_left(self) -> int:
+        """How many more steps the recursion limit allows after the present one."""
+        return self._last_step - self.step - 1
 
-    def loaded(self) -> None:
-        """Do nothing: a graph's values are fetched before it is restored, so it never waits."""
-
-    def unfetched_results(self) -> Sequence[Stored]:
-        return ()
-
-    def restore(
-        self, checkpoint: Checkpoint, state: dict[str, Any], amendments: Sequence[StepAmended]
-    ) -> None:
-        self.state = self.shown_state = self.plan.in_order(self.state | state)
-        self.last_checkpoint, self.step = checkpoint, checkpoint.step
-        self.ran, self.input, self.edits = checkpoint.ran, checkpoint.input, checkpoint.edits
-        self.last_step = checkpoint.step + 2 + self.machine.config.step_limit
-        self.pending_joins.restore(checkpoint)
-        names = sorted({*checkpoint.next, *(name for it in amendments for name in it.next)})
-        sends = [*checkpoint.sends, *(send for it in amendments for send in it.sends)]
-        wanted = dict.fromkeys([*names, *(name for name, _ in sends), *checkpoint.deferred])
-        self.unknown = [name for name in wanted if name not in self.plan.nodes]
-        if not self.unknown:
-            self.make_tasks(names, load_sends(sends))
-            mark_handlers(self.tasks, checkpoint.caught, checkpoint.source)
-            self._positions = {(t.node.name, t.item): i for i, t in enumerate(self.tasks)}
+    # Running the steps.
 
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
-        self.shown_state = None
+        self._shown_state = None
         try:
             self.await_input(stored)
         except Exception as error:
@@ -103,164 +112,221 @@ class SuperstepRule:
 
     def await_input(self, stored: dict[str, Stored] | None) -> None:
         """Drop all that was pending, and make the step in which the input is written."""
-        self.pending_joins, self.input, self.unknown = PendingJoins(self.plan), stored, ()
-        lapsed = [key for key in self.plan.lapsing if key in self.state]
-        self.state = {key: value for key, value in self.state.items() if key not in lapsed}
-        self.next_step("input", [*self.state, *lapsed], (self.plan.entry,), ())
+        self._pending_joins, self._input, self._unknown = None, stored, ()
+        if lapsed := [key for key in self.plan.lapsing if key in self.state]:
+            self.state = {key: value for key, value in self.state.items() if key not in lapsed}
+        self._next_step("input", [*self.state, *lapsed], (self.plan.entry,), ())
         for watcher in self.machine.watchers:
             watcher.step_ended((), self.last_checkpoint)
 
-    def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
-        self.check_nodes(self.unknown)
-        self._failed = [task for task in settled if task.gave_up and not divert(task)]
-        self.tell_of_resuming()
-        if self._failed and not self._failed[0].cleans_up:
-            self.halt(f"{self._failed[0].label} failed")
-        elif self.input is not None:
-            self._enter(dict(load_writes(self.input)))
-        elif self.tasks:
-            self._launch()
-
-    def tell_of_resuming(self) -> None:
-        for watcher in self.machine.watchers:
-            watcher.step_ended(None, self.last_checkpoint)
-
-    def find(self, name: str, item: int | None) -> TaskState:
-        self.check_nodes(self.unknown)
-        return self.tasks[self._positions[name, item]]
-
-    def replace(self, task: TaskState) -> None:
-        self.tasks[self._positions[task.node.name, task.item]] = task
-
-    def recall(self, task: TaskState, stored: StoredResult) -> None:
-        self.check_nodes([*stored.chosen, *(send.node for send in stored.sends)])
-        task.result = StepResult(
-            load_writes(stored.writes), stored.chosen, load_sends(stored.sends)
-        )
-        if stored.parent_command is not None and self._escape is None:
-            self._escape = stored.parent_command.load()
-
     def settled(self, task: TaskState) -> None:
         if task.status is not COMPLETED:
-            if task.gave_up and not divert(task):
+            if task.gave_up and not _takes_error_edge(task):
                 self._failed.append(task)
                 if len(self._failed) == 1 and not task.cleans_up:
-                    self.halt(f"{task.label} failed")
-        elif task.escape is not None and self._escape is None:
-            self._escape = task.escape
+                    self._stop_step(f"{task.label} failed")
+        elif task.escape is not None and self._parent_command is None:
+            self._parent_command = task.escape
 
-    def begins_step(self, task: TaskState) -> bool:
-        return task.node.name != START and not any(each.attempt for each in self.tasks)
+    def idle(self) -> None:
+        machine = self.machine
+        is_held = (machine.waiting or machine.timers) and machine.is_held  # It saves a call a step.
+        if machine.is_cancelling and not is_held:
+            self._clean_up()
+        elif self._failed and not machine.is_cancelling:
+            machine.termination.blame(self._failed)
+        elif self._parent_command is not None:
+            if machine.waiting:
+                machine.config.warn(
+                    f"A Command to the parent has ended the graph, so the question of "
+                    f"{listing(task.address.path for task in machine.waiting)} is dropped."
+                )
+            machine.termination.end(RunStatus.SUCCEEDED)
+        elif is_held:
+            machine.termination.pause(Pause.QUESTION)
+        else:
+            try:
+                self._cross_barrier()
+            except Exception as error:
+                machine.termination.fail(error)
 
     def cancel(self) -> None:
         for task in self.tasks:
             if not task.cleans_up:
                 self.machine.wind_down(task)
 
-    def halt(self, reason: str) -> None:
-        """The step cannot end now. A sync task cannot be stopped, so its work is awaited."""
-        for task in self.tasks:
-            if task.status is not RUNNING or task.node.run is None:
-                self.machine.stop(task, reason, collateral=True)
+    def begins_step(self, task: TaskState) -> bool:
+        return task.node.name != START and not any(each.attempt for each in self.tasks)
 
-    def idle(self) -> None:
-        machine = self.machine
-        if machine.is_cancelling and not machine.is_held:
-            clean_up(self)
-        elif self._failed and not machine.is_cancelling:
-            machine.termination.blame(self._failed)
-        elif self._escape is not None:
-            if machine.waiting:
-                machine.config.warn(
-                    f"A Command to the parent has ended the graph, so the question of "
-                    f"{listing(map(machine.path_of, machine.waiting))} is dropped."
-                )
-            machine.termination.end(RunStatus.SUCCEEDED)
-        elif machine.is_held:
-            machine.termination.pause(Pause.QUESTION)
-        else:
-            try:
-                self._turn()
-            except Exception as error:
-                machine.termination.fail(error)
+    def tasks_of_step(self) -> Sequence[TaskState]:
+        return self.tasks
 
-    def result(self) -> Any:
-        if self._escape is not None:
-            raise ParentCommand(self._escape)
-        output, plan = self.output(), self.plan
-        if output is None:
+    def result(self, keys: str | Sequence[str] | None = None, is_kept: bool = False) -> Any:
+        plan = self.plan
+        if keys is not None:
+            return plan.shown(self.output() or self.state, keys)
+        if self._parent_command is not None:
+            raise ParentCommand(self._parent_command)
+        if is_kept:  # A graph that has written nothing gives None, but not after a resume.
+            self._shown_state = self.state
+        if (output := self.output()) is None:
             return None
         return plan.shown(output, plan.outputs if plan.hides_keys and not plan.sole_key else None)
 
     def output(self) -> dict[str, Any] | None:
-        """The state for the caller, with the writes of a paused step's finished tasks."""
+        """Return the state for the caller, with the writes of a paused step's finished tasks."""
         done = [task for task in self.tasks if task.status is COMPLETED and task.result.writes]
         if not done:
-            return self.state if self.machine.waiting else self.shown_state
+            return self.state if self.machine.waiting else self._shown_state
         return self.plan.merged(self.state, ((task.node.name, task.result.writes) for task in done))
 
-    def end_step(self, tasks: Sequence[TaskState], source: str = "loop") -> None:
-        plan = self.plan
-        names: Sequence[str]
-        changed: Collection[str]
-        caught: Sequence[RoutedFailure] = ()
-        if len(tasks) == 1 and self._is_plain and not tasks[0].routed:
-            task = tasks[0]
-            result: StepResult = task.result
-            written, names, sends = result.writes, result.chosen, result.sends
-            state = result.next_state
-            if state is None:
-                state = plan.applied(self.state, written, shallow_copy)
-            edges = task.node.edges  # type: ignore[attr-defined]
-            if not names:
-                names = edges
-            elif edges or len(names) > 1:
-                names = sorted({*names, *edges})
-            changed = written
-        else:
-            state, written, names, sends = self._merge(tasks, source)
-            caught = [
-                RoutedFailure(it.routed, it.caught) for it in tasks if it.routed and it.caught
-            ]
-            changed = [*written, *(key for key in plan.lapsing if key not in written)]
-        if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
-            self.shown_state = state
-        self.state = state
-        if self._ledger is not None:
-            self.input = None
-            if source == "loop":
-                self.ran = [task.node.name for task in tasks if task.item is None] or self.ran
-        self.next_step(source, changed, names, sends, caught)
+    def _enter(self, input: dict[str, Any]) -> None:
+        """Have the entry write the input, or call the entry with it if it has code to run."""
+        entry = next(task for task in self.tasks if task.node.name == self.plan.entry)
+        if entry.status in SETTLED:
+            return
+        entry.input = StepInput(self.state, len(self.tasks) == 1, input)
+        if not self.plan.only_writes(input):
+            self._launch()
+            return
+        stored = None if self._input is None else StoredResult(self._input)
+        self.machine.pass_through(entry, StepResult(input), stored)
+        for task in self.tasks:
+            self.machine.offer(task)
+
+    def _cross_barrier(self) -> None:
+        """End the step whose tasks have all settled, and start the next or end the graph."""
+        machine, ended = self.machine, self.tasks
+        if ended:
+            self._end_step(ended)
+        if self._may_pause and self._stops_at_breakpoint(ended, machine.config.after):
+            return
+        if self.step >= self._last_step:
+            raise GraphRecursionError(
+                f"Recursion limit of {machine.config.step_limit} reached without hitting a stop "
+                "condition. You can increase the limit by setting the `recursion_limit` "
+                "config key."
+            )
+        if not self.tasks:
+            self._warn_of_dropped_work()
+            machine.termination.finish()
+        elif not (self._may_pause and self._stops_at_breakpoint(self.tasks, machine.config.before)):
+            machine.reserve_tasks(len(self.tasks))
+            self._launch()
+
+    def _launch(self) -> None:
+        machine = self.machine
+        if self._may_pause and machine.config.is_draining and machine.config.is_draining():
+            machine.termination.pause(Pause.DRAINED)
+            return
         for watcher in self.machine.watchers:
-            watcher.step_ended(written, self.last_checkpoint)
+            watcher.step_starting()
+        if len(self.tasks) > 1 and (is_free := machine.config.is_free) is not None:
+            machine.slots = machine.config.max_concurrency + sum(map(is_free, self.tasks))
+        for task in self.tasks:
+            machine.offer(task)
 
-    def next_step(
-        self,
-        source: str,
-        changed: Iterable[str],
-        names: Sequence[str],
-        sends: Sequence[Sent],
-        caught: Sequence[RoutedFailure] = (),
-    ) -> None:
-        self.step += 1
-        if self._ledger is not None:
-            self._checkpoint(source, changed, names, sends, caught)
-        self.make_tasks(names, sends)
-        if caught:
-            mark_handlers(self.tasks, caught, source)
+    def _stops_at_breakpoint(self, tasks: Sequence[TaskState], names: Collection[str]) -> bool:
+        if not any(task.node.name in names for task in tasks):
+            return False
+        for watcher in self.machine.watchers:
+            watcher.breakpoint_reached()
+        # With nothing left to hold back, only a flow around this one has a reason to wait.
+        if self.tasks or self.machine.config.address.prefix:
+            self.machine.termination.pause(Pause.BREAKPOINT)
+        return not self.machine.active or self.machine.is_cancelling
 
-    def make_tasks(self, names: Sequence[str], sends: Sequence[Sent]) -> None:
-        nodes, state = self.plan.nodes, self.state
-        alone = len(names) + len(sends) == 1
-        tasks = self.tasks = []
-        given = StepInput(state, alone)
-        for name in names:
-            tasks.append(TaskState(nodes[name], None, given))
-        if sends:
-            for item, send in enumerate(sends):
-                tasks.append(sent_task(nodes[send.node], item, state, send.argument, alone))
+    def _stop_step(self, reason: str) -> None:
+        """Stop the tasks of a step that cannot end. A running sync task can only be waited for."""
+        for task in self.tasks:
+            if task.status is not RUNNING or task.node.run is None:
+                self.machine.stop(task, reason, collateral=True)
 
-    def check_nodes(self, names: Iterable[str]) -> None:
+    def _clean_up(self) -> None:
+        """Run the one step that error edges lead to after a cancel, or else end the graph."""
+        machine = self.machine
+        has_cleaned = any(task.cleans_up for task in self.tasks)
+        caught: list[RoutedFailure] = []
+        for task in (task for task in self.tasks if task.status is not COMPLETED):
+            if has_cleaned:
+                machine.config.warn(f"Cleaning up after the cancel failed: {task.failure}")
+                continue
+            error = RunCancelledError("The run was cancelled.")
+            cause = Caught(task.node.name, machine.config.describe(error, task.address.path), error)
+            targets = targets_on_cancel((task.main or task.node).error_edges)
+            caught += [RoutedFailure(target, cause) for target in targets]
+        if caught or has_cleaned:
+            self._end_cancelled_step(caught)
+        if not caught:
+            machine.termination.end(RunStatus.CANCELLED)
+        for task in self.tasks if caught else ():
+            machine.offer(task)
+
+    def _warn_of_dropped_work(self) -> None:
+        warn = self.machine.config.warn
+        for target, missing in () if self._is_plain else self._joins.starved():
+            warn(
+                f"Node {target!r} did not run: it waits for {listing(missing)}, which the "
+                "run never reached. To run it after whichever branches are taken, give each "
+                "branch its own edge to it and add it with defer=True."
+            )
+        if self._ledger is not None and (mutated := self._ledger.strays(self.state)):
+            warn(
+                f"Something inside {listing(mutated)} was changed in place and not returned, so "
+                "the change is not in the journal. Return the changed value from the node."
+            )
+
+    # Carrying a stored graph on.
+
+    def restore(self, record: CheckpointRecord, state: dict[str, Any]) -> None:
+        checkpoint, config = record.checkpoint, self.machine.config
+        self.state = self._shown_state = self.plan.in_order(self.state | state)
+        self.last_checkpoint, self.step, self.ran = checkpoint, checkpoint.step, checkpoint.ran
+        self._input, self._edits = checkpoint.input, checkpoint.edits
+        self._last_step = checkpoint.step + 2 + config.step_limit
+        self._first_names = record.first_names or None
+        if checkpoint.joins or checkpoint.deferred:
+            self._joins.restore(checkpoint)
+        turn, renames = self.step - self._edits, self._first_names
+        self.machine.epoch = Epoch(config.address, self.step + 1, turn, renames, record.seq)
+        names, sends = sorted({*record.next}), record.sends
+        wanted = dict.fromkeys([*names, *(send.node for send in sends), *checkpoint.deferred])
+        self._unknown = [name for name in wanted if name not in self.plan.nodes]
+        if not self._unknown:
+            self._make_tasks(names, load_sends(sends))
+            self._mark_handlers(checkpoint.caught, checkpoint.source)
+            self._positions = {(it.node.name, it.item): at for at, it in enumerate(self.tasks)}
+
+    def find(self, name: str, item: int | None) -> TaskState:
+        self._check_nodes(self._unknown)
+        return self.tasks[self._positions[name, item]]
+
+    def recall(self, task: TaskState, stored: StoredResult) -> None:
+        self._check_nodes([*stored.chosen, *(send.node for send in stored.sends)])
+        writes, sends = load_writes(stored.writes), load_sends(stored.sends)
+        task.result = StepResult(writes, stored.chosen, sends)
+        if stored.parent_command is not None and self._parent_command is None:
+            self._parent_command = stored.parent_command.load()
+
+    def replace(self, task: TaskState) -> None:
+        self.tasks[self._positions[task.node.name, task.item]] = task
+
+    def recover(self, stored: dict[str, Stored], settled: list[TaskState]) -> None:
+        self._check_nodes(self._unknown)
+        self._failed = [task for task in settled if task.gave_up and not _takes_error_edge(task)]
+        self.announce_resume()
+        if self._failed and not self._failed[0].cleans_up:
+            self._stop_step(f"{self._failed[0].label} failed")
+        elif self._input is not None:
+            self._enter(dict(load_writes(self._input)))
+        elif self.tasks:
+            self._launch()
+
+    def announce_resume(self) -> None:
+        for watcher in self.machine.watchers:
+            watcher.step_ended(None, self.last_checkpoint)
+
+    def _check_nodes(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.plan.nodes:
                 raise IncompatibleFlowError(
@@ -269,64 +335,139 @@ class SuperstepRule:
                     "it, or give the thread a new input."
                 )
 
-    def _turn(self) -> None:
-        machine, ended = self.machine, self.tasks
-        if ended:
-            self.end_step(ended)
-        if self._has_gates and self._is_held(ended, machine.config.after):
-            return
-        if self.step >= self.last_step:
-            raise GraphRecursionError(
-                f"Recursion limit of {machine.config.step_limit} reached without hitting a stop "
-                "condition. You can increase the limit by setting the `recursion_limit` "
-                "config key."
-            )
-        if not self.tasks:
-            self._warn_of_loose_ends()
-            machine.termination.finish()
-        elif not (self._has_gates and self._is_held(self.tasks, machine.config.before)):
-            machine.reserve_tasks(len(self.tasks))
-            self._launch()
+    # A person's edits: a `Command`, an update of the state, or a fork.
 
-    def _launch(self) -> None:
-        machine = self.machine
-        if self._has_gates and machine.config.is_draining and machine.config.is_draining():
-            machine.termination.pause(Pause.DRAINED)
-            return
-        for watcher in machine.watchers:
-            watcher.step_starting()
-        if len(self.tasks) > 1 and (is_free := machine.config.is_free) is not None:
-            machine.slots = machine.config.max_concurrency + sum(map(is_free, self.tasks))
+    @property
+    def is_branching(self) -> bool:
+        """Whether the next checkpoint will branch off, and leave the restored one as it is."""
+        return self._parent is not None
+
+    def branch_from(self, parent: int) -> None:
+        self._parent = parent
+
+    def fork(self, record: CheckpointRecord, origin: Sequence[CheckpointRef]) -> None:
+        if origin[0].scope != self.machine.config.address.scope:  # It has moved to a new scope.
+            self._parent = 0
+        self._origin = origin
+        self.copy_step(record)
+
+    def copy_step(self, record: CheckpointRecord | None) -> None:
+        """Record a copy of the last checkpoint. Give its `record`, if it has been restored."""
+        assert self.last_checkpoint is not None
+        self._check_nodes(self._unknown)
+        sends = load_sends(self.last_checkpoint.sends if record is None else record.sends)
+        self._next_step("fork", (), self._due_by_edges(), sends, self.last_checkpoint.caught)
+        self._last_step += 1
+
+    def skip_input_step(self) -> None:
+        """Let the first update of a new thread be step 0, as if an input had come before it."""
+        if self.step < -1:
+            self.step = -1
+            self.machine.epoch = Epoch(self.machine.config.address, 0, self.step)
+
+    def amend(self, result: StepResult) -> None:
+        """Change the state that the present step reads, and add tasks to those that it has."""
+        assert self._ledger is not None
+        nodes, epoch = self.plan.nodes, self.machine.epoch
+        state = self._write([("the Command", result.writes)])
+        by_edge = {task.node.name: task for task in self.tasks if task.item is None}
+        sent = [task for task in self.tasks if task.item is not None]
+        added = sorted(set(result.chosen) - by_edge.keys())
+        for name in added:
+            by_edge[name] = TaskState(nodes[name], epoch, None, StepInput(state, False))
+        for send in result.sends:
+            given = StepInput(state, False, send.argument)
+            sent.append(sent_task(nodes[send.node], epoch, len(sent), given))
+        self.tasks = [*(by_edge[name] for name in sorted(by_edge)), *sent]
         for task in self.tasks:
-            machine.offer(task)
+            task.input = StepInput(state, len(self.tasks) == 1, task.input.argument)
+        changes = self._ledger.differences(state, result.writes)
+        self.machine.record(StepAmended(self.step, changes, added, stored_sends(result.sends)))
 
-    def _is_held(self, tasks: Sequence[TaskState], breakpoints: Collection[str]) -> bool:
-        if not any(task.node.name in breakpoints for task in tasks):
-            return False
-        for watcher in self.machine.watchers:
-            watcher.breakpoint_reached()
-        # With nothing left to hold back, only a flow around this one has a reason to wait.
-        if self.tasks or self.machine.config.prefix:
-            self.machine.termination.pause(Pause.BREAKPOINT)
-        return not self.machine.active or self.machine.is_cancelling
+    def write_as(self, made_up: Sequence[tuple[TaskState, StoredResult]]) -> None:
+        """End the step as if only these tasks had run. Each comes with its result as stored."""
+        pending = {(it.node.name, it.item) for it in self.tasks if it.status is not COMPLETED}
+        replacing = [(it, stored) for it, stored in made_up if (it.node.name, it.item) in pending]
+        for task, stored in () if self.is_branching else replacing:
+            self.machine.record(TaskReplaced(task.node.name, task.item, stored))
+        self._unknown = ()
+        self._edits -= bool(replacing)  # That ends the pending task's turn, as a step would.
+        self._end_step([task for task, _ in made_up], "update")
 
-    def _enter(self, input: dict[str, Any]) -> None:
-        """The input is what the entry writes, or what it is called with."""
-        entry = next(task for task in self.tasks if task.node.name == self.plan.entry)
-        if entry.status in SETTLED:
-            return
-        entry.input = StepInput(self.state, len(self.tasks) == 1, input)
-        if not self.plan.only_writes(input):
-            self._launch()
+    def write_in_place(self, writes: dict[str, Any]) -> None:
+        """Change the state at the last checkpoint, and leave what comes next as it is."""
+        assert self.last_checkpoint is not None
+        self._check_nodes(self._unknown)
+        self._write([("the update", writes)])
+        sends, caught = load_sends(self.last_checkpoint.sends), self.last_checkpoint.caught
+        self._next_step("update", writes, self._due_by_edges(), sends, caught)
+
+    def clear_step(self, completed: Iterable[TaskRecord]) -> None:
+        """End the restored step with the tasks that are stored as completed, and drop the rest."""
+        for record in completed:
+            task = self.find(record.name, record.item)
+            self.recall(task, record.result)
+            task.status = COMPLETED
+        done, due = [task for task in self.tasks if task.status is COMPLETED], self._due_by_edges()
+        self._joins.begun(set(due))
+        self.ran, self.tasks, self._unknown = due or self.ran, [], ()
+        self._end_step(done, "update")
+
+    # Ending one step, and making the next.
+
+    @property
+    def _joins(self) -> PendingJoins:
+        if self._pending_joins is None:
+            self._pending_joins = PendingJoins(self.plan)
+        return self._pending_joins
+
+    def _due_by_edges(self) -> list[str]:
+        return [task.node.name for task in self.tasks if task.item is None]
+
+    def _write(self, writes: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
+        """Apply the writes of these named writers outside the barrier, and return the new state."""
+        self.state = self._shown_state = self.plan.merged(self.state, writes)
+        return self.state
+
+    def _end_step(self, tasks: Sequence[TaskState], source: str = "loop") -> None:
+        plan = self.plan
+        written: Mapping[str, Any]
+        changed: Collection[str]
+        caught: Sequence[RoutedFailure] = ()
+        if len(tasks) == 1 and self._is_plain and not tasks[0].routed:
+            task = tasks[0]
+            result: StepResult = task.result
+            changed = written = result.writes
+            names, sends, state = result.chosen, result.sends, result.next_state
+            if state is None:
+                state = plan.applied(self.state, result.writes, shallow_copy)
+            edges = task.node.edges  # type: ignore[attr-defined]
+            if not names:
+                names = edges
+            elif edges or len(names) > 1:
+                names = sorted({*names, *edges})
         else:
-            self.machine.pass_through(entry, StepResult(input), StoredResult(self.input or {}))
-            for task in self.tasks:
-                self.machine.offer(task)
+            state, written, names, sends = self._merge(tasks, source)
+            caught = [
+                RoutedFailure(it.routed, it.caught) for it in tasks if it.routed and it.caught
+            ]
+            changed = [*written, *(key for key in plan.lapsing if key not in written)]
+        if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
+            self._shown_state = state
+        self.state = state
+        if self._ledger is not None:
+            self._input = None
+            if source == "loop":
+                self.ran = [task.node.name for task in tasks if task.item is None] or self.ran
+        self._next_step(source, changed, names, sends, caught)
+        for watcher in self.machine.watchers:
+            watcher.step_ended(written, self.last_checkpoint)
 
     def _merge(
         self, tasks: Sequence[TaskState], source: str
     ) -> tuple[dict[str, Any], dict[str, None], list[str], list[Sent]]:
-        plan = self.plan
+        """Return the state after these tasks, the keys written, and the next nodes and Sends."""
+        plan, joins = self.plan, self._joins
         written: dict[str, None] = {}
         chosen: set[str] = set()
         sends: list[Sent] = []
@@ -336,20 +477,70 @@ class SuperstepRule:
             sends += task.result.sends
         state = tasks[0].result.next_state if len(tasks) == 1 else None
         if state is None:
-            state = plan.merged(
-                self.state, ((task.node.name, task.result.writes) for task in tasks)
-            )
+            state = plan.merged(self.state, ((it.node.name, it.result.writes) for it in tasks))
         if plan.lapsing:
             state = {k: it for k, it in state.items() if k in written or k not in plan.lapsing}
         due = {task.node.name for task in self.tasks if task.item is None}
         if source == "loop":
-            self.pending_joins.begun(due)
-        owed = set() if source == "loop" else self.pending_joins.owed(due)
+            joins.begun(due)
+        owed = set() if source == "loop" else joins.owed(due)
         ran = {task.node.name for task in tasks if not task.routed and task.node.role != HANDLER}
-        names = self.pending_joins.after(ran, chosen, owed)
-        return state, written, names, sends
+        return state, written, joins.after(ran, chosen, owed), sends
 
-    def _checkpoint(
+    def _end_cancelled_step(self, caught: Sequence[RoutedFailure]) -> None:
+        """Keep the finished tasks' writes, and follow no edges but those for the cancel."""
+        done = [(it.node.name, it.result.writes) for it in self.tasks if it.status is COMPLETED]
+        try:
+            self._write(done)
+        except Exception as error:
+            self.machine.config.warn(
+                f"The writes of the cancelled run's last step are dropped: {error}"
+            )
+            done = []
+        written = {key: None for _, writes in done for key in writes}
+        self._pending_joins = self._input = None
+        self._next_step(CANCEL, written, sorted({it.target for it in caught}), (), caught)
+        for watcher in self.machine.watchers:
+            watcher.step_ended(written, self.last_checkpoint)
+
+    def _next_step(
+        self,
+        source: str,
+        changed: Iterable[str],
+        names: Sequence[str],
+        sends: Sequence[Sent],
+        caught: Sequence[RoutedFailure] = (),
+    ) -> None:
+        """Record a checkpoint if the graph is recorded, and make the tasks that follow it."""
+        machine = self.machine
+        step = self.step = self.step + 1
+        if self._ledger is None:
+            machine.epoch = Epoch(machine.epoch.flow, step + 1, step)
+        else:
+            self._record_checkpoint(source, changed, names, sends, caught)
+        self._make_tasks(names, sends)
+        if caught:
+            self._mark_handlers(caught, source)
+
+    def _make_tasks(self, names: Sequence[str], sends: Sequence[Sent]) -> None:
+        nodes, epoch = self.plan.nodes, self.machine.epoch
+        shared = StepInput(self.state, len(names) + len(sends) == 1)
+        tasks = self.tasks = []
+        for name in names:
+            tasks.append(TaskState(nodes[name], epoch, None, shared))
+        if sends:
+            for item, send in enumerate(sends):
+                given = StepInput(self.state, shared.is_alone, send.argument)
+                tasks.append(sent_task(nodes[send.node], epoch, item, given))
+
+    def _mark_handlers(self, caught: Sequence[RoutedFailure], source: str) -> None:
+        """Tell each task that an error edge has led to of the first failure that led there."""
+        by_target = dict(reversed(caught))
+        for task in self.tasks if by_target else ():
+            if task.item is None and task.node.name in by_target:
+                task.caught, task.cleans_up = by_target[task.node.name], source == CANCEL
+
+    def _record_checkpoint(
         self,
         source: str,
         changed: Iterable[str],
@@ -358,48 +549,48 @@ class SuperstepRule:
         caught: Sequence[RoutedFailure],
     ) -> None:
         assert self._ledger is not None
-        config, pending_joins = self.machine.config, self.pending_joins
+        machine, config, step = self.machine, self.machine.config, self.step
         whole, changes = self._ledger.changes(self.state, changed, len(self.tasks))
-        checkpoint = Checkpoint(
-            self.step,
+        first_names = None
+        if source == "input":
+            self._edits = step + 1
+        elif source in _EDITS:
+            self._edits, first_names = self._edits + 1, self._first_names
+        checkpoint = self.last_checkpoint = Checkpoint(
+            step,
             source,
             whole,
             changes,
             list(names),
             stored_sends(sends) if sends else (),
-            () if self._is_plain else pending_joins.joins(),
+            () if self._is_plain else self._joins.joins(),
             config.metadata,
-            () if self._is_plain else sorted(pending_joins.deferred),
+            () if self._is_plain else sorted(self._joins.deferred),
             self.ran,
-            self.input,
+            self._input,
             list(changed) if whole and source != "input" else (),
             config.within,
             config.is_transient,
-            edits=self.edits,
+            self._parent,
+            self._origin,
+            (),
+            self._edits,
+            [self._with_stored_error(it) for it in caught] if caught else (),
+            first_names,
         )
-        if caught or source != "loop":
-            self.edits += source in ("update", "fork")
-            self.edits = self.step + 1 if source == "input" else self.edits
-            checkpoint = checkpoint._replace(
-                edits=self.edits,
-                caught=[as_stored(each, config) for each in caught],
-                first_names=self.first_names if source in ("update", "fork") else None,
-            )
-        if self.lineage is not None:
-            checkpoint, self.lineage = checkpoint._replace(**self.lineage), None
-        self.last_checkpoint = checkpoint
-        self.machine.record(checkpoint)
+        self._parent, self._origin = None, ()
+        epoch = Epoch(config.address, step + 1, step - self._edits, first_names)
+        machine.record_checkpoint(checkpoint, epoch)
 
-    def _warn_of_loose_ends(self) -> None:
-        warn = self.machine.config.warn
-        for target, missing in self.pending_joins.starved():
-            warn(
-                f"Node {target!r} did not run: it waits for {listing(missing)}, which the "
-                "run never reached. To run it after whichever branches are taken, give each "
-                "branch its own edge to it and add it with defer=True."
-            )
-        if self._ledger is not None and (strays := self._ledger.strays(self.state)):
-            warn(
-                f"Something inside {listing(strays)} was changed in place and not returned, so "
-                "the change is not in the journal. Return the changed value from the node."
-            )
+    def _with_stored_error(self, routed: RoutedFailure) -> RoutedFailure:
+        if not isinstance(error := routed.caught.error, Exception):
+            return routed
+        stored = self.machine.config.encode_error(error)
+        return routed._replace(caught=routed.caught._replace(error=stored))
+
+
+def _takes_error_edge(task: TaskState) -> bool:
+    """Return whether a task that has given up goes on along an error edge, and note it if so."""
+    if task.routed is not None:
+        task.result = StepResult({}, (task.routed,))
+    return task.routed is not None

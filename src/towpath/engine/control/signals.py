@@ -52,7 +52,7 @@ def record_cancel(leases: LeaseManager, run: RunReader, by: str | None, reason: 
     def decision(run: RunReader, effect_state: EffectState) -> list[Event]:
         if run.row.status is RunStatus.COMPENSATING or run.ending() is not None:
             return []
-        cleans_up = run.shape().get("cleans_up")
+        cleans_up = run.shape().cleans_up
         if not cleans_up and not effect_state.unresolved(is_undoing=True):
             return [RunEnded(RunStatus.CANCELLED, None, [])]
         return [] if run.row.status in (RunStatus.RUNNING, RunStatus.QUEUED) else [RunQueued()]

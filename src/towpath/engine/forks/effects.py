@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable
 
 from towpath.core.errors import RunConflictError
 from towpath.core.events import REUSED, EffectCompleted
-from towpath.core.migrations import former_names
 from towpath.core.state.effects import EffectRecord, EffectStatus
 from towpath.core.status import RunStatus
 from towpath.engine.read.reader import RunReader
@@ -75,8 +74,8 @@ class ForkedEffects(CheckpointEffects):
 
     def _present_label(self, record: EffectRecord) -> str:
         if self._names is None:
-            former = former_names(self._run.dag_events())
-            tasks = self._run.shape()["tasks"]
+            former = self._run.point().first_names
+            tasks = self._run.shape().node_names
             self._names = {former.get(name, name): name for name in tasks}
         label = record.intent.site[0].removesuffix("@")
         name, bracket, item = label.rpartition("[")

@@ -1,15 +1,14 @@
 """A new run from an earlier point of another. It copies stored bytes, so it needs no user code."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import zip_longest
 from typing import Any
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.dag.plan import DagPlan
-from towpath.core.dag.rule import NO_LONGER_NEEDED
 from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import (
+    CANCEL,
     Checkpoint,
     CheckpointRef,
     Event,
@@ -21,16 +20,15 @@ from towpath.core.events import (
     TaskRenewed,
     TaskStarted,
 )
-from towpath.core.machine import BY_CANCEL
 from towpath.core.names import check_name
 from towpath.core.plan import Plan
 from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.core.reader import RuleReader
+from towpath.core.registry import reader_of
 from towpath.core.state.effects import EffectState
-from towpath.core.state.tasks import TaskRecord, TaskTable
-from towpath.core.status import CANCELLED, COMPLETED, SKIPPED
+from towpath.core.state.tasks import TaskKey, TaskTable
 from towpath.core.superstep.commands import END
-from towpath.core.superstep.error_steps import CANCEL
-from towpath.core.task import label
+from towpath.core.task import TaskAddress, join_scope, label, stored_epoch
 from towpath.core.values import Stored
 from towpath.engine.forks.effects import ForkedEffects
 from towpath.engine.forks.input import with_input_update
@@ -41,10 +39,9 @@ from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import EffectLogWriter
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, KeyRow, KeyTakenError, RunRow, is_persistent
-from towpath.journal.state.history import History, checkpoint_id, task_id
+from towpath.journal.state.history import History, checkpoint_id
 from towpath.journal.state.subgraphs import persistent_history_at
 from towpath.runtime.context import new_run_id
-from towpath.runtime.tasks.attempt import join_scope, scope_in
 from towpath.system.diagnostics import warn
 
 _MOST_TRIES = 20
@@ -103,12 +100,15 @@ class _Fork:
             settings=self._codec.store(settings, "`at`"), is_queued=True, line=None, by=by
         )
         effects = ForkedEffects(self._run, repeat_effects)
-        if started.rule == DagPlan.rule_name:
-            self.writer.stage(ROOT, self._dag_events(started, at, update, effects), self._id)
-        else:
+        rule = reader_of(started)
+        if rule.has_checkpoints:
             places = self._find_checkpoint(at, effects.first_undone if at is None else None)
             effects.keep_before(places[-1].seq)
             self._stage_graph(started, places, update)
+        else:
+            self.writer.stage(
+                ROOT, self._copied_tasks(rule, started, at, update, effects), self._id
+            )
         self._warn_if_unreleased(started)
         return effects.share_with(EffectLogWriter(EffectState(), self._id, self.writer))
 
@@ -121,34 +121,33 @@ class _Fork:
                 "it is resumed."
             )
 
-    def _dag_events(
+    def _copied_tasks(
         self,
+        rule: RuleReader,
         started: RunStarted,
         at: str | int | None,
         update: Mapping[str, Any],
         effects: ForkedEffects,
     ) -> list[Event]:
-        shape = started.shape.load()
-        upstream: dict[str, list[str]] = shape["tasks"]
+        """Return the events of a fork that is made at a task, with the finished tasks copied."""
+        shape = rule.shape
+        upstream, input_keys = shape.dependencies, shape.input_keys
         if at is not None and at not in upstream:
             raise UnknownPointError(
                 f"Run {self._run.id!r} has no task {at!r} to fork at."
                 + (did_you_mean(at, upstream) or f" Its tasks are {listing(upstream)}.")
             )
         table, events = self._tasks_and_their_events()
-        finished = {it.name for it in table if it.item is None and _is_finished(it)}
-        finished -= effects.undone_tasks() - update.keys()
-        finished |= {it.name for it in table if _was_stopped(it)} & update.keys()
-        kept = _kept_tasks(upstream, finished - {at}, update.keys() - shape["inputs"], table)
-        self._check_keys(update, [*shape["inputs"], *kept], "an input or a task that is kept")
+        first = None if at is None else str(at)
+        kept = rule.kept_by_fork(table, first, update.keys(), effects.undone_tasks())
+        self._check_keys(update, [*input_keys, *kept], "an input or a task that is kept")
         effects.keep_of_tasks(kept)
-        inputs = {key: value for key, value in update.items() if key in shape["inputs"]}
+        inputs = {key: value for key, value in update.items() if key in input_keys}
         given = self._stored({key: it for key, it in update.items() if key not in inputs})
         started = with_input_update(started, inputs, self._plan, self._codec)
         replaced = given.keys()
         kept -= replaced
-        reads = shape.get("reads", {})
-        if stale := [it for it in upstream if it in kept and inputs.keys() & reads.get(it, ())]:
+        if stale := [it for it in upstream if it in kept and inputs.keys() & shape.inputs_of(it)]:
             warn(
                 f"The fork keeps the result of {listing(stale)}, which is from the old input. "
                 f"To have it run again, fork at {stale[0]!r}."
@@ -159,9 +158,9 @@ class _Fork:
         return [started, *copies]
 
     def _tasks_and_their_events(self) -> tuple[TaskTable, list[TaskEvent]]:
-        """Return the DAG's tasks, and each one's events since a person last retried it."""
+        """Return the flow's tasks, and each one's events since a person last retried it."""
         table = TaskTable()
-        events = [it for it in self._run.dag_events() if isinstance(it, TaskEvent)]
+        events = [it for it in self._run.point().events if isinstance(it, TaskEvent)]
         records = [table.add(event) for event in events]
         present = set(table)
         return table, [
@@ -183,7 +182,8 @@ class _Fork:
             if isinstance(event, RunStarted):
                 paths[entry.scope] = f"{event.path}/" if event.path else ""
             elif isinstance(event, Checkpoint) and entry.scope in paths:
-                tasks = {paths[entry.scope] + name for task in _tasks(event) for name in task}
+                own = {it for name, item in _tasks(event) for it in (name, label(name, item))}
+                tasks = {paths[entry.scope] + name for name in own}
                 # The checkpoints of a cancel have left out the tasks that it stopped.
                 is_latest = at is None and event.source != CANCEL
                 is_step = entry.scope == ROOT and (is_latest or str(at) == str(event.step))
@@ -209,11 +209,8 @@ class _Fork:
                     "That checkpoint is inside a DAG or a @task. Fork at the task around it."
                 )
             start = started if place.scope == ROOT else self._start_of(place.scope)
-            parts: list[Checkpoint | StepAmended] = [step.checkpoint, *step.amendments]
             checkpoint = step.checkpoint._replace(
-                next=sorted(name for part in parts for name in part.next),
-                sends=[send for part in parts for send in part.sends],
-                within=[*within],
+                next=sorted(step.next), sends=step.sends, within=[*within]
             )
             if inner is None and update:
                 checkpoint = self._with_update(checkpoint, start, update)
@@ -226,12 +223,12 @@ class _Fork:
     def _with_update(
         self, checkpoint: Checkpoint, start: RunStarted, update: Mapping[str, Any]
     ) -> Checkpoint:
-        shape = start.shape.load()
-        if shape.get("sole_key") == END:
+        shape = reader_of(start).shape
+        if shape.sole_key == END:
             raise InvalidInputError(
                 "An entrypoint has no state to update. For another input, start a new run."
             )
-        self._check_keys(update, shape["keys"], "a key of the state")
+        self._check_keys(update, shape.state_keys, "a key of the state")
         if checkpoint.input is not None:
             return checkpoint._replace(input=checkpoint.input | self._stored(update))
         stored = self._codec.store(dict(update), "the update")
@@ -269,10 +266,11 @@ class _Fork:
         self, checkpoint: Checkpoint, old: CheckpointRef, inner: str, new: CheckpointRef
     ) -> str:
         """A nested graph's scope holds its task's id, which is another on the new thread."""
-        for name, own in _tasks(checkpoint):
-            before = scope_in(old.scope, name, task_id(self._reader.thread, old.seq, own))
+        old_epoch, new_epoch = stored_epoch(self._reader.thread, *old), stored_epoch(self._id, *new)
+        for name, item in _tasks(checkpoint):
+            before = TaskAddress(old_epoch, name, item).scope
             if inner.startswith(before):
-                now = scope_in(new.scope, name, task_id(self._id, new.seq, own))
+                now = TaskAddress(new_epoch, name, item).scope
                 return join_scope(now, inner[len(before) + 1 :])
         return inner
 
@@ -293,43 +291,7 @@ class _Fork:
                 )
 
 
-def _was_stopped(task: TaskRecord) -> bool:
-    """Return whether the run ended before the task could, for a cancel or another's failure."""
-    return task.is_collateral or task.reason == BY_CANCEL
-
-
-def _is_finished(task: TaskRecord) -> bool:
-    """Return whether it completed, or the flow itself passed it over, as for a condition."""
-    return task.status in (COMPLETED, SKIPPED, CANCELLED) and not _was_stopped(task)
-
-
-def _kept_tasks(
-    upstream: Mapping[str, Sequence[str]], finished: Set[str], replaced: Set[str], table: TaskTable
-) -> set[str]:
-    """Return the finished tasks of a DAG that depend on nothing which its fork does anew."""
-    completed = {it.name for it in table.completed if it.item is None}
-    races_lost = {
-        it.name: it.reason.removesuffix(NO_LONGER_NEEDED)
-        for it in table
-        if it.reason and it.reason.endswith(NO_LONGER_NEEDED)
-    }
-    while True:
-        kept: set[str] = set()
-        for name, needs in upstream.items():  # Each comes after all that it needs.
-            if name in finished and kept.issuperset(needs) and replaced.isdisjoint(needs):
-                kept.add(name)
-        # A race whose winner runs again is open again, for its losers too.
-        rerun = completed - kept
-        races = {
-            race for race in {*races_lost.values()} if rerun.intersection(upstream.get(race, ()))
-        }
-        losers = {name for name, race in races_lost.items() if race in races and name in kept}
-        if not losers:
-            return kept
-        finished = finished - losers
-
-
-def _tasks(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
-    """Each by its node and by its label."""
-    yield from ((name, name) for name in checkpoint.next)
-    yield from ((name, label(name, item)) for item, (name, _) in enumerate(checkpoint.sends))
+def _tasks(checkpoint: Checkpoint) -> Iterator[TaskKey]:
+    """Yield the tasks that follow a checkpoint."""
+    yield from ((name, None) for name in checkpoint.next)
+    yield from ((send.node, item) for item, send in enumerate(checkpoint.sends))

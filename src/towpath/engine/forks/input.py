@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from towpath.core.dag.plan import DagPlan
 from towpath.core.events import RunStarted
-from towpath.core.inputs.types import misfit_in, stored_type
-from towpath.core.plan import Plan
+from towpath.core.inputs.types import misfit_in
+from towpath.core.plan import Plan, Shape
+from towpath.core.registry import reader_of
 from towpath.journal.codec.encoding import Codec
 from towpath.runtime.inputs.conversion import GIVEN, UNCONVERTED
 from towpath.system.diagnostics import warn
@@ -21,15 +21,15 @@ def with_input_update(
     """
     if not update:
         return started
-    shape, settings = started.shape.load(), started.settings.load()
+    shape, settings = reader_of(started).shape, started.settings.load()
     settings.pop(GIVEN, None)
     waiting = [key for key in settings.pop(UNCONVERTED, ()) if key not in update]
-    if isinstance(plan, DagPlan):
+    if plan is not None and plan.is_same_kind(started):
         earlier = {key: started.input[key].load() for key in waiting}
         update = plan.check_update(started.input, {**earlier, **update})
     else:
         _check_by_shape(shape, update, started.flow)
-        if shape.get("has_schema"):
+        if shape.has_schema:
             settings[UNCONVERTED] = [*waiting, *update]
     stored = {key: codec.store(it, f"the update of {key!r}") for key, it in update.items()}
     return started._replace(
@@ -37,8 +37,8 @@ def with_input_update(
     )
 
 
-def _check_by_shape(shape: Mapping[str, Any], update: Mapping[str, Any], flow: str) -> None:
-    types = {key: stored_type(shape, key) for key, it in update.items() if _is_plain(it)}
+def _check_by_shape(shape: Shape, update: Mapping[str, Any], flow: str) -> None:
+    types = {key: shape.input_type(key) for key, it in update.items() if _is_plain(it)}
     if converted := {key: update[key] for key, it in types.items() if it.is_converted}:
         from towpath.dag.validation import check_without_code
 

@@ -7,13 +7,13 @@ effect, so it is made from the timeline, just after that has taken the stored ev
 from typing import Any
 
 from towpath.core import events as stored
+from towpath.core.events import SET
 from towpath.core.state.effects import EffectRecord
 from towpath.core.status import RUNNING
 from towpath.engine.read.timeline import TaskTree, Timeline, attempt_info
 from towpath.engine.records import Event
 from towpath.journal.log.entries import Recorded
 from towpath.journal.protocols import ROOT, effect_log_scope
-from towpath.journal.state.deltas import SET
 from towpath.journal.state.history import checkpoint_id
 from towpath.system.clock import moment
 

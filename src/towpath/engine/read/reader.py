@@ -1,30 +1,30 @@
 """The reader of one run, which answers every question about it from the journal alone."""
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import ormsgpack
 
 from towpath.common.text import did_you_mean
-from towpath.core.dag.plan import DagPlan
 from towpath.core.errors import UnknownRunError
 from towpath.core.events import (
     STATUS_EVENTS,
     CancelRequested,
-    Event,
     RunCompensating,
     RunEnded,
     RunNeedsAttention,
     RunStarted,
 )
 from towpath.core.failure import Failure
-from towpath.core.migrations import in_present_terms
 from towpath.core.names import is_storable
+from towpath.core.plan import Shape
+from towpath.core.reader import RuleReader
+from towpath.core.registry import reader_of
 from towpath.core.state.effects import EffectRecord
 from towpath.core.state.questions import Questions
-from towpath.core.state.tasks import TaskTable
+from towpath.core.state.resume_point import ResumePoint
 from towpath.core.status import AT_REST, RunStatus
 from towpath.core.superstep.commands import ROOT_KEY, START
 from towpath.core.values import loaded
@@ -37,7 +37,7 @@ from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.output import CHUNK, LOG
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT, Journal, RunRow, effect_log_scope
-from towpath.journal.state.history import History
+from towpath.journal.state.history import read_point
 from towpath.runtime.signals import is_resolvable
 from towpath.system.clock import moment, pauses
 from towpath.system.scheduler import scheduler
@@ -120,9 +120,9 @@ class RunReader:
         """Return the run's first event, with the version, shape and input of its last migration."""
         return self.log.start_of(self.row)
 
-    def shape(self) -> dict[str, Any]:
+    def shape(self) -> Shape:
         """Return what was stored of the flow's tasks and wiring."""
-        return dict(self.started().shape.load())
+        return reader_of(self.started()).shape
 
     def settings(self) -> dict[str, Any]:
         """Return what was stored with the run's start, such as its config and its schedule."""
@@ -142,40 +142,33 @@ class RunReader:
 
     # What it has computed
 
-    def state(self, leave_out: Container[str] = ()) -> dict[str, Any]:
-        """Return a graph's last state, or the results so far of a DAG's tasks but `leave_out`."""
-        started = self.started()
-        shape = started.shape.load()
-        if started.rule == DagPlan.rule_name:
-            return in_order(self._results_of_dag(leave_out), shape["tasks"])
-        _, last_seq = self.log.span_of(self.row)
-        return in_order(History(self.log, ROOT, last_seq).state(), shape["keys"])
+    def state(self) -> dict[str, Any]:
+        """Return a graph's last state, or the results that a DAG's tasks have given so far."""
+        _, values = self._values()
+        return _decoded(values)
 
     def result(self) -> Any:
         """Return what `invoke` would have returned, or None unless the run has succeeded."""
         if self.row.status is not RunStatus.SUCCEEDED:
             return None
-        shape, state = self.shape(), self.state()
-        if "sole_key" in shape:
-            return state.get(shape["sole_key"])
-        return {key: state[key] for key in shape.get("outputs", state) if key in state}
+        rule, values = self._values()
+        return rule.result(_decoded(values))
 
-    def dag_events(self) -> list[Event]:
-        """Return all the events of the run's own DAG, under its tasks' present names."""
-        recorded = self.log.forwards(ROOT, *self.log.span_of(self.row))
-        return in_present_terms([it.event for it in recorded])
+    def final_values(self) -> dict[str, Any]:
+        """Return a graph's output, or the results of a DAG's tasks that nothing depends on."""
+        rule, values = self._values()
+        return _decoded(rule.final_values(values))
 
-    def _results_of_dag(self, leave_out: Container[str]) -> dict[str, Any]:
-        table, results = TaskTable(self.dag_events()), {}
-        for task in table.completed:
-            if task.item is not None or task.name in leave_out:
-                continue
-            if task.items is None:
-                results[task.name] = task.result.load()
-            else:
-                items = (table.task(task.name, item) for item in range(task.items))
-                results[task.name] = [loaded(item.result) for item in items]
-        return results
+    def point(self) -> ResumePoint:
+        """Return where the run's own flow stands."""
+        point, _ = read_point(self.log, ROOT, self.started(), self.log.span_of(self.row))
+        return point
+
+    def _values(self) -> tuple[RuleReader, dict[str, Any]]:
+        started = self.started()
+        point, history = read_point(self.log, ROOT, started, self.log.span_of(self.row))
+        rule = reader_of(started)
+        return rule, rule.values(point, {} if point.checkpoint is None else history.state())
 
     # How it ends
 
@@ -263,9 +256,8 @@ def find_run(journal: Journal, id: str) -> RunRow:
     )
 
 
-def in_order(values: dict[str, Any], order: Iterable[str]) -> dict[str, Any]:
-    """Return the values with the keys of `order` first, and any others after them."""
-    return {key: values[key] for key in order if key in values} | values
+def _decoded(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: loaded(value) for key, value in values.items()}
 
 
 def public_question(id: str, questions: Questions) -> Question:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from towpath.core.dag.plan import DagPlan
 from towpath.core.events import (
     Checkpoint,
     EffectLogEvent,
@@ -29,6 +28,9 @@ from towpath.core.events import (
     TaskReplaced,
     TaskStarted,
 )
+from towpath.core.plan import Shape
+from towpath.core.reader import RuleReader
+from towpath.core.registry import reader_of
 from towpath.core.state.effects import EffectState
 from towpath.core.state.tasks import AttemptRecord, TaskKey, TaskRecord, TaskTable
 from towpath.core.status import CANCELLED, SETTLED, RunStatus
@@ -132,8 +134,7 @@ class FlowRun:
     caller: TaskTree
     """The task that it is nested in, or the timeline's root."""
     scope: str
-    is_dag: bool
-    shape: dict[str, Any]
+    rule: RuleReader
     state_version: int = 0
     """A graph's last step, or how many of a DAG's tasks have completed."""
     checkpoint: int = 0
@@ -143,6 +144,10 @@ class FlowRun:
     """The tasks that `table` has: all of a DAG's, or those of a graph's present step."""
     own: list[TaskTree] = field(default_factory=list)
     """Its tasks of every step, without a DAG's items. `caller` may have other flows' too."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.rule.shape
 
     @property
     def prefix(self) -> str:
@@ -219,9 +224,8 @@ class Timeline:
             return
         if scope == ROOT:
             self.started_by, self.settings = event.by, event.settings.load()
-        is_dag = event.rule == DagPlan.rule_name
-        flow = self.flows[scope] = FlowRun(caller, scope, is_dag, event.shape.load())
-        for name in flow.shape["tasks"] if is_dag else ():
+        flow = self.flows[scope] = FlowRun(caller, scope, reader_of(event))
+        for name in flow.shape.dependencies:
             self._tree(flow, name, None)
 
     def _add_task_event(self, flow: FlowRun, event: TaskEvent, recorded: Recorded) -> None:
@@ -234,7 +238,7 @@ class Timeline:
                 tree.last_input = InputVersion(flow.state_version, recorded.entry.checksum)
                 tree.starts.append(recorded.seq)
             case TaskCompleted():
-                flow.state_version += flow.is_dag
+                flow.state_version += tree.step is None
                 tree.completion = recorded.seq
                 _cut_short(tree.children, f"{tree.path} ended without it")
             case TaskExpanded():
@@ -270,38 +274,40 @@ class Timeline:
 
     def _migrate(self, flow: FlowRun, event: RunMigrated) -> None:
         """Give the flow's present tasks, and those inside them, their new names."""
-        new_names, flow.shape = event.renamed, event.shape.load()
+        new_names, flow.rule = event.renamed, type(flow.rule)(event.shape.load())
         for (name, item), tree in flow.current.items():
-            if name in new_names and (item is None or not flow.is_dag):
+            if name in new_names and (
+                item is None or tree.step is not None
+            ):  # Else its group has it.
                 old, new = flow.prefix + name, flow.prefix + new_names[name]
                 for each in (tree, *tree.descendants()):
                     each.path, each._task = new + each.path.removeprefix(old), None
                     self.by_path[each.path] = each
         flow.table.rename(new_names)
         flow.current = {tree.record.key: tree for tree in flow.current.values()}
-        if flow.is_dag:
-            tasks = flow.shape["tasks"]
-            gone = {
-                flow.current.pop(it.record.key)
-                for it in [*flow.current.values()]
-                if it.record.name not in tasks
-            }
-            flow.caller.children[:] = [it for it in flow.caller.children if it not in gone]
-            for name in tasks:
-                self._tree(flow, name, None)
+        declared = flow.shape.dependencies
+        gone = {
+            flow.current.pop(it.record.key)
+            for it in [*flow.current.values()]
+            if it.step is None and it.record.name not in declared
+        }
+        flow.caller.children[:] = [it for it in flow.caller.children if it not in gone]
+        for name in declared:
+            self._tree(flow, name, None)
 
     def _tree(self, flow: FlowRun, name: str, item: int | None) -> TaskTree:
         """Return one of the flow's present tasks, and add it as pending if it is not yet known."""
         if (tree := flow.current.get((name, item))) is not None:
             return tree
-        is_item = flow.is_dag and item is not None
+        is_declared = name in flow.shape.dependencies  # Otherwise a checkpoint has made it.
+        is_item = is_declared and item is not None
         parent = self._tree(flow, name, None) if is_item else flow.caller
         tree = TaskTree(
             path=flow.prefix + label(name, item),
             record=flow.table.declare(name, item),
             flow=flow,
             number=len(self.trees),
-            step=None if flow.is_dag else flow.state_version + 1,
+            step=None if is_declared else flow.state_version + 1,
             checkpoint=flow.checkpoint,
         )
         self.trees.append(tree)

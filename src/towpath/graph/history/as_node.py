@@ -1,4 +1,8 @@
-"""Values from a person, applied as if a node had returned them."""
+"""Applying a person's values to a graph's state as if a node had returned them.
+
+The node's own code does not run. Its writes go through the reducers and its routers are asked, so
+the graph goes on from wherever that node would have led it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +11,12 @@ from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.status import COMPLETED
 from towpath.core.superstep.commands import END, START
-from towpath.core.superstep.edits import write_as, write_in_place
 from towpath.core.superstep.plan import SuperstepNode
-from towpath.core.superstep.results import StepInput, StepResult, load_sends
+from towpath.core.superstep.results import StepInput, StepResult
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
 from towpath.graph.state.updates import UpdateReader, as_writes
+from towpath.graph.supersteps import rule_of
 from towpath.graph.types import StateUpdate
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import resolve
@@ -20,49 +24,54 @@ from towpath.runtime.tasks.attempt import Attempt, current_attempt
 
 
 def write_updates(flow: FlowContext, updates: Sequence[StateUpdate]) -> None:
-    rule = _rule_of(flow)
+    """End the present step with these updates as the results of its tasks."""
+    rule = rule_of(flow)
     if len(updates) > 1 and any(update.as_node is None for update in updates):
         raise InvalidUpdateError("as_node is required when applying multiple updates.")
     pending = [task for task in rule.tasks if task.status is not COMPLETED]
     pending.sort(key=lambda task: task.item is None)
-    stand_ins = []
+    made_up = []
     for values, as_node, task_id in updates:
         name = _last_to_run(rule) if as_node is None else as_node
         if name not in rule.plan.nodes:
             known = [*rule.plan.nodes, END]
             raise InvalidUpdateError(f"Node {name} does not exist.{did_you_mean(name, known)}")
         alike = (task for task in pending if task.node.name == name)
-        stood_for = next((it for it in alike if task_id in (None, flow.id_of(it))), None)
-        if stood_for is not None:
-            pending.remove(stood_for)
-        item = None if stood_for is None else stood_for.item
-        task = TaskState(rule.plan.nodes[name], item, StepInput(rule.state, len(updates) == 1))
+        replaced = next((it for it in alike if task_id in (None, it.address.id)), None)
+        if replaced is not None:
+            pending.remove(replaced)
+        item = None if replaced is None else replaced.item
+        given = StepInput(rule.state, len(updates) == 1)
+        task = TaskState(rule.plan.nodes[name], flow.machine.epoch, item, given)
         if name == START:
             values = {} if values is None else rule.plan.check_input(values)
         attempt = Attempt(task, flow)
         flow.context.copy().run(_conclude, attempt, values)
-        stand_ins.append((task, attempt.stored))
-    write_as(rule, stand_ins)
+        made_up.append((task, attempt.stored))
+    rule.write_as(made_up)
 
 
 def apply_fork_update(reader: UpdateReader, flow: FlowContext, values: dict[str, Any]) -> None:
-    """If one node's routers alone chose the next tasks, they choose again. Else those stay."""
-    rule = _rule_of(flow)
-    assert rule.last_checkpoint is not None
+    """Write a fork's update to the state.
+
+    If one node's routers alone had chosen the next tasks, they choose again. Otherwise those stay.
+    """
+    rule = rule_of(flow)
     last = rule.plan.nodes.get(rule.ran[0]) if len(rule.ran) == 1 else None
     if last is not None and last.body.routers and _accounts_for_next(flow, last):
         write_updates(flow, [StateUpdate(values, last.name)])
         return
     writes = as_writes(reader.read(values, "The fork's update").pairs)
-    write_in_place(rule, writes, load_sends(rule.last_checkpoint.sends))
+    rule.write_in_place(writes)
     reader.check(rule.state, writes)
 
 
 def _accounts_for_next(flow: FlowContext, node: SuperstepNode) -> bool:
-    rule = _rule_of(flow)
+    """Return whether the node's edges and routers lead to exactly the tasks that are pending."""
+    rule = rule_of(flow)
     if node.name in rule.plan.joins_from:
         return False
-    task = TaskState(node, None, StepInput(rule.state, False))
+    task = TaskState(node, flow.machine.epoch, None, StepInput(rule.state, False))
     flow.context.copy().run(_conclude, Attempt(task, flow), {} if node.name == START else None)
     result: StepResult = task.result
     chosen = [*sorted({*result.chosen, *node.edges}), *(send.node for send in result.sends)]
@@ -77,13 +86,9 @@ def _conclude(attempt: Attempt, values: Any) -> None:
 
 
 def _last_to_run(rule: SuperstepRule) -> str:
+    """Return the node that an update speaks for if it names none."""
     if len(rule.ran) > 1:
         raise InvalidUpdateError(
             f"Ambiguous update, specify as_node. {listing(rule.ran)} ran in the last step."
         )
     return rule.ran[0] if rule.ran else rule.plan.entry
-
-
-def _rule_of(flow: FlowContext) -> SuperstepRule:
-    assert isinstance(flow.machine.rule, SuperstepRule)
-    return flow.machine.rule

@@ -5,18 +5,18 @@ from typing import Any
 from towpath.core.errors import EmptyInputError, InvalidInputError, RunConflictError
 from towpath.core.events import CheckpointRef, RunResumed, RunRetried
 from towpath.core.state.questions import Questions
+from towpath.core.state.resume_point import CheckpointRecord
 from towpath.core.status import ENDED, RunStatus
 from towpath.core.superstep.commands import Command, has_answer
-from towpath.core.superstep.edits import amend
 from towpath.core.superstep.results import StepResult
-from towpath.core.superstep.rule import SuperstepRule
 from towpath.graph.compiler import Program
 from towpath.graph.history.resume import Reply
 from towpath.graph.state.updates import as_writes
+from towpath.graph.supersteps import rule_of
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import read_effect_state
 from towpath.journal.protocols import ROOT, RunRow
-from towpath.journal.state.history import CheckpointRecord, History, checkpoint_seq
+from towpath.journal.state.history import History, checkpoint_seq
 from towpath.runtime.context import FlowContext
 from towpath.runtime.effects.branching import CheckpointEffects, listed
 from towpath.runtime.opening import resuming
@@ -102,7 +102,7 @@ class GraphSession(ThreadSession):
             return flow
         flow, step = self._take_up(recorder, latest, origin[0].seq)
         assert step is not None
-        resuming.fork(flow, step, origin)
+        flow.machine.rule.fork(step, origin)
         if self._reply is not None:
             self._reply.hand_in(flow.run.answers, Questions(step.events), self._reader, True)
         if self._command is not None:
@@ -202,10 +202,9 @@ class GraphSession(ThreadSession):
         return type(self) is GraphSession and self._stored is None and self._command is None
 
     def _obey(self, flow: FlowContext, command: Command[Any]) -> None:
-        reader, rule, who = self._program.reader, flow.machine.rule, "The Command"
-        assert isinstance(rule, SuperstepRule)
+        reader, rule, who = self._program.reader, rule_of(flow), "The Command"
         update = reader.read(command, who)
         if update.pairs or update.goto:
             writes = as_writes(update.pairs)
-            amend(rule, StepResult(writes, *reader.destinations(update.goto, who, self._codec)))
+            rule.amend(StepResult(writes, *reader.destinations(update.goto, who, self._codec)))
             reader.check(rule.state, writes)

@@ -14,24 +14,23 @@ from towpath.core.events import (
     RunStopped,
 )
 from towpath.core.state.questions import Interrupt
+from towpath.core.state.resume_point import CheckpointRecord
 from towpath.core.state.tasks import TaskKey, TaskRecord, TaskTable
 from towpath.core.superstep.commands import Several
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import load_writes
-from towpath.core.task import label, pregel_path
+from towpath.core.task import (
+    Epoch,
+    TaskAddress,
+    pregel_path,
+    stored_epoch,
+)
 from towpath.core.values import shallow_copy
 from towpath.graph.types import PregelTask, StateSnapshot
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import END_OF_THREAD
-from towpath.journal.state.history import (
-    CheckpointRecord,
-    History,
-    checkpoint_id,
-    checkpoint_seq,
-    task_id,
-)
+from towpath.journal.state.history import History, checkpoint_id, checkpoint_seq
 from towpath.runtime.interrupts.answers import as_interrupts
-from towpath.runtime.tasks.attempt import scope_in
 
 
 class Metadata(dict[str, Any]):
@@ -82,9 +81,10 @@ class Snapshots:
 
     def _snapshot(self, history: History, step: CheckpointRecord, is_latest: bool) -> StateSnapshot:
         thread, checkpoint, plan = self.reader.thread, step.checkpoint, self.plan
-        table, first_names = TaskTable(step.events), step.first_names
+        table = TaskTable(step.events)
+        epoch = stored_epoch(thread, self.scope, step.seq, step.first_names)
         records = [table.task(*key) for key in self._task_keys(step, is_latest)]
-        tasks = tuple(self._task(step.seq, it, first_names, is_latest) for it in records)
+        tasks = tuple(self._task(epoch, it, is_latest) for it in records)
         values = history.state()
         if plan is not None:
             values = {key: empty() for key, empty in plan.empties.items()} | values
@@ -113,11 +113,8 @@ class Snapshots:
         sends = [name for source in sources for name, _ in source.sends]
         return listed_order(self.plan, names, sends)
 
-    def _task(
-        self, seq: int, record: TaskRecord, first_names: Mapping[str, str], is_latest: bool
-    ) -> PregelTask:
-        name, first_name = record.name, first_names.get(record.name, record.name)
-        id = task_id(self.reader.thread, seq, label(first_name, record.item))
+    def _task(self, epoch: Epoch, record: TaskRecord, is_latest: bool) -> PregelTask:
+        name, address = record.name, TaskAddress(epoch, record.name, record.item)
         writes = _writes_of(record)
         result = None if writes is None else shown_result(writes)
         if writes is not None and self.plan is not None and self.plan.sole_key is not None:
@@ -125,9 +122,9 @@ class Snapshots:
         if record.is_handled:  # Its error stands, and the writes are its handler's.
             result = None
         interrupts = () if is_latest and writes is not None else _interrupts_of(record)
-        state = self.inner(name, scope_in(self.scope, first_name, id))
+        state = self.inner(name, address.scope)
         path = pregel_path(name, record.item)
-        return PregelTask(id, name, path, _error_of(record), interrupts, state, result)
+        return PregelTask(address.id, name, path, _error_of(record), interrupts, state, result)
 
 
 def _order_of_writing(record: TaskRecord) -> tuple[int, str]:

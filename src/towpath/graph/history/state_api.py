@@ -11,6 +11,7 @@ from towpath.compat.config import AnyConfig, Config, name_thread, read_config
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_name
 from towpath.core.superstep.plan import SuperstepPlan
+from towpath.core.task import SCOPE_NAME_LENGTH, join_scope
 from towpath.flow import Flow
 from towpath.graph.compiler import Program
 from towpath.graph.history.anonymous import AnonymousThreads
@@ -23,7 +24,6 @@ from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.options import RunOptions
-from towpath.runtime.tasks.attempt import SCOPE_NAME_LENGTH, join_scope
 from towpath.store.offloading import to_thread
 
 Supersteps = Sequence[Sequence[StateUpdate | tuple[Any, ...]]]

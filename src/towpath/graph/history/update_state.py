@@ -7,20 +7,21 @@ from towpath.common.text import listing
 from towpath.core.errors import InvalidInputError, InvalidUpdateError
 from towpath.core.events import CheckpointRef, Pause, QuestionWithdrawn
 from towpath.core.state.questions import Questions
+from towpath.core.state.resume_point import CheckpointRecord
 from towpath.core.state.tasks import TaskTable
-from towpath.core.status import COMPLETED, RunStatus
+from towpath.core.status import RunStatus
 from towpath.core.superstep.commands import END
-from towpath.core.superstep.edits import clear_step, copy_step
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import label
 from towpath.graph.compiler import Program
 from towpath.graph.history.as_node import write_updates
 from towpath.graph.history.sessions import GraphSession
 from towpath.graph.history.snapshots import config_of
+from towpath.graph.supersteps import rule_of
 from towpath.graph.types import StateUpdate
 from towpath.journal.leases import LeaseManager
 from towpath.journal.protocols import ROOT, RunRow
-from towpath.journal.state.history import CheckpointRecord, History
+from towpath.journal.state.history import History
 from towpath.runtime.context import FlowContext
 from towpath.runtime.opening.session import store_input
 from towpath.runtime.options import RunOptions
@@ -49,8 +50,7 @@ class EditSession(GraphSession):
         self._supersteps = [[StateUpdate(*update) for update in each] for each in supersteps]
 
     def new_config(self, flow: FlowContext) -> dict[str, Any]:
-        assert flow.recorder is not None
-        place = CheckpointRef(self._scope, flow.recorder.epoch)
+        place = CheckpointRef(self._scope, flow.machine.epoch.seq)
         return config_of(self._reader.thread, place, flow.machine.config.within)
 
     def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
@@ -59,8 +59,7 @@ class EditSession(GraphSession):
             flow, step = self._take_up(recorder, latest, seq)
         else:
             flow, step = self._take_up_nested(recorder, seq)
-        machine, rule = flow.machine, flow.machine.rule
-        assert isinstance(rule, SuperstepRule)
+        machine, rule = flow.machine, rule_of(flow)
         for updates in self._supersteps:
             self._apply(flow, rule, updates, step)
             step = None
@@ -103,7 +102,7 @@ class EditSession(GraphSession):
         if as_node == _AS_INPUT:
             rule.await_input(store_input(self._codec, self.plan, self.plan.check_input(values)))
             return
-        rule.step = max(rule.step, -1)
+        rule.skip_input_step()
         if as_node == _AS_COPY:
             self._copy(rule, step)
             if isinstance(values, list) and values:
@@ -111,13 +110,9 @@ class EditSession(GraphSession):
             return
         done = TaskTable(step.events if step else ()).completed
         if is_special:
-            for record in done:
-                task = rule.find(record.name, record.item)
-                rule.recall(task, record.result)
-                task.status = COMPLETED
-            clear_step(rule)
+            rule.clear_step(done)
             return
-        if rule.lineage is None and done:
+        if not rule.is_branching and done:
             warn(
                 f"The update drops what {listing(label(it.name, it.item) for it in done)} did in "
                 "the unfinished step. To keep that, resume with Command(update=...) instead."
@@ -131,5 +126,5 @@ class EditSession(GraphSession):
         if step is not None:
             older = History(self._reader, self._scope, step.seq - 1).newest()
             parent = step.checkpoint.parent
-            rule.lineage = {"parent": (older.seq if older else 0) if parent is None else parent}
-        copy_step(rule, step.amendments if step else ())
+            rule.branch_from((older.seq if older else 0) if parent is None else parent)
+        rule.copy_step(step)

@@ -28,7 +28,7 @@ class FlowCall:
 
     def _input(self, state: Any) -> Any:
         plan = self._inner._plan
-        if isinstance(plan, SuperstepPlan):
+        if plan.takes_state:
             return state
         return {key: value for key, value in pairs_of(state, plan.inputs) if key in plan.inputs}
 

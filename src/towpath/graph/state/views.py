@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 from towpath.core.superstep.commands import ROOT_KEY
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import StepInput
-from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import NOTHING, shallow_copy
 from towpath.graph.state.schema import Schema
+from towpath.graph.supersteps import rule_of
 from towpath.runtime.context import FlowContext
 from towpath.runtime.tasks.copies import Copies, defensive_copy, differs
 from towpath.system.diagnostics import warn
@@ -37,9 +37,7 @@ class View:
             {key: state[key] for key in schema.channels if key in state}
         )
         if schema.managed:
-            rule = flow.machine.rule
-            assert isinstance(rule, SuperstepRule)
-            left = rule.last_step - rule.step - 1
+            left = rule_of(flow).steps_left
             values |= {key: it.of_steps_left(left) for key, it in schema.managed.items()}
         return values if self._class is None else self._class.instance(values), copies
 

@@ -8,9 +8,9 @@ from itertools import islice
 from statistics import fmean, median
 from weakref import WeakKeyDictionary
 
-from towpath.core.dag.priority import Cost
 from towpath.core.errors import JournalError
 from towpath.core.events import Checkpoint, RunStarted, TaskEvent
+from towpath.core.plan import Cost
 from towpath.core.state.tasks import TaskTable
 from towpath.core.status import RunStatus
 from towpath.core.task import without_items

@@ -12,14 +12,14 @@ from collections.abc import Container, Iterable, Mapping
 from operator import is_
 from typing import Any
 
+from towpath.core.events import APPEND, DROP, PATCH, SET
 from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec, Footprint
 from towpath.journal.state.mutation import MutationDetector
 
-SET, APPEND, PATCH, DROP = "set", "append", "patch", "drop"
 Change = tuple[str, Stored]
-"""One of those four operations, and its content. It is stored as this plain pair."""
+"""An operation that `core/events.py` names, and its content. It is stored as this plain pair."""
 
 # A snapshot is written once reading back to the last one costs this much more than reading a new
 # one. So snapshots add a fixed share to the file, and a list that only grows never needs one.

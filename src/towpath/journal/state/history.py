@@ -1,62 +1,30 @@
 """A state graph's history: each checkpoint, the state at it, and what happened next.
 
 A thread is read backwards, since the state at a checkpoint follows from the changes since the last
-snapshot before it. The ids of checkpoints, tasks and questions are derived here too. They are
+snapshot before it. The ids of checkpoints and questions are derived here too. They are
 computed from the numbers of events, and so are the same in every process.
 """
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from towpath.common.hashing import digest
-from towpath.core.dag.plan import DagPlan
+from towpath.common.hashing import hex_digest, uuid_shaped
 from towpath.core.events import (
+    DROP,
+    SET,
     Checkpoint,
     Event,
     HistoryPruned,
-    RunMigrated,
     RunStarted,
-    StepAmended,
 )
-from towpath.core.migrations import former_names, in_present_terms
+from towpath.core.migrations import in_present_terms
+from towpath.core.registry import reader_class_of
+from towpath.core.state.resume_point import CheckpointRecord, ResumePoint
 from towpath.journal.log.entries import Recorded
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import END_OF_THREAD, ROOT
-from towpath.journal.state.deltas import DROP, SET, Change, apply_changes, cost_of
-
-
-@dataclass(slots=True)
-class CheckpointRecord:
-    """A stored checkpoint, with all that was recorded between it and the next one."""
-
-    seq: int
-    at: float
-    checkpoint: Checkpoint
-    events: list[Event]  # Those between this checkpoint and the next.
-    amendments: list[StepAmended]
-
-    @classmethod
-    def of(
-        cls, seq: int, at: float, checkpoint: Checkpoint, events: list[Event]
-    ) -> "CheckpointRecord":
-        """Make a record in which tasks have the names that any later migration gave them."""
-        if RunMigrated in map(type, events):
-            renamed, *events = in_present_terms([checkpoint, *events])
-            assert isinstance(renamed, Checkpoint)
-            checkpoint = renamed
-        return cls(seq, at, checkpoint, events, [it for it in events if type(it) is StepAmended])
-
-    @property
-    def first_names(self) -> dict[str, str]:
-        """The original names of the tasks that migrations have renamed, which their ids keep."""
-        return former_names(self.events, self.checkpoint.first_names)
-
-    def events_of_last_run(self) -> list[Event]:
-        """Return the last run's events. A `Command` can start a new run at an old checkpoint."""
-        starts = [at for at, event in enumerate(self.events, 1) if type(event) is RunStarted]
-        return self.events[starts[-1] if starts else 0 :]
+from towpath.journal.state.deltas import Change, apply_changes, cost_of
 
 
 class History:
@@ -153,10 +121,31 @@ def _steps(newest_first: Iterator[Recorded]) -> Iterator[CheckpointRecord]:
             events = []
         elif type(event) is HistoryPruned:
             return
-        elif type(event) is RunStarted and event.rule == DagPlan.rule_name:
-            events = []  # Those were a DAG's, which had the thread in between.
+        elif type(event) is RunStarted and not reader_class_of(event).has_checkpoints:
+            events = []  # Those belong to another kind of flow, which had the thread in between.
         else:
             events.append(event)
+
+
+def read_point(
+    reader: ThreadReader,
+    scope: str,
+    started: RunStarted,
+    span: tuple[int, int] = (1, END_OF_THREAD),
+) -> tuple[ResumePoint, History]:
+    """Return where the flow in this scope stands after the span of events, and its history.
+
+    The history is only worth asking if the point has a checkpoint.
+    """
+    first_seq, last_seq = span
+    history = History(reader, scope, last_seq)
+    if not reader_class_of(started).has_checkpoints:
+        first, *rest = reader.forwards(scope, first_seq, last_seq)
+        events = in_present_terms([it.event for it in rest])
+        return ResumePoint(scope, started, first.seq, events, None), history
+    if (record := history.newest()) is None:
+        return ResumePoint(scope, started, 0, [], None), history
+    return ResumePoint(scope, started, record.seq, record.events_of_last_run(), record), history
 
 
 def present_events(reader: ThreadReader, first: int, last: int = END_OF_THREAD) -> list[Event]:
@@ -171,7 +160,7 @@ def present_events(reader: ThreadReader, first: int, last: int = END_OF_THREAD) 
 
 def checkpoint_id(thread: str, seq: int) -> str:
     """Return a checkpoint's id. It looks like a UUID, and a thread's ids sort by time."""
-    return _uuid_shaped(f"{seq:012x}{_digest(thread)}")
+    return uuid_shaped(f"{seq:012x}{hex_digest(thread)}")
 
 
 def checkpoint_seq(thread: str, checkpoint: object) -> int | None:
@@ -183,19 +172,6 @@ def checkpoint_seq(thread: str, checkpoint: object) -> int | None:
     return seq if checkpoint_id(thread, seq) == checkpoint else None
 
 
-def task_id(thread: str, epoch: int, label: str) -> str:
-    """Return a task's id, which retries keep. `epoch` is the event that the task follows from."""
-    return _uuid_shaped(_digest(f"{thread}\0{epoch}\0{label}"))
-
-
-def _digest(text: str) -> str:
-    return digest(text.encode(), 16).hex()
-
-
-def _uuid_shaped(digits: str) -> str:
-    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
-
-
 def question_id(task: str, position: int) -> str:
     """Return the id of the question that the task with this id asks in this position."""
-    return _digest(f"{task}\0{position}")
+    return hex_digest(f"{task}\0{position}")

@@ -16,7 +16,6 @@ from towpath.core.errors import (
     GraphBubbleUp,
     SerializationError,
 )
-from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
 from towpath.runtime.context import FlowContext
 from towpath.runtime.executors.base import Executor, OnDone, ThreadExecutor
@@ -194,10 +193,9 @@ class Dispatcher:
 
     def _time_out_step(self, error: Exception) -> None:
         machine = self._flow.machine
-        assert isinstance(machine.rule, SuperstepRule)
         for attempt in list(self.in_flight.values()):
             self._give_up_on(attempt, error)
-        for task in machine.rule.tasks:
+        for task in machine.rule.tasks_of_step():
             machine.stop(task, "its step timed out", collateral=True)
         machine.termination.fail(error)
 

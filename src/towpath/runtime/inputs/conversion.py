@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from towpath.common.hashing import digest
-from towpath.core.dag.plan import ConvertedInput, DagPlan
 from towpath.core.errors import SerializationError
 from towpath.core.events import RunStarted
-from towpath.core.inputs.types import misfit_in
-from towpath.core.plan import Plan
+from towpath.core.plan import ConvertedInput, Plan
+from towpath.core.registry import reader_of
 from towpath.core.values import Stored, are_equal
 from towpath.journal.codec.encoding import Codec
 from towpath.runtime.opening.session import store_input
@@ -42,7 +40,7 @@ def made_by_schema(input: dict[str, Any], stored: dict[str, Stored]) -> dict[str
 
 def input_to_resume(codec: Codec, plan: Plan, started: RunStarted) -> dict[str, Stored]:
     """Return a run's input, with the update of a fork converted. It raises if that is refused."""
-    if not isinstance(plan, DagPlan) or plan.schema is None:
+    if plan.schema is None:
         return started.input
     settings: Mapping[str, Any] = started.settings.load()
     keys = [key for key in settings.get(UNCONVERTED, ()) if key in started.input]
@@ -53,12 +51,12 @@ def input_to_resume(codec: Codec, plan: Plan, started: RunStarted) -> dict[str, 
 
 
 def migrated_input(
-    codec: Codec, plan: DagPlan, started: RunStarted, new: dict[str, Stored]
+    codec: Codec, plan: Plan, started: RunStarted, new: dict[str, Stored]
 ) -> dict[str, Stored]:
     """Return a migration's input with what no schema has yet seen converted, or raise."""
     if plan.schema is None:
         return new
-    if not started.shape.load().get("has_schema"):
+    if not reader_of(started).shape.has_schema:
         values = {key: it.load() for key, it in new.items() if key in plan.inputs}
         return new | store_input(codec, plan, plan.schema.convert(values))
     old, waiting = started.input, started.settings.load().get(UNCONVERTED, ())
@@ -70,15 +68,3 @@ def migrated_input(
     if not update and plan.inputs.keys() <= new.keys():
         return new
     return new | store_input(codec, plan, plan.check_update(new, update))
-
-
-def unconverted_in(plan: DagPlan, started: RunStarted) -> str | None:
-    """Return a sentence about an input that a schema, added since the run began, would convert."""
-    if plan.schema is None or started.shape.load().get("has_schema"):
-        return None
-    misfits = (
-        misfit_in(it.load(), replace(plan.inputs[key].type, is_converted=False), (key,))
-        for key, it in started.input.items()
-        if key in plan.inputs
-    )
-    return next(filter(None, misfits), None)

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from towpath.core.dag.plan import ConvertedInput
 from towpath.core.errors import IncompatibleFlowError, JournalError, SerializationError
 from towpath.core.events import CheckpointRef, Pause
 from towpath.core.failure import FailureKind
-from towpath.core.plan import Plan
+from towpath.core.plan import ConvertedInput, Plan
 from towpath.core.status import RunStatus
-from towpath.core.superstep.rule import SuperstepRule
-from towpath.journal.state.history import History, task_id
+from towpath.core.task import TaskAddress, join_scope, stored_epoch
+from towpath.journal.state.history import History
 from towpath.journal.state.subgraphs import persistent_history_at
 from towpath.runtime.context import CALL_MARK, FlowContext, Nesting
 from towpath.runtime.inputs.conversion import input_digest, made_by_schema
@@ -18,7 +17,7 @@ from towpath.runtime.opening import resuming
 from towpath.runtime.opening.session import Session, place_call, store_input
 from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
-from towpath.runtime.tasks.attempt import Attempt, join_scope, scope_in
+from towpath.runtime.tasks.attempt import Attempt
 
 
 class NestedSession(Session):
@@ -52,7 +51,7 @@ class NestedSession(Session):
             suffix = f"{plan.name} {self._parent.number_call(f'site {plan.name}')}"
         self._lane = join_scope(
             self._outer.lane,
-            self._parent.flow.machine.first_label_of(self._parent.task),
+            self._parent.task.address.first_label,
             self._suffix,
         )
         self._remembers = remembers
@@ -104,7 +103,7 @@ class NestedSession(Session):
             step = History(recorder.reader, recorder.scope).newest()
             if step is None or [*step.checkpoint.within] != [*machine.config.within]:
                 return False
-            shape = self._outer.codec.store(self.plan.shape(), "the flow's shape")
+            shape = self._outer.codec.store(self.plan.shape.data, "the flow's shape")
             started = started._replace(version=self.plan.version, shape=shape)
         self._stored = self._stored | made
         resuming.replay(flow, started._replace(input=self._stored), retry=True)
@@ -130,14 +129,11 @@ class NestedSession(Session):
         history = History.back_from(reader, *origin[0]) if origin else None
         if history is not None and (step := resuming.restore(flow, history, is_head=False)):
             machine.move(RunStatus.RUNNING)
-            resuming.fork(flow, step, origin)
+            machine.rule.fork(step, origin)
             resuming.go_on(flow, {})
             return
         if self._remembers:
-            root = flow.run.root
-            has_branches = root.recorder is not None and isinstance(
-                root.machine.rule, SuperstepRule
-            )
+            has_branches = flow.run.root.machine.rule.last_checkpoint is not None
             point = machine.config.within[0].seq if has_branches else None
             resuming.restore(flow, *persistent_history_at(reader, recorder.scope, point))
         machine.begin(self._input, self._stored)
@@ -145,13 +141,13 @@ class NestedSession(Session):
     def _origin(self) -> Sequence[CheckpointRef]:
         """Where it goes on from, if the graph around it was forked at a checkpoint of this one."""
         rule, task = self._parent.flow.machine.rule, self._parent.task
-        if not isinstance(rule, SuperstepRule) or rule.last_checkpoint is None:
+        if rule.last_checkpoint is None:
             return ()
         origin = rule.last_checkpoint.origin
         if len(origin) < 2:
             return ()
-        scope, seq = origin[0]
-        then = scope_in(scope, task.node.title, task_id(self._outer.reader.thread, seq, task.label))
+        epoch = stored_epoch(self._outer.reader.thread, *origin[0])
+        then = TaskAddress(epoch, task.node.name, task.item, alias=task.node.alias).scope
         return origin[1:] if origin[1].scope in (self._lane, join_scope(then, self._suffix)) else ()
 
 

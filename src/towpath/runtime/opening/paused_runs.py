@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from towpath.core.dag.plan import DagPlan
 from towpath.core.events import QuestionAnswered, RunQueued, RunStarted
 from towpath.core.plan import Plan
 from towpath.core.status import RunStatus
@@ -67,7 +66,7 @@ class PausedRuns:
 def _only_waits(flow: FlowContext) -> bool:
     """Return whether it waits for answers and timers, with nothing that a resume must see to."""
     machine = flow.machine
-    if machine.status is not RunStatus.WAITING or not isinstance(machine.plan, DagPlan):
+    if machine.status is not RunStatus.WAITING or not machine.rule.may_stay_in_memory:
         return False
     is_troubled = machine.crashed or machine.is_cancelling or flow.run.effects.in_doubt
     return not (is_troubled or machine.meter or machine.has_untimed_wait or flow.is_suspending)

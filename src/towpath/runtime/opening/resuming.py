@@ -5,14 +5,13 @@ goes on and charges a crash to the tasks that were in flight, and `go_on` offers
 `core/recovery.py` has the pure half of each, and this module reads the journal for it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from towpath.common.text import listing
 from towpath.core import recovery
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.events import (
-    CheckpointRef,
     Event,
     RunEnded,
     RunStarted,
@@ -20,55 +19,47 @@ from towpath.core.events import (
     TaskCompleted,
     last_status_event,
 )
-from towpath.core.migrations import former_names, in_present_terms
+from towpath.core.state.resume_point import CheckpointRecord
 from towpath.core.status import RunStatus
-from towpath.core.superstep.edits import copy_step
-from towpath.core.superstep.plan import SuperstepPlan
-from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
 from towpath.journal.protocols import END_OF_THREAD
-from towpath.journal.state.history import CheckpointRecord, History
+from towpath.journal.state.history import History, read_point
 from towpath.runtime.context import FlowContext
 from towpath.runtime.crashes.quarantine import TaskQuarantine
-from towpath.runtime.opening.compatibility import ResumePoint, check_can_carry_on
-from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.opening.compatibility import check_can_carry_on
 
 
 def restore(flow: FlowContext, history: History, is_head: bool = True) -> CheckpointRecord | None:
-    """Take up a graph's state. Unless it is the scope's latest, what follows branches off."""
+    """Stand at the history's newest checkpoint and return it, if the flow has checkpoints.
+
+    Unless that checkpoint `is_head` of its scope, what follows branches off.
+    """
     rule, recorder = flow.machine.rule, flow.recorder
     assert recorder is not None
-    if not isinstance(rule, SuperstepRule):
+    if not rule.reader.has_checkpoints:
         return None
     step = history.newest()
     if not is_head:
-        rule.lineage = {"parent": 0 if step is None else step.seq}
+        rule.branch_from(0 if step is None else step.seq)
     if step is None:
         return None
     warm, recorder.warm, checkpoint = recorder.warm, None, step.checkpoint
     is_latest = is_head and history.is_open_ended
-    state = warm.restore(recorder.ledger, rule.plan.conversations) if warm and is_latest else None
+    state = (
+        warm.restore(recorder.ledger, flow.machine.plan.conversations)
+        if warm and is_latest
+        else None
+    )
     if state is None:
         state = history.state()
         if is_head:
             recorder.ledger.adopt(state, history.cost())
     if checkpoint.sends or checkpoint.input or step.amendments:
         _fetch([checkpoint.sends, checkpoint.input, *(it.sends for it in step.amendments)])
-    rule.restore(checkpoint, state, step.amendments)
-    recorder.epoch, recorder.seqs = step.seq, {checkpoint.step: step.seq}
-    flow.machine.first_names = step.first_names
-    rule.first_names = step.first_names or None
+    rule.restore(step, state)
+    recorder.seqs = {checkpoint.step: step.seq}
     return step
-
-
-def fork(flow: FlowContext, step: CheckpointRecord, origin: Sequence[CheckpointRef]) -> None:
-    """Copy the checkpoint that has been restored. Its nested flows go on from `origin`."""
-    rule = flow.machine.rule
-    assert isinstance(rule, SuperstepRule) and flow.recorder is not None
-    lineage = rule.lineage if origin[0].scope == flow.recorder.scope else {"parent": 0}
-    rule.lineage = (lineage or {}) | {"origin": origin}
-    copy_step(rule, step.amendments)
 
 
 def replay(
@@ -83,16 +74,14 @@ def replay(
     """
     machine, recorder = flow.machine, flow.recorder
     assert recorder is not None
-    if isinstance(machine.plan, SuperstepPlan):
-        step = restore(flow, History(recorder.reader, recorder.scope, span[1]))
-        events = [] if step is None else step.events_of_last_run()
-        _fetch(event.result for event in events if type(event) is TaskCompleted)
+    point, history = read_point(recorder.reader, recorder.scope, started, span)
+    events = point.events
+    if point.checkpoint is None:
+        machine.epoch.seq, machine.epoch.first_names = point.seq, point.first_names
     else:
-        first, *rest = recorder.reader.forwards(recorder.scope, *span)
-        recorder.epoch, events = first.seq, in_present_terms([it.event for it in rest])
-        step, machine.first_names = None, former_names(events)
-    point = ResumePoint(machine.plan, recorder.scope, started, recorder.epoch, events, step)
-    check_can_carry_on(point, recorder.reader, flow.run.id)
+        restore(flow, history)
+        _fetch(event.result for event in events if type(event) is TaskCompleted)
+    check_can_carry_on(machine.plan, point, recorder.reader, flow.run.id)
     ended = last_status_event(events)
     if retry and isinstance(ended, RunEnded) and ended.status is RunStatus.FAILED:
         if flow.parent is None:
@@ -101,8 +90,8 @@ def replay(
             machine.record(event)
             events.append(event)
     recovery.replay(machine, events)
-    if machine.status is RunStatus.SUCCEEDED and isinstance(machine.rule, SuperstepRule):
-        machine.rule.tell_of_resuming()
+    if machine.status is RunStatus.SUCCEEDED:
+        machine.rule.announce_resume()
     return events
 
 
@@ -127,12 +116,11 @@ def go_on(flow: FlowContext, input: dict[str, Stored]) -> None:
     machine, rule = flow.machine, flow.machine.rule
     if machine.termination.awaits_effects:
         return
-    checkpoint = rule.last_checkpoint if isinstance(rule, SuperstepRule) else None
-    if checkpoint is not None and checkpoint.updates:
-        assert isinstance(rule, SuperstepRule) and rule.plan.apply_update is not None
-        for update in [stored.load() for stored in checkpoint.updates]:
+    if rule.last_checkpoint is not None and rule.last_checkpoint.updates:
+        assert machine.plan.apply_update is not None
+        for update in [stored.load() for stored in rule.last_checkpoint.updates]:
             try:
-                rule.plan.apply_update(flow, update)
+                machine.plan.apply_update(flow, update)
             except Exception as error:
                 misfit = InvalidUpdateError(
                     f"The fork's update of {listing(update)} does not fit: "
@@ -148,7 +136,7 @@ def go_on(flow: FlowContext, input: dict[str, Stored]) -> None:
 def _wake_due(flow: FlowContext) -> None:
     """Wake the tasks that have an answer or wait for none, and set the timers of the rest."""
     machine, answers = flow.machine, flow.run.answers
-    wakes_all = flow.options.asks_again and isinstance(machine.rule, SuperstepRule)
+    wakes_all = flow.options.asks_again and machine.rule.asks_again
     for task in list(machine.waiting) if machine.active else ():
         is_answered = any(answers.questions.is_closed(asked.id) for asked in task.questions)
         if not task.questions and machine.is_in_doubt(task):
@@ -165,7 +153,7 @@ def _wake_due(flow: FlowContext) -> None:
 def _depth_inside(flow: FlowContext, task: TaskState) -> int:
     """Return how deeply the flows that the task has called are nested, or 0 if it called none."""
     assert flow.recorder is not None
-    reader, own = flow.recorder.reader, Attempt(task, flow).scope
+    reader, own = flow.recorder.reader, task.address.scope
     inside = (it for it in reader.journal.log.scopes(reader.thread) if it.startswith(own))
     return max((1 + it.removeprefix(own).count(":") for it in inside), default=0)
 

@@ -7,12 +7,12 @@ from typing import Any
 from towpath.common.imports import if_imported
 from towpath.common.text import listing
 from towpath.core.plan import Plan
-from towpath.core.superstep.plan import SuperstepPlan
+from towpath.core.task import join_scope
 from towpath.core.values import Stored
 from towpath.journal.codec.encoding import Codec
 from towpath.runtime.context import FlowContext, Nesting, RunContext
 from towpath.runtime.options import RunOptions
-from towpath.runtime.tasks.attempt import Attempt, join_scope
+from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import warn
 
 
@@ -90,9 +90,8 @@ def present_caller() -> object:
 def store_input(
     codec: Codec, plan: Plan, input: dict[str, Any], whose: str = ""
 ) -> dict[str, Stored]:
-    untracked = plan.untracked if isinstance(plan, SuperstepPlan) else ()
     return {
         key: codec.store(value, f"the input {key!r}{whose}")
         for key, value in input.items()
-        if key not in untracked
+        if key not in plan.untracked
     }

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from towpath.common.text import listing
-from towpath.core.dag.plan import ConvertedInput
 from towpath.core.errors import (
     EmptyInputError,
     InvalidInputError,
@@ -15,11 +14,10 @@ from towpath.core.errors import (
     ThreadBusyError,
 )
 from towpath.core.events import RunEnded, RunStarted, RunStopped
-from towpath.core.plan import Plan
+from towpath.core.plan import ConvertedInput, Plan
 from towpath.core.state.effects import EffectState
 from towpath.core.state.questions import Questions
 from towpath.core.status import AT_REST, ENDED, RunStatus
-from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.values import Stored, are_equal
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
@@ -100,7 +98,7 @@ class ThreadSession(Session):
             return None
         writer = ThreadWriter(self._journal, self._lease)
         recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
-        if isinstance(self.plan, SuperstepPlan) and self.plan.conversations:
+        if self.plan.conversations:
             cache = self._leases.state_cache
             recorder.warm = cache.take(self._reader.thread, writer.checksum or b"")
         is_new = writer.checksum is None and self._stored is not None
@@ -144,13 +142,7 @@ class ThreadSession(Session):
         if run and head and self._resumed and self.paused_runs is not None:
             self.paused_runs.keep(run, PausedRun(*self._resumed, head))
         went_well = run is not None and run.status in (RunStatus.SUCCEEDED, RunStatus.WAITING)
-        if (
-            went_well
-            and head
-            and recorder.has_checkpointed
-            and isinstance(self.plan, SuperstepPlan)
-            and self.plan.conversations
-        ):
+        if went_well and head and recorder.has_checkpointed and self.plan.conversations:
             keys = self.plan.conversations
             self._leases.state_cache.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
 
@@ -168,7 +160,7 @@ class ThreadSession(Session):
         if latest is not None:
             resuming.restore(flow, History(self._reader, ROOT))
         plan = self.plan
-        recorder.ledger.trust(isinstance(plan, SuperstepPlan) and plan.only_writes(self._input))
+        recorder.ledger.trust(plan.only_writes(self._input))
         flow.machine.begin(self._input, self._stored)
         return flow
 
@@ -200,8 +192,6 @@ class ThreadSession(Session):
         earlier = paused.flow
         context = RunContext(self.plan, recorder, run.id, earlier.run.effects)
         flow = FlowContext(context, self.plan, self.options, recorder, earlier.machine)
-        assert earlier.recorder is not None
-        recorder.epoch = earlier.recorder.epoch
         context.answers.take_over(earlier.run.answers)
         self._resumed = flow, paused.started
         resuming.reopen(flow)

@@ -12,7 +12,6 @@ from towpath.common.generics import ContextT, Subscriptable
 from towpath.core.errors import NodeError, RunFailedError, SerializationError
 from towpath.core.policies.budget import check_cost
 from towpath.core.policies.limits import check_count
-from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.values import loaded
 from towpath.runtime.options import RunControl
 from towpath.runtime.tasks.attempt import (
@@ -150,7 +149,7 @@ def runtime_of(attempt: Attempt) -> Runtime[Any]:
     """Return a `Runtime` for the attempt."""
     flow, options = attempt.flow, attempt.flow.options
     info = ExecutionInfo(
-        [*flow.checkpoint_map().values()][-1],
+        [*flow.checkpoint_map(attempt.task).values()][-1],
         attempt.scope,
         attempt.id,
         options.thread_id,
@@ -197,8 +196,7 @@ def previous_of(attempt: Attempt) -> Any:
     """Return what the entrypoint around the attempt saved in its thread's last run."""
     while attempt.flow.is_task_call and attempt.flow.parent is not None:
         attempt = attempt.flow.parent
-    rule = attempt.flow.machine.rule
-    return rule.state.get(PREVIOUS_KEY) if isinstance(rule, SuperstepRule) else None
+    return attempt.flow.machine.rule.state.get(PREVIOUS_KEY)
 
 
 def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:

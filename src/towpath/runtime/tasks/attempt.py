@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SCOPE_NAME_LENGTH = 64
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("towpath_attempt", default=None)
 """The attempt that the present code runs in."""
@@ -96,23 +95,22 @@ class Attempt:
     @property
     def path(self) -> str:
         """The name that people know its task by, such as "etl/fetch[3]"."""
-        return self.flow.machine.path_of(self.task)
+        return self.task.address.path
 
     @property
     def id(self) -> str:
         """The id of its task, which all the task's attempts share."""
-        return self.flow.id_of(self.task)
+        return self.task.address.id
 
     @property
     def scope(self) -> str:
         """The scope in the journal under which the flows that it calls are recorded."""
-        flow, title = self.flow, self.task.node.title
-        return scope_in(flow.scope, flow.machine.first_names.get(title, title), self.id)
+        return self.task.address.scope
 
     @property
     def site(self) -> tuple[str, ...]:
         """Its task's place in the run, by which its effects are found again."""
-        return self.flow.machine.site_of(self.task)
+        return self.task.address.site
 
     @property
     def has_timed_out(self) -> bool:
@@ -267,15 +265,6 @@ class Attempt:
         """Return 0 for the first call of this kind that the attempt makes, then 1, and so on."""
         counter: Iterator[int] = self.local(kind, count)
         return next(counter)
-
-
-def scope_in(outer: str, name: str, task_id: str) -> str:
-    """Return the scope of the flows inside a task, given the scope of the task's own flow."""
-    return join_scope(outer, f"{name[:SCOPE_NAME_LENGTH]}:{task_id}")
-
-
-def join_scope(*parts: str) -> str:
-    return "|".join(filter(None, parts))
 
 
 def running_attempt(what: str) -> Attempt:

@@ -11,7 +11,7 @@ from towpath.core.values import CONTAINERS
 from towpath.system.diagnostics import warn
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class DefensiveCopy:
     """A container that an attempt was given in place of the original, under this name."""
 

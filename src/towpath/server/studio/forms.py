@@ -42,7 +42,7 @@ class Field:
 
 def input_fields(flow: Flow) -> list[Field]:
     plan = plan_of(flow)
-    if getattr(plan, "sole_key", None) is not None:
+    if plan.sole_key is not None:
         return [Field(["input"], "Input", "loose")]
     return [_input_field(name, spec) for name, spec in plan.inputs.items()]
 

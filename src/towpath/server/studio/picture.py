@@ -1,18 +1,17 @@
 """A run's graph. It is laid out once, with no statuses, and the script paints those on it."""
 
-import json
 from collections import Counter
+from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
 from towpath.common.text import printable
 from towpath.core.errors import LimitError
-from towpath.core.plan import names_in
 from towpath.core.status import TaskStatus
 from towpath.core.superstep.commands import END, START
 from towpath.core.task import without_items
-from towpath.drawing.outlines import graph_of
+from towpath.drawing.outlines import Outline, graph_of
 from towpath.engine.read.timeline import Timeline
 from towpath.reports.pictures import latest_turns, outline_of, status_of
 from towpath.reports.report import has_had_trouble
@@ -30,7 +29,11 @@ def version_of(timeline: Timeline) -> str:
 def svg_of(timeline: Timeline) -> str | None:
     """None if it is too large to be of use."""
     outline = outline_of(timeline)
-    return None if len(_paths(outline)) > _MOST_NODES else _laid_out(to_json(outline))
+    return (
+        None
+        if len(_paths(outline)) > _MOST_NODES
+        else _laid_out(_Wiring(to_json(_data(outline)), outline))
+    )
 
 
 def paint_of(timeline: Timeline, is_live: bool) -> dict[str, tuple[str, str]]:
@@ -54,17 +57,29 @@ def paint_of(timeline: Timeline, is_live: bool) -> dict[str, tuple[str, str]]:
     return paint
 
 
+@dataclass(frozen=True)
+class _Wiring:
+    """An outline with a text that is the same for all the outlines that give the same picture."""
+
+    text: str
+    outline: Outline = field(compare=False)
+
+
+def _data(outline: Outline) -> list[Any]:
+    return [outline.shape.data, {name: _data(it) for name, it in outline.nested.items()}]
+
+
 @lru_cache(maxsize=32)
-def _laid_out(outline_json: str) -> str | None:
-    outline = json.loads(outline_json)
+def _laid_out(wiring: _Wiring) -> str | None:
+    outline = wiring.outline
     try:
         return graph_of(outline, dict.fromkeys(_paths(outline), _BLANK)).draw_svg()
     except LimitError:
         return None
 
 
-def _paths(outline: dict[str, Any], prefix: str = "") -> list[str]:
+def _paths(outline: Outline, prefix: str = "") -> list[str]:
     """Of the nodes that hold no flow."""
-    names, nested = names_in(outline), outline["nested"]
+    names, nested = outline.shape.node_names, outline.nested
     own = [prefix + name for name in names if name not in nested and name not in (START, END)]
     return own + [path for name, it in nested.items() for path in _paths(it, f"{prefix}{name}/")]

@@ -14,7 +14,6 @@ from towpath.core.status import AT_WORK, ENDED, RunStatus
 from towpath.core.task import without_items
 from towpath.engine.read.reader import RunReader
 from towpath.journal.presence import lacks_worker, workers_of
-from towpath.journal.protocols import ROOT
 from towpath.reports.pictures import status_of
 from towpath.reports.remaining import seconds_left
 from towpath.reports.report import Report
@@ -25,7 +24,7 @@ from towpath.server.studio.gantt import Gantt
 from towpath.server.studio.inbox import frame_of
 from towpath.server.studio.rendering import page
 from towpath.server.studio.selection import chosen_tree, selection_of
-from towpath.server.studio.travel import points_of, view_of
+from towpath.server.studio.travel import is_by_tasks, points_of, view_of
 
 router = APIRouter(prefix="/runs/{id}", include_in_schema=False)
 
@@ -104,14 +103,14 @@ def point_part(request: Request, run: OwnRun, number: int) -> Response:
     with _reading(run) as report:
         point = next((it for it in points_of(report) if it.number == number), None)
         moment = point and view_of(report, point)
-        is_dag = report.timeline.flows[ROOT].is_dag
+        by_tasks = is_by_tasks(report)
     return page(
         request,
         "part_point.html",
         run=run,
         point=point,
         moment=moment,
-        is_dag=is_dag,
+        by_tasks=by_tasks,
         has_effects=bool(run.effects()),
     )
 
@@ -146,7 +145,7 @@ def _header(report: Report) -> dict[str, Any]:
         "is_undone": bool(timeline.effect_state.undone()),
         "tally": Counter(map(status_of, tasks)).most_common(),
         "lacks_worker": lacks_worker(row, is_held, workers_of(run.journal)),
-        "is_dag": timeline.flows[ROOT].is_dag,
+        "by_tasks": is_by_tasks(report),
     }
 
 
@@ -164,7 +163,7 @@ def _overview(report: Report, wanted: View, effects: list[Any]) -> dict[str, Any
 
 def _travel(report: Report, number: int | None) -> dict[str, Any]:
     points = points_of(report)
-    if number is None and report.error is not None and report.timeline.flows[ROOT].is_dag:
+    if number is None and report.error is not None and is_by_tasks(report):
         outermost = without_items(report.error.task or "").partition("/")[0]
         number = next((it.number for it in points if it.title == outermost), None)
     at = next((at for at, it in enumerate(points) if it.number == number), len(points) - 1)

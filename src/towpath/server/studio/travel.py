@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import Any
 
 from towpath.core.events import Checkpoint
+from towpath.core.plan import Shape
+from towpath.core.reader import in_order
 from towpath.core.superstep.commands import OVERWRITE, START
-from towpath.engine.read.reader import in_order
 from towpath.journal.protocols import ROOT
 from towpath.journal.state.deltas import readable
 from towpath.journal.state.history import History, checkpoint_id
@@ -46,9 +47,14 @@ class PointView:
     fields: list[Field]
 
 
+def is_by_tasks(report: Report) -> bool:
+    """Return whether the run's points are its tasks, since it has no checkpoints to go back to."""
+    return not report.timeline.flows[ROOT].rule.has_checkpoints
+
+
 def points_of(report: Report) -> list[Point]:
     timeline = report.timeline
-    if timeline.flows[ROOT].is_dag:
+    if is_by_tasks(report):
         return [
             Point(
                 it.number,
@@ -74,10 +80,10 @@ def points_of(report: Report) -> list[Point]:
 
 def view_of(report: Report, point: Point) -> PointView | None:
     """None if it has been pruned."""
-    return (_of_dag if report.timeline.flows[ROOT].is_dag else _of_graph)(report, point)
+    return (_at_task if is_by_tasks(report) else _at_checkpoint)(report, point)
 
 
-def _of_dag(report: Report, point: Point) -> PointView | None:
+def _at_task(report: Report, point: Point) -> PointView | None:
     tree = report.timeline.trees[point.number]
     shape = report.timeline.flows[ROOT].shape
     given = input_of(report.run, tree) or {}
@@ -92,27 +98,27 @@ def _of_dag(report: Report, point: Point) -> PointView | None:
     return PointView(given, [Change(key, "set", it, []) for key, it in result.items()], fields)
 
 
-def _inputs_from(shape: dict[str, Any], first: str, kept: set[str]) -> dict[str, None]:
+def _inputs_from(shape: Shape, first: str, kept: set[str]) -> dict[str, None]:
     """Those of the tasks that a fork at this one runs. Changing any other would do nothing."""
     again = {first}
-    for name, needs in shape["tasks"].items():
+    for name, needs in shape.dependencies.items():
         if name not in kept or not again.isdisjoint(needs):
             again.add(name)
-    reads = shape.get("reads", {}).items()
-    return dict.fromkeys(key for name, keys in reads if name in again for key in keys)
+    rerun = (name for name in shape.dependencies if name in again)
+    return dict.fromkeys(key for name in rerun for key in shape.inputs_of(name))
 
 
-def _of_graph(report: Report, point: Point) -> PointView | None:
+def _at_checkpoint(report: Report, point: Point) -> PointView | None:
     reader, shape = report.run.log, report.timeline.flows[ROOT].shape
     history = History.back_from(reader, ROOT, point.number)
     if history is None or (step := history.newest()) is None:
         return None
-    state, checkpoint = in_order(history.state(), shape["keys"]), step.checkpoint
+    state, checkpoint = in_order(history.state(), shape.state_keys), step.checkpoint
     if checkpoint.input is not None:  # It is yet to be written, and a fork's update replaces it.
         given = {key: stored.load() for key, stored in checkpoint.input.items()}
         changes = [Change(key, "input", value, []) for key, value in given.items()]
         return PointView(
-            state, changes, [_field(key, given, shape, False) for key in shape["keys"]]
+            state, changes, [_field(key, given, shape, False) for key in shape.state_keys]
         )
     parent = checkpoint.parent
     earlier = (
@@ -121,9 +127,9 @@ def _of_graph(report: Report, point: Point) -> PointView | None:
         else History.back_from(reader, ROOT, parent)
     )
     changes = _changes(checkpoint, {} if earlier is None else earlier.state())
-    reduced = shape.get("reduced", ())
+    reduced = shape.reduced_keys
     return PointView(
-        state, changes, [_field(key, state, shape, key in reduced) for key in shape["keys"]]
+        state, changes, [_field(key, state, shape, key in reduced) for key in shape.state_keys]
     )
 
 
@@ -136,9 +142,9 @@ def _changes(checkpoint: Checkpoint, before: dict[str, Any]) -> list[Change]:
     ]
 
 
-def _field(key: str, values: dict[str, Any], shape: dict[str, Any], has_reducer: bool) -> Field:
+def _field(key: str, values: dict[str, Any], shape: Shape, has_reducer: bool) -> Field:
     """What JSON cannot hold exactly is not offered for editing, which would change its type."""
-    value, kind = values.get(key), shape["types"].get(key)
+    value, kind = values.get(key), shape.scalar_types.get(key)
     plain, is_cut = excerpt(value, _MOST_EDITABLE)
     if key in values and not is_cut and (is_json(value) or kind == "Path"):
         path = ["update", key, OVERWRITE] if has_reducer else ["update", key]
