@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from towpath.compat.callbacks import CallCallbacks
 from towpath.compat.config import AnyConfig, TaskConfig, options_for, wants_callbacks
 from towpath.compat.emitter import DagEmitter, TaskEmitter, subscriptions_of
+from towpath.compat.pregel import GRAPH_NAME
 from towpath.compat.subscription import StreamModes, Subscription
 from towpath.core.plan import Plan
 from towpath.runtime.drivers import sync_driver
@@ -30,6 +31,10 @@ from towpath.system.process import process
 if TYPE_CHECKING:
     from towpath.drawing.graph import Graph
     from towpath.drawing.outlines import Outline
+
+DAG_NAME, AGENT_NAME = "dag", "agent"
+DEFAULT_NAMES = (DAG_NAME, GRAPH_NAME, AGENT_NAME)
+"""The names of flows that have been given none, and so cannot be told apart by name."""
 
 
 class Flow(ABC):

@@ -21,12 +21,12 @@ from towpath.common.text import did_you_mean, listing
 from towpath.compat.emitter import subscriptions_of
 from towpath.compat.subscription import MessagesSubscription, Subscription
 from towpath.core.errors import BudgetExceededError, InvalidFlowError, NodeTimeoutError
-from towpath.core.plan import AGENT_NAME
 from towpath.core.policies.budget import Budget
 from towpath.core.policies.limits import check_count
 from towpath.core.policies.retry import Policies, retry_policy
 from towpath.core.policies.timeout import Timeout
 from towpath.core.superstep.commands import END, START, Command, Send
+from towpath.flow import AGENT_NAME
 from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import CompiledStateGraph
 from towpath.graph.history.savers import Checkpointer

@@ -14,11 +14,11 @@ from towpath.cli.options import are_given, worker_options
 from towpath.cli.terminal import say
 from towpath.common.text import listing, printable
 from towpath.core.errors import DamagedJournalError, InvalidInputError
-from towpath.core.plan import DEFAULT_NAMES
 from towpath.engine.client import Client, Settings
 from towpath.engine.metrics import register_metrics
 from towpath.engine.schedules.schedule import Schedule
 from towpath.engine.workers.worker import Worker, log
+from towpath.flow import DEFAULT_NAMES
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
 from towpath.system.extras import needing
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from towpath.compat.emitter import TaskEmitter
 from towpath.compat.metadata import TAG_HIDDEN, call_metadata, task_metadata
+from towpath.compat.pregel import traits_of
 from towpath.core.errors import Cancelled, GraphBubbleUp
 from towpath.core.superstep.commands import START
 from towpath.runtime.context import FlowContext
@@ -133,7 +134,7 @@ def call_router(
 
 def _apply_trace_policy(attempt: Attempt, hook: str, payload: Any) -> Any:
     """Return an input or output as the node's `trace_policy` wants handlers to see it."""
-    process = getattr(attempt.task.node.trace_policy, hook, None)
+    process = getattr(traits_of(attempt.task.node).trace_policy, hook, None)
     return payload if process is None else process(payload)
 
 

@@ -14,6 +14,7 @@ from uuid import uuid4
 
 from towpath.common.imports import if_imported
 from towpath.compat.metadata import task_metadata
+from towpath.compat.pregel import triggers_of
 from towpath.compat.subscription import Subscription
 from towpath.core.plan import FALLBACK, HANDLER
 from towpath.core.state.questions import INTERRUPT, Interrupt
@@ -133,7 +134,11 @@ class TaskEmitter(StreamEmitter, ABC):
         self._deferred.append(emit)
 
     def _defer_task_start(self, task: TaskState, **more: Any) -> None:
-        start = {"name": task.node.title, "input": self.input_of(task), "triggers": task.triggers}
+        start = {
+            "name": task.node.title,
+            "input": self.input_of(task),
+            "triggers": triggers_of(task),
+        }
         self._defer_event("task", task.epoch.step, lambda: {"id": task.address.id} | start | more)
 
     def _defer_task_result(self, attempt: Attempt, interrupts: Sequence[Interrupt]) -> None:

@@ -6,6 +6,7 @@ They appear in a task's config, in traces and beside the messages of a stream.
 from collections.abc import Mapping
 from typing import Any
 
+from towpath.compat.pregel import pregel_path, triggers_of
 from towpath.runtime.tasks.attempt import Attempt
 
 TAG_NOSTREAM = "nostream"
@@ -30,8 +31,8 @@ def task_metadata(attempt: Attempt) -> dict[str, Any]:
     metadata = call_metadata(flow.options.config, "" if flow.parent is None else flow.scope) | {
         "langgraph_step": task.epoch.step,
         "langgraph_node": task.node.title,
-        "langgraph_triggers": task.triggers,
-        "langgraph_path": task.pregel_path,
+        "langgraph_triggers": triggers_of(task),
+        "langgraph_path": pregel_path(task.node.name, task.item),
         "langgraph_checkpoint_ns": attempt.scope,
     }
     return metadata | dict(task.node.metadata)

@@ -24,7 +24,6 @@ from towpath.core.policies.retry import RetryPolicy
 from towpath.core.policies.timeout import Timeout, TimeoutPolicy, in_seconds
 
 DEFAULT_CONCURRENCY = 32
-DAG_NAME, GRAPH_NAME, AGENT_NAME = DEFAULT_NAMES = "dag", "LangGraph", "agent"
 
 FALLBACK, HANDLER = "fallback", "error_handler"
 """The roles of a stand-in, which is a node that takes over a task once its own has given up."""
@@ -62,10 +61,9 @@ class Node:
     is_pure: bool = False
     is_cleanup: bool = False  # A cancel does not stop it, and nor does a spent budget.
     inner: Callable[[], Plan] | None = None  # If it is a flow, this gives that flow's plan.
-    trace_policy: Any = None
     alias: str = ""  # Streams call it this, if not by its name.
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    triggers: tuple[str, ...] = ()
+    traits: Any = None  # A builder keeps this for streams and traces. The core never reads it.
 
     @property
     def title(self) -> str:

@@ -134,9 +134,9 @@ class StartRule(ABC):
     def announce_resume(self) -> None:  # noqa: B027
         """Tell the machine's watchers where a replayed flow stands, if it has a state."""
 
+    @abstractmethod
     def unfetched_results(self) -> Sequence[Stored]:
         """Return the values that must be fetched from the journal before `result` is called."""
-        return ()
 
     def loaded(self) -> None:  # noqa: B027
         """Go on with whatever has waited for a `Load`, if the rule ever asks for one."""

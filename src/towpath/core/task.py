@@ -26,16 +26,10 @@ from towpath.core.failure import Failure, FailureKind
 from towpath.core.plan import HANDLER, Node
 from towpath.core.status import PENDING, TASK_MOVES, IllegalMoveError, TaskStatus
 
-PULL, PUSH = "__pregel_pull", "__pregel_push"
-
 SCOPE_NAME_LENGTH = 64
 """A scope holds at most this many characters of a task's name."""
 
 _ITEM = re.compile(r"\[\d+\](?=/|$)")
-
-
-def pregel_path(name: str, item: int | None) -> tuple[str | int, ...]:
-    return (PULL, name) if item is None else (PUSH, item, False)
 
 
 class FlowAddress(NamedTuple):
@@ -168,15 +162,6 @@ class TaskState:
     @property
     def label(self) -> str:
         return label(self.node.name, self.item)
-
-    @property
-    def triggers(self) -> tuple[str, ...]:
-        """What led to it, in LangGraph's words."""
-        return self.node.triggers if self.item is None else (PUSH,)
-
-    @property
-    def pregel_path(self) -> tuple[str | int, ...]:
-        return pregel_path(self.node.name, self.item)
 
     @property
     def is_shielded(self) -> bool:

@@ -10,14 +10,14 @@ from towpath.core.dag.plan import DagPlan, Join
 from towpath.core.dag.priority import costs_of
 from towpath.core.errors import InvalidFlowError, InvalidInputError, LimitError
 from towpath.core.names import check_name
-from towpath.core.plan import DAG_NAME, DEFAULT_CONCURRENCY
+from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.core.policies.budget import Budget
 from towpath.core.policies.limits import DEFAULT_LIMITS, Limits, check_count
 from towpath.core.policies.retry import Policies, check_policies
 from towpath.dag import ordering
 from towpath.dag.compiler import compile_tasks
 from towpath.dag.task import Names, Task
-from towpath.flow import Flow
+from towpath.flow import DAG_NAME, Flow
 from towpath.runtime.effects.definition import DECORATED_AS_TASKS
 from towpath.system.diagnostics import warn
 from towpath.task_options import ResilienceOptions, check_flow_options

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
 from towpath.core.events import RunStarted
-from towpath.core.plan import DEFAULT_NAMES, Plan
+from towpath.core.plan import Plan
 from towpath.core.registry import reader_of
 from towpath.core.status import RunStatus
-from towpath.flow import Flow, plan_of
+from towpath.flow import DEFAULT_NAMES, Flow, plan_of
 from towpath.journal.protocols import FlowId, Journal
 from towpath.runtime.opening.compatibility import FIX
 

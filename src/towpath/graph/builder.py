@@ -6,9 +6,9 @@ from typing import Any, Generic, Literal, Self
 
 from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
 from towpath.common.text import did_you_mean
+from towpath.compat.pregel import GRAPH_NAME
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import check_name
-from towpath.core.plan import GRAPH_NAME
 from towpath.core.policies.budget import Budget
 from towpath.core.policies.error_edges import Causes, ErrorEdge, check_causes
 from towpath.core.policies.limits import DEFAULT_LIMITS, Limits

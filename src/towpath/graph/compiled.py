@@ -9,6 +9,7 @@ from towpath.common.duration import Duration, seconds
 from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
 from towpath.common.text import did_you_mean
 from towpath.compat.config import AnyConfig, TaskConfig, name_thread, options_for, read_config
+from towpath.compat.pregel import traits_of
 from towpath.compat.subscription import StreamModes, Subscription, check_version
 from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
 from towpath.core.superstep.commands import START, Command, has_answer
@@ -189,7 +190,10 @@ class CompiledStateGraph(
         actions = {START: lambda input: input} | self._program.actions
         return {
             name: CompiledNode(
-                as_runnable(actions[name]), [*it.triggers], it.metadata or None, it.retry or None
+                as_runnable(actions[name]),
+                [*traits_of(it).triggers],
+                it.metadata or None,
+                it.retry or None,
             )
             for name, it in self._plan.nodes.items()
         }

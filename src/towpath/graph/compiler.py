@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from towpath.compat.pregel import PUSH, PregelTraits
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import check_name
 from towpath.core.plan import FALLBACK, HANDLER, timed
 from towpath.core.policies.limits import Limits
 from towpath.core.superstep.commands import END, ROOT_KEY, START
 from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
-from towpath.core.task import PUSH
 from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint, NodeSpec
 from towpath.graph.history.as_node import apply_fork_update
@@ -77,7 +77,8 @@ def compile_program(
             program.actions[key] = spec.action
     for join in plan.joins:
         node = plan.nodes[join.target]
-        node.triggers = (*node.triggers, f"join:{'+'.join(join.sources)}:{join.target}")
+        trigger = f"join:{'+'.join(join.sources)}:{join.target}"
+        node.traits = node.traits._replace(triggers=(*node.traits.triggers, trigger))
     return program
 
 
@@ -93,7 +94,9 @@ def _node(
         has_async = any(router.calls.sync is None for router, _ in routers)
         calls = Calls(None, _as_it_is) if has_async else Calls(_as_it_is, None)
         start = StartBody(plan, reader, view, calls, routers)
-        return SuperstepNode(name=name, **_code(None, start), triggers=(START,), edges=edges)
+        return SuperstepNode(
+            name=name, **_code(None, start), traits=PregelTraits((START,)), edges=edges
+        )
 
     def code(action: Any, cached: Cached | None = None) -> dict[str, Any]:
         calls, contract = _calls(action, plan, spec.writes), None
@@ -110,9 +113,8 @@ def _node(
         guards=options._guards(blueprint.default_timeout),
         error_edges=tuple(blueprint.error_edges.get(name, ())),
         is_pure=options.pure,
-        trace_policy=spec.trace_policy,
         metadata=dict(spec.metadata or {}),
-        triggers=(f"branch:to:{name}",),
+        traits=PregelTraits((f"branch:to:{name}",), spec.trace_policy),
         edges=edges,
     )
     stand_ins = [] if options.fallback is None else [{"role": FALLBACK, **code(options.fallback)}]
@@ -130,7 +132,7 @@ def _as_handler(node: SuperstepNode, blueprint: Blueprint) -> dict[str, Any]:
         "retry": blueprint.default_retry,
         "guards": timed(timeout),
         "is_pure": False,
-        "triggers": (PUSH,),
+        "traits": node.traits._replace(triggers=(PUSH,)),
         "edges": (),
     }
 

@@ -8,9 +8,8 @@ call may or may not have taken hold. It leaves that status through `reconcile`, 
 call under the same key if it is idempotent, or through a person's word.
 """
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -118,19 +117,26 @@ def idempotency_key(key: str, generation: int) -> str:
     return key if generation == 1 else f"{key}~{generation}"
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class EffectState:
     """A run's effects, cancellation and budgets, folded from the events that record them."""
 
-    def __init__(self, events: Iterable[EffectLogEvent] = ()) -> None:
-        self.effects: dict[str, EffectRecord] = {}  # Oldest first.
-        self.in_doubt: dict[str, EffectRecord] = {}
-        self.cancellation: CancelRequested | None = None
-        self.used: dict[str, BudgetUsed] = {}
-        self._blocked_sites: Counter[tuple[str, ...]] = Counter()  # With every site around them.
-        self._keys_by_alias: dict[str, dict[str, None]] | None = None  # Made when first needed.
-        self._keys_by_call: dict[tuple[str, ...], dict[str, None]] = {}
+    effects: dict[str, EffectRecord] = field(default_factory=dict)  # The oldest comes first.
+    in_doubt: dict[str, EffectRecord] = field(default_factory=dict)
+    cancellation: CancelRequested | None = None
+    used: dict[str, BudgetUsed] = field(default_factory=dict)  # The keys are the flows' sites.
+    # It counts the effects that wait for a person, at their own sites and at all around those.
+    _blocked_sites: dict[tuple[str, ...], int] = field(default_factory=dict)
+    _keys_by_alias: dict[str, dict[str, None]] | None = None  # It is made when first needed.
+    _keys_by_call: dict[tuple[str, ...], dict[str, None]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, events: Iterable[EffectLogEvent]) -> "EffectState":
+        """Return the state that these events leave."""
+        state = cls()
         for event in events:
-            self.add(event)
+            state.add(event)
+        return state
 
     def add(self, event: EffectLogEvent) -> None:
         if isinstance(event, CancelRequested):
@@ -180,7 +186,7 @@ class EffectState:
 
     def is_blocked(self, site: Site) -> bool:
         """Whether an effect of that task, or of one inside it, waits for a person."""
-        return self._blocked_sites[tuple(site)] > 0
+        return self._blocked_sites.get(tuple(site), 0) > 0
 
     def unresolved(self, is_undoing: bool) -> list[EffectRecord]:
         """Newest first."""
@@ -198,7 +204,8 @@ class EffectState:
     def _count(self, record: EffectRecord | None, change: int) -> None:
         if record is not None and record.needs_a_person:
             for depth in range(len(record.intent.site) + 1):
-                self._blocked_sites[tuple(record.intent.site[:depth])] += change
+                site = tuple(record.intent.site[:depth])
+                self._blocked_sites[site] = self._blocked_sites.get(site, 0) + change
 
     def _started(self, intent: EffectStarted) -> EffectRecord:
         # One in doubt keeps its place, since it may have happened back then.

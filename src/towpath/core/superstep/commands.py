@@ -1,11 +1,11 @@
 """The values by which a node steers its graph."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from towpath.common.generics import Subscriptable
+from towpath.common.tool_output import ToolOutput
 from towpath.core.policies.timeout import Timeout, TimeoutPolicy, in_seconds
 from towpath.core.values import NOTHING
 
@@ -17,7 +17,7 @@ OVERWRITE = "__overwrite__"
 ROOT_KEY = "__root__"
 """The one key of a state whose schema has no fields."""
 GOTO_KEY = "__goto__"
-"""In a run's input: where the `Command` that began it goes."""
+"""The key of a run's input that holds the `goto` of the `Command` that began the run."""
 
 
 @dataclass(slots=True, unsafe_hash=True, init=False, repr=False)
@@ -47,7 +47,7 @@ class Timed:
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Command(Subscriptable, Generic[N]):
+class Command(ToolOutput, Subscriptable, Generic[N]):
     """A node's result, or a call's input: change the state, go somewhere, or answer a question."""
 
     PARENT: ClassVar[Literal["__parent__"]] = "__parent__"
@@ -68,10 +68,6 @@ class Command(Subscriptable, Generic[N]):
         answer = None if resume is NOTHING else resume
         vars(self).update(graph=graph, update=update, resume=answer, goto=goto)
         vars(self)["_answers"] = resume is not NOTHING
-        # A LangChain tool turns what it returns into text, unless that is of this class.
-        mixin = getattr(sys.modules.get("langchain_core.messages.tool"), "ToolOutputMixin", None)
-        if mixin is not None and not isinstance(self, mixin):
-            Command.__bases__ = (*Command.__bases__, mixin)
 
     def __repr__(self) -> str:
         given = (f"{name}={it!r}" for name, it in vars(self).items() if it and name[0] != "_")
@@ -79,13 +75,13 @@ class Command(Subscriptable, Generic[N]):
 
 
 def has_answer(command: Command[Any]) -> bool:
-    """None is an answer like any other, so `resume` alone does not tell."""
+    """Return whether `resume` was given. None is an answer too, so its value does not tell."""
     return bool(vars(command)["_answers"])
 
 
 @dataclass(slots=True)
 class Overwrite:
-    """Written to a key, it takes the place of the value and of the step's other writes."""
+    """A write that takes the place of the value and of the step's other writes."""
 
     value: Any
     type: Literal["__overwrite__"] = "__overwrite__"

@@ -326,6 +326,9 @@ class SuperstepRule(StartRule):
         for watcher in self.machine.watchers:
             watcher.step_ended(None, self.last_checkpoint)
 
+    def unfetched_results(self) -> Sequence[Stored]:
+        return ()  # All its values are fetched before it is restored.
+
     def _check_nodes(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.plan.nodes:

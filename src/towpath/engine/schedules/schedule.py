@@ -19,13 +19,12 @@ from towpath.common.duration import Duration
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import DamagedJournalError, InvalidInputError, UnknownScheduleError
 from towpath.core.names import check_by, check_name, is_storable
-from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.policies.limits import check_count
 from towpath.core.superstep.commands import START
 from towpath.core.values import Stored, are_equal
 from towpath.engine.registry import FlowRegistry
 from towpath.engine.schedules.timing import checked_when, checked_zone, ticks_after
-from towpath.flow import Flow, plan_of
+from towpath.flow import DEFAULT_NAMES, Flow, plan_of
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager

@@ -8,9 +8,10 @@ from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin, overl
 
 from towpath.common.callables import parameters, signature
 from towpath.common.generics import Subscriptable
+from towpath.compat.pregel import GRAPH_NAME, PregelTraits
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.types import InputType
-from towpath.core.plan import GRAPH_NAME, Input, timed
+from towpath.core.plan import Input, timed
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.policies.retry import Policies, check_policies
 from towpath.core.policies.timeout import Timeout
@@ -138,7 +139,7 @@ class entrypoint(Subscriptable):
             body=body,
             retry=self._retry,
             guards=self._guards,
-            triggers=(START,),
+            traits=PregelTraits((START,)),
         )
         flow = CompiledStateGraph[Any, Any, Any, Any](program, self._context_schema)
         flow.checkpointer, flow.store, flow.cache = self._checkpointer, self._store, self._cache

@@ -9,11 +9,12 @@ from towpath.common.callables import is_async
 from towpath.compat.callbacks import AttemptCallbacks, chain_run_of
 from towpath.compat.config import options_for
 from towpath.compat.emitter import CACHED, TaskEmitter, subscriptions_of
+from towpath.compat.pregel import PUSH, PregelTraits
 from towpath.core.dag.plan import DagNode, plan_of_one
 from towpath.core.plan import Guards
 from towpath.core.policies.retry import RetryPolicy
 from towpath.core.state.questions import Interrupt
-from towpath.core.task import PUSH, TaskState, label
+from towpath.core.task import TaskState, label
 from towpath.core.values import loaded
 from towpath.flow import arun
 from towpath.graph.nodes.caching import Cached, CachePolicy
@@ -90,7 +91,11 @@ class TaskFunction(Generic[P, T]):
         """Return a call of a flow whose one task calls the function with these arguments."""
         name = label(self._name, caller.number_call(f"task {self._name}"))
         node = DagNode(
-            name=name, alias=self._name, retry=self._retry, guards=self._guards, triggers=(PUSH,)
+            name=name,
+            alias=self._name,
+            retry=self._retry,
+            guards=self._guards,
+            traits=PregelTraits((PUSH,)),
         )
         if self._is_async:
             node.arun = lambda attempt: aresolve(self._attempt(attempt))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from towpath.compat.pregel import pregel_path
 from towpath.core.events import (
     Checkpoint,
     CheckpointRef,
@@ -19,12 +20,7 @@ from towpath.core.state.tasks import TaskKey, TaskRecord, TaskTable
 from towpath.core.superstep.commands import Several
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import load_writes
-from towpath.core.task import (
-    Epoch,
-    TaskAddress,
-    pregel_path,
-    stored_epoch,
-)
+from towpath.core.task import Epoch, TaskAddress, stored_epoch
 from towpath.core.values import shallow_copy
 from towpath.graph.types import PregelTask, StateSnapshot
 from towpath.journal.log.reader import ThreadReader

@@ -35,7 +35,7 @@ def read_effect_state(reader: ThreadReader, run_id: str, last: int = END_OF_THRE
     """Fold a run's effect log, up to the event `last`, into its `EffectState`."""
     recorded = list(reader.forwards(effect_log_scope(run_id), 1, last))
     try:
-        return EffectState(cast(EffectLogEvent, it.event) for it in recorded)
+        return EffectState.of(cast(EffectLogEvent, it.event) for it in recorded)
     except KeyError as key:  # The chain is not checked within a scope.
         how = f"the start of the effect {key} is missing"
         raise damaged(reader.journal, reader.thread, recorded[0].seq, how) from None

@@ -8,9 +8,9 @@ from pydantic import model_validator
 
 from towpath.core.errors import DamagedJournalError
 from towpath.core.names import is_storable
-from towpath.core.plan import DEFAULT_NAMES
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.read.reader import RunReader
+from towpath.flow import DEFAULT_NAMES
 from towpath.journal.protocols import Journal, RunCount
 from towpath.reports.report import shown_status
 from towpath.reports.schedules import all_schedule_facts
