@@ -20,7 +20,13 @@ from towpath.core.machine import BY_CANCEL
 from towpath.engine.read.events import EVENT_KINDS
 from towpath.journal.codec.own_classes import name_of_own_class
 from towpath.journal.codec.registry import find_class, name_of
-from towpath.runtime.signals import Cancel, Resolve, as_message, read_letter
+from towpath.runtime.signals import (
+    AnswerSignal,
+    CancelSignal,
+    ResolveSignal,
+    decode_signal,
+    encode_signal,
+)
 
 FIXED = json.loads((Path(__file__).parent / "formats" / "names.json").read_text())
 
@@ -61,15 +67,19 @@ def test_each_event_keeps_its_code_and_its_public_kind():
 
 
 @pytest.mark.parametrize(
-    ("letter", "stored"),
+    ("signal", "stored"),
     [
-        (Cancel("run", "ann", "why"), {"Cancel": ["run", "ann", "why"]}),
-        (Resolve("run", "key", True, b"1", "ann"), {"Resolve": ["run", "key", True, b"1", "ann"]}),
+        (AnswerSignal("id", b"1", "ann"), ["id", b"1", "ann"]),
+        (CancelSignal("run", "ann", "why"), {"Cancel": ["run", "ann", "why"]}),
+        (
+            ResolveSignal("run", "key", True, b"1", "ann"),
+            {"Resolve": ["run", "key", True, b"1", "ann"]},
+        ),
     ],
 )
-def test_mail_keeps_its_tags(letter, stored):
-    assert as_message(letter) == ormsgpack.packb(stored)
-    assert read_letter(ormsgpack.packb(stored)) == letter
+def test_signals_keep_their_stored_forms(signal, stored):
+    assert encode_signal(signal) == ormsgpack.packb(stored)
+    assert decode_signal(ormsgpack.packb(stored)) == signal
 
 
 def test_the_reasons_that_a_fork_reads_keep_their_words():

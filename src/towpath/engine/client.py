@@ -24,10 +24,9 @@ from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_by, check_name, is_storable
 from towpath.core.policies.limits import check_count
 from towpath.core.status import ENDED, RunStatus
-from towpath.engine.control.answer import record_answer
 from towpath.engine.control.migrate import StateChange, record_migration
 from towpath.engine.control.retry import record_retry
-from towpath.engine.control.signals import record_cancel, record_resolution
+from towpath.engine.control.signals import record_answer, record_cancel, record_resolution
 from towpath.engine.forks.fork import record_fork
 from towpath.engine.read.reader import RunReader, find_run
 from towpath.engine.read.tail import RunCache

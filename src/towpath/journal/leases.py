@@ -14,11 +14,13 @@ A lease passes to another owner in three ways:
   From then on it is not renewed, so for other processes it expires.
 """
 
+import math
 import os
 import re
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -53,6 +55,23 @@ class _IdleStream(NamedTuple):
         return scheduler().monotonic() - self.since > PREEMPTION_SECONDS
 
 
+class Waiter:
+    """A call that wants a thread's lease, from its arrival until it has the lease or gives up.
+
+    A manager only keeps its waiters in order. `queue.py` decides whose turn it is.
+    """
+
+    looked_at = math.inf  # It last looked for its turn then. It is infinite during a look.
+    ticket: str | None = None  # This names the record that shows other processes its place.
+    ticket_written_at = -math.inf
+    has_left = False
+
+    def __init__(self, thread: str, arrived_at: float, wake: Callable[[], object]) -> None:
+        self.thread = thread
+        self.arrived_at = arrived_at
+        self.wake = wake
+
+
 class LeaseManager:
     """Acquires, renews and releases the leases of one engine or saver.
 
@@ -69,13 +88,17 @@ class LeaseManager:
         """Start with no leases, as a forked child must, since its parent still holds them."""
         self._lock = threading.Lock()
         self._held: dict[Lease, bool] = {}  # Each says whether it follows a crash.
+        self._waiters: dict[str, deque[Waiter]] = {}  # By thread, in the order of arrival.
         self._has_thread = False
         self.state_cache = StateCache()
 
-    def acquire(self, thread: str, reader: object = None) -> Lease | None:
+    def acquire(
+        self, thread: str, reader: object = None, unless_queued: bool = False
+    ) -> Lease | None:
         """Take the thread's lease, or return None if it has a live owner.
 
         `reader` identifies the caller, who may pre-empt a stream that waits for that same reader.
+        With `unless_queued`, it also returns None if the journal shows that others want the thread.
         """
         leases, steal_from = self.journal.leases, None
         previous = leases.ownership(thread)
@@ -88,7 +111,9 @@ class LeaseManager:
         owner = new_owner()
         lease = None
         try:
-            lease = leases.acquire(thread, owner, self._seconds, steal_from)
+            # A stream that has been stopped will never release its lease, so that must be taken.
+            gives_way = unless_queued and not is_preempted
+            lease = leases.acquire(thread, owner, self._seconds, steal_from, gives_way)
         finally:
             if lease is None:
                 retire_owner(owner)
@@ -100,18 +125,44 @@ class LeaseManager:
                     self._has_thread = True
         return lease
 
-    def release(self, lease: Lease) -> None:
-        """Give the lease up. In a forked child, leave it to the parent."""
+    def release(self, lease: Lease, has_ended: bool = False) -> None:
+        """Give the lease up, which a commit may have ended. A forked child leaves it alone."""
         with self._lock:
             if self._held.pop(lease, None) is None:
                 return
         process.inbox_listeners.pop(lease.owner, None)
         try:
-            self.journal.leases.release(lease)
+            if not has_ended:
+                self.journal.leases.release(lease)
         except JournalError:
             pass  # The work is recorded, and a lease that cannot be released expires by itself.
         finally:
             retire_owner(lease.owner)
+            if self._waiters:
+                self._wake_first(lease.thread)
+
+    def join(self, waiter: Waiter) -> bool:
+        """Put the waiter behind the others for its thread, and return whether there are none."""
+        with self._lock:
+            waiters = self._waiters.setdefault(waiter.thread, deque())
+            waiters.append(waiter)
+            return len(waiters) == 1
+
+    def leave(self, waiter: Waiter) -> None:
+        """Remove the waiter, and wake the one that is then first."""
+        with self._lock:
+            if waiter not in (waiters := self._waiters.get(waiter.thread, deque())):
+                return
+            waiters.remove(waiter)
+            if not waiters:
+                del self._waiters[waiter.thread]
+                return
+        self._wake_first(waiter.thread)
+
+    def first_waiter(self, thread: str, test: Callable[[Waiter], bool]) -> Waiter | None:
+        """Return the earliest of the thread's waiters that passes the test."""
+        with self._lock:
+            return next(filter(test, self._waiters.get(thread, ())), None)
 
     def follows_a_crash(self, lease: Lease) -> bool:
         """Return whether the thread's last owner died or fell silent, and so never released it."""
@@ -132,9 +183,11 @@ class LeaseManager:
             self.release(lease)
 
     @contextmanager
-    def holding_if_free(self, thread: str, reader: object = None) -> Iterator[Lease | None]:
+    def holding_if_free(
+        self, thread: str, reader: object = None, unless_queued: bool = False
+    ) -> Iterator[Lease | None]:
         """Hold the thread's lease, or yield None at once if it has a live owner."""
-        lease = self.acquire(thread, reader)
+        lease = self.acquire(thread, reader, unless_queued)
         try:
             yield lease
         finally:
@@ -178,6 +231,10 @@ class LeaseManager:
         """Return the thread's lease, unless it has none, or it has expired or lost its owner."""
         ownership = self.journal.leases.ownership(thread)
         return ownership if ownership is not None and is_live(ownership) else None
+
+    def _wake_first(self, thread: str) -> None:
+        if (first := self.first_waiter(thread, lambda waiter: True)) is not None:
+            first.wake()
 
     def _renew_and_poll(self) -> None:
         renew_at = scheduler().monotonic() + self._seconds / 3

@@ -22,8 +22,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from threading import Event
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 
+from towpath.common.hashing import digest
 from towpath.core.errors import JournalError, LeaseLostError, RunConflictError, TowpathError
-from towpath.core.status import AT_REST, RunStatus
+from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.system.clock import SYSTEM_CLOCK
 
 if TYPE_CHECKING:
@@ -34,6 +35,12 @@ ROOT = ""
 
 RESERVED = "!:"
 """The prefix of the scopes that belong to no flow, such as that of a run's effect log."""
+
+QUEUE_PREFIX = f"{RESERVED}queue:"
+"""With a thread's id after it, this is the concurrency key of the runs queued for that thread."""
+
+REQUEST_PREFIX = f"{RESERVED}request:"
+"""With a queued run's id after it, this is the thread that holds the run until its turn comes."""
 
 END_OF_THREAD = 2**62
 """A number that is higher than that of any event."""
@@ -96,6 +103,17 @@ class RunRow(NamedTuple):
     def due_at(self) -> float:
         """The time at which its timer runs out or, for a queued run, at which it was queued."""
         return self.updated_at if self.wake_at is None else self.wake_at
+
+    @property
+    def queued_for(self) -> str | None:
+        """The thread that the run is for, if it was put in that one's queue and has not begun."""
+        line = self.line or ""
+        return line.removeprefix(QUEUE_PREFIX) if line.startswith(QUEUE_PREFIX) else None
+
+    def has_left_queue_as(self, begun: "RunRow") -> bool:
+        """Return whether the other row is of this very run, which has begun on its thread."""
+        is_same = self.queued_for == begun.thread and self.created_at == begun.created_at
+        return is_same and self.status not in ENDED
 
     def is_due(self, now: float) -> bool:
         """Return whether the run could go on now, if a process took it."""
@@ -196,6 +214,7 @@ class Append(NamedTuple):
     keys: Sequence[KeyWrite] = ()
     output: Sequence[OutputBatch] = ()
     unchanged: RunRow | None = None  # The claims in `keys` are also refused if this has changed.
+    releases: bool = False  # The lease ends with this append, which saves a transaction.
 
 
 class AppendSource(Protocol):
@@ -243,7 +262,10 @@ class Log(Protocol):
         """Put each gap in the place of the entries that it spans, and delete these runs."""
 
     def delete(self, lease: Lease) -> None:
-        """Delete the thread with its entries, runs, output and messages. Business keys stay."""
+        """Delete the thread with its entries, runs, output and messages. Business keys stay.
+
+        Here and in `prune`, the thread that held a run while it was queued goes with the run.
+        """
 
 
 class Leases(Protocol):
@@ -253,9 +275,17 @@ class Leases(Protocol):
         """Return the thread's latest lease, even if it has expired, unless it was released."""
 
     def acquire(
-        self, thread: str, owner: str, seconds: float, steal_from: str | None
+        self,
+        thread: str,
+        owner: str,
+        seconds: float,
+        steal_from: str | None,
+        unless_queued: bool = False,
     ) -> Lease | None:
-        """Take the thread under a new token, if it is free, expired or owned by `steal_from`."""
+        """Take the thread under a new token, if it is free, expired or owned by `steal_from`.
+
+        With `unless_queued`, do not take it while it has a queued run or a waiting caller's ticket.
+        """
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:
         """Extend those of the leases that have not been taken over."""
@@ -277,8 +307,12 @@ class RunIndex(Protocol):
         """Return the runs of these flows that a worker should take, the longest due first.
 
         A run is due once its timer has run out. It is also due if it is queued, and every earlier
-        run with its concurrency key has ended. Both kinds share one order, so neither starves.
+        run with its concurrency key has ended, as has the last run of any thread that it is queued
+        for. Both kinds share one order, so neither starves.
         """
+
+    def queued_for(self, thread: str, limit: int | None = None) -> list[RunRow]:
+        """Return the runs that are in the thread's queue, in the order of their arrival."""
 
     def active(self) -> list[tuple[RunRow, Ownership | None]]:
         """Return the runs that are running or compensating, each with its thread's lease."""
@@ -401,6 +435,11 @@ def effect_log_scope(run_id: str) -> str:
 def migrations_scope(run_id: str, scope: str) -> str:
     """Return the scope that lists the migrations of the flow in `scope`."""
     return f"{RESERVED}migrations:{run_id}:{scope}"
+
+
+def tickets_kind(thread: str) -> str:
+    """Return the kind of the metadata records by which processes wait for this thread."""
+    return f"ticket:{digest(thread.encode(), 16).hex()}"
 
 
 def is_reserved(scope: str) -> bool:

@@ -1,4 +1,10 @@
-"""A person's cancel, or word on an effect. Whoever holds the run's thread records it."""
+"""Signals: what a person tells a run that some process may be working on.
+
+Only the owner of a thread's lease may write to it. So a sender who finds the thread taken leaves
+the signal in the thread's inbox, and the owner records it with `drain_inbox`. The owner does that
+when it takes the run up, whenever the lease's thread sees mail, and more often while a question is
+open. `engine/control/signals.py` has the sender's side.
+"""
 
 from typing import NamedTuple
 
@@ -11,6 +17,7 @@ from towpath.core.events import (
     EffectCompleted,
     EffectEvent,
     EffectFailed,
+    QuestionAnswered,
 )
 from towpath.core.state.effects import IN_DOUBT, EffectRecord, EffectStatus
 from towpath.core.values import Stored
@@ -21,20 +28,36 @@ from towpath.runtime.context import RunContext
 _E = EffectStatus
 
 
-class Cancel(NamedTuple):
+class AnswerSignal(NamedTuple):
+    """The answer to one question. It names no run, since a question's id is unique in a thread."""
+
+    question: str
+    value: bytes
+    by: str | None
+
+    def as_event(self, receipt: str) -> QuestionAnswered:
+        """Return the event to record. By the receipt, the sender knows that this answer won."""
+        return QuestionAnswered(self.question, Stored(self.value, decode_exactly), self.by, receipt)
+
+
+class CancelSignal(NamedTuple):
+    """A request that the run stop, and undo its effects."""
+
     run: str
     by: str | None
     reason: str | None
 
     def apply(self, effect_log: EffectLogWriter, is_idle: bool) -> bool:
-        """Gives whether anything was recorded. `is_idle` says that no process runs the run."""
+        """Record the cancel unless the run already has one, and return whether it was recorded."""
         is_first = effect_log.state.cancellation is None
         if is_first:
             effect_log.record(CancelRequested(self.by, self.reason))
         return is_first
 
 
-class Resolve(NamedTuple):
+class ResolveSignal(NamedTuple):
+    """A person's finding on an effect whose outcome is unknown, or whose compensation failed."""
+
     run: str
     key: str
     done: bool
@@ -42,6 +65,7 @@ class Resolve(NamedTuple):
     by: str | None
 
     def apply(self, effect_log: EffectLogWriter, is_idle: bool) -> bool:
+        """Record the finding, and return whether the effect needed one."""
         record = effect_log.state.effects[self.key]
         if not is_resolvable(record, is_idle):
             return False
@@ -56,7 +80,7 @@ class Resolve(NamedTuple):
             event = EffectCompleted(
                 self.key, Stored(self.result, decode_exactly), RESOLVED, self.by
             )
-        # Other runs may have met the same doubt, and this settles it for them too.
+        # Other runs may be waiting for the same outcome, and this settles it for them too.
         while record.intent.is_business and (row := effect_log.shared_row(self.key)) is not None:
             if row.status not in IN_DOUBT:
                 break
@@ -69,27 +93,31 @@ class Resolve(NamedTuple):
         return True
 
 
-Letter = Cancel | Resolve
-_BY_TAG: dict[str, type[Letter]] = {"Cancel": Cancel, "Resolve": Resolve}  # The tags are stored.
+Signal = AnswerSignal | CancelSignal | ResolveSignal
+
+_BY_TAG: dict[str, type[Signal]] = {"Cancel": CancelSignal, "Resolve": ResolveSignal}
 _TAGS = {cls: tag for tag, cls in _BY_TAG.items()}
 
 
-def is_resolvable(record: EffectRecord, is_idle: bool) -> bool:
-    is_cut_off = is_idle and record.status in (_E.STARTED, _E.COMPENSATING)
-    return is_cut_off or record.status in (_E.UNKNOWN, _E.COMPENSATION_FAILED)
+def encode_signal(signal: Signal) -> bytes:
+    """Return the stored form: a list of an answer's fields, or a map from a tag to the fields."""
+    if isinstance(signal, AnswerSignal):
+        return ormsgpack.packb(tuple(signal))
+    return ormsgpack.packb({_TAGS[type(signal)]: tuple(signal)})
 
 
-def as_message(letter: Letter) -> bytes:
-    return ormsgpack.packb({_TAGS[type(letter)]: tuple(letter)})
-
-
-def read_letter(message: bytes) -> Letter | None:
-    """None for an answer, which is the desk's to read."""
+def decode_signal(message: bytes) -> Signal:
     content = ormsgpack.unpackb(message)
     if not isinstance(content, dict):
-        return None
+        return AnswerSignal(*content)
     [(tag, fields)] = content.items()
     return _BY_TAG[tag](*fields)
+
+
+def is_resolvable(record: EffectRecord, is_idle: bool) -> bool:
+    """Return whether a person may settle the effect. `is_idle` says that no process has its run."""
+    is_cut_off = is_idle and record.status in (_E.STARTED, _E.COMPENSATING)
+    return is_cut_off or record.status in (_E.UNKNOWN, _E.COMPENSATION_FAILED)
 
 
 def drain_inbox(run: RunContext) -> bool:
@@ -97,14 +125,14 @@ def drain_inbox(run: RunContext) -> bool:
     assert run.recorder is not None
     journal, has_news = run.recorder.writer.journal, False
     for receipt, message in journal.inbox.pending(run.recorder.reader.thread).items():
-        letter = read_letter(message)
+        signal = decode_signal(message)
         with run.lock:
-            if run.is_sealed:  # Its sender will find the thread free.
+            if run.is_sealed:  # The sender will find the thread free, and record the signal itself.
                 break
-            if letter is None:
-                run.answers.read_answer(receipt, message)
-            elif letter.run == run.id:
-                has_news |= letter.apply(run.effect_log, is_idle=False)
+            if isinstance(signal, AnswerSignal):
+                run.answers.receive(signal.as_event(receipt))
+            elif signal.run == run.id:
+                has_news |= signal.apply(run.effect_log, is_idle=False)
         run.recorder.writer.commit()
         journal.inbox.delete(receipt)
     if has_news:

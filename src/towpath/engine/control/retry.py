@@ -1,4 +1,4 @@
-"""A person's retry. It only records, so it needs none of the user's code."""
+"""Making a failed run due again. That only records, so it needs none of the flow's code."""
 
 from towpath.core.errors import RunConflictError
 from towpath.core.recovery import check_nothing_undone, retry_events
@@ -12,6 +12,7 @@ from towpath.journal.state.history import present_events
 
 
 def record_retry(leases: LeaseManager, run: RunRow, task: str | None, by: str | None) -> None:
+    """Renew the run's failed tasks, or only the one that is named, and queue the run."""
     journal = leases.journal
     _retryable(journal, run)
     # The owner of a failed run is about to let go. Any other changes what `_retryable` finds.
@@ -25,6 +26,7 @@ def record_retry(leases: LeaseManager, run: RunRow, task: str | None, by: str | 
 
 
 def _retryable(journal: Journal, run: RunRow) -> RunRow:
+    """Return the run's present row, or raise unless it has failed and is its thread's last."""
     latest = journal.runs.find(thread=run.thread, limit=1)[0]
     if latest.id != run.id:
         raise RunConflictError(

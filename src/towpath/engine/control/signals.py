@@ -1,17 +1,30 @@
-"""A person's cancel, and word on an effect. They only record, so they need no user code."""
+"""Sending a signal to a run: an answer, a cancel, or a finding on an effect.
+
+Each is checked against the journal, and then goes through `_send`. If the run's thread is free,
+the sender takes its lease and records the signal itself. If not, it leaves the signal in the inbox
+and waits until the owner has recorded it. None of this needs the flow's code.
+"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
 from typing import Any
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.errors import InvalidInputError, RunConflictError
+from towpath.core.errors import (
+    AlreadyAnswered,
+    InvalidInputError,
+    QuestionExpired,
+    RunConflictError,
+    UnknownInterruptError,
+)
 from towpath.core.events import (
     RECONCILED,
     RESOLVED,
     REUSED,
     Event,
+    QuestionAnswered,
+    QuestionLapsed,
     RunCompensating,
     RunEnded,
     RunQueued,
@@ -19,6 +32,7 @@ from towpath.core.events import (
 from towpath.core.names import check_by
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.state.effects import EffectRecord, EffectState
+from towpath.core.state.questions import Questions
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.read.reader import RunReader
 from towpath.journal.codec.encoding import Codec
@@ -26,59 +40,206 @@ from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import EffectLogWriter
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, Lease
+from towpath.runtime.interrupts.answers import misfit_of
 from towpath.runtime.opening.session import present_caller
-from towpath.runtime.signals import Cancel, Letter, Resolve, as_message, is_resolvable
+from towpath.runtime.signals import (
+    AnswerSignal,
+    CancelSignal,
+    ResolveSignal,
+    Signal,
+    encode_signal,
+    is_resolvable,
+)
 from towpath.system.clock import pauses
 from towpath.system.process import process
 from towpath.system.scheduler import scheduler
 
 _LONGEST_REASON = 10_000
 
+_IsRecorded = Callable[[RunReader, str, bool], bool]
+"""Says whether a signal is in the journal, given the run, the receipt and whether the run is idle.
+
+It raises if the signal can no longer be recorded.
+"""
+
+
+def _send(leases: LeaseManager, run: RunReader, signal: Signal, is_recorded: _IsRecorded) -> None:
+    """Return once the journal has the signal, whichever process has recorded it."""
+    inbox, waits, receipt = leases.journal.inbox, pauses(), os.urandom(8).hex()
+    posted_to = None
+    try:
+        while not is_recorded(run := run.reread(), receipt, False):
+            thread = run.row.thread
+            # A stream that this very caller reads is to hear of a cancel, and not to give way.
+            may_preempt = posted_to is not None or isinstance(signal, AnswerSignal)
+            with leases.holding_if_free(thread, present_caller() if may_preempt else None) as lease:
+                if lease is not None and (run := run.reread()).row.thread == thread:
+                    if not is_recorded(run, receipt, True):
+                        _record(lease, run, signal, receipt)
+                    return
+            if posted_to == thread:
+                scheduler().sleep(next(waits))
+                continue
+            if posted_to is not None:  # The run has left its thread's queue, and has begun.
+                inbox.delete(receipt)
+            inbox.send(posted_to := thread, receipt, encode_signal(signal))
+            leases.notify_owner(thread)
+    finally:
+        if posted_to is not None:
+            inbox.delete(receipt)
+
+
+def _record(lease: Lease, run: RunReader, signal: Signal, receipt: str) -> None:
+    """Record a signal to a run that no process has, with the change of status that follows."""
+    writer = ThreadWriter(run.journal, lease)
+    writer.run = run.row
+    if isinstance(signal, AnswerSignal):
+        queued = [RunQueued()] if run.row.status is RunStatus.WAITING else []
+        writer.stage(ROOT, [signal.as_event(receipt), *queued])
+        writer.commit()
+        return
+    next_status = _after_cancel if isinstance(signal, CancelSignal) else _after_resolution
+    with run.cache.effect_state_to_write(run.row) as effect_state:
+        signal.apply(EffectLogWriter(effect_state, run.id, writer), is_idle=True)
+        if (event := next_status(run, effect_state)) is not None:
+            writer.stage(ROOT, [event])
+        writer.commit()
+    has_just_ended = writer.run.status is RunStatus.CANCELLED and run.row.status not in ENDED
+    if process.metrics is not None and has_just_ended:
+        process.metrics.run_ended(run.flow, RunStatus.CANCELLED)
+
+
+# Answering a question
+
+
+def record_answer(
+    leases: LeaseManager, run: RunReader, value: Any, wanted: str | None, by: str | None
+) -> None:
+    """Answer the question with this id or of this task, or else the only open one."""
+    journal = leases.journal
+    # A cancel queues a run that waits, so one that waits again has a question of its cleaning up.
+    if run.row.status is RunStatus.QUEUED and _is_cancelled(run):
+        raise RunConflictError(
+            f"Run {run.id!r} has been cancelled. Resume it, so that it cleans up."
+        )
+    with run.cache.questions(run.row) as questions:
+        asked = questions.ever_asked[_choose_question(run, questions, wanted)]
+    question = asked.content()
+    if question.deadline is not None and journal.now() >= question.deadline:
+        raise _too_late(run)
+    if (misfit := misfit_of(value, asked.task, question)) is not None:
+        raise misfit
+    by = check_by(by)
+    stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
+
+    def is_recorded(run: RunReader, receipt: str, is_idle: bool) -> bool:
+        with run.cache.questions(run.row) as questions:
+            is_open = questions.is_open(asked.id)
+            may_have_come = not is_open or asked.id in questions.refusals
+        if may_have_come and any(getattr(it, "receipt", None) == receipt for it in _closings(run)):
+            return True
+        if not is_open:
+            raise _closed(run, asked.id)
+        return False
+
+    _send(leases, run, AnswerSignal(asked.id, stored.data, by), is_recorded)
+
+
+def _choose_question(run: RunReader, questions: Questions, wanted: str | None) -> str:
+    """Return the id of the one open question that is meant, or raise an error that lists them."""
+    matching = [*questions.open()] if wanted is None else questions.open_ones_called(wanted)
+    if len(matching) == 1:
+        return matching[0]
+    open = {asked.id: asked.task for asked in questions.open().values()}
+    choices = listing(f"{id} ({open[id]})" for id in matching or open)
+    if matching:
+        raise InvalidInputError(f"Run {run.id!r} has several open questions. Name one: {choices}.")
+    if wanted is None or wanted in (it.id for it in _closings(run)):
+        raise _closed(run, wanted)
+    close = did_you_mean(wanted, [*open, *open.values()])
+    others = f" Its open ones are {choices}." if open else ""
+    raise UnknownInterruptError(f"Run {run.id!r} has no open question {wanted!r}.{close or others}")
+
+
+def _closed(run: RunReader, id: str | None) -> RunConflictError:
+    """Return the error that says why this question, or else the last one, takes no answer."""
+    for answer in _closings(run):
+        if id in (None, answer.id):
+            if isinstance(answer, QuestionLapsed):
+                return _too_late(run)
+            who = "" if answer.by is None else f" by {answer.by}"
+            return AlreadyAnswered(
+                f"The question of run {run.id!r} has been answered{who}. Only one answer counts."
+            )
+    is_held = run.row.status is RunStatus.WAITING and run.row.wake_at is None
+    fix = " It stands at a breakpoint: resume it." if is_held else ""
+    return RunConflictError(f"Run {run.id!r} is {run.row.status}, and has no open question.{fix}")
+
+
+def _too_late(run: RunReader) -> QuestionExpired:
+    return QuestionExpired(
+        f"The question of run {run.id!r} is past its deadline. The answer is not used."
+    )
+
+
+def _closings(run: RunReader) -> Iterator[QuestionAnswered | QuestionLapsed]:
+    """Yield the events that have closed the run's questions, newest first."""
+    events = (it.event for it in run.log.backwards(ROOT, *run.log.span_of(run.row)))
+    return (event for event in events if isinstance(event, QuestionAnswered | QuestionLapsed))
+
+
+# Cancelling a run
+
 
 def record_cancel(leases: LeaseManager, run: RunReader, by: str | None, reason: str | None) -> None:
+    """Cancel the run. Doing so twice changes nothing."""
     if reason is not None:
         reason = str(reason)[:_LONGEST_REASON].encode(errors="backslashreplace").decode()
 
-    def is_recorded(run: RunReader, is_idle: bool) -> bool:
-        with run.cache.effect_state(run.row) as effect_state:
-            if run.row.status is RunStatus.CANCELLED or effect_state.cancellation is not None:
-                return True
+    def is_recorded(run: RunReader, receipt: str, is_idle: bool) -> bool:
+        if run.row.status is RunStatus.CANCELLED or _is_cancelled(run):
+            return True
         if run.row.status in ENDED:
             raise RunConflictError(
                 f"Run {run.id!r} has {run.row.status}, so it cannot be cancelled."
             )
         return False
 
-    def decision(run: RunReader, effect_state: EffectState) -> list[Event]:
-        if run.row.status is RunStatus.COMPENSATING or run.ending() is not None:
-            return []
-        cleans_up = run.shape().cleans_up
-        if not cleans_up and not effect_state.unresolved(is_undoing=True):
-            return [RunEnded(RunStatus.CANCELLED, None, [])]
-        return [] if run.row.status in (RunStatus.RUNNING, RunStatus.QUEUED) else [RunQueued()]
+    _send(leases, run, CancelSignal(run.id, check_by(by), reason), is_recorded)
 
-    _deliver(leases, run, Cancel(run.id, check_by(by), reason), is_recorded, decision)
+
+def _is_cancelled(run: RunReader) -> bool:
+    with run.cache.effect_state(run.row) as effect_state:
+        return effect_state.cancellation is not None
+
+
+def _after_cancel(run: RunReader, effect_state: EffectState) -> Event | None:
+    """Return the event that ends an idle run at once, or queues it if it has to clean up."""
+    if run.row.status is RunStatus.COMPENSATING or run.ending() is not None:
+        return None
+    # A run that is still in its thread's queue has done nothing to clean up after.
+    cleans_up = run.row.queued_for is None and run.shape().cleans_up
+    if not cleans_up and not effect_state.unresolved(is_undoing=True):
+        return RunEnded(RunStatus.CANCELLED, None, [])
+    return None if run.row.status in (RunStatus.RUNNING, RunStatus.QUEUED) else RunQueued()
+
+
+# Resolving an effect
 
 
 def record_resolution(
-    leases: LeaseManager,
-    run: RunReader,
-    key: str,
-    done: bool,
-    result: Any,
-    by: str | None,
+    leases: LeaseManager, run: RunReader, key: str, done: bool, result: Any, by: str | None
 ) -> None:
-    journal = leases.journal
+    """Record whether an effect has happened, or whether its failed compensation has been done."""
     if not isinstance(done, bool):
         raise InvalidInputError(f"done is True or False, not {done!r:.60}.")
     if result is not None and not done:
         raise InvalidInputError("What was not done has no result. Leave it out, or say done=True.")
     with run.cache.effect_state(run.row) as effect_state:
-        before = copy(_find(run, effect_state, key))
-    stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(result, "the result")
-    letter = Resolve(run.id, before.key, done, stored.data, check_by(by))
+        before = copy(_find_effect(run, effect_state, key))
+    stored = Codec(DEFAULT_LIMITS, portable=run.journal.is_durable).store(result, "the result")
 
-    def is_recorded(run: RunReader, is_idle: bool) -> bool:
+    def is_recorded(run: RunReader, receipt: str, is_idle: bool) -> bool:
         with run.cache.effect_state(run.row) as effect_state:
             record = copy(effect_state.effects[before.key])
         if record.status is not before.status and (
@@ -91,17 +252,20 @@ def record_resolution(
             )
         return False
 
-    def decision(run: RunReader, effect_state: EffectState) -> list[Event]:
-        if run.row.status is not RunStatus.NEEDS_ATTENTION or effect_state.needs_a_person:
-            return []
-        ending = run.ending()
-        return [RunQueued() if ending is None else RunCompensating(*ending)]
-
-    _deliver(leases, run, letter, is_recorded, decision)
+    signal = ResolveSignal(run.id, before.key, done, stored.data, check_by(by))
+    _send(leases, run, signal, is_recorded)
 
 
-def _find(run: RunReader, effect_state: EffectState, wanted: str) -> EffectRecord:
-    """By its key or, if that tells it from the others in doubt, by its name or its task."""
+def _after_resolution(run: RunReader, effect_state: EffectState) -> Event | None:
+    """Return the event that lets an idle run go on, once no effect needs a person."""
+    if run.row.status is not RunStatus.NEEDS_ATTENTION or effect_state.needs_a_person:
+        return None
+    ending = run.ending()
+    return RunQueued() if ending is None else RunCompensating(*ending)
+
+
+def _find_effect(run: RunReader, effect_state: EffectState, wanted: str) -> EffectRecord:
+    """Return the effect with this key, or the only unresolved one with this name or task."""
     if wanted in effect_state.effects:
         return effect_state.effects[wanted]
     matching = [it for it in effect_state.known_as(wanted) if is_resolvable(it, is_idle=True)]
@@ -120,52 +284,3 @@ def _find(run: RunReader, effect_state: EffectState, wanted: str) -> EffectRecor
         f"Run {run.id!r} has no effect with the key {wanted!r:.80}."
         + (did_you_mean(wanted, keys) or others)
     )
-
-
-def _deliver(
-    leases: LeaseManager,
-    run: RunReader,
-    letter: Letter,
-    is_recorded: Callable[[RunReader, bool], bool],
-    decision: Callable[[RunReader, EffectState], list[Event]],
-) -> None:
-    """If a process has the run, the letter is posted to it, and this waits until it is recorded."""
-    journal, waits, receipt = leases.journal, pauses(), os.urandom(8).hex()
-    is_posted, lease = False, None
-    try:
-        while not is_recorded(run := run.reread(), False):
-            # A stream that this very caller reads is to hear of it, and not to give way.
-            lease = leases.acquire(run.thread, present_caller() if is_posted else None)
-            if lease is not None:
-                if not is_recorded(run := run.reread(), True):
-                    _record(lease, run, letter, decision)
-                return
-            if is_posted:
-                scheduler().sleep(next(waits))
-            else:
-                journal.inbox.send(run.thread, receipt, as_message(letter))
-                is_posted = True
-                leases.notify_owner(run.thread)
-    finally:
-        if lease is not None:
-            leases.release(lease)
-        if is_posted:
-            journal.inbox.delete(receipt)
-
-
-def _record(
-    lease: Lease,
-    run: RunReader,
-    letter: Letter,
-    decision: Callable[[RunReader, EffectState], list[Event]],
-) -> None:
-    writer = ThreadWriter(run.journal, lease)
-    writer.run = run.row
-    with run.cache.effect_state_to_write(run.row) as effect_state:
-        letter.apply(EffectLogWriter(effect_state, run.id, writer), is_idle=True)
-        if events := decision(run, effect_state):
-            writer.stage(ROOT, events)
-        writer.commit()
-    has_just_ended = writer.run.status is RunStatus.CANCELLED and run.row.status not in ENDED
-    if process.metrics is not None and has_just_ended:
-        process.metrics.run_ended(run.flow, RunStatus.CANCELLED)

@@ -7,15 +7,17 @@ SQL. Searches and the workers' queue are not written a second time: `_RunIndex` 
 import threading
 import time
 from bisect import bisect_left, bisect_right
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, Unpack
 
-from towpath.core.status import RunStatus
+from towpath.core.status import ENDED, RunStatus
 from towpath.journal.leases import first_token
 from towpath.journal.protocols import (
+    REQUEST_PREFIX,
     ROOT,
     Append,
     AppendSource,
@@ -41,6 +43,7 @@ from towpath.journal.protocols import (
     RunRow,
     id_taken,
     lease_lost,
+    tickets_kind,
 )
 
 if TYPE_CHECKING:
@@ -68,6 +71,7 @@ class _Tables:
         self.lock = threading.Lock()
         self.threads: dict[str, _Thread] = {}
         self.runs: dict[str, RunRow] = {}
+        self.queues: dict[str, OrderedDict[str, RunRow]] = {}  # By thread, and then by run.
         self.keys: dict[str, KeyRow] = {}
         self.inbox: dict[str, dict[str, bytes]] = {}  # By thread, and then by the message's id.
         self.metadata: dict[tuple[str, str], tuple[bytes, float | None]] = {}  # By kind and name.
@@ -78,6 +82,12 @@ class _Tables:
         """Return the lease's thread, unless the lease has been released or taken over."""
         held = self.threads.get(lease.thread)
         return held if held and held.token == lease.token and held.owner is not None else None
+
+    def is_waited_for(self, thread: str) -> bool:
+        """Return whether the thread has a queued run, or a waiting caller's ticket."""
+        if thread in self.queues:
+            return True
+        return bool(self.metadata) and tickets_kind(thread) in {it for it, _ in [*self.metadata]}
 
     def notify_watchers(self) -> None:
         for on_change in self.watchers.copy():
@@ -131,13 +141,20 @@ class _Leases(_Part, Leases):
             return Ownership(held.owner, held.expires_at - time.time(), held.token)
 
     def acquire(
-        self, thread: str, owner: str, seconds: float, steal_from: str | None
+        self,
+        thread: str,
+        owner: str,
+        seconds: float,
+        steal_from: str | None,
+        unless_queued: bool = False,
     ) -> Lease | None:
         with self._lock:
             if (held := self._tables.threads.get(thread)) is None:
                 held = self._tables.threads[thread] = _Thread(first_token())
             now = time.time()
             if held.owner not in (None, steal_from) and held.expires_at > now:
+                return None
+            if unless_queued and self._tables.is_waited_for(thread):
                 return None
             held.owner, held.expires_at = owner, now + seconds
             held.token += 1
@@ -186,6 +203,11 @@ class _RunIndex(_Part, RunIndex):
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
         return self.in_sql().runs.due(flows, now, limit)
 
+    def queued_for(self, thread: str, limit: int | None = None) -> list[RunRow]:
+        with self._lock:
+            queue = self._tables.queues.get(thread)
+            return [*islice(queue.values(), limit)] if queue else []
+
     def active(self) -> list[tuple[RunRow, Ownership | None]]:
         return [(it, self._leases.ownership(it.thread)) for it, _ in self.in_sql().runs.active()]
 
@@ -205,15 +227,32 @@ class _RunIndex(_Part, RunIndex):
     def put(self, run: RunRow) -> None:
         """Add or replace a run's row. The caller holds the lock."""
         self._tables.runs[run.id] = self._not_copied[run.id] = run
+        if run.line and (thread := run.queued_for):
+            self._tables.queues.setdefault(thread, OrderedDict())[run.id] = run
+            if run.status in ENDED:
+                self._dequeue(run)
 
-    def delete(self, run_ids: Collection[str]) -> None:
-        """Delete these runs with their output. The caller holds the lock."""
+    def remove(self, run_ids: Collection[str]) -> None:
+        """Remove the rows of these runs. The caller holds the lock."""
         for id in run_ids:
-            del self._tables.runs[id]
-            self._tables.output.pop(id, None)
+            self._dequeue(self._tables.runs.pop(id))
             self._not_copied.pop(id, None)
         if self._copy is not None:
             self._copy.runs.replace((), deleted=run_ids)
+
+    def delete(self, run_ids: Collection[str]) -> None:
+        """Delete these runs with their output and their requests. The caller holds the lock."""
+        self.remove(run_ids)
+        for id in run_ids:
+            self._tables.output.pop(id, None)
+            self._tables.threads.pop(REQUEST_PREFIX + id, None)
+
+    def _dequeue(self, run: RunRow) -> None:
+        queues, thread = self._tables.queues, run.queued_for
+        if thread is not None and thread in queues:
+            queues[thread].pop(run.id, None)
+            if not queues[thread]:
+                del queues[thread]
 
 
 class _Log(_Part, Log):
@@ -224,13 +263,14 @@ class _Log(_Part, Log):
         self._index = index
 
     def append(self, append: Append) -> None:
-        lease, entries, runs, keys, output, unchanged = append
+        lease, entries, runs, keys, output, unchanged, releases = append
         tables = self._tables
         with self._lock:
             if (held := tables.thread_of(lease)) is None:
                 raise lease_lost(lease)
             for run in runs:
-                if tables.runs.get(run.id, run).thread != run.thread:
+                other = tables.runs.get(run.id, run)
+                if other.thread != run.thread and not other.has_left_queue_as(run):
                     raise id_taken(run)
             if unchanged is not None and tables.runs.get(unchanged.id) != unchanged:
                 raise KeyTakenError
@@ -241,6 +281,9 @@ class _Log(_Part, Log):
                 if entry.scope != ROOT:
                     held.nested.setdefault(entry.scope, []).append(entry)
             for run in runs:
+                if (other := tables.runs.get(run.id, run)).thread != run.thread:
+                    tables.threads[other.thread].run_ids.clear()
+                    self._index.remove([run.id])
                 if run.id not in tables.runs:
                     held.run_ids.append(run.id)
                 self._index.put(run)
@@ -248,6 +291,8 @@ class _Log(_Part, Log):
                 kept = tables.output.setdefault(batch.run, {}).setdefault(batch.kind, [])
                 kept += batch.new
                 del kept[: -batch.keep]
+            if releases:
+                held.owner = None
         if runs and tables.watchers:
             tables.notify_watchers()
 
@@ -310,7 +355,7 @@ class _Log(_Part, Log):
                 raise lease_lost(lease)
             self._index.delete(held.run_ids)
             self._tables.inbox.pop(lease.thread, None)
-            del self._tables.threads[lease.thread]
+            self._tables.threads.pop(lease.thread, None)
 
     def _write_keys(self, writes: Sequence[KeyWrite]) -> None:
         keys = self._tables.keys

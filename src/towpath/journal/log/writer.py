@@ -59,6 +59,7 @@ class ThreadWriter:
 
     def __init__(self, journal: Journal, lease: Lease) -> None:
         self.run: RunRow | None = None  # The row of the present run, as staged.
+        self.has_released = False  # A commit has ended the lease.
         self.journal = journal
         self._lease = lease
         self._pid = os.getpid()
@@ -129,13 +130,18 @@ class ThreadWriter:
         if soon and is_first:
             scheduler().submit(self._commit_output_after_delay)
 
-    def commit(self) -> None:
-        """Store all that is staged, and block until it is durable."""
+    def commit(self, releases: bool = False) -> None:
+        """Store all that is staged, and block until it is durable. It may also end the lease."""
         with self._committing:
             if self._error is not None:
                 raise self._error
             try:
-                if (append := self._take()) is not None:
+                if (append := self._take()) is None:
+                    return
+                if releases and append.entries:
+                    self.journal.log.append(append._replace(releases=True))
+                    self.has_released = True
+                else:
                     self.journal.log.append(append)
             except BaseException as error:
                 self._error = error
@@ -249,12 +255,14 @@ class ThreadWriter:
         for event in events:
             if isinstance(event, RunStarted):
                 thread = self._lease.thread
+                # A run that leaves its thread's queue keeps the time at which it was submitted.
+                created_at = run.created_at if run is not None and run.id == new_run else at
                 run = RunRow(
                     new_run,
                     thread,
                     event.flow,
                     RunStatus.QUEUED,
-                    at,
+                    created_at,
                     at,
                     entry.seq,
                     0,

@@ -1,4 +1,4 @@
-"""A run's answers, shared by all the flows in it."""
+"""The answers to a run's questions, from when they arrive until their tasks have read them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import ormsgpack
-
-from towpath.core.errors import QuestionExpired
+from towpath.core.errors import InvalidInputError, QuestionExpired
 from towpath.core.events import (
     AnswerRefused,
     Asked,
@@ -18,20 +16,26 @@ from towpath.core.events import (
     QuestionEvent,
     QuestionLapsed,
 )
+from towpath.core.inputs.json_schema import misfits
 from towpath.core.state.questions import Interrupt, Questions
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
-from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.protocols import ROOT
 from towpath.runtime.recording import Recorder
 from towpath.system.clock import moment
 
 
 class Answers:
+    """The questions and answers of one run, which all its flows and threads share.
+
+    An answer is usually recorded for a question that is open. One may also be given *ahead*, for a
+    question that is about to be asked under a new id, and is then recorded when that is asked.
+    """
+
     def __init__(self, recorder: Recorder | None, present_step: Callable[[], int]) -> None:
         self.questions = Questions()
-        self.refused: Exception | None = None
-        self.unread: set[str] = set()  # Answered by mail, and not yet given to their tasks.
+        self.refused: Exception | None = None  # Why a task first refused an answer, if one did.
+        self.unread: set[str] = set()  # These questions' tasks have yet to read their answers.
         self._askers: dict[str, TaskState] = {}  # The run's own tasks, by their questions' ids.
         self._recorder = recorder
         self._present_step = present_step
@@ -45,6 +49,7 @@ class Answers:
         return row if self._recorder is None else self._recorder.codec.store(row, what)
 
     def answer_to(self, id: str, task: str) -> Stored | None:
+        """Return the answer to the question that the task at this path asks, if it has one."""
         with self._lock:
             ahead = self._unasked.get(task) or self._unasked.get(None)
             if (
@@ -58,6 +63,7 @@ class Answers:
             return None if answer is None else answer.value
 
     def take_over(self, earlier: Answers) -> None:
+        """Go on from what the run knew when it last paused in this process."""
         self.questions, self.unread = earlier.questions, earlier.unread
         self._askers = earlier._askers
 
@@ -79,12 +85,12 @@ class Answers:
         return [task for task in askers if any(asked.id in unread for asked in task.questions)]
 
     def answer_ahead(self, task: str | None, value: Stored) -> None:
-        """For the next question that this task, or else any, asks in the present step."""
+        """Keep an answer for the next question that this task, or else any, asks in this step."""
         self._unasked.setdefault(task, deque()).append(value)
         self._unasked_step = self._present_step()
 
     def lapses(self, id: str) -> bool:
-        """Its deadline has passed, so close it. False if an answer has just got in first."""
+        """Close a question that is past its deadline. Return False if an answer got in first."""
         with self._lock:
             if id not in self.questions.answers and id not in self.questions.lapsed:
                 if self._recorder is None:
@@ -93,34 +99,43 @@ class Answers:
             return id not in self.questions.answers
 
     def refuse(self, id: str, error: Exception, reason: str) -> None:
+        """Record that an answer does not fit, which opens its question again."""
         self.refused = self.refused or error
         self.record(AnswerRefused(id, reason))
 
     def record(self, event: QuestionEvent) -> None:
-        """It goes out with the run's next commit."""
+        """Take note of the event, and add it to the run's next commit."""
         assert self._recorder is not None
         self.questions.add(event)
         self._recorder.writer.stage(ROOT, [event])
 
-    def read_answer(self, receipt: str, message: bytes) -> None:
-        id, value, by = ormsgpack.unpackb(message)
+    def receive(self, answer: QuestionAnswered) -> None:
+        """Record an answer from the inbox, unless its question has been closed meanwhile."""
         with self._lock:
-            if id in self.questions.ever_asked and not self.questions.is_closed(id):
-                self.unread.add(id)
-                self.record(QuestionAnswered(id, Stored(value, decode_exactly), by, receipt))
-
-
-def as_message(answer: QuestionAnswered) -> bytes:
-    return ormsgpack.packb((answer.id, answer.value.data, answer.by))
+            if answer.id in self.questions.ever_asked and not self.questions.is_closed(answer.id):
+                self.unread.add(answer.id)
+                self.record(answer)
 
 
 def as_interrupts(questions: Iterable[Asked]) -> tuple[Interrupt, ...]:
+    """Return the questions in the form in which a caller is given them."""
     contents = ((asked.id, asked.content()) for asked in questions)
     return tuple(Interrupt(it.value, id, it.schema) for id, it in contents)
 
 
 def expired(asked: Asked) -> QuestionExpired:
+    """Return the error for a question whose deadline has passed."""
     at = moment(asked.content().deadline or 0).isoformat(" ", "seconds")
     return QuestionExpired(
         f"The question of task {asked.task!r} had no answer by its deadline, {at}."
     )
+
+
+def misfit_of(value: Any, task: str, question: QuestionContent) -> InvalidInputError | None:
+    """Return the error for an answer that the question's JSON Schema refuses, if it does."""
+    for problem in misfits(value, question.schema, "it", question.is_checked_by_task):
+        return InvalidInputError(
+            f"{value!r:.80} does not answer the question of {task!r}: {problem}. "
+            "The question is still open."
+        )
+    return None

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeVar, Unpack, cast
 
 from towpath.core.errors import DamagedJournalError, TowpathError
@@ -42,6 +43,8 @@ from towpath.journal.committer import Committer, Write
 from towpath.journal.leases import first_token
 from towpath.journal.protocols import (
     END_OF_THREAD,
+    QUEUE_PREFIX,
+    REQUEST_PREFIX,
     Append,
     AppendSource,
     CommitWaiter,
@@ -60,14 +63,24 @@ from towpath.journal.protocols import (
     RunRow,
     id_taken,
     lease_lost,
+    tickets_kind,
 )
 
 T = TypeVar("T")
 
 INSERT_ENTRY = "INSERT INTO towpath_entries VALUES (?,?,?,?,?,?,?,?,?)"
 
+_RELEASE = f"UPDATE towpath_threads SET owner = NULL WHERE {IS_HELD}"
 _INLINE_PAYLOAD_BYTES = 16_384  # A larger payload is read only when one of its values is needed.
 _NO_LIMIT = 2**62
+
+
+def _sql_list(statuses: Collection[RunStatus]) -> str:
+    return str(tuple(sorted(status.value for status in statuses)))
+
+
+# A query must repeat the condition of the index `towpath_runs_lines` word for word to use it.
+_IS_IN_A_LINE = f"line IS NOT NULL AND status NOT IN {_sql_list(ENDED)}"
 
 
 class SqlJournal(Journal):
@@ -147,8 +160,13 @@ class SqlLeases(SqlPart, Leases):
             f"ON CONFLICT ({indexed(database, 'id')}) DO UPDATE "
             "SET fencing_token = held.fencing_token + 1, "
             "owner = excluded.owner, expires_at = excluded.expires_at "
-            "WHERE held.owner IS NULL OR held.owner IN (?, excluded.owner) "
-            f"OR held.expires_at <= {self._now}"
+            "WHERE (held.owner IS NULL OR held.owner IN (?, excluded.owner) "
+            f"OR held.expires_at <= {self._now})"
+        )
+        self._take_unless_queued = (
+            f"{self._take_if_free} AND (held.owner = excluded.owner "
+            "OR NOT EXISTS (SELECT 1 FROM towpath_notes WHERE kind = ?) AND NOT EXISTS "
+            f"(SELECT 1 FROM towpath_runs WHERE {self._same('line')} AND {_IS_IN_A_LINE}))"
         )
 
     def ownership(self, thread: str) -> Ownership | None:
@@ -156,11 +174,19 @@ class SqlLeases(SqlPart, Leases):
         return Ownership(*rows[0]) if rows else None
 
     def acquire(
-        self, thread: str, owner: str, seconds: float, steal_from: str | None
+        self,
+        thread: str,
+        owner: str,
+        seconds: float,
+        steal_from: str | None,
+        unless_queued: bool = False,
     ) -> Lease | None:
+        statement = self._take_unless_queued if unless_queued else self._take_if_free
+        queues = (tickets_kind(thread), QUEUE_PREFIX + thread) if unless_queued else ()
+
         def take(execute: Execute) -> Lease | None:
-            values = thread, first_token(), owner, seconds, steal_from
-            if not execute(self._take_if_free, values).rowcount:
+            values = thread, first_token(), owner, seconds, steal_from, *queues
+            if not execute(statement, values).rowcount:
                 return None
             key, token = execute(self._select_token, (thread,)).fetchone()
             return Lease(thread, key, token, seconds, owner)
@@ -176,8 +202,7 @@ class SqlLeases(SqlPart, Leases):
         )
 
     def release(self, lease: Lease) -> None:
-        statement = f"UPDATE towpath_threads SET owner = NULL WHERE {IS_HELD}"
-        self._write(lambda execute: execute(statement, (lease.key, lease.token)))
+        self._write(lambda execute: execute(_RELEASE, (lease.key, lease.token)))
 
     def _write(self, transaction: Callable[[Execute], T], needs_sync: bool = True) -> T:
         """Share a commit with the appends, if the database runs only one at a time anyway."""
@@ -208,9 +233,7 @@ class SqlRunIndex(SqlPart, RunIndex):
         # SQLite writes an index's page again even if its column is set to the same value.
         constant = ("id", "thread", "flow", "line", "name_digest", "thread_digest")
         self._upsert = RUNS.upsert(indexed(database, "id"), keeping=constant)
-        self._select_elsewhere = (
-            f"SELECT 1 FROM towpath_runs WHERE {self._same('id')} AND thread <> ?"
-        )
+        self._select_elsewhere = f"{RUNS.select} WHERE {self._same('id')} AND thread <> ?"
 
     def find(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
         wanted = {name: value for name, value in query.items() if value is not None}
@@ -241,15 +264,20 @@ class SqlRunIndex(SqlPart, RunIndex):
         return [RunCount(flow, RunStatus(status), *rest) for flow, status, *rest in rows]
 
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
-        has_no_predecessor = (
-            "NOT EXISTS (SELECT 1 FROM towpath_runs AS earlier "
-            f"WHERE earlier.line IS NOT NULL AND {self._same('earlier.line', 'run.line')} "
-            f"AND earlier.key < run.key AND earlier.status NOT IN {_sql_list(ENDED)})"
+        is_free = "status = 'queued' AND line IS NULL ORDER BY updated_at, key"
+        found = [
+            *self._first_of(flows, "wake_at <= ? ORDER BY wake_at", (now,), limit),
+            *self._first_of(flows, is_free, (), limit),
+            *self._first_of(flows, self._is_next_in_line, (), limit),
+        ]
+        return sorted(found, key=lambda run: run.due_at)[:limit]
+
+    def queued_for(self, thread: str, limit: int | None = None) -> list[RunRow]:
+        rows = self._database.read(
+            f"{RUNS.select} WHERE {self._same('line')} AND {_IS_IN_A_LINE} ORDER BY key LIMIT ?",
+            (QUEUE_PREFIX + thread, limit or _NO_LIMIT),
         )
-        is_next = f"status = 'queued' AND {has_no_predecessor} ORDER BY updated_at, key"
-        timers = self._first_of(flows, "wake_at <= ? ORDER BY wake_at", (now,), limit)
-        queued = self._first_of(flows, is_next, (), limit)
-        return sorted([*timers, *queued], key=lambda run: run.due_at)[:limit]
+        return [run_from(RUNS.checked(row, self._database.name)) for row in rows]
 
     def active(self) -> list[tuple[RunRow, Ownership | None]]:
         rows = self._database.read(
@@ -265,13 +293,18 @@ class SqlRunIndex(SqlPart, RunIndex):
             if self._is_usable(RUNS, run)
         ]
 
-    def is_id_taken(self, execute: Execute, run: RunRow) -> bool:
-        """Return whether a run on another thread has this run's id."""
-        return execute(self._select_elsewhere, (run.id, run.thread)).fetchone() is not None
+    def elsewhere(self, execute: Execute, run: RunRow) -> RunRow | None:
+        """Return the row of a run on another thread that has this run's id, if there is one."""
+        row = execute(self._select_elsewhere, (run.id, run.thread)).fetchone()
+        return None if row is None else run_from(RUNS.checked(row, self._database.name))
+
+    def delete(self, execute: Execute, id: str) -> None:
+        execute(f"DELETE FROM towpath_runs WHERE {self._same('id')}", (id,))
 
     def write(self, execute: Execute, run: RunRow) -> None:
         """Add or update the run's row, and wake the workers if it may now be due."""
-        execute(self._upsert, RUNS.row(*run_fields(run), *run_search_fields(run.id, run.thread)))
+        search_fields = run_search_fields(run.id, run.thread, run.line and run.queued_for)
+        execute(self._upsert, RUNS.row(*run_fields(run), *search_fields))
         if run.status not in AT_WORK:
             self._database.notify(execute)
 
@@ -280,11 +313,40 @@ class SqlRunIndex(SqlPart, RunIndex):
 
         def change(execute: Execute) -> None:
             for id in deleted:
-                execute(f"DELETE FROM towpath_runs WHERE {self._same('id')}", (id,))
+                self.delete(execute, id)
             for run in runs:
                 self.write(execute, run)
 
         self._database.write(change)
+
+    @cached_property
+    def _is_next_in_line(self) -> str:
+        """The clauses that select the first run of each concurrency key, if it may start now.
+
+        The query jumps from one key to the next in the index, so it never visits the runs behind.
+        """
+        line = indexed(self._database, "line")
+        first_line = f"SELECT {line} FROM towpath_runs WHERE {_IS_IN_A_LINE}"
+        heads = (
+            f"WITH RECURSIVE keys (name) AS (SELECT ({first_line} ORDER BY {line} LIMIT 1) "
+            f"UNION ALL SELECT ({first_line} AND {line} > keys.name ORDER BY {line} LIMIT 1) "
+            "FROM keys WHERE name IS NOT NULL) "
+            f"SELECT (SELECT key FROM towpath_runs WHERE {_IS_IN_A_LINE} AND {line} = keys.name "
+            f"ORDER BY {line}, key LIMIT 1) FROM keys"
+        )
+        length = len(QUEUE_PREFIX)
+        thread = indexed(self._database, "present.thread")
+        is_thread_busy = (
+            f"substr(run.line, 1, {length}) = '{QUEUE_PREFIX}' AND coalesce((SELECT status NOT IN "
+            f"{_sql_list(ENDED)} FROM towpath_runs AS present "
+            f"WHERE {self._same('present.thread', f'substr(run.line, {length + 1})')} "
+            f"ORDER BY {thread} DESC, key DESC LIMIT 1), FALSE)"
+        )
+        # With `|| ''` no planner takes the index of statuses, which has all the runs behind.
+        return (
+            f"key IN ({heads}) AND status || '' = 'queued' AND NOT ({is_thread_busy}) "
+            "ORDER BY updated_at, key"
+        )
 
     def _select(self, wanted: dict[str, Any], limit: int | None) -> tuple[str, list[object]]:
         """Return the statement for a `RunQuery`, and its parameters."""
@@ -323,10 +385,6 @@ def _parameters(name: str, value: object) -> list[object]:
     if name == "search":
         return [search_text(str(value))]
     return [str.__str__(value) if isinstance(value, str) else value]  # An enum gives its text.
-
-
-def _sql_list(statuses: Collection[RunStatus]) -> str:
-    return str(tuple(sorted(status.value for status in statuses)))
 
 
 class SqlLog(SqlPart, Log):
@@ -393,6 +451,7 @@ class SqlLog(SqlPart, Log):
             for id in run_ids:
                 execute(f"DELETE FROM towpath_runs WHERE {self._same('id')}", (id,))
                 execute(f"DELETE FROM towpath_remarks WHERE {self._same('run')}", (id,))
+                self._delete_requests(execute, indexed(self._database, "?"), REQUEST_PREFIX + id)
 
         self._database.write(replace)
 
@@ -405,11 +464,19 @@ class SqlLog(SqlPart, Log):
             execute(
                 f"DELETE FROM towpath_remarks WHERE {run} IN (SELECT {id} {runs})", (lease.thread,)
             )
+            request = indexed(self._database, f"'{REQUEST_PREFIX}' || id")
+            self._delete_requests(execute, f"SELECT {request} {runs}", lease.thread)
             execute(f"DELETE {runs}", (lease.thread,))
             execute("DELETE FROM towpath_mail WHERE thread = ?", (lease.thread,))
             execute("DELETE FROM towpath_threads WHERE key = ?", (lease.key,))
 
         self._database.write(delete)
+
+    def _delete_requests(self, execute: Execute, names: str, parameter: str) -> None:
+        """Delete the threads that held runs in a queue, which the SQL `names` lists."""
+        threads = f"FROM towpath_threads WHERE {indexed(self._database, 'id')} IN ({names})"
+        execute(f"DELETE FROM towpath_entries WHERE thread IN (SELECT key {threads})", (parameter,))
+        execute(f"DELETE {threads}", (parameter,))
 
     def _check_unused(self, thread: str) -> None:
         """Raise if the thread only looks new, because the row that leads to its events is lost."""
@@ -466,6 +533,8 @@ class _BatchWriter(SqlPart):
                 write.error = self._write_other_tables(execute, append)
             if write.error is None:
                 rows += [(lease.key, *entry) for entry in append.entries]
+                if append.releases:
+                    execute(_RELEASE, (lease.key, lease.token))
         if len(rows) == 1:
             execute(INSERT_ENTRY, rows[0])
         elif rows:
@@ -488,16 +557,22 @@ class _BatchWriter(SqlPart):
 
         Every check comes before the first write, so a refusal leaves the rest of the batch whole.
         """
+        dequeued = []
         for run in append.runs:
-            if append.entries and run.first_seq >= append.entries[0].seq:
+            is_new = append.entries and run.first_seq >= append.entries[0].seq
+            if is_new or (run.line and run.queued_for):
                 self._database.lock(execute, f"run {run.id}")
-            if self._runs.is_id_taken(execute, run):
-                return id_taken(run)
+            if (other := self._runs.elsewhere(execute, run)) is not None:
+                if not other.has_left_queue_as(run):
+                    return id_taken(run)
+                dequeued.append(run.id)
         if append.unchanged is not None:
             if not self._write_claims(execute, append.keys, append.unchanged):
                 return KeyTakenError()
         elif append.keys and not self._keys.write(execute, append.keys):
             return KeyTakenError()
+        for id in dequeued:  # Its new row gets a new key, by which it is its thread's last run.
+            self._runs.delete(execute, id)
         for run in append.runs:
             self._runs.write(execute, run)
         for batch in append.output:

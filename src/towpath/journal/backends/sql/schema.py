@@ -199,7 +199,7 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database, Execute], None], ...], ...] = 
     ),
     (
         """CREATE INDEX towpath_runs_queue ON towpath_runs (status, updated_at, key)
-            WHERE status = 'queued'""",
+            WHERE status = 'queued' AND line IS NULL""",
         # A process of an earlier release may still have the journal open. Without these two names
         # its writes fail, where they would otherwise leave rows that look damaged.
         "ALTER TABLE towpath_threads RENAME COLUMN token TO fencing_token",

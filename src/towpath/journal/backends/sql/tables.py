@@ -188,9 +188,9 @@ def run_fields(run: RunRow) -> tuple[Any, ...]:
     return (run.id, run.thread, run.flow, run.status.value, *times, *rest)
 
 
-def run_search_fields(id: str, thread: str) -> tuple[str, bytes]:
+def run_search_fields(id: str, thread: str, queued_for: str | None = None) -> tuple[str, bytes]:
     """Return the fields that are only there to find a run by."""
-    return search_text(id, thread), name_digest(thread)
+    return search_text(id, queued_for or thread), name_digest(thread)
 
 
 def run_from(row: Sequence[Any]) -> RunRow:
