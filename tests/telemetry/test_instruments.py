@@ -9,23 +9,21 @@ from towpath import DAG, Engine, Task, effect, get_runtime, get_stream_writer
 from towpath.runtime.instruments import Instrument, instrumented
 
 
-class Recording(Instrument):
-    """Notes the name of each hook that is called, and raises in the one that it is given."""
+def recording(calls, prefix="", raises_in=None):
+    """Return an instrument that notes the name of each hook that is called, and raises in one."""
 
-    is_run_wide = True
+    def hook(name):
+        def call(*_):
+            calls.append(prefix + name)
+            if name == raises_in:
+                raise KeyError(name)
 
-    def __init__(self, calls, prefix="", raises_in=None):
-        def hook(name):
-            def call(*_):
-                calls.append(prefix + name)
-                if name == raises_in:
-                    raise KeyError(name)
+        return call
 
-            return call
-
-        for name in dir(Instrument):
-            if not name.startswith("_") and callable(getattr(Instrument, name)):
-                setattr(self, name, hook(name))
+    names = [it for it in dir(Instrument) if it[0] != "_" and callable(getattr(Instrument, it))]
+    return type(
+        "Recording", (Instrument,), {it: hook(it) for it in names} | {"is_run_wide": True}
+    )()
 
 
 @effect(name="instrumented")
@@ -42,7 +40,7 @@ def work():
 @pytest.mark.parametrize("is_async", [False, True])
 def test_the_hooks_of_a_call_come_in_their_documented_order(is_async):
     calls, flow = [], DAG([Task("work", work)])
-    with instrumented(Recording(calls)):
+    with instrumented(recording(calls)):
         asyncio.run(flow.ainvoke()) if is_async else flow.invoke()
     assert calls == [
         *["call_started", "flow_created", "flow_opened", "events_committed", "attempt_started"],
@@ -53,7 +51,7 @@ def test_the_hooks_of_a_call_come_in_their_documented_order(is_async):
 
 def test_a_run_wide_instrument_sees_nested_flows_but_only_the_outer_call():
     calls = []
-    with instrumented(Recording(calls)):
+    with instrumented(recording(calls)):
         DAG([Task("outer", DAG([Task("inner", lambda: 1)]))]).invoke()
     counts = [calls.count(it) for it in ("call_started", "flow_opened", "attempt_ended")]
     assert counts == [1, 2, 2]
@@ -61,7 +59,7 @@ def test_a_run_wide_instrument_sees_nested_flows_but_only_the_outer_call():
 
 def test_a_hook_that_raises_fails_the_attempt_and_the_instruments_before_it_still_end():
     calls = []
-    first, second = Recording(calls, "1 "), Recording(calls, "2 ", raises_in="attempt_started")
+    first, second = recording(calls, "1 "), recording(calls, "2 ", raises_in="attempt_started")
     with instrumented(first), instrumented(second), pytest.raises(KeyError):
         DAG([Task("work", lambda: calls.append("the attempt's body"))]).invoke()
     assert [it for it in calls if "attempt" in it] == [
@@ -72,7 +70,7 @@ def test_a_hook_that_raises_fails_the_attempt_and_the_instruments_before_it_stil
 
 def test_a_hook_of_the_driver_that_raises_leaves_the_run_resumable():
     calls, engine = [], Engine(":memory:")
-    with instrumented(Recording(calls, raises_in="events_committed")), pytest.raises(KeyError):
+    with instrumented(recording(calls, raises_in="events_committed")), pytest.raises(KeyError):
         engine.run(DAG([Task("work", lambda: 1)]), id="a")
     assert calls[-1] == "call_stopped"
     assert engine.get("a").resume().result == {"work": 1}

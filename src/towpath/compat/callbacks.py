@@ -113,7 +113,7 @@ class CallCallbacks(AttemptCallbacks):
 
 def chain_run_of(attempt: Attempt) -> Any:
     """Return LangChain's manager of the attempt's run, or None if its call has no callbacks."""
-    return attempt.locals.get(_CHAIN_RUN) if attempt.flow.wants_details else None
+    return attempt.locals.get(_CHAIN_RUN) if attempt.flow.attempt_instruments else None
 
 
 def call_router(

@@ -257,6 +257,8 @@ def _new_task_context() -> Context:
 
 def _langchain_variable() -> ContextVar[Any] | None:
     """Return the variable in which LangChain looks for a config, if the program uses LangChain."""
+    if "langchain_core" not in sys.modules:
+        return None
     if _CONFIGS not in sys.modules and if_imported(_CALLBACKS, "CallbackManager"):
         import_module(_CONFIGS)
     variable: ContextVar[Any] | None = if_imported(_CONFIGS, "var_child_runnable_config")

@@ -159,7 +159,8 @@ class FlowContext:
     is_watched = False  # A task around it has an idle time-out.
     awaits_answers = False  # It has open questions, which others may answer while it runs.
     inbox_due_at = 0.0  # While it awaits answers, this is when the driver next reads the inbox.
-    wants_details = False  # One of its instruments does.
+    wants_details = False  # One of its instruments wants them.
+    attempt_instruments: tuple[Instrument, ...] = ()  # Those of them that wrap its attempts.
     parent: Attempt | None = None  # The attempt that it is nested in.
     scope = ""  # Where it is in the run. That of the run's own flow is empty.
 
@@ -194,6 +195,8 @@ class FlowContext:
         machine.watchers, parent = self.instruments, self.parent
         for instrument in self.instruments:
             self.wants_details |= instrument.wants_details
+            if instrument.wraps_attempts:
+                self.attempt_instruments += (instrument,)
             instrument.flow_created(self)
         if parent is not None:
             parent.on_cancel(self.abandon)

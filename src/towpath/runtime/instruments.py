@@ -50,6 +50,14 @@ class Instrument(Watcher):
     """Whether it needs every step, and what each node returned, which short cuts leave out."""
     wants_tokens = False
     """Whether models are to stream their replies for it."""
+    wraps_attempts: ClassVar[bool] = False
+    """Whether it overrides `attempt_started` or `attempt_ended`, which cost the most to call."""
+
+    def __init_subclass__(cls) -> None:
+        cls.wraps_attempts = (
+            cls.attempt_started is not Instrument.attempt_started
+            or cls.attempt_ended is not Instrument.attempt_ended
+        )
 
     # The call. These go only to the call's own instruments, and not to those that it inherits.
 
@@ -86,8 +94,10 @@ class Instrument(Watcher):
         return None
 
     def attempt_ended(self, attempt: Attempt) -> Awaitable[None] | None:
-        """The attempt has its result or its error. This runs in it, in the instruments' reverse
-        order, for each one whose `attempt_started` has returned. A hung attempt never gets here.
+        """The attempt has its result or its error, so one that hangs never gets here.
+
+        This runs in the attempt. It goes to the instruments in reverse order, and only to those
+        whose `attempt_started` has returned.
         """
         return None
 

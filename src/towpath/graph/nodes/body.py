@@ -263,7 +263,10 @@ class NodeBody:
         if router.schema is None and type(seen) is dict and not self._plan.sole_key:
             seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
         call = self._for_event_loop[router] if is_async else router.calls.best(False)
-        choice = yield from call_router(attempt, router.name, call, seen)
+        if attempt.flow.attempt_instruments:
+            choice = yield from call_router(attempt, router.name, call, seen)
+        else:
+            choice = yield call(seen)
         _warn_of_changes(router, copies)
         return choice
 

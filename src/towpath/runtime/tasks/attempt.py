@@ -149,7 +149,7 @@ class Attempt:
 
     def run(self, with_instruments: bool = True) -> None:
         """Run a sync body. Call this in a context of its own."""
-        if self.flow.instruments and with_instruments:
+        if self.flow.attempt_instruments and with_instruments:
             with suppress(StopIteration):  # Nothing in it awaits, so it ends at its first step.
                 self._instrumented(self.run).send(None)
             return
@@ -169,7 +169,7 @@ class Attempt:
     async def arun(self, with_instruments: bool = True) -> None:
         """Run an async body. Await this in a context of its own."""
         self.is_async = True
-        if self.flow.instruments and with_instruments:
+        if self.flow.attempt_instruments and with_instruments:
             await self._instrumented(self.arun)
             return
         current_attempt.set(self)
@@ -189,7 +189,7 @@ class Attempt:
         """Run the body between the instruments' hooks, any of which can fail the attempt."""
         started = []
         try:
-            for instrument in self.flow.instruments:
+            for instrument in self.flow.attempt_instruments:
                 if (waiting := instrument.attempt_started(self)) is not None:
                     await waiting
                 started.append(instrument)
