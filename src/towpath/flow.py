@@ -20,7 +20,6 @@ from towpath.compat.pregel import GRAPH_NAME
 from towpath.compat.subscription import StreamModes, Subscription
 from towpath.core.plan import Plan
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.instruments import ambient_instruments
 from towpath.runtime.opening.nested import session_inside
 from towpath.runtime.opening.session import Session
 from towpath.runtime.options import RunOptions
@@ -188,7 +187,7 @@ def outline_of_flow(flow: Flow) -> Outline:
 
 
 def watch_run(options: RunOptions) -> None:
-    """Give a run's own call the instruments that are on: metrics, spans and the ambient ones."""
+    """Give a run's own call the instruments for metrics and spans, if those are turned on."""
     if process.metrics is not None:
         from towpath.telemetry.metrics import RunMetrics
 
@@ -198,7 +197,6 @@ def watch_run(options: RunOptions) -> None:
 
         if spans.are_wanted():
             options.instruments += (spans.RunSpans(),)
-    options.instruments += ambient_instruments.get()
 
 
 def capture_logs(plan: Plan, is_recorded: bool) -> None:

@@ -88,21 +88,22 @@ def is_for_the_model(name: str, error: BaseException, attempt: Attempt | None) -
 
 def too_many(call: ToolCall, most: int) -> Message:
     """Return the answer to a call that is past the limit for one reply."""
-    return _error_update(call, f"This call was not made. One reply may have {most} calls.")[
-        "messages"
-    ][0]
+    return _error_message(call, f"This call was not made. One reply may have {most} calls.")
 
 
 def no_such_tool(call: ToolCall, names: Collection[str]) -> Message:
     """Return the answer to a call of a tool that the agent does not have."""
     others = f" The tools are {listing(names, most=50)}." if names else " There are no tools."
-    return _error_update(
-        call, f"There is no tool {call.name!r:.80}.{did_you_mean(call.name, names)}{others}"
-    )["messages"][0]
+    problem = f"There is no tool {call.name!r:.80}.{did_you_mean(call.name, names)}{others}"
+    return _error_message(call, problem)
+
+
+def _error_message(call: ToolCall, problem: str) -> Message:
+    return tool_message(call, f"Error: {problem}", is_error=True)
 
 
 def _error_update(call: ToolCall, problem: str) -> dict[str, Any]:
-    return {"messages": [tool_message(call, f"Error: {problem}", is_error=True)]}
+    return {"messages": [_error_message(call, problem)]}
 
 
 def _has_effect_in_doubt(attempt: Attempt) -> bool:

@@ -122,12 +122,12 @@ class Instrument(Watcher):
 ambient_instruments: ContextVar[tuple[Instrument, ...]] = ContextVar(
     "towpath_instruments", default=()
 )
-"""The instruments that every run gets which is started or resumed in the present context."""
+"""The instruments that a driver adds to each run that it takes up in the present context."""
 
 
 @contextmanager
 def instrumented(instrument: Instrument) -> Iterator[None]:
-    """Give the instrument to the runs that the code in the block starts or resumes."""
+    """Give the instrument to the runs that the code in the block drives."""
     token = ambient_instruments.set((*ambient_instruments.get(), instrument))
     try:
         yield

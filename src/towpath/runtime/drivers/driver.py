@@ -20,6 +20,7 @@ from towpath.core.instructions import Acquire, Commit, Load, Seal
 from towpath.core.task import TaskState
 from towpath.runtime.context import FlowContext
 from towpath.runtime.executors.dispatch import Dispatcher
+from towpath.runtime.instruments import ambient_instruments
 from towpath.runtime.opening.session import Session
 from towpath.runtime.signals import drain_inbox
 from towpath.runtime.tasks.attempt import Attempt
@@ -54,6 +55,8 @@ class Driver(ABC):
         try:
             if not self._has_started:
                 self._has_started = True
+                if not session.scope:
+                    session.options.instruments += ambient_instruments.get()
                 for instrument in session.options.instruments:
                     await _if_awaitable(instrument.call_started(session.scope))
             dispatcher = self._dispatcher or self._take_up(await self._open())
