@@ -1,4 +1,4 @@
-"""From APP (`file.py`, `file.py:name` or `module:name`) to a flow."""
+"""Loading an APP (`file.py`, `file.py:name` or `module:name`), for its flows and its settings."""
 
 import importlib
 import importlib.machinery
@@ -7,12 +7,17 @@ import os
 import sys
 import traceback
 from collections import Counter
+from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
+from towpath.cli.database import DEFAULT_DB, is_db_given
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import InvalidInputError
+from towpath.engine.client import DEFAULT_SETTINGS
+from towpath.engine.engine import Engine, client_of
+from towpath.engine.registry import FlowRegistry
 from towpath.engine.schedules.schedule import Schedule
 from towpath.flow import Flow, plan_of
 from towpath.journal.codec.module_names import APP_PREFIX
@@ -22,86 +27,139 @@ _USUAL_NAMES = ("flow", "app", "graph")
 _PORT = "Change `from langgraph` to `from towpath.langgraph`."
 
 
-def load_app(app: str) -> tuple[list[Flow], list[Schedule]]:
-    """All its flows and schedules or, if it names a flow, that one and its schedules."""
-    source, members, flows = _load(app)
-    return _flows_and_schedules(members, flows, is_named=source != app)
+class App:
+    """An APP that has been imported: the flows and schedules at its top level, and its engine.
 
-
-def _flows_and_schedules(
-    members: dict[str, object], flows: dict[str, Flow], *, is_named: bool
-) -> tuple[list[Flow], list[Schedule]]:
-    lists = (it if isinstance(it, list | tuple) else [it] for it in members.values())
-    schedules = list(dict.fromkeys(it for each in lists for it in each if isinstance(it, Schedule)))
-    schedules = [it for it in schedules if not is_named or it.flow in flows.values()]
-    names = Counter(it.name or plan_of(it.flow).name for it in schedules)
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise InvalidInputError(f"Two schedules are called {listing(twice)}. Give each a name=...")
-    return list(dict.fromkeys([*flows.values(), *(it.flow for it in schedules)])), schedules
-
-
-def load_flow(app: str, wanted: str | None = None, version: str | None = None) -> Flow:
-    """`wanted` and `version` are those of the flow that a run was begun with."""
-    source, _, flows = _load(app)
-    matching = {name: flow for name, flow in flows.items() if wanted in (None, plan_of(flow).name)}
-    if not matching:
-        raise InvalidInputError(
-            f"The run is of the flow {wanted!r}, and {app} has only "
-            f"{listing(plan_of(it).name for it in flows.values())}. Name the file that began it."
-        )
-    exact = {name: it for name, it in matching.items() if wanted and plan_of(it).version == version}
-    return _only_one(source, exact or matching)
-
-
-def load_to_check(app: str) -> tuple[list[Flow], list[Flow]]:
-    """Return the flows that APP means, and those that would carry its runs on.
-
-    The first are all of the file's flows if none stands out. The second are those that a worker
-    takes, and for a named flow also its other versions in the file.
+    If it has an `Engine` called `engine`, a command takes that one's journal, settings and flows.
+    It does so with a client of its own, since the command's options may overrule any of them.
     """
-    source, members, flows = _load(app)
-    one = _usual_one(flows)
-    meant = list(dict.fromkeys(flows.values())) if one is None else [one]
-    served, _ = _flows_and_schedules(members, flows, is_named=source != app)
-    names = {plan_of(it).name for it in meant}
-    versions = [it for it in members.values() if isinstance(it, Flow) and plan_of(it).name in names]
-    return meant, [*(it for it in (*versions, *served) if it not in meant), *meant]
 
+    def __init__(self, app: str) -> None:
+        source, _, name = app.rpartition(":")
+        if not source or not name.isidentifier():
+            source, name = app, ""
+        self._app, self._source, self._names_a_flow = app, source, bool(name)
+        self._members = members = vars(_import(source))
+        keep_info_of(os.path.dirname(members.get("__file__") or "") + os.sep)
+        engine = members.get("engine")  # It may well be another library's, such as SQLAlchemy's.
+        client = client_of(engine) if isinstance(engine, Engine) else None
+        self.settings = DEFAULT_SETTINGS if client is None else client.settings
+        self._location = None if client is None else client.location
+        self._variables = {key: it for key, it in members.items() if isinstance(it, Flow)}
+        self._engine_flows = [] if client is None else [*client.flows]
+        self._all_flows = [*self._engine_flows, *self._variables.values()]
+        if name:
+            self._narrow_to(name)
+        elif not self._all_flows:
+            for key in (key for key, it in members.items() if _is_nearly_a_flow(it)):
+                raise InvalidInputError(_not_a_flow(source, key, members, []))
+            raise InvalidInputError(
+                f"{source} has no flow. Assign a DAG, or a compiled graph, to a name at its top "
+                "level."
+            )
 
-def _load(app: str) -> tuple[str, dict[str, object], dict[str, Flow]]:
-    source, _, variable = app.rpartition(":")
-    if not source or not variable.isidentifier():
-        source, variable = app, ""
-    members = vars(_import(source))
-    keep_info_of(os.path.dirname(members.get("__file__") or "") + os.sep)
-    flows = {name: value for name, value in members.items() if isinstance(value, Flow)}
-    if variable:
-        if variable not in flows:
-            raise InvalidInputError(_not_a_flow(source, variable, members, flows))
-        flows = {variable: flows[variable]}
-    if not flows:
-        for name in (name for name, it in members.items() if _is_nearly_a_flow(it)):
-            raise InvalidInputError(_not_a_flow(source, name, members, flows))
-        raise InvalidInputError(
-            f"{source} has no flow. Assign a DAG, or a compiled graph, to a name at its top level."
+    def names_the_journal(self) -> bool:
+        """Return whether the present command takes its journal from the APP's engine."""
+        return self._location is not None and not is_db_given()
+
+    def journal(self, db: str) -> str:
+        """Return the journal for a command whose `--db` option has this value, maybe by default."""
+        if self._location is None:
+            return db
+        if not is_db_given():
+            return self._location
+        # A printed command leaves the default out, and here that would mean the engine's journal.
+        return os.path.abspath(db) if db == DEFAULT_DB else db
+
+    def flow(self) -> Flow:
+        """Return the one flow that the APP means, or raise if that is unclear."""
+        return self._only_one(self._variables, self._engine_flows)
+
+    def flow_of_run(self, name: str, version: str | None) -> Flow:
+        """Return the flow for a run that has this flow's name, in that version if there is one."""
+        flows = [*self._variables.values(), *self._engine_flows]
+        named = [it for it in flows if plan_of(it).name == name]
+        if not named:
+            raise InvalidInputError(
+                f"The run is of the flow {name!r}, and {self._app} has only "
+                f"{listing(dict.fromkeys(plan_of(it).name for it in flows))}. Name the file that "
+                "began it."
+            )
+        fitting = [it for it in named if plan_of(it).version == version] or named
+        return self._only_one(
+            {k: it for k, it in self._variables.items() if it in fitting}, fitting
         )
-    return source, members, flows
+
+    def schedules(self) -> list[Schedule]:
+        """Return the schedules at its top level or, if it names a flow, only those of that flow."""
+        lists = (it if isinstance(it, list | tuple) else [it] for it in self._members.values())
+        found = dict.fromkeys(it for each in lists for it in each if isinstance(it, Schedule))
+        own = [*self._variables.values(), *self._engine_flows]
+        schedules = [it for it in found if not self._names_a_flow or it.flow in own]
+        names = Counter(it.name or plan_of(it.flow).name for it in schedules)
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise InvalidInputError(
+                f"Two schedules are called {listing(twice)}. Give each a name=..."
+            )
+        return schedules
+
+    def served_flows(self) -> list[Flow]:
+        """Return the flows that a worker takes: those of its variables, schedules and engine."""
+        own = [*self._variables.values(), *(it.flow for it in self.schedules())]
+        registry = FlowRegistry(self._engine_flows)
+        for flow in own:  # It takes the place of a copy that the engine has.
+            registry.add(flow)
+        return list(dict.fromkeys([*(it for it in registry if it not in own), *own]))
+
+    def flows_to_check(self) -> tuple[list[Flow], list[Flow]]:
+        """Return the flows that the APP means, and those that would carry its runs on.
+
+        The first are all of its flows if none stands out. The second are those that a worker
+        takes, and for a named flow also its other versions in the file.
+        """
+        usual = _usual_one(self._variables)
+        every = [*dict.fromkeys(self._variables.values())] or self._engine_flows
+        meant = every if usual is None else [usual]
+        names = {plan_of(it).name for it in meant}
+        versions = [it for it in self._all_flows if plan_of(it).name in names]
+        return meant, [*(it for it in (*versions, *self.served_flows()) if it not in meant), *meant]
+
+    def _narrow_to(self, name: str) -> None:
+        """Keep only the flow in this variable or, if it holds none, the engine's of this name."""
+        if name in self._variables:
+            self._variables, self._engine_flows = {name: self._variables[name]}, []
+            return
+        named = [it for it in self._engine_flows if plan_of(it).name == name]
+        if not named:
+            known = [*self._variables] or [plan_of(it).name for it in self._engine_flows]
+            raise InvalidInputError(_not_a_flow(self._source, name, self._members, known))
+        self._variables, self._engine_flows = {}, named
+
+    def _only_one(self, variables: dict[str, Flow], others: Sequence[Flow]) -> Flow:
+        """Return the flow that stands out among the variables or, with none, the only other."""
+        if (flow := _usual_one(variables)) is not None:
+            return flow
+        if not variables and len(others) == 1:
+            return others[0]
+        names = [*variables] or [*dict.fromkeys(plan_of(it).name for it in others)]
+        if len(names) == 1:
+            raise InvalidInputError(
+                f"The engine in {self._source} has several flows called {names[0]!r}. Assign the "
+                "one that you mean to a name at the top level, such as `flow`."
+            )
+        raise InvalidInputError(
+            f"{self._source} has several flows: {listing(names)}. Name one, as in "
+            f"{self._source}:{names[-1]}."
+        )
 
 
 def _usual_one(flows: dict[str, Flow]) -> Flow | None:
+    """Return the only flow, or else the only one that has a usual name, if there is one."""
     usual = [flows[name] for name in _USUAL_NAMES if name in flows]
     return next((it.pop() for it in (set(flows.values()), set(usual)) if len(it) == 1), None)
 
 
-def _only_one(source: str, flows: dict[str, Flow]) -> Flow:
-    if (flow := _usual_one(flows)) is not None:
-        return flow
-    raise InvalidInputError(
-        f"{source} has several flows: {listing(flows)}. Name one, as in {source}:{[*flows][-1]}."
-    )
-
-
-def _not_a_flow(source: str, name: str, members: dict[str, object], flows: dict[str, Flow]) -> str:
+def _not_a_flow(source: str, name: str, members: dict[str, object], flows: list[str]) -> str:
     if name not in members:
         known = f" Its flows are {listing(flows)}." if flows else ""
         return f"{source} has no {name!r}.{did_you_mean(name, flows) or known}"
@@ -112,7 +170,7 @@ def _not_a_flow(source: str, name: str, members: dict[str, object], flows: dict[
 
 
 def _is_nearly_a_flow(value: object) -> bool:
-    """A graph that is not compiled, or one of LangGraph's own."""
+    """Return whether it is a graph that is not compiled, or one of LangGraph's own."""
     return any(cls.__name__ in ("StateGraph", "Pregel") for cls in type(value).__mro__)
 
 
@@ -196,7 +254,7 @@ def _execute(path: Path, name: str) -> ModuleType:
 
 
 def _located(error: Exception, folder: Path) -> str:
-    """The error, and the last line under the APP's own folder that led to it."""
+    """Return the error as text, with the last line under the APP's own folder that led to it."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

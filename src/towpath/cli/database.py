@@ -6,7 +6,9 @@ from contextlib import closing
 
 import click
 
+from towpath.cli.options import are_given
 from towpath.core.errors import JournalError
+from towpath.core.names import is_storable
 from towpath.engine.client import DEFAULT_SETTINGS, Client, Settings
 from towpath.flow import Flow
 from towpath.journal.addresses import is_address, path_if_sqlite
@@ -20,12 +22,20 @@ def default_db() -> str:
     return os.environ.get("TOWPATH_DB") or DEFAULT_DB
 
 
+def is_db_given() -> bool:
+    """Return whether the user has named a journal for this command, with --db or $TOWPATH_DB."""
+    is_named = (
+        are_given("db") and click.get_current_context().params["db"]
+    )  # `check` takes a bare one.
+    return bool(is_named or os.environ.get("TOWPATH_DB"))
+
+
 db_option = click.option(
     "--db",
     metavar="PATH|URL",
     # Not click's `envvar`, which would outrank a --db that stands before a subcommand.
     default=default_db,
-    help=f"The journal.  [default: $TOWPATH_DB, then {DEFAULT_DB}]",
+    help=f"The journal.  [default: $TOWPATH_DB, that of APP's engine, or {DEFAULT_DB}]",
 )
 
 
@@ -46,13 +56,22 @@ def open_to_read(db: str) -> Client:
     return open_existing(db, only_reads=True)
 
 
-def open_existing(db: str, only_reads: bool = False) -> Client:
+def open_existing(
+    db: str, only_reads: bool = False, settings: Settings = DEFAULT_SETTINGS
+) -> Client:
     if is_new(db):
         raise JournalError(
             f"There is no journal at {db}. Check --db and $TOWPATH_DB, or go to the folder in "
             "which the run was started."
         )
-    return Client(open_journal(db, only_reads))
+    return Client(open_journal(db, only_reads), (), settings)
+
+
+def has_run(db: str, id: str) -> bool:
+    if is_new(db) or not is_storable(id):
+        return False
+    with open_to_read(db) as client:
+        return bool(client.journal.runs.find(id=id))
 
 
 def is_new(db: str) -> bool:

@@ -10,7 +10,11 @@ from towpath.common.text import printable
 from towpath.core.state.effects import IN_DOUBT, EffectStatus
 from towpath.core.status import ENDED, RunStatus
 from towpath.engine.records import EffectInfo
-from towpath.journal.addresses import is_address, is_postgres, path_if_sqlite, without_password
+from towpath.journal.addresses import (
+    absolute_location,
+    is_postgres,
+    without_password,
+)
 from towpath.reports.report import Report
 from towpath.system.clock import moment
 
@@ -79,8 +83,7 @@ def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str
         app = origin.get("app", "APP")
         if origin.get("folder", os.getcwd()) != os.getcwd():
             steps.append(shlex.join(["cd", origin["folder"]]))
-            db = path_if_sqlite(db)
-            db = db if is_address(db) else os.path.abspath(os.path.expanduser(db))
+            db = absolute_location(db)
     if needs_retry:
         steps.append(_towpath("retry", [id], db))
     steps.append(_towpath("resume", [id, app], db))

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from towpath.cli import exits
-from towpath.cli.apps import load_flow, load_to_check
+from towpath.cli.apps import App
 from towpath.cli.database import db_option, default_db, open_to_read
 from towpath.cli.options import json_option
 from towpath.cli.output import write_output
@@ -44,13 +44,14 @@ _FORMATS = {".svg": "svg", ".png": "png", ".mmd": "mermaid", ".mermaid": "mermai
 @json_option
 def check(app: str, db: str | None, as_json: bool) -> None:
     """Find faults in a flow's wiring before it runs. Exits with 1 if there are any."""
-    flows, served = load_to_check(app)
+    loaded = App(app)
+    flows, served = loaded.flows_to_check()
     name = ", ".join(dict.fromkeys(plan_of(it).name for it in flows))
     findings = [
         finding for it in flows for finding in check_flow(it, plan_of(it).name if flows[1:] else "")
     ]
     if db is not None:
-        findings += _stranded(served, db or default_db())
+        findings += _stranded(served, db or loaded.journal(default_db()))
     if as_json:
         say(to_json({"flow": name, "findings": [it._asdict() for it in findings]}))
     else:
@@ -119,17 +120,18 @@ def draw(
 
 
 def _graph(app: str | None, run_id: str | None, xray: bool, db: str) -> Graph:
+    loaded = None if app is None else App(app)
     if run_id is None:
-        if app is None:
+        if loaded is None:
             raise InvalidInputError("Name what to draw: an APP, or --run ID.")
-        return load_flow(app).get_graph(xray=xray)
-    with open_to_read(db) as client:
+        return loaded.flow().get_graph(xray=xray)
+    with open_to_read(db if loaded is None else loaded.journal(db)) as client:
         run = client.read(run_id)
         timeline = Report.of(run).timeline
         outline = (
             outline_of(timeline)
-            if app is None
-            else outline_of_flow(load_flow(app, run.flow, run.started().version))
+            if loaded is None
+            else outline_of_flow(loaded.flow_of_run(run.flow, run.started().version))
         )
         return graph_of(outline if xray else replace(outline, nested={}), statuses_of(timeline))
 

@@ -71,7 +71,8 @@ def worker_options(command: F) -> F:
     lease = click.option(
         "--lease",
         type=DURATION,
-        help="How long a silent worker keeps its runs.  [default: 15s, on Temporal 3s]",
+        help="How long a silent worker keeps its runs.  "
+        "[default: that of APP's engine, or 15s; on Temporal 3s]",
     )
     return runs(grace(lease(command)))
 

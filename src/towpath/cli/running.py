@@ -4,14 +4,14 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from typing import Any, NoReturn
 
 import click
 
 from towpath.cli import exits, summary
-from towpath.cli.apps import load_flow
-from towpath.cli.database import db_option, open_existing, open_or_create
+from towpath.cli.apps import App
+from towpath.cli.database import db_option, has_run, open_existing, open_or_create
 from towpath.cli.hints import next_step, resume_command
 from towpath.cli.inputs import read_input
 from towpath.cli.options import input_options, json_option
@@ -22,6 +22,7 @@ from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
 from towpath.engine.client import Client
 from towpath.flow import plan_of
+from towpath.journal.addresses import without_password
 from towpath.reports.report import Report
 from towpath.reports.values import to_json
 from towpath.runtime.context import new_run_id
@@ -44,16 +45,19 @@ def run(
     """Run a flow. APP is file.py, file.py:name or module:name."""
     origin = {"app": app, "folder": os.getcwd()}
     with _output(as_json) as print_json:
-        flow = load_flow(app)
+        loaded = App(app)
+        flow, is_the_engines = loaded.flow(), loaded.names_the_journal()
+        db = loaded.journal(db)
         input = read_input(plan_of(flow), file, settings)
-        with open_or_create(db) as client:
+        with open_or_create(db, settings=loaded.settings) as client:
             id = new_run_id() if id is None else id
             session = client.starting(flow, input, id, settings={"origin": origin})
             if (existing := session.existing_run()) is None or existing.is_due(
                 client.journal.now()
             ):
                 verb = "Starting" if existing is None else "Resuming"
-                say(printable(f"{verb} run {id} of {plan_of(flow).name}"))
+                where = f", in {without_password(db)}" if is_the_engines else ""
+                say(printable(f"{verb} run {id} of {plan_of(flow).name}{where}"))
             _carry_out(lambda: client.run(session), client, id, app, db, print_json)
 
 
@@ -64,16 +68,30 @@ def run(
 @json_option
 def resume(id: str, app: str, db: str, as_json: bool) -> None:
     """Carry on a run that was interrupted, retried or answered. No finished task runs again."""
-    with _output(as_json) as print_json, open_existing(db) as client:
-        stopped = client.read(id)
-        folder = os.getcwd()
-        client.flows.add(load_flow(app, stopped.flow, stopped.started().version))
-        if stopped.row.status not in ENDED:
-            say(printable(f"Resuming run {id} of {stopped.flow}"))
-            if (began_in := stopped.origin().get("folder", folder)) != folder:
-                note = f"It began in {began_in}. Relative paths now start at {folder}."
-                say(f"Warning: {printable(note)}", err=True)
-        _carry_out(lambda: client.resume(stopped.reread()), client, id, app, db, print_json)
+    folder = os.getcwd()
+    with _output(as_json) as print_json:
+        loaded = App(app)
+        with chdir(folder):  # The APP may have changed it, and --db is meant from where it was.
+            db = _journal_of_run(id, loaded, db)
+            client = open_existing(db, settings=loaded.settings)
+        with client:
+            stopped = client.read(id)
+            client.flows.add(loaded.flow_of_run(stopped.flow, stopped.started().version))
+            if stopped.row.status not in ENDED:
+                say(printable(f"Resuming run {id} of {stopped.flow}"))
+                if (began_in := stopped.origin().get("folder", folder)) != folder:
+                    note = f"It began in {began_in}. Relative paths now start at {folder}."
+                    say(f"Warning: {printable(note)}", err=True)
+            _carry_out(lambda: client.resume(stopped.reread()), client, id, app, db, print_json)
+
+
+def _journal_of_run(id: str, app: App, db: str) -> str:
+    """Return the APP's journal, unless the run is only in the default one.
+
+    It may have begun before the APP had an engine, and `show` finds it there with no --db either.
+    """
+    own = app.journal(db)
+    return db if own != db and has_run(db, id) and not has_run(own, id) else own
 
 
 def _carry_out(

@@ -6,10 +6,10 @@ from typing import Any, get_args
 
 import click
 
-from towpath.cli.apps import load_flow
+from towpath.cli.apps import App
 from towpath.cli.database import db_option, open_existing, open_or_create, open_or_empty
 from towpath.cli.inputs import read_input
-from towpath.cli.options import as_duration, by_option, input_options, json_option
+from towpath.cli.options import are_given, as_duration, by_option, input_options, json_option
 from towpath.cli.terminal import say, table
 from towpath.common.text import printable
 from towpath.engine.client import Client
@@ -28,7 +28,8 @@ def schedules(context: click.Context, db: str, as_json: bool) -> None:
     if context.invoked_subcommand is None:
         context.invoke(list_all, db=db, as_json=as_json)
     else:  # So that the options may stand on either side of the command's name.
-        context.default_map = {context.invoked_subcommand: {"db": db, "as_json": as_json}}
+        given = {name: value for name, value in context.params.items() if are_given(name)}
+        context.default_map = {context.invoked_subcommand: given}
 
 
 @schedules.command("list")
@@ -65,9 +66,10 @@ def add(
     **options: Any,
 ) -> None:
     """Add a schedule, or change one. WHEN is "0 2 * * *", "@daily", or an interval such as 15m."""
-    flow = load_flow(app)
+    loaded = App(app)
+    flow = loaded.flow()
     input = read_input(plan_of(flow), file, settings)
-    with open_or_create(db) as client:
+    with open_or_create(loaded.journal(db), settings=loaded.settings) as client:
         before = client.schedules.names()
         name = client.schedules.declare(Schedule(flow, as_duration(when), input=input, **options))
         if name in before:

@@ -10,17 +10,15 @@ from contextlib import suppress
 
 import click
 
-from towpath.cli.apps import load_app
-from towpath.cli.database import db_option, open_existing, open_or_create
+from towpath.cli.apps import App
+from towpath.cli.database import db_option, open_existing
 from towpath.cli.options import are_given, worker_options
 from towpath.cli.terminal import say
-from towpath.cli.working import announce
+from towpath.cli.working import announce, open_to_work
 from towpath.common.text import printable
 from towpath.core.errors import InvalidInputError
 from towpath.core.policies.limits import HTTP_BODY_BYTES
-from towpath.engine.client import Settings
 from towpath.engine.workers.worker import Worker
-from towpath.journal.leases import DEFAULT_LEASE_SECONDS
 from towpath.system.signal_handlers import handling
 
 DEFAULT_PORT = 8420
@@ -63,16 +61,15 @@ def serve(
         raise InvalidInputError(
             "--max-runs, --grace and --lease are a worker's, so they need an APP."
         )
-    flows, schedules = ([], []) if app is None else load_app(app)
-    settings = Settings(lease=DEFAULT_LEASE_SECONDS if lease is None else lease)
+    loaded = None if app is None else App(app)
     with (
         _listen(host, port) as listener,
-        open_or_create(db, flows, settings) if app else open_existing(db) as client,
+        open_existing(db) if loaded is None else open_to_work(loaded, db, lease) as client,
     ):
         token = os.environ.get("TOWPATH_TOKEN", "").strip()
         made = "" if token else secrets.token_urlsafe(24)
-        if app is not None:
-            announce(client, schedules)
+        if loaded is not None:
+            announce(client, loaded.schedules())
         with in_background(app_for(client, token or made, None, max_body), listener):
             link = _link(host, listener.getsockname()[1])
             how = f"?token={made}" if made else " (sign in with $TOWPATH_TOKEN)"

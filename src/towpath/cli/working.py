@@ -3,18 +3,19 @@
 import logging
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from towpath.cli.apps import load_app
+from towpath.cli.apps import App
 from towpath.cli.database import db_option, open_or_create
 from towpath.cli.options import are_given, worker_options
 from towpath.cli.terminal import say
 from towpath.common.text import listing, printable
 from towpath.core.errors import DamagedJournalError, InvalidInputError
-from towpath.engine.client import Client, Settings
+from towpath.engine.client import Client
 from towpath.engine.metrics import register_metrics
 from towpath.engine.schedules.schedule import Schedule
 from towpath.engine.workers.worker import Worker, log
@@ -62,18 +63,26 @@ def worker(
     """Carry on the runs of APP's flows that are due, and fire its schedules, until stopped."""
     if not cluster["temporal"] and are_given(*cluster):
         raise InvalidInputError("Temporal's options need --temporal HOST:PORT.")
-    flows, schedules = load_app(app)
+    loaded = App(app)
     if lease is None:
-        lease = _TEMPORAL_LEASE_SECONDS if cluster["temporal"] else DEFAULT_LEASE_SECONDS
-    with open_or_create(db, flows, Settings(lease=lease)) as client:
+        lease = loaded.settings.lease
+        if cluster["temporal"] and lease == DEFAULT_LEASE_SECONDS:
+            lease = _TEMPORAL_LEASE_SECONDS
+    with open_to_work(loaded, db, lease) as client:
         if cluster["temporal"]:
             chosen = _on_temporal(client, max_runs, grace, lease, cluster)
         else:
             chosen = Worker(client, max_runs, grace, threading.Event())
-        announce(client, schedules)
+        announce(client, loaded.schedules())
         if metrics_port is not None:
             _serve_metrics(client, metrics_host, metrics_port)
         chosen.work(until_idle)
+
+
+def open_to_work(app: App, db: str, lease: float | None) -> Client:
+    """Return a client for a worker of this APP, with the values of its --db and --lease."""
+    settings = app.settings if lease is None else replace(app.settings, lease=lease)
+    return open_or_create(app.journal(db), app.served_flows(), settings)
 
 
 def announce(client: Client, schedules: list[Schedule]) -> None:

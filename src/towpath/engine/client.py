@@ -28,6 +28,7 @@ from towpath.engine.control.migrate import StateChange, record_migration
 from towpath.engine.control.retry import record_retry
 from towpath.engine.control.signals import record_answer, record_cancel, record_resolution
 from towpath.engine.forks.fork import record_fork
+from towpath.engine.nonblocking import off_loop
 from towpath.engine.read.reader import RunReader, find_run
 from towpath.engine.read.tail import RunCache
 from towpath.engine.registry import FlowRegistry, UnnamedFlows, check_flow
@@ -38,6 +39,7 @@ from towpath.engine.upkeep.prune import Pruned, Pruning
 from towpath.engine.upkeep.transfer import export_run, import_run
 from towpath.engine.upkeep.verify import damage_in
 from towpath.flow import Flow, capture_logs, plan_of, watch_run
+from towpath.journal.addresses import absolute_location
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS, LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.open import open_journal
@@ -84,6 +86,10 @@ class Client:
         self.flows = FlowRegistry(flows)
         self.journal = journal = open_journal(db)
         journal.clock = clock
+        self.location: str | None = None
+        """The path or address by which another client can open the journal, if any can."""
+        if journal.is_durable and not isinstance(db, Journal):
+            self.location = absolute_location(os.fspath(db))
         self.leases = LeaseManager(journal, settings.lease)
         self.releases = Releases(journal, self.flows)
         self.schedules = Schedules(self.leases, self.flows)
@@ -190,18 +196,25 @@ class Client:
     async def arun(self, session: ThreadSession) -> RunReader:
         """Do as `run` does, on the event loop."""
         from towpath.runtime.drivers import async_driver
-        from towpath.runtime.drivers.bridge import in_thread
 
-        row = await in_thread(session.existing_run)
+        row = await off_loop(session.existing_run)
         if row is None or row.is_due(self.journal.now()):
             run_id = (await async_driver.run(session)).run.id
-            row = await in_thread(lambda: find_run(self.journal, run_id))
+            row = await off_loop(lambda: find_run(self.journal, run_id))
         return self._after_running(row)
 
     def resume(self, run: RunReader, flow: Flow | None = None) -> None:
         """Carry a run on in this process, unless it has ended."""
         if run.row.status not in ENDED:
             sync_driver.run(self.resuming(run.row, flow, ThreadSession))
+
+    async def aresume(self, run: RunReader, flow: Flow | None = None) -> None:
+        """Do as `resume` does, on the event loop."""
+        from towpath.runtime.drivers import async_driver
+
+        if run.row.status not in ENDED:
+            session = await off_loop(lambda: self.resuming(run.row, flow, ThreadSession))
+            await async_driver.run(session)
 
     def _session(
         self,

@@ -9,6 +9,7 @@ from towpath.common.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError
 from towpath.core.policies.limits import check_count
 from towpath.engine.client import Client, Settings
+from towpath.engine.nonblocking import off_loop
 from towpath.engine.run import Run
 from towpath.engine.schedules.handle import ScheduleHandle
 from towpath.engine.schedules.schedule import CatchUp, Overlap, Schedule
@@ -69,11 +70,9 @@ class Engine:
         config: Mapping[str, Any] | None = None,
     ) -> Run:
         """Do as `run` does, on the event loop."""
-        from towpath.runtime.drivers.bridge import in_thread
-
         client = self._client
-        chosen, own_id = await in_thread(lambda: client.releases.choose(flow, id))
-        session = await in_thread(
+        chosen, own_id = await off_loop(lambda: client.releases.choose(flow, id))
+        session = await off_loop(
             lambda: client.starting(chosen, input, own_id, thread=thread, config=config)
         )
         return Run(client, await client.arun(session), chosen)
@@ -92,6 +91,20 @@ class Engine:
         flow, id = self._client.releases.choose(flow, id)
         self._client.submit(flow, input, id, thread=thread, config=config, by=by)
         return self.get(id)
+
+    async def asubmit(
+        self,
+        flow: Flow | str,
+        input: Any = None,
+        *,
+        id: str | None = None,
+        thread: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        by: str | None = None,
+    ) -> Run:
+        return await off_loop(
+            lambda: self.submit(flow, input, id=id, thread=thread, config=config, by=by)
+        )
 
     def work(
         self,
@@ -181,12 +194,20 @@ class Engine:
         """Return the run with this id. Reading it needs no flow."""
         return Run(self._client, self._client.read(id))
 
+    async def aget(self, id: str) -> Run:
+        return await off_loop(lambda: self.get(id))
+
     def runs(
         self, *, status: str | None = None, flow: str | Flow | None = None, limit: int | None = 50
     ) -> list[Run]:
         """Return the runs that match, newest first. `limit=None` returns them all."""
         name = None if flow is None else _name_of(flow)
         return [Run(self._client, reader) for reader in self._client.runs(status, name, limit)]
+
+    async def aruns(
+        self, *, status: str | None = None, flow: str | Flow | None = None, limit: int | None = 50
+    ) -> list[Run]:
+        return await off_loop(lambda: self.runs(status=status, flow=flow, limit=limit))
 
     def close(self) -> None:
         """Let go of the database. A `Run` that is read afterwards opens it again."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from datetime import datetime
+from itertools import islice
 from typing import Any, Self
 
 from towpath.common.duration import Duration, seconds
@@ -12,11 +13,14 @@ from towpath.core.errors import InvalidInputError, TowpathError
 from towpath.core.failure import Failure
 from towpath.core.status import AT_REST, RunStatus
 from towpath.engine.client import Client
+from towpath.engine.nonblocking import off_loop
 from towpath.engine.read.reader import RunReader
 from towpath.engine.records import Cancellation, EffectInfo, Event, LogLine, Question, TaskInfo
 from towpath.flow import Flow
 from towpath.system.clock import moment, pauses
 from towpath.system.scheduler import scheduler
+
+_EVENTS_A_TRIP = 500  # `aevents` reads this many at most on each trip to a thread.
 
 
 class Run:
@@ -53,6 +57,11 @@ class Run:
         """When a sleep, a retry's delay or a question's deadline will make a waiting run due."""
         at = self._read().row.wake_at
         return None if at is None else moment(at)
+
+    @property
+    def input(self) -> Any:
+        """The input that the run was given, as the journal has it."""
+        return self._read().input()
 
     @property
     def result(self) -> Any:
@@ -107,6 +116,23 @@ class Run:
                 return
             scheduler().sleep(next(waits))
 
+    async def aevents(
+        self, after: int | None = None, *, follow: bool = False
+    ) -> AsyncIterator[Event]:
+        import asyncio
+
+        tail, waits = await off_loop(lambda: self._read().new_tail()), pauses()
+        while True:
+            is_last_read = not follow or await off_loop(lambda: self.status) in AT_REST
+            batch = await off_loop(lambda: [*islice(tail.events(after or 0), _EVENTS_A_TRIP)])
+            for event in batch:
+                yield event
+            if len(batch) == _EVENTS_A_TRIP:
+                continue
+            if is_last_read:
+                return
+            await asyncio.sleep(next(waits))
+
     def wait(self, timeout: Duration | None = None) -> Self:
         """Wait until the run has ended or waits itself. Past `timeout`, raise `TimeoutError`."""
         longest = math.inf if timeout is None else seconds(timeout, "timeout", InvalidInputError)
@@ -121,10 +147,18 @@ class Run:
         self._client.resume(self._read(), self._flow)
         return self
 
+    async def aresume(self) -> Self:
+        """Do as `resume` does, on the event loop. Cancelling it leaves the run to be resumed."""
+        await self._client.aresume(await off_loop(self._read), self._flow)
+        return self
+
     def retry(self, task: str | None = None, *, by: str | None = None) -> Self:
         """Make the failed tasks, or just one, due again and keep all else. Then call `resume`."""
         self._client.retry(self._read(), task, by)
         return self
+
+    async def aretry(self, task: str | None = None, *, by: str | None = None) -> Self:
+        return await off_loop(lambda: self.retry(task, by=by))
 
     def answer(
         self, value: Any, question: Question | str | None = None, *, by: str | None = None
@@ -137,10 +171,18 @@ class Run:
         self._client.answer(self._read(), value, wanted, by)
         return self
 
+    async def aanswer(
+        self, value: Any, question: Question | str | None = None, *, by: str | None = None
+    ) -> Self:
+        return await off_loop(lambda: self.answer(value, question, by=by))
+
     def cancel(self, *, by: str | None = None, reason: str | None = None) -> Self:
         """Record that the run must stop. The process that has it, or else `resume`, cleans up."""
         self._client.cancel(self._read(), by, reason)
         return self
+
+    async def acancel(self, *, by: str | None = None, reason: str | None = None) -> Self:
+        return await off_loop(lambda: self.cancel(by=by, reason=reason))
 
     def resolve(
         self, key: EffectInfo | str, *, done: bool, result: Any = None, by: str | None = None
@@ -152,6 +194,11 @@ class Run:
         wanted = key.key if isinstance(key, EffectInfo) else str(key)
         self._client.resolve(self._read(), wanted, done, result, by)
         return self
+
+    async def aresolve(
+        self, key: EffectInfo | str, *, done: bool, result: Any = None, by: str | None = None
+    ) -> Self:
+        return await off_loop(lambda: self.resolve(key, done=done, result=result, by=by))
 
     def migrate(
         self,
@@ -190,6 +237,19 @@ class Run:
         )
         return Run(self._client, fork, flow)
 
+    async def afork(
+        self,
+        at: str | int | None = None,
+        update: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        repeat_effects: bool = False,
+        by: str | None = None,
+    ) -> Run:
+        return await off_loop(
+            lambda: self.fork(at, update, id=id, repeat_effects=repeat_effects, by=by)
+        )
+
     def export(self) -> dict[str, Any]:
         """Return its events and values, but not its logs, for `json.dump` and `import_run`."""
         return self._client.export_run(self._read())
@@ -219,6 +279,6 @@ class Run:
         import asyncio
 
         waits = pauses()
-        while await asyncio.to_thread(lambda: self.status) not in AT_REST:
+        while await off_loop(lambda: self.status) not in AT_REST:
             await asyncio.sleep(next(waits))
         return self

@@ -117,3 +117,9 @@ def without_password(location: str) -> str:
     if not is_address(location):
         return location
     return _USER_INFO.sub(r"\1@", _PARAMETER.sub("", location)).rstrip("?& ")
+
+
+def absolute_location(location: str) -> str:
+    """Return a location of the same database that does not depend on the working directory."""
+    path = path_if_sqlite(location)
+    return path if is_address(path) else os.path.abspath(os.path.expanduser(path))

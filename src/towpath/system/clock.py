@@ -6,8 +6,9 @@ Leases never use this clock, so that moving it forward cannot make them expire.
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from datetime import UTC, datetime
-from itertools import repeat
+from itertools import chain, repeat
 
 
 class SystemClock:
@@ -35,10 +36,17 @@ class SystemClock:
 SYSTEM_CLOCK = SystemClock()
 
 
+before_each_pause: ContextVar[Callable[[], None]] = ContextVar(
+    "towpath_before_each_pause", default=lambda: None
+)
+"""A function that `pauses` calls, and that may raise to end a wait which is no longer wanted."""
+
+
 def pauses() -> Iterator[float]:
     """Yield the seconds to wait between polls, which start short and level off."""
-    yield from (0.002, 0.005, 0.01, 0.02)
-    yield from repeat(0.05)
+    for seconds in chain((0.002, 0.005, 0.01, 0.02), repeat(0.05)):
+        before_each_pause.get()()
+        yield seconds
 
 
 def moment(timestamp: float) -> datetime:

@@ -1,0 +1,44 @@
+"""Calling the client from an event loop.
+
+The journal's methods block, so the async twins of `Engine` and `Run` do their work on a thread. A
+cancel must not leave that thread behind, since it may hold a lease or have left a message in the
+inbox. So the caller waits for the thread to return. Some calls poll for as long as another process
+has the run. These are ended at their next pause, by an exception that makes them clean up.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from towpath.system.clock import before_each_pause
+
+T = TypeVar("T")
+
+
+class _CallerCancelled(BaseException):
+    """Unwinds a thread that polls on behalf of an asyncio task which has been cancelled."""
+
+
+async def off_loop(function: Callable[[], T]) -> T:
+    """Call the function on another thread, and return its result."""
+    import asyncio  # On use, since it is slow to import.
+
+    from towpath.runtime.drivers.bridge import in_thread
+
+    caller = asyncio.current_task()
+    assert caller is not None
+    earlier_cancels = caller.cancelling()  # The caller may be cleaning up after one.
+
+    def stop_if_cancelled() -> None:
+        if caller.cancelling() > earlier_cancels:
+            raise _CallerCancelled
+
+    def call() -> list[T]:
+        before_each_pause.set(stop_if_cancelled)
+        try:
+            return [function()]
+        except _CallerCancelled:  # If it reached the future, asyncio would log it as lost.
+            return []
+
+    for result in await in_thread(call):
+        return result
+    raise asyncio.CancelledError
