@@ -20,7 +20,6 @@ from towpath.cli.watcher import Watcher
 from towpath.common.text import printable
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
-from towpath.engine.client import Client
 from towpath.flow import plan_of
 from towpath.journal.addresses import without_password
 from towpath.reports.report import Report
@@ -49,16 +48,17 @@ def run(
         flow, is_the_engines = loaded.flow(), loaded.names_the_journal()
         db = loaded.journal(db)
         input = read_input(plan_of(flow), file, settings)
+        id = new_run_id() if id is None else id
         with open_or_create(db, settings=loaded.settings) as client:
-            id = new_run_id() if id is None else id
-            session = client.starting(flow, input, id, settings={"origin": origin})
-            if (existing := session.existing_run()) is None or existing.is_due(
-                client.journal.now()
-            ):
-                verb = "Starting" if existing is None else "Resuming"
-                where = f", in {without_password(db)}" if is_the_engines else ""
-                say(printable(f"{verb} run {id} of {plan_of(flow).name}{where}"))
-            _carry_out(lambda: client.run(session), client, id, app, db, print_json)
+            watcher = Watcher(client, id, err=as_json)
+            with watcher.hearing_progress():
+                session = client.starting(flow, input, id, settings={"origin": origin})
+                existing = session.existing_run()
+                if existing is None or existing.is_due(client.journal.now()):
+                    verb = "Starting" if existing is None else "Resuming"
+                    where = f", in {without_password(db)}" if is_the_engines else ""
+                    say(printable(f"{verb} run {id} of {plan_of(flow).name}{where}"))
+                _carry_out(lambda: client.run(session), watcher, app, db, print_json)
 
 
 @click.command()
@@ -74,7 +74,8 @@ def resume(id: str, app: str, db: str, as_json: bool) -> None:
         with chdir(folder):  # The APP may have changed it, and --db is meant from where it was.
             db = _journal_of_run(id, loaded, db)
             client = open_existing(db, settings=loaded.settings)
-        with client:
+        watcher = Watcher(client, id, err=as_json)
+        with client, watcher.hearing_progress():
             stopped = client.read(id)
             client.flows.add(loaded.flow_of_run(stopped.flow, stopped.started().version))
             if stopped.row.status not in ENDED:
@@ -82,7 +83,7 @@ def resume(id: str, app: str, db: str, as_json: bool) -> None:
                 if (began_in := stopped.origin().get("folder", folder)) != folder:
                     note = f"It began in {began_in}. Relative paths now start at {folder}."
                     say(f"Warning: {printable(note)}", err=True)
-            _carry_out(lambda: client.resume(stopped.reread()), client, id, app, db, print_json)
+            _carry_out(lambda: client.resume(stopped.reread()), watcher, app, db, print_json)
 
 
 def _journal_of_run(id: str, app: App, db: str) -> str:
@@ -96,13 +97,13 @@ def _journal_of_run(id: str, app: App, db: str) -> str:
 
 def _carry_out(
     work: Callable[[], object],
-    client: Client,
-    id: str,
+    watcher: Watcher,
     app: str,
     db: str,
     print_json: Callable[[Any], None] | None,
 ) -> NoReturn:
-    watcher, code = Watcher(client, id, err=print_json is not None), None
+    """Drive the run while the watcher shows it, then tell how it stands, and exit."""
+    client, id, code = watcher.client, watcher.id, None
     try:
         with handling({signal.SIGTERM: _terminate}), watcher:
             work()

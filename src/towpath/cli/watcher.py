@@ -1,9 +1,9 @@
-"""Showing a run as it goes. It reads the journal, so it also shows what another process does."""
+"""Shows a run as it goes. It reads the journal, so it also shows what another process does."""
 
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Self
 
 from towpath.cli.event_lines import describe_event
@@ -16,10 +16,10 @@ from towpath.engine.read.tail import TimelineTail
 from towpath.engine.records import Event
 from towpath.journal.leases import describe_owner
 from towpath.reports.remaining import seconds_left
-from towpath.runtime.instruments import Instrument, ambient_instruments
+from towpath.runtime.instruments import Instrument, instrumented
 from towpath.runtime.tasks.attempt import Attempt
 
-_SECONDS_BETWEEN_LOOKS = 0.05
+_SECONDS_BETWEEN_READS = 0.05
 _NEWS = ("task_", "effect_unknown", "compensation_")
 _REST_RATIO = 4  # Drawing a large run must leave most of the interpreter to the run itself.
 
@@ -37,11 +37,13 @@ class _ProgressBars(Instrument):
 
 
 class Watcher:
+    """Shows a run's tasks while its `with` block lasts: as a live table, or in a pipe as lines."""
+
     def __init__(self, client: Client, id: str, err: bool) -> None:
         self.tail: TimelineTail | None = None  # It is None until the run has been recorded.
         self._run: RunReader | None = None
-        self._client = client
-        self._id = id
+        self.client = client
+        self.id = id
         self._err = err
         self._progress: dict[str, tuple[float, float | None]] = {}
         self._is_over = threading.Event()
@@ -52,12 +54,15 @@ class Watcher:
 
             self._table = LiveTable(err)
 
+    def hearing_progress(self) -> AbstractContextManager[None]:
+        """Return a block in which to prepare and drive the run, so that its tasks get bars."""
+        return nullcontext() if self._table is None else instrumented(_ProgressBars(self._progress))
+
     def __enter__(self) -> Self:
         self._catch_up()  # What happened before is not news.
         self._tell_of_other_owner()
         if self._table is not None:
             self._table.start()
-            ambient_instruments.set((_ProgressBars(self._progress),))
         self._thread.start()
         return self
 
@@ -71,14 +76,14 @@ class Watcher:
                 self._table.stop()
 
     def _tell_of_other_owner(self) -> None:
-        for run in self._client.journal.runs.find(id=self._id):
-            if (ownership := self._client.leases.live_ownership(run.thread)) is not None:
+        for run in self.client.journal.runs.find(id=self.id):
+            if (ownership := self.client.leases.live_ownership(run.thread)) is not None:
                 owner = printable(describe_owner(ownership.owner))
                 say(f"Following {owner}, which has it. If that stops, this takes over.", err=True)
 
     def _watch(self) -> None:
         rest = 0.0
-        while not self._is_over.wait(max(rest, _SECONDS_BETWEEN_LOOKS)):
+        while not self._is_over.wait(max(rest, _SECONDS_BETWEEN_READS)):
             began = time.thread_time()
             self._show(is_live=True)
             rest = min((time.thread_time() - began) * _REST_RATIO, 2.0)
@@ -102,8 +107,8 @@ class Watcher:
         events: list[Event] = []
         # A journal that fails is for the run to report, and it may be readable again later.
         with suppress(JournalError):
-            if self.tail is None and (rows := self._client.journal.runs.find(id=self._id)):
-                self._run = self._client.reader_of(rows[0])
+            if self.tail is None and (rows := self.client.journal.runs.find(id=self.id)):
+                self._run = self.client.reader_of(rows[0])
                 self.tail = self._run.new_tail()
             if self.tail is not None:
                 events.extend(self.tail.events())
