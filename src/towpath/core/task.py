@@ -65,6 +65,10 @@ class Epoch:
     """The number of its event. The journal gives that when the event is staged, and so before any
     of the epoch's tasks starts."""
 
+    def path_of(self, name: str, item: int | None) -> str:
+        """Return the path of one of its tasks."""
+        return self.flow.prefix + (name if item is None else label(name, item))
+
     def first_name(self, name: str) -> str:
         """Return what a task was called before any migration renamed it."""
         return name if self.first_names is None else self.first_names.get(name, name)
@@ -86,7 +90,7 @@ class TaskAddress:
 
     @property
     def path(self) -> str:
-        return self.epoch.flow.prefix + label(self.name, self.item)
+        return self.epoch.path_of(self.name, self.item)
 
     @property
     def first_label(self) -> str:

@@ -444,6 +444,7 @@ class SuperstepRule(StartRule):
             names, sends, state = result.chosen, result.sends, result.next_state
             if state is None:
                 state = plan.applied(self.state, result.writes, shallow_copy)
+            ran = [task.node.name] if task.item is None else []
             edges = task.node.edges  # type: ignore[attr-defined]
             if not names:
                 names = edges
@@ -454,14 +455,15 @@ class SuperstepRule(StartRule):
             caught = [
                 RoutedFailure(it.routed, it.caught) for it in tasks if it.routed and it.caught
             ]
+            ran = [task.node.name for task in tasks if task.item is None]
             changed = [*written, *(key for key in plan.lapsing if key not in written)]
         if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
             self._shown_state = state
         self.state = state
         if self._ledger is not None:
             self._input = None
-            if source == "loop":
-                self.ran = [task.node.name for task in tasks if task.item is None] or self.ran
+            if ran and source == "loop":
+                self.ran = ran
         self._next_step(source, changed, names, sends, caught)
         for watcher in self.machine.watchers:
             watcher.step_ended(written, self.last_checkpoint)

@@ -95,7 +95,8 @@ class Attempt:
     @property
     def path(self) -> str:
         """The name that people know its task by, such as "etl/fetch[3]"."""
-        return self.task.address.path
+        task = self.task  # Every stored value asks for this, so it makes no `TaskAddress`.
+        return task.epoch.path_of(task.node.name, task.item)
 
     @property
     def id(self) -> str:
