@@ -21,7 +21,7 @@ from towpath.core import events, recovery
 from towpath.core.config import MachineConfig
 from towpath.core.instructions import Acquire, Commit, Load, Seal
 from towpath.core.machine import Machine
-from towpath.core.policies.budget import Meter
+from towpath.core.policies.budget import BudgetUsage
 from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.registry import RULES
@@ -72,7 +72,7 @@ class Graphs:
         )
 
     def restore(self, machine, recorded):
-        last = max(at for at, it in enumerate(recorded) if type(it) is events.Checkpoint)
+        last = max(at for at, it in enumerate(recorded) if type(it) is events.StoredCheckpoint)
         machine.rule.restore(CheckpointRecord(last, 0, recorded[last], [], []), {})
         return recorded[last + 1 :]
 
@@ -82,9 +82,9 @@ def kind(request):
     return request.param
 
 
-def new_machine(plan, slots=32, meter=None, **config):
+def new_machine(plan, slots=32, usage=None, **config):
     settings = MachineConfig(slots, 100, describe, pytest.fail, EffectState(), **config)
-    return Machine(plan, RULES[plan.rule_name], settings, meter)
+    return Machine(plan, RULES[plan.rule_name], settings, usage)
 
 
 def begun(plan, **options):
@@ -94,11 +94,11 @@ def begun(plan, **options):
 
 
 def recorded(plan, **options):
-    return begun(plan, ledger=DeltaEncoder(CODEC, ()), **options)
+    return begun(plan, encoder=DeltaEncoder(CODEC, ()), **options)
 
 
 def resumed(kind, plan, history):
-    machine = new_machine(plan, ledger=DeltaEncoder(CODEC, ()))
+    machine = new_machine(plan, encoder=DeltaEncoder(CODEC, ()))
     recovery.replay(machine, kind.restore(machine, history))
     recovery.reopen(machine, {})
     machine.rule.recover({}, machine.settled_earlier)
@@ -151,7 +151,9 @@ def test_a_result_shares_a_commit_with_the_next_start(kind):
     machine.events.clear()
     complete(machine, kind, a)
     machine.advance(0)
-    of_tasks = [(type(it), it.name) for it in machine.events if type(it) is not events.Checkpoint]
+    of_tasks = [
+        (type(it), it.name) for it in machine.events if type(it) is not events.StoredCheckpoint
+    ]
     assert of_tasks == [(events.TaskCompleted, "a"), (events.TaskStarted, "b")]
 
 
@@ -178,8 +180,8 @@ def test_the_time_that_it_is_told_decides_whether_it_waits_for_a_retry(kind, now
 
 
 def test_a_budget_is_held_against_the_time_that_it_is_told(kind):
-    meter = Meter("flow", Budget(seconds=10), None, events.BudgetUsed(""), now=0)
-    machine = begun(kind.plan(CHAIN), meter=meter)
+    usage = BudgetUsage("flow", Budget(seconds=10), None, events.BudgetUsed(""), now=0)
+    machine = begun(kind.plan(CHAIN), usage=usage)
     complete(machine, kind, *machine.advance(9))
     assert (machine.advance(10), machine.failure.kind) == ([], "budget")
 

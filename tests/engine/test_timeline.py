@@ -1,7 +1,7 @@
 """Orders of events that only a race between threads gives, which are spelt out here."""
 
 from towpath import RunStatus, TaskStatus
-from towpath.core.events import Checkpoint, RunEnded, RunStarted, TaskDropped, TaskStarted
+from towpath.core.events import RunEnded, RunStarted, StoredCheckpoint, TaskDropped, TaskStarted
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.engine.read.timeline import Timeline
 from towpath.journal.codec.encoding import Codec
@@ -14,7 +14,7 @@ def started(path, rule, shape):
 
 
 def step(number, source, names):
-    return Checkpoint(number, source, False, {}, names, (), (), None)
+    return StoredCheckpoint(number, source, False, {}, names, (), (), None)
 
 
 def test_a_task_that_a_cancelled_flow_recorded_late_is_not_left_running():

@@ -61,7 +61,7 @@ class Model:
             reply, usage = yield from ask(messages, attempt, is_async)
         except Exception as error:
             raise as_retryable(error)  # noqa: B904
-        if attempt.flow.machine.meter is not None:
+        if attempt.flow.machine.usage is not None:
             with suppress(BudgetExceededError):
                 charge(attempt, usage or _estimate(messages, reply), self._price)
         return reply

@@ -58,7 +58,7 @@ class SmolagentsNode:
         from smolagents import AgentGenerationError
 
         most = self._max_steps or agent.max_steps
-        with _metered(agent, attempt, self._price):
+        with _counting_usage(agent, attempt, self._price):
             events = agent.run(task, stream=True, max_steps=most)
             try:
                 return {
@@ -113,16 +113,16 @@ def _task_in(state: Any) -> str:
 
 
 @contextmanager
-def _metered(agent: Any, attempt: Attempt, price: Price | None) -> Iterator[None]:
+def _counting_usage(agent: Any, attempt: Attempt, price: Price | None) -> Iterator[None]:
     """Put proxies in place of the agent's model and tools, and of those of its managed agents."""
     model, tools = agent.model, agent.tools
-    agent.model = _Metered(model, attempt, price)
+    agent.model = _CountedModel(model, attempt, price)
     agent.tools = {name: _InContext(tool) for name, tool in tools.items()}
     try:
         with ExitStack() as stack:
             for managed in agent.managed_agents.values():
-                if not isinstance(managed.model, _Metered):
-                    stack.enter_context(_metered(managed, attempt, price))
+                if not isinstance(managed.model, _CountedModel):
+                    stack.enter_context(_counting_usage(managed, attempt, price))
             yield
     finally:
         agent.model, agent.tools = model, tools
@@ -152,7 +152,7 @@ class _InContext(_Proxy):
         return self._context.copy().run(self._real, *args, **kwargs)
 
 
-class _Metered(_Proxy):
+class _CountedModel(_Proxy):
     """A model that stops at a cancel or a spent budget, and that charges for each reply."""
 
     def __init__(self, model: Any, attempt: Attempt, price: Price | None) -> None:

@@ -37,12 +37,12 @@ def check_price(price: object) -> None:
 
 def charge(attempt: Attempt, usage: Usage, price: Price | None) -> None:
     """Add the usage to the run's, and raise `BudgetExceededError` if the budget is now spent."""
-    meter, cost = attempt.flow.machine.meter, usage.cost
-    if meter is None:
+    so_far, cost = attempt.flow.machine.usage, usage.cost
+    if so_far is None:
         return
     if price is not None:
         cost = (usage.input * price.input + usage.output * price.output) / 1_000_000
-    if cost is None and meter.limits_cost:
+    if cost is None and so_far.limits_cost:
         warn(
             "A model's calls do not count against Budget(cost=...), since it has no "
             "price=Price(...)."

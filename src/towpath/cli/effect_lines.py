@@ -42,6 +42,6 @@ def effects(report: Report) -> Iterator[str]:
 
 
 def _row(effect: EffectInfo) -> list[str]:
-    remark = printable(effect.detail) or ("" if effect.error is None else gist(effect.error))
+    comment = printable(effect.detail) or ("" if effect.error is None else gist(effect.error))
     name, task, key = map(printable, (effect.name, effect.task, effect.key))
-    return [name, task, coloured(effect.status), key, remark]
+    return [name, task, coloured(effect.status), key, comment]

@@ -20,9 +20,9 @@ def describe_event(event: Event) -> str:
     if subject in ("effect", "compensation"):
         name, _, how = event.detail.partition(", ")
         what = f"{'compensation of' if subject == 'compensation' else subject} {name}"
-        remark = gist(event.error) if event.error else printable(how)
+        comment = gist(event.error) if event.error else printable(how)
         words = f"{printable(f'{what} in {event.task}')} {coloured(happened)}"
-        return f"{words}: {remark}" if remark else words
+        return f"{words}: {comment}" if comment else words
     if subject in ("step", "question", "answer", "cancel") or happened == "migrated":
         return printable(
             f"{subject}{whose} {happened}{by}{': ' * bool(event.detail)}{event.detail}"
@@ -33,10 +33,10 @@ def describe_event(event: Event) -> str:
         words += f" (attempt {event.attempt})"
     if happened in ("completed", "failed") and event.started_at and event.ended_at:
         words += f" after {duration_text((event.ended_at - event.started_at).total_seconds())}"
-    remarks = [printable(event.detail)] if event.detail else []
+    comments = [printable(event.detail)] if event.detail else []
     if event.error is not None and happened == "failed":
-        remarks.insert(0, gist(event.error, with_task=event.error.task != event.task))
-    return f"{words}: {'; '.join(remarks)}" if remarks else words
+        comments.insert(0, gist(event.error, with_task=event.error.task != event.task))
+    return f"{words}: {'; '.join(comments)}" if comments else words
 
 
 def describe_changes(event: Event) -> Iterator[str]:

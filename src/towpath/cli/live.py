@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from towpath.cli.summary import counter, remark, seconds_taken
+from towpath.cli.summary import comment, counter, seconds_taken
 from towpath.cli.terminal import COLOURS
 from towpath.common.text import printable
 from towpath.core.status import SETTLED, TaskStatus
@@ -91,7 +91,7 @@ def _cells(tree: TaskTree, progress: Progress, is_live: bool) -> list[Renderable
     is_running = task.status is TaskStatus.RUNNING
     status = "interrupted" if is_running and not is_live else task.status
     seconds = seconds_taken(task, is_live)
-    detail: RenderableType = Text(remark(task), style="dim", no_wrap=True, overflow="ellipsis")
+    detail: RenderableType = Text(comment(task), style="dim", no_wrap=True, overflow="ellipsis")
     if task.items is not None and task.status is not TaskStatus.ABORTED:
         detail = _bar(sum(item.task.status in SETTLED for item in tree.children), task.items)
     elif is_running and (reported := progress.get(task.name)) is not None:

@@ -39,7 +39,7 @@ def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: boo
     elif found:
         has_threads = any(row.thread != row.id for row, _ in found)
         header = ["Id", "Flow", "Status", "Started", "Took", "Thread" * has_threads, ""]
-        rows = [[*_cells(*it), _remark(it.row, stuck)] for it in found[:limit]]
+        rows = [[*_cells(*it), _comment(it.row, stuck)] for it in found[:limit]]
         say("\n".join(table(header, rows)))
         if len(found) > limit:
             say(f"These are the newest {limit:,}. For more, raise --limit.", err=True)
@@ -110,6 +110,6 @@ def _cells(row: RunRow, shown: str) -> list[str]:
     return [printable(row.id), printable(flow), coloured(shown), started, took, thread]
 
 
-def _remark(row: RunRow, stuck: set[str]) -> str:
+def _comment(row: RunRow, stuck: set[str]) -> str:
     due = [] if row.wake_at is None else [f"due at {local_time(moment(row.wake_at))}"]
     return "; ".join([*due, *["no worker can take it"] * (row.id in stuck)])

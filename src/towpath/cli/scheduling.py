@@ -131,8 +131,8 @@ def _table(found: list[dict[str, Any]]) -> str:
         )
         times = ", ".join(f"{at:%Y-%m-%d %H:%M:%S}".removesuffix(":00") for at in facts["next"][:2])
         which = "".join(f" version {it}" for it in facts["unserved_versions"]) or " its flow"
-        remark = facts["problem"] or (f"no worker is up with{which}" if facts["no_worker"] else "")
-        return [facts["name"], facts["flow"], when, facts["tz"], times or "paused", remark]
+        comment = facts["problem"] or (f"no worker is up with{which}" if facts["no_worker"] else "")
+        return [facts["name"], facts["flow"], when, facts["tz"], times or "paused", comment]
 
     rows = [list(map(printable, cells(facts))) for facts in found]
     return "\n".join(table(["Name", "Flow", "When", "Zone", "Next", ""], rows))

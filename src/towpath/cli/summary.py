@@ -88,7 +88,7 @@ def seconds_taken(task: TaskInfo, is_live: bool) -> float | None:
     return None if end is None else (end - attempt.started_at).total_seconds()
 
 
-def remark(task: TaskInfo) -> str:
+def comment(task: TaskInfo) -> str:
     if task.retry_at is not None:
         wait = (task.retry_at - datetime.now(UTC)).total_seconds()
         due = f"retry in {duration_text(wait)}" if wait > 0 else "retry is due"
@@ -121,7 +121,7 @@ def _task_table(report: Report) -> Iterator[str]:
                 coloured("interrupted" if was_cut_off else task.status),
                 str(sum(each.attempts for each in lineage(task)) or ""),
                 "" if seconds is None else duration_text(seconds),
-                remark(task),
+                comment(task),
             ]
         )
     yield ""

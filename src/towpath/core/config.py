@@ -23,7 +23,7 @@ class Encoder(Protocol):
     ) -> dict[str, tuple[str, Stored]]:
         """Return the changes since the last call, and never a snapshot."""
 
-    def strays(self, state: Mapping[str, Any]) -> list[str]:
+    def mutated_keys(self, state: Mapping[str, Any]) -> list[str]:
         """Return the keys whose values have been changed in place since they were last stored."""
 
 
@@ -38,7 +38,7 @@ class MachineConfig(NamedTuple):
     """The run's effects, which all its machines share and only read."""
     is_root: bool = True
     """Whether this is the run's own flow, which must see to the effects before it ends."""
-    ledger: Encoder | None = None
+    encoder: Encoder | None = None
     """Encodes the state for checkpoints. Without it the machine records no events."""
     encode_error: Callable[[Exception], Stored | None] = lambda error: None
     """Encodes an exception for its handler to read after a crash, or gives None if it cannot."""

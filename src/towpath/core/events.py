@@ -186,7 +186,7 @@ CANCEL = "cancel"
 """The `source` of the checkpoints before and after the step that cleans up after a cancel."""
 
 
-class Checkpoint(NamedTuple):
+class StoredCheckpoint(NamedTuple):
     """A step of a state graph ended: how the state changed, and the tasks of the next step."""
 
     step: int
@@ -473,15 +473,15 @@ TaskEvent = (
     | TaskReplaced
 )
 QuestionEvent = QuestionAnswered | AnswerRefused | QuestionWithdrawn | QuestionLapsed
-Event = RunEvent | Checkpoint | StepAmended | TaskEvent | QuestionEvent | EffectLogEvent
+StoredEvent = RunEvent | StoredCheckpoint | StepAmended | TaskEvent | QuestionEvent | EffectLogEvent
 
-EVENT_TYPES: dict[int, type[Event]] = {
+EVENT_TYPES: dict[int, type[StoredEvent]] = {
     0: RunStarted,
     1: RunResumed,
     2: RunStopped,
     3: RunRetried,
     4: RunEnded,
-    5: Checkpoint,
+    5: StoredCheckpoint,
     6: TaskStarted,
     7: TaskCompleted,
     8: TaskFailed,
@@ -534,10 +534,10 @@ def _read_result(row: Any) -> Any:
     return result
 
 
-_FIELD_READERS: dict[type[Event], dict[str, Callable[[Any], Any]]] = {
+_FIELD_READERS: dict[type[StoredEvent], dict[str, Callable[[Any], Any]]] = {
     RunEnded: {"status": RunStatus},
     RunCompensating: {"status": RunStatus},
-    Checkpoint: {
+    StoredCheckpoint: {
         "sends": _read_sends,
         "joins": lambda rows: [PendingJoin(*row) for row in rows],
         "within": _read_refs,
@@ -560,7 +560,7 @@ An empty field needs no reading.
 """
 
 
-def run_status_after(event: Event) -> RunStatus | None:
+def run_status_after(event: StoredEvent) -> RunStatus | None:
     """The status that this event puts a run in, if it bears on that."""
     if isinstance(event, RunEnded):
         return event.status
@@ -569,7 +569,7 @@ def run_status_after(event: Event) -> RunStatus | None:
     return _RUN_STATUS_AFTER.get(type(event))
 
 
-def last_status_event(events: Sequence[Event]) -> Event | None:
+def last_status_event(events: Sequence[StoredEvent]) -> StoredEvent | None:
     return next((event for event in reversed(events) if type(event) in STATUS_EVENTS), None)
 
 

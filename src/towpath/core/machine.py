@@ -26,9 +26,9 @@ from towpath.core.errors import LimitError
 from towpath.core.events import (
     Asked,
     Caught,
-    Checkpoint,
-    Event,
     Pause,
+    StoredCheckpoint,
+    StoredEvent,
     TaskAsked,
     TaskCompleted,
     TaskDropped,
@@ -39,7 +39,7 @@ from towpath.core.events import (
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.instructions import Commit, Instruction
 from towpath.core.plan import Plan
-from towpath.core.policies.budget import Meter
+from towpath.core.policies.budget import BudgetUsage
 from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES
 from towpath.core.policies.on_failure import RetryDecision, after_failure
 from towpath.core.rule import StartRule
@@ -82,18 +82,22 @@ class Machine:
     """
 
     def __init__(
-        self, plan: Plan, rule: type[StartRule], config: MachineConfig, meter: Meter | None = None
+        self,
+        plan: Plan,
+        rule: type[StartRule],
+        config: MachineConfig,
+        usage: BudgetUsage | None = None,
     ) -> None:
         """`rule` is the class that `registry.RULES` has for the plan."""
         self.plan = plan
         self.config = config
-        self.meter = meter  # It counts what the flow uses, if a budget applies.
+        self.usage = usage  # It counts what the flow uses, if a budget applies.
         self.now = 0.0  # As the driver last told it.
         self.watchers: Sequence[Watcher] = ()  # The rule tells them of its progress.
 
         # What the driver is to obey.
         self.instructions: list[Instruction] = []
-        self.events: list[Event] | None = None if config.ledger is None else []
+        self.events: list[StoredEvent] | None = None if config.encoder is None else []
         self.cancels: list[TaskState] = []
         self.active = False  # Whether there is any point in calling `advance` again.
 
@@ -121,7 +125,7 @@ class Machine:
         self._ready = self.new_queue()
         self._starts: list[TaskState] = []
 
-        self.admission = Admission(self) if meter is not None or plan.has_pools else None
+        self.admission = Admission(self) if usage is not None or plan.has_pools else None
         self.termination = Termination(self)
         self.rule = rule(plan, self)
 
@@ -192,7 +196,7 @@ class Machine:
         task.failures += 1
         task.crashes = 0
         task.error, task.failure = error, failure
-        decision = after_failure(task, self.config, self.meter, now, chance)
+        decision = after_failure(task, self.config, self.usage, now, chance)
         self._note_failure(task, task.failure, seconds, decision)
         if decision.retry_at is None:
             self.rule.settled(task)
@@ -319,12 +323,12 @@ class Machine:
         self.status = move_run(self.status, status)
         self.active = status is RunStatus.RUNNING
 
-    def record(self, event: Event) -> None:
+    def record(self, event: StoredEvent) -> None:
         """Add an event to the next commit, if the flow is recorded."""
         if self.events is not None:
             self.events.append(event)
 
-    def record_checkpoint(self, checkpoint: Checkpoint, epoch: Epoch) -> None:
+    def record_checkpoint(self, checkpoint: StoredCheckpoint, epoch: Epoch) -> None:
         """Record a checkpoint, and begin the epoch of the tasks that follow from it."""
         assert self.events is not None
         self.events.append(checkpoint)

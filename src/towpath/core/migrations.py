@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from towpath.core.events import (
-    Checkpoint,
-    Event,
     PendingJoin,
     RoutedFailure,
     RunCompensating,
@@ -14,6 +12,8 @@ from towpath.core.events import (
     RunMigrated,
     RunStarted,
     StepAmended,
+    StoredCheckpoint,
+    StoredEvent,
     StoredResult,
     StoredSend,
     TaskCompleted,
@@ -22,9 +22,9 @@ from towpath.core.events import (
 )
 
 
-def in_present_terms(events: Sequence[Event]) -> list[Event]:
+def in_present_terms(events: Sequence[StoredEvent]) -> list[StoredEvent]:
     """The events of one flow or, in a graph, of one step."""
-    present: list[Event] = []
+    present: list[StoredEvent] = []
     for event in events:
         if type(event) is RunMigrated:
             present = after_migration(present, event)
@@ -33,12 +33,12 @@ def in_present_terms(events: Sequence[Event]) -> list[Event]:
     return present
 
 
-def after_migration(events: Sequence[Event], migration: RunMigrated) -> list[Event]:
+def after_migration(events: Sequence[StoredEvent], migration: RunMigrated) -> list[StoredEvent]:
     return [*(_migrated(event, migration) for event in events), migration]
 
 
 def former_names(
-    events: Sequence[Event], before: Mapping[str, str] | None = None
+    events: Sequence[StoredEvent], before: Mapping[str, str] | None = None
 ) -> dict[str, str]:
     """What renamed tasks were first called. Their ids, and so their answers, hang on that."""
     former = dict(before or {})
@@ -54,7 +54,7 @@ def as_migrated(started: RunStarted, migration: RunMigrated) -> RunStarted:
     )
 
 
-def _migrated(event: Event, migration: RunMigrated) -> Event:
+def _migrated(event: StoredEvent, migration: RunMigrated) -> StoredEvent:
     names = migration.renamed
     changes: dict[str, Any] = {}
     if isinstance(event, TaskEvent):
@@ -69,9 +69,9 @@ def _migrated(event: Event, migration: RunMigrated) -> Event:
             changes["routed"] = names.get(event.routed, event.routed)
         case RunEnded() | RunCompensating():
             changes["blamed"] = [(names.get(name, name), item) for name, item in event.blamed]
-        case Checkpoint() | StepAmended():
+        case StoredCheckpoint() | StepAmended():
             changes = {"next": _all(event.next, names), "sends": _sends(event.sends, names)}
-    if isinstance(event, Checkpoint):
+    if isinstance(event, StoredCheckpoint):
         changes |= {part: _all(getattr(event, part), names) for part in ("deferred", "ran")}
         changes["caught"] = [
             RoutedFailure(names.get(target, target), it) for target, it in event.caught

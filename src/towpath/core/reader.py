@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, ClassVar, NamedTuple
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.events import Event, RunMigrated
+from towpath.core.events import RunMigrated, StoredEvent
 from towpath.core.plan import Plan, Shape
 from towpath.core.state.resume_point import ResumePoint
 from towpath.core.state.tasks import TaskTable
@@ -103,7 +103,7 @@ class RuleReader(ABC):
     @abstractmethod
     def with_changed_values(
         self, migration: RunMigrated, point: ResumePoint, change: ValueChange
-    ) -> tuple[RunMigrated, list[Event]]:
+    ) -> tuple[RunMigrated, list[StoredEvent]]:
         """Return the migration's event, and any that follow it, so that they record the change."""
 
 

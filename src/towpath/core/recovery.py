@@ -11,7 +11,6 @@ from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import RunConflictError
 from towpath.core.events import (
     Caught,
-    Event,
     Pause,
     RunCompensating,
     RunEnded,
@@ -20,6 +19,7 @@ from towpath.core.events import (
     RunResumed,
     RunRetried,
     RunStopped,
+    StoredEvent,
     TaskAsked,
     TaskCompleted,
     TaskDropped,
@@ -48,7 +48,7 @@ from towpath.core.status import (
 from towpath.core.task import TaskState, label
 
 
-def replay(machine: Machine, events: Iterable[Event]) -> None:
+def replay(machine: Machine, events: Iterable[StoredEvent]) -> None:
     """Apply stored events to a new machine, and note in which order its tasks have settled.
 
     `events` are those since the flow began or, in a state graph, since its last checkpoint.
@@ -102,7 +102,7 @@ def suspects(machine: Machine) -> list[TaskState]:
     ]
 
 
-def _replay_run_event(machine: Machine, event: Event) -> None:
+def _replay_run_event(machine: Machine, event: StoredEvent) -> None:
     if isinstance(event, RunStopped):
         for task in machine.running:
             task.was_let_go = True
@@ -162,8 +162,8 @@ def _replay_task_event(machine: Machine, task: TaskState, event: TaskEvent) -> N
 
 
 def retry_events(
-    events: Sequence[Event], only: str | None = None, by: str | None = None
-) -> list[Event]:
+    events: Sequence[StoredEvent], only: str | None = None, by: str | None = None
+) -> list[StoredEvent]:
     """Return the events that make a failed run due again. This needs no plan and no user code.
 
     The tasks that were blamed (or just `only`) are renewed, and so is everything that was dropped

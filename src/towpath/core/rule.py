@@ -43,7 +43,7 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from towpath.core.events import Checkpoint, CheckpointRef
+from towpath.core.events import CheckpointRef, StoredCheckpoint
 from towpath.core.plan import Plan
 from towpath.core.reader import RuleReader
 from towpath.core.state.resume_point import CheckpointRecord
@@ -68,7 +68,7 @@ class StartRule(ABC):
 
     state: Mapping[str, Any] = MappingProxyType({})
     """The values that all the flow's tasks share. It stays empty in a flow with no such state."""
-    last_checkpoint: Checkpoint | None = None
+    last_checkpoint: StoredCheckpoint | None = None
     """The last checkpoint that the rule has recorded, or has been restored from."""
 
     @abstractmethod

@@ -191,19 +191,19 @@ class Admission:
 
     def _counted(self, task: TaskState) -> TaskState:
         machine = self._machine
-        if machine.meter is not None:
-            machine.meter.steps += machine.rule.begins_step(task)
+        if machine.usage is not None:
+            machine.usage.steps += machine.rule.begins_step(task)
         return task
 
     def _is_refused_by_budget(self, task: TaskState) -> bool:
         """Fail the task if its flow's budget has no room for it, and return whether it failed."""
-        machine, meter = self._machine, self._machine.meter
-        if meter is None or task.is_unmetered:
+        machine, usage = self._machine, self._machine.usage
+        if usage is None or task.ignores_budget:
             return False
         is_step = machine.rule.begins_step(task)
-        meter.steps += is_step
-        if (refusal := meter.refusal(machine.now)) is None:
-            meter.steps -= is_step  # It is counted when it starts.
+        usage.steps += is_step
+        if (refusal := usage.refusal(machine.now)) is None:
+            usage.steps -= is_step  # It is counted when it starts.
         else:
             machine.refuse(task, refusal)
         return refusal is not None

@@ -173,7 +173,7 @@ class TaskState:
         return self.cleans_up or self.node.is_cleanup
 
     @property
-    def is_unmetered(self) -> bool:
+    def ignores_budget(self) -> bool:
         """Whether it is free of the budget, because it may be dealing with a spent one."""
         if self.is_shielded or self.node.role:
             return self.is_shielded or self.node.role == HANDLER

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from towpath.core.events import Checkpoint
+from towpath.core.events import StoredCheckpoint
 from towpath.core.task import TaskState
 
 
@@ -12,7 +12,9 @@ class Watcher:
     Each does nothing. The runtime's `Instrument` adds the hooks for all that is outside the core.
     """
 
-    def step_ended(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
+    def step_ended(
+        self, written: Collection[str] | None, checkpoint: StoredCheckpoint | None
+    ) -> None:
         """A graph's state and next tasks are known.
 
         `written` has the keys that the step wrote, and is None if the step ended before a resume.

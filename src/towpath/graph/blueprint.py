@@ -96,8 +96,8 @@ class Blueprint:
                         f"At {router.source!r} node, {router.name!r} branch found unknown target "
                         f"{target!r}.{did_you_mean(target, nodes)}"
                     )
-        rescuers = [edge.target for edges in self.error_edges.values() for edge in edges]
-        for targets in (*self.edges.values(), *(spec.ends for spec in nodes.values()), rescuers):
+        on_error = [edge.target for edges in self.error_edges.values() for edge in edges]
+        for targets in (*self.edges.values(), *(spec.ends for spec in nodes.values()), on_error):
             for name in targets:
                 if name != END and name not in nodes:
                     raise InvalidFlowError(

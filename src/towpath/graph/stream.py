@@ -7,7 +7,7 @@ from typing import Any
 
 from towpath.compat.config import user_metadata
 from towpath.compat.emitter import CACHED, TaskEmitter
-from towpath.core.events import Checkpoint, CheckpointRef
+from towpath.core.events import CheckpointRef, StoredCheckpoint
 from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.state.tasks import TaskKey
 from towpath.core.status import COMPLETED, RunStatus
@@ -39,7 +39,9 @@ class GraphEmitter(TaskEmitter):
         self._keys = self._plan.sole_key if keys is None else keys
         self._key_set = {self._keys} if isinstance(self._keys, str) else self._keys
 
-    def step_ended(self, written: Collection[str] | None, checkpoint: Checkpoint | None) -> None:
+    def step_ended(
+        self, written: Collection[str] | None, checkpoint: StoredCheckpoint | None
+    ) -> None:
         if self.flow.options.stream is not None:
             self.flow.options.stream.is_held = False
         if "values" in self.modes and (written is None or any(map(self._is_shown, written))):
@@ -135,7 +137,7 @@ class GraphEmitter(TaskEmitter):
         return {task.node.title: update}
 
     def _checkpoint_event(
-        self, checkpoint: Checkpoint, values: Any, outcomes: dict[TaskKey, Any], is_old: bool
+        self, checkpoint: StoredCheckpoint, values: Any, outcomes: dict[TaskKey, Any], is_old: bool
     ) -> dict[str, Any]:
         """Return a committed checkpoint's event. An old one was recorded before this call."""
         recorder = self.flow.recorder

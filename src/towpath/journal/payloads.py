@@ -15,8 +15,8 @@ bytes, and a transform may give different bytes each time. A journal without a t
 wrapped, and pays nothing.
 """
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
-from threading import Event
 from typing import NamedTuple, Protocol
 
 from towpath.journal.protocols import (
@@ -68,7 +68,7 @@ class TransformedJournal(Journal):
     def next_timer(self, after: float) -> float | None:
         return self._inner.next_timer(after)
 
-    def watch(self, on_change: Callable[[], object], stop: Event) -> None:
+    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
         self._inner.watch(on_change, stop)
 
     def find_damage(self) -> Iterable[str]:

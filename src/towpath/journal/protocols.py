@@ -17,9 +17,9 @@ The fields of `Entry`, `RunRow`, `KeyRow` and `OutputRecord` are also the names 
 of the keys in an export, so they must not be renamed.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from threading import Event
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 
 from towpath.common.hashing import digest
@@ -413,7 +413,7 @@ class Journal(ABC):
         """Return the first time after this one at which a run or a metadata record is due."""
 
     @abstractmethod
-    def watch(self, on_change: Callable[[], object], stop: Event) -> None:
+    def watch(self, on_change: Callable[[], object], stop: threading.Event) -> None:
         """Call `on_change` soon after each write that may have made work due, until `stop`."""
 
     def find_damage(self) -> Iterable[str]:

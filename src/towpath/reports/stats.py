@@ -19,7 +19,7 @@ DEFAULT_RUNS = 1000
 
 
 @dataclass
-class _Tally:
+class _Totals:
     """Of a flow's runs, or of a task's turns."""
 
     succeeded: int = 0
@@ -60,7 +60,7 @@ def stats_of(
         for status in ENDED
         for it in client.journal.runs.find(flow=flow, status=status, since=since, limit=most_runs)
     )
-    own, tasks, cancelled = _Tally(), dict[str, _Tally](), 0
+    own, tasks, cancelled = _Totals(), dict[str, _Totals](), 0
     for row in nlargest(most_runs, ended, key=lambda it: it.created_at):
         if row.status is RunStatus.CANCELLED:
             cancelled += 1
@@ -77,7 +77,7 @@ def stats_of(
     }
 
 
-def _add_run(run: RunReader, own: _Tally, tasks: dict[str, _Tally]) -> int:
+def _add_run(run: RunReader, own: _Totals, tasks: dict[str, _Totals]) -> int:
     """Gives how many tasks it has."""
     row = run.row
     try:
@@ -96,7 +96,7 @@ def _add_run(run: RunReader, own: _Tally, tasks: dict[str, _Tally]) -> int:
             ((it.ended_at or it.started_at) - it.started_at).total_seconds() for it in attempts
         )
         has_completed = tree.task.status is TaskStatus.COMPLETED
-        tasks.setdefault(names[tree], _Tally()).add(seconds, has_completed, _rescue(tree))
+        tasks.setdefault(names[tree], _Totals()).add(seconds, has_completed, _rescue(tree))
     critical = {names[tree] for tree in critical_path(root) if tree in names}
     for name in set(names.values()):
         tasks[name].in_runs += 1

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from towpath.core.events import Event, StoredResult, TaskCompleted
+from towpath.core.events import StoredEvent, StoredResult, TaskCompleted
 from towpath.core.reader import in_order
 from towpath.core.superstep.commands import Timed
 from towpath.engine.read.reader import RunReader
@@ -41,7 +41,7 @@ def output_of(run: RunReader, tree: TaskTree) -> dict[str, Any]:
     return {tree.record.name: _result(run.log, tree)}
 
 
-def event_at(reader: ThreadReader, seq: int) -> Event | None:
+def event_at(reader: ThreadReader, seq: int) -> StoredEvent | None:
     return next((it.event for it in reader.after(None, seq - 1)), None)
 
 

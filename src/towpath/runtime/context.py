@@ -20,14 +20,14 @@ from towpath.core.config import MachineConfig
 from towpath.core.errors import TowpathError
 from towpath.core.events import (
     CheckpointRef,
-    Event,
+    StoredEvent,
     TaskCompleted,
     TaskDropped,
     TaskProgressed,
 )
 from towpath.core.machine import Machine
 from towpath.core.plan import Plan
-from towpath.core.policies.budget import Meter
+from towpath.core.policies.budget import BudgetUsage
 from towpath.core.registry import RULES
 from towpath.core.state.effects import EffectState
 from towpath.core.task import FlowAddress, TaskState, without_items
@@ -38,7 +38,7 @@ from towpath.runtime.crashes.quarantine import TaskQuarantine
 from towpath.runtime.effects.log import EffectLog
 from towpath.runtime.instruments import Instrument
 from towpath.runtime.interrupts.answers import Answers
-from towpath.runtime.limits.budgets import Meters
+from towpath.runtime.limits.budgets import RunUsage
 from towpath.runtime.limits.priority import Priorities
 from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
@@ -78,7 +78,7 @@ class RunContext:
         self.clock = SYSTEM_CLOCK if recorder is None else recorder.reader.journal.clock
         self.now: Callable[[], float] = self.clock._stopwatch()
         self.effects = EffectState() if effects is None else effects
-        self.lock = threading.RLock()  # It guards the effects, the meters and `is_sealed`.
+        self.lock = threading.RLock()  # It guards the effects, the usage and `is_sealed`.
         self.flows: dict[FlowContext, None] = {}  # Those that hear the run's news by themselves.
 
     @lazy
@@ -92,9 +92,9 @@ class RunContext:
         return Answers(self.recorder, lambda: self.root.step)
 
     @lazy
-    def meters(self) -> Meters:
+    def usage(self) -> RunUsage:
         """What each of the run's flows has used of its budget."""
-        return Meters(self.effect_log)
+        return RunUsage(self.effect_log)
 
     @lazy
     def priorities(self) -> Priorities:
@@ -187,7 +187,7 @@ class FlowContext:
         if machine is None:
             config = self._machine_config(plan, self._address(nesting))
             machine = Machine(
-                plan, RULES[plan.rule_name], config, self._meter(plan, config.address)
+                plan, RULES[plan.rule_name], config, self._usage(plan, config.address)
             )
         else:
             machine.config = machine.config._replace(max_inline_wait=options.max_inline_wait)
@@ -270,8 +270,8 @@ class FlowContext:
             self.keep_only_results()
         if not (events := machine.events):
             return
-        if machine.meter is not None:
-            self.run.meters.record_use(machine.meter, self.run.now())
+        if machine.usage is not None:
+            self.run.usage.record_use(machine.usage, self.run.now())
         if not recorder.stage(machine):
             return
         if parent is not None:
@@ -334,14 +334,14 @@ class FlowContext:
         self.is_watched = parent.is_watched
         self.has_news = self.is_suspending = outer.is_suspending and parent.task.node.is_flow
 
-    def _meter(self, plan: Plan, address: FlowAddress) -> Meter | None:
+    def _usage(self, plan: Plan, address: FlowAddress) -> BudgetUsage | None:
         parent = self.parent
-        outer = None if parent is None else parent.flow.machine.meter
+        outer = None if parent is None else parent.flow.machine.usage
         if plan.budget is None and outer is None:
             return None
-        if parent is not None and parent.task.is_unmetered:
+        if parent is not None and parent.task.ignores_budget:
             outer = None  # What cleans up is free of the budgets around it.
-        return self.run.meters.open("/".join(address.site), plan, outer, self.run.now())
+        return self.run.usage.open("/".join(address.site), plan, outer, self.run.now())
 
     def _address(self, nesting: Nesting | None) -> FlowAddress:
         scope, recorder = self.scope, self.recorder
@@ -371,7 +371,7 @@ class FlowContext:
             warn=warn,
             effects=self.run.effects,
             is_root=parent is None and not self.is_compensation,
-            ledger=None if recorder is None else recorder.ledger,
+            encoder=None if recorder is None else recorder.encoder,
             encode_error=partial(_encode_error, self.codec),
             metadata=metadata,
             address=address,
@@ -385,7 +385,7 @@ class FlowContext:
             rank=rank,
         )
 
-    def _forgive_crashes(self, parent: Attempt, events: list[Event]) -> None:
+    def _forgive_crashes(self, parent: Attempt, events: list[StoredEvent]) -> None:
         """Clear the crashes of the tasks around this flow, if these events take it further."""
         has_completed = any(type(event) is TaskCompleted for event in events)
         if not has_completed and not (

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from towpath.core.events import Checkpoint, RunStarted
+from towpath.core.events import RunStarted, StoredCheckpoint
 from towpath.core.machine import Machine
 from towpath.core.plan import Plan
 from towpath.core.values import Stored
@@ -33,7 +33,7 @@ class Recorder:
         self.codec = codec
         self.scope = scope
         self.lane = ""  # Its scope without the ids, and so the same in every step.
-        self.ledger = DeltaEncoder(codec, plan.untracked)
+        self.encoder = DeltaEncoder(codec, plan.untracked)
         self.warm: CachedState | None = None  # The state that the thread's last run has left.
         self.has_checkpointed = False
         self.seqs: dict[int, int] = {}  # The numbers of the latest checkpoints, by their steps.
@@ -66,7 +66,7 @@ class Recorder:
                 return False
             first = self.writer.stage(self.scope, events, self._new_run)
         for seq, event in enumerate(events, first):
-            if type(event) is Checkpoint:
+            if type(event) is StoredCheckpoint:
                 machine.unnumbered.pop(event.step).seq = self.seqs[event.step] = seq
                 self.seqs.pop(event.step - _CHECKPOINTS_REMEMBERED, None)
                 self.has_checkpointed = True

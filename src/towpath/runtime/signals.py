@@ -2,8 +2,8 @@
 
 Only the owner of a thread's lease may write to it. So a sender who finds the thread taken leaves
 the signal in the thread's inbox, and the owner records it with `drain_inbox`. The owner does that
-when it takes the run up, whenever the lease's thread sees mail, and more often while a question is
-open. `engine/control/signals.py` has the sender's side.
+when it takes the run up, whenever the lease's thread sees a signal, and more often while a
+question is open. `engine/control/signals.py` has the sender's side.
 """
 
 from typing import NamedTuple
@@ -140,8 +140,8 @@ def drain_inbox(run: RunContext) -> bool:
     return has_news
 
 
-def on_lease_poll(run: RunContext, has_mail: bool) -> None:
+def on_lease_poll(run: RunContext, has_signals: bool) -> None:
     """Read the inbox from the lease's thread, since the run's drivers may be busy with tasks."""
     # A cancel is told again and again, since a driver may have been between two tasks.
-    if not (has_mail and drain_inbox(run)) and run.effects.cancellation is not None:
+    if not (has_signals and drain_inbox(run)) and run.effects.cancellation is not None:
         run.notify()

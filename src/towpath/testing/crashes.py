@@ -88,11 +88,11 @@ def crash_at_every_write(
         journal = _CrashingJournal(write, moment)
         done = _trial(flow, input, answers, journal)
         try:
-            verdict = None if check is None else check(done.run)
-            if iscoroutine(verdict):
-                verdict.close()
+            checked = None if check is None else check(done.run)
+            if iscoroutine(checked):
+                checked.close()
                 raise TypeError("check must be a plain, sync function.")
-            if verdict is False:
+            if checked is False:
                 raise AssertionError("check has returned False.")
         except Exception as error:
             when = f"a crash {moment} write {write}" if journal.has_crashed else "no crash"

@@ -19,7 +19,7 @@ A fork reads it, so it must not change.
 """
 
 
-class Verdict(Enum):
+class JoinDecision(Enum):
     START = auto()
     SKIP = auto()
     ABORT = auto()
@@ -41,17 +41,17 @@ class JoinCounter:
         self._node = node
         self._winners: set[str] = set()
 
-    def count(self, upstream: DagNode, task: TaskState) -> Verdict | None:
-        """Note that one dependency has settled. Gives the verdict once, as soon as it is sure."""
+    def count(self, upstream: DagNode, task: TaskState) -> JoinDecision | None:
+        """Note that one dependency has settled. Gives the decision once, as soon as it is sure."""
         failed = task.status is ABORTED and not (upstream.optional and task.gave_up)
         if upstream.name in self._node.racers:
-            verdict = self._count_racer(upstream.name, task, failed)
+            decision = self._count_racer(upstream.name, task, failed)
         else:
-            verdict = self._count_other(upstream.name, task, failed)
-        if verdict is None or self._is_decided:
+            decision = self._count_other(upstream.name, task, failed)
+        if decision is None or self._is_decided:
             return None
         self._is_decided = True
-        return verdict
+        return decision
 
     def passes(self, name: str) -> bool:
         """Whether the task gets this dependency's result. One that lost a race passes None."""
@@ -62,26 +62,26 @@ class JoinCounter:
         node = self._node
         return [name for name in node.upstream if name in node.racers and name not in self._winners]
 
-    def _count_other(self, name: str, task: TaskState, failed: bool) -> Verdict | None:
+    def _count_other(self, name: str, task: TaskState, failed: bool) -> JoinDecision | None:
         node = self._node
         self._heard += 1
         if failed and node.join != "always":
-            return self._refuse(Verdict.ABORT, f"{name} did not complete")
+            return self._refuse(JoinDecision.ABORT, f"{name} did not complete")
         if task.status is COMPLETED or task.status is ABORTED:
             self._completed += 1
         else:
             self._skipped = name
         if node.quorum:
-            return self._race_verdict()
+            return self._race_decision()
         if self._heard < len(node.upstream):
             return None
         if node.join == "always" or self._skipped is None:
-            return Verdict.START
+            return JoinDecision.START
         if node.join == "all" or not self._completed:
-            return self._refuse(Verdict.SKIP, f"{self._skipped} was skipped")
-        return Verdict.START
+            return self._refuse(JoinDecision.SKIP, f"{self._skipped} was skipped")
+        return JoinDecision.START
 
-    def _count_racer(self, name: str, task: TaskState, failed: bool) -> Verdict | None:
+    def _count_racer(self, name: str, task: TaskState, failed: bool) -> JoinDecision | None:
         self._racers_heard += 1
         if self.is_won:
             return None
@@ -92,9 +92,9 @@ class JoinCounter:
             self._failed_racer = name
         elif task.status is ABORTED:
             self._racers_excused += 1
-        return self._race_verdict()
+        return self._race_decision()
 
-    def _race_verdict(self) -> Verdict | None:
+    def _race_decision(self) -> JoinDecision | None:
         node = self._node
         if not self.is_won:
             if self._racers_heard < len(node.racers):
@@ -102,16 +102,18 @@ class JoinCounter:
             # A failed optional task counts only now, so that it cannot beat a real result.
             if len(self._winners) + self._racers_excused < node.quorum:
                 if self._failed_racer is not None:
-                    return self._refuse(Verdict.ABORT, f"{self._failed_racer} did not complete")
+                    return self._refuse(
+                        JoinDecision.ABORT, f"{self._failed_racer} did not complete"
+                    )
                 if self._others_have_settled:
-                    return self._refuse(Verdict.SKIP, "too few of its dependencies completed")
-        return Verdict.START if self._others_have_settled else None
+                    return self._refuse(JoinDecision.SKIP, "too few of its dependencies completed")
+        return JoinDecision.START if self._others_have_settled else None
 
     @property
     def _others_have_settled(self) -> bool:
         return self._heard == len(self._node.upstream) - len(self._node.racers)
 
-    def _refuse(self, verdict: Verdict, reason: str) -> Verdict:
+    def _refuse(self, decision: JoinDecision, reason: str) -> JoinDecision:
         if not self._is_decided:
             self.reason = reason
-        return verdict
+        return decision

@@ -8,7 +8,7 @@ from towpath.common.text import listing
 from towpath.core.dag.joins import NO_LONGER_NEEDED
 from towpath.core.dag.plan import DagPlan, DagShape
 from towpath.core.errors import InvalidInputError
-from towpath.core.events import Event, RunMigrated
+from towpath.core.events import RunMigrated, StoredEvent
 from towpath.core.inputs.types import misfit_in
 from towpath.core.machine import BY_CANCEL
 from towpath.core.reader import RuleReader, ValueChange, in_order, lacking
@@ -102,7 +102,7 @@ class DagReader(RuleReader):
 
     def with_changed_values(
         self, migration: RunMigrated, point: ResumePoint, change: ValueChange
-    ) -> tuple[RunMigrated, list[Event]]:
+    ) -> tuple[RunMigrated, list[StoredEvent]]:
         results, new = _single_results(point), change.new
         if dropped := [name for name in results if name not in new]:
             raise InvalidInputError(

@@ -1,14 +1,14 @@
 """The DAG's start rule: a task starts as soon as its own dependencies have settled.
 
-Each task has a tally of how its dependencies ended. When a task settles, the tally of each of its
-dependents moves by one, and may decide that dependent: start it, skip it or abort it. A skip or an
-abort settles it in turn, through a queue and not by recursion. So each edge is visited once.
+Each task has a `JoinCounter` of how its dependencies ended. When a task settles, the counter of
+each of its dependents moves by one, and may decide to start, skip or abort that dependent. A skip
+or an abort settles it in turn, through a queue and not by recursion. So each edge is visited once.
 
 A race (`join="any"`, or a number) that has been won releases its losers. A task that every one of
 its dependents has released is of no use to anybody: it is stopped, its failure is forgiven, and it
 releases its own dependencies.
 
-Recovery feeds the tallies the same settlements in the same order, so a race has the same winners.
+Recovery feeds the counters the same settlements in the same order, so a race has the same winners.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ from itertools import islice
 from typing import Any
 
 from towpath.common.text import did_you_mean, listing
-from towpath.core.dag.joins import NO_LONGER_NEEDED, JoinCounter, Verdict
+from towpath.core.dag.joins import NO_LONGER_NEEDED, JoinCounter, JoinDecision
 from towpath.core.dag.plan import DagNode, DagPlan
 from towpath.core.dag.reader import DagReader
 from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
@@ -177,17 +177,17 @@ class DagRule(StartRule):
             for dependent in node.downstream:
                 counter = self._join_counters[dependent.name]
                 was_won = counter.is_won
-                verdict = counter.count(node, task)
+                decision = counter.count(node, task)
                 if counter.is_won and not was_won:
                     self._release(dependent, counter.losers)
-                if verdict is not None:
-                    self._decide(dependent, verdict, counter.reason)
+                if decision is not None:
+                    self._decide(dependent, decision, counter.reason)
 
-    def _decide(self, node: DagNode, verdict: Verdict, reason: str) -> None:
-        if verdict is Verdict.START:
+    def _decide(self, node: DagNode, decision: JoinDecision, reason: str) -> None:
+        if decision is JoinDecision.START:
             self._start(node)
         else:
-            self._stop(node, reason, collateral=verdict is Verdict.ABORT)
+            self._stop(node, reason, collateral=decision is JoinDecision.ABORT)
 
     def _start(self, node: DagNode) -> None:
         task = self._tasks[node.name]

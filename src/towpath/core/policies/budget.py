@@ -45,26 +45,26 @@ def check_cost(cost: object, error: type[Exception]) -> float:
     return amount
 
 
-class Meter:
-    """One flow's use. `outer` is the meter of the nearest flow around it that has one."""
+class BudgetUsage:
+    """What one flow has used of its budget. `outer` is that of the nearest flow around it."""
 
     def __init__(
-        self, name: str, budget: Budget, outer: Meter | None, used: BudgetUsed, now: float
+        self, name: str, budget: Budget, outer: BudgetUsage | None, used: BudgetUsed, now: float
     ) -> None:
         self.flow, self.steps, spent, self.retries, self.cost, self.tokens = used
         self._name = name
         self._budget = budget
         self._outer = outer
-        self._rescued: dict[str, int] = {}
+        self._handled_at_step: dict[str, int] = {}
         self._began = now - spent
         own = self._began + budget.seconds if isinstance(budget.seconds, float) else math.inf
         self.deadline: float = own if outer is None else min(own, outer.deadline)
 
-    def chain(self) -> Iterator[Meter]:
-        meter: Meter | None = self
-        while meter is not None:
-            yield meter
-            meter = meter._outer
+    def chain(self) -> Iterator[BudgetUsage]:
+        usage: BudgetUsage | None = self
+        while usage is not None:
+            yield usage
+            usage = usage._outer
 
     def used(self, now: float) -> BudgetUsed:
         # The step that was refused has not been taken.
@@ -73,34 +73,34 @@ class Meter:
 
     def refusal(self, now: float) -> BudgetExceededError | None:
         """Why no more work may start."""
-        for meter in self.chain():
-            budget = meter._budget
-            if budget.steps is not None and meter.steps > budget.steps:
-                return meter._exceeded("steps")
-            if budget.cost is not None and meter.cost > budget.cost * (1 + _ROUNDING):
-                return meter._exceeded("cost", f", and has spent {meter.cost:g}")
-            if budget.tokens is not None and meter.tokens > budget.tokens:
-                return meter._exceeded("tokens", f", and has used {meter.tokens}")
-            if isinstance(budget.seconds, float) and now >= meter._began + budget.seconds:
-                return meter._exceeded("seconds")
+        for usage in self.chain():
+            budget = usage._budget
+            if budget.steps is not None and usage.steps > budget.steps:
+                return usage._exceeded("steps")
+            if budget.cost is not None and usage.cost > budget.cost * (1 + _ROUNDING):
+                return usage._exceeded("cost", f", and has spent {usage.cost:g}")
+            if budget.tokens is not None and usage.tokens > budget.tokens:
+                return usage._exceeded("tokens", f", and has used {usage.tokens}")
+            if isinstance(budget.seconds, float) and now >= usage._began + budget.seconds:
+                return usage._exceeded("seconds")
         return None
 
     @property
     def limits_cost(self) -> bool:
-        return any(meter._budget.cost is not None for meter in self.chain())
+        return any(usage._budget.cost is not None for usage in self.chain())
 
-    def may_rescue(self, node: str) -> bool:
+    def may_handle_failure(self, node: str) -> bool:
         """In one step only. What rescues it runs past the budget, and could lead back to it."""
-        return self._rescued.setdefault(node, self.steps) == self.steps
+        return self._handled_at_step.setdefault(node, self.steps) == self.steps
 
     def take_retry(self, at: float) -> BudgetExceededError | None:
         """Count a retry at that time, or say why there can be none."""
-        for meter in self.chain():
-            if meter._budget.retries is not None and meter.retries >= meter._budget.retries:
-                return meter._exceeded("retries")
+        for usage in self.chain():
+            if usage._budget.retries is not None and usage.retries >= usage._budget.retries:
+                return usage._exceeded("retries")
         if (refusal := self.refusal(at)) is None:
-            for meter in self.chain():
-                meter.retries += 1
+            for usage in self.chain():
+                usage.retries += 1
         return refusal
 
     def _exceeded(self, part: str, more: str = "") -> BudgetExceededError:

@@ -8,7 +8,7 @@ runs alone.
 """
 
 from towpath.core import events
-from towpath.core.events import Event, RunCrashed
+from towpath.core.events import RunCrashed, StoredEvent
 
 CRASH_LIMIT = 5
 SUSPECT_CRASHES = 3
@@ -23,7 +23,7 @@ _PROGRESS = (
     events.EffectCompleted,
 )
 _BETWEEN_TASKS = (
-    events.Checkpoint,
+    events.StoredCheckpoint,
     events.RunEnded,
     events.RunMigrated,
     events.RunNeedsAttention,
@@ -49,7 +49,7 @@ class CrashCount:
         self._cut_off: set[tuple[str, str, int | None]] = set()
         self._note_crash(first)
 
-    def add(self, scope: str, event: Event) -> None:
+    def add(self, scope: str, event: StoredEvent) -> None:
         if isinstance(event, RunCrashed):
             self._note_crash(event)
         elif isinstance(event, events.TaskFailed) and event.seconds is None:  # It was in flight.

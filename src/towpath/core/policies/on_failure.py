@@ -6,7 +6,7 @@ from towpath.core.config import MachineConfig
 from towpath.core.errors import ParentCommand
 from towpath.core.failure import FailureKind
 from towpath.core.plan import FALLBACK, HANDLER
-from towpath.core.policies.budget import Meter
+from towpath.core.policies.budget import BudgetUsage
 from towpath.core.policies.error_edges import target_for
 from towpath.core.policies.retry import is_fatal, retry_delay
 from towpath.core.task import TaskState
@@ -19,7 +19,7 @@ class RetryDecision(NamedTuple):
 
 
 def after_failure(
-    task: TaskState, config: MachineConfig, meter: Meter | None, now: float, chance: float
+    task: TaskState, config: MachineConfig, usage: BudgetUsage | None, now: float, chance: float
 ) -> RetryDecision:
     """If the budget stands in the way of a retry, that becomes the task's failure."""
     error, policies = task.error, task.node.retry
@@ -33,7 +33,7 @@ def after_failure(
         config.warn(f"Task {task.label!r} is not retried, because its retry_on raised {broken!r}.")
         delay, was_fatal = None, True
     if delay is not None:
-        spent = None if meter is None or task.is_unmetered else meter.take_retry(now + delay)
+        spent = None if usage is None or task.ignores_budget else usage.take_retry(now + delay)
         if spent is None:
             return RetryDecision(now + delay)
         spent.__cause__ = error
@@ -45,7 +45,7 @@ def after_failure(
         return RetryDecision()
     roles = [stand_in.role for stand_in in (task.main or task.node).stand_ins]
     may_loop = kind is FailureKind.BUDGET and (task.node.error_edges or HANDLER in roles)
-    if may_loop and meter is not None and not meter.may_rescue(task.node.name):
+    if may_loop and usage is not None and not usage.may_handle_failure(task.node.name):
         return RetryDecision()
     if FALLBACK in roles and not role:
         return RetryDecision(now, FALLBACK)

@@ -1,4 +1,4 @@
-"""A run's book: its effects, its cancellation, and what it has used of its budgets.
+"""The fold of a run's effect log: its effects, its cancellation and its use of its budgets.
 
 These belong to the run and not to one flow or step in it, so they are recorded in a scope of their
 own, which recovery reads whole without reading anything else.

@@ -13,11 +13,11 @@ from towpath.common.generics import Subscriptable
 from towpath.core.events import (
     AnswerRefused,
     Asked,
-    Event,
     QuestionAnswered,
     QuestionEvent,
     QuestionLapsed,
     QuestionWithdrawn,
+    StoredEvent,
     TaskAsked,
     TaskCompleted,
     TaskDropped,
@@ -27,7 +27,7 @@ from towpath.core.values import Stored
 
 
 class Questions:
-    def __init__(self, events: Iterable[Event] = ()) -> None:
+    def __init__(self, events: Iterable[StoredEvent] = ()) -> None:
         self.answers: dict[str, QuestionAnswered] = {}
         self.refusals: dict[str, str] = {}
         self.withdrawn: set[str] = set()
@@ -40,7 +40,7 @@ class Questions:
         for event in events:
             self.add(event)
 
-    def add(self, event: Event) -> None:
+    def add(self, event: StoredEvent) -> None:
         match event:
             case TaskAsked():
                 for asked in event.questions:

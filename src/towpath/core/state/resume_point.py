@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from towpath.core.events import (
-    Checkpoint,
-    Event,
     RunMigrated,
     RunStarted,
     StepAmended,
+    StoredCheckpoint,
+    StoredEvent,
     StoredSend,
 )
 from towpath.core.migrations import after_migration, as_migrated, former_names, in_present_terms
@@ -25,18 +25,18 @@ class CheckpointRecord:
 
     seq: int
     at: float
-    checkpoint: Checkpoint
-    events: list[Event]  # Those between this checkpoint and the next.
+    checkpoint: StoredCheckpoint
+    events: list[StoredEvent]  # Those between this checkpoint and the next.
     amendments: list[StepAmended]
 
     @classmethod
     def of(
-        cls, seq: int, at: float, checkpoint: Checkpoint, events: list[Event]
+        cls, seq: int, at: float, checkpoint: StoredCheckpoint, events: list[StoredEvent]
     ) -> "CheckpointRecord":
         """Make a record in which tasks have the names that any later migration gave them."""
         if RunMigrated in map(type, events):
             renamed, *events = in_present_terms([checkpoint, *events])
-            assert isinstance(renamed, Checkpoint)
+            assert isinstance(renamed, StoredCheckpoint)
             checkpoint = renamed
         return cls(seq, at, checkpoint, events, [it for it in events if type(it) is StepAmended])
 
@@ -55,7 +55,7 @@ class CheckpointRecord:
         """The step's Sends. The position of each is the `item` of its task."""
         return [*self.checkpoint.sends, *(send for it in self.amendments for send in it.sends)]
 
-    def events_of_last_run(self) -> list[Event]:
+    def events_of_last_run(self) -> list[StoredEvent]:
         """Return the last run's events. A `Command` can start a new run at an old checkpoint."""
         starts = [at for at, event in enumerate(self.events, 1) if type(event) is RunStarted]
         return self.events[starts[-1] if starts else 0 :]
@@ -67,7 +67,7 @@ class ResumePoint(NamedTuple):
     scope: str
     started: RunStarted
     seq: int  # This is the number of its last checkpoint, or else of its start.
-    events: list[Event]  # These have followed that event, and have the tasks' present names.
+    events: list[StoredEvent]  # These have followed that event, and have the tasks' present names.
     checkpoint: CheckpointRecord | None
 
     @property
@@ -85,7 +85,7 @@ class ResumePoint(NamedTuple):
         if (old := self.checkpoint) is None:
             return self._replace(started=started, events=after_migration(self.events, migration))
         checkpoint, *events = after_migration([old.checkpoint, *old.events], migration)
-        assert isinstance(checkpoint, Checkpoint)
+        assert isinstance(checkpoint, StoredCheckpoint)
         amendments = [it for it in events if type(it) is StepAmended]
         new = CheckpointRecord(old.seq, old.at, checkpoint, events, amendments)
         return self._replace(started=started, events=new.events_of_last_run(), checkpoint=new)

@@ -12,7 +12,7 @@ from typing import Any
 
 from towpath.core.events import (
     Asked,
-    Event,
+    StoredEvent,
     TaskAsked,
     TaskCompleted,
     TaskDropped,
@@ -168,7 +168,7 @@ class TaskTable:
     results and no questions, which would keep the journal's entries in memory.
     """
 
-    def __init__(self, events: Iterable[Event] = (), *, keeps_values: bool = True) -> None:
+    def __init__(self, events: Iterable[StoredEvent] = (), *, keeps_values: bool = True) -> None:
         self.completed: list[TaskRecord] = []
         """The tasks that have completed, in the order in which they did."""
         self._records: dict[TaskKey, TaskRecord] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Set
 from typing import TYPE_CHECKING, NamedTuple
 
-from towpath.core.events import Checkpoint, PendingJoin
+from towpath.core.events import PendingJoin, StoredCheckpoint
 
 if TYPE_CHECKING:
     from towpath.core.superstep.plan import SuperstepPlan
@@ -22,7 +22,7 @@ class PendingJoins:
         self._arrived: dict[JoinEdge, set[str]] = {}
         self.deferred: set[str] = set()
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: StoredCheckpoint) -> None:
         arrived = {(target, tuple(sources)): some for target, sources, some in checkpoint.joins}
         self._arrived = {join: set(arrived[join]) for join in self._plan.joins if join in arrived}
         self.deferred = set(checkpoint.deferred)

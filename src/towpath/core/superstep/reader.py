@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from towpath.common.text import listing
-from towpath.core.events import DROP, SET, Event, PendingJoin, RunMigrated, StepAmended
+from towpath.core.events import DROP, SET, PendingJoin, RunMigrated, StepAmended, StoredEvent
 from towpath.core.reader import RuleReader, ValueChange, in_order, lacking
 from towpath.core.state.resume_point import ResumePoint
 from towpath.core.status import COMPLETED
@@ -73,7 +73,7 @@ class SuperstepReader(RuleReader):
 
     def with_changed_values(
         self, migration: RunMigrated, point: ResumePoint, change: ValueChange
-    ) -> tuple[RunMigrated, list[Event]]:
+    ) -> tuple[RunMigrated, list[StoredEvent]]:
         assert point.checkpoint is not None
         changes = {key: (SET, it) for key, it in change.new.items() if change.is_changed(key)}
         changes |= {key: (DROP, change.none) for key in change.old if key not in change.new}

@@ -21,11 +21,11 @@ from towpath.core.errors import (
 from towpath.core.events import (
     CANCEL,
     Caught,
-    Checkpoint,
     CheckpointRef,
     Pause,
     RoutedFailure,
     StepAmended,
+    StoredCheckpoint,
     StoredResult,
     TaskReplaced,
 )
@@ -87,7 +87,7 @@ class SuperstepRule(StartRule):
         self.state = {key: empty() for key, empty in plan.empties.items()}
         self.tasks: list[TaskState] = []  # These are the tasks of the present step.
         self._last_step = config.step_limit
-        self._ledger = config.ledger
+        self._encoder = config.encoder
         self._positions: dict[tuple[str, int | None], int] = {}
         self._failed: list[TaskState] = []
         self._is_plain = not (plan.joins or plan.deferred or plan.lapsing)
@@ -270,7 +270,7 @@ class SuperstepRule(StartRule):
                 "run never reached. To run it after whichever branches are taken, give each "
                 "branch its own edge to it and add it with defer=True."
             )
-        if self._ledger is not None and (mutated := self._ledger.strays(self.state)):
+        if self._encoder is not None and (mutated := self._encoder.mutated_keys(self.state)):
             warn(
                 f"Something inside {listing(mutated)} was changed in place and not returned, so "
                 "the change is not in the journal. Return the changed value from the node."
@@ -370,7 +370,7 @@ class SuperstepRule(StartRule):
 
     def amend(self, result: StepResult) -> None:
         """Change the state that the present step reads, and add tasks to those that it has."""
-        assert self._ledger is not None
+        assert self._encoder is not None
         nodes, epoch = self.plan.nodes, self.machine.epoch
         state = self._write([("the Command", result.writes)])
         by_edge = {task.node.name: task for task in self.tasks if task.item is None}
@@ -384,7 +384,7 @@ class SuperstepRule(StartRule):
         self.tasks = [*(by_edge[name] for name in sorted(by_edge)), *sent]
         for task in self.tasks:
             task.input = StepInput(state, len(self.tasks) == 1, task.input.argument)
-        changes = self._ledger.differences(state, result.writes)
+        changes = self._encoder.differences(state, result.writes)
         self.machine.record(StepAmended(self.step, changes, added, stored_sends(result.sends)))
 
     def write_as(self, made_up: Sequence[tuple[TaskState, StoredResult]]) -> None:
@@ -460,7 +460,7 @@ class SuperstepRule(StartRule):
         if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
             self._shown_state = state
         self.state = state
-        if self._ledger is not None:
+        if self._encoder is not None:
             self._input = None
             if ran and source == "loop":
                 self.ran = ran
@@ -519,7 +519,7 @@ class SuperstepRule(StartRule):
         """Record a checkpoint if the graph is recorded, and make the tasks that follow it."""
         machine = self.machine
         step = self.step = self.step + 1
-        if self._ledger is None:
+        if self._encoder is None:
             machine.epoch = Epoch(machine.epoch.flow, step + 1, step)
         else:
             self._record_checkpoint(source, changed, names, sends, caught)
@@ -553,15 +553,15 @@ class SuperstepRule(StartRule):
         sends: Sequence[Sent],
         caught: Sequence[RoutedFailure],
     ) -> None:
-        assert self._ledger is not None
+        assert self._encoder is not None
         machine, config, step = self.machine, self.machine.config, self.step
-        whole, changes = self._ledger.changes(self.state, changed, len(self.tasks))
+        whole, changes = self._encoder.changes(self.state, changed, len(self.tasks))
         first_names = None
         if source == "input":
             self._edits = step + 1
         elif source in _EDITS:
             self._edits, first_names = self._edits + 1, self._first_names
-        checkpoint = self.last_checkpoint = Checkpoint(
+        checkpoint = self.last_checkpoint = StoredCheckpoint(
             step,
             source,
             whole,

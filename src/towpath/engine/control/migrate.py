@@ -6,8 +6,8 @@ from typing import Any
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import Fatal, IncompatibleFlowError, InvalidInputError, RunConflictError
 from towpath.core.events import (
-    Event,
     RunMigrated,
+    StoredEvent,
 )
 from towpath.core.names import check_by
 from towpath.core.plan import Plan
@@ -40,8 +40,8 @@ StateChange = Callable[[dict[str, Any]], Mapping[str, Any]]
 def what_strands(reader: ThreadReader, run: RunRow, plan: Plan) -> list[str]:
     """Why this plan could not carry the run on, or could not undo its effects."""
     obstacles = all_obstacles(plan, _point_of(reader, run), reader, run.id)
-    loose = (it.intent for it in read_effect_state(reader, run.id).unresolved(True))
-    intents = {(it.name, it.instance): it for it in loose}
+    unresolved = (it.intent for it in read_effect_state(reader, run.id).unresolved(True))
+    intents = {(it.name, it.instance): it for it in unresolved}
     for intent in (it for it in intents.values() if it.can_undo or it.can_reconcile):
         try:
             declared_effect(intent, plan)
@@ -97,7 +97,7 @@ class _Migration:
 
     def entries(
         self, plan: Plan, point: ResumePoint, rename: Mapping[str, str], change: StateChange | None
-    ) -> Iterator[tuple[str, list[Event]]]:
+    ) -> Iterator[tuple[str, list[StoredEvent]]]:
         """Yield the scope and the events of this flow's migration, and of those nested in it.
 
         It raises unless all of them can then go on.
@@ -112,7 +112,7 @@ class _Migration:
         self._check_names(known, plan, own)
         shape = self._codec.store(plan.shape.data, "the flow's shape")
         event = RunMigrated(plan.name, plan.version, shape, own, started.input, {}, self._by)
-        following: list[Event] = []
+        following: list[StoredEvent] = []
         is_same_kind = plan.is_same_kind(started)
         if is_same_kind and change is not None:
             event, following = self._with_change(old, plan, point.after(event), event, change)
@@ -164,7 +164,7 @@ class _Migration:
         point: ResumePoint,
         event: RunMigrated,
         change: StateChange,
-    ) -> tuple[RunMigrated, list[Event]]:
+    ) -> tuple[RunMigrated, list[StoredEvent]]:
         state = {} if point.checkpoint is None else History(self._reader, point.scope).state()
         old, keys = rule.changeable_values(plan, point, self._stored(state))
         new, none = self._changed(old, change, keys), self._codec.store(None, "nothing")

@@ -22,12 +22,12 @@ from towpath.core.events import (
     RECONCILED,
     RESOLVED,
     REUSED,
-    Event,
     QuestionAnswered,
     QuestionLapsed,
     RunCompensating,
     RunEnded,
     RunQueued,
+    StoredEvent,
 )
 from towpath.core.names import check_by
 from towpath.core.policies.limits import DEFAULT_LIMITS
@@ -213,7 +213,7 @@ def _is_cancelled(run: RunReader) -> bool:
         return effect_state.cancellation is not None
 
 
-def _after_cancel(run: RunReader, effect_state: EffectState) -> Event | None:
+def _after_cancel(run: RunReader, effect_state: EffectState) -> StoredEvent | None:
     """Return the event that ends an idle run at once, or queues it if it has to clean up."""
     if run.row.status is RunStatus.COMPENSATING or run.ending() is not None:
         return None
@@ -256,7 +256,7 @@ def record_resolution(
     _send(leases, run, signal, is_recorded)
 
 
-def _after_resolution(run: RunReader, effect_state: EffectState) -> Event | None:
+def _after_resolution(run: RunReader, effect_state: EffectState) -> StoredEvent | None:
     """Return the event that lets an idle run go on, once no effect needs a person."""
     if run.row.status is not RunStatus.NEEDS_ATTENTION or effect_state.needs_a_person:
         return None

@@ -35,7 +35,7 @@ class ForkedEffects(CheckpointEffects):
         self._keep((it for it in records if self._task_of(it) in tasks), list(others))
 
     def share_with(self, effect_log: EffectLogWriter) -> list[KeyRow]:
-        """Record the kept effects in the fork's book, and return the claims to commit with that.
+        """Record the kept effects in the fork's effect log, and return the claims to commit too.
 
         Then the last of the two runs to fail undoes them, and a succeeded source never does.
         """

@@ -9,12 +9,12 @@ from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import InvalidInputError, RunConflictError
 from towpath.core.events import (
     CANCEL,
-    Checkpoint,
     CheckpointRef,
-    Event,
     HistoryPruned,
     RunStarted,
     StepAmended,
+    StoredCheckpoint,
+    StoredEvent,
     TaskCompleted,
     TaskEvent,
     TaskRenewed,
@@ -128,7 +128,7 @@ class _Fork:
         at: str | int | None,
         update: Mapping[str, Any],
         effects: ForkedEffects,
-    ) -> list[Event]:
+    ) -> list[StoredEvent]:
         """Return the events of a fork that is made at a task, with the finished tasks copied."""
         shape = rule.shape
         upstream, input_keys = shape.dependencies, shape.input_keys
@@ -181,7 +181,7 @@ class _Fork:
                 found, names = [], set()
             if isinstance(event, RunStarted):
                 paths[entry.scope] = f"{event.path}/" if event.path else ""
-            elif isinstance(event, Checkpoint) and entry.scope in paths:
+            elif isinstance(event, StoredCheckpoint) and entry.scope in paths:
                 own = {it for name, item in _tasks(event) for it in (name, label(name, item))}
                 tasks = {paths[entry.scope] + name for name in own}
                 # The checkpoints of a cancel have left out the tasks that it stopped.
@@ -221,8 +221,8 @@ class _Fork:
         self._stage_memories(places)
 
     def _with_update(
-        self, checkpoint: Checkpoint, start: RunStarted, update: Mapping[str, Any]
-    ) -> Checkpoint:
+        self, checkpoint: StoredCheckpoint, start: RunStarted, update: Mapping[str, Any]
+    ) -> StoredCheckpoint:
         shape = reader_of(start).shape
         if shape.sole_key == END:
             raise InvalidInputError(
@@ -235,7 +235,7 @@ class _Fork:
         return checkpoint._replace(updates=[*checkpoint.updates, stored])
 
     def _stage_copy(
-        self, scope: str, start: RunStarted, checkpoint: Checkpoint, history: History
+        self, scope: str, start: RunStarted, checkpoint: StoredCheckpoint, history: History
     ) -> int:
         """Gives the new checkpoint's number."""
         changes, step = history.changes(), checkpoint.step
@@ -246,7 +246,7 @@ class _Fork:
         copy = checkpoint._replace(
             source="fork", whole=True, changes=first, written=(), parent=0, origin=()
         )
-        events: list[Event] = [
+        events: list[StoredEvent] = [
             start,
             copy,
             *(StepAmended(step, layer, (), (), True) for layer in rest),
@@ -263,7 +263,7 @@ class _Fork:
                     self._stage_copy(scope, start, step.checkpoint._replace(within=()), history)
 
     def _moved_scope(
-        self, checkpoint: Checkpoint, old: CheckpointRef, inner: str, new: CheckpointRef
+        self, checkpoint: StoredCheckpoint, old: CheckpointRef, inner: str, new: CheckpointRef
     ) -> str:
         """A nested graph's scope holds its task's id, which is another on the new thread."""
         old_epoch, new_epoch = stored_epoch(self._reader.thread, *old), stored_epoch(self._id, *new)
@@ -291,7 +291,7 @@ class _Fork:
                 )
 
 
-def _tasks(checkpoint: Checkpoint) -> Iterator[TaskKey]:
+def _tasks(checkpoint: StoredCheckpoint) -> Iterator[TaskKey]:
     """Yield the tasks that follow a checkpoint."""
     yield from ((name, None) for name in checkpoint.next)
     yield from ((send.node, item) for item, send in enumerate(checkpoint.sends))

@@ -17,13 +17,13 @@ from towpath.journal.protocols import ROOT, effect_log_scope
 from towpath.journal.state.history import checkpoint_id
 from towpath.system.clock import moment
 
-EVENT_KINDS: dict[type[stored.Event], str] = {
+EVENT_KINDS: dict[type[stored.StoredEvent], str] = {
     stored.RunStarted: "run_started",
     stored.RunResumed: "run_resumed",
     stored.RunStopped: "run_stopped",
     stored.RunRetried: "run_retried",
     stored.RunEnded: "run_{status}",
-    stored.Checkpoint: "checkpoint",
+    stored.StoredCheckpoint: "checkpoint",
     stored.TaskStarted: "task_started",
     stored.TaskCompleted: "task_completed",
     stored.TaskFailed: "task_failed",
@@ -78,7 +78,7 @@ def public_event(timeline: Timeline, recorded: Recorded) -> Event | None:
         fields = _of_question(event) | {"task": timeline.asked_by.get(event.id)}
     elif isinstance(event, stored.StepAmended) and event.is_copied:
         fields = None
-    elif isinstance(event, stored.Checkpoint | stored.StepAmended):
+    elif isinstance(event, stored.StoredCheckpoint | stored.StepAmended):
         fields = _of_step(event, timeline.thread, seq) | {"task": flow.caller.path or None}
     else:
         fields = _of_flow(event) | {"task": flow.caller.path or None}
@@ -88,7 +88,7 @@ def public_event(timeline: Timeline, recorded: Recorded) -> Event | None:
     return Event(seq=seq, run=timeline.run_id, kind=kind, at=moment(entry.at), **fields)
 
 
-def kind_of(event: stored.Event) -> str:
+def kind_of(event: stored.StoredEvent) -> str:
     kind = EVENT_KINDS[type(event)]
     if isinstance(event, stored.TaskDropped | stored.RunEnded):
         return kind.format(status=event.status)
@@ -102,7 +102,7 @@ def effect_detail(record: EffectRecord) -> str:
     return f"{record.how} {_PREPOSITIONS.get(record.how, 'by run')} {record.by}"
 
 
-def _of_flow(event: stored.Event) -> _Fields:
+def _of_flow(event: stored.StoredEvent) -> _Fields:
     fields: _Fields = {"outcome": stored.run_status_after(event)}
     match event:
         case stored.RunStarted():
@@ -121,9 +121,9 @@ def _of_flow(event: stored.Event) -> _Fields:
     return fields
 
 
-def _of_step(event: stored.Checkpoint | stored.StepAmended, thread: str, seq: int) -> _Fields:
+def _of_step(event: stored.StoredCheckpoint | stored.StepAmended, thread: str, seq: int) -> _Fields:
     fields: _Fields = {"state_version": event.step, "_changes": event.changes}
-    if isinstance(event, stored.Checkpoint):
+    if isinstance(event, stored.StoredCheckpoint):
         source = "" if event.source == "loop" else f" ({event.source})"
         fields |= {"checkpoint": checkpoint_id(thread, seq), "detail": f"step {event.step}{source}"}
         if event.whole:  # It holds every key, and not only those that the step wrote.
@@ -157,7 +157,7 @@ def _of_question(event: stored.QuestionEvent) -> _Fields:
     return {"question": event.id, "detail": getattr(event, "reason", "")}
 
 
-def _of_effect_log(timeline: Timeline, event: stored.Event) -> _Fields | None:
+def _of_effect_log(timeline: Timeline, event: stored.StoredEvent) -> _Fields | None:
     if isinstance(event, stored.CancelRequested):
         return {"by": event.by, "detail": event.reason or ""}
     if not isinstance(event, stored.EffectEvent) or getattr(event, "is_reused", False):

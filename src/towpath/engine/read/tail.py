@@ -12,7 +12,13 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Generic, Protocol, TypeVar, cast
 
-from towpath.core.events import Checkpoint, EffectLogEvent, HistoryPruned, RunMigrated, RunStarted
+from towpath.core.events import (
+    EffectLogEvent,
+    HistoryPruned,
+    RunMigrated,
+    RunStarted,
+    StoredCheckpoint,
+)
 from towpath.core.state.effects import EffectState
 from towpath.core.state.questions import Questions
 from towpath.core.status import ENDED
@@ -134,7 +140,7 @@ class _QuestionFold:
     def add(self, recorded: Recorded) -> None:
         if recorded.entry.scope != ROOT:
             return
-        if isinstance(recorded.event, Checkpoint):
+        if isinstance(recorded.event, StoredCheckpoint):
             self.questions = Questions()
         elif isinstance(recorded.event, HistoryPruned | RunMigrated):
             self.questions = self._read_up_to(recorded.seq)

@@ -11,7 +11,6 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from towpath.core.events import (
-    Checkpoint,
     EffectLogEvent,
     HistoryPruned,
     RunCompensating,
@@ -19,6 +18,7 @@ from towpath.core.events import (
     RunMigrated,
     RunStarted,
     StepAmended,
+    StoredCheckpoint,
     TaskAsked,
     TaskCompleted,
     TaskDropped,
@@ -204,7 +204,7 @@ class Timeline:
                 self.effect_state.add(event)
         elif isinstance(event, TaskEvent):
             self._add_task_event(flow, event, recorded)
-        elif isinstance(event, Checkpoint):
+        elif isinstance(event, StoredCheckpoint):
             self._end_step(flow, event, seq, entry.at)
             self._add_next_tasks(flow, event)
         elif isinstance(event, StepAmended) and not event.is_copied:
@@ -251,7 +251,7 @@ class Timeline:
             case TaskAsked():
                 self.asked_by |= {id: path for id, path, _ in event.questions}
 
-    def _end_step(self, flow: FlowRun, checkpoint: Checkpoint, seq: int, at: float) -> None:
+    def _end_step(self, flow: FlowRun, checkpoint: StoredCheckpoint, seq: int, at: float) -> None:
         if checkpoint.source != "loop":
             _cut_short(flow.current.values(), f"the {checkpoint.source} took its place")
         for tree in flow.current.values():  # A task may have left its step by an error edge.
@@ -264,7 +264,7 @@ class Timeline:
                 CheckpointSummary(seq, checkpoint.step, checkpoint.source, moment(at), nodes)
             )
 
-    def _add_next_tasks(self, flow: FlowRun, event: Checkpoint | StepAmended) -> None:
+    def _add_next_tasks(self, flow: FlowRun, event: StoredCheckpoint | StepAmended) -> None:
         flow.state_version = event.step
         sent = sum(item is not None for _, item in flow.current)
         for name in event.next:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from towpath.core.events import Checkpoint
+from towpath.core.events import StoredCheckpoint
 from towpath.core.status import ENDED, RunStatus
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import read_effect_state
@@ -81,7 +81,7 @@ class Pruning:
         last = next((run.first_seq for run in runs if not self._may_go(run)), None)
         cut, start, newer, older = None, 0, 0, 0
         for seq, entry, event in reader.backwards(ROOT):
-            if type(event) is not Checkpoint:
+            if type(event) is not StoredCheckpoint:
                 continue
             newer += 1
             is_early = newer >= (self.keep_checkpoints or 0) and (last is None or entry.seq <= last)

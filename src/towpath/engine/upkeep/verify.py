@@ -94,7 +94,7 @@ def _holds_its_key(run: RunRow, record: EffectRecord) -> bool:
 
 
 def _verify_keys(reader: ThreadReader, run: RunRow) -> None:
-    """Compare the rows of the run's business keys with its book."""
+    """Compare the rows of the run's business keys with its effect log."""
     for key, record in read_effect_state(reader, run.id).effects.items():
         if not record.intent.is_business:
             continue

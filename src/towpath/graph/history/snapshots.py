@@ -7,12 +7,12 @@ from typing import Any
 
 from towpath.compat.pregel import pregel_path
 from towpath.core.events import (
-    Checkpoint,
     CheckpointRef,
     RunEnded,
     RunNeedsAttention,
     RunPaused,
     RunStopped,
+    StoredCheckpoint,
 )
 from towpath.core.state.questions import Interrupt
 from towpath.core.state.resume_point import CheckpointRecord
@@ -185,7 +185,7 @@ def config_of(
     return {"configurable": configurable}
 
 
-def metadata_of(thread: str, checkpoint: Checkpoint) -> Metadata:
+def metadata_of(thread: str, checkpoint: StoredCheckpoint) -> Metadata:
     parents = _ids(thread, checkpoint.within)
     own = {"source": checkpoint.source, "step": checkpoint.step, "parents": parents}
     return Metadata(own if checkpoint.metadata is None else own | checkpoint.metadata.load() | own)
@@ -201,7 +201,7 @@ def _is_listed(step: CheckpointRecord) -> bool:
     return not step.checkpoint.is_transient or any(type(it) in endings for it in step.events)
 
 
-def _parent_seq(history: History, checkpoint: Checkpoint) -> int:
+def _parent_seq(history: History, checkpoint: StoredCheckpoint) -> int:
     if checkpoint.parent is not None:
         return checkpoint.parent
     for step in history.older():

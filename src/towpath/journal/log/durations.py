@@ -9,7 +9,7 @@ from statistics import fmean, median
 from weakref import WeakKeyDictionary
 
 from towpath.core.errors import JournalError
-from towpath.core.events import Checkpoint, RunStarted, TaskEvent
+from towpath.core.events import RunStarted, StoredCheckpoint, TaskEvent
 from towpath.core.plan import Cost
 from towpath.core.state.tasks import TaskTable
 from towpath.core.status import RunStatus
@@ -52,7 +52,7 @@ def _tables(events: Iterable[tuple[str, Recorded]]) -> list[tuple[str, TaskTable
     present: dict[tuple[str, str], tuple[str, TaskTable]] = {}  # By run and scope.
     for run, (_, entry, event) in events:
         flow = run, entry.scope
-        if type(event) is RunStarted or (type(event) is Checkpoint and flow in present):
+        if type(event) is RunStarted or (type(event) is StoredCheckpoint and flow in present):
             path = without_items(event.path) if type(event) is RunStarted else present[flow][0]
             present[flow] = path, TaskTable(keeps_values=False)
             tables.append(present[flow])

@@ -20,8 +20,8 @@ from towpath.core.errors import DamagedJournalError, JournalError
 from towpath.core.events import (
     EVENT_TYPES,
     FIELD_READERS,
-    Event,
     HistoryPruned,
+    StoredEvent,
     StoredResult,
 )
 from towpath.core.failure import Failure, FailureKind
@@ -44,10 +44,10 @@ class Recorded(NamedTuple):
 
     seq: int
     entry: Entry
-    event: Event
+    event: StoredEvent
 
 
-def pack(events: Sequence[Event], seq: int, scope: str, at: float, link: bytes) -> Entry:
+def pack(events: Sequence[StoredEvent], seq: int, scope: str, at: float, link: bytes) -> Entry:
     """Return the entry for these events. `link` is the checksum of the entry before it."""
     places: dict[bytes, int] = {}
 

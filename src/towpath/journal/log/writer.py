@@ -13,7 +13,6 @@ from contextlib import suppress
 from towpath.core.errors import JournalError, TowpathError
 from towpath.core.events import (
     STATUS_EVENTS,
-    Event,
     Pause,
     RunCompensating,
     RunEnded,
@@ -21,6 +20,7 @@ from towpath.core.events import (
     RunPaused,
     RunStarted,
     RunStopped,
+    StoredEvent,
     TaskAsked,
     run_status_after,
 )
@@ -88,7 +88,7 @@ class ThreadWriter:
         """The number of entries that wait for a commit."""
         return len(self._staged)
 
-    def stage(self, scope: str, events: Sequence[Event], new_run: str = "") -> int:
+    def stage(self, scope: str, events: Sequence[StoredEvent], new_run: str = "") -> int:
         """Add events to the next commit, and return the number of the first.
 
         `new_run` is the run's id, which is needed only if the events start a run.
@@ -108,7 +108,7 @@ class ThreadWriter:
             self._head = entry
             return seq
 
-    def stage_with_key(self, scope: str, events: Sequence[Event], row: KeyRow) -> None:
+    def stage_with_key(self, scope: str, events: Sequence[StoredEvent], row: KeyRow) -> None:
         """Stage the outcome of an effect, with the same outcome for its business key."""
         with self.staging:
             self.stage(scope, events)
@@ -162,7 +162,7 @@ class ThreadWriter:
         self._committing.release()
         return error
 
-    def commit_claim(self, scope: str, events: Sequence[Event], row: KeyRow) -> bool:
+    def commit_claim(self, scope: str, events: Sequence[StoredEvent], row: KeyRow) -> bool:
         """Commit these events with a claim on a key, and return whether the claim was granted.
 
         If it was not, the events are dropped, and the writer can go on as before.
@@ -249,7 +249,7 @@ class ThreadWriter:
         assert self._output is not None
         return [*map(self._output.renumbered, output)]
 
-    def _index(self, events: Sequence[Event], entry: Entry, new_run: str) -> None:
+    def _index(self, events: Sequence[StoredEvent], entry: Entry, new_run: str) -> None:
         """Stage the run's row as these events leave it."""
         run, at = self.run, entry.at
         for event in events:
@@ -282,7 +282,7 @@ class ThreadWriter:
         self.run = self._runs[run.id] = run._replace(updated_at=at, last_seq=last_seq)
 
 
-def _may_ask(run: RunRow, event: Event) -> bool:
+def _may_ask(run: RunRow, event: StoredEvent) -> bool:
     """Return whether the run may be waiting for a person after this event."""
     if isinstance(event, RunPaused):
         return event.reason != Pause.TIMER

@@ -247,7 +247,7 @@ class DeltaEncoder:
                 changes[key] = change
         return changes
 
-    def strays(self, state: Mapping[str, Any]) -> list[str]:
+    def mutated_keys(self, state: Mapping[str, Any]) -> list[str]:
         """Return the keys whose values have been changed in place since they were stored."""
         others = (it for key, it in self.trackers.items() if key not in self._just_stored)
         return [it.key for it in others if not it._is_atom and it.detector.saw_a_change()]

@@ -13,10 +13,10 @@ from towpath.common.hashing import hex_digest, uuid_shaped
 from towpath.core.events import (
     DROP,
     SET,
-    Checkpoint,
-    Event,
     HistoryPruned,
     RunStarted,
+    StoredCheckpoint,
+    StoredEvent,
 )
 from towpath.core.migrations import in_present_terms
 from towpath.core.registry import reader_class_of
@@ -44,7 +44,9 @@ class History:
         """Return the history from this checkpoint back, or None if it is absent or pruned."""
         # What became of its tasks is told by the events up to the next checkpoint.
         ends = (
-            it for it in reader.after(scope, seq) if type(it.event) in (Checkpoint, HistoryPruned)
+            it
+            for it in reader.after(scope, seq)
+            if type(it.event) in (StoredCheckpoint, HistoryPruned)
         )
         if (end := next(ends, None)) is not None and type(end.event) is HistoryPruned:
             return None
@@ -113,9 +115,9 @@ class History:
 
 def _steps(newest_first: Iterator[Recorded]) -> Iterator[CheckpointRecord]:
     """Group events, which come newest first, by the checkpoint that they follow."""
-    events: list[Event] = []
+    events: list[StoredEvent] = []
     for seq, entry, event in newest_first:
-        if type(event) is Checkpoint:
+        if type(event) is StoredCheckpoint:
             events.reverse()
             yield CheckpointRecord.of(seq, entry.at, event, events)
             events = []
@@ -148,11 +150,13 @@ def read_point(
     return ResumePoint(scope, started, record.seq, record.events_of_last_run(), record), history
 
 
-def present_events(reader: ThreadReader, first: int, last: int = END_OF_THREAD) -> list[Event]:
+def present_events(
+    reader: ThreadReader, first: int, last: int = END_OF_THREAD
+) -> list[StoredEvent]:
     """Return the events of the run that begins at `first`, since its last checkpoint if any."""
-    events: list[Event] = []
+    events: list[StoredEvent] = []
     for recorded in reader.backwards(ROOT, first, last):
-        if type(recorded.event) is Checkpoint:
+        if type(recorded.event) is StoredCheckpoint:
             break
         events.append(recorded.event)
     return in_present_terms(events[::-1])

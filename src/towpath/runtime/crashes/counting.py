@@ -5,12 +5,12 @@ code that a run calls, such as a reducer, a condition or the constructor of a st
 """
 
 from towpath.core.events import (
-    Event,
     RunCompensating,
     RunCrashed,
     RunEnded,
     RunNeedsAttention,
     RunResumed,
+    StoredEvent,
 )
 from towpath.core.failure import Failure, FailureKind
 from towpath.core.policies.crashes import CRASH_LIMIT, SUSPECT_CRASHES, CrashCount
@@ -69,13 +69,13 @@ def record_crash(writer: ThreadWriter, reader: ThreadReader, run: RunRow) -> boo
 
 def give_up(writer: ThreadWriter, reader: ThreadReader, run: RunRow, failure: Failure) -> None:
     """Stage the run's end or, if it was already undoing its effects, that it needs a person."""
-    events: list[Event] = [] if run.status in AT_WORK else [RunResumed()]
+    events: list[StoredEvent] = [] if run.status in AT_WORK else [RunResumed()]
     effect_state = read_effect_state(reader, run.id)
     status = RunStatus.FAILED if effect_state.cancellation is None else RunStatus.CANCELLED
-    verdict = RunCompensating(status, failure, [])
+    outcome = RunCompensating(status, failure, [])
     if run.status is RunStatus.COMPENSATING:
         events.append(RunNeedsAttention())
     else:
-        events.append(verdict if effect_state.unresolved(is_undoing=True) else RunEnded(*verdict))
+        events.append(outcome if effect_state.unresolved(is_undoing=True) else RunEnded(*outcome))
     writer.run = run
     writer.stage(ROOT, events)

@@ -117,8 +117,8 @@ class _AsyncDriver(Driver):
         """
         assert flow.recorder is not None
         writer = flow.recorder.writer
-        # The loop must not wait for a lock that an effect, or a budget's meter, holds during I/O.
-        is_quick = flow.machine.meter is None and not flow.recorder.codec.has_seen_bulk
+        # The loop must not wait for a lock that an effect, or a budget's usage, holds during I/O.
+        is_quick = flow.machine.usage is None and not flow.recorder.codec.has_seen_bulk
         if is_quick and writer.staging.acquire(blocking=False):
             try:
                 flow.commit(only_stage=True)

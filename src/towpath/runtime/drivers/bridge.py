@@ -56,7 +56,7 @@ def wait_for(awaitable: Awaitable[T], attempt: Attempt) -> T:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """Call a function on a thread. A cancel waits for it, so no claim or commit is left open."""
+    """Call a function on a thread. A cancel waits for it, so no lease or commit is left open."""
     context, outcome = copy_context(), Future[T]()
 
     def job() -> None:

@@ -69,20 +69,20 @@ class Deadlines:
         )
 
     def _limits(self, attempt: Attempt) -> dict[str, float]:
-        guards, meter = attempt.task.node.guards, self._flow.machine.meter
+        guards, usage = attempt.task.node.guards, self._flow.machine.usage
         limits: dict[str, float] = {}
         if guards is not None and (policy := guards.timeout) is not None:
             if isinstance(policy.run_timeout, float):
                 limits["run"] = attempt.began_at + policy.run_timeout
             if isinstance(policy.idle_timeout, float):
                 limits["idle"] = attempt.beat_at + policy.idle_timeout
-        if meter is not None and meter.deadline < math.inf and not attempt.task.is_unmetered:
-            limits["budget"] = meter.deadline
+        if usage is not None and usage.deadline < math.inf and not attempt.task.ignores_budget:
+            limits["budget"] = usage.deadline
         return limits
 
     def _error(self, attempt: Attempt, kind: str, now: float) -> Exception:
-        node, meter = attempt.task.node, self._flow.machine.meter
-        if kind == "budget" and meter is not None and (refusal := meter.refusal(now)) is not None:
+        node, usage = attempt.task.node, self._flow.machine.usage
+        if kind == "budget" and usage is not None and (refusal := usage.refusal(now)) is not None:
             return refusal
         assert node.guards is not None and node.guards.timeout is not None
         policy: Any = node.guards.timeout

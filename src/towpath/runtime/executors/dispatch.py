@@ -58,7 +58,7 @@ class Dispatcher:
         self._reports: dict[Attempt, Report] = {}  # Each tells a breaker how its attempt went.
         self.in_flight: dict[TaskState, Attempt] = {}
         self.unwinding: set[Attempt] = set()  # They have been cancelled, and will soon end.
-        self.times_every_task = flow.machine.meter is not None or bool(flow.options.step_timeout)
+        self.times_every_task = flow.machine.usage is not None or bool(flow.options.step_timeout)
         flow.on_news = self._on_news
 
     def acquire(self, task: TaskState) -> None:

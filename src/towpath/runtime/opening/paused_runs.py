@@ -69,4 +69,4 @@ def _only_waits(flow: FlowContext) -> bool:
     if machine.status is not RunStatus.WAITING or not machine.rule.may_stay_in_memory:
         return False
     is_troubled = machine.crashed or machine.is_cancelling or flow.run.effects.in_doubt
-    return not (is_troubled or machine.meter or machine.has_untimed_wait or flow.is_suspending)
+    return not (is_troubled or machine.usage or machine.has_untimed_wait or flow.is_suspending)

@@ -12,9 +12,9 @@ from towpath.common.text import listing
 from towpath.core import recovery
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.events import (
-    Event,
     RunEnded,
     RunStarted,
+    StoredEvent,
     StoredResult,
     TaskCompleted,
     last_status_event,
@@ -47,14 +47,14 @@ def restore(flow: FlowContext, history: History, is_head: bool = True) -> Checkp
     warm, recorder.warm, checkpoint = recorder.warm, None, step.checkpoint
     is_latest = is_head and history.is_open_ended
     state = (
-        warm.restore(recorder.ledger, flow.machine.plan.conversations)
+        warm.restore(recorder.encoder, flow.machine.plan.conversations)
         if warm and is_latest
         else None
     )
     if state is None:
         state = history.state()
         if is_head:
-            recorder.ledger.adopt(state, history.cost())
+            recorder.encoder.adopt(state, history.cost())
     if checkpoint.sends or checkpoint.input or step.amendments:
         _fetch([checkpoint.sends, checkpoint.input, *(it.sends for it in step.amendments)])
     rule.restore(step, state)
@@ -67,7 +67,7 @@ def replay(
     started: RunStarted,
     span: tuple[int, int] = (1, END_OF_THREAD),
     retry: bool = False,
-) -> list[Event]:
+) -> list[StoredEvent]:
     """Feed the flow's events in this span to its machine, and return them.
 
     With `retry`, a flow that has failed is made due again.

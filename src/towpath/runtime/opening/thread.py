@@ -137,14 +137,16 @@ class ThreadSession(Session):
             self._leases.release(lease)
 
     def _keep_warm(self, recorder: Recorder) -> None:
-        """Only after a run that went well is the ledger sure to say what the journal does."""
+        """Only after a run that went well is the encoder sure to say what the journal does."""
         run, head = recorder.writer.run, recorder.writer.head
         if run and head and self._resumed and self.paused_runs is not None:
             self.paused_runs.keep(run, PausedRun(*self._resumed, head))
         went_well = run is not None and run.status in (RunStatus.SUCCEEDED, RunStatus.WAITING)
         if went_well and head and recorder.has_checkpointed and self.plan.conversations:
             keys = self.plan.conversations
-            self._leases.state_cache.keep(self._reader.thread, head.checksum, recorder.ledger, keys)
+            self._leases.state_cache.keep(
+                self._reader.thread, head.checksum, recorder.encoder, keys
+            )
 
     def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
         run = latest if self._run_id is None and self._stored is None else self.existing_run()
@@ -160,7 +162,7 @@ class ThreadSession(Session):
         if latest is not None:
             resuming.restore(flow, History(self._reader, ROOT))
         plan = self.plan
-        recorder.ledger.trust(plan.only_writes(self._input))
+        recorder.encoder.trust(plan.only_writes(self._input))
         flow.machine.begin(self._input, self._stored)
         return flow
 

@@ -120,15 +120,18 @@ class Runtime(Subscriptable, Generic[ContextT]):
         """Add to the run's use, and raise `BudgetExceededError` if that is past its budget."""
         check_count(tokens, "tokens", least=0)
         attempt, amount = self._own, check_cost(cost, ValueError)
-        flow, meter = attempt.flow, attempt.flow.machine.meter
-        if meter is None:
+        flow, usage = attempt.flow, attempt.flow.machine.usage
+        if usage is None:
             return
         with flow.run.lock:
-            for each in meter.chain():
+            for each in usage.chain():
                 each.cost += amount
                 each.tokens += tokens
-            flow.run.meters.record_use(meter, flow.run.now())
-        if not attempt.task.is_unmetered and (refusal := meter.refusal(flow.run.now())) is not None:
+            flow.run.usage.record_use(usage, flow.run.now())
+        if (
+            not attempt.task.ignores_budget
+            and (refusal := usage.refusal(flow.run.now())) is not None
+        ):
             raise refusal
 
     def override(self, **overrides: Any) -> Self:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from towpath.core.events import Checkpoint
+from towpath.core.events import StoredCheckpoint
 from towpath.core.plan import Shape
 from towpath.core.reader import in_order
 from towpath.core.superstep.commands import OVERWRITE, START
@@ -133,7 +133,7 @@ def _at_checkpoint(report: Report, point: Point) -> PointView | None:
     )
 
 
-def _changes(checkpoint: Checkpoint, before: dict[str, Any]) -> list[Change]:
+def _changes(checkpoint: StoredCheckpoint, before: dict[str, Any]) -> list[Change]:
     return [
         Change(key, how, value, [before[key]] if how in ("set", "drop") and key in before else [])
         for key, change in checkpoint.changes.items()
