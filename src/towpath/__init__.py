@@ -78,8 +78,8 @@ if TYPE_CHECKING:
     from towpath.graph.functional.decorators import entrypoint, task
     from towpath.graph.history.savers import InMemorySaver, PostgresSaver, SqliteSaver
     from towpath.graph.nodes.caching import CachePolicy
-    from towpath.graph.state.managed import IsLastStep, RemainingSteps
     from towpath.graph.state.messages import MessagesState, add_messages
+    from towpath.graph.state.schema import IsLastStep, RemainingSteps
     from towpath.graph.types import GraphOutput, StateSnapshot
     from towpath.journal.codec.form import InertRecord
     from towpath.journal.codec.registry import register_type
@@ -219,8 +219,8 @@ _HOMES = {
     "graph.nodes.caching": "CachePolicy",
     "graph.compiled": "CompiledStateGraph",
     "graph.functional.decorators": "entrypoint task",
-    "graph.state.managed": "IsLastStep RemainingSteps",
     "graph.state.messages": "MessagesState add_messages",
+    "graph.state.schema": "IsLastStep RemainingSteps",
     "graph.history.savers": "InMemorySaver PostgresSaver SqliteSaver",
     "graph.types": "GraphOutput StateSnapshot",
     "journal.codec.form": "InertRecord",

@@ -23,9 +23,8 @@ from towpath.graph.history.savers import Checkpointer
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.nodes.callables import calls_of
 from towpath.graph.options import old_keyword
-from towpath.graph.state.managed import RemainingSteps
 from towpath.graph.state.messages import add_messages
-from towpath.graph.state.schema import fields_of, is_model
+from towpath.graph.state.schema import RemainingSteps, fields_of, is_model
 from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.tasks.api import runtime_of
 from towpath.runtime.tasks.attempt import Attempt

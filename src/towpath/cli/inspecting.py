@@ -21,8 +21,7 @@ from towpath.drawing.outlines import graph_of
 from towpath.engine.control.migrate import what_strands
 from towpath.engine.registry import FlowRegistry
 from towpath.flow import Flow, outline_of_flow, plan_of
-from towpath.graph.check.checks import check_flow
-from towpath.graph.check.findings import Finding
+from towpath.graph.check.checks import Finding, check_flow
 from towpath.reports.pictures import outline_of, statuses_of
 from towpath.reports.report import Report
 from towpath.reports.values import to_json

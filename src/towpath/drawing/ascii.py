@@ -6,13 +6,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from towpath.drawing.layout import arrange
-from towpath.drawing.parts import Edge, Level, caption, cells, remarks
+from towpath.drawing.parts import Edge, Level, caption, cells, ends, subtitle
 
 _GAP = 3
 
 
 class _Piece(NamedTuple):
-    """The part of an edge between one layer and the next."""
+    """The part of an edge between one layer and the next, from column `start` to column `end`."""
 
     start: int
     end: int
@@ -20,8 +20,18 @@ class _Piece(NamedTuple):
     tip_above: bool
     tip_below: bool
 
+    @property
+    def left(self) -> int:
+        return min(self.start, self.end)
+
+    @property
+    def right(self) -> int:
+        return max(self.start, self.end)
+
 
 class _Canvas:
+    """Rows of text that grow downwards. Each row maps a column to what is written there."""
+
     def __init__(self) -> None:
         self.rows: list[dict[int, str]] = []
 
@@ -38,19 +48,19 @@ class _Canvas:
 def to_ascii(level: Level) -> str:
     nodes, edges = level.flattened()
     loops = {edge.source for edge in edges if edge.source == edge.target}
-    notes = {id: [remarks(node), "repeats" * (id in loops)] for id, node in nodes.items()}
+    notes = {id: [subtitle(node), "repeats" * (id in loops)] for id, node in nodes.items()}
     texts = [
         caption(id) + (f" ({', '.join(filter(None, note))})" if any(note) else "")
         for id, note in notes.items()
     ]
-    degrees = Counter(id for edge in edges for id in edge[:2])
+    degrees = Counter(id for edge in edges for id in ends(edge))
     widths = {
         id: max(cells(it) + 4, 2 * degrees[id] + 2) for id, it in zip(nodes, texts, strict=True)
     }
     labels = [(edge, cells(caption(edge.data or ""))) for edge in edges]
     layout = arrange(widths, labels, _GAP)
     columns, ports = [int(x + 0.5) for x in layout.centres], layout.ports(2)
-    pieces: dict[int, list[_Piece]] = {}  # By their upper vertices.
+    pieces: dict[int, list[_Piece]] = {}  # The keys are their upper vertices.
     for number, (edge, path, points_up) in enumerate(layout.paths):
         xs = [int(ports[number, 0] + 0.5), *(columns[it] for it in path[1:-1])]
         for at, (start, end) in enumerate(pairwise([*xs, int(ports[number, -1] + 0.5)])):
@@ -88,23 +98,24 @@ def _write(row: dict[int, str], centre: int, text: str) -> None:
 
 
 def _join(canvas: _Canvas, pieces: list[_Piece]) -> None:
-    """Each piece that turns has a row to itself, as far as it reaches."""
+    """Draw the pieces below one layer. One that turns has a row to itself, as far as it goes."""
     if not pieces:
         return
     tracks: dict[_Piece, int] = {}
     turning = (piece for piece in pieces if piece.start != piece.end)
     # Of those that go one way, the one that starts furthest that way turns first: none then cross.
     for piece in sorted(turning, key=lambda it: -it.start if it.end > it.start else it.start):
-        low, high = sorted(piece[:2])
         met = (
-            at for it, at in tracks.items() if min(it[:2]) <= high + 1 and max(it[:2]) >= low - 1
+            at
+            for it, at in tracks.items()
+            if it.left - 1 <= piece.right and it.right + 1 >= piece.left
         )
         tracks[piece] = max(met, default=-1) + 1
     above = any(piece.tip_above for piece in pieces)
     below = any(piece.tip_below for piece in pieces)
     rows = canvas.add_rows(max(above + max(tracks.values(), default=-1) + 1 + below, 1))
     for piece, track in tracks.items():
-        across = range(min(piece[:2]), max(piece[:2]))
+        across = range(piece.left, piece.right)
         rows[above + track].update(dict.fromkeys(across, "." if piece.edge.conditional else "-"))
     for piece in pieces:
         turn = above + tracks.get(piece, len(rows))
@@ -120,4 +131,5 @@ def _join(canvas: _Canvas, pieces: list[_Piece]) -> None:
 
 
 def _upright(edge: Edge) -> str:
+    """Return the character for a vertical stretch of the edge."""
     return ":" if edge.conditional else "|"

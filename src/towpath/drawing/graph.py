@@ -1,4 +1,4 @@
-"""A flow's picture: what `get_graph()` gives."""
+"""The picture of a flow that `get_graph()` returns, with a method for each way to draw it."""
 
 import os
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any
 
 from towpath.core.superstep.commands import END, START
 from towpath.drawing.ascii import to_ascii
-from towpath.drawing.mermaid import to_mermaid
+from towpath.drawing.mermaid import Styles, to_mermaid
 from towpath.drawing.parts import Edge, Level, Node
 from towpath.drawing.png import to_png
 from towpath.drawing.svg import to_svg
@@ -20,7 +20,12 @@ _HINT = "For a picture, install Towpath's extra `draw`."
 
 
 class Graph:
-    """`nodes` and `edges` are as LangGraph lists them. A nested flow's ids begin with "name:"."""
+    """The picture of a flow.
+
+    `nodes` and `edges` are as LangGraph lists them, and the ids in a nested flow begin with
+    "name:". The SVG, PNG and ASCII drawings also show the edges that are guessed from routers'
+    source code.
+    """
 
     def __init__(self, declared: Level, with_guesses: Level) -> None:
         self._declared = declared
@@ -28,15 +33,17 @@ class Graph:
 
     @property
     def nodes(self) -> dict[str, Node]:
-        return self._flattened[0]
+        nodes, _ = self._flattened
+        return nodes
 
     @property
     def edges(self) -> list[Edge]:
-        return self._flattened[1]
+        _, edges = self._flattened
+        return edges
 
     @cached_property
     def _flattened(self) -> tuple[dict[str, Node], list[Edge]]:
-        """On demand, since each exit of a nested flow is joined to each entry of the next."""
+        """The nodes and edges, made on demand since nested flows can have very many edges."""
         return self._declared.flattened()
 
     def __eq__(self, other: object) -> bool:
@@ -72,7 +79,7 @@ class Graph:
         frontmatter_config: Mapping[str, Any] | None = None,
     ) -> str:
         curve = getattr(curve_style, "value", curve_style)
-        styles = (curve, node_colors, frontmatter_config or {}) if with_styles else None
+        styles = Styles(curve, node_colors, frontmatter_config or {}) if with_styles else None
         return to_mermaid(self.nodes, self.edges, styles, wrap_label_n_words)
 
     def draw_svg(self) -> str:
@@ -94,7 +101,10 @@ class Graph:
         base_url: Any = None,
         proxies: Any = None,
     ) -> bytes:
-        """The SVG picture as a PNG. The options after `padding` are for LangGraph's web service."""
+        """Return the SVG picture as a PNG, which is made on this machine.
+
+        The options after `padding` are for LangGraph's web service, and have no effect.
+        """
         png = to_png(to_svg(self._level, background_color, padding), self.nodes)
         if output_file_path is not None:
             Path(output_file_path).write_bytes(png)

@@ -10,28 +10,37 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
 
 from towpath.core.errors import LimitError
 from towpath.core.superstep.commands import END
-from towpath.drawing.parts import DRAWING, Edge
+from towpath.drawing.parts import DRAWING, Edge, ends
 from towpath.system.extras import needing
 
 MOST_VERTICES = 20_000
 _SWEEPS = 8
 
 
+class EdgePath(NamedTuple):
+    """The vertices that an edge passes, from the top down, whichever way it points."""
+
+    edge: Edge
+    vertices: list[int]
+    points_up: bool
+
+
 @dataclass
 class Layout:
-    """Vertices are numbers: first the nodes, in their order, and then the waypoints."""
+    """The place of each vertex. Vertices are numbers: first the nodes, and then the waypoints."""
 
     layers: list[list[int]]
     centres: list[float]
     widths: list[float]
-    paths: list[tuple[Edge, list[int], bool]]  # From the top, and whether it points up.
+    paths: list[EdgePath]
     width: float
 
     def ports(self, spacing: float) -> dict[tuple[int, int], float]:
-        """Where each path, by its number, meets its upper (0) and its lower (-1) node."""
+        """Return where each path, by its number, meets its upper (0) and its lower (-1) node."""
         sides: dict[tuple[int, int], list[tuple[float, int]]] = {}
         for number, (_, path, _) in enumerate(self.paths):
             sides.setdefault((path[0], 0), []).append((self.centres[path[1]], number))
@@ -52,10 +61,12 @@ class Layout:
 def arrange(
     node_widths: Mapping[str, float], label_widths: Sequence[tuple[Edge, float]], gap: float
 ) -> Layout:
-    """An edge from a node to itself is left to the caller."""
+    """Lay out nodes and labels of these widths. An edge from a node to itself is left out."""
     edges = [(edge, width) for edge, width in label_widths if edge.source != edge.target]
-    upward = back_edges(node_widths, [edge[:2] for edge, _ in edges])
-    pairs = [edge[1::-1] if edge[:2] in upward else edge[:2] for edge, _ in edges]
+    upward = back_edges(node_widths, [ends(edge) for edge, _ in edges])
+    pairs = [
+        (edge.target, edge.source) if ends(edge) in upward else ends(edge) for edge, _ in edges
+    ]
     ranks = _ranks(node_widths, pairs)
     if len(ranks) + sum(ranks[lower] - ranks[upper] for upper, lower in pairs) > MOST_VERTICES:
         raise LimitError(
@@ -69,7 +80,7 @@ def arrange(
         path = [numbers[upper], *range(len(widths), len(widths) + len(between)), numbers[lower]]
         widths += [width, *[0] * (len(between) - 1)]
         layer_of += between
-        paths.append((edge, path, edge[:2] in upward))
+        paths.append(EdgePath(edge, path, ends(edge) in upward))
     links = [link for _, path, _ in paths for link in pairwise(path)]
     layers: list[list[int]] = [[] for _ in range(max(layer_of, default=-1) + 1)]
     for vertex in _left_to_right(len(widths), links):
@@ -82,7 +93,7 @@ def arrange(
 
 
 def back_edges(names: Iterable[str], pairs: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
-    """The edges that close a cycle, in a walk that starts at the first name."""
+    """Return the edges that close a cycle, in a depth-first walk from the first name."""
     targets: dict[str, list[str]] = {name: [] for name in names}
     for source, target in pairs:
         targets[source].append(target)
@@ -103,6 +114,7 @@ def back_edges(names: Iterable[str], pairs: Iterable[tuple[str, str]]) -> set[tu
 
 
 def _ranks(names: Iterable[str], pairs: Sequence[tuple[str, str]]) -> dict[str, int]:
+    """Return each node's layer, which is even, given the edges as they point downwards."""
     above: dict[str, list[str]] = {name: [] for name in names}
     below: dict[str, list[str]] = {name: [] for name in names}
     for upper, lower in pairs:
@@ -120,6 +132,7 @@ def _ranks(names: Iterable[str], pairs: Sequence[tuple[str, str]]) -> dict[str, 
 
 
 def _left_to_right(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
+    """Return the vertices in an order in which few links cross."""
     with needing(*DRAWING):
         from fast_sugiyama import from_edges
     places: dict[int, tuple[int, float]] = {}
@@ -134,7 +147,7 @@ def _left_to_right(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
 def _spread(
     layers: list[list[int]], widths: list[float], links: Sequence[tuple[int, int]], gap: float
 ) -> list[float]:
-    """Each layer in turn moves as near to its neighbours as its order and its widths allow."""
+    """Return each vertex's centre, as near to its neighbours as its layer's order allows."""
     centres = [0.0] * len(widths)
     above: list[list[int]] = [[] for _ in widths]
     below: list[list[int]] = [[] for _ in widths]
@@ -152,7 +165,10 @@ def _spread(
 
 
 def _nearest(wanted: list[float], room: list[float]) -> list[float]:
-    """Neighbours that would overlap are pooled, and the pool stands at the mean of their wishes."""
+    """Return the centres nearest to the wanted ones at which nothing overlaps.
+
+    Neighbours that would overlap are pooled, and the pool stands at the mean of their wishes.
+    """
     offsets, used = [], 0.0
     for width in room:
         offsets.append(used + width / 2)

@@ -3,15 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.common.text import printable
 from towpath.core.superstep.commands import END, START
-from towpath.drawing.parts import Edge, Node
+from towpath.drawing.parts import Edge, Node, ends
 from towpath.drawing.svg import STATUS_COLOURS
-
-Styles = tuple[str, Any, Mapping[str, Any]]
-"""The curve, LangChain's `NodeStyles` or None, and front matter."""
 
 _CLASSES = {
     "default": "fill:#f2f0ff,line-height:1.2",
@@ -25,10 +22,21 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9_]+(-[A-Za-z0-9_]+)*")
 _PLAIN_TEXT = re.compile(r"\w+([ -]\w+)*")
 
 
+class Styles(NamedTuple):
+    """The options of `draw_mermaid` that say how the picture looks."""
+
+    curve: str
+    colours: Any  # This is LangChain's `NodeStyles`, or None.
+    front_matter: Mapping[str, Any]
+
+
 def to_mermaid(
     nodes: Mapping[str, Node], edges: Sequence[Edge], styles: Styles | None, wrap: int
 ) -> str:
-    lines = [] if styles is None else ["---", _front_matter(styles[0], styles[2]), "---"]
+    """Return a flowchart, in which the label of an edge has at most `wrap` words a line."""
+    lines = (
+        [] if styles is None else ["---", _front_matter(styles.curve, styles.front_matter), "---"]
+    )
     lines.append("graph TD;")
     groups: defaultdict[str, list[str]] = defaultdict(list)
     inside: dict[str, dict[str, None]] = {}
@@ -40,12 +48,12 @@ def to_mermaid(
             outer = group.rpartition(":")[0]
             inside.setdefault(outer, {})[group], group = None, outer
     for edge in edges:
-        paths = (_group_of(nodes[id]).split(":") for id in edge[:2])
-        shared = ":".join(a for a, _ in _while_equal(*paths))
+        paths = (_group_of(nodes[id]).split(":") for id in ends(edge))
+        shared = ":".join(_common_start(*paths))
         groups[shared].append(f"{_id(edge.source)} {_arrow(edge, wrap)} {_id(edge.target)};")
     lines += (f"\t{line}" for line in _group("", groups, inside))
     if styles is not None:
-        classes = {name: getattr(styles[1], name, style) for name, style in _CLASSES.items()}
+        classes = {name: getattr(styles.colours, name, style) for name, style in _CLASSES.items()}
         for status in dict.fromkeys(node.data for node in nodes.values() if node.data):
             classes[status] = "fill:{},stroke:{}".format(*STATUS_COLOURS[status])
         lines += (f"\tclassDef {name} {style}" for name, style in classes.items())
@@ -55,6 +63,7 @@ def to_mermaid(
 def _group(
     name: str, groups: Mapping[str, list[str]], inside: Mapping[str, Mapping[str, None]]
 ) -> Iterator[str]:
+    """Yield the lines of a nested flow, and those of each flow inside it as a subgraph."""
     yield from groups[name]
     for inner in inside.get(name, ()):
         title = inner.rpartition(":")[2]
@@ -68,14 +77,15 @@ def _group(
 
 
 def _group_of(node: Node) -> str:
+    """Return the path of the nested flow that the node is in, which is empty at the top."""
     return node.id.removesuffix(node.name).removesuffix(":")
 
 
-def _while_equal(left: list[str], right: list[str]) -> Iterator[tuple[str, str]]:
-    for pair in zip(left, right, strict=False):
-        if pair[0] != pair[1]:
+def _common_start(left: list[str], right: list[str]) -> Iterator[str]:
+    for one, other in zip(left, right, strict=False):
+        if one != other:
             return
-        yield pair
+        yield one
 
 
 def _node(node: Node, is_styled: bool) -> str:
@@ -105,6 +115,7 @@ def _arrow(edge: Edge, wrap: int) -> str:
 
 
 def _id(name: str) -> str:
+    """Return the name as an id that Mermaid takes for neither syntax nor a keyword."""
     if name in _KEYWORDS:
         return f"\\{ord(name[0]):x}{name[1:]}"
     if _PLAIN_ID.fullmatch(name) and name.split("-")[0] not in _KEYWORDS:
@@ -114,7 +125,7 @@ def _id(name: str) -> str:
 
 
 def _text(text: object) -> str:
-    """Mermaid reads `#35;` as the character of that number, and nothing else in it as syntax."""
+    """Escape text for a label. Mermaid reads `#35;` as the character of that number."""
     return re.sub(r"[^\w ,]|(?<=direction) ", lambda match: f"#{ord(match[0])};", printable(text))
 
 

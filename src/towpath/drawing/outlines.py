@@ -1,4 +1,4 @@
-"""From a flow's outline, which is plain data, to its picture."""
+"""Making a flow's picture from its outline, which is plain data and needs none of its code."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,17 +24,18 @@ class Outline:
 
 
 def graph_of(outline: Outline, statuses: Mapping[str, str] | None = None) -> Graph:
-    """`statuses` are by task path. Only our own drawings show edges read from a router's code."""
+    """Return the picture of an outline. `statuses` gives those of a run's tasks, by their paths."""
     return Graph(*(_level(outline, statuses or {}, "", guesses) for guesses in (False, True)))
 
 
 def _level(outline: Outline, statuses: Mapping[str, str], path: str, guesses: bool) -> Level:
+    """Return one flow's picture. With `guesses` it has the edges read from routers' source code."""
     names, links = outline.shape.picture(outline.guesses if guesses else {})
     edges = [Edge(*link) for link in links]
     if path:  # Inside its node, a flow needs no start or end that only leads one way.
-        for terminal, side in ((START, 0), (END, 1)):
-            touching = [edge for edge in edges if edge[side] == terminal]
-            if len(touching) == 1 and len(edges) > 1 and not _is_branch(touching[0], edges):
+        for terminal in (START, END):
+            touching = [edge for edge in edges if terminal in (edge.source, edge.target)]
+            if len(touching) == 1 and len(edges) > 1 and not _shares_its_node(touching[0], edges):
                 names.remove(terminal)
                 edges.remove(touching[0])
             elif len(touching) == 1 and len(names) == 2:
@@ -45,13 +46,18 @@ def _level(outline: Outline, statuses: Mapping[str, str], path: str, guesses: bo
     return Level(nodes, edges, {name: level for name, level in inner.items() if level.nodes})
 
 
-def _is_branch(edge: Edge, edges: list[Edge]) -> bool:
-    """Without it, a reader could not tell where the flow begins or ends."""
-    side, node = (1, edge.target) if edge.source == START else (0, edge.source)
-    return sum(other[side] == node for other in edges) > 1
+def _shares_its_node(edge: Edge, edges: list[Edge]) -> bool:
+    """Return whether another edge meets the node that this one joins to START or END.
+
+    Without this edge, a reader could then not tell where the flow begins or ends.
+    """
+    if edge.source == START:
+        return sum(other.target == edge.target for other in edges) > 1
+    return sum(other.source == edge.source for other in edges) > 1
 
 
 def _metadata(outline: Outline, name: str) -> dict[str, Any] | None:
+    """Return a node's metadata, with LangGraph's keys for a deferred node and for breakpoints."""
     metadata = dict(outline.metadata.get(name, {}))
     if name in outline.shape.deferred:
         metadata["defer"] = True

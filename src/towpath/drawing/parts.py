@@ -1,4 +1,4 @@
-"""What pictures are made of."""
+"""The nodes and edges that a picture is made of, and the text that is written in them."""
 
 import unicodedata
 from dataclasses import dataclass, field
@@ -7,34 +7,44 @@ from typing import Any, NamedTuple
 from towpath.common.text import printable
 
 DRAWING = "fast-sugiyama resvg-py", "A picture", "draw"
+"""The arguments of `needing` for the packages that lay out and render a picture."""
 
 _LONGEST_LABEL = 60
 
 
 class Node(NamedTuple):
+    """A box in a picture. Its fields have the names that LangGraph uses."""
+
     id: str
     name: str
-    data: Any = None  # In the picture of a run: its status.
+    data: Any = None  # In the picture of a run, this is its task's status.
     metadata: dict[str, Any] | None = None
 
 
 class Edge(NamedTuple):
+    """An arrow in a picture. Its fields have the names that LangGraph uses."""
+
     source: str
     target: str
-    data: str | None = None
+    data: str | None = None  # This is its label.
     conditional: bool = False
+
+
+def ends(edge: Edge) -> tuple[str, str]:
+    """Return the edge's source and target."""
+    return edge.source, edge.target
 
 
 @dataclass
 class Level:
-    """One flow, with the flows that are drawn open inside its nodes."""
+    """The picture of one flow, with those of the flows that are drawn open inside its nodes."""
 
     nodes: dict[str, Node]
     edges: list[Edge]
     inner: dict[str, "Level"] = field(default_factory=dict)
 
     def flattened(self, prefix: str = "") -> tuple[dict[str, Node], list[Edge]]:
-        """Each nested flow takes the place of its node."""
+        """Return all nodes and edges, with each nested flow in the place of its node."""
         nodes = {
             prefix + id: node._replace(id=prefix + id)
             for id, node in self.nodes.items()
@@ -46,7 +56,7 @@ class Level:
             more, edges = level.flattened(f"{prefix}{name}:")
             nodes |= more
             inside += edges
-            sources, targets = ({edge[side] for edge in edges} for side in (0, 1))
+            sources, targets = {it.source for it in edges}, {it.target for it in edges}
             own = [id.removeprefix(prefix) for id in more]
             entries[name] = [id for id in own if prefix + id not in targets] or own[:1]
             exits[name] = [id for id in own if prefix + id not in sources] or own[-1:]
@@ -60,13 +70,13 @@ class Level:
 
 
 def caption(text: object) -> str:
-    """One line, of a length that leaves room for the rest of the picture."""
+    """Return the text as one line, short enough to leave room for the rest of the picture."""
     line = printable(text)
     return line if len(line) <= _LONGEST_LABEL else line[: _LONGEST_LABEL - 1] + "…"
 
 
-def remarks(node: Node) -> str:
-    """What is written under a node's name."""
+def subtitle(node: Node) -> str:
+    """Return what is written under a node's name, such as its status or its breakpoints."""
     metadata = node.metadata or {}
     stops = metadata.get("__interrupt")
     parts = [node.data, metadata.get("defer") and "deferred", stops and f"pauses {stops}"]
@@ -74,6 +84,6 @@ def remarks(node: Node) -> str:
 
 
 def cells(text: str) -> int:
-    """Its width in a terminal."""
+    """Return how many columns the text takes in a terminal."""
     widths = (2 if unicodedata.east_asian_width(it) in "WF" else 1 for it in text)
     return sum(widths) - sum(bool(unicodedata.combining(it)) for it in text)

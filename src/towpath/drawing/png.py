@@ -1,4 +1,4 @@
-"""From SVG to PNG, with the fonts of this machine."""
+"""Rendering an SVG picture as a PNG, with the fonts of this machine."""
 
 import re
 import unicodedata
@@ -16,7 +16,7 @@ _UNASSIGNED = "\U0010ffff"
 
 
 def to_png(svg: str, names: Iterable[str]) -> bytes:
-    """At twice the size, for sharpness, unless that would be too many pixels."""
+    """Render at twice the size, for sharpness, unless that would be too many pixels."""
     width, height = map(int, re.findall(r'(?:width|height)="(\d+)"', svg)[:2])
     _warn_of_missing_glyphs(names)
     return _render(svg, min(2.0, (_MOST_PIXELS / (width * height)) ** 0.5))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from towpath.common.text import printable
 from towpath.core.superstep.commands import END, START
 from towpath.drawing.layout import arrange
-from towpath.drawing.parts import Edge, Level, Node, caption, cells, remarks
+from towpath.drawing.parts import Edge, Level, Node, caption, cells, subtitle
 
 STATUS_COLOURS = {
     "pending": ("#f8fafc", "#94a3b8"),
@@ -20,7 +20,7 @@ STATUS_COLOURS = {
     "aborted": ("#fff7f7", "#fca5a5"),
     "cancelled": ("#e2e8f0", "#64748b"),
 }
-"""Fill and outline."""
+"""The colours of the fill and the outline of a node, for each status of its task."""
 FONTS = "Arial, 'Liberation Sans', 'DejaVu Sans', 'Noto Sans', 'Noto Sans CJK SC', sans-serif"
 
 _PLAIN, _TERMINAL = ("#eef2ff", "#6366f1"), ("#f1f5f9", "#64748b")
@@ -32,7 +32,7 @@ Point = tuple[float, float]
 
 
 class _Figure(NamedTuple):
-    """Drawn with its top left corner at the origin."""
+    """A piece of SVG of a known size, whose top left corner is at the origin."""
 
     width: float
     height: float
@@ -41,7 +41,7 @@ class _Figure(NamedTuple):
 
 def to_svg(level: Level, background: str = "white", padding: int = 10) -> str:
     figure = _flow(level, "")
-    width, height = (f"{size + 2 * padding + 2:.0f}" for size in figure[:2])
+    width, height = (f"{size + 2 * padding + 2:.0f}" for size in (figure.width, figure.height))
     fill = "none" if background == "transparent" else escape(background)
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -52,6 +52,7 @@ def to_svg(level: Level, background: str = "white", padding: int = 10) -> str:
 
 
 def _flow(level: Level, prefix: str) -> _Figure:
+    """Lay out and draw one flow. `prefix` is the path of the node that it is inside."""
     figures = [_node(node, level.inner.get(id), prefix) for id, node in level.nodes.items()]
     loops = {edge.source: edge for edge in level.edges if edge.source == edge.target}
     widths = {
@@ -92,9 +93,10 @@ def _flow(level: Level, prefix: str) -> _Figure:
 
 
 def _node(node: Node, inner: Level | None, prefix: str) -> _Figure:
+    """Draw a node's box, with its name and either its subtitle or the flow inside it."""
     is_terminal = node.name in (START, END)
     fill, outline = STATUS_COLOURS.get(node.data) or (_TERMINAL if is_terminal else _PLAIN)
-    name, note = caption(node.name), remarks(node)
+    name, note = caption(node.name), subtitle(node)
     width = max(_width(name, _NAME_SIZE), _width(note, _SMALL_SIZE), 30) + 28
     height: float = 50 if note else 34
     if inner is None:
@@ -118,6 +120,7 @@ def _node(node: Node, inner: Level | None, prefix: str) -> _Figure:
 
 
 def _edge(edge: Edge, points: list[Point], direction: int) -> str:
+    """Draw an arrow through the points. `direction` is 1 if it points down, and -1 if up."""
     (x, y), end = points[-1], points[-1][1] - direction * _TIP
     points = [(px, min(py, end) if direction > 0 else max(py, end)) for px, py in points]
     moves = f"M{points[0][0]:.1f} {points[0][1]:.1f}{''.join(_curves(points))}"
@@ -134,6 +137,7 @@ def _curves(points: list[Point]) -> Iterator[str]:
 
 
 def _loop(edge: Edge, x: float, y: float) -> str:
+    """Draw an edge from a node to itself, at this point on the node's right side."""
     line = _line(edge, f"M{x:.1f} {y - 8:.1f}c{_LOOP + 4} -6 {_LOOP + 4} 20 {_TIP} 16")
     tip = _tip(f"M{x:.1f} {y + 8:.1f}l8 -4v8z")
     return line + tip + _label(edge, x + _LOOP + _label_width(edge) / 2, y)
@@ -167,7 +171,7 @@ def _text(text: str, x: float, y: float, size: int, colour: str) -> str:
 
 
 def _width(text: str, size: int) -> float:
-    """An estimate that errs on the wide side, since the viewer chooses the font."""
+    """Estimate the text's width, on the wide side, since the viewer chooses the font."""
     ems = (
         1.0 if cells(it) > 1 or it in "MWmw@%" else 0.72 if it.isupper() else 0.58 for it in text
     )

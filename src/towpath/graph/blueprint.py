@@ -1,4 +1,4 @@
-"""What a `StateGraph` has been told, and the checks on it that need the whole graph."""
+"""The record of what a `StateGraph` has been told, and the checks that need the whole graph."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ from towpath.task_options import Resilience
 
 @dataclass(frozen=True)
 class NodeSpec:
+    """What `add_node` was given for one node. Programs see it in `builder.nodes`."""
+
     action: Any
     input_schema: Any
     metadata: Mapping[str, Any] | None = None
@@ -28,7 +30,8 @@ class NodeSpec:
     cache_policy: CachePolicy | None = None
     trace_policy: Any = None
     defer: bool = False
-    ends: Mapping[str, str | None] = field(default_factory=dict)  # Its gotos, with their labels.
+    ends: Mapping[str, str | None] = field(default_factory=dict)
+    """The nodes that its commands may go to, each with its label in a picture."""
     resilience: Resilience = field(default_factory=Resilience)
     error_handler: Any = None
     reads: tuple[str, ...] | None = None
@@ -41,6 +44,12 @@ class NodeSpec:
 
 @dataclass
 class Blueprint:
+    """The nodes, edges and schemas of a graph that is being built.
+
+    The builder fills it in, the compiler makes a plan of it, and `towpath check` reads it. `state`,
+    `input` and `output` are the user's types, which are keys of `schemas`.
+    """
+
     state: Any
     input: Any
     output: Any
@@ -66,7 +75,7 @@ class Blueprint:
                 )
 
     def add_schema(self, source: Any) -> Schema:
-        """Its keys become keys of the graph."""
+        """Read a type, and make its keys part of the graph's state."""
         if source not in self.schemas:
             schema = read_schema(source)
             for key, channel in schema.channels.items():
@@ -79,6 +88,7 @@ class Blueprint:
         return self.schemas[source]
 
     def check(self, breakpoints: Collection[str] = ()) -> None:
+        """Raise if there is no entry, or if an edge, breakpoint or contract has an unknown name."""
         nodes, sources = self.nodes, self.edges | self.routers
         for source in (*sources, *self.error_edges):
             if source != START and source not in nodes:
@@ -107,6 +117,7 @@ class Blueprint:
         self._check_contracts()
 
     def handler_of(self, name: str) -> Any:
+        """Return the node's error handler, or else the graph's default one, or None."""
         own = self.nodes[name].error_handler
         return self.default_handler if own is None else own
 
@@ -121,7 +132,7 @@ class Blueprint:
                     )
 
     def outline(self) -> dict[str, Any]:
-        """The wiring as plain data. A router that may lead anywhere has None for its targets."""
+        """Return the wiring as plain data, which is stored with each run and drawn."""
         names = [START, *self.nodes]
         routes = {name: [*map(_ends, routers)] for name, routers in self.routers.items()}
         gotos = {name: [*map(list, it.ends.items())] for name, it in self.nodes.items() if it.ends}
@@ -146,6 +157,7 @@ def check_breakpoints(breakpoints: Collection[str], nodes: Collection[str]) -> N
 
 
 def _ends(router: EdgeRouter) -> list[list[str | None]] | None:
+    """Return a router's targets, each with its label, or None if it may lead anywhere."""
     if router.ends is None:
         return None
     ends = ((str.__str__(target), choice) for choice, target in router.ends.items())

@@ -39,7 +39,7 @@ PathMap = Mapping[Any, str] | Sequence[str] | None
 
 
 class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
-    """Nodes that read a shared state and return changes to it, run in steps along edges."""
+    """Builds a graph of nodes that read a shared state and return changes to it, step by step."""
 
     def __init__(
         self,
@@ -75,10 +75,12 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
 
     @property
     def waiting_edges(self) -> frozenset[tuple[tuple[str, ...], str]]:
+        """The edges that wait for several nodes, each as its sources and its target."""
         return frozenset((join.sources, join.target) for join in self._blueprint.joins)
 
     @property
     def branches(self) -> Mapping[str, Mapping[str, EdgeRouter]]:
+        """The conditional edges, by their source node and then by their router's name."""
         routers = self._blueprint.routers.items()
         by_source = {
             source: MappingProxyType({it.name: it for it in each}) for source, each in routers
@@ -108,7 +110,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         pure: bool = False,
         **old: Any,
     ) -> Self:
-        """Add a function of the state, a flow or a runnable. With no name it takes that one's."""
+        """Add a function of the state, a flow or a runnable, by default under its own name."""
         name, action = (
             (str.__str__(node), action) if isinstance(node, str) else (name_of(node), node)
         )
@@ -178,7 +180,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         timeout: Timeout = None,
         **rest: Any,
     ) -> Self:
-        """For every node, added before or after, that has no policy of its own."""
+        """Set the policies of every node, added before or after, that has none of its own."""
         check_leftovers("set_node_defaults", rest)
         if retry_policy is not None:
             self._blueprint.default_retry = check_policies(retry_policy, "retry_policy")
@@ -258,17 +260,21 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         return self
 
     def set_entry_point(self, key: str) -> Self:
+        """Add an edge from START to this node."""
         return self.add_edge(START, key)
 
     def set_conditional_entry_point(
         self, path: Callable[..., Any] | Invocable, path_map: PathMap = None
     ) -> Self:
+        """Begin at the nodes that `path(state)` chooses."""
         return self.add_conditional_edges(START, path, path_map)
 
     def set_finish_point(self, key: str) -> Self:
+        """Add an edge from this node to END."""
         return self.add_edge(key, END)
 
     def validate(self, interrupt: Sequence[str] | None = None) -> Self:
+        """Raise if the graph has no entry, or names a node that it lacks. `compile` does this."""
         self._blueprint.check(interrupt or ())
         self.compiled = True
         return self
@@ -289,6 +295,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         succeeded_when: Callable[[Any], object] | None = None,
         **rest: Any,
     ) -> CompiledStateGraph[StateT, ContextT, InputT, OutputT]:
+        """Check the graph and return it as a flow that can be run."""
         check_leftovers("compile", rest)
         check_checkpointer(checkpointer)
         check_flow_options(budget, succeeded_when)
@@ -338,4 +345,5 @@ def _checked_handler(handler: Any) -> Any:
 
 
 def _keys(keys: Iterable[str] | None) -> tuple[str, ...] | None:
+    """Return the keys of `reads` or `writes` as a tuple. One key may be given on its own."""
     return None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)

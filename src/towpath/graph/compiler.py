@@ -1,4 +1,4 @@
-"""From a blueprint to a program: a plan, and the bodies of its nodes."""
+"""The compiler, which turns a graph's blueprint into a plan whose nodes have their bodies."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +28,8 @@ from towpath.task_options import with_stand_ins
 
 @dataclass
 class Program:
+    """A compiled graph's plan, with the schemas and the actions that its methods also need."""
+
     plan: SuperstepPlan
     reader: UpdateReader
     state: Schema
@@ -39,6 +41,7 @@ class Program:
 def compile_program(
     blueprint: Blueprint, name: str, version: str | None, limits: Limits
 ) -> Program:
+    """Compile a blueprint that has passed its own checks."""
     state, input, output = (
         blueprint.schemas[source] for source in (blueprint.state, blueprint.input, blueprint.output)
     )
@@ -85,6 +88,7 @@ def compile_program(
 def _node(
     name: str, spec: NodeSpec, blueprint: Blueprint, program: Program, views: dict[Any, View]
 ) -> SuperstepNode:
+    """Compile one node, with its fallback and its error handler if it has them."""
     plan, reader, view = program.plan, program.reader, views[spec.input_schema]
     routers = [
         (it, views[it.schema or spec.input_schema]) for it in blueprint.routers.get(name, ())
@@ -125,6 +129,7 @@ def _node(
 
 
 def _as_handler(node: SuperstepNode, blueprint: Blueprint) -> dict[str, Any]:
+    """Return the fields in which a node's error handler differs from the node."""
     timeout = blueprint.default_timeout or (node.guards.timeout if node.guards else None)
     return {
         "role": HANDLER,
@@ -145,6 +150,7 @@ def _calls(action: Any, plan: SuperstepPlan, writes: tuple[str, ...] | None) -> 
 
 
 def _code(action: Any, body: NodeBody) -> dict[str, Any]:
+    """Return the fields of a plan's node that say what code it runs."""
     return {
         "run": None if body.calls.sync is None else body.run,
         "arun": None if body.calls.awaited is None else body.arun,
@@ -154,4 +160,5 @@ def _code(action: Any, body: NodeBody) -> dict[str, Any]:
 
 
 def _as_it_is(input: Any) -> Any:
+    """Return the input. This is the function of START, whose result is written to the state."""
     return input

@@ -1,4 +1,4 @@
-"""Keywords of LangGraph's that have an older spelling, or that Towpath does not act on."""
+"""The handling of LangGraph's keywords that have an older spelling or that Towpath ignores."""
 
 import warnings
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _UNSUPPORTED = {
 
 
 def old_keyword(given: dict[str, Any], old: str, new: str, value: Any) -> Any:
-    """The option's value, under either name. The old one is taken out of `given`."""
+    """Return an option's value under either of its names, and take the old one out of `given`."""
     if old not in given:
         return value
     warnings.warn(f"`{old}` is deprecated. Use `{new}`.", DeprecationWarning, stacklevel=3)
@@ -21,7 +21,7 @@ def old_keyword(given: dict[str, Any], old: str, new: str, value: Any) -> Any:
 
 
 def check_leftovers(function: str, given: Mapping[str, Any]) -> None:
-    """LangGraph passes over a keyword that it does not know, so a program may well have one."""
+    """Warn of unknown keywords. LangGraph ignores them, so a working program may well have one."""
     for name, value in given.items():
         if name not in _UNSUPPORTED:
             warn(f"{function} has no option {name!r}, so it has no effect.")

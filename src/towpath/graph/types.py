@@ -11,7 +11,7 @@ All = Literal["*"]
 
 
 class Invocable(Protocol):
-    """A flow, or a LangChain runnable."""
+    """Anything with an `invoke` method, such as a flow or a LangChain runnable."""
 
     def invoke(self, input: Any, /) -> Any: ...
 
@@ -42,6 +42,8 @@ class StateSnapshot(NamedTuple):
 
 
 class StateUpdate(NamedTuple):
+    """Values for `bulk_update_state` to write, as if the node `as_node` had returned them."""
+
     values: Any
     as_node: str | None = None
     task_id: str | None = None
@@ -49,7 +51,7 @@ class StateUpdate(NamedTuple):
 
 @dataclass(frozen=True)
 class GraphOutput(Subscriptable, Generic[StateT]):
-    """What `invoke(version="v2")` gives. It can also be read like the result of "v1"."""
+    """The result of `invoke(version="v2")`. It can also be read like the result of "v1"."""
 
     value: StateT
     interrupts: tuple[Interrupt, ...] = ()
@@ -78,10 +80,13 @@ class TracePolicy:
 
 
 def omit_payload(_value: Any) -> dict[str, Any]:
+    """Return an empty dict, so that a `TracePolicy` hides the value from callbacks."""
     return {}
 
 
 class TaskPayload(TypedDict):
+    """What the `tasks` stream mode gives when a task starts."""
+
     id: str
     name: str
     input: Any
@@ -90,6 +95,8 @@ class TaskPayload(TypedDict):
 
 
 class TaskResultPayload(TypedDict):
+    """What the `tasks` stream mode gives when a task ends."""
+
     id: str
     name: str
     error: Any
@@ -98,6 +105,8 @@ class TaskResultPayload(TypedDict):
 
 
 class CheckpointPayload(TypedDict, Generic[StateT]):
+    """What the `checkpoints` stream mode gives for each checkpoint."""
+
     config: Any
     metadata: dict[str, Any]
     values: StateT
@@ -107,41 +116,57 @@ class CheckpointPayload(TypedDict, Generic[StateT]):
 
 
 class _Part(TypedDict):
+    """The base of the chunks of `stream(version="v2")`. `ns` is the path of the subgraph."""
+
     ns: tuple[str, ...]
 
 
 class ValuesStreamPart(_Part, Generic[StateT]):
+    """A chunk of the `values` mode, with the state after a step."""
+
     type: Literal["values"]
     data: StateT
     interrupts: tuple[Interrupt, ...]
 
 
 class UpdatesStreamPart(_Part):
+    """A chunk of the `updates` mode, with what a node has written."""
+
     type: Literal["updates"]
     data: dict[str, Any]
 
 
 class MessagesStreamPart(_Part):
+    """A chunk of the `messages` mode, with a message or a token and its metadata."""
+
     type: Literal["messages"]
     data: tuple[Any, dict[str, Any]]
 
 
 class CustomStreamPart(_Part):
+    """A chunk of the `custom` mode, with what a node gave to its stream writer."""
+
     type: Literal["custom"]
     data: Any
 
 
 class CheckpointStreamPart(_Part, Generic[StateT]):
+    """A chunk of the `checkpoints` mode."""
+
     type: Literal["checkpoints"]
     data: CheckpointPayload[StateT]
 
 
 class TasksStreamPart(_Part):
+    """A chunk of the `tasks` mode, for the start or the end of a task."""
+
     type: Literal["tasks"]
     data: TaskPayload | TaskResultPayload
 
 
 class DebugStreamPart(_Part, Generic[StateT]):
+    """A chunk of the `debug` mode, for a checkpoint or a task."""
+
     type: Literal["debug"]
     data: dict[str, Any]
 

@@ -1,1 +1,1 @@
-"""Faults in a flow's wiring that `towpath check` finds before it runs."""
+"""The checks that find faults in a flow's wiring before it runs, for `towpath check`."""

@@ -1,7 +1,13 @@
-"""Faults in a flow's wiring that can be found before it runs."""
+"""The checks of `towpath check`, which find faults in a flow's wiring before it runs.
 
-from collections.abc import Iterator, Mapping
+No node is called. `choices.py` says where each router and goto can lead, `explore.py` steps through
+every combination of those choices, and the checks here look at the positions that it reaches. Where
+a choice cannot be read from the code, a check that depends on it stays silent.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from graphlib import TopologicalSorter
+from typing import NamedTuple, TypeVar
 
 from towpath.common.text import did_you_mean, listing
 from towpath.core.dag.misspellings import Misspelling, misspelt_dependencies
@@ -10,17 +16,30 @@ from towpath.core.superstep.commands import END, START
 from towpath.drawing.layout import back_edges
 from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint
-from towpath.graph.check.choices import choices_of, detours_of
-from towpath.graph.check.contracts import parallel_writes, unwritten_reads
-from towpath.graph.check.explore import MOST_MOVES, Position, Simulation
-from towpath.graph.check.findings import Finding, reachable
+from towpath.graph.check.choices import choices_of, failure_routes_of
+from towpath.graph.check.explore import MOST_MOVES, Exploration, Position
+from towpath.graph.check.source import SendTo, goto_alternatives, router_alternatives
+
+T = TypeVar("T")
+
+
+class Finding(NamedTuple):
+    """One fault in a flow's wiring, with the nodes that it concerns and the way to mend it."""
+
+    kind: str  # A fixed word for the kind of fault, such as "unreachable".
+    nodes: list[str]
+    message: str
+    fix: str
+    within: str = ""  # The path of the task that holds the graph, if it is nested.
+    run: str | None = None  # The id of the run that it is about, if it is about one.
 
 
 def check_flow(flow: Flow, within: str = "", seen: set[int] | None = None) -> Iterator[Finding]:
+    """Yield the faults of a flow and of the flows inside it, each of which is checked once."""
     seen = set() if seen is None else seen
     seen.add(id(flow))
     if (builder := getattr(flow, "builder", None)) is not None:
-        yield from (it._replace(within=within) for it in _Check(builder._blueprint).findings())
+        yield from (it._replace(within=within) for it in _GraphCheck(builder._blueprint).findings())
     elif not flow._plan.nodes:
         yield Finding("empty", [], "It has no tasks.", "Add each with @flow.task.", within)
     elif isinstance(flow._plan, DagPlan):
@@ -30,28 +49,31 @@ def check_flow(flow: Flow, within: str = "", seen: set[int] | None = None) -> It
             yield from check_flow(inner, f"{within}/{name}" if within else name, seen)
 
 
-def _misspelt(slip: Misspelling, within: str) -> Finding:
-    fix = f"Add depends_on=[{slip.meant!r}]"
-    if slip.parameter != slip.meant:
-        fix = f"Did you mean {slip.meant!r}? Correct the name, or add depends_on=[{slip.meant!r}]"
+def _misspelt(misspelling: Misspelling, within: str) -> Finding:
+    task, parameter, meant = misspelling.task, misspelling.parameter, misspelling.meant
+    fix = f"Add depends_on=[{meant!r}]"
+    if parameter != meant:
+        fix = f"Did you mean {meant!r}? Correct the name, or add depends_on=[{meant!r}]"
     return Finding(
         "misspelt_dependency",
-        [slip.task, slip.meant],
-        f"The parameter {slip.parameter!r} of task {slip.task!r} is an input of the run, and not "
-        f"the result of task {slip.meant!r}.",
+        [task, meant],
+        f"The parameter {parameter!r} of task {task!r} is an input of the run, and not "
+        f"the result of task {meant!r}.",
         f"{fix}. If an input is meant, rename it or declare it in an input_schema.",
         within,
     )
 
 
-class _Check:
+class _GraphCheck:
+    """The checks of one state graph, which share a map of where each node can lead."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self._choices = choices_of(blueprint)
         self._targets = {it: set(blueprint.edges.get(it, ())) for it in (START, *blueprint.nodes)}
-        self._detours = detours_of(blueprint)
-        for name, detour in self._detours.items():
-            self._targets[name].update(detour.targets)
+        self._failure_routes = failure_routes_of(blueprint)
+        for name, failure_route in self._failure_routes.items():
+            self._targets[name].update(failure_route.targets)
         for name, choices in self._choices.items():
             self._targets[name].update(*(choice.targets for choice in choices))
         for join in blueprint.joins:
@@ -61,26 +83,27 @@ class _Check:
         self._reached = reachable([START], self._targets.__getitem__)
         self._is_open = any(
             it.is_open for name in self._reached for it in self._choices.get(name, ())
-        ) or any(detour.is_open for detour in self._detours.values())
+        ) or any(failure_route.is_open for failure_route in self._failure_routes.values())
 
     def findings(self) -> Iterator[Finding]:
-        whole = Simulation(self._blueprint, self._choices)
+        """Yield the faults found in the graph as it is, with its loops cut, and with failures."""
+        normal = Exploration(self._blueprint, self._choices)
         pairs = [(name, target) for name, each in self._targets.items() for target in sorted(each)]
-        once = Simulation(self._blueprint, self._choices, back_edges(self._targets, pairs))
-        rough = (
-            Simulation(self._blueprint, self._choices, (), self._detours)
-            if self._detours
-            else whole
+        acyclic = Exploration(self._blueprint, self._choices, back_edges(self._targets, pairs))
+        with_failures = (
+            Exploration(self._blueprint, self._choices, (), self._failure_routes)
+            if self._failure_routes
+            else normal
         )
         yield from self._unknown_targets()
         yield from self._unreachable()
-        yield from self._endless(rough.moves) if rough.is_complete else ()
-        yield from self._starved(whole.moves)
-        yield from self._run_twice(once.moves)
+        yield from self._endless(with_failures.moves) if with_failures.is_complete else ()
+        yield from self._starved(normal.moves)
+        yield from self._run_twice(acyclic.moves)
         yield from self._gotos_beside_edges()
-        yield from parallel_writes(self._blueprint, rough.moves)
-        yield from () if self._is_open else unwritten_reads(self._blueprint, self._targets)
-        if not (rough.is_complete and once.is_complete):
+        yield from _parallel_writes(self._blueprint, with_failures.moves)
+        yield from () if self._is_open else _unwritten_reads(self._blueprint, self._targets)
+        if not (with_failures.is_complete and acyclic.is_complete):
             message = (
                 f"It can take more than {MOST_MOVES:,} courses, and only so many were checked."
             )
@@ -88,12 +111,12 @@ class _Check:
 
     def _unknown_targets(self) -> Iterator[Finding]:
         for name, choices in self._choices.items():
-            for stray in (stray for choice in choices for stray in choice.strays):
+            for unknown in (unknown for choice in choices for unknown in choice.unknown_targets):
                 yield Finding(
                     "unknown_target",
                     [name],
-                    f"After {name!r}, the code can choose {stray!r}, which leads to no node.",
-                    "Add that node, or its path_map entry." + did_you_mean(stray, self._targets),
+                    f"After {name!r}, the code can choose {unknown!r}, which leads to no node.",
+                    "Add that node, or its path_map entry." + did_you_mean(unknown, self._targets),
                 )
 
     def _unreachable(self) -> Iterator[Finding]:
@@ -108,15 +131,16 @@ class _Check:
                 )
 
     def _endless(self, moves: Mapping[Position, set[Position]]) -> Iterator[Finding]:
+        """Find the loops from which no position at the end of a run can be reached."""
         before: dict[Position, list[Position]] = {position: [] for position in moves}
         for position, following in moves.items():
             for each in following:
                 before[each].append(position)
-        hopeful = reachable([it for it in moves if not it.due], before.__getitem__)
-        doomed = {name for it in moves if it not in hopeful for name in it.due}
-        doomed -= {name for it in hopeful for name in it.due}
+        can_end = reachable([it for it in moves if not it.due], before.__getitem__)
+        endless = {name for it in moves if it not in can_end for name in it.due}
+        endless -= {name for it in can_end for name in it.due}
         # A node that merely runs beside a loop, or after it, is not what keeps the run going.
-        inside = {name: self._targets[name] & doomed for name in self._targets if name in doomed}
+        inside = {name: self._targets[name] & endless for name in self._targets if name in endless}
         closing = back_edges(inside, [(it, to) for it in inside for to in sorted(inside[it])])
         sources: dict[str, list[str]] = {name: [] for name in inside}
         for name, targets in inside.items():
@@ -139,6 +163,7 @@ class _Check:
             )
 
     def _starved(self, moves: Mapping[Position, set[Position]]) -> Iterator[Finding]:
+        """Find the joins that a run can leave with only some of their sources done."""
         for join in dict.fromkeys(self._blueprint.joins):
             ends = ({name for it, name in at.arrived if it == join} for at in moves if not at.due)
             missed = {name for some in ends if some for name in join.sources if name not in some}
@@ -156,7 +181,7 @@ class _Check:
                 )
 
     def _run_twice(self, moves: Mapping[Position, set[Position]]) -> Iterator[Finding]:
-        """`moves` are those of the graph with its loops cut."""
+        """Find nodes that branches reach in different steps, given the moves with loops cut."""
         sources: dict[str, list[str]] = {}
         for name, targets in self._targets.items():
             for target in targets:
@@ -192,3 +217,92 @@ class _Check:
                         f"to {listing(fixed)}. Both are followed: a goto does not replace an edge.",
                         f"Remove the edge, and goto {listing(fixed)} where that should run.",
                     )
+
+
+def _parallel_writes(blueprint: Blueprint, positions: Iterable[Position]) -> Iterator[Finding]:
+    """Find keys with no reducer that two tasks of one step declare in their `writes`."""
+    clashes: dict[str, set[str]] = {}
+    for due in {position.due - {START} for position in positions}:
+        writers: dict[str, list[str]] = {}
+        for name in due:
+            for key in blueprint.nodes[name].writes or ():
+                writers.setdefault(key, []).append(name)
+        for key, names in writers.items():
+            channel = blueprint.channels.get(key)
+            if names[1:] and channel is not None and not channel._takes_many:
+                clashes.setdefault(key, set()).update(names)
+    for name in sorted(_sent_to(blueprint) & blueprint.nodes.keys()):
+        for key in blueprint.nodes[name].writes or ():
+            if key in blueprint.channels and not blueprint.channels[key]._takes_many:
+                clashes.setdefault(key, set()).add(name)
+    for key, clashing in sorted(clashes.items()):
+        yield Finding(
+            "parallel_write",
+            sorted(clashing),
+            f"{'' if len(clashing) > 1 else 'Several Sends to '}{listing(sorted(clashing))} "
+            f"can run in the same step, and each writes {key!r}, "
+            "which takes one value a step.",
+            f"Give it a reducer, as in `{key}: Annotated[list, operator.add]`, or give each node "
+            "a key of its own.",
+        )
+
+
+def _sent_to(blueprint: Blueprint) -> set[str]:
+    """Return the nodes that some router or goto makes a `Send` to."""
+    alternatives = [
+        alternative
+        for each in blueprint.routers.values()
+        for it in each
+        for alternative in router_alternatives(it.path)
+    ]
+    alternatives += [
+        alternative
+        for spec in blueprint.nodes.values()
+        for alternative in goto_alternatives(spec.action)
+    ]
+    return {
+        it.node
+        for alternative in alternatives
+        for it in alternative or ()
+        if isinstance(it, SendTo)
+    }
+
+
+def _unwritten_reads(blueprint: Blueprint, targets: Mapping[str, Set[str]]) -> Iterator[Finding]:
+    """Find keys in a node's `reads` that are no input, and that no earlier node writes.
+
+    Unless an input_schema says which keys are input, those that the first nodes read are.
+    """
+    nodes, has_schema = blueprint.nodes, blueprint.input is not blueprint.state
+    first_reads = {key for name in targets[START] for key in nodes[name].reads or ()}
+    given = blueprint.schemas[blueprint.input].channels.keys() if has_schema else first_reads
+    wanted = {key for spec in nodes.values() for key in spec.reads or ()}
+    for key in sorted((wanted & blueprint.channels.keys()) - given):
+        writers = [
+            name
+            for name, spec in nodes.items()
+            if spec.writes is None or key in spec.writes or blueprint.handler_of(name) is not None
+        ]
+        later = reachable([it for name in writers for it in targets[name]], targets.__getitem__)
+        readers = [
+            name for name, it in nodes.items() if key in (it.reads or ()) and name not in later
+        ]
+        if readers:
+            as_input = "add it to the input_schema" if has_schema else "name it in an input_schema"
+            yield Finding(
+                "unwritten_read",
+                readers,
+                f"{key!r} is read by {listing(readers)}, and no node before that writes it.",
+                f"Write it in an earlier node or, if it is an input, {as_input}.",
+            )
+
+
+def reachable(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
+    """Return the starts, and everything that `following` leads to from them."""
+    pending = list(starts)
+    found = set(pending)
+    while pending:
+        new = set(following(pending.pop())) - found
+        found |= new
+        pending += new
+    return found

@@ -1,4 +1,4 @@
-"""Every course that a graph's run can take, found by stepping its wiring with no node's code."""
+"""A search through every course that a graph's run can take. It calls none of the nodes."""
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice, product
@@ -14,27 +14,30 @@ MOST_MOVES = 100_000
 
 
 class Position(NamedTuple):
-    """A run between two steps."""
+    """Where a run stands between two steps."""
 
-    due: frozenset[str]
-    arrived: frozenset[tuple[JoinEdge, str]] = frozenset()
-    deferred: frozenset[str] = frozenset()
+    due: frozenset[str]  # The nodes of the next step. With none, the run has ended.
+    arrived: frozenset[tuple[JoinEdge, str]] = frozenset()  # The sources that joins have seen.
+    deferred: frozenset[str] = frozenset()  # The nodes that wait until nothing else is due.
 
 
-class Simulation:
-    """The edges in `cut` are never taken."""
+class Exploration:
+    """The positions that a graph can reach, and in `moves` the ones that can follow each.
+
+    The edges in `cut` are never taken. With `failure_routes`, any one node of a step may fail.
+    """
 
     def __init__(
         self,
         blueprint: Blueprint,
         choices: Mapping[str, list[Choice]],
         cut: Collection[tuple[str, str]] = (),
-        detours: Mapping[str, Choice] | None = None,
+        failure_routes: Mapping[str, Choice] | None = None,
     ) -> None:
         self._blueprint = blueprint
         self._choices = choices
         self._cut = cut
-        self._detours = detours or {}
+        self._failure_routes = failure_routes or {}
         self._deferred = {name for name, spec in blueprint.nodes.items() if spec.defer}
         self._joins: dict[str, list[JoinEdge]] = {}
         for join in blueprint.joins:
@@ -44,6 +47,7 @@ class Simulation:
         self.is_complete = self._explore()
 
     def _explore(self) -> bool:
+        """Fill in `moves`, and return whether the search has ended within its limit."""
         pending, budget = [Position(frozenset([START]))], MOST_MOVES + len(self._blueprint.nodes)
         while pending and budget > 0:
             position = pending.pop()
@@ -55,24 +59,31 @@ class Simulation:
         return budget > 0
 
     def _after(self, position: Position) -> Iterator[Position]:
+        """Yield each position that can follow this one."""
         if position.due:
             yield from self._stepped(position, position.due, frozenset())
-        for name in position.due & self._detours.keys():  # One failure in a step is enough.
-            for way in self._detours[name].ways:
-                yield from self._stepped(position, position.due - {name}, self._uncut(name, way))
+        for name in position.due & self._failure_routes.keys():  # One failure in a step is enough.
+            for alternative in self._failure_routes[name].alternatives:
+                yield from self._stepped(
+                    position, position.due - {name}, self._followed(name, alternative)
+                )
 
     def _stepped(
-        self, position: Position, completed: frozenset[str], detour: frozenset[str]
+        self, position: Position, completed: frozenset[str], failure_route: frozenset[str]
     ) -> Iterator[Position]:
-        certain, arrived = set(detour), set(position.arrived)
+        """Yield the next position for each combination of the completed nodes' choices."""
+        certain, arrived = set(failure_route), set(position.arrived)
         options: list[list[frozenset[str]]] = []
         for name in completed:
-            certain |= self._uncut(name, self._blueprint.edges.get(name, ()))
+            certain |= self._followed(name, self._blueprint.edges.get(name, ()))
             joins = self._joins.get(name, ())
             arrived |= {(it, name) for it in joins if (name, it.target) not in self._cut}
             for choice in self._choices.get(name, ()):
-                ways = [*choice.ways, *([frozenset[str]()] if choice.is_open else [])]
-                options.append([self._uncut(name, way) for way in ways])
+                alternatives = [
+                    *choice.alternatives,
+                    *([frozenset[str]()] if choice.is_open else []),
+                ]
+                options.append([self._followed(name, alternative) for alternative in alternatives])
         for join in {join for join, _ in arrived}:
             if (sources := {(join, source) for source in join.sources}) <= arrived:
                 arrived -= sources
@@ -84,5 +95,6 @@ class Simulation:
                 frozenset(due or deferred), frozenset(arrived), deferred if due else frozenset()
             )
 
-    def _uncut(self, source: str, targets: Collection[str]) -> frozenset[str]:
+    def _followed(self, source: str, targets: Collection[str]) -> frozenset[str]:
+        """Return the targets without END, and without those whose edges are cut."""
         return frozenset(it for it in targets if it != END and (source, it) not in self._cut)

@@ -1,4 +1,8 @@
-"""Where a router or a `Command` can lead, as far as the function's own source says."""
+"""Reading a function's source code to learn where its result, or its `Command`, can lead.
+
+Only literal names and constants are followed. What is found here feeds checks and pictures, and
+never decides how a graph runs.
+"""
 
 import ast
 import inspect
@@ -10,83 +14,106 @@ from typing import Any, NamedTuple
 
 from towpath.graph.nodes.callables import function_in
 
-_MOST_WAYS = 64
+_MOST_ALTERNATIVES = 64
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class SendTo(NamedTuple):
+    """Stands for a `Send` to this node among the targets of an alternative."""
+
     node: Any
 
 
-Way = frozenset[Any] | None
-"""The choices that are made together, or None where the code computes them."""
+Alternative = frozenset[Any] | None
+"""The targets that are chosen together, or None where the code computes them."""
 
 
-def router_ways(function: Any) -> list[Way]:
-    ways: list[Way] = []
+def router_alternatives(function: Any) -> list[Alternative]:
+    """Return an alternative for each result that the router's source code shows."""
+    alternatives: list[Alternative] = []
     for reader in _readers(function):
         tree = reader.tree
         returns = (it.value for it in _own_nodes(tree) if isinstance(it, ast.Return))
         for value in [tree.body] if isinstance(tree, ast.Lambda) else returns:
-            ways += reader.ways(value)
-    return ways or [None]
+            alternatives += reader.alternatives(value)
+    return alternatives or [None]
 
 
-def goto_ways(function: Any, to_parent: bool = False, depth: int = 2) -> list[Way]:
-    """Empty if it makes no `Command` with a goto, and returns the result of no helper that does."""
-    ways: list[Way] = []
+def goto_alternatives(function: Any, to_parent: bool = False, depth: int = 2) -> list[Alternative]:
+    """Return an alternative for each goto in the function, or in helpers whose result it returns.
+
+    With `to_parent`, only commands for the parent graph count, and without it only the others.
+    """
+    alternatives: list[Alternative] = []
     for reader in _readers(function):
         for node in ast.walk(reader.tree):
             keywords = {it.arg: it.value for it in node.keywords} if type(node) is ast.Call else {}
             if "goto" in keywords and ("graph" in keywords) == to_parent:
-                ways += reader.ways(keywords["goto"])
+                alternatives += reader.alternatives(keywords["goto"])
             result = node.value if isinstance(node, ast.Return) else None
             result = result.value if isinstance(result, ast.Await) else result
             if depth and isinstance(result, ast.Call):
-                ways += goto_ways(reader.value_of(result.func), to_parent, depth - 1)
-    return ways
+                alternatives += goto_alternatives(
+                    reader.value_of(result.func), to_parent, depth - 1
+                )
+    return alternatives
 
 
-class _Reader:
+class _FunctionReader:
+    """Works out the possible values of expressions in one function's syntax tree."""
+
     def __init__(self, tree: ast.AST, function: Any) -> None:
         self.tree = tree
         outer = inspect.getclosurevars(function)
         self._known = {**function.__globals__, **outer.nonlocals}
         self._locals = set(function.__code__.co_varnames + function.__code__.co_cellvars)
 
-    def ways(self, node: ast.AST | None, depth: int = 0) -> list[Way]:
+    def alternatives(self, node: ast.AST | None, depth: int = 0) -> list[Alternative]:
+        """Return the alternatives that an expression can evaluate to."""
         match node:
             case _ if depth > 8:
                 return [None]
             case ast.Constant(value):
                 return [frozenset([value])]
             case ast.IfExp(_, body, orelse):
-                return self.ways(body, depth + 1) + self.ways(orelse, depth + 1)
+                return self.alternatives(body, depth + 1) + self.alternatives(orelse, depth + 1)
             case ast.List(items) | ast.Tuple(items):
-                each = (self.ways(item, depth + 1) for item in items)
-                return [_together(ways) for ways in islice(product(*each), _MOST_WAYS)]
+                each = (self.alternatives(item, depth + 1) for item in items)
+                return [
+                    _together(alternatives)
+                    for alternatives in islice(product(*each), _MOST_ALTERNATIVES)
+                ]
             case ast.ListComp(item):
-                return self.ways(item, depth + 1)
+                return self.alternatives(item, depth + 1)
             case ast.Call(ast.Name("Send") | ast.Attribute(_, "Send"), [target, *_]):
-                return [it and frozenset(map(SendTo, it)) for it in self.ways(target, depth + 1)]
+                return [
+                    it and frozenset(map(SendTo, it)) for it in self.alternatives(target, depth + 1)
+                ]
             case ast.Name(name) if name in self._locals:
                 return self._assigned(name, depth)
             case ast.Name() | ast.Attribute() if isinstance(value := self.value_of(node), str):
                 return [frozenset([value])]
         return [None]
 
-    def _assigned(self, name: str, depth: int) -> list[Way]:
-        """A variable that is only ever given whole values may hold any of them."""
+    def _assigned(self, name: str, depth: int) -> list[Alternative]:
+        """Return the alternatives that are assigned to a variable, and None if it has others."""
         nodes = list(_own_nodes(self.tree))
         values = [
             it.value for it in nodes if isinstance(it, ast.Assign) and _is(it.targets[0], name)
         ]
         stores = sum(_is(it, name) and isinstance(getattr(it, "ctx", 0), ast.Store) for it in nodes)
         is_changed = any(isinstance(it, ast.Attribute) and _is(it.value, name) for it in nodes)
-        ways = [way for value in values for way in self.ways(value, depth + 1)]
-        return ways if ways and stores == len(values) and not is_changed else [*ways, None]
+        alternatives = [
+            alternative for value in values for alternative in self.alternatives(value, depth + 1)
+        ]
+        return (
+            alternatives
+            if alternatives and stores == len(values) and not is_changed
+            else [*alternatives, None]
+        )
 
     def value_of(self, node: ast.AST) -> Any:
+        """Return what a global, a closure's variable or a constant attribute holds, or None."""
         if isinstance(node, ast.Attribute):
             owner = self.value_of(node.value)
             is_fixed = inspect.isclass(owner) or inspect.ismodule(owner)
@@ -95,8 +122,8 @@ class _Reader:
         return self._known.get(getattr(node, "id", "")) if is_outer else None
 
 
-def _readers(action: Any) -> list[_Reader]:
-    """None where there is no source, or where several lambdas share a line."""
+def _readers(action: Any) -> list[_FunctionReader]:
+    """Return the function's reader, or none if it has no source or shares a line with a lambda."""
     function = function_in(getattr(action, "func", action))  # A RunnableLambda has `func`.
     if not inspect.isfunction(function):
         return []
@@ -105,14 +132,14 @@ def _readers(action: Any) -> list[_Reader]:
     trees = _functions_in(source).get(code.co_firstlineno, [])
     trees = [tree for tree in trees if getattr(tree, "name", "<lambda>") == code.co_name]
     try:
-        return [_Reader(trees[0], function)] if len(trees) == 1 else []
+        return [_FunctionReader(trees[0], function)] if len(trees) == 1 else []
     except ValueError:  # It refers to a variable that has no value yet.
         return []
 
 
 @lru_cache(maxsize=16)
 def _functions_in(source: str) -> dict[int, list[ast.AST]]:
-    """By their first lines, which are their decorators' if they have any."""
+    """Return a file's functions by their first lines, which may be their decorators'."""
     found: dict[int, list[ast.AST]] = {}
     try:
         module = ast.parse(source)
@@ -126,6 +153,7 @@ def _functions_in(source: str) -> dict[int, list[ast.AST]]:
 
 
 def _own_nodes(tree: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes of a function's tree, without those of the functions inside it."""
     for child in ast.iter_child_nodes(tree):
         if not isinstance(child, _FUNCTIONS):
             yield child
@@ -136,5 +164,6 @@ def _is(node: ast.AST, name: str) -> bool:
     return isinstance(node, ast.Name) and node.id == name
 
 
-def _together(ways: tuple[Way, ...]) -> Way:
-    return None if None in ways else frozenset().union(*filter(None, ways))
+def _together(alternatives: tuple[Alternative, ...]) -> Alternative:
+    """Return the alternative that takes all of these at once, as a list of targets does."""
+    return None if None in alternatives else frozenset().union(*filter(None, alternatives))

@@ -127,7 +127,9 @@ class entrypoint(Subscriptable):
         name = function.__name__
         plan = _plan_of(name, accepted[0], parameter_type(accepted[0], function))
         hints = (accepted[0].annotation, _value_type(signature(function).return_annotation))
-        input, output = (Schema(Any if it is inspect.Parameter.empty else it) for it in hints)
+        input, output = (
+            Schema(Any if it is inspect.Parameter.empty else it, False) for it in hints
+        )
         program = Program(plan, UpdateReader(plan, output), output, input, output, {name: function})
         cached = None if self._cache_policy is None else Cached(self._cache_policy, function, name)
         calls = calls_of(function)

@@ -1,4 +1,4 @@
-"""The base of Towpath's own nodes, such as an agent's."""
+"""The base class of the nodes that Towpath itself provides, such as an agent's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from towpath.runtime.tasks.attempt import Attempt, running_attempt
 
 
 class BuiltInNode(ABC):
-    """Written once, as steps, it is sync or async as its driver is."""
+    """A node that is written once, as a generator, and runs sync or async as its driver does."""
 
-    # These two stand in for what `add_node` is not given.
+    # `add_node` uses these two unless it is given others.
     _destinations: Sequence[str] | None = None
     _retry_policy: Policies = None
 
@@ -24,4 +24,5 @@ class BuiltInNode(ABC):
         return await aresolve(self._steps(state, running_attempt(type(self).__name__), True))
 
     @abstractmethod
-    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]: ...
+    def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
+        """Do the node's work, yield whatever may be a coroutine, and return its update."""

@@ -67,7 +67,7 @@ class NodeBody:
             and cached is None
             and contract is None
             and len(routers) < 2
-            and all(seen.is_whole and None in router.calls for router, seen in routers)
+            and all(seen.is_whole for _, seen in routers)
         )
         # These save the short cut, which has one router at most, some look-ups at every step.
         self._call: Any = calls.sync
@@ -130,11 +130,13 @@ class NodeBody:
 
     def input_of(self, input: StepInput, flow: FlowContext) -> Any:
         """Return what the node is called with, for streams and callbacks to show."""
-        return self._view.for_task(input, flow)[0]
+        argument, _ = self._view.for_task(input, flow)
+        return argument
 
     def state_for(self, attempt: Attempt) -> Any:
         """Return the state as the node would see it, even if a Send gave it something else."""
-        return self._view.of(attempt.task.input.state, attempt.flow)[0]
+        state, _ = self._view.of(attempt.task.input.state, attempt.flow)
+        return state
 
     def conclude(
         self, attempt: Attempt, result: Any, copies: Copies, is_async: bool = False
@@ -281,7 +283,7 @@ class NodeBody:
         state: dict[str, Any] | None,
         choices: list[tuple[str, list[Any]]],
     ) -> StepResult:
-        """Return the outcome. Each choice is who made it, for errors, and the targets chosen."""
+        """Return the task's result. Each choice pairs who made it, for errors, with its targets."""
         names, sent = [], []
         for who, targets in choices:
             more_names, more_sent = self._reader.destinations(targets, who, attempt.flow.codec)

@@ -16,18 +16,24 @@ from towpath.system.diagnostics import warn
 
 
 def default_cache_key(*args: Any, **kwargs: Any) -> str | bytes:
+    """Encode the arguments so that equal ones give the same key, in whatever order a dict is."""
     return encode(_in_any_order([args, kwargs]), "a cache key (see CachePolicy's key_func)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CachePolicy(Subscriptable):
-    """`key_func` is called as the task is. `ttl` is in seconds, and None is for ever."""
+    """Says how the results of a node or a task are cached.
+
+    `key_func` is called as the task is. `ttl` is in seconds, and None is for ever.
+    """
 
     key_func: Callable[..., str | bytes] = default_cache_key
     ttl: int | float | None = None
 
 
 class Cached:
+    """The caching of one node or `@task`, under a namespace of its own in the run's cache."""
+
     def __init__(self, policy: CachePolicy, function: Any, name: str = "") -> None:
         self._who = f"Node {name!r}" if name else f"Task {name_of(function)!r}"
         if not all(hasattr(policy, it) for it in ("key_func", "ttl")):
@@ -42,7 +48,7 @@ class Cached:
     def call(
         self, attempt: Attempt, is_async: bool, work: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> MaybeAsync[Any]:
-        """`args` and `kwargs` are what the key is made of."""
+        """Return the cached result for these arguments, or call `work` and cache its result."""
         cache = attempt.flow.options.cache
         if cache is None:
             warn(
@@ -63,6 +69,7 @@ class Cached:
 
 
 def _in_any_order(value: Any) -> Any:
+    """Return the value with the keys of each dict in it sorted."""
     if type(value) is dict:
         return {key: _in_any_order(value[key]) for key in sorted(value, key=repr)}
     return type(value)(map(_in_any_order, value)) if type(value) in (list, tuple) else value

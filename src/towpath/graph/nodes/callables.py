@@ -1,4 +1,7 @@
-"""A node's or a router's callable: what its annotations say, and what is filled in for it."""
+"""The callable of a node or a router: what its annotations say, and what is filled in for it.
+
+An *action* is whatever the user gave: a function, a flow, a LangChain runnable or a dict of those.
+"""
 
 import inspect
 import re
@@ -24,12 +27,13 @@ from towpath.store.base import BaseStore
 
 
 class Calls(NamedTuple):
-    """An action as a function of the state alone. A runnable has both kinds."""
+    """An action as a sync or an async function of the state alone. A runnable has both."""
 
     sync: Callable[[Any], Any] | None
     awaited: Callable[[Any], Any] | None
 
     def best(self, is_async: bool) -> Any:
+        """Return the function of the wanted kind, or the other one if there is none."""
         return (self.awaited if is_async else self.sync) or self.sync or self.awaited
 
 
@@ -40,16 +44,20 @@ _INJECTED: dict[str, Callable[[Attempt], Any]] = {
     "store": lambda attempt: attempt.flow.options.store,
     "previous": previous_of,
 }
+# If one of these parameters is annotated, it is filled in only if the annotation matches.
 _ANNOTATED_AS = {
     "config": r"\bRunnableConfig\b",
     "writer": r"\bStreamWriter\b|Callable\[\[(typing\.)?Any\], None",
     "store": r"\b(Base|InMemory|(Async)?(Sqlite|Postgres))Store\b",
 }
-# These serve too, but not where the user has given the parameter a value.
+# These annotations count too, unless the parameter has a default other than None.
 _LOOSELY = {"config": r"^(?!(typing\.)?[dD]ict).*\b(Mapping|Any)\b", "writer": r"\bCallable\b"}
+
+_EMPTY_CELL = CellType()
 
 
 def calls_of(action: Any) -> Calls:
+    """Return the functions that call an action, and fill in what it asks for beside the state."""
     if isinstance(action, BuiltInNode):
         return Calls(action, action._acall)
     if isinstance(action, dict) or _is_generator(action):
@@ -66,6 +74,7 @@ def calls_of(action: Any) -> Calls:
 
 
 def is_runnable(action: Any) -> bool:
+    """Return whether this is a LangChain runnable, without importing LangChain."""
     return isinstance(action, if_imported("langchain_core.runnables.base", "Runnable") or ())
 
 
@@ -76,7 +85,10 @@ def name_of(action: Any) -> str:
 
 
 def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[..., Any]:
-    """It is the same function if it asks for nothing but its first `after` arguments."""
+    """Wrap a function so that parameters such as `config` and `runtime` are filled in.
+
+    The function itself is returned if it asks for nothing but its first `after` arguments.
+    """
     rest = (parameters(function) or [])[after:]
     wanted, errors = list(filter(_is_injected, rest)), list(filter(_takes_error, rest))
     if not wanted and not errors:
@@ -95,7 +107,7 @@ def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[...
 
 
 def state_annotation(action: Any) -> Any:
-    """The schema that its first parameter is annotated with, if there is one."""
+    """Return the schema that the action's first parameter is annotated with, or None."""
     first = next(iter(parameters(action) or ()), None) if _is_function(action) else None
     hint = None if first is None else _evaluated(first.annotation, action)
     try:
@@ -105,20 +117,20 @@ def state_annotation(action: Any) -> Any:
 
 
 def literal_results(action: Any) -> list[Any] | None:
-    """The values in a return annotation of `Literal[...]`."""
+    """Return the values in a return annotation of `Literal[...]`, or None if it has none."""
     hint = _return_annotation(action)
     return list(get_args(hint)) if get_origin(hint) is Literal else None
 
 
 def literal_gotos(action: Any) -> list[Any]:
-    """The nodes in a return annotation of `Command[Literal[...]]`."""
+    """Return the nodes in a return annotation of `Command[Literal[...]]`."""
     commands = (it for it in _options(_return_annotation(action)) if get_origin(it) is Command)
     literals = (it for command in commands for it in _options(get_args(command)[0]))
     return [name for it in literals if get_origin(it) is Literal for name in get_args(it)]
 
 
 def flow_used_by(action: Any) -> Flow | None:
-    """The flow that it is, or the first that its own code refers to by name."""
+    """Return the flow that the action is, or the first that its own code refers to by name."""
     pending, seen = [action], set()
     while pending:
         candidate = pending.pop(0)
@@ -131,6 +143,7 @@ def flow_used_by(action: Any) -> Flow | None:
 
 
 def _parts(value: Any, is_own: bool) -> Iterator[Any]:
+    """Yield the parts of a runnable and, for the action's own function, the flows that it names."""
     if is_runnable(value):
         yield from getattr(value, "steps", ())
         for name in ("flow", "bound", "runnable", "func", "afunc"):
@@ -146,6 +159,7 @@ def _parts(value: Any, is_own: bool) -> Iterator[Any]:
 
 
 def _is_injected(parameter: Parameter) -> bool:
+    """Return whether the parameter's name and annotation ask for it to be filled in."""
     by_keyword = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
     if parameter.name not in _INJECTED or parameter.kind not in by_keyword:
         return False
@@ -172,6 +186,7 @@ def _is_injected(parameter: Parameter) -> bool:
 
 
 def _takes_error(parameter: Parameter) -> bool:
+    """Return whether this is the parameter in which an error handler wants its `NodeError`."""
     is_bare = parameter.annotation is Parameter.empty and parameter.default is Parameter.empty
     return parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY) and (
         bool(re.search(r"\bNodeError\b", str(parameter.annotation)))
@@ -188,6 +203,7 @@ def _is_function(action: Any) -> bool:
 
 
 def function_in(action: Any) -> Any:
+    """Return the function behind partials, decorators, a bound method or a callable object."""
     action = without_partials(action)
     if callable(action) and not inspect.isroutine(action):
         action = type(action).__call__
@@ -201,7 +217,7 @@ def _return_annotation(action: Any) -> Any:
 
 
 def _evaluated(annotation: Any, action: Any) -> Any:
-    """Each on its own, so that a name that is only there for type checkers spoils no other."""
+    """Evaluate one annotation alone, so that a name that only type checkers see spoils no other."""
     if not isinstance(annotation, str) and unknown_name_in(annotation) is None:
         return None if annotation is Parameter.empty else annotation
     try:
@@ -212,7 +228,5 @@ def _evaluated(annotation: Any, action: Any) -> Any:
 
 
 def _options(hint: Any) -> tuple[Any, ...]:
+    """Return the members of a union, or else the hint alone."""
     return get_args(hint) if get_origin(hint) in (typing.Union, UnionType) else (hint,)
-
-
-_EMPTY_CELL = CellType()

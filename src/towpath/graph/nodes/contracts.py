@@ -1,4 +1,4 @@
-"""A node's `reads` and `writes`, enforced at each attempt."""
+"""A node's contract: the keys in its `reads` and `writes`, which are enforced at each attempt."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -10,14 +10,18 @@ from towpath.core.superstep.commands import Command, Send
 from towpath.runtime.tasks.attempt import Attempt
 
 Check = Callable[[object], None]
+"""A function that raises if the node may not read the key that it is given."""
 
 
 class Contract(NamedTuple):
+    """The keys that a node may read and may write. None allows every key."""
+
     reads: Collection[str] | None
     writes: Collection[str] | None
     is_flow: bool  # A subgraph looks for every key that it knows, so it is not watched.
 
     def shown(self, state: Any, keys: Collection[str], attempt: Attempt) -> Any:
+        """Return the state behind a guard that fails the attempt if it reads an undeclared key."""
         if (reads := self.reads) is None:
             return state
 
@@ -36,6 +40,7 @@ class Contract(NamedTuple):
         return _GuardedObject(state, check)
 
     def check_writes(self, written: Collection[str], attempt: Attempt) -> None:
+        """Fail the attempt if it has written a key that it does not declare."""
         if self.writes is not None and (extra := [it for it in written if it not in self.writes]):
             raise attempt.breach(
                 f"has written {listing(extra)}, and its contract allows "
@@ -44,6 +49,8 @@ class Contract(NamedTuple):
 
 
 class _GuardedDict(dict[str, Any]):
+    """A dict of the keys that a node may read, which raises when it is asked for another."""
+
     def __init__(self, values: Mapping[str, Any], check: Check) -> None:
         super().__init__(values)
         self._check = check
@@ -65,10 +72,14 @@ class _GuardedDict(dict[str, Any]):
 
 
 class _GuardedObject:
-    """Stands for a dataclass or a model. Its methods are not watched."""
+    """A proxy that checks each read of a dataclass or a model. Its methods are not watched."""
+
+    _state: Any
+    _check: Check
 
     def __init__(self, state: Any, check: Check) -> None:
-        vars(self).update(_state=state, _check=check)
+        object.__setattr__(self, "_state", state)
+        object.__setattr__(self, "_check", check)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -86,13 +97,14 @@ class _GuardedObject:
 
 
 def unguarded(value: Any, depth: int = 5) -> Any:
-    """For a node that returns, or sends on, the very state that it was given.
+    """Return the value with each guard in it replaced by the plain state.
 
-    What holds no guard stays the same object.
+    A node may return, or send on, the very state that it was given. A value that holds no guard
+    stays the same object.
     """
     kind = type(value)
     if kind is _GuardedObject or kind is _GuardedDict:
-        return dict(value) if kind is _GuardedDict else vars(value)["_state"]
+        return dict(value) if kind is _GuardedDict else value._state
     if not depth or kind not in (dict, list, tuple, Send, Command):
         return value
     if kind is Send or kind is Command:

@@ -1,4 +1,7 @@
-"""A node on its own, for a test: `graph.nodes[name]`, and `builder.nodes[name].runnable`."""
+"""Handles that run one node on its own, as tests do.
+
+They are what `graph.nodes[name]` and `builder.nodes[name].runnable` give.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +21,11 @@ from towpath.runtime.result import output_of
 
 
 class NodeFunction:
-    """It is run as a flow of one task, so that `config`, `runtime` and `writer` are filled in."""
+    """Gives a node's function an `invoke`.
+
+    The function is run as a flow of one task, so that `config`, `runtime` and `writer` are filled
+    in.
+    """
 
     def __init__(self, action: Any) -> None:
         self.name = name_of(action)
@@ -46,7 +53,7 @@ class NodeFunction:
 
 @dataclass(frozen=True)
 class CompiledNode:
-    """`invoke` gives what the node returns. It applies no reducer, and saves nothing."""
+    """An item of `graph.nodes`. Its `invoke` applies no reducer and saves nothing."""
 
     bound: Any
     triggers: list[str]
@@ -61,4 +68,5 @@ class CompiledNode:
 
 
 def as_runnable(action: Any) -> Any:
+    """Return an object with `invoke` and `ainvoke` for whatever `add_node` was given."""
     return action if isinstance(action, Flow) or is_runnable(action) else NodeFunction(action)

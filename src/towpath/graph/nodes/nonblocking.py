@@ -28,7 +28,7 @@ import sys
 from collections.abc import Callable, Iterator
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from towpath.core.values import NOTHING
 
@@ -76,7 +76,7 @@ class Proof:
     def __init__(self, function: FunctionType, code: CodeType, tokens: list[_Token]) -> None:
         self._function = function
         self._code = code
-        self._builtins: dict[str, Any] = function.__builtins__  # type: ignore[attr-defined]
+        self._builtins: dict[str, Any] = cast(Any, function).__builtins__
         self._globals = {name for kind, name in tokens if kind == "global"}
         self._calls_len = "len" in code.co_names
         self._types_by_key = {key: _SIZED for kind, key in tokens if kind == "size"}

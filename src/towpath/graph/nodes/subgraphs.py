@@ -1,4 +1,4 @@
-"""A flow as a node: it takes the keys that it knows, and gives back those of the state."""
+"""A flow that is used as a node. It takes the keys that it knows, and gives back the state's."""
 
 import operator
 from collections.abc import Collection
@@ -13,6 +13,8 @@ from towpath.system.diagnostics import warn
 
 
 class FlowCall:
+    """The function of a node that is a flow, which it runs nested in the node's task."""
+
     def __init__(self, inner: Flow, outer: SuperstepPlan, writes: Collection[str] | None) -> None:
         self._writes = writes
         self._inner = inner
@@ -33,6 +35,7 @@ class FlowCall:
         return {key: value for key, value in pairs_of(state, plan.inputs) if key in plan.inputs}
 
     def _update(self, result: Any, attempt: Attempt) -> Any:
+        """Return the part of the inner flow's result that is written to the outer graph's state."""
         outer = self._outer
         if not isinstance(result, dict) or outer.sole_key is not None:
             return result
@@ -52,6 +55,7 @@ class FlowCall:
 
 
 def _starts_with(new: Any, old: Any) -> bool:
+    """Return whether both are lists, and the new one begins with all the items of the old."""
     if not (isinstance(new, list) and isinstance(old, list) and 0 < len(old) <= len(new)):
         return False
     return not differs(new[: len(old)], old)

@@ -1,18 +1,24 @@
-"""From a state's values, which go by the names of its fields, to an instance of its class."""
+"""A state that is a dataclass or a pydantic model: from its values to an instance, and back.
+
+The engine always keeps a state as a dict, by the names of the fields. Each node is given a new
+instance, which a model validates anew.
+"""
 
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, get_args
 
 Pairs = list[tuple[str, Any]]
 _Path = tuple[str | int, ...]
 
 _EMPTY_CONTAINERS = (None, list, dict, set, tuple)
+_DECODED_TYPES = ("Json", "EncodedStr", "EncodedBytes")
 
 
 class StateClass:
-    """A dataclass or a model, whose constructor may know a field by an alias, or not at all."""
+    """Builds instances of a class whose constructor may know a field by an alias, or not at all."""
 
     def __init__(self, cls: Any) -> None:
         self._cls = cls
@@ -37,6 +43,7 @@ class StateClass:
         ]
 
     def instance(self, values: dict[str, Any]) -> Any:
+        """Return a new instance with these values, which go by the names of its fields."""
         if not (self._paths or self._set_afterwards):
             return self._cls(**values)
         late = {key: values[key] for key in self._set_afterwards if key in values}
@@ -122,3 +129,37 @@ def _follow(value: Any, path: _Path) -> list[Any]:
     except (LookupError, TypeError):
         return []
     return [value]
+
+
+def encode_again(pairs: list[tuple[str, Any]], given: type, state: Any) -> list[tuple[str, Any]]:
+    """Return the values of an instance of `given`, with those encoded that `state` will decode.
+
+    Pydantic decodes a field such as `Json[...]` or `Base64Str` as it validates it, so an instance
+    holds it decoded. The state must hold it as it was given, since a second decoding, for the next
+    node, would fail or give another value.
+    """
+    if not (hasattr(given, "__pydantic_fields__") and hasattr(state, "__pydantic_fields__")):
+        return pairs
+    decoded, adapters = _adapters(given), _adapters(state)
+    return [
+        (key, adapters[key].dump_python(value, round_trip=True, by_alias=True, warnings=False))
+        if key in decoded and key in adapters
+        else (key, value)
+        for key, value in pairs
+    ]
+
+
+@lru_cache(maxsize=256)
+def _adapters(cls: Any) -> dict[str, Any]:
+    """Return a `TypeAdapter` for each field of the class that is decoded."""
+    from pydantic import ConfigDict, TypeAdapter
+
+    hints = {name: it.rebuild_annotation() for name, it in cls.__pydantic_fields__.items()}
+    config = ConfigDict(arbitrary_types_allowed=True)
+    return {name: TypeAdapter(it, config=config) for name, it in hints.items() if _is_decoded(it)}
+
+
+def _is_decoded(hint: Any) -> bool:
+    cls = hint if isinstance(hint, type) else type(hint)
+    is_mark = cls.__module__ == "pydantic.types" and cls.__name__ in _DECODED_TYPES
+    return is_mark or any(map(_is_decoded, get_args(hint)))

@@ -1,4 +1,4 @@
-"""A state's schema as pydantic and JSON Schema describe it. Imported on use."""
+"""A state's schema as pydantic and JSON Schema describe it. This module is imported on use."""
 
 import dataclasses
 import typing
@@ -14,10 +14,12 @@ with needing("pydantic", "A graph's schema"):
 
 
 def own_json_schema(source: Any) -> dict[str, Any]:
+    """Return the JSON Schema of the type itself, under its own name."""
     return pydantic.TypeAdapter(_readable(source)).json_schema()
 
 
 def json_schema_of(source: Any, name: str) -> dict[str, Any]:
+    """Return the JSON Schema as LangGraph gives it, with `name` for a model that must be made."""
     if typing_extensions.is_typeddict(source):
         return own_json_schema(source)
     schema: dict[str, Any] = model_of(source, name).model_json_schema()
@@ -25,6 +27,7 @@ def json_schema_of(source: Any, name: str) -> dict[str, Any]:
 
 
 def model_of(source: Any, name: str) -> Any:
+    """Return the type if it is a pydantic model, or else a model of this name that matches it."""
     if is_model(source):
         return source
     if dataclasses.is_dataclass(source):
@@ -42,7 +45,7 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 
 
 def _readable(source: Any) -> Any:
-    """Before Python 3.12, pydantic reads a TypedDict only if it is typing_extensions'."""
+    """Return a type that pydantic can read. Before Python 3.12 it refuses `typing.TypedDict`."""
     if not typing.is_typeddict(source):
         return source
     fields = {key: _with_messages(hint) for key, hint in (fields_of(source) or {}).items()}
@@ -53,7 +56,7 @@ def _readable(source: Any) -> Any:
 
 
 def _with_messages(hint: Any) -> Any:
-    """`MessagesState` cannot name LangChain's classes, which may not be installed."""
+    """Put LangChain's classes into the hint of `MessagesState`, which cannot import them."""
     if hint != MessagesState.__annotations__["messages"] or not has_langchain():
         return hint
     from langchain_core.messages import AnyMessage

@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Annotated, Any, Literal, TypedDict, overload
 from uuid import uuid4
 
+from towpath.common import shortcuts
 from towpath.common.callables import without_partials
 from towpath.core.superstep.channels import BaseChannel, BinaryOperatorAggregate, as_overwrite
 from towpath.core.superstep.commands import Overwrite
@@ -22,6 +23,7 @@ Messages = Any
 Format = Literal["langchain-openai"] | None
 
 _ROLES = {"human": "user", "ai": "assistant"}
+_whole_message_types: set[type] = set()  # The classes seen so far that need no converting.
 
 
 @overload
@@ -43,15 +45,18 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format = None) 
         )
     if format not in (None, "langchain-openai"):
         raise ValueError(f"Unrecognized {format=}. Expected one of 'langchain-openai', None.")
-    merged = _appended(left, right) or _merge(_as_messages(left), _as_messages(right))
+    appended = _appended(left, right) if shortcuts.are_on else None
+    merged = appended or _merge(_as_messages(left), _as_messages(right))
     if format is None or not has_langchain():
         return merged
     return [part for message in merged for part in _in_openai_format(message)]
 
 
 def holds_messages(channel: BaseChannel) -> bool:
-    is_reduced = type(channel) is BinaryOperatorAggregate
-    return is_reduced and without_partials(vars(channel)["operator"]) is add_messages
+    """Return whether the key's reducer is `add_messages`."""
+    if type(channel) is not BinaryOperatorAggregate:
+        return False
+    return without_partials(channel.operator) is add_messages
 
 
 class MessagesState(TypedDict):
@@ -61,7 +66,7 @@ class MessagesState(TypedDict):
 
 
 def import_message_classes() -> None:
-    """The journal rebuilds only classes that are imported, and a program may name none of these."""
+    """Import LangChain's messages, since the journal rebuilds only classes that are imported."""
     if has_langchain():
         from langchain_core import messages
 
@@ -70,7 +75,7 @@ def import_message_classes() -> None:
 
 
 def with_ids(write: Any) -> Any:
-    """A write to a conversation whose messages have their ids, so that it applies alike twice."""
+    """Return the write with an id on each message, so that applying it twice gives the same."""
     if (overwrite := as_overwrite(write)) is not None:
         value = with_ids(overwrite.value)
         if type(write) is Overwrite:
@@ -88,7 +93,7 @@ def _with_id(item: Any) -> Any:
 
 
 def _in_openai_format(message: Any) -> list[Any]:
-    """A message that holds tool results becomes several. The first keeps its id."""
+    """Convert a message. One with tool results becomes several, and the first keeps its id."""
     from langchain_core.messages import convert_to_messages, convert_to_openai_messages
 
     parts = enumerate(convert_to_openai_messages([message]))
@@ -98,7 +103,10 @@ def _in_openai_format(message: Any) -> list[Any]:
 
 
 def _appended(left: Any, right: Any) -> list[Any] | None:
-    """The short cut for most turns of a chat: new messages, after those that need no converting."""
+    """Return the joined list if all the messages are new and the old need no converting.
+
+    This is a short cut for most turns of a chat. It returns None in any other case.
+    """
     if type(left) is not list or not _whole_message_types.issuperset(map(type, left)):
         return None
     added = _as_messages(right)
@@ -108,6 +116,7 @@ def _appended(left: Any, right: Any) -> list[Any] | None:
 
 
 def _merge(left: list[Any], right: list[Any]) -> list[Any]:
+    """Return the conversation after each message of `right` is added, put in place or removed."""
     for place in reversed(range(len(right))):
         if _is_removal(right[place]) and _id(right[place]) == REMOVE_ALL_MESSAGES:
             return right[place + 1 :]
@@ -125,6 +134,7 @@ def _merge(left: list[Any], right: list[Any]) -> list[Any]:
 
 
 def _as_messages(value: Any) -> list[Any]:
+    """Return a message or a list of them, in any accepted form, as whole messages with ids."""
     items = value if isinstance(value, list) else [value]
     if not has_langchain():
         return [_as_dict(item) for item in items]
@@ -139,9 +149,6 @@ def _as_messages(value: Any) -> list[Any]:
             item.id = str(uuid4())
         messages.append(item)
     return messages
-
-
-_whole_message_types: set[type] = set()  # Those that need no converting, as most of a chat is.
 
 
 def _as_dict(item: Any) -> dict[str, Any]:

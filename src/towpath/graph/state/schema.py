@@ -1,17 +1,27 @@
-"""A state's keys, and how each takes its writes, read from a class's annotations."""
+"""A state's schema: its keys, and how each takes its writes, read from a class's annotations."""
 
 import __future__
 
 import dataclasses
 import sys
 from collections import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import Parameter, isroutine
 from types import UnionType
-from typing import Annotated, Any, ClassVar, NotRequired, Required, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    NamedTuple,
+    NotRequired,
+    Required,
+    Union,
+    get_args,
+    get_origin,
+)
 
 from towpath.common.callables import parameters, without_partials
 from towpath.common.imports import if_imported
@@ -25,8 +35,7 @@ from towpath.core.superstep.channels import (
     LastValue,
 )
 from towpath.core.superstep.commands import ROOT_KEY
-from towpath.graph.state.instances import Pairs, StateClass, declared_fields, default_of
-from towpath.graph.state.managed import Managed
+from towpath.graph.state.instances import StateClass, declared_fields, default_of
 from towpath.runtime.inputs.annotations import input_type, scalar_type
 from towpath.runtime.inputs.type_hints import is_unknown, missing_name, type_hints, unknown_name_in
 from towpath.runtime.tasks.copies import differs
@@ -42,30 +51,40 @@ _CONCRETE: dict[Any, type] = {
 }
 
 
+class Managed(NamedTuple):
+    """Marks a key whose value the engine supplies. Such a key is neither written nor stored."""
+
+    of_steps_left: Callable[[int], object]
+
+
+RemainingSteps = Annotated[int, Managed(int)]
+IsLastStep = Annotated[bool, Managed(lambda left: left == 1)]
+
+
 @dataclass(eq=False)
 class Schema:
-    source: Any
+    """What has been read from one type that describes a state, an input or an output.
+
+    A graph may have several, and its keys are those of them all.
+    """
+
+    source: Any  # The type that the user gave.
+    is_one_value: bool  # Whether it has no fields, so that the state is kept under `ROOT_KEY`.
     channels: dict[str, BaseChannel] = field(default_factory=dict)
     managed: dict[str, Managed] = field(default_factory=dict)
     inputs: dict[str, Input] = field(default_factory=dict)
     empties: dict[str, Callable[[], Any]] = field(default_factory=dict)
-
-    @property
-    def is_one_value(self) -> bool:
-        return ROOT_KEY in self.channels
+    """For each key with a reducer, this makes the value that the key starts with."""
 
     @cached_property
     def state_class(self) -> StateClass | None:
-        """The class that its values are handed over in, unless that is a dict."""
+        """The class in which its values are given to a node, or None if that is a dict."""
         is_record = is_record_class(self.source) and not self.is_one_value
         return StateClass(self.source) if is_record else None
 
-    def by_name(self, pairs: Pairs, keys: Mapping[str, Any]) -> Pairs:
-        """Return the pairs with the names of fields in the place of their aliases."""
-        return pairs if self.state_class is None else self.state_class.by_name(pairs, keys)
-
 
 def read_schema(source: Any) -> Schema:
+    """Read a TypedDict, a dataclass or a model. Any other type is a state of one value."""
     if not isinstance(source, type) and get_origin(source) is None and source is not Any:
         raise InvalidFlowError(
             f"A state's schema must be a type, not {source!r:.80}. Use a TypedDict, a dataclass "
@@ -78,7 +97,7 @@ def read_schema(source: Any) -> Schema:
             f"The annotations of {source.__name__} cannot be read: {error}. Import or define that "
             "name at the top level of the module, and not only for type checking."
         ) from error
-    schema, fields = Schema(source), declared_fields(source)
+    schema, fields = Schema(source, hints is None or ROOT_KEY in hints), declared_fields(source)
     for key, hint in ({ROOT_KEY: source} if hints is None else hints).items():
         kind, marks = _unwrap(hint)
         if managed := [mark for mark in marks if isinstance(mark, Managed)]:
@@ -118,7 +137,7 @@ def _types_of(source: Any, kind: Any, channel: BaseChannel) -> tuple[InputType, 
 
 
 def fields_of(source: Any) -> dict[str, Any] | None:
-    """None for a type that has no fields to speak of, as `dict` and `list[str]` have not."""
+    """Return the annotation of each field, or None for a type such as `dict` or `list[str]`."""
     cls = source if get_origin(source) in (None, Annotated) else get_origin(source)
     if not isinstance(cls, type) or cls is Any or not _may_have_fields(cls):
         return None
@@ -171,7 +190,7 @@ def is_record_class(cls: Any) -> bool:
 
 
 def are_alike(known: BaseChannel, other: BaseChannel) -> bool:
-    """Whether two schemas may both have the key. One that gives it no marker defers."""
+    """Return whether two schemas agree on a key. A later one may leave its reducer out."""
     if type(known) is not type(other):
         return type(other) is LastValue
     reducers = [getattr(channel, "operator", None) for channel in (known, other)]
@@ -180,6 +199,7 @@ def are_alike(known: BaseChannel, other: BaseChannel) -> bool:
 
 
 def _unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Return the type inside `Annotated` and `Required`, and the items that mark it."""
     marks: tuple[Any, ...] = ()
     while get_origin(hint) in (Annotated, Required, NotRequired):
         hint, *inner = get_args(hint)
@@ -188,6 +208,7 @@ def _unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _channel(key: str, kind: Any, marks: tuple[Any, ...]) -> BaseChannel:
+    """Return the channel that a key's marks ask for, and warn of a reducer that is ignored."""
     for mark in marks:
         if isinstance(mark, BaseChannel):
             return mark
@@ -228,6 +249,7 @@ def _marks_inside(hint: Any, aliases: tuple[Any, ...] = ()) -> Iterator[Any]:
 
 
 def _says_how_to_write(mark: Any) -> bool:
+    """Return whether an item of `Annotated` is a channel or looks like a reducer."""
     cls = mark if isinstance(mark, type) else type(mark)
     is_function = isroutine(without_partials(mark))
     return issubclass(cls, BaseChannel) or (is_function and _takes_two_values(mark))
@@ -240,7 +262,7 @@ def _takes_two_values(function: Any) -> bool:
 
 
 def _empty_of(kind: Any) -> Callable[[], Any] | None:
-    """What a reducer's key starts as. Without that, the first write is taken as it is."""
+    """Return what makes a reduced key's first value. With None, its first write is that value."""
     origin = get_origin(kind) or kind
     empty: Callable[[], Any] = _CONCRETE.get(origin, origin)
     try:

@@ -1,4 +1,4 @@
-"""From what a node returns, or a caller gives, to writes and to where the graph goes next."""
+"""Reading what a node returns, or a caller gives, as writes and as where the graph goes next."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
@@ -19,8 +19,7 @@ from towpath.core.superstep.commands import (
 )
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import Repeating, Sent
-from towpath.graph.state.encoded_fields import encode_again
-from towpath.graph.state.instances import Pairs
+from towpath.graph.state.instances import Pairs, encode_again
 from towpath.graph.state.messages import import_message_classes, with_ids
 from towpath.graph.state.schema import Schema, is_model
 from towpath.journal.codec.encoding import Codec
@@ -29,16 +28,20 @@ from towpath.runtime.tasks.attempt import current_attempt
 from towpath.system.diagnostics import warn
 
 EXTRA_KEY = "__extra__"
-"""In a run's input: what is no key of the state, and is kept for the routers at START."""
+"""Under this key, a run's input keeps what is no key of the state, for the routers at START."""
 
 
 class Update(NamedTuple):
+    """What a node's result asks for: its writes in their order, and the targets of its gotos."""
+
     pairs: Pairs
     goto: list[Any]
-    for_parent: Command[Any] | None = None
+    for_parent: Command[Any] | None = None  # A command for another graph overrides the rest.
 
 
 class UpdateReader:
+    """Turns results into updates for one graph, and refuses what that graph cannot take."""
+
     def __init__(self, plan: SuperstepPlan, state: Schema) -> None:
         self._plan = plan
         self._state = state
@@ -53,6 +56,10 @@ class UpdateReader:
             self.plain_keys = frozenset(plan.channels) - self._conversations - plan.untracked
 
     def read(self, result: Any, who: str) -> Update:
+        """Read a dict, an instance of the state's class, a `Command`, a `Send`, or a list.
+
+        `who` names the result's source at the start of a warning, as in "Node 'a'".
+        """
         is_several = isinstance(result, list | tuple) and any(map(_is_command, result))
         update = Update([], [])
         for part in result if is_several else (result,):
@@ -72,15 +79,20 @@ class UpdateReader:
         """Raise if a pydantic state refuses what has been written to these keys."""
         if self._model is None:
             return
-        # Each of many tasks would else go through the whole state, with the items of them all.
-        if not is_alone and self._are_keys_independent and not self._refusal(state, keys, keys):
+        # Otherwise each of many parallel tasks would validate the whole state, in quadratic time.
+        if (
+            not is_alone
+            and self._are_keys_independent
+            and not self._validation_error(state, keys, keys)
+        ):
             return
-        if (error := self._refusal(state, self._state.channels, keys)) is not None:
+        if (error := self._validation_error(state, self._state.channels, keys)) is not None:
             raise error
 
-    def _refusal(
+    def _validation_error(
         self, state: Mapping[str, Any], shown: Iterable[str], written: Collection[str]
     ) -> Exception | None:
+        """Validate the `shown` keys, and return the error if a `written` key is to blame."""
         keys, model = self._state.channels, self._state.state_class
         assert model is not None
         try:
@@ -96,11 +108,13 @@ class UpdateReader:
 
     @property
     def is_checked(self) -> bool:
+        """Whether the state is a pydantic model, which validates each task's writes."""
         return self._model is not None
 
     def destinations(
         self, choices: Iterable[Any], who: str, codec: Codec | None
     ) -> tuple[list[str], list[Sent]]:
+        """Sort a router's or a goto's targets into names and Sends, and raise at an unknown one."""
         names: list[str] = []
         sent: list[Sent] = []
         for choice in choices:
@@ -126,11 +140,14 @@ class UpdateReader:
             return [(ROOT_KEY, value)]
         if in_command and isinstance(value, list | tuple) and all(map(_is_pair, value)):
             return list(value)
-        return encode_again(pairs_of(value, self._plan.channels), type(value), self._state.source)
+        return _pairs_for(self._state, value, self._plan.channels)
 
     def _known(self, pairs: Pairs, who: str) -> Pairs:
+        """Return the pairs whose keys the state has, and warn of the others."""
         keys, known = self._plan.channels, []
-        for key, value in self._state.by_name(pairs, keys):
+        if self._state.state_class is not None:
+            pairs = self._state.state_class.by_name(pairs, keys)
+        for key, value in pairs:
             if key in keys:
                 known.append(
                     (str.__str__(key), with_ids(value) if key in self._conversations else value)
@@ -143,7 +160,7 @@ class UpdateReader:
         return known
 
     def as_input(self, command: Command[Any]) -> dict[str, Any]:
-        """A `Command` with no run to carry on begins one."""
+        """Return the input of a new run, for a `Command` that has no run to carry on."""
         update = self.read(command, "The Command")
         self.destinations(update.goto, "The Command", None)
         input = as_writes(update.pairs)
@@ -151,14 +168,18 @@ class UpdateReader:
 
 
 def read_input(input: Any, schema: Schema, state: Schema, keeps_extras: bool) -> dict[str, Any]:
+    """Return a caller's input as the writes of START, given the input's and the state's schemas."""
     if schema.is_one_value:
         return {ROOT_KEY: input}
-    pairs = encode_again(pairs_of(input, schema.channels), type(input), state.source)
-    pairs = schema.by_name(pairs, schema.channels)
+    pairs = _pairs_for(state, input, schema.channels)
+    if schema.state_class is not None:
+        pairs = schema.state_class.by_name(pairs, schema.channels)
     values = {str.__str__(key): value for key, value in pairs if key in schema.channels}
     if keeps_extras and len(values) < len(pairs):
         values[EXTRA_KEY] = {key: value for key, value in pairs if key not in values}
-    elif len(values) < len(pairs) and _minds_extras(schema) and current_attempt.get() is None:
+    elif (
+        len(values) < len(pairs) and _has_rule_for_extras(schema) and current_attempt.get() is None
+    ):
         dropped = [key for key, _ in pairs if key not in values and key not in schema.managed]
         for key in dropped:
             warn(
@@ -168,12 +189,20 @@ def read_input(input: Any, schema: Schema, state: Schema, keeps_extras: bool) ->
     return values
 
 
-def _minds_extras(schema: Schema) -> bool:
+def _has_rule_for_extras(schema: Schema) -> bool:
     """Return whether the model asks to keep or to refuse unknown keys. A state does neither."""
     return schema.state_class is not None and schema.state_class.extra in ("allow", "forbid")
 
 
+def _pairs_for(state: Schema, value: Any, keys: Collection[str]) -> Pairs:
+    """Return the keys and values of a dict or an instance, in the form that the state holds."""
+    if isinstance(value, dict):
+        return list(value.items())
+    return encode_again(pairs_of(value, keys), type(value), state.source)
+
+
 def pairs_of(value: Any, keys: Collection[str]) -> Pairs:
+    """Return the items of a dict, or the values that an instance has for these keys."""
     if isinstance(value, dict):
         return list(value.items())
     cls = type(value)
@@ -186,12 +215,15 @@ def pairs_of(value: Any, keys: Collection[str]) -> Pairs:
     if not is_model(cls):
         return pairs
     unset = (it for it in cls.model_fields.items() if it[0] not in value.model_fields_set)
-    idle = {key for key, field in unset if field.default is None}
+    unset_nones = {key for key, field in unset if field.default is None}
     extras = [pair for pair in (value.model_extra or {}).items() if pair[0] not in keys]
-    return [(key, item) for key, item in pairs if item is not None or key not in idle] + extras
+    return [
+        (key, item) for key, item in pairs if item is not None or key not in unset_nones
+    ] + extras
 
 
 def as_writes(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the pairs as a dict, in which a key that is written twice holds a `Several`."""
     writes = dict(pairs)
     if len(writes) == len(pairs):
         return writes
@@ -202,11 +234,13 @@ def as_writes(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def as_pairs(writes: Mapping[str, Any]) -> Pairs:
+    """Return one pair for each write, which undoes `as_writes`."""
     several = ((key, it.values if type(it) is Several else [it]) for key, it in writes.items())
     return [(key, value) for key, values in several for value in values]
 
 
 def known_node(name: Any, plan: SuperstepPlan, who: str) -> str:
+    """Return the name as a plain str, or raise unless it is that of a node."""
     if not isinstance(name, str) or name == START:
         raise ValueError(
             f"Branch did not return a valid destination. {who} chose {name!r:.80}. "
@@ -229,7 +263,7 @@ def _is_pair(value: Any) -> bool:
 
 
 def _has_validators(model: Any) -> bool:
-    """Those of the user's own may read other keys."""
+    """Return whether the model has validators of the user's own, which may read other keys."""
     declared = model.__pydantic_decorators__
     kinds = ("validators", "field_validators", "root_validators", "model_validators")
     marks = (mark for field in model.model_fields.values() for mark in field.metadata)

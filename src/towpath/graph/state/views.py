@@ -1,4 +1,4 @@
-"""The state as one node or router is given it."""
+"""The state in the form in which a node or a router is given it."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -16,17 +16,19 @@ from towpath.system.diagnostics import warn
 
 
 class View:
+    """Shows the state through one schema: only that schema's keys, in its class if it has one."""
+
     def __init__(self, schema: Schema, plan: SuperstepPlan) -> None:
         self._schema = schema
         self._class = schema.state_class
-        self.is_whole = not (self._class or schema.managed or schema.is_one_value) and [
-            *schema.channels
-        ] == [*plan.channels]
-        """It is a plain dict of every key."""
+        is_dict = not (self._class or schema.managed or schema.is_one_value)
+        self.is_whole = is_dict and list(schema.channels) == list(plan.channels)
+        """Whether the view is a plain dict of every key of the graph."""
         self.has_factories = bool(self._class and self._class.made_by_factories)
         self._defaults_seen: WeakKeyDictionary[FlowContext, dict[str, Any]] = WeakKeyDictionary()
 
     def of(self, state: dict[str, Any], flow: FlowContext) -> tuple[Any, Copies]:
+        """Return the state as this schema shows it, and the defensive copies that are in it."""
         if self.is_whole:
             return defensive_copy(state)
         schema = self._schema
@@ -42,7 +44,7 @@ class View:
         return values if self._class is None else self._class.instance(values), copies
 
     def check_defaults(self, instance: Any, state: dict[str, Any], flow: FlowContext) -> None:
-        """Warn if a `default_factory`, such as that of an id, gave an earlier node another."""
+        """Warn if a `default_factory`, such as an id's, gave an earlier node another value."""
         assert self._class is not None
         seen = self._defaults_seen.setdefault(flow, {})
         for key in self._class.made_by_factories:
@@ -58,7 +60,7 @@ class View:
                 )
 
     def for_task(self, input: StepInput, flow: FlowContext) -> tuple[Any, Copies]:
-        """A Send's argument takes the place of the state."""
+        """Return what a task's node is called with: its Send's argument, or else the state."""
         state, argument = input.state, input.argument
         if argument is NOTHING:
             return self.of(state, flow)

@@ -1,5 +1,5 @@
 """As `langgraph.managed.is_last_step`."""
 
-from towpath.graph.state.managed import IsLastStep, RemainingSteps
+from towpath.graph.state.schema import IsLastStep, RemainingSteps
 
 __all__ = ["IsLastStep", "RemainingSteps"]
