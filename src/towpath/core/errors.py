@@ -1,4 +1,8 @@
-"""Every exception and warning that Towpath raises on purpose."""
+"""Every exception and warning that Towpath raises on purpose.
+
+Each of Towpath's own errors has a `_kind`, which becomes the kind of the `Failure` that is stored
+for it, and by which an error edge can choose.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -87,7 +91,7 @@ class IncompatibleFlowError(TowpathError):
 
 
 class RunFailedError(TowpathError):
-    """Stands in for a task's exception where the journal has only its description."""
+    """A run has failed, and the journal has only a description of its task's exception."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
@@ -95,7 +99,7 @@ class RunFailedError(TowpathError):
 
 
 class RunCancelledError(TowpathError):
-    """What the caller of a flow gets once its run has been cancelled."""
+    """The run has been cancelled, so its caller gets this in place of a result."""
 
 
 class NeedsAttentionError(TowpathError):
@@ -103,7 +107,7 @@ class NeedsAttentionError(TowpathError):
 
 
 class NodeTimeoutError(TowpathError):
-    """An attempt ran out of time. Not being a `TimeoutError`, it is retried by default."""
+    """An attempt ran out of time. This is no `TimeoutError`, so it is retried by default."""
 
     _kind = FailureKind.TIMEOUT
 
@@ -167,7 +171,7 @@ class IncompleteError(TowpathError):
 
 
 class Cancelled(BaseException):
-    """Raised in a task whose work is no longer wanted. `except Exception` lets it pass."""
+    """A task gets this when its work is no longer wanted. `except Exception` lets it pass."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,11 +195,14 @@ class GraphRecursionError(TowpathError, RecursionError):
 
 
 class GraphBubbleUp(BaseException):
-    """Not a failure, but a way out of a task. `except Exception` lets a pause pass."""
+    """The base of the exceptions that leave a task without failing it, as a pause does.
+
+    It is no `Exception`, so that a task's `except Exception` lets a pause pass.
+    """
 
 
 class GraphInterrupt(GraphBubbleUp):
-    """Raised by `interrupt`, and by a nested flow that has paused."""
+    """A task has paused, in `interrupt` or `sleep`, or because a flow inside it has."""
 
     def __init__(self, interrupts: Sequence[Interrupt] = ()) -> None:
         super().__init__(tuple(interrupts))
@@ -217,7 +224,7 @@ class ParentCommand(GraphBubbleUp, Exception):
 
 
 class Retryable(Exception):
-    """Raised by a task to be retried whatever its policy's `retry_on` says.
+    """A task raises this to be retried whatever its policy's `retry_on` says.
 
     `after` replaces the policy's delay. The policy's number of attempts still holds.
     """
@@ -228,4 +235,4 @@ class Retryable(Exception):
 
 
 class Fatal(Exception):
-    """Raised by a task to fail at once, whatever its policy says."""
+    """A task raises this to fail at once, whatever its policy says."""

@@ -102,6 +102,8 @@ class StoredResult:
 
 
 class Pause(StrEnum):
+    """The reasons for which a run pauses. Their values are stored."""
+
     QUESTION = "question"
     BREAKPOINT = "breakpoint"
     DRAINED = "drained"
@@ -141,7 +143,9 @@ class RunRetried(NamedTuple):
 
 
 class RunPaused(NamedTuple):
-    reason: str  # A `Pause`.
+    """The run has come to rest, and waits for a person or until `wake_at`."""
+
+    reason: str  # This is the value of a `Pause`.
     wake_at: float | None = None
 
 
@@ -150,13 +154,15 @@ class RunQueued(NamedTuple):
 
 
 class RunEnded(NamedTuple):
+    """The flow has succeeded, failed or been cancelled. `blamed` are the tasks that failed it."""
+
     status: RunStatus
     failure: Failure | None
     blamed: list[tuple[str, int | None]]
 
 
 class RunCompensating(NamedTuple):
-    """Its effects are being undone. It will then end as this says, unless it is cancelled."""
+    """The run is undoing its effects. It will then end as this says, unless it is cancelled."""
 
     status: RunStatus
     failure: Failure | None
@@ -164,7 +170,7 @@ class RunCompensating(NamedTuple):
 
 
 class RunNeedsAttention(NamedTuple):
-    """It has stopped at effects that only a person can settle."""
+    """The run has stopped at effects that only a person can settle."""
 
 
 class RunMigrated(NamedTuple):
@@ -175,7 +181,7 @@ class RunMigrated(NamedTuple):
     shape: Stored
     renamed: dict[str, str]
     input: dict[str, Stored]
-    results: dict[str, Stored]  # Those of a DAG's that have changed.
+    results: dict[str, Stored]  # These results of a DAG's tasks have been changed.
     by: str | None
 
 
@@ -198,19 +204,18 @@ class StoredCheckpoint(NamedTuple):
     joins: Sequence[PendingJoin]
     metadata: Stored | None
     deferred: Sequence[str] = ()
-    ran: Sequence[str] = ()  # Whom an update that names no node speaks for.
-    input: dict[str, Stored] | None = None  # If the next step is to write it.
-    written: Sequence[str] = ()  # In a whole one, the keys that the step wrote.
-    within: Sequence[CheckpointRef] = ()  # In a nested flow, where each flow around it stood.
+    ran: Sequence[str] = ()  # An update that names no node counts as made by these, which ran last.
+    input: dict[str, Stored] | None = None  # The next step is to write this input.
+    written: Sequence[str] = ()  # If it is `whole`, this tells which keys the step wrote.
+    within: Sequence[CheckpointRef] = ()  # The flows around a nested one stood at these.
     is_transient: bool = False  # History lists it only if a call ended at it.
-    parent: int | None = None  # Unless it follows the one before it. 0 if it has none.
-    origin: Sequence[
-        CheckpointRef
-    ] = ()  # In a fork: its source, and where its nested flows go on from.
-    updates: Sequence[Stored] = ()  # In a fork made without the code: for the reducers to add.
-    edits: int = 0  # The steps before its input, and those since that were a person's.
+    parent: int | None = None  # It branches off this checkpoint, or off none if this is 0.
+    # A fork names its source here, and then the checkpoints that its nested flows go on from.
+    origin: Sequence[CheckpointRef] = ()
+    updates: Sequence[Stored] = ()  # A fork made without the code leaves these to the reducers.
+    edits: int = 0  # So many steps came before the run's input, or were a person's edits.
     caught: Sequence[RoutedFailure] = ()
-    first_names: dict[str, str] | None = None  # Of renamed tasks that an edit has left pending.
+    first_names: dict[str, str] | None = None  # Renamed tasks that are pending had these names.
 
 
 class StepAmended(NamedTuple):
@@ -223,13 +228,20 @@ class StepAmended(NamedTuple):
     is_copied: bool = False  # It is only part of a state that a fork copied, change by change.
 
 
+# The events of tasks and their questions.
+
+
 class TaskStarted(NamedTuple):
+    """An attempt at a task is about to begin. Attempts are numbered from 1."""
+
     name: str
     item: int | None
     attempt: int
 
 
 class TaskCompleted(NamedTuple):
+    """A task has its result, and never runs again."""
+
     name: str
     item: int | None
     seconds: float
@@ -237,6 +249,11 @@ class TaskCompleted(NamedTuple):
 
 
 class TaskFailed(NamedTuple):
+    """An attempt has raised, or has been cut off by a crash, in which case it has no `seconds`.
+
+    The next attempt is due at `retry_at`. If that is None, the task has given up.
+    """
+
     name: str
     item: int | None
     seconds: float | None
@@ -244,9 +261,9 @@ class TaskFailed(NamedTuple):
     retry_at: float | None
     failures: int
     crashes: int
-    role: str = ""  # The stand-in that takes over.
-    routed: str | None = None  # The target of the error edge that is taken.
-    error: Stored | None = None  # For either of those.
+    role: str = ""  # The fallback or handler with this role takes over.
+    routed: str | None = None  # An error edge leads on to this node.
+    error: Stored | None = None  # The exception is stored only for either of those to read.
 
 
 class TaskDropped(NamedTuple):
@@ -256,7 +273,7 @@ class TaskDropped(NamedTuple):
     item: int | None
     status: TaskStatus
     reason: str
-    collateral: bool  # Only because another task failed, so any retry brings it back.
+    collateral: bool  # Another task's failure caused this, so any retry brings it back.
 
 
 class TaskExpanded(NamedTuple):
@@ -289,7 +306,7 @@ class TaskAsked(NamedTuple):
     seconds: float
     questions: Sequence[Asked]
     wake_at: float | None = None
-    deadlines: dict[str, float] | None = None  # Of all its sleeps and questions so far, by id.
+    deadlines: dict[str, float] | None = None  # Its sleeps and questions end at these, by id.
 
 
 class TaskReplaced(NamedTuple):
@@ -301,10 +318,12 @@ class TaskReplaced(NamedTuple):
 
 
 class QuestionAnswered(NamedTuple):
+    """A question has been given its answer, which its task reads when it runs again."""
+
     id: str
     value: Stored
     by: str | None = None
-    receipt: str | None = None  # Tells the sender of an answer that it was this one.
+    receipt: str | None = None  # By this id, a sender knows that the answer is its own.
 
 
 class AnswerRefused(NamedTuple):
@@ -315,20 +334,22 @@ class AnswerRefused(NamedTuple):
 
 
 class QuestionWithdrawn(NamedTuple):
-    """An update has moved the nested graph that asked it to another step."""
+    """A question is void, because an update has moved the nested graph that asked it on."""
 
     id: str
 
 
 class QuestionLapsed(NamedTuple):
-    """Its deadline has passed with no answer."""
+    """A question's deadline has passed with no answer."""
 
     id: str
 
 
 class HistoryPruned(NamedTuple):
-    """Stands for the events that `prune` has removed. It is never stored itself."""
+    """A reader gets this in place of the events that `prune` has removed. It is never stored."""
 
+
+# The events of a run's effect log, which has a scope of its own.
 
 Site = Sequence[str]
 """A task's place in its run. Unlike its id, it outlasts an update of the state."""
@@ -337,12 +358,17 @@ RECONCILED, RESOLVED, REUSED, HANDED_OVER = "reconciled", "resolved", "reused", 
 
 
 class CancelRequested(NamedTuple):
+    """Somebody has cancelled the run, which may still have to clean up before it ends."""
+
     by: str | None
     reason: str | None
 
 
 class EffectStarted(NamedTuple):
-    """The intent, which is on disk before the call. With no journal, its values are not stored."""
+    """An effect is about to be called. This *intent* is on disk before the call.
+
+    In a run with no journal, its values are live objects and not `Stored` ones.
+    """
 
     key: str
     name: str
@@ -351,30 +377,32 @@ class EffectStarted(NamedTuple):
     site: Site
     role: str
     arguments: Any
-    generation: int  # Of a key that has been undone and used again.
+    generation: int  # This goes up each time that the key is undone and used again.
     is_business: bool
     is_idempotent: bool
     can_reconcile: bool
     can_undo: bool
-    timeout: float | None  # Its task's, which its compensation inherits.
+    timeout: float | None  # This is its task's time-out, which its compensation inherits.
     was_in_doubt: bool = False  # An earlier call may have taken hold.
     is_reused: bool = False  # Another run has made the call, and its result follows at once.
     is_settling: bool = False  # The run is closing, and is finding out about an earlier call.
-    instance: str = ""  # These four tell the effect from its namesakes. See `declarations.py`.
+    instance: str = ""  # These four tell the effect from its namesakes. See `lookup.py`.
     fingerprint: str = ""
     is_told_apart: bool = False
     is_sole: bool = True
 
 
 class EffectCompleted(NamedTuple):
+    """An effect is known to have happened, and this is its result."""
+
     key: str
     result: Any
-    how: str = ""  # RECONCILED, RESOLVED or REUSED, if the call itself did not tell.
-    by: str | None = None  # The person, or the other run.
+    how: str = ""  # This is RECONCILED, RESOLVED or REUSED, unless the call itself has told.
+    by: str | None = None  # This names the person who resolved it, or the run that it is from.
 
 
 class EffectFailed(NamedTuple):
-    """It is known not to have happened."""
+    """An effect is known not to have happened."""
 
     key: str
     failure: Failure | None
@@ -383,14 +411,14 @@ class EffectFailed(NamedTuple):
 
 
 class EffectLost(NamedTuple):
-    """Nobody knows whether it happened."""
+    """Nobody knows whether an effect has happened."""
 
     key: str
     failure: Failure
 
 
 class EffectRedeclared(NamedTuple):
-    """The code at hand can settle the effect's doubt otherwise than the code that called it."""
+    """The present code settles an unknown outcome otherwise than the code that made the call."""
 
     key: str
     is_idempotent: bool
@@ -398,23 +426,29 @@ class EffectRedeclared(NamedTuple):
 
 
 class CompensationStarted(NamedTuple):
+    """The function that undoes an effect is about to be called."""
+
     key: str
 
 
 class CompensationFailed(NamedTuple):
+    """An attempt to undo an effect has raised. If it `is_final`, a person must step in."""
+
     key: str
     failure: Failure
     is_final: bool
 
 
 class CompensationCompleted(NamedTuple):
+    """The run no longer answers for an effect, usually because it has undone it."""
+
     key: str
-    how: str = ""  # RESOLVED, or HANDED_OVER to another run that relies on the effect.
+    how: str = ""  # A person has RESOLVED it, or it is HANDED_OVER to a run that relies on it.
     by: str | None = None
 
 
 class BudgetUsed(NamedTuple):
-    """The totals so far, of the flow at this site."""
+    """The flow at this site has used so much of its budget, in all its attempts so far."""
 
     flow: str
     steps: int = 0
@@ -425,14 +459,14 @@ class BudgetUsed(NamedTuple):
 
 
 class RunCrashed(NamedTuple):
-    """The run's owner has died. Its heir records this before it calls any of the run's code."""
+    """The run's owner has died. The next owner records this before it calls any user's code."""
 
-    in_a_row: int  # Without the run getting past what was cut off.
-    unexplained: int  # In a row, with no progress and no task or effect to charge them to.
+    in_a_row: int  # So many crashes came without the run getting past what they cut off.
+    unexplained: int  # So many in a row had no progress, and no task or effect to be charged to.
 
 
 class CrashesForgiven(NamedTuple):
-    """The run has closed as far as it can, so a person's resume tries every effect afresh."""
+    """The run has undone all that it can, so a person's resume tries every effect afresh."""
 
 
 EffectEvent = (
@@ -561,7 +595,7 @@ An empty field needs no reading.
 
 
 def run_status_after(event: StoredEvent) -> RunStatus | None:
-    """The status that this event puts a run in, if it bears on that."""
+    """Return the status that this event puts a run in, or None if it changes none."""
     if isinstance(event, RunEnded):
         return event.status
     if isinstance(event, RunStarted):
@@ -570,6 +604,7 @@ def run_status_after(event: StoredEvent) -> RunStatus | None:
 
 
 def last_status_event(events: Sequence[StoredEvent]) -> StoredEvent | None:
+    """Return the last of the events that changes its run's status, or None if none does."""
     return next((event for event in reversed(events) if type(event) in STATUS_EVENTS), None)
 
 

@@ -88,7 +88,7 @@ class Machine:
         config: MachineConfig,
         usage: BudgetUsage | None = None,
     ) -> None:
-        """`rule` is the class that `registry.RULES` has for the plan."""
+        """Make a machine that has not begun. `rule` is the plan's class in `registry.RULES`."""
         self.plan = plan
         self.config = config
         self.usage = usage  # It counts what the flow uses, if a budget applies.

@@ -1,4 +1,8 @@
-"""Reading a migrated flow's earlier events under its present names. Nothing stored is changed."""
+"""Reading a migrated flow's earlier events under its present names.
+
+The log is append-only, so a migration changes nothing that is stored. It adds one `RunMigrated`
+event, and readers apply that to the events before it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +27,7 @@ from towpath.core.events import (
 
 
 def in_present_terms(events: Sequence[StoredEvent]) -> list[StoredEvent]:
-    """The events of one flow or, in a graph, of one step."""
+    """Return the events of one DAG or one step with every migration among them applied."""
     present: list[StoredEvent] = []
     for event in events:
         if type(event) is RunMigrated:
@@ -34,13 +38,18 @@ def in_present_terms(events: Sequence[StoredEvent]) -> list[StoredEvent]:
 
 
 def after_migration(events: Sequence[StoredEvent], migration: RunMigrated) -> list[StoredEvent]:
+    """Return the events as they read after this migration, followed by the migration itself."""
     return [*(_migrated(event, migration) for event in events), migration]
 
 
 def former_names(
     events: Sequence[StoredEvent], before: Mapping[str, str] | None = None
 ) -> dict[str, str]:
-    """What renamed tasks were first called. Their ids, and so their answers, hang on that."""
+    """Return the first name of each renamed task, on which its id and its answers depend.
+
+    A name that a migration has vacated gets a made-up one, so that a new task which takes the name
+    does not inherit the old task's id.
+    """
     former = dict(before or {})
     for number, event in enumerate(it for it in events if type(it) is RunMigrated):
         vacated = {old: f"{old}\0{number}" for old in event.renamed}
@@ -49,6 +58,7 @@ def former_names(
 
 
 def as_migrated(started: RunStarted, migration: RunMigrated) -> RunStarted:
+    """Return a flow's start with the name, version, shape and input that a migration gave it."""
     return started._replace(
         flow=migration.flow, version=migration.version, shape=migration.shape, input=migration.input
     )

@@ -1,4 +1,4 @@
-"""Names and ids: what is allowed, how a task is labelled, and "did you mean"."""
+"""Which text may serve as a name or an id, so that every journal can store it."""
 
 import re
 
@@ -10,6 +10,7 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 def check_name(name: object, what: str, limits: Limits, error: type[TowpathError]) -> str:
+    """Return the name as plain text, or raise an error that calls it `what`."""
     if not isinstance(name, str) or not name:
         raise error(f"{what} must be text that is not empty, not {name!r}.")
     if len(name) > limits.name_length:
@@ -23,8 +24,10 @@ def check_name(name: object, what: str, limits: Limits, error: type[TowpathError
 
 
 def check_by(by: str | None) -> str | None:
+    """Return the name of whoever acts on a run, or raise if it cannot be stored."""
     return None if by is None else check_name(by, "`by`", DEFAULT_LIMITS, InvalidInputError)
 
 
 def is_storable(name: str) -> bool:
+    """Return whether every database can hold this text."""
     return _UNSTORABLE.search(name) is None

@@ -1,4 +1,8 @@
-"""The two status tables. Every change of status is looked up here."""
+"""The statuses of tasks and of runs, and the two tables of the changes that are allowed.
+
+Every change of status is looked up here, in a live run and in a replay alike. So a fault in Towpath
+raises at once, and does not leave a run in a state that nothing expects.
+"""
 
 from enum import StrEnum
 
@@ -65,7 +69,7 @@ RUN_MOVES: dict[RunStatus, tuple[RunStatus, ...]] = {
 ENDED = frozenset({_R.SUCCEEDED, _R.FAILED, _R.CANCELLED})
 AT_WORK = (_R.RUNNING, _R.COMPENSATING)
 AT_REST = ENDED | {_R.WAITING, _R.NEEDS_ATTENTION}
-"""Nothing more happens until a person acts."""
+"""No process works on a run with one of these, until a person acts or a timer runs out."""
 
 
 class IllegalMoveError(AssertionError):
@@ -76,6 +80,7 @@ class IllegalMoveError(AssertionError):
 
 
 def move_run(old: RunStatus, new: RunStatus) -> RunStatus:
+    """Return the new status, or raise if a run may not go to it from the old one."""
     if new not in RUN_MOVES[old]:
         raise IllegalMoveError("the run", old, new)
     return new

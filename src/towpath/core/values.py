@@ -17,6 +17,7 @@ class Stored:
         self._decode = decode
 
     def load(self) -> Any:
+        """Decode the value."""
         return self._decode(self.data)
 
     @property
@@ -33,6 +34,7 @@ class Gathered(list[Any]):
 
 
 def loaded(value: Any) -> Any:
+    """Return the live form of a value that may be stored, or be a list of stored results."""
     if isinstance(value, Stored):
         return value.load()
     if type(value) is Gathered:
@@ -41,16 +43,21 @@ def loaded(value: Any) -> Any:
 
 
 def shallow_copy(value: Any) -> Any:
+    """Return a copy of a list, a dict or a set, and any other value as it is."""
     return value.copy() if type(value) in CONTAINERS else value
 
 
 def own_copy(value: Any) -> Any:
-    """The value for one attempt to keep: decoded anew, or else copied one level deep."""
+    """Return a value for one attempt to keep. It is decoded anew, or copied one level deep."""
     return value.copy() if type(value) in CONTAINERS else loaded(value)
 
 
 def shareable(value: Any) -> Any:
-    """Decoded once for many attempts, if `own_copy` can then still keep them apart."""
+    """Return the form in which many attempts can share a value, each through `own_copy`.
+
+    That is the decoded value if a shallow copy of it shares nothing that can change. Otherwise the
+    value stays as it is, so that each attempt decodes its own.
+    """
     plain = loaded(value)
     if type(plain) not in CONTAINERS:
         return plain if type(plain) in ATOMS else value
@@ -59,7 +66,7 @@ def shareable(value: Any) -> Any:
 
 
 def are_equal(old: Any, new: Any) -> bool:
-    """Each is a value, or a stored one."""
+    """Return whether two values, of which either may be stored, have one type and are equal."""
     if isinstance(old, Stored) and isinstance(new, Stored) and old.data == new.data:
         return True
     try:  # Equal values have other bytes where a dict or a set is in another order.
@@ -70,6 +77,7 @@ def are_equal(old: Any, new: Any) -> bool:
 
 
 NOTHING: Any = object()
+"""Stands for a missing value where None is a value like any other."""
 
 
 def unfetched(values: Iterable[Any]) -> list[Stored]:

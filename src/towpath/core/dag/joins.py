@@ -20,12 +20,20 @@ A fork reads it, so it must not change.
 
 
 class JoinDecision(Enum):
+    """What becomes of a task, once enough of its dependencies have settled."""
+
     START = auto()
     SKIP = auto()
     ABORT = auto()
 
 
 class JoinCounter:
+    """Counts how one task's dependencies have ended, and decides by the task's `join`.
+
+    With `join="any"` or a number, the dependencies are *racers*, of which a *quorum* must complete.
+    `reason` says why the task is skipped or aborted, if it is.
+    """
+
     # Defaults live on the class, because a run makes one of these for every task.
     reason = ""
     is_won = False
@@ -42,7 +50,7 @@ class JoinCounter:
         self._winners: set[str] = set()
 
     def count(self, upstream: DagNode, task: TaskState) -> JoinDecision | None:
-        """Note that one dependency has settled. Gives the decision once, as soon as it is sure."""
+        """Count a dependency that has settled, and return the decision if that makes it sure."""
         failed = task.status is ABORTED and not (upstream.optional and task.gave_up)
         if upstream.name in self._node.racers:
             decision = self._count_racer(upstream.name, task, failed)
@@ -54,11 +62,12 @@ class JoinCounter:
         return decision
 
     def passes(self, name: str) -> bool:
-        """Whether the task gets this dependency's result. One that lost a race passes None."""
+        """Return whether the task gets this dependency's result. A race's loser passes None."""
         return not self._node.quorum or name in self._winners
 
     @property
     def losers(self) -> list[str]:
+        """The racers that are not among the winners."""
         node = self._node
         return [name for name in node.upstream if name in node.racers and name not in self._winners]
 

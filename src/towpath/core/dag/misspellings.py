@@ -52,7 +52,7 @@ def _is_slip(one: str, other: str) -> bool:
     digits = [[*filter(str.isdigit, it)] for it in (short, long)]
     if short == long or len(long) < _SHORTEST_NAME or digits[0] != digits[1]:
         return short == long
-    if any(long == short + termination for termination in _ENDINGS):
+    if any(long == short + ending for ending in _ENDINGS):
         return True
     return _is_within(short, long, 2 if len(short) >= 3 * _SHORTEST_NAME else 1)
 

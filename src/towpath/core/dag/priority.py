@@ -8,7 +8,11 @@ from towpath.core.plan import Cost
 def costs_of(
     names: Iterable[str], learned: Mapping[str, Cost], estimates: Mapping[str, float]
 ) -> dict[str, Cost] | None:
-    """A task of which nothing is known counts as the mean of the rest. None if that is all."""
+    """Return each task's expected cost, or None if nothing is known of any.
+
+    What earlier runs have shown counts before the user's estimate. A task with neither is given the
+    mean of the others.
+    """
     known = {
         name: learned.get(name) or (Cost(estimates[name]) if name in estimates else None)
         for name in names
@@ -21,7 +25,10 @@ def costs_of(
 
 
 def ranks_of(upstream: Mapping[str, Sequence[str]], spans: Mapping[str, float]) -> dict[str, float]:
-    """The longest path from each task's start to the end. `upstream` lists needs before needers."""
+    """Return, for each task, the length of the longest path from its start to the DAG's end.
+
+    `upstream` must list each task after all those that it waits for.
+    """
     ranks = dict.fromkeys(upstream, 0.0)
     for name in reversed([*upstream]):
         rank = ranks[name] = ranks[name] + spans[name]

@@ -133,7 +133,10 @@ class DagRule(StartRule):
         return not task.attempt
 
     def cancel(self) -> None:
-        """As `finally` does, a task that joins "always" runs if what it waits for has begun."""
+        """Wind every task down, but for one that joins "always" on something that has begun.
+
+        Such a task is like a `finally` block, which runs only if its `try` has been entered.
+        """
         entered: set[str] = set()
         for name in self._plan.order:
             node, task = self._plan.nodes[name], self._tasks[name]
@@ -171,6 +174,7 @@ class DagRule(StartRule):
                     )
 
     def _spread_news(self) -> None:
+        """Pass each task that has settled on to the counters of its dependents."""
         while self._news:
             task = self._news.popleft()
             node = self._plan.nodes[task.node.name]
@@ -283,6 +287,7 @@ class DagRule(StartRule):
         return Gathered(items[item].result for item in range(group.size or 0))
 
     def _release(self, race: DagNode, losers: Iterable[str]) -> None:
+        """Note that a race no longer needs its losers, and stop whatever nobody needs now."""
         releases = [(race, name) for name in losers]
         while releases:
             dependent, name = releases.pop()
@@ -296,11 +301,13 @@ class DagRule(StartRule):
                 releases.extend((node, upstream) for upstream in node.upstream)
 
     def _is_forgiven(self, node: DagNode) -> bool:
+        """Return whether the flow can succeed though this task has failed."""
         released = self._released.get(node.name, ())
         return node.optional or 0 < len(released) == len(node.downstream)
 
 
 def _items_of(value: Any, source: str, most: int) -> list[Any]:
+    """Return up to `most` items of a result, or raise if it is no ordered collection."""
     kind = type(value).__name__
     if isinstance(value, Set):
         fix = "A set's order changes between processes: return sorted(...)."

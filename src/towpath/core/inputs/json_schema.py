@@ -1,4 +1,4 @@
-"""What can be told of a value from the common keywords of a JSON Schema."""
+"""Checking a value, such as an answer, against the common keywords of a JSON Schema."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,7 +18,11 @@ _JSON_TYPES: dict[str, type | tuple[type, ...]] = {
 
 
 def misfits(value: Any, schema: Any, place: str, has_type: bool) -> Iterator[str]:
-    """With `has_type`, pydantic will read it later, so only what that cannot convert is refused."""
+    """Yield a phrase for each way in which the value at this place does not fit the schema.
+
+    With `has_type`, the schema was made from a type that pydantic will check the value against
+    later. Then only what pydantic cannot convert is refused here.
+    """
     if not isinstance(schema, dict) or hasattr(value, "__dict__"):  # An instance of the type.
         return
     kind = schema.get("type")
@@ -52,6 +56,6 @@ def _misfits_within(value: Any, schema: dict[str, Any], place: str) -> Iterator[
 
 
 def problems_in(error: Any) -> str:
-    """A pydantic `ValidationError`, on one line."""
+    """Return the problems in a pydantic `ValidationError` on one line."""
     places = ((".".join(map(str, it["loc"])), it["msg"]) for it in error.errors())
     return "; ".join(f"{place}: {message}" if place else message for place, message in places)

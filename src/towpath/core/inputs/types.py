@@ -31,7 +31,7 @@ _FLAGS = ("is_converted", "has_parser", "is_closed")
 
 @dataclass(frozen=True, eq=False)
 class InputType:
-    """One annotation.
+    """One annotation, reduced to what is needed to read and to check a value.
 
     A value has to be an instance of one of `classes`, if there are any. `parts` are a union's
     options, a list's item, a tuple's items, or a dict's key and value. `read_fields` is called
@@ -119,10 +119,12 @@ def union_of(types: Sequence[InputType]) -> InputType:
 
 
 def record_of(fields: Mapping[str, InputType], name: str = "record") -> InputType:
+    """Return the type of a mapping that has these fields."""
     return InputType("record", name, read_fields=lambda: fields)
 
 
 def is_among(value: Any, choices: Sequence[Any]) -> bool:
+    """Return whether the value is one of the choices, even if it cannot be compared."""
     try:
         return value in choices
     except (TypeError, ValueError):  # An array has no single truth value.

@@ -1,4 +1,4 @@
-"""What a flow may use, and the count of what it has used."""
+"""Budgets: what a flow may use in one run, and the count of what it has used."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ class Budget:
     """Limits for one run of a flow. All but `steps` also count the flows nested in it."""
 
     steps: int | None = None
-    """A graph's steps, or a DAG's tasks."""
+    """The most steps that a graph may take, or tasks that a DAG may start."""
     seconds: Duration | None = None
-    """Of running. The time that a run waits for a person, or lies crashed, is not counted."""
+    """How long it may run. The time that it waits for a person, or lies crashed, is not counted."""
     retries: int | None = None
-    """Of all its tasks together."""
+    """The most retries of all its tasks together."""
     cost: float | None = None
-    """The sum of what its tasks give to `get_runtime().spend`."""
+    """The most that its tasks may add up through `get_runtime().spend`."""
     tokens: int | None = None
-    """Of models, read and written. Agents count theirs, and `spend(tokens=...)` adds others."""
+    """The most tokens, read and written. Agents count theirs; `spend(tokens=...)` adds others."""
 
     def __post_init__(self) -> None:
         for name in ("steps", "retries", "tokens"):
@@ -40,13 +40,18 @@ class Budget:
 
 
 def check_cost(cost: object, error: type[Exception]) -> float:
+    """Return a cost as a float, or raise this error if it is not a finite number of 0 or more."""
     if not hasattr(cost, "__float__") or not 0 <= (amount := float(cost)) < math.inf:
         raise error(f"A cost must be a number, 0 or more, not {cost!r:.60}.")
     return amount
 
 
 class BudgetUsage:
-    """What one flow has used of its budget. `outer` is that of the nearest flow around it."""
+    """Counts what one flow has used, and says when its budget allows no more.
+
+    `outer` is the usage of the nearest flow around it that has one. Work must fit every budget on
+    that chain.
+    """
 
     def __init__(
         self, name: str, budget: Budget, outer: BudgetUsage | None, used: BudgetUsed, now: float
@@ -61,18 +66,20 @@ class BudgetUsage:
         self.deadline: float = own if outer is None else min(own, outer.deadline)
 
     def chain(self) -> Iterator[BudgetUsage]:
+        """Yield this usage, and then those of the flows around it from the nearest outwards."""
         usage: BudgetUsage | None = self
         while usage is not None:
             yield usage
             usage = usage._outer
 
     def used(self, now: float) -> BudgetUsed:
+        """Return the totals as the event that records them."""
         # The step that was refused has not been taken.
         steps = self.steps if self._budget.steps is None else min(self.steps, self._budget.steps)
         return BudgetUsed(self.flow, steps, now - self._began, self.retries, self.cost, self.tokens)
 
     def refusal(self, now: float) -> BudgetExceededError | None:
-        """Why no more work may start."""
+        """Return the error that says why no more work may start, or None if it may."""
         for usage in self.chain():
             budget = usage._budget
             if budget.steps is not None and usage.steps > budget.steps:
@@ -87,14 +94,19 @@ class BudgetUsage:
 
     @property
     def limits_cost(self) -> bool:
+        """Whether any budget on the chain has a limit on cost."""
         return any(usage._budget.cost is not None for usage in self.chain())
 
     def may_handle_failure(self, node: str) -> bool:
-        """In one step only. What rescues it runs past the budget, and could lead back to it."""
+        """Return whether a handler or an error edge may follow this node's spent budget.
+
+        That is allowed in one step only. A handler runs past the budget, and could otherwise lead
+        back to the node for ever.
+        """
         return self._handled_at_step.setdefault(node, self.steps) == self.steps
 
     def take_retry(self, at: float) -> BudgetExceededError | None:
-        """Count a retry at that time, or say why there can be none."""
+        """Count a retry at this time, or return the error that says why there can be none."""
         for usage in self.chain():
             if usage._budget.retries is not None and usage.retries >= usage._budget.retries:
                 return usage._exceeded("retries")

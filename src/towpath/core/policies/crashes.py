@@ -7,6 +7,8 @@ To spare what merely ran beside the culprit, a task or a run becomes a *suspect*
 runs alone.
 """
 
+from typing import NamedTuple
+
 from towpath.core import events
 from towpath.core.events import RunCrashed, StoredEvent
 
@@ -41,28 +43,37 @@ def seconds_alone(crashes: int) -> float:
     return 3600.0 if crashes >= CRASH_LIMIT - 1 else 30.0
 
 
+class _CutOff(NamedTuple):
+    """A task that a crash has cut off, and that has not got past that yet."""
+
+    scope: str
+    name: str
+    item: int | None
+
+
 class CrashCount:
     """A run's crashes in a row, worked out from its events since the first of those crashes."""
 
     def __init__(self, first: RunCrashed) -> None:
-        # Tasks that have yet to end. One may be held back through several crashes.
-        self._cut_off: set[tuple[str, str, int | None]] = set()
+        # A task may be held back through several crashes, so this outlasts each of them.
+        self._cut_off: set[_CutOff] = set()
         self._note_crash(first)
 
     def add(self, scope: str, event: StoredEvent) -> None:
+        """Take in the run's next event, which was recorded in this scope."""
         if isinstance(event, RunCrashed):
             self._note_crash(event)
         elif isinstance(event, events.TaskFailed) and event.seconds is None:  # It was in flight.
             if event.crashes:
                 self._has_charged_a_task = True
-                self._cut_off.add((scope, event.name, event.item))
+                self._cut_off.add(_CutOff(scope, event.name, event.item))
         elif isinstance(event, _BETWEEN_TASKS):
             self._has_progressed = True
-            self._cut_off = {it for it in self._cut_off if not _is_within(it[0], scope)}
+            self._cut_off = {it for it in self._cut_off if not _is_within(it.scope, scope)}
         elif isinstance(event, _PROGRESS):
             self._has_progressed = True
             if isinstance(event, events.TaskEvent):
-                self._cut_off.discard((scope, event.name, event.item))
+                self._cut_off.discard(_CutOff(scope, event.name, event.item))
         elif isinstance(event, events.EffectEvent):
             self._is_closing_an_effect = isinstance(event, events.CompensationStarted) or (
                 isinstance(event, events.EffectStarted) and event.is_settling
@@ -70,11 +81,12 @@ class CrashCount:
 
     @property
     def in_a_row(self) -> int:
-        """It is 0 once the run has got past all that its crashes have cut off."""
+        """The number of crashes in a row, or 0 if the run has got past all that they cut off."""
         has_recovered = self._has_progressed and not self._cut_off
         return 0 if has_recovered else self._last.in_a_row
 
     def after_another_crash(self) -> RunCrashed:
+        """Return the event that records one more crash."""
         is_charged = self._has_progressed or self._has_charged_a_task or self._is_closing_an_effect
         return RunCrashed(self.in_a_row + 1, 1 if is_charged else self._last.unexplained + 1)
 

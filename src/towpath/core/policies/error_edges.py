@@ -14,6 +14,8 @@ Causes = Cause | Iterable[Cause]
 
 
 class ErrorEdge(NamedTuple):
+    """An edge that leads to `target` when its node gives up for the cause `on`."""
+
     target: str
     on: Cause
 
@@ -23,6 +25,7 @@ class ErrorEdge(NamedTuple):
 
 
 def check_causes(on: Any) -> list[Cause]:
+    """Return the causes in an error edge's `on` as a list, or raise if one is not a cause."""
     causes = list(on) if isinstance(on, list | tuple | set | frozenset) else [on]
     words = get_args(FailureClass)
     for cause in causes or [on]:
@@ -37,9 +40,10 @@ def check_causes(on: Any) -> list[Cause]:
 def target_for(
     edges: Sequence[ErrorEdge], error: Exception, kind: FailureKind, is_fatal: bool
 ) -> str | None:
-    """The narrowest match counts, and among equals the first.
+    """Return the node that an error edge leads to after this failure, or None if none does.
 
-    A group takes the edge for a class inside it only if every exception in it has such an edge.
+    The narrowest match counts, and among equals the first. An exception group takes the edge for a
+    class inside it only if every exception in it has such an edge.
     """
 
     def first_of(causes: Iterable[object]) -> str | None:
@@ -59,4 +63,5 @@ def _classes(error: Exception) -> Sequence[type]:
 
 
 def targets_on_cancel(edges: Sequence[ErrorEdge]) -> list[str]:
+    """Return the nodes that these edges lead to when the run is cancelled."""
     return [edge.target for edge in edges if edge.on == "cancelled"]

@@ -1,4 +1,4 @@
-"""How large things may get before they are refused."""
+"""How large things may get before they are refused, so that a mistake cannot fill a journal."""
 
 from dataclasses import dataclass, fields
 
@@ -7,7 +7,7 @@ from towpath.core.errors import InvalidFlowError
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
-    """Pass as `limits=` to `DAG(...)` or `compile(...)`."""
+    """The largest sizes that a flow accepts. Pass it as `limits=` to `DAG` or to `compile`."""
 
     value_bytes: int = 256 * 1024 * 1024
     nesting: int = 200
@@ -24,6 +24,7 @@ class Limits:
 def check_count(
     value: object, option: str, least: int = 1, error: type[Exception] = InvalidFlowError
 ) -> int:
+    """Return an option's value, or raise if it is not a whole number of at least `least`."""
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise error(f"{option} must be a whole number, {least} or more, not {value!r}.")
     return value

@@ -1,4 +1,8 @@
-"""What follows a failed attempt: a retry, a stand-in, an error edge, or nothing."""
+"""What follows a failed attempt: a retry, a fallback, an error edge, a handler, or nothing.
+
+They are tried in that order. A fallback and an error handler are both *stand-ins*: nodes that make
+the task's next attempt in the place of its own.
+"""
 
 from typing import NamedTuple
 
@@ -13,15 +17,20 @@ from towpath.core.task import TaskState
 
 
 class RetryDecision(NamedTuple):
-    retry_at: float | None = None
-    role: str = ""
-    routed: str | None = None
+    """What follows a failed attempt. With the defaults, the task gives up."""
+
+    retry_at: float | None = None  # The next attempt is due at this time.
+    role: str = ""  # The stand-in with this role makes that attempt.
+    routed: str | None = None  # The task gives up, and an error edge leads to this node.
 
 
 def after_failure(
     task: TaskState, config: MachineConfig, usage: BudgetUsage | None, now: float, chance: float
 ) -> RetryDecision:
-    """If the budget stands in the way of a retry, that becomes the task's failure."""
+    """Decide what follows the failure that the task has just had.
+
+    If the budget stands in the way of a retry, this makes that the task's failure.
+    """
     error, policies = task.error, task.node.retry
     assert error is not None and task.failure is not None
     if task.node.role and task.caught and isinstance(first := task.caught.error, Exception):
@@ -40,7 +49,7 @@ def after_failure(
         error = task.error = spent
         task.failure = config.describe(spent, task.failure.task)
     kind, role = task.failure.kind, task.node.role
-    # A broken contract is a fault in the code, which a rescue would hide.
+    # A broken contract is a fault in the code, which a fallback or handler would hide.
     if role == HANDLER or kind is FailureKind.CONTRACT or isinstance(error, ParentCommand):
         return RetryDecision()
     roles = [stand_in.role for stand_in in (task.main or task.node).stand_ins]

@@ -65,7 +65,7 @@ def default_retry_on(error: Exception) -> bool:
 
 
 class RetryPolicy(NamedTuple):
-    """LangGraph's policy. Its jitter adds up to a second on top of the capped interval."""
+    """When and how often to retry, as in LangGraph. Jitter adds up to a second to a delay."""
 
     initial_interval: float = 0.5
     backoff_factor: float = 2.0
@@ -76,6 +76,8 @@ class RetryPolicy(NamedTuple):
 
 
 class _JitterInsideCap(RetryPolicy):
+    """The policy that `retry_policy` makes, whose jitter never goes past `max_interval`."""
+
     __slots__ = ()
 
 
@@ -89,7 +91,7 @@ def retry_policy(
     max_delay: Duration | None = None,
     retry_on: RetryOn = Exception,
 ) -> RetryPolicy:
-    """A policy that doubles the delay and adds jitter, and never waits longer than `max_delay`.
+    """Return a policy that doubles the delay and adds jitter, up to `max_delay`.
 
     That is by default 60 s, or `base_delay` if that is longer.
     """
@@ -103,6 +105,7 @@ def retry_policy(
 
 
 def check_policies(policies: Any, option: str) -> tuple[RetryPolicy, ...]:
+    """Return the policies that a user gave for this option as a tuple, or raise if one is bad."""
     if policies is None:
         return ()
     several = tuple(policies) if type(policies) in (list, tuple) else (policies,)
@@ -124,7 +127,10 @@ def check_policies(policies: Any, option: str) -> tuple[RetryPolicy, ...]:
 def retry_delay(
     policies: Sequence[RetryPolicy], error: Exception, failures: int, chance: float
 ) -> float | None:
-    """Seconds until the next attempt, or None to give up. `chance` is drawn from [0, 1)."""
+    """Return the seconds until the next attempt, or None if the task must give up.
+
+    `chance` is drawn from [0, 1), and decides the jitter.
+    """
     if _is_hopeless(error):
         return None
     policy = _policy_for(policies, error)
@@ -147,12 +153,12 @@ def retry_delay(
 
 
 def is_fatal(policies: Sequence[RetryPolicy], error: Exception) -> bool:
-    """Whether it was given up for what it is, and not for want of attempts."""
+    """Return whether the error is of a kind that is not retried, however many tries are left."""
     return _is_hopeless(error) or (bool(policies) and _policy_for(policies, error) is None)
 
 
 def _policy_for(policies: Sequence[RetryPolicy], error: Exception) -> RetryPolicy | None:
-    """Return the first that covers the error. A group is covered only if all that it holds is."""
+    """Return the first policy that covers the error, or that covers all of a group."""
     if not isinstance(error, ExceptionGroup):
         return next((policy for policy in policies if _covers(policy.retry_on, error)), None)
     for policy in policies:

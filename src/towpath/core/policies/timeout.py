@@ -1,4 +1,4 @@
-"""How long one attempt may take."""
+"""Time-outs: how long one attempt may take. The runtime's `executors/deadlines.py` keeps them."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,9 +8,10 @@ from towpath.common.duration import Duration, seconds
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TimeoutPolicy:
-    """`run_timeout` bounds a whole attempt, and `idle_timeout` the time between signs of life.
+    """The time-outs of one attempt.
 
-    With `refresh_on="heartbeat"`, only `get_runtime().heartbeat()` is such a sign.
+    `run_timeout` bounds the whole attempt, and `idle_timeout` the time between signs of life. With
+    `refresh_on="heartbeat"`, only `get_runtime().heartbeat()` is such a sign.
     """
 
     run_timeout: Duration | None = None
@@ -26,7 +27,7 @@ Timeout = Duration | TimeoutPolicy | None
 
 
 def in_seconds(timeout: Timeout) -> TimeoutPolicy | None:
-    """A checked policy whose durations are floats, or None if it sets no limit."""
+    """Return a time-out as a checked policy in seconds, or None if it sets no limit."""
     is_policy = isinstance(timeout, TimeoutPolicy)
     policy = timeout if isinstance(timeout, TimeoutPolicy) else TimeoutPolicy(run_timeout=timeout)
     if policy.refresh_on not in ("auto", "heartbeat"):

@@ -64,7 +64,7 @@ class EffectRecord:
     failure: Failure | None = None
     how: str = ""  # These two are those of the event that gave it its status.
     by: str | None = None
-    crashes: int = 0  # While the closing run was settling its doubt, or undoing it.
+    crashes: int = 0  # The process died this often while the run was settling or undoing it.
 
     @property
     def key(self) -> str:
@@ -76,17 +76,20 @@ class EffectRecord:
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        """What a person may call it, besides its key."""
+        """The names besides its key by which a person may refer to the effect."""
         return self.idempotency_key, self.intent.name, self.intent.task
 
     @property
     def can_be_settled(self) -> bool:
-        """Without a person."""
+        """Whether an unknown outcome can be found out without a person."""
         return self.intent.can_reconcile or self.intent.is_idempotent
 
     @property
     def would_repeat(self) -> bool:
-        """If another run did the same: it may stand, and no business key guards it."""
+        """Whether another run that made the same call might do the effect a second time.
+
+        That is so if this call may have taken hold, and no business key guards it.
+        """
         return not self.intent.is_business and self.status not in VOID
 
     @property
@@ -95,17 +98,17 @@ class EffectRecord:
 
     @property
     def is_being_closed(self) -> bool:
-        """Whether the run was in the middle of settling its doubt, or of undoing it."""
+        """Whether the run is in the middle of finding out its outcome, or of undoing it."""
         is_settling = self.status is _E.STARTED and self.intent.is_settling
         return is_settling or self.status is _E.COMPENSATING
 
     @property
     def is_given_up(self) -> bool:
-        """Whether closing it has killed the process too often to be tried again."""
+        """Whether settling or undoing it has killed the process too often to try again."""
         return self.crashes >= CRASH_LIMIT
 
     def is_unresolved(self, is_undoing: bool) -> bool:
-        """Whether the run may not end while it stands so."""
+        """Return whether the effect keeps its run from ending."""
         must_undo = is_undoing and self.intent.can_undo
         if self.status is _E.UNKNOWN and self.intent.is_idempotent:
             # Calling it again is worth it only to undo it: the run has gone on without it.
@@ -114,6 +117,7 @@ class EffectRecord:
 
 
 def idempotency_key(key: str, generation: int) -> str:
+    """Return the key for the other side, which is new each time that the effect was undone."""
     return key if generation == 1 else f"{key}~{generation}"
 
 
@@ -139,6 +143,7 @@ class EffectState:
         return state
 
     def add(self, event: EffectLogEvent) -> None:
+        """Take in the next event of the effect log."""
         if isinstance(event, CancelRequested):
             self.cancellation = self.cancellation or event
         elif isinstance(event, BudgetUsed):
@@ -161,7 +166,7 @@ class EffectState:
                 self.in_doubt.pop(record.key, None)
 
     def calls_at(self, site: Site, name: str) -> list[EffectRecord]:
-        """Those under a default key, which earlier attempts at a task have made."""
+        """Return the calls of this effect that a task's attempts made with no business key."""
         return [self.effects[key] for key in self._keys_by_call.get((*site, name), ())]
 
     @property
@@ -182,18 +187,19 @@ class EffectState:
         return [record for record in records if alias in record.aliases]
 
     def blocking(self) -> list[EffectRecord]:
+        """Return the effects whose outcome only a person can settle."""
         return [record for record in list(self.in_doubt.values()) if record.needs_a_person]
 
     def is_blocked(self, site: Site) -> bool:
-        """Whether an effect of that task, or of one inside it, waits for a person."""
+        """Return whether an effect of this task, or of one inside it, waits for a person."""
         return self._blocked_sites.get(tuple(site), 0) > 0
 
     def unresolved(self, is_undoing: bool) -> list[EffectRecord]:
-        """Newest first."""
+        """Return the effects that keep the run from ending, newest first."""
         return [it for it in list(self.effects.values())[::-1] if it.is_unresolved(is_undoing)]
 
     def undone(self) -> list[EffectRecord]:
-        """Those that the run can no longer build on."""
+        """Return the effects that were undone or handed over, so that no task can use them."""
         return [it for it in self.effects.values() if it.status in (_E.COMPENSATED, _E.HANDED_OVER)]
 
     def _index(self, record: EffectRecord) -> None:

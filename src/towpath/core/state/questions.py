@@ -27,6 +27,12 @@ from towpath.core.values import Stored
 
 
 class Questions:
+    """The questions of one run and their answers, folded from the run's events.
+
+    A question *stands* from when its task asks it until that task asks anew, completes or is
+    cancelled. It is *open* while it stands and has not been answered, withdrawn or left to lapse.
+    """
+
     def __init__(self, events: Iterable[StoredEvent] = ()) -> None:
         self.answers: dict[str, QuestionAnswered] = {}
         self.refusals: dict[str, str] = {}
@@ -41,6 +47,7 @@ class Questions:
             self.add(event)
 
     def add(self, event: StoredEvent) -> None:
+        """Take in the run's next event. One that bears on no question is passed over."""
         match event:
             case TaskAsked():
                 for asked in event.questions:
@@ -65,16 +72,17 @@ class Questions:
             self._review(event.id)
 
     def _replace(self, task: tuple[str, int | None], questions: list[Asked] | None) -> None:
-        for id, _, _ in self._by_task.get(task, ()):
-            self._standing.discard(id)
-            self._open.discard(id)
+        """Make these the task's standing questions. None says that the task has finished."""
+        for asked in self._by_task.get(task, ()):
+            self._standing.discard(asked.id)
+            self._open.discard(asked.id)
         if questions is None:
             self._by_task.pop(task, None)
             return
         self._by_task[task] = questions
-        for id, _, _ in questions:
-            self._standing.add(id)
-            self._review(id)
+        for asked in questions:
+            self._standing.add(asked.id)
+            self._review(asked.id)
 
     def _review(self, id: str) -> None:
         if id in self._standing and not self.is_closed(id):
@@ -83,10 +91,11 @@ class Questions:
             self._open.discard(id)
 
     def asked(self) -> dict[str, Asked]:
-        """The latest questions of the tasks that have not finished, answered or not."""
+        """Return the standing questions by their ids, whether or not they have been answered."""
         return {asked.id: asked for each in self._by_task.values() for asked in each}
 
     def open(self) -> dict[str, Asked]:
+        """Return the open questions by their ids."""
         return {id: asked for id, asked in self.asked().items() if not self.is_closed(id)}
 
     @property
@@ -97,14 +106,15 @@ class Questions:
         return id in self._open
 
     def open_ones_called(self, name: str) -> list[str]:
-        """By an id, or by a task's path."""
+        """Return the ids of the open questions that have this id, or this task's path."""
         return [id for id in (name, *self._ids_by_path.get(name, ())) if self.is_open(id)]
 
     def is_closed(self, id: str) -> bool:
+        """Return whether the question has been answered or withdrawn, or has lapsed."""
         return id in self.answers or id in self.withdrawn or id in self.lapsed
 
     def answers_before(self, id: str, only_withdrawn: bool) -> list[Stored]:
-        """Those that its task had been given when it asked this question."""
+        """Return the answers that the question's task had been given before it asked this."""
         task = self.ever_asked[id].task
         earlier = takewhile(id.__ne__, self._ids_by_path[task])
         kept = (it for it in earlier if it in self.withdrawn or not only_withdrawn)

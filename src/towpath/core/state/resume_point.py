@@ -26,7 +26,7 @@ class CheckpointRecord:
     seq: int
     at: float
     checkpoint: StoredCheckpoint
-    events: list[StoredEvent]  # Those between this checkpoint and the next.
+    events: list[StoredEvent]  # These lie between this checkpoint and the next.
     amendments: list[StepAmended]
 
     @classmethod

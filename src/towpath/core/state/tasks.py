@@ -4,6 +4,9 @@ Task events are folded in two places. `core/recovery.py` feeds them to a machine
 flow's code and refuses any illegal change of status. Everything that only reads a run uses the
 `TaskTable` here, which needs no code and refuses nothing. It must be lenient, because a reader may
 begin in the middle of a pruned history, or see a step that a later run has taken up again.
+
+Nothing else works out a task's status, attempts or result from events. `Questions` and `CrashCount`
+see task events too, but only to learn that a question is over or that a run has made progress.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -205,7 +208,8 @@ class TaskTable:
 
     def rename(self, new_names: Mapping[str, str]) -> None:
         """Follow a migration, for a reader that has taken in events from before it."""
-        renamed = [self._records.pop(key) for key in [*self._records] if key[0] in new_names]
+        keys = [(name, item) for name, item in self._records if name in new_names]
+        renamed = [self._records.pop(key) for key in keys]
         for record in renamed:
             record.name = new_names[record.name]
             self._records[record.key] = record

@@ -1,4 +1,7 @@
-"""How a key takes the writes of one step. Each class is also a marker for `Annotated`."""
+"""Channels: how a key of a graph's state takes the writes of one step.
+
+Each class is also a marker that a user can put in the key's `Annotated` type.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -20,7 +23,7 @@ _IN_PLACE: dict[Any, tuple[type, Reducer]] = {
 
 
 class BaseChannel(Subscriptable):
-    """The type of the markers. It is not for subclassing."""
+    """The base of the channels. Users cannot add their own subclasses."""
 
     _takes_many = True
     _lapses = False  # It is emptied by a step that does not write it.
@@ -29,40 +32,42 @@ class BaseChannel(Subscriptable):
         self.typ = typ
 
     def _fold(self, old: Any, writes: list[Any]) -> Any:
-        """The new value. `NOTHING` stands for an empty key, in both directions."""
+        """Return the key's value after these writes. `NOTHING` stands for an empty key."""
         return writes[-1]
 
 
 class LastValue(BaseChannel):
-    """What a key with no marker is: it keeps its value, and takes one write a step."""
+    """The channel of a key with no marker, which keeps its value and takes one write a step."""
 
     _takes_many = False
 
 
 class AnyValue(BaseChannel):
-    """Takes the last of a step's writes, and keeps it for one step."""
+    """A channel that takes the last of a step's writes, and keeps it for one step."""
 
     _lapses = True
 
 
 class _Guarded(BaseChannel):
+    """A channel that refuses a second write in one step, unless `guard` is false."""
+
     def __init__(self, typ: Any = Any, guard: bool = True) -> None:
         super().__init__(typ)
         self._takes_many = not guard
 
 
 class EphemeralValue(_Guarded):
-    """Keeps its value for one step."""
+    """A channel that keeps its value for one step."""
 
     _lapses = True
 
 
 class UntrackedValue(_Guarded):
-    """Never stored, so it may hold any object, and is empty after a resume."""
+    """A channel that is never stored, so it may hold any object, and is empty after a resume."""
 
 
 class Topic(BaseChannel):
-    """A list of the last step's writes or, with `accumulate`, of all writes."""
+    """A channel that holds a list of the last step's writes or, with `accumulate`, of all."""
 
     def __init__(self, typ: Any = Any, accumulate: bool = False) -> None:
         super().__init__(typ)
@@ -76,7 +81,7 @@ class Topic(BaseChannel):
 
 
 class BinaryOperatorAggregate(BaseChannel):
-    """What a key with a reducer is."""
+    """The channel of a key with a reducer, which combines the old value with each write."""
 
     def __init__(self, typ: Any, operator: Reducer) -> None:
         super().__init__(typ)
@@ -98,7 +103,10 @@ class BinaryOperatorAggregate(BaseChannel):
 
 
 class DeltaChannel(BaseChannel):
-    """Its reducer is given all of a step's writes at once. Every key is stored as changes."""
+    """A channel whose reducer is given all of a step's writes at once.
+
+    `snapshot_frequency` has no effect, because every key is stored as changes anyway.
+    """
 
     def __init__(
         self,
@@ -117,7 +125,10 @@ class DeltaChannel(BaseChannel):
 
 
 def as_overwrite(write: Any) -> Overwrite | None:
-    """It also has two spellings as a dict, for input that has been through JSON."""
+    """Return the write as an `Overwrite`, or None if it is an ordinary one.
+
+    An `Overwrite` also has two spellings as a dict, for input that has been through JSON.
+    """
     if type(write) is dict:
         if len(write) == 1 and OVERWRITE in write:
             return Overwrite(write[OVERWRITE])

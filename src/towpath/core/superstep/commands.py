@@ -27,7 +27,7 @@ class Send:
     node: str
     arg: Any
     timeout: TimeoutPolicy | None = None
-    """In place of the node's own."""
+    """A time-out that takes the place of the node's own."""
 
     def __init__(self, node: str, arg: Any, *, timeout: Timeout = None) -> None:
         self.node, self.arg = node, arg

@@ -13,6 +13,8 @@ from towpath.runtime.effects.branching import CheckpointEffects, listed
 
 
 class ForkedEffects(CheckpointEffects):
+    """Decides which of a run's effects its fork keeps, so that the fork does not repeat them."""
+
     def __init__(self, run: RunReader, may_repeat: bool) -> None:
         super().__init__(run.log, run.id)
         self._run = run
@@ -21,12 +23,12 @@ class ForkedEffects(CheckpointEffects):
         self._names: dict[str, str] | None = None
 
     def keep_before(self, seq: int) -> None:
-        """For a graph that goes on from the checkpoint with this number."""
+        """Keep the effects that a graph made before the checkpoint with this number."""
         self.check_none_undone_before(seq, "")
         self._keep(self.before(seq), self.repeatable_from(seq))
 
     def undone_tasks(self) -> set[str]:
-        """A DAG's, which its fork must run again."""
+        """Return the tasks of a DAG whose effects were undone, which its fork must run again."""
         return {self._task_of(record) for record in self.effect_state.undone()}
 
     def keep_of_tasks(self, tasks: Collection[str]) -> None:

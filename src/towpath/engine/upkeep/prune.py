@@ -34,6 +34,8 @@ class Pruned:
 
 @dataclass(frozen=True)
 class Pruning:
+    """One call of `prune`, which removes old runs or checkpoints from each thread that is free."""
+
     leases: LeaseManager
     before: float
     statuses: Collection[RunStatus]

@@ -36,6 +36,8 @@ _BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
 
 
 class Worker:
+    """Takes up the runs that are due, up to `max_runs` at once, and fires the schedules."""
+
     def __init__(self, client: Client, max_runs: int, grace: float, stop: threading.Event) -> None:
         self._client = client
         self._journal = client.journal

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from statistics import fmean, median
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from towpath.core.errors import JournalError
@@ -46,19 +47,25 @@ def _latest_events(journal: Journal, flow: str) -> Iterator[tuple[str, Recorded]
             yield from ((run.id, recorded) for recorded in events)
 
 
-def _tables(events: Iterable[tuple[str, Recorded]]) -> list[tuple[str, TaskTable]]:
+class _FlowTasks(NamedTuple):
+    """The tasks of one DAG or one step, with the path of their flow."""
+
+    path: str
+    table: TaskTable
+
+
+def _tables(events: Iterable[tuple[str, Recorded]]) -> list[_FlowTasks]:
     """Return the tasks of each DAG and of each step of a graph, with the path of their flow."""
     tables = []
-    present: dict[tuple[str, str], tuple[str, TaskTable]] = {}  # By run and scope.
+    present: dict[tuple[str, str], _FlowTasks] = {}  # By run and scope.
     for run, (_, entry, event) in events:
         flow = run, entry.scope
         if type(event) is RunStarted or (type(event) is StoredCheckpoint and flow in present):
-            path = without_items(event.path) if type(event) is RunStarted else present[flow][0]
-            present[flow] = path, TaskTable(keeps_values=False)
+            path = without_items(event.path) if type(event) is RunStarted else present[flow].path
+            present[flow] = _FlowTasks(path, TaskTable(keeps_values=False))
             tables.append(present[flow])
         elif flow in present and isinstance(event, TaskEvent):
-            _, table = present[flow]
-            table.add(event)
+            present[flow].table.add(event)
     return tables
 
 

@@ -77,13 +77,18 @@ class History:
     def changes(self) -> dict[str, list[Change]]:
         """Return, for each key that has a value, the changes that give it, oldest first."""
         newest_first: dict[str, list[Change]] = {}
+        complete: set[str] = set()  # These keys were set or dropped, so older changes are void.
         for step in self._back_to_snapshot():
             for layer in (*(it.changes for it in step.amendments[::-1]), step.checkpoint.changes):
                 for key, change in layer.items():
-                    changes = newest_first.setdefault(key, [])
-                    if not changes or changes[-1][0] not in (SET, DROP):
-                        changes.append(change)
-        return {key: it[::-1] for key, it in newest_first.items() if it[0][0] != DROP}
+                    if key in complete:
+                        continue
+                    operation, _ = change
+                    if operation != DROP or key in newest_first:
+                        newest_first.setdefault(key, []).append(change)
+                    if operation in (SET, DROP):
+                        complete.add(key)
+        return {key: changes[::-1] for key, changes in newest_first.items()}
 
     def state(self) -> dict[str, Any]:
         """Return the state at the current checkpoint."""

@@ -6,6 +6,7 @@ checkpoint that it was made under, which tells them apart.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from towpath.core.events import HistoryPruned
 from towpath.journal.log.reader import ThreadReader
@@ -13,15 +14,17 @@ from towpath.journal.protocols import ROOT
 from towpath.journal.state.history import History
 
 
-def persistent_history_at(
-    reader: ThreadReader, scope: str, point: int | None
-) -> tuple[History, bool]:
-    """Return the subgraph's history as the step after the root's checkpoint `point` begins.
+class PersistentHistory(NamedTuple):
+    """The history that a persistent subgraph goes on from."""
 
-    Also return whether that history ends with the scope's latest checkpoint.
-    """
+    history: History
+    is_latest: bool  # It ends with the scope's latest checkpoint, so going on is no branch.
+
+
+def persistent_history_at(reader: ThreadReader, scope: str, point: int | None) -> PersistentHistory:
+    """Return the subgraph's history as the step after the root's checkpoint `point` begins."""
     if point is None:
-        return History(reader, scope), True
+        return PersistentHistory(History(reader, scope), True)
     earlier, oldest, kept = _steps_leading_to(reader, point), point, {0}
     for place, step in enumerate(History(reader, scope)):
         held_by = step.checkpoint.within[0].seq if step.checkpoint.within else 0
@@ -31,8 +34,8 @@ def persistent_history_at(
         if (held_by in kept or is_pruned) and (
             history := History.back_from(reader, scope, step.seq)
         ):
-            return history, place == 0
-    return History(reader, scope, 0), False
+            return PersistentHistory(history, place == 0)
+    return PersistentHistory(History(reader, scope, 0), False)
 
 
 def survives_pruning(reader: ThreadReader, scope: str, point: int) -> bool:
@@ -46,7 +49,8 @@ def survives_pruning(reader: ThreadReader, scope: str, point: int) -> bool:
         for it in History(reader, scope)
         if not it.checkpoint.within or it.checkpoint.within[0].seq < point
     )
-    newest, right = next(earlier, None), persistent_history_at(reader, scope, point)[0].newest()
+    newest = next(earlier, None)
+    right = persistent_history_at(reader, scope, point).history.newest()
     return (newest and newest.seq) == (right and right.seq)
 
 

@@ -30,7 +30,7 @@ _UNEXPLAINED = Failure(
 
 
 class CrashLog:
-    """Follows one run's crashes in the journal."""
+    """Reads a run's `CrashCount` from the journal, and keeps it up to date as the run goes on."""
 
     def __init__(self, reader: ThreadReader, run: RunRow) -> None:
         self._reader = reader

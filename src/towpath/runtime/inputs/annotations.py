@@ -1,6 +1,7 @@
-"""From an annotation to the `InputType` that it asks for. What cannot be resolved is `ANY`.
+"""Reading an annotation into the `InputType` that it asks for.
 
-Which plain type an annotation asks for, so that text can be converted to it.
+An annotation may be any object, or text that names something which is imported only for type
+checking. Whatever cannot be resolved is `ANY`, so that no annotation keeps a flow from being built.
 """
 
 import builtins
@@ -64,6 +65,7 @@ class RecordField(NamedTuple):
 
 
 def parameter_type(parameter: inspect.Parameter, function: Callable[..., Any]) -> InputType:
+    """Return the type that a function wants for this parameter."""
     if parameter.annotation is parameter.empty:
         return ANY
     wanted = input_type(parameter.annotation, _globals_of(function))
@@ -85,6 +87,7 @@ def shown_default(default: Any) -> str:
 
 
 def is_typed_dict(cls: Any) -> bool:
+    """Return whether this is a `TypedDict`, whether of `typing` or of `typing_extensions`."""
     return isinstance(cls, type) and issubclass(cls, dict) and hasattr(cls, "__total__")
 
 
@@ -303,7 +306,10 @@ _SCALARS: dict[type, set[str]] = {
 
 
 def scalar_type(annotation: Any) -> type | None:
-    """`str`, `Path`, `bool`, `int` or `float`, if the annotation allows nothing else but None."""
+    """Return the plain type that text should be converted to for this annotation, if any.
+
+    That is `str`, `Path`, `bool`, `int` or `float`, if the annotation allows nothing else but None.
+    """
     if isinstance(annotation, str):
         # Not evaluated: one name that is imported only for type checking would spoil them all.
         bare = re.sub(r"^(?:\w+\.)?Annotated\[([^,]*),.*", r"\1", annotation.strip("'\""))

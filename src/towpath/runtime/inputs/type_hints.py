@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 
 class _Unknown(type):
-    """The class of what stands for a missing name. Such a stand-in allows any value."""
+    """The class of the placeholder for a missing name, which allows any value."""
 
     def __instancecheck__(cls, value: object) -> bool:
         return True
@@ -40,9 +40,9 @@ def written_annotations(owner: Any) -> dict[str, Any]:
 
 
 def type_hints(owner: Any) -> dict[str, Any]:
-    """Return `typing.get_type_hints` with its extras, and with a stand-in for each missing name.
+    """Return `typing.get_type_hints` with its extras, and a placeholder for each missing name.
 
-    A missing name of `typing` is taken from there. `unknown_name_in` finds the other stand-ins.
+    A missing name of `typing` is taken from there. `unknown_name_in` finds the placeholders.
     """
     try:
         return typing.get_type_hints(owner, include_extras=True)
@@ -57,13 +57,13 @@ def type_hints(owner: Any) -> dict[str, Any]:
 
 
 def evaluated(annotation: Any, names: dict[str, Any]) -> Any:
-    """Return the type that one annotation stands for, with a stand-in for each missing name."""
-    hint = _with_stand_ins({"it": annotation}, names)["it"]
+    """Return the type that one annotation stands for, with placeholders for missing names."""
+    hint = _with_placeholders({"it": annotation}, names)["it"]
     return get_args(hint)[0] if typing.get_origin(hint) is typing.Annotated else hint
 
 
 def unknown_name_in(hint: Any) -> str | None:
-    """Return the first missing name that the hint has a stand-in for, at any depth."""
+    """Return the first missing name that the hint has a placeholder for, at any depth."""
     if isinstance(hint, _Unknown):
         return hint.__name__
     if isinstance(hint, typing.ForwardRef):  # Python 3.14 leaves these, even as marks of Annotated.
@@ -72,27 +72,29 @@ def unknown_name_in(hint: Any) -> str | None:
 
 
 def is_unknown(hint: Any) -> bool:
+    """Return whether the hint is the placeholder for a missing name."""
     return isinstance(hint, _Unknown)
 
 
 def missing_name(name: str) -> NameError:
+    """Return the error that Python itself raises for a name that is not defined."""
     return NameError(f"name {name!r} is not defined", name=name)
 
 
 def _hints_of(owner: Any, names: dict[str, Any]) -> dict[str, Any]:
     variables = {it.__name__: it for it in getattr(owner, "__type_params__", ())}
-    return _with_stand_ins(written_annotations(owner), names | variables)
+    return _with_placeholders(written_annotations(owner), names | variables)
 
 
-def _with_stand_ins(annotations: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:
-    holder = type("Holder", (), {"__annotations__": annotations})
-    stand_ins: dict[str, Any] = {}
+def _with_placeholders(annotations: dict[str, Any], names: dict[str, Any]) -> dict[str, Any]:
+    owner = type("Owner", (), {"__annotations__": annotations})
+    placeholders: dict[str, Any] = {}
     while True:
         try:
-            return typing.get_type_hints(holder, names, stand_ins, include_extras=True)
+            return typing.get_type_hints(owner, names, placeholders, include_extras=True)
         except NameError as error:
-            if (name := error.name) is None or name in stand_ins:
+            if (name := error.name) is None or name in placeholders:
                 raise
-            stand_ins[name] = (
+            placeholders[name] = (
                 vars(typing)[name] if name in typing.__all__ else _Unknown(name, (), {})
             )

@@ -80,7 +80,7 @@ def interrupt(
 
 @dataclass(frozen=True)
 class Slept:
-    """So that an async task may write `await sleep(...)`."""
+    """What `sleep` returns. It can be awaited, so that an async task may `await sleep(...)`."""
 
     def __await__(self) -> Generator[None, None, None]:
         yield from ()
@@ -100,6 +100,7 @@ def sleep(duration: Duration) -> Slept:
 
 
 def _pausable(what: str) -> Attempt:
+    """Return the attempt that this code runs in, or raise if it may not pause here."""
     attempt = running_attempt(what)
     if effect_key.get() is not None:
         raise attempt.breach(
@@ -110,9 +111,11 @@ def _pausable(what: str) -> Attempt:
 
 
 def _sleep_id(attempt: Attempt, caller: FrameType, length: float) -> str:
-    """By where it is called, so that a short sleep that has passed cannot stand for a long one.
+    """Return the id under which the deadline of this call of `sleep` is stored.
 
-    Once the calling function has been edited, its earlier sleeps are known by their lengths.
+    A sleep is known by where it is called, so that a short one that has passed cannot stand for a
+    long one. Once the calling function has been edited, its earlier sleeps are known by their
+    lengths.
     """
     function = f"{attempt.task.node.role} {caller.f_code.co_qualname}"
     edition = f"{function}|{crc32(caller.f_code.co_code)}|"
@@ -127,7 +130,7 @@ def _sleep_id(attempt: Attempt, caller: FrameType, length: float) -> str:
 
 
 def _deadline(attempt: Attempt, id: str, length: float) -> float:
-    """It is fixed the first time that the task gets here."""
+    """Return when a sleep or a question ends, which is fixed when the task first reaches it."""
     if length > _LONGEST_SECONDS:
         raise ValueError(f"A task can wait for at most 1,000 years, not for {length:g} s.")
     deadlines = attempt.task.deadlines = attempt.task.deadlines or {}

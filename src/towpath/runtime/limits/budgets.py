@@ -13,9 +13,7 @@ class RunUsage:
 
     def __init__(self, effect_log: EffectLog) -> None:
         self._effect_log = effect_log
-        self._by_site: dict[
-            str, BudgetUsage
-        ] = {}  # Only flows with their own budget are here.
+        self._by_site: dict[str, BudgetUsage] = {}  # Only flows with their own budget are here.
 
     def open(self, site: str, plan: Plan, outer: BudgetUsage | None, now: float) -> BudgetUsage:
         """Return the usage of the flow at this site, starting from what it has used before."""

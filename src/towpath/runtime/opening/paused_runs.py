@@ -26,6 +26,8 @@ _MOST_RUNS = 4
 
 
 class PausedRun(NamedTuple):
+    """A run's machine as it was when the run paused, with the journal's last entry then."""
+
     flow: FlowContext
     started: RunStarted
     head: Entry  # The thread's last entry, when the run paused.

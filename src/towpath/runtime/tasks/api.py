@@ -55,7 +55,10 @@ class ExecutionInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime(Subscriptable, Generic[ContextT]):
-    """Get it from `get_runtime()` or as a node's `runtime` parameter. A test may build its own."""
+    """What a task knows of its run, and what it may ask of that run.
+
+    Get it from `get_runtime()` or as a node's `runtime` parameter. A test may build its own.
+    """
 
     context: ContextT = None  # type: ignore[assignment]
     store: BaseStore | None = None
@@ -78,23 +81,23 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
     @property
     def attempt(self) -> int:
-        """Counted from 1. A crash, or an answer to a question, also begins a new one."""
+        """The attempt's number, from 1. A crash or an answer to a question begins a new one."""
         return self._own.task.attempt
 
     @property
     def scheduled_at(self) -> datetime | None:
-        """If a schedule made the run: the time that it is for, in UTC, however late it began."""
+        """The time in UTC that a scheduled run is for, however late it began, or else None."""
         at = self._own.flow.options.scheduled_at
         return None if at is None else moment(at)
 
     @property
     def idempotency_key(self) -> str:
-        """For the other side to know a repeat by: the effect's or, outside one, the task's."""
+        """A key by which another system can tell a repeat: the effect's, or else the task's."""
         return effect_key.get() or self._own.id
 
     @property
     def error(self) -> NodeError | None:
-        """In a fallback, an error handler or an error edge's target: the failure that led there."""
+        """The failure that has led to this fallback, error handler or error edge's target."""
         return error_of(self._own)
 
     @property
@@ -128,17 +131,15 @@ class Runtime(Subscriptable, Generic[ContextT]):
                 each.cost += amount
                 each.tokens += tokens
             flow.run.usage.record_use(usage, flow.run.now())
-        if (
-            not attempt.task.ignores_budget
-            and (refusal := usage.refusal(flow.run.now())) is not None
-        ):
+        refusal = None if attempt.task.ignores_budget else usage.refusal(flow.run.now())
+        if refusal is not None:
             raise refusal
 
     def override(self, **overrides: Any) -> Self:
         return replace(self, **overrides)
 
     def merge(self, other: Runtime[ContextT]) -> Self:
-        """A copy with those of the other's fields that are set."""
+        """Return a copy in which the other's fields, where they are set, replace this one's."""
         values = ((it.name, it.default, getattr(other, it.name)) for it in fields(other))
         return replace(self, **{name: new for name, unset, new in values if new is not unset})
 
@@ -203,20 +204,23 @@ def previous_of(attempt: Attempt) -> Any:
 
 
 def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
-    """`context_schema` only tells a type checker what the context is."""
+    """Return the `Runtime` of the task that this code runs in.
+
+    `context_schema` only tells a type checker what the context is.
+    """
     if process.isolated_runtime is not None and current_attempt.get() is None:
         return cast("Runtime[ContextT]", process.isolated_runtime)
     return runtime_of(running_attempt("get_runtime()"))
 
 
 def get_store() -> BaseStore:
-    """The graph's long-term store, from inside a task."""
+    """Return the long-term store of the graph whose task this code runs in."""
     store: BaseStore = running_attempt("get_store()").flow.options.store
     return store
 
 
 def get_stream_writer() -> StreamWriter:
-    """What it is called with goes to the stream's `custom` mode."""
+    """Return a function that sends whatever it is given to the stream's `custom` mode."""
     if process.isolated_runtime is not None:
         return get_runtime().stream_writer
     return writer_of(running_attempt("get_stream_writer()"))

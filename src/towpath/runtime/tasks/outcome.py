@@ -35,7 +35,7 @@ def questions_of(attempt: Attempt) -> list[Asked] | None:
     """Return the questions that the attempt has paused at, or None if it has not paused."""
     error = attempt.error
     if isinstance(error, BaseExceptionGroup):
-        error = error.split(GraphBubbleUp)[1]
+        _pauses, error = error.split(GraphBubbleUp)
     if isinstance(error, GraphInterrupt):
         # Of several calls that have asked side by side, only the one that stopped it is heard.
         known = {asked.id: asked for each in attempt.asked for asked in each}
@@ -93,7 +93,7 @@ def _pause(attempt: Attempt, questions: list[Asked]) -> None:
 def _fail(attempt: Attempt) -> None:
     flow, error = attempt.flow, attempt.error
     if isinstance(error, BaseExceptionGroup):
-        error = error.split(GraphInterrupt)[1]
+        _pauses, error = error.split(GraphInterrupt)
     assert error is not None
     if isinstance(error, Cancelled) and not attempt.is_dropped:
         cause: BaseException = error
