@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 
+import pydantic
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import GenericFakeChatModel
@@ -113,6 +114,24 @@ def test_callbacks(lg):
     around = RunnableLambda(lambda n: lg.entrypoint()(lambda n: double(n).result()).invoke(n))
     lg.invoke(around, 1, {"callbacks": [handler]})
     yield [seen[:3] for seen in handler.seen if seen[0] == "start"]
+
+
+@differential
+def test_callbacks_hear_of_start_only_if_it_has_a_router(lg):
+    class Model(pydantic.BaseModel):
+        log: list = []
+
+    def route(state):
+        return "a"
+
+    for builder, input in [
+        (lg.graph(">a", schema=Model), {"log": []}),
+        (lg.graph(">a"), lg.Command(update={"log": []}, goto="a")),
+        (lg.graph("a>").add_conditional_edges(lg.START, route), {"log": []}),
+    ]:
+        handler = Recorder()
+        lg.invoke(builder.compile(), input, {"callbacks": [handler]})
+        yield [seen[:3] for seen in handler.seen if seen[0] == "start"]
 
 
 @differential

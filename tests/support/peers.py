@@ -7,11 +7,14 @@ import inspect
 import operator
 import re
 import warnings
+from contextlib import contextmanager
 from typing import Annotated, TypedDict
 
 import pydantic
 import pytest
 from langchain_core.messages import BaseMessage
+
+from towpath.common import shortcuts
 
 THREAD = {"configurable": {"thread_id": "t", "user": "ada"}}
 ALL_MODES = ["values", "updates", "tasks", "checkpoints", "custom"]
@@ -158,16 +161,31 @@ def plain(value):
     return repr(value) if type(value).__name__ == "Send" else value
 
 
+@contextmanager
+def shortcuts_switched(on):
+    before, shortcuts.are_on = shortcuts.are_on, on
+    try:
+        yield
+    finally:
+        shortcuts.are_on = before
+
+
 def compare(program, is_async=False):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        peer, ours = (
-            [plain(seen) for seen in program(Side(package, is_async))]
-            for package in ("langgraph", "towpath.langgraph")
-        )
-    assert len(ours) == len(peer) > 0
-    for place, pair in enumerate(zip(ours, peer, strict=True)):
-        assert pair[0] == pair[1], f"observation {place}: {_first_difference(*pair)}"
+    """Towpath must observe what the peer does, both with its short cuts and without them."""
+
+    def observe(package):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return [plain(seen) for seen in program(Side(package, is_async))]
+
+    peer = observe("langgraph")
+    for on in (True, False):
+        with shortcuts_switched(on):
+            ours = observe("towpath.langgraph")
+        way = "with short cuts" if on else "without short cuts"
+        assert len(ours) == len(peer) > 0, way
+        for place, pair in enumerate(zip(ours, peer, strict=True)):
+            assert pair[0] == pair[1], f"observation {place}, {way}: {_first_difference(*pair)}"
 
 
 def differential(program):

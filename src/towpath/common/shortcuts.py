@@ -1,8 +1,43 @@
-"""The switch for the short cuts that Towpath takes for speed.
+"""The switch for the short cuts that Towpath takes for speed, and the list of them.
 
 A short cut is a quicker way through a common case, which must give just what the general way
-gives. Each one looks at this switch when a flow is compiled or a run is opened, and the tests run
-the same programs with it on and off.
+gives. With `are_on` false, only the general ways are taken. Some short cuts are chosen when a flow
+is compiled, so set the switch before that. It is for tests, which run each comparison with
+LangGraph both ways, and for finding out whether a fault lies in a short cut.
+
+A new short cut reads the switch, is listed here, and gets a row in `tests/test_shortcuts.py`.
+
+Running a node:
+
+- `graph/nodes/body.py` calls a plain node directly, without the generator that serves all cases.
+  It also keeps the state that a lone task's router saw, so that the reducers do not run again.
+- `graph/state/views.py` gives a node a copy of the whole state, without going through its schema.
+- `graph/state/updates.py` takes a dict of ordinary keys as writes without reading it. For one of
+  several parallel tasks, it validates only the keys of a model that the task has written.
+- `graph/nodes/routing.py` calls a sync router on the event loop if it provably cannot block.
+- `graph/compiler.py` lets the input be written without running START, if START has no work.
+
+Applying writes, and ending a step:
+
+- `core/superstep/plan.py` applies one task's writes without grouping them by key.
+- `core/superstep/channels.py` extends one list or dict in place for `operator.add` and the like.
+- `graph/state/messages.py` appends new messages without merging them by id.
+- `core/superstep/rule.py` ends a step of one task without the bookkeeping for joins.
+
+Starting a task, and committing:
+
+- `core/machine.py` starts ready tasks without admission control, if no pool or budget needs it.
+- `runtime/drivers/driver.py` runs a lone task itself, without handing it to an executor.
+- `runtime/drivers/async_driver.py` encodes a small commit on the event loop, and not on a thread.
+
+Storing and restoring:
+
+- `journal/state/mutation.py` proves by identity that a value is unchanged, without encoding it.
+- `journal/state/deltas.py` does not compare a state that has just been restored (`trust`), and
+  watches nothing for a number or a text.
+- `journal/state/cache.py` keeps a long conversation in memory from one run to the next.
+- `runtime/opening/paused_runs.py` keeps a large DAG's machine while it waits for answers.
+- `store/row_store.py` goes on from where a search's last page ended.
 """
 
 are_on = True

@@ -46,6 +46,8 @@ class AttemptCallbacks(Instrument):
 
     def _start_attempt(self, attempt: Attempt) -> MaybeAsync[None]:
         task = attempt.task
+        if not traits_of(task.node).is_traced:
+            return
         manager = self._parent_run.get_child(f"graph:step:{attempt.task.epoch.step}")
         manager.add_metadata(task_metadata(attempt))
         if task.node.name == START:
@@ -55,6 +57,8 @@ class AttemptCallbacks(Instrument):
         attempt.locals[_CHAIN_RUN] = chain_run
 
     def _end_attempt(self, attempt: Attempt) -> MaybeAsync[None]:
+        if not traits_of(attempt.task.node).is_traced:
+            return
         chain_run = attempt.locals[_CHAIN_RUN]
         if attempt.error is not None:
             yield chain_run.on_chain_error(attempt.error)

@@ -20,6 +20,7 @@ class PregelTraits(NamedTuple):
 
     triggers: tuple[str, ...] = ()
     trace_policy: Any = None
+    is_traced: bool = True  # Whether callbacks hear of it. Of START they do only if it has routers.
 
 
 _NO_TRAITS = PregelTraits()

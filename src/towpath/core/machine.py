@@ -21,6 +21,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from towpath.common import shortcuts
 from towpath.core.config import MachineConfig
 from towpath.core.errors import LimitError
 from towpath.core.events import (
@@ -125,7 +126,8 @@ class Machine:
         self._ready = self.new_queue()
         self._starts: list[TaskState] = []
 
-        self.admission = Admission(self) if usage is not None or plan.has_pools else None
+        needs_admission = usage is not None or plan.has_pools or not shortcuts.are_on
+        self.admission = Admission(self) if needs_admission else None
         self.termination = Termination(self)
         self.rule = rule(plan, self)
 

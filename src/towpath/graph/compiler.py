@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from towpath.common import shortcuts
 from towpath.compat.pregel import PUSH, PregelTraits
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import check_name
@@ -70,7 +71,8 @@ def compile_program(
         targets=frozenset({*blueprint.nodes, END}),
     )
     program = Program(plan, UpdateReader(plan, state), state, input, output)
-    plan.entry_has_work = START in blueprint.routers or program.reader.is_checked
+    has_work = START in blueprint.routers or program.reader.is_checked
+    plan.entry_has_work = has_work or not shortcuts.are_on
     plan.apply_update = partial(apply_fork_update, program.reader)
     views = {source: View(schema, plan) for source, schema in blueprint.schemas.items()}
     for key, spec in {START: NodeSpec(None, blueprint.state), **blueprint.nodes}.items():
@@ -98,9 +100,8 @@ def _node(
         has_async = any(router.calls.sync is None for router, _ in routers)
         calls = Calls(None, _as_it_is) if has_async else Calls(_as_it_is, None)
         start = StartBody(plan, reader, view, calls, routers)
-        return SuperstepNode(
-            name=name, **_code(None, start), traits=PregelTraits((START,)), edges=edges
-        )
+        traits = PregelTraits((START,), is_traced=bool(routers))
+        return SuperstepNode(name=name, **_code(None, start), traits=traits, edges=edges)
 
     def code(action: Any, cached: Cached | None = None) -> dict[str, Any]:
         calls, contract = _calls(action, plan, spec.writes), None

@@ -13,6 +13,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
+from towpath.common import shortcuts
 from towpath.core.errors import TowpathError
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.values import shallow_copy
@@ -206,7 +207,8 @@ class RowStore(BaseStore):
         """Return one page of results. `search` identifies their cursor, if they can have one."""
         if op.offset < 0 or op.limit < 0:
             raise ValueError(f"offset and limit are 0 or more, not {op.offset} and {op.limit}.")
-        if search is None or op.offset == 0:  # Most searches never ask for a second page.
+        # Most searches never ask for a second page, so the first gets no cursor.
+        if search is None or op.offset == 0 or not shortcuts.are_on:
             return list(islice(results_from(op.offset), op.limit))
         version, next_expiry = self._version(prefix), partial(self._next_expiry, prefix)
         return self._cursors.page(search, version, op.offset, op.limit, results_from, next_expiry)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from towpath.common import shortcuts
 from towpath.common.generics import Subscriptable
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.superstep.commands import OVERWRITE, Overwrite
@@ -93,7 +94,7 @@ class BinaryOperatorAggregate(BaseChannel):
         if old is NOTHING:
             old, *writes = writes
         reducer, value = self.operator, shallow_copy(old)
-        for known, (kind, in_place) in _IN_PLACE.items():
+        for known, (kind, in_place) in _IN_PLACE.items() if shortcuts.are_on else ():
             # Making a new list for each of many Sends would take quadratic time.
             if reducer is known and all(type(each) is kind for each in (value, *writes)):
                 reducer = in_place

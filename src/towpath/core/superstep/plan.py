@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from towpath.common import shortcuts
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.inputs.types import misfit_in
 from towpath.core.plan import Link, Node, Plan, Shape
@@ -62,7 +63,9 @@ class SuperstepPlan(Plan):
         self.untracked = frozenset(key for key, it in channels if type(it) is UntrackedValue)
         self.lapsing = tuple(key for key, it in channels if it._lapses)
         self.hides_keys = len(self.outputs) < len(self.channels)
-        self._is_simple = all(type(it) is LastValue or key in self.reducers for key, it in channels)
+        self._is_simple = shortcuts.are_on and all(
+            type(it) is LastValue or key in self.reducers for key, it in channels
+        )
 
     @cached_property
     def shape(self) -> "SuperstepShape":

@@ -11,6 +11,7 @@ which a person changes a graph's course, and the making of steps, which the othe
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from towpath.common import shortcuts
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import (
     GraphRecursionError,
@@ -90,7 +91,7 @@ class SuperstepRule(StartRule):
         self._encoder = config.encoder
         self._positions: dict[tuple[str, int | None], int] = {}
         self._failed: list[TaskState] = []
-        self._is_plain = not (plan.joins or plan.deferred or plan.lapsing)
+        self._is_plain = shortcuts.are_on and not (plan.joins or plan.deferred or plan.lapsing)
         self._may_pause = bool(config.before or config.after or config.is_draining)
         machine.epoch.step, machine.epoch.turn = self.step + 1, self.step
 

@@ -246,7 +246,7 @@ class NodeBody:
     def _preview(self, attempt: Attempt, writes: dict[str, Any]) -> dict[str, Any]:
         """Return the state as a router sees it: the step's, with this task's writes alone."""
         state = attempt.task.input.state
-        if attempt.task.input.is_alone:
+        if _preview_is_next_state(attempt):
             return self._plan.applied(state, writes, shallow_copy)
         # The reducers will run again at the barrier, so this run of them must leave no trace.
         own = type(writes)({key: _copy_containers(value) for key, value in writes.items()})
@@ -291,7 +291,7 @@ class NodeBody:
             sent += more_sent
         if attempt.stored is not None:
             attempt.stored.chosen, attempt.stored.sends = names, stored_sends(sent)
-        return StepResult(writes, names, sent, state if attempt.task.input.is_alone else None)
+        return StepResult(writes, names, sent, state if _preview_is_next_state(attempt) else None)
 
 
 class StartBody(NodeBody):
@@ -303,6 +303,11 @@ class StartBody(NodeBody):
 
     def _extras(self, attempt: Attempt) -> dict[str, Any]:
         return dict(attempt.returned.get(EXTRA_KEY, {}))
+
+
+def _preview_is_next_state(attempt: Attempt) -> bool:
+    """Return whether the barrier may take the router's state, and not run the reducers again."""
+    return attempt.task.input.is_alone and shortcuts.are_on
 
 
 def _warn_of_changes(router: EdgeRouter, copies: Copies) -> None:

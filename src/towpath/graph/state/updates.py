@@ -49,7 +49,9 @@ class UpdateReader:
         if self._conversations:
             import_message_classes()
         self._model: Any = state.source if is_model(state.source) else None
-        self._are_keys_independent = self._model is not None and not _has_validators(self._model)
+        self._may_check_written_keys_alone = (
+            shortcuts.are_on and self._model is not None and not _has_validators(self._model)
+        )
         self.plain_keys: frozenset[str] = frozenset()
         """The keys whose writes need no reading: a dict of only these is taken as it is."""
         if shortcuts.are_on and not (self._model or plan.sole_key):
@@ -82,7 +84,7 @@ class UpdateReader:
         # Otherwise each of many parallel tasks would validate the whole state, in quadratic time.
         if (
             not is_alone
-            and self._are_keys_independent
+            and self._may_check_written_keys_alone
             and not self._validation_error(state, keys, keys)
         ):
             return

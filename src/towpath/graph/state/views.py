@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from towpath.common import shortcuts
 from towpath.core.superstep.commands import ROOT_KEY
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import StepInput
@@ -22,8 +23,10 @@ class View:
         self._schema = schema
         self._class = schema.state_class
         is_dict = not (self._class or schema.managed or schema.is_one_value)
-        self.is_whole = is_dict and list(schema.channels) == list(plan.channels)
-        """Whether the view is a plain dict of every key of the graph."""
+        self.is_whole = (
+            shortcuts.are_on and is_dict and list(schema.channels) == list(plan.channels)
+        )
+        """Whether the view is a plain dict of every key, so a copy of the state will do."""
         self.has_factories = bool(self._class and self._class.made_by_factories)
         self._defaults_seen: WeakKeyDictionary[FlowContext, dict[str, Any]] = WeakKeyDictionary()
 

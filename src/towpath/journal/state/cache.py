@@ -14,6 +14,7 @@ import threading
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
+from towpath.common import shortcuts
 from towpath.journal.codec.encoding import Codec, Footprint
 from towpath.journal.state.deltas import Change, DeltaEncoder, KeyTracker, decode_list
 from towpath.journal.state.mutation import START, MutationDetector
@@ -66,7 +67,7 @@ class StateCache:
     ) -> None:
         """Keep the state in a finished run's encoder, if one of these keys holds a long list."""
         lists = (encoder.trackers[key].items for key in conversations if key in encoder.trackers)
-        if all(len(items or ()) < FEWEST_MESSAGES for items in lists):
+        if not shortcuts.are_on or all(len(items or ()) < FEWEST_MESSAGES for items in lists):
             return
         with self._lock:
             self._pop(thread)

@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable, Mapping
 from operator import is_
 from typing import Any
 
+from towpath.common import shortcuts
 from towpath.core.events import APPEND, DROP, PATCH, SET
 from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec.decoding import decode_exactly
@@ -90,7 +91,7 @@ class KeyTracker:
 
         `is_untouched` says that none of the user's code has run since the state was restored.
         """
-        if self._is_atom and type(value) in ATOMS:  # The commonest case has nothing to watch.
+        if self._is_atom and type(value) in ATOMS and shortcuts.are_on:  # Nothing needs watching.
             stored, last = self.codec.store(value, self._what), self._data
             self._data, self.size = stored.data, len(stored.data)
             return None if stored.data == last else (SET, stored)
@@ -205,7 +206,8 @@ class DeltaEncoder:
         That checkpoint then need not compare what was restored. With `through_the_input`, only
         reducers run before the checkpoint after it, which applies the input.
         """
-        self._is_just_restored, self._untouched_checkpoints = True, 1 + through_the_input
+        if shortcuts.are_on:
+            self._is_just_restored, self._untouched_checkpoints = True, 1 + through_the_input
 
     def changes(
         self, state: Mapping[str, Any], keys: Iterable[str], tasks: int

@@ -11,6 +11,7 @@ from itertools import chain, filterfalse
 from operator import is_
 from typing import Any, NamedTuple
 
+from towpath.common import shortcuts
 from towpath.journal.codec.encoding import Footprint
 
 
@@ -75,4 +76,4 @@ class MutationDetector:
 
     def proves_unchanged(self) -> bool:
         """Return whether nothing has changed, and nothing could have changed unseen."""
-        return not self._is_opaque and not self.saw_a_change()
+        return shortcuts.are_on and not self._is_opaque and not self.saw_a_change()

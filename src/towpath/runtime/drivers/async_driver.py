@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from towpath.common import shortcuts
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import CommitWaiter
 from towpath.runtime.context import FlowContext
@@ -119,7 +120,7 @@ class _AsyncDriver(Driver):
         writer = flow.recorder.writer
         # The loop must not wait for a lock that an effect, or a budget's usage, holds during I/O.
         is_quick = flow.machine.usage is None and not flow.recorder.codec.has_seen_bulk
-        if is_quick and writer.staging.acquire(blocking=False):
+        if is_quick and shortcuts.are_on and writer.staging.acquire(blocking=False):
             try:
                 flow.commit(only_stage=True)
             finally:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from towpath.common import shortcuts
 from towpath.core.events import QuestionAnswered, RunQueued, RunStarted
 from towpath.core.plan import Plan
 from towpath.core.status import RunStatus
@@ -52,7 +53,8 @@ class PausedRuns:
         self._kept: dict[str, PausedRun] = {}  # The oldest comes first.
 
     def keep(self, run: RunRow, paused: PausedRun) -> None:
-        if run.last_seq - run.first_seq >= FEWEST_EVENTS and _only_waits(paused.flow):
+        is_large = run.last_seq - run.first_seq >= FEWEST_EVENTS
+        if is_large and shortcuts.are_on and _only_waits(paused.flow):
             self._kept[run.id] = paused
             for id in [*self._kept][:-_MOST_RUNS]:
                 self._kept.pop(id, None)

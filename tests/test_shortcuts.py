@@ -1,0 +1,166 @@
+"""The switch must really change the way that is taken, and nothing that a program can see.
+
+`support.peers.compare` runs every comparison with LangGraph both ways, and relies on this.
+"""
+
+import asyncio
+import operator
+import pkgutil
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, TypedDict
+from unittest.mock import Mock, patch
+
+import pydantic
+import pytest
+from support.peers import THREAD, plain, shortcuts_switched
+
+import towpath
+from towpath import DAG, END, START, Engine, InMemorySaver, SqliteSaver, StateGraph, Task, interrupt
+from towpath.common import shortcuts
+from towpath.core.superstep import channels
+from towpath.graph.state.instances import StateClass
+from towpath.journal.state.cache import FEWEST_MESSAGES
+from towpath.langgraph.graph import MessagesState
+from towpath.langgraph.store.memory import InMemoryStore
+from towpath.runtime.opening.paused_runs import FEWEST_EVENTS
+
+
+class State(TypedDict):
+    n: int
+    log: Annotated[list, operator.add]
+
+
+class Model(pydantic.BaseModel):
+    a: int = 0
+    b: int = 0
+
+
+def count(state):
+    return {"n": state["n"] + 1, "log": [state["n"]]}
+
+
+async def acount(state):
+    return count(state)
+
+
+def counting(node, saver):
+    builder = StateGraph(State).add_node("count", node).add_edge(START, "count")
+    builder.add_conditional_edges("count", lambda state: END if state["n"] > 3 else "count")
+    return builder.compile(saver)
+
+
+def loop():
+    return counting(count, InMemorySaver()).invoke({"n": 0, "log": []}, THREAD)
+
+
+def async_loop():
+    with TemporaryDirectory() as folder, SqliteSaver(Path(folder, "runs.db")) as saver:
+        return asyncio.run(counting(acount, saver).ainvoke({"n": 0, "log": []}, THREAD))
+
+
+def long_chat():
+    builder = StateGraph(MessagesState).add_node("reply", lambda state: {"messages": ["Yes"]})
+    graph = builder.add_edge(START, "reply").compile(InMemorySaver())
+    turns = ["Hello"] * FEWEST_MESSAGES, ["More"], ["Still more"]
+    return [graph.invoke({"messages": messages}, THREAD) for messages in turns]
+
+
+def many_questions():
+    flow = DAG([Task(f"ask{n}", lambda: interrupt("Sure?")) for n in range(FEWEST_EVENTS)])
+    with Engine(":memory:") as engine:
+        run = engine.run(flow, {})
+        for n, question in enumerate(sorted(run.questions, key=lambda it: it.task)):
+            run.answer(n, question).resume()
+        assert run.status == "succeeded"
+        return run.result
+
+
+def pages():
+    store = InMemoryStore()
+    for n in range(6):
+        store.put(("notes",), str(n), {"n": n})
+    return [it.key for at in (0, 2, 4) for it in store.search(("notes",), offset=at, limit=2)]
+
+
+# A row has a module, a program, and a function of the general way that its short cut saves.
+SAVED_CALLS = [
+    ("graph.nodes.body", loop, "graph.nodes.body:NodeBody._attempt"),
+    ("graph.nodes.body", async_loop, "graph.nodes.body:NodeBody._attempt"),
+    ("graph.nodes.body", loop, "core.superstep.plan:SuperstepPlan.applied"),
+    ("graph.state.views", loop, "graph.state.views:View.of"),
+    ("graph.state.updates", loop, "graph.state.updates:UpdateReader.read"),
+    ("graph.nodes.routing", async_loop, "graph.nodes.routing:off_the_loop"),
+    ("graph.compiler", loop, "graph.compiler:_as_it_is"),
+    ("core.superstep.plan", loop, "core.superstep.plan:SuperstepPlan.merged"),
+    ("graph.state.messages", long_chat, "graph.state.messages:_merge"),
+    ("core.superstep.rule", loop, "core.superstep.rule:SuperstepRule._merge"),
+    ("core.machine", loop, "core.scheduling:Admission.admit"),
+    ("runtime.drivers.driver", loop, "runtime.executors.dispatch:Dispatcher.submit"),
+    ("runtime.drivers.async_driver", async_loop, "runtime.drivers.async_driver:in_thread"),
+    ("journal.state.mutation", loop, "journal.state.deltas:KeyTracker.set"),
+    ("journal.state.deltas", loop, "journal.state.deltas:KeyTracker.set"),
+    ("journal.state.deltas", long_chat, "journal.state.mutation:MutationDetector.saw_a_change"),
+    ("journal.state.cache", long_chat, "journal.state.history:History.state"),
+    ("runtime.opening.paused_runs", many_questions, "runtime.opening.resuming:replay"),
+    ("store.row_store", pages, "store.memory:InMemoryStore._rows"),
+]
+
+
+def observed(program, function):
+    """Return the program's result, and how often it has called the function."""
+    owner, name = re.fullmatch(r"(.*)[.:](\w+)", function).groups()
+    owner = pkgutil.resolve_name(f"towpath.{owner}")
+    with patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as spy:
+        return plain(program()), spy.call_count
+
+
+@pytest.mark.parametrize(("module", "program", "function"), SAVED_CALLS)
+def test_each_short_cut_is_taken_only_while_the_switch_is_on(module, program, function):
+    result, calls = observed(program, function)
+    with patch(f"towpath.{module}.shortcuts", are_on=False):  # Only this module sees it off.
+        general_result, general_calls = observed(program, function)
+    assert general_result == result
+    assert general_calls > calls
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_a_list_is_extended_in_place_only_while_the_switch_is_on(on):
+    builder = StateGraph(State).add_node("a", count).add_node("b", lambda state: {"log": ["b"]})
+    graph, extend = builder.add_edge(START, "a").add_edge(START, "b"), Mock(wraps=operator.iadd)
+    with shortcuts_switched(on), patch.dict(channels._IN_PLACE, {operator.add: (list, extend)}):
+        assert graph.compile().invoke({"n": 0, "log": []})["log"] == [0, "b"]
+    assert extend.called == on
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_a_parallel_task_validates_its_own_keys_alone_only_while_the_switch_is_on(on):
+    builder = StateGraph(Model).add_node("x", lambda state: {"a": 1}).add_node("y", lambda _: None)
+    builder.add_edge(START, "x").add_edge(START, "y")
+    real = StateClass.instance
+    with (
+        shortcuts_switched(on),
+        patch.object(StateClass, "instance", autospec=True, side_effect=real) as spy,
+    ):
+        assert builder.compile().invoke({"a": 0, "b": 2}) == {"a": 1, "b": 2}
+    assert any(call.args[1] == {"a": 1} for call in spy.call_args_list) == on
+
+
+@pytest.mark.parametrize("program", [loop, async_loop, long_chat, many_questions, pages])
+def test_a_program_gives_the_same_with_every_short_cut_off(program):
+    result = plain(program())
+    with shortcuts_switched(False):
+        assert plain(program()) == result
+
+
+def test_every_module_that_reads_the_switch_is_listed_and_tested():
+    root = Path(towpath.__file__).parent
+    readers = {
+        path.relative_to(root).as_posix()
+        for path in root.rglob("*.py")
+        if "shortcuts.are_on" in path.read_text(encoding="utf-8")
+    }
+    assert readers == set(re.findall(r"^- `(\S+)`", shortcuts.__doc__, re.MULTILINE))
+    tested = {"core.superstep.channels", *(module for module, _, _ in SAVED_CALLS)}
+    assert readers == {module.replace(".", "/") + ".py" for module in tested}
