@@ -9,8 +9,7 @@ from towpath import JournalError, LeaseLostError
 from towpath.journal.backends.memory import MemoryJournal
 from towpath.journal.committer import Committer
 from towpath.journal.protocols import Append, Journal
-from towpath.system.clock import SystemClock
-from towpath.system.scheduler import Scheduler, current_scheduler
+from towpath.system.scheduler import Scheduler, SystemClock, current_scheduler
 
 __all__ = ["Clock", "Connection", "Database", "Scheduler", "current_scheduler"]
 

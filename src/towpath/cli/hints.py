@@ -16,7 +16,7 @@ from towpath.journal.addresses import (
     without_password,
 )
 from towpath.reports.report import Report
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 _UNDONE = (EffectStatus.COMPENSATED, EffectStatus.HANDED_OVER)
 

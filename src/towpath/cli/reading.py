@@ -19,7 +19,7 @@ from towpath.journal.protocols import RunRow
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.values import to_json
 from towpath.reports.words import duration_text
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 
 @click.command()

@@ -20,7 +20,7 @@ from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.reports.report import Report, attempts_of, lineage
 from towpath.reports.values import readable_json
 from towpath.reports.words import counted, duration_text
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 _MOST_ROWS, _MOST_TROUBLES, _MOST_VALUES, _MOST_LINES = 100, 10, 20, 30
 

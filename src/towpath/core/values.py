@@ -1,6 +1,15 @@
-"""Values as the core sees them: live objects, or bytes that know how to become objects again."""
+"""Values as the core sees them, and the copies that keep one attempt's values from another's.
+
+A value is a live object, or a `Stored` one: bytes that know how to become an object again.
+
+No attempt may change what another one reads, or a resumed run would differ from one that was never
+cut off. Decoding a stored value gives a new object. Of a live value, each attempt is given its own
+top-level lists, dicts and sets. If it changes such a *defensive copy* and does not return it, the
+change is lost, and a warning says so.
+"""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 CONTAINERS = frozenset({list, dict, set})
@@ -42,6 +51,30 @@ def loaded(value: Any) -> Any:
     return value
 
 
+def are_equal(old: Any, new: Any) -> bool:
+    """Return whether two values, of which either may be stored, have one type and are equal."""
+    if isinstance(old, Stored) and isinstance(new, Stored) and old.data == new.data:
+        return True
+    try:  # Equal values have other bytes where a dict or a set is in another order.
+        before, now = loaded(old), loaded(new)
+        return type(before) is type(now) and bool(before == now)
+    except (TypeError, ValueError):  # An array or a frame has no single truth value.
+        return False
+
+
+NOTHING: Any = object()
+"""Stands for a missing value where None is a value like any other."""
+
+
+def unfetched(values: Iterable[Any]) -> list[Stored]:
+    """Return those of the values, or of a `for_each`'s results among them, that are on disk."""
+    parts = (part for it in values for part in (it if type(it) is Gathered else (it,)))
+    return [part for part in parts if isinstance(part, Stored) and not part.is_fetched]
+
+
+# Copies for attempts.
+
+
 def shallow_copy(value: Any) -> Any:
     """Return a copy of a list, a dict or a set, and any other value as it is."""
     return value.copy() if type(value) in CONTAINERS else value
@@ -65,22 +98,50 @@ def shareable(value: Any) -> Any:
     return plain if ATOMS.issuperset(map(type, items)) else value
 
 
-def are_equal(old: Any, new: Any) -> bool:
-    """Return whether two values, of which either may be stored, have one type and are equal."""
-    if isinstance(old, Stored) and isinstance(new, Stored) and old.data == new.data:
+@dataclass(slots=True, eq=False, repr=False)
+class DefensiveCopy:
+    """A container that an attempt was given in place of the original, under this name."""
+
+    name: str
+    copy: Any
+    original: Any
+
+
+Copies = list[DefensiveCopy]
+"""All the copies that one attempt was given."""
+
+
+def defensive_copy(values: dict[str, Any]) -> tuple[dict[str, Any], Copies]:
+    """Return a copy of the dict in which each container is a copy too, and a list of those."""
+    own, copies = values.copy(), []
+    for name, value in values.items():
+        if type(value) in CONTAINERS:
+            copy = own[name] = value.copy()
+            copies.append(DefensiveCopy(name, copy, value))
+    return own, copies
+
+
+def differs(copy: Any, original: Any) -> bool:
+    """Return whether two values are unequal, or cannot be compared.
+
+    This is quick for a copy that was left alone, since its items are the original's own.
+    """
+    try:
+        return bool(copy != original)
+    except Exception:  # Two different arrays, say, whose comparison has no single truth value.
         return True
-    try:  # Equal values have other bytes where a dict or a set is in another order.
-        before, now = loaded(old), loaded(new)
-        return type(before) is type(now) and bool(before == now)
-    except (TypeError, ValueError):  # An array or a frame has no single truth value.
-        return False
 
 
-NOTHING: Any = object()
-"""Stands for a missing value where None is a value like any other."""
-
-
-def unfetched(values: Iterable[Any]) -> list[Stored]:
-    """Return those of the values, or of a `for_each`'s results among them, that are on disk."""
-    parts = (part for it in values for part in (it if type(it) is Gathered else (it,)))
-    return [part for part in parts if isinstance(part, Stored) and not part.is_fetched]
+def carries_change(written: Any, copy: Any, original: Any) -> bool:
+    """Return whether a write through a reducer stands for what was done to the copy."""
+    if type(copy) is list:
+        only_grew = not differs(copy[: len(original)], original)
+        return only_grew or (type(written) is list and not differs(written[: len(copy)], copy))
+    if type(copy) is set:
+        return bool(copy >= original)
+    touched = (key for key in copy if key not in original or copy[key] is not original[key])
+    return (
+        copy.keys() >= original.keys()
+        and isinstance(written, dict)
+        and all(key in written for key in touched)
+    )

@@ -11,7 +11,7 @@ from towpath.dag.binding import Binding, flow_input
 from towpath.flow import Flow, arun_nested, run_nested
 from towpath.runtime.drivers.maybe_async import finished
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.runtime.tasks.copies import warn_of_lost_change
+from towpath.system.diagnostics import warn_of_lost_change
 
 _Lengths = list[tuple[str, Any, int]]
 """The containers that an attempt was given: the name of each, itself, and its length then."""

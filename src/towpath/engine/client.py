@@ -49,7 +49,7 @@ from towpath.runtime.opening.paused_runs import PausedRuns
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.options import RunOptions
 from towpath.runtime.streaming.persist import persist_stream
-from towpath.system.clock import SYSTEM_CLOCK, SystemClock
+from towpath.system.scheduler import SYSTEM_CLOCK, SystemClock
 
 S = TypeVar("S", bound=ThreadSession)
 

@@ -16,7 +16,7 @@ from towpath.engine.schedules.schedule import CatchUp, Overlap, Schedule
 from towpath.engine.upkeep.prune import Pruned
 from towpath.flow import Flow, plan_of
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
-from towpath.system.clock import SYSTEM_CLOCK, SystemClock
+from towpath.system.scheduler import SYSTEM_CLOCK, SystemClock
 
 DEFAULT_MAX_RUNS = 8
 DEFAULT_GRACE_SECONDS = 25.0

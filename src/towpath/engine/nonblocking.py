@@ -9,7 +9,7 @@ has the run. These are ended at their next pause, by an exception that makes the
 from collections.abc import Callable
 from typing import TypeVar
 
-from towpath.system.clock import before_each_pause
+from towpath.system.scheduler import before_each_pause
 
 T = TypeVar("T")
 

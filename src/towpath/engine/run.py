@@ -17,8 +17,7 @@ from towpath.engine.nonblocking import off_loop
 from towpath.engine.read.reader import RunReader
 from towpath.engine.records import Cancellation, EffectInfo, Event, LogLine, Question, TaskInfo
 from towpath.flow import Flow
-from towpath.system.clock import moment, pauses
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import moment, pauses, scheduler
 
 _EVENTS_A_TRIP = 500  # `aevents` reads this many at most on each trip to a thread.
 

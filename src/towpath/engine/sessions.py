@@ -17,9 +17,8 @@ from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening import resuming
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.recording import Recorder
-from towpath.system.clock import pauses
 from towpath.system.diagnostics import warn
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import pauses, scheduler
 
 
 class SubmitSession(ThreadSession):

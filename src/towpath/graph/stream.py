@@ -13,6 +13,7 @@ from towpath.core.state.tasks import TaskKey
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.commands import START, Command
 from towpath.core.task import TaskAddress, TaskState, stored_epoch
+from towpath.core.values import defensive_copy
 from towpath.graph.history.snapshots import (
     config_of,
     listed_order,
@@ -25,7 +26,6 @@ from towpath.journal.state.history import History
 from towpath.runtime.context import FlowContext
 from towpath.runtime.interrupts.answers import as_interrupts
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.runtime.tasks.copies import defensive_copy
 
 
 class GraphEmitter(TaskEmitter):

@@ -29,9 +29,8 @@ from typing import NamedTuple
 from towpath.core.errors import JournalError, LeaseLostError
 from towpath.journal.protocols import Journal, Lease, Ownership, lease_lost
 from towpath.journal.state.cache import StateCache
-from towpath.system.clock import pauses
 from towpath.system.process import process
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import pauses, scheduler
 
 DEFAULT_LEASE_SECONDS = 15.0
 PREEMPTION_SECONDS = 2.0

@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypedDict, Un
 from towpath.common.hashing import digest
 from towpath.core.errors import JournalError, LeaseLostError, RunConflictError, TowpathError
 from towpath.core.status import AT_REST, ENDED, RunStatus
-from towpath.system.clock import SYSTEM_CLOCK
+from towpath.system.scheduler import SYSTEM_CLOCK
 
 if TYPE_CHECKING:
     from asyncio import Future

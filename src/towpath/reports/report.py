@@ -10,7 +10,7 @@ from towpath.engine.read.timeline import Timeline
 from towpath.engine.records import AttemptInfo, Event, TaskInfo
 from towpath.journal.protocols import RunRow
 from towpath.reports.values import public_fields
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 
 @dataclass

@@ -43,8 +43,8 @@ from towpath.runtime.limits.priority import Priorities
 from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.system.clock import SYSTEM_CLOCK
 from towpath.system.diagnostics import describe, warn
+from towpath.system.scheduler import SYSTEM_CLOCK
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -36,7 +36,7 @@ from towpath.store.cursors import Cursors
 from towpath.store.embedding import Embedder, Vector, similarity
 from towpath.store.filters import fits, passes
 from towpath.store.offloading import to_thread
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 T = TypeVar("T")
 

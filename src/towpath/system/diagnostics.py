@@ -47,6 +47,14 @@ def warn(message: str) -> None:
     warnings.warn(message, TowpathWarning, stacklevel=level)
 
 
+def warn_of_lost_change(who: str, name: str, copy: object) -> None:
+    """Warn that a task has changed its defensive copy of a value, and has not returned it."""
+    warn(
+        f"{who} changed the {type(copy).__name__} {name!r} in place and did not return it, so the "
+        "change is dropped. Return it from a task, or work on a copy."
+    )
+
+
 def _kind_of(error: BaseException) -> FailureKind:
     if isinstance(error, RunFailedError):
         return error.failure.kind

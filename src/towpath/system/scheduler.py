@@ -1,15 +1,21 @@
-"""Where the runtime gets its threads, its waits and its randomness.
+"""Where the runtime gets its time, its threads, its waits and its randomness.
 
-All of that goes through the `Scheduler` of the present context. So a simulation can put in one
-whose threads take turns as a seed decides, and need patch nothing. The time that runs record is
-apart from this, in `clock.py`.
+Nothing has to be patched to control them, because they come through two objects:
+
+- A `SystemClock` gives the time that runs record and wait for. A user's test replaces it with a
+  `towpath.testing.Clock`, to skip ahead. Leases never use it, so skipping cannot expire them.
+- The `Scheduler` of the present context gives threads, sleeps and random numbers. A simulation puts
+  in one whose threads take turns as a seed decides.
 """
 
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from datetime import UTC, datetime
+from itertools import chain, repeat
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +25,36 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 _IDLE_SECONDS = 20.0
+
+
+class SystemClock:
+    """The real time. Its members are private because the public `Clock` inherits them."""
+
+    # Waits are short, so that a laptop that slept or a clock that was set is noticed.
+    _longest_wait = 60.0
+    # An engine waits this long for a retry before it lets the run wait in the journal instead.
+    _longest_stay = math.inf
+    _is_real = True
+
+    def _timestamp(self) -> float:
+        """Return the Unix time that the journal records."""
+        return time.time()
+
+    def _stopwatch(self) -> Callable[[], float]:
+        """Return the function by which a live run times its retries, time-outs and budget."""
+        return time.time
+
+    def _ticks(self) -> float:
+        """Return seconds that never go back, for the pools and breakers that runs share."""
+        return time.monotonic()
+
+
+SYSTEM_CLOCK = SystemClock()
+
+
+def moment(timestamp: float) -> datetime:
+    """Return a Unix time as a datetime in UTC."""
+    return datetime.fromtimestamp(timestamp, UTC)
 
 
 class _ThreadPool:
@@ -113,3 +149,16 @@ scheduler = current_scheduler.get
 def has_jobs_in_flight() -> bool:
     """Return whether a thread of the pool is at work, as on a task that its run has left behind."""
     return _default._pool.is_busy
+
+
+before_each_pause: ContextVar[Callable[[], None]] = ContextVar(
+    "towpath_before_each_pause", default=lambda: None
+)
+"""A function that `pauses` calls, and that may raise to end a wait which is no longer wanted."""
+
+
+def pauses() -> Iterator[float]:
+    """Yield the seconds to wait between polls, which start short and level off."""
+    for seconds in chain((0.002, 0.005, 0.01, 0.02), repeat(0.05)):
+        before_each_pause.get()()
+        yield seconds

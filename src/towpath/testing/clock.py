@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from towpath.common.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError
-from towpath.system.clock import SystemClock
+from towpath.system.scheduler import SystemClock
 
 
 class Clock(SystemClock):

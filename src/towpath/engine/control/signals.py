@@ -50,9 +50,8 @@ from towpath.runtime.signals import (
     encode_signal,
     is_resolvable,
 )
-from towpath.system.clock import pauses
 from towpath.system.process import process
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import pauses, scheduler
 
 _LONGEST_REASON = 10_000
 

@@ -15,7 +15,7 @@ from towpath.engine.records import Event
 from towpath.journal.log.entries import Recorded
 from towpath.journal.protocols import ROOT, effect_log_scope
 from towpath.journal.state.history import checkpoint_id
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 EVENT_KINDS: dict[type[stored.StoredEvent], str] = {
     stored.RunStarted: "run_started",

@@ -39,8 +39,7 @@ from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT, Journal, RunRow, effect_log_scope
 from towpath.journal.state.history import read_point
 from towpath.runtime.signals import is_resolvable
-from towpath.system.clock import moment, pauses
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import moment, pauses, scheduler
 
 _RUNS_TO_SUGGEST_FROM = 200
 _MAY_HAVE_FAILED = (RunStatus.FAILED, RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION)

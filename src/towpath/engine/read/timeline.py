@@ -39,7 +39,7 @@ from towpath.core.task import label
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.journal.log.entries import Recorded
 from towpath.journal.protocols import ROOT, effect_log_scope
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 
 class InputVersion(NamedTuple):

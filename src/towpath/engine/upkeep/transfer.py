@@ -25,7 +25,7 @@ from towpath.journal.protocols import (
     Lease,
     RunRow,
 )
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 _BAD_DATA = (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError)
 _KIND = "towpath run"

@@ -19,7 +19,7 @@ from towpath.core.superstep.channels import LastValue
 from towpath.core.superstep.commands import END, START
 from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
 from towpath.core.superstep.results import StepInput, StepResult
-from towpath.core.values import shallow_copy
+from towpath.core.values import Copies, shallow_copy
 from towpath.graph.compiled import CompiledStateGraph
 from towpath.graph.compiler import Program
 from towpath.graph.functional.task_calls import TaskFunction
@@ -36,7 +36,6 @@ from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.inputs.annotations import parameter_type, scalar_type
 from towpath.runtime.tasks.api import PREVIOUS_KEY
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.runtime.tasks.copies import Copies
 from towpath.store.base import BaseStore
 from towpath.store.cache import BaseCache
 

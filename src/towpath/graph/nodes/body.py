@@ -17,7 +17,15 @@ from towpath.core.events import StoredResult
 from towpath.core.superstep.commands import END, GOTO_KEY, Command, Overwrite, Several
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import StepInput, StepResult, stored_sends
-from towpath.core.values import CONTAINERS, NOTHING, shallow_copy
+from towpath.core.values import (
+    CONTAINERS,
+    NOTHING,
+    Copies,
+    carries_change,
+    defensive_copy,
+    differs,
+    shallow_copy,
+)
 from towpath.graph.nodes.caching import Cached
 from towpath.graph.nodes.callables import Calls, is_runnable
 from towpath.graph.nodes.contracts import Contract, unguarded
@@ -27,13 +35,7 @@ from towpath.graph.state.views import View
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, finished, resolve
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.runtime.tasks.copies import (
-    Copies,
-    carries_change,
-    defensive_copy,
-    differs,
-    warn_of_lost_change,
-)
+from towpath.system.diagnostics import warn_of_lost_change
 
 
 class NodeBody:

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from typing import Any
 
 from towpath.core.superstep.plan import SuperstepPlan
+from towpath.core.values import differs
 from towpath.flow import Flow, arun_nested, run_nested
 from towpath.graph.state.updates import pairs_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
-from towpath.runtime.tasks.copies import differs
 from towpath.system.diagnostics import warn
 
 

@@ -35,10 +35,10 @@ from towpath.core.superstep.channels import (
     LastValue,
 )
 from towpath.core.superstep.commands import ROOT_KEY
+from towpath.core.values import differs
 from towpath.graph.state.instances import StateClass, declared_fields, default_of
 from towpath.runtime.inputs.annotations import input_type, scalar_type
 from towpath.runtime.inputs.type_hints import is_unknown, missing_name, type_hints, unknown_name_in
-from towpath.runtime.tasks.copies import differs
 from towpath.system.diagnostics import warn
 
 _CONCRETE: dict[Any, type] = {

@@ -8,11 +8,10 @@ from towpath.common import shortcuts
 from towpath.core.superstep.commands import ROOT_KEY
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import StepInput
-from towpath.core.values import NOTHING, shallow_copy
+from towpath.core.values import NOTHING, Copies, defensive_copy, differs, shallow_copy
 from towpath.graph.state.schema import Schema
 from towpath.graph.supersteps import rule_of
 from towpath.runtime.context import FlowContext
-from towpath.runtime.tasks.copies import Copies, defensive_copy, differs
 from towpath.system.diagnostics import warn
 
 

@@ -25,8 +25,7 @@ from towpath.runtime.opening.session import Session
 from towpath.runtime.signals import drain_inbox
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.outcome import Suspended, settle
-from towpath.system.clock import pauses
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import pauses, scheduler
 
 T = TypeVar("T")
 

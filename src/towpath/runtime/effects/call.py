@@ -33,10 +33,9 @@ from towpath.runtime.tasks.attempt import (
     current_attempt,
     running_attempt,
 )
-from towpath.system.clock import pauses
 from towpath.system.diagnostics import describe
 from towpath.system.process import process
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import pauses, scheduler
 
 log = logging.getLogger("towpath.effects")
 

@@ -35,8 +35,7 @@ from towpath.runtime.instruments import Instrument
 from towpath.runtime.options import RunOptions
 from towpath.runtime.tasks.api import effect_key
 from towpath.runtime.tasks.attempt import Attempt
-from towpath.system.clock import pauses
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import pauses, scheduler
 
 IN_FLIGHT_SECONDS = 60.0
 """How long the run waits for an effect in flight, if its task has no time-out."""

@@ -22,7 +22,7 @@ from towpath.core.task import TaskState
 from towpath.core.values import Stored
 from towpath.journal.protocols import ROOT
 from towpath.runtime.recording import Recorder
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 
 class Answers:

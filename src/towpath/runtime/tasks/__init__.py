@@ -1,1 +1,1 @@
-"""One attempt at one task: its options, what it may ask of its run, and how it ends."""
+"""One attempt at one task: what it is given, what it may ask of its run, and how it ends."""

@@ -19,8 +19,8 @@ from towpath.runtime.tasks.attempt import (
     current_attempt,
     running_attempt,
 )
-from towpath.system.clock import moment
 from towpath.system.process import process
+from towpath.system.scheduler import moment
 
 if TYPE_CHECKING:
     from towpath.store.base import BaseStore

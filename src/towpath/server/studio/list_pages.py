@@ -22,7 +22,7 @@ from towpath.server.paths import Segment
 from towpath.server.studio.forms import input_fields
 from towpath.server.studio.inbox import frame_of, inbox_of
 from towpath.server.studio.rendering import page
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 router = APIRouter(include_in_schema=False)
 

@@ -17,7 +17,7 @@ from towpath.reports.words import counted, duration_text, percent
 from towpath.server.paths import own_path
 from towpath.server.studio.forms import answer_fields
 from towpath.server.studio.previews import preview_of
-from towpath.system.clock import moment
+from towpath.system.scheduler import moment
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
