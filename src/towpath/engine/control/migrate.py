@@ -89,6 +89,8 @@ def _point_of(reader: ThreadReader, run: RunRow) -> ResumePoint:
 
 
 class _Migration:
+    """Works out the events that move one run, and the flows nested in it, to other code."""
+
     def __init__(self, reader: ThreadReader, run: RunRow, codec: Codec, by: str | None) -> None:
         self._reader = reader
         self._run = run

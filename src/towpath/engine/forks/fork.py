@@ -82,6 +82,8 @@ def record_fork(
 
 
 class _Fork:
+    """Writes a new run that begins with a copy of what another had done at some point."""
+
     def __init__(self, run: RunReader, writer: ThreadWriter, id: str, plan: Plan | None) -> None:
         self.writer = writer
         self._reader = run.log

@@ -20,6 +20,8 @@ NICKNAMES = {
 
 
 class _Field(NamedTuple):
+    """One of a cron expression's five fields, with the words for an error about it."""
+
     title: str
     values: range
     names: str = ""

@@ -25,6 +25,8 @@ _FORGET_SECONDS = 1.5
 
 
 class _Turn(NamedTuple):
+    """A suspect run that other runs are waiting for, and the time at which they stop waiting."""
+
     run: RunRow
     until: float
 

@@ -99,6 +99,8 @@ def _runtime(pipe: _ParentPipe, facts: dict[str, Any], fields: dict[str, Any]) -
     """Return the task's `Runtime`, which has no attempt here, and so passes calls to the parent."""
 
     class ChildRuntime(Runtime[Any]):
+        """A `Runtime` that knows fixed facts of its attempt, and sends calls through the pipe."""
+
         run_id = facts["run_id"]
         task = facts["task"]
         attempt = facts["attempt"]
