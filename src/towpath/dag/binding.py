@@ -1,4 +1,8 @@
-"""Which dependency, or which input of the run, fills each parameter of a task."""
+"""Deciding which dependency, or which input of the run, fills each parameter of a task.
+
+This is done once, when the DAG is compiled, so that a task which cannot be called is refused before
+any run begins. Only a nested flow's input must wait for its dependencies' results.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +21,16 @@ NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 @dataclass(slots=True)
 class Binding:
-    """The first dependencies go by position, and one for each of `keywords` by name."""
+    """Says how a task is called.
+
+    The results of `depends_on` are passed by position, except for the last ones, which are passed
+    under the names in `keywords`. The run's `inputs` are passed by name.
+    """
 
     depends_on: list[str]
     keywords: list[str] = field(default_factory=list)
     inputs: dict[str, Input] = field(default_factory=dict)
-    aliases: dict[str, str] = field(default_factory=dict)  # Its own names for its dependencies.
+    aliases: dict[str, str] = field(default_factory=dict)  # The dependency behind each parameter.
 
 
 def bind_function(
@@ -32,7 +40,7 @@ def bind_function(
     for_each: str | None,
     tasks: Collection[str],
 ) -> Binding:
-    """A parameter named like one of `tasks` makes that task a dependency."""
+    """Bind a function's parameters. One that is named like one of `tasks` depends on that task."""
     accepted = parameters(function)
     binding = Binding(list(depends_on))
     by_name = {each.name for each in accepted or () if each.kind in NAMED and each.name in tasks}
@@ -82,7 +90,10 @@ def input_for(task: str, parameter: Parameter, function: Callable[..., Any]) -> 
 def bind_fallback(
     task: str, function: Callable[..., Any], fallback: Callable[..., Any], binding: Binding
 ) -> Callable[..., Any]:
-    """What the task takes by name, the fallback takes by the same name, or else in that order."""
+    """Wrap a fallback so that it can be called with the arguments of the task's own function.
+
+    What the task takes by name, the fallback takes by the same name, or else in that order.
+    """
     accepted, own = parameters(fallback), parameters(function)
     if accepted is None or own is None:
         return fallback
@@ -113,6 +124,7 @@ def bind_fallback(
 
 
 def bind_flow(task: str, plan: Plan, depends_on: Sequence[str], for_each: str | None) -> Binding:
+    """Bind a task that is a flow. Its inputs that no dependency is named after are the run's."""
     binding = Binding(list(depends_on))
     if for_each is not None and for_each not in depends_on:
         binding.depends_on.insert(0, for_each)
@@ -130,7 +142,11 @@ def bind_flow(task: str, plan: Plan, depends_on: Sequence[str], for_each: str | 
 def flow_input(
     plan: Plan, depends_on: Sequence[str], results: Sequence[Any], inputs: Mapping[str, Any]
 ) -> Any:
-    """A result goes to the input of its task's name, is a dict of inputs, or fills an open one."""
+    """Return the input for a nested flow, given its task's dependencies and the run's inputs.
+
+    A result goes to the input that has its task's name. Failing that, it is taken as a dict of
+    inputs if it looks like one, and otherwise fills an input that is still open.
+    """
     given: dict[str, Any] = {}
     unplaced = []
     for name, result in zip(depends_on, results, strict=True):

@@ -1,7 +1,7 @@
 """What an attempt at a DAG task does: take its own arguments, call, and store the result."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.core.dag.rule import DagInput
 from towpath.core.errors import JournalError, UnreadableValueError
@@ -13,18 +13,28 @@ from towpath.runtime.drivers.maybe_async import finished
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import warn_of_lost_change
 
-_Lengths = list[tuple[str, Any, int]]
-"""The containers that an attempt was given: the name of each, itself, and its length then."""
+
+class _Container(NamedTuple):
+    """A list, dict or set that an attempt was given, with its length at that time."""
+
+    name: str
+    value: Any
+    length: int
 
 
 class _Body:
+    """The base of the code that an attempt runs, which gets arguments and stores the result."""
+
     __slots__ = ("_binding",)
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
 
     def _arguments(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
-        """With a journal, each is decoded anew: a task sees what it would see after a resume."""
+        """Return the attempt's own copies of its dependencies' results and of its inputs.
+
+        With a journal each is decoded anew, so a task sees what it would see after a resume.
+        """
         given: DagInput = attempt.task.input
         results, inputs = given.results, given.inputs
         try:
@@ -39,7 +49,8 @@ class _Body:
             attempt.flow.stop_run_at_next_commit(error)
             raise
 
-    def _keep(self, attempt: Attempt, result: Any) -> Any:
+    def _store(self, attempt: Attempt, result: Any) -> Any:
+        """Return the result as the machine is to hold it, encoded if there is a journal."""
         codec = attempt.flow.codec
         if codec is None:
             iterators.check_result(attempt, result)
@@ -49,6 +60,8 @@ class _Body:
 
 
 class FunctionBody(_Body):
+    """Runs a task that is a function."""
+
     __slots__ = ("_function",)
 
     def __init__(self, function: Callable[..., Any], binding: Binding) -> None:
@@ -56,30 +69,32 @@ class FunctionBody(_Body):
         self._function = function
 
     def run(self, attempt: Attempt) -> Any:
-        args, kwargs, lengths = self._prepare(attempt)
-        return self._finish(attempt, finished(self._function(*args, **kwargs), attempt), lengths)
+        args, kwargs, containers = self._prepare(attempt)
+        return self._finish(attempt, finished(self._function(*args, **kwargs), attempt), containers)
 
     async def arun(self, attempt: Attempt) -> Any:
-        args, kwargs, lengths = self._prepare(attempt)
-        return self._finish(attempt, await self._function(*args, **kwargs), lengths)
+        args, kwargs, containers = self._prepare(attempt)
+        return self._finish(attempt, await self._function(*args, **kwargs), containers)
 
-    def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], _Lengths]:
+    def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], list[_Container]]:
+        """Return the function's arguments, and those of them that it might change in place."""
         args, kwargs = self._arguments(attempt)
         named = (*zip(self._binding.depends_on, args, strict=True), *kwargs.items())
-        lengths = [(name, value, len(value)) for name, value in named if type(value) in CONTAINERS]
+        containers = [_Container(name, it, len(it)) for name, it in named if type(it) in CONTAINERS]
         for keyword in reversed(self._binding.keywords):
             kwargs[keyword] = args.pop()
-        return args, kwargs, lengths
+        return args, kwargs, containers
 
-    def _finish(self, attempt: Attempt, result: Any, lengths: _Lengths) -> Any:
-        for name, value, length in lengths:
+    def _finish(self, attempt: Attempt, result: Any, containers: list[_Container]) -> Any:
+        """Warn of a container that was changed and not returned, and store the result."""
+        for name, value, length in containers:
             if len(value) != length and not _is_in(value, result):
                 warn_of_lost_change(f"Task {attempt.path!r}", name, value)
-        return self._keep(attempt, result)
+        return self._store(attempt, result)
 
 
 class InputBody(FunctionBody):
-    """The fallback of a task that is a flow. It is called with that flow's input."""
+    """Runs the fallback of a task that is a flow, by calling it with that flow's input."""
 
     __slots__ = ("_flow",)
 
@@ -87,12 +102,14 @@ class InputBody(FunctionBody):
         super().__init__(function, binding)
         self._flow = flow
 
-    def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], _Lengths]:
+    def _prepare(self, attempt: Attempt) -> tuple[list[Any], dict[str, Any], list[_Container]]:
         plan = self._flow._plan
         return [flow_input(plan, self._binding.depends_on, *self._arguments(attempt))], {}, []
 
 
 class FlowBody(_Body):
+    """Runs a task that is a flow, nested in the task's attempt."""
+
     __slots__ = ("_flow",)
 
     def __init__(self, flow: Flow, binding: Binding) -> None:
@@ -100,10 +117,10 @@ class FlowBody(_Body):
         self._flow = flow
 
     def run(self, attempt: Attempt) -> Any:
-        return self._keep(attempt, run_nested(self._flow, self._input(attempt), attempt))
+        return self._store(attempt, run_nested(self._flow, self._input(attempt), attempt))
 
     async def arun(self, attempt: Attempt) -> Any:
-        return self._keep(attempt, await arun_nested(self._flow, self._input(attempt), attempt))
+        return self._store(attempt, await arun_nested(self._flow, self._input(attempt), attempt))
 
     def _input(self, attempt: Attempt) -> Any:
         plan = self._flow._plan
@@ -111,6 +128,7 @@ class FlowBody(_Body):
 
 
 def _is_in(value: Any, result: Any) -> bool:
+    """Return whether the value is the result itself, or one of its items."""
     if type(result) is dict:
         return value is result or any(value is part for part in result.values())
     parts = result if type(result) in (list, tuple) else ()

@@ -1,4 +1,4 @@
-"""The `DAG` class."""
+"""The public `DAG` class, which collects tasks and compiles them into a plan."""
 
 from collections.abc import Callable, Iterable, Mapping
 from inspect import isfunction
@@ -26,6 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any] | Flow)
 
 
 class TaskOptions(ResilienceOptions, total=False):
+    """The keywords of `DAG.task`, which are those of `Task`."""
+
     name: str
     depends_on: Names
     after: Names
@@ -38,7 +40,7 @@ class TaskOptions(ResilienceOptions, total=False):
 
 
 class DAG(Flow):
-    """Tasks that each start as soon as their own dependencies have settled.
+    """A flow of tasks that each start as soon as their own dependencies have settled.
 
     `on_failure` is the retry policy of every task that has none of its own. The result of a run
     maps each completed task to its value.
@@ -116,15 +118,19 @@ class DAG(Flow):
         return fn
 
     def topological_order(self) -> list[str]:
-        """The tasks' names, each after all that it depends on."""
+        """Return the tasks' names, each after all that it depends on."""
         return list(self._plan.order)
 
     def levels(self) -> list[list[str]]:
-        """The tasks by depth. Those of a level do not depend on each other."""
+        """Return the tasks' names by depth. Those of a level do not depend on each other."""
         return ordering.levels(self._upstream())
 
     def critical_path(self, *, durations: Mapping[str, Duration] | None = None) -> list[str]:
-        """The longest chain: by `durations`, where one left out takes 0, or estimates, or count."""
+        """Return the chain of tasks that takes longest.
+
+        A task that `durations` leaves out takes no time. With no `durations` the tasks' estimates
+        are used, and with none of those the chain with the most tasks is returned.
+        """
         cost = dict.fromkeys(self._tasks, 1.0 if durations is None else 0.0)
         if durations is None and (costs := costs_of(cost, {}, self._plan.estimates)):
             cost = {name: it.seconds for name, it in costs.items()}

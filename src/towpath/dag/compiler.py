@@ -1,4 +1,4 @@
-"""From declared tasks to a plan."""
+"""The compiler, which turns a DAG's declared tasks into the nodes of its plan."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,13 +17,16 @@ from towpath.dag.task import Task
 from towpath.flow import Flow
 from towpath.task_options import with_stand_ins
 
-_MOST_ANNOTATIONS = 8  # Of one input, which each run checks its value against.
+_MOST_ANNOTATIONS = 8  # Each run checks an input's value against at most this many types.
 
 
 def compile_tasks(
     tasks: Mapping[str, Task], decorated: Collection[str], on_failure: tuple[RetryPolicy, ...]
 ) -> tuple[dict[str, DagNode], dict[str, Input]]:
-    """The nodes, and the inputs that they take between them."""
+    """Return the nodes, and the inputs of the run that they take between them.
+
+    Only the tasks in `decorated` get dependencies from the names of their parameters.
+    """
     nodes: dict[str, DagNode] = {}
     inputs: dict[str, Input] = {}
     bindings: dict[str, Binding] = {}
@@ -41,6 +44,7 @@ def compile_tasks(
 
 
 def _add_inputs(inputs: dict[str, Input], taken: Mapping[str, Input]) -> None:
+    """Add one task's inputs to the DAG's, and combine what several tasks say of the same one."""
     for key, spec in taken.items():
         known = inputs.get(key, spec)
         types = {it.name: it for it in (*known.types, *spec.types)}
@@ -53,6 +57,7 @@ def _add_inputs(inputs: dict[str, Input], taken: Mapping[str, Input]) -> None:
 
 
 def _check_names(task: Task, tasks: Collection[str]) -> None:
+    """Raise if the task refers to a task that the DAG lacks."""
     for name in (*task.depends_on, *task.after, task.for_each):
         if name is not None and name not in tasks:
             others = (other for other in tasks if other != task.name)
@@ -68,6 +73,7 @@ def _check_names(task: Task, tasks: Collection[str]) -> None:
 def _node(
     task: Task, by_parameter: Collection[str], on_failure: tuple[RetryPolicy, ...]
 ) -> tuple[DagNode, Binding]:
+    """Compile one task. A parameter that is named like one of `by_parameter` is a dependency."""
     name, declared = str.__str__(task.name), tuple(task.depends_on)
     if isinstance(task.fn, Flow):
         binding = bind_flow(name, task.fn._plan, declared, task.for_each)
@@ -97,7 +103,7 @@ def _node(
 
 
 def _add_fallback(node: DagNode, task: Task, binding: Binding) -> Mapping[str, Input]:
-    """Gives the inputs that it takes."""
+    """Give the node its task's fallback, and return the inputs of the run that this takes."""
     fallback: Any = task.fallback
     if isinstance(fallback, Flow):
         binding = bind_flow(node.name, fallback._plan, binding.depends_on, None)
@@ -109,6 +115,10 @@ def _add_fallback(node: DagNode, task: Task, binding: Binding) -> Mapping[str, I
 
 
 def _code(action: Any, binding: Binding, stands_for: Flow | None = None) -> dict[str, Any]:
+    """Return the fields of a plan's node that say what code it runs.
+
+    `stands_for` is the task's own flow, if the action is the fallback of one.
+    """
     if isinstance(action, Flow):
         nested = FlowBody(action, binding)
         return {"run": nested.run, "arun": nested.arun, "inner": lambda: action._plan}

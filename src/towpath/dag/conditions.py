@@ -1,4 +1,4 @@
-"""What a task's `when` is called with."""
+"""Deciding what a task's `when` is called with."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter
@@ -12,6 +12,7 @@ from towpath.core.values import own_copy
 from towpath.dag.binding import NAMED, POSITIONAL, Binding, input_for
 
 Condition = Callable[[Sequence[Any], Mapping[str, Any]], object]
+"""A function of the results of a task's dependencies and of the run's inputs."""
 
 
 def bind_condition(
@@ -21,7 +22,10 @@ def bind_condition(
     inputs: Collection[str],
     tasks: Collection[str],
 ) -> tuple[Condition, dict[str, Input]]:
-    """It gets the results and inputs that its parameters name, or else all the results in order."""
+    """Return `when` as a `Condition`, and the inputs of the run that it takes.
+
+    It gets the results and inputs that its parameters name, or else all the results in order.
+    """
     accepted = parameters(when)
     if accepted is None or any(each.kind is Parameter.VAR_POSITIONAL for each in accepted):
         return _in_order(when), {}

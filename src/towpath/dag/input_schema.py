@@ -21,7 +21,7 @@ from towpath.runtime.inputs.annotations import (
 
 
 class InputSchema:
-    """A dataclass, TypedDict or pydantic model whose fields are a DAG's inputs."""
+    """Wraps the dataclass, TypedDict or pydantic model whose fields are a DAG's inputs."""
 
     def __init__(self, source: Any) -> None:
         self._class: Any = get_origin(source) or source
@@ -116,6 +116,7 @@ class InputSchema:
         )
 
     def _values_of(self, record: Any) -> dict[str, Any]:
+        """Return the values that a validated record passes on to the tasks."""
         if isinstance(record, dict):
             return record
         values = {key: getattr(record, key) for key in self._passed_on if hasattr(record, key)}
@@ -124,7 +125,7 @@ class InputSchema:
     def _check_left_out(
         self, key: str, spec: Input, unused: Collection[str], tasks: Collection[str]
     ) -> None:
-        """Let a parameter that is no field keep its default, unless it looks like a slip."""
+        """Raise if a parameter that is no field has no default, or looks like a misspelt field."""
         if spec.needed_by is not None:
             others = (name for name in tasks if name != spec.needed_by)
             close = did_you_mean(key, [*unused, *others])

@@ -1,4 +1,4 @@
-"""Orders of a DAG's tasks. All are linear, and none recurses."""
+"""Putting a DAG's tasks in order. Everything here takes linear time, and nothing recurses."""
 
 from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -6,12 +6,16 @@ from graphlib import CycleError, TopologicalSorter
 from towpath.core.errors import InvalidFlowError
 
 Upstream = Mapping[str, Sequence[str]]
+"""The names of the tasks that each task waits for."""
 
 _LONGEST_CYCLE_SHOWN = 40
 
 
 def levels(upstream: Upstream) -> list[list[str]]:
-    """Each task one level below its deepest dependency. A level keeps the order of declaration."""
+    """Return the tasks by level, or raise if they form a cycle.
+
+    Each task is one level below its deepest dependency. A level keeps the order of declaration.
+    """
     sorter = TopologicalSorter(upstream)
     place = {name: place for place, name in enumerate(upstream)}
     try:
@@ -29,6 +33,7 @@ def levels(upstream: Upstream) -> list[list[str]]:
 
 
 def longest_path(upstream: Upstream, order: Sequence[str], cost: Mapping[str, float]) -> list[str]:
+    """Return the chain of tasks that costs most. `order` has each task after its dependencies."""
     finish: dict[str, float] = {}
     previous: dict[str, str | None] = {}
     for name in order:
@@ -44,6 +49,7 @@ def longest_path(upstream: Upstream, order: Sequence[str], cost: Mapping[str, fl
 
 
 def _path(cycle: list[str], place: Mapping[str, int]) -> str:
+    """Return a cycle as text, beginning at the task that was declared first."""
     first = cycle.index(min(cycle, key=place.__getitem__))
     names = [*cycle[first:], *cycle[: first + 1]]
     if len(names) > _LONGEST_CYCLE_SHOWN:

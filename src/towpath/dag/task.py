@@ -1,4 +1,4 @@
-"""A DAG's task, as the user declares it."""
+"""The declaration of a DAG's task, and the checks on it that need no other task."""
 
 from collections.abc import Callable, Iterable, Set
 from dataclasses import KW_ONLY, dataclass
@@ -17,10 +17,10 @@ Names = str | Iterable[str]
 
 @dataclass(frozen=True, eq=False)
 class Task(Resilience):
-    """One step of a DAG: any callable, sync or async, or another flow.
+    """One task of a DAG, whose work is any callable, sync or async, or another flow.
 
-    It is called with the results of `depends_on`, in that order. Its other parameters are filled
-    by name from the run's input.
+    It is called with the results of `depends_on`, in that order. Its other parameters are filled by
+    name from the run's input.
     """
 
     name: str
@@ -65,6 +65,7 @@ class Task(Resilience):
             object.__setattr__(self, option, self._names(option))
 
     def _names(self, option: str) -> tuple[str, ...]:
+        """Return an option that names one task or several as a tuple of names."""
         given = getattr(self, option)
         if given is None:
             return ()

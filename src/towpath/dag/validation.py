@@ -75,6 +75,7 @@ class Validator:
         return None, problems
 
     def _sentence(self, place: Place, error: Mapping[str, Any], given: Any) -> str:
+        """Return the sentence for one of pydantic's errors, which never shows a secret."""
         reason = error["msg"].removeprefix("Value error, ").rstrip(".")
         if not place:
             return f"{self._wanted.name} refuses the input: {reason}."
@@ -102,7 +103,8 @@ def check_without_code(values: Mapping[str, Any], types: Mapping[str, InputType]
     with needing("'pydantic>=2.11'", "input_schema"):
         wanted = record_of(types)
         source = _annotation_for(wanted)
-    refuse(Validator(source, wanted).validate(values)[1])
+    _, problems = Validator(source, wanted).validate(values)
+    refuse(problems)
 
 
 def _annotation_for(wanted: InputType) -> Any:
@@ -148,6 +150,7 @@ def _holds_secret(wanted: InputType, seen: set[str]) -> bool:
 
 
 def _is_of_type(error: Mapping[str, Any]) -> bool:
+    """Return whether pydantic's error says that a value is of the wrong type."""
     return bool(error["type"].endswith(("_type", "instance_of")))
 
 
@@ -163,6 +166,7 @@ def _place_in(value: Any, location: Iterable[Any], is_missing: bool) -> Place:
 
 
 def _adapter_for(source: Any) -> Any:
+    """Return pydantic's `TypeAdapter` for the class, or raise if pydantic cannot use it."""
     with needing("'pydantic>=2.11'", "input_schema"):
         from pydantic import ConfigDict, PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
     if sys.version_info < (3, 12):

@@ -105,7 +105,8 @@ def back_edges(names: Iterable[str], pairs: Iterable[tuple[str, str]]) -> set[tu
             is_open[name] = True
             following = next(rest, None)
             if following is None:
-                is_open[stack.pop()[0]] = False
+                is_open[name] = False
+                stack.pop()
             elif following not in is_open:
                 stack.append((following, iter(targets[following])))
             elif is_open[following]:
@@ -164,6 +165,17 @@ def _spread(
     return centres
 
 
+class _Pool(NamedTuple):
+    """Neighbours that move together, with the sum of the shifts that they wish for."""
+
+    total: float
+    size: int
+
+    @property
+    def shift(self) -> float:
+        return self.total / self.size
+
+
 def _nearest(wanted: list[float], room: list[float]) -> list[float]:
     """Return the centres nearest to the wanted ones at which nothing overlaps.
 
@@ -173,11 +185,12 @@ def _nearest(wanted: list[float], room: list[float]) -> list[float]:
     for width in room:
         offsets.append(used + width / 2)
         used += width
-    pools: list[tuple[float, int]] = []
+    pools: list[_Pool] = []
     for wish, offset in zip(wanted, offsets, strict=True):
-        total, size = wish - offset, 1
-        while pools and pools[-1][0] / pools[-1][1] > total / size:
-            total, size = total + pools[-1][0], size + pools.pop()[1]
-        pools.append((total, size))
-    shifts = [total / size for total, size in pools for _ in range(size)]
+        pool = _Pool(wish - offset, 1)
+        while pools and pools[-1].shift > pool.shift:
+            before = pools.pop()
+            pool = _Pool(pool.total + before.total, pool.size + before.size)
+        pools.append(pool)
+    shifts = [pool.shift for pool in pools for _ in range(pool.size)]
     return [shift + offset for shift, offset in zip(shifts, offsets, strict=True)]

@@ -76,10 +76,12 @@ def _flow(level: Level, prefix: str) -> _Figure:
     ports, parts = layout.ports(18), []
     for number, (edge, path, points_up) in enumerate(layout.paths):
         xs = [ports[number, 0], *(layout.centres[it] for it in path[1:-1]), ports[number, -1]]
-        spans = [(tops[layer_of[it]], tops[layer_of[it]] + heights[layer_of[it]]) for it in path]
-        spans[0] = (middles[path[0]] + figures[path[0]].height / 2, spans[0][1])
-        spans[-1] = (spans[-1][0], middles[path[-1]] - figures[path[-1]].height / 2)
-        points = [(x, y) for x, span in zip(xs, spans, strict=True) for y in span]
+        # The line goes straight down through each layer, from where it enters to where it leaves.
+        enters = [tops[layer_of[it]] for it in path]
+        leaves = [tops[layer_of[it]] + heights[layer_of[it]] for it in path]
+        enters[0] = middles[path[0]] + figures[path[0]].height / 2
+        leaves[-1] = middles[path[-1]] - figures[path[-1]].height / 2
+        points = [(x, y) for x, *ys in zip(xs, enters, leaves, strict=True) for y in ys]
         parts.append(_edge(edge, points[::-1] if points_up else points, -1 if points_up else 1))
         parts.append(_label(edge, xs[1], middles[path[1]]))
     for vertex, (id, figure) in enumerate(zip(level.nodes, figures, strict=True)):
@@ -121,9 +123,11 @@ def _node(node: Node, inner: Level | None, prefix: str) -> _Figure:
 
 def _edge(edge: Edge, points: list[Point], direction: int) -> str:
     """Draw an arrow through the points. `direction` is 1 if it points down, and -1 if up."""
-    (x, y), end = points[-1], points[-1][1] - direction * _TIP
+    x, y = points[-1]
+    end = y - direction * _TIP
     points = [(px, min(py, end) if direction > 0 else max(py, end)) for px, py in points]
-    moves = f"M{points[0][0]:.1f} {points[0][1]:.1f}{''.join(_curves(points))}"
+    start_x, start_y = points[0]
+    moves = f"M{start_x:.1f} {start_y:.1f}{''.join(_curves(points))}"
     return _line(edge, moves) + _tip(f"M{x:.1f} {y:.1f}l-4 {-direction * 8}h8z")
 
 

@@ -54,7 +54,7 @@ class RunnableMethods(GraphThreads, _DelegatedMembers):
         return_exceptions: bool = False,
         **options: Any,
     ) -> list[Any]:
-        """`invoke` for each input, several at once. `config` is for all, or a list of one each."""
+        """Call `invoke` for several inputs at once. `config` is one for all, or a list."""
         from concurrent.futures import ThreadPoolExecutor
 
         calls, width = _calls(self.invoke, inputs, config, options)
@@ -84,14 +84,14 @@ class RunnableMethods(GraphThreads, _DelegatedMembers):
     def astream_events(
         self, input: Any, config: AnyConfig = None, *, version: str = "v2", **options: Any
     ) -> AsyncIterator[Any]:
-        """LangChain's events, for the graph and for all that its nodes call."""
+        """Yield LangChain's events, for the graph and for all that its nodes call."""
         if version != "v2":
             raise InvalidInputError(f'Events of version={version!r} are not supported. Use "v2".')
         events: AsyncIterator[Any] = self._as_runnable().astream_events(input, config, **options)
         return events
 
     def stream_events(self, *args: Any, **options: Any) -> Any:
-        """Not supported: it raises."""
+        """Raise `NotImplementedError`, with the names of the methods to use instead."""
         raise NotImplementedError(
             'stream_events is not supported. Use astream_events, or stream(version="v2").'
         )
@@ -103,10 +103,11 @@ class RunnableMethods(GraphThreads, _DelegatedMembers):
         return name + suffix.title() if name[0].isupper() else f"{name}_{suffix.lower()}"
 
     def get_input_schema(self, config: AnyConfig = None) -> Any:
-        """A pydantic model of its input."""
+        """Return a pydantic model of the graph's input."""
         return self._model("input")
 
     def get_output_schema(self, config: AnyConfig = None) -> Any:
+        """Return a pydantic model of the graph's output."""
         return self._model("output")
 
     def get_input_jsonschema(self, config: AnyConfig = None) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class GraphEmitter(TaskEmitter):
             if written is not None or self._rule.state or self._plan.sole_key:
                 self._defer("values", values)
         if checkpoint is not None and not self.modes.isdisjoint({"checkpoints", "debug"}):
-            values = self._plan.shown(defensive_copy(self._rule.state)[0])
+            values = self._plan.shown(_copy_of(self._rule.state))
             outcomes = {(task.node.name, task.item): _outcome_of(task) for task in self._rule.tasks}
             tasks = {key: outcomes[key] for key in self._task_keys()}
             is_old = written is None and checkpoint not in (self.flow.machine.events or ())
@@ -121,7 +121,7 @@ class GraphEmitter(TaskEmitter):
         return self._key_set is None or key in self._key_set
 
     def _values(self, state: dict[str, Any]) -> Any:
-        return self._plan.shown(defensive_copy(state)[0], self._keys)
+        return self._plan.shown(_copy_of(state), self._keys)
 
     def _update(self, task: TaskState, pairs: Collection[tuple[str, Any]]) -> dict[str, Any]:
         """Return the chunk of the `updates` mode for a task with these writes."""
@@ -133,7 +133,7 @@ class GraphEmitter(TaskEmitter):
         elif len(dict(shown)) < len(shown):
             update = [{key: value} for key, value in shown]
         else:
-            update = defensive_copy(dict(shown))[0] or None
+            update = _copy_of(dict(shown)) or None
         return {task.node.title: update}
 
     def _checkpoint_event(
@@ -169,6 +169,12 @@ class GraphEmitter(TaskEmitter):
             "next": [name for name, _ in outcomes],
             "tasks": tasks,
         }
+
+
+def _copy_of(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy whose lists, dicts and sets the reader of a stream may change."""
+    copy, _ = defensive_copy(values)
+    return copy
 
 
 def _outcome_of(task: TaskState) -> dict[str, Any]:

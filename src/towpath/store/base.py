@@ -131,6 +131,7 @@ class BaseStore(ABC):
     def get(
         self, namespace: Namespace, key: str, *, refresh_ttl: bool | None = None
     ) -> Item | None:
+        """Return the item, or None if there is none or it has expired."""
         found: Item | None = self.batch([self._get(namespace, key, refresh_ttl)])[0]
         return found
 
@@ -147,6 +148,7 @@ class BaseStore(ABC):
         self.batch([self._put(namespace, key, value, index, ttl)])
 
     def delete(self, namespace: Namespace, key: str) -> None:
+        """Remove the item, if there is one."""
         self.batch([self._put(namespace, key, None, None, None)])
 
     def search(
@@ -173,6 +175,7 @@ class BaseStore(ABC):
         limit: int = 100,
         offset: int = 0,
     ) -> list[Namespace]:
+        """Return the namespaces that hold items. A "*" in a prefix or a suffix is any label."""
         return list(self.batch([_listing(prefix, suffix, max_depth, limit, offset)])[0])
 
     async def aget(

@@ -1,10 +1,11 @@
 """The node cache, which keeps a node's results so that the same input need not run again."""
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.common.generics import Subscriptable
 from towpath.core.policies.limits import DEFAULT_LIMITS
@@ -30,7 +31,8 @@ class _Serde:
         return "towpath", encode(value, "a result for the cache")
 
     def loads_typed(self, typed: tuple[str, bytes]) -> Any:
-        return decode_exactly(typed[1])
+        _, data = typed
+        return decode_exactly(data)
 
 
 class BaseCache(Subscriptable, ABC):
@@ -63,34 +65,48 @@ class BaseCache(Subscriptable, ABC):
         self.clear(namespaces)
 
 
+class _Entry(NamedTuple):
+    """A cached value as the serializer has encoded it, and the time when it expires."""
+
+    encoded: Any
+    expires_at: float
+
+
 class InMemoryCache(BaseCache):
     """A node cache that keeps its results for as long as the process lives."""
 
     def __init__(self, *, serde: Any = None) -> None:
         super().__init__(serde=serde)
         self._lock = threading.Lock()
-        self._entries: dict[FullKey, tuple[Any, float]] = {}
+        self._entries: dict[FullKey, _Entry] = {}
         self._sweep_at_size = 1024
 
     def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
         now = time.time()
         with self._lock:
             found = {key: self._entries[key] for key in keys if key in self._entries}
-        return {key: self.serde.loads_typed(it) for key, (it, end) in found.items() if now < end}
+        live = {key: it.encoded for key, it in found.items() if now < it.expires_at}
+        return {key: self.serde.loads_typed(encoded) for key, encoded in live.items()}
 
     def set(self, pairs: Entries) -> None:
         now = time.time()
         entries = {
-            key: (self.serde.dumps_typed(value), float("inf") if ttl is None else now + ttl)
+            key: _Entry(self.serde.dumps_typed(value), math.inf if ttl is None else now + ttl)
             for key, (value, ttl) in pairs.items()
         }
         with self._lock:
             self._entries |= entries
             if len(self._entries) > self._sweep_at_size:
-                self._entries = {key: it for key, it in self._entries.items() if now < it[1]}
+                self._entries = {
+                    key: it for key, it in self._entries.items() if now < it.expires_at
+                }
                 self._sweep_at_size = max(1024, 2 * len(self._entries))
 
     def clear(self, namespaces: Sequence[Namespace] | None = None) -> None:
         with self._lock:
             entries = () if namespaces is None else self._entries.items()
-            self._entries = {key: it for key, it in entries if key[0] not in (namespaces or ())}
+            self._entries = {
+                (namespace, key): entry
+                for (namespace, key), entry in entries
+                if namespace not in (namespaces or ())
+            }

@@ -53,6 +53,13 @@ class Row(NamedTuple):
     ttl: float | None  # It is in minutes.
 
 
+class _Match(NamedTuple):
+    """A row that a search has found, and how near it is to the query if there is one."""
+
+    score: float | None
+    row: Row
+
+
 class RowStore(BaseStore):
     """The base of the stores that keep rows.
 
@@ -126,6 +133,7 @@ class RowStore(BaseStore):
     def _run(
         self, ops: list[Op], documents: list[str], queries: list[str], vectors: list[Vector]
     ) -> list[Any]:
+        """Carry out a batch. `vectors` are those of the documents, and then of the queries."""
         of_document = dict(zip(documents, vectors, strict=False))
         of_query = dict(zip(queries, vectors[len(documents) :], strict=True))
         results: list[Any] = []
@@ -170,22 +178,22 @@ class RowStore(BaseStore):
 
     def _matches(
         self, prefix: Namespace, filter: dict[str, Any] | None, query: Vector | None, offset: int
-    ) -> Iterator[tuple[float | None, Row]]:
+    ) -> Iterator[_Match]:
         """Yield a search's rows from this offset on, each with its score if it has one."""
         if not filter and query is None:
-            return ((None, row) for row in self._rows(prefix, False, offset))
+            return (_Match(None, row) for row in self._rows(prefix, False, offset))
         rows = self._rows(prefix, query is not None)
         if filter:
             rows = (row for row in rows if passes(_value_of(row), filter))
-        scored: Iterable[tuple[float | None, Row]] = (
+        scored: Iterable[_Match] = (
             # A cursor may keep all of these rows, so they go without their vectors.
-            (similarity(query, row.vectors), row._replace(vectors=[]))
+            _Match(similarity(query, row.vectors), row._replace(vectors=[]))
             if query and row.vectors
-            else (None, row)
+            else _Match(None, row)
             for row in rows
         )
         if query is not None:
-            scored = sorted(scored, key=lambda it: (it[0] is None, -(it[0] or 0)))
+            scored = sorted(scored, key=lambda it: (it.score is None, -(it.score or 0)))
         return islice(scored, offset, None)
 
     def _list(self, op: ListNamespacesOp) -> list[Namespace]:

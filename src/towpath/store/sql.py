@@ -126,7 +126,8 @@ class _SqlStore(RowStore):
 
     def _version(self, prefix: Namespace) -> int:
         query = "SELECT sum(changes) FROM towpath_item_changes WHERE bucket = ?"
-        return int(self._database.read(query, (_bucket(prefix),))[0][0] or 0)
+        [(changes,)] = self._database.read(query, (_bucket(prefix),))
+        return int(changes or 0)
 
     def _next_expiry(self, prefix: Namespace) -> float:
         query = f"SELECT min(expires_at) FROM towpath_items WHERE {self._is_under}"
@@ -137,10 +138,10 @@ class _SqlStore(RowStore):
         # The digest of one item's name shows whether its namespace is as it was written.
         firsts = f"SELECT min(key) FROM towpath_items WHERE {_IS_LIVE} GROUP BY namespace"
         query = f"SELECT namespace, name, name_digest FROM towpath_items WHERE key IN ({firsts})"
-        for *name, digest in self._database.read(query, (time.time(),)):
-            if name_digest(*name) != digest:
-                raise ITEMS.damage_to(name, self._database.name)
-            yield _unpacked(name[0])
+        for namespace, name, digest in self._database.read(query, (time.time(),)):
+            if name_digest(namespace, name) != digest:
+                raise ITEMS.damage_to([namespace, name], self._database.name)
+            yield _unpacked(namespace)
 
     def _write(self, rows: Mapping[tuple[Namespace, str], Row | None]) -> None:
         buckets = sorted(set(map(_bucket, prefixes_of(namespace for namespace, _ in rows))))

@@ -68,7 +68,7 @@ def task(
     timeout: Timeout = None,
     **old: Any,
 ) -> Any:
-    """Calling the function in an entrypoint or a node gives a future, and records its result."""
+    """Make a function whose calls, in an entrypoint or a node, give futures and are recorded."""
     policies = check_policies(
         old_keyword(old, "retry", "retry_policy", retry_policy), "retry_policy"
     )
@@ -84,11 +84,11 @@ def task(
 
 
 class entrypoint(Subscriptable):
-    """Makes a flow of a function. On a resume it starts again, and its finished tasks do not."""
+    """Makes a flow of a function. A resume runs it again, but not its tasks that have finished."""
 
     @dataclass(frozen=True, kw_only=True)
     class final(Generic[T, S]):
-        """The caller gets `value`. The thread's next run gets `save`, as `previous`."""
+        """A result in two parts: `value` for the caller, and `save` for the next `previous`."""
 
         value: T
         save: S

@@ -79,7 +79,7 @@ class StateClass:
                     named.append((name, found[0]))
                     used.add(path[0])
                     break
-        return [pair for pair in pairs if pair[0] not in used] + named
+        return [(key, value) for key, value in pairs if key not in used] + named
 
 
 def declared_fields(cls: Any) -> dict[str, Any]:

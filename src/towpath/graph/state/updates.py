@@ -216,12 +216,10 @@ def pairs_of(value: Any, keys: Collection[str]) -> Pairs:
     pairs = [(key, getattr(value, key)) for key in keys if hasattr(value, key)]
     if not is_model(cls):
         return pairs
-    unset = (it for it in cls.model_fields.items() if it[0] not in value.model_fields_set)
-    unset_nones = {key for key, field in unset if field.default is None}
-    extras = [pair for pair in (value.model_extra or {}).items() if pair[0] not in keys]
-    return [
-        (key, item) for key, item in pairs if item is not None or key not in unset_nones
-    ] + extras
+    unset = cls.model_fields.keys() - value.model_fields_set
+    unset_nones = {key for key in unset if cls.model_fields[key].default is None}
+    written = [(key, item) for key, item in pairs if item is not None or key not in unset_nones]
+    return written + [(key, it) for key, it in (value.model_extra or {}).items() if key not in keys]
 
 
 def as_writes(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
