@@ -182,5 +182,5 @@ def test_the_kinds_of_event_are_the_documented_ones():
     plain = {*EVENT_TYPES.values(), HistoryPruned} - {TaskDropped, RunEnded}
     kinds = {kind_of(kind._make([None] * len(kind._fields))) for kind in plain}
     never_shown = {"task_progressed", "budget_used"}
-    never_shown |= {"run_crashed", "crashes_forgiven", "effect_redeclared"}
+    never_shown |= {"run_crashed", "crashes_forgiven", "effect_redeclared", "request_accepted"}
     assert (kinds | by_status) - never_shown == set(documented)

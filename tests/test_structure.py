@@ -15,8 +15,6 @@ import towpath
 
 PACKAGE = Path(towpath.__file__).parent
 
-UNEXPLAINED = {"runtime/opening/session.py", "engine/sessions.py"}
-
 TWO_NODES = """
 import sys
 from typing import TypedDict
@@ -69,7 +67,6 @@ def test_each_module_and_class_has_a_docstring(folder):
     lacking = [
         f"{path}: {getattr(node, 'name', 'the module')}"
         for path in paths
-        if path not in UNEXPLAINED
         for node in ast.walk(ast.parse((PACKAGE / path).read_bytes()))
         if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
     ]

@@ -1,10 +1,12 @@
 """`Flow`, the base of DAGs and compiled graphs, which turns a call into work for the runtime.
 
-This is where a caller's config becomes `RunOptions`, and where a call's instruments are chosen.
+This is where a caller's config becomes `RunOptions` and its input a request, and where a call's
+instruments are chosen.
 """
 
 from __future__ import annotations
 
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -18,10 +20,15 @@ from towpath.compat.config import AnyConfig, TaskConfig, options_for, wants_call
 from towpath.compat.emitter import DagEmitter, TaskEmitter, subscriptions_of
 from towpath.compat.pregel import GRAPH_NAME
 from towpath.compat.subscription import StreamModes, Subscription
+from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
 from towpath.core.plan import Plan
+from towpath.core.superstep.commands import Command, has_answer
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.protocols import ROOT
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening.nested import session_inside
-from towpath.runtime.opening.session import Session
+from towpath.runtime.opening.requests import Answer, Branch, Request, Resume, Start, Update
+from towpath.runtime.opening.session import Session, store_input
 from towpath.runtime.options import RunOptions
 from towpath.runtime.result import output_of
 from towpath.runtime.tasks.attempt import Attempt, current_attempt
@@ -34,6 +41,8 @@ if TYPE_CHECKING:
 DAG_NAME, AGENT_NAME = "dag", "agent"
 DEFAULT_NAMES = (DAG_NAME, GRAPH_NAME, AGENT_NAME)
 """The names of flows that have been given none, and so cannot be told apart by name."""
+
+_QUESTION_ID = "[0-9a-f]{32}"
 
 
 class Flow(ABC):
@@ -105,9 +114,9 @@ class Flow(ABC):
         """Return the flows inside this one, by the names of the tasks that are or call them."""
 
     def _outline(self, depth: int) -> Outline:
+        """Return the flow's shape for a drawing, with those of nested flows to this depth."""
         from towpath.drawing.outlines import Outline
 
-        """Return the flow's shape for a drawing, with those of nested flows to this depth."""
         nested = self._nested_flows().items() if depth > 0 else ()
         inner = {name: flow._outline(depth - 1) for name, flow in nested}
         return Outline(self._plan.shape, inner)
@@ -146,6 +155,10 @@ class Flow(ABC):
         """Return the options of a call with this config, which that attempt makes."""
         return options_for(caller, config)
 
+    def _as_context(self, context: Any) -> Any:
+        """Return what tasks get as their context, given what the caller has passed."""
+        return context
+
     def _runs_apart(self, caller: Attempt, config: AnyConfig) -> bool:
         """Return whether a call that a task makes is a run of its own, and not a nested flow."""
         return False
@@ -179,6 +192,60 @@ def plan_of(flow: Flow) -> Plan:
     The journal knows a flow by its plan's name, since a graph's `name` may be set to anything.
     """
     return flow._plan
+
+
+def request_for(plan: Plan, codec: Codec, input: Any, configurable: dict[str, Any]) -> Request:
+    """Return what a caller asks of a thread with this input and this section of a config.
+
+    The checkpoint's keys are taken out, so that a flow which a task calls does not look for it.
+    """
+    scope, checkpoint = (
+        configurable.pop("checkpoint_ns", None),
+        configurable.pop("checkpoint_id", None),
+    )
+    configurable.pop("checkpoint_map", None)
+    request: Start | Resume | Update | Answer
+    if isinstance(input, Command):
+        request = _request_in(input, plan, codec)
+    elif input is None:
+        request = Resume()
+    else:
+        values = plan.check_input(input)
+        request = Start(store_input(codec, plan, values), values)
+    if checkpoint is None:
+        return request
+    if plan.editor is None:
+        raise InvalidInputError(
+            f"{plan.name!r} has no checkpoints, so it takes no checkpoint_id. To go on from an "
+            "earlier point of one of its runs, use run.fork(at=...)."
+        )
+    return Branch(scope or ROOT, str(checkpoint), request)
+
+
+def check_command(command: Command[Any]) -> None:
+    """Raise unless the `Command` can be the input of a call."""
+    if command.graph is not None:
+        raise InvalidUpdateError("There is no parent graph for a Command that is a call's input.")
+    if not (has_answer(command) or command.update or command.goto):
+        raise EmptyInputError("Received empty Command input. Give it resume, update or goto.")
+
+
+def _request_in(command: Command[Any], plan: Plan, codec: Codec) -> Update | Answer:
+    check_command(command)
+    update = None
+    if command.update is not None or command.goto:
+        if plan.editor is None:
+            raise InvalidInputError(
+                f"{plan.name!r} has no shared state, so a Command can only answer it. To change "
+                "the values of one of its runs, use run.fork(update=...)."
+            )
+        update = Update(Command(update=command.update, goto=command.goto))
+    if update is not None and not has_answer(command):
+        return update
+    resume = command.resume
+    is_map = isinstance(resume, dict) and all(re.fullmatch(_QUESTION_ID, str(id)) for id in resume)
+    answers = resume if is_map else {None: resume}
+    return Answer({id: codec.store(value, "the answer") for id, value in answers.items()}, update)
 
 
 def outline_of_flow(flow: Flow) -> Outline:

@@ -26,6 +26,7 @@ from towpath import (
     get_stream_writer,
     interrupt,
 )
+from towpath.engine.engine import client_of
 from towpath.journal.open import open_journal
 from towpath.journal.payloads import TransformedJournal
 from towpath.langgraph.store.postgres import PostgresStore
@@ -115,7 +116,7 @@ def fill(location, transform):
         asyncio.run(engine.arun(ORDER, {"card": SECRET}, id="async"))
         engine.run(DECLINED, {"card": SECRET}, id="failed", thread="till")
         engine.schedule(DECLINED, timedelta(days=1), input={"card": SECRET}, name="daily")
-        engine._leases.journal.inbox.send("elsewhere", "id", SECRET.encode())
+        client_of(engine).journal.inbox.send("elsewhere", "id", SECRET.encode())
     store = store_at(location, transform)
     store.put(("users",), "ada", {"card": SECRET}, ttl=60)
     store._close()
@@ -135,7 +136,7 @@ def test_with_one_none_is_and_all_can_be_read_back(location):
         assert [it.message for it in run.logs] == [f"Paying with {SECRET}"]
         assert (engine.get("failed").error.message, charges) == (SECRET, [SECRET])
         assert list(engine.schedules()) == ["daily"]
-        assert engine._leases.journal.inbox.pending("elsewhere") == {"id": SECRET.encode()}
+        assert client_of(engine).journal.inbox.pending("elsewhere") == {"id": SECRET.encode()}
         assert engine.verify() == []
     store = store_at(location, encryption)
     assert store.get(("users",), "ada").value == {"card": SECRET}

@@ -184,8 +184,6 @@ def check_runs(engine, clock):
     _, work = new_work(partial(carry_on, engine, clock))
     for id, (_, work_left, outcome) in RUNS.items():
         run, done = engine.get(id), [name for run_id, name in work if run_id == id]
-        if id == "mailed cancel" and "middle" in done:  # It began before the mail was read.
-            done.remove("middle")
         assert sorted(done) == sorted(work_left.split()), id
         assert plain(run.result or run.status.value) == plain(outcome), id
     assert {run_id for run_id, _ in work} <= RUNS.keys()

@@ -103,7 +103,7 @@ def test_a_response_schema(lg):
         yield lg.invoke(graph, {}), lg.invoke(graph, lg.Command(resume=bad))
         yield lg.state(graph).interrupts, lg.invoke(graph, lg.Command(resume=good))
     graph = lg.saved(lg.graph(">q", q=lg.asks("q", response_schema={"type": "integer"})))
-    yield lg.invoke(graph, {}), lg.invoke(graph, lg.Command(resume="unchecked"))
+    yield lg.invoke(graph, {}), lg.invoke(graph, lg.Command(resume=3))
 
 
 @differential

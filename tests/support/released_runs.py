@@ -73,7 +73,7 @@ def fail(name):
 
 
 def wait_for_cancel():
-    """Last until the run is cancelled, since an owner reads its mail only now and then."""
+    """Last until the run is cancelled."""
     hang("middle")
     wait_until(get_runtime().check_cancelled)
 

@@ -9,7 +9,7 @@ from towpath.cli.statistics import stats
 from towpath.engine.engine import client_of
 from towpath.reports.critical_path import critical_path
 from towpath.reports.report import Report
-from towpath.reports.stats import _Tally
+from towpath.reports.stats import _Totals
 
 
 def test_stats_tell_success_rescues_and_the_critical_path(db):
@@ -44,7 +44,7 @@ def test_stats_tell_success_rescues_and_the_critical_path(db):
 
 
 def test_percentiles_are_values_that_were_seen():
-    figures = _Tally(seconds=list(range(100, 0, -1))).figures()
+    figures = _Totals(seconds=list(range(100, 0, -1))).figures()
     assert (figures["p50"], figures["p95"]) == (50, 95)
 
 

@@ -23,7 +23,7 @@ from towpath import (
     sleep,
 )
 from towpath.engine.engine import client_of
-from towpath.engine.sessions import WorkerSession
+from towpath.runtime.opening.thread import ThreadSession
 
 
 @contextmanager
@@ -135,8 +135,8 @@ def test_a_stop_lets_the_task_in_flight_finish_and_hands_the_run_back(
         real(session)
         gate.open()
 
-    real = WorkerSession.suspend
-    monkeypatch.setattr(WorkerSession, "suspend", suspend)
+    real = ThreadSession.suspend
+    monkeypatch.setattr(ThreadSession, "suspend", suspend)
     flow = DAG([Task("a", gate), Task("b", returning(1), after="a")])
     run = engine.submit(DAG([Task("inner", flow)]) if is_nested else flow)
     with working(engine):

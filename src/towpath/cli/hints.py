@@ -53,6 +53,8 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
         wakes_at = moment(report.row.wake_at)
         yield f"It is due at {local_time(wakes_at)}. A worker then carries it on, or you do with:"
         yield "  " + _command(report, db, app, needs_retry=False)
+    elif report.row.queued_for is not None and report.shown_status == RunStatus.QUEUED:
+        yield printable(f"It waits for the runs before it on thread {report.row.queued_for}.")
     elif report.shown_status in ("interrupted", RunStatus.QUEUED, RunStatus.WAITING):
         yield "Carry it on with:"
         yield "  " + _command(report, db, app, needs_retry=False)

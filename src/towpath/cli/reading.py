@@ -37,7 +37,7 @@ def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: boo
     if as_json:
         say(to_json([row_as_json(*it) | {"no_worker": it.row.id in stuck} for it in found[:limit]]))
     elif found:
-        has_threads = any(row.thread != row.id for row, _ in found)
+        has_threads = any(row.shown_thread != row.id for row, _ in found)
         header = ["Id", "Flow", "Status", "Started", "Took", "Thread" * has_threads, ""]
         rows = [[*_cells(*it), _comment(it.row, stuck)] for it in found[:limit]]
         say("\n".join(table(header, rows)))
@@ -105,7 +105,7 @@ def _matching(client: Client, status: str | None, flow: str | None, limit: int) 
 def _cells(row: RunRow, shown: str) -> list[str]:
     took = duration_text(row.updated_at - row.created_at) if row.status in ENDED else ""
     started = local_time(moment(row.created_at))
-    thread = "" if row.thread == row.id else printable(row.thread)
+    thread = "" if row.shown_thread == row.id else printable(row.shown_thread)
     flow = f"{row.flow} {row.version}" if row.version else row.flow
     return [printable(row.id), printable(flow), coloured(shown), started, took, thread]
 

@@ -20,6 +20,7 @@ from towpath.cli.watcher import Watcher
 from towpath.common.text import printable
 from towpath.core.errors import JournalError
 from towpath.core.status import ENDED
+from towpath.engine.client import Call
 from towpath.flow import plan_of
 from towpath.journal.addresses import without_password
 from towpath.reports.report import Report
@@ -52,13 +53,12 @@ def run(
         with open_or_create(db, settings=loaded.settings) as client:
             watcher = Watcher(client, id, err=as_json)
             with watcher.hearing_progress():
-                session = client.starting(flow, input, id, settings={"origin": origin})
-                existing = session.existing_run()
-                if existing is None or existing.is_due(client.journal.now()):
-                    verb = "Starting" if existing is None else "Resuming"
+                starting = client.starting(flow, Call(input, id, settings={"origin": origin}))
+                if starting.session is not None:
+                    verb = "Starting" if starting.existing is None else "Resuming"
                     where = f", in {without_password(db)}" if is_the_engines else ""
                     say(printable(f"{verb} run {id} of {plan_of(flow).name}{where}"))
-                _carry_out(lambda: client.run(session), watcher, app, db, print_json)
+                _carry_out(lambda: client.run(starting), watcher, app, db, print_json)
 
 
 @click.command()

@@ -35,7 +35,7 @@ _LIBRARY_FRAMES = re.compile(
 def in_full(report: Report) -> Iterator[str]:
     row = report.row
     yield headline(report)
-    thread = "" if row.thread == row.id else f", on thread {printable(row.thread)}"
+    thread = "" if row.shown_thread == row.id else f", on thread {printable(row.shown_thread)}"
     yield f"Started {local_time(moment(row.created_at))}{thread}"
     if fork := report.timeline.settings.get("fork"):
         yield printable(

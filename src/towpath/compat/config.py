@@ -132,9 +132,7 @@ def options_for(caller: Attempt | None, *configs: AnyConfig) -> RunOptions:
             config = read_config(each, config)
     if "callbacks" in config:
         _remove_own_handlers(config)
-    options = RunOptions(
-        config=config, restore_config=_restore_config, new_task_context=_new_task_context
-    )
+    options = RunOptions(config=config, new_task_context=_new_task_context)
     _copy_settings(config, options)
     if caller is not None:
         outer = caller.flow.options
@@ -153,7 +151,8 @@ def name_thread(options: RunOptions, thread: str) -> None:
         options.thread_id = options.config["configurable"]["thread_id"] = thread
 
 
-def _restore_config(options: RunOptions, stored: AnyConfig) -> None:
+def restore_config(options: RunOptions, stored: AnyConfig) -> None:
+    """Put the config that a run has stored beneath that of the call which carries it on."""
     options.config = read_config(options.config, read_config(stored))
     _copy_settings(options.config, options)
 

@@ -52,6 +52,14 @@ class Asked(NamedTuple):
         return QuestionContent(*loaded(self.row))
 
 
+class HeldAnswer(NamedTuple):
+    """An answer that was given before its question, which will be asked under a new id."""
+
+    task: str | None  # This is the path of the task that is to get it, or None for any.
+    value: Stored
+    receipt: str  # The `QuestionAnswered` that uses it up has the same.
+
+
 class Caught(NamedTuple):
     """A failure that a fallback, a handler or the target of an error edge is dealing with."""
 
@@ -458,6 +466,14 @@ class BudgetUsed(NamedTuple):
     tokens: int = 0
 
 
+class RequestAccepted(NamedTuple):
+    """An engine has given the run a `Command`, and keeps what the run's next owner needs of it."""
+
+    settings: Stored  # These override those of the run's start.
+    step: int
+    answers: Sequence[HeldAnswer]  # They are for questions that are yet to be asked in that step.
+
+
 class RunCrashed(NamedTuple):
     """The run's owner has died. The next owner records this before it calls any user's code."""
 
@@ -479,7 +495,13 @@ EffectEvent = (
     | CompensationCompleted
 )
 EffectLogEvent = (
-    CancelRequested | BudgetUsed | RunCrashed | CrashesForgiven | EffectRedeclared | EffectEvent
+    CancelRequested
+    | RequestAccepted
+    | BudgetUsed
+    | RunCrashed
+    | CrashesForgiven
+    | EffectRedeclared
+    | EffectEvent
 )
 
 RunEvent = (
@@ -547,6 +569,7 @@ EVENT_TYPES: dict[int, type[StoredEvent]] = {
     34: RunCrashed,
     35: CrashesForgiven,
     36: EffectRedeclared,
+    37: RequestAccepted,
 }
 """The events by the codes that they are stored under. A code is never changed or used again."""
 
@@ -581,6 +604,7 @@ _FIELD_READERS: dict[type[StoredEvent], dict[str, Callable[[Any], Any]]] = {
     StepAmended: {"sends": _read_sends},
     TaskCompleted: {"result": _read_result},
     TaskReplaced: {"result": _read_result},
+    RequestAccepted: {"answers": lambda rows: [HeldAnswer(*row) for row in rows]},
     TaskDropped: {"status": TaskStatus},
     TaskAsked: {"questions": lambda rows: [Asked(*row) for row in rows]},
 }

@@ -133,6 +133,25 @@ class Cost(NamedTuple):
         return self.seconds * math.ceil(self.items / slots)
 
 
+class StateEditor(Protocol):
+    """Applies a person's changes to a flow's shared state, through its reducers and routers.
+
+    Each `flow` is the runtime's context of a flow that stands at a checkpoint.
+    """
+
+    def as_input(self, command: Any) -> dict[str, Any]:
+        """Return the input that a `Command` stands for, if there is no run for it to change."""
+
+    def amend(self, flow: Any, command: Any) -> None:
+        """Write a `Command`'s update to the present step, and add the tasks of its `goto`."""
+
+    def edit(self, flow: Any, supersteps: Sequence[Sequence[Any]], record: Any) -> None:
+        """Write a checkpoint for each list of updates. `record` is the stored one that it is at."""
+
+    def apply_fork_update(self, flow: Any, values: dict[str, Any]) -> None:
+        """Write the update that a fork has stored with its first checkpoint."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Plan(ABC):
     """A compiled flow: its nodes, its inputs and its limits. A subclass adds their wiring."""
@@ -161,8 +180,7 @@ class Plan(ABC):
     sole_key: str | None = None  # The state is one value, which is shown without this key.
     untracked: frozenset[str] = frozenset()  # These keys are never stored.
     conversations: frozenset[str] = frozenset()  # These keys hold messages.
-    apply_update: Callable[[Any, dict[str, Any]], None] | None = None
-    """Applies a fork's update to the context of a flow that has been restored."""
+    editor: StateEditor | None = None
 
     @property
     @abstractmethod

@@ -13,47 +13,52 @@ The client itself starts runs and records what people do to them. Its parts do t
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, get_args
 
 from towpath.common.duration import Duration, seconds
 from towpath.common.text import did_you_mean, listing
-from towpath.compat.config import name_thread
+from towpath.compat.config import name_thread, read_config
 from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_by, check_name, is_storable
+from towpath.core.plan import Plan
 from towpath.core.policies.limits import check_count
 from towpath.core.status import ENDED, RunStatus
+from towpath.core.superstep.commands import Command
 from towpath.engine.control.migrate import StateChange, record_migration
 from towpath.engine.control.retry import record_retry
 from towpath.engine.control.signals import record_answer, record_cancel, record_resolution
+from towpath.engine.control.submit import record_submission
 from towpath.engine.forks.fork import record_fork
 from towpath.engine.nonblocking import off_loop
 from towpath.engine.read.reader import RunReader, find_run
 from towpath.engine.read.tail import RunCache
 from towpath.engine.registry import FlowRegistry, UnnamedFlows, check_flow
 from towpath.engine.releases import Releases
+from towpath.engine.run_settings import RunSettings
 from towpath.engine.schedules.schedule import Schedules
-from towpath.engine.sessions import SubmitSession
 from towpath.engine.upkeep.prune import Pruned, Pruning
 from towpath.engine.upkeep.transfer import export_run, import_run
 from towpath.engine.upkeep.verify import damage_in
-from towpath.flow import Flow, capture_logs, plan_of, watch_run
+from towpath.flow import Flow, capture_logs, plan_of, request_for, watch_run
 from towpath.journal.addresses import absolute_location
+from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS, LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.open import open_journal
 from towpath.journal.protocols import Journal, RunRow
+from towpath.runtime.context import new_run_id
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening.paused_runs import PausedRuns
+from towpath.runtime.opening.requests import ENGINE, SUBMIT, IfBusy, Policy, Resume, RunDetails
+from towpath.runtime.opening.run import RunTakenError
 from towpath.runtime.opening.thread import ThreadSession
-from towpath.runtime.options import RunOptions
+from towpath.runtime.options import Durability, RunOptions
 from towpath.runtime.streaming.persist import persist_stream
 from towpath.system.scheduler import SYSTEM_CLOCK, SystemClock
 
-S = TypeVar("S", bound=ThreadSession)
-
-_MAX_INLINE_WAIT_SECONDS = 60.0
 _CACHED_RUNS = 16
 
 
@@ -63,6 +68,8 @@ class Settings:
 
     lease: float = DEFAULT_LEASE_SECONDS
     """For how many seconds a process that has gone silent keeps its runs."""
+    context: Any = None
+    """The context of the runs that have none of their own. It is never stored."""
 
     def __post_init__(self) -> None:
         if not self.lease:
@@ -70,6 +77,36 @@ class Settings:
 
 
 DEFAULT_SETTINGS = Settings()
+
+
+class Call(NamedTuple):
+    """The arguments of a call that runs or submits a flow. `Engine.run` documents most of them."""
+
+    input: Any = None
+    id: str | None = None
+    thread: str | None = None
+    config: Mapping[str, Any] | None = None
+    checkpoint_id: str | None = None
+    context: Any = None
+    durability: Durability | None = None
+    by: str | None = None
+    settings: Mapping[str, Any] | None = None  # These are stored with the run's start.
+    line: str | None = None  # Submitted runs that share this key start one at a time.
+
+    @property
+    def named_thread(self) -> str | None:
+        """The thread that it names, by itself or in its config."""
+        thread = self.thread or read_config(self.config)["configurable"].get("thread_id")
+        return None if thread is None else str(thread)
+
+
+class Starting(NamedTuple):
+    """A call that has been checked, and is ready for `Client.run`."""
+
+    flow: Flow
+    id: str  # Its run has this id, unless it goes on with its thread's last run.
+    session: ThreadSession | None  # There is none if its run is there already, and is not due.
+    existing: RunRow | None  # This is the run that the same call has begun earlier.
 
 
 class Client:
@@ -132,126 +169,133 @@ class Client:
 
     # Starting and resuming runs
 
-    def submit(
-        self,
-        flow: Flow,
-        input: Any,
-        id: str,
-        *,
-        thread: str | None = None,
-        config: Mapping[str, Any] | None = None,
-        settings: Mapping[str, Any] | None = None,
-        line: str | None = None,
-        by: str | None = None,
-    ) -> None:
-        """Queue a run for a worker. `settings` are stored with its start."""
-        session = self._session(SubmitSession, flow, input, id, thread, config, settings)
-        session.line, session.by = line, check_by(by)
-        session.submit()
-        self.unnamed_flows.remember(id, flow)
+    def choose(self, flow: Flow | str, call: Call) -> tuple[Flow, str]:
+        """Return the flow for a call, and the id that its run gets if it begins one."""
+        thread = call.named_thread
+        if isinstance(flow, str) and isinstance(call.input, Command) and not call.id and thread:
+            for latest in self.journal.runs.find(thread=thread, limit=1):
+                return self.releases.choose(flow, latest.id)[0], new_run_id()
+        return self.releases.choose(flow, call.id)
 
-    def starting(
-        self,
-        flow: Flow,
-        input: Any,
-        id: str,
-        *,
-        thread: str | None = None,
-        config: Mapping[str, Any] | None = None,
-        settings: Mapping[str, Any] | None = None,
-    ) -> ThreadSession:
-        """Check a request to run a flow in this process, and return its session for `run`."""
-        session = self._session(ThreadSession, flow, input, id, thread, config, settings)
-        session.existing_run()  # It raises if the id is another run's.
+    def submit(self, flow: Flow | str, call: Call, if_busy: IfBusy = "reject") -> RunReader:
+        """Record a call for a worker to carry out, and return its run."""
+        if if_busy not in get_args(IfBusy):
+            raise InvalidInputError(f'if_busy is "reject" or "enqueue", not {if_busy!r:.60}.')
+        flow, id = self.choose(flow, call)
+        id = record_submission(self._session(flow, id, call, SUBMIT._replace(if_busy=if_busy)))
+        self.unnamed_flows.remember(id, flow)
+        return self.read(id)
+
+    def starting(self, flow: Flow | str, call: Call) -> Starting:
+        """Check a call that is to be carried out in this process, and return it for `run`."""
+        flow, id = self.choose(flow, call)
+        session = self._session(flow, id, call, ENGINE)
+        if (existing := session.repeated_run()) is not None:
+            session.resume_instead(existing)
         self.unnamed_flows.remember(id, flow)
         capture_logs(session.plan, is_recorded=True)
-        flow._watch_call(session.options, input)
-        return session
+        flow._watch_call(session.options, call.input)
+        is_due = existing is None or existing.is_due(self.journal.now())
+        return Starting(flow, id, session if is_due else None, existing)
 
     def resuming(
-        self,
-        run: RunRow,
-        flow: Flow | None,
-        kind: type[S],
-        max_inline_wait: float = _MAX_INLINE_WAIT_SECONDS,
-    ) -> S:
+        self, run: RunRow, flow: Flow | None, policy: Policy = ENGINE, context: Any = None
+    ) -> ThreadSession:
         """Return a session that carries the run on, with `flow` or else the one that fits it."""
         flow = flow or self.unnamed_flows.get(run.id)
         if flow is None:
             flow = self.flows.flow_of(run.id, self.reader_of(run).started())
-        options = self._options(flow, None, max_inline_wait)
-        name_thread(options, run.thread)
-        capture_logs(plan_of(flow), is_recorded=True)
-        session = kind(plan_of(flow), None, options, self.leases, run.thread, run.id)
-        session.paused_runs = self._paused_runs
-        return session
+        plan, options, thread = plan_of(flow), self._options(flow, None), run.shown_thread
+        name_thread(options, thread)
+        capture_logs(plan, is_recorded=True)
+        details = RunDetails(
+            restore=RunSettings(flow, options, self.settings.context, context).restore
+        )
+        # A worker has seen the run to be due, and leaves it if another has been quicker.
+        request = Resume(run.id, run if policy.is_unattended else None)
+        return ThreadSession(
+            plan,
+            request,
+            options,
+            self.leases,
+            thread,
+            self._codec(plan),
+            policy,
+            details,
+            self._paused_runs,
+        )
 
-    def run(self, session: ThreadSession) -> RunReader:
+    def run(self, starting: Starting) -> RunReader:
         """Drive a new run, or one that is due, until it ends or waits. Any other is left alone."""
-        row = session.existing_run()
-        if row is None or row.is_due(self.journal.now()):
-            row = find_run(self.journal, sync_driver.run(session).run.id)
-        return self._after_running(row)
+        id = starting.id
+        if starting.session is not None:
+            with suppress(RunTakenError):
+                id = sync_driver.run(starting.session).run.id
+        return self._after_running(id, starting.flow)
 
-    async def arun(self, session: ThreadSession) -> RunReader:
+    async def arun(self, starting: Starting) -> RunReader:
         """Do as `run` does, on the event loop."""
         from towpath.runtime.drivers import async_driver
 
-        row = await off_loop(session.existing_run)
-        if row is None or row.is_due(self.journal.now()):
-            run_id = (await async_driver.run(session)).run.id
-            row = await off_loop(lambda: find_run(self.journal, run_id))
-        return self._after_running(row)
+        id = starting.id
+        if starting.session is not None:
+            with suppress(RunTakenError):
+                id = (await async_driver.run(starting.session)).run.id
+        return await off_loop(lambda: self._after_running(id, starting.flow))
 
-    def resume(self, run: RunReader, flow: Flow | None = None) -> None:
+    def resume(self, run: RunReader, flow: Flow | None = None, context: Any = None) -> None:
         """Carry a run on in this process, unless it has ended."""
         if run.row.status not in ENDED:
-            sync_driver.run(self.resuming(run.row, flow, ThreadSession))
+            with suppress(RunTakenError):
+                sync_driver.run(self.resuming(run.row, flow, context=context))
 
-    async def aresume(self, run: RunReader, flow: Flow | None = None) -> None:
+    async def aresume(self, run: RunReader, flow: Flow | None = None, context: Any = None) -> None:
         """Do as `resume` does, on the event loop."""
         from towpath.runtime.drivers import async_driver
 
         if run.row.status not in ENDED:
-            session = await off_loop(lambda: self.resuming(run.row, flow, ThreadSession))
-            await async_driver.run(session)
+            session = await off_loop(lambda: self.resuming(run.row, flow, context=context))
+            with suppress(RunTakenError):
+                await async_driver.run(session)
 
-    def _session(
-        self,
-        kind: type[S],
-        flow: Flow,
-        input: Mapping[str, Any] | None,
-        id: str,
-        thread: str | None,
-        config: Mapping[str, Any] | None,
-        settings: Mapping[str, Any] | None,
-    ) -> S:
+    def _session(self, flow: Flow, id: str, call: Call, policy: Policy) -> ThreadSession:
         self.flows.add(flow)
-        plan, options = plan_of(flow), self._options(flow, config, _MAX_INLINE_WAIT_SECONDS)
-        values = plan.check_input({} if input is None else input)
+        plan, options = plan_of(flow), self._options(flow, call.config)
+        configurable, codec = options.config["configurable"], self._codec(plan)
+        if call.checkpoint_id is not None:
+            configurable["checkpoint_id"] = call.checkpoint_id
+        # None is an empty input here, since a run is carried on by its id.
+        is_empty = call.input is None and configurable.get("checkpoint_id") is None
+        request = request_for(plan, codec, {} if is_empty else call.input, configurable)
         id = check_name(id, "A run's id", plan.limits, InvalidInputError)
+        thread = options.thread_id if call.thread is None else call.thread
         if thread is None:
-            thread = options.thread_id
-        if thread is None:
-            thread = next((run.thread for run in self.journal.runs.find(id=id)), id)
+            thread = next((run.shown_thread for run in self.journal.runs.find(id=id)), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
         name_thread(options, thread)
-        return kind(plan, values, options, self.leases, thread, id, settings)
+        own = RunSettings(flow, options, self.settings.context, call.context, call.durability)
+        settings = {**own.to_store(codec, policy.only_queues), **(call.settings or {})}
+        by = check_by(call.by)
+        details = RunDetails(id, call.id is not None, settings, own.restore, call.line, by)
+        return ThreadSession(plan, request, options, self.leases, thread, codec, policy, details)
 
-    def _options(
-        self, flow: Flow, config: Mapping[str, Any] | None, max_inline_wait: float
-    ) -> RunOptions:
+    def _options(self, flow: Flow, config: Mapping[str, Any] | None) -> RunOptions:
         options = flow._options_in(None, config)
-        options.max_inline_wait = min(max_inline_wait, self.journal.clock._longest_stay)
         watch_run(options)
         if self.persists_streams:
             persist_stream(options)
         return options
 
-    def _after_running(self, row: RunRow) -> RunReader:
-        if row.status is RunStatus.SUCCEEDED:
-            self.unnamed_flows.forget(row.id)
-        return self.reader_of(row)
+    def _codec(self, plan: Plan) -> Codec:
+        return Codec(plan.limits, portable=self.journal.is_durable)
+
+    def _after_running(self, id: str, flow: Flow) -> RunReader:
+        run = self.read(id)
+        if run.row.status is RunStatus.SUCCEEDED:
+            self.unnamed_flows.forget(id)
+        else:
+            self.unnamed_flows.remember(id, flow)
+        return run
 
     # What a person may do to a run. These only record, and `Run` documents their arguments.
 

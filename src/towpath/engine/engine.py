@@ -8,14 +8,16 @@ from typing import Any, Self
 from towpath.common.duration import Duration, seconds
 from towpath.core.errors import InvalidInputError
 from towpath.core.policies.limits import check_count
-from towpath.engine.client import Client, Settings
-from towpath.engine.nonblocking import off_loop
+from towpath.engine.client import Call, Client, Settings
+from towpath.engine.nonblocking import Arrivals, off_loop
 from towpath.engine.run import Run
 from towpath.engine.schedules.handle import ScheduleHandle
 from towpath.engine.schedules.schedule import CatchUp, Overlap, Schedule
 from towpath.engine.upkeep.prune import Pruned
 from towpath.flow import Flow, plan_of
 from towpath.journal.leases import DEFAULT_LEASE_SECONDS
+from towpath.runtime.opening.requests import IfBusy
+from towpath.runtime.options import Durability
 from towpath.system.scheduler import SYSTEM_CLOCK, SystemClock
 
 DEFAULT_MAX_RUNS = 8
@@ -26,7 +28,9 @@ class Engine:
     """Runs flows on a journal: a SQLite file's path, a postgresql:// address, or ":memory:".
 
     `flows` are those that `work` and `resume` may carry on. `run`, `submit` and `schedule` add
-    theirs. `lease` is how long a process that has gone silent keeps its runs. `clock` is for tests.
+    theirs. `lease` is how long a process that has gone silent keeps its runs. `context` is
+    what tasks get as their context unless their run has its own, and is never stored. `clock` is
+    for tests.
     """
 
     def __init__(
@@ -35,12 +39,14 @@ class Engine:
         *,
         flows: Iterable[Flow] = (),
         lease: Duration = DEFAULT_LEASE_SECONDS,
+        context: Any = None,
         clock: SystemClock | None = None,
     ) -> None:
         if not isinstance(clock, SystemClock | None):
             raise InvalidInputError(f"clock must be a towpath.testing.Clock, not {clock!r:.60}.")
-        settings = Settings(lease=seconds(lease, "lease", InvalidInputError))
+        settings = Settings(lease=seconds(lease, "lease", InvalidInputError), context=context)
         self._client = Client(db, flows, settings, clock or SYSTEM_CLOCK)
+        self._arrivals = Arrivals()
 
     def run(
         self,
@@ -50,15 +56,21 @@ class Engine:
         id: str | None = None,
         thread: str | None = None,
         config: Mapping[str, Any] | None = None,
+        checkpoint_id: str | None = None,
+        context: Any = None,
+        durability: Durability | None = None,
     ) -> Run:
         """Run the flow here until it ends or waits, and return the `Run` whatever its outcome.
 
-        The same id with the same input gives the same run, and carries it on if it is due.
+        The same id with the same input gives the same run, and carries it on if it is due. As with
+        `invoke`, a `Command` as the input answers or changes the thread's last run, and a
+        `checkpoint_id` goes on from that checkpoint. `context` is stored with the run if it can be.
         """
         client = self._client
-        flow, id = client.releases.choose(flow, id)
-        session = client.starting(flow, input, id, thread=thread, config=config)
-        return Run(client, client.run(session), flow)
+        starting = client.starting(
+            flow, Call(input, id, thread, config, checkpoint_id, context, durability)
+        )
+        return Run(client, client.run(starting), starting.flow, context)
 
     async def arun(
         self,
@@ -68,14 +80,18 @@ class Engine:
         id: str | None = None,
         thread: str | None = None,
         config: Mapping[str, Any] | None = None,
+        checkpoint_id: str | None = None,
+        context: Any = None,
+        durability: Durability | None = None,
     ) -> Run:
         """Do as `run` does, on the event loop."""
-        client = self._client
-        chosen, own_id = await off_loop(lambda: client.releases.choose(flow, id))
-        session = await off_loop(
-            lambda: client.starting(chosen, input, own_id, thread=thread, config=config)
+        client, call = (
+            self._client,
+            Call(input, id, thread, config, checkpoint_id, context, durability),
         )
-        return Run(client, await client.arun(session), chosen)
+        async with self._arrivals.in_order(call.named_thread):
+            starting = await off_loop(lambda: client.starting(flow, call))
+        return Run(client, await client.arun(starting), starting.flow, context)
 
     def submit(
         self,
@@ -85,12 +101,19 @@ class Engine:
         id: str | None = None,
         thread: str | None = None,
         config: Mapping[str, Any] | None = None,
+        checkpoint_id: str | None = None,
+        context: Any = None,
+        durability: Durability | None = None,
         by: str | None = None,
+        if_busy: IfBusy = "reject",
     ) -> Run:
-        """Queue a run for a worker. The same id with the same input gives the same run."""
-        flow, id = self._client.releases.choose(flow, id)
-        self._client.submit(flow, input, id, thread=thread, config=config, by=by)
-        return self.get(id)
+        """Record what `run` would be asked, and leave the run for a worker.
+
+        If the thread has a run that has not ended, a new one is refused with `ThreadBusyError`.
+        With `if_busy="enqueue"` it waits in the thread's queue instead.
+        """
+        call = Call(input, id, thread, config, checkpoint_id, context, durability, by)
+        return Run(self._client, self._client.submit(flow, call, if_busy))
 
     async def asubmit(
         self,
@@ -100,11 +123,18 @@ class Engine:
         id: str | None = None,
         thread: str | None = None,
         config: Mapping[str, Any] | None = None,
+        checkpoint_id: str | None = None,
+        context: Any = None,
+        durability: Durability | None = None,
         by: str | None = None,
+        if_busy: IfBusy = "reject",
     ) -> Run:
-        return await off_loop(
-            lambda: self.submit(flow, input, id=id, thread=thread, config=config, by=by)
-        )
+        """Do as `submit` does, without blocking the event loop."""
+        call = Call(input, id, thread, config, checkpoint_id, context, durability, by)
+        async with self._arrivals.in_order(call.named_thread):
+            return Run(
+                self._client, await off_loop(lambda: self._client.submit(flow, call, if_busy))
+            )
 
     def work(
         self,

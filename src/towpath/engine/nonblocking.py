@@ -7,7 +7,9 @@ has the run. These are ended at their next pause, by an exception that makes the
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from towpath.system.scheduler import before_each_pause
 
@@ -42,3 +44,21 @@ async def off_loop(function: Callable[[], T]) -> T:
     for result in await in_thread(call):
         return result
     raise asyncio.CancelledError
+
+
+class Arrivals:
+    """Keeps the async calls for one thread in order while each is being checked off the loop."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[tuple[object, str], Any] = WeakValueDictionary()
+
+    def in_order(self, thread: str | None) -> AbstractAsyncContextManager[object]:
+        """Return a context that the calls for this thread enter one at a time, as they came."""
+        import asyncio
+
+        if thread is None:
+            return nullcontext()
+        lock: asyncio.Lock = self._locks.setdefault(
+            (asyncio.get_running_loop(), thread), asyncio.Lock()
+        )
+        return lock

@@ -25,15 +25,18 @@ _EVENTS_A_TRIP = 500  # `aevents` reads this many at most on each trip to a thre
 class Run:
     """A handle on one run. It reads the journal each time it is asked, so it is never stale."""
 
-    def __init__(self, client: Client, reader: RunReader, flow: Flow | None = None) -> None:
+    def __init__(
+        self, client: Client, reader: RunReader, flow: Flow | None = None, context: Any = None
+    ) -> None:
         self.id = reader.id
-        self.thread = reader.thread
+        self.thread = reader.row.shown_thread
         self.flow = reader.flow
         """The name of its flow."""
         self.created_at: datetime = moment(reader.row.created_at)
         self._client = client
         self._reader = reader
         self._flow = flow
+        self._context = context
 
     @property
     def status(self) -> RunStatus:
@@ -143,12 +146,12 @@ class Run:
 
     def resume(self) -> Self:
         """Carry the run on in this process. A failed run stays failed until `retry` is called."""
-        self._client.resume(self._read(), self._flow)
+        self._client.resume(self._read(), self._flow, self._context)
         return self
 
     async def aresume(self) -> Self:
         """Do as `resume` does, on the event loop. Cancelling it leaves the run to be resumed."""
-        await self._client.aresume(await off_loop(self._read), self._flow)
+        await self._client.aresume(await off_loop(self._read), self._flow, self._context)
         return self
 
     def retry(self, task: str | None = None, *, by: str | None = None) -> Self:
@@ -234,7 +237,7 @@ class Run:
         fork = self._client.fork(
             self._read(), at, update or {}, id=id, repeat_effects=repeat_effects, by=by, flow=flow
         )
-        return Run(self._client, fork, flow)
+        return Run(self._client, fork, flow, self._context)
 
     async def afork(
         self,

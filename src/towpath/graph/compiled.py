@@ -3,7 +3,7 @@
 import copy
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack, get_args, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack, overload
 
 from towpath.common.duration import Duration, seconds
 from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
@@ -11,24 +11,24 @@ from towpath.common.text import did_you_mean
 from towpath.compat.config import AnyConfig, TaskConfig, name_thread, options_for, read_config
 from towpath.compat.pregel import traits_of
 from towpath.compat.subscription import StreamModes, Subscription, check_version
-from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
+from towpath.core.errors import EmptyInputError, InvalidInputError
 from towpath.core.superstep.commands import START, Command, has_answer
-from towpath.flow import calling_attempt
+from towpath.flow import calling_attempt, check_command, request_for
 from towpath.graph.compiler import Program
 from towpath.graph.history.savers import BaseCheckpointSaver
-from towpath.graph.history.sessions import GraphSession
 from towpath.graph.nodes.handles import CompiledNode, as_runnable
 from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.runnable import RunnableMethods, register_as_runnable
 from towpath.graph.state.schema import Schema, is_record_class
 from towpath.graph.stream import GraphEmitter
 from towpath.graph.types import GraphOutput
+from towpath.journal.codec.encoding import Codec
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening.nested import NestedSession
 from towpath.runtime.opening.session import Session, place_call
-from towpath.runtime.opening.thread import runs_on
-from towpath.runtime.options import Durability, RunControl, RunOptions
+from towpath.runtime.opening.thread import ThreadSession, runs_on
+from towpath.runtime.options import Durability, RunControl, RunOptions, check_durability
 from towpath.runtime.result import output_of, result_of
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.store.base import BaseStore
@@ -251,8 +251,7 @@ class CompiledStateGraph(
         durability = keywords.pop("durability", None)
         if (during := old_keyword(keywords, "checkpoint_during", "durability", None)) is not None:
             durability = durability or ("async" if during else "exit")
-        if durability not in (None, *get_args(Durability)):
-            raise InvalidInputError(f'durability is "sync", "async" or "exit", not {durability!r}.')
+        check_durability(durability)
         options.durability = durability or options.durability
         options.control = keywords.pop("control", None) or options.control
         if (context := keywords.pop("context", None)) is not None:
@@ -289,7 +288,8 @@ class CompiledStateGraph(
     def _session(
         self, input: Any, options: RunOptions, parent: Attempt | None, is_by_code: bool
     ) -> Session:
-        _check_command(input)
+        if isinstance(input, Command):
+            check_command(input)
         if parent is not None:
             return self._nested_session(input, options, parent)
         if self.checkpointer is True:
@@ -302,7 +302,10 @@ class CompiledStateGraph(
             return Session(self._plan, self._fresh_input(input), options)
         thread = self._thread(options.config["configurable"], is_new_input)
         name_thread(options, thread)
-        return GraphSession(self._program, input, options, saver._leases, thread)
+        plan, leases = self._plan, saver._leases
+        codec = Codec(plan.limits, portable=leases.journal.is_durable)
+        request = request_for(plan, codec, input, options.config["configurable"])
+        return ThreadSession(plan, request, options, leases, thread, codec)
 
     def _nested_session(self, input: Any, options: RunOptions, parent: Attempt) -> Session:
         is_recorded = parent.flow.recorder is not None and self.checkpointer is not False
@@ -389,15 +392,6 @@ class CompiledStateGraph(
             it.body for name, it in self._plan.nodes.items() if nodes is None or name in nodes
         )
         return [body.cached.namespace for body in bodies if body.cached is not None]
-
-
-def _check_command(input: Any) -> None:
-    if not isinstance(input, Command):
-        return
-    if input.graph is not None:
-        raise InvalidUpdateError("There is no parent graph for a Command that is a call's input.")
-    if not (has_answer(input) or input.update or input.goto):
-        raise EmptyInputError("Received empty Command input. Give it resume, update or goto.")
 
 
 def _as_object(schema: Schema, values: Any) -> Any:

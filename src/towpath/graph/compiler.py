@@ -14,7 +14,7 @@ from towpath.core.superstep.commands import END, ROOT_KEY, START
 from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
 from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint, NodeSpec
-from towpath.graph.history.as_node import apply_fork_update
+from towpath.graph.history.editor import GraphEditor
 from towpath.graph.nodes.body import NodeBody, StartBody
 from towpath.graph.nodes.caching import Cached
 from towpath.graph.nodes.callables import Calls, calls_of
@@ -73,7 +73,7 @@ def compile_program(
     program = Program(plan, UpdateReader(plan, state), state, input, output)
     has_work = START in blueprint.routers or program.reader.is_checked
     plan.entry_has_work = has_work or not shortcuts.are_on
-    plan.apply_update = partial(apply_fork_update, program.reader)
+    plan.editor = GraphEditor(program.reader)
     views = {source: View(schema, plan) for source, schema in blueprint.schemas.items()}
     for key, spec in {START: NodeSpec(None, blueprint.state), **blueprint.nodes}.items():
         check_name(key, "A node's name", limits, InvalidFlowError)

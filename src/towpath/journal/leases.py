@@ -26,6 +26,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import NamedTuple
 
+from towpath.common.hashing import digest
 from towpath.core.errors import JournalError, LeaseLostError
 from towpath.journal.protocols import Journal, Lease, Ownership, lease_lost
 from towpath.journal.state.cache import StateCache
@@ -283,6 +284,11 @@ def _preempt(owner: str, reader: object) -> bool:
         return False
     stream.stop()
     return True
+
+
+def tickets_kind(thread: str) -> str:
+    """Return the kind of the metadata records by which processes wait for this thread."""
+    return f"ticket:{digest(thread.encode(), 16).hex()}"
 
 
 def first_token() -> int:

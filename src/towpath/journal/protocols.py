@@ -22,7 +22,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 
-from towpath.common.hashing import digest
 from towpath.core.errors import JournalError, LeaseLostError, RunConflictError, TowpathError
 from towpath.core.status import AT_REST, ENDED, RunStatus
 from towpath.system.scheduler import SYSTEM_CLOCK
@@ -109,6 +108,11 @@ class RunRow(NamedTuple):
         """The thread that the run is for, if it was put in that one's queue and has not begun."""
         line = self.line or ""
         return line.removeprefix(QUEUE_PREFIX) if line.startswith(QUEUE_PREFIX) else None
+
+    @property
+    def shown_thread(self) -> str:
+        """The thread that users know the run by, even while it is kept in that thread's queue."""
+        return self.queued_for or self.thread
 
     def has_left_queue_as(self, begun: "RunRow") -> bool:
         """Return whether the other row is of this very run, which has begun on its thread."""
@@ -435,11 +439,6 @@ def effect_log_scope(run_id: str) -> str:
 def migrations_scope(run_id: str, scope: str) -> str:
     """Return the scope that lists the migrations of the flow in `scope`."""
     return f"{RESERVED}migrations:{run_id}:{scope}"
-
-
-def tickets_kind(thread: str) -> str:
-    """Return the kind of the metadata records by which processes wait for this thread."""
-    return f"ticket:{digest(thread.encode(), 16).hex()}"
 
 
 def is_reserved(scope: str) -> bool:

@@ -23,8 +23,15 @@ from typing import NamedTuple
 import ormsgpack
 
 from towpath.core.errors import JournalError
-from towpath.journal.leases import LeaseManager, Waiter, is_gone, new_owner, retire_owner
-from towpath.journal.protocols import Journal, Lease, tickets_kind
+from towpath.journal.leases import (
+    LeaseManager,
+    Waiter,
+    is_gone,
+    new_owner,
+    retire_owner,
+    tickets_kind,
+)
+from towpath.journal.protocols import Journal, Lease
 from towpath.system.scheduler import scheduler
 
 HEARTBEAT_SECONDS = 1.0
@@ -40,27 +47,42 @@ class _Ticket(NamedTuple):
     expires_at: float
 
 
-def is_first_in_process(leases: LeaseManager, waiter: Waiter, last_look: float) -> bool:
+def acquire_in_turn(
+    leases: LeaseManager, waiter: Waiter, reader: object, begins_run: bool
+) -> Lease | None:
+    """Take the thread if it is the waiter's turn, or else keep its place and return None.
+
+    Queued runs wait for the thread's present run to end. So a call that only carries that run on
+    goes before them, and before the waiters that are behind them.
+    """
+    last_look, waiter.looked_at = waiter.looked_at, math.inf
+    journal, thread = leases.journal, waiter.thread
+    try:
+        is_first = _is_first_in_process(leases, waiter, last_look)
+        queued = journal.runs.queued_for(thread, 1) if is_first or not begins_run else []
+        if queued and not begins_run:
+            return leases.acquire(thread, reader)
+        if not is_first:
+            return None
+        is_behind_a_run = any(run.created_at <= waiter.arrived_at for run in queued)
+        is_next = not (is_behind_a_run or has_earlier_ticket(journal, thread, waiter.arrived_at))
+        if is_next and (lease := leases.acquire(thread, reader)) is not None:
+            return lease
+        if scheduler().monotonic() >= waiter.ticket_written_at + HEARTBEAT_SECONDS:
+            waiter.ticket = waiter.ticket or new_owner()
+            _write_ticket(journal, waiter.ticket, waiter)
+        return None
+    finally:
+        waiter.looked_at = scheduler().monotonic()
+
+
+def _is_first_in_process(leases: LeaseManager, waiter: Waiter, last_look: float) -> bool:
     """Return whether all that came before the waiter in this process have left or gone silent.
 
     Silence counts up to the waiter's own last look, so a stall of the whole process reorders none.
     """
     heard_since = -math.inf if last_look == math.inf else last_look - _SILENT_SECONDS
     return waiter is leases.first_waiter(waiter.thread, lambda it: it.looked_at >= heard_since)
-
-
-def acquire_in_turn(
-    leases: LeaseManager, waiter: Waiter, reader: object, is_behind_a_run: bool
-) -> Lease | None:
-    """Take the thread for a process's first waiter, or else keep its place and return None."""
-    journal, thread = leases.journal, waiter.thread
-    is_next = not (is_behind_a_run or has_earlier_ticket(journal, thread, waiter.arrived_at))
-    if is_next and (lease := leases.acquire(thread, reader)) is not None:
-        return lease
-    if scheduler().monotonic() >= waiter.ticket_written_at + HEARTBEAT_SECONDS:
-        waiter.ticket = waiter.ticket or new_owner()
-        _write_ticket(journal, waiter.ticket, waiter)
-    return None
 
 
 def has_earlier_ticket(journal: Journal, thread: str, arrived_at: float) -> bool:

@@ -57,7 +57,7 @@ def shown_status(run: RunReader) -> str:
 def row_as_json(row: RunRow, shown: str) -> dict[str, Any]:
     return {
         "id": row.id,
-        "thread": row.thread,
+        "thread": row.shown_thread,
         "flow": row.flow,
         "status": row.status,
         "version": row.version or None,

@@ -279,7 +279,9 @@ class FlowContext:
         if self.options.durability != "sync" and (parent is not None or machine.active):
             recorder.commit_later(self.options.durability)
         elif not only_stage:
-            recorder.writer.commit()
+            # The commit that brings a run to rest ends its lease too, which saves a transaction.
+            is_last = not machine.active and not machine.termination.awaits_effects
+            recorder.writer.commit(releases=is_last and self is self.run.root)
 
     def keep_only_results(self) -> None:
         """Forget the machine's latest decisions, since the flow is being stopped before them."""

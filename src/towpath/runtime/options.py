@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import Context
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from towpath.core.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from towpath.runtime.instruments import Instrument
@@ -14,6 +16,12 @@ if TYPE_CHECKING:
 Durability = Literal["sync", "async", "exit"]
 
 DEFAULT_STEP_LIMIT = 10_007
+
+
+def check_durability(durability: object) -> None:
+    """Raise unless this is a durability, or None for the default."""
+    if durability not in (None, *get_args(Durability)):
+        raise InvalidInputError(f'durability is "sync", "async" or "exit", not {durability!r}.')
 
 
 class RunControl:
@@ -40,8 +48,6 @@ class RunOptions:
     # What comes from the caller's config, whose form only the layers above know.
     config: Any
     """The config itself, which the runtime carries for those layers and never looks into."""
-    restore_config: Callable[[RunOptions, Mapping[str, Any] | None], None]
-    """Updates the options of a run that is resumed with the `stored_config` that it began with."""
     new_task_context: Callable[[], Context]
     """Returns a copy of the present context, in which the libraries of tasks find the config."""
     max_concurrency: int | None = None

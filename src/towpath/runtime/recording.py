@@ -34,7 +34,7 @@ class Recorder:
         self.scope = scope
         self.lane = ""  # Its scope without the ids, and so the same in every step.
         self.encoder = DeltaEncoder(codec, plan.untracked)
-        self.warm: CachedState | None = None  # The state that the thread's last run has left.
+        self.cached_state: CachedState | None = None  # The thread's last run has left it.
         self.has_checkpointed = False
         self.seqs: dict[int, int] = {}  # The numbers of the latest checkpoints, by their steps.
         self.is_replaced = False  # A later attempt at the task around its flow has the scope.
@@ -47,15 +47,19 @@ class Recorder:
         stored: dict[str, Stored],
         settings: Mapping[str, Any],
         run_id: str = "",
+        **more: Any,
     ) -> None:
-        """Record that the flow begins with this input. A run's own flow gives the run's id."""
+        """Record that the flow begins with this input.
+
+        A run's own flow gives the run's id, and `more` has further fields of `RunStarted`.
+        """
         plan = machine.plan
         shape = self.codec.store(plan.shape.data, "the flow's shape")
         kept = self.codec.store(dict(settings), "the config")
         path = machine.config.address.prefix.removesuffix("/")
         self._new_run = run_id
         machine.record(
-            RunStarted(path, plan.name, plan.version, plan.rule_name, shape, stored, kept)
+            RunStarted(path, plan.name, plan.version, plan.rule_name, shape, stored, kept, **more)
         )
 
     def stage(self, machine: Machine) -> bool:

@@ -16,9 +16,10 @@ from towpath.core.errors import (
 )
 from towpath.core.names import is_storable
 from towpath.core.status import ENDED
-from towpath.engine.client import Client
+from towpath.engine.client import Call, Client
 from towpath.engine.forks.fork import UnknownPointError
 from towpath.engine.read.reader import RunReader
+from towpath.engine.run_settings import PERSISTS_STREAM
 from towpath.flow import plan_of
 from towpath.reports.inputs import typed_input, typed_update
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
@@ -97,9 +98,8 @@ def start_run(request: Request, client: OwnClient, body: models.Start) -> Respon
         input = (
             typed_input(plan_of(flow), body.input) if isinstance(body.input, dict) else body.input
         )
-        settings = {"is_relayed": True}  # The stored name of `persists_stream`.
-        client.submit(flow, input, id, thread=body.thread, settings=settings, by=who(request, body))
-    return _created(request, client.read(id))
+        call = Call(input, id, body.thread, by=who(request, body), settings={PERSISTS_STREAM: True})
+        return _created(request, client.submit(flow, call, body.if_busy))
 
 
 @router.get("/runs", response_model=models.RunPage)

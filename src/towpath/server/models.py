@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
 from towpath.core.names import is_storable
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.status import RunStatus
+from towpath.runtime.opening.requests import IfBusy
 
 _LONGEST_BYTES = 2048  # What PostgreSQL can index.
 
@@ -44,6 +45,7 @@ class Start(Action):
     input: Any = None
     id: Id | None = Field(None, description="The same id with the same input is the same run.")
     thread: Name | None = None
+    if_busy: IfBusy = Field("reject", description="What to do if the thread has a run going.")
 
 
 class Answer(Action):

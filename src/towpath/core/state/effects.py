@@ -28,7 +28,9 @@ from towpath.core.events import (
     EffectLost,
     EffectRedeclared,
     EffectStarted,
+    RequestAccepted,
     RunCrashed,
+    RunStarted,
     Site,
 )
 from towpath.core.failure import Failure
@@ -128,6 +130,7 @@ class EffectState:
     effects: dict[str, EffectRecord] = field(default_factory=dict)  # The oldest comes first.
     in_doubt: dict[str, EffectRecord] = field(default_factory=dict)
     cancellation: CancelRequested | None = None
+    requests: list[RequestAccepted] = field(default_factory=list)
     used: dict[str, BudgetUsed] = field(default_factory=dict)  # The keys are the flows' sites.
     # It counts the effects that wait for a person, at their own sites and at all around those.
     _blocked_sites: dict[tuple[str, ...], int] = field(default_factory=dict)
@@ -148,6 +151,8 @@ class EffectState:
             self.cancellation = self.cancellation or event
         elif isinstance(event, BudgetUsed):
             self.used[event.flow] = event
+        elif isinstance(event, RequestAccepted):
+            self.requests.append(event)
         elif isinstance(event, RunCrashed):
             for each in self.effects.values():
                 each.crashes += each.is_being_closed
@@ -164,6 +169,17 @@ class EffectState:
                 self.in_doubt[record.key] = record
             else:
                 self.in_doubt.pop(record.key, None)
+
+    @property
+    def last_request(self) -> RequestAccepted | None:
+        return self.requests[-1] if self.requests else None
+
+    def settings_after(self, started: RunStarted) -> dict[str, Any]:
+        """Return the settings of the run that began so, with those of its later requests."""
+        settings = dict(started.settings.load())
+        for request in self.requests:
+            settings |= request.settings.load()
+        return settings
 
     def calls_at(self, site: Site, name: str) -> list[EffectRecord]:
         """Return the calls of this effect that a task's attempts made with no business key."""

@@ -36,6 +36,7 @@ class Questions:
     def __init__(self, events: Iterable[StoredEvent] = ()) -> None:
         self.answers: dict[str, QuestionAnswered] = {}
         self.refusals: dict[str, str] = {}
+        self.receipts: set[str | None] = set()  # Those of all answers, even of refused ones.
         self.withdrawn: set[str] = set()
         self.lapsed: set[str] = set()
         self.ever_asked: dict[str, Asked] = {}
@@ -61,6 +62,7 @@ class Questions:
                 self._replace((event.name, event.item), None)
             case QuestionAnswered():
                 self.answers[event.id] = event
+                self.receipts.add(event.receipt)
             case AnswerRefused():
                 self.answers.pop(event.id, None)
                 self.refusals[event.id] = event.reason

@@ -22,6 +22,9 @@ from towpath.core.events import (
     RECONCILED,
     RESOLVED,
     REUSED,
+    CompensationCompleted,
+    EffectCompleted,
+    EffectFailed,
     QuestionAnswered,
     QuestionLapsed,
     RunCompensating,
@@ -39,7 +42,7 @@ from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import EffectLogWriter
 from towpath.journal.log.writer import ThreadWriter
-from towpath.journal.protocols import ROOT, Lease
+from towpath.journal.protocols import ROOT, Lease, effect_log_scope
 from towpath.runtime.interrupts.answers import misfit_of
 from towpath.runtime.opening.session import present_caller
 from towpath.runtime.signals import (
@@ -235,14 +238,17 @@ def record_resolution(
     if result is not None and not done:
         raise InvalidInputError("What was not done has no result. Leave it out, or say done=True.")
     with run.cache.effect_state(run.row) as effect_state:
-        before = copy(_find_effect(run, effect_state, key))
+        key = _find_effect(run, effect_state, key).key
+    head = run.log.head()
+    asked_at = 0 if head is None else head.seq + head.size - 1
     stored = Codec(DEFAULT_LIMITS, portable=run.journal.is_durable).store(result, "the result")
 
     def is_recorded(run: RunReader, receipt: str, is_idle: bool) -> bool:
         with run.cache.effect_state(run.row) as effect_state:
-            record = copy(effect_state.effects[before.key])
-        if record.status is not before.status and (
-            (record.how, record.by) == (RESOLVED, by) or record.how in (REUSED, RECONCILED)
+            record = copy(effect_state.effects[key])
+        # Its status would not tell, since the task may have called the effect again at once.
+        if any(
+            _settles(it.event, key, by) for it in run.log.after(effect_log_scope(run.id), asked_at)
         ):
             return True
         if not is_resolvable(record, is_idle or not run.is_held()):
@@ -251,8 +257,16 @@ def record_resolution(
             )
         return False
 
-    signal = ResolveSignal(run.id, before.key, done, stored.data, check_by(by))
+    signal = ResolveSignal(run.id, key, done, stored.data, check_by(by))
     _send(leases, run, signal, is_recorded)
+
+
+def _settles(event: StoredEvent, key: str, by: str | None) -> bool:
+    """Return whether the event is this person's finding on the effect, or makes one needless."""
+    if not isinstance(event, EffectCompleted | EffectFailed | CompensationCompleted):
+        return False
+    is_own = (event.how, event.by) == (RESOLVED, by)
+    return event.key == key and (is_own or event.how in (REUSED, RECONCILED))
 
 
 def _after_resolution(run: RunReader, effect_state: EffectState) -> StoredEvent | None:

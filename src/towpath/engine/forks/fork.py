@@ -36,7 +36,7 @@ from towpath.engine.read.reader import RunReader
 from towpath.engine.releases import release_of
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager
-from towpath.journal.log.effects import EffectLogWriter
+from towpath.journal.log.effects import EffectLogWriter, read_effect_state
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import ROOT, KeyRow, KeyTakenError, RunRow, is_persistent
 from towpath.journal.state.history import History, checkpoint_id
@@ -62,6 +62,11 @@ def record_fork(
     plan: Plan | None,
 ) -> RunRow:
     journal = leases.journal
+    if (thread := run.row.queued_for) is not None:
+        raise RunConflictError(
+            f"Run {run.id!r} has not left the queue of thread {thread!r}, so it has no point to "
+            "fork from. Submit its input again."
+        )
     id = check_name(id or new_run_id(), "A run's id", DEFAULT_LIMITS, InvalidInputError)
     if not isinstance(update, Mapping):
         raise InvalidInputError(
@@ -97,7 +102,8 @@ class _Fork:
     ) -> list[KeyRow]:
         """Stage the new run, and return its claims on the effects that it keeps."""
         started = self._run.started()
-        settings = started.settings.load() | {"fork": {"of": self._run.id, "at": at}}
+        settings = read_effect_state(self._reader, self._run.id).settings_after(started)
+        settings["fork"] = {"of": self._run.id, "at": at}
         started = started._replace(
             settings=self._codec.store(settings, "`at`"), is_queued=True, line=None, by=by
         )

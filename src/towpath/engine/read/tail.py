@@ -92,18 +92,39 @@ class Tail(Generic[F]):
 
 
 class TimelineTail(Tail[Timeline]):
-    """The tail of a run's timeline. It begins at the run's start, and stops at the next run's."""
+    """The tail of a run's timeline. It begins at the run's start, and stops at the next run's.
+
+    A run that waits in its thread's queue is kept elsewhere, and the tail follows it from there.
+    """
 
     def __init__(self, log: ThreadReader, run: RunRow) -> None:
+        self._begin(log, run)
+
+    def read(self) -> Iterator[Recorded]:
+        self._follow_out_of_queue()
+        return super().read()
+
+    def events(self, after: int = 0) -> Iterator[Event]:
+        """Read on, and yield in their public form the new events whose `seq` is above `after`."""
+        self._follow_out_of_queue()
+        if self._run.queued_for is not None and self._run.status not in ENDED:
+            return  # Its events get their numbers when it begins.
+        for recorded in self.read():
+            if recorded.seq > after and (event := public_event(self.fold, recorded)) is not None:
+                yield event
+
+    def _begin(self, log: ThreadReader, run: RunRow) -> None:
+        self._run = run
         self._first_seq, _ = log.span_of(run)
         self._has_next_run_begun = False
         super().__init__(log, Timeline(run.id, run.thread), self._first_seq - 1, None)
 
-    def events(self, after: int = 0) -> Iterator[Event]:
-        """Read on, and yield in their public form the new events whose `seq` is above `after`."""
-        for recorded in self.read():
-            if recorded.seq > after and (event := public_event(self.fold, recorded)) is not None:
-                yield event
+    def _follow_out_of_queue(self) -> None:
+        journal = self._log.journal
+        for run in journal.runs.find(id=self._run.id) if self._run.queued_for else ():
+            if run.queued_for is None:
+                self._begin(ThreadReader(journal, run.thread), run)
+            self._run = run
 
     def _new_events(self) -> Iterator[Recorded]:
         for recorded in () if self._has_next_run_begun else super()._new_events():

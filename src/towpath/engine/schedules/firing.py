@@ -11,7 +11,7 @@ from typing import NamedTuple
 from towpath.common.text import listing
 from towpath.core.errors import DamagedJournalError, JournalError, TowpathError
 from towpath.core.status import ENDED, RunStatus
-from towpath.engine.client import Client
+from towpath.engine.client import Call, Client
 from towpath.engine.schedules.schedule import StoredSchedule, Tick, thread_of
 from towpath.engine.schedules.timing import latest_tick
 from towpath.flow import Flow
@@ -107,14 +107,14 @@ class Ticker:
             log.info("Tick %s is skipped: an earlier run had not ended.", id)
             return schedule._replace(cursor=tick.at)
         if not is_made:
-            self._client.submit(
-                flow,
+            call = Call(
                 decode_exactly(schedule.input),
                 id,
                 settings={"schedule": schedule.name, "scheduled_at": tick.at},
                 line=None if schedule.overlap == "allow" else schedule.name,
                 by=tick.by,
             )
+            self._client.submit(flow, call)
         if is_triggered:
             return schedule._replace(last_run=id, triggered=schedule.triggered[1:])
         return schedule._replace(last_run=id, cursor=tick.at)

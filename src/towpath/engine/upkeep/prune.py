@@ -47,7 +47,7 @@ class Pruning:
         journal, pruned = self.leases.journal, Pruned()
         old = (run for status in self.statuses for run in journal.runs.find(status=status))
         for thread in dict.fromkeys(run.thread for run in old if run.updated_at <= self.before):
-            with self.leases.holding_if_free(thread) as lease:
+            with self.leases.holding_if_free(thread, unless_queued=True) as lease:
                 if lease is not None:
                     self._prune(lease, journal.runs.find(thread=thread)[::-1], pruned)
         return pruned

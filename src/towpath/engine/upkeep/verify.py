@@ -12,7 +12,7 @@ from towpath.core.values import Stored
 from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.entries import check_values, damaged, is_gap
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import ROOT, Journal, RunRow
+from towpath.journal.protocols import REQUEST_PREFIX, ROOT, Journal, RunRow
 
 
 def damage_in(journal: Journal) -> list[str]:
@@ -54,6 +54,10 @@ def verify_thread(reader: ThreadReader) -> None:
             check_values(entry, journal, thread)
         if entry.scope == ROOT and type(event) is RunStarted:
             starts.add(seq)
+    if thread.startswith(REQUEST_PREFIX) and journal.runs.find(
+        id=thread.removeprefix(REQUEST_PREFIX)
+    ):
+        starts.clear()  # The run has been queued here, and its row may have moved on since.
     for seq in sorted(starts - {run.first_seq for run in runs}):
         _verify_listed(reader, seq)
     for later, earlier in pairwise(runs):

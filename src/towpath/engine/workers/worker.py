@@ -13,15 +13,27 @@ from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 
-from towpath.core.errors import DamagedJournalError, JournalError, LeaseLostError, TowpathError
+from towpath.core.errors import (
+    Cancelled,
+    DamagedJournalError,
+    JournalError,
+    LeaseLostError,
+    TowpathError,
+)
 from towpath.engine.client import Client
 from towpath.engine.schedules.firing import Ticker
-from towpath.engine.sessions import Taken, WorkerSession, record_failure
 from towpath.engine.workers.suspects import RunQuarantine
 from towpath.journal import presence
 from towpath.journal.backends.sql.database import RowError
 from towpath.journal.leases import is_live, new_owner, retire_owner
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import JournalGoneError, RunRow
+from towpath.runtime.crashes.counting import give_up
+from towpath.runtime.drivers import sync_driver
+from towpath.runtime.opening.requests import WORKER
+from towpath.runtime.opening.run import RunTakenError
+from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.tasks.outcome import Suspended
 from towpath.system.diagnostics import describe
 from towpath.system.scheduler import scheduler
@@ -30,7 +42,6 @@ from towpath.system.signal_handlers import handling
 log = logging.getLogger("towpath.worker")
 
 _LOOK_SECONDS = 0.5  # For orphans, of which no write tells.
-_PATIENCE_SECONDS = 5.0
 _SOON_SECONDS = 1.0
 _BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
 
@@ -46,8 +57,8 @@ class Worker:
         self._stop = stop
         self._is_signalled = False
         self._grace_ends_at = math.inf
-        self._bell = scheduler().new_event()
-        self._active: dict[str, WorkerSession | None] = {}
+        self._wakeup = scheduler().new_event()
+        self._active: dict[str, ThreadSession | None] = {}
         self._not_before: dict[str, float] = {}
         self._refused: dict[str, RunRow] = {}
         self._ticker = Ticker(client)
@@ -59,12 +70,12 @@ class Worker:
 
     def work(self, until_idle: bool) -> None:
         owner, is_over = new_owner(), scheduler().new_event()
-        watch = partial(self._journal.watch, self._bell.set, is_over)
+        watch = partial(self._journal.watch, self._wakeup.set, is_over)
         scheduler().start_thread(watch, "towpath-watch")
         with self._stopped_by_signals():
             try:
                 while not self.is_stopping:
-                    self._bell.clear()
+                    self._wakeup.clear()
                     try:
                         self._announce(owner)
                         is_idle, wait = self._look()
@@ -75,7 +86,7 @@ class Worker:
                         is_idle, wait = False, _TROUBLE_SECONDS
                     if is_idle and until_idle:
                         return
-                    self._bell.wait(wait)
+                    self._wakeup.wait(wait)
             finally:
                 is_over.set()
                 self._suspend()
@@ -164,19 +175,21 @@ class Worker:
                 self._quarantine.release(run.id)
                 del self._active[run.id]
                 done()
-                self._bell.set()
+                self._wakeup.set()
 
         self._active[run.id], context = None, copy_context()
         scheduler().submit(lambda: context.run(carry_on))
 
     def _carry_on(self, run: RunRow) -> None:
         try:
-            session = self._client.resuming(run, None, WorkerSession, _PATIENCE_SECONDS)
-            session.seen, session.options.is_unattended, self._active[run.id] = run, True, session
+            session = self._active[run.id] = self._client.resuming(run, None, WORKER)
             if self.is_stopping:
                 return
-            machine = session.run().machine
-        except Taken:
+            try:
+                machine = sync_driver.run(session).machine
+            except Cancelled as error:
+                raise session.loss or error from None
+        except RunTakenError:
             self._not_before[run.id] = scheduler().monotonic() + _BUSY_SECONDS
         except BaseException as error:
             self._note_trouble(run, error)
@@ -213,7 +226,13 @@ class Worker:
         failure = describe(error, None)
         log.error("Run %s of %s cannot go on: %s", run.id, run.flow, failure)
         try:
-            record_failure(self._client.leases, run, failure)
+            with self._client.leases.holding_if_free(run.thread) as lease:
+                for latest in self._journal.runs.find(id=run.id):
+                    is_due = latest.thread == run.thread and latest.is_due(self._journal.now())
+                    if lease is not None and is_due:
+                        writer = ThreadWriter(self._journal, lease)
+                        give_up(writer, ThreadReader(self._journal, run.thread), latest, failure)
+                        writer.commit()
         except JournalError as refusal:
             log.warning("Run %s of %s could not be ended: %s", run.id, run.flow, refusal)
             self._put_off(run)
@@ -261,7 +280,7 @@ class Worker:
                 raise KeyboardInterrupt
             self._begin_grace()
             # Setting an event takes a lock, which the interrupted code may be holding.
-            threading.Thread(target=self._bell.set, daemon=True).start()
+            threading.Thread(target=self._wakeup.set, daemon=True).start()
 
         with handling({signal.SIGINT: stop, signal.SIGTERM: stop}):
             yield

@@ -23,6 +23,7 @@ from towpath.core.values import Copies, shallow_copy
 from towpath.graph.compiled import CompiledStateGraph
 from towpath.graph.compiler import Program
 from towpath.graph.functional.task_calls import TaskFunction
+from towpath.graph.history.editor import GraphEditor
 from towpath.graph.history.savers import Checkpointer, check_checkpointer
 from towpath.graph.nodes.body import NodeBody
 from towpath.graph.nodes.caching import Cached, CachePolicy
@@ -130,6 +131,7 @@ class entrypoint(Subscriptable):
             Schema(Any if it is inspect.Parameter.empty else it, False) for it in hints
         )
         program = Program(plan, UpdateReader(plan, output), output, input, output, {name: function})
+        plan.editor = GraphEditor(program.reader)
         cached = None if self._cache_policy is None else Cached(self._cache_policy, function, name)
         calls = calls_of(function)
         body = _EntryBody(plan, program.reader, _Argument(input, plan), calls, (), cached)

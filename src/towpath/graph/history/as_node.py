@@ -15,7 +15,6 @@ from towpath.core.superstep.plan import SuperstepNode
 from towpath.core.superstep.results import StepInput, StepResult
 from towpath.core.superstep.rule import SuperstepRule
 from towpath.core.task import TaskState
-from towpath.graph.state.updates import UpdateReader, as_writes
 from towpath.graph.supersteps import rule_of
 from towpath.graph.types import StateUpdate
 from towpath.runtime.context import FlowContext
@@ -51,22 +50,7 @@ def write_updates(flow: FlowContext, updates: Sequence[StateUpdate]) -> None:
     rule.write_as(made_up)
 
 
-def apply_fork_update(reader: UpdateReader, flow: FlowContext, values: dict[str, Any]) -> None:
-    """Write a fork's update to the state.
-
-    If one node's routers alone had chosen the next tasks, they choose again. Otherwise those stay.
-    """
-    rule = rule_of(flow)
-    last = rule.plan.nodes.get(rule.ran[0]) if len(rule.ran) == 1 else None
-    if last is not None and last.body.routers and _accounts_for_next(flow, last):
-        write_updates(flow, [StateUpdate(values, last.name)])
-        return
-    writes = as_writes(reader.read(values, "The fork's update").pairs)
-    rule.write_in_place(writes)
-    reader.check(rule.state, writes)
-
-
-def _accounts_for_next(flow: FlowContext, node: SuperstepNode) -> bool:
+def accounts_for_next(flow: FlowContext, node: SuperstepNode) -> bool:
     """Return whether the node's edges and routers lead to exactly the tasks that are pending."""
     rule = rule_of(flow)
     if node.name in rule.plan.joins_from:

@@ -9,6 +9,7 @@ from typing import Any
 
 from towpath.compat.config import AnyConfig, Config, name_thread, read_config
 from towpath.core.errors import InvalidInputError
+from towpath.core.events import CheckpointRef
 from towpath.core.names import check_name
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.task import SCOPE_NAME_LENGTH, join_scope
@@ -16,20 +17,24 @@ from towpath.flow import Flow
 from towpath.graph.compiler import Program
 from towpath.graph.history.anonymous import AnonymousThreads
 from towpath.graph.history.savers import BaseCheckpointSaver, Checkpointer, select
-from towpath.graph.history.snapshots import Snapshots
-from towpath.graph.history.update_state import EditSession
+from towpath.graph.history.snapshots import Snapshots, config_of
 from towpath.graph.nodes.callables import flow_used_by
 from towpath.graph.types import StateSnapshot, StateUpdate
+from towpath.journal.codec.encoding import Codec
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT
+from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.options import RunOptions
+from towpath.runtime.opening.requests import Edit
+from towpath.runtime.opening.thread import ThreadSession
 from towpath.store.offloading import to_thread
 
 Supersteps = Sequence[Sequence[StateUpdate | tuple[Any, ...]]]
 
 
 class GraphThreads(Flow):
+    """The methods of a compiled graph that concern its saver's threads, and run no node."""
+
     checkpointer: Checkpointer = None
     config: Config | None = None
 
@@ -39,7 +44,7 @@ class GraphThreads(Flow):
         self._anonymous: list[AnonymousThreads] = []  # A list, so that copies share it.
 
     def get_state(self, config: AnyConfig = None, *, subgraphs: bool = False) -> StateSnapshot:
-        """The thread as it stands, or as it stood at the config's `checkpoint_id`."""
+        """Return the thread as it stands, or as it stood at the config's `checkpoint_id`."""
         return self._state(*self._locate(config), subgraphs)
 
     async def aget_state(
@@ -55,7 +60,7 @@ class GraphThreads(Flow):
         before: AnyConfig = None,
         limit: int | None = None,
     ) -> Iterator[StateSnapshot]:
-        """The thread's checkpoints, newest first, each read only when it is asked for."""
+        """Yield the thread's checkpoints, newest first, each read only when it is asked for."""
         reader, configurable = self._locate(config)
         snapshots = self._snapshots(reader, configurable.get("checkpoint_ns") or ROOT, False)
         return islice(select(snapshots, configurable, filter, before), limit)
@@ -79,18 +84,16 @@ class GraphThreads(Flow):
         return await self.abulk_update_state(config, [[StateUpdate(values, as_node, task_id)]])
 
     def bulk_update_state(self, config: AnyConfig, supersteps: Supersteps) -> Any:
-        """One checkpoint for each list of updates. They are recorded together, or not at all."""
-        session = self._editing(config, supersteps)
-        return session.new_config(sync_driver.run(session))
+        """Write one checkpoint for each list of updates. All are recorded together, or none."""
+        return _config_after(sync_driver.run(self._editing(config, supersteps)))
 
     async def abulk_update_state(self, config: AnyConfig, supersteps: Supersteps) -> Any:
-        session = self._editing(config, supersteps)
-        return session.new_config(await to_thread(sync_driver.run, session))
+        return _config_after(await to_thread(sync_driver.run, self._editing(config, supersteps)))
 
     def get_subgraphs(
         self, *, namespace: str | None = None, recurse: bool = False
     ) -> Iterator[tuple[str, Any]]:
-        """The graphs that are its nodes, or that its nodes refer to, each with its node's name."""
+        """Yield the graphs that its nodes are or refer to, each with its node's name."""
         for name, flow in self._nested_flows().items():
             if not isinstance(flow, GraphThreads) or flow.checkpointer is False:
                 continue
@@ -171,7 +174,7 @@ class GraphThreads(Flow):
         return Snapshots(reader, scope, graph._plan, inner)
 
     def _graph_at(self, scope: str) -> tuple[GraphThreads | None, str]:
-        """The graph with this namespace, if it can be found, and where its checkpoints are."""
+        """Return the graph with this namespace, if it can be found, and its checkpoints' scope."""
         graph: Flow | None = self
         lane = ""
         for part in scope.split("|") if scope else ():
@@ -184,7 +187,7 @@ class GraphThreads(Flow):
             return None, scope
         return graph, lane if graph.checkpointer is True else scope
 
-    def _editing(self, config: AnyConfig, supersteps: Supersteps) -> EditSession:
+    def _editing(self, config: AnyConfig, supersteps: Supersteps) -> ThreadSession:
         reader, configurable = self._locate(config)
         graph, scope = self._graph_at(configurable.get("checkpoint_ns") or ROOT)
         if graph is None:
@@ -192,9 +195,25 @@ class GraphThreads(Flow):
                 f"Subgraph {scope} not found. Only a graph that is a node, or that a node's own "
                 "code refers to by name, can be updated."
             )
-        options: RunOptions = self._options_in(None, config)
-        options.config["configurable"]["checkpoint_ns"] = scope
+        if not supersteps:
+            raise InvalidInputError("No supersteps provided.")
+        if not all(supersteps):
+            raise InvalidInputError("No updates provided.")
+        options = self._options_in(None, config)
         name_thread(options, reader.thread)
-        saver = self._saver()
+        own = options.config["configurable"]
+        updates = [[StateUpdate(*update) for update in each] for each in supersteps]
+        request = Edit(updates, scope, own.pop("checkpoint_id", None))
+        for key in ("checkpoint_ns", "checkpoint_map"):
+            own.pop(key, None)
+        saver, plan = self._saver(), graph._plan
         assert saver is not None
-        return EditSession(graph._program, supersteps, options, saver._leases, reader.thread)
+        codec = Codec(plan.limits, portable=reader.journal.is_durable)
+        return ThreadSession(plan, request, options, saver._leases, reader.thread, codec)
+
+
+def _config_after(edited: FlowContext) -> dict[str, Any]:
+    """Return the config that names the last checkpoint of an edit."""
+    assert edited.recorder is not None
+    place = CheckpointRef(edited.scope, edited.machine.epoch.seq)
+    return config_of(edited.recorder.reader.thread, place, edited.machine.config.within)

@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Unpack
 
 from towpath.core.status import ENDED, RunStatus
-from towpath.journal.leases import first_token
+from towpath.journal.leases import first_token, tickets_kind
 from towpath.journal.protocols import (
     REQUEST_PREFIX,
     ROOT,
@@ -43,7 +43,6 @@ from towpath.journal.protocols import (
     RunRow,
     id_taken,
     lease_lost,
-    tickets_kind,
 )
 
 if TYPE_CHECKING:

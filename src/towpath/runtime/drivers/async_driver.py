@@ -44,7 +44,7 @@ async def stream(prepare: Callable[[], Session]) -> AsyncIterator[Any]:
     while is_going:
         is_going = await driver.proceed()
         try:
-            with session.parked(asyncio.current_task(), driver.flow):
+            with session.waiting_for_reader(asyncio.current_task()):
                 while buffer.chunks:
                     yield buffer.chunks.popleft()
         except BaseException as error:
@@ -97,9 +97,6 @@ class _AsyncDriver(Driver):
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
-
-    async def _sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
 
     async def _blocking(self, function: Callable[[], T]) -> T:
         return await in_thread(function) if self.session.blocks else function()

@@ -25,7 +25,7 @@ from towpath.runtime.opening.session import Session
 from towpath.runtime.signals import drain_inbox
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.outcome import Suspended, settle
-from towpath.system.scheduler import pauses, scheduler
+from towpath.system.scheduler import scheduler
 
 T = TypeVar("T")
 
@@ -54,6 +54,8 @@ class Driver(ABC):
         try:
             if not self._has_started:
                 self._has_started = True
+                if session.is_recorded:  # Before any wait, since that could change the order.
+                    session.arrive(partial(self._post, None))
                 if not session.scope:
                     session.options.instruments += ambient_instruments.get()
                 for instrument in session.options.instruments:
@@ -240,10 +242,8 @@ class Driver(ABC):
 
     async def _open(self) -> FlowContext:
         """Open the call's flow, and wait for as long as somebody else has its thread."""
-        waits = None
         while (flow := await self._blocking(self.session.open)) is None:
-            waits = waits or pauses()
-            await self._sleep(next(waits))
+            await self._wait(self.session.seconds_to_wait())
         for instrument in flow.instruments:
             instrument.flow_opened(flow)
         return flow
@@ -309,10 +309,6 @@ class Driver(ABC):
     @abstractmethod
     async def _wait(self, seconds: float | None) -> list[Attempt | None]:
         """Wait until something is posted, for at most this long, and then take all there is."""
-
-    @abstractmethod
-    async def _sleep(self, seconds: float) -> None:
-        """Do nothing for this long."""
 
     @abstractmethod
     async def _blocking(self, function: Callable[[], T]) -> T:

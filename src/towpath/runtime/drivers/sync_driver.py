@@ -33,7 +33,7 @@ def stream(session: Session) -> Iterator[Any]:
     while is_going:
         is_going = _complete(driver.proceed())
         try:
-            with session.parked(threading.current_thread(), driver.flow):
+            with session.waiting_for_reader(threading.current_thread()):
                 while buffer.chunks:
                     yield buffer.chunks.popleft()
         except BaseException as error:
@@ -75,9 +75,6 @@ class _SyncDriver(Driver):
             return [self._posted.get(timeout=seconds), *self._arrived()]
         except Empty:
             return []
-
-    async def _sleep(self, seconds: float) -> None:
-        scheduler().sleep(seconds)
 
     async def _blocking(self, function: Callable[[], T]) -> T:
         return function()

@@ -6,9 +6,12 @@ from towpath.common.text import listing
 from towpath.core.errors import RunConflictError
 from towpath.core.events import RunResumed
 from towpath.core.state.effects import IN_DOUBT, EffectRecord
+from towpath.core.state.resume_point import CheckpointRecord
+from towpath.core.status import ENDED
 from towpath.journal.log.effects import first_calls, read_effect_state
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import END_OF_THREAD, ROOT
+from towpath.system.diagnostics import warn
 
 _INHERITED = 0
 """The place of an effect that a fork has from its source, which is before all its checkpoints."""
@@ -69,3 +72,28 @@ def _first_resume(reader: ThreadReader, run_id: str) -> int:
 def listed(records: Iterable[EffectRecord]) -> str:
     """Return the names of the effects and of their tasks, for a message."""
     return listing(dict.fromkeys(f"{it.intent.name} in {it.intent.task}" for it in records))
+
+
+def check_can_branch(reader: ThreadReader, seq: int, head: CheckpointRecord | None) -> None:
+    """Raise if a new run may not go on from this checkpoint, and warn if it may repeat effects.
+
+    `head` is given if the checkpoint is the thread's last.
+    """
+    repeats = []
+    for run in reader.journal.runs.find(thread=reader.thread, limit=None if head is None else 1):
+        if run.last_seq < seq and run.status in ENDED:
+            break
+        effects = CheckpointEffects(reader, run.id)
+        effects.check_none_undone_before(seq, ", or give the thread new input")
+        repeats += effects.repeatable_from(seq)
+        has_tasks = head is not None and (head.checkpoint.next or head.checkpoint.sends)
+        if has_tasks and effects.effect_state.cancellation:
+            raise RunConflictError(
+                f"Run {run.id!r} was cancelled there, and that is final. Give the thread new "
+                "input, or fork the run."
+            )
+    if repeats:
+        warn(
+            f"The effects {listed(repeats)} were called after this checkpoint, and going on "
+            "from it can call them again. A key=... would prevent that."
+        )

@@ -76,7 +76,6 @@ class CompensationFlow(FlowContext):
         outer = root.options
         options = RunOptions(
             config=outer.config,
-            restore_config=outer.restore_config,
             new_task_context=outer.new_task_context,
             max_concurrency=outer.max_concurrency,
             thread_id=outer.thread_id,

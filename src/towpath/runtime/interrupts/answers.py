@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +11,7 @@ from towpath.core.errors import InvalidInputError, QuestionExpired
 from towpath.core.events import (
     AnswerRefused,
     Asked,
+    HeldAnswer,
     QuestionAnswered,
     QuestionContent,
     QuestionEvent,
@@ -28,7 +29,7 @@ from towpath.system.scheduler import moment
 class Answers:
     """The questions and answers of one run, which all its flows and threads share.
 
-    An answer is usually recorded for a question that is open. One may also be given *ahead*, for a
+    An answer is usually recorded for a question that is open. One may also be *held*, for a
     question that is about to be asked under a new id, and is then recorded when that is asked.
     """
 
@@ -40,8 +41,8 @@ class Answers:
         self._recorder = recorder
         self._present_step = present_step
         self._lock = threading.Lock()
-        self._unasked: dict[str | None, deque[Stored]] = {}
-        self._unasked_step = 0
+        self.held: list[HeldAnswer] = []
+        self._held_step = 0
 
     def keep(self, content: QuestionContent, what: str) -> Any:
         """Return the row of a question's content, encoded if there is a journal."""
@@ -51,13 +52,8 @@ class Answers:
     def answer_to(self, id: str, task: str) -> Stored | None:
         """Return the answer to the question that the task at this path asks, if it has one."""
         with self._lock:
-            ahead = self._unasked.get(task) or self._unasked.get(None)
-            if (
-                ahead
-                and id not in self.questions.answers
-                and self._unasked_step == self._present_step()
-            ):
-                self.record(QuestionAnswered(id, ahead.popleft()))
+            if self.held and id not in self.questions.answers:
+                self._use_held(id, task)
             self.unread.discard(id)
             answer = self.questions.answers.get(id)
             return None if answer is None else answer.value
@@ -84,10 +80,23 @@ class Answers:
         askers = dict.fromkeys(self._askers[id] for id in sorted(unread) if id in self._askers)
         return [task for task in askers if any(asked.id in unread for asked in task.questions)]
 
-    def answer_ahead(self, task: str | None, value: Stored) -> None:
+    def hold(self, task: str | None, value: Stored) -> None:
         """Keep an answer for the next question that this task, or else any, asks in this step."""
-        self._unasked.setdefault(task, deque()).append(value)
-        self._unasked_step = self._present_step()
+        self.held.append(HeldAnswer(task, value, os.urandom(8).hex()))
+        self._held_step = self._present_step()
+
+    def hold_again(self, stored: Iterable[HeldAnswer]) -> None:
+        """Keep those of the answers that were stored for this step which have not been used."""
+        self.held = [it for it in stored if it.receipt not in self.questions.receipts]
+        self._held_step = self._present_step()
+
+    def _use_held(self, id: str, task: str) -> None:
+        if self._held_step != self._present_step():
+            self.held.clear()
+        fitting = (it for wanted in (task, None) for it in self.held if it.task == wanted)
+        if (held := next(fitting, None)) is not None:
+            self.held.remove(held)
+            self.record(QuestionAnswered(id, held.value, None, held.receipt))
 
     def lapses(self, id: str) -> bool:
         """Close a question that is past its deadline. Return False if an answer got in first."""

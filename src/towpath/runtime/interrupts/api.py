@@ -16,7 +16,7 @@ from towpath.core.state.questions import Interrupt
 from towpath.core.values import NOTHING
 from towpath.journal.codec.registry import register_type
 from towpath.journal.state.history import question_id
-from towpath.runtime.interrupts.answers import expired
+from towpath.runtime.interrupts.answers import expired, misfit_of
 from towpath.runtime.tasks.api import effect_key
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.system.diagnostics import storable
@@ -61,12 +61,20 @@ def interrupt(
     adapter = _adapter(response_schema) if is_type else None
     deadline = None if timeout is None else _deadline(attempt, id, seconds(timeout, "timeout"))
     has_lapsed = deadline is not None and attempt.flow.run.now() >= deadline and answers.lapses(id)
+    may_be_held = id not in answers.questions.answers
     if not has_lapsed and (answer := answers.answer_to(id, attempt.path)) is not None:
         given = answer.load()
         try:
-            return given if adapter is None else adapter.validate_python(given)
+            if adapter is not None:
+                return adapter.validate_python(given)
         except ValueError as error:
             answers.refuse(id, error, storable(problems_in(error), _LONGEST_REASON))
+        else:
+            question = QuestionContent(value, response_schema)
+            # An answer to a question that was open has been checked when it was given.
+            if not may_be_held or (misfit := misfit_of(given, attempt.path, question)) is None:
+                return given
+            answers.refuse(id, misfit, storable(str(misfit), _LONGEST_REASON))
     if has_lapsed and default is not NOTHING:
         return default
     schema = response_schema if adapter is None else adapter.json_schema()

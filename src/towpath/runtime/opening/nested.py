@@ -21,7 +21,11 @@ from towpath.runtime.tasks.attempt import Attempt
 
 
 class NestedSession(Session):
-    """`kind` is part of which call this is. A graph that `remembers` keeps its state over calls."""
+    """The session of a flow that a recorded task calls. It writes under the run's own lease.
+
+    `kind` is part of what tells the call from the task's others, or None if its input does that. A
+    graph that `remembers` keeps its state from one call to the next.
+    """
 
     is_recorded = True
 
@@ -78,13 +82,13 @@ class NestedSession(Session):
         return flow
 
     def must_reopen(self, flow: FlowContext) -> bool:
-        """The task around it may catch the exception, and one from before a crash is only text."""
+        """Run a failed flow again if its exception is lost, since the task may catch that."""
         failure = flow.machine.failure
         is_error = failure is not None and failure.kind is FailureKind.ERROR
         return is_error and flow.machine.error is None
 
     def _take_scope(self, recorder: Recorder) -> None:
-        """A flow that was left behind, as at a time-out, may still be running in the scope."""
+        """Take the scope from any flow that was left running in it, as at a time-out."""
         recorders = self._parent.flow.run.nested_recorders
         with recorder.writer.staging:
             if self._parent.is_dropped:
@@ -113,9 +117,11 @@ class NestedSession(Session):
             self.options.is_unattended or not is_seen
         )
         if not machine.ended and (not is_unseen or flow.must_cancel):
-            holder = self._parent.task
-            has_failed = holder.failure is not None and holder.failure.kind != FailureKind.CRASHED
-            if holder.was_let_go or has_failed:  # No crash: it was stopped, or has timed out.
+            outer_task = self._parent.task
+            has_failed = (
+                outer_task.failure is not None and outer_task.failure.kind != FailureKind.CRASHED
+            )
+            if outer_task.was_let_go or has_failed:  # No crash: it was stopped, or has timed out.
                 for task in machine.running:
                     task.was_let_go = True
             resuming.reopen(flow)
@@ -139,7 +145,7 @@ class NestedSession(Session):
         machine.begin(self._input, self._stored)
 
     def _origin(self) -> Sequence[CheckpointRef]:
-        """Where it goes on from, if the graph around it was forked at a checkpoint of this one."""
+        """Return where to go on from, if the outer graph was forked at a checkpoint of this one."""
         rule, task = self._parent.flow.machine.rule, self._parent.task
         if rule.last_checkpoint is None:
             return ()
@@ -158,7 +164,7 @@ def session_inside(
     parent: Attempt | None,
     kind: str | None = "",
 ) -> Session:
-    """One that is recorded if, and where, the task around it is."""
+    """Return a session that is recorded if, and where, the task around it is."""
     if parent is None:
         return Session(plan, input, options)
     if parent.flow.recorder is not None:

@@ -44,11 +44,11 @@ def restore(flow: FlowContext, history: History, is_head: bool = True) -> Checkp
         rule.branch_from(0 if step is None else step.seq)
     if step is None:
         return None
-    warm, recorder.warm, checkpoint = recorder.warm, None, step.checkpoint
+    cached, recorder.cached_state, checkpoint = recorder.cached_state, None, step.checkpoint
     is_latest = is_head and history.is_open_ended
     state = (
-        warm.restore(recorder.encoder, flow.machine.plan.conversations)
-        if warm and is_latest
+        cached.restore(recorder.encoder, flow.machine.plan.conversations)
+        if cached and is_latest
         else None
     )
     if state is None:
@@ -117,10 +117,10 @@ def go_on(flow: FlowContext, input: dict[str, Stored]) -> None:
     if machine.termination.awaits_effects:
         return
     if rule.last_checkpoint is not None and rule.last_checkpoint.updates:
-        assert machine.plan.apply_update is not None
+        assert machine.plan.editor is not None
         for update in [stored.load() for stored in rule.last_checkpoint.updates]:
             try:
-                machine.plan.apply_update(flow, update)
+                machine.plan.editor.apply_fork_update(flow, update)
             except Exception as error:
                 misfit = InvalidUpdateError(
                     f"The fork's update of {listing(update)} does not fit: "

@@ -1,6 +1,7 @@
-"""How a call gets its execution. This is the call that records nothing."""
+"""`Session`, through which a driver gets the flow of one call, and what all sessions share."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,6 +18,11 @@ from towpath.system.diagnostics import warn
 
 
 class Session:
+    """One call of a flow, from before its flow exists until after that has come to rest.
+
+    This class serves a call that records nothing. Its subclasses serve those that are recorded.
+    """
+
     blocks = False
     """Whether `open`, `close` and commits wait for I/O."""
     is_recorded = False
@@ -35,8 +41,11 @@ class Session:
         """Where the call is in its run. The scope of the run's own call is empty."""
         return "" if self.nesting is None else self.nesting.scope
 
+    def arrive(self, wake: Callable[[], object]) -> None:
+        """Take a place among those who want the call's thread, without blocking."""
+
     def open(self) -> FlowContext | None:
-        """None means that the thread is busy: pause, and ask again."""
+        """Return the call's flow, or None if its thread is busy and the driver is to ask again."""
         nesting = self.nesting
         run = RunContext(self.plan) if nesting is None else nesting.parent.flow.run
         flow = FlowContext(run, self.plan, self.options, nesting=nesting)
@@ -44,8 +53,12 @@ class Session:
         flow.machine.begin(self._input)
         return flow
 
-    def parked(self, reader: object, flow: FlowContext) -> AbstractContextManager[None]:
-        """Around the time for which a stream's reader has the floor."""
+    def seconds_to_wait(self) -> float:
+        """Return how long to wait after `open` has returned None, unless `wake` is called."""
+        raise NotImplementedError
+
+    def waiting_for_reader(self, reader: object) -> AbstractContextManager[None]:
+        """Return a context for the time in which the call's stream waits for this reader."""
         return nullcontext()
 
     def must_reopen(self, flow: FlowContext) -> bool:
@@ -54,16 +67,16 @@ class Session:
 
     @property
     def holds_thread(self) -> bool:
-        """If so, `close` gives it back."""
+        """Whether the call has a thread's lease, which `close` gives back."""
         return False
 
     def close(self, error: BaseException | None) -> None:
-        """Called however the call ends, and perhaps twice."""
+        """End the call, which this error may have stopped. It may be called twice."""
         flow = self._unrecorded
         if error is None or flow is None or flow.parent is not None:
             return
-        if loose := flow.run.effects.unresolved(is_undoing=True):
-            names = listing(dict.fromkeys(record.intent.name for record in loose))
+        if left := flow.run.effects.unresolved(is_undoing=True):
+            names = listing(dict.fromkeys(record.intent.name for record in left))
             warn(
                 f"{self.plan.name!r} was stopped by {type(error).__name__}, and with no journal "
                 f"its effects cannot be undone: {names}."
@@ -77,12 +90,13 @@ def place_call(parent: Attempt, kind: str = "") -> Nesting:
 
 
 def is_in_loop() -> bool:
+    """Return whether this thread is running an event loop."""
     running_loop = if_imported("asyncio", "_get_running_loop")
     return running_loop is not None and running_loop() is not None
 
 
 def present_caller() -> object:
-    """The asyncio task that this code runs in, or else its thread."""
+    """Return the asyncio task that this code runs in, or else its thread."""
     task = if_imported("asyncio.tasks", "current_task")() if is_in_loop() else None
     return task or threading.current_thread()
 
@@ -90,6 +104,7 @@ def present_caller() -> object:
 def store_input(
     codec: Codec, plan: Plan, input: dict[str, Any], whose: str = ""
 ) -> dict[str, Stored]:
+    """Return a flow's input as the journal is to hold it. `whose` is for error messages."""
     return {
         key: codec.store(value, f"the input {key!r}{whose}")
         for key, value in input.items()

@@ -1,318 +1,341 @@
-"""A call that owns a thread of the journal: it begins a run there, or carries one on."""
+"""The session of a call that owns a thread: it waits its turn, opens the run, and lets go."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from towpath.common.lazy import lazy
 from towpath.common.text import listing
-from towpath.core.errors import (
-    EmptyInputError,
-    InvalidInputError,
-    RunConflictError,
-    SerializationError,
-    ThreadBusyError,
-)
-from towpath.core.events import RunEnded, RunStarted, RunStopped
+from towpath.core.errors import LeaseLostError, RunConflictError, ThreadBusyError
+from towpath.core.events import RunStarted
 from towpath.core.plan import ConvertedInput, Plan
-from towpath.core.state.effects import EffectState
-from towpath.core.state.questions import Questions
-from towpath.core.status import AT_REST, ENDED, RunStatus
+from towpath.core.status import RunStatus
 from towpath.core.values import Stored, are_equal
+from towpath.journal import queue
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.leases import LeaseManager, describe_owner
-from towpath.journal.log.effects import read_effect_state
+from towpath.journal.leases import LeaseManager, Waiter, describe_owner
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
-from towpath.journal.protocols import ROOT, Journal, Lease, RunRow
-from towpath.journal.state.history import History
-from towpath.runtime.context import FlowContext, RunContext, new_run_id
-from towpath.runtime.crashes.counting import record_crash
-from towpath.runtime.inputs.conversion import GIVEN, input_digest, input_to_resume
-from towpath.runtime.opening import resuming
+from towpath.journal.protocols import Journal, Lease, RunRow
+from towpath.runtime.context import FlowContext
+from towpath.runtime.inputs.conversion import GIVEN, input_digest
+from towpath.runtime.opening.answering import pin_bare_answer
 from towpath.runtime.opening.paused_runs import PausedRun, PausedRuns
-from towpath.runtime.opening.session import Session, present_caller, store_input
+from towpath.runtime.opening.queued_runs import begin_queued, is_its_turn
+from towpath.runtime.opening.requests import (
+    INVOKE,
+    NO_DETAILS,
+    REQUEST,
+    Answer,
+    Policy,
+    Request,
+    Resume,
+    RunDetails,
+    begins_run,
+    encode_request,
+    start_in,
+)
+from towpath.runtime.opening.run import STREAM_CLOSED, HeldThread, Opened, RunTakenError, open_run
+from towpath.runtime.opening.session import Session, present_caller
 from towpath.runtime.options import RunOptions
-from towpath.runtime.recording import Recorder
-from towpath.runtime.signals import on_lease_poll
-from towpath.runtime.streaming.persist import persist_stream
+from towpath.runtime.signals import drain_inbox, on_lease_poll
 from towpath.runtime.tasks.attempt import Attempt, current_attempt
 from towpath.runtime.tasks.outcome import Suspended
-from towpath.system.diagnostics import warn
-from towpath.system.scheduler import scheduler
+from towpath.system.scheduler import pauses, scheduler
 
 THREAD_WAIT_SECONDS = 60.0
-_STREAM_CLOSED = "its stream was closed"
-_STOP_REASONS: dict[type, str] = {GeneratorExit: _STREAM_CLOSED, Suspended: "HandedBack"}
+"""How long a call waits for a thread that stays with one and the same owner."""
+
+_STOP_REASONS: dict[type, str] = {GeneratorExit: STREAM_CLOSED, Suspended: "HandedBack"}
 """What is stored for a run that an exception has stopped, if not the name of its public class."""
 
 
 class ThreadSession(Session):
-    """With no `input` it carries on `run_id`, or else the thread's last run, even a failed one."""
+    """Serves one request on one thread, under that thread's lease."""
 
     is_recorded = True
-    paused_runs: PausedRuns | None = None
-    _resumed: tuple[FlowContext, RunStarted] | None = None
+    loss: LeaseLostError | None = None
+    """Why `stop_if_lost` has stopped the run, if it has."""
+
+    _waiter: Waiter | None = None  # This is its place among those who want the thread.
+    _is_alone = False  # Nobody in this process was waiting when it came.
+    _waiting_since: tuple[float, object] | None = None  # A time, and what was in the way then.
+    _lease: Lease | None = None
+    _opened: Opened | None = None
+    _is_suspending = False
 
     def __init__(
         self,
         plan: Plan,
-        input: dict[str, Any] | None,
+        request: Request,
         options: RunOptions,
         leases: LeaseManager,
         thread: str,
-        run_id: str | None = None,
-        settings: Mapping[str, Any] | None = None,
+        codec: Codec,
+        policy: Policy = INVOKE,
+        details: RunDetails = NO_DETAILS,
+        paused_runs: PausedRuns | None = None,
     ) -> None:
-        super().__init__(plan, input or {}, options)
-        options.asks_again = run_id is None
+        """`codec` is the one that has stored the values in the request."""
+        super().__init__(plan, {}, options)
+        self.request = request
+        self.policy = policy
+        self.details = details
+        self.leases = leases
+        self.thread = thread
+        self.codec = codec
         self.blocks = leases.journal.is_durable
-        self._leases = leases
         self._journal = leases.journal
         self._reader = ThreadReader(leases.journal, thread, decode_exactly)
-        self._run_id = run_id
-        self._settings = settings or {}
-        self._codec = Codec(plan.limits, portable=leases.journal.is_durable)
-        self._stored = None if input is None else store_input(self._codec, plan, input)
-        if isinstance(input, ConvertedInput):
-            given = input_digest(self._codec, plan, input, self._stored or {})
-            self._settings = {**self._settings, GIVEN: given}
-        self._deadline = scheduler().monotonic() + THREAD_WAIT_SECONDS
+        self._paused_runs = paused_runs
         self._caller = present_caller()
         self._calling_task = current_attempt.get()
-        self._lease: Lease | None = None
-        self._recorder: Recorder | None = None
+        if policy.max_inline_wait is not None:
+            options.max_inline_wait = min(policy.max_inline_wait, self._journal.clock._longest_stay)
+            options.is_unattended = policy.is_unattended
+        if details.id is not None:
+            self.details = details._replace(settings={**details.settings, **self._identity()})
 
-    def existing_run(self) -> RunRow | None:
-        """The run that has this id. It raises if that run is not the one being asked for."""
-        runs = self._journal.runs.find(id=self._run_id) if self._run_id else []
-        if runs and self._stored is not None:
-            self._check_same(runs[0], self._stored)
-        return runs[0] if runs else None
+    # What its driver calls.
+
+    def arrive(self, wake: Callable[[], object]) -> None:
+        request = self.request
+        # A run that is asked for by its id has had its turn, or has a place in the thread's queue.
+        if not (isinstance(request, Resume) and request.run_id is not None):
+            self._waiter = Waiter(self.thread, self._journal.clock._timestamp(), wake)
+            self._is_alone = self.leases.join(self._waiter)
 
     def open(self) -> FlowContext | None:
-        self._lease = self._leases.acquire(self._reader.thread, self._caller)
+        if isinstance(self.request, Answer) and self._waiting_since is None:
+            self.request = pin_bare_answer(self.request, self._reader)
+        queued = self._row_in_queue() if isinstance(self.request, Resume) else None
+        if queued is None or is_its_turn(self._journal, queued):
+            self._lease = self._acquire()
         if self._lease is None:
             self._check_patience()
             return None
-        writer = ThreadWriter(self._journal, self._lease)
-        recorder = Recorder(writer, self._reader, self._codec, ROOT, self.plan)
-        if self.plan.conversations:
-            cache = self._leases.state_cache
-            recorder.warm = cache.take(self._reader.thread, writer.checksum or b"")
-        is_new = writer.checksum is None and self._stored is not None
-        flow = self._start(recorder, None if is_new else self._latest_run())
-        self._recorder = recorder
-        self._leases.listen(self._lease, partial(on_lease_poll, flow.run))
-        return flow
+        self._leave()
+        thread, request = self._held_thread(self._lease), self.request
+        if self.details.id is not None and (row := self.repeated_run()) is not None:
+            if self.policy.only_queues or row.thread != self.thread:
+                raise RunTakenError
+            request = Resume(row.id)
+        elif queued is not None:
+            begin_queued(self.leases, thread, self.plan, self.options, self.details, queued)
+            thread, request = thread._replace(follows_a_crash=False), Resume(queued.id)
+        opened = open_run(thread, self.plan, self.options, request, self.policy, self.details)
+        self._opened, run = opened, opened.flow.run
+        if self.policy.only_queues:
+            return opened.flow
+        self.leases.listen(self._lease, partial(on_lease_poll, run))
+        if opened.resumed_from is not None:  # A sender that has died may have left a signal.
+            drain_inbox(run)
+        if self._is_suspending:
+            run.suspend()
+        return opened.flow
 
-    def parked(self, reader: object, flow: FlowContext) -> AbstractContextManager[None]:
-        if self._lease is None:
+    def seconds_to_wait(self) -> float:
+        waiter = self._waiter
+        if waiter is None or waiter is self.leases.first_waiter(self.thread, lambda it: True):
+            return next(self._pauses)
+        return queue.HEARTBEAT_SECONDS  # It is woken when its turn comes.
+
+    def waiting_for_reader(self, reader: object) -> AbstractContextManager[None]:
+        if self._lease is None or self._opened is None:
             return nullcontext()
+        flow = self._opened.flow
 
         def give_way() -> None:
             flow.abandon()
-            if self._recorder is not None:
-                self._recorder.writer.record_stop(_STREAM_CLOSED)
+            _writer_of(flow).record_stop(STREAM_CLOSED)
 
-        return self._leases.preemptible(self._lease, reader, give_way)
+        return self.leases.preemptible(self._lease, reader, give_way)
 
     @property
     def holds_thread(self) -> bool:
         return self._lease is not None
 
     def close(self, error: BaseException | None) -> None:
+        self._leave()
         lease, self._lease = self._lease, None
         if lease is None:
             return
+        writer = None if self._opened is None else _writer_of(self._opened.flow)
         try:
-            if error is not None and self._recorder is not None:
-                self._recorder.writer.record_stop(
-                    _STOP_REASONS.get(type(error), type(error).__name__)
-                )
-            elif self._recorder is not None:
-                self._keep_warm(self._recorder)
+            if writer is not None and error is not None:
+                writer.record_stop(_STOP_REASONS.get(type(error), type(error).__name__))
+            elif self._opened is not None:
+                self._remember(self._opened)
         finally:
-            self._leases.release(lease)
+            self.leases.release(lease, writer is not None and writer.has_released)
 
-    def _keep_warm(self, recorder: Recorder) -> None:
-        """Only after a run that went well is the encoder sure to say what the journal does."""
-        run, head = recorder.writer.run, recorder.writer.head
-        if run and head and self._resumed and self.paused_runs is not None:
-            self.paused_runs.keep(run, PausedRun(*self._resumed, head))
-        went_well = run is not None and run.status in (RunStatus.SUCCEEDED, RunStatus.WAITING)
-        if went_well and head and recorder.has_checkpointed and self.plan.conversations:
-            keys = self.plan.conversations
-            self._leases.state_cache.keep(
-                self._reader.thread, head.checksum, recorder.encoder, keys
-            )
+    # What a worker calls, from another thread than the run's.
 
-    def _start(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
-        run = latest if self._run_id is None and self._stored is None else self.existing_run()
-        if run is not None:
-            return self._carry_on(recorder, run)
-        if self._stored is None:
-            raise EmptyInputError(
-                f"Received no input for __start__, and thread {self._reader.thread!r} has no run "
-                "to carry on. Pass a dict, or check the thread_id."
-            )
-        flow = self._new_run(recorder, latest)
-        self._warn_of_dropping(latest)
-        if latest is not None:
-            resuming.restore(flow, History(self._reader, ROOT))
-        plan = self.plan
-        recorder.encoder.trust(plan.only_writes(self._input))
-        flow.machine.begin(self._input, self._stored)
-        return flow
+    @property
+    def is_open(self) -> bool:
+        return self._opened is not None
 
-    def _carry_on(self, recorder: Recorder, run: RunRow) -> FlowContext:
-        assert self._lease is not None
-        is_given_up = False
-        was_going = run.status not in (*ENDED, RunStatus.NEEDS_ATTENTION)
-        if was_going and self._leases.follows_a_crash(self._lease):
-            is_given_up = record_crash(recorder.writer, self._reader, run)
-            run = recorder.writer.run or run
-        if (flow := self._unpaused(recorder, run)) is not None:
-            return flow
-        flow = self._replayed(recorder, run, may_retry=not is_given_up)
-        if not flow.machine.ended and not (is_given_up and run.status in AT_REST):
-            self._resumed = flow, self._reader.start_of(run)
-            resuming.reopen(flow)
-            self._go_on(recorder, *self._resumed)
-        return flow
+    def suspend(self) -> None:
+        """Let the tasks in flight finish, start no others, and then stop."""
+        self._is_suspending = True
+        if self._opened is not None:
+            self._opened.flow.run.suspend()
 
-    def _unpaused(self, recorder: Recorder, run: RunRow) -> FlowContext | None:
-        """Go on with the machine that the run paused with in this process, if it is still good."""
-        paused = None if self.paused_runs is None else self.paused_runs.take(run, self.plan)
-        if paused is None or (answers := paused.answers_since(self._reader)) is None:
-            return None
-        if paused.flow.wants_details or any(it.wants_details for it in self.options.instruments):
-            return None  # An instrument would have to be told of all that came before.
-        self._use_settings(paused.started)
-        recorder.writer.run = run
-        earlier = paused.flow
-        context = RunContext(self.plan, recorder, run.id, earlier.run.effects)
-        flow = FlowContext(context, self.plan, self.options, recorder, earlier.machine)
-        context.answers.take_over(earlier.run.answers)
-        self._resumed = flow, paused.started
-        resuming.reopen(flow)
-        flow.run.answers.note_answers(answers)
-        flow.wake_answered()
-        return flow
+    def abandon(self, error: BaseException) -> None:
+        """Give the thread back at once, though the run may be stuck in a task."""
+        if self._opened is not None:
+            self.close(error)
+            self._opened.flow.run.abandon()
 
-    def _go_on(self, recorder: Recorder, flow: FlowContext, started: RunStarted) -> None:
+    def stop_if_lost(self) -> None:
+        """Stop the run if another process has taken it over."""
+        if self._opened is None or not self.holds_thread:
+            return
+        flow = self._opened.flow
         try:
-            input = input_to_resume(self._codec, self.plan, started)
-        except (InvalidInputError, SerializationError) as error:
-            misfit = InvalidInputError(f"{error} Fork again with another value.")
-            flow.machine.termination.fail(misfit)
-        else:
-            resuming.go_on(flow, input)
+            if flow.machine.active:  # The commit that brings it to rest ends the lease itself.
+                _writer_of(flow).held_until()
+        except LeaseLostError as error:
+            if flow.machine.active:
+                self.loss = error
+                flow.run.abandon()
 
-    def _root_flow(
-        self, recorder: Recorder, run_id: str = "", effects: EffectState | None = None
-    ) -> FlowContext:
-        run = RunContext(self.plan, recorder, run_id, effects)
-        return FlowContext(run, self.plan, self.options, recorder)
+    # Telling a repeated request from a new one.
 
-    def _new_run(self, recorder: Recorder, latest: RunRow | None) -> FlowContext:
-        if latest is not None and latest.status not in ENDED:
-            self._check_no_loose_ends(latest)
-            recorder.writer.run = latest
-            recorder.writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
-        run_id = self._run_id or new_run_id()
-        settings = {"config": self.options.stored_config, **self._settings}
-        flow = self._root_flow(recorder, run_id)
-        kept = {name: setting for name, setting in settings.items() if setting}
-        recorder.announce(flow.machine, self._stored or {}, kept, run_id)
-        return flow
+    def repeated_run(self) -> RunRow | None:
+        """Return the run that has the request's id, if this very request has begun it.
 
-    def _replayed(self, recorder: Recorder, run: RunRow, may_retry: bool = True) -> FlowContext:
-        started = self._reader.start_of(run)
-        if self._run_id is not None:
-            self._use_settings(started)
-        recorder.writer.run = run
-        flow = self._root_flow(recorder, run.id, read_effect_state(self._reader, run.id))
-        span = self._reader.span_of(run)
-        events = resuming.replay(flow, started, span, retry=may_retry and self._run_id is None)
-        flow.run.answers.questions = Questions(events)
-        return flow
-
-    def _use_settings(self, started: RunStarted) -> None:
-        settings = started.settings.load()
-        self.options.restore_config(self.options, settings.get("config"))
-        self.options.scheduled_at = settings.get("scheduled_at")
-        if settings.get("is_relayed"):
-            persist_stream(self.options)
-
-    def _check_no_loose_ends(self, run: RunRow) -> None:
-        loose = read_effect_state(self._reader, run.id).unresolved(is_undoing=True)
-        if loose or run.status is RunStatus.COMPENSATING:
-            raise RunConflictError(
-                f"Thread {run.thread!r} has an unfinished run, {run.id!r}, whose effects would be "
-                f"left as they are: {listing(dict.fromkeys(it.intent.name for it in loose))}. "
-                "Finish that run first, or cancel and resume it so that they are undone."
-            )
-
-    def _warn_of_dropping(self, latest: RunRow | None) -> None:
-        """A caller knows that a run waits, or that it has closed its stream, but not of a crash."""
-        has_failed = latest is not None and latest.status in (RunStatus.FAILED, RunStatus.CANCELLED)
-        if (
-            latest
-            and has_failed
-            and (undone := read_effect_state(self._reader, latest.id).undone())
-        ):
-            warn(
-                f"The effects {listing(dict.fromkeys(it.intent.name for it in undone))} of run "
-                f"{latest.id!r} were undone, and thread {latest.thread!r} still has the state that "
-                "it wrote. Overwrite their results in the input, or use a new thread."
-            )
-        if latest is None or (latest.status in (*ENDED, RunStatus.WAITING) and not latest.wake_at):
-            return
-        if next(self._reader.backwards(ROOT)).event != RunStopped(_STREAM_CLOSED):
-            warn(
-                f"Thread {latest.thread!r} had an unfinished run, {latest.id!r}, and new input "
-                "has cancelled it. To finish a run first, call invoke(None, config) or resume()."
-            )
-
-    def _latest_run(self) -> RunRow | None:
-        runs = self._journal.runs.find(thread=self._reader.thread, limit=1)
-        return runs[0] if runs else None
-
-    def _check_patience(self) -> None:
-        """Waiting for the very run that was asked for is not a fault, however long it takes."""
-        task = self._calling_task
-        if task and not task.is_over and runs_on(task, self._journal, self._reader.thread):
-            raise ThreadBusyError(
-                f"Task {task.path!r} cannot change thread {self._reader.thread!r} from the side, "
-                "since its own run holds it. Return the update from the task instead."
-            )
-        if scheduler().monotonic() < self._deadline:
-            return
-        latest, holder = self._latest_run(), self._journal.leases.ownership(self._reader.thread)
-        if holder is not None and (latest is None or latest.id != self._run_id):
-            raise ThreadBusyError(
-                f"Thread {self._reader.thread!r} has been held by {describe_owner(holder.owner)} "
-                f"for over {THREAD_WAIT_SECONDS:.0f} s. Try again later, or use another thread."
-            )
-
-    def _check_same(self, run: RunRow, stored: dict[str, Stored]) -> None:
+        It raises if that run is another, unless the request is a `Command` that is meant for it.
+        """
+        runs = self._journal.runs.find(id=self.details.id) if self.details.id else []
+        if not runs:
+            return None
+        run, start = runs[0], start_in(self.request)
         if run.flow != self.plan.name:
             difference = f"of the flow {run.flow!r}"
-        elif run.thread != self._reader.thread:
-            difference = f"on the thread {run.thread!r}"
-        elif keys := _differing_keys(self._reader.first_start_of(run), stored, self._settings):
-            difference = f"with another input (it differs in {listing(keys)})"
+        elif run.shown_thread != self.thread:
+            difference = f"on the thread {run.shown_thread!r}"
         else:
-            return
+            started = ThreadReader(self._journal, run.thread, decode_exactly).first_start_of(run)
+            old, new = started.settings.load(), self.details.settings
+            if old.get(REQUEST, []) != new[REQUEST]:
+                if not begins_run(self.request):
+                    return None
+                difference = "with another Command or checkpoint"
+            elif start and (keys := _differing_keys(started, start.stored, old, new)):
+                difference = f"with another input (it differs in {listing(keys)})"
+            else:
+                return run
         raise RunConflictError(
             f"There already is a run {run.id!r} {difference}. Use a new id, or resume that run."
         )
 
+    def resume_instead(self, run: RunRow) -> None:
+        """Carry on the run that `repeated_run` has found, in place of the request."""
+        self.request, self.details = Resume(run.id), self.details._replace(id=None)
+
+    def _identity(self) -> dict[str, Any]:
+        """Return the settings by which a later request is known to be the same as this one."""
+        identity: dict[str, Any] = {REQUEST: encode_request(self.request, self.codec)}
+        start = start_in(self.request)
+        if start is not None and isinstance(start.values, ConvertedInput):
+            identity[GIVEN] = input_digest(self.codec, self.plan, start.values, start.stored)
+        return identity
+
+    # Getting the thread, and giving it back.
+
+    def _acquire(self) -> Lease | None:
+        waiter, is_alone, self._is_alone = self._waiter, self._is_alone, False
+        if waiter is None:
+            return self.leases.acquire(self.thread, self._caller)
+        if is_alone and (lease := self.leases.acquire(self.thread, self._caller, True)):
+            return lease
+        return queue.acquire_in_turn(self.leases, waiter, self._caller, begins_run(self.request))
+
+    def _leave(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None:
+            waiter.has_left = True
+            if waiter.ticket is not None:
+                queue.hand_ticket_on(self.leases, waiter)
+            self.leases.leave(waiter)
+
+    def _held_thread(self, lease: Lease) -> HeldThread:
+        writer, cached = ThreadWriter(self._journal, lease), None
+        if self.plan.conversations:
+            cached = self.leases.state_cache.take(self.thread, writer.checksum or b"")
+        has_crashed = self.leases.follows_a_crash(lease)
+        return HeldThread(writer, self._reader, self.codec, has_crashed, cached, self._paused_runs)
+
+    def _row_in_queue(self) -> RunRow | None:
+        """Return the row of the run that is to be carried on, if that has yet to leave a queue."""
+        assert isinstance(self.request, Resume)
+        id, seen = self.request
+        rows = [seen] if seen else self._journal.runs.find(id=id) if id else []
+        return rows[0] if rows and rows[0].queued_for else None
+
+    def _remember(self, opened: Opened) -> None:
+        """Keep what spares the thread's next call some reading."""
+        flow, recorder = opened.flow, opened.flow.recorder
+        assert recorder is not None
+        run, head = recorder.writer.run, recorder.writer.head
+        if run is None or head is None:
+            return
+        if opened.resumed_from is not None and self._paused_runs is not None:
+            self._paused_runs.keep(run, PausedRun(flow, opened.resumed_from, head))
+        # Only after a run that went well is the encoder sure to say what the journal does.
+        went_well = run.status in (RunStatus.SUCCEEDED, RunStatus.WAITING)
+        if went_well and recorder.has_checkpointed and (keys := self.plan.conversations):
+            self.leases.state_cache.keep(self.thread, head.checksum, recorder.encoder, keys)
+
+    @lazy
+    def _pauses(self) -> Iterator[float]:
+        return pauses()
+
+    def _check_patience(self) -> None:
+        """Raise if the thread is not worth waiting for."""
+        request, task, now = self.request, self._calling_task, scheduler().monotonic()
+        if isinstance(request, Resume) and request.seen is not None:
+            raise RunTakenError
+        if task and not task.is_over and runs_on(task, self._journal, self.thread):
+            raise ThreadBusyError(
+                f"Task {task.path!r} cannot change thread {self.thread!r} from the side, "
+                "since its own run holds it. Return the update from the task instead."
+            )
+        self._waiting_since = self._waiting_since or (now, self._obstacle())
+        since, earlier = self._waiting_since
+        if now < since + THREAD_WAIT_SECONDS:
+            return
+        obstacle = self._obstacle()
+        if obstacle is not None and obstacle == earlier:
+            raise ThreadBusyError(
+                f"Thread {self.thread!r} has been {obstacle[0]} for over "
+                f"{THREAD_WAIT_SECONDS:.0f} s. Try again later, or use another thread."
+            )
+        self._waiting_since = now, obstacle
+
+    def _obstacle(self) -> tuple[str, object] | None:
+        """Return the words for what keeps the call waiting, with what tells that from the next.
+
+        Waiting for the very run that was asked for is no obstacle, however long it takes.
+        """
+        runs, request = self._journal.runs, self.request
+        own = request.run_id if isinstance(request, Resume) else self.details.id
+        latest = runs.find(thread=self.thread, limit=1)
+        if (ownership := self._journal.leases.ownership(self.thread)) is not None:
+            is_own = bool(latest) and latest[0].id == own
+            return (
+                None if is_own else (f"held by {describe_owner(ownership.owner)}", ownership.token)
+            )
+        for first in runs.queued_for(self.thread, 1):
+            return f"waiting for its queue to move on to run {first.id!r}", first.id
+        return None
+
 
 def runs_on(attempt: Attempt, journal: Journal, thread: str) -> bool:
-    """Whether the run that the attempt is part of holds this thread."""
+    """Return whether the run that the attempt is part of holds this thread."""
     flow = attempt.flow
     while flow.recorder is None and flow.parent is not None:
         flow = flow.parent.flow
@@ -321,14 +344,20 @@ def runs_on(attempt: Attempt, journal: Journal, thread: str) -> bool:
     return flow.recorder.reader.journal.identity == journal.identity
 
 
+def _writer_of(flow: FlowContext) -> ThreadWriter:
+    assert flow.recorder is not None
+    return flow.recorder.writer
+
+
 def _differing_keys(
-    started: RunStarted, stored: dict[str, Stored], settings: Mapping[str, Any]
+    started: RunStarted, stored: dict[str, Stored], old: Mapping[str, Any], new: Mapping[str, Any]
 ) -> list[str]:
-    if GIVEN in settings and settings[GIVEN] == started.settings.load().get(GIVEN):
+    """Return the keys in which an input differs from a run's, given the settings of both."""
+    if GIVEN in new and new[GIVEN] == old.get(GIVEN):
         return []
-    old = started.input
+    input = started.input
     return [
-        k
-        for k in old | stored
-        if k not in old or k not in stored or not are_equal(old[k], stored[k])
+        key
+        for key in input | stored
+        if key not in input or key not in stored or not are_equal(input[key], stored[key])
     ]

@@ -40,7 +40,7 @@ from towpath.journal.backends.sql.tables import (
 )
 from towpath.journal.backends.sql.upgrading import upgrade
 from towpath.journal.committer import Committer, Write
-from towpath.journal.leases import first_token
+from towpath.journal.leases import first_token, tickets_kind
 from towpath.journal.protocols import (
     END_OF_THREAD,
     QUEUE_PREFIX,
@@ -63,7 +63,6 @@ from towpath.journal.protocols import (
     RunRow,
     id_taken,
     lease_lost,
-    tickets_kind,
 )
 
 T = TypeVar("T")

@@ -1,0 +1,73 @@
+"""The settings that an engine stores with a run, so that any process carries the run on alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from towpath.compat.config import restore_config
+from towpath.core.errors import IncompatibleFlowError, SerializationError
+from towpath.flow import Flow
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.codec.encoding import Codec
+from towpath.runtime.options import Durability, RunOptions, check_durability
+from towpath.runtime.streaming.persist import persist_stream
+
+PERSISTS_STREAM = "is_relayed"
+"""The setting of a run whose tokens and chunks are stored, for other processes to stream."""
+
+
+class RunSettings:
+    """Puts a call's context and durability into its options, and keeps them for later calls.
+
+    What the call itself is given wins over what the run has stored, and that over the engine's
+    default context, which is never stored.
+    """
+
+    def __init__(
+        self,
+        flow: Flow,
+        options: RunOptions,
+        default_context: Any,
+        context: Any = None,
+        durability: Durability | None = None,
+    ) -> None:
+        check_durability(durability)
+        self._flow = flow
+        self._options = options
+        self._context = context
+        self._durability = durability
+        options.durability = durability or options.durability
+        if (chosen := default_context if context is None else context) is not None:
+            options.context = flow._as_context(chosen)
+
+    def to_store(self, codec: Codec, is_for_a_worker: bool) -> dict[str, Any]:
+        """Return the settings to record. A context that cannot be stored is recorded as missing."""
+        if self._context is None:
+            return {"durability": self._durability}
+        try:
+            value = codec.store(self._context, "the context").data
+        except SerializationError as error:
+            if is_for_a_worker:
+                raise SerializationError(
+                    f"{error} A worker needs the context of a submitted run. Give connections and "
+                    "clients to the worker's Engine(context=...), which is never stored."
+                ) from None
+            value = None
+        return {"durability": self._durability, "context": {"value": value}}
+
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        """Apply the stored settings of the run that the call carries on."""
+        options = self._options
+        restore_config(options, stored.get("config"))
+        options.scheduled_at = stored.get("scheduled_at")
+        options.durability = self._durability or stored.get("durability") or options.durability
+        if stored.get(PERSISTS_STREAM):
+            persist_stream(options)
+        if self._context is not None or "context" not in stored:
+            return
+        if (value := stored["context"]["value"]) is None:
+            raise IncompatibleFlowError(
+                "The run was given a context that could not be stored, so it cannot go on without "
+                "being given that again. Repeat engine.run with the same id, input and context=. "
+                "For new runs, use Engine(context=...)."
+            )
+        options.context = self._flow._as_context(decode_exactly(value))

@@ -1,0 +1,82 @@
+"""Runs that wait in the queue of a busy thread, and how they leave it.
+
+A thread's log has one writer, so a run that is submitted to a busy thread cannot be written there.
+It is written to a thread of its own instead, as an ordinary queued run whose settings hold the
+request. There it can be read, cancelled and exported like any other. `journal/queue.py` says whose
+turn it is. When that comes, the request is served on the real thread, and the row moves there.
+"""
+
+from towpath.core.errors import IncompatibleFlowError, JournalError, SerializationError
+from towpath.core.plan import Plan
+from towpath.core.status import ENDED
+from towpath.journal.codec.decoding import decode_exactly
+from towpath.journal.leases import LeaseManager
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.protocols import Journal, RunRow
+from towpath.journal.queue import has_earlier_ticket
+from towpath.runtime.crashes.counting import give_up, record_crash
+from towpath.runtime.opening.requests import REQUEST, SUBMIT, RunDetails, decode_request
+from towpath.runtime.opening.run import HeldThread, RunTakenError, open_run
+from towpath.runtime.options import RunOptions
+from towpath.system.diagnostics import describe
+
+
+def is_its_turn(journal: Journal, run: RunRow) -> bool:
+    """Return whether nothing stands before a run that is in a thread's queue.
+
+    That is also so if the run has ended there, since its caller then has nothing to wait for.
+    """
+    if run.status in ENDED:
+        return True
+    thread = run.shown_thread
+    if any(it.status not in ENDED for it in journal.runs.find(thread=thread, limit=1)):
+        return False
+    is_first = [it.id for it in journal.runs.queued_for(thread, 1)] == [run.id]
+    return is_first and not has_earlier_ticket(journal, thread, run.created_at)
+
+
+def begin_queued(
+    leases: LeaseManager,
+    thread: HeldThread,
+    plan: Plan,
+    options: RunOptions,
+    details: RunDetails,
+    run: RunRow,
+) -> None:
+    """Start a run from the queue on its thread, where it is then due, or raise `RunTakenError`.
+
+    A request that the thread refuses, such as for a checkpoint that it lacks, fails its run. The
+    runs behind it would otherwise wait for ever.
+    """
+    journal = leases.journal
+    with leases.holding_if_free(run.thread) as lease:  # This keeps a cancel out meanwhile.
+        is_unchanged = lease is not None and journal.runs.find(id=run.id) == [run]
+        if (
+            lease is None
+            or not is_unchanged
+            or run.status in ENDED
+            or not is_its_turn(journal, run)
+        ):
+            raise RunTakenError
+        writer, reader = (
+            ThreadWriter(journal, lease),
+            ThreadReader(journal, run.thread, decode_exactly),
+        )
+        if leases.follows_a_crash(lease) and record_crash(writer, reader, run):
+            raise RunTakenError
+        started = reader.start_of(run)
+        settings = started.settings.load()
+        assert details.restore is not None
+        details.restore(settings)
+        own = RunDetails(run.id, is_id_chosen=True, settings=settings, by=started.by)
+        thread.writer.run = run
+        try:
+            request = decode_request(settings.get(REQUEST, ()), started.input)
+            open_run(thread._replace(cached_state=None), plan, options, request, SUBMIT, own)
+        except (JournalError, IncompatibleFlowError, SerializationError):
+            raise  # The run is not at fault, and other code or a later try may succeed.
+        except Exception as error:
+            give_up(writer, reader, writer.run or run, describe(error, None))
+            writer.commit()
+            raise RunTakenError from error

@@ -1,0 +1,532 @@
+"""`open_run`: serving one request on a thread whose lease the caller holds.
+
+Whatever the request, it ends in one of three ways:
+
+- A new run begins, from the thread's last checkpoint or from the one that a `Branch` names.
+- A stored run is replayed and carried on, perhaps with answers or an update.
+- A run stands at a checkpoint with its tasks not begun, as after a `Branch` or before an `Edit`.
+
+Under a policy that `only_queues`, the same events are recorded, no task is offered, and the run is
+left queued. The worker that takes it does just what it would do after a crash at that point.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from towpath.common.text import listing
+from towpath.core.errors import (
+    EmptyInputError,
+    InvalidInputError,
+    RunConflictError,
+    SerializationError,
+    ThreadBusyError,
+)
+from towpath.core.events import (
+    CheckpointRef,
+    HeldAnswer,
+    QuestionWithdrawn,
+    RequestAccepted,
+    RunEnded,
+    RunPaused,
+    RunQueued,
+    RunResumed,
+    RunRetried,
+    RunStarted,
+    RunStopped,
+    StepAmended,
+    StoredEvent,
+)
+from towpath.core.plan import Plan, StateEditor
+from towpath.core.state.effects import EffectState
+from towpath.core.state.questions import Questions
+from towpath.core.state.resume_point import CheckpointRecord
+from towpath.core.status import AT_REST, ENDED, RunStatus
+from towpath.core.values import Stored
+from towpath.journal.codec.encoding import Codec
+from towpath.journal.log.effects import read_effect_state
+from towpath.journal.log.reader import ThreadReader
+from towpath.journal.log.writer import ThreadWriter
+from towpath.journal.protocols import ROOT, RunRow
+from towpath.journal.state.cache import CachedState
+from towpath.journal.state.history import History, checkpoint_seq
+from towpath.runtime.context import FlowContext, RunContext, new_run_id
+from towpath.runtime.crashes.counting import record_crash
+from towpath.runtime.effects.branching import check_can_branch
+from towpath.runtime.inputs.conversion import input_to_resume
+from towpath.runtime.opening import resuming
+from towpath.runtime.opening.answering import hand_in
+from towpath.runtime.opening.paused_runs import PausedRuns
+from towpath.runtime.opening.requests import (
+    REQUEST,
+    Answer,
+    Branch,
+    Edit,
+    Policy,
+    Request,
+    Resume,
+    RunDetails,
+    Start,
+    Update,
+)
+from towpath.runtime.opening.session import store_input
+from towpath.runtime.options import RunOptions
+from towpath.runtime.recording import Recorder
+from towpath.system.diagnostics import warn
+
+STREAM_CLOSED = "its stream was closed"
+"""The stored reason for a run that was stopped because its stream had lost its reader."""
+
+_FINAL = (RunStatus.SUCCEEDED, RunStatus.CANCELLED)
+
+
+class HeldThread(NamedTuple):
+    """A thread whose lease this process holds, with what the process remembers of it."""
+
+    writer: ThreadWriter
+    reader: ThreadReader
+    codec: Codec
+    follows_a_crash: bool = False  # Its last owner died, and so never released it.
+    cached_state: CachedState | None = None
+    paused_runs: PausedRuns | None = None
+
+
+class Opened(NamedTuple):
+    """What a request has led to."""
+
+    flow: FlowContext
+    resumed_from: RunStarted | None  # This is the start of the run, if a `Resume` has reopened it.
+
+
+class RunTakenError(Exception):
+    """The run that was to be carried on is not there to be had, which is nobody's fault."""
+
+
+def open_run(
+    thread: HeldThread,
+    plan: Plan,
+    options: RunOptions,
+    request: Request,
+    policy: Policy,
+    details: RunDetails,
+) -> Opened:
+    """Serve the request, and return a flow for a driver, or one that is queued and committed."""
+    opener = _Opener(thread, plan, options, policy, details)
+    return Opened(opener.open(request), opener.resumed_from)
+
+
+def thread_is_busy(run: RunRow) -> ThreadBusyError:
+    """Return the error for a submitted run whose thread has this run, which has not ended."""
+    return ThreadBusyError(
+        f"Thread {run.shown_thread!r} has run {run.id!r}, which is {run.status}. Wait for that or "
+        'cancel it, and then submit the next. Or submit with if_busy="enqueue", to queue behind it.'
+    )
+
+
+class _Opener:
+    """Holds what all the steps of one `open_run` share."""
+
+    resumed_from: RunStarted | None = None
+    _latest: RunRow | None = None  # The thread's last run, before this request.
+
+    def __init__(
+        self,
+        thread: HeldThread,
+        plan: Plan,
+        options: RunOptions,
+        policy: Policy,
+        details: RunDetails,
+    ) -> None:
+        self._thread = thread
+        self._writer, self._reader = thread.writer, thread.reader
+        self._recorder = Recorder(thread.writer, thread.reader, thread.codec, ROOT, plan)
+        self._recorder.cached_state = thread.cached_state
+        self._plan = plan
+        self._options = options
+        self._policy = policy
+        self._details = details
+
+    def open(self, request: Request) -> FlowContext:
+        if self._writer.checksum is not None or not isinstance(request, Start):
+            runs = self._reader.journal.runs.find(thread=self._reader.thread, limit=1)
+            self._latest = runs[0] if runs else None
+        match request:
+            case Start():
+                return self._start(request)
+            case Resume():
+                return self._resume(request)
+            case Update():
+                return self._obey(None, request)
+            case Answer():
+                return self._obey(request, request.update)
+            case Branch():
+                return self._branch(request)
+            case Edit():
+                return self._edit(request)
+
+    # The requests.
+
+    def _start(self, request: Start, seq: int | None = None) -> FlowContext:
+        """Begin a run on the state at this checkpoint, or else at the last."""
+        flow = self._new_run(request.stored)
+        if self._latest is not None:
+            self._warn_of_dropping(self._latest)
+            self._restore(flow, seq)
+        if self._policy.only_queues:
+            flow.machine.rule.await_input(request.stored)
+            return self._queue(flow)
+        assert request.values is not None
+        if seq is None:
+            self._recorder.encoder.trust(self._plan.only_writes(request.values))
+        flow.machine.begin(request.values, request.stored)
+        return flow
+
+    def _resume(self, request: Resume) -> FlowContext:
+        run = self._latest
+        if request.seen is not None and run != request.seen:
+            raise RunTakenError
+        if request.run_id is not None and (run is None or run.id != request.run_id):
+            run = next(iter(self._reader.journal.runs.find(id=request.run_id)), None)
+        if run is None:
+            raise EmptyInputError(
+                f"Received no input for __start__, and thread {self._reader.thread!r} has no run "
+                "to carry on. Pass a dict, or check the thread_id."
+            )
+        is_given_up = False
+        if self._thread.follows_a_crash and run.status not in (*ENDED, RunStatus.NEEDS_ATTENTION):
+            is_given_up = record_crash(self._writer, self._reader, run)
+            run = self._writer.run or run
+        self._options.asks_again = self._policy.asks_again
+        if (flow := self._unpause(run)) is not None:
+            return flow
+        started = self._reader.start_of(run)
+        flow = self._replay(run, started, self._policy.retries_failed_run and not is_given_up)
+        if not flow.machine.ended and not (is_given_up and run.status in AT_REST):
+            self.resumed_from = started
+            resuming.reopen(flow)
+            self._go_on(flow, started)
+        return flow
+
+    def _obey(self, answer: Answer | None, update: Update | None) -> FlowContext:
+        """Give the thread's last run the parts of a `Command`."""
+        run, policy = self._latest, self._policy
+        if run is None:
+            return self._start(self._first_input(answer, update))
+        started, has_ended = self._reader.start_of(run), run.status in _FINAL
+        if has_ended and update is not None:
+            flow, _ = self._stand_at(None)
+        else:
+            self._check_is_meant(run)
+            flow = self._replay(run, started, retry=True)
+        if answer is not None:
+            questions = flow.run.answers.questions
+            hand_in(
+                answer, flow.run.answers, questions, self._reader, checks_all=policy.only_queues
+            )
+        if flow.machine.ended:
+            if answer is not None and policy.reports_stray_answers:
+                warn(f"Run {run.id!r} has status {run.status}, so the answer is not used.")
+            return flow
+        if not (has_ended or policy.only_queues):
+            resuming.reopen(flow)
+        if update is not None and not flow.machine.termination.awaits_effects:
+            self._editor.amend(flow, update.command)
+        return self._proceed(flow, None if has_ended else started)
+
+    def _branch(self, request: Branch) -> FlowContext:
+        then = request.then
+        origin = self._origin(request.scope, request.checkpoint_id, isinstance(then, Resume))
+        head = History(self._reader, ROOT).newest()
+        assert head is not None
+        if head.seq == origin[0].seq and not isinstance(then, Start):
+            is_unused_branch = head.checkpoint.source in ("update", "fork") and len(origin) == 1
+            if not isinstance(then, Resume):
+                return self.open(then)
+            if is_unused_branch:
+                return self._obey(None, None) if self._details.id else self._resume(then)
+        if isinstance(then, Start):
+            return self._start(then, origin[0].seq)
+        flow, record = self._stand_at(origin[0].seq)
+        assert record is not None
+        flow.machine.rule.fork(record, origin)
+        if isinstance(then, Answer):
+            asked = Questions(record.events)
+            hand_in(then, flow.run.answers, asked, self._reader, is_fork=True)
+        if isinstance(update := then.update if isinstance(then, Answer) else then, Update):
+            self._editor.amend(flow, update.command)
+        return self._proceed(flow, None)
+
+    def _edit(self, request: Edit) -> FlowContext:
+        scope, id = request.scope, request.checkpoint_id
+        seq = None if id is None else self._origin(scope, id)[-1].seq
+        flow, record = self._stand_at(seq) if scope == ROOT else self._stand_in_nested(scope, seq)
+        self._editor.edit(flow, request.supersteps, record)
+        return flow
+
+    # Beginning a run.
+
+    def _new_run(self, input: dict[str, Stored]) -> FlowContext:
+        """Record the start of a run, and cancel the thread's last one if the policy says so."""
+        latest, details = self._latest, self._details
+        if latest is not None and latest.id == details.id:
+            raise RunConflictError(
+                f"Run {latest.id!r} is there already, and this request would begin a new one. Use "
+                "a new id, and name the thread."
+            )
+        if latest is not None and latest.status not in ENDED:
+            if self._policy.if_busy != "cancel":
+                raise thread_is_busy(latest)
+            self._check_nothing_to_undo(latest)
+            self._writer.run = latest
+            self._writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
+        flow = self._root_flow(details.id or new_run_id())
+        self._recorder.announce(
+            flow.machine,
+            input,
+            self._settings(),
+            flow.run.id,
+            is_queued=self._policy.only_queues,
+            line=details.line,
+            by=details.by,
+        )
+        return flow
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {"config": self._options.stored_config, **self._details.settings}
+        return {name: setting for name, setting in settings.items() if setting}
+
+    def _first_input(self, answer: Answer | None, update: Update | None) -> Start:
+        """Return the start that a `Command` stands for on a thread that has no run."""
+        thread = self._reader.thread
+        if answer is not None and self._policy.reports_stray_answers:
+            raise RunConflictError(
+                f"Thread {thread!r} has no run, so it has no question to answer. Name the waiting "
+                "run with id=, or its thread with thread=."
+            )
+        if answer is not None:
+            warn(
+                f"Thread {thread!r} is new, so it has no question, and the answer is dropped. "
+                "Check the thread_id."
+            )
+        values = {} if update is None else self._editor.as_input(update.command)
+        return Start(store_input(self._thread.codec, self._plan, values), values)
+
+    def _check_nothing_to_undo(self, run: RunRow) -> None:
+        left = read_effect_state(self._reader, run.id).unresolved(is_undoing=True)
+        if left or run.status is RunStatus.COMPENSATING:
+            raise RunConflictError(
+                f"Thread {run.thread!r} has an unfinished run, {run.id!r}, whose effects would be "
+                f"left as they are: {listing(dict.fromkeys(it.intent.name for it in left))}. "
+                "Finish that run first, or cancel and resume it so that they are undone."
+            )
+
+    def _warn_of_dropping(self, run: RunRow) -> None:
+        """Warn of what new input leaves behind, unless the caller knew that the run had stopped."""
+        has_failed = run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+        if has_failed and (undone := read_effect_state(self._reader, run.id).undone()):
+            warn(
+                f"The effects {listing(dict.fromkeys(it.intent.name for it in undone))} of run "
+                f"{run.id!r} were undone, and thread {run.thread!r} still has the state that "
+                "it wrote. Overwrite their results in the input, or use a new thread."
+            )
+        if run.status in (*ENDED, RunStatus.WAITING) and not run.wake_at:
+            return
+        if next(self._reader.backwards(ROOT)).event != RunStopped(STREAM_CLOSED):
+            warn(
+                f"Thread {run.thread!r} had an unfinished run, {run.id!r}, and new input "
+                "has cancelled it. To finish a run first, call invoke(None, config) or resume()."
+            )
+
+    # Carrying a stored run on.
+
+    def _replay(self, run: RunRow, started: RunStarted, retry: bool) -> FlowContext:
+        flow = self._flow_of(run, started, read_effect_state(self._reader, run.id))
+        events = resuming.replay(flow, started, self._reader.span_of(run), retry)
+        answers, accepted = flow.run.answers, flow.run.effects.last_request
+        answers.questions = Questions(events)
+        if accepted is not None and accepted.step == flow.step:
+            answers.hold_again(accepted.answers)
+            self._options.asks_again |= _was_amended_since_pause(events)
+        return flow
+
+    def _unpause(self, run: RunRow) -> FlowContext | None:
+        """Go on with the machine that the run paused with in this process, if it is still good."""
+        kept = self._thread.paused_runs
+        paused = None if kept is None else kept.take(run, self._plan)
+        if paused is None or (answers := paused.answers_since(self._reader)) is None:
+            return None
+        earlier = paused.flow
+        if earlier.wants_details or any(it.wants_details for it in self._options.instruments):
+            return None  # An instrument would have to be told of all that came before.
+        self._take_over(run, paused.started, earlier.run.effects)
+        context = RunContext(self._plan, self._recorder, run.id, earlier.run.effects)
+        flow = FlowContext(context, self._plan, self._options, self._recorder, earlier.machine)
+        context.answers.take_over(earlier.run.answers)
+        self.resumed_from = paused.started
+        resuming.reopen(flow)
+        context.answers.note_answers(answers)
+        flow.wake_answered()
+        return flow
+
+    def _flow_of(self, run: RunRow, started: RunStarted, effects: EffectState) -> FlowContext:
+        self._take_over(run, started, effects)
+        return self._root_flow(run.id, effects)
+
+    def _take_over(self, run: RunRow, started: RunStarted, effects: EffectState) -> None:
+        """Write to this run from now on, under the settings that it has stored."""
+        self._writer.run = run
+        if self._details.restore is not None:
+            self._details.restore(effects.settings_after(started))
+
+    def _root_flow(self, run_id: str = "", effects: EffectState | None = None) -> FlowContext:
+        run = RunContext(self._plan, self._recorder, run_id, effects)
+        return FlowContext(run, self._plan, self._options, self._recorder)
+
+    def _check_is_meant(self, run: RunRow) -> None:
+        """Raise if an engine's caller has asked for another run than the one that would go on."""
+        details = self._details
+        if details.is_id_chosen and details.id != run.id:
+            raise RunConflictError(
+                f"This request goes on with run {run.id!r}, the last of thread {run.thread!r}, "
+                f"and not with a run {details.id!r}. Leave the id out, or give that one."
+            )
+        if details.id is not None and run.flow != self._plan.name:
+            raise RunConflictError(
+                f"The last run of thread {run.thread!r} is one of {run.flow!r}, and not of "
+                f"{self._plan.name!r}. Pass that flow, or check the thread."
+            )
+
+    def _proceed(self, flow: FlowContext, started: RunStarted | None) -> FlowContext:
+        """Have a flow that a request has changed go on, here or under a worker."""
+        if self._policy.only_queues:
+            return self._queue(flow)
+        if self._details.id is not None and not self._is_new(flow):
+            self._keep_request(flow, ())
+        self._go_on(flow, started)
+        return flow
+
+    def _go_on(self, flow: FlowContext, started: RunStarted | None) -> None:
+        try:
+            input = input_to_resume(self._thread.codec, self._plan, started) if started else {}
+        except (InvalidInputError, SerializationError) as error:
+            misfit = InvalidInputError(f"{error} Fork again with another value.")
+            flow.machine.termination.fail(misfit)
+        else:
+            resuming.go_on(flow, input)
+
+    # Standing at a checkpoint.
+
+    def _stand_at(self, seq: int | None) -> tuple[FlowContext, CheckpointRecord | None]:
+        """Return a flow at this checkpoint or the last, with the checkpoint's tasks not begun.
+
+        At the last one, a run that is unfinished goes on as itself. Anywhere else a new run does.
+        """
+        head, latest = History(self._reader, ROOT).newest(), self._latest
+        is_head = seq is None or (head is not None and head.seq == seq)
+        effects = self._effects_if_reopened(latest) if is_head and latest else None
+        if latest is not None and effects is not None:
+            self._check_is_meant(latest)
+            flow = self._flow_of(latest, self._reader.start_of(latest), effects)
+            flow.run.effect_log.note_crash()
+            if latest.status is RunStatus.FAILED:
+                flow.machine.record(RunRetried())
+            if not self._policy.only_queues:
+                flow.machine.record(RunResumed())
+        else:
+            if head is not None:
+                check_can_branch(self._reader, seq or head.seq, head if is_head else None)
+            flow = self._new_run({})
+        record = self._restore(flow, seq)
+        flow.machine.move(RunStatus.RUNNING)
+        return flow, record
+
+    def _effects_if_reopened(self, run: RunRow) -> EffectState | None:
+        """Return the run's effects if it can go on as itself, and otherwise None.
+
+        A failed run goes on as itself only if it has effects, so that they are not called again.
+        """
+        if run.status in _FINAL:
+            return None
+        effects = read_effect_state(self._reader, run.id)
+        if run.status is RunStatus.FAILED:
+            return effects if effects.effects and not effects.undone() else None
+        is_closing = run.status in (RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION)
+        if effects.cancellation or is_closing:
+            why = "is being cancelled" if effects.cancellation else f"has status {run.status}"
+            raise RunConflictError(
+                f"The run of thread {run.thread!r} {why}, so its state cannot be changed. Resolve "
+                "any effects that need attention, and resume it."
+            )
+        return effects
+
+    def _stand_in_nested(self, scope: str, seq: int | None) -> tuple[FlowContext, CheckpointRecord]:
+        """Return a flow that records checkpoints in this scope, for the task around it to find."""
+        self._recorder = Recorder(self._writer, self._reader, self._thread.codec, scope, self._plan)
+        flow = self._root_flow()
+        flow.scope = scope
+        if (record := self._restore(flow, seq)) is None:
+            raise InvalidInputError(
+                f"The subgraph {scope!r} has not begun, so it has no state to update."
+            )
+        flow.machine.config = flow.machine.config._replace(within=record.checkpoint.within)
+        if withdrawn := [QuestionWithdrawn(id) for id in Questions(record.events).ever_asked]:
+            self._writer.stage(ROOT, withdrawn)
+        return flow, record
+
+    def _restore(self, flow: FlowContext, seq: int | None) -> CheckpointRecord | None:
+        history = History(self._reader, self._recorder.scope)
+        if seq is None or ((head := history.newest()) is not None and head.seq == seq):
+            return resuming.restore(flow, history)
+        older = History.back_from(self._reader, self._recorder.scope, seq)
+        assert older is not None
+        return resuming.restore(flow, older, is_head=False)
+
+    def _origin(self, scope: str, checkpoint_id: str, is_bare: bool = False) -> list[CheckpointRef]:
+        """Return the checkpoint that has this id, after those of the flows around it."""
+        seq = checkpoint_seq(self._reader.thread, checkpoint_id)
+        history = None if seq is None else History.back_from(self._reader, scope, seq)
+        if history is None or (record := history.newest()) is None:
+            raise (EmptyInputError if is_bare else InvalidInputError)(
+                f"Thread {self._reader.thread!r} has no checkpoint {checkpoint_id!r}. Take "
+                "the config from get_state_history(), or leave checkpoint_id out."
+            )
+        return [*record.checkpoint.within, CheckpointRef(scope, record.seq)]
+
+    @property
+    def _editor(self) -> StateEditor:
+        assert self._plan.editor is not None  # Only such a flow is given these requests.
+        return self._plan.editor
+
+    # Leaving the run to a worker.
+
+    def _queue(self, flow: FlowContext) -> FlowContext:
+        """Commit what the request has done, and make the run due."""
+        machine, run = flow.machine, self._writer.run
+        if self._is_new(flow):
+            # A run that comes from its thread's queue was announced when it was put there.
+            for instrument in () if run and run.id == flow.run.id else flow.instruments:
+                instrument.run_queued(flow)
+        elif run is not None and run.status is RunStatus.WAITING:
+            machine.record(RunQueued())
+        if machine.events:
+            self._recorder.stage(machine)
+        held = flow.run.answers.held
+        if held or not self._is_new(flow):
+            self._keep_request(flow, held)
+        self._writer.commit()
+        return flow
+
+    def _keep_request(self, flow: FlowContext, held: Sequence[HeldAnswer]) -> None:
+        """Record what the next owner must know of a request that the run's start does not hold."""
+        settings = {name: it for name, it in self._settings().items() if name != REQUEST}
+        if settings or self._policy.only_queues:
+            stored = self._thread.codec.store(settings, "the config")
+            flow.run.effect_log.record(RequestAccepted(stored, flow.step, [*held]))
+
+    def _is_new(self, flow: FlowContext) -> bool:
+        return self._latest is None or self._latest.id != flow.run.id
+
+
+def _was_amended_since_pause(events: Sequence[StoredEvent]) -> bool:
+    """Return whether an update has changed the state that the waiting tasks last saw."""
+    latest = (event for event in reversed(events) if isinstance(event, RunPaused | StepAmended))
+    return isinstance(next(latest, None), StepAmended)

@@ -1,0 +1,146 @@
+"""A busy thread serves those who want it in the order of their arrival."""
+
+import asyncio
+import sys
+
+import pytest
+from support.graphs import THREAD, asks, graph_of
+from support.processes import started, wait_until
+
+from towpath import (
+    Command,
+    Engine,
+    InMemorySaver,
+    InvalidInputError,
+    RunConflictError,
+    SqliteSaver,
+    ThreadBusyError,
+)
+from towpath.engine.engine import client_of
+from towpath.journal.leases import tickets_kind
+from towpath.runtime.opening import thread as thread_session
+
+LETTERS = list("abcdefgh")
+
+
+def echo(node=lambda state: None, **options):
+    return graph_of(">echo", echo=node).compile(name="echo", **options)
+
+
+def asks_first(state):
+    return asks("first")(state) if state["log"] == ["a"] else None
+
+
+def enqueue(engine, graph, letters):
+    return [engine.submit(graph, {"log": [it]}, thread="t", if_busy="enqueue") for it in letters]
+
+
+def test_async_calls_are_served_in_order(engine, db):
+    async def nap(state):
+        await asyncio.sleep(0.002)
+
+    async def main(call):
+        return await asyncio.gather(*(call({"log": [it]}) for it in LETTERS))
+
+    for saver in (InMemorySaver(), SqliteSaver(db.with_name("saver.db"))):
+        graph = echo(nap, checkpointer=saver)
+        results = asyncio.run(main(lambda input, graph=graph: graph.ainvoke(input, THREAD)))
+        assert results[-1]["log"] == LETTERS
+    runs = asyncio.run(main(lambda input: engine.arun(graph, input, thread="t")))
+    assert runs[-1].result["log"] == LETTERS
+    runs = asyncio.run(main(lambda it: engine.asubmit(graph, it, thread="u", if_busy="enqueue")))
+    engine.work(until_idle=True)
+    assert runs[-1].result["log"] == LETTERS
+
+
+def test_calls_from_several_engines_and_submitted_runs_share_one_order(db, gate, background):
+    graph, journal = echo(gate), client_of(Engine(db)).journal
+    calls = [background(Engine(db).run, graph, {"log": ["a"]}, thread="t")]
+    gate.wait()
+    for letter in "bcde":
+        if letter == "d":
+            enqueue(worker := Engine(db), graph, letter)
+            continue
+        calls.append(background(Engine(db).run, graph, {"log": [letter]}, thread="t"))
+        wait_until(lambda: len(journal.metadata.find(tickets_kind("t"))) == len(calls) - 1)
+    gate.open()
+    wait_until(lambda: worker.work(until_idle=True) or calls[-1].done())
+    assert calls[-1].result().result["log"] == list("abcde")
+    assert not journal.metadata.find(tickets_kind("t"))
+
+
+CALLER = """
+from support.graphs import graph_of
+from towpath import Engine
+graph = graph_of(">echo", echo=lambda state: None).compile(name="echo")
+Engine("runs.db").run(graph, {"log": ["killed"]}, thread="t")
+"""
+
+
+@pytest.mark.thorough
+def test_a_caller_that_is_killed_while_it_waits_holds_nobody_up(db, gate, background):
+    engine, graph = Engine(db), echo(gate)
+    first = background(engine.run, graph, {"log": ["a"]}, thread="t")
+    gate.wait()
+    with started(sys.executable, "-c", CALLER, cwd=db.parent):
+        wait_until(lambda: client_of(engine).journal.metadata.find(tickets_kind("t")))
+    gate.open()
+    first.result()
+    assert engine.run(graph, {"log": ["b"]}, thread="t").result["log"] == ["a", "b"]
+
+
+def test_submitted_runs_wait_for_the_run_before_them(engine):
+    graph = echo(asks_first)
+    first, *queued = enqueue(engine, graph, "abcd")
+    with pytest.raises(ThreadBusyError, match='if_busy="enqueue"'):
+        engine.submit(graph, {}, thread="t")
+    engine.work(until_idle=True)
+    assert [run.status for run in (first, *queued)] == ["waiting", *["queued"] * 3]
+    assert [(run.thread, run.input, [*run.events()]) for run in queued[:1]] == [
+        ("t", {"log": ["b"]}, [])
+    ]
+    created_at = queued[0].created_at
+    assert engine.submit(graph, {"log": ["b"]}, id=queued[0].id) == queued[0]
+    with pytest.raises(RunConflictError, match="another input"):
+        engine.submit(graph, {"log": ["x"]}, id=queued[0].id)
+    with pytest.raises(RunConflictError, match="has not left the queue"):
+        queued[0].fork()
+    assert queued[1].cancel().status == "cancelled"
+    assert engine.run(graph, Command(resume="yes"), thread="t") == first
+    engine.prune(older_than=0, status="succeeded")
+    engine.work(until_idle=True)
+    assert queued[-1].result["log"] == ["a", "yes", "b", "d"]
+    assert engine.get(queued[0].id).created_at == created_at
+    assert engine.verify() == []
+    engine.prune(older_than=0)
+    assert [*client_of(engine).journal.log.threads()] == []
+
+
+def test_a_reader_follows_a_run_out_of_the_queue(engine, background):
+    *_, last = enqueue(engine, echo(), "ab")
+    followed = background(lambda: [*last.events(follow=True)])
+    engine.work(until_idle=True)
+    assert followed.result() == [*last.events()]
+    assert followed.result()[-1].kind == "run_succeeded"
+
+
+def test_a_request_that_its_thread_refuses_fails_only_its_own_run(engine):
+    graph = echo()
+    enqueue(engine, graph, "a")
+    wrong = engine.submit(graph, {}, thread="t", checkpoint_id="nowhere", if_busy="enqueue")
+    [last] = enqueue(engine, graph, "b")
+    engine.work(until_idle=True)
+    assert (wrong.status, wrong.thread) == ("failed", "t")
+    assert "has no checkpoint 'nowhere'" in wrong.error.message
+    assert last.result["log"] == ["a", "b"]
+
+
+def test_a_queued_run_can_be_carried_on_with_no_worker(engine, monkeypatch):
+    monkeypatch.setattr(thread_session, "THREAD_WAIT_SECONDS", 0)
+    first, second = enqueue(engine, graph := echo(), "ab")
+    for call in (second.resume, lambda: engine.run(graph, {}, thread="t")):
+        with pytest.raises(ThreadBusyError, match="waiting for its queue"):
+            call()
+    assert (first.resume().status, second.resume().result["log"]) == ("succeeded", ["a", "b"])
+    with pytest.raises(InvalidInputError, match='if_busy is "reject" or "enqueue"'):
+        engine.submit(graph, {}, if_busy="wait")
