@@ -184,3 +184,11 @@ def test_the_kinds_of_event_are_the_documented_ones():
     never_shown = {"task_progressed", "budget_used"}
     never_shown |= {"run_crashed", "crashes_forgiven", "effect_redeclared", "request_accepted"}
     assert (kinds | by_status) - never_shown == set(documented)
+
+
+def test_every_file_that_the_architecture_names_is_there():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = set(re.findall(r"`([\w/]+(?:/|\.py|\.json))`", text))
+    folders = (ROOT, ROOT / "src/towpath", ROOT / "tests/simulation")
+    assert len(paths) > 50
+    assert {it for it in paths if not any((folder / it).exists() for folder in folders)} == set()
