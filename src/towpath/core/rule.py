@@ -29,7 +29,7 @@ from the tasks' statuses what is left to offer, and the flow goes on at step 2.
 
 Every task is made in an `Epoch`, from which its id, its scope and the site of its effects follow.
 A rule that runs each node once uses `Machine.epoch` as it is. A rule that loops begins a new epoch
-with each checkpoint. A task keeps its epoch, so it may run on while later checkpoints are recorded.
+with each checkpoint. Recovery and readers take a checkpoint to end every task that came before it.
 
 A rule does no I/O, reads no clock and starts no thread. What it needs from the journal is passed
 in as data, but for a large value, which it asks for with a `Load` instruction. It may call a
