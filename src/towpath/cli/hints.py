@@ -1,4 +1,4 @@
-"""The command that carries a stopped run on, ready to be pasted into a shell."""
+"""What a stopped run waits for, and the commands that carry it on, ready to be pasted."""
 
 import os
 import shlex
@@ -8,56 +8,102 @@ from towpath.cli.database import DEFAULT_DB
 from towpath.cli.terminal import local_time
 from towpath.common.text import printable
 from towpath.core.state.effects import IN_DOUBT, EffectStatus
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import AT_WORK, ENDED, RunStatus
+from towpath.engine.read.reader import RunReader
 from towpath.engine.records import EffectInfo
 from towpath.journal.addresses import (
     absolute_location,
     is_postgres,
     without_password,
 )
+from towpath.journal.presence import has_worker, workers_of
 from towpath.reports.report import Report
 from towpath.system.scheduler import moment
 
 _UNDONE = (EffectStatus.COMPENSATED, EffectStatus.HANDED_OVER)
+_WORKER_FOLLOWS = "A worker is up, and will then carry the run on."
 
 
 def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
-    """`app` is the one that this very command was given, if it was given one."""
+    """Yield the lines that say what to do next, and never ask for what a live worker will do.
+
+    `app` is the one that this very command was given, if it was given one.
+    """
     if db == ":memory:":
         return
-    effects, id = report.run.effects(), report.row.id
-    is_left = not report.run.is_held()
+    run, row, status = report.run, report.row, report.shown_status
+    if row.status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
+        return
+    effects, is_left = run.effects(), not run.is_held()
+    is_served = has_worker(row, workers_of(run.journal))
     if stuck := [effect for effect in effects if effect.needs_attention]:
-        yield from _resolving(stuck[0], id, db)
-        yield "  " + _command(report, db, app, needs_retry=False)
-    elif report.shown_status == RunStatus.FAILED and any(it.status in _UNDONE for it in effects):
-        yield "It has given up its effects, as listed. Once the cause is fixed, redo them with:"
-        yield "  " + printable(_towpath("fork", [id], db))
-    elif is_left and report.row.status not in ENDED and report.run.cancellation() is not None:
+        yield from _resolving(stuck[0], row.id, db)
+        if stuck[0].status not in IN_DOUBT:
+            yield "Then, or to try its compensation again, run:"
+            yield from _resuming(run, db, app)
+        elif is_served:
+            yield _WORKER_FOLLOWS
+        else:
+            yield "Then carry the run on with:"
+            yield from _resuming(run, db, app)
+    elif status == RunStatus.FAILED:
+        yield from _after_failure(report, db, app, is_served)
+    elif place := list(place_in_queue(run, db)):
+        yield from place
+    elif is_left and is_served and row.status in (RunStatus.QUEUED, *AT_WORK):
+        yield "A worker is up, and will carry it on."
+    elif is_left and run.cancellation() is not None:
         yield "It has cleaning up to do. Let it finish that with:"
-        yield "  " + _command(report, db, app, needs_retry=False)
-    elif is_left and report.row.status in (RunStatus.COMPENSATING, RunStatus.NEEDS_ATTENTION):
+        yield from _resuming(run, db, app)
+    elif status == RunStatus.WAITING and (questions := run.questions()):
+        which = ["--question", questions[0].id] if len(questions) > 1 else []
+        then = "" if is_served else ", and then carry the run on,"
+        yield f"Answer {'each' if which else 'it'}{then} with:"
+        yield "  " + printable(_towpath("answer", [row.id, "VALUE"], db, which))
+        yield from [_WORKER_FOLLOWS] if is_served else _resuming(run, db, app)
+    elif row.wake_at is not None:
+        due = f"It is due at {local_time(moment(row.wake_at))}. A worker then carries it on"
+        if is_served:
+            yield f"{due}."
+        else:
+            yield f"{due}, or you do with:"
+            yield from _resuming(run, db, app)
+    elif is_left or status in (RunStatus.QUEUED, RunStatus.WAITING):
         yield "Carry it on with:"
-        yield "  " + _command(report, db, app, needs_retry=False)
-    elif report.shown_status == RunStatus.FAILED:
+        yield from _resuming(run, db, app)
+
+
+def place_in_queue(run: RunReader, db: str) -> Iterator[str]:
+    """Yield the lines that name the run which holds this one up in its thread's queue, if any."""
+    thread, runs = run.row.queued_for, run.journal.runs
+    if thread is None or run.row.status in ENDED:
+        return
+    unfinished = [it for it in runs.find(thread=thread, limit=1) if it.status not in ENDED]
+    first = next(iter(unfinished or runs.queued_for(thread, 1)), run.row)
+    if first.id != run.id:
+        yield printable(
+            f"It is in the queue of thread {thread}, behind run {first.id}. See that one with:"
+        )
+        yield "  " + printable(_towpath("show", [first.id], db))
+
+
+def _after_failure(report: Report, db: str, app: str | None, is_served: bool) -> Iterator[str]:
+    run = report.run
+    latest = run.journal.runs.find(thread=run.row.thread, limit=1)
+    if any(it.status in _UNDONE for it in run.effects()):
+        yield "It has given up its effects, as listed. Once the cause is fixed, redo them with:"
+        yield "  " + printable(_towpath("fork", [run.id], db))
+    elif latest and latest[0].id != run.id:
+        yield printable(f"It cannot be retried: its thread has gone on with run {latest[0].id}.")
+    else:
         if report.error is not None and report.error.task is None:
             yield "A retry keeps the run's input. If that is the cause, start a new run."
         yield "Once the cause is fixed, run what is left with:"
-        yield "  " + _command(report, db, app, needs_retry=True)
-    elif report.shown_status == RunStatus.WAITING and (questions := report.run.questions()):
-        which = ["--question", questions[0].id] if len(questions) > 1 else []
-        yield f"Answer {'each' if which else 'it'}, and then carry the run on, with:"
-        yield "  " + printable(_towpath("answer", [report.row.id, "VALUE"], db, which))
-        yield "  " + _command(report, db, app, needs_retry=False)
-    elif report.row.wake_at is not None:
-        wakes_at = moment(report.row.wake_at)
-        yield f"It is due at {local_time(wakes_at)}. A worker then carries it on, or you do with:"
-        yield "  " + _command(report, db, app, needs_retry=False)
-    elif report.row.queued_for is not None and report.shown_status == RunStatus.QUEUED:
-        yield printable(f"It waits for the runs before it on thread {report.row.queued_for}.")
-    elif report.shown_status in ("interrupted", RunStatus.QUEUED, RunStatus.WAITING):
-        yield "Carry it on with:"
-        yield "  " + _command(report, db, app, needs_retry=False)
+        if is_served:
+            yield "  " + printable(_towpath("retry", [run.id], db))
+            yield f"{_WORKER_FOLLOWS} If you change the code, restart the worker first."
+        else:
+            yield from _resuming(run, db, app, needs_retry=True)
 
 
 def _resolving(effect: EffectInfo, id: str, db: str) -> Iterator[str]:
@@ -67,29 +113,30 @@ def _resolving(effect: EffectInfo, id: str, db: str) -> Iterator[str]:
     if effect.status in IN_DOUBT:
         yield printable(f"Find out whether {effect.name} has happened, and say so with one of:")
         yield from (say_so("--done", "--result", "VALUE"), say_so("--not-done"))
-        yield "Then carry the run on with:"
     else:
         yield printable(f"If you undo {effect.name} by hand, say so with:")
         yield say_so("--done")
-        yield "Then, or to try its compensation again, run:"
 
 
 def resume_command(id: str, app: str, db: str) -> str:
     return printable(_towpath("resume", [id, app], db))
 
 
-def _command(report: Report, db: str, app: str | None, needs_retry: bool) -> str:
-    id, steps = report.row.id, []
+def _resuming(run: RunReader, db: str, app: str | None, needs_retry: bool = False) -> Iterator[str]:
+    """Yield the command that resumes the run. Only `towpath run` records where a flow's code is."""
+    steps = []
     if app is None:
-        origin = report.run.origin()
-        app = origin.get("app", "APP")
+        origin = run.origin()
+        app = origin.get("app")
         if origin.get("folder", os.getcwd()) != os.getcwd():
             steps.append(shlex.join(["cd", origin["folder"]]))
             db = absolute_location(db)
     if needs_retry:
-        steps.append(_towpath("retry", [id], db))
-    steps.append(_towpath("resume", [id, app], db))
-    return printable(" && ".join(steps))
+        steps.append(_towpath("retry", [run.id], db))
+    steps.append(_towpath("resume", [run.id, app or "FILE.py"], db))
+    yield "  " + printable(" && ".join(steps))
+    if app is None:
+        yield printable(f"In place of FILE.py, name the file that has the flow {run.row.flow}.")
 
 
 def _towpath(command: str, arguments: list[str], db: str, more: Sequence[str] = ()) -> str:

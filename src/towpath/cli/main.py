@@ -32,6 +32,11 @@ class _Commands(click.Group):
             exit_in_spite_of_tasks(exit.code if isinstance(exit.code, int) else FAILED)
             raise
 
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if name == "events" and not context.resilient_parsing:  # Python and HTTP have this name.
+            context.fail("No such command 'events'. `towpath history ID` lists a run's events.")
+        return super().get_command(context, name)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

@@ -74,7 +74,11 @@ def show(id: str, db: str, as_json: bool) -> None:
 def history(id: str, db: str, as_json: bool) -> None:
     """List a run's events, oldest first, with what each step of a graph changed."""
     with open_to_read(db) as client:
-        events = client.read(id).new_tail().events()
+        run = client.read(id)
+        events = run.new_tail().events()
+        if run.row.queued_for is not None and run.row.status not in ENDED:
+            where = f"the queue of thread {run.row.queued_for}"
+            say(printable(f"Run {id} has no events until it leaves {where}."), err=True)
         if as_json:
             say(to_json([event_as_json(event) for event in events]))
             return
@@ -112,4 +116,6 @@ def _cells(row: RunRow, shown: str) -> list[str]:
 
 def _comment(row: RunRow, stuck: set[str]) -> str:
     due = [] if row.wake_at is None else [f"due at {local_time(moment(row.wake_at))}"]
-    return "; ".join([*due, *["no worker can take it"] * (row.id in stuck)])
+    in_queue = row.queued_for is not None and row.status not in ENDED
+    place = ["in its thread's queue"] * in_queue
+    return "; ".join([*due, *place, *["no worker can take it"] * (row.id in stuck)])

@@ -12,7 +12,7 @@ import click
 from towpath.cli import exits, summary
 from towpath.cli.apps import App
 from towpath.cli.database import db_option, has_run, open_existing, open_or_create
-from towpath.cli.hints import next_step, resume_command
+from towpath.cli.hints import next_step, place_in_queue, resume_command
 from towpath.cli.inputs import read_input
 from towpath.cli.options import input_options, json_option
 from towpath.cli.terminal import complain, say
@@ -80,6 +80,8 @@ def resume(id: str, app: str, db: str, as_json: bool) -> None:
             client.flows.add(loaded.flow_of_run(stopped.flow, stopped.started().version))
             if stopped.row.status not in ENDED:
                 say(printable(f"Resuming run {id} of {stopped.flow}"))
+                for line in place_in_queue(stopped, db):
+                    say(line, err=True)
                 if (began_in := stopped.origin().get("folder", folder)) != folder:
                     note = f"It began in {began_in}. Relative paths now start at {folder}."
                     say(f"Warning: {printable(note)}", err=True)

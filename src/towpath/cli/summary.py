@@ -36,7 +36,8 @@ def in_full(report: Report) -> Iterator[str]:
     row = report.row
     yield headline(report)
     thread = "" if row.shown_thread == row.id else f", on thread {printable(row.shown_thread)}"
-    yield f"Started {local_time(moment(row.created_at))}{thread}"
+    verb = "Started" if row.queued_for is None else "Queued"
+    yield f"{verb} {local_time(moment(row.created_at))}{thread}"
     if fork := report.timeline.settings.get("fork"):
         yield printable(
             f"Forked from {fork['of']}" + ("" if fork["at"] is None else f" at {fork['at']}")

@@ -58,6 +58,9 @@ def lacks_worker(run: RunRow, is_held: bool, workers: Collection[Presence]) -> b
     """Return whether the run needs a worker, now or at its timer, and none can take it."""
     is_left = run.status in AT_WORK and not is_held
     needs_one = is_left or run.status is RunStatus.QUEUED or run.wake_at is not None
-    return needs_one and not any(
-        run.belongs_to(it.flows) and run.id not in it.refused for it in workers
-    )
+    return needs_one and not has_worker(run, workers)
+
+
+def has_worker(run: RunRow, workers: Collection[Presence]) -> bool:
+    """Return whether one of the workers can take the run whenever that is due."""
+    return any(run.belongs_to(it.flows) and run.id not in it.refused for it in workers)

@@ -1,0 +1,107 @@
+"""What the commands say to do next fits the run's thread, and the workers that are up."""
+
+import runpy
+from contextlib import closing, contextmanager
+
+import pytest
+from support.processes import TOWPATH, started
+
+from towpath.journal.leases import new_owner
+from towpath.journal.open import open_journal
+from towpath.journal.presence import announce
+
+pytestmark = pytest.mark.thorough
+
+APP = """
+from typing import TypedDict
+from towpath import START, Engine, StateGraph, interrupt, sleep
+
+class Chat(TypedDict):
+    said: str
+
+def reply(state):
+    if state["said"] == "fail":
+        raise ValueError("no reply")
+    if state["said"] == "sleep":
+        sleep("1d")
+    return {"said": interrupt("Which?") if state["said"] == "ask" else "ok"}
+
+chat = StateGraph(Chat).add_node(reply).add_edge(START, "reply").compile(name="chat")
+engine = Engine(".towpath/runs.db", flows=[chat])
+"""
+
+
+@pytest.fixture
+def engine(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app.py").write_text(APP)
+    with runpy.run_path("app.py")["engine"] as engine:
+        yield engine
+
+
+@contextmanager
+def worker_of(flow):
+    """Store a worker's heartbeat. A real one would take a run before a command had described it."""
+    with closing(open_journal(".towpath/runs.db")) as journal:
+        announce(journal, new_owner(), [(flow, "")], [])
+        yield
+
+
+def test_no_hint_asks_for_what_a_live_worker_will_do(engine, cli):
+    for said in ("ask", "fail", "sleep"):
+        engine.run("chat", {"said": said}, id=said)
+    engine.run("chat", {"said": "ask"}, id="answered")
+
+    with worker_of("chat"):
+        engine.get("answered").answer("yes")
+        shown = {id: cli("show", id).stdout for id in ("ask", "fail", "sleep", "answered")}
+        answered, retried = cli("answer", "ask", "yes").stdout, cli("retry", "fail").stdout
+
+    assert "Answer it with:\n  towpath answer ask VALUE\nA worker is up" in shown["ask"]
+    assert "  towpath retry fail\nA worker is up" in shown["fail"]
+    assert shown["sleep"].endswith("A worker then carries it on.\n")
+    for output in (shown["answered"], answered, retried):
+        assert output.endswith("A worker is up, and will carry it on.\n")
+    assert "towpath resume" not in "".join([*shown.values(), answered, retried])
+
+
+def test_a_worker_of_other_flows_does_not_count(engine, cli):
+    engine.run("chat", {"said": "ask"}, id="a")
+    with worker_of("other"):
+        assert "towpath resume a" in cli("answer", "a", "yes").stdout
+
+
+def test_a_hint_explains_the_file_that_it_cannot_know(engine, cli):
+    engine.run("chat", {"said": "ask"}, id="a")
+    assert cli("answer", "a", "yes").stdout.endswith(
+        "  towpath resume a FILE.py\nIn place of FILE.py, name the file that has the flow chat.\n"
+    )
+
+
+def test_a_run_in_a_queue_names_what_holds_it_up(engine, cli, tmp_path):
+    first = engine.run("chat", {"said": "ask"}, thread="t", id="a")
+    for id in "bc":
+        engine.submit("chat", {"said": "hi"}, thread="t", id=id, if_busy="enqueue")
+
+    shown = cli("show", "c").stdout
+    assert "\nQueued " in shown
+    assert shown.endswith("thread t, behind run a. See that one with:\n  towpath show a\n")
+    assert cli("runs").stdout.count("in its thread's queue") == 2
+    assert "no events until it leaves the queue of thread t" in cli("history", "c").stderr
+    with started(*TOWPATH, "resume", "c", "app.py", cwd=tmp_path) as resuming:
+        assert "behind run a" in resuming.stderr.readline()
+
+    first.cancel()
+    assert "behind run b" in cli("show", "c").stdout
+    assert "Carry it on with:\n  towpath resume b" in cli("show", "b").stdout
+
+
+def test_a_retry_is_not_offered_once_the_thread_has_gone_on(engine, cli):
+    engine.run("chat", {"said": "fail"}, thread="t", id="a")
+    engine.run("chat", {"said": "hi"}, thread="t", id="b")
+    assert cli("show", "a").stdout.endswith("retried: its thread has gone on with run b.\n")
+
+
+def test_events_points_to_history(cli):
+    done = cli("events", "a")
+    assert (done.returncode, "towpath history ID" in done.stderr) == (2, True)
