@@ -96,6 +96,7 @@ SAVED_CALLS = [
     ("core.superstep.plan", loop, "core.superstep.plan:SuperstepPlan.merged"),
     ("graph.state.messages", long_chat, "graph.state.messages:_merge"),
     ("core.superstep.rule", loop, "core.superstep.rule:SuperstepRule._merge"),
+    ("core.superstep.rule", loop, "core.superstep.rule:SuperstepRule._launch"),
     ("core.machine", loop, "core.scheduling:Admission.admit"),
     ("runtime.drivers.driver", loop, "runtime.executors.dispatch:Dispatcher.submit"),
     ("runtime.drivers.async_driver", async_loop, "runtime.drivers.async_driver:in_thread"),

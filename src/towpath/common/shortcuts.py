@@ -22,7 +22,8 @@ Applying writes, and ending a step:
 - `core/superstep/plan.py` applies one task's writes without grouping them by key.
 - `core/superstep/channels.py` extends one list or dict in place for `operator.add` and the like.
 - `graph/state/messages.py` appends new messages without merging them by id.
-- `core/superstep/rule.py` ends a step of one task without the bookkeeping for joins.
+- `core/superstep/rule.py` ends a step of one task without the bookkeeping for joins. If
+  only one node follows and nothing watches, it starts that node straight away.
 
 Starting a task, and committing:
 

@@ -126,9 +126,8 @@ class TaskState:
     The forms of its `input` and its `result` are the start rule's.
     """
 
-    # Defaults live on the class, because a graph makes one of these at every step.
-    status: TaskStatus = PENDING
-    attempt = 0  # This is the number of its latest attempt.
+    # Defaults live on the class, because a graph makes one of these at every step. Those that each
+    # step uses are set in `__init__`, since Python finds them sooner if the class has no default.
     failures = 0  # These count against its retry policy, which crashes do not.
     crashes = 0  # Its process has died this often in a row while it ran.
     retry_at = 0.0
@@ -140,7 +139,6 @@ class TaskState:
     was_woken = False  # It has waited, and this process has woken it.
     questions: Sequence[Asked] = ()  # These are the last that it asked.
     escape: Any = None  # It sends this `Command` to the graph around its own.
-    result: Any = None
     failure: Failure | None = None
     error: Exception | None = None  # Only the process that raised it has it.
     main: Node | None = None  # This is its own node, once a stand-in has taken that one's place.
@@ -156,6 +154,9 @@ class TaskState:
         self.epoch = epoch
         self.item = item
         self.input = input
+        self.status = PENDING
+        self.attempt = 0  # This is the number of its latest attempt.
+        self.result: Any = None
 
     @property
     def address(self) -> TaskAddress:

@@ -9,7 +9,7 @@ which a person changes a graph's course, and the making of steps, which the othe
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.common import shortcuts
 from towpath.common.text import did_you_mean, listing
@@ -34,8 +34,6 @@ from towpath.core.machine import Machine
 from towpath.core.plan import HANDLER
 from towpath.core.policies.error_edges import targets_on_cancel
 from towpath.core.rule import StartRule
-from towpath.core.state.resume_point import CheckpointRecord
-from towpath.core.state.tasks import TaskRecord
 from towpath.core.status import COMPLETED, RUNNING, SETTLED, RunStatus
 from towpath.core.superstep.commands import START
 from towpath.core.superstep.joins import PendingJoins
@@ -53,6 +51,10 @@ from towpath.core.superstep.results import (
 from towpath.core.task import Epoch, TaskState
 from towpath.core.values import Stored, shallow_copy
 
+if TYPE_CHECKING:
+    from towpath.core.state.resume_point import CheckpointRecord
+    from towpath.core.state.tasks import TaskRecord
+
 _EDITS = ("update", "fork")
 """The sources of the checkpoints that a person makes."""
 
@@ -68,17 +70,15 @@ class SuperstepRule(StartRule):
 
     state: dict[str, Any]
 
-    # Defaults live on the class, because every call of a graph makes one of these.
-    step = -2  # This is the number of the last checkpoint. A thread's first has -1.
+    # Defaults live on the class, because every call of a graph makes one of these. Those that each
+    # step uses are set in `__init__`, since Python finds them sooner if the class has no default.
     ran: Sequence[str] = ()  # Edges led to these nodes, in the last step that had any.
     _edits = 0  # So many steps do not count as turns: those before the input, and a person's.
     _input: dict[str, Stored] | None = None  # The entry has yet to write this.
     _unknown: Sequence[str] = ()  # These are stored as next, and are not in this graph.
-    _shown_state: dict[str, Any] | None = None  # This is the state as of the last visible write.
     _first_names: dict[str, str] | None = None  # An edit keeps those of the restored step.
     _parent: int | None = None  # The next checkpoint branches off from the one with this number.
     _origin: Sequence[CheckpointRef] = ()  # The next checkpoint is a fork of this one.
-    _parent_command: Any = None  # A task has ended the graph with this `Command` for its parent.
     _pending_joins: PendingJoins | None = None
 
     def __init__(self, plan: SuperstepPlan, machine: Machine) -> None:
@@ -87,12 +87,16 @@ class SuperstepRule(StartRule):
         self.machine = machine
         self.state = {key: empty() for key, empty in plan.empties.items()}
         self.tasks: list[TaskState] = []  # These are the tasks of the present step.
+        self.step = -2  # This is the number of the last checkpoint. A thread's first has -1.
+        self._shown_state: dict[str, Any] | None = None  # As of the last visible write.
+        self._parent_command: Any = None  # A task has ended the graph with this, for its parent.
         self._last_step = config.step_limit
         self._encoder = config.encoder
         self._positions: dict[tuple[str, int | None], int] = {}
         self._failed: list[TaskState] = []
         self._is_plain = shortcuts.are_on and not (plan.joins or plan.deferred or plan.lapsing)
         self._may_pause = bool(config.before or config.after or config.is_draining)
+        self._may_go_straight_on = self._is_plain and not (self._may_pause or plan.hides_keys)
         machine.epoch.step, machine.epoch.turn = self.step + 1, self.step
 
     @property
@@ -198,6 +202,8 @@ class SuperstepRule(StartRule):
     def _cross_barrier(self) -> None:
         """End the step whose tasks have all settled, and start the next or end the graph."""
         machine, ended = self.machine, self.tasks
+        if self._may_go_straight_on and len(ended) == 1 and self._go_straight_on(ended[0]):
+            return
         if ended:
             self._end_step(ended)
         if self._may_pause and self._stops_at_breakpoint(ended, machine.config.after):
@@ -214,6 +220,35 @@ class SuperstepRule(StartRule):
         elif not (self._may_pause and self._stops_at_breakpoint(self.tasks, machine.config.before)):
             machine.reserve_tasks(len(self.tasks))
             self._launch()
+
+    def _go_straight_on(self, task: TaskState) -> bool:
+        """Cross the barrier from a step's only task to the only node that follows it.
+
+        This short cut does what the rest of `_cross_barrier` would. It returns False, and changes
+        nothing, if there is more to that.
+        """
+        machine, plan, step = self.machine, self.plan, self.step + 1
+        result: StepResult = task.result
+        names = [*result.chosen, *task.node.edges]  # type: ignore[attr-defined]
+        if len(names) != 1 or result.sends or task.routed:
+            return False
+        if machine.watchers or step >= self._last_step:
+            return False
+        if (state := result.next_state) is None:
+            state = plan.applied(self.state, result.writes, shallow_copy)
+        if result.writes:
+            self._shown_state = state
+        self.state, self.step = state, step
+        if self._encoder is None:
+            machine.epoch = Epoch(machine.epoch.flow, step + 1, step)
+        else:
+            self._input, self.ran = None, [task.node.name] if task.item is None else self.ran
+            self._record_checkpoint("loop", result.writes, names, (), ())
+        following = TaskState(plan.nodes[names[0]], machine.epoch, None, StepInput(state, True))
+        self.tasks = [following]
+        machine.reserve_tasks(1)
+        machine.offer(following)
+        return True
 
     def _launch(self) -> None:
         machine = self.machine
@@ -279,7 +314,7 @@ class SuperstepRule(StartRule):
 
     # Carrying a stored graph on.
 
-    def restore(self, record: CheckpointRecord, state: dict[str, Any]) -> None:
+    def restore(self, record: "CheckpointRecord", state: dict[str, Any]) -> None:
         checkpoint, config = record.checkpoint, self.machine.config
         self.state = self._shown_state = self.plan.in_order(self.state | state)
         self.last_checkpoint, self.step, self.ran = checkpoint, checkpoint.step, checkpoint.ran
@@ -349,13 +384,13 @@ class SuperstepRule(StartRule):
     def branch_from(self, parent: int) -> None:
         self._parent = parent
 
-    def fork(self, record: CheckpointRecord, origin: Sequence[CheckpointRef]) -> None:
+    def fork(self, record: "CheckpointRecord", origin: Sequence[CheckpointRef]) -> None:
         if origin[0].scope != self.machine.config.address.scope:  # It has moved to a new scope.
             self._parent = 0
         self._origin = origin
         self.copy_step(record)
 
-    def copy_step(self, record: CheckpointRecord | None) -> None:
+    def copy_step(self, record: "CheckpointRecord | None") -> None:
         """Record a copy of the last checkpoint. Give its `record`, if it has been restored."""
         assert self.last_checkpoint is not None
         self._check_nodes(self._unknown)
@@ -406,7 +441,7 @@ class SuperstepRule(StartRule):
         sends, caught = load_sends(self.last_checkpoint.sends), self.last_checkpoint.caught
         self._next_step("update", writes, self._due_by_edges(), sends, caught)
 
-    def clear_step(self, completed: Iterable[TaskRecord]) -> None:
+    def clear_step(self, completed: "Iterable[TaskRecord]") -> None:
         """End the restored step with the tasks that are stored as completed, and drop the rest."""
         for record in completed:
             task = self.find(record.name, record.item)

@@ -98,7 +98,10 @@ class NodeBody:
             self._store(attempt, result, copies)
         if self._router is None:
             return StepResult(result)
-        state = self._preview(attempt, result)
+        if given.is_alone:
+            state = self._plan.applied(given.state, result, shallow_copy)
+        else:
+            state = self._preview(attempt, result)
         argument, copies = defensive_copy(state)
         choice = self._choose(argument)
         choice = choice if type(choice) is str else finished(choice, attempt)
@@ -124,7 +127,10 @@ class NodeBody:
             self._store(attempt, result, copies)
         if self._router is None:
             return StepResult(result)
-        state = self._preview(attempt, result)
+        if given.is_alone:
+            state = self._plan.applied(given.state, result, shallow_copy)
+        else:
+            state = self._preview(attempt, result)
         argument, copies = defensive_copy(state)
         choice = self._achoose(argument)
         choice = await choice if type(choice) is CoroutineType else choice

@@ -49,10 +49,8 @@ class Attempt:
     attempt, and leave the outcome in its attributes for the driver to report to the machine.
     """
 
-    # Defaults live on the class, because a graph makes one of these at every step.
-    result: Any = None
-    stored: Any = None  # The result as the journal is to hold it, which the body leaves here.
-    error: BaseException | None = None
+    # Defaults live on the class, because a graph makes one of these at every step. Those that each
+    # step uses are set in `__init__`, since Python finds them sooner if the class has no default.
     seconds = 0.0
     has_asked = False  # It then pauses, even if the task has caught the exception.
     wake_at: float | None = None  # The earliest deadline of what it has asked.
@@ -77,6 +75,9 @@ class Attempt:
     def __init__(self, task: TaskState, flow: FlowContext) -> None:
         self.task = task
         self.flow = flow
+        self.result: Any = None
+        self.stored: Any = None  # The result as the journal is to hold it. The body leaves it here.
+        self.error: BaseException | None = None
 
     @lazy
     def asked(self) -> list[Sequence[Asked]]:
