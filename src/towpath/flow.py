@@ -23,10 +23,8 @@ from towpath.compat.subscription import StreamModes, Subscription
 from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
 from towpath.core.plan import Plan
 from towpath.core.superstep.commands import Command, has_answer
-from towpath.journal.codec.encoding import Codec
 from towpath.journal.protocols import ROOT
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.opening.nested import session_inside
 from towpath.runtime.opening.requests import Answer, Branch, Request, Resume, Start, Update
 from towpath.runtime.opening.session import Session, store_input
 from towpath.runtime.options import RunOptions
@@ -37,6 +35,7 @@ from towpath.system.process import process
 if TYPE_CHECKING:
     from towpath.drawing.graph import Graph
     from towpath.drawing.outlines import Outline
+    from towpath.journal.codec.encoding import Codec
 
 DAG_NAME, AGENT_NAME = "dag", "agent"
 DEFAULT_NAMES = (DAG_NAME, GRAPH_NAME, AGENT_NAME)
@@ -166,6 +165,8 @@ class Flow(ABC):
     def _session(
         self, input: Any, options: RunOptions, parent: Attempt | None, is_by_code: bool
     ) -> Session:
+        from towpath.runtime.opening.nested import session_inside
+
         plan = self._plan
         is_known_by_input = is_by_code and not plan.takes_state
         kind = None if is_known_by_input else ""

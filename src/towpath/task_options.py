@@ -28,7 +28,7 @@ class ResilienceOptions(TypedDict, total=False):
     pure: bool
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Resilience:
     """The options that protect a task or a node from slow, failing and crashing code."""
 

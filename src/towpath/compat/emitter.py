@@ -10,7 +10,6 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from towpath.common.imports import if_imported
 from towpath.compat.metadata import task_metadata
@@ -25,6 +24,7 @@ from towpath.runtime.context import FlowContext
 from towpath.runtime.instruments import Instrument
 from towpath.runtime.interrupts.answers import as_interrupts
 from towpath.runtime.tasks.attempt import Attempt
+from towpath.system.ids import random_uuid
 
 CACHED = {"__metadata__": {"cached": True}}
 """What is added to an update that has come from a cache or from the journal."""
@@ -204,7 +204,7 @@ def emit_message(attempt: Attempt, message: Any, metadata: Any, is_token: bool =
     A whole message is left out for a reader who has already had it, or had its tokens.
     """
     if not isinstance(message, dict) and message.id is None:
-        message.id = str(uuid4())
+        message.id = random_uuid()
     id = message["id"] if isinstance(message, dict) else message.id
     for subscription in subscriptions_of(attempt.flow):
         if is_token or id not in subscription.seen_messages:

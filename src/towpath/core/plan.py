@@ -43,7 +43,7 @@ def timed(timeout: Timeout) -> Guards | None:
     return None if policy is None else Guards(policy)
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
+@dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class Node:
     """One named piece of work. The core never calls it; an executor does, with an attempt.
 
@@ -152,7 +152,7 @@ class StateEditor(Protocol):
         """Write the update that a fork has stored with its first checkpoint."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Plan(ABC):
     """A compiled flow: its nodes, its inputs and its limits. A subclass adds their wiring."""
 

@@ -10,14 +10,16 @@ it returns may still be `Stored`, so that the caller decodes only what it goes o
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from towpath.common.text import did_you_mean, listing
 from towpath.core.events import RunMigrated, StoredEvent
 from towpath.core.plan import Plan, Shape
-from towpath.core.state.resume_point import ResumePoint
-from towpath.core.state.tasks import TaskTable
 from towpath.core.values import Stored, are_equal
+
+if TYPE_CHECKING:
+    from towpath.core.state.resume_point import ResumePoint
+    from towpath.core.state.tasks import TaskTable
 
 
 class ValueChange(NamedTuple):
@@ -50,7 +52,7 @@ class RuleReader(ABC):
     # What the flow has computed.
 
     @abstractmethod
-    def values(self, point: ResumePoint, state: dict[str, Any]) -> dict[str, Any]:
+    def values(self, point: "ResumePoint", state: dict[str, Any]) -> dict[str, Any]:
         """Return all that the flow has computed, by name and in order.
 
         `state` is the state at the point's checkpoint, and is empty if it has none.
@@ -67,7 +69,7 @@ class RuleReader(ABC):
     # Forks. Only a flow with no checkpoints needs this.
 
     def kept_by_fork(
-        self, tasks: TaskTable, at: str | None, updated: Set[str], undone: Set[str]
+        self, tasks: "TaskTable", at: str | None, updated: Set[str], undone: Set[str]
     ) -> set[str]:
         """Return the tasks that a fork copies, and so does not run again.
 
@@ -80,20 +82,20 @@ class RuleReader(ABC):
 
     @abstractmethod
     def obstacles(
-        self, plan: Any, point: ResumePoint, dropped_keys: Sequence[str]
+        self, plan: Any, point: "ResumePoint", dropped_keys: Sequence[str]
     ) -> Iterator[str]:
         """Yield a sentence for each reason why this plan cannot go on from the point.
 
         `dropped_keys` are those that have a value in the stored state, and that the plan lacks.
         """
 
-    def obstacles_after_migration(self, plan: Any, point: ResumePoint) -> Iterator[str]:
+    def obstacles_after_migration(self, plan: Any, point: "ResumePoint") -> Iterator[str]:
         """Yield the obstacles that `obstacles` cannot see once the old shape has been replaced."""
         yield from ()
 
     @abstractmethod
     def changeable_values(
-        self, plan: Any, point: ResumePoint, state: dict[str, Stored]
+        self, plan: Any, point: "ResumePoint", state: dict[str, Stored]
     ) -> tuple[dict[str, Stored], list[str]]:
         """Return the values that a migration's `state=` is given, and the keys that it may return.
 
@@ -102,7 +104,7 @@ class RuleReader(ABC):
 
     @abstractmethod
     def with_changed_values(
-        self, migration: RunMigrated, point: ResumePoint, change: ValueChange
+        self, migration: RunMigrated, point: "ResumePoint", change: ValueChange
     ) -> tuple[RunMigrated, list[StoredEvent]]:
         """Return the migration's event, and any that follow it, so that they record the change."""
 

@@ -46,12 +46,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from towpath.core.events import CheckpointRef, StoredCheckpoint
 from towpath.core.plan import Plan
 from towpath.core.reader import RuleReader
-from towpath.core.state.resume_point import CheckpointRecord
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
 
 if TYPE_CHECKING:
     from towpath.core.machine import Machine
+    from towpath.core.state.resume_point import CheckpointRecord
 
 
 class StartRule(ABC):

@@ -42,7 +42,7 @@ class NodeSpec:
         return as_runnable(self.action)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Blueprint:
     """The nodes, edges and schemas of a graph that is being built.
 

@@ -22,12 +22,9 @@ from towpath.graph.runnable import RunnableMethods, register_as_runnable
 from towpath.graph.state.schema import Schema, is_record_class
 from towpath.graph.stream import GraphEmitter
 from towpath.graph.types import GraphOutput
-from towpath.journal.codec.encoding import Codec
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.opening.nested import NestedSession
 from towpath.runtime.opening.session import Session, place_call
-from towpath.runtime.opening.thread import ThreadSession, runs_on
 from towpath.runtime.options import Durability, RunControl, RunOptions, check_durability
 from towpath.runtime.result import output_of, result_of
 from towpath.runtime.tasks.attempt import Attempt
@@ -300,6 +297,9 @@ class CompiledStateGraph(
         is_kept = has_breakpoints or not is_new_input or saver is self.checkpointer
         if saver is None or not is_kept:
             return Session(self._plan, self._fresh_input(input), options)
+        from towpath.journal.codec.encoding import Codec
+        from towpath.runtime.opening.thread import ThreadSession
+
         thread = self._thread(options.config["configurable"], is_new_input)
         name_thread(options, thread)
         plan, leases = self._plan, saver._leases
@@ -312,6 +312,8 @@ class CompiledStateGraph(
         if not is_recorded:
             nesting = place_call(parent)
             return Session(self._plan, self._fresh_input(input), options, nesting)
+        from towpath.runtime.opening.nested import NestedSession
+
         # Its task runs it again with whatever it was given, and the journal says where it stands.
         carries_on = input is None or (isinstance(input, Command) and has_answer(input))
         values = {} if carries_on else self._fresh_input(input)
@@ -345,6 +347,8 @@ class CompiledStateGraph(
             thread = read_config(self.config)["configurable"].get("thread_id")
             if thread in (None, caller.flow.options.config["configurable"].get("thread_id")):
                 return False
+        from towpath.runtime.opening.thread import runs_on
+
         return not runs_on(caller, self.checkpointer._leases.journal, str(thread))
 
     def _has_breakpoints(self) -> bool:

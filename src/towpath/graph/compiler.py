@@ -27,7 +27,7 @@ from towpath.graph.state.views import View
 from towpath.task_options import with_stand_ins
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Program:
     """A compiled graph's plan, with the schemas and the actions that its methods also need."""
 

@@ -3,29 +3,24 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.compat.config import user_metadata
 from towpath.compat.emitter import CACHED, TaskEmitter
 from towpath.core.events import CheckpointRef, StoredCheckpoint
 from towpath.core.state.questions import INTERRUPT, Interrupt
-from towpath.core.state.tasks import TaskKey
 from towpath.core.status import COMPLETED, RunStatus
 from towpath.core.superstep.commands import START, Command
 from towpath.core.task import TaskAddress, TaskState, stored_epoch
 from towpath.core.values import defensive_copy
-from towpath.graph.history.snapshots import (
-    config_of,
-    listed_order,
-    metadata_of,
-    shown_result,
-)
 from towpath.graph.state.updates import as_pairs
 from towpath.graph.supersteps import rule_of
-from towpath.journal.state.history import History
 from towpath.runtime.context import FlowContext
 from towpath.runtime.interrupts.answers import as_interrupts
 from towpath.runtime.tasks.attempt import Attempt
+
+if TYPE_CHECKING:
+    from towpath.core.state.tasks import TaskKey
 
 
 class GraphEmitter(TaskEmitter):
@@ -108,11 +103,15 @@ class GraphEmitter(TaskEmitter):
             self._defer("updates", update | CACHED if attempt.was_cached else update)
 
     def _result_of(self, attempt: Attempt) -> Any:
+        from towpath.graph.history.snapshots import shown_result
+
         writes = attempt.task.result.writes.items()
         sole_key = self._plan.sole_key
         return shown_result({key: it for key, it in writes if sole_key in (None, key)})
 
-    def _task_keys(self) -> list[TaskKey]:
+    def _task_keys(self) -> "list[TaskKey]":
+        from towpath.graph.history.snapshots import listed_order
+
         names = [task.node.name for task in self._rule.tasks if task.item is None]
         sends = [task.node.name for task in self._rule.tasks if task.item is not None]
         return listed_order(self._plan, names, sends)
@@ -137,9 +136,16 @@ class GraphEmitter(TaskEmitter):
         return {task.node.title: update}
 
     def _checkpoint_event(
-        self, checkpoint: StoredCheckpoint, values: Any, outcomes: dict[TaskKey, Any], is_old: bool
+        self,
+        checkpoint: StoredCheckpoint,
+        values: Any,
+        outcomes: "dict[TaskKey, Any]",
+        is_old: bool,
     ) -> dict[str, Any]:
         """Return a committed checkpoint's event. An old one was recorded before this call."""
+        from towpath.graph.history.snapshots import config_of, metadata_of
+        from towpath.journal.state.history import History
+
         recorder = self.flow.recorder
         assert recorder is not None
         thread, scope, seq = recorder.reader.thread, recorder.scope, recorder.seqs[checkpoint.step]
@@ -179,6 +185,8 @@ def _copy_of(values: dict[str, Any]) -> dict[str, Any]:
 
 def _outcome_of(task: TaskState) -> dict[str, Any]:
     """Return the task's questions and its result, as a checkpoint's event lists them."""
+    from towpath.graph.history.snapshots import shown_result
+
     interrupts = {"interrupts": tuple(map(asdict, as_interrupts(task.questions)))}
     if task.status is COMPLETED and task.result.writes:
         return {"result": shown_result(task.result.writes)} | interrupts

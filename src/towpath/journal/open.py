@@ -1,13 +1,13 @@
 """Opening a journal, given a path, an address, or a connection of the user's."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.core.errors import JournalError
-from towpath.journal.addresses import is_postgres, sqlite_path
-from towpath.journal.backends.memory import MemoryJournal
-from towpath.journal.backends.sql.database import Database
 from towpath.journal.protocols import Journal
+
+if TYPE_CHECKING:
+    from towpath.journal.backends.sql.database import Database
 
 
 def open_journal(location: str | os.PathLike[str] | Journal, only_reads: bool = False) -> Journal:
@@ -15,6 +15,9 @@ def open_journal(location: str | os.PathLike[str] | Journal, only_reads: bool = 
 
     With `only_reads`, a journal of an earlier format is left as it is, and a copy is opened.
     """
+    from towpath.journal.addresses import is_postgres, sqlite_path
+    from towpath.journal.backends.memory import MemoryJournal
+
     if isinstance(location, Journal):
         return location
     if not isinstance(location, str | os.PathLike):
@@ -32,7 +35,9 @@ def open_journal(location: str | os.PathLike[str] | Journal, only_reads: bool = 
     return SqlJournal(upgraded_copy_if_old(database) if only_reads else database)
 
 
-def _database_at(name: str) -> Database:
+def _database_at(name: str) -> "Database":
+    from towpath.journal.addresses import is_postgres, sqlite_path
+
     if is_postgres(name):
         from towpath.journal.backends.postgres.database import PostgresDatabase
 
@@ -44,6 +49,8 @@ def _database_at(name: str) -> Database:
 
 def journal_behind(connection: Any) -> Journal:
     """Open the journal at a path, or in the database of a sqlite3 or aiosqlite connection."""
+    from towpath.journal.backends.memory import MemoryJournal
+
     if isinstance(connection, str | os.PathLike):
         return open_journal(connection)
     from towpath.journal.backends.sql.journal import SqlJournal

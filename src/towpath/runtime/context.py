@@ -32,22 +32,22 @@ from towpath.core.registry import RULES
 from towpath.core.state.effects import EffectState
 from towpath.core.task import FlowAddress, TaskState, without_items
 from towpath.core.values import Stored
-from towpath.journal.codec.encoding import Codec
-from towpath.journal.state.history import checkpoint_id
-from towpath.runtime.crashes.quarantine import TaskQuarantine
-from towpath.runtime.effects.log import EffectLog
 from towpath.runtime.instruments import Instrument
-from towpath.runtime.interrupts.answers import Answers
-from towpath.runtime.limits.budgets import RunUsage
-from towpath.runtime.limits.priority import Priorities
 from towpath.runtime.options import RunOptions
-from towpath.runtime.recording import Recorder
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import describe, warn
 from towpath.system.scheduler import SYSTEM_CLOCK
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+    from towpath.journal.codec.encoding import Codec
+    from towpath.runtime.crashes.quarantine import TaskQuarantine
+    from towpath.runtime.effects.log import EffectLog
+    from towpath.runtime.interrupts.answers import Answers
+    from towpath.runtime.limits.budgets import RunUsage
+    from towpath.runtime.limits.priority import Priorities
+    from towpath.runtime.recording import Recorder
 
 CALL_MARK = "@"
 """Begins the part of a scope that stands for a `@task` call, which a stream does not show."""
@@ -84,21 +84,29 @@ class RunContext:
     @lazy
     def effect_log(self) -> EffectLog:
         """Records the run's effects, its cancel and its use of budgets."""
+        from towpath.runtime.effects.log import EffectLog
+
         return EffectLog(self.effects, self.id, self.recorder, self.plan, self.lock)
 
     @lazy
     def answers(self) -> Answers:
         """The run's questions, and the answers that they have had."""
+        from towpath.runtime.interrupts.answers import Answers
+
         return Answers(self.recorder, lambda: self.root.step)
 
     @lazy
     def usage(self) -> RunUsage:
         """What each of the run's flows has used of its budget."""
+        from towpath.runtime.limits.budgets import RunUsage
+
         return RunUsage(self.effect_log)
 
     @lazy
     def priorities(self) -> Priorities:
         """Ranks the tasks of the run's DAGs by how long they took in earlier runs."""
+        from towpath.runtime.limits.priority import Priorities
+
         journal = None if self.recorder is None else self.recorder.reader.journal
         return Priorities(journal, self.plan.name)
 
@@ -148,19 +156,14 @@ class FlowContext:
     Only its driver changes the machine. Other threads call `notify`, `suspend` or `abandon`.
     """
 
-    # Defaults live on the class, because every call of a flow makes one of these.
-    event_loop: AbstractEventLoop | None = None  # The caller's, under the async driver.
+    # Defaults live on the class, because every call of a flow makes one of these. Those that each
+    # step uses are set in `__init__`, since Python finds them sooner if the class has no default.
     on_news: Callable[[], None] | None = None  # It wakes the driver.
-    has_news = False  # Another thread has changed something that the driver must look at.
     is_abandoned = False
     is_suspending = False
     is_compensation = False  # It is not a user's flow, but sees to the run's effects at its end.
     is_shielded = False  # It is part of cleaning up, so a cancel does not concern it.
-    is_watched = False  # A task around it has an idle time-out.
-    awaits_answers = False  # It has open questions, which others may answer while it runs.
     inbox_due_at = 0.0  # While it awaits answers, this is when the driver next reads the inbox.
-    wants_details = False  # One of its instruments wants them.
-    attempt_instruments: tuple[Instrument, ...] = ()  # Those of them that wrap its attempts.
     parent: Attempt | None = None  # The attempt that it is nested in.
     scope = ""  # Where it is in the run. That of the run's own flow is empty.
 
@@ -180,6 +183,12 @@ class FlowContext:
         self.recorder = recorder
         self.codec = None if recorder is None else recorder.codec
         self.context = options.new_task_context()  # Each attempt runs in a copy of it.
+        self.event_loop: AbstractEventLoop | None = None  # The async driver's.
+        self.has_news = False  # Another thread has changed what the driver must look at.
+        self.is_watched = False  # A task around it has an idle time-out.
+        self.awaits_answers = False  # It has open questions, which may be answered while it runs.
+        self.wants_details = False  # One of its instruments wants them.
+        self.attempt_instruments: tuple[Instrument, ...] = ()  # These wrap its attempts.
         if nesting is not None:
             self._nest(nesting)
         elif not self.is_compensation:
@@ -241,6 +250,8 @@ class FlowContext:
 
     def checkpoint_map(self, task: TaskState) -> dict[str, str]:
         """Return the ids of `checkpoints_of` the task, by their scopes."""
+        from towpath.journal.state.history import checkpoint_id
+
         thread = self.run.id if self.recorder is None else self.recorder.reader.thread
         checkpoints = self.checkpoints_of(task) or [CheckpointRef("", task.epoch.step + 1)]
         return {scope: checkpoint_id(thread, seq) for scope, seq in checkpoints}

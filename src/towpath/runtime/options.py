@@ -38,7 +38,7 @@ class RunControl:
         return self.drain_reason is not None
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True, eq=False, repr=False)
 class RunOptions:
     """The settings of one call. `compat.config.options_for` makes them from a caller's config.
 

@@ -5,23 +5,30 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from towpath.common.generics import Subscriptable
 from towpath.core.policies.limits import DEFAULT_LIMITS
-from towpath.journal.codec.decoding import decode_exactly
-from towpath.journal.codec.encoding import Codec
+
+if TYPE_CHECKING:
+    from towpath.journal.codec.encoding import Codec
 
 Namespace = tuple[str, ...]
 FullKey = tuple[Namespace, str]
 Entries = Mapping[FullKey, tuple[Any, float | None]]
 
-_CODEC = Codec(DEFAULT_LIMITS, portable=False)
+
+@cache
+def _codec() -> "Codec":
+    from towpath.journal.codec.encoding import Codec  # A graph with no cache never needs it.
+
+    return Codec(DEFAULT_LIMITS, portable=False)
 
 
 def encode(value: Any, what: str) -> bytes:
     """Return the bytes of a value. `what` names it in an error."""
-    return _CODEC.store(value, what).data
+    return _codec().store(value, what).data
 
 
 class _Serde:
@@ -31,6 +38,8 @@ class _Serde:
         return "towpath", encode(value, "a result for the cache")
 
     def loads_typed(self, typed: tuple[str, bytes]) -> Any:
+        from towpath.journal.codec.decoding import decode_exactly
+
         _, data = typed
         return decode_exactly(data)
 

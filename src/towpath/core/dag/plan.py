@@ -26,7 +26,7 @@ from towpath.core.values import loaded
 Join = Literal["all", "any", "always"] | int | None
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
+@dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class DagNode(Node):
     """A task of a DAG, with what it waits for and how it decides whether to run."""
 
@@ -53,7 +53,7 @@ class DagNode(Node):
 _NO_RACERS: frozenset[str] = frozenset()
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class DagPlan(Plan):
     """A compiled DAG. Making one fills in the `downstream` of its nodes."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.common.text import listing
 from towpath.core.dag.joins import NO_LONGER_NEEDED
@@ -12,10 +12,12 @@ from towpath.core.events import RunMigrated, StoredEvent
 from towpath.core.inputs.types import misfit_in
 from towpath.core.machine import BY_CANCEL
 from towpath.core.reader import RuleReader, ValueChange, in_order, lacking
-from towpath.core.state.resume_point import ResumePoint
-from towpath.core.state.tasks import TaskRecord, TaskTable
 from towpath.core.status import CANCELLED, COMPLETED, SKIPPED
 from towpath.core.values import Gathered, Stored
+
+if TYPE_CHECKING:
+    from towpath.core.state.resume_point import ResumePoint
+    from towpath.core.state.tasks import TaskRecord, TaskTable
 
 
 class DagReader(RuleReader):
@@ -28,7 +30,7 @@ class DagReader(RuleReader):
     def __init__(self, stored_shape: Mapping[str, Any]) -> None:
         self.shape = DagShape(stored_shape)
 
-    def values(self, point: ResumePoint, state: dict[str, Any]) -> dict[str, Any]:
+    def values(self, point: "ResumePoint", state: dict[str, Any]) -> dict[str, Any]:
         tasks, results = point.tasks(), {}
         for task in (task for task in tasks.completed if task.item is None):
             if task.items is None:
@@ -47,7 +49,7 @@ class DagReader(RuleReader):
         return {name: value for name, value in values.items() if name not in needed}
 
     def kept_by_fork(
-        self, tasks: TaskTable, at: str | None, updated: Set[str], undone: Set[str]
+        self, tasks: "TaskTable", at: str | None, updated: Set[str], undone: Set[str]
     ) -> set[str]:
         """Return the finished tasks that depend on nothing which the fork does anew."""
         finished = {it.name for it in tasks if it.item is None and _is_finished(it)}
@@ -77,7 +79,7 @@ class DagReader(RuleReader):
             finished -= losers
 
     def obstacles(
-        self, plan: DagPlan, point: ResumePoint, dropped_keys: Sequence[str]
+        self, plan: DagPlan, point: "ResumePoint", dropped_keys: Sequence[str]
     ) -> Iterator[str]:
         if not point.started.path:  # A nested flow is given its input anew.
             yield from self._obstacles_in_input(plan, point.started.input)
@@ -95,13 +97,13 @@ class DagReader(RuleReader):
                 yield f"Task {node.name!r} has finished, and now depends on {listing(added)} too."
 
     def changeable_values(
-        self, plan: DagPlan, point: ResumePoint, state: dict[str, Stored]
+        self, plan: DagPlan, point: "ResumePoint", state: dict[str, Stored]
     ) -> tuple[dict[str, Stored], list[str]]:
         results = _single_results(point)
         return point.started.input | results, [*plan.inputs, *results]
 
     def with_changed_values(
-        self, migration: RunMigrated, point: ResumePoint, change: ValueChange
+        self, migration: RunMigrated, point: "ResumePoint", change: ValueChange
     ) -> tuple[RunMigrated, list[StoredEvent]]:
         results, new = _single_results(point), change.new
         if dropped := [name for name in results if name not in new]:
@@ -127,17 +129,17 @@ class DagReader(RuleReader):
             yield f"The run began before {plan.name!r} had an input_schema. {misfit}"
 
 
-def _single_results(point: ResumePoint) -> dict[str, Stored]:
+def _single_results(point: "ResumePoint") -> dict[str, Stored]:
     """Return the results of the completed tasks, but for those of a `for_each`."""
     completed = point.tasks().completed
     return {it.name: it.result for it in completed if it.item is None and it.items is None}
 
 
-def _was_stopped(task: TaskRecord) -> bool:
+def _was_stopped(task: "TaskRecord") -> bool:
     """Return whether the run ended before the task could, for a cancel or another's failure."""
     return task.is_collateral or task.reason == BY_CANCEL
 
 
-def _is_finished(task: TaskRecord) -> bool:
+def _is_finished(task: "TaskRecord") -> bool:
     """Return whether it completed, or the flow itself passed it over, as for a condition."""
     return task.status in (COMPLETED, SKIPPED, CANCELLED) and not _was_stopped(task)

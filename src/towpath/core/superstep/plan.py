@@ -24,7 +24,7 @@ from towpath.core.values import NOTHING
 _MAY_OVERWRITE = (dict, Overwrite)
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
+@dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class SuperstepNode(Node):
     """A node of a state graph, with the edges that always lead on from it."""
 
@@ -32,7 +32,7 @@ class SuperstepNode(Node):
     body: Any = None  # Its `run` and `arun` are methods of this.
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class SuperstepPlan(Plan):
     """A compiled state graph: its nodes, its joins, and a channel for each key of its state."""
 

@@ -1,15 +1,17 @@
 """The twin of the state graph's rule, which interprets a stored graph from its checkpoints."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.common.text import listing
 from towpath.core.events import DROP, SET, PendingJoin, RunMigrated, StepAmended, StoredEvent
 from towpath.core.reader import RuleReader, ValueChange, in_order, lacking
-from towpath.core.state.resume_point import ResumePoint
 from towpath.core.status import COMPLETED
 from towpath.core.superstep.plan import SuperstepPlan, SuperstepShape
 from towpath.core.values import Stored
+
+if TYPE_CHECKING:
+    from towpath.core.state.resume_point import ResumePoint
 
 
 class SuperstepReader(RuleReader):
@@ -22,7 +24,7 @@ class SuperstepReader(RuleReader):
     def __init__(self, stored_shape: Mapping[str, Any]) -> None:
         self.shape = SuperstepShape(stored_shape)
 
-    def values(self, point: ResumePoint, state: dict[str, Any]) -> dict[str, Any]:
+    def values(self, point: "ResumePoint", state: dict[str, Any]) -> dict[str, Any]:
         return in_order(state, self.shape.state_keys)
 
     def result(self, values: dict[str, Any]) -> Any:
@@ -36,7 +38,7 @@ class SuperstepReader(RuleReader):
         return dict(result) if self.shape.sole_key is None else {"value": result}
 
     def obstacles(
-        self, plan: SuperstepPlan, point: ResumePoint, dropped_keys: Sequence[str]
+        self, plan: SuperstepPlan, point: "ResumePoint", dropped_keys: Sequence[str]
     ) -> Iterator[str]:
         if (record := point.checkpoint) is None:
             return
@@ -57,7 +59,7 @@ class SuperstepReader(RuleReader):
                 "instead."
             )
 
-    def obstacles_after_migration(self, plan: SuperstepPlan, point: ResumePoint) -> Iterator[str]:
+    def obstacles_after_migration(self, plan: SuperstepPlan, point: "ResumePoint") -> Iterator[str]:
         if point.checkpoint is None:
             return
         # What an unfinished step has yet to write is not part of the state that `state=` changes.
@@ -67,12 +69,12 @@ class SuperstepReader(RuleReader):
         yield from _changed_joins(plan, point.checkpoint.checkpoint.joins)
 
     def changeable_values(
-        self, plan: SuperstepPlan, point: ResumePoint, state: dict[str, Stored]
+        self, plan: SuperstepPlan, point: "ResumePoint", state: dict[str, Stored]
     ) -> tuple[dict[str, Stored], list[str]]:
         return state, list(plan.channels)
 
     def with_changed_values(
-        self, migration: RunMigrated, point: ResumePoint, change: ValueChange
+        self, migration: RunMigrated, point: "ResumePoint", change: ValueChange
     ) -> tuple[RunMigrated, list[StoredEvent]]:
         assert point.checkpoint is not None
         changes = {key: (SET, it) for key, it in change.new.items() if change.is_changed(key)}

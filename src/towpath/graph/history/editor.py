@@ -1,14 +1,12 @@
 """A person's changes to a graph's state: by a `Command`, by `update_state`, or in a fork."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.common.text import listing
 from towpath.core.errors import InvalidUpdateError
 from towpath.core.events import Pause
 from towpath.core.plan import StateEditor
-from towpath.core.state.resume_point import CheckpointRecord
-from towpath.core.state.tasks import TaskTable
 from towpath.core.status import RunStatus
 from towpath.core.superstep.commands import END, Command
 from towpath.core.superstep.results import StepResult
@@ -18,10 +16,12 @@ from towpath.graph.state.updates import UpdateReader, as_writes
 from towpath.graph.supersteps import rule_of
 from towpath.graph.types import StateUpdate
 from towpath.journal.protocols import ROOT
-from towpath.journal.state.history import History
 from towpath.runtime.context import FlowContext
 from towpath.runtime.opening.session import store_input
 from towpath.system.diagnostics import warn
+
+if TYPE_CHECKING:
+    from towpath.core.state.resume_point import CheckpointRecord
 
 _AS_INPUT, _AS_COPY = "__input__", "__copy__"
 
@@ -47,7 +47,7 @@ class GraphEditor(StateEditor):
         self,
         flow: FlowContext,
         supersteps: Sequence[Sequence[StateUpdate]],
-        record: CheckpointRecord | None,
+        record: "CheckpointRecord | None",
     ) -> None:
         for updates in supersteps:
             _write_step(flow, updates, record)
@@ -70,9 +70,11 @@ class GraphEditor(StateEditor):
 
 
 def _write_step(
-    flow: FlowContext, updates: Sequence[StateUpdate], record: CheckpointRecord | None
+    flow: FlowContext, updates: Sequence[StateUpdate], record: "CheckpointRecord | None"
 ) -> None:
     """Write one checkpoint. `record` is given if the flow still stands at a stored one."""
+    from towpath.core.state.tasks import TaskTable
+
     rule, (values, as_node, _) = rule_of(flow), updates[0]
     is_special = as_node in (_AS_INPUT, _AS_COPY) or (as_node == END and values is None)
     if is_special and len(updates) > 1:
@@ -99,8 +101,10 @@ def _write_step(
     write_updates(flow, updates)
 
 
-def _copy_step(flow: FlowContext, record: CheckpointRecord | None) -> None:
+def _copy_step(flow: FlowContext, record: "CheckpointRecord | None") -> None:
     """Write a copy of the last checkpoint, which stands beside it and so has the same parent."""
+    from towpath.journal.state.history import History
+
     rule, recorder = rule_of(flow), flow.recorder
     assert recorder is not None
     if rule.last_checkpoint is None:

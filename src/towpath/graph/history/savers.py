@@ -7,15 +7,12 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from heapq import merge
 from itertools import islice
-from typing import Any, Generic, NamedTuple, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypedDict
 
 from towpath.common.generics import Subscriptable, VersionT
 from towpath.compat.config import AnyConfig, read_config
 from towpath.core.errors import InvalidInputError, ThreadBusyError
-from towpath.graph.history.snapshots import Snapshots
 from towpath.graph.types import StateSnapshot
-from towpath.journal.leases import LeaseManager
-from towpath.journal.log.reader import ThreadReader
 from towpath.journal.open import (
     check_same_schema,
     journal_behind,
@@ -23,10 +20,12 @@ from towpath.journal.open import (
     postgres_journal,
 )
 from towpath.journal.protocols import END_OF_THREAD, ROOT, Journal, is_reserved
-from towpath.journal.state.history import checkpoint_seq
-from towpath.runtime.opening import thread as thread_session
 from towpath.runtime.opening.session import present_caller
 from towpath.store.offloading import to_thread
+
+if TYPE_CHECKING:
+    from towpath.graph.history.snapshots import Snapshots
+    from towpath.journal.log.reader import ThreadReader
 
 
 class Checkpoint(TypedDict):
@@ -66,6 +65,8 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
             )
 
     def __init__(self, *, serde: Any = None) -> None:
+        from towpath.journal.leases import LeaseManager
+
         if serde is not None:
             raise TypeError(
                 "A saver takes no serde: values are stored exactly, and never pickled. For a "
@@ -95,6 +96,8 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
         """Checkpoints, newest first. With no config, those of every thread."""
+        from towpath.graph.history.snapshots import Snapshots
+
         wanted = read_config(config)["configurable"]
         until = "9"  # Later than any time, as text.
         if wanted.get("thread_id") is None and before and (bound := self.get(before)):
@@ -140,12 +143,14 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
     def _open_journal(self) -> Journal:
         return open_journal(":memory:")
 
-    def _readers(self, thread: object) -> builtins.list[ThreadReader]:
+    def _readers(self, thread: object) -> "builtins.list[ThreadReader]":
+        from towpath.journal.log.reader import ThreadReader
+
         journal = self._leases.journal
         threads = [run.thread for run in journal.runs.find()] if thread is None else [str(thread)]
         return [ThreadReader(journal, each) for each in dict.fromkeys(threads)]
 
-    def _scopes(self, reader: ThreadReader, scope: str | None) -> builtins.list[str]:
+    def _scopes(self, reader: "ThreadReader", scope: str | None) -> builtins.list[str]:
         if scope is not None:
             return [scope]
         return [
@@ -154,6 +159,8 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
         ]
 
     def _delete(self, thread: str, caller: object) -> None:
+        from towpath.runtime.opening import thread as thread_session
+
         deadline = time.monotonic() + thread_session.THREAD_WAIT_SECONDS
 
         def check_patience() -> None:
@@ -244,12 +251,14 @@ def check_checkpointer(checkpointer: object) -> None:
 
 
 def select(
-    snapshots: Snapshots,
+    snapshots: "Snapshots",
     configurable: Mapping[str, Any],
     filter: Mapping[str, Any] | None,
     before: AnyConfig,
 ) -> Iterator[StateSnapshot]:
     """The checkpoints that a query of the history asks for."""
+    from towpath.journal.state.history import checkpoint_seq
+
     if id := configurable.get("checkpoint_id"):
         found = snapshots.at(id)
         return iter([found] if found else [])

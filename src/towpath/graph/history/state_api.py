@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.compat.config import AnyConfig, Config, name_thread, read_config
 from towpath.core.errors import InvalidInputError
@@ -15,19 +15,20 @@ from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.task import SCOPE_NAME_LENGTH, join_scope
 from towpath.flow import Flow
 from towpath.graph.compiler import Program
-from towpath.graph.history.anonymous import AnonymousThreads
 from towpath.graph.history.savers import BaseCheckpointSaver, Checkpointer, select
-from towpath.graph.history.snapshots import Snapshots, config_of
 from towpath.graph.nodes.callables import flow_used_by
 from towpath.graph.types import StateSnapshot, StateUpdate
-from towpath.journal.codec.encoding import Codec
-from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening.requests import Edit
-from towpath.runtime.opening.thread import ThreadSession
 from towpath.store.offloading import to_thread
+
+if TYPE_CHECKING:
+    from towpath.graph.history.anonymous import AnonymousThreads
+    from towpath.graph.history.snapshots import Snapshots
+    from towpath.journal.log.reader import ThreadReader
+    from towpath.runtime.opening.thread import ThreadSession
 
 Supersteps = Sequence[Sequence[StateUpdate | tuple[Any, ...]]]
 
@@ -123,6 +124,8 @@ class GraphThreads(Flow):
         if isinstance(self.checkpointer, BaseCheckpointSaver):
             return self.checkpointer
         if has_breakpoints and not self._anonymous:
+            from towpath.graph.history.anonymous import AnonymousThreads
+
             self._anonymous.append(AnonymousThreads())
         return self._anonymous[0].saver if self._anonymous else None
 
@@ -142,6 +145,8 @@ class GraphThreads(Flow):
         return False
 
     def _locate(self, config: AnyConfig) -> tuple[ThreadReader, dict[str, Any]]:
+        from towpath.journal.log.reader import ThreadReader
+
         saver = self._saver(self._has_breakpoints())
         if saver is None:
             raise InvalidInputError("No checkpointer set. Use compile(checkpointer=...).")
@@ -158,6 +163,8 @@ class GraphThreads(Flow):
         return found or StateSnapshot({}, (), config, None, None, None, (), ())
 
     def _snapshots(self, reader: ThreadReader, scope: str, subgraphs: bool) -> Snapshots:
+        from towpath.graph.history.snapshots import Snapshots
+
         graph, scope = self._graph_at(scope)
         if graph is None:
             return Snapshots(reader, scope)
@@ -188,6 +195,9 @@ class GraphThreads(Flow):
         return graph, lane if graph.checkpointer is True else scope
 
     def _editing(self, config: AnyConfig, supersteps: Supersteps) -> ThreadSession:
+        from towpath.journal.codec.encoding import Codec
+        from towpath.runtime.opening.thread import ThreadSession
+
         reader, configurable = self._locate(config)
         graph, scope = self._graph_at(configurable.get("checkpoint_ns") or ROOT)
         if graph is None:
@@ -214,6 +224,8 @@ class GraphThreads(Flow):
 
 def _config_after(edited: FlowContext) -> dict[str, Any]:
     """Return the config that names the last checkpoint of an edit."""
+    from towpath.graph.history.snapshots import config_of
+
     assert edited.recorder is not None
     place = CheckpointRef(edited.scope, edited.machine.epoch.seq)
     return config_of(edited.recorder.reader.thread, place, edited.machine.config.within)

@@ -21,7 +21,6 @@ from towpath.flow import Flow
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.state.schema import fields_of
 from towpath.runtime.inputs.type_hints import evaluated, is_unknown, unknown_name_in
-from towpath.runtime.tasks.api import error_of, previous_of, runtime_of, writer_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.store.base import BaseStore
 
@@ -37,13 +36,7 @@ class Calls(NamedTuple):
         return (self.awaited if is_async else self.sync) or self.sync or self.awaited
 
 
-_INJECTED: dict[str, Callable[[Attempt], Any]] = {
-    "config": task_config,
-    "runtime": runtime_of,
-    "writer": writer_of,
-    "store": lambda attempt: attempt.flow.options.store,
-    "previous": previous_of,
-}
+_INJECTED = ("config", "runtime", "writer", "store", "previous")
 # If one of these parameters is annotated, it is filled in only if the annotation matches.
 _ANNOTATED_AS = {
     "config": r"\bRunnableConfig\b",
@@ -93,12 +86,21 @@ def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[...
     wanted, errors = list(filter(_is_injected, rest)), list(filter(_takes_error, rest))
     if not wanted and not errors:
         return function
+    from towpath.runtime.tasks.api import error_of, previous_of, runtime_of, writer_of
+
+    sources: dict[str, Callable[[Attempt], Any]] = {
+        "config": task_config,
+        "runtime": runtime_of,
+        "writer": writer_of,
+        "store": lambda attempt: attempt.flow.options.store,
+        "previous": previous_of,
+    }
 
     def call(*args: Any, **kwargs: Any) -> Any:
         attempt = running_attempt("A node")
         for parameter in wanted:
             if parameter.name not in kwargs:
-                value = _INJECTED[parameter.name](attempt)
+                value = sources[parameter.name](attempt)
                 if value is not None or parameter.default is Parameter.empty:
                     kwargs[parameter.name] = value
         return function(*args, **{it.name: error_of(attempt) for it in errors} | kwargs)

@@ -9,12 +9,12 @@ from functools import cache, partial
 from importlib.util import find_spec
 from operator import attrgetter
 from typing import Annotated, Any, Literal, TypedDict, overload
-from uuid import uuid4
 
 from towpath.common import shortcuts
 from towpath.common.callables import without_partials
 from towpath.core.superstep.channels import BaseChannel, BinaryOperatorAggregate, as_overwrite
 from towpath.core.superstep.commands import Overwrite
+from towpath.system.ids import random_uuid
 
 REMOVE_ALL_MESSAGES = "__remove_all__"
 
@@ -88,7 +88,7 @@ def with_ids(write: Any) -> Any:
 
 def _with_id(item: Any) -> Any:
     if isinstance(item, dict):
-        return item if item.get("id") else {**item, "id": str(uuid4())}
+        return item if item.get("id") else {**item, "id": random_uuid()}
     return _as_messages([item])[0]
 
 
@@ -146,7 +146,7 @@ def _as_messages(value: Any) -> list[Any]:
             item = langchain.message_chunk_to_message(langchain.convert_to_messages([item])[0])
             _whole_message_types.add(type(item))
         if item.id is None:
-            item.id = str(uuid4())
+            item.id = random_uuid()
         messages.append(item)
     return messages
 
@@ -160,7 +160,7 @@ def _as_dict(item: Any) -> dict[str, Any]:
         raise ValueError(
             f"{item!r:.80} is not a message. Use text, a (role, text) pair, or a dict with a role."
         )
-    return item if item.get("id") else {**item, "id": str(uuid4())}
+    return item if item.get("id") else {**item, "id": random_uuid()}
 
 
 def _id(message: Any) -> Any:

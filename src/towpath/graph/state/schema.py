@@ -61,7 +61,7 @@ RemainingSteps = Annotated[int, Managed(int)]
 IsLastStep = Annotated[bool, Managed(lambda left: left == 1)]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Schema:
     """What has been read from one type that describes a state, an input or an output.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from towpath.common import shortcuts
 from towpath.common.text import did_you_mean
@@ -22,10 +22,12 @@ from towpath.core.superstep.results import Repeating, Sent
 from towpath.graph.state.instances import Pairs, encode_again
 from towpath.graph.state.messages import import_message_classes, with_ids
 from towpath.graph.state.schema import Schema, is_model
-from towpath.journal.codec.encoding import Codec
 from towpath.runtime.inputs.type_hints import written_annotations
 from towpath.runtime.tasks.attempt import current_attempt
 from towpath.system.diagnostics import warn
+
+if TYPE_CHECKING:
+    from towpath.journal.codec.encoding import Codec
 
 EXTRA_KEY = "__extra__"
 """Under this key, a run's input keeps what is no key of the state, for the routers at START."""
@@ -114,7 +116,7 @@ class UpdateReader:
         return self._model is not None
 
     def destinations(
-        self, choices: Iterable[Any], who: str, codec: Codec | None
+        self, choices: Iterable[Any], who: str, codec: "Codec | None"
     ) -> tuple[list[str], list[Sent]]:
         """Sort a router's or a goto's targets into names and Sends, and raise at an unknown one."""
         names: list[str] = []

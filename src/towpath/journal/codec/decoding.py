@@ -6,12 +6,11 @@ from typing import Any
 import ormsgpack
 
 from towpath.core.errors import UnreadableValueError
-from towpath.journal.codec import classes
 from towpath.journal.codec.form import InertRecord, Unavailable
 from towpath.journal.codec.libraries import forms_of_library, standard_forms
 from towpath.journal.codec.registry import find_local_class
 
-_joins: dict[str, Callable[..., Any]] = dict(classes.JOINS)
+_joins: dict[str, Callable[..., Any]] = {}
 
 
 class _Reading:
@@ -57,6 +56,10 @@ class _Reading:
 
 def _load_join(tag: str, parts: list[Any]) -> Callable[..., Any]:
     """Import the forms of the library that a tag belongs to, and return the tag's `join`."""
+    from towpath.journal.codec import classes
+
+    if tag in classes.JOINS:
+        return _joins.setdefault(tag, classes.JOINS[tag])
     try:
         forms = standard_forms() | forms_of_library(tag)
         _joins.update({form.tag: form.join for form in forms.values()})

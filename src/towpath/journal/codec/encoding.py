@@ -16,7 +16,6 @@ from towpath.core.policies.limits import Limits
 from towpath.core.values import ATOMS, Stored
 from towpath.journal.codec import registry
 from towpath.journal.codec.attributes import attribute_reader
-from towpath.journal.codec.classes import form_of_class
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.form import EXTENSION_CODE, Fixed, Form, Unstorable
 from towpath.journal.codec.libraries import library_form
@@ -93,7 +92,10 @@ class Codec:
 
     def _find_form(self, cls: type, value: Any) -> Form:
         form = None if cls in registry.conversions else library_form(cls)
-        form = form or form_of_class(cls, self._name_for)
+        if form is None:
+            from towpath.journal.codec.classes import form_of_class
+
+            form = form_of_class(cls, self._name_for)
         if form is None:
             raise Unstorable(value, _way_to_plain_data(value))
         return form
@@ -227,6 +229,8 @@ def _explain(refusal: Unstorable, value: Any, what: str) -> str:
 
 def _path_to(culprit: object, value: Any, seen: set[int]) -> str | None:
     """Return the subscripts and attributes that lead from the value to the culprit, if any do."""
+    from towpath.journal.codec.classes import form_of_class
+
     if value is culprit:
         return ""
     if id(value) in seen:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
-from hashlib import sha256
 from types import FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, NamedTuple, get_args, get_origin
 
@@ -38,6 +37,8 @@ class Fingerprint(NamedTuple):
 
 def fingerprint_of(cls: type) -> Fingerprint:
     """Return the fingerprint of a class's definition."""
+    from hashlib import sha256
+
     describer = _Describer()
     text = ascii(describer.of_class(cls, _MOST_DEPTH))
     return Fingerprint(sha256(text.encode()).hexdigest()[:12], describer.is_complete)

@@ -22,7 +22,6 @@ from towpath.runtime.context import FlowContext
 from towpath.runtime.executors.dispatch import Dispatcher
 from towpath.runtime.instruments import ambient_instruments
 from towpath.runtime.opening.session import Session
-from towpath.runtime.signals import drain_inbox
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.runtime.tasks.outcome import Suspended, settle
 from towpath.system.scheduler import scheduler
@@ -167,6 +166,8 @@ class Driver(ABC):
         if machine.timers:
             machine.tick(flow.run.now())
         if flow.awaits_answers and scheduler().monotonic() >= flow.inbox_due_at:
+            from towpath.runtime.signals import drain_inbox
+
             flow.inbox_due_at = scheduler().monotonic() + INBOX_SECONDS / 2
             await self._blocking(partial(drain_inbox, flow.run))
             flow.wake_answered()

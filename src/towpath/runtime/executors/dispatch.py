@@ -20,13 +20,13 @@ from towpath.core.task import TaskState
 from towpath.runtime.context import FlowContext
 from towpath.runtime.executors.base import Executor, OnDone, ThreadExecutor
 from towpath.runtime.executors.deadlines import Deadlines
-from towpath.runtime.limits.breakers import Report
-from towpath.runtime.limits.permits import Permits
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import describe
 
 if TYPE_CHECKING:
     from towpath.runtime.executors.event_loop import EventLoopExecutor
+    from towpath.runtime.limits.breakers import Report
+    from towpath.runtime.limits.permits import Permits
 
 _NOT_THE_SERVICE_S_FAULT = (
     BudgetExceededError,
@@ -63,6 +63,8 @@ class Dispatcher:
 
     def acquire(self, task: TaskState) -> None:
         """Carry out the machine's `Acquire` for this task."""
+        from towpath.runtime.limits.permits import Permits
+
         self.permits = self.permits or Permits(self._flow)
         self.permits.acquire(task)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.core.errors import InvalidInputError, QuestionExpired
 from towpath.core.events import (
@@ -22,8 +22,10 @@ from towpath.core.state.questions import Interrupt, Questions
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
 from towpath.journal.protocols import ROOT
-from towpath.runtime.recording import Recorder
 from towpath.system.scheduler import moment
+
+if TYPE_CHECKING:
+    from towpath.runtime.recording import Recorder
 
 
 class Answers:

@@ -7,13 +7,14 @@ make the same requests. All that differs between them is a field of `Policy`.
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from towpath.core.superstep.commands import Command
 from towpath.core.values import Stored
-from towpath.journal.codec.decoding import decode_exactly
-from towpath.journal.codec.encoding import Codec
 from towpath.journal.protocols import RunRow
+
+if TYPE_CHECKING:
+    from towpath.journal.codec.encoding import Codec
 
 
 class Start(NamedTuple):
@@ -127,7 +128,7 @@ def start_in(request: Request) -> Start | None:
     return inner if isinstance(inner, Start) else None
 
 
-def encode_request(request: Request, codec: Codec) -> list[Any]:
+def encode_request(request: Request, codec: "Codec") -> list[Any]:
     """Return the request's stored form. The input of a `Start` is stored beside it."""
     match request:
         case Start():
@@ -146,6 +147,8 @@ def encode_request(request: Request, codec: Codec) -> list[Any]:
 
 def decode_request(row: Sequence[Any], input: dict[str, Stored]) -> Any:
     """Return the request that has this stored form, and this input if it takes one."""
+    from towpath.journal.codec.decoding import decode_exactly
+
     match row:
         case ["resume"]:
             return Resume()

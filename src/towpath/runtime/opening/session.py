@@ -3,18 +3,20 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towpath.common.imports import if_imported
 from towpath.common.text import listing
 from towpath.core.plan import Plan
 from towpath.core.task import join_scope
 from towpath.core.values import Stored
-from towpath.journal.codec.encoding import Codec
 from towpath.runtime.context import FlowContext, Nesting, RunContext
 from towpath.runtime.options import RunOptions
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import warn
+
+if TYPE_CHECKING:
+    from towpath.journal.codec.encoding import Codec
 
 
 class Session:
@@ -102,7 +104,7 @@ def present_caller() -> object:
 
 
 def store_input(
-    codec: Codec, plan: Plan, input: dict[str, Any], whose: str = ""
+    codec: "Codec", plan: Plan, input: dict[str, Any], whose: str = ""
 ) -> dict[str, Stored]:
     """Return a flow's input as the journal is to hold it. `whose` is for error messages."""
     return {
