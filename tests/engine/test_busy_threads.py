@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+import threading
+from typing import Annotated, TypedDict
 
 import pytest
 from support.graphs import THREAD, asks, graph_of
@@ -10,6 +12,7 @@ from support.processes import started, wait_until
 from towpath import (
     Command,
     Engine,
+    IncompatibleFlowError,
     InMemorySaver,
     InvalidInputError,
     RunConflictError,
@@ -144,3 +147,80 @@ def test_a_queued_run_can_be_carried_on_with_no_worker(engine, monkeypatch):
     assert (first.resume().status, second.resume().result["log"]) == ("succeeded", ["a", "b"])
     with pytest.raises(InvalidInputError, match='if_busy is "reject" or "enqueue"'):
         engine.submit(graph, {}, if_busy="wait")
+
+
+def checkpoints(run):
+    return [event.checkpoint for event in run.events() if event.kind == "checkpoint"]
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_command_that_begins_a_run_waits_its_turn(engine, background, branches):
+    first, second = enqueue(engine, graph := echo(), "ab")
+    earlier = checkpoints(first.resume())[1]
+    where = {"thread": "t", "checkpoint_id": earlier if branches else None}
+    with pytest.raises(ThreadBusyError, match=second.id):
+        engine.submit(graph, Command(update={"log": ["x"]}), **where)
+    third = engine.submit(graph, Command(update={"log": ["c"]}), if_busy="enqueue", **where)
+    blocked = background(engine.run, graph, Command(update={"log": ["d"]}), **where)
+    wait_until(lambda: client_of(engine).journal.metadata.find(tickets_kind("t")))
+    engine.work(until_idle=True)
+    assert second.result["log"] == ["a", "b"]
+    logs = ["".join(run.result["log"]) for run in (third, blocked.result())]
+    assert logs == (["ac", "ad"] if branches else ["abc", "abcd"])
+
+
+def test_a_request_that_can_never_be_served_does_not_hold_the_queue_up(engine):
+    class State(TypedDict):
+        log: Annotated[list, lambda old, new: old + [it or threading.Lock() for it in new]]
+
+    old = graph_of(">old", schema=State).compile(name="echo")
+    new = graph_of(">new", schema=State).compile(name="echo")
+    where = {"thread": "t", "if_busy": "enqueue"}
+    where["checkpoint_id"] = checkpoints(engine.run(old, {"log": ["a"]}, thread="t"))[1]
+    enqueue(engine, new, "b")
+    unstorable = engine.submit(old, Command(update={"log": [None]}), **where)
+    unfit = engine.submit(new, None, **where)
+    [last] = enqueue(engine, new, "c")
+    engine.work(until_idle=True)
+    assert "Cannot store" in unstorable.error.message
+    assert "goes on at node 'old'" in unfit.error.message
+    assert last.result["log"] == ["a", "old", "b", "new", "c", "new"]
+
+
+def test_a_queued_run_keeps_its_version_until_it_is_migrated(db):
+    first, second = enqueue(Engine(db), echo(version="1"), "ab")
+    first.resume()
+    second = Engine(db, flows=[new := echo(version="2")]).get(second.id)
+    with pytest.raises(IncompatibleFlowError, match="version='1'"):
+        second.resume()
+    with pytest.raises(InvalidInputError, match="no state to change"):
+        second.migrate(new, state=lambda state: {"log": ["lost"]})
+    assert second.migrate(new).resume().result["log"] == ["a", "b"]
+    assert second.version == "2"
+
+
+def test_a_run_that_has_just_left_the_queue_is_migrated_on_its_thread(engine):
+    first, second = enqueue(engine, echo(asks_first, version="1"), "ba")
+    seen = client_of(engine).read(second.id)
+    first.resume()
+    assert second.resume().status == "succeeded"
+    with pytest.raises(RunConflictError, match="is over"):
+        client_of(engine).migrate(seen, echo(version="2"), {}, None, None)
+
+
+def test_a_run_is_not_exported_without_the_state_that_it_builds_on(engine):
+    _, second = enqueue(engine, echo(), "ab")
+    with pytest.raises(RunConflictError, match="has not left the queue"):
+        second.export()
+    engine.work(until_idle=True)
+    assert Engine(":memory:").import_run(second.export()).result["log"] == ["a", "b"]
+
+
+def test_a_thread_is_deleted_with_its_queue(db):
+    engine, graph = Engine(db), echo()
+    enqueue(engine, graph, "abc")[-1].cancel()
+    others = [engine.submit(graph, {}, thread="tt", if_busy="enqueue") for _ in range(2)]
+    others[-1].cancel()
+    SqliteSaver(db).delete_thread("t")
+    assert engine.runs() == others[::-1]
+    assert len([*client_of(engine).journal.log.threads()]) == 2

@@ -9,6 +9,9 @@ There are two ways to wait for a thread:
   and its row in the index of runs names the thread that it is for. When its turn comes, one commit
   starts it on that thread and moves its row there.
 
+Queued runs wait for the thread's present run to end. So a call that only carries that run on goes
+before them, and before the waiters that are behind them.
+
 Nobody can hold the others up by going away. A ticket lapses unless it is written again, and at once
 if its process is known to be dead. A waiter that stops looking, as when its event loop is blocked,
 is passed over until it looks again.
@@ -47,23 +50,14 @@ class _Ticket(NamedTuple):
     expires_at: float
 
 
-def acquire_in_turn(
-    leases: LeaseManager, waiter: Waiter, reader: object, begins_run: bool
-) -> Lease | None:
-    """Take the thread if it is the waiter's turn, or else keep its place and return None.
-
-    Queued runs wait for the thread's present run to end. So a call that only carries that run on
-    goes before them, and before the waiters that are behind them.
-    """
+def acquire_in_turn(leases: LeaseManager, waiter: Waiter, reader: object) -> Lease | None:
+    """Take the thread if it is the waiter's turn, or else keep its place and return None."""
     last_look, waiter.looked_at = waiter.looked_at, math.inf
     journal, thread = leases.journal, waiter.thread
     try:
-        is_first = _is_first_in_process(leases, waiter, last_look)
-        queued = journal.runs.queued_for(thread, 1) if is_first or not begins_run else []
-        if queued and not begins_run:
-            return leases.acquire(thread, reader)
-        if not is_first:
+        if not _is_first_in_process(leases, waiter, last_look):
             return None
+        queued = journal.runs.queued_for(thread, 1)
         is_behind_a_run = any(run.created_at <= waiter.arrived_at for run in queued)
         is_next = not (is_behind_a_run or has_earlier_ticket(journal, thread, waiter.arrived_at))
         if is_next and (lease := leases.acquire(thread, reader)) is not None:

@@ -16,6 +16,7 @@ from towpath.core.registry import reader_of
 from towpath.core.state.resume_point import ResumePoint
 from towpath.core.status import RunStatus
 from towpath.core.values import Stored
+from towpath.engine.read.reader import find_run
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
 from towpath.journal.leases import LeaseManager
@@ -64,6 +65,9 @@ def record_migration(
             raise RunConflictError(
                 f"A process has run {run.id!r}. Stop that before you migrate it."
             )
+        if (present := find_run(journal, run.id)).thread != run.thread:  # It has left a queue.
+            record_migration(leases, present, plan, rename, change, by)
+            return
         latest = journal.runs.find(thread=run.thread, limit=1)[0]
         if latest.id != run.id or latest.status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
             raise RunConflictError(f"Run {run.id!r} is over, so there is nothing to migrate.")
@@ -71,6 +75,11 @@ def record_migration(
             raise InvalidInputError(
                 f"Run {run.id!r} is of the flow {run.flow!r}, and cannot move to {plan.name!r}. "
                 "Give the new code the same name."
+            )
+        if change is not None and run.queued_for is not None and plan.editor is not None:
+            raise InvalidInputError(
+                f"Run {run.id!r} has not left the queue of thread {run.queued_for!r}, so it has no "
+                "state to change. Leave state= out: it begins on what the run before it leaves."
             )
         reader = ThreadReader(journal, run.thread, decode_exactly)
         migration = _Migration(reader, latest, Codec(plan.limits, portable=journal.is_durable), by)

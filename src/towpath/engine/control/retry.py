@@ -3,6 +3,7 @@
 from towpath.core.errors import RunConflictError
 from towpath.core.recovery import check_nothing_undone, retry_events
 from towpath.core.status import ENDED, RunStatus
+from towpath.engine.read.reader import find_run
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import read_effect_state
 from towpath.journal.log.reader import ThreadReader
@@ -27,7 +28,10 @@ def record_retry(leases: LeaseManager, run: RunRow, task: str | None, by: str | 
 
 def _retryable(journal: Journal, run: RunRow) -> RunRow:
     """Return the run's present row, or raise unless it has failed and is its thread's last."""
-    latest = journal.runs.find(thread=run.thread, limit=1)[0]
+    # The thread is gone if it held the run in a queue, and the run has been retried and has begun.
+    [latest] = journal.runs.find(thread=run.thread, limit=1) or [find_run(journal, run.id)]
+    if latest.thread != run.thread:
+        raise RunConflictError(f"Run {run.id!r} has just been retried by somebody else.")
     if latest.id != run.id:
         raise RunConflictError(
             f"Run {run.id!r} cannot be retried: its thread has gone on with run {latest.id!r}."

@@ -7,7 +7,7 @@ from towpath.core.status import ENDED
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import QUEUE_PREFIX, REQUEST_PREFIX
-from towpath.runtime.opening.requests import Start, begins_run, start_in
+from towpath.runtime.opening.requests import Start, start_in
 from towpath.runtime.opening.run import HeldThread, RunTakenError, open_run, thread_is_busy
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.system.diagnostics import warn
@@ -30,10 +30,9 @@ def record_submission(session: ThreadSession) -> str:
 def _record_on_thread(session: ThreadSession) -> str:
     """Record the request on its own thread, or raise `ThreadBusyError`."""
     runs, thread, waits = session.leases.journal.runs, session.thread, pauses()
-    needs_free_thread = begins_run(session.request)
     session.arrive(lambda: None)
     while (run := session.repeated_run()) is None:
-        for latest in runs.find(thread=thread, limit=1) if needs_free_thread else ():
+        for latest in runs.find(thread=thread, limit=1) if session.begins_run else ():
             if latest.status not in ENDED and latest.id != session.details.id:
                 raise thread_is_busy(latest)
         try:
@@ -42,9 +41,9 @@ def _record_on_thread(session: ThreadSession) -> str:
         except RunTakenError:  # Another process has just submitted the same.
             session.close(None)
             continue
-        if needs_free_thread and (queued := runs.queued_for(thread, 1)):
+        if session.begins_run and (queued := runs.queued_for(thread, 1)):
             raise thread_is_busy(queued[0])
-        if needs_free_thread and session.policy.if_busy == "enqueue":
+        if session.begins_run and session.policy.if_busy == "enqueue":
             raise ThreadBusyError  # Somebody has its lease or waits for it, and so came first.
         scheduler().sleep(next(waits))
     return run.id

@@ -33,7 +33,13 @@ _BINARY = {"link", "checksum", "events", "payload", "arguments", "result"}
 
 
 def export_run(journal: Journal, run: RunRow) -> dict[str, Any]:
-    """With the earlier runs of its thread, on whose state it builds."""
+    """Return the run as JSON data, with the earlier runs of its thread, on which it builds."""
+    if run.queued_for is not None and run.status not in ENDED:
+        raise RunConflictError(
+            f"Run {run.id!r} has not left the queue of thread {run.queued_for!r}, so the state "
+            "that it will begin on is not known yet. Export it once it has begun, or submit its "
+            "input to the other journal."
+        )
     reader = ThreadReader(journal, run.thread)
     while True:  # A process may be writing, and the index must be that of these very entries.
         every = journal.runs.find(thread=run.thread)[::-1]

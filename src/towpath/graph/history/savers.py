@@ -160,6 +160,7 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
 
     def _delete(self, thread: str, caller: object) -> None:
         from towpath.runtime.opening import thread as thread_session
+        from towpath.runtime.opening.queued_runs import delete_queue
 
         deadline = time.monotonic() + thread_session.THREAD_WAIT_SECONDS
 
@@ -168,6 +169,7 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
                 raise ThreadBusyError(f"Thread {thread!r} is running. Delete it once it has ended.")
 
         with self._leases.holding(thread, check_patience, caller) as lease:
+            delete_queue(self._leases, thread)
             self._leases.journal.log.delete(lease)
 
 

@@ -2,20 +2,24 @@
 
 A thread's log has one writer, so a run that is submitted to a busy thread cannot be written there.
 It is written to a thread of its own instead, as an ordinary queued run whose settings hold the
-request. There it can be read, cancelled and exported like any other. `journal/queue.py` says whose
+request. There it can be read, cancelled and migrated like any other. `journal/queue.py` says whose
 turn it is. When that comes, the request is served on the real thread, and the row moves there.
 """
 
-from towpath.core.errors import IncompatibleFlowError, JournalError, SerializationError
+from towpath.core.errors import IncompatibleFlowError, JournalError, UnreadableValueError
+from towpath.core.events import RunStarted
 from towpath.core.plan import Plan
-from towpath.core.status import ENDED
+from towpath.core.status import ENDED, RunStatus
+from towpath.core.values import are_equal
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
-from towpath.journal.protocols import Journal, RunRow
+from towpath.journal.protocols import ROOT, Journal, RunRow
 from towpath.journal.queue import has_earlier_ticket
+from towpath.journal.state.history import read_point
 from towpath.runtime.crashes.counting import give_up, record_crash
+from towpath.runtime.opening.compatibility import check_can_carry_on
 from towpath.runtime.opening.requests import REQUEST, SUBMIT, RunDetails, decode_request
 from towpath.runtime.opening.run import HeldThread, RunTakenError, open_run
 from towpath.runtime.options import RunOptions
@@ -66,6 +70,7 @@ def begin_queued(
         if leases.follows_a_crash(lease) and record_crash(writer, reader, run):
             raise RunTakenError
         started = reader.start_of(run)
+        check_can_carry_on(plan, read_point(reader, ROOT, started)[0], reader, run.id)
         settings = started.settings.load()
         assert details.restore is not None
         details.restore(settings)
@@ -74,9 +79,30 @@ def begin_queued(
         try:
             request = decode_request(settings.get(REQUEST, ()), started.input)
             open_run(thread._replace(cached_state=None), plan, options, request, SUBMIT, own)
-        except (JournalError, IncompatibleFlowError, SerializationError):
+        except (JournalError, UnreadableValueError):
             raise  # The run is not at fault, and other code or a later try may succeed.
         except Exception as error:
+            if isinstance(error, IncompatibleFlowError) and not _has_shape(thread, plan, started):
+                raise  # The code that it was submitted with may succeed.
             give_up(writer, reader, writer.run or run, describe(error, None))
             writer.commit()
             raise RunTakenError from error
+
+
+def _has_shape(thread: HeldThread, plan: Plan, started: RunStarted) -> bool:
+    """Return whether the plan has the very tasks and wiring that were stored with the run."""
+    return are_equal(started.shape, thread.codec.store(plan.shape.data, "the flow's shape"))
+
+
+def delete_queue(leases: LeaseManager, thread: str) -> None:
+    """Delete the runs that wait in the thread's queue, and those that have ended there.
+
+    The caller holds the thread's lease, so that none of them can begin meanwhile.
+    """
+    journal = leases.journal
+    runs = journal.runs.queued_for(thread)
+    for status in (RunStatus.CANCELLED, RunStatus.FAILED):  # The queue's index has none of these.
+        runs += journal.runs.find(status=status, search=thread)
+    for own_thread in dict.fromkeys(run.thread for run in runs if run.queued_for == thread):
+        with leases.holding(own_thread) as lease:
+            journal.log.delete(lease)

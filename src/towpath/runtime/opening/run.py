@@ -88,6 +88,7 @@ class HeldThread(NamedTuple):
     follows_a_crash: bool = False  # Its last owner died, and so never released it.
     cached_state: CachedState | None = None
     paused_runs: PausedRuns | None = None
+    is_out_of_turn: bool = False  # It was taken ahead of its queue, for its present run only.
 
 
 class Opened(NamedTuple):
@@ -99,6 +100,10 @@ class Opened(NamedTuple):
 
 class RunTakenError(Exception):
     """The run that was to be carried on is not there to be had, which is nobody's fault."""
+
+
+class OutOfTurnError(Exception):
+    """A request that went ahead of the thread's queue would begin a run, and so has to wait."""
 
 
 def open_run(
@@ -272,6 +277,8 @@ class _Opener:
                 f"Run {latest.id!r} is there already, and this request would begin a new one. Use "
                 "a new id, and name the thread."
             )
+        if self._thread.is_out_of_turn:
+            raise OutOfTurnError
         if latest is not None and latest.status not in ENDED:
             if self._policy.if_busy != "cancel":
                 raise thread_is_busy(latest)

@@ -37,7 +37,14 @@ from towpath.runtime.opening.requests import (
     encode_request,
     start_in,
 )
-from towpath.runtime.opening.run import STREAM_CLOSED, HeldThread, Opened, RunTakenError, open_run
+from towpath.runtime.opening.run import (
+    STREAM_CLOSED,
+    HeldThread,
+    Opened,
+    OutOfTurnError,
+    RunTakenError,
+    open_run,
+)
 from towpath.runtime.opening.session import Session, present_caller
 from towpath.runtime.options import RunOptions
 from towpath.runtime.signals import drain_inbox, on_lease_poll
@@ -61,6 +68,8 @@ class ThreadSession(Session):
 
     _waiter: Waiter | None = None  # This is its place among those who want the thread.
     _is_alone = False  # Nobody in this process was waiting when it came.
+    _is_out_of_turn = False  # It has taken the thread ahead of the runs that are queued for it.
+    _was_turned_back = False  # It did so, and found that it would begin a run.
     _waiting_since: tuple[float, object] | None = None  # A time, and what was in the way then.
     _lease: Lease | None = None
     _opened: Opened | None = None
@@ -98,6 +107,11 @@ class ThreadSession(Session):
         if details.id is not None:
             self.details = details._replace(settings={**details.settings, **self._identity()})
 
+    @property
+    def begins_run(self) -> bool:
+        """Whether it needs a new run. A `Command` may learn that only once it has the thread."""
+        return self._was_turned_back or begins_run(self.request)
+
     # What its driver calls.
 
     def arrive(self, wake: Callable[[], object]) -> None:
@@ -116,7 +130,8 @@ class ThreadSession(Session):
         if self._lease is None:
             self._check_patience()
             return None
-        self._leave()
+        if not self._is_out_of_turn:  # Otherwise it may yet need its place.
+            self._leave()
         thread, request = self._held_thread(self._lease), self.request
         if self.details.id is not None and (row := self.repeated_run()) is not None:
             if self.policy.only_queues or row.thread != self.thread:
@@ -125,7 +140,13 @@ class ThreadSession(Session):
         elif queued is not None:
             begin_queued(self.leases, thread, self.plan, self.options, self.details, queued)
             thread, request = thread._replace(follows_a_crash=False), Resume(queued.id)
-        opened = open_run(thread, self.plan, self.options, request, self.policy, self.details)
+        try:
+            opened = open_run(thread, self.plan, self.options, request, self.policy, self.details)
+        except OutOfTurnError:
+            lease, self._lease, self._was_turned_back = self._lease, None, True
+            self.leases.release(lease)
+            return None
+        self._leave()
         self._opened, run = opened, opened.flow.run
         if self.policy.only_queues:
             return opened.flow
@@ -252,7 +273,12 @@ class ThreadSession(Session):
             return self.leases.acquire(self.thread, self._caller)
         if is_alone and (lease := self.leases.acquire(self.thread, self._caller, True)):
             return lease
-        return queue.acquire_in_turn(self.leases, waiter, self._caller, begins_run(self.request))
+        self._is_out_of_turn = not self.begins_run and bool(
+            self._journal.runs.queued_for(self.thread, 1)
+        )
+        if self._is_out_of_turn:  # The queue waits for the present run, which this may carry on.
+            return self.leases.acquire(self.thread, self._caller)
+        return queue.acquire_in_turn(self.leases, waiter, self._caller)
 
     def _leave(self) -> None:
         waiter, self._waiter = self._waiter, None
@@ -267,7 +293,15 @@ class ThreadSession(Session):
         if self.plan.conversations:
             cached = self.leases.state_cache.take(self.thread, writer.checksum or b"")
         has_crashed = self.leases.follows_a_crash(lease)
-        return HeldThread(writer, self._reader, self.codec, has_crashed, cached, self._paused_runs)
+        return HeldThread(
+            writer,
+            self._reader,
+            self.codec,
+            has_crashed,
+            cached,
+            self._paused_runs,
+            self._is_out_of_turn,
+        )
 
     def _row_in_queue(self) -> RunRow | None:
         """Return the row of the run that is to be carried on, if that has yet to leave a queue."""
