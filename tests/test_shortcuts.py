@@ -100,6 +100,7 @@ SAVED_CALLS = [
     ("core.machine", loop, "core.scheduling:Admission.admit"),
     ("runtime.drivers.driver", loop, "runtime.executors.dispatch:Dispatcher.submit"),
     ("runtime.drivers.async_driver", async_loop, "runtime.drivers.async_driver:in_thread"),
+    ("runtime.recording", long_chat, "journal.codec.encoding:Codec.store"),
     ("journal.state.mutation", loop, "journal.state.deltas:KeyTracker.set"),
     ("journal.state.deltas", loop, "journal.state.deltas:KeyTracker.set"),
     ("journal.state.deltas", long_chat, "journal.state.mutation:MutationDetector.saw_a_change"),

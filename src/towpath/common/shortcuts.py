@@ -33,6 +33,7 @@ Starting a task, and committing:
 
 Storing and restoring:
 
+- `runtime/recording.py` encodes a flow's shape for its first run only.
 - `journal/state/mutation.py` proves by identity that a value is unchanged, without encoding it.
 - `journal/state/deltas.py` does not compare a state that has just been restored (`trust`), and
   watches nothing for a number or a text.

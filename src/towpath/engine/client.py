@@ -270,7 +270,8 @@ class Client:
         id = check_name(id, "A run's id", plan.limits, InvalidInputError)
         thread = options.thread_id if call.thread is None else call.thread
         if thread is None:
-            thread = next((run.shown_thread for run in self.journal.runs.find(id=id)), id)
+            earlier = () if call.id is None else self.journal.runs.find(id=id)
+            thread = next((run.shown_thread for run in earlier), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
         name_thread(options, thread)
         own = RunSettings(flow, options, self.settings.context, call.context, call.durability)

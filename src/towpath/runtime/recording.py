@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from towpath.common import shortcuts
 from towpath.core.events import RunStarted, StoredCheckpoint
 from towpath.core.machine import Machine
 from towpath.core.plan import Plan
@@ -17,6 +19,9 @@ BACKLOGS = {"async": 8, "exit": 1000}
 """By how many entries a run may go ahead of the disk, for the durabilities that allow it."""
 
 _CHECKPOINTS_REMEMBERED = 8
+
+_own_shapes: WeakKeyDictionary[Plan, Stored] = WeakKeyDictionary()
+"""The encoded shapes of plans, as a run's own flow stores them, which is under its own limits."""
 
 
 class Recorder:
@@ -54,7 +59,11 @@ class Recorder:
         A run's own flow gives the run's id, and `more` has further fields of `RunStarted`.
         """
         plan = machine.plan
-        shape = self.codec.store(plan.shape.data, "the flow's shape")
+        shape = _own_shapes.get(plan) if run_id and shortcuts.are_on else None
+        if shape is None:
+            shape = self.codec.store(plan.shape.data, "the flow's shape")
+            if run_id and not self.codec.has_seen_bulk:
+                _own_shapes[plan] = shape
         kept = self.codec.store(dict(settings), "the config")
         path = machine.config.address.prefix.removesuffix("/")
         self._new_run = run_id

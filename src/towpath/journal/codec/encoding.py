@@ -21,6 +21,7 @@ from towpath.journal.codec.form import EXTENSION_CODE, Fixed, Form, Unstorable
 from towpath.journal.codec.libraries import library_form
 
 _TEXT_ONLY = frozenset({str})
+_ATOMS_BY_PASS = (ATOMS, ATOMS - {int, str})
 _BULK_BYTES = 1_000_000
 
 
@@ -73,7 +74,7 @@ class Codec:
 
     def _pack(self, value: Any, footprint: Footprint | None) -> bytes:
         # Huge ints and lone surrogates are rare, and looking for them would slow every walk.
-        for atoms in (ATOMS, ATOMS - {int, str}):
+        for atoms in _ATOMS_BY_PASS:
             try:
                 plain = value
                 if type(value) not in atoms:

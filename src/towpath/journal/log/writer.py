@@ -253,6 +253,8 @@ class ThreadWriter:
         """Stage the run's row as these events leave it."""
         run, at = self.run, entry.at
         for event in events:
+            if type(event) not in _INDEXED:
+                continue
             if isinstance(event, RunStarted):
                 thread = self._lease.thread
                 # A run that leaves its thread's queue keeps the time at which it was submitted.
@@ -271,8 +273,9 @@ class ThreadWriter:
             assert run is not None
             if isinstance(event, RunStarted | RunMigrated):
                 run = run._replace(version=event.version or "")
-            if type(event) in STATUS_EVENTS:
-                run = run._replace(wake_at=getattr(event, "wake_at", None))
+            wake_at = getattr(event, "wake_at", None)
+            if type(event) in STATUS_EVENTS and wake_at is not run.wake_at:
+                run = run._replace(wake_at=wake_at)
             if (may_ask := _may_ask(run, event)) != run.may_ask:
                 run = run._replace(may_ask=may_ask)
             if (status := run_status_after(event)) is not None and status is not run.status:

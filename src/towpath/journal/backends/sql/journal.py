@@ -233,6 +233,12 @@ class SqlRunIndex(SqlPart, RunIndex):
         constant = ("id", "thread", "flow", "line", "name_digest", "thread_digest")
         self._upsert = RUNS.upsert(indexed(database, "id"), keeping=constant)
         self._select_elsewhere = f"{RUNS.select} WHERE {self._same('id')} AND thread <> ?"
+        self._select_active = (
+            f"SELECT {', '.join(f'run.{column}' for column in RUNS.columns)}, held.owner, "
+            f"held.expires_at - {self._now}, held.fencing_token FROM towpath_runs AS run "
+            f"LEFT JOIN towpath_threads AS held ON {self._same('held.id', 'run.thread')} "
+            f"WHERE run.status IN {_sql_list(AT_WORK)} ORDER BY run.key"
+        )
 
     def find(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
         wanted = {name: value for name, value in query.items() if value is not None}
@@ -279,13 +285,7 @@ class SqlRunIndex(SqlPart, RunIndex):
         return [run_from(RUNS.checked(row, self._database.name)) for row in rows]
 
     def active(self) -> list[tuple[RunRow, Ownership | None]]:
-        rows = self._database.read(
-            f"SELECT {', '.join(f'run.{column}' for column in RUNS.columns)}, held.owner, "
-            f"held.expires_at - {self._now}, held.fencing_token FROM towpath_runs AS run "
-            f"LEFT JOIN towpath_threads AS held ON {self._same('held.id', 'run.thread')} "
-            f"WHERE run.status IN {_sql_list(AT_WORK)} ORDER BY run.key",
-            (),
-        )
+        rows = self._database.read(self._select_active, ())
         return [
             (run_from(run), owner and Ownership(owner, left, token))
             for *run, owner, left, token in rows
@@ -349,16 +349,17 @@ class SqlRunIndex(SqlPart, RunIndex):
 
     def _select(self, wanted: dict[str, Any], limit: int | None) -> tuple[str, list[object]]:
         """Return the statement for a `RunQuery`, and its parameters."""
-        filters = {name: value for name, value in wanted.items() if name in self._filters}
-        tests = ["may_ask = 1" if wanted.get("may_ask") else "TRUE"]
-        tests += ["wake_at IS NOT NULL"] if wanted.get("by_wake_time") else []
-        tests += (self._filters[name] for name in filters)
-        order = "wake_at" if wanted.get("by_wake_time") else "key DESC"
-        values = [it for name, value in filters.items() for it in _parameters(name, value)]
-        return (
-            f"{RUNS.select} WHERE {' AND '.join(tests)} ORDER BY {order} LIMIT ?",
-            [*values, _NO_LIMIT if limit is None else min(limit, _NO_LIMIT)],
-        )
+        tests = "may_ask = 1" if wanted.get("may_ask") else "TRUE"
+        order = "key DESC"
+        if wanted.get("by_wake_time"):
+            tests, order = f"{tests} AND wake_at IS NOT NULL", "wake_at"
+        values: list[object] = []
+        for name, value in wanted.items():
+            if name in self._filters:
+                tests += f" AND {self._filters[name]}"
+                values += _parameters(name, value)
+        values.append(_NO_LIMIT if limit is None else min(limit, _NO_LIMIT))
+        return f"{RUNS.select} WHERE {tests} ORDER BY {order} LIMIT ?", values
 
     def _first_of(
         self, flows: Collection[FlowId], clauses: str, parameters: Sequence[Any], limit: int

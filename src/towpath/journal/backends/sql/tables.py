@@ -24,7 +24,7 @@ from towpath.journal.protocols import KeyRow, Lease, OutputRecord, RunRow, lease
 
 Read = Callable[[str, Sequence[Any]], list[Any]]
 
-STATUSES = frozenset(status.value for status in RunStatus)
+STATUSES = {status.value: status for status in RunStatus}
 
 IS_HELD = "key = ? AND fencing_token = ? AND owner IS NOT NULL"
 """The test that a row of `towpath_threads` is that of a lease with this key and token."""
@@ -196,7 +196,7 @@ def run_search_fields(id: str, thread: str, queued_for: str | None = None) -> tu
 def run_from(row: Sequence[Any]) -> RunRow:
     """Return the run that a row of `RUNS` holds."""
     id, thread, flow, status, *rest, may_ask = row[: len(RunRow._fields)]
-    return RunRow._make((id, thread, flow, RunStatus(status), *rest, bool(may_ask)))
+    return RunRow._make((id, thread, flow, STATUSES[status], *rest, bool(may_ask)))
 
 
 def key_fields(key: KeyRow) -> tuple[Any, ...]:

@@ -236,10 +236,16 @@ class _File:
 
     def log_size(self) -> int:
         """Return the size of the -wal file, which is cut to `_LOG_BYTES` after a checkpoint."""
+        # After a `stat`, Linux stamps the next write with an exact time, which slows its sync.
+        # SQLite keeps no lock on this file, so closing it drops none.
         try:
-            return os.stat(f"{self.path}-wal").st_size
+            descriptor = os.open(f"{self.path}-wal", os.O_RDONLY)
         except OSError:
             return 0
+        try:
+            return os.lseek(descriptor, 0, os.SEEK_END)
+        finally:
+            os.close(descriptor)
 
 
 class _Connection:
