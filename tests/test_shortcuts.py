@@ -55,6 +55,11 @@ def loop():
     return counting(count, InMemorySaver()).invoke({"n": 0, "log": []}, THREAD)
 
 
+def chain():
+    builder = StateGraph(State).add_sequence([("a", count), ("b", count)]).add_edge(START, "a")
+    return builder.compile().invoke({"n": 0, "log": []})
+
+
 def async_loop():
     with TemporaryDirectory() as folder, SqliteSaver(Path(folder, "runs.db")) as saver:
         return asyncio.run(counting(acount, saver).ainvoke({"n": 0, "log": []}, THREAD))
@@ -97,6 +102,7 @@ SAVED_CALLS = [
     ("graph.state.messages", long_chat, "graph.state.messages:_merge"),
     ("core.superstep.rule", loop, "core.superstep.rule:SuperstepRule._merge"),
     ("core.superstep.rule", loop, "core.superstep.rule:SuperstepRule._launch"),
+    ("core.superstep.rule", chain, "core.superstep.rule:SuperstepRule.await_input"),
     ("core.machine", loop, "core.scheduling:Admission.admit"),
     ("runtime.drivers.driver", loop, "runtime.executors.dispatch:Dispatcher.submit"),
     ("runtime.drivers.async_driver", async_loop, "runtime.drivers.async_driver:in_thread"),
@@ -149,7 +155,7 @@ def test_a_parallel_task_validates_its_own_keys_alone_only_while_the_switch_is_o
     assert any(call.args[1] == {"a": 1} for call in spy.call_args_list) == on
 
 
-@pytest.mark.parametrize("program", [loop, async_loop, long_chat, many_questions, pages])
+@pytest.mark.parametrize("program", [loop, chain, async_loop, long_chat, many_questions, pages])
 def test_a_program_gives_the_same_with_every_short_cut_off(program):
     result = plain(program())
     with shortcuts_switched(False):

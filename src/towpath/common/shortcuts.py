@@ -23,7 +23,8 @@ Applying writes, and ending a step:
 - `core/superstep/channels.py` extends one list or dict in place for `operator.add` and the like.
 - `graph/state/messages.py` appends new messages without merging them by id.
 - `core/superstep/rule.py` ends a step of one task without the bookkeeping for joins. If
-  only one node follows and nothing watches, it starts that node straight away.
+  only one node follows and nothing watches, it starts that node straight away. With no journal,
+  it then writes the input without a step of its own.
 
 Starting a task, and committing:
 

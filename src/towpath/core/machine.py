@@ -82,6 +82,14 @@ class Machine:
     Its dicts with None for values are sets that keep their order.
     """
 
+    # Most flows leave these as they are. An object with over 30 attributes of its own is slower.
+    paused_for: Pause | None = None
+    failure: Failure | None = None
+    error: Exception | None = None  # Only the process that raised it has it.
+    culprit: TaskState | None = None
+    has_untimed_wait = False  # A task has waited with no question or timer to wake it.
+    _ranks: Mapping[str, float] | None = None
+
     def __init__(
         self,
         plan: Plan,
@@ -105,10 +113,6 @@ class Machine:
         # Where the flow stands.
         self.status = RunStatus.QUEUED
         self.is_cancelling = False
-        self.paused_for: Pause | None = None
-        self.failure: Failure | None = None
-        self.error: Exception | None = None  # Only the process that raised it has it.
-        self.culprit: TaskState | None = None
         self.epoch = Epoch(config.address, config.address.step)  # New tasks are made in this one.
         self.unnumbered: dict[int, Epoch] = {}  # By the steps of checkpoints not yet staged.
 
@@ -118,11 +122,9 @@ class Machine:
         self.in_doubt: dict[TaskState, None] = {}  # They wait for the outcome of an effect.
         self.crashed: list[TaskState] = []  # A task is added each time that a crash cuts it off.
         self.settled_earlier: list[TaskState] = []  # Before it was resumed, in their order.
-        self.has_untimed_wait = False  # A task has waited with no question or timer to wake it.
         self.tasks_left = plan.limits.tasks
         self.slots = config.max_concurrency
         self.timers = Timers()
-        self._ranks: Mapping[str, float] | None = None
         self._ready = self.new_queue()
         self._starts: list[TaskState] = []
 

@@ -127,7 +127,7 @@ class TaskState:
     """
 
     # Defaults live on the class, because a graph makes one of these at every step. Those that each
-    # step uses are set in `__init__`, since Python finds them sooner if the class has no default.
+    # step uses are set in `__init__`, since Python finds them sooner on the instance.
     failures = 0  # These count against its retry policy, which crashes do not.
     crashes = 0  # Its process has died this often in a row while it ran.
     retry_at = 0.0

@@ -278,8 +278,9 @@ class CompiledStateGraph(
         options.store = self.store if options.store is None else options.store
         options.cache = self.cache if options.cache is None else options.cache
         options.step_timeout = self._step_timeout or None
-        options.before = self._breakpoints(self.interrupt_before_nodes)
-        options.after = self._breakpoints(self.interrupt_after_nodes)
+        if self.interrupt_before_nodes or self.interrupt_after_nodes:
+            options.before = self._breakpoints(self.interrupt_before_nodes)
+            options.after = self._breakpoints(self.interrupt_after_nodes)
         return options
 
     def _session(
@@ -352,11 +353,13 @@ class CompiledStateGraph(
         return not runs_on(caller, self.checkpointer._leases.journal, str(thread))
 
     def _has_breakpoints(self) -> bool:
-        nested = (it for it in self._program.actions.values() if isinstance(it, CompiledStateGraph))
-        if "_nested_breakpoints" not in vars(self):
-            self._nested_breakpoints = any(graph._has_breakpoints() for graph in nested)
         own = self.interrupt_before_nodes or self.interrupt_after_nodes
-        return bool(own) or self._nested_breakpoints
+        return bool(own) or self._has_nested_breakpoints
+
+    @cached_property
+    def _has_nested_breakpoints(self) -> bool:
+        nested = (it for it in self._program.actions.values() if isinstance(it, CompiledStateGraph))
+        return any(graph._has_breakpoints() for graph in nested)
 
     def _breakpoints(self, names: Breakpoints) -> Collection[str]:
         if names == "*":

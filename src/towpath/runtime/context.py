@@ -157,7 +157,7 @@ class FlowContext:
     """
 
     # Defaults live on the class, because every call of a flow makes one of these. Those that each
-    # step uses are set in `__init__`, since Python finds them sooner if the class has no default.
+    # step uses are set in `__init__`, since Python finds them sooner on the instance.
     on_news: Callable[[], None] | None = None  # It wakes the driver.
     is_abandoned = False
     is_suspending = False

@@ -80,8 +80,9 @@ class Recorder:
             first = self.writer.stage(self.scope, events, self._new_run)
         for seq, event in enumerate(events, first):
             if type(event) is StoredCheckpoint:
-                machine.unnumbered.pop(event.step).seq = self.seqs[event.step] = seq
-                self.seqs.pop(event.step - _CHECKPOINTS_REMEMBERED, None)
+                step = event.step
+                machine.unnumbered.pop(step).seq = self.seqs[step] = seq
+                self.seqs.pop(step - _CHECKPOINTS_REMEMBERED, None)
                 self.has_checkpointed = True
             elif type(event) is RunStarted and not machine.epoch.seq:
                 machine.epoch.seq = seq

@@ -71,7 +71,7 @@ class SuperstepRule(StartRule):
     state: dict[str, Any]
 
     # Defaults live on the class, because every call of a graph makes one of these. Those that each
-    # step uses are set in `__init__`, since Python finds them sooner if the class has no default.
+    # step uses are set in `__init__`, since Python finds them sooner on the instance.
     ran: Sequence[str] = ()  # Edges led to these nodes, in the last step that had any.
     _edits = 0  # So many steps do not count as turns: those before the input, and a person's.
     _input: dict[str, Stored] | None = None  # The entry has yet to write this.
@@ -109,6 +109,8 @@ class SuperstepRule(StartRule):
     def begin(self, input: dict[str, Any], stored: dict[str, Stored] | None) -> None:
         self._shown_state = None
         try:
+            if self._go_past_entry(input):
+                return
             self.await_input(stored)
         except Exception as error:
             self.machine.termination.fail(error)
@@ -151,7 +153,9 @@ class SuperstepRule(StartRule):
             machine.termination.pause(Pause.QUESTION)
         else:
             try:
-                self._cross_barrier()
+                is_lone = self._may_go_straight_on and len(self.tasks) == 1
+                if not (is_lone and self._go_straight_on(self.tasks[0], self.step + 1)):
+                    self._cross_barrier()
             except Exception as error:
                 machine.termination.fail(error)
 
@@ -202,8 +206,6 @@ class SuperstepRule(StartRule):
     def _cross_barrier(self) -> None:
         """End the step whose tasks have all settled, and start the next or end the graph."""
         machine, ended = self.machine, self.tasks
-        if self._may_go_straight_on and len(ended) == 1 and self._go_straight_on(ended[0]):
-            return
         if ended:
             self._end_step(ended)
         if self._may_pause and self._stops_at_breakpoint(ended, machine.config.after):
@@ -221,16 +223,26 @@ class SuperstepRule(StartRule):
             machine.reserve_tasks(len(self.tasks))
             self._launch()
 
-    def _go_straight_on(self, task: TaskState) -> bool:
-        """Cross the barrier from a step's only task to the only node that follows it.
+    def _go_past_entry(self, input: dict[str, Any]) -> bool:
+        """Write the input without a step of its own, if nobody could see or cancel that step."""
+        machine, plan = self.machine, self.plan
+        is_unseen = self._may_go_straight_on and self._encoder is None and machine.config.is_root
+        if not (is_unseen and plan.only_writes(input)):
+            return False
+        entry = TaskState(plan.nodes[plan.entry], machine.epoch)
+        entry.result = StepResult(input)
+        return self._go_straight_on(entry, self.step + 2)
 
-        This short cut does what the rest of `_cross_barrier` would. It returns False, and changes
-        nothing, if there is more to that.
+    def _go_straight_on(self, task: TaskState, step: int) -> bool:
+        """End the step with this number, whose only task leads to one node or to the end.
+
+        This short cut does what `_cross_barrier` would. It returns False, and changes nothing, if
+        there is more to do than that.
         """
-        machine, plan, step = self.machine, self.plan, self.step + 1
+        machine, plan = self.machine, self.plan
         result: StepResult = task.result
         names = [*result.chosen, *task.node.edges]  # type: ignore[attr-defined]
-        if len(names) != 1 or result.sends or task.routed:
+        if len(names) > 1 or result.sends or task.routed:
             return False
         if machine.watchers or step >= self._last_step:
             return False
@@ -244,10 +256,15 @@ class SuperstepRule(StartRule):
         else:
             self._input, self.ran = None, [task.node.name] if task.item is None else self.ran
             self._record_checkpoint("loop", result.writes, names, (), ())
-        following = TaskState(plan.nodes[names[0]], machine.epoch, None, StepInput(state, True))
-        self.tasks = [following]
-        machine.reserve_tasks(1)
-        machine.offer(following)
+        if names:
+            following = TaskState(plan.nodes[names[0]], machine.epoch, None, StepInput(state, True))
+            self.tasks = [following]
+            machine.reserve_tasks(1)
+            machine.offer(following)
+        else:
+            self.tasks = []
+            self._warn_of_dropped_work()
+            machine.termination.finish()
         return True
 
     def _launch(self) -> None:

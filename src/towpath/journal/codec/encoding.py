@@ -44,6 +44,7 @@ class Codec:
     def __init__(self, limits: Limits, *, portable: bool) -> None:
         self._limits = limits
         self._portable = portable
+        self._small_bytes = min(_BULK_BYTES, limits.value_bytes)  # These need no further look.
         self._forms: dict[type, Form] = {}
         self.has_seen_bulk = False  # If it has, encoding is too slow to do on an event loop.
 
@@ -58,7 +59,8 @@ class Codec:
                 f"Cannot store {what}: it is nested more than {self._limits.nesting} deep, or "
                 "holds itself. Flatten it, or raise Limits(nesting=...)."
             ) from None
-        self.check_size(len(data), what)
+        if len(data) > self._small_bytes:
+            self.check_size(len(data), what)
         return Stored(data, decode_exactly)
 
     def check_size(self, size: int, what: str) -> None:

@@ -33,6 +33,7 @@ Decode = Callable[[bytes], Any]
 FIRST_LINK = bytes(8)
 """The link of a thread's first entry, which has no entry before it."""
 
+_DIGEST_BYTES = len(FIRST_LINK)
 _VALUE, _FAILURE = 1, 2  # These are the codes of MessagePack extensions.
 _GAP = b"\xc1"  # No MessagePack begins with it.
 _CODES = {cls: code for code, cls in EVENT_TYPES.items()}
@@ -63,7 +64,7 @@ def pack(events: Sequence[StoredEvent], seq: int, scope: str, at: float, link: b
     rows = [(_CODES[type(event)], *event) for event in events]
     body = ormsgpack.packb(rows, default=refer, option=_PACK_OPTIONS)
     payload = ormsgpack.packb(list(places))
-    body += _digest(payload)
+    body += digest(payload, _DIGEST_BYTES)
     checksum = _checksum(link, seq, len(rows), scope, at, body)
     return Entry(seq, len(rows), scope, at, link, checksum, body, payload)
 
@@ -121,7 +122,9 @@ def unpack(entry: Entry, journal: Journal, thread: str, decode: Decode) -> list[
 def check_values(entry: Entry, journal: Journal, thread: str) -> bytes:
     """Return the entry's payload, fetched if need be, and raise if it has been altered."""
     data = entry.payload or journal.log.payload(thread, entry.seq)
-    if not is_gap(entry) and not (isinstance(data, bytes) and entry.events.endswith(_digest(data))):
+    if not is_gap(entry) and not (
+        isinstance(data, bytes) and entry.events.endswith(digest(data, _DIGEST_BYTES))
+    ):
         raise damaged(journal, thread, entry.seq, "a value has been altered")
     return data
 
@@ -175,9 +178,5 @@ class _InPayload(Stored):
         self._payload[self._place]
 
 
-def _digest(data: bytes) -> bytes:
-    return digest(data, len(FIRST_LINK))
-
-
 def _checksum(link: bytes, seq: int, size: int, scope: str, at: float, events: bytes) -> bytes:
-    return _digest(ormsgpack.packb((link, seq, size, scope, at, events)))
+    return digest(ormsgpack.packb((link, seq, size, scope, at, events)), _DIGEST_BYTES)

@@ -50,7 +50,7 @@ class Attempt:
     """
 
     # Defaults live on the class, because a graph makes one of these at every step. Those that each
-    # step uses are set in `__init__`, since Python finds them sooner if the class has no default.
+    # step uses are set in `__init__`, since Python finds them sooner on the instance.
     seconds = 0.0
     has_asked = False  # It then pauses, even if the task has caught the exception.
     wake_at: float | None = None  # The earliest deadline of what it has asked.
