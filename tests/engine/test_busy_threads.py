@@ -7,7 +7,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from support.graphs import THREAD, asks, graph_of
-from support.processes import started, wait_until
+from support.processes import lines, started, wait_until
 
 from towpath import (
     Command,
@@ -224,3 +224,123 @@ def test_a_thread_is_deleted_with_its_queue(db):
     SqliteSaver(db).delete_thread("t")
     assert engine.runs() == others[::-1]
     assert len([*client_of(engine).journal.log.threads()]) == 2
+
+
+APP = """
+import os, random, select, signal, sys, threading
+from towpath import NOT_DONE, Engine, effect, interrupt
+from towpath.engine.engine import client_of
+from support.graphs import graph_of
+
+@effect(reconcile=lambda key, word: True if f"{word}\\n" in open("sent") else NOT_DONE)
+def send(word):
+    with open("sent", "a") as sent:
+        sent.write(f"{word}\\n")
+
+def reply(state):
+    send(word := state["log"][-1])
+    return {"log": [interrupt("?") if word.endswith("0") else word.upper()]}
+
+graph = graph_of(">reply", reply=reply).compile(name="chat")
+
+def work_until_killed(location, moments):
+    engine = Engine(location, flows=[graph])
+    log = client_of(engine).journal.log
+    append, countdown = log.append, iter(range(moments, -1, -1))
+
+    def pass_a_moment():
+        if not next(countdown, 0):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    log.append = lambda it: (pass_a_moment(), append(it), pass_a_moment())
+    # It also stops once the test has closed its end of the pipe, however the test ends.
+    threading.Thread(target=lambda: (poll.poll(), os._exit(0)), daemon=True).start()
+    engine.work()
+
+if __name__ == "__main__":  # Like a service manager, it starts a new worker for each that dies.
+    chance, poll = random.Random(sys.argv[2]), select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    while True:
+        moments = chance.randrange(14, 32)
+        if not (worker := os.fork()):
+            work_until_killed(sys.argv[1], moments)
+        if os.waitpid(worker, 0)[1] != signal.SIGKILL:
+            break
+        with open("kills", "a") as kills:
+            kills.write("killed\\n")
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
+def test_a_queue_is_served_once_and_in_order_by_workers_that_are_killed(location, tmp_path):
+    exec(APP, app := {"__name__": "app"})
+    (tmp_path / "sent").touch()
+    words, command = [f"w{n}" for n in range(40)], (sys.executable, "-c", APP, location)
+
+    def answer():
+        for run in engine.runs(status="waiting"):
+            [word] = run.input["log"]
+            engine.submit(app["graph"], Command(resume=word.upper()), id=run.id)
+
+    with Engine(location) as engine:
+        runs = enqueue(engine, app["graph"], words[:20])
+        with started(*command, 1, cwd=tmp_path), started(*command, 2, cwd=tmp_path):
+            wait_until(lambda: answer() or lines(tmp_path / "kills"))
+            runs += enqueue(engine, app["graph"], words[20:])
+            wait_until(lambda: answer() or runs[-1].status == "succeeded")
+        assert {run.status for run in runs} == {"succeeded"}
+        assert runs[-1].result["log"] == [it for word in words for it in (word, word.upper())]
+        assert lines(tmp_path / "sent") == words
+        assert len(lines(tmp_path / "kills")) >= 5
+        assert engine.verify() == []
+
+
+DEADLY = """
+import os, signal, sys
+from typing import Annotated, TypedDict
+from support.graphs import graph_of
+from towpath import Engine, interrupt
+
+def add(old, new):
+    if new == ["deadly"]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return old + new
+
+class State(TypedDict):
+    log: Annotated[list, add]
+
+def reply(state):
+    if state["log"] == ["a"]:
+        open(os.environ["QUESTION"]).close()
+        interrupt("?")
+
+graph = graph_of(">reply", schema=State, reply=reply).compile(name="chat")
+if __name__ == "__main__":
+    Engine("runs.db", flows=[graph]).work(until_idle=True)
+"""
+
+
+@pytest.mark.thorough
+def test_a_request_that_kills_its_workers_waits_its_turn_and_then_fails_alone(db, monkeypatch):
+    def worker_dies():
+        with started(sys.executable, "-c", DEADLY, cwd=db.parent) as worker:
+            return worker.wait(20) != 0
+
+    monkeypatch.setenv("QUESTION", str(question := db.with_name("question")))
+    exec(DEADLY, app := {"__name__": "app"})
+    engine, graph = Engine(db), app["graph"]
+    first = engine.run(graph, {"log": ["a"]}, thread="t").retry()
+    where = {"thread": "t", "checkpoint_id": checkpoints(first)[0], "if_busy": "enqueue"}
+    deadly = engine.submit(graph, Command(update={"log": ["deadly"]}), **where)
+    [last] = enqueue(engine, graph, "b")
+    while deadly.status == "queued":
+        assert worker_dies()
+    question.touch()
+    assert first.retry().resume().status == "waiting"
+    assert not worker_dies()  # It has nothing to do, though the suspect is listed as running.
+    first.answer("yes")
+    while worker_dies():
+        pass
+    assert (deadly.status, deadly.error.kind) == ("failed", "crashed")
+    assert last.result["log"] == ["a", "b"]

@@ -16,9 +16,11 @@ pytestmark = pytest.mark.thorough
 APP = """
 import time
 from pathlib import Path
-from towpath import DAG, Task
+from towpath import DAG, Task, interrupt
 
-def work(hold: bool = False):
+def work(hold: bool = False, ask: bool = False):
+    if ask:
+        return interrupt("Go on?")
     Path("began").touch()
     while hold and not Path("go").exists():
         time.sleep(0.01)
@@ -97,3 +99,18 @@ def test_a_run_whose_task_temporal_has_lost_goes_on(tmp_path, db, temporal, queu
         lambda client: client.get_workflow_handle(stuck.id, run_id=stuck.result_run_id).describe(),
     )
     assert described.status == WorkflowExecutionStatus.TERMINATED
+
+
+def test_a_run_that_has_lost_its_turn_gives_its_place_up(tmp_path, db, temporal, queue, flow):
+    """Temporal hands it out late, as when the run before it has been retried since it was due."""
+    with Engine(db) as engine, worker(tmp_path, db, temporal, queue):
+        first = engine.submit(flow, {"ask": True}, thread="t").wait(60)
+        second = engine.submit(flow, thread="t", if_busy="enqueue")
+        wake, options = Wake(second.id, f"{queue}/job", 10.0), {"id": queue, "task_queue": queue}
+        ask(
+            temporal,
+            lambda it: asyncio.wait_for(it.execute_workflow(WORKFLOW, wake, **options), 15),
+        )
+        assert (first.status, second.status) == ("waiting", "queued")
+        first.answer("yes")
+        assert second.wait(60).status == "succeeded"

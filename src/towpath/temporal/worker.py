@@ -40,11 +40,13 @@ from towpath.engine.client import Client
 from towpath.engine.workers.worker import Worker, log
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import FlowId, RunRow
+from towpath.runtime.opening.queued_runs import is_its_turn
 from towpath.temporal.workflow import ACTIVITY, WAKE, WORKFLOW, ThreadWorkflow, Wake
 
 _MOST_SIGNALLED = 1000
 _OVERDUE_SECONDS = 20.0
 _DELIVERY_SECONDS = 2.0
+_TURN_SECONDS = 0.25  # A run that has lost its turn on its thread is signalled again after this.
 _WARN_AGAIN_SECONDS = 30.0
 _RPC_TIMEOUT = timedelta(seconds=5)
 _SIGNALS_AT_ONCE = 16
@@ -279,6 +281,11 @@ class TemporalWorker(Worker):
     def _unsettled(self, run_id: str) -> RunRow | None:
         now = self._journal.now()
         due = [run for run in self._journal.runs.find(id=run_id) if run.is_due(now)]
+        if due and due[0].queued_for is not None and not is_its_turn(self._journal, due[0]):
+            # To wait here would keep a place from the very run that this one is behind.
+            if (wait := self._waits.get(run_id)) is not None:
+                wait.signal_at = time.monotonic() + _TURN_SECONDS
+            return None
         return next(iter(self._quarantine.in_order(due)), None)  # Which reads its crashes here.
 
     async def _beat(self) -> None:

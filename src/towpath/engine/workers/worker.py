@@ -31,6 +31,7 @@ from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import JournalGoneError, RunRow
 from towpath.runtime.crashes.counting import give_up
 from towpath.runtime.drivers import sync_driver
+from towpath.runtime.opening.queued_runs import is_its_turn
 from towpath.runtime.opening.requests import WORKER
 from towpath.runtime.opening.run import RunTakenError
 from towpath.runtime.opening.thread import ThreadSession
@@ -138,6 +139,8 @@ class Worker:
             return []
         flows, at_work = self._client.flows.ids(), self._journal.runs.active()
         orphans = [run for run, it in at_work if run.belongs_to(flows) and not (it and is_live(it))]
+        # One that has crashed in its thread's queue may since have lost its turn.
+        orphans = [run for run in orphans if not run.queued_for or is_its_turn(self._journal, run)]
         most = self._room() + len(self._active) + len(self._not_before)
         return [*orphans, *self._journal.runs.due(flows, now, most)]
 
