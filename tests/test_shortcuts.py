@@ -82,6 +82,13 @@ def many_questions():
         return run.result
 
 
+def submitted():
+    with Engine(":memory:") as engine:
+        run = engine.submit(DAG([Task("one", lambda: 1)], name="one"))
+        engine.work(until_idle=True)
+        return run.result
+
+
 def pages():
     store = InMemoryStore()
     for n in range(6):
@@ -112,6 +119,7 @@ SAVED_CALLS = [
     ("journal.state.deltas", long_chat, "journal.state.mutation:MutationDetector.saw_a_change"),
     ("journal.state.cache", long_chat, "journal.state.history:History.state"),
     ("runtime.opening.paused_runs", many_questions, "runtime.opening.resuming:replay"),
+    ("engine.control.submit", submitted, "runtime.opening.thread:ThreadSession.repeated_run"),
     ("store.row_store", pages, "store.memory:InMemoryStore._rows"),
 ]
 

@@ -40,6 +40,7 @@ Storing and restoring:
   watches nothing for a number or a text.
 - `journal/state/cache.py` keeps a long conversation in memory from one run to the next.
 - `runtime/opening/paused_runs.py` keeps a large DAG's machine while it waits for answers.
+- `engine/control/submit.py` looks only once for an earlier run that has a new random id.
 - `store/row_store.py` goes on from where a search's last page ended.
 """
 

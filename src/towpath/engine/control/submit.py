@@ -1,5 +1,6 @@
 """Submitting a request: recording it, and leaving its run for a worker."""
 
+from towpath.common import shortcuts
 from towpath.common.text import listing
 from towpath.compat.config import storable_part
 from towpath.core.errors import RunConflictError, ThreadBusyError
@@ -31,6 +32,10 @@ def _record_on_thread(session: ThreadSession) -> str:
     """Record the request on its own thread, or raise `ThreadBusyError`."""
     runs, thread, waits = session.leases.journal.runs, session.thread, pauses()
     session.arrive(lambda: None)
+    # A thread that is named after a new random id is not worth a look before `open` takes its own.
+    is_new = shortcuts.are_on and thread == session.details.id and not session.details.is_id_chosen
+    if is_new and (flow := session.open()) is not None:
+        return flow.run.id
     while (run := session.repeated_run()) is None:
         for latest in runs.find(thread=thread, limit=1) if session.begins_run else ():
             if latest.status not in ENDED and latest.id != session.details.id:

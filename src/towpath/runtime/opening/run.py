@@ -89,6 +89,7 @@ class HeldThread(NamedTuple):
     cached_state: CachedState | None = None
     paused_runs: PausedRuns | None = None
     is_out_of_turn: bool = False  # It was taken ahead of its queue, for its present run only.
+    is_only_for_queuing: bool = False  # So the commit that queues a run can end the lease too.
 
 
 class Opened(NamedTuple):
@@ -519,7 +520,7 @@ class _Opener:
         held = flow.run.answers.held
         if held or not self._is_new(flow):
             self._keep_request(flow, held)
-        self._writer.commit()
+        self._writer.commit(releases=self._thread.is_only_for_queuing)
         return flow
 
     def _keep_request(self, flow: FlowContext, held: Sequence[HeldAnswer]) -> None:

@@ -140,6 +140,8 @@ class ThreadSession(Session):
         elif queued is not None:
             begin_queued(self.leases, thread, self.plan, self.options, self.details, queued)
             thread, request = thread._replace(follows_a_crash=False), Resume(queued.id)
+        if self.policy.only_queues:
+            thread = thread._replace(is_only_for_queuing=True)
         try:
             opened = open_run(thread, self.plan, self.options, request, self.policy, self.details)
         except OutOfTurnError:

@@ -117,7 +117,7 @@ class SqliteDatabase:
         def run(db: sqlite3.Connection) -> T:
             if self._file is not None:
                 self._file.check()
-                if self._file.log_size() > _LOG_BYTES:
+                if self._writer.log_size() > _LOG_BYTES:
                     self._writer.checkpoint(db)
             if needs_sync is not self._writer.is_syncing:
                 self._writer.set_syncing(db, needs_sync)
@@ -234,19 +234,6 @@ class _File:
                 "more can be recorded in it. Start this process again."
             )
 
-    def log_size(self) -> int:
-        """Return the size of the -wal file, which is cut to `_LOG_BYTES` after a checkpoint."""
-        # After a `stat`, Linux stamps the next write with an exact time, which slows its sync.
-        # SQLite keeps no lock on this file, so closing it drops none.
-        try:
-            descriptor = os.open(f"{self.path}-wal", os.O_RDONLY)
-        except OSError:
-            return 0
-        try:
-            return os.lseek(descriptor, 0, os.SEEK_END)
-        finally:
-            os.close(descriptor)
-
 
 class _Connection:
     """A connection that opens on first use, and again after `close` or a fork."""
@@ -257,6 +244,7 @@ class _Connection:
         self.db: sqlite3.Connection | None = None
         self.is_syncing: bool | None = None  # It is None while the setting is not known.
         self._checkpointer: sqlite3.Connection | None = None
+        self._log: int | None = None  # The -wal file's descriptor. That file lasts as long as `db`.
         self.lock = threading.Lock()
         if file is not None:
             process.sqlite_connections.add(self)
@@ -271,6 +259,17 @@ class _Connection:
         self.is_syncing = None
         db.execute("PRAGMA synchronous = FULL" if is_syncing else "PRAGMA synchronous = NORMAL")
         self.is_syncing = is_syncing
+
+    def log_size(self) -> int:
+        """Return the size of the -wal file, which is cut to `_LOG_BYTES` after a checkpoint."""
+        assert self._file is not None
+        try:
+            if self._log is None:  # SQLite keeps no lock on this file that closing it would drop.
+                self._log = os.open(f"{self._file.path}-wal", os.O_RDONLY)
+            # After a `stat`, Linux would give the next write an exact time, which slows its sync.
+            return os.lseek(self._log, 0, os.SEEK_END)
+        except OSError:
+            return 0
 
     def checkpoint(self, db: sqlite3.Connection) -> None:
         """Copy the log into the file, while `db` holds the write lock against other commits."""
@@ -295,6 +294,9 @@ class _Connection:
         self.lock.release()
 
     def _close_unlocked(self) -> None:
+        log, self._log = self._log, None
+        if log is not None:
+            os.close(log)
         for db in filter(None, (self._checkpointer, self.db)):
             db.close()
         self.db = self._checkpointer = None
