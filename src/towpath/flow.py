@@ -25,7 +25,6 @@ from towpath.core.plan import Plan
 from towpath.core.superstep.commands import Command, has_answer
 from towpath.journal.protocols import ROOT
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.opening.requests import Answer, Branch, Request, Resume, Start, Update
 from towpath.runtime.opening.session import Session, store_input
 from towpath.runtime.options import RunOptions
 from towpath.runtime.result import output_of
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from towpath.drawing.graph import Graph
     from towpath.drawing.outlines import Outline
     from towpath.journal.codec.encoding import Codec
+    from towpath.runtime.opening.requests import Answer, Request, Resume, Start, Update
 
 DAG_NAME, AGENT_NAME = "dag", "agent"
 DEFAULT_NAMES = (DAG_NAME, GRAPH_NAME, AGENT_NAME)
@@ -200,6 +200,8 @@ def request_for(plan: Plan, codec: Codec, input: Any, configurable: dict[str, An
 
     The checkpoint's keys are taken out, so that a flow which a task calls does not look for it.
     """
+    from towpath.runtime.opening.requests import Branch, Resume, Start
+
     scope, checkpoint = (
         configurable.pop("checkpoint_ns", None),
         configurable.pop("checkpoint_id", None),
@@ -232,6 +234,8 @@ def check_command(command: Command[Any]) -> None:
 
 
 def _request_in(command: Command[Any], plan: Plan, codec: Codec) -> Update | Answer:
+    from towpath.runtime.opening.requests import Answer, Update
+
     check_command(command)
     update = None
     if command.update is not None or command.goto:

@@ -146,7 +146,8 @@ class Machine:
         While there are `instructions` it returns nothing, and keeps the tasks for the next call.
         """
         self.now = now
-        starts, ready, running, admission = self._starts, self._ready, self.running, self.admission
+        starts, ready, running = self._starts, self._ready, self.running
+        admission = self.admission
         while self.active and not self.instructions:
             if admission is None:
                 while ready and len(running) < self.slots:

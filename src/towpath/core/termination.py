@@ -94,7 +94,7 @@ class Termination:
         if machine.waiting or machine.timers:
             for task in [*machine.waiting, *(task for task, _ in machine.timers.live())]:
                 machine.stop(task, f"the flow has {status}", collateral=True)
-        names = [(task.node.name, task.item) for task in blamed]
+        names = [(task.node.name, task.item) for task in blamed] if blamed else []
         self.outcome = RunCompensating(status, machine.failure, names)
         if self._has_unresolved_effects():
             self.await_effects()
@@ -175,7 +175,8 @@ class Termination:
         if machine.config.is_root and machine.config.effects.in_doubt:
             self._warn_of_unknown_outcomes()
         machine.move(outcome.status)
-        machine.record(RunEnded(*outcome))
+        if machine.events is not None:
+            machine.record(RunEnded(*outcome))
 
     def _call_a_person(self) -> None:
         self._machine.move(RunStatus.NEEDS_ATTENTION)

@@ -21,7 +21,6 @@ from towpath.graph.types import StateSnapshot, StateUpdate
 from towpath.journal.protocols import ROOT
 from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers import sync_driver
-from towpath.runtime.opening.requests import Edit
 from towpath.store.offloading import to_thread
 
 if TYPE_CHECKING:
@@ -196,6 +195,7 @@ class GraphThreads(Flow):
 
     def _editing(self, config: AnyConfig, supersteps: Supersteps) -> ThreadSession:
         from towpath.journal.codec.encoding import Codec
+        from towpath.runtime.opening.requests import Edit
         from towpath.runtime.opening.thread import ThreadSession
 
         reader, configurable = self._locate(config)

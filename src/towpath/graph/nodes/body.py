@@ -159,7 +159,7 @@ class NodeBody:
         else:
             try:
                 result = yield result  # A sync function may have returned a coroutine.
-                if is_runnable(result):
+                if type(result) is not dict and is_runnable(result):
                     given = self.input_of(attempt.task.input, attempt.flow)
                     result = yield (result.ainvoke if is_async else result.invoke)(given)
             except ParentCommand as raised:

@@ -54,7 +54,7 @@ class EdgeRouter:
 
     def targets(self, choice: Any) -> list[Any]:
         """Return the nodes' names and the Sends that the function's result stands for."""
-        choices = choice if isinstance(choice, list | tuple) else (choice,)
+        choices = choice if isinstance(choice, (list, tuple)) else (choice,)
         targets = [it if isinstance(it, Send) else self._look_up(it) for it in choices]
         if any(target is None for target in targets):
             raise ValueError(

@@ -64,7 +64,7 @@ class UpdateReader:
 
         `who` names the result's source at the start of a warning, as in "Node 'a'".
         """
-        is_several = isinstance(result, list | tuple) and any(map(_is_command, result))
+        is_several = isinstance(result, (list, tuple)) and any(map(_is_command, result))
         update = Update([], [])
         for part in result if is_several else (result,):
             if isinstance(part, Send) and self._plan.sole_key is None:

@@ -4,7 +4,6 @@ Such a generator yields each value that may be a coroutine, and is sent the resu
 runs it with `resolve`, and an async one with `aresolve`.
 """
 
-import inspect
 import types
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ MaybeAsync = Generator[Any, Any, T]
 
 def finished(result: Any, attempt: Attempt) -> Any:
     """Return a sync callable's result, awaited if it turns out to be a coroutine."""
-    if not inspect.iscoroutine(result):
+    if type(result) is not types.CoroutineType:
         return result
     from towpath.runtime.drivers.bridge import wait_for
 
@@ -34,7 +33,8 @@ def resolve(steps: MaybeAsync[T], attempt: Attempt | None) -> T:
         except StopIteration as stop:
             return stop.value  # type: ignore[no-any-return]
         try:
-            value = value if attempt is None else finished(value, attempt)
+            if type(value) is types.CoroutineType and attempt is not None:
+                value = finished(value, attempt)
         except BaseException as error:
             step, value = steps.throw, error
 

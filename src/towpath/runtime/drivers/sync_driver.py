@@ -22,7 +22,7 @@ def run(session: Session) -> FlowContext:
     driver = _SyncDriver(session)
     while _complete(driver.proceed()):
         pass
-    return _complete(driver.finish())
+    return _complete(driver.finish()) if session.options.instruments else driver.flow
 
 
 def stream(session: Session) -> Iterator[Any]:
