@@ -89,6 +89,7 @@ def test_a_caller_that_is_killed_while_it_waits_holds_nobody_up(db, gate, backgr
         wait_until(lambda: client_of(engine).journal.metadata.find(tickets_kind("t")))
     gate.open()
     first.result()
+    assert engine.prune(older_than=0, dry_run=True).runs == 1
     assert engine.run(graph, {"log": ["b"]}, thread="t").result["log"] == ["a", "b"]
 
 
@@ -344,3 +345,20 @@ def test_a_request_that_kills_its_workers_waits_its_turn_and_then_fails_alone(db
         pass
     assert (deadly.status, deadly.error.kind) == ("failed", "crashed")
     assert last.result["log"] == ["a", "b"]
+
+
+def test_a_call_waits_behind_a_run_that_was_queued_on_a_free_thread(engine, background):
+    enqueue(engine, graph := echo(), "a")
+    blocked = background(engine.run, graph, {"log": ["b"]}, thread="t")
+    wait_until(lambda: client_of(engine).journal.metadata.find(tickets_kind("t")))
+    assert len(client_of(engine).journal.runs.find(shown_thread="t")) == 1
+    engine.work(until_idle=True)
+    assert blocked.result().result["log"] == ["a", "b"]
+
+
+def test_a_queued_update_follows_a_run_that_has_failed(engine):
+    graph = echo(lambda state: {"n": 1 // (state["log"] != ["a"])})
+    [first] = enqueue(engine, graph, "a")
+    second = engine.submit(graph, Command(update={"log": ["b"]}), thread="t", if_busy="enqueue")
+    engine.work(until_idle=True)
+    assert (first.status, second.result) == ("failed", {"log": ["a", "b"], "n": 1})

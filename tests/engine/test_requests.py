@@ -1,11 +1,13 @@
 """An engine takes what `invoke` takes: a `Command`, a checkpoint, a context and a durability."""
 
 import asyncio
+import logging
 import threading
 from dataclasses import dataclass
 
 import pytest
 from support.graphs import THREAD, asks, graph_of, saved
+from support.processes import wait_until
 
 from towpath import (
     DAG,
@@ -21,6 +23,7 @@ from towpath import (
     TowpathWarning,
     get_runtime,
     interrupt,
+    sleep,
 )
 
 NUMBER = {"type": "integer", "minimum": 1}
@@ -87,6 +90,8 @@ def test_what_a_dag_cannot_take_is_refused(engine):
 def test_an_answer_that_reaches_no_question_is_reported(engine, send):
     graph = asking()
     with pytest.raises(RunConflictError, match="has no run, so it has no question"):
+        send(graph, Command(resume=1), thread="t")
+    with pytest.raises(InvalidInputError, match="needs the thread that it is for"):
         send(graph, Command(resume=1))
     send(graph, {}, thread="t", id="r")
     with pytest.raises(RunConflictError, match="goes on with run 'r'"):
@@ -206,3 +211,88 @@ def test_durability_decides_when_steps_are_stored(db, durability, seen):
     assert run.result["n"] is seen
     with pytest.raises(InvalidInputError, match="durability is"):
         engine.run(greeting(), durability="never")
+
+
+def test_a_command_never_takes_the_id_of_an_earlier_run(engine, send):
+    graph = graph_of(">a").compile(name="one")
+    first, _ = (send(graph, {}, thread="t", id=id) for id in ("first", "second"))
+    checkpoint = [it.checkpoint for it in first.events() if it.checkpoint][1]
+    for id, at in [("first", None), ("first", checkpoint), ("second", None)]:
+        with pytest.raises(RunConflictError, match="Use a new id"):
+            send(graph, Command(update={"n": 1}), id=id, checkpoint_id=at)
+    assert (first.result, engine.verify()) == ({"log": ["a"]}, [])
+
+
+def test_an_answer_is_not_kept_for_a_question_that_nobody_has_seen(engine, send):
+    def pay(state=None):
+        sleep("1h")
+        return {"n": interrupt("Pay?")}
+
+    dag, graph = (
+        DAG([Task("pay", pay)], name="dag"),
+        graph_of(">pay", pay=pay).compile(name="graph"),
+    )
+    for flow in (dag, graph):
+        run = send(flow, {})
+        with pytest.raises(RunConflictError, match="has no open question"):
+            send(flow, Command(resume=True), id=run.id)
+
+
+@pytest.mark.parametrize("if_busy", ["reject", "enqueue"])
+def test_a_submitted_answer_reaches_a_run_that_is_at_work(engine, gate, background, if_busy):
+    flow = DAG([Task("slow", gate), Task("ask", lambda: interrupt("go?"))], name="both")
+    running = background(engine.run, flow, thread="t")
+    wait_until(lambda: any(run.questions for run in engine.runs()))
+    run = engine.submit(flow, Command(resume="yes"), thread="t", if_busy=if_busy, by="ada")
+    gate.open()
+    assert (running.result(), run.result["ask"]) == (run, "yes")
+    assert [it.by for it in run.events() if it.kind == "question_answered"] == ["ada"]
+
+
+def test_a_submitted_answer_says_who_gave_it(engine):
+    run = engine.run(asking(), thread="t")
+    engine.submit(asking(), Command(resume=1), thread="t", by="ada")
+    assert [it.by for it in run.events() if it.kind == "question_answered"] == ["ada"]
+
+
+def test_an_answer_to_a_live_run_repeats_no_other_nested_task(engine, gate, background):
+    calls = []
+
+    def asking_for(name):
+        return lambda state: calls.append(name) or {"log": [interrupt(name)]}
+
+    inner = graph_of(">p", ">q", p=asking_for("p"), q=asking_for("q")).compile()
+    flow = DAG([Task("slow", gate), Task("inner", lambda: inner.invoke({}))], name="outer")
+    running = background(engine.run, flow, id="r")
+    wait_until(lambda: any(len(run.questions) == 2 for run in engine.runs()))
+    run = engine.get("r")
+    run.answer(1, next(it for it in run.questions if it.value == "p"))
+    wait_until(lambda: calls.count("p") == 2)
+    gate.open()
+    assert (running.result().status, sorted(calls)) == ("waiting", ["p", "p", "q"])
+
+
+def test_the_engines_context_need_not_fit_a_run_that_has_its_own(db):
+    builder = graph_of(">who", who=lambda state: {"log": [user().user]})
+    builder.context_schema = Context
+    engine, graph = Engine(db, context={"db": "other"}), builder.compile(name="who")
+    assert engine.submit(graph, {}, context={"user": "ada"}).resume().result == {"log": ["ada"]}
+    with pytest.raises(InvalidInputError, match="engine's context does not fit"):
+        engine.run(graph, {})
+
+
+def test_a_cancelled_task_still_has_the_thread_while_it_cleans_up(engine):
+    async def loser():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            await asyncio.sleep(0.01)
+            logging.getLogger("shop").warning("cleaning up")
+            await asyncio.sleep(0.3)
+
+    async def winner():
+        await asyncio.sleep(0.05)
+
+    first = Task("first", lambda: None, after=["winner", "loser"], join="any")
+    run = engine.run(DAG([Task("loser", loser), Task("winner", winner), first]))
+    assert [line.message for line in run.logs] == ["cleaning up"]

@@ -147,7 +147,7 @@ def test_with_no_means_a_person_decides_and_nothing_else_goes_past_it(start, wor
     assert run.status == "queued"
     assert (run.resume().result["inner"], world.log) == ({"a": "charge done"}, ["charge"])
     assert [it.by for it in run.events() if it.by] == ["ada"]
-    with pytest.raises(RunConflictError, match="needs no word"):
+    with pytest.raises(RunConflictError, match="needs no resolution"):
         run.resolve(stuck.key, done=True)
 
 

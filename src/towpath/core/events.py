@@ -57,6 +57,7 @@ class HeldAnswer(NamedTuple):
 
     task: str | None  # This is the path of the task that is to get it, or None for any.
     value: Stored
+    by: str | None
     receipt: str  # The `QuestionAnswered` that uses it up has the same.
 
 

@@ -52,7 +52,16 @@ from towpath.journal.protocols import Journal, RunRow
 from towpath.runtime.context import new_run_id
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening.paused_runs import PausedRuns
-from towpath.runtime.opening.requests import ENGINE, SUBMIT, IfBusy, Policy, Resume, RunDetails
+from towpath.runtime.opening.requests import (
+    ENGINE,
+    SUBMIT,
+    Answer,
+    Branch,
+    IfBusy,
+    Policy,
+    Resume,
+    RunDetails,
+)
 from towpath.runtime.opening.run import RunTakenError
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.options import Durability, RunOptions
@@ -182,7 +191,9 @@ class Client:
         if if_busy not in get_args(IfBusy):
             raise InvalidInputError(f'if_busy is "reject" or "enqueue", not {if_busy!r:.60}.')
         flow, id = self.choose(flow, call)
-        id = record_submission(self._session(flow, id, call, SUBMIT._replace(if_busy=if_busy)))
+        id = record_submission(
+            self._session(flow, id, call, SUBMIT._replace(if_busy=if_busy)), self.read
+        )
         self.unnamed_flows.remember(id, flow)
         return self.read(id)
 
@@ -212,7 +223,7 @@ class Client:
             restore=RunSettings(flow, options, self.settings.context, context).restore
         )
         # A worker has seen the run to be due, and leaves it if another has been quicker.
-        request = Resume(run.id, run if policy.is_unattended else None)
+        request = Resume(run.id, None if policy.waits_for_run else run)
         return ThreadSession(
             plan,
             request,
@@ -271,11 +282,18 @@ class Client:
         thread = options.thread_id if call.thread is None else call.thread
         if thread is None:
             earlier = () if call.id is None else self.journal.runs.find(id=id)
+            if not earlier and isinstance(request, Answer | Branch):
+                raise InvalidInputError(
+                    "An answer or a checkpoint_id needs the thread that it is for. Pass thread=, "
+                    "or the id= of the run to answer."
+                )
             thread = next((run.shown_thread for run in earlier), id)
         thread = check_name(thread, "A thread's id", plan.limits, InvalidInputError)
         name_thread(options, thread)
-        own = RunSettings(flow, options, self.settings.context, call.context, call.durability)
-        settings = {**own.to_store(codec, policy.only_queues), **(call.settings or {})}
+        own = RunSettings(
+            flow, options, self.settings.context, call.context, call.durability, policy.only_queues
+        )
+        settings = {**own.to_store(codec), **(call.settings or {})}
         by = check_by(call.by)
         details = RunDetails(id, call.id is not None, settings, own.restore, call.line, by)
         return ThreadSession(plan, request, options, self.leases, thread, codec, policy, details)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from towpath.compat.config import restore_config
-from towpath.core.errors import IncompatibleFlowError, SerializationError
+from towpath.core.errors import IncompatibleFlowError, InvalidInputError, SerializationError
 from towpath.flow import Flow
 from towpath.journal.codec.decoding import decode_exactly
 from towpath.journal.codec.encoding import Codec
@@ -29,24 +29,26 @@ class RunSettings:
         default_context: Any,
         context: Any = None,
         durability: Durability | None = None,
+        is_for_a_worker: bool = False,
     ) -> None:
         check_durability(durability)
         self._flow = flow
         self._options = options
         self._context = context
         self._durability = durability
-        options.durability = durability or options.durability
-        if (chosen := default_context if context is None else context) is not None:
-            options.context = flow._as_context(chosen)
+        self._default_context = default_context
+        self._is_for_a_worker = is_for_a_worker
+        if context is not None:
+            options.context = flow._as_context(context)
 
-    def to_store(self, codec: Codec, is_for_a_worker: bool) -> dict[str, Any]:
+    def to_store(self, codec: Codec) -> dict[str, Any]:
         """Return the settings to record. A context that cannot be stored is recorded as missing."""
         if self._context is None:
             return {"durability": self._durability}
         try:
             value = codec.store(self._context, "the context").data
         except SerializationError as error:
-            if is_for_a_worker:
+            if self._is_for_a_worker:
                 raise SerializationError(
                     f"{error} A worker needs the context of a submitted run. Give connections and "
                     "clients to the worker's Engine(context=...), which is never stored."
@@ -55,14 +57,17 @@ class RunSettings:
         return {"durability": self._durability, "context": {"value": value}}
 
     def restore(self, stored: Mapping[str, Any]) -> None:
-        """Apply the stored settings of the run that the call carries on."""
+        """Apply the stored settings of the call's run. A new run has none."""
         options = self._options
         restore_config(options, stored.get("config"))
         options.scheduled_at = stored.get("scheduled_at")
         options.durability = self._durability or stored.get("durability") or options.durability
         if stored.get(PERSISTS_STREAM):
             persist_stream(options)
-        if self._context is not None or "context" not in stored:
+        if self._context is not None or self._is_for_a_worker:
+            return
+        if "context" not in stored:
+            options.context = self._converted_default()
             return
         if (value := stored["context"]["value"]) is None:
             raise IncompatibleFlowError(
@@ -71,3 +76,16 @@ class RunSettings:
                 "For new runs, use Engine(context=...)."
             )
         options.context = self._flow._as_context(decode_exactly(value))
+
+    def _converted_default(self) -> Any:
+        try:
+            return (
+                None
+                if self._default_context is None
+                else self._flow._as_context(self._default_context)
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidInputError(
+                f"The engine's context does not fit the context_schema of {self._flow.name!r}: "
+                f"{error}. Change it, or give the run a context= of its own."
+            ) from error

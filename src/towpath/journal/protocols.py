@@ -135,6 +135,7 @@ class RunQuery(TypedDict, total=False):
 
     id: str | None
     thread: str | None
+    shown_thread: str | None  # This also finds the runs that wait in that thread's queue.
     flow: str | None
     status: RunStatus | None
     search: str | None  # A part of the run's id or of its thread's, in any letter case.
@@ -289,6 +290,7 @@ class Leases(Protocol):
         """Take the thread under a new token, if it is free, expired or owned by `steal_from`.
 
         With `unless_queued`, do not take it while it has a queued run or a waiting caller's ticket.
+        A backend may assume that a thread which has never had a lease has neither.
         """
 
     def renew(self, leases: Sequence[Lease], seconds: float) -> None:

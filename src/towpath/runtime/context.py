@@ -30,6 +30,7 @@ from towpath.core.plan import Plan
 from towpath.core.policies.budget import BudgetUsage
 from towpath.core.registry import RULES
 from towpath.core.state.effects import EffectState
+from towpath.core.status import AT_REST
 from towpath.core.task import FlowAddress, TaskState, without_items
 from towpath.core.values import Stored
 from towpath.runtime.instruments import Instrument
@@ -159,6 +160,7 @@ class FlowContext:
     # Defaults live on the class, because every call of a flow makes one of these. Those that each
     # step uses are set in `__init__`, since Python finds them sooner on the instance.
     on_news: Callable[[], None] | None = None  # It wakes the driver.
+    has_cancelled = False  # An attempt that it has cancelled may still be cleaning up.
     is_abandoned = False
     is_suspending = False
     is_compensation = False  # It is not a user's flow, but sees to the run's effects at its end.
@@ -291,7 +293,7 @@ class FlowContext:
             recorder.commit_later(self.options.durability)
         elif not only_stage:
             # The commit that brings a run to rest ends its lease too, which saves a transaction.
-            is_last = not machine.active and not machine.termination.awaits_effects
+            is_last = machine.status in AT_REST and not (machine.cancels or self.has_cancelled)
             recorder.writer.commit(releases=is_last and self is self.run.root)
 
     def keep_only_results(self) -> None:

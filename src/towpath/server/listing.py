@@ -11,7 +11,7 @@ from towpath.server.models import RunFilter
 
 
 def page_of_runs(client: Client, wanted: RunFilter) -> tuple[list[RunRow], str | None]:
-    """And the cursor of the next page. Runs that are added meanwhile shift nothing."""
+    """Return a page of runs and the next one's cursor. Runs added meanwhile shift nothing."""
     journal = client.journal
     if wanted.cursor is not None and not journal.runs.find(id=wanted.cursor):
         problem = "It is no page's, or its run has been pruned. Begin again without it."
@@ -19,7 +19,7 @@ def page_of_runs(client: Client, wanted: RunFilter) -> tuple[list[RunRow], str |
     rows = journal.runs.find(
         flow=wanted.flow,
         status=wanted.status,
-        thread=wanted.thread,
+        shown_thread=wanted.thread,
         search=wanted.search,
         since=wanted.since.timestamp() if wanted.since else None,
         until=wanted.until.timestamp() if wanted.until else None,

@@ -33,7 +33,7 @@ class SystemClock:
     # Waits are short, so that a laptop that slept or a clock that was set is noticed.
     _longest_wait = 60.0
     # An engine waits this long for a retry before it lets the run wait in the journal instead.
-    _longest_stay = math.inf
+    _max_inline_wait = math.inf
     _is_real = True
 
     def _timestamp(self) -> float:

@@ -16,7 +16,7 @@ class Clock(SystemClock):
     """
 
     _longest_wait = 0.01  # That is how a waiting run notices `advance`.
-    _longest_stay = 2.0
+    _max_inline_wait = 2.0
     _is_real = False
 
     def __init__(self, start: datetime | str | float | None = None) -> None:

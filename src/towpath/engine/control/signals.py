@@ -253,7 +253,7 @@ def record_resolution(
             return True
         if not is_resolvable(record, is_idle or not run.is_held()):
             raise RunConflictError(
-                f"The effect {record.key!r} has status {record.status}, so it needs no word."
+                f"The effect {record.key!r} has status {record.status}, so it needs no resolution."
             )
         return False
 

@@ -1,34 +1,50 @@
 """Submitting a request: recording it, and leaving its run for a worker."""
 
+from collections.abc import Callable
+
 from towpath.common import shortcuts
 from towpath.common.text import listing
 from towpath.compat.config import storable_part
 from towpath.core.errors import RunConflictError, ThreadBusyError
-from towpath.core.status import ENDED
+from towpath.core.status import ENDED, RunStatus
+from towpath.engine.control.signals import record_answer
+from towpath.engine.read.reader import RunReader
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.log.writer import ThreadWriter
 from towpath.journal.protocols import QUEUE_PREFIX, REQUEST_PREFIX
-from towpath.runtime.opening.requests import Start, start_in
+from towpath.runtime.opening.requests import Answer, Start, start_in
 from towpath.runtime.opening.run import HeldThread, RunTakenError, open_run, thread_is_busy
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.system.diagnostics import warn
 from towpath.system.scheduler import pauses, scheduler
 
+_NEEDS_A_PERSON = (RunStatus.WAITING, RunStatus.NEEDS_ATTENTION, RunStatus.FAILED)
 
-def record_submission(session: ThreadSession) -> str:
+
+def record_submission(session: ThreadSession, read: Callable[[str], RunReader]) -> str:
     """Serve the request of a session whose policy only queues, and return the id of its run."""
     _warn_of_lost_config(session)
+    # An answer is for the present run, which would never end with the answer queued behind it.
+    may_enqueue = session.policy.if_busy == "enqueue" and not isinstance(session.request, Answer)
+    if may_enqueue and not _is_for_present_run(session):
+        return _enqueue(session)
     try:
-        return _record_on_thread(session)
+        return _record_on_thread(session, read)
     except ThreadBusyError:
-        if session.policy.if_busy != "enqueue":
+        if not may_enqueue:
             raise
     finally:
         session.close(None)
     return _enqueue(session)
 
 
-def _record_on_thread(session: ThreadSession) -> str:
+def _is_for_present_run(session: ThreadSession) -> bool:
+    """Return whether the request may be meant for a run that has stopped to wait for a person."""
+    latest = session.leases.journal.runs.find(thread=session.thread, limit=1)
+    return not session.begins_run and any(run.status in _NEEDS_A_PERSON for run in latest)
+
+
+def _record_on_thread(session: ThreadSession, read: Callable[[str], RunReader]) -> str:
     """Record the request on its own thread, or raise `ThreadBusyError`."""
     runs, thread, waits = session.leases.journal.runs, session.thread, pauses()
     session.arrive(lambda: None)
@@ -48,10 +64,32 @@ def _record_on_thread(session: ThreadSession) -> str:
             continue
         if session.begins_run and (queued := runs.queued_for(thread, 1)):
             raise thread_is_busy(queued[0])
-        if session.begins_run and session.policy.if_busy == "enqueue":
-            raise ThreadBusyError  # Somebody has its lease or waits for it, and so came first.
+        if (answered := _signal_answers(session, read)) is not None:
+            return answered
         scheduler().sleep(next(waits))
     return run.id
+
+
+def _signal_answers(session: ThreadSession, read: Callable[[str], RunReader]) -> str | None:
+    """Send plain answers to the process that has their run, and return its id if that was done."""
+    request, details = session.request, session.details
+    has_more = details.settings.get("context") or details.settings.get("durability")
+    if not isinstance(request, Answer) or request.update or has_more:
+        return None
+    for row in session.leases.journal.runs.find(thread=session.thread, limit=1):
+        run = read(row.id)
+        is_meant = row.flow == session.plan.name and (
+            not details.is_id_chosen or details.id == row.id
+        )
+        if (
+            is_meant
+            and request.answers
+            and {it.id for it in run.questions()}.issuperset(request.answers)
+        ):
+            for id, value in request.answers.items():
+                record_answer(session.leases, run, value.load(), id, details.by)
+            return row.id
+    return None
 
 
 def _enqueue(session: ThreadSession) -> str:
@@ -59,6 +97,11 @@ def _enqueue(session: ThreadSession) -> str:
     journal, id, start = session.leases.journal, session.details.id, start_in(session.request)
     assert id is not None
     details = session.details._replace(line=QUEUE_PREFIX + session.thread)
+    if (run := session.repeated_run()) is not None:
+        return run.id
+    if not journal.runs.find(thread=session.thread, limit=1):
+        with session.leases.holding_if_free(session.thread):
+            pass  # Only a thread that has had a lease is checked for a queue when it is taken.
     with session.leases.holding(REQUEST_PREFIX + id) as lease:
         if session.repeated_run() is None:
             reader = ThreadReader(journal, lease.thread)

@@ -107,10 +107,12 @@ class RunReader:
         deadline, waits = scheduler().monotonic() + seconds, pauses()
         while (status := find_run(self.journal, self.id).status) not in AT_REST:
             if scheduler().monotonic() >= deadline:
-                raise TimeoutError(
-                    f"Run {self.id!r} is still {status}. If no process has it, start a worker or "
-                    "call resume()."
-                )
+                fix = "If no process has it, start a worker or call resume()."
+                if (thread := self.reread().row.queued_for) is not None:
+                    fix = (
+                        f"It needs a worker, and the runs before it on thread {thread!r} must end."
+                    )
+                raise TimeoutError(f"Run {self.id!r} is still {status}. {fix}")
             scheduler().sleep(next(waits))
 
     # How the run began

@@ -1,5 +1,6 @@
 """Making room in a journal. Open runs are never touched."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from towpath.journal.protocols import (
     is_persistent,
     migrations_scope,
 )
+from towpath.journal.queue import has_earlier_ticket
 from towpath.journal.state.subgraphs import survives_pruning
 
 
@@ -47,6 +49,8 @@ class Pruning:
         journal, pruned = self.leases.journal, Pruned()
         old = (run for status in self.statuses for run in journal.runs.find(status=status))
         for thread in dict.fromkeys(run.thread for run in old if run.updated_at <= self.before):
+            if has_earlier_ticket(journal, thread, math.inf):  # It deletes those that lapsed.
+                continue
             with self.leases.holding_if_free(thread, unless_queued=True) as lease:
                 if lease is not None:
                     self._prune(lease, journal.runs.find(thread=thread)[::-1], pruned)
@@ -79,7 +83,7 @@ class Pruning:
                     journal.keys.delete(row)
 
     def _cut(self, reader: ThreadReader, runs: list[RunRow], pruned: Pruned) -> int | None:
-        """The first entry to keep. It holds a whole state, so nothing before it is needed."""
+        """Return the first entry to keep, which holds a whole state, or None if none can go."""
         last = next((run.first_seq for run in runs if not self._may_go(run)), None)
         cut, start, newer, older = None, 0, 0, 0
         for seq, entry, event in reader.backwards(ROOT):
@@ -102,7 +106,7 @@ def _memories_outlast(reader: ThreadReader, point: int) -> bool:
 
 
 def _gaps(reader: ThreadReader, cut: int, run: RunRow) -> Iterator[Entry]:
-    """`run` is the one that the cut is in. Its start stays, and so does what subgraphs remember."""
+    """Yield the gaps before the cut. They spare the start of its `run`, and subgraphs' states."""
 
     def stays(entry: Entry) -> bool:
         scope = entry.scope

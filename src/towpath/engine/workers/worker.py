@@ -101,7 +101,7 @@ class Worker:
         return self._is_signalled or self._stop.is_set()
 
     def _look(self) -> tuple[bool, float]:
-        """Gives whether there is nothing to do, and how long to wait if nothing else happens."""
+        """Take the runs that are due. Return whether all is idle, and how long to wait."""
         clock, began = self._journal.clock, scheduler().monotonic()
         now, was_busy = self._journal.now(), bool(self._active)
         has_more_ticks = self._ticker.fire_due(now)

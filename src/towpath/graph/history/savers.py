@@ -164,11 +164,11 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
 
         deadline = time.monotonic() + thread_session.THREAD_WAIT_SECONDS
 
-        def check_patience() -> None:
+        def check_deadline() -> None:
             if time.monotonic() > deadline:
                 raise ThreadBusyError(f"Thread {thread!r} is running. Delete it once it has ended.")
 
-        with self._leases.holding(thread, check_patience, caller) as lease:
+        with self._leases.holding(thread, check_deadline, caller) as lease:
             delete_queue(self._leases, thread)
             self._leases.journal.log.delete(lease)
 

@@ -135,6 +135,7 @@ class Dispatcher:
         if (attempt := self.in_flight.pop(task, None)) is not None:
             self._report(attempt, Cancelled())
             attempt.cancel()
+            self._flow.has_cancelled = True
             if self._executor_for(task).stops_when_cancelled:
                 self.unwinding.add(attempt)
 

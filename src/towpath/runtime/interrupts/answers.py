@@ -82,9 +82,9 @@ class Answers:
         askers = dict.fromkeys(self._askers[id] for id in sorted(unread) if id in self._askers)
         return [task for task in askers if any(asked.id in unread for asked in task.questions)]
 
-    def hold(self, task: str | None, value: Stored) -> None:
+    def hold(self, task: str | None, value: Stored, by: str | None) -> None:
         """Keep an answer for the next question that this task, or else any, asks in this step."""
-        self.held.append(HeldAnswer(task, value, os.urandom(8).hex()))
+        self.held.append(HeldAnswer(task, value, by, os.urandom(8).hex()))
         self._held_step = self._present_step()
 
     def hold_again(self, stored: Iterable[HeldAnswer]) -> None:
@@ -98,7 +98,7 @@ class Answers:
         fitting = (it for wanted in (task, None) for it in self.held if it.task == wanted)
         if (held := next(fitting, None)) is not None:
             self.held.remove(held)
-            self.record(QuestionAnswered(id, held.value, None, held.receipt))
+            self.record(QuestionAnswered(id, held.value, held.by, held.receipt))
 
     def lapses(self, id: str) -> bool:
         """Close a question that is past its deadline. Return False if an answer got in first."""

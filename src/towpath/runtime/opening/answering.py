@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 
 from towpath.common.text import listing
-from towpath.core.errors import AlreadyAnswered, UnknownInterruptError
+from towpath.core.errors import AlreadyAnswered, RunConflictError, UnknownInterruptError
 from towpath.core.events import Asked, QuestionAnswered
 from towpath.core.state.questions import Questions
 from towpath.core.status import RunStatus
@@ -38,19 +38,22 @@ def pin_bare_answer(request: Answer, reader: ThreadReader) -> Answer:
     return request
 
 
-def hand_in(
+def deliver_answers(
     request: Answer,
     answers: Answers,
     asked: Questions,
     reader: ThreadReader,
     *,
+    by: str | None,
     is_fork: bool = False,
+    may_come_early: bool = True,
     checks_all: bool = False,
 ) -> None:
     """Give the run the request's answers, or raise if one of them cannot be used.
 
     `asked` has the questions of the step that is answered. A fork of that step will ask them again
     under new ids. With `checks_all`, even an answer that its task will check is checked here.
+    If a bare answer `may_come_early`, it is held for the step's next question when none is open.
     """
     given, open, known = request.answers, asked.open(), asked.ever_asked
     if None in given and len(open) > 1:
@@ -68,15 +71,20 @@ def hand_in(
     for id, value in given.items():
         if id is None and not is_fork:
             id = _question_for_bare_answer(asked)
+        if id is None and not may_come_early:
+            raise RunConflictError(
+                f"The run of thread {reader.thread!r} has no open question, so the answer is not "
+                "used. Wait until the run has asked, or resume it if it has stopped."
+            )
         if id is None:
-            answers.hold(None, value)
+            answers.hold(None, value, by)
         elif id in known and (is_fork or id in asked.withdrawn):
             for earlier in asked.answers_before(id, only_withdrawn=not is_fork):
-                answers.hold(known[id].task, earlier)
-            answers.hold(known[id].task, value)
+                answers.hold(known[id].task, earlier, by)
+            answers.hold(known[id].task, value, by)
         elif id in open:
             _check_answer(open[id], value, reader.journal.now(), checks_all)
-            answers.record(QuestionAnswered(id, value))
+            answers.record(QuestionAnswered(id, value, by))
         elif not _is_repeated(given, id, asked):
             raise _closed(id, open, reader)
 

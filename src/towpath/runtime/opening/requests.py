@@ -72,11 +72,15 @@ class Policy(NamedTuple):
     retries_failed_run: bool = True
     """Whether a `Resume` makes a failed run due again. A `Command` always does."""
     asks_again: bool = True
-    """Whether a `Resume` runs the tasks again whose questions have no answer. A `Command` does."""
+    """Whether a `Resume` runs the tasks again whose questions have no answer."""
     max_inline_wait: float | None = None
     """The longest delay to wait for in this process. With None, even `sleep` blocks the caller."""
+    is_by_engine: bool = False
+    """Whether runs are known by id and flow, and go on elsewhere with the settings they store."""
     reports_stray_answers: bool = False
-    """Whether an answer is refused if the thread has no run, and warned of if that has ended."""
+    """Whether an answer that has no question is refused, or warned of if the run has ended."""
+    waits_for_run: bool = True
+    """Whether a `Resume` by id waits for another owner. If not, it leaves the run to that one."""
     if_busy: IfBusy | Literal["cancel"] = "cancel"
     """What a new run does about the thread's last run, if that has not ended."""
     only_queues: bool = False
@@ -87,10 +91,14 @@ class Policy(NamedTuple):
 
 INVOKE = Policy()
 ENGINE = Policy(
-    retries_failed_run=False, asks_again=False, max_inline_wait=60.0, reports_stray_answers=True
+    retries_failed_run=False,
+    asks_again=False,
+    max_inline_wait=60.0,
+    is_by_engine=True,
+    reports_stray_answers=True,
 )
 SUBMIT = ENGINE._replace(if_busy="reject", only_queues=True)
-WORKER = ENGINE._replace(max_inline_wait=5.0, is_unattended=True)
+WORKER = ENGINE._replace(max_inline_wait=5.0, waits_for_run=False, is_unattended=True)
 
 
 class RunDetails(NamedTuple):
@@ -103,7 +111,7 @@ class RunDetails(NamedTuple):
     settings: Mapping[str, Any] = MappingProxyType({})
     """What another process must know in order to carry the run on alike."""
     restore: Callable[[Mapping[str, Any]], None] | None = None
-    """Applies the stored settings of a run that is carried on to the options of this call."""
+    """Applies the stored settings of the run, of which a new one has none, to its options."""
     line: str | None = None
     """The concurrency key of a queued run."""
     by: str | None = None

@@ -54,7 +54,7 @@ from towpath.runtime.crashes.counting import record_crash
 from towpath.runtime.effects.branching import check_can_branch
 from towpath.runtime.inputs.conversion import input_to_resume
 from towpath.runtime.opening import resuming
-from towpath.runtime.opening.answering import hand_in
+from towpath.runtime.opening.answering import deliver_answers
 from towpath.runtime.opening.paused_runs import PausedRuns
 from towpath.runtime.opening.requests import (
     REQUEST,
@@ -161,9 +161,9 @@ class _Opener:
             case Resume():
                 return self._resume(request)
             case Update():
-                return self._obey(None, request)
+                return self._apply_command(None, request)
             case Answer():
-                return self._obey(request, request.update)
+                return self._apply_command(request, request.update)
             case Branch():
                 return self._branch(request)
             case Edit():
@@ -173,6 +173,7 @@ class _Opener:
 
     def _start(self, request: Start, seq: int | None = None) -> FlowContext:
         """Begin a run on the state at this checkpoint, or else at the last."""
+        self._options.asks_again = self._policy.asks_again
         flow = self._new_run(request.stored)
         if self._latest is not None:
             self._warn_of_dropping(self._latest)
@@ -212,21 +213,26 @@ class _Opener:
             self._go_on(flow, started)
         return flow
 
-    def _obey(self, answer: Answer | None, update: Update | None) -> FlowContext:
+    def _apply_command(self, answer: Answer | None, update: Update | None) -> FlowContext:
         """Give the thread's last run the parts of a `Command`."""
         run, policy = self._latest, self._policy
         if run is None:
             return self._start(self._first_input(answer, update))
-        started, has_ended = self._reader.start_of(run), run.status in _FINAL
+        started, has_ended = self._reader.start_of(run), self._is_over(run)
         if has_ended and update is not None:
-            flow, _ = self._stand_at(None)
+            flow, _ = self._restore_at(None)
         else:
-            self._check_is_meant(run)
+            self._check_is_requested(run)
             flow = self._replay(run, started, retry=True)
         if answer is not None:
-            questions = flow.run.answers.questions
-            hand_in(
-                answer, flow.run.answers, questions, self._reader, checks_all=policy.only_queues
+            deliver_answers(
+                answer,
+                flow.run.answers,
+                flow.run.answers.questions,
+                self._reader,
+                by=self._details.by,
+                checks_all=policy.only_queues,
+                may_come_early=not policy.reports_stray_answers or _may_be_about_to_ask(flow, run),
             )
         if flow.machine.ended:
             if answer is not None and policy.reports_stray_answers:
@@ -243,20 +249,27 @@ class _Opener:
         origin = self._origin(request.scope, request.checkpoint_id, isinstance(then, Resume))
         head = History(self._reader, ROOT).newest()
         assert head is not None
-        if head.seq == origin[0].seq and not isinstance(then, Start):
-            is_unused_branch = head.checkpoint.source in ("update", "fork") and len(origin) == 1
-            if not isinstance(then, Resume):
-                return self.open(then)
-            if is_unused_branch:
-                return self._obey(None, None) if self._details.id else self._resume(then)
         if isinstance(then, Start):
             return self._start(then, origin[0].seq)
-        flow, record = self._stand_at(origin[0].seq)
+        # Naming the last checkpoint is no branch, unless it is to run its finished tasks again.
+        if head.seq == origin[0].seq:
+            if not isinstance(then, Resume):
+                return self.open(then)
+            if head.checkpoint.source in ("update", "fork") and len(origin) == 1:
+                # An engine's caller, unlike a worker, means a failed run to be tried again.
+                return (
+                    self._apply_command(None, None)
+                    if self._policy.is_by_engine
+                    else self._resume(then)
+                )
+        flow, record = self._restore_at(origin[0].seq)
         assert record is not None
         flow.machine.rule.fork(record, origin)
         if isinstance(then, Answer):
             asked = Questions(record.events)
-            hand_in(then, flow.run.answers, asked, self._reader, is_fork=True)
+            deliver_answers(
+                then, flow.run.answers, asked, self._reader, by=self._details.by, is_fork=True
+            )
         if isinstance(update := then.update if isinstance(then, Answer) else then, Update):
             self._editor.amend(flow, update.command)
         return self._proceed(flow, None)
@@ -264,7 +277,7 @@ class _Opener:
     def _edit(self, request: Edit) -> FlowContext:
         scope, id = request.scope, request.checkpoint_id
         seq = None if id is None else self._origin(scope, id)[-1].seq
-        flow, record = self._stand_at(seq) if scope == ROOT else self._stand_in_nested(scope, seq)
+        flow, record = self._restore_at(seq) if scope == ROOT else self._restore_nested(scope, seq)
         self._editor.edit(flow, request.supersteps, record)
         return flow
 
@@ -286,6 +299,8 @@ class _Opener:
             self._check_nothing_to_undo(latest)
             self._writer.run = latest
             self._writer.stage(ROOT, [RunEnded(RunStatus.CANCELLED, None, [])])
+        if details.restore is not None:
+            details.restore({})
         flow = self._root_flow(details.id or new_run_id())
         self._recorder.announce(
             flow.machine,
@@ -389,7 +404,7 @@ class _Opener:
         run = RunContext(self._plan, self._recorder, run_id, effects)
         return FlowContext(run, self._plan, self._options, self._recorder)
 
-    def _check_is_meant(self, run: RunRow) -> None:
+    def _check_is_requested(self, run: RunRow) -> None:
         """Raise if an engine's caller has asked for another run than the one that would go on."""
         details = self._details
         if details.is_id_chosen and details.id != run.id:
@@ -397,7 +412,7 @@ class _Opener:
                 f"This request goes on with run {run.id!r}, the last of thread {run.thread!r}, "
                 f"and not with a run {details.id!r}. Leave the id out, or give that one."
             )
-        if details.id is not None and run.flow != self._plan.name:
+        if self._policy.is_by_engine and run.flow != self._plan.name:
             raise RunConflictError(
                 f"The last run of thread {run.thread!r} is one of {run.flow!r}, and not of "
                 f"{self._plan.name!r}. Pass that flow, or check the thread."
@@ -407,7 +422,7 @@ class _Opener:
         """Have a flow that a request has changed go on, here or under a worker."""
         if self._policy.only_queues:
             return self._queue(flow)
-        if self._details.id is not None and not self._is_new(flow):
+        if self._policy.is_by_engine and not self._is_new(flow):
             self._keep_request(flow, ())
         self._go_on(flow, started)
         return flow
@@ -423,7 +438,7 @@ class _Opener:
 
     # Standing at a checkpoint.
 
-    def _stand_at(self, seq: int | None) -> tuple[FlowContext, CheckpointRecord | None]:
+    def _restore_at(self, seq: int | None) -> tuple[FlowContext, CheckpointRecord | None]:
         """Return a flow at this checkpoint or the last, with the checkpoint's tasks not begun.
 
         At the last one, a run that is unfinished goes on as itself. Anywhere else a new run does.
@@ -432,7 +447,7 @@ class _Opener:
         is_head = seq is None or (head is not None and head.seq == seq)
         effects = self._effects_if_reopened(latest) if is_head and latest else None
         if latest is not None and effects is not None:
-            self._check_is_meant(latest)
+            self._check_is_requested(latest)
             flow = self._flow_of(latest, self._reader.start_of(latest), effects)
             flow.run.effect_log.note_crash()
             if latest.status is RunStatus.FAILED:
@@ -452,7 +467,7 @@ class _Opener:
 
         A failed run goes on as itself only if it has effects, so that they are not called again.
         """
-        if run.status in _FINAL:
+        if self._is_over(run):
             return None
         effects = read_effect_state(self._reader, run.id)
         if run.status is RunStatus.FAILED:
@@ -466,7 +481,7 @@ class _Opener:
             )
         return effects
 
-    def _stand_in_nested(self, scope: str, seq: int | None) -> tuple[FlowContext, CheckpointRecord]:
+    def _restore_nested(self, scope: str, seq: int | None) -> tuple[FlowContext, CheckpointRecord]:
         """Return a flow that records checkpoints in this scope, for the task around it to find."""
         self._recorder = Recorder(self._writer, self._reader, self._thread.codec, scope, self._plan)
         flow = self._root_flow()
@@ -495,7 +510,7 @@ class _Opener:
         if history is None or (record := history.newest()) is None:
             raise (EmptyInputError if is_bare else InvalidInputError)(
                 f"Thread {self._reader.thread!r} has no checkpoint {checkpoint_id!r}. Take "
-                "the config from get_state_history(), or leave checkpoint_id out."
+                "one from get_state_history() or a run's events, or leave checkpoint_id out."
             )
         return [*record.checkpoint.within, CheckpointRef(scope, record.seq)]
 
@@ -530,8 +545,24 @@ class _Opener:
             stored = self._thread.codec.store(settings, "the config")
             flow.run.effect_log.record(RequestAccepted(stored, flow.step, [*held]))
 
+    def _is_over(self, run: RunRow) -> bool:
+        """Return whether a run cannot go on. A failed one can, until a queued one begins."""
+        is_next_leaving_queue = self._writer.run is not None and self._writer.run.queued_for
+        return run.status in (ENDED if is_next_leaving_queue else _FINAL)
+
     def _is_new(self, flow: FlowContext) -> bool:
         return self._latest is None or self._latest.id != flow.run.id
+
+
+def _may_be_about_to_ask(flow: FlowContext, run: RunRow) -> bool:
+    """Return whether a graph stands where its questions are yet to come, or the run has ended.
+
+    That is at a breakpoint, or after an edit or a fork, which drop the questions that it had.
+    """
+    checkpoint = flow.machine.rule.last_checkpoint
+    is_held = run.status is RunStatus.WAITING and run.wake_at is None
+    is_before_step = checkpoint is not None and (is_held or checkpoint.source in ("update", "fork"))
+    return is_before_step or flow.machine.ended
 
 
 def _was_amended_since_pause(events: Sequence[StoredEvent]) -> bool:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.common.lazy import lazy
 from towpath.common.text import listing
 from towpath.core.errors import LeaseLostError, RunConflictError, ThreadBusyError
 from towpath.core.events import RunStarted
 from towpath.core.plan import ConvertedInput, Plan
-from towpath.core.status import RunStatus
+from towpath.core.status import AT_REST, RunStatus
 from towpath.core.values import Stored, are_equal
 from towpath.journal import queue
 from towpath.journal.codec.decoding import decode_exactly
@@ -59,6 +59,20 @@ _STOP_REASONS: dict[type, str] = {GeneratorExit: STREAM_CLOSED, Suspended: "Hand
 """What is stored for a run that an exception has stopped, if not the name of its public class."""
 
 
+class _Blocker(NamedTuple):
+    """What keeps a call from its thread. Once this has changed, the call's turn has come nearer."""
+
+    description: str
+    token: int | None = None  # This tells one lease of a process from the next.
+
+
+class _Wait(NamedTuple):
+    """Since when one blocker has kept a call waiting."""
+
+    since: float
+    blocker: _Blocker | None
+
+
 class ThreadSession(Session):
     """Serves one request on one thread, under that thread's lease."""
 
@@ -70,7 +84,7 @@ class ThreadSession(Session):
     _is_alone = False  # Nobody in this process was waiting when it came.
     _is_out_of_turn = False  # It has taken the thread ahead of the runs that are queued for it.
     _was_turned_back = False  # It did so, and found that it would begin a run.
-    _waiting_since: tuple[float, object] | None = None  # A time, and what was in the way then.
+    _wait: _Wait | None = None
     _lease: Lease | None = None
     _opened: Opened | None = None
     _is_suspending = False
@@ -102,7 +116,9 @@ class ThreadSession(Session):
         self._caller = present_caller()
         self._calling_task = current_attempt.get()
         if policy.max_inline_wait is not None:
-            options.max_inline_wait = min(policy.max_inline_wait, self._journal.clock._longest_stay)
+            options.max_inline_wait = min(
+                policy.max_inline_wait, self._journal.clock._max_inline_wait
+            )
             options.is_unattended = policy.is_unattended
         if details.id is not None:
             self.details = details._replace(settings={**details.settings, **self._identity()})
@@ -122,13 +138,13 @@ class ThreadSession(Session):
             self._is_alone = self.leases.join(self._waiter)
 
     def open(self) -> FlowContext | None:
-        if isinstance(self.request, Answer) and self._waiting_since is None:
+        if isinstance(self.request, Answer) and self._wait is None:
             self.request = pin_bare_answer(self.request, self._reader)
         queued = self._row_in_queue() if isinstance(self.request, Resume) else None
         if queued is None or is_its_turn(self._journal, queued):
             self._lease = self._acquire()
         if self._lease is None:
-            self._check_patience()
+            self._check_wait()
             return None
         if not self._is_out_of_turn:  # Otherwise it may yet need its place.
             self._leave()
@@ -218,10 +234,9 @@ class ThreadSession(Session):
             return
         flow = self._opened.flow
         try:
-            if flow.machine.active:  # The commit that brings it to rest ends the lease itself.
-                _writer_of(flow).held_until()
+            _writer_of(flow).held_until()
         except LeaseLostError as error:
-            if flow.machine.active:
+            if flow.machine.status not in AT_REST:  # Else its last commit has ended the lease.
                 self.loss = error
                 flow.run.abandon()
 
@@ -230,7 +245,7 @@ class ThreadSession(Session):
     def repeated_run(self) -> RunRow | None:
         """Return the run that has the request's id, if this very request has begun it.
 
-        It raises if that run is another, unless the request is a `Command` that is meant for it.
+        It raises if that run is another, but for a `Command` to the last run of the thread.
         """
         runs = self._journal.runs.find(id=self.details.id) if self.details.id else []
         if not runs:
@@ -244,7 +259,8 @@ class ThreadSession(Session):
             started = ThreadReader(self._journal, run.thread, decode_exactly).first_start_of(run)
             old, new = started.settings.load(), self.details.settings
             if old.get(REQUEST, []) != new[REQUEST]:
-                if not begins_run(self.request):
+                last = [it.id for it in self._journal.runs.find(thread=self.thread, limit=1)]
+                if last == [run.id] and not begins_run(self.request):
                     return None
                 difference = "with another Command or checkpoint"
             elif start and (keys := _differing_keys(started, start.stored, old, new)):
@@ -330,7 +346,7 @@ class ThreadSession(Session):
     def _pauses(self) -> Iterator[float]:
         return pauses()
 
-    def _check_patience(self) -> None:
+    def _check_wait(self) -> None:
         """Raise if the thread is not worth waiting for."""
         request, task, now = self.request, self._calling_task, scheduler().monotonic()
         if isinstance(request, Resume) and request.seen is not None:
@@ -340,33 +356,27 @@ class ThreadSession(Session):
                 f"Task {task.path!r} cannot change thread {self.thread!r} from the side, "
                 "since its own run holds it. Return the update from the task instead."
             )
-        self._waiting_since = self._waiting_since or (now, self._obstacle())
-        since, earlier = self._waiting_since
-        if now < since + THREAD_WAIT_SECONDS:
+        wait = self._wait = self._wait or _Wait(now, self._blocker())
+        if now < wait.since + THREAD_WAIT_SECONDS:
             return
-        obstacle = self._obstacle()
-        if obstacle is not None and obstacle == earlier:
+        blocker = self._blocker()
+        if blocker is not None and blocker == wait.blocker:
             raise ThreadBusyError(
-                f"Thread {self.thread!r} has been {obstacle[0]} for over "
+                f"Thread {self.thread!r} has been {blocker.description} for over "
                 f"{THREAD_WAIT_SECONDS:.0f} s. Try again later, or use another thread."
             )
-        self._waiting_since = now, obstacle
+        self._wait = _Wait(now, blocker)
 
-    def _obstacle(self) -> tuple[str, object] | None:
-        """Return the words for what keeps the call waiting, with what tells that from the next.
-
-        Waiting for the very run that was asked for is no obstacle, however long it takes.
-        """
+    def _blocker(self) -> _Blocker | None:
+        """Return what keeps the call waiting, unless that is the very run that it has asked for."""
         runs, request = self._journal.runs, self.request
         own = request.run_id if isinstance(request, Resume) else self.details.id
-        latest = runs.find(thread=self.thread, limit=1)
         if (ownership := self._journal.leases.ownership(self.thread)) is not None:
-            is_own = bool(latest) and latest[0].id == own
-            return (
-                None if is_own else (f"held by {describe_owner(ownership.owner)}", ownership.token)
-            )
+            if [run.id for run in runs.find(thread=self.thread, limit=1)] == [own]:
+                return None
+            return _Blocker(f"held by {describe_owner(ownership.owner)}", ownership.token)
         for first in runs.queued_for(self.thread, 1):
-            return f"waiting for its queue to move on to run {first.id!r}", first.id
+            return _Blocker(f"waiting for its queue to move on to run {first.id!r}")
         return None
 
 

@@ -221,6 +221,10 @@ class SqlRunIndex(SqlPart, RunIndex):
         self._filters = {
             "id": f"({self._same('id')} OR name_digest = ?)",
             "thread": self._same("thread"),
+            "shown_thread": (
+                f"key IN (SELECT key FROM towpath_runs WHERE {self._same('thread')} UNION ALL "
+                f"SELECT key FROM towpath_runs WHERE {self._same('line')} AND {_IS_IN_A_LINE})"
+            ),
             "thread_digest": "thread_digest = ?",
             "flow": self._same("flow"),
             "status": "status = ?",
@@ -382,6 +386,8 @@ def _parameters(name: str, value: object) -> list[object]:
     """Return the parameters of the filter with this name."""
     if name == "id":
         return [str(value), name_digest(str(value))]
+    if name == "shown_thread":
+        return [str(value), f"{QUEUE_PREFIX}{value}"]
     if name == "search":
         return [search_text(str(value))]
     return [str.__str__(value) if isinstance(value, str) else value]  # An enum gives its text.
