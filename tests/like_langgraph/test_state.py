@@ -268,3 +268,36 @@ def test_what_is_injected(lg):
 @differential
 def test_an_empty_dict_replaces_a_state_that_is_one_value(lg):
     yield lg.invoke(lg.graph(">a", schema=dict, a=lambda state: {}).compile(), {"old": 1})
+
+
+@differential
+def test_a_router_sees_no_value_that_lapses_with_its_step(lg):
+    class Passing(TypedDict, total=False):
+        once: Annotated[str, lg.EphemeralValue]
+        last: Annotated[str, lg.AnyValue]
+        news: Annotated[list, lg.Topic(str)]
+        kept: Annotated[list, lg.Topic(str, accumulate=True)]
+        n: int
+
+    everything = dict.fromkeys(["once", "last", "news", "kept"], "a")
+    results = [{"n": 1}, None, {"once": "b"}, {"news": "b"}, lg.Command(update={"last": "b"})]
+    for result in results:
+        for beside in ((), ["a>c"]):
+            seen = []
+            nodes = {"a": lambda _: everything, "b": lambda _, it=result: it, "c": lambda _: None}
+            builder = lg.graph(">a", "a>b", *beside, schema=Passing, **nodes)
+            for source in (lg.START, "a", "b"):
+                builder.add_conditional_edges(source, lambda it, to=seen: to.append(it) or lg.END)
+            graph = lg.saved(builder, interrupt_before=["b"])
+            yield lg.invoke(builder.compile(), {"once": "input"})
+            yield lg.invoke(graph, {"once": "input"})
+            yield lg.invoke(graph, None)
+            yield lg.invoke(graph, {"n": 0})
+            yield lg.update(graph, {"n": 2}, "b")
+            yield lg.state(graph).values
+            yield seen
+    nodes = {"a": lambda _: everything, "ask": lg.asks("q")}
+    nodes |= {"b": lambda _: {"news": "b", "once": "b"}, "c": lambda _: {"news": "c"}}
+    graph = lg.saved(lg.graph(">a", "a>b", "a>c", "a>ask", schema=Passing, **nodes))
+    yield lg.invoke(graph, {}), "last" in lg.state(graph).values
+    yield lg.invoke(graph, lg.Command(resume="yes"))

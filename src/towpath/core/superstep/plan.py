@@ -101,10 +101,13 @@ class SuperstepPlan(Plan):
     def applied(
         self, state: dict[str, Any], writes: dict[str, Any], copy: Callable[[Any], Any]
     ) -> dict[str, Any]:
-        """Return a new state with one task's writes. `copy` shields the old one from reducers."""
+        """Return the state after a step that has only these writes, which a router is shown too.
+
+        `copy` shields the old state from the reducers.
+        """
         if type(writes) is not dict or not self._is_simple:
             shielded = state | {key: copy(state[key]) for key in writes if key in state}
-            return self.merged(shielded, [("one task", writes)])
+            return self.after_step(shielded, [("one task", writes)])
         new = state | writes
         if self.reducers:
             for key, value in writes.items():
@@ -117,6 +120,16 @@ class SuperstepPlan(Plan):
                     old = state[key]
                     new[key] = reducer(old if reducer is operator.add else copy(old), value)
         return new if len(new) == len(state) else self.in_order(new)
+
+    def after_step(
+        self, state: dict[str, Any], tasks: Sequence[tuple[str, Mapping[str, Any]]]
+    ) -> dict[str, Any]:
+        """Return the state after a step of these tasks, in which keys that last one step lapse."""
+        new = self.merged(state, tasks)
+        for key in self.lapsing:
+            if key in new and not any(key in writes for _, writes in tasks):
+                del new[key]
+        return new
 
     def merged(
         self, state: dict[str, Any], tasks: Iterable[tuple[str, Mapping[str, Any]]]

@@ -187,7 +187,7 @@ class SuperstepRule(StartRule):
         done = [task for task in self.tasks if task.status is COMPLETED and task.result.writes]
         if not done:
             return self.state if self.machine.waiting else self._shown_state
-        return self.plan.merged(self.state, ((task.node.name, task.result.writes) for task in done))
+        return self.plan.after_step(self.state, [(it.node.name, it.result.writes) for it in done])
 
     def _enter(self, input: dict[str, Any]) -> None:
         """Have the entry write the input, or call the entry with it if it has code to run."""
@@ -535,9 +535,7 @@ class SuperstepRule(StartRule):
             sends += task.result.sends
         state = tasks[0].result.next_state if len(tasks) == 1 else None
         if state is None:
-            state = plan.merged(self.state, ((it.node.name, it.result.writes) for it in tasks))
-        if plan.lapsing:
-            state = {k: it for k, it in state.items() if k in written or k not in plan.lapsing}
+            state = plan.after_step(self.state, [(it.node.name, it.result.writes) for it in tasks])
         due = {task.node.name for task in self.tasks if task.item is None}
         if source == "loop":
             joins.begun(due)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from towpath.compat.pregel import pregel_path
+from towpath.core.errors import InvalidUpdateError
 from towpath.core.events import (
     CheckpointRef,
     RunEnded,
@@ -21,7 +22,6 @@ from towpath.core.superstep.commands import Several
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import load_writes
 from towpath.core.task import Epoch, TaskAddress, stored_epoch
-from towpath.core.values import shallow_copy
 from towpath.graph.types import PregelTask, StateSnapshot
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import END_OF_THREAD
@@ -84,8 +84,7 @@ class Snapshots:
         values = history.state()
         if plan is not None:
             values = {key: empty() for key, empty in plan.empties.items()} | values
-            for record in sorted(records if is_latest else (), key=_order_of_writing):
-                values = plan.applied(values, _writes_of(record) or {}, shallow_copy)
+            values = _with_finished(plan, values, records) if is_latest else values
             values = plan.shown(plan.in_order(values))
         metadata = metadata_of(thread, checkpoint)
         metadata.created_at = datetime.fromtimestamp(step.at, UTC).isoformat()
@@ -121,6 +120,20 @@ class Snapshots:
         state = self.inner(name, address.scope)
         path = pregel_path(name, record.item)
         return PregelTask(address.id, name, path, _error_of(record), interrupts, state, result)
+
+
+def _with_finished(
+    plan: SuperstepPlan, values: dict[str, Any], records: Sequence[TaskRecord]
+) -> dict[str, Any]:
+    """Return the state as if the step had ended with those of its tasks that have finished."""
+    written = ((it.name, _writes_of(it)) for it in sorted(records, key=_order_of_writing))
+    done = [(name, writes) for name, writes in written if writes is not None]
+    try:
+        return plan.after_step(values, done) if done else values
+    except InvalidUpdateError:  # Their writes conflict, and the thread must still be readable.
+        for task in done:
+            values = plan.merged(values, [task])
+        return values
 
 
 def _order_of_writing(record: TaskRecord) -> tuple[int, str]:
