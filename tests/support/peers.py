@@ -37,8 +37,9 @@ class Side:
     def __init__(self, package, is_async=False):
         self.is_async = is_async
         for name in _MODULES.split():
-            members = vars(importlib.import_module(f"{package}.{name}"))
-            for key, member in members.items():
+            module = importlib.import_module(f"{package}.{name}")
+            for key in dir(module):
+                member = getattr(module, key, None) if key[0] != "_" else None
                 if key[0] != "_" and not inspect.ismodule(member):
                     setattr(self, key, member)
 

@@ -134,6 +134,25 @@ def needs_langchain(given: Any) -> bool:
     )
 
 
+def needs_binding(model: Any, tools: Sequence[Any], num_builtin: int = 0) -> bool:
+    """Return whether a model has no tools bound yet, and raise if it has others than these."""
+    steps = getattr(model, "steps", [model])
+    bound = next(
+        (it.kwargs["tools"] for it in steps if "tools" in vars(it).get("kwargs", ())), None
+    )
+    if bound is None:
+        return True
+    if len(bound) != len(tools) + num_builtin:
+        raise ValueError(
+            "Number of tools in the model.bind_tools() and tools passed to create_react_agent must "
+            f"match. Got {len(tools)} tools, expected {len(bound) - num_builtin}."
+        )
+    names = {it.get("function", it).get("name") for it in bound if isinstance(it, dict)}
+    if missing := {it.name for it in tools} - names - {getattr(it, "name", "") for it in bound}:
+        raise ValueError(f"Missing tools '{missing}' in the model.bind_tools()")
+    return False
+
+
 def tool_runtime(
     attempt: Attempt | None, state: Any, id: str, config: Any, tools: Sequence[BaseTool]
 ) -> ToolRuntime[Any, Any]:

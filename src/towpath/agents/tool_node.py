@@ -4,10 +4,10 @@ A node's input is a state, whose messages are under a `key`, or a bare list, for
 None. Its output has the same form.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypedDict
 
 from langchain_core.messages import AIMessage, RemoveMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
@@ -23,6 +23,7 @@ from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, 
 from towpath.core.errors import GraphBubbleUp
 from towpath.core.superstep.commands import Command, Send
 from towpath.core.task import label
+from towpath.core.values import NOTHING
 from towpath.flow import calling_attempt
 from towpath.graph.state.messages import REMOVE_ALL_MESSAGES
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, off_the_loop, resolve
@@ -40,6 +41,19 @@ class ToolCallRequest:
 
     def override(self, **changes: Any) -> Self:
         return replace(self, **changes)
+
+
+_Reply = ToolMessage | Command[Any]
+ToolCallWrapper = Callable[[ToolCallRequest, Callable[[ToolCallRequest], _Reply]], _Reply]
+AsyncToolCallWrapper = Callable[
+    [ToolCallRequest, Callable[[ToolCallRequest], Awaitable[_Reply]]], Awaitable[_Reply]
+]
+
+ToolCallWithContext = TypedDict(
+    "ToolCallWithContext",
+    {"tool_call": Any, "__type": Literal["tool_call_with_context"], "state": Any},
+)
+"""The argument of a `Send` that carries one call, and the state for its tool to see."""
 
 
 class ToolNode(Runnable[Any, Any]):
@@ -61,13 +75,15 @@ class ToolNode(Runnable[Any, Any]):
     ) -> None:
         self.name, self.tags = name, tags
         self._tools = {tool.name: tool for tool in map(LangChainTool, tools)}
-        self._handling = handle_tool_errors
-        self._key = messages_key
-        self._wrap, self._awrap = wrap_tool_call, awrap_tool_call
+        # langgraph-supervisor reads these by name, to make a node like this one.
+        self._tools_by_name = {name: it.tool for name, it in self._tools.items()}
+        self._handle_tool_errors = handle_tool_errors
+        self._messages_key = messages_key
+        self._wrap_tool_call, self._awrap_tool_call = wrap_tool_call, awrap_tool_call
 
     @property
     def tools_by_name(self) -> dict[str, BaseTool]:
-        return {name: it.tool for name, it in self._tools.items()}
+        return self._tools_by_name
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return resolve(self._steps(input, ensure_config(config), False), calling_attempt())
@@ -76,6 +92,9 @@ class ToolNode(Runnable[Any, Any]):
         return await aresolve(self._steps(input, ensure_config(config), True))
 
     def _steps(self, input: Any, config: RunnableConfig, is_async: bool) -> MaybeAsync[Any]:
+        state = NOTHING
+        if isinstance(input, dict) and input.get("__type") == "tool_call_with_context":
+            input, state = [{**input["tool_call"], "type": "tool_call"}], input["state"]
         is_list = isinstance(input, list)
         are_calls = (
             is_list
@@ -83,9 +102,10 @@ class ToolNode(Runnable[Any, Any]):
             and isinstance(input[-1], dict)
             and input[-1].get("type") == "tool_call"
         )
-        calls = input if are_calls else _calls_in(input, self._key)
-        state = state_around(calling_attempt()) if are_calls else input
-        key = None if is_list and not are_calls else self._key
+        calls = input if are_calls else _calls_in(input, self._messages_key)
+        if state is NOTHING:
+            state = state_around(calling_attempt()) if are_calls else input
+        key = None if is_list and not are_calls else self._messages_key
         jobs = {
             label(call["name"][:64], place): partial(self._call, call, state, config, key, is_async)
             for place, call in enumerate(calls)
@@ -105,11 +125,13 @@ class ToolNode(Runnable[Any, Any]):
         runtime = tool_runtime(current_attempt.get(), state, call["id"], config, [*tools.values()])
         request = ToolCallRequest(call, tools.get(call["name"]), state, runtime)
         try:
-            if is_async and self._awrap is not None:
+            if is_async and self._awrap_tool_call is not None:
                 return (
-                    yield self._awrap(request, lambda it: aresolve(self._execute(it, key, True)))
+                    yield self._awrap_tool_call(
+                        request, lambda it: aresolve(self._execute(it, key, True))
+                    )
                 )
-            if (wrap := self._wrap) is not None:
+            if (wrap := self._wrap_tool_call) is not None:
                 return (
                     yield from off_the_loop(
                         lambda: wrap(
@@ -157,7 +179,7 @@ class ToolNode(Runnable[Any, Any]):
     def _reply_with_error(self, error: Exception, call: Any) -> Any:
         """Return a message that tells the model of the error, or raise if it is not to know."""
         is_for_model = is_for_the_model(type(error).__name__, error, current_attempt.get())
-        if not is_for_model or (text := text_for(error, self._handling)) is None:
+        if not is_for_model or (text := text_for(error, self._handle_tool_errors)) is None:
             raise error
         return tool_message(ToolCall(call["id"], call["name"], call["args"]), text, is_error=True)
 

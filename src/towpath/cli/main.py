@@ -1,6 +1,7 @@
 """The entry point: the list of commands, and every expected error as one line."""
 
 import io
+import os
 import sys
 import warnings
 from typing import Any
@@ -22,6 +23,7 @@ from towpath.cli.exits import FAILED, WRONG_USAGE, exit_in_spite_of_tasks
 from towpath.cli.terminal import complain, say
 from towpath.common.text import printable
 from towpath.core.errors import TowpathError, TowpathWarning
+from towpath.langgraph import install
 
 
 class _Commands(click.Group):
@@ -52,6 +54,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    if os.environ.get("TOWPATH_LANGGRAPH", "").lower() not in ("", "0", "false", "no", "off"):
+        install()
     show_other = warnings.showwarning
 
     def show_warning(message: Warning | str, category: type[Warning], *rest: Any) -> None:

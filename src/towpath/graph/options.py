@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from towpath.compat import alias
 from towpath.system.diagnostics import warn
 
 _UNSUPPORTED = {
@@ -25,7 +26,7 @@ def check_leftovers(function: str, given: Mapping[str, Any]) -> None:
     for name, value in given.items():
         if name not in _UNSUPPORTED:
             warn(f"{function} has no option {name!r}, so it has no effect.")
-        elif value is not None:
+        elif value is not None and not alias.is_in_use():  # `create_agent` always gives some.
             raise NotImplementedError(
                 f"{function}({name}=...) is not supported. {_UNSUPPORTED[name]}"
             )

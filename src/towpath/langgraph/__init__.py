@@ -1,4 +1,8 @@
-"""LangGraph's module paths: change `from langgraph` to `from towpath.langgraph`.
+"""LangGraph's module paths: change `from langgraph` to `from towpath.langgraph`, or call `install`.
 
-These modules only re-export. The objects are those that `towpath` itself exports.
+The modules only re-export. The objects are those that `towpath` itself exports.
 """
+
+from towpath.langgraph._alias import install
+
+__all__ = ["install"]

@@ -58,12 +58,24 @@ def calls_of(action: Any) -> Calls:
 
         action = RunnableParallel(action) if isinstance(action, dict) else RunnableLambda(action)
     if is_runnable(action):
+        if (bare := bare_calls(action)) is not None:
+            return bare
         return Calls(
             lambda state: action.invoke(state, task_config(running_attempt("A node"))),
             lambda state: action.ainvoke(state, task_config(running_attempt("A node"))),
         )
     call = with_injection(action)
     return Calls(None, call) if is_async(action) else Calls(call, None)
+
+
+def bare_calls(action: Any) -> Calls | None:
+    """Return the functions inside a runnable that only calls them, unseen by callbacks."""
+    return action._bare_calls() if hasattr(type(action), "_bare_calls") else None
+
+
+def injected_parameters(function: Any) -> list[Parameter]:
+    """Return the parameters after the first that are filled in, such as `config` and `runtime`."""
+    return list(filter(_is_injected, (parameters(function) or [])[1:]))
 
 
 def is_runnable(action: Any) -> bool:

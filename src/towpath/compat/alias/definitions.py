@@ -1,0 +1,74 @@
+"""The objects of `names.py` for which Towpath has no use of its own."""
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from towpath.common.generics import Subscriptable
+from towpath.compat.config import AnyConfig, Config, read_config
+from towpath.core.values import NOTHING
+
+Anything = Any
+"""A name that libraries use only in annotations."""
+
+NotProvided = type(NOTHING)
+
+if not TYPE_CHECKING:
+    try:
+        from typing_extensions import TypeVar
+    except ImportError:  # Then no library that needs the default is installed either.
+        from towpath.common.generics import ContextT as ContextT
+    else:
+        ContextT = TypeVar("ContextT", default=None)
+
+
+class StreamPart(Subscriptable):
+    """A chunk of `stream(version="v2")` in an annotation, which may name a state and an output."""
+
+
+class DeprecatedKwargs(TypedDict):
+    """The annotation of keywords that have an older spelling."""
+
+
+def ensure_config(*configs: AnyConfig) -> Config:
+    """Return the config of the task or runnable around, overridden by each of these in turn."""
+    from langchain_core.runnables import ensure_config as ambient_config
+
+    merged = read_config(ambient_config())
+    for config in configs:
+        merged = read_config(config, merged)
+    return {"tags": [], "callbacks": None} | merged
+
+
+def patch_configurable(config: AnyConfig, patch: dict[str, Any]) -> Config:
+    """Return a copy of the config, with these keys set in its "configurable" section."""
+    config = config or {}
+    return {**config, "configurable": {**config.get("configurable", {}), **patch}}
+
+
+class RemoteGraph:
+    """A class for `isinstance`, of which there are no instances."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            "Towpath has no RemoteGraph. Call the other server from a node, with langgraph_sdk."
+        )
+
+
+class OfStreamV3(Subscriptable):
+    """A class of stream v3, which libraries may subclass but nothing can use."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            f"{type(self).__name__} belongs to stream v3, which Towpath leaves out. Use "
+            'stream(version="v2") or astream_events.'
+        )
+
+
+class StreamTransformer:
+    """The base of what `compile(transformers=)` takes. Only stream v3 would call one."""
+
+    def __init__(self, scope: tuple[str, ...] = ()) -> None:
+        self.scope = scope
+
+
+class ToolCallTransformer(StreamTransformer):
+    """The transformer that `create_agent` gives to every agent."""

@@ -1,0 +1,74 @@
+"""The names that the alias adds to those of `towpath.langgraph`, and the tested libraries."""
+
+LANGGRAPH_VERSION = "1.3.6"
+"""The release that Towpath is compared with. The alias gives it as its own version."""
+
+TESTED = {
+    "langchain": "1.7.1",
+    "deepagents": "0.7.32",
+    "langgraph-supervisor": "0.0.31",
+    "langgraph-swarm": "0.1.0",
+    "langmem": "0.0.30",
+    "trustcall": "0.0.39",
+    "langchain-mcp-adapters": "0.3.2",
+    "ag-ui-langgraph": "0.0.47",
+}
+
+_DEFINED = "towpath.compat.alias.definitions"
+_RUNNABLE = "towpath.graph.nodes.function_pair:FunctionPair"
+
+# Each module under `langgraph`, with its names. A value that begins with "towpath." says where the
+# object is, and is imported on use. Any other value is the object itself.
+NAMES: dict[str, dict[str, str]] = {
+    "_internal._config": {
+        "ensure_config": f"{_DEFINED}:ensure_config",
+        "patch_configurable": f"{_DEFINED}:patch_configurable",
+    },
+    "_internal._constants": {
+        "CONF": "configurable",
+        "CONFIG_KEY_READ": "__pregel_read",
+        "CONFIG_KEY_RUNTIME": "__pregel_runtime",
+        "CONFIG_KEY_SEND": "__pregel_send",
+    },
+    "_internal._runnable": {"RunnableCallable": _RUNNABLE, "RunnableLike": f"{_DEFINED}:Anything"},
+    "_internal._typing": {"DeprecatedKwargs": f"{_DEFINED}:DeprecatedKwargs"},
+    "constants": {"CONF": "configurable"},
+    "prebuilt": {"ToolCallTransformer": f"{_DEFINED}:ToolCallTransformer"},
+    "prebuilt.chat_agent_executor": {
+        "Prompt": f"{_DEFINED}:Anything",
+        "StateSchemaType": f"{_DEFINED}:Anything",
+        "StructuredResponse": f"{_DEFINED}:Anything",
+        "StructuredResponseSchema": f"{_DEFINED}:Anything",
+        "_should_bind_tools": "towpath.agents.langchain_tools:needs_binding",
+    },
+    "prebuilt.tool_node": {
+        "AsyncToolCallWrapper": "towpath.agents.tool_node:AsyncToolCallWrapper",
+        "ToolCallWithContext": "towpath.agents.tool_node:ToolCallWithContext",
+        "ToolCallWrapper": "towpath.agents.tool_node:ToolCallWrapper",
+    },
+    "pregel.remote": {"RemoteGraph": f"{_DEFINED}:RemoteGraph"},
+    "store.base": {
+        "NOT_PROVIDED": "towpath.core.values:NOTHING",
+        "NotProvided": f"{_DEFINED}:NotProvided",
+    },
+    "stream": {"StreamTransformer": f"{_DEFINED}:StreamTransformer"},
+    "stream.run_stream": {
+        "AsyncSubgraphRunStream": f"{_DEFINED}:OfStreamV3",
+        "SubgraphRunStream": f"{_DEFINED}:OfStreamV3",
+    },
+    "stream.stream_channel": {"StreamChannel": f"{_DEFINED}:OfStreamV3"},
+    "stream.transformers": {
+        "SubgraphStatus": f"{_DEFINED}:Anything",
+        "_TasksLifecycleBase": f"{_DEFINED}:StreamTransformer",
+    },
+    "types": {"StreamPart": f"{_DEFINED}:StreamPart"},
+    "typing": {"ContextT": f"{_DEFINED}:ContextT"},
+    "utils.config": {
+        "ensure_config": f"{_DEFINED}:ensure_config",
+        "get_config": "towpath.langgraph.config:get_config",
+        "get_store": "towpath.langgraph.config:get_store",
+        "patch_configurable": f"{_DEFINED}:patch_configurable",
+    },
+    "utils.runnable": {"RunnableCallable": _RUNNABLE, "RunnableLike": f"{_DEFINED}:Anything"},
+    "version": {"__version__": LANGGRAPH_VERSION},
+}
