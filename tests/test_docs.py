@@ -161,6 +161,7 @@ def test_the_public_api_is_the_documented_list():
         [
             "towpath",
             "towpath.agents",
+            "towpath.langgraph",
             "towpath.server",
             "towpath.testing",
             *(module.name for module in aliases),
