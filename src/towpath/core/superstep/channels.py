@@ -5,12 +5,13 @@ Each class is also a marker that a user can put in the key's `Annotated` type.
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.common import shortcuts
 from towpath.common.generics import Subscriptable
+from towpath.common.text import listing
 from towpath.core.errors import InvalidUpdateError
-from towpath.core.superstep.commands import OVERWRITE, Overwrite
+from towpath.core.superstep.commands import OVERWRITE, START, Overwrite
 from towpath.core.values import NOTHING, shallow_copy
 
 Reducer = Callable[[Any, Any], Any]
@@ -23,6 +24,14 @@ _IN_PLACE: dict[Any, tuple[type, Reducer]] = {
 }
 
 
+class KeyWrites(NamedTuple):
+    """What one step writes to one key: the values in their order, and the writer of each."""
+
+    key: str
+    values: list[Any]
+    writers: list[str]
+
+
 class BaseChannel(Subscriptable):
     """The base of the channels. Users cannot add their own subclasses."""
 
@@ -32,9 +41,9 @@ class BaseChannel(Subscriptable):
     def __init__(self, typ: Any = Any, key: str = "") -> None:
         self.typ = typ
 
-    def _fold(self, old: Any, writes: list[Any]) -> Any:
+    def _fold(self, old: Any, writes: KeyWrites) -> Any:
         """Return the key's value after these writes. `NOTHING` stands for an empty key."""
-        return writes[-1]
+        return writes.values[-1]
 
 
 class LastValue(BaseChannel):
@@ -74,9 +83,9 @@ class Topic(BaseChannel):
         super().__init__(typ)
         self._lapses = not accumulate
 
-    def _fold(self, old: Any, writes: list[Any]) -> Any:
+    def _fold(self, old: Any, writes: KeyWrites) -> Any:
         items = [] if self._lapses or old is NOTHING else list(old)
-        for write in writes:
+        for write in writes.values:
             items += write if isinstance(write, list) else [write]
         return items or NOTHING
 
@@ -88,18 +97,23 @@ class BinaryOperatorAggregate(BaseChannel):
         super().__init__(typ)
         self.operator = operator
 
-    def _fold(self, old: Any, writes: list[Any]) -> Any:
-        if (overwrite := _overwrite_among(writes)) is not None:
+    def _fold(self, old: Any, writes: KeyWrites) -> Any:
+        if (overwrite := _overwrite_among(writes.values)) is not None:
             return overwrite.value
+        key, values, writers = writes
         if old is NOTHING:
-            old, *writes = writes
+            old, values, writers = values[0], values[1:], writers[1:]
         reducer, value = self.operator, shallow_copy(old)
         for known, (kind, in_place) in _IN_PLACE.items() if shortcuts.are_on else ():
             # Making a new list for each of many Sends would take quadratic time.
-            if reducer is known and all(type(each) is kind for each in (value, *writes)):
+            if reducer is known and all(type(each) is kind for each in (value, *values)):
                 reducer = in_place
-        for write in writes:
-            value = reducer(value, write)
+        for write, writer in zip(values, writers, strict=True):
+            try:
+                value = reducer(value, write)
+            except Exception as error:
+                note_writers(error, key, [writer])
+                raise
         return value
 
 
@@ -119,10 +133,22 @@ class DeltaChannel(BaseChannel):
         super().__init__(typ)
         self.reducer = reducer
 
-    def _fold(self, old: Any, writes: list[Any]) -> Any:
-        if (overwrite := _overwrite_among(writes)) is not None:
+    def _fold(self, old: Any, writes: KeyWrites) -> Any:
+        if (overwrite := _overwrite_among(writes.values)) is not None:
             return overwrite.value
-        return self.reducer([] if old is NOTHING else shallow_copy(old), writes)
+        try:
+            return self.reducer([] if old is NOTHING else shallow_copy(old), writes.values)
+        except Exception as error:
+            note_writers(error, writes.key, writes.writers)
+            raise
+
+
+def note_writers(error: Exception, key: str, writers: Sequence[str]) -> None:
+    """Add a note to a reducer's exception, whose traceback shows neither the key nor a writer."""
+    who = "the input" if writers[0] == START else listing(dict.fromkeys(writers))
+    note = f"The reducer of the state's key {key!r} raised this, given what {who} wrote."
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
 
 
 def as_overwrite(write: Any) -> Overwrite | None:

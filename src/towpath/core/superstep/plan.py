@@ -13,12 +13,15 @@ from towpath.core.plan import Link, Node, Plan, Shape
 from towpath.core.superstep.channels import (
     BaseChannel,
     BinaryOperatorAggregate,
+    KeyWrites,
     LastValue,
     UntrackedValue,
     as_overwrite,
+    note_writers,
 )
 from towpath.core.superstep.commands import END, GOTO_KEY, START, Overwrite, Several
 from towpath.core.superstep.joins import JoinEdge
+from towpath.core.task import TaskState
 from towpath.core.values import NOTHING
 
 _MAY_OVERWRITE = (dict, Overwrite)
@@ -99,15 +102,19 @@ class SuperstepPlan(Plan):
         return state if keys is None else {key: state[key] for key in keys if key in state}
 
     def applied(
-        self, state: dict[str, Any], writes: dict[str, Any], copy: Callable[[Any], Any]
+        self,
+        state: dict[str, Any],
+        task: TaskState,
+        writes: dict[str, Any],
+        copy: Callable[[Any], Any],
     ) -> dict[str, Any]:
-        """Return the state after a step that has only these writes, which a router is shown too.
+        """Return the state after a step that has only this task, which a router is shown too.
 
         `copy` shields the old state from the reducers.
         """
         if type(writes) is not dict or not self._is_simple:
             shielded = state | {key: copy(state[key]) for key in writes if key in state}
-            return self.after_step(shielded, [("one task", writes)])
+            return self.after_step(shielded, [(task.label, writes)])
         new = state | writes
         if self.reducers:
             for key, value in writes.items():
@@ -118,7 +125,11 @@ class SuperstepPlan(Plan):
                     new[key] = overwrite.value
                 elif key in state:
                     old = state[key]
-                    new[key] = reducer(old if reducer is operator.add else copy(old), value)
+                    try:
+                        new[key] = reducer(old if reducer is operator.add else copy(old), value)
+                    except Exception as error:
+                        note_writers(error, key, [task.label])
+                        raise
         return new if len(new) == len(state) else self.in_order(new)
 
     def after_step(
@@ -135,20 +146,22 @@ class SuperstepPlan(Plan):
         self, state: dict[str, Any], tasks: Iterable[tuple[str, Mapping[str, Any]]]
     ) -> dict[str, Any]:
         """Return a new state with the writes of several named tasks, in their order."""
-        by_key: dict[str, tuple[list[str], list[Any]]] = {}
+        by_key: dict[str, KeyWrites] = {}
         for name, writes in tasks:
             for key, value in writes.items():
-                writers, values = by_key.setdefault(key, ([], []))
-                writers.append(name)
-                values += value.values if type(value) is Several else (value,)
+                if (known := by_key.get(key)) is None:
+                    known = by_key[key] = KeyWrites(key, [], [])
+                for each in value.values if type(value) is Several else (value,):
+                    known.values.append(each)
+                    known.writers.append(name)
         new = state.copy()
-        for key, (writers, values) in by_key.items():
+        for key, known in by_key.items():
             channel = self.channels.get(key)
             if channel is None:  # It was stored by a graph that still had the key.
                 continue
-            if len(values) > 1 and not channel._takes_many:
-                raise _conflict(key, writers)
-            new[key] = channel._fold(state.get(key, NOTHING), values)
+            if len(known.values) > 1 and not channel._takes_many:
+                raise _conflict(key, [*dict.fromkeys(known.writers)])
+            new[key] = channel._fold(state.get(key, NOTHING), known)
             if new[key] is NOTHING:
                 del new[key]
         return self.in_order(new)

@@ -187,7 +187,7 @@ class SuperstepRule(StartRule):
         done = [task for task in self.tasks if task.status is COMPLETED and task.result.writes]
         if not done:
             return self.state if self.machine.waiting else self._shown_state
-        return self.plan.after_step(self.state, [(it.node.name, it.result.writes) for it in done])
+        return self.plan.after_step(self.state, [(it.label, it.result.writes) for it in done])
 
     def _enter(self, input: dict[str, Any]) -> None:
         """Have the entry write the input, or call the entry with it if it has code to run."""
@@ -247,7 +247,7 @@ class SuperstepRule(StartRule):
         if machine.watchers or step >= self._last_step:
             return False
         if (state := result.next_state) is None:
-            state = plan.applied(self.state, result.writes, shallow_copy)
+            state = plan.applied(self.state, task, result.writes, shallow_copy)
         if result.writes:
             self._shown_state = state
         self.state, self.step = state, step
@@ -496,7 +496,7 @@ class SuperstepRule(StartRule):
             changed = written = result.writes
             names, sends, state = result.chosen, result.sends, result.next_state
             if state is None:
-                state = plan.applied(self.state, result.writes, shallow_copy)
+                state = plan.applied(self.state, task, result.writes, shallow_copy)
             ran = [task.node.name] if task.item is None else []
             edges = task.node.edges  # type: ignore[attr-defined]
             if not names:
@@ -535,7 +535,7 @@ class SuperstepRule(StartRule):
             sends += task.result.sends
         state = tasks[0].result.next_state if len(tasks) == 1 else None
         if state is None:
-            state = plan.after_step(self.state, [(it.node.name, it.result.writes) for it in tasks])
+            state = plan.after_step(self.state, [(it.label, it.result.writes) for it in tasks])
         due = {task.node.name for task in self.tasks if task.item is None}
         if source == "loop":
             joins.begun(due)
@@ -545,7 +545,7 @@ class SuperstepRule(StartRule):
 
     def _end_cancelled_step(self, caught: Sequence[RoutedFailure]) -> None:
         """Keep the finished tasks' writes, and follow no edges but those for the cancel."""
-        done = [(it.node.name, it.result.writes) for it in self.tasks if it.status is COMPLETED]
+        done = [(it.label, it.result.writes) for it in self.tasks if it.status is COMPLETED]
         try:
             self._write(done)
         except Exception as error:

@@ -99,7 +99,7 @@ class NodeBody:
         if self._router is None:
             return StepResult(result)
         if given.is_alone:
-            state = self._plan.applied(given.state, result, shallow_copy)
+            state = self._plan.applied(given.state, attempt.task, result, shallow_copy)
         else:
             state = self._preview(attempt, result)
         argument, copies = defensive_copy(state)
@@ -128,7 +128,7 @@ class NodeBody:
         if self._router is None:
             return StepResult(result)
         if given.is_alone:
-            state = self._plan.applied(given.state, result, shallow_copy)
+            state = self._plan.applied(given.state, attempt.task, result, shallow_copy)
         else:
             state = self._preview(attempt, result)
         argument, copies = defensive_copy(state)
@@ -255,10 +255,10 @@ class NodeBody:
         """Return the state as a router sees it: the step's, with this task's writes alone."""
         state = attempt.task.input.state
         if _preview_is_next_state(attempt):
-            return self._plan.applied(state, writes, shallow_copy)
+            return self._plan.applied(state, attempt.task, writes, shallow_copy)
         # The reducers will run again at the barrier, so this run of them must leave no trace.
         own = type(writes)({key: _copy_containers(value) for key, value in writes.items()})
-        return self._plan.applied(state, own, _copy_containers)
+        return self._plan.applied(state, attempt.task, own, _copy_containers)
 
     def _ask(
         self,
