@@ -15,6 +15,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from towpath.common.imports import if_imported
 from towpath.compat.callbacks import CallCallbacks
 from towpath.compat.config import AnyConfig, TaskConfig, options_for, wants_callbacks
 from towpath.compat.emitter import DagEmitter, TaskEmitter, subscriptions_of
@@ -182,7 +183,11 @@ class Flow(ABC):
         """Give a call the instruments for its streams and for LangChain's callbacks."""
         if wants_callbacks(options.config):
             emitter = self._emitter_class(subscriptions)
-            options.instruments += (CallCallbacks(emitter, options, self.name, input), emitter)
+            callbacks = CallCallbacks(emitter, options, self.name, input)
+            # No handler can be a `GraphCallbackHandler` unless the program has imported that.
+            if lifecycle := if_imported("towpath.compat.lifecycle", "LifecycleCallbacks"):
+                options.instruments += (lifecycle(callbacks),)
+            options.instruments += (callbacks, emitter)
         elif subscriptions:
             options.instruments += (self._emitter_class(subscriptions),)
 

@@ -13,8 +13,8 @@ def test_langchain_s_names_are_where_langgraph_has_them():
 
 
 def test_a_name_that_is_left_out_says_what_to_use():
-    with pytest.raises(ImportError, match=r"Use StateGraph\(MessagesState\)"):
-        from towpath.langgraph.graph import MessageGraph  # noqa: F401
+    with pytest.raises(ImportError, match="Build the flow with StateGraph"):
+        from towpath.langgraph.pregel import NodeBuilder  # noqa: F401
     assert not hasattr(importlib.import_module("towpath.langgraph.graph"), "StateGarph")
 
 

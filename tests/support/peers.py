@@ -20,7 +20,8 @@ THREAD = {"configurable": {"thread_id": "t", "user": "ada"}}
 ALL_MODES = ["values", "updates", "tasks", "checkpoints", "custom"]
 
 _MODULES = """graph graph.message constants types errors config runtime managed func channels
-checkpoint.memory checkpoint.sqlite store.base store.memory cache.memory prebuilt"""
+checkpoint.memory checkpoint.sqlite store.base store.memory cache.memory prebuilt
+cache.sqlite callbacks checkpoint.serde.jsonplus graph.ui prebuilt.interrupt warnings"""
 _IDS = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32}")
 _TIMES = re.compile(r"^\d{4}-\d\d-\d\dT.*\+00:00$")
 _ERRORS = {"Exception", "BaseException", "object"}

@@ -8,6 +8,7 @@ from langchain_core.tools.base import _DirectlyInjectedToolArg
 from pydantic_core import core_schema
 
 from towpath.common.generics import ContextT, StateT, Subscriptable
+from towpath.compat.handlers import emit_tool_output
 
 
 class InjectedState(InjectedToolArg):
@@ -34,6 +35,10 @@ class ToolRuntime(Subscriptable, _DirectlyInjectedToolArg, Generic[ContextT, Sta
     tools: list[Any] = field(default_factory=list)
     execution_info: Any = None
     server_info: Any = None
+
+    def emit_output_delta(self, delta: Any) -> None:
+        """Send a part of the tool's output to the stream's `tools` mode, if anyone reads that."""
+        emit_tool_output(self.config, self.tool_call_id, delta)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> Any:

@@ -166,6 +166,7 @@ def tool_runtime(
         runtime.store,
         [*tools],
         runtime.execution_info,
+        runtime.server_info,
     )
 
 

@@ -15,6 +15,7 @@ from towpath.agents.models import has_tools
 from towpath.agents.tool_node import ToolNode
 from towpath.common.callables import is_async as is_async_function
 from towpath.compat.config import task_config
+from towpath.compat.deprecation import deprecated
 from towpath.core.errors import BudgetExceededError
 from towpath.core.superstep.commands import END, START, Send
 from towpath.graph.builder import StateGraph
@@ -69,6 +70,9 @@ def create_react_agent(
     **old: Any,
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
     """A graph that calls a model and its tools in turn. In "v2" each tool call is a task."""
+    deprecated(
+        "create_react_agent has been moved to `langchain.agents`. There it is `create_agent`."
+    )
     context_schema = old_keyword(old, "config_schema", "context_schema", context_schema)
     if old:
         raise TypeError(f"create_react_agent() got unexpected keyword arguments: {old}")

@@ -6,8 +6,10 @@ methods are coroutines under the async driver, so the code here is written as `M
 """
 
 from collections.abc import Awaitable, Callable
+from copy import copy
 from typing import Any
 
+from towpath.common.imports import ancestry
 from towpath.compat.emitter import TaskEmitter
 from towpath.compat.metadata import TAG_HIDDEN, call_metadata, task_metadata
 from towpath.compat.pregel import traits_of
@@ -20,6 +22,8 @@ from towpath.runtime.options import RunOptions
 from towpath.runtime.result import result_of
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
+
+_STREAM_HANDLERS = {("langchain_core", "LogStreamCallbackHandler")}
 
 _CHAIN_RUN = object()
 """The key under which an attempt keeps its chain run."""
@@ -36,7 +40,7 @@ class AttemptCallbacks(Instrument):
 
     def __init__(self, emitter: TaskEmitter, parent_run: Any) -> None:
         self._emitter = emitter
-        self._parent_run = parent_run
+        self.chain_run = parent_run
 
     def attempt_started(self, attempt: Attempt) -> Awaitable[None] | None:
         return _carry_out(self._start_attempt(attempt), attempt.is_async, attempt)
@@ -48,12 +52,19 @@ class AttemptCallbacks(Instrument):
         task = attempt.task
         if not traits_of(task.node).is_traced:
             return
-        manager = self._parent_run.get_child(f"graph:step:{attempt.task.epoch.step}")
+        manager = self.chain_run.get_child(f"graph:step:{attempt.task.epoch.step}")
         manager.add_metadata(task_metadata(attempt))
         if task.node.name == START:
             manager.add_tags([TAG_HIDDEN], inherit=False)
-        input = _apply_trace_policy(attempt, "process_inputs", self._emitter.input_of(task))
-        chain_run = yield manager.on_chain_start(None, input, name=task.node.title)
+        input, name = self._emitter.input_of(task), task.node.title
+        recorded = _apply_trace_policy(attempt, "process_inputs", input)
+        if recorded is input:
+            chain_run = yield manager.on_chain_start(None, input, name=name)
+        else:
+            tracers, others = _tracers_and_others(manager)
+            chain_run = yield others.on_chain_start(None, input, name=name)
+            yield tracers.on_chain_start(None, recorded, name=name, run_id=chain_run.run_id)
+            chain_run.handlers = manager.handlers
         attempt.locals[_CHAIN_RUN] = chain_run
 
     def _end_attempt(self, attempt: Attempt) -> MaybeAsync[None]:
@@ -67,7 +78,11 @@ class AttemptCallbacks(Instrument):
         for handler in chain_run.handlers:
             if hasattr(handler, "tap_output_iter"):  # So `astream_events` has the task's chunk.
                 list(handler.tap_output_iter(chain_run.run_id, iter([output])))
-        yield chain_run.on_chain_end(_apply_trace_policy(attempt, "process_outputs", output))
+        recorded = _apply_trace_policy(attempt, "process_outputs", output)
+        if recorded is not output:
+            tracers, chain_run = _tracers_and_others(chain_run)
+            yield tracers.on_chain_end(recorded)
+        yield chain_run.on_chain_end(output)
 
 
 class CallCallbacks(AttemptCallbacks):
@@ -98,7 +113,7 @@ class CallCallbacks(AttemptCallbacks):
             manager: Any = self._langchain.get_async_callback_manager_for_config(config)
         else:
             manager = self._langchain.get_callback_manager_for_config(config)
-        self._parent_run = yield manager.on_chain_start(
+        self.chain_run = yield manager.on_chain_start(
             None, self._input, name=self._name, run_id=config.get("run_id")
         )
 
@@ -108,11 +123,11 @@ class CallCallbacks(AttemptCallbacks):
         except (Exception, GraphBubbleUp, Cancelled) as error:
             yield from self._fail_call(error)
         else:
-            yield self._parent_run.on_chain_end(result)
+            yield self.chain_run.on_chain_end(result)
 
     def _fail_call(self, error: BaseException) -> MaybeAsync[None]:
-        if self._parent_run is not None:
-            yield self._parent_run.on_chain_error(error)
+        if self.chain_run is not None:
+            yield self.chain_run.on_chain_error(error)
 
 
 def chain_run_of(attempt: Attempt) -> Any:
@@ -137,9 +152,32 @@ def call_router(
 
 
 def _apply_trace_policy(attempt: Attempt, hook: str, payload: Any) -> Any:
-    """Return an input or output as the node's `trace_policy` wants handlers to see it."""
+    """Return an input or output as the node's `trace_policy` wants tracers to record it."""
     process = getattr(traits_of(attempt.task.node).trace_policy, hook, None)
-    return payload if process is None else process(payload)
+    try:
+        return payload if process is None else process(payload)
+    except Exception:
+        import logging
+
+        logging.getLogger("towpath").exception(
+            "The %s of task %r has raised, so its trace has the value as it is.", hook, attempt.path
+        )
+        return payload
+
+
+def _tracers_and_others(manager: Any) -> tuple[Any, Any]:
+    """Return two copies of a manager: one with the handlers that record traces, one with the rest.
+
+    The handlers behind `astream_events` and `astream_log` serve the caller, and record none.
+    """
+    from langchain_core.tracers import BaseTracer
+
+    tracers, others = copy(manager), copy(manager)
+    tracers.handlers, others.handlers = [], []
+    for handler in manager.handlers:
+        records = isinstance(handler, BaseTracer) and not ancestry(handler) & _STREAM_HANDLERS
+        (tracers if records else others).handlers.append(handler)
+    return tracers, others
 
 
 def _carry_out(

@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from towpath.common.imports import if_imported
 from towpath.compat.callbacks import chain_run_of
+from towpath.compat.emitter import is_streamed
 from towpath.compat.metadata import task_metadata
 from towpath.core.errors import InvalidInputError
-from towpath.runtime.options import DEFAULT_STEP_LIMIT, RunOptions
+from towpath.runtime.options import DEFAULT_STEP_LIMIT, RunOptions, ServerInfo
 from towpath.runtime.streaming.persist import PERSISTED_STREAM, persist_stream
 from towpath.runtime.tasks.attempt import Attempt, current_attempt, running_attempt
 
@@ -36,6 +37,7 @@ _LIMITS = ("recursion_limit", "max_concurrency")
 _SETTINGS = {*_SECTIONS, *_LIMITS, "callbacks", "run_id", "run_name", "tags"}
 _POSITION_KEYS = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
 _POSITION_KEYS |= {f"langgraph_{name}" for name in ("step", "node", "checkpoint_ns")}
+_SERVER_KEYS = ("assistant_id", "graph_id", "langgraph_auth_user")
 _AS_GOOD_AS_INFINITE = 10**15
 _SCALARS = (str, int, float, bool)
 
@@ -168,6 +170,16 @@ def _copy_settings(config: Config, options: RunOptions) -> None:
     thread_id, run_id = config["configurable"].get("thread_id"), config.get("run_id")
     options.thread_id = None if thread_id is None else str(thread_id)
     options.trace_id = None if run_id is None else str(run_id)
+    if not config["configurable"].keys().isdisjoint(_SERVER_KEYS):
+        options.server_info = _server_info(config["configurable"])
+
+
+def _server_info(configurable: Mapping[str, Any]) -> ServerInfo | None:
+    assistant, graph, user = map(configurable.get, _SERVER_KEYS)
+    user = user if hasattr(user, "identity") else None
+    if assistant is None and graph is None and user is None:
+        return None
+    return ServerInfo(str(assistant or ""), str(graph or ""), user)
 
 
 # The config that a task sees.
@@ -207,6 +219,10 @@ def _new_task_config(attempt: Attempt) -> TaskConfig:
         from towpath.compat.handlers import TokenHandler
 
         _add_handler(config, TokenHandler(attempt))
+    if _CALLBACKS in sys.modules and is_streamed(attempt.flow, "tools"):
+        from towpath.compat.handlers import ToolCallHandler
+
+        _add_handler(config, ToolCallHandler(attempt))
     if attempt.is_watched and _CALLBACKS in sys.modules:
         from towpath.compat.handlers import HeartbeatHandler
 

@@ -198,6 +198,11 @@ def subscriptions_of(flow: FlowContext) -> Sequence[Subscription]:
     return ()
 
 
+def is_streamed(flow: FlowContext, mode: str) -> bool:
+    """Return whether some reader wants the flow's chunks of this mode."""
+    return bool(flow.instruments) and any(mode in it.modes for it in subscriptions_of(flow))
+
+
 def emit_message(attempt: Attempt, message: Any, metadata: Any, is_token: bool = False) -> None:
     """Emit a message or a token to the `messages` mode, and give it an id if it has none.
 

@@ -1,13 +1,14 @@
 """Towpath's own LangChain handlers, which hear what models and tools do inside a task.
 
-`task_config` adds them to a task's config when they are needed, and only then imports this module.
+`task_config` adds them to a task's config when they are needed, and imports this module no sooner.
 """
 
 from typing import Any, TypeVar
 from uuid import UUID
 
-from towpath.compat.emitter import emit_message
+from towpath.compat.emitter import emit_message, subscriptions_of
 from towpath.compat.metadata import TAG_NOSTREAM
+from towpath.core.errors import GraphDrained, GraphInterrupt
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
 
@@ -76,3 +77,47 @@ class TokenHandler(AttemptHandler):
         if is_new and (text := str(message.text)):
             for instrument in attempt.flow.instruments:
                 instrument.text_streamed(attempt, text, message.id)
+
+
+class ToolCallHandler(AttemptHandler):
+    """Passes the start, the progress and the end of each tool's call to the `tools` mode."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._running: dict[UUID, str] = {}  # The ids of the calls that are passed on.
+
+    def on_tool_start(self, serialized: Any, *_: Any, run_id: UUID, **details: Any) -> None:
+        if TAG_NOSTREAM in (details.get("tags") or ()):
+            return
+        id = self._running[run_id] = details.get("tool_call_id") or str(run_id)
+        name = (serialized or {}).get("name") or details.get("name") or ""
+        arguments = {} if details.get("inputs") is None else {"input": details["inputs"]}
+        self._emit("tool-started", id, tool_name=name, **arguments)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        self._emit("tool-finished", self._running.pop(run_id, None), output=output)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        id = self._running.pop(run_id, None)
+        if not isinstance(error, GraphInterrupt | GraphDrained):  # It has only paused.
+            self._emit("tool-error", id, message=str(error))
+
+    def output_written(self, id: str | None, delta: Any) -> None:
+        """Pass on a part of the output of the call with this id, if that is running."""
+        if id in self._running.copy().values():
+            self._attempt.beat()
+            self._emit("tool-output-delta", id, delta=delta)
+
+    def _emit(self, event: str, id: str | None, **more: Any) -> None:
+        flow = self._attempt.flow
+        if id is not None and not self._attempt.is_cancelled:
+            for subscription in subscriptions_of(flow):
+                subscription.put(flow.ns, "tools", {"event": event, "tool_call_id": id, **more})
+
+
+def emit_tool_output(config: Any, id: str | None, delta: Any) -> None:
+    """Emit a part of the output of a tool that was called with this config, if it has a reader."""
+    callbacks = (config or {}).get("callbacks") or ()
+    for handler in getattr(callbacks, "handlers", callbacks):
+        if isinstance(handler, ToolCallHandler):
+            handler.output_written(id, delta)

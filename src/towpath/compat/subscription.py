@@ -9,7 +9,9 @@ from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.runtime.streaming.buffer import StreamBuffer
 from towpath.system.diagnostics import warn
 
-StreamMode = Literal["values", "updates", "checkpoints", "tasks", "debug", "messages", "custom"]
+StreamMode = Literal[
+    "values", "updates", "checkpoints", "tasks", "debug", "messages", "custom", "tools"
+]
 StreamModes = StreamMode | Sequence[StreamMode]
 Namespace = tuple[str, ...]
 
@@ -29,7 +31,7 @@ class Subscription(StreamBuffer):
     ) -> None:
         check_version(version)
         self._yielded, self._printed = _as_set(modes), _as_set(printed)
-        super().__init__(subgraphs or not self._yielded.isdisjoint({"custom", "messages"}))
+        super().__init__(subgraphs or not self._yielded.isdisjoint({"custom", "messages", "tools"}))
         self._version = version
         self.modes = self._yielded | self._printed
         self.subgraphs = subgraphs

@@ -136,6 +136,18 @@ class NodeTimeoutError(TowpathError):
         return f"{type(self).__name__}({str(self)!r})"
 
 
+class NodeCancelledError(TowpathError, RuntimeError):
+    """A task has raised `asyncio.CancelledError`, though nobody was stopping the run."""
+
+    def __init__(self, node: str, message: str | None = None) -> None:
+        why = f"Node {node!r} raised asyncio.CancelledError. Something it awaited was cancelled."
+        super().__init__(message or why)
+        self.node = node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.node, *self.args), vars(self)
+
+
 class StepTimeoutError(TowpathError, TimeoutError):
     """A step took longer than its graph's `step_timeout`."""
 

@@ -69,6 +69,12 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         return self._blueprint.channels
 
     @property
+    def managed(self) -> Mapping[str, object]:
+        """The keys whose values the engine supplies, such as one of the type `RemainingSteps`."""
+        schemas = self._blueprint.schemas.values()
+        return {key: it for schema in schemas for key, it in schema.managed.items()}
+
+    @property
     def edges(self) -> frozenset[tuple[str, str]]:
         edges = self._blueprint.edges.items()
         return frozenset((source, it) for source, targets in edges for it in targets)

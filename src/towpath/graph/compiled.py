@@ -9,6 +9,7 @@ from towpath.common.duration import Duration, seconds
 from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
 from towpath.common.text import did_you_mean
 from towpath.compat.config import AnyConfig, TaskConfig, name_thread, options_for, read_config
+from towpath.compat.deprecation import LangGraphDeprecatedSinceV13, deprecated
 from towpath.compat.pregel import traits_of
 from towpath.compat.subscription import StreamModes, Subscription, check_version
 from towpath.core.errors import EmptyInputError, InvalidInputError
@@ -106,6 +107,8 @@ class CompiledStateGraph(
         """Run until the graph ends or pauses. With None for input, carry on the thread's run."""
         if options.get("stream_mode", "values") != "values":
             return list(self.stream(input, config, version=version, **options))
+        if self._step_timeout:
+            _warn_of_sync_step_timeout()
         session = self._prepare(input, config, version, options, ())
         return self._result(sync_driver.run(session), version)
 
@@ -148,6 +151,8 @@ class CompiledStateGraph(
         **options: Unpack[Options],
     ) -> Iterator[Any]:
         """Run it as far as it is read. Closing the stream stops the run, and frees its thread."""
+        if self._step_timeout:
+            _warn_of_sync_step_timeout()
         yield from sync_driver.stream(self._prepare(input, config, version, {**options}, None))
 
     def astream(
@@ -399,6 +404,14 @@ class CompiledStateGraph(
             it.body for name, it in self._plan.nodes.items() if nodes is None or name in nodes
         )
         return [body.cached.namespace for body in bodies if body.cached is not None]
+
+
+def _warn_of_sync_step_timeout() -> None:
+    deprecated(
+        "Using `step_timeout` with `invoke()` or `stream()` is deprecated, since a sync node "
+        "cannot be stopped. Use `ainvoke()` or `astream()`.",
+        LangGraphDeprecatedSinceV13,
+    )
 
 
 def _as_object(schema: Schema, values: Any) -> Any:

@@ -1,12 +1,17 @@
 """The handling of LangGraph's keywords that have an older spelling or that Towpath ignores."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from towpath.compat import alias
+from towpath.compat.deprecation import (
+    LangGraphDeprecatedSinceV05,
+    LangGraphDeprecatedSinceV10,
+    deprecated,
+)
 from towpath.system.diagnostics import warn
 
+_OLDEST = ("input", "output", "retry")
 _UNSUPPORTED = {
     "transformers": 'They belong to stream v3: use stream(version="v2") or astream_events.',
 }
@@ -16,7 +21,10 @@ def old_keyword(given: dict[str, Any], old: str, new: str, value: Any) -> Any:
     """Return an option's value under either of its names, and take the old one out of `given`."""
     if old not in given:
         return value
-    warnings.warn(f"`{old}` is deprecated. Use `{new}`.", DeprecationWarning, stacklevel=3)
+    deprecated(
+        f"`{old}` is deprecated and will be removed. Please use `{new}` instead.",
+        LangGraphDeprecatedSinceV05 if old in _OLDEST else LangGraphDeprecatedSinceV10,
+    )
     legacy = given.pop(old)
     return legacy if value is None else value
 

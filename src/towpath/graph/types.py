@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 from towpath.common.generics import StateT, Subscriptable
+from towpath.compat.deprecation import LangGraphDeprecatedSinceV11, deprecated
 from towpath.core.state.questions import INTERRUPT, Interrupt
 
 All = Literal["*"]
@@ -57,6 +58,7 @@ class GraphOutput(Subscriptable, Generic[StateT]):
     interrupts: tuple[Interrupt, ...] = ()
 
     def __getitem__(self, key: str) -> Any:
+        _warn_of_reading("result[key]")
         if key == INTERRUPT:
             return self.interrupts
         if isinstance(self.value, dict):
@@ -66,21 +68,32 @@ class GraphOutput(Subscriptable, Generic[StateT]):
         return getattr(self.value, key)
 
     def __contains__(self, key: object) -> bool:
+        _warn_of_reading("key in result")
         if key == INTERRUPT:
             return bool(self.interrupts)
         return key in self.value if isinstance(self.value, dict) else hasattr(self.value, str(key))
 
 
+def _warn_of_reading(how: str) -> None:
+    deprecated(
+        f"Accessing GraphOutput via `{how}` is deprecated. Read its `value` or its `interrupts`.",
+        LangGraphDeprecatedSinceV11,
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class TracePolicy:
-    """Changes what LangChain's callbacks are told of a node's input and output."""
+    """Changes what LangChain's tracers record of a node's input and output.
+
+    If one of the functions raises, that is logged, and the value is recorded as it is.
+    """
 
     process_inputs: Callable[[Any], Any] | None = None
     process_outputs: Callable[[Any], Any] | None = None
 
 
 def omit_payload(_value: Any) -> dict[str, Any]:
-    """Return an empty dict, so that a `TracePolicy` hides the value from callbacks."""
+    """Return an empty dict, so that a `TracePolicy` hides the value from tracers."""
     return {}
 
 
@@ -171,6 +184,25 @@ class DebugStreamPart(_Part, Generic[StateT]):
     data: dict[str, Any]
 
 
+class ToolsPayload(TypedDict):
+    """What the `tools` stream mode gives. Its `event` says which of the optional keys it has."""
+
+    event: Literal["tool-started", "tool-output-delta", "tool-finished", "tool-error"]
+    tool_call_id: str
+    tool_name: NotRequired[str]
+    input: NotRequired[dict[str, Any]]
+    delta: NotRequired[Any]
+    output: NotRequired[Any]
+    message: NotRequired[str]
+
+
+class ToolsStreamPart(_Part):
+    """A chunk of the `tools` mode, for the start, the progress or the end of a tool's call."""
+
+    type: Literal["tools"]
+    data: ToolsPayload
+
+
 StreamPart = (
     ValuesStreamPart[StateT]
     | UpdatesStreamPart
@@ -178,5 +210,6 @@ StreamPart = (
     | CustomStreamPart
     | CheckpointStreamPart[StateT]
     | TasksStreamPart
+    | ToolsStreamPart
     | DebugStreamPart[StateT]
 )

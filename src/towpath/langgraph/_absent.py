@@ -11,12 +11,9 @@ _OF_LANGCHAIN = {
     "RunnableConfig": "runnables",
 }
 _LEFT_OUT = {
-    "MessageGraph": "Use StateGraph(MessagesState).",
     "NamedBarrierValue": "Join with add_edge([...], target).",
     "NodeBuilder": "Build the flow with StateGraph or @entrypoint.",
-    "NodeInterrupt": "Call interrupt(value).",
     "RemoteGraph": "Call the other server from a node.",
-    "push_message": "Return the message from the node, or call get_stream_writer().",
 }
 
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from towpath.compat.deprecation import NodeInterrupt
 from towpath.core.errors import (
     EmptyInputError,
     GraphBubbleUp,
@@ -9,6 +10,7 @@ from towpath.core.errors import (
     GraphInterrupt,
     GraphRecursionError,
     InvalidUpdateError,
+    NodeCancelledError,
     NodeError,
     NodeTimeoutError,
     ParentCommand,
@@ -23,7 +25,9 @@ __all__ = [
     "GraphInterrupt",
     "GraphRecursionError",
     "InvalidUpdateError",
+    "NodeCancelledError",
     "NodeError",
+    "NodeInterrupt",
     "NodeTimeoutError",
     "ParentCommand",
     "UnknownInterruptError",

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from towpath.compat.subscription import StreamMode
-from towpath.core.policies.retry import RetryPolicy
+from towpath.core.policies.retry import RetryPolicy, default_retry_on
 from towpath.core.policies.timeout import TimeoutPolicy
 from towpath.core.state.questions import Interrupt
 from towpath.core.superstep.commands import Command, Overwrite, Send
@@ -24,6 +24,8 @@ from towpath.graph.types import (
     TaskPayload,
     TaskResultPayload,
     TasksStreamPart,
+    ToolsPayload,
+    ToolsStreamPart,
     TracePolicy,
     UpdatesStreamPart,
     ValuesStreamPart,
@@ -60,9 +62,12 @@ __all__ = [
     "TaskResultPayload",
     "TasksStreamPart",
     "TimeoutPolicy",
+    "ToolsPayload",
+    "ToolsStreamPart",
     "TracePolicy",
     "UpdatesStreamPart",
     "ValuesStreamPart",
+    "default_retry_on",
     "interrupt",
     "omit_payload",
 ]

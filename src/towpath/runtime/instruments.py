@@ -84,8 +84,11 @@ class Instrument(Watcher):
     def run_queued(self, flow: FlowContext) -> None:
         """The flow is about to be recorded as queued for a worker, and will not be driven here."""
 
-    def events_committed(self, flow: FlowContext, starts: Sequence[TaskState]) -> None:
+    def events_committed(
+        self, flow: FlowContext, starts: Sequence[TaskState]
+    ) -> Awaitable[None] | None:
         """All that has happened is recorded, if the flow is, and these tasks are about to start."""
+        return None
 
     # An attempt.
 

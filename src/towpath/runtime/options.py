@@ -38,6 +38,15 @@ class RunControl:
         return self.drain_reason is not None
 
 
+@dataclass(frozen=True, slots=True)
+class ServerInfo:
+    """What a server has put in a call's config about the assistant, the graph and the user."""
+
+    assistant_id: str
+    graph_id: str
+    user: Any = None
+
+
 @dataclass(slots=True, kw_only=True, eq=False, repr=False)
 class RunOptions:
     """The settings of one call. `compat.config.options_for` makes them from a caller's config.
@@ -62,6 +71,8 @@ class RunOptions:
     """The thread that tasks are told they are on. The call need not be recorded there."""
     trace_id: str | None = None
     """The id by which the caller's tracer knows the call."""
+    server_info: ServerInfo | None = None
+    """What tasks get as `Runtime.server_info`."""
 
     # What a call that a task makes inherits from the call around it.
     context: Any = None

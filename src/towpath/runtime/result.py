@@ -27,7 +27,7 @@ def output_of(flow: FlowContext) -> Any:
     return (result if isinstance(result, dict) else {}) | {INTERRUPT: list(interrupts)}
 
 
-def _questions(flow: FlowContext) -> list[Asked]:
+def open_questions(flow: FlowContext) -> list[Asked]:
     """Return the waiting tasks' questions, in the order in which a snapshot lists the tasks."""
     tasks = list(flow.machine.waiting)
     if len(tasks) > 1:
@@ -47,7 +47,7 @@ def result_of(flow: FlowContext) -> tuple[Any, tuple[Interrupt, ...]]:
         raise _needs_attention(flow)
     if machine.status is not RunStatus.WAITING:
         raise _error(flow)
-    questions, control = _questions(flow), flow.options.control
+    questions, control = open_questions(flow), flow.options.control
     if flow.parent is not None:
         flow.parent.ask(questions, machine.wake_at)
     is_drained = machine.paused_for is Pause.DRAINED or not questions

@@ -6,9 +6,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from towpath.common.generics import Subscriptable
+from towpath.core.errors import UnreadableValueError
 from towpath.core.policies.limits import DEFAULT_LIMITS
 
 if TYPE_CHECKING:
@@ -20,34 +21,62 @@ Entries = Mapping[FullKey, tuple[Any, float | None]]
 
 
 @cache
-def _codec() -> "Codec":
+def _codec(portable: bool) -> "Codec":
     from towpath.journal.codec.encoding import Codec  # A graph with no cache never needs it.
 
-    return Codec(DEFAULT_LIMITS, portable=False)
+    return Codec(DEFAULT_LIMITS, portable=portable)
 
 
-def encode(value: Any, what: str) -> bytes:
-    """Return the bytes of a value. `what` names it in an error."""
-    return _codec().store(value, what).data
+def encode(value: Any, what: str, portable: bool = False) -> bytes:
+    """Return the bytes of a value, which with `portable` are meant for other processes too.
+
+    `what` names the value in an error.
+    """
+    return _codec(portable).store(value, what).data
 
 
-class _Serde:
-    """The default serializer of a cache, which is the journal's codec."""
+class SerializerProtocol(Protocol):
+    """Turns a value into the name of a format and bytes, and back."""
+
+    def dumps_typed(self, value: Any, /) -> tuple[str, bytes]: ...
+    def loads_typed(self, typed: tuple[str, bytes], /) -> Any: ...
+
+
+class JsonPlusSerializer:
+    """The journal's codec, under the name of LangGraph's default serializer.
+
+    The options have no effect: nothing is pickled, and stored data never chooses what is imported.
+    """
+
+    _is_portable = False
+
+    def __init__(
+        self,
+        *,
+        pickle_fallback: bool = False,
+        allowed_json_modules: object = None,
+        allowed_msgpack_modules: object = None,
+    ) -> None:
+        self.pickle_fallback = pickle_fallback
 
     def dumps_typed(self, value: Any) -> tuple[str, bytes]:
-        return "towpath", encode(value, "a result for the cache")
+        return "towpath", encode(value, "a value for the cache", self._is_portable)
 
     def loads_typed(self, typed: tuple[str, bytes]) -> Any:
         from towpath.journal.codec.decoding import decode_exactly
 
-        _, data = typed
+        format, data = typed
+        if format != "towpath":
+            raise UnreadableValueError(
+                f"Towpath does not read values in the format {format!r}. Read them with LangGraph."
+            )
         return decode_exactly(data)
 
 
 class BaseCache(Subscriptable, ABC):
     """The interface of a node cache. A subclass may use `serde` to turn values into bytes."""
 
-    serde: Any = _Serde()
+    serde: Any = JsonPlusSerializer()
 
     def __init__(self, *, serde: Any = None) -> None:
         self.serde = serde or self.serde

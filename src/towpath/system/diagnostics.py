@@ -39,12 +39,12 @@ def describe(error: BaseException, task: str | None) -> Failure:
     )
 
 
-def warn(message: str) -> None:
-    """Issue a `TowpathWarning` from the nearest line of the user's code."""
+def warn(message: str, category: type[Warning] = TowpathWarning) -> None:
+    """Issue a warning from the nearest line of the user's code."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, TowpathWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 def warn_of_lost_change(who: str, name: str, copy: object) -> None:

@@ -133,3 +133,8 @@ class Interrupt(Subscriptable):
     value: Any
     id: str = "placeholder-id"
     response_schema: dict[str, Any] | None = None
+
+    @property
+    def interrupt_id(self) -> str:
+        """The older name of `id`."""
+        return self.id

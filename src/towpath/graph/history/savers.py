@@ -21,11 +21,17 @@ from towpath.journal.open import (
 )
 from towpath.journal.protocols import END_OF_THREAD, ROOT, Journal, is_reserved
 from towpath.runtime.opening.session import present_caller
+from towpath.store.cache import JsonPlusSerializer
 from towpath.store.offloading import to_thread
 
 if TYPE_CHECKING:
     from towpath.graph.history.snapshots import Snapshots
     from towpath.journal.log.reader import ThreadReader
+
+
+ChannelVersions = dict[str, str | int | float]
+PendingWrite = tuple[str, str, Any]
+"""The id of a task, the key that it has written, and the value."""
 
 
 class Checkpoint(TypedDict):
@@ -50,7 +56,7 @@ class CheckpointTuple(NamedTuple):
     checkpoint: Checkpoint
     metadata: dict[str, Any]
     parent_config: Any = None
-    pending_writes: list[tuple[str, str, Any]] | None = None
+    pending_writes: list[PendingWrite] | None = None
 
 
 class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
@@ -67,11 +73,12 @@ class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
     def __init__(self, *, serde: Any = None) -> None:
         from towpath.journal.leases import LeaseManager
 
-        if serde is not None:
+        if serde is not None and type(serde) is not JsonPlusSerializer:
             raise TypeError(
-                "A saver takes no serde: values are stored exactly, and never pickled. For a "
-                "class of your own, call towpath.register_type."
+                "A saver takes no serde but Towpath's own JsonPlusSerializer: values are stored "
+                "exactly, and never pickled. For a class of your own, call towpath.register_type."
             )
+        self.serde = serde or JsonPlusSerializer()
         self._leases = LeaseManager(self._open_journal())
 
     def setup(self) -> Any:
@@ -250,6 +257,12 @@ def check_checkpointer(checkpointer: object) -> None:
             f" not {checkpointer!r:.80}. Import the saver from towpath, and use from_conn_string "
             "in a `with` statement."
         )
+
+
+def get_checkpoint_id(config: Mapping[str, Any]) -> str | None:
+    """Return the id of the checkpoint that the config names, if it names one."""
+    id: str | None = config["configurable"].get("checkpoint_id")
+    return id
 
 
 def select(

@@ -12,6 +12,31 @@ from importlib import import_module
 # from today, and the classes. Only the second may change. A new public class gets "" as the first.
 _TABLE = (
     ("", "towpath", "Command Interrupt Overwrite Send TimeoutPolicy"),
+    ("", "towpath.langgraph.cache.sqlite", "SqliteCache"),
+    (
+        "",
+        "towpath.langgraph.callbacks",
+        "GraphCallbackHandler GraphInterruptEvent GraphResumeEvent",
+    ),
+    ("", "towpath.langgraph.checkpoint.base", "SerializerProtocol"),
+    ("", "towpath.langgraph.checkpoint.serde.jsonplus", "JsonPlusSerializer"),
+    ("", "towpath.langgraph.errors", "NodeCancelledError NodeInterrupt"),
+    ("", "towpath.langgraph.graph", "MessageGraph"),
+    ("", "towpath.langgraph.graph.ui", "RemoveUIMessage UIMessage"),
+    ("", "towpath.langgraph.prebuilt", "ValidationNode"),
+    (
+        "",
+        "towpath.langgraph.prebuilt.interrupt",
+        "ActionRequest HumanInterrupt HumanInterruptConfig HumanResponse",
+    ),
+    ("", "towpath.langgraph.runtime", "ServerInfo"),
+    ("", "towpath.langgraph.types", "ToolsPayload ToolsStreamPart"),
+    (
+        "",
+        "towpath.langgraph.warnings",
+        "LangGraphDeprecatedSinceV05 LangGraphDeprecatedSinceV10 LangGraphDeprecatedSinceV11 "
+        "LangGraphDeprecatedSinceV13 LangGraphDeprecationWarning",
+    ),
     ("", "towpath.langgraph.store.base", "Item SearchItem"),
     ("agents.agent", "towpath.agents", "Agent"),
     ("agents.injected", "towpath.agents.injected", "InjectedState InjectedStore ToolRuntime"),

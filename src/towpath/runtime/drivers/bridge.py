@@ -8,6 +8,7 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from towpath.core.errors import NodeCancelledError
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.process import process
 from towpath.system.scheduler import scheduler
@@ -111,14 +112,13 @@ async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Att
         raise
 
 
-def own_cancellation(
-    error: BaseException, loop: asyncio.AbstractEventLoop | None
-) -> Exception | None:
+def own_cancellation(error: BaseException, attempt: Attempt) -> Exception | None:
     """Return the failure for a task that raised `CancelledError` though nobody stops the run."""
+    loop = attempt.flow.event_loop
     driver = None if loop is None else asyncio.current_task(loop)
     if not isinstance(error, asyncio.CancelledError) or (driver and driver.cancelling()):
         return None
-    failure = RuntimeError("The task raised CancelledError: something it awaited was cancelled.")
+    failure = NodeCancelledError(attempt.task.node.title)
     failure.__cause__ = error
     return failure
 

@@ -132,7 +132,8 @@ class Driver(ABC):
             while machine.cancels:
                 dispatcher.cancel(machine.cancels.pop())
             for instrument in instruments:
-                instrument.events_committed(flow, starts)
+                if (waiting := instrument.events_committed(flow, starts)) is not None:
+                    await waiting
             if not machine.active:
                 return False
             if stream is not None and stream.chunks and not stream.is_held:

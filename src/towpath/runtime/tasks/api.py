@@ -13,7 +13,7 @@ from towpath.core.errors import NodeError, RunFailedError, SerializationError
 from towpath.core.policies.budget import check_cost
 from towpath.core.policies.limits import check_count
 from towpath.core.values import loaded
-from towpath.runtime.options import RunControl
+from towpath.runtime.options import RunControl, ServerInfo
 from towpath.runtime.tasks.attempt import (
     Attempt,
     current_attempt,
@@ -66,7 +66,7 @@ class Runtime(Subscriptable, Generic[ContextT]):
     heartbeat: Callable[[], None] = field(default=_do_nothing)
     previous: Any = None
     execution_info: ExecutionInfo | None = None
-    server_info: Any = None
+    server_info: ServerInfo | None = None
     control: RunControl | None = None
     _attempt: Attempt | None = field(default=None, repr=False, compare=False)
 
@@ -138,6 +138,11 @@ class Runtime(Subscriptable, Generic[ContextT]):
     def override(self, **overrides: Any) -> Self:
         return replace(self, **overrides)
 
+    def patch_execution_info(self, **overrides: Any) -> Self:
+        if self.execution_info is None:
+            raise RuntimeError("Cannot patch execution_info before it has been set.")
+        return replace(self, execution_info=self.execution_info.patch(**overrides))
+
     def merge(self, other: Runtime[ContextT]) -> Self:
         """Return a copy in which the other's fields, where they are set, replace this one's."""
         values = ((it.name, it.default, getattr(other, it.name)) for it in fields(other))
@@ -168,6 +173,7 @@ def runtime_of(attempt: Attempt) -> Runtime[Any]:
         heartbeat=lambda: attempt.beat(is_heartbeat=True),
         previous=previous_of(attempt),
         execution_info=info,
+        server_info=options.server_info,
         control=options.control,
         _attempt=attempt,
     )

@@ -2,6 +2,7 @@
 
 from towpath.core.errors import Cancelled, GraphBubbleUp, GraphDrained, GraphInterrupt
 from towpath.core.events import Asked, QuestionContent, TaskAsked
+from towpath.core.state.questions import Interrupt
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.diagnostics import describe
 from towpath.system.scheduler import scheduler
@@ -38,15 +39,31 @@ def questions_of(attempt: Attempt) -> list[Asked] | None:
         _pauses, error = error.split(GraphBubbleUp)
     if isinstance(error, GraphInterrupt):
         # Of several calls that have asked side by side, only the one that stopped it is heard.
-        known = {asked.id: asked for each in attempt.asked for asked in each}
-        keep, path = attempt.flow.run.answers.keep, attempt.path
+        known: dict[str, list[Asked]] = {}
+        for each in attempt.asked:
+            known |= {asked.id: [] for asked in each}
+            for asked in each:  # Questions that were made by hand may share an id.
+                known[asked.id].append(asked)
         return [
-            known.get(it.id)
-            or Asked(it.id, path, keep(QuestionContent(it.value, it.response_schema), path))
+            known[it.id].pop(0) if known.get(it.id) else _made_by_hand(attempt, it)
             for it in error.args[0]
         ]
     is_caught = error is None or isinstance(error, GraphDrained)
     return list(attempt.asked[0]) if attempt.has_asked and is_caught else None
+
+
+def _made_by_hand(attempt: Attempt, interrupt: Interrupt) -> Asked:
+    """Return the question for an `Interrupt` that the task has raised without `interrupt()`.
+
+    Such a task reads no answer. If it asks again after one, it takes a new id, which is open.
+    """
+    from towpath.journal.state.history import question_id
+
+    answers, id, path = attempt.flow.run.answers, interrupt.id, attempt.path
+    while answers.questions.is_closed(id):
+        id = question_id(attempt.id, attempt.number_call("question"))
+    content = QuestionContent(interrupt.value, interrupt.response_schema)
+    return Asked(id, path, answers.keep(content, path))
 
 
 def _is_overtaken(attempt: Attempt) -> bool:
@@ -113,7 +130,7 @@ def _as_failure(error: BaseException, attempt: Attempt) -> Exception:
     from towpath.runtime.drivers.bridge import own_cancellation
 
     flow = attempt.flow
-    failure = None if attempt.is_cancelled else own_cancellation(error, flow.event_loop)
+    failure = None if attempt.is_cancelled else own_cancellation(error, attempt)
     if failure is not None:
         return failure
     what = f"called sys.exit({error.code!r})" if isinstance(error, SystemExit) else ""

@@ -1,0 +1,5 @@
+"""As `langgraph.cache.sqlite`."""
+
+from towpath.store.sqlite_cache import SqliteCache
+
+__all__ = ["SqliteCache"]

@@ -1,0 +1,17 @@
+"""As `langgraph.callbacks`."""
+
+from towpath.compat.lifecycle import (
+    GraphCallbackHandler,
+    GraphInterruptEvent,
+    GraphLifecycleEvent,
+    GraphLifecycleStatus,
+    GraphResumeEvent,
+)
+
+__all__ = [
+    "GraphCallbackHandler",
+    "GraphInterruptEvent",
+    "GraphLifecycleEvent",
+    "GraphLifecycleStatus",
+    "GraphResumeEvent",
+]

@@ -1,0 +1,5 @@
+"""As `langgraph.channels.base`."""
+
+from towpath.core.superstep.channels import BaseChannel
+
+__all__ = ["BaseChannel"]

@@ -1,0 +1,1 @@
+"""As `langgraph.checkpoint.serde`."""

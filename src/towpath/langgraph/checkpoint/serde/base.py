@@ -1,0 +1,5 @@
+"""As `langgraph.checkpoint.serde.base`."""
+
+from towpath.store.cache import SerializerProtocol
+
+__all__ = ["SerializerProtocol"]

@@ -1,0 +1,5 @@
+"""As `langgraph.checkpoint.serde.jsonplus`."""
+
+from towpath.store.cache import JsonPlusSerializer
+
+__all__ = ["JsonPlusSerializer"]

@@ -1,0 +1,5 @@
+"""As `langgraph.prebuilt.interrupt`."""
+
+from towpath.agents.inbox import ActionRequest, HumanInterrupt, HumanInterruptConfig, HumanResponse
+
+__all__ = ["ActionRequest", "HumanInterrupt", "HumanInterruptConfig", "HumanResponse"]

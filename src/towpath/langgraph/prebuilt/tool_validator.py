@@ -1,0 +1,5 @@
+"""As `langgraph.prebuilt.tool_validator`."""
+
+from towpath.agents.validation_node import ValidationNode
+
+__all__ = ["ValidationNode"]

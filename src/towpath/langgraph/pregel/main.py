@@ -1,0 +1,5 @@
+"""As `langgraph.pregel.main`."""
+
+from towpath.langgraph.pregel import Pregel
+
+__all__ = ["Pregel"]

@@ -1,0 +1,7 @@
+"""As `langgraph.pregel.protocol`."""
+
+from towpath.langgraph.pregel import Pregel
+
+PregelProtocol = Pregel
+
+__all__ = ["PregelProtocol"]
