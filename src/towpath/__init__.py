@@ -53,7 +53,7 @@ from towpath.core.status import RunStatus, TaskStatus
 from towpath.core.superstep.commands import END, START, Command, Overwrite, Send
 
 if TYPE_CHECKING:
-    from towpath.compat.config import get_config
+    from towpath.compat.config import get_config, get_runtime, get_store, get_stream_writer
     from towpath.core.state.effects import EffectStatus
     from towpath.dag.builder import DAG
     from towpath.dag.task import Task
@@ -89,7 +89,7 @@ if TYPE_CHECKING:
     from towpath.runtime.limits.breakers import CircuitBreaker
     from towpath.runtime.limits.pools import Pool
     from towpath.runtime.options import RunControl
-    from towpath.runtime.tasks.api import Runtime, get_runtime, get_store, get_stream_writer
+    from towpath.runtime.tasks.api import Runtime
     from towpath.store.base import BaseStore
     from towpath.store.cache import InMemoryCache
     from towpath.store.memory import InMemoryStore
@@ -213,8 +213,8 @@ _HOMES = {
     "runtime.effects.definition": "NOT_DONE",
     "flow": "Flow",
     "runtime.limits.pools": "Pool",
-    "compat.config": "get_config",
-    "runtime.tasks.api": "Runtime get_runtime get_store get_stream_writer",
+    "compat.config": "get_config get_runtime get_store get_stream_writer",
+    "runtime.tasks.api": "Runtime",
     "graph.builder": "StateGraph",
     "graph.nodes.caching": "CachePolicy",
     "graph.compiled": "CompiledStateGraph",

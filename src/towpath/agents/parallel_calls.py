@@ -6,6 +6,7 @@ from typing import Any
 
 from towpath.common.hashing import digest
 from towpath.compat.config import options_for
+from towpath.compat.direct_writes import adopt_writes, with_writes
 from towpath.compat.emitter import StreamEmitter, subscriptions_of
 from towpath.compat.metadata import task_metadata
 from towpath.core.dag.plan import DagNode, DagPlan
@@ -52,7 +53,7 @@ def call_in_parallel(
     kind = CALL_MARK + digest(identity.encode(errors="replace"), 8).hex()
     session = session_inside(plan, {}, options, caller, kind)
     results = (yield arun(session)) if is_async else output_of(sync_driver.run(session))
-    return [results[name] for name in jobs]
+    return [adopt_writes(results[name], caller) for name in jobs]
 
 
 def _run(job: Job, attempt: Attempt) -> Any:
@@ -64,6 +65,7 @@ async def _arun(job: Job, attempt: Attempt) -> Any:
 
 
 def _store(result: Any, attempt: Attempt) -> Any:
+    result = with_writes(result, attempt)
     if (codec := attempt.flow.codec) is not None:
         attempt.stored = codec.store(result, f"the result of {attempt.path!r}")
     return result

@@ -4,6 +4,9 @@ A caller's config is checked and merged with those around it (`read_config`), an
 given what it needs of it as `RunOptions` (`options_for`). A task sees the call's config with its
 own place added (`task_config`). LangChain code in the task finds that in a context variable of
 LangChain's own, and a flow that the task calls inherits it.
+
+Under the alias, a task's config also has the private keys through which libraries reach its state
+and its `Runtime`.
 """
 
 from __future__ import annotations
@@ -15,22 +18,31 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, cast
 
+from towpath.common.generics import ContextT
 from towpath.common.imports import if_imported
+from towpath.compat import alias
 from towpath.compat.callbacks import chain_run_of
+from towpath.compat.direct_writes import StateAccess
 from towpath.compat.emitter import is_streamed
 from towpath.compat.metadata import task_metadata
 from towpath.core.errors import InvalidInputError
 from towpath.runtime.options import DEFAULT_STEP_LIMIT, RunOptions, ServerInfo
 from towpath.runtime.streaming.persist import PERSISTED_STREAM, persist_stream
+from towpath.runtime.tasks.api import Runtime, StreamWriter, effect_key, runtime_of, writer_of
 from towpath.runtime.tasks.attempt import Attempt, current_attempt, running_attempt
+from towpath.system.process import process
 
 if TYPE_CHECKING:
     from langchain_core.runnables import RunnableConfig
+
+    from towpath.store.base import BaseStore
 
 Config = dict[str, Any]
 """A config that has been checked, and so has both sections."""
 AnyConfig = Mapping[str, Any] | None
 """A config as a caller gives it."""
+
+READ_KEY, SEND_KEY, RUNTIME_KEY = "__pregel_read", "__pregel_send", "__pregel_runtime"
 
 _SECTIONS = ("configurable", "metadata")
 _LIMITS = ("recursion_limit", "max_concurrency")
@@ -125,10 +137,8 @@ def options_for(caller: Attempt | None, *configs: AnyConfig) -> RunOptions:
 
     Each config overrides those before it, and all override that of the task or runnable around.
     """
-    variable = _langchain_variable()
-    ambient = None if variable is None else variable.get()
     inherited = None if caller is None else _inheritable_config(caller)
-    config = read_config(None if ambient is _CURRENT_TASK_CONFIG else ambient, inherited)
+    config = read_config(_runnable_config(), inherited)
     for each in configs:
         if each is not None:
             config = read_config(each, config)
@@ -144,7 +154,20 @@ def options_for(caller: Attempt | None, *configs: AnyConfig) -> RunOptions:
         options.scheduled_at, options.is_unattended = outer.scheduled_at, outer.is_unattended
         if PERSISTED_STREAM in outer.instruments:
             persist_stream(options)
+        options.enclosing_effect = effect_key.get()
+    if RUNTIME_KEY in config["configurable"] and alias.is_in_use():
+        runtime = _take_private_keys(config)
+        options.context, options.store = runtime.context, runtime.store
     return options
+
+
+def _take_private_keys(config: Config) -> Runtime[Any]:
+    """Remove the keys that belong to the task whose config this was, and return its runtime."""
+    configurable = config["configurable"]
+    configurable.pop(READ_KEY, None)
+    configurable.pop(SEND_KEY, None)
+    runtime: Runtime[Any] = configurable.pop(RUNTIME_KEY)
+    return runtime
 
 
 def name_thread(options: RunOptions, thread: str) -> None:
@@ -191,11 +214,6 @@ class TaskConfig(dict[str, Any]):
     attempt: Attempt
 
 
-def get_config() -> RunnableConfig:
-    """The config of the call that this task is part of."""
-    return cast("RunnableConfig", task_config(running_attempt("get_config()")))
-
-
 def task_config(attempt: Attempt) -> TaskConfig:
     """Return the config that the attempt's task sees. It is made when it is first asked for."""
     return attempt.local(TaskConfig, lambda: _new_task_config(attempt))
@@ -210,6 +228,10 @@ def _new_task_config(attempt: Attempt) -> TaskConfig:
         "checkpoint_id": None,
         "checkpoint_ns": attempt.scope,
     }
+    if alias.is_in_use():
+        config["configurable"][RUNTIME_KEY] = runtime_of(attempt)
+        if (access := StateAccess.of(attempt)) is not None:
+            config["configurable"] |= {READ_KEY: access.read, SEND_KEY: access.write}
     config.setdefault("tags", [])
     if "callbacks" not in config:
         config["callbacks"] = _empty_callback_manager(attempt)
@@ -240,6 +262,59 @@ def _inheritable_config(attempt: Attempt) -> Config:
     return config
 
 
+# What any code can ask of the task, or of the runnable, that it runs in.
+
+
+def get_config() -> RunnableConfig:
+    """The config of the call that this task is part of, or of the LangChain runnable within it."""
+    inner = _runnable_config()
+    if inner is not None and current_attempt.get() is None:
+        return cast("RunnableConfig", inner)
+    config = own = task_config(running_attempt("get_config()"))
+    if inner is not None:
+        sections = {name: {**own[name], **inner.get(name, {})} for name in _SECTIONS}
+        config = TaskConfig({**own, **inner, **sections})
+        config.attempt = own.attempt
+    return cast("RunnableConfig", config)
+
+
+def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
+    """Return the `Runtime` of the task that this code runs in.
+
+    `context_schema` only tells a type checker what the context is.
+    """
+    return _given_runtime() or runtime_of(running_attempt("get_runtime()"))
+
+
+def get_store() -> BaseStore:
+    """Return the long-term store of the graph whose task this code runs in."""
+    source = _runtime_in_config() or running_attempt("get_store()").flow.options
+    return cast("BaseStore", source.store)
+
+
+def get_stream_writer() -> StreamWriter:
+    """Return a function that sends whatever it is given to the stream's `custom` mode."""
+    if (runtime := _given_runtime()) is not None:
+        return runtime.stream_writer
+    return writer_of(running_attempt("get_stream_writer()"))
+
+
+def _given_runtime() -> Runtime[Any] | None:
+    """Return the runtime that a runnable's config holds, or that of an isolated task's process."""
+    isolated = process.isolated_runtime if current_attempt.get() is None else None
+    return isolated or _runtime_in_config()
+
+
+def _runtime_in_config() -> Runtime[Any] | None:
+    """Return the runtime in the config of the runnable around, which may have outlived its task."""
+    config = _runnable_config() if alias.is_in_use() else None
+    runtime: Runtime[Any] | None = (config or {}).get("configurable", {}).get(RUNTIME_KEY)
+    if runtime is None or (attempt := current_attempt.get()) is None:
+        return runtime
+    # A tool that is one of several calls is given the config of the task that makes them all.
+    return runtime if runtime._attempt in (None, attempt) else None
+
+
 # How LangChain code in a task finds that config.
 
 
@@ -261,6 +336,14 @@ class _CurrentTaskConfig(Mapping[str, Any]):
 
 
 _CURRENT_TASK_CONFIG = _CurrentTaskConfig()
+
+
+def _runnable_config() -> AnyConfig:
+    """Return the config of the LangChain runnable around this code, unless a task is nearer."""
+    variable = _langchain_variable()
+    config = None if variable is None else variable.get()
+    # langmem leaves `Token.MISSING` in the variable.
+    return config if isinstance(config, dict) else None
 
 
 def _new_task_context() -> Context:

@@ -80,6 +80,15 @@ def shallow_copy(value: Any) -> Any:
     return value.copy() if type(value) in CONTAINERS else value
 
 
+def copy_containers(value: Any) -> Any:
+    """Copy lists, dicts and sets at every depth. `deepcopy` would fail on a lock or a client."""
+    if type(value) not in CONTAINERS:
+        return value
+    if type(value) is dict:
+        return {key: copy_containers(item) for key, item in value.items()}
+    return value.copy() if type(value) is set else [copy_containers(item) for item in value]
+
+
 def own_copy(value: Any) -> Any:
     """Return a value for one attempt to keep. It is decoded anew, or copied one level deep."""
     return value.copy() if type(value) in CONTAINERS else loaded(value)

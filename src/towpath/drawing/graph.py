@@ -47,7 +47,11 @@ class Graph:
         return self._declared.flattened()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and self._flattened == other._flattened
+        return isinstance(other, Graph) and self._as_drawn() == other._as_drawn()
+
+    def _as_drawn(self) -> tuple[dict[str, Node], list[Edge]]:
+        """Return the nodes and edges without the code of the nodes, which no picture shows."""
+        return {id: it._replace(data=it.status) for id, it in self.nodes.items()}, self.edges
 
     def __repr__(self) -> str:
         return f"Graph(nodes={self.nodes!r}, edges={self.edges!r})"

@@ -54,7 +54,7 @@ def to_mermaid(
     lines += (f"\t{line}" for line in _group("", groups, inside))
     if styles is not None:
         classes = {name: getattr(styles.colours, name, style) for name, style in _CLASSES.items()}
-        for status in dict.fromkeys(node.data for node in nodes.values() if node.data):
+        for status in dict.fromkeys(node.status for node in nodes.values() if node.status):
             classes[status] = "fill:{},stroke:{}".format(*STATUS_COLOURS[status])
         lines += (f"\tclassDef {name} {style}" for name, style in classes.items())
     return "\n".join(lines) + "\n"
@@ -99,7 +99,7 @@ def _node(node: Node, is_styled: bool) -> str:
         notes = "\n".join(f"{_text(key)} = {_text(it)}" for key, it in node.metadata.items())
         label += f"<hr/><small><em>{notes}</em></small>"
     is_plain = "#" not in label and node.name not in _KEYWORDS and node.name.isascii()
-    status = f":::{node.data}" if node.data and is_styled else ""
+    status = f":::{node.status}" if node.status and is_styled else ""
     return f"{_id(node.id)}({label if is_plain else f'{chr(34)}{label}{chr(34)}'}){status}"
 
 

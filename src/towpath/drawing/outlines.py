@@ -19,6 +19,7 @@ class Outline:
     before: Collection[str] = ()  # These nodes have a breakpoint before them.
     after: Collection[str] = ()
     metadata: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    runnables: Mapping[str, Any] = field(default_factory=dict)
     guesses: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The targets that have been read from the code of each node's routers."""
 
@@ -40,7 +41,8 @@ def _level(outline: Outline, statuses: Mapping[str, str], path: str, guesses: bo
                 edges.remove(touching[0])
             elif len(touching) == 1 and len(names) == 2:
                 names, edges = [name for name in names if name != terminal], []
-    nodes = {it: Node(it, it, statuses.get(path + it), _metadata(outline, it)) for it in names}
+    data = {it: statuses.get(path + it, outline.runnables.get(it)) for it in names}
+    nodes = {it: Node(it, it, data[it], _metadata(outline, it)) for it in names}
     nested = outline.nested.items()
     inner = {name: _level(it, statuses, f"{path}{name}/", guesses) for name, it in nested}
     return Level(nodes, edges, {name: level for name, level in inner.items() if level.nodes})

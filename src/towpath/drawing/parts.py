@@ -17,8 +17,13 @@ class Node(NamedTuple):
 
     id: str
     name: str
-    data: Any = None  # In the picture of a run, this is its task's status.
+    data: Any = None  # This is what a graph's node runs or, in the picture of a run, its status.
     metadata: dict[str, Any] | None = None
+
+    @property
+    def status(self) -> str:
+        """The status of its task in the picture of a run, and otherwise empty."""
+        return self.data if isinstance(self.data, str) else ""
 
 
 class Edge(NamedTuple):
@@ -79,7 +84,7 @@ def subtitle(node: Node) -> str:
     """Return what is written under a node's name, such as its status or its breakpoints."""
     metadata = node.metadata or {}
     stops = metadata.get("__interrupt")
-    parts = [node.data, metadata.get("defer") and "deferred", stops and f"pauses {stops}"]
+    parts = [node.status, metadata.get("defer") and "deferred", stops and f"pauses {stops}"]
     return ", ".join(str(part).replace(",", " and ") for part in parts if part)
 
 

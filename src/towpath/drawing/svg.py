@@ -97,7 +97,7 @@ def _flow(level: Level, prefix: str) -> _Figure:
 def _node(node: Node, inner: Level | None, prefix: str) -> _Figure:
     """Draw a node's box, with its name and either its subtitle or the flow inside it."""
     is_terminal = node.name in (START, END)
-    fill, outline = STATUS_COLOURS.get(node.data) or (_TERMINAL if is_terminal else _PLAIN)
+    fill, outline = STATUS_COLOURS.get(node.status) or (_TERMINAL if is_terminal else _PLAIN)
     name, note = caption(node.name), subtitle(node)
     width = max(_width(name, _NAME_SIZE), _width(note, _SMALL_SIZE), 30) + 28
     height: float = 50 if note else 34
@@ -111,7 +111,7 @@ def _node(node: Node, inner: Level | None, prefix: str) -> _Figure:
         texts = [_text(title, width / 2, 20, _NAME_SIZE, _INK)]
         texts.append(_moved(body.markup, (width - body.width) / 2, _TITLE))
     shade = "" if inner is None else ' fill-opacity="0.35"'
-    status = f' data-status="{node.data}"' if node.data else ""
+    status = f' data-status="{node.status}"' if node.status else ""
     box = (
         f'<rect width="{width:.1f}" height="{height:.1f}" rx="{17 if is_terminal else 7}" '
         f'fill="{fill}"{shade} stroke="{outline}" stroke-width="1.3"/>'

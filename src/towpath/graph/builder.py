@@ -75,6 +75,12 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
         return {key: it for schema in schemas for key, it in schema.managed.items()}
 
     @property
+    def schemas(self) -> Mapping[Any, Mapping[str, Any]]:
+        """Each type that the graph reads its state through, with the channels of its keys."""
+        schemas = self._blueprint.schemas.items()
+        return MappingProxyType({source: it.channels | it.managed for source, it in schemas})
+
+    @property
     def edges(self) -> frozenset[tuple[str, str]]:
         edges = self._blueprint.edges.items()
         return frozenset((source, it) for source, targets in edges for it in targets)

@@ -376,6 +376,7 @@ class CompiledStateGraph(
         outline.before = self._breakpoints(self.interrupt_before_nodes)
         outline.after = self._breakpoints(self.interrupt_after_nodes)
         outline.metadata = {name: node.metadata for name, node in nodes.items()}
+        outline.runnables = {name: self.nodes[name].bound for name in self._program.actions}
         if self.builder is not None:
             from towpath.graph.check.choices import guessed_targets
 

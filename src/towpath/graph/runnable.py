@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from towpath.common.imports import if_imported
 from towpath.compat.config import AnyConfig
+from towpath.compat.deprecation import LangGraphDeprecatedSinceV10, deprecated
 from towpath.core.errors import InvalidInputError
 from towpath.core.plan import DEFAULT_CONCURRENCY
 from towpath.graph.history.state_api import GraphThreads
@@ -121,6 +122,22 @@ class RunnableMethods(GraphThreads, _DelegatedMembers):
 
         return None if self.context_schema is None else own_json_schema(self.context_schema)
 
+    def config_schema(self, *, include: Sequence[str] | None = None) -> Any:
+        """Return a pydantic model of a config whose "configurable" section is the context."""
+        deprecated(
+            "`config_schema` is deprecated. Use `get_context_jsonschema` instead.",
+            LangGraphDeprecatedSinceV10,
+        )
+        return self._config_model(include)
+
+    def get_config_jsonschema(self, *, include: Sequence[str] | None = None) -> dict[str, Any]:
+        deprecated(
+            "`get_config_jsonschema` is deprecated. Use `get_context_jsonschema` instead.",
+            LangGraphDeprecatedSinceV10,
+        )
+        schema: dict[str, Any] = self._config_model(include).model_json_schema()
+        return schema
+
     def __or__(self, other: Any) -> Any:
         return self._as_runnable() | other
 
@@ -143,6 +160,11 @@ class RunnableMethods(GraphThreads, _DelegatedMembers):
         from towpath.graph.state.json_schemas import model_of
 
         return model_of(getattr(self._program, which).source, self.get_name(which))
+
+    def _config_model(self, include: Sequence[str] | None) -> Any:
+        from towpath.graph.state.json_schemas import config_model
+
+        return config_model(self.context_schema, self.get_name("config"), include or ())
 
     def _json_schema(self, source: Any, which: str) -> dict[str, Any]:
         from towpath.graph.state.json_schemas import json_schema_of

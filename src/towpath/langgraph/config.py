@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from towpath.compat.config import get_config
+from towpath.compat.config import get_config, get_store, get_stream_writer
 from towpath.langgraph._absent import fallback_for
-from towpath.runtime.tasks.api import get_store, get_stream_writer
 
 __all__ = ["get_config", "get_store", "get_stream_writer"]
 

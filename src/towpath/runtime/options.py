@@ -97,6 +97,8 @@ class RunOptions:
     # What holds for this call alone.
     is_async: bool = False
     """Whether the async driver runs it."""
+    enclosing_effect: str | None = None
+    """The idempotency key of the effect that makes the call, if one does."""
     before: Collection[str] = ()
     """The nodes that have a breakpoint before them."""
     after: Collection[str] = ()

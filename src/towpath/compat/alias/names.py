@@ -26,9 +26,9 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "_internal._constants": {
         "CONF": "configurable",
-        "CONFIG_KEY_READ": "__pregel_read",
-        "CONFIG_KEY_RUNTIME": "__pregel_runtime",
-        "CONFIG_KEY_SEND": "__pregel_send",
+        "CONFIG_KEY_READ": "towpath.compat.config:READ_KEY",
+        "CONFIG_KEY_RUNTIME": "towpath.compat.config:RUNTIME_KEY",
+        "CONFIG_KEY_SEND": "towpath.compat.config:SEND_KEY",
     },
     "_internal._runnable": {"RunnableCallable": _RUNNABLE, "RunnableLike": f"{_DEFINED}:Anything"},
     "_internal._typing": {"DeprecatedKwargs": f"{_DEFINED}:DeprecatedKwargs"},

@@ -92,3 +92,11 @@ class Several:
     """The writes of one task that returned the same key more than once."""
 
     values: list[Any]
+
+
+@dataclass(slots=True)
+class WithWrites:
+    """The result of a call within a node, and what that call wrote directly to the state."""
+
+    value: Any
+    writes: list[tuple[str, Any]]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 from towpath.common.callables import is_async
 from towpath.compat.callbacks import AttemptCallbacks, chain_run_of
 from towpath.compat.config import options_for
+from towpath.compat.direct_writes import adopt_writes, with_writes
 from towpath.compat.emitter import CACHED, TaskEmitter, subscriptions_of
 from towpath.compat.pregel import PUSH, PregelTraits
 from towpath.core.dag.plan import DagNode, plan_of_one
@@ -73,11 +74,13 @@ class TaskFunction(Generic[P, T]):
         name = next(iter(session.plan.nodes))
 
         async def awaited() -> Any:
-            return (await arun(session))[name]
+            return adopt_writes((await arun(session))[name], caller)
 
         if caller.is_async and is_in_loop():
             return TaskFutures.of(caller).on_loop(awaited)
-        return TaskFutures.of(caller).on_thread(lambda: output_of(sync_driver.run(session))[name])
+        return TaskFutures.of(caller).on_thread(
+            lambda: adopt_writes(output_of(sync_driver.run(session))[name], caller)
+        )
 
     def clear_cache(self, cache: BaseCache) -> None:
         if self._cached is not None:
@@ -124,6 +127,7 @@ class TaskFunction(Generic[P, T]):
             result = yield work()
         else:
             result = yield from self._cached.call(attempt, self._is_async, work, *args, **kwargs)
+        result = with_writes(result, attempt)
         if (codec := attempt.flow.codec) is not None:
             attempt.stored = codec.store(result, f"the result of task {attempt.path!r}")
         return result
@@ -136,14 +140,14 @@ class _CallEmitter(TaskEmitter):
         return task.input.inputs[_ARGUMENTS]
 
     def _task_completed(self, attempt: Attempt) -> None:
-        result = loaded(attempt.result)
+        result = adopt_writes(loaded(attempt.result), None)
         if "messages" in self.modes:
             self._defer_new_messages(attempt, (), [result])
         update = {attempt.task.node.title: result}
         self._defer("updates", update | CACHED if attempt.was_cached else update)
 
     def _result_of(self, attempt: Attempt) -> Any:
-        return {"__return__": loaded(attempt.result)}
+        return {"__return__": adopt_writes(loaded(attempt.result), None)}
 
     def _task_waits(self, interrupts: Sequence[Interrupt]) -> None:
         """Emit nothing, since the task that made the call pauses at the same questions."""

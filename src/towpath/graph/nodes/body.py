@@ -12,16 +12,17 @@ from typing import Any
 
 from towpath.common import shortcuts
 from towpath.compat.callbacks import call_router
+from towpath.compat.direct_writes import take_writes
 from towpath.core.errors import InvalidUpdateError, ParentCommand
 from towpath.core.events import StoredResult
 from towpath.core.superstep.commands import END, GOTO_KEY, Command, Overwrite, Several
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import StepInput, StepResult, stored_sends
 from towpath.core.values import (
-    CONTAINERS,
     NOTHING,
     Copies,
     carries_change,
+    copy_containers,
     defensive_copy,
     differs,
     shallow_copy,
@@ -92,12 +93,17 @@ class NodeBody:
             result = self._call(argument)
         except ParentCommand as raised:
             result = raised.args[0]
-        if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
+        if (
+            type(result) is not dict
+            or not self._reader.plain_keys.issuperset(result)
+            or attempt.direct_writes
+        ):
             return resolve(self.conclude(attempt, result, copies), attempt)
         if copies or attempt.flow.codec is not None:
             self._store(attempt, result, copies)
         if self._router is None:
             return StepResult(result)
+        attempt.pairs = result.items()
         if given.is_alone:
             state = self._plan.applied(given.state, attempt.task, result, shallow_copy)
         else:
@@ -121,12 +127,17 @@ class NodeBody:
             result = await self._acall(argument)
         except ParentCommand as raised:
             result = raised.args[0]
-        if type(result) is not dict or not self._reader.plain_keys.issuperset(result):
+        if (
+            type(result) is not dict
+            or not self._reader.plain_keys.issuperset(result)
+            or attempt.direct_writes
+        ):
             return await aresolve(self.conclude(attempt, result, copies, True))
         if copies or attempt.flow.codec is not None:
             self._store(attempt, result, copies)
         if self._router is None:
             return StepResult(result)
+        attempt.pairs = result.items()
         if given.is_alone:
             state = self._plan.applied(given.state, attempt.task, result, shallow_copy)
         else:
@@ -146,6 +157,17 @@ class NodeBody:
         state, _ = self._view.of(attempt.task.input.state, attempt.flow)
         return state
 
+    def values_after(
+        self, attempt: Attempt, keys: Sequence[str], pairs: Sequence[tuple[str, Any]]
+    ) -> dict[str, Any]:
+        """Return some keys of the task's state, as they would be after these writes."""
+        if unknown := [key for key in keys if key not in self._plan.channels]:
+            raise KeyError(*unknown)
+        state = attempt.task.input.state
+        values = {key: shallow_copy(state[key]) for key in keys if key in state}
+        writes = [(attempt.path, {key: copy_containers(it)}) for key, it in pairs if key in keys]
+        return self._plan.merged(copy_containers(values), writes) if writes else values
+
     def conclude(
         self, attempt: Attempt, result: Any, copies: Copies, is_async: bool = False
     ) -> MaybeAsync[StepResult]:
@@ -153,7 +175,8 @@ class NodeBody:
 
         `update_state` calls this too, with a person's values in the place of the node's result.
         """
-        if type(result) is dict and result and self._reader.plain_keys.issuperset(result):
+        is_plain = type(result) is dict and result and self._reader.plain_keys.issuperset(result)
+        if is_plain and not attempt.direct_writes:
             writes, choices = result, []
             attempt.pairs = result.items()
         else:
@@ -168,6 +191,8 @@ class NodeBody:
             update = self._read(result, who)
             if update.for_parent is not None:
                 return _escape(attempt, update.for_parent)
+            if attempt.direct_writes:
+                update.pairs[:0] = self._direct_writes(attempt)
             attempt.pairs = update.pairs
             writes, choices = as_writes(update.pairs), [(who, update.goto)] if update.goto else []
         attempt.returned = result
@@ -194,7 +219,7 @@ class NodeBody:
         if copies:
             _warn_of_changes(router, copies)
         name = choice if router.ends is None or type(choice) is not str else router.ends.get(choice)
-        if type(name) is not str or name not in self._plan.targets:
+        if type(name) is not str or name not in self._plan.targets or attempt.direct_writes:
             return self._route(attempt, writes, state, [(router.who, router.targets(choice))])
         names = () if name == END else (name,)
         if attempt.stored is not None:
@@ -227,6 +252,10 @@ class NodeBody:
     def _read(self, result: Any, who: str) -> Update:
         return self._reader.read(result, who)
 
+    def _direct_writes(self, attempt: Attempt) -> list[tuple[str, Any]]:
+        """Take what the attempt has written through its config, and read it as a node's writes."""
+        return self._reader.known(take_writes(attempt), f"Node {attempt.path!r}")
+
     def _store(self, attempt: Attempt, writes: dict[str, Any], copies: Copies) -> None:
         """Warn of changes in place that the writes leave out, and encode the writes."""
         for it in copies:
@@ -257,8 +286,8 @@ class NodeBody:
         if _preview_is_next_state(attempt):
             return self._plan.applied(state, attempt.task, writes, shallow_copy)
         # The reducers will run again at the barrier, so this run of them must leave no trace.
-        own = type(writes)({key: _copy_containers(value) for key, value in writes.items()})
-        return self._plan.applied(state, attempt.task, own, _copy_containers)
+        own = type(writes)({key: copy_containers(value) for key, value in writes.items()})
+        return self._plan.applied(state, attempt.task, own, copy_containers)
 
     def _ask(
         self,
@@ -292,6 +321,10 @@ class NodeBody:
         choices: list[tuple[str, list[Any]]],
     ) -> StepResult:
         """Return the task's result. Each choice pairs who made it, for errors, with its targets."""
+        if attempt.direct_writes:  # A router has made them.
+            attempt.pairs = [*attempt.pairs, *self._direct_writes(attempt)]
+            writes, state = as_writes(attempt.pairs), None
+            self._store(attempt, writes, [])
         names, sent = [], []
         for who, targets in choices:
             more_names, more_sent = self._reader.destinations(targets, who, attempt.flow.codec)
@@ -338,12 +371,3 @@ def _escape(attempt: Attempt, command: Command[Any]) -> StepResult:
         stored = codec.store(command, f"the Command of {attempt.path!r}")
         attempt.stored = StoredResult({}, parent_command=stored)
     return StepResult({})
-
-
-def _copy_containers(value: Any) -> Any:
-    """Copy lists, dicts and sets at every depth. `deepcopy` would fail on a lock or a client."""
-    if type(value) not in CONTAINERS:
-        return value
-    if type(value) is dict:
-        return {key: _copy_containers(item) for key, item in value.items()}
-    return value.copy() if type(value) is set else [_copy_containers(item) for item in value]

@@ -6,6 +6,7 @@ from typing import Any
 
 from towpath.common.generics import Subscriptable
 from towpath.common.hashing import digest
+from towpath.compat.direct_writes import adopt_writes, with_writes
 from towpath.core.errors import InvalidFlowError
 from towpath.graph.nodes.callables import name_of
 from towpath.graph.nodes.contracts import unguarded
@@ -61,11 +62,11 @@ class Cached:
         found = yield (cache.aget if is_async else cache.get)([full_key])
         if full_key in found:
             attempt.was_cached = True
-            return found[full_key]
-        result = unguarded((yield work()))
+            return adopt_writes(found[full_key], attempt)
+        result = with_writes(unguarded((yield work())), attempt)
         if not attempt.has_asked:
             yield (cache.aset if is_async else cache.set)({full_key: (result, self._policy.ttl)})
-        return result
+        return adopt_writes(result, attempt)
 
 
 def _in_any_order(value: Any) -> Any:

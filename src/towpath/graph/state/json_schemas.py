@@ -2,6 +2,7 @@
 
 import dataclasses
 import typing
+from collections.abc import Sequence
 from typing import Any
 
 from towpath.graph.state.messages import MessagesState, has_langchain
@@ -36,6 +37,17 @@ def model_of(source: Any, name: str) -> Any:
         return pydantic.create_model(name, __config__={"arbitrary_types_allowed": True}, **fields)
     root_model: Any = pydantic.RootModel
     return pydantic.create_model(name, __base__=root_model[_readable(source)])
+
+
+def config_model(context: Any, name: str, settings: Sequence[str]) -> Any:
+    """Return a model of a config that has this context, and these of LangChain's settings."""
+    fields: Any = {} if context is None else {"configurable": (_readable(context), None)}
+    if settings:
+        from langchain_core.runnables import RunnableConfig
+
+        hints = typing.get_type_hints(RunnableConfig)
+        fields = {key: (hint, None) for key, hint in hints.items() if key in settings} | fields
+    return pydantic.create_model(name, __config__={"arbitrary_types_allowed": True}, **fields)
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:

@@ -70,11 +70,11 @@ class UpdateReader:
             if isinstance(part, Send) and self._plan.sole_key is None:
                 update.goto.append(part)
             elif not isinstance(part, Command):
-                update.pairs.extend(self._known(self._pairs(part), who))
+                update.pairs.extend(self.known(self._pairs(part), who))
             elif part.graph is not None:
                 return Update([], [], part)
             else:
-                update.pairs.extend(self._known(self._pairs(part.update, in_command=True), who))
+                update.pairs.extend(self.known(self._pairs(part.update, in_command=True), who))
                 goto = part.goto
                 update.goto.extend(goto if isinstance(goto, list | tuple | Set) else [goto])
         return update
@@ -146,7 +146,7 @@ class UpdateReader:
             return list(value)
         return _pairs_for(self._state, value, self._plan.channels)
 
-    def _known(self, pairs: Pairs, who: str) -> Pairs:
+    def known(self, pairs: Pairs, who: str) -> Pairs:
         """Return the pairs whose keys the state has, and warn of the others."""
         keys, known = self._plan.channels, []
         if self._state.state_class is not None:

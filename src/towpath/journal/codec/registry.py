@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from towpath.core.superstep.commands import Several, Timed
+from towpath.core.superstep.commands import Several, Timed, WithWrites
 from towpath.journal.codec.fingerprints import fingerprint_of
 from towpath.journal.codec.form import Unavailable
 from towpath.journal.codec.libraries import forms_of_library
@@ -250,3 +250,4 @@ def _member_of(found: object, qualname: str) -> object:
 # These are private, so unlike the classes in `own_classes.py` they may also be renamed.
 register_type(Several, name="towpath:Several")
 register_type(Timed, name="towpath:Timed")
+register_type(WithWrites, name="towpath:WithWrites")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, Self, cast
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from towpath.common.generics import ContextT, Subscriptable
 from towpath.core.errors import NodeError, RunFailedError, SerializationError
@@ -16,10 +16,8 @@ from towpath.core.values import loaded
 from towpath.runtime.options import RunControl, ServerInfo
 from towpath.runtime.tasks.attempt import (
     Attempt,
-    current_attempt,
     running_attempt,
 )
-from towpath.system.process import process
 from towpath.system.scheduler import moment
 
 if TYPE_CHECKING:
@@ -207,26 +205,3 @@ def previous_of(attempt: Attempt) -> Any:
     while attempt.flow.is_task_call and attempt.flow.parent is not None:
         attempt = attempt.flow.parent
     return attempt.flow.machine.rule.state.get(PREVIOUS_KEY)
-
-
-def get_runtime(context_schema: type[ContextT] | None = None) -> Runtime[ContextT]:
-    """Return the `Runtime` of the task that this code runs in.
-
-    `context_schema` only tells a type checker what the context is.
-    """
-    if process.isolated_runtime is not None and current_attempt.get() is None:
-        return cast("Runtime[ContextT]", process.isolated_runtime)
-    return runtime_of(running_attempt("get_runtime()"))
-
-
-def get_store() -> BaseStore:
-    """Return the long-term store of the graph whose task this code runs in."""
-    store: BaseStore = running_attempt("get_store()").flow.options.store
-    return store
-
-
-def get_stream_writer() -> StreamWriter:
-    """Return a function that sends whatever it is given to the stream's `custom` mode."""
-    if process.isolated_runtime is not None:
-        return get_runtime().stream_writer
-    return writer_of(running_attempt("get_stream_writer()"))

@@ -56,6 +56,7 @@ class Attempt:
     wake_at: float | None = None  # The earliest deadline of what it has asked.
     nested_failure: NestedFailure | None = None
     subtasks: Subtasks | None = None  # The `@task` functions that it has called.
+    pairs: Collection[tuple[str, Any]] = ()  # A graph node's writes, for its routers and streams.
 
     is_async = False
     is_over = False
@@ -67,7 +68,6 @@ class Attempt:
 
     # These are only for instruments that want details.
     returned: Any = None  # What a graph's node has returned.
-    pairs: Collection[tuple[str, Any]] = ()  # That node's writes, in their order.
     was_cached = False
     has_streamed = False  # It has streamed a model's tokens.
     was_handed_up = False  # Its result is a `Command` that a subgraph sent to its parent.
@@ -78,6 +78,7 @@ class Attempt:
         self.result: Any = None
         self.stored: Any = None  # The result as the journal is to hold it. The body leaves it here.
         self.error: BaseException | None = None
+        self.direct_writes: Sequence[tuple[str, Any]] = ()  # See `compat/direct_writes.py`.
 
     @lazy
     def asked(self) -> list[Sequence[Asked]]:
