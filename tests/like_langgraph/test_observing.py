@@ -200,3 +200,24 @@ def test_server_info_comes_from_the_config(lg):
         lg.invoke(graph, {}, {"configurable": given})
         lg.invoke(with_tools(lg, look).compile(), calling("look"), {"configurable": given})
         yield seen, [isinstance(it, lg.ServerInfo) for it in seen]
+
+
+@differential
+def test_a_drain_passes_no_breakpoint_and_repeats_no_node(lg):
+    def drains(state, runtime):
+        ran.append("drains")
+        (runtime.control or lg.RunControl()).request_drain("rollout")
+
+    def with_own_control(state):
+        return builder.compile().invoke(state, control=lg.RunControl())
+
+    builder = lg.graph(">a", "a>b", a=drains)
+    inner = [builder.compile(interrupt_before=["b"]), builder.compile(False), builder.compile()]
+    outer = [lg.graph(">inner", "inner>c", inner=it) for it in (*inner, with_own_control)]
+    for graph in (lg.saved(builder, interrupt_before=["b"]), *map(lg.saved, outer)):
+        ran = []
+        # LangGraph fails at a subgraph with no saver if it is given a durability.
+        yield lg.call(graph, "invoke", {"n": 1}, THREAD, control=lg.RunControl())
+        yield lg.state(graph).next, lg.call(graph, "invoke", None, THREAD), ran
+    graph = lg.saved(outer[-1])
+    yield lg.invoke(graph, {}), lg.state(graph).next

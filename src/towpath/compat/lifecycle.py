@@ -99,11 +99,11 @@ class LifecycleCallbacks(Instrument):
         return self._tell("on_resume", GraphResumeEvent(*self._place("pending", step)))
 
     def call_ended(self, flow: FlowContext) -> Awaitable[None] | None:
-        is_waiting = flow.machine.status is RunStatus.WAITING
-        interrupts = as_interrupts(open_questions(flow)) if is_waiting else ()
         if flow.parent is not None or flow.machine.failure is not None:
             return None
-        if self._status == "pending" and not interrupts and not _is_held_by_subgraph(flow):
+        is_waiting = flow.machine.status is RunStatus.WAITING
+        interrupts = as_interrupts(open_questions(flow)) if is_waiting else ()
+        if self._status == "pending" and not interrupts and not flow.run.is_at_breakpoint:
             return None
         return self._tell(
             "on_interrupt",
@@ -130,12 +130,3 @@ class LifecycleCallbacks(Instrument):
         tell: Any = ahandle_event if self._flow.options.is_async else handle_event
         waiting: Awaitable[None] | None = tell(handlers, method, None, event)
         return waiting
-
-
-def _is_held_by_subgraph(flow: FlowContext) -> bool:
-    """Return whether a flow with no questions waits at a breakpoint of one that is inside it."""
-    control = flow.options.control
-    is_drained = control is not None and control.drain_requested
-    return (
-        flow.machine.status is RunStatus.WAITING and bool(flow.machine.waiting) and not is_drained
-    )

@@ -63,6 +63,8 @@ class RunContext:
     root: FlowContext  # The run's own flow, which enters itself here.
     is_sealed = False  # The run has come to rest, so its inbox takes no more signals.
     is_suspending = False
+    is_at_breakpoint = False  # One of its flows has stopped at one, in this call.
+    drain_reason: str | None = None  # Why one of its flows has been drained, in this call.
     quarantine: TaskQuarantine | None = None  # It has one once some task is a suspect.
 
     def __init__(
@@ -373,6 +375,8 @@ class FlowContext:
     def _machine_config(self, plan: Plan, address: FlowAddress) -> MachineConfig:
         options, parent, recorder = self.options, self.parent, self.recorder
         slots, control = options.max_concurrency or plan.max_concurrency, options.control
+        if parent is not None and recorder is None:
+            control = None  # It could not go on from where it stopped, so it finishes.
         metadata = rank = None
         if recorder is not None and options.checkpoint_metadata:
             metadata = recorder.codec.store(options.checkpoint_metadata, "the config")

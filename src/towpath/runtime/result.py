@@ -47,17 +47,31 @@ def result_of(flow: FlowContext) -> tuple[Any, tuple[Interrupt, ...]]:
         raise _needs_attention(flow)
     if machine.status is not RunStatus.WAITING:
         raise _error(flow)
-    questions, control = open_questions(flow), flow.options.control
+    questions = open_questions(flow)
     if flow.parent is not None:
         flow.parent.ask(questions, machine.wake_at)
-    is_drained = machine.paused_for is Pause.DRAINED or not questions
-    if control is not None and control.drain_reason is not None and is_drained:
-        raise GraphDrained(control.drain_reason)
+    flow.run.is_at_breakpoint |= machine.paused_for is Pause.BREAKPOINT
+    if (reason := _drain_reason(flow, bool(questions))) is not None:
+        flow.run.drain_reason = reason
+        raise GraphDrained(reason)
     if flow.parent is not None:
         raise GraphInterrupt(as_interrupts(questions))
     if flow.run.answers.refused is not None:
         raise flow.run.answers.refused
     return _result(flow), as_interrupts(questions)
+
+
+def _drain_reason(flow: FlowContext, has_questions: bool) -> str | None:
+    """Return why a waiting flow has been drained, or None if it is to count as paused.
+
+    A breakpoint comes first. A drained run is resumed with no person's word, which would pass it.
+    """
+    needs_a_person = has_questions or flow.run.is_at_breakpoint
+    if needs_a_person and flow.machine.paused_for is not Pause.DRAINED:
+        return None
+    control = flow.options.control
+    own = None if control is None else control.drain_reason
+    return flow.run.drain_reason if own is None else own
 
 
 def _result(flow: FlowContext) -> Any:
