@@ -1,19 +1,23 @@
 """What LangGraph deprecates and tutorials still use, and the warnings that come with it."""
 
 import asyncio
+import importlib
 import pickle
 import warnings
 from typing import TypedDict
 
 import pydantic
+import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
-from support.peers import THREAD, State, attempt, differential, logs
+from support.peers import THREAD, Side, State, attempt, differential, logs
+
+from towpath import Engine
 
 
 def warned(function):
-    """Each deprecation warning's class, versions, first words and whether it points here."""
+    """Each deprecation warning's class, versions, and first and last words."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         function()
@@ -29,6 +33,7 @@ def test_deprecated_uses_warn(lg):
     graph, policy = lg.saved(lg.graph(">a")), lg.RetryPolicy()
     output = lg.invoke(graph, {}, version="v2")
     timed = graph.copy({"step_timeout": 60})
+    constants = importlib.import_module(f"{lg.package}.constants")
     uses = [
         lambda: lg.StateGraph(State, config_schema=State, input=State, output=State),
         lambda: lg.StateGraph(State).add_node("a", logs("a"), retry=policy, input=State),
@@ -42,10 +47,20 @@ def test_deprecated_uses_warn(lg):
         lg.MessageGraph,
         lambda: lg.ValidationNode([]),
         lambda: lg.create_react_agent(FakeListChatModel(responses=["hi"]), []),
+        lambda: (constants.Send, constants.Interrupt, constants.INTERRUPT, constants.END),
         lambda: lg.invoke(graph, {}),
     ]
     yield from map(warned, uses)
     yield str(lg.LangGraphDeprecationWarning("Old.", since=(1, 2)))
+
+
+@differential
+def test_changing_a_tool_call_s_request_warns(lg):
+    module = importlib.import_module(f"{lg.package}.prebuilt.tool_node")
+    with pytest.warns(DeprecationWarning) as caught:
+        request = module.ToolCallRequest({}, None, "old", None).override(state="newer")
+        request.state = "newest"
+    yield request.state, [(it.category, str(it.message)[:80]) for it in caught]
 
 
 def stops_while_short(lg, name, **id):
@@ -163,3 +178,33 @@ def test_a_builder_lists_its_managed_keys(lg):
         left: lg.RemainingSteps
 
     yield [*lg.StateGraph(Counted).managed], [*lg.StateGraph(State).managed]
+
+
+def test_a_deprecation_warning_points_at_the_user_s_line():
+    lg = Side("towpath.langgraph")
+    with pytest.warns(DeprecationWarning) as caught:
+        list(lg.saved(lg.graph(">a")).stream({}, THREAD, checkpoint_during=True))
+        lg.MessageGraph()
+    assert [it.filename for it in caught] == [__file__] * 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_run_at_a_node_interrupt_has_an_open_question_after_each_answer():
+    lg = Side("towpath.langgraph")
+    graph = lg.graph(">a", a=stops_while_short(lg, "a")).compile()
+    with Engine(":memory:") as engine:
+        run = engine.run(graph, {"n": 1})
+        for _ in range(3):
+            [question] = run.questions
+            assert question.value == "a: 1 is too small"
+            run = run.answer("go").resume()
+
+
+def test_a_saver_refuses_a_serializer_that_it_would_not_call():
+    lg = Side("towpath.langgraph")
+
+    class Encrypting(lg.JsonPlusSerializer):
+        pass
+
+    with pytest.raises(TypeError, match="takes no serde but"):
+        lg.InMemorySaver(serde=Encrypting())

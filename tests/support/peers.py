@@ -36,7 +36,7 @@ class Side:
     """One library's names, and its calls through the sync or the async API."""
 
     def __init__(self, package, is_async=False):
-        self.is_async = is_async
+        self.package, self.is_async = package, is_async
         for name in _MODULES.split():
             module = importlib.import_module(f"{package}.{name}")
             for key in dir(module):

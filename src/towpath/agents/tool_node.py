@@ -20,6 +20,7 @@ from towpath.agents.langchain_tools import LangChainTool, state_around, tool_run
 from towpath.agents.parallel_calls import call_in_parallel
 from towpath.agents.tool_calls import is_for_the_model
 from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
+from towpath.compat.deprecation import deprecated
 from towpath.core.errors import GraphBubbleUp
 from towpath.core.superstep.commands import Command, Send
 from towpath.core.task import label
@@ -38,6 +39,12 @@ class ToolCallRequest:
     tool: BaseTool | None
     state: Any
     runtime: ToolRuntime[Any, Any]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            why = f"Setting attribute {name!r} on ToolCallRequest is deprecated."
+            deprecated(f"{why} Use the override() method instead.", DeprecationWarning)
+        super().__setattr__(name, value)
 
     def override(self, **changes: Any) -> Self:
         return replace(self, **changes)

@@ -2,8 +2,10 @@
 
 from typing import Any, Literal, TypedDict
 
-from towpath.compat.config import task_config
+from towpath.compat.config import get_config, task_config
+from towpath.compat.direct_writes import StateAccess
 from towpath.compat.emitter import emit_message
+from towpath.core.errors import InvalidUpdateError
 from towpath.runtime.tasks.api import writer_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.system.extras import needing
@@ -62,7 +64,7 @@ def push_ui_message(
     It belongs beside `message`. With `merge`, its `props` add to those of the one with its `id`.
     """
     attempt = running_attempt("push_ui_message()")
-    tags = task_config(attempt)["tags"]
+    tags = get_config().get("tags") or None
     details = {"merge": merge, "run_id": None, "tags": tags, "name": None} | (metadata or {})
     beside = message.get("id") if isinstance(message, dict) else getattr(message, "id", None)
     if beside:
@@ -73,7 +75,7 @@ def push_ui_message(
     return pushed
 
 
-def delete_ui_message(id: str, *, state_key: str = "ui") -> RemoveUIMessage:
+def delete_ui_message(id: str, *, state_key: str | None = "ui") -> RemoveUIMessage:
     """Send a component's removal to the `custom` mode now, write it to the state, and return it."""
     attempt, removal = (
         running_attempt("delete_ui_message()"),
@@ -108,5 +110,11 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _write(attempt: Attempt, key: str | None, value: Any) -> None:
-    if key:
-        task_config(attempt)["configurable"]["__pregel_send"]([(key, value)])
+    if not key:
+        return
+    if (access := StateAccess.of(attempt)) is None:
+        raise InvalidUpdateError(
+            f"Task {attempt.path!r} is of a DAG, which has no key {key!r} to write to. Pass "
+            "state_key=None to stream the message and no more."
+        )
+    access.write([(key, value)])
