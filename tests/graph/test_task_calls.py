@@ -1,12 +1,14 @@
 """`@task`, where Towpath goes further than LangGraph."""
 
 import asyncio
+from functools import partial
 
 import pytest
 from support.graphs import THREAD
 from support.tasks import broken
 
 from towpath import Engine, InMemorySaver, TowpathWarning, entrypoint, task
+from towpath.langgraph.config import get_config
 
 double = task(name="double")(lambda n: 2 * n)
 
@@ -37,3 +39,12 @@ def test_calls_are_tasks_of_the_run(db):
         ["total", "total/double[0]", "total/double[1]"],
     )
     assert {it.status for it in run.tasks} == {"completed"}
+
+
+def test_a_partial_is_shown_by_its_function_and_stored_as_released_runs_have_it():
+    def scope(_):
+        return get_config()["configurable"]["checkpoint_ns"]
+
+    flow = entrypoint(InMemorySaver())(lambda _: task(partial(scope, 0))().result())
+    stored = next(flow.stream(0, THREAD))["scope"]
+    assert "partial[0]|partial:" in stored and "scope" not in stored

@@ -15,6 +15,7 @@ assert first == {"role": "user", "content": "hi", "id": first["id"]} and first["
 assert second["role"] == "assistant"
 changes = [first | {"content": "new"}, {"role": "remove", "id": second["id"]}]
 assert add_messages([first, second], changes) == changes[:1]
+assert add_messages([first, second], {"type": "remove", "id": second["id"]}) == [first]
 for needy, package in [
     (lambda: graph.as_tool(), "langchain-core"),
     (lambda: graph.invoke({"messages": []}, config | {"callbacks": [print]}), "langchain-core"),

@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from support.peers import compare, differential, logs
+from support.peers import THREAD, attempt, compare, differential, logs
 
 
 def broken(state):
@@ -73,3 +73,34 @@ def test_timeouts():
         yield lg.Send("a", 1, timeout=2).timeout
 
     compare(program, is_async=True)
+
+
+def _fails(state):
+    raise KeyError("broken")
+
+
+@differential
+def test_breakpoints_name_a_handler(lg):
+    handled = (_fails, {"error_handler": lambda _: lg.Command(update={"n": 1}, goto="b")})
+    for side in ("interrupt_before", "interrupt_after"):
+        builder, at = lg.graph(">a", "b>", a=handled), {side: ["__error_handler__a"]}
+        for graph, options in ((lg.saved(builder, **at), {}), (lg.saved(builder), at)):
+            yield lg.stream(graph, {}, **options), lg.state(graph).next, lg.invoke(graph, None)
+
+
+@differential
+def test_a_node_may_not_take_the_name_of_a_handler(lg):
+    handled = (_fails, {"error_handler": _fails})
+    yield attempt(lambda: lg.graph(__error_handler__a=_fails, a=handled))
+    yield attempt(lambda: lg.graph(a=handled, __error_handler__a=_fails))
+    yield list(lg.graph(a=_fails, __error_handler__a=_fails).nodes)
+    taken = lg.graph(">a", __default_error_handler__=_fails)
+    yield attempt(taken.set_node_defaults(error_handler=_fails).compile)
+    builder = lg.graph(">a", a=_fails).set_node_defaults(error_handler=lambda _: {"n": 1})
+    yield lg.stream(builder.compile(), {})
+
+
+@differential
+def test_a_saver_shows_a_failure_among_its_pending_writes(lg):
+    graph = lg.saved(lg.graph(">a", a=_fails))
+    yield lg.invoke(graph, {}), graph.checkpointer.get_tuple(THREAD).pending_writes

@@ -1,7 +1,10 @@
 """`entrypoint` and `task`."""
 
 import asyncio
+import threading
 import time
+from contextlib import suppress
+from functools import partial
 
 import pytest
 from support.peers import THREAD, attempt, differential
@@ -120,3 +123,105 @@ def test_mistakes(lg):
 
     yield attempt(lambda: lg.entrypoint()(generator)), attempt(lambda: lg.entrypoint()(lambda: 1))
     yield attempt(lg.task(lambda: 1))
+
+
+@differential
+def test_a_result_streams_while_its_entrypoint_runs(lg):
+    was_read = threading.Event()
+
+    @lg.task
+    def first():
+        return 1
+
+    @lg.entrypoint()
+    def flow(_):
+        return first().result(), was_read.wait(10)
+
+    async def read():
+        return [was_read.set() or chunk async for chunk in flow.astream(0)]
+
+    yield asyncio.run(read()) if lg.is_async else [was_read.set() or it for it in flow.stream(0)]
+
+
+def _scaled(by, n):
+    return by * n
+
+
+class _Negated:
+    def __call__(self, n):
+        return -n
+
+    def method(self, n):
+        return n
+
+
+@differential
+def test_the_names_of_tasks(lg):
+    tasks = [lg.task(partial(_scaled, 2)), lg.task(partial(_scaled, 3), name="tripled")]
+    tasks += [lg.task(_Negated()), lg.task(_Negated().method), lg.task(lambda n: n)]
+
+    @lg.task
+    def outer(n):
+        return [it(n).result() for it in tasks]
+
+    @lg.entrypoint(checkpointer=lg.InMemorySaver())
+    def flow(n):
+        return outer(n).result(), tasks[0](n).result(), lg.interrupt("?")
+
+    yield lg.stream(flow, 1), lg.stream(flow, lg.Command(resume="!"))
+
+
+@differential
+def test_debug_chunks_of_calls_that_are_not_run_again(lg):
+    @lg.task
+    def same(value):
+        return value
+
+    @lg.entrypoint(checkpointer=lg.InMemorySaver())
+    def flow(_):
+        return [same(it).result() for it in (False, 0, [], "a")], lg.interrupt("?")
+
+    for input in (1, lg.Command(resume="!")):
+        chunks = lg.stream(flow, input, stream_mode="debug")
+        for kind in ("checkpoint", "task", "task_result"):
+            yield [it for it in chunks if it["type"] == kind]
+
+
+@differential
+def test_what_callbacks_hear_of_calls(lg):
+    @lg.task
+    async def inner(n, *more, by=2, **rest):
+        await asyncio.sleep(0.01)
+        return n * by
+
+    @lg.task
+    async def failing(n):
+        await inner(n)
+        raise KeyError(n)
+
+    @lg.entrypoint()
+    async def flow(n):
+        await inner(n, "more", extra=1)
+        with suppress(KeyError):
+            await failing(n)
+        await inner(n=n, by=3)
+        await asyncio.sleep(0.01)  # Else the last chunk and the entrypoint's end are in a race.
+
+    async def read():
+        return [event async for event in flow.astream_events(1, THREAD)]
+
+    events = asyncio.run(read())
+    yield [(it["event"], it["name"], it["data"].get("input")) for it in events]
+    for it in events:
+        shown = ("ls_integration", "langgraph_node", "langgraph_step", "langgraph_path")
+        yield it["tags"], len(it["parent_ids"]), [it["metadata"].get(key) for key in shown]
+
+
+@differential
+def test_the_output_schema_of_a_final_result(lg):
+    final = lg.entrypoint.final
+    for returned in (final, final[str, int], list[int]):
+
+        def flow(n: int) -> returned: ...
+
+        yield lg.entrypoint()(flow).get_output_jsonschema()

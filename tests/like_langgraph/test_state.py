@@ -1,8 +1,10 @@
 """Schemas, reducers and channels."""
 
 import operator
+import threading
+import typing
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NotRequired, Optional
+from typing import Annotated, Any, NotRequired, Optional, Required
 
 import pydantic
 import pytest
@@ -301,3 +303,77 @@ def test_a_router_sees_no_value_that_lapses_with_its_step(lg):
     graph = lg.saved(lg.graph(">a", "a>b", "a>c", "a>ask", schema=Passing, **nodes))
     yield lg.invoke(graph, {}), "last" in lg.state(graph).values
     yield lg.invoke(graph, lg.Command(resume="yes"))
+
+
+@differential
+def test_a_send_carries_an_untracked_value(lg):
+    class Held(TypedDict, total=False):
+        lock: Annotated[object, lg.UntrackedValue]
+        log: Annotated[list, operator.add]
+
+    def item(given):
+        return {"log": [sorted(given), given["n"] and lg.interrupt("?")]}
+
+    builder = lg.graph(">a", schema=Held, a=lambda _: {"lock": threading.Lock()}, item=item)
+    builder.add_conditional_edges("a", lambda s: [lg.Send("item", s | {"n": n}) for n in (0, 1)])
+    graph = lg.saved(builder)
+    yield lg.invoke(graph, {})["log"], lg.invoke(graph, lg.Command(resume="yes"))
+
+
+@differential
+def test_messages_in_a_delta_channel_get_ids(lg):
+    class Batched(TypedDict):
+        items: Annotated[list, lg.DeltaChannel(lambda old, writes: [*old, *writes])]
+
+    def writes():
+        said = {"role": "user", "content": "hi"}
+        yield from (said, [said, {"type": "ai", "content": "ho"}], AIMessage("a"), [AIMessage("a")])
+        yield [{"type": "remove", "id": "old", "content": ""}, said | {"id": "kept"}]
+        yield from ("text", [["user", "hi"], {"type": "user"}, {"role": "admin", "content": 1}])
+
+    for given, written in zip(writes(), writes(), strict=True):
+        graph = lg.saved(lg.graph(">a", schema=Batched, a=lambda _, it=written: {"items": it}))
+        yield lg.stream(graph, {"items": given}, stream_mode=["updates", "values"])
+        yield lg.state(graph).values
+    replaced = lg.Overwrite([AIMessage("a")])
+    yield lg.invoke(lg.graph(">a", schema=Batched, a=lambda _: {"items": replaced}).compile(), {})
+
+
+@differential
+def test_a_removal_comes_as_a_dict(lg):
+    for key in ("type", "role"):
+        removal = {"messages": [{key: "remove", "id": "1", "content": ""}]}
+        graph = lg.graph(">a", schema=lg.MessagesState, a=lambda _, it=removal: it).compile()
+        yield lg.invoke(graph, {"messages": [AIMessage("a", id="1"), AIMessage("b", id="2")]})
+
+
+@differential
+def test_required_keys_in_json_schemas(lg):
+    def typed_dicts(base):
+        class Loose(base, total=False):
+            a: int
+            b: Required[int]
+            c: Annotated[Required[int], "marked"]
+
+        class Strict(Loose):
+            d: int | None
+            e: NotRequired[int]
+            f: Annotated[NotRequired[list], operator.add]
+
+        class LooseAgain(Strict, total=False):
+            g: int
+
+        return Loose, Strict, LooseAgain
+
+    @dataclass
+    class Record:
+        a: int
+        b: int | None
+        c: Annotated[int | None, "marked"]
+        d: int = ...
+
+    # LangGraph cannot describe a `typing.TypedDict` before Python 3.12.
+    is_peer = lg.StateGraph.__module__.startswith("langgraph")
+    own = typed_dicts(TypedDict if is_peer else typing.TypedDict)
+    for schema in (*own, *typed_dicts(TypedDict), Record):
+        yield lg.graph(">a", schema=schema).compile().get_input_jsonschema().get("required")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+from typing import Annotated
 
 import pydantic
 import pytest
@@ -148,3 +149,45 @@ def test_events(lg):
 
     graph = chat(lg, node).add_node("b", lambda state: None).add_edge("a", "b").compile()
     yield asyncio.run(read(graph)), asyncio.run(read(graph, include_names=["a"]))
+
+
+@differential
+def test_v2_checkpoints_hold_the_state_as_an_object(lg):
+    class Model(pydantic.BaseModel):
+        n: int
+
+    graph = lg.saved(lg.graph(">a", schema=Model, a=lambda state: {"n": state.n + 1}))
+    yield lg.stream(graph, {"n": 0}, stream_mode=["checkpoints", "debug"], version="v2")
+
+
+@differential
+def test_a_message_is_not_streamed_again_after_a_subgraph_has_asked(lg):
+    class Model(pydantic.BaseModel):
+        messages: Annotated[list, lg.add_messages] = []
+
+    def says(text):
+        return lambda _: lg.Command(update={"messages": [AIMessage(text, id=text)]})
+
+    for schema in (Model, lg.MessagesState):
+        nodes = {"x": says("offer"), "y": lambda state: says(lg.interrupt("?"))(state)}
+        inner = lg.graph(">x", "x>y", schema=schema, **nodes).compile()
+        graph = lg.saved(lg.graph(">a", "a>b", schema=schema, a=inner, b=says("done")))
+        for input in ({"messages": ["hi"]}, lg.Command(resume="yes")):
+            yield lg.stream(graph, input, stream_mode="messages", subgraphs=True)
+
+
+@differential
+def test_the_metadata_of_a_message(lg):
+    def node(state):
+        return [lg.Command(update={"messages": AIMessage("a")})]
+
+    def metadata(configurable, **more):
+        config = {"configurable": THREAD["configurable"] | configurable, **more}
+        chunks = graph.stream({"messages": []}, config, stream_mode="messages")
+        return [sorted(it.items()) for _, it in chunks]
+
+    graph = lg.saved(lg.graph(">a", schema=lg.MessagesState, a=node))
+    ids = {"run_id": "r", "assistant_id": "a", "graph_id": "g", "task_id": "k", "secret": "s"}
+    yield metadata({}), metadata(ids)
+    yield metadata({"graph_id": "g"}, metadata={"graph_id": 1, "ls_integration": 2})
+    yield metadata(lg.state(graph).config["configurable"])

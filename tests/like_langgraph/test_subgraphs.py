@@ -138,3 +138,24 @@ def test_a_graph_with_a_saver_that_is_given_a_thread_is_a_run_of_its_own(lg):
         builder = lg.graph(">a", a=lambda state, it=inner, own=own: it.invoke({}, own))
         outer = lg.saved(builder) if is_outer_saved else builder.compile()
         yield lg.invoke(outer, {}), lg.invoke(outer, {}), inner.get_state(own).values
+
+
+@differential
+def test_durability_exit_reaches_subgraphs(lg):
+    for remembers in (None, True):
+        inner = lg.graph(">x", "x>y").compile(checkpointer=remembers)
+        graph = lg.saved(lg.graph(">a", "a>inner", inner=inner))
+        chunks = lg.stream(graph, {}, stream_mode="checkpoints", durability="exit", subgraphs=True)
+        yield [chunk["parent_config"] for _, chunk in chunks]
+        yield [(it.metadata["step"], it.parent_config) for it in graph.checkpointer.list(THREAD)]
+    graph = lg.saved(lg.graph(">inner", inner=lg.graph(">x", "x>y", y=lg.asks("y")).compile()))
+    for input in ({}, lg.Command(resume="yes")):
+        chunks = lg.stream(graph, input, stream_mode="checkpoints", durability="exit")
+        yield chunks, sorted(it.metadata["step"] for it in graph.checkpointer.list(THREAD))
+
+
+@differential
+def test_only_the_outermost_graph_streams_a_breakpoint(lg):
+    innermost = lg.graph(">x", "x>y").compile(interrupt_before=["y"])
+    graph = lg.saved(lg.graph(">a", a=lg.graph(">b", b=innermost).compile()))
+    yield lg.stream(graph, {}, subgraphs=True), lg.stream(graph, None, subgraphs=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from towpath.common.imports import ancestry
 from towpath.compat.emitter import TaskEmitter
-from towpath.compat.metadata import TAG_HIDDEN, call_metadata, task_metadata
+from towpath.compat.metadata import INTEGRATION, TAG_HIDDEN, call_metadata, task_metadata
 from towpath.compat.pregel import traits_of
 from towpath.core.errors import Cancelled, GraphBubbleUp
 from towpath.core.superstep.commands import START
@@ -52,11 +52,12 @@ class AttemptCallbacks(Instrument):
         task = attempt.task
         if not traits_of(task.node).is_traced:
             return
-        manager = self.chain_run.get_child(f"graph:step:{attempt.task.epoch.step}")
+        tag = "seq:step:1" if attempt.flow.is_task_call else f"graph:step:{task.epoch.step}"
+        manager = self.chain_run.get_child(tag)
         manager.add_metadata(task_metadata(attempt))
         if task.node.name == START:
             manager.add_tags([TAG_HIDDEN], inherit=False)
-        input, name = self._emitter.input_of(task), task.node.title
+        input, name = self._emitter.traced_input_of(task), task.node.title
         recorded = _apply_trace_policy(attempt, "process_inputs", input)
         if recorded is input:
             chain_run = yield manager.on_chain_start(None, input, name=name)
@@ -108,7 +109,7 @@ class CallCallbacks(AttemptCallbacks):
 
     def _start_call(self, scope: str) -> MaybeAsync[None]:
         config = self._options.config
-        config = config | {"metadata": call_metadata(config, scope)}
+        config = config | {"metadata": INTEGRATION | call_metadata(config, scope)}
         if self._options.is_async:
             manager: Any = self._langchain.get_async_callback_manager_for_config(config)
         else:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from towpath.common.imports import if_imported
-from towpath.compat.metadata import task_metadata
+from towpath.compat.metadata import INTEGRATION, task_metadata
 from towpath.compat.pregel import triggers_of
 from towpath.compat.subscription import Subscription
 from towpath.core.plan import FALLBACK, HANDLER
@@ -91,6 +91,10 @@ class TaskEmitter(StreamEmitter, ABC):
     def input_of(self, task: TaskState) -> Any:
         """Return the task's input, as streams and callbacks show it."""
 
+    def traced_input_of(self, task: TaskState) -> Any:
+        """Return the task's input as callbacks are given it, where that differs."""
+        return self.input_of(task)
+
     def output_of(self, attempt: Attempt) -> Any:
         """Return what the attempt's code has returned."""
         return loaded(attempt.result)
@@ -112,7 +116,7 @@ class TaskEmitter(StreamEmitter, ABC):
     def _task_completed(self, attempt: Attempt) -> None:
         """Defer the chunks for an attempt that has succeeded."""
         if "messages" in self.modes:
-            self._defer_new_messages(attempt, (), [self.output_of(attempt)])
+            self._defer_new_messages(attempt, [self.output_of(attempt)])
 
     # Deferring chunks until the next commit.
 
@@ -157,18 +161,17 @@ class TaskEmitter(StreamEmitter, ABC):
         }
         self._defer_event("task_result", own.epoch.step, lambda: result)
 
-    def _defer_new_messages(
-        self, attempt: Attempt, given: Iterable[Any], returned: Iterable[Any]
-    ) -> None:
-        """Defer the messages that a task has returned, but for those that it was given."""
-        message_class = if_imported("langchain_core.messages.base", "BaseMessage")
-        if message_class is None or not (messages := [*_instances_in(returned, message_class)]):
-            return
-        old = {message.id for message in _instances_in(given, message_class)} - {None}
-        metadata = task_metadata(attempt)
-        self._deferred += (
-            partial(emit_message, attempt, it, metadata) for it in messages if it.id not in old
-        )
+    def _defer_new_messages(self, attempt: Attempt, returned: Iterable[Any]) -> None:
+        """Defer the messages that a task has returned. Those already seen will be left out."""
+        if messages := _messages_in(returned):
+            metadata = INTEGRATION | task_metadata(attempt)
+            self._deferred += (partial(emit_message, attempt, it, metadata) for it in messages)
+
+    def _mark_as_seen(self, given: Iterable[Any]) -> None:
+        """Keep the messages that tasks are given from being emitted when a task returns them."""
+        ids = {message.id for message in _messages_in(given)} - {None}
+        for subscription in self.subscriptions:
+            subscription.seen_messages.update(ids)
 
 
 class DagEmitter(TaskEmitter):
@@ -215,6 +218,12 @@ def emit_message(attempt: Attempt, message: Any, metadata: Any, is_token: bool =
         if is_token or id not in subscription.seen_messages:
             subscription.seen_messages.add(id)
             subscription.put(attempt.flow.ns, "messages", (message, metadata))
+
+
+def _messages_in(values: Iterable[Any]) -> list[Any]:
+    """Return LangChain's messages among the values, and in their containers."""
+    message_class = if_imported("langchain_core.messages.base", "BaseMessage")
+    return [] if message_class is None else [*_instances_in(values, message_class)]
 
 
 def _instances_in(values: Iterable[Any], cls: type, depth: int = 2) -> Iterator[Any]:

@@ -21,6 +21,7 @@ class PregelTraits(NamedTuple):
     triggers: tuple[str, ...] = ()
     trace_policy: Any = None
     is_traced: bool = True  # Whether callbacks hear of it. Of START they do only if it has routers.
+    call_path: tuple[Any, ...] = ()  # A `@task` call has this, which holds its caller's path.
 
 
 _NO_TRAITS = PregelTraits()
@@ -39,3 +40,8 @@ def triggers_of(task: TaskState) -> tuple[str, ...]:
 def pregel_path(name: str, item: int | None) -> tuple[str | int, ...]:
     """Return the path by which LangGraph tells a task from the others of its step."""
     return (PULL, name) if item is None else (PUSH, item, False)
+
+
+def path_of(task: TaskState) -> tuple[Any, ...]:
+    """Return the `pregel_path` of a node's task, or the path of a `@task` call."""
+    return traits_of(task.node).call_path or pregel_path(task.node.name, task.item)

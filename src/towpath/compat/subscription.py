@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 from towpath.common.text import did_you_mean
 from towpath.core.errors import InvalidInputError
 from towpath.core.state.questions import INTERRUPT, Interrupt
+from towpath.core.superstep.commands import START
 from towpath.runtime.streaming.buffer import StreamBuffer
 from towpath.system.diagnostics import warn
 
@@ -64,10 +65,20 @@ class Subscription(StreamBuffer):
             part = {"type": mode, "ns": ns, "data": data}
             if mode == "values":
                 part |= {"data": data if ns else self.as_object(data), "interrupts": (*interrupts,)}
+            elif mode == "checkpoints" and not ns:
+                part["data"] = self._with_object(data)
+            elif mode == "debug" and not ns and data["type"] == "checkpoint":
+                part["data"] = data | {"payload": self._with_object(data["payload"])}
             return part
         if self.subgraphs:
             return (ns, mode, data) if self.names_modes else (ns, data)
         return (mode, data) if self.names_modes else data
+
+    def _with_object(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Return a checkpoint's event with its values as an object, unless the input is to come."""
+        if START in checkpoint["next"]:
+            return checkpoint
+        return checkpoint | {"values": self.as_object(checkpoint["values"])}
 
 
 class MessagesSubscription(Subscription):

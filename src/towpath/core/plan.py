@@ -61,14 +61,15 @@ class Node:
     is_pure: bool = False
     is_cleanup: bool = False  # A cancel does not stop it, and nor does a spent budget.
     inner: Callable[[], Plan] | None = None  # If it is a flow, this gives that flow's plan.
-    alias: str = ""  # Streams call it this, if not by its name.
+    alias: str = ""  # Streams and stored scopes call it this, if not by its name.
+    shown_as: str = ""  # Streams call it this instead, and nothing that is stored does.
     metadata: Mapping[str, Any] = field(default_factory=dict)
     traits: Any = None  # A builder keeps this for streams and traces. The core never reads it.
 
     @property
     def title(self) -> str:
         """The name that streams show."""
-        return self.alias or self.name
+        return self.shown_as or self.alias or self.name
 
     @property
     def is_flow(self) -> bool:

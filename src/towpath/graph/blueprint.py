@@ -18,6 +18,14 @@ from towpath.graph.nodes.routing import EdgeRouter
 from towpath.graph.state.schema import Schema, are_alike, read_schema
 from towpath.task_options import Resilience
 
+DEFAULT_HANDLER = "__default_error_handler__"
+"""What streams call the error handler that `set_node_defaults` was given."""
+
+
+def handler_name(node: str) -> str:
+    """Return the name of the node's error handler, which a breakpoint may give too."""
+    return f"__error_handler__{node}"
+
 
 @dataclass(frozen=True)
 class NodeSpec:
@@ -113,8 +121,31 @@ class Blueprint:
                     raise InvalidFlowError(
                         f"Found edge ending at unknown node `{name}`.{did_you_mean(name, nodes)}"
                     )
-        check_breakpoints(breakpoints, nodes)
+        if self.default_handler is not None and DEFAULT_HANDLER in nodes:
+            raise InvalidFlowError(
+                f"Auto-generated default error handler node `{DEFAULT_HANDLER}` already exists. "
+                "Give your node another name."
+            )
+        check_breakpoints(breakpoints, {*nodes, *self.handler_names()})
         self._check_contracts()
+
+    def check_handler_name(self, name: str, has_handler: bool) -> None:
+        """Raise if a new node and an error handler, its own or another's, would share a name."""
+        owner = self.nodes.get(name.removeprefix(handler_name("")))
+        if owner is not None and owner.error_handler is not None:
+            raise InvalidFlowError(
+                f"Node `{name}` already present. It is an error handler, so choose another name."
+            )
+        if has_handler and handler_name(name) in self.nodes:
+            raise InvalidFlowError(
+                f"Auto-generated error handler node `{handler_name(name)}` already exists. Give "
+                "that node another name."
+            )
+
+    def handler_names(self) -> list[str]:
+        """Return the names of the error handlers that nodes have of their own."""
+        nodes = self.nodes.items()
+        return [handler_name(name) for name, spec in nodes if spec.error_handler is not None]
 
     def handler_of(self, name: str) -> Any:
         """Return the node's error handler, or else the graph's default one, or None."""

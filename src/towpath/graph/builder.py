@@ -127,6 +127,7 @@ class StateGraph(Subscriptable, Generic[StateT, ContextT, InputT, OutputT]):
             (str.__str__(node), action) if isinstance(node, str) else (name_of(node), node)
         )
         self._check_new_node(name, action)
+        self._blueprint.check_handler_name(name, error_handler is not None)
         retry_policy = old_keyword(old, "retry", "retry_policy", retry_policy)
         schema = old_keyword(old, "input", "input_schema", input_schema)
         check_leftovers("add_node", old)

@@ -260,7 +260,9 @@ class CompiledStateGraph(
             options.context = self._as_context(context)
         before, after = (self._breakpoints(keywords.pop(f"interrupt_{it}", None)) for it in _SIDES)
         for name in (name for name in (*before, *after) if name not in self._plan.nodes):
-            warn(f"There is no node {name!r} to stop at.{did_you_mean(name, self._plan.nodes)}")
+            nodes = self._plan.nodes
+            if all(it.title != name for node in nodes.values() for it in node.stand_ins):
+                warn(f"There is no node {name!r} to stop at.{did_you_mean(name, nodes)}")
         options.before, options.after = before or options.before, after or options.after
         options.output_keys = keywords.pop("output_keys", None)
         wanted, printed = keywords.pop("stream_mode", None), keywords.pop("print_mode", ())
@@ -275,6 +277,7 @@ class CompiledStateGraph(
         subscription = Subscription(modes, printed, subgraphs, version)
         subscription.as_object = lambda values: _as_object(self._program.state, values)
         subscription.holds_at_questions = True
+        subscription.is_live |= self._plan.entry != START  # An entrypoint's tasks end within it.
         subscription.names_modes = isinstance(modes, list)  # As in LangGraph, a tuple does not.
         return subscription
 
@@ -308,6 +311,8 @@ class CompiledStateGraph(
 
         thread = self._thread(options.config["configurable"], is_new_input)
         name_thread(options, thread)
+        if checkpoint := options.config["configurable"].get("checkpoint_id"):
+            options.config["metadata"].setdefault("checkpoint_id", checkpoint)  # For traces.
         plan, leases = self._plan, saver._leases
         codec = Codec(plan.limits, portable=leases.journal.is_durable)
         request = request_for(plan, codec, input, options.config["configurable"])

@@ -13,7 +13,7 @@ from towpath.core.policies.limits import Limits
 from towpath.core.superstep.commands import END, ROOT_KEY, START
 from towpath.core.superstep.plan import SuperstepNode, SuperstepPlan
 from towpath.flow import Flow
-from towpath.graph.blueprint import Blueprint, NodeSpec
+from towpath.graph.blueprint import DEFAULT_HANDLER, Blueprint, NodeSpec, handler_name
 from towpath.graph.history.editor import GraphEditor
 from towpath.graph.nodes.body import NodeBody, StartBody
 from towpath.graph.nodes.caching import Cached
@@ -71,7 +71,9 @@ def compile_program(
         targets=frozenset({*blueprint.nodes, END}),
     )
     program = Program(plan, UpdateReader(plan, state), state, input, output)
-    has_work = START in blueprint.routers or program.reader.is_checked
+    has_work = (
+        START in blueprint.routers or program.reader.is_checked or bool(program.reader.batched)
+    )
     plan.entry_has_work = has_work or not shortcuts.are_on
     plan.editor = GraphEditor(program.reader)
     views = {source: View(schema, plan) for source, schema in blueprint.schemas.items()}
@@ -134,7 +136,8 @@ def _as_handler(node: SuperstepNode, blueprint: Blueprint) -> dict[str, Any]:
     timeout = blueprint.default_timeout or (node.guards.timeout if node.guards else None)
     return {
         "role": HANDLER,
-        "alias": f"__error_handler__{node.name}",
+        "alias": handler_name(node.name),
+        "shown_as": DEFAULT_HANDLER if blueprint.nodes[node.name].error_handler is None else "",
         "retry": blueprint.default_retry,
         "guards": timed(timeout),
         "is_pure": False,

@@ -30,6 +30,7 @@ class GraphEmitter(TaskEmitter):
         super().flow_created(flow)
         rule = self._rule = rule_of(flow)
         self._plan = rule.plan
+        self._given_state: dict[str, Any] = {}  # The tasks of the last step were given this.
         keys = flow.options.output_keys
         self._keys = self._plan.sole_key if keys is None else keys
         self._key_set = {self._keys} if isinstance(self._keys, str) else self._keys
@@ -53,6 +54,9 @@ class GraphEmitter(TaskEmitter):
 
     def step_starting(self) -> None:
         tasks = [task for task in self._rule.tasks if task.node.name != START]
+        if "messages" in self.modes and tasks:
+            # It is deferred, since the messages of the step before have yet to be emitted.
+            self._deferred.append(partial(self._mark_as_seen, self._newly_given(tasks)))
         if self._wants_tasks:
             by_key = {(task.node.name, task.item): task for task in tasks}
             for key in filter(by_key.__contains__, self._task_keys()):
@@ -88,16 +92,17 @@ class GraphEmitter(TaskEmitter):
                 self._defer("values", self._values(rule.output() or {}))
 
     def _task_waits(self, interrupts: Sequence[Interrupt]) -> None:
-        super()._task_waits(interrupts)
+        if (
+            interrupts or self.flow.parent is None
+        ):  # Only the run's own graph tells of a breakpoint.
+            super()._task_waits(interrupts)
         if interrupts and "values" in self.modes:
             self._defer("values", self._values(self._rule.state), interrupts)
 
     def _task_completed(self, attempt: Attempt) -> None:
         task = attempt.task
         if "messages" in self.modes and not attempt.was_handed_up:
-            self._defer_new_messages(
-                attempt, (task.input.state, task.input.argument), _raw_updates(attempt.returned)
-            )
+            self._defer_new_messages(attempt, _raw_updates(attempt.returned))
         if "updates" in self.modes:
             update = self._update(task, attempt.pairs)
             self._defer("updates", update | CACHED if attempt.was_cached else update)
@@ -108,6 +113,13 @@ class GraphEmitter(TaskEmitter):
         writes = attempt.task.result.writes.items()
         sole_key = self._plan.sole_key
         return shown_result({key: it for key, it in writes if sole_key in (None, key)})
+
+    def _newly_given(self, tasks: Sequence[TaskState]) -> list[Any]:
+        """Return the arguments of the step's tasks, and what has changed in the state."""
+        old, self._given_state = self._given_state, self._rule.state
+        changed = {key: it for key, it in self._given_state.items() if it is not old.get(key)}
+        arguments = [task.input.argument for task in tasks]
+        return [changed, *arguments, *(getattr(it, "__dict__", None) for it in arguments)]
 
     def _task_keys(self) -> "list[TaskKey]":
         from towpath.graph.history.snapshots import listed_order
@@ -143,17 +155,18 @@ class GraphEmitter(TaskEmitter):
         is_old: bool,
     ) -> dict[str, Any]:
         """Return a committed checkpoint's event. An old one was recorded before this call."""
-        from towpath.graph.history.snapshots import config_of, metadata_of
+        from towpath.graph.history.snapshots import config_of, metadata_of, parent_seq
         from towpath.journal.state.history import History
 
         recorder = self.flow.recorder
         assert recorder is not None
         thread, scope, seq = recorder.reader.thread, recorder.scope, recorder.seqs[checkpoint.step]
-        parent = checkpoint.parent
+        parent = None if is_old else checkpoint.parent
+        if parent is None and not is_old:
+            # History will not list the steps that a call with durability="exit" has passed.
+            parent = 0 if checkpoint.is_transient else recorder.seqs.get(checkpoint.step - 1)
         if parent is None:
-            parent = recorder.seqs.get(checkpoint.step - 1)
-        if parent is None and (older := History(recorder.reader, scope, seq - 1).newest()):
-            parent = older.seq
+            parent = parent_seq(History(recorder.reader, scope, seq), checkpoint)
         tasks, epoch = [], stored_epoch(thread, scope, seq)
         for (name, item), outcome in outcomes.items():
             address = TaskAddress(epoch, name, item)

@@ -204,7 +204,7 @@ class DagPlan(Plan):
 def plan_of_one(node: DagNode, limits: Limits) -> DagPlan:
     """Return the plan of a flow that has only this node."""
     return DagPlan(
-        name=node.title,
+        name=node.alias or node.name,
         nodes={node.name: node},
         order=[node.name],
         version=None,

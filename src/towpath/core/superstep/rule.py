@@ -280,7 +280,7 @@ class SuperstepRule(StartRule):
             machine.offer(task)
 
     def _stops_at_breakpoint(self, tasks: Sequence[TaskState], names: Collection[str]) -> bool:
-        if not any(task.node.name in names for task in tasks):
+        if not any(task.node.name in names or task.node.title in names for task in tasks):
             return False
         for watcher in self.machine.watchers:
             watcher.breakpoint_reached()

@@ -152,6 +152,8 @@ class entrypoint(Subscriptable):
 
 def _value_type(returned: Any) -> Any:
     """Return the type that a caller gets, given the entrypoint's return annotation."""
+    if returned is entrypoint.final:
+        return Any
     return get_args(returned)[0] if get_origin(returned) is entrypoint.final else returned
 
 

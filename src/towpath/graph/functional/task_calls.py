@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
+from inspect import Parameter
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from towpath.common.callables import is_async
+from towpath.common.callables import is_async, signature, without_partials
 from towpath.compat.callbacks import AttemptCallbacks, chain_run_of
 from towpath.compat.config import options_for
 from towpath.compat.direct_writes import adopt_writes, with_writes
 from towpath.compat.emitter import CACHED, TaskEmitter, subscriptions_of
-from towpath.compat.pregel import PUSH, PregelTraits
+from towpath.compat.pregel import PUSH, PregelTraits, path_of
+from towpath.compat.subscription import Subscription
 from towpath.core.dag.plan import DagNode, plan_of_one
 from towpath.core.plan import Guards
 from towpath.core.policies.retry import RetryPolicy
 from towpath.core.state.questions import Interrupt
+from towpath.core.status import RunStatus
 from towpath.core.task import TaskState, label
 from towpath.core.values import loaded
 from towpath.flow import arun
 from towpath.graph.nodes.caching import Cached, CachePolicy
 from towpath.graph.nodes.callables import with_injection
-from towpath.runtime.context import CALL_MARK
+from towpath.runtime.context import CALL_MARK, FlowContext
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.drivers.maybe_async import MaybeAsync, aresolve, resolve
 from towpath.runtime.opening.nested import session_inside
@@ -52,7 +55,9 @@ class TaskFunction(Generic[P, T]):
     ) -> None:
         self._guards = guards
         self.func = function
-        self._name = name or getattr(function, "__name__", type(function).__name__)
+        self._name = name or _name_of(function)  # Journals know its calls by this.
+        is_named = name or hasattr(function, "__name__")
+        self._title = self._name if is_named else _name_of(without_partials(function))
         self._retry = retry
         self._cached = None if cache_policy is None else Cached(cache_policy, function)
         self._is_async = is_async(function)
@@ -69,7 +74,7 @@ class TaskFunction(Generic[P, T]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from towpath.runtime.tasks.futures import TaskFutures
 
-        caller = running_attempt(f"The task {self._name!r}")
+        caller = running_attempt(f"The task {self._title!r}")
         session = self._session(caller, (args, kwargs))
         name = next(iter(session.plan.nodes))
 
@@ -93,12 +98,14 @@ class TaskFunction(Generic[P, T]):
     def _session(self, caller: Attempt, arguments: Any) -> Session:
         """Return a call of a flow whose one task calls the function with these arguments."""
         name = label(self._name, caller.number_call(f"task {self._name}"))
+        path = (PUSH, path_of(caller.task), caller.number_call("any task"), True)
         node = DagNode(
             name=name,
             alias=self._name,
+            shown_as=self._title,
             retry=self._retry,
             guards=self._guards,
-            traits=PregelTraits((PUSH,)),
+            traits=PregelTraits((PUSH,), call_path=path),
         )
         if self._is_async:
             node.arun = lambda attempt: aresolve(self._attempt(attempt))
@@ -107,7 +114,7 @@ class TaskFunction(Generic[P, T]):
         plan = plan_of_one(node, caller.flow.machine.plan.limits)
         options = options_for(caller)
         if caller.flow.wants_details:
-            emitter = _CallEmitter(subscriptions_of(caller.flow))
+            emitter = _CallEmitter(subscriptions_of(caller.flow), self.func, arguments)
             if (chain_run := chain_run_of(caller)) is not None:
                 options.instruments += (AttemptCallbacks(emitter, chain_run),)
             options.instruments += (emitter,)
@@ -133,16 +140,49 @@ class TaskFunction(Generic[P, T]):
         return result
 
 
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
 class _CallEmitter(TaskEmitter):
     """Emits a `@task` call as if it were a task of the graph that makes it."""
 
+    def __init__(
+        self, subscriptions: Sequence[Subscription], function: Callable[..., Any], arguments: Any
+    ) -> None:
+        super().__init__(subscriptions)
+        self._function = function
+        self._arguments = arguments
+
+    def flow_opened(self, flow: FlowContext) -> None:
+        """Emit the start of a call whose result is recorded, though the function will not run."""
+        if self._wants_tasks and flow.machine.status is RunStatus.SUCCEEDED:
+            [node] = flow.machine.plan.nodes.values()
+            self._defer_task_start(TaskState(node, flow.machine.epoch))
+
     def input_of(self, task: TaskState) -> Any:
-        return task.input.inputs[_ARGUMENTS]
+        return self._arguments
+
+    def traced_input_of(self, task: TaskState) -> Any:
+        """Return the call's arguments by the names of their parameters."""
+        args, kwargs = self._arguments
+        try:
+            bound = signature(self._function).bind_partial(*args, **kwargs)
+        except (TypeError, ValueError):  # The call will fail, or the function does not tell.
+            return self._arguments
+        bound.apply_defaults()
+        named: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            if bound.signature.parameters[name].kind is Parameter.VAR_KEYWORD:
+                named |= value
+            elif name not in ("self", "cls"):
+                named[name] = value
+        return named
 
     def _task_completed(self, attempt: Attempt) -> None:
         result = adopt_writes(loaded(attempt.result), None)
         if "messages" in self.modes:
-            self._defer_new_messages(attempt, (), [result])
+            self._defer_new_messages(attempt, [result])
         update = {attempt.task.node.title: result}
         self._defer("updates", update | CACHED if attempt.was_cached else update)
 

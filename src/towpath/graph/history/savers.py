@@ -300,6 +300,7 @@ def _as_tuple(snapshot: StateSnapshot) -> CheckpointTuple:
         (it.id, *write) for it in snapshot.tasks for write in (it.result or {}).items()
     ]
     writes += [(it.id, "__interrupt__", [*it.interrupts]) for it in snapshot.tasks if it.interrupts]
+    writes += [(it.id, "__error__", it.error) for it in snapshot.tasks if it.error]
     return CheckpointTuple(
         snapshot.config, checkpoint, snapshot.metadata, snapshot.parent_config, writes
     )

@@ -18,6 +18,7 @@ from towpath.core.events import (
 from towpath.core.state.questions import Interrupt
 from towpath.core.state.resume_point import CheckpointRecord
 from towpath.core.state.tasks import TaskKey, TaskRecord, TaskTable
+from towpath.core.status import RunStatus
 from towpath.core.superstep.commands import Several
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import load_writes
@@ -59,6 +60,8 @@ class Snapshots:
         for place, step in enumerate(history):
             if not _is_listed(step) and (place or before != END_OF_THREAD):
                 continue
+            if _is_passed_through(step, self.scope):
+                continue
             metadata = metadata_of(self.reader.thread, step.checkpoint)
             if all(metadata.get(key) == value for key, value in (filter or {}).items()):
                 yield self._snapshot(history, step, is_latest=False)
@@ -88,7 +91,7 @@ class Snapshots:
             values = plan.shown(plan.in_order(values))
         metadata = metadata_of(thread, checkpoint)
         metadata.created_at = datetime.fromtimestamp(step.at, UTC).isoformat()
-        parent = _parent_seq(history, checkpoint)
+        parent = parent_seq(history, checkpoint)
         return StateSnapshot(
             values=values,
             next=tuple(it.name for it in records if not (is_latest and _with_result(it))),
@@ -214,7 +217,16 @@ def _is_listed(step: CheckpointRecord) -> bool:
     return not step.checkpoint.is_transient or any(type(it) in endings for it in step.events)
 
 
-def _parent_seq(history: History, checkpoint: StoredCheckpoint) -> int:
+def _is_passed_through(step: CheckpointRecord, scope: str) -> bool:
+    """Return whether it is the transient end of a subgraph that keeps nothing for a next call."""
+    has_succeeded = (
+        type(it) is RunEnded and it.status == RunStatus.SUCCEEDED for it in step.events
+    )
+    return step.checkpoint.is_transient and ":" in scope and any(has_succeeded)
+
+
+def parent_seq(history: History, checkpoint: StoredCheckpoint) -> int:
+    """Return the number of the listed checkpoint before the history's current one, or 0."""
     if checkpoint.parent is not None:
         return checkpoint.parent
     for step in history.older():

@@ -31,6 +31,7 @@ from towpath.graph.nodes.caching import Cached
 from towpath.graph.nodes.callables import Calls, is_runnable
 from towpath.graph.nodes.contracts import Contract, unguarded
 from towpath.graph.nodes.routing import EdgeRouter
+from towpath.graph.state.messages import with_ids_on_messages
 from towpath.graph.state.updates import EXTRA_KEY, Update, UpdateReader, as_pairs, as_writes
 from towpath.graph.state.views import View
 from towpath.runtime.context import FlowContext
@@ -340,7 +341,11 @@ class StartBody(NodeBody):
 
     def _read(self, result: Any, who: str) -> Update:
         writes = {key: it for key, it in result.items() if key not in (GOTO_KEY, EXTRA_KEY)}
-        return Update(as_pairs(writes), result.get(GOTO_KEY, []))
+        batched = self._reader.batched
+        pairs = [
+            (k, with_ids_on_messages(it) if k in batched else it) for k, it in as_pairs(writes)
+        ]
+        return Update(pairs, result.get(GOTO_KEY, []))
 
     def _extras(self, attempt: Attempt) -> dict[str, Any]:
         return dict(attempt.returned.get(EXTRA_KEY, {}))

@@ -3,7 +3,8 @@
 import dataclasses
 import typing
 from collections.abc import Sequence
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin
 
 from towpath.graph.state.messages import MessagesState, has_langchain
 from towpath.graph.state.schema import fields_of, is_model
@@ -33,7 +34,10 @@ def model_of(source: Any, name: str) -> Any:
         return source
     if dataclasses.is_dataclass(source):
         hints = fields_of(source) or {}
-        fields: Any = {it.name: (hints[it.name], _default(it)) for it in dataclasses.fields(source)}
+        fields: Any = {
+            it.name: (hints[it.name], _default(it, hints[it.name]))
+            for it in dataclasses.fields(source)
+        }
         return pydantic.create_model(name, __config__={"arbitrary_types_allowed": True}, **fields)
     root_model: Any = pydantic.RootModel
     return pydantic.create_model(name, __base__=root_model[_readable(source)])
@@ -50,10 +54,14 @@ def config_model(context: Any, name: str, settings: Sequence[str]) -> Any:
     return pydantic.create_model(name, __config__={"arbitrary_types_allowed": True}, **fields)
 
 
-def _default(field: dataclasses.Field[Any]) -> Any:
+def _default(field: dataclasses.Field[Any], hint: Any) -> Any:
+    """Return the field's default, or `...` if it is required. One that may be None is not."""
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
-    return ... if field.default is dataclasses.MISSING else field.default
+    if field.default is not dataclasses.MISSING and field.default is not ...:
+        return field.default
+    kind = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+    return None if get_origin(kind) in (Union, UnionType) and NoneType in get_args(kind) else ...
 
 
 def _readable(source: Any) -> Any:
@@ -61,10 +69,21 @@ def _readable(source: Any) -> Any:
     if not typing.is_typeddict(source):
         return source
     fields = {key: _with_messages(hint) for key, hint in (fields_of(source) or {}).items()}
+    for key in fields.keys() & source.__optional_keys__:  # A base class may have another `total`.
+        if not _is_qualified(fields[key]):
+            fields[key] = NotRequired[fields[key]]
     typed_dict: Any = typing_extensions.TypedDict
-    copy = typed_dict(source.__name__, fields, total=source.__total__)
+    copy = typed_dict(source.__name__, fields)
     copy.__doc__ = source.__doc__
     return copy
+
+
+def _is_qualified(hint: Any) -> bool:
+    """Return whether the hint itself says `Required` or `NotRequired`, at any depth."""
+    origin = get_origin(hint)
+    if origin in (Annotated, typing_extensions.ReadOnly):
+        return _is_qualified(get_args(hint)[0])
+    return origin in (Required, NotRequired)
 
 
 def _with_messages(hint: Any) -> Any:

@@ -4,7 +4,7 @@ With langchain-core installed it keeps that library's message objects. Without i
 in OpenAI's chat format.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from importlib.util import find_spec
 from operator import attrgetter
@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypedDict, overload
 
 from towpath.common import shortcuts
 from towpath.common.callables import without_partials
+from towpath.common.imports import if_imported
 from towpath.core.superstep.channels import BaseChannel, BinaryOperatorAggregate, as_overwrite
 from towpath.core.superstep.commands import Overwrite
 from towpath.system.ids import random_uuid
@@ -23,6 +24,7 @@ Messages = Any
 Format = Literal["langchain-openai"] | None
 
 _ROLES = {"human": "user", "ai": "assistant"}
+_TYPES = ("human", "ai", "system", "tool", "function", "remove")
 _whole_message_types: set[type] = set()  # The classes seen so far that need no converting.
 
 
@@ -84,6 +86,45 @@ def with_ids(write: Any) -> Any:
     if isinstance(write, list):
         return [_with_id(item) for item in write]
     return None if write is None else _with_id(write)
+
+
+def with_ids_on_messages(write: Any) -> Any:
+    """Return a write to a `DeltaChannel` with an id on each message, and all else as it is.
+
+    Its reducer is the user's own, which may count on the ids, and on being given LangChain's
+    objects for the dicts in a list.
+    """
+    if (overwrite := as_overwrite(write)) is not None:
+        value = overwrite.value
+        _give_ids(value if isinstance(value, list | tuple) else [value])
+        return write
+    if not isinstance(write, list):
+        _give_ids([write])
+        return _with_id(write) if _is_message_dict(write) else write
+    if any(map(_is_message_dict, write)):
+        write = [_as_messages(it)[0] if _is_message_dict(it) else it for it in write]
+    _give_ids(write)
+    return write
+
+
+def _give_ids(items: Iterable[Any]) -> None:
+    """Give an id to each item that is one of LangChain's messages and has none."""
+    message_class = if_imported("langchain_core.messages.base", "BaseMessage") or ()
+    for item in items:
+        if isinstance(item, message_class) and not item.id:
+            item.id = random_uuid()
+
+
+def _is_message_dict(item: Any) -> bool:
+    return isinstance(item, dict) and "content" in item and _role_in(item) is not None
+
+
+def _role_in(item: dict[str, Any]) -> str | None:
+    """Return the role of a dict in OpenAI's format or in LangChain's, or None if it has none."""
+    role, kind = item.get("role"), item.get("type")
+    if isinstance(role, str) and role in (*_TYPES, *_ROLES.values(), "developer"):
+        return role
+    return _ROLES.get(kind, kind) if isinstance(kind, str) and kind in _TYPES else None
 
 
 def _with_id(item: Any) -> Any:
@@ -156,6 +197,8 @@ def _as_dict(item: Any) -> dict[str, Any]:
         item = ("user", item)
     if isinstance(item, tuple | list) and len(item) == 2:
         item = {"role": _ROLES.get(item[0], item[0]), "content": item[1]}
+    if isinstance(item, dict) and "role" not in item and (role := _role_in(item)) is not None:
+        item = {"role": role} | {key: it for key, it in item.items() if key != "type"}
     if not isinstance(item, dict) or "role" not in item:
         raise ValueError(
             f"{item!r:.80} is not a message. Use text, a (role, text) pair, or a dict with a role."

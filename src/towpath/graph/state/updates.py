@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from towpath.common import shortcuts
 from towpath.common.text import did_you_mean
 from towpath.core.errors import InvalidUpdateError
+from towpath.core.superstep.channels import DeltaChannel
 from towpath.core.superstep.commands import (
     END,
     GOTO_KEY,
@@ -20,7 +21,7 @@ from towpath.core.superstep.commands import (
 from towpath.core.superstep.plan import SuperstepPlan
 from towpath.core.superstep.results import Repeating, Sent
 from towpath.graph.state.instances import Pairs, encode_again
-from towpath.graph.state.messages import import_message_classes, with_ids
+from towpath.graph.state.messages import import_message_classes, with_ids, with_ids_on_messages
 from towpath.graph.state.schema import Schema, is_model
 from towpath.runtime.inputs.type_hints import written_annotations
 from towpath.runtime.tasks.attempt import current_attempt
@@ -48,7 +49,9 @@ class UpdateReader:
         self._plan = plan
         self._state = state
         self._conversations = plan.conversations
-        if self._conversations:
+        self.batched = frozenset(k for k, it in plan.channels.items() if type(it) is DeltaChannel)
+        """The keys that are `DeltaChannel`s, whose writes may or may not be messages."""
+        if self._conversations or self.batched:
             import_message_classes()
         self._model: Any = state.source if is_model(state.source) else None
         self._may_check_written_keys_alone = (
@@ -57,7 +60,9 @@ class UpdateReader:
         self.plain_keys: frozenset[str] = frozenset()
         """The keys whose writes need no reading: a dict of only these is taken as it is."""
         if shortcuts.are_on and not (self._model or plan.sole_key):
-            self.plain_keys = frozenset(plan.channels) - self._conversations - plan.untracked
+            self.plain_keys = frozenset(plan.channels).difference(
+                self._conversations, self.batched, plan.untracked
+            )
 
     def read(self, result: Any, who: str) -> Update:
         """Read a dict, an instance of the state's class, a `Command`, a `Send`, or a list.
@@ -130,10 +135,12 @@ class UpdateReader:
                 raise InvalidUpdateError("Cannot send a packet to the END node.")
             name = known_node(choice.node, self._plan, who)
             what = f"the Send to {name!r} ({who})"
-            argument = choice.arg
+            argument = kept = choice.arg
+            if self._plan.untracked and type(argument) is dict:
+                kept = {key: it for key, it in argument.items() if key not in self._plan.untracked}
             if choice.timeout is not None:
-                argument = Timed(argument, choice.timeout)
-            stored = None if codec is None else codec.store(argument, what)
+                argument, kept = Timed(argument, choice.timeout), Timed(kept, choice.timeout)
+            stored = None if codec is None else codec.store(kept, what)
             sent.append(Sent(name, argument, stored))
         return names, sent
 
@@ -153,9 +160,11 @@ class UpdateReader:
             pairs = self._state.state_class.by_name(pairs, keys)
         for key, value in pairs:
             if key in keys:
-                known.append(
-                    (str.__str__(key), with_ids(value) if key in self._conversations else value)
-                )
+                if key in self._conversations:
+                    value = with_ids(value)
+                elif key in self.batched:
+                    value = with_ids_on_messages(value)
+                known.append((str.__str__(key), value))
             elif key not in self._state.managed:
                 warn(
                     f"{who} wrote {key!r}, which is not a key of the state, so it is "
