@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict
 
 import ormsgpack
 
@@ -35,6 +35,14 @@ _ALL = 2**62
 # share a fixed number of buckets, and a bucket has stripes, so that writers seldom wait for a row.
 _BUCKETS, _STRIPES = 4096, 16
 _COUNT_ON = "ON CONFLICT (bucket, stripe) DO UPDATE SET changes = towpath_item_changes.changes + 1"
+
+
+class PoolConfig(TypedDict, total=False):
+    """LangGraph's `pool_config`. It has no effect, since a store sizes its own pool."""
+
+    min_size: int
+    max_size: int | None
+    kwargs: dict[str, Any]
 
 
 class _Place(NamedTuple):

@@ -37,6 +37,7 @@ _TABLE = (
         "LangGraphDeprecatedSinceV05 LangGraphDeprecatedSinceV10 LangGraphDeprecatedSinceV11 "
         "LangGraphDeprecatedSinceV13 LangGraphDeprecationWarning",
     ),
+    ("", "towpath.langgraph.store.postgres", "PoolConfig"),
     ("", "towpath.langgraph.store.base", "Item SearchItem"),
     ("agents.agent", "towpath.agents", "Agent"),
     ("agents.injected", "towpath.agents.injected", "InjectedState InjectedStore ToolRuntime"),

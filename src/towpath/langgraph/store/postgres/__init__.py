@@ -1,5 +1,5 @@
 """As `langgraph.store.postgres`."""
 
-from towpath.store.sql import AsyncPostgresStore, PostgresStore
+from towpath.store.sql import AsyncPostgresStore, PoolConfig, PostgresStore
 
-__all__ = ["AsyncPostgresStore", "PostgresStore"]
+__all__ = ["AsyncPostgresStore", "PoolConfig", "PostgresStore"]
