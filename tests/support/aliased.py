@@ -96,7 +96,7 @@ def _observe(module, case):
         observed = asyncio.run(read()) if inspect.isasyncgen(seen) else [plain(it) for it in seen]
         return pickle.loads(pickle.dumps(observed))
     except Exception:
-        return traceback.format_exc()
+        return traceback.format_exc(-8)
 
 
 def _child(file, module, *programs):

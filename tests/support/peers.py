@@ -205,6 +205,8 @@ def _first_difference(ours, peer, path=""):
         parts = [(key, ours[key], peer[key]) for key in ours]
     elif type(ours) is type(peer) and isinstance(ours, list | tuple) and len(ours) == len(peer):
         parts = list(zip(range(len(ours)), ours, peer, strict=True))
+    elif type(ours) is type(peer) is list and any(map(operator.ne, ours, peer)):
+        parts = list(zip(range(len(ours)), ours, peer, strict=False))
     else:
         return f"at {path}\n ours: {ours!r}\n peer: {peer!r}"
     key, *pair = next(part for part in parts if part[1] != part[2])

@@ -1,13 +1,13 @@
 """The parameters of a LangChain tool that the graph fills in, and that the model never sees."""
 
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from langchain_core.tools import InjectedToolArg
 from langchain_core.tools.base import _DirectlyInjectedToolArg
 from pydantic_core import core_schema
 
-from towpath.common.generics import ContextT, StateT, Subscriptable
+from towpath.common.generics import ContextT, StateT
 from towpath.compat.handlers import emit_tool_output
 
 
@@ -23,7 +23,7 @@ class InjectedStore(InjectedToolArg):
 
 
 @dataclass
-class ToolRuntime(Subscriptable, _DirectlyInjectedToolArg, Generic[ContextT, StateT]):
+class ToolRuntime(_DirectlyInjectedToolArg, Generic[ContextT, StateT]):
     """A parameter of this type gets all that there is to know about the call."""
 
     state: StateT
@@ -42,4 +42,12 @@ class ToolRuntime(Subscriptable, _DirectlyInjectedToolArg, Generic[ContextT, Sta
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> Any:
-        return core_schema.any_schema()
+        # LangChain dumps a tool's arguments only to list them, which need not copy the state.
+        unseen = core_schema.plain_serializer_function_ser_schema(lambda _: None)
+        return core_schema.any_schema(serialization=unseen)
+
+    if not TYPE_CHECKING:
+
+        def __class_getitem__(cls, _arguments):
+            """Return the class itself, since pydantic would make its own schema for an alias."""
+            return cls

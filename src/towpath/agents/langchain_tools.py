@@ -3,6 +3,7 @@
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from functools import cached_property, partial, wraps
 from typing import Any
 
@@ -19,6 +20,7 @@ from towpath.agents.tools import Tool, refusal_by
 from towpath.common.callables import parameters, without_partials
 from towpath.common.text import listing
 from towpath.compat.config import task_config
+from towpath.compat.foreign import langgraphs_own
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.json_schema import misfits
 from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
@@ -26,12 +28,17 @@ from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import type_hints
 from towpath.runtime.tasks.api import Runtime, runtime_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
+from towpath.store.base import BaseStore
 
 
 class LangChainTool(Tool):
-    """A LangChain tool, or a function made into one, whose injected parameters are filled in."""
+    """A LangChain tool, or a function made into one, whose injected parameters are filled in.
 
-    def __init__(self, given: Any) -> None:
+    A parameter called `runtime` gets the `ToolRuntime` if it is hidden from the model or, with
+    `fills_any_runtime`, whatever its annotation.
+    """
+
+    def __init__(self, given: Any, fills_any_runtime: bool = False) -> None:
         self.tool: BaseTool = (
             given if isinstance(given, BaseTool) else as_langchain_tool(_as_function(given))
         )
@@ -43,11 +50,10 @@ class LangChainTool(Tool):
         )
         hints = _hints(function) | get_all_basemodel_annotations(self.tool.get_input_schema())
         self.injected = {name: mark for name, hint in hints.items() for mark in _marks(hint)}
-        self.filled = {
-            name
-            for name, it in self.injected.items()
-            if it is ToolRuntime or isinstance(it, InjectedState | InjectedStore)
-        }
+        self.filled = {name for name, it in self.injected.items() if _is_filled(it)}
+        if "runtime" in (hints if fills_any_runtime else self.injected).keys() - self.filled:
+            self.injected["runtime"] = ToolRuntime
+            self.filled.add("runtime")
         self.state_keys = [
             it.field for it in self.injected.values() if isinstance(it, InjectedState) and it.field
         ]
@@ -100,12 +106,16 @@ class LangChainTool(Tool):
         for name, mark in self.injected.items():
             if mark is ToolRuntime:
                 yield name, runtime
+            elif isinstance(mark, type):  # LangGraph's own ToolRuntime, which pydantic insists on.
+                yield name, mark(**{it.name: getattr(runtime, it.name) for it in fields(mark)})
             elif isinstance(mark, InjectedStore):
                 if runtime.store is None:
                     raise ValueError(
                         "Cannot inject store into tools with InjectedStore annotations - please "
                         "compile your graph with a store."
                     )
+                if (base := langgraphs_own("store.base", "BaseStore")) is not None:
+                    base.register(BaseStore)  # The parameter may be annotated with that.
                 yield name, runtime.store
             elif isinstance(mark, InjectedState):
                 yield name, self._from_state(name, mark.field, runtime.state)
@@ -183,16 +193,31 @@ def _hints(function: Any) -> dict[str, Any]:
 
 
 def _marks(hint: Any) -> Iterator[Any]:
-    """Yield the marks of injection in a type hint."""
-    if ToolRuntime in (hint, typing.get_origin(hint)):
-        yield ToolRuntime
+    """Yield the marks of injection in a type hint: a `ToolRuntime` class, or an instance.
+
+    Without the alias, `langchain.tools` has LangGraph's own marks, which count as Towpath's do.
+    """
+    origin = typing.get_origin(hint) or hint
+    if origin is ToolRuntime or (
+        origin is not None and origin is langgraphs_own("prebuilt", "ToolRuntime")
+    ):
+        yield origin
+    elif isinstance(hint, type) and issubclass(hint, InjectedToolArg):
+        yield from _marks(hint())
+    elif isinstance(hint, langgraphs_own("prebuilt", "InjectedState") or ()):
+        yield InjectedState(hint.field)
+    elif isinstance(hint, langgraphs_own("prebuilt", "InjectedStore") or ()):
+        yield InjectedStore()
     elif isinstance(hint, InjectedToolArg):
         yield hint
-    elif isinstance(hint, type) and issubclass(hint, InjectedToolArg):
-        yield hint()
     else:
         for part in typing.get_args(hint):
             yield from _marks(part)
+
+
+def _is_filled(mark: Any) -> bool:
+    """Return whether the graph gives the value for a parameter with this mark."""
+    return isinstance(mark, type | InjectedState | InjectedStore)
 
 
 def _as_function(given: Any) -> Any:

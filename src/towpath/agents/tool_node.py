@@ -81,7 +81,7 @@ class ToolNode(Runnable[Any, Any]):
         awrap_tool_call: Callable[..., Any] | None = None,
     ) -> None:
         self.name, self.tags = name, tags
-        self._tools = {tool.name: tool for tool in map(LangChainTool, tools)}
+        self._tools = {tool.name: tool for tool in map(_as_tool, tools)}
         # langgraph-supervisor reads these by name, to make a node like this one.
         self._tools_by_name = {name: it.tool for name, it in self._tools.items()}
         self._handle_tool_errors = handle_tool_errors
@@ -129,6 +129,8 @@ class ToolNode(Runnable[Any, Any]):
     ) -> MaybeAsync[Any]:
         """Make one call, through the user's wrapper if there is one."""
         tools = self.tools_by_name
+        if call["id"]:
+            config = {**config, "metadata": {**config["metadata"], "lc_tool_call_id": call["id"]}}
         runtime = tool_runtime(current_attempt.get(), state, call["id"], config, [*tools.values()])
         request = ToolCallRequest(call, tools.get(call["name"]), state, runtime)
         try:
@@ -168,9 +170,7 @@ class ToolNode(Runnable[Any, Any]):
             )
             return tool_message(call, problem, is_error=True)
         tool = self._tools.get(request.tool.name)
-        tool = (
-            tool if tool is not None and tool.tool is request.tool else LangChainTool(request.tool)
-        )
+        tool = tool if tool is not None and tool.tool is request.tool else _as_tool(request.tool)
         try:
             try:
                 result = yield from tool.run_with(call, request.runtime, is_async)
@@ -197,6 +197,10 @@ def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tool
     if not messages and not isinstance(state, list):
         raise ValueError(f"No messages found in input state to tool_edge: {state}")
     return "tools" if getattr(messages[-1], "tool_calls", None) else "__end__"
+
+
+def _as_tool(given: Any) -> LangChainTool:
+    return LangChainTool(given, fills_any_runtime=True)
 
 
 def _messages_in(state: Any, key: str) -> Any:

@@ -24,7 +24,7 @@ from towpath.journal.codec.module_names import APP_PREFIX
 from towpath.telemetry.logs import keep_info_of
 
 _USUAL_NAMES = ("flow", "app", "graph")
-_PORT = "Change `from langgraph` to `from towpath.langgraph`."
+_PORT = "Set TOWPATH_LANGGRAPH=1, or change `from langgraph` to `from towpath.langgraph`."
 
 
 class App:

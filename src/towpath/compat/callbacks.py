@@ -124,7 +124,7 @@ class CallCallbacks(AttemptCallbacks):
         except (Exception, GraphBubbleUp, Cancelled) as error:
             yield from self._fail_call(error)
         else:
-            yield self.chain_run.on_chain_end(result)
+            yield self.chain_run.on_chain_end(self._emitter.output_of_call(result))
 
     def _fail_call(self, error: BaseException) -> MaybeAsync[None]:
         if self.chain_run is not None:

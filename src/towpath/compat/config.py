@@ -24,6 +24,7 @@ from towpath.compat import alias
 from towpath.compat.callbacks import chain_run_of
 from towpath.compat.direct_writes import StateAccess
 from towpath.compat.emitter import is_streamed
+from towpath.compat.foreign import pause_handler
 from towpath.compat.metadata import task_metadata
 from towpath.core.errors import InvalidInputError
 from towpath.runtime.options import DEFAULT_STEP_LIMIT, RunOptions, ServerInfo
@@ -249,6 +250,8 @@ def _new_task_config(attempt: Attempt) -> TaskConfig:
         from towpath.compat.handlers import HeartbeatHandler
 
         _add_handler(config, HeartbeatHandler(attempt))
+    if (handler := pause_handler(attempt)) is not None:
+        _add_handler(config, handler)
     return config
 
 

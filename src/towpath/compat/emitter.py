@@ -95,6 +95,10 @@ class TaskEmitter(StreamEmitter, ABC):
         """Return the task's input as callbacks are given it, where that differs."""
         return self.input_of(task)
 
+    def output_of_call(self, result: Any) -> Any:
+        """Return what callbacks are shown as the output of a call that has this result."""
+        return result
+
     def output_of(self, attempt: Attempt) -> Any:
         """Return what the attempt's code has returned."""
         return loaded(attempt.result)

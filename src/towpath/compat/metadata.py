@@ -28,7 +28,7 @@ def call_metadata(config: Mapping[str, Any], scope: str) -> dict[str, Any]:
         if configurable.get(key):
             metadata.setdefault(key, configurable[key])
     if scope:
-        metadata["checkpoint_ns"] = scope
+        metadata["checkpoint_ns"] = scope.partition("|")[0]  # The outermost task's stays.
     return metadata
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from towpath.common.callables import is_async
 from towpath.common.duration import seconds
 from towpath.common.text import did_you_mean
+from towpath.compat.foreign import warn_of_foreign_graph
 from towpath.core.dag.plan import DagNode
 from towpath.core.errors import InvalidFlowError
 from towpath.core.plan import FALLBACK, Input
@@ -32,6 +33,7 @@ def compile_tasks(
     bindings: dict[str, Binding] = {}
     for name, task in tasks.items():
         _check_names(task, tasks)
+        warn_of_foreign_graph(f"Task {name!r}", task.fn)
         nodes[name], bindings[name] = _node(task, tasks if name in decorated else (), on_failure)
         _add_inputs(inputs, bindings[name].inputs)
         if task.fallback is not None:

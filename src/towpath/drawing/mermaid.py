@@ -20,6 +20,8 @@ _KEYWORDS |= {"call", "href", "linkStyle", "interpolate", "default", "direction"
 _KEYWORDS |= {"_self", "_blank", "_parent", "_top"}
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_]+(-[A-Za-z0-9_]+)*")
 _PLAIN_TEXT = re.compile(r"\w+([ -]\w+)*")
+# A dot inside a word is safe, unless Markdown would take the word for a link.
+_UNSAFE = re.compile(r"[^\w ,.]|(?<=direction) |(?<!\w)\.|\.(?!\w)|(?<=[wW]{3})\.")
 
 
 class Styles(NamedTuple):
@@ -96,7 +98,8 @@ def _node(node: Node, is_styled: bool) -> str:
         return f"{_id(node.id)}({label})"
     label = _text(node.name)
     if node.metadata:
-        notes = "\n".join(f"{_text(key)} = {_text(it)}" for key, it in node.metadata.items())
+        shown = {k: ", ".join(it) if k == "__tools" else it for k, it in node.metadata.items()}
+        notes = "\n".join(f"{_text(key)} = {_text(it)}" for key, it in shown.items())
         label += f"<hr/><small><em>{notes}</em></small>"
     is_plain = "#" not in label and node.name not in _KEYWORDS and node.name.isascii()
     status = f":::{node.status}" if node.status and is_styled else ""
@@ -126,7 +129,7 @@ def _id(name: str) -> str:
 
 def _text(text: object) -> str:
     """Escape text for a label. Mermaid reads `#35;` as the character of that number."""
-    return re.sub(r"[^\w ,]|(?<=direction) ", lambda match: f"#{ord(match[0])};", printable(text))
+    return _UNSAFE.sub(lambda match: f"#{ord(match[0])};", printable(text))
 
 
 def _front_matter(curve: str, given: Mapping[str, Any]) -> str:

@@ -380,8 +380,11 @@ class CompiledStateGraph(
         outline, nodes = super()._outline(depth), self._plan.nodes
         outline.before = self._breakpoints(self.interrupt_before_nodes)
         outline.after = self._breakpoints(self.interrupt_after_nodes)
-        outline.metadata = {name: node.metadata for name, node in nodes.items()}
         outline.runnables = {name: self.nodes[name].bound for name in self._program.actions}
+        outline.metadata = {name: dict(node.metadata) for name, node in nodes.items()}
+        for name, action in self._program.actions.items():
+            if tools := getattr(action, "tools_by_name", None):
+                outline.metadata[name]["__tools"] = [*tools]
         if self.builder is not None:
             from towpath.graph.check.choices import guessed_targets
 

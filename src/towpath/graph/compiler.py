@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from towpath.common import shortcuts
+from towpath.compat.foreign import warn_of_foreign_graph
 from towpath.compat.pregel import PUSH, PregelTraits
 from towpath.core.errors import InvalidFlowError
 from towpath.core.names import check_name
@@ -82,6 +83,7 @@ def compile_program(
         plan.nodes[key] = _node(key, spec, blueprint, program, views)
         if key != START:
             program.actions[key] = spec.action
+            warn_of_foreign_graph(f"Node {key!r}", spec.action)
     for join in plan.joins:
         node = plan.nodes[join.target]
         trigger = f"join:{'+'.join(join.sources)}:{join.target}"

@@ -87,14 +87,18 @@ class RunnableMethods(GraphThreads, _DelegatedMembers):
     ) -> AsyncIterator[Any]:
         """Yield LangChain's events, for the graph and for all that its nodes call."""
         if version != "v2":
-            raise InvalidInputError(f'Events of version={version!r} are not supported. Use "v2".')
+            raise InvalidInputError(
+                f"Events of version={version!r} are not supported: Towpath leaves out v1 and "
+                'stream v3. Use "v2".'
+            )
         events: AsyncIterator[Any] = self._as_runnable().astream_events(input, config, **options)
         return events
 
     def stream_events(self, *args: Any, **options: Any) -> Any:
         """Raise `NotImplementedError`, with the names of the methods to use instead."""
         raise NotImplementedError(
-            'stream_events is not supported. Use astream_events, or stream(version="v2").'
+            "stream_events is not supported, since Towpath leaves out stream v3. Use "
+            'astream_events, or stream(version="v2").'
         )
 
     def get_name(self, suffix: str | None = None, *, name: str | None = None) -> str:

@@ -32,6 +32,8 @@ class GraphEmitter(TaskEmitter):
         self._plan = rule.plan
         self._given_state: dict[str, Any] = {}  # The tasks of the last step were given this.
         keys = flow.options.output_keys
+        if keys is None and flow.parent is not None and flow.options.stream is None:
+            keys = self._plan.sole_key or self._plan.outputs  # An invoked subgraph shows no more.
         self._keys = self._plan.sole_key if keys is None else keys
         self._key_set = {self._keys} if isinstance(self._keys, str) else self._keys
 
@@ -82,6 +84,10 @@ class GraphEmitter(TaskEmitter):
 
     def output_of(self, attempt: Attempt) -> Any:
         return attempt.returned
+
+    def output_of_call(self, result: Any) -> Any:
+        is_whole_state = self._keys is None and self.flow.options.stream is not None
+        return self._values(self._rule.output() or {}) or result if is_whole_state else result
 
     def _before_flush(self, starts: Sequence[TaskState]) -> None:
         """Defer the values of a graph that has paused. `step_starting` emits its tasks' starts."""

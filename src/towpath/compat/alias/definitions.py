@@ -53,14 +53,31 @@ class RemoteGraph:
         )
 
 
+class OfOtherSavers:
+    """A part of a saver that stores for itself. A library may define one, but none can be made."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            "This belongs to LangGraph's way of storing checkpoints, which Towpath leaves out. "
+            "Use InMemorySaver, SqliteSaver or PostgresSaver, with no serde."
+        )
+
+
 class OfStreamV3(Subscriptable):
     """A class of stream v3, which libraries may subclass but nothing can use."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError(
-            f"{type(self).__name__} belongs to stream v3, which Towpath leaves out. Use "
+            "This class belongs to stream v3, which Towpath leaves out. Use "
             'stream(version="v2") or astream_events.'
         )
+
+
+class StreamChannel(Subscriptable):
+    """What a transformer would publish to. It can be made, since a transformer makes its own."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
 
 
 class StreamTransformer:

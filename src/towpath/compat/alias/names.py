@@ -32,6 +32,12 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "_internal._runnable": {"RunnableCallable": _RUNNABLE, "RunnableLike": f"{_DEFINED}:Anything"},
     "_internal._typing": {"DeprecatedKwargs": f"{_DEFINED}:DeprecatedKwargs"},
+    "checkpoint.base": {
+        "ChannelVersions": f"{_DEFINED}:Anything",
+        "SerializerProtocol": f"{_DEFINED}:OfOtherSavers",
+    },
+    "checkpoint.memory": {"PersistentDict": f"{_DEFINED}:OfOtherSavers"},
+    "checkpoint.serde.base": {"SerializerProtocol": f"{_DEFINED}:OfOtherSavers"},
     "constants": {"CONF": "configurable"},
     "prebuilt": {"ToolCallTransformer": f"{_DEFINED}:ToolCallTransformer"},
     "prebuilt.chat_agent_executor": {
@@ -46,18 +52,25 @@ NAMES: dict[str, dict[str, str]] = {
         "ToolCallWithContext": "towpath.agents.tool_node:ToolCallWithContext",
         "ToolCallWrapper": "towpath.agents.tool_node:ToolCallWrapper",
     },
+    "pregel._checkpoint": {"copy_checkpoint": f"{_DEFINED}:OfOtherSavers"},
     "pregel.remote": {"RemoteGraph": f"{_DEFINED}:RemoteGraph"},
     "store.base": {
         "NOT_PROVIDED": "towpath.core.values:NOTHING",
         "NotProvided": f"{_DEFINED}:NotProvided",
     },
-    "stream": {"StreamTransformer": f"{_DEFINED}:StreamTransformer"},
+    "stream": {
+        "StreamChannel": f"{_DEFINED}:StreamChannel",
+        "StreamTransformer": f"{_DEFINED}:StreamTransformer",
+    },
+    "stream._mux": {"TransformerFactory": f"{_DEFINED}:Anything"},
+    "stream._types": {"ProtocolEvent": f"{_DEFINED}:Anything"},
     "stream.run_stream": {
         "AsyncSubgraphRunStream": f"{_DEFINED}:OfStreamV3",
         "SubgraphRunStream": f"{_DEFINED}:OfStreamV3",
     },
-    "stream.stream_channel": {"StreamChannel": f"{_DEFINED}:OfStreamV3"},
+    "stream.stream_channel": {"StreamChannel": f"{_DEFINED}:StreamChannel"},
     "stream.transformers": {
+        "MessagesTransformer": f"{_DEFINED}:OfStreamV3",
         "SubgraphStatus": f"{_DEFINED}:Anything",
         "_TasksLifecycleBase": f"{_DEFINED}:StreamTransformer",
     },

@@ -7,7 +7,7 @@ from towpath.core.superstep.commands import END
 from towpath.flow import Flow
 from towpath.graph.blueprint import Blueprint
 from towpath.graph.check.source import Alternative, SendTo, goto_alternatives, router_alternatives
-from towpath.graph.nodes.callables import flow_used_by, literal_gotos, literal_results
+from towpath.graph.nodes.callables import bare_calls, flow_used_by, literal_gotos, literal_results
 from towpath.graph.nodes.routing import EdgeRouter
 
 
@@ -94,6 +94,9 @@ def _of_router(router: EdgeRouter, known: Collection[str]) -> Choice:
     ends, alternatives = router.ends, router_alternatives(router.path)
     if ends is None:
         return _choice_among(alternatives, None, known)
+    if bare_calls(router.path) is not None:
+        # A library uses one router for many graphs, and maps only what it can choose in this one.
+        return _choice_among([None], ends.values(), known)
     mapped = [
         alternative
         and frozenset(it if isinstance(it, SendTo) else ends.get(it) for it in alternative)

@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_origin, overl
 
 from towpath.common.callables import parameters, signature
 from towpath.common.generics import Subscriptable
+from towpath.compat.foreign import warn_of_foreign_graph
 from towpath.compat.pregel import GRAPH_NAME, PregelTraits
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.types import InputType
@@ -125,6 +126,7 @@ class entrypoint(Subscriptable):
         if not accepted:
             raise InvalidFlowError("Entrypoint function must have at least one parameter.")
         name = function.__name__
+        warn_of_foreign_graph(f"Entrypoint {name!r}", function)
         plan = _plan_of(name, accepted[0], parameter_type(accepted[0], function))
         hints = (accepted[0].annotation, _value_type(signature(function).return_annotation))
         input, output = (

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypedDict
 
 from towpath.common.generics import Subscriptable, VersionT
+from towpath.compat import alias
 from towpath.compat.config import AnyConfig, read_config
 from towpath.core.errors import InvalidInputError, ThreadBusyError
 from towpath.graph.types import StateSnapshot
@@ -59,16 +60,28 @@ class CheckpointTuple(NamedTuple):
     pending_writes: list[PendingWrite] | None = None
 
 
+def _check_stores_nothing(cls: type) -> None:
+    """Raise if a saver's class has methods by which LangGraph would have it store checkpoints."""
+    for each in cls.__mro__:
+        if own := [name for name in ("put", "aput", "put_writes") if name in vars(each)]:
+            raise TypeError(
+                f"{each.__name__} defines {own[0]}(), which Towpath would never call: a saver is a "
+                "handle on its own journal. Use InMemorySaver or SqliteSaver."
+            )
+
+
 class BaseCheckpointSaver(Subscriptable, Generic[VersionT]):
     """The type of Towpath's savers."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if own := [name for name in ("put", "aput", "put_writes") if name in vars(cls)]:
-            raise TypeError(
-                f"{cls.__name__} defines {own[0]}(), which Towpath would never call: a saver is a "
-                "handle on its own journal. Use InMemorySaver or SqliteSaver."
-            )
+        # Under the alias, a library may well define a saver that the program never makes.
+        if not alias.is_in_use():
+            _check_stores_nothing(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _check_stores_nothing(cls)
+        return super().__new__(cls)
 
     def __init__(self, *, serde: Any = None) -> None:
         from towpath.journal.leases import LeaseManager

@@ -303,7 +303,7 @@ class NodeBody:
         if router.schema is None and type(seen) is dict and not self._plan.sole_key:
             seen |= {key: it for key, it in self._extras(attempt).items() if key not in seen}
         call = self._for_event_loop[router] if is_async else router.calls.best(False)
-        if attempt.flow.attempt_instruments:
+        if attempt.flow.attempt_instruments and router.is_traced:
             choice = yield from call_router(attempt, router.name, call, seen)
         else:
             choice = yield call(seen)

@@ -7,7 +7,13 @@ from typing import Any
 from towpath.common import shortcuts
 from towpath.common.text import listing
 from towpath.core.superstep.commands import Send
-from towpath.graph.nodes.callables import calls_of, is_runnable, literal_results, state_annotation
+from towpath.graph.nodes.callables import (
+    bare_calls,
+    calls_of,
+    is_runnable,
+    literal_results,
+    state_annotation,
+)
 from towpath.runtime.drivers.maybe_async import aresolve, off_the_loop
 
 
@@ -26,6 +32,7 @@ class EdgeRouter:
         self.name: str = own_name if own_name and own_name != "<lambda>" else "condition"
         self.who = f"The router {self.name!r} after {source!r}"  # Messages about it begin so.
         self.calls = calls_of(path)
+        self.is_traced = bare_calls(path) is None  # Whether callbacks hear of it.
         self.schema = state_annotation(path)
         self.ends: dict[Hashable, str] | None = None  # This maps each choice to its node.
         if isinstance(path_map, Mapping):
@@ -40,6 +47,8 @@ class EdgeRouter:
         """
         if self.calls.awaited is not None:
             return self.calls.awaited
+        if not self.is_traced:  # Its `ainvoke` would call it on the loop too.
+            return self.calls.best(False)  # type: ignore[no-any-return]
         from towpath.graph.nodes.nonblocking import proof_for
 
         function = self.calls.best(False)

@@ -55,6 +55,7 @@ class Attempt:
     has_asked = False  # It then pauses, even if the task has caught the exception.
     wake_at: float | None = None  # The earliest deadline of what it has asked.
     nested_failure: NestedFailure | None = None
+    first_cause: Exception | None = None  # It fails with this, whatever error has followed.
     subtasks: Subtasks | None = None  # The `@task` functions that it has called.
     pairs: Collection[tuple[str, Any]] = ()  # A graph node's writes, for its routers and streams.
 

@@ -118,6 +118,7 @@ def _fail(attempt: Attempt) -> None:
         error.__cause__ = cause
     if not isinstance(error, Exception):
         error = _as_failure(error, attempt)
+    error = attempt.first_cause or error
     nested = attempt.nested_failure
     is_nested = nested is not None and nested.error is error
     failure = nested.failure if nested and is_nested else describe(error, attempt.path)
