@@ -31,6 +31,9 @@ def call_in_parallel(
     jobs keep their results if `identity` is the same.
     """
     caller = calling_attempt()
+    imported = None if caller is None else caller.flow.run.answers.questions.imported
+    if caller is not None and imported is not None and caller.id in imported.begun:
+        return (yield from _call_within_task(jobs, is_async))
     nodes = {
         name: DagNode(name=name, metadata={} if caller is None else task_metadata(caller))
         for name in jobs
@@ -54,6 +57,31 @@ def call_in_parallel(
     session = session_inside(plan, {}, options, caller, kind)
     results = (yield arun(session)) if is_async else output_of(sync_driver.run(session))
     return [adopt_writes(results[name], caller) for name in jobs]
+
+
+def _call_within_task(jobs: Mapping[str, Job], is_async: bool) -> MaybeAsync[list[Any]]:
+    """Run the jobs of a task that has paused under LangGraph, whose answers are the whole task's.
+
+    LangGraph has shown the question of the first job in order or, under asyncio, of the first to
+    ask. So that same job gets the answer here.
+    """
+    if is_async:
+        gathered: list[Any] = yield _gather(jobs)
+        return gathered
+    results = []
+    for job in jobs.values():
+        results.append((yield from job()))
+    return results
+
+
+async def _gather(jobs: Mapping[str, Job]) -> list[Any]:
+    import asyncio
+
+    tasks = [asyncio.ensure_future(aresolve(job())) for job in jobs.values()]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _run(job: Job, attempt: Attempt) -> Any:

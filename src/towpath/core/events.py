@@ -354,6 +354,15 @@ class QuestionLapsed(NamedTuple):
     id: str
 
 
+class ThreadImported(NamedTuple):
+    """The thread up to here was copied from LangGraph. The fields name tasks by their ids."""
+
+    fingerprint: str  # It stands for what LangGraph had saved of the thread.
+    question_ids: dict[str, str]  # These questions keep LangGraph's ids in the place of their own.
+    begun: list[str]  # These tasks' questions and calls were not told apart by tool call.
+    numbered_together: list[str]  # These count their calls of all `@task` functions as one series.
+
+
 class HistoryPruned(NamedTuple):
     """A reader gets this in place of the events that `prune` has removed. It is never stored."""
 
@@ -516,6 +525,7 @@ RunEvent = (
     | RunCompensating
     | RunNeedsAttention
     | RunMigrated
+    | ThreadImported
     | HistoryPruned
 )
 TaskEvent = (
@@ -571,6 +581,7 @@ EVENT_TYPES: dict[int, type[StoredEvent]] = {
     35: CrashesForgiven,
     36: EffectRedeclared,
     37: RequestAccepted,
+    38: ThreadImported,
 }
 """The events by the codes that they are stored under. A code is never changed or used again."""
 

@@ -31,11 +31,12 @@ def open_journal(location: str | os.PathLike[str] | Journal, only_reads: bool = 
     from towpath.journal.backends.sql.journal import SqlJournal
     from towpath.journal.backends.sql.upgrading import upgraded_copy_if_old
 
-    database = _database_at(name)
+    database = database_at(name)
     return SqlJournal(upgraded_copy_if_old(database) if only_reads else database)
 
 
-def _database_at(name: str) -> "Database":
+def database_at(name: str) -> "Database":
+    """Return the SQL database at a path or an address."""
     from towpath.journal.addresses import is_postgres, sqlite_path
 
     if is_postgres(name):

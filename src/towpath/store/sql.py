@@ -14,7 +14,7 @@ import ormsgpack
 from towpath.core.errors import JournalError
 from towpath.journal.backends.sql.database import Database, Execute, insert_values
 from towpath.journal.backends.sql.tables import ITEMS, name_digest, real
-from towpath.journal.backends.sql.upgrading import upgrade
+from towpath.journal.backends.sql.upgrading import IMPORTED_ITEMS, upgrade, warn_if_not_imported
 from towpath.journal.backends.sqlite.connections import database_behind
 from towpath.journal.open import check_same_schema
 from towpath.store.base import IndexConfig, Namespace, TTLConfig
@@ -94,6 +94,7 @@ class _SqlStore(RowStore):
         self.ttl_config = ttl
         self._stop_sweeping = threading.Event()
         upgrade(self._database)
+        warn_if_not_imported(self._database, IMPORTED_ITEMS)
         beginning = self._database.words["beginning"].format
         namespace, name, given = beginning("namespace"), beginning("name"), beginning("?")
         self._is_at = (

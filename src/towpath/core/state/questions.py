@@ -21,6 +21,7 @@ from towpath.core.events import (
     TaskAsked,
     TaskCompleted,
     TaskDropped,
+    ThreadImported,
 )
 from towpath.core.status import CANCELLED
 from towpath.core.values import Stored
@@ -40,6 +41,7 @@ class Questions:
         self.withdrawn: set[str] = set()
         self.lapsed: set[str] = set()
         self.ever_asked: dict[str, Asked] = {}
+        self.imported: ThreadImported | None = None  # The present step began under LangGraph.
         self._ids_by_path: dict[str, dict[str, None]] = {}
         self._by_task: dict[tuple[str, int | None], list[Asked]] = {}
         self._standing: set[str] = set()  # The ids of `asked()`.
@@ -70,6 +72,8 @@ class Questions:
                 self.withdrawn.add(event.id)
             case QuestionLapsed():
                 self.lapsed.add(event.id)
+            case ThreadImported():
+                self.imported = event
         if isinstance(event, QuestionEvent):
             self._review(event.id)
 
@@ -103,6 +107,10 @@ class Questions:
     @property
     def has_open(self) -> bool:
         return bool(self._open)
+
+    def known_as(self, id: str) -> str:
+        """Return the id that a question goes by, which is LangGraph's if it was asked there."""
+        return id if self.imported is None else self.imported.question_ids.get(id, id)
 
     def is_open(self, id: str) -> bool:
         return id in self._open

@@ -56,6 +56,7 @@ EVENT_KINDS: dict[type[stored.StoredEvent], str] = {
     stored.CrashesForgiven: "crashes_forgiven",
     stored.EffectRedeclared: "effect_redeclared",
     stored.RequestAccepted: "request_accepted",
+    stored.ThreadImported: "run_imported",
     stored.HistoryPruned: "history_pruned",
 }
 """The public `Event.kind` of each stored event. Users' programs compare with these."""

@@ -97,8 +97,11 @@ class TaskFunction(Generic[P, T]):
 
     def _session(self, caller: Attempt, arguments: Any) -> Session:
         """Return a call of a flow whose one task calls the function with these arguments."""
-        name = label(self._name, caller.number_call(f"task {self._name}"))
-        path = (PUSH, path_of(caller.task), caller.number_call("any task"), True)
+        position, number = caller.number_call("any task"), caller.number_call(f"task {self._name}")
+        imported = caller.flow.run.answers.questions.imported
+        if imported is not None and caller.id in imported.numbered_together:
+            number = position
+        name, path = label(self._name, number), (PUSH, path_of(caller.task), position, True)
         node = DagNode(
             name=name,
             alias=self._name,

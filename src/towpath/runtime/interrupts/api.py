@@ -56,7 +56,7 @@ def interrupt(
     if timeout is None and default is not NOTHING:
         raise TypeError("A default is what a question gives at its deadline. Add timeout=...")
     answers = attempt.flow.run.answers
-    id = question_id(attempt.id, attempt.number_call("question"))
+    id = answers.questions.known_as(question_id(attempt.id, attempt.number_call("question")))
     is_type = response_schema is not None and not isinstance(response_schema, dict)
     adapter = _adapter(response_schema) if is_type else None
     deadline = None if timeout is None else _deadline(attempt, id, seconds(timeout, "timeout"))

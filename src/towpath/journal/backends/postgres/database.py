@@ -85,6 +85,8 @@ class PostgresDatabase:
         "self_check": "SELECT 'ok'",
         "has_table": "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() "
         "AND tablename = ?",
+        "has_column": "SELECT 1 FROM pg_attribute WHERE attrelid = to_regclass(?) "
+        "AND attname = ? AND has_table_privilege(attrelid, 'SELECT')",
     }
 
     def __init__(self, given: object) -> None:

@@ -38,7 +38,7 @@ from towpath.journal.backends.sql.tables import (
     run_search_fields,
     search_text,
 )
-from towpath.journal.backends.sql.upgrading import upgrade
+from towpath.journal.backends.sql.upgrading import IMPORTED_THREADS, upgrade, warn_if_not_imported
 from towpath.journal.committer import Committer, Write
 from towpath.journal.leases import first_token, tickets_kind
 from towpath.journal.protocols import (
@@ -102,6 +102,7 @@ class SqlJournal(Journal):
         self.leases = SqlLeases(database, committer)
         self.log = SqlLog(database, committer)
         upgrade(database)
+        warn_if_not_imported(database, IMPORTED_THREADS)
 
     @property
     def identity(self) -> object:

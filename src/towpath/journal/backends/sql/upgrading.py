@@ -1,4 +1,7 @@
-"""Bringing a journal up to this release's format, which locks the earlier release out of it."""
+"""What a database needs when it is opened: this release's format, and perhaps an import.
+
+An upgrade of the format locks the earlier release out of the journal.
+"""
 
 import logging
 import time
@@ -13,8 +16,18 @@ from towpath.journal.backends.sql.database import Database, Execute
 from towpath.journal.backends.sql.schema import MIGRATIONS, migrate
 from towpath.journal.backends.sql.tables import Read, damaged
 from towpath.journal.leases import describe_owner, is_gone, is_local
+from towpath.system.diagnostics import warn
 
 log = logging.getLogger("towpath.worker")
+
+IMPORTED_THREADS, IMPORTED_ITEMS = "imported threads", "imported items"
+"""The kinds of the metadata records that `import_threads` leaves."""
+
+# For each kind: LangGraph's table, a column that tells it from a namesake, and what it holds.
+_OF_LANGGRAPH = {
+    IMPORTED_THREADS: ("checkpoints", "checkpoint_ns", "threads"),
+    IMPORTED_ITEMS: ("store", "prefix", "store items"),
+}
 
 _LONGEST_WAIT_SECONDS = 60.0
 _POLL_SECONDS = 0.2
@@ -38,6 +51,22 @@ def upgrade(database: Database) -> None:
             "The journal %s was upgraded from format %d to %d. Earlier releases of Towpath can no "
             "longer open it.",
             *(database.name, version, len(MIGRATIONS)),
+        )
+
+
+def warn_if_not_imported(database: Database, kind: str) -> None:
+    """Warn if LangGraph has saved threads or items in the database, and none has been imported."""
+    table, column, what = _OF_LANGGRAPH[kind]
+    if (
+        database.read(database.words["has_column"], (table, column))
+        and not database.read("SELECT 1 FROM towpath_notes WHERE kind = ? LIMIT 1", (kind,))
+        and database.read(f"SELECT 1 FROM {table} LIMIT 1", ())
+    ):
+        warn(
+            f"The database {database.name} has {what} that LangGraph has saved, which Towpath does "
+            "not see until they are imported. In a process without the alias, call "
+            "towpath.langgraph.import_threads(graph, into) with the graph that LangGraph has "
+            "compiled, and this database's path or address."
         )
 
 

@@ -79,6 +79,7 @@ class SqliteDatabase:
         "position": "instr",
         "self_check": "PRAGMA integrity_check(10)",
         "has_table": "SELECT 1 FROM sqlite_master WHERE name = ?",
+        "has_column": "SELECT 1 FROM pragma_table_info(?) WHERE name = ?",
     }
 
     def __init__(
