@@ -27,6 +27,7 @@ from towpath import (
     interrupt,
     sleep,
 )
+from towpath.agents import Agent
 from towpath.langgraph.store.base import PutOp
 from towpath.langgraph.store.memory import InMemoryStore
 from towpath.langgraph.store.sqlite import SqliteStore
@@ -154,6 +155,21 @@ def listing_effects(size):
     return len(run_with_effects(size).effects)
 
 
+def look_up(order: int):
+    return order
+
+
+def agent_steps(is_recorded, size):
+    def model(messages, tools):
+        call = {"function": {"name": "look_up", "arguments": {"order": len(messages)}}}
+        return {"tool_calls": [call]} if len(messages) < 2 * steps - 1 else "Done."
+
+    steps, saver = size // 10, InMemorySaver() if is_recorded else None
+    agent = Agent(model, [look_up], max_steps=steps, checkpointer=saver)
+    config = {"configurable": {"thread_id": "1"}}
+    return len(agent.invoke({"messages": "Go."}, config)["messages"]) * 5
+
+
 WORKLOADS = {
     "Paging through a store in memory": partial(paging, "memory"),
     "Paging through a store in SQLite": partial(paging, "SQLite"),
@@ -169,6 +185,8 @@ WORKLOADS = {
     "Items that sleep": sleeping,
     "`run.effects`": listing_effects,
     "Runs in one SQLite journal (a tenth as many)": runs,
+    "Steps of an `Agent` (a tenth as many)": partial(agent_steps, False),
+    "The same, in-memory journal (a tenth as many)": partial(agent_steps, True),
 }
 
 

@@ -208,3 +208,19 @@ def test_smolagents_managed_agents_are_charged_and_a_code_agent_may_call_effects
         model,
         model,
     )
+
+
+@pytest.mark.thorough
+def test_the_sdk_is_given_images_and_files(server):
+    url = "data:image/png;base64,AAAA"
+    image = {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+    file = {
+        "type": "file",
+        "file": {"filename": "a.pdf", "file_data": "data:application/pdf;base64,AA"},
+    }
+    asked = [{"type": "text", "text": "What is this?"}, image, file]
+    standard = {"type": "image", "base64": "AAAA", "mime_type": "image/png"}
+    server.will_say("A lock.")
+    Library("sdk", server).graph().invoke({"messages": [("user", asked), ("user", [standard])]})
+    first, second = (it["content"] for it in server.requests[0]["messages"])
+    assert (first, second[0]["image_url"]["url"]) == (asked, url)

@@ -287,6 +287,63 @@ def test_react_agents(lg):
 
 
 @differential
+def test_a_react_agents_prompt_may_ask_for_the_store_or_return_a_template(lg):
+    def with_store(state, config, *, store):
+        note = store and store.get(("notes",), config["configurable"]["user"]).value["text"]
+        return [SystemMessage(str(note)), *state["messages"]]
+
+    def template(state):
+        return SystemMessage("S") + state["messages"]
+
+    def with_variables(state, runtime):
+        return ChatPromptTemplate([("system", "{remaining_steps}"), ("placeholder", "{messages}")])
+
+    async def awaited(state, config, *, store):
+        return (
+            SystemMessage((await store.aget(("notes",), "ada")).value["text"]) + state["messages"]
+        )
+
+    store = lg.InMemoryStore()
+    store.put(("notes",), "ada", {"text": "likes locks"})
+    prompts = [with_store, template, with_variables, RunnableLambda(template), lambda _: "text"]
+    cases = [(with_store, None), *((it, store) for it in [*prompts, *[awaited] * lg.is_async])]
+    for prompt, given in cases:
+        model = model_that(asking(*TWO))
+        graph = lg.create_react_agent(model, [add], prompt=prompt, store=given)
+        yield observed(lg, graph, config=THREAD | {"recursion_limit": 9}), model.seen
+    yield attempt(lambda: lg.create_react_agent(model_that(), [add], prompt=3))
+
+
+@differential
+def test_a_react_agents_model_may_be_chosen_at_run_time(lg):
+    def pick(state, runtime):
+        shown.append((bare(state["messages"]), sorted(state), runtime.context))
+        return model
+
+    async def awaited(state, runtime):
+        return pick(state, runtime)
+
+    def as_function(state, runtime):
+        return lambda messages: pick(state, runtime).invoke(messages)
+
+    def failing(state, runtime):
+        raise ValueError("No model")
+
+    for choose in (pick, as_function, failing, *[awaited] * lg.is_async):
+        for options in ({"prompt": "Be brief"}, HOOKS, {"response_format": dict}):
+            if choose is as_function and "response_format" in options:
+                continue
+            model, shown = model_that(asking(*TWO)), []
+            graph = lg.create_react_agent(choose, [add], **options)
+            yield bare(lg.invoke(graph, HI, context={"user": "ada"})), shown, model.seen
+
+    def anew(state, runtime):  # Each model's reply has the same id, and so replaces the last.
+        return model_that(asking(*TWO).model_copy(update={"id": "0"}))
+
+    yield bare(lg.invoke(lg.create_react_agent(anew, [add]), HI))
+
+
+@differential
 @pytest.mark.thorough
 def test_react_agents_at_their_limits(lg):
     for limit in (2, 3, 4, 5):

@@ -4,20 +4,26 @@ So all that holds for tasks holds for them: they are recorded, retried, cancelle
 """
 
 import inspect
-import re
+import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from itertools import takewhile
+from typing import Annotated, Any
 
 from towpath.agents import chat
 from towpath.agents.answers import AnswerCheck
+from towpath.agents.conversation import CONTINUES, conversation_of, outer_messages
+from towpath.agents.instructions import Instructions
 from towpath.agents.models import Model
 from towpath.agents.outages import MODEL_RETRY
+from towpath.agents.replies import PAUSED, finish_reason_of
 from towpath.agents.tool_calls import CallTool, no_such_tool, report_error, too_many
 from towpath.agents.tools import FunctionTool, Tool
+from towpath.agents.transcript import TOOL_NAME
 from towpath.agents.usage import Price
 from towpath.common.callables import without_partials
 from towpath.common.text import did_you_mean, listing
+from towpath.compat.config import AnyConfig
 from towpath.compat.emitter import subscriptions_of
 from towpath.compat.subscription import MessagesSubscription, Subscription
 from towpath.core.errors import BudgetExceededError, InvalidFlowError, NodeTimeoutError
@@ -34,13 +40,14 @@ from towpath.graph.nodes.base import BuiltInNode
 from towpath.graph.state.messages import MessagesState
 from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.effects.declare import Effect
-from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.opening.session import Session
+from towpath.runtime.options import RunOptions
+from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.store.base import BaseStore
 
 BEGIN, MODEL, ANSWER = "begin", "model", "answer"
 
 _MOST_CALLS = 64
-_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 class _Answered(MessagesState):
@@ -54,6 +61,8 @@ class _State(MessagesState):
 
     agent_steps: int
     agent_repairs: int
+    agent_continues: bool  # `conversation.py` explains these two.
+    agent_removed: Annotated[list[str], operator.add]
 
 
 class Agent(CompiledStateGraph[Any, Any, Any, Any]):
@@ -61,6 +70,9 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
 
     `max_steps` bounds the model's calls in one run. Past it, or past `budget`, the agent fails with
     `BudgetExceededError`. `timeout` and `retry_policy` are for each call of the model.
+
+    `instructions` are text, a `SystemMessage`, or a function of the state and the context that
+    returns one of those. A dict among `tools` is a tool of the provider's own.
     """
 
     def __init__(
@@ -68,7 +80,7 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
         model: Any,
         tools: Iterable[Any] = (),
         *,
-        instructions: str | None = None,
+        instructions: Any = None,
         max_steps: int = 10,
         budget: Budget | None = None,
         price: Price | None = None,
@@ -83,9 +95,11 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
         checkpointer: Checkpointer = None,
         store: BaseStore | None = None,
     ) -> None:
-        if not isinstance(instructions, str | None):
-            raise InvalidFlowError(f"instructions must be text, not {instructions!r:.60}.")
-        by_name, check = _tools_by_name(tools), None
+        if callable(tools) or isinstance(tools, dict) or not isinstance(tools, Iterable):
+            raise InvalidFlowError("tools is a list, as in tools=[lookup].")
+        tools, check = list(tools), None
+        by_name = _tools_by_name(it for it in tools if not isinstance(it, dict))
+        specs = [*(it.spec for it in by_name.values()), *_providers_tools(tools)]
         check_count(max_repairs, "max_repairs", least=0)
         output = MessagesState if answer_type is None else _Answered
         builder = StateGraph[Any, Any, Any, Any](
@@ -94,10 +108,13 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
         if answer_type is not None:
             check = AnswerCheck(answer_type, max_repairs, MODEL)
             builder.add_node(ANSWER, check, destinations=[MODEL, END])
-        system = "\n\n".join(filter(None, (instructions, check.instructions if check else None)))
-        asked = Model(model, [tool.spec for tool in by_name.values()], price)
+        system = Instructions(instructions, check.instructions if check else None)
+        shows_state = system.is_function or any(
+            getattr(it, "injected", None) for it in by_name.values()
+        )
+        asked = Model(model, specs, price, may_be_edited=shows_state)
         turn = _Turn(
-            name, asked, system, [*by_name], check_count(max_steps, "max_steps"), check is not None
+            name, asked, system, by_name, check_count(max_steps, "max_steps"), check is not None
         )
         builder.add_node(BEGIN, _begin).add_node(
             MODEL, turn, retry_policy=retry_policy, timeout=timeout
@@ -114,6 +131,20 @@ class Agent(CompiledStateGraph[Any, Any, Any, Any]):
     def __repr__(self) -> str:
         return f"<Agent {self.name!r}>"
 
+    def _call(
+        self,
+        input: Any,
+        config: AnyConfig,
+        caller: Attempt | None,
+        subscription: Subscription | None = None,
+        options: RunOptions | None = None,
+        is_by_code: bool = True,
+    ) -> Session:
+        """Begin with no messages if they are those of the graph in which it is a node."""
+        if not is_by_code and self.checkpointer is not True and outer_messages(caller, self._plan):
+            input = {"messages": []}
+        return super()._call(input, config, caller, subscription, options, is_by_code)
+
     def _subscriptions_in(self, parent: Attempt) -> Sequence[Subscription]:
         """Also emit messages to a reader of the graph around it, to whom it is a single node."""
         outer = parent.flow
@@ -129,8 +160,8 @@ class _Turn(BuiltInNode):
         self,
         agent: str,
         model: Model,
-        system: str,
-        tools: list[str],
+        system: Instructions,
+        tools: dict[str, Tool],
         max_steps: int,
         has_check: bool,
     ) -> None:
@@ -138,32 +169,52 @@ class _Turn(BuiltInNode):
         self._model = model
         self._system = system
         self._tools = tools
+        self._direct = {name for name, tool in tools.items() if tool.returns_direct}
         self._max_steps = max_steps
         self._end = ANSWER if has_check else END
         self._destinations = [*map(_node_of, tools), self._end]
 
     def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
-        if (steps := state.get("agent_steps", 0)) >= self._max_steps:
+        steps = state.get("agent_steps", 0)
+        if steps and self._direct and self._has_direct_result(state["messages"]):
+            return Command(goto=self._end)
+        if steps >= self._max_steps:
             raise BudgetExceededError(
                 f"{self._agent!r} has used up its max_steps={self._max_steps} with no final "
                 "answer. To go on, raise it, and retry or fork the run."
             )
-        reply = yield from self._model.ask(self._system, state["messages"], attempt, is_async)
+        if (recorder := attempt.flow.recorder) is not None:  # Or each step would check them all.
+            recorder.encoder.is_private = not (
+                self._model.may_be_edited or attempt.flow.wants_details
+            )
+        history = conversation_of(attempt)
+        system = yield from self._system.message_for(history, attempt, is_async)
+        reply = yield from self._model.ask(system, history, attempt, is_async)
         calls = chat.calls_in(reply)
         calls, excess = (
             calls[:_MOST_CALLS],
             [too_many(it, _MOST_CALLS) for it in calls[_MOST_CALLS:]],
         )
+        calls.sort(key=lambda it: it.name in self._direct)  # Such a result is the last message.
         sends = [Send(_node_of(it.name), it._asdict()) for it in calls if it.name in self._tools]
         unknown = [no_such_tool(it, self._tools) for it in calls if it.name not in self._tools]
         update = {"messages": [reply, *unknown, *excess], "agent_steps": steps + 1}
-        return Command(update=update, goto=sends or (MODEL if calls else self._end))
+        goes_on = calls or finish_reason_of(reply) == PAUSED
+        return Command(update=update, goto=sends or (MODEL if goes_on else self._end))
+
+    def _has_direct_result(self, messages: list[chat.Message]) -> bool:
+        """Return whether a tool with `return_direct` has succeeded since the model's last reply."""
+        answers = takewhile(lambda it: it.type == "tool", reversed(messages))
+        return any(it.name in self._direct and it.status != "error" for it in answers)
 
 
 def _begin(state: dict[str, Any]) -> dict[str, Any]:
     """Check the input and reset the counts, whose bounds are for one run of a thread's many."""
-    chat.messages_in(state)
-    return {"agent_steps": 0, "agent_repairs": 0}
+    counts, flow = {"agent_steps": 0, "agent_repairs": 0}, running_attempt("An agent").flow
+    if not state["messages"] and outer_messages(flow.parent, flow.machine.plan):
+        return counts | {CONTINUES: True}
+    chat.messages_in({"messages": state["messages"][-1:]})
+    return counts
 
 
 def _add_tools(
@@ -211,16 +262,33 @@ def _approved(approve: Iterable[Any], tools: dict[str, Tool]) -> set[str]:
     return names
 
 
+def _providers_tools(given: list[Any]) -> list[dict[str, Any]]:
+    """Return the tools that are dicts, which the provider runs itself."""
+    found = [it for it in given if isinstance(it, dict)]
+    for spec in found:
+        if (
+            not spec
+            or spec.get("type") == "function"
+            or spec.keys() & {"parameters", "input_schema"}
+        ):
+            raise InvalidFlowError(
+                'A dict is a tool that the provider runs, such as {"type": "web_search"}, and '
+                f"nothing could run {spec!r:.80}. Give the function itself."
+            )
+    return found
+
+
 def _tools_by_name(given: Iterable[Any]) -> dict[str, Tool]:
-    if callable(given) or not isinstance(given, Iterable):
-        raise InvalidFlowError("tools is a list, as in tools=[lookup].")
     tools: dict[str, Tool] = {}
     for each in given:
         tool, own = _as_tool(each), without_partials(each)
         tool.is_safe_to_retry = isinstance(own, Effect) and bool(
             own._is_idempotent or own._reconcile
         )
-        if not _TOOL_NAME.fullmatch(tool.name):
+        tool.returns_direct = not isinstance(tool, FunctionTool) and getattr(
+            each, "return_direct", False
+        )
+        if not TOOL_NAME.fullmatch(tool.name):
             raise InvalidFlowError(
                 f"A tool cannot be called {tool.name!r}. Give it a name of up to 64 ASCII letters, "
                 "digits, - and _, with def."

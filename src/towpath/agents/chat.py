@@ -1,16 +1,28 @@
-"""Messages as a state has them (LangChain's, if that is installed), and as OpenAI's dicts."""
+"""Messages as a state has them (LangChain's, if that is installed), and as OpenAI's dicts.
+
+Providers add fields of their own to a reply and to its calls, such as `reasoning_content`. One that
+has added them may refuse a request without them, and others refuse a request with them. So a reply
+that has such *extras* also has an `origin`, which names its model and its server, and holds the
+extras of its calls. In a LangChain message, both are in `additional_kwargs`.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from uuid import uuid4
 
+from pydantic_core import to_jsonable_python
+
 from towpath.graph.state.messages import add_messages, has_langchain
 
 Message = Any
+Origin = Mapping[str, Any]
 
-_NOT_SENT = ("id", "usage", "finish_reason")
-_CUT_OFF = "The run was stopped here. This call may have been made: check before you repeat it."
+_NOT_SENT = frozenset({"id", "usage", "finish_reason", "origin"})
+_STANDARD = _NOT_SENT | {"role", "name", "content", "tool_calls", "refusal", "parsed"}
+_STANDARD_IN_CALL = frozenset({"id", "index", "type", "function"})
+# These are sent even from a message that the user has made, which has no origin.
+_KNOWN_EXTRAS = ("reasoning_content", "reasoning_details", "extra_content")
 
 
 class ToolCall(NamedTuple):
@@ -37,6 +49,27 @@ def value_in(state: Any, key: str) -> Any:
     return state.get(key) if isinstance(state, dict) else getattr(state, key, None)
 
 
+def fields_of(message: Message) -> dict[str, Any]:
+    """Return a message's fields, whether it is a dict or an object."""
+    return message if isinstance(message, dict) else getattr(message, "__dict__", {})
+
+
+def extras_of(message: Message) -> dict[str, Any]:
+    """Return the dict in which a message has the fields that are not common to all providers."""
+    extras: dict[str, Any] = fields_of(message).get("additional_kwargs", fields_of(message))
+    return extras
+
+
+def with_fields(message: Message, **changes: Any) -> Message:
+    """Return a copy of the message with these fields changed."""
+    return message | changes if isinstance(message, dict) else message.model_copy(update=changes)
+
+
+def is_from_model(message: Message) -> bool:
+    fields = fields_of(message)
+    return fields.get("role") == "assistant" or fields.get("type") in ("ai", "AIMessageChunk")
+
+
 def text_of(message: Message) -> str:
     content = message.get("content") if isinstance(message, dict) else message.content
     if isinstance(content, list):
@@ -46,17 +79,28 @@ def text_of(message: Message) -> str:
 
 def calls_in(message: Message) -> list[ToolCall]:
     """Return the message's tool calls, including those whose arguments are malformed."""
+    fields = fields_of(message)
     if isinstance(message, dict):
-        functions = ((it["id"], it["function"]) for it in message.get("tool_calls") or ())
-        return [ToolCall(id, it["name"], parsed(it["arguments"])) for id, it in functions]
-    calls = (*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ()))
-    return [ToolCall(it["id"], it["name"] or "", it["args"] or {}) for it in calls]
+        functions = ((it.get("id"), it.get("function") or {}) for it in _listed_calls(message))
+        return [
+            ToolCall(id or "", it.get("name") or "", parsed(it.get("arguments")))
+            for id, it in functions
+        ]
+    calls = [(it, it["args"] or {}) for it in fields.get("tool_calls", ())]
+    calls += ((it, str(it["args"] or "")) for it in fields.get("invalid_tool_calls", ()))
+    return [ToolCall(it["id"], it["name"] or "", arguments) for it, arguments in calls]
+
+
+def _listed_calls(message: Mapping[str, Any]) -> list[Any]:
+    """Return the calls of a message in OpenAI's format, with the client's own objects as dicts."""
+    calls = message.get("tool_calls") or ()
+    return [it if isinstance(it, Mapping) else it.model_dump() for it in calls]
 
 
 def assistant_message(text: Any, calls: Sequence[ToolCall] = (), id: str | None = None) -> Message:
     id = id or str(uuid4())
     if not has_langchain():
-        return {"role": "assistant", "content": text, "id": id} | _as_tool_calls(calls)
+        return {"role": "assistant", "content": text or "", "id": id} | as_tool_calls(calls)
     from langchain_core.messages import AIMessage
 
     parts = [{"id": it.id, "name": it.name, "args": it.arguments} for it in calls]
@@ -72,28 +116,49 @@ def assistant_message(text: Any, calls: Sequence[ToolCall] = (), id: str | None 
 
 def from_openai(reply: Mapping[str, Any]) -> Message:
     """Return a reply in OpenAI's format as a message for the state."""
-    calls, ids = [], set[str]()
-    for call in reply.get("tool_calls") or ():
-        id, function = _distinct(call.get("id"), ids), call.get("function") or {}
-        calls.append(ToolCall(id, function.get("name") or "", parsed(function.get("arguments"))))
-    return assistant_message(reply.get("content") or reply.get("refusal"), calls, reply.get("id"))
+    reply = as_unicode(with_origin(reply, reply.get("origin") or {}))
+    text = reply.get("content") or reply.get("refusal")
+    message = assistant_message(text, calls_in(reply), reply.get("id"))
+    if "origin" in reply:
+        extras = _extras_in(reply, _STANDARD) | {"origin": reply["origin"]}
+        extras_of(message).update(to_jsonable_python(extras, serialize_unknown=True))
+    return message
+
+
+def with_origin(reply: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
+    """Return a reply in OpenAI's format with an id on each call, and an origin if it needs one."""
+    ids = set[str]()
+    calls = [{**it, "id": distinct_id(it.get("id"), ids)} for it in _listed_calls(reply)]
+    extras = {it["id"]: found for it in calls if (found := _extras_in(it, _STANDARD_IN_CALL))}
+    whole = {**reply, "tool_calls": calls} if calls else {**reply}
+    if extras or _extras_in(reply, _STANDARD) or isinstance(reply.get("content"), list):
+        whole["origin"] = {**origin, "calls": extras}
+    return whole
+
+
+def _extras_in(fields: Mapping[str, Any], standard: frozenset[str]) -> dict[str, Any]:
+    """Return the other fields that have a value. Empty text is one, which DeepSeek wants back."""
+    return {key: it for key, it in fields.items() if key not in standard and it not in (None, [])}
 
 
 def with_distinct_calls(reply: Message) -> Message:
     """Return a LangChain message in which each tool call has an id of its own."""
+    given = [call.id for call in calls_in(reply)]
+    if all(given) and len(set(given)) == len(given):
+        return reply
     ids = set[str]()
-    fields = (it for it in ("tool_calls", "invalid_tool_calls") if getattr(reply, it, None))
     calls = {
-        field: [call | {"id": _distinct(call["id"], ids)} for call in getattr(reply, field)]
-        for field in fields
+        field: [call | {"id": distinct_id(call["id"], ids)} for call in getattr(reply, field)]
+        for field in ("tool_calls", "invalid_tool_calls")
     }
-    return reply.model_copy(update=calls) if calls else reply
+    return reply.model_copy(update=calls)
 
 
-def _distinct(id: str | None, taken: set[str]) -> str:
-    """Return the id, or a new one if it is taken. Some servers repeat ids, or give none."""
-    taken.add(id := id if id and id not in taken else f"call_{uuid4().hex[:24]}")
-    return id
+def distinct_id(id: Any, taken: set[str]) -> str:
+    """Return a call's id, or a new one if it is taken. Some servers repeat ids, or give none."""
+    # Mistral takes only ids of nine letters and digits.
+    taken.add(own := str(id) if id and str(id) not in taken else uuid4().hex[:9])
+    return own
 
 
 def tool_message(call: ToolCall, content: Any, is_error: bool = False) -> Message:
@@ -106,38 +171,42 @@ def tool_message(call: ToolCall, content: Any, is_error: bool = False) -> Messag
     )
 
 
-def to_openai(messages: Sequence[Message]) -> list[dict[str, Any]]:
+def to_openai(messages: Sequence[Message], to: Origin | None = None) -> list[dict[str, Any]]:
+    """Return the messages as OpenAI's dicts, without the extras of other providers than `to`."""
     plain: list[dict[str, Any]] = []
     for message in messages:
         if isinstance(message, dict):
             plain.append({key: it for key, it in message.items() if key not in _NOT_SENT})
-            continue
-        from langchain_core.messages import convert_to_openai_messages
+        else:
+            from langchain_core.messages import convert_to_openai_messages
 
-        plain += convert_to_openai_messages([message])
-        plain[-1] |= _as_tool_calls(calls_in(message))  # It leaves the malformed ones out.
+            plain += convert_to_openai_messages([message])
+            plain[-1] |= as_tool_calls(calls_in(message))  # It leaves the malformed ones out.
+        if is_from_model(message):
+            plain[-1] = _with_extras(plain[-1], message, to)
     return plain
 
 
-def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
-    """Return the messages, with an error message for each tool call that has no answer.
+def _with_extras(plain: dict[str, Any], message: Message, to: Origin | None) -> dict[str, Any]:
+    """Return a reply's dict with its extras if it goes back to its provider, and else without."""
+    extras, fields = extras_of(message), fields_of(message)
+    if not isinstance(origin := extras.get("origin"), dict):
+        known = () if fields.get("response_metadata") else _KNOWN_EXTRAS
+        return plain | {key: extras[key] for key in known if key in extras}
+    if to and "model" in origin and all(origin.get(key) != it for key, it in to.items()):
+        bare = {"role": "assistant", "content": text_of(message)}
+        return bare | as_tool_calls(calls_in(message))
+    plain |= _extras_in(extras, _STANDARD) | {"content": fields.get("content") or ""}
+    if isinstance(audio := plain.get("audio"), dict) and "id" in audio:
+        plain["audio"] = {"id": audio["id"]}  # OpenAI takes no more of it back.
+    if calls := _listed_calls(plain):
+        plain["tool_calls"] = [it | origin.get("calls", {}).get(it["id"], {}) for it in calls]
+    return plain
 
-    A thread may hold calls that a budget or a cancel cut off, and providers refuse those.
-    """
-    whole: list[Message] = []
-    open: dict[str, ToolCall] = {}
-    for message in messages:
-        fields = message if isinstance(message, dict) else vars(message)
-        if "tool_call_id" in fields:
-            open.pop(fields["tool_call_id"], None)
-        else:
-            whole += (tool_message(call, _CUT_OFF, True) for call in open.values())
-            open = {call.id: call for call in calls_in(message)}
-        whole.append(message)
-    return whole + [tool_message(call, _CUT_OFF, True) for call in open.values()]
 
+def as_tool_calls(calls: Sequence[ToolCall]) -> dict[str, Any]:
+    """Return the `tool_calls` field of a message in OpenAI's format, or nothing if it has none."""
 
-def _as_tool_calls(calls: Sequence[ToolCall]) -> dict[str, Any]:
     def as_text(arguments: Any) -> str:
         return (
             arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
@@ -152,8 +221,19 @@ def parsed(arguments: Any) -> Any:
     """Return a call's arguments as a dict, or as text if they are no JSON object."""
     if isinstance(arguments, Mapping):
         return dict(arguments)
+    if not arguments or str(arguments).strip() in ("", "null"):
+        return {}
     try:
-        found = json.loads(arguments or "{}")
+        found = as_unicode(json.loads(arguments))
     except (ValueError, TypeError, RecursionError):
         found = None
     return found if isinstance(found, dict) else str(arguments)
+
+
+def as_unicode(value: Any) -> Any:
+    """Return a copy of JSON data in which no text has half a surrogate pair, as UTF-8 has none."""
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if type(value) is dict:
+        return {key: as_unicode(it) for key, it in value.items()}
+    return [as_unicode(it) for it in value] if type(value) is list else value

@@ -15,6 +15,7 @@ from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from towpath.agents.chat import ToolCall
+from towpath.agents.conversation import conversation_of
 from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
 from towpath.agents.tools import Tool, refusal_by
 from towpath.common.callables import parameters, without_partials
@@ -82,9 +83,8 @@ class LangChainTool(Tool):
 
     def run(self, call: ToolCall, is_async: bool) -> MaybeAsync[Any]:
         attempt = running_attempt("A tool")
-        runtime = tool_runtime(
-            attempt, state_around(attempt), call.id, task_config(attempt), [self.tool]
-        )
+        state = state_around(attempt) | {"messages": [*conversation_of(attempt)]}
+        runtime = tool_runtime(attempt, state, call.id, task_config(attempt), [self.tool])
         return self.run_with(call, runtime, is_async)
 
     def run_with(

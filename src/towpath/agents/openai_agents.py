@@ -11,6 +11,7 @@ from towpath.core.errors import BudgetExceededError, IncompleteError, InvalidFlo
 from towpath.core.policies.limits import check_count
 from towpath.runtime.tasks.api import writer_of
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
+from towpath.system.diagnostics import warn
 from towpath.system.extras import needing
 
 
@@ -129,7 +130,33 @@ async def _stream_events(result: Any, attempt: Attempt) -> Tokens:
 
 
 def _input_in(state: Any) -> list[Any]:
-    messages = (it for it in chat.to_openai(chat.messages_in(state)) if it["role"] != "tool")
-    return [
-        {"role": it["role"], "content": chat.text_of(it)} for it in messages if chat.text_of(it)
-    ]
+    """Return the messages as the SDK's items: their text, images, files and audio."""
+    items: list[dict[str, Any]] = []
+    for message in chat.to_openai(chat.messages_in(state)):
+        role, content, text = message["role"], message.get("content"), chat.text_of(message)
+        parts = [*filter(None, map(_as_part, content))] if isinstance(content, list) else []
+        media = [it for it in parts if it["type"] != "input_text"]
+        if text and role != "tool" and not (media and role == "user"):
+            items.append({"role": role, "content": text})
+        if media:  # Only a user's message may hold them.
+            items.append({"role": "user", "content": parts if role == "user" else media})
+    return items
+
+
+def _as_part(block: Any) -> dict[str, Any] | None:
+    """Return a content block of the Chat Completions API as one of the Responses API."""
+    match block:
+        case str(text) | {"type": "text", "text": text}:
+            return {"type": "input_text", "text": text}
+        case {"type": "image_url", "image_url": image}:
+            url, detail = (
+                (image, None) if isinstance(image, str) else (image["url"], image.get("detail"))
+            )
+            return {"type": "input_image", "image_url": url, "detail": detail or "auto"}
+        case {"type": "file", "file": file}:
+            return {"type": "input_file", **file}
+        case {"type": "input_text" | "input_image" | "input_file" | "input_audio"}:
+            return dict(block)
+        case {"type": "image" | "audio" | "video" | "video_url" | "file" as kind}:
+            warn(f"The OpenAI Agents SDK cannot be given this {kind!r} block, so it is left out.")
+    return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from towpath.agents import chat
+from towpath.agents.instructions import system_message
 from towpath.agents.models import Model
 from towpath.agents.outages import MODEL_RETRY
 from towpath.agents.streaming import is_quiet
@@ -52,7 +53,7 @@ class Router(BuiltInNode):
         for option, given in {"guard": guard, "prompt": prompt}.items():
             if given is not None and not callable(given):
                 raise InvalidFlowError(f"A router's {option} is a function, not {given!r:.60}.")
-        self._model = Model(model, (), price)
+        self._model = Model(model, (), price, may_be_empty=True)
         self._targets = list(about)
         self._default = default
         self._guard = guard
@@ -62,7 +63,7 @@ class Router(BuiltInNode):
             f"- {name}: {text}" if text else f"- {name}" for name, text in about.items()
         )
         task = f"Choose the next step. Answer with one of these names, and nothing else:\n{options}"
-        self._system = f"{instructions}\n\n{task}" if instructions else task
+        self._system = system_message(f"{instructions}\n\n{task}" if instructions else task)
 
     def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
         prompt, guard = self._prompt, self._guard

@@ -6,7 +6,9 @@ from typing import Any
 
 from towpath.agents.approval import ask_about
 from towpath.agents.chat import Message, ToolCall, tool_message
+from towpath.agents.conversation import with_removals_noted
 from towpath.agents.tools import Tool, as_text
+from towpath.agents.transcript import misfit, not_an_object
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import (
     BudgetExceededError,
@@ -35,9 +37,7 @@ class CallTool(BuiltInNode):
     def _steps(self, state: Any, attempt: Attempt, is_async: bool) -> MaybeAsync[Any]:
         call, notes = ToolCall(**state), []
         if (problem := self._problem_with(call)) is not None:
-            return _error_update(
-                call, f"The arguments are wrong: {problem}. Correct them, and call it again."
-            )
+            return _error_update(call, misfit(problem))
         if self._needs_approval:
             decision = ask_about(call, self._tool)
             if not decision.is_approved:
@@ -55,11 +55,11 @@ class CallTool(BuiltInNode):
             if _has_effect_in_doubt(attempt):  # Only this task's own retry has the same key.
                 raise Retryable(f"{type(error).__name__}: {error}") from error
             raise
-        return _as_update(result, call, " ".join(notes), attempt.task.input.state["messages"])
+        return _as_update(result, call, " ".join(notes), attempt)
 
     def _problem_with(self, call: ToolCall) -> str | None:
         if not isinstance(call.arguments, dict):
-            return "they are not a JSON object"
+            return not_an_object(call)
         return self._tool.problem_with(call.arguments)
 
 
@@ -112,10 +112,10 @@ def _has_effect_in_doubt(attempt: Attempt) -> bool:
     return any(tuple(record.intent.site[: len(site)]) == site for record in records)
 
 
-def _as_update(result: Any, call: ToolCall, note: str, history: list[Message]) -> Any:
+def _as_update(result: Any, call: ToolCall, note: str, attempt: Attempt) -> Any:
     """Return what the node returns for a tool's result, with the note about its approval."""
     parts = result if isinstance(result, list) else [result]
-    commands = [part for part in parts if isinstance(part, Command)]
+    commands = [with_removals_noted(it, attempt) for it in parts if isinstance(it, Command)]
     messages = [_with_note(part, note) for part in parts if not isinstance(part, Command)]
     if not commands:
         return {"messages": messages}
@@ -123,7 +123,8 @@ def _as_update(result: Any, call: ToolCall, note: str, history: list[Message]) -
         isinstance(it.update, dict) and "messages" in it.update for it in commands
     )
     messages = messages if has_reply else [tool_message(call, "Done.")]
-    return [*(_with_history(it, [*history, *messages]) for it in commands), {"messages": messages}]
+    history = [*attempt.task.input.state["messages"], *messages]
+    return [*(_with_history(it, history) for it in commands), {"messages": messages}]
 
 
 def _with_history(command: Command[Any], history: list[Message]) -> Command[Any]:

@@ -29,6 +29,7 @@ class Tool(ABC):
     name: str
     state_keys: Collection[str] = ()  # These keys of the state are injected into it.
     is_safe_to_retry = False  # It is an effect that may safely be tried again.
+    returns_direct = False  # Its result ends the agent's run.
 
     @property
     @abstractmethod
@@ -116,6 +117,36 @@ class FunctionTool(Tool):
             self.name, __config__={"extra": "forbid"}, **fields
         )
         return model
+
+
+def with_plain_arrays(schema: Any) -> Any:
+    """Return a tool's spec or a schema in which every array has one schema for its `items`.
+
+    A tuple has `prefixItems` instead, which OpenAI and Gemini refuse. Its arguments are still
+    checked against the real type.
+    """
+    if isinstance(schema, list):
+        return [with_plain_arrays(it) for it in schema]
+    if not isinstance(schema, dict):
+        return schema
+    plain = dict(schema)
+    for key, value in schema.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            plain[key] = {name: with_plain_arrays(it) for name, it in value.items()}
+        elif key not in ("default", "const", "enum", "examples"):
+            plain[key] = with_plain_arrays(value)
+    kind = plain.get("type")
+    if "array" not in (kind if isinstance(kind, list) else [kind]):
+        return plain
+    items = plain.get("items")
+    places = plain.pop("prefixItems", items if isinstance(items, list) else [])
+    every = [*places, items] if isinstance(items, dict) else places
+    kinds = [it for at, it in enumerate(every) if it not in every[:at]]
+    if not kinds[1:]:
+        return plain | {"items": kinds[0] if kinds else {}}
+    order = f"Its items are, in this order: {as_text(places)}"
+    about = " ".join(filter(None, (plain.get("description"), order)))
+    return plain | {"items": {"anyOf": kinds}, "description": about}
 
 
 def as_text(result: Any) -> str:

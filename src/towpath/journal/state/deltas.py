@@ -86,17 +86,20 @@ class KeyTracker:
             self.detector.add(footprint)
         return SET, stored
 
-    def change_to(self, value: Any, is_untouched: bool = False) -> Change | None:
+    def change_to(
+        self, value: Any, is_untouched: bool = False, is_private: bool = False
+    ) -> Change | None:
         """Move on to this value, and return the smallest change to it, or None if it is the same.
 
-        `is_untouched` says that none of the user's code has run since the state was restored.
+        `is_untouched` says that none of the user's code has run since the state was restored, and
+        `is_private` that none is given a list's items.
         """
         if self._is_atom and type(value) in ATOMS and shortcuts.are_on:  # Nothing needs watching.
             stored, last = self.codec.store(value, self._what), self._data
             self._data, self.size = stored.data, len(stored.data)
             return None if stored.data == last else (SET, stored)
         if type(value) is list and self.items is not None:
-            return self._change_list(value, self.items, is_untouched)
+            return self._change_list(value, self.items, is_untouched, is_private)
         if type(value) is dict and self._entries is not None:
             return self._change_dict(value, self._entries)
         before = self._data
@@ -107,11 +110,15 @@ class KeyTracker:
         """Return the bytes of a part of this key's value."""
         return self.codec.store(part, self._what, footprint).data
 
-    def _change_list(self, value: list[Any], old: list[Any], is_untouched: bool) -> Change | None:
+    def _change_list(
+        self, value: list[Any], old: list[Any], is_untouched: bool, is_private: bool
+    ) -> Change | None:
         kept = len(old)
         if len(value) < kept or (value and not old):
             return self.set(value)
-        if not (all(map(is_, value, old)) and self._items_are_unchanged(is_untouched)):
+        if not (
+            all(map(is_, value, old)) and (is_private or self._items_are_unchanged(is_untouched))
+        ):
             before = self.item_data
             whole = self.set(value)
             # Each item's bytes say where it ends, so the same bytes mean the same items.
@@ -178,7 +185,9 @@ def decode_list(length: int, item_data: bytearray) -> Any:
 class DeltaEncoder:
     """Turns the successive states of one flow into changes, and decides when to take a snapshot.
 
-    The keys in `untracked` are never stored.
+    The keys in `untracked` are never stored. A flow that hands the items of its lists to none of
+    the user's code may set `is_private`. They are then checked for changes in place only when it
+    ends, and not at each step.
     """
 
     def __init__(self, codec: Codec, untracked: Container[str] = ()) -> None:
@@ -186,6 +195,7 @@ class DeltaEncoder:
         self.untracked = untracked
         self.trackers: dict[str, KeyTracker] = {}
         self.replay_cost: int | None = None  # The cost of reading back to the last snapshot.
+        self.is_private = False
         self._is_just_restored = False
         self._untouched_checkpoints = 0
         self._just_stored: Container[str] = ()
@@ -244,14 +254,15 @@ class DeltaEncoder:
                 if key in self.untracked:
                     continue
                 trackers[key] = KeyTracker(self.codec, key)
-            change = trackers[key].change_to(state[key], is_untouched)
+            change = trackers[key].change_to(state[key], is_untouched, self.is_private)
             if change is not None:
                 changes[key] = change
         return changes
 
     def mutated_keys(self, state: Mapping[str, Any]) -> list[str]:
         """Return the keys whose values have been changed in place since they were stored."""
-        others = (it for key, it in self.trackers.items() if key not in self._just_stored)
+        checked = () if self.is_private else self._just_stored
+        others = (it for key, it in self.trackers.items() if key not in checked)
         return [it.key for it in others if not it._is_atom and it.detector.saw_a_change()]
 
     def _snapshot(self, state: Mapping[str, Any]) -> dict[str, Change]:
