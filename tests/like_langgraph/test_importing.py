@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import functools
+import gc
+import operator
 import os
 import random
 import signal
@@ -15,6 +17,7 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from typing import Annotated, TypedDict
 
+import pydantic
 import pytest
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
@@ -750,3 +753,89 @@ def test_an_agents_approval_survives_a_killed_import_and_goes_on_under_the_alias
     new = run("-m", "towpath.langgraph", "app.py", old.stdout.strip())
     lines = ["[0, 0, 1]", "refunded 3", "['Hi', '', 'ok', 'Done'] True"]
     assert new.stdout.splitlines() == lines, new.stderr
+
+
+class Model(pydantic.BaseModel):
+    log: Annotated[list, operator.add] = []
+    n: int = 0
+
+
+def with_exit_durability(graph):
+    graph.invoke({"log": ["in"]}, THREAD, durability="exit")
+    graph.invoke(PEER.Command(resume="first"), THREAD, durability="exit")
+
+
+def begun_by_an_update(graph):
+    graph.update_state(THREAD, {"log": ["edit"]}, "a")
+
+
+def begun_with_a_model(graph):
+    graph.invoke(Model(n=3), THREAD)
+
+
+def sent_on_after_its_end(graph):
+    for input in ({"log": []}, PEER.Command(resume=1), PEER.Command(resume=2)):
+        graph.invoke(input, THREAD)
+    graph.invoke(PEER.Command(goto="inner", update={"n": 5}), THREAD)
+
+
+def updated_inside_its_subgraph(graph):
+    graph.invoke({"log": []}, THREAD)
+    inner = graph.get_state(THREAD, subgraphs=True).tasks[0].state
+    graph.update_state(inner.config, {"log": ["edit"]}, "x")
+
+
+@pytest.mark.parametrize(
+    "begin",
+    [
+        with_exit_durability,
+        begun_by_an_update,
+        begun_with_a_model,
+        sent_on_after_its_end,
+        updated_inside_its_subgraph,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The subgraph")
+def test_a_thread_goes_on_however_it_came_to_its_pause(sqlite, begin):
+    def program(lg, saver, ran):
+        inner = lg.graph(">x", "x>ask", schema=Model, x=noting(ran, "x"), ask=lg.asks("q", 2))
+        nodes = {"a": noting(ran, "a"), "inner": inner.compile()}
+        return lg.graph(">a", "a>inner", schema=Model, **nodes).compile(saver)
+
+    moved = Moved(program, sqlite)
+    begin(moved.peer)
+    assert import_threads(moved.peer, sqlite.location).imported == ["t"]
+    moved.peer_ran.clear()
+    moved.ours = program(OURS, sqlite.our_saver(), lambda name: moved.our_ran.update([name]))
+    assert_same(*([it.values for it in graph.get_state_history(THREAD)] for graph in moved.both))
+    assert moved.go_on(answer("1"), answer("2"))["log"][-1] in ("1", "2")
+
+
+def test_a_subgraph_that_its_node_builds_anew_is_read_without_its_code(sqlite):
+    def program(lg, saver, ran):
+        def builds(state):
+            nodes = {name: noting(ran, name) for name in ("side", "end")}
+            inner = lg.graph(">side", ">asking", "side+asking>end", asking=lg.asks("q"), **nodes)
+            return inner.compile(name="built").invoke({"log": []})
+
+        return lg.graph(">builds", builds=builds).compile(saver)
+
+    moved = Moved(program, sqlite).begin({"log": []})
+    gc.collect()
+    assert moved.move().go_on(answer("yes")) == {"log": ["yes", "side", "end"]}
+    assert moved.our_ran == {"end": 1}
+
+
+def test_messages_that_are_saved_as_a_transcript_are_read(sqlite):
+    from langgraph.channels.transcript import TranscriptChannel
+
+    class Transcript(TypedDict):
+        messages: Annotated[list, TranscriptChannel(list)]
+
+    nodes = {"a": lambda state: {"messages": [AIMessage("Hello")]}}
+    peer = PEER.graph(">a", schema=Transcript, **nodes).compile(InMemorySaver())
+    for text in ("Hi", "Again"):
+        peer.invoke({"messages": [("user", text)]}, THREAD)
+    assert import_threads(peer, sqlite.location).imported == ["t"]
+    ours = OURS.graph(">a", schema=OURS.MessagesState, **nodes).compile(sqlite.our_saver())
+    assert_same(*([it.values for it in g.get_state_history(THREAD)] for g in (ours, peer)))
