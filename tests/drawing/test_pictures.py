@@ -12,7 +12,7 @@ from PIL import Image
 from support.graphs import graph_of
 from support.tasks import arguments
 
-from towpath import DAG, END, Command, LimitError, Task, TowpathWarning
+from towpath import DAG, END, START, Command, LimitError, StateGraph, Task, TowpathWarning
 from towpath.drawing.layout import arrange
 from towpath.drawing.parts import Edge, cells
 
@@ -106,3 +106,13 @@ def test_a_flow_too_large_to_see_is_refused():
     picture = DAG([Task(f"t{n}", arguments) for n in range(20_001)]).get_graph()
     with pytest.raises(LimitError, match="draw_mermaid"):
         picture.draw_svg()
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [("Hook.before", "(Hook.before)"), ("1. a", '("1#46; a")'), ("www.a.b", '("www#46;a.b")')],
+)
+def test_a_dot_in_a_picture_is_escaped_only_where_markdown_would_read_it(name, label):
+    builder = StateGraph(dict).add_node(name, print).add_edge(START, name)
+
+    assert label in builder.compile().get_graph().draw_mermaid()

@@ -304,6 +304,7 @@ def a_handoff_to_the_parent(side):
 def pictures_and_schemas():
     agent = _asking(response_format=ToolStrategy(Weather), context_schema=User)
     yield agent.get_graph().draw_mermaid()
+    yield _asking(tools=[]).get_graph().draw_mermaid()
     yield [(it.id, it.metadata) for it in agent.get_graph().nodes.values()]
     yield sorted(agent.get_input_jsonschema()["properties"])
     yield sorted(agent.get_output_jsonschema()["properties"])

@@ -165,6 +165,30 @@ def test_it_reaches_child_processes(aliased):
     )
 
 
+@pytest.mark.thorough
+def test_an_async_entrypoint_gives_a_worker_an_agent_with_async_middleware(aliased):
+    assert aliased("""
+        from langchain.agents import create_agent, middleware as mw
+        from support.scripted_model import call, scripted
+        from towpath import Engine, entrypoint
+
+        @mw.wrap_model_call
+        async def only_async(request, handler): return await handler(request)
+        async def pay():
+            "Pay."
+            return "paid"
+        middleware = [only_async, mw.HumanInTheLoopMiddleware({"pay": True})]
+        agent = create_agent(scripted(call("pay"), "Done."), [pay], middleware=middleware)
+
+        @entrypoint()
+        async def flow(input): return await agent.ainvoke(input)
+
+        run = Engine(":memory:").run(flow, {"messages": "Pay"})
+        run = run.answer({"decisions": [{"type": "approve"}]}).resume()
+        print([it.text for it in run.result["messages"]])
+    """) == ["['Pay', '', 'paid', 'Done.']"]
+
+
 def test_it_needs_no_langgraph(bare_python, tmp_path):
     (tmp_path / "ormsgpack").symlink_to(Path(ormsgpack.__file__).parent)
     versions = "import importlib.metadata as m, langgraph.version as v\n"

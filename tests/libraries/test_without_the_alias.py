@@ -36,6 +36,7 @@ from towpath.langgraph.prebuilt import ToolNode, create_react_agent
 ASK = {"messages": [("user", "hi")]}
 THREAD = {"configurable": {"thread_id": "t"}}
 APPROVE = {"decisions": [{"type": "approve"}]}
+pytestmark = pytest.mark.filterwarnings("ignore:create_react_agent has been moved")
 FIX = r"graph of LangGraph itself.*towpath\.langgraph\.install\(\)"
 
 

@@ -237,8 +237,12 @@ class SuperstepShape(Shape):
             *(it.target for it in [*ordinary, *errors]),
             *(it.source for it in errors),
         }
-        dead_ends = sorted(reached - {link.source for link in ordinary} - {END})
-        links = [*ordinary, *(Link(name, END) for name in dead_ends), *errors]
+        dead_ends = reached - {link.source for link in ordinary} - {END}
+        endings = [link for link in ordinary if link.target == END and not link.is_conditional]
+        # LangGraph lists the plain edges to END last.
+        last = sorted(dead_ends.union(link.source for link in endings))
+        inner = [link for link in ordinary if link.target != END or link.is_conditional]
+        links = [*inner, *(Link(name, END) for name in last), *errors]
         end = [END] if any(link.target == END for link in links) else []
         return [*dict.fromkeys([START, *self.node_names, *end])], links
 
