@@ -18,7 +18,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from towpath.common.imports import if_imported
 from towpath.compat.callbacks import CallCallbacks
 from towpath.compat.config import AnyConfig, TaskConfig, options_for, wants_callbacks
-from towpath.compat.emitter import DagEmitter, TaskEmitter, subscriptions_of
+from towpath.compat.emitter import (
+    DagEmitter,
+    NamesakeEmitter,
+    TaskEmitter,
+    is_streamed,
+    subscriptions_of,
+)
 from towpath.compat.pregel import GRAPH_NAME
 from towpath.compat.subscription import StreamModes, Subscription
 from towpath.core.errors import EmptyInputError, InvalidInputError, InvalidUpdateError
@@ -146,6 +152,8 @@ class Flow(ABC):
             capture_logs(self._plan, session.is_recorded)
         elif parent.flow.instruments:
             subscriptions = self._subscriptions_in(parent)
+            if self.name == parent.task.node.title and is_streamed(parent.flow, "messages"):
+                options.instruments += (NamesakeEmitter(parent, input),)
         if subscription is not None:
             options.stream, subscriptions = subscription, (*subscriptions, subscription)
         self._watch_call(options, input, subscriptions)

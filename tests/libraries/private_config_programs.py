@@ -181,3 +181,12 @@ def a_config_carries_the_store_and_the_context_out_of_its_task(side):
         yield Context().run(RunnableLambda(look).invoke, {}, config)
     yield Context().run(side.graph(">a", a=look).compile().invoke, {}, made)
     yield attempt(get_config)
+
+
+def a_stream_that_is_handed_a_copy_of_a_tasks_config_gives_values(side):
+    inner = side.graph(">b").compile()
+
+    def a(state, config):
+        return {"log": [*inner.stream({"log": []}, {**config}), *inner.stream({"log": []})]}
+
+    yield side.invoke(side.graph(">a", a=a).compile(), {})

@@ -15,10 +15,12 @@ import functools
 import importlib
 import inspect
 import pickle
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import traceback
+import uuid
 import warnings
 from pathlib import Path
 
@@ -29,6 +31,13 @@ from support.processes import ROOT, environment
 
 QUIET = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
 ALIASED = [sys.executable, "-m", "towpath.langgraph"]
+
+
+def durable_saver(side):
+    """Return a saver on a new SQLite file, or in memory for the async API, which that lacks."""
+    if side.is_async:
+        return side.InMemorySaver()
+    return side.SqliteSaver(sqlite3.connect(f"{uuid.uuid4()}.db", check_same_thread=False))
 
 
 def same_under_the_alias(module):

@@ -24,6 +24,7 @@ checkpoint.memory checkpoint.sqlite store.base store.memory cache.memory prebuil
 cache.sqlite callbacks checkpoint.serde.jsonplus graph.ui prebuilt.interrupt warnings"""
 _IDS = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32}")
 _TIMES = re.compile(r"^\d{4}-\d\d-\d\dT.*\+00:00$")
+_PEERS_OWN = ("ls_integration", "counters_since_delta_snapshot")
 _ERRORS = {"Exception", "BaseException", "object"}
 
 
@@ -148,7 +149,7 @@ def plain(value):
     if isinstance(value, pydantic.BaseModel):
         return type(value).__name__, plain(dict(value))
     if isinstance(value, dict):
-        return {plain(key): plain(item) for key, item in value.items() if key != "ls_integration"}
+        return {plain(key): plain(item) for key, item in value.items() if key not in _PEERS_OWN}
     if hasattr(value, "_asdict"):
         return plain(value._asdict())
     if isinstance(value, list | tuple):

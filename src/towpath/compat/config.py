@@ -51,6 +51,7 @@ _SETTINGS = {*_SECTIONS, *_LIMITS, "callbacks", "run_id", "run_name", "tags"}
 _POSITION_KEYS = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
 _POSITION_KEYS |= {f"langgraph_{name}" for name in ("step", "node", "checkpoint_ns")}
 _SERVER_KEYS = ("assistant_id", "graph_id", "langgraph_auth_user")
+_VERSIONS = "lc_versions"  # Each library adds its own to this dict in the metadata.
 _AS_GOOD_AS_INFINITE = 10**15
 _SCALARS = (str, int, float, bool)
 
@@ -82,7 +83,10 @@ def read_config(config: AnyConfig, inherited: Config | None = None) -> Config:
                 raise InvalidInputError(f"{key} must be at least 1, not {value!r}.")
             merged[key] = int(min(value, _AS_GOOD_AS_INFINITE))
         elif key in _SECTIONS:
+            before = merged[key].get(_VERSIONS)
             merged[key].update(value)
+            if isinstance(before, dict) and isinstance(now := merged[key][_VERSIONS], dict):
+                merged[key][_VERSIONS] = before | now
         elif key == "tags":
             merged[key] = list(dict.fromkeys([*merged.get(key, ()), *value]))
         elif key == "callbacks":
@@ -213,6 +217,12 @@ class TaskConfig(dict[str, Any]):
     """A task's config. A flow that is given it knows which task calls, even on another thread."""
 
     attempt: Attempt
+
+
+def is_task_config(config: AnyConfig) -> bool:
+    """Return whether this is a task's config or, under the alias, a copy such as a tool gets."""
+    section = (config or {}).get("configurable") or ()
+    return type(config) is TaskConfig or (READ_KEY in section and alias.is_in_use())
 
 
 def task_config(attempt: Attempt) -> TaskConfig:

@@ -12,9 +12,10 @@ from functools import partial
 from typing import Any
 
 from towpath.common.imports import if_imported
-from towpath.compat.metadata import INTEGRATION, task_metadata
+from towpath.compat.metadata import INTEGRATION, call_metadata, task_metadata
 from towpath.compat.pregel import triggers_of
 from towpath.compat.subscription import Subscription
+from towpath.core.errors import Cancelled, GraphBubbleUp
 from towpath.core.plan import FALLBACK, HANDLER
 from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.status import COMPLETED, FAILED, PENDING, WAITING
@@ -23,6 +24,7 @@ from towpath.core.values import loaded, own_copy
 from towpath.runtime.context import FlowContext
 from towpath.runtime.instruments import Instrument
 from towpath.runtime.interrupts.answers import as_interrupts
+from towpath.runtime.result import result_of
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.ids import random_uuid
 
@@ -195,6 +197,29 @@ class DagEmitter(TaskEmitter):
     def input_of(self, task: TaskState) -> Any:
         results = task.input.results
         return dict(zip(getattr(task.node, "depends_on", ()), map(own_copy, results), strict=True))
+
+
+class NamesakeEmitter(Instrument):
+    """Emits the new messages in the output of a nested flow that has the name of its node.
+
+    LangGraph takes such a flow for the node itself. So the reader of a supervisor's messages gets
+    all those of each agent, though it has not asked for subgraphs and the node returns only one.
+    """
+
+    def __init__(self, caller: Attempt, input: Any) -> None:
+        self._caller = caller
+        self._given = {message.id for message in _messages_in([input])} - {None}
+
+    def call_ended(self, flow: FlowContext) -> None:
+        try:
+            output, _ = result_of(flow)
+        except (Exception, GraphBubbleUp, Cancelled):  # The call raises it too.
+            return
+        own = call_metadata(flow.options.config, flow.scope)
+        metadata = INTEGRATION | task_metadata(self._caller) | own
+        for message in _messages_in([output]):
+            if message.id not in self._given:
+                emit_message(self._caller, message, metadata)
 
 
 def subscriptions_of(flow: FlowContext) -> Sequence[Subscription]:

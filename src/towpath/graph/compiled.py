@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypedDict, Unpack
 from towpath.common.duration import Duration, seconds
 from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
 from towpath.common.text import did_you_mean
-from towpath.compat.config import AnyConfig, TaskConfig, name_thread, options_for, read_config
+from towpath.compat.config import AnyConfig, is_task_config, name_thread, options_for, read_config
 from towpath.compat.deprecation import LangGraphDeprecatedSinceV13, deprecated
 from towpath.compat.pregel import traits_of
 from towpath.compat.subscription import StreamModes, Subscription, check_version
@@ -21,6 +21,7 @@ from towpath.graph.nodes.handles import CompiledNode, as_runnable
 from towpath.graph.options import check_leftovers, old_keyword
 from towpath.graph.runnable import RunnableMethods, register_as_runnable
 from towpath.graph.state.schema import Schema, is_record_class
+from towpath.graph.state.updates import note_subgraph
 from towpath.graph.stream import GraphEmitter
 from towpath.graph.types import GraphOutput
 from towpath.runtime.context import FlowContext
@@ -239,7 +240,7 @@ class CompiledStateGraph(
         """`modes` are those to yield, and None for those that the options ask for."""
         caller, subscription = calling_attempt(config), None
         options = self._options_in(caller, config)
-        if type(config) is TaskConfig and keywords.get("stream_mode") is None and modes is None:
+        if modes is None and keywords.get("stream_mode") is None and is_task_config(config):
             modes = "values"  # As in LangGraph, for a stream that is handed its node's config.
         if keywords or modes != () or self.debug or version != "v1":
             subscription = self._set_options(options, version, keywords, modes)
@@ -319,6 +320,7 @@ class CompiledStateGraph(
         return ThreadSession(plan, request, options, leases, thread, codec)
 
     def _nested_session(self, input: Any, options: RunOptions, parent: Attempt) -> Session:
+        note_subgraph(parent, self._program.state)
         is_recorded = parent.flow.recorder is not None and self.checkpointer is not False
         if not is_recorded:
             nesting = place_call(parent)

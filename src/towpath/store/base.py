@@ -11,17 +11,29 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from towpath.core.errors import TowpathError
-from towpath.core.values import NOTHING
 
 Namespace = tuple[str, ...]
 Fields = Literal[False] | list[str] | None
+
+
+class NotProvided:
+    """The type of the default of `ttl`, for which None is a value that means "never"."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "NOT_GIVEN"
+
+
+NOT_PROVIDED: Any = NotProvided()
 
 
 class InvalidNamespaceError(TowpathError, ValueError):
     """A namespace is empty, or has a label that is not allowed."""
 
 
-@dataclass(kw_only=True, repr=False, unsafe_hash=True)
+@dataclass(repr=False, unsafe_hash=True)
 class Item:
     """A stored value, with its namespace, its key and the times when it was put."""
 
@@ -31,6 +43,13 @@ class Item:
     created_at: datetime = field(hash=False)
     updated_at: datetime = field(hash=False)
 
+    def __post_init__(self) -> None:
+        """Accept the fields also in the forms that `dict` gives."""
+        self.namespace = tuple(self.namespace)
+        for name in ("created_at", "updated_at"):
+            if isinstance(time := getattr(self, name), str):
+                setattr(self, name, datetime.fromisoformat(time))
+
     def dict(self) -> dict[str, Any]:
         times = {name: getattr(self, name).isoformat() for name in ("created_at", "updated_at")}
         return vars(self) | {"namespace": list(self.namespace), **times}
@@ -39,7 +58,7 @@ class Item:
         return f"Item({', '.join(f'{name}={value!r}' for name, value in self.dict().items())})"
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class SearchItem(Item):
     """An item that a search has found. It has a `score` if the search had a query."""
 
@@ -142,7 +161,7 @@ class BaseStore(ABC):
         value: dict[str, Any],
         index: Fields = None,
         *,
-        ttl: float | None = NOTHING,
+        ttl: float | None = NOT_PROVIDED,
     ) -> None:
         """Store an item. `index` lists the fields to embed, or is False. `ttl` is in minutes."""
         self.batch([self._put(namespace, key, value, index, ttl)])
@@ -191,7 +210,7 @@ class BaseStore(ABC):
         value: dict[str, Any],
         index: Fields = None,
         *,
-        ttl: float | None = NOTHING,
+        ttl: float | None = NOT_PROVIDED,
     ) -> None:
         await self.abatch([self._put(namespace, key, value, index, ttl)])
 
@@ -210,7 +229,7 @@ class BaseStore(ABC):
     def _put(self, namespace: Namespace, key: str, value: Any, index: Fields, ttl: Any) -> PutOp:
         if not namespace and value is not None:
             raise InvalidNamespaceError("Namespace cannot be empty.")
-        if ttl is NOTHING:
+        if ttl is NOT_PROVIDED:
             ttl = (self.ttl_config or {}).get("default_ttl")
         elif ttl is not None and not self.supports_ttl:
             raise NotImplementedError(

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from towpath.common.generics import Subscriptable
 from towpath.compat.config import AnyConfig, Config, read_config
-from towpath.core.values import NOTHING
+from towpath.runtime.tasks.api import Runtime
 
 Anything = Any
 """A name that libraries use only in annotations."""
 
-NotProvided = type(NOTHING)
+DEFAULT_RUNTIME: Runtime[Any] = Runtime()
+"""The runtime of code that is in no task."""
 
 if not TYPE_CHECKING:
     try:

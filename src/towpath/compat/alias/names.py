@@ -14,6 +14,12 @@ TESTED = {
     "ag-ui-langgraph": "0.0.47",
 }
 
+CLOSED_GRAPHS = {"trustcall._base"}
+"""The modules of the states of graphs that a library builds from its own nodes alone.
+
+A user could do nothing about a warning of a write that such a node loses, so none is given.
+"""
+
 _DEFINED = "towpath.compat.alias.definitions"
 _RUNNABLE = "towpath.graph.nodes.function_pair:FunctionPair"
 
@@ -54,9 +60,13 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "pregel._checkpoint": {"copy_checkpoint": f"{_DEFINED}:OfOtherSavers"},
     "pregel.remote": {"RemoteGraph": f"{_DEFINED}:RemoteGraph"},
+    "runtime": {
+        "CONFIG_KEY_RUNTIME": "towpath.compat.config:RUNTIME_KEY",
+        "DEFAULT_RUNTIME": f"{_DEFINED}:DEFAULT_RUNTIME",
+    },
     "store.base": {
-        "NOT_PROVIDED": "towpath.core.values:NOTHING",
-        "NotProvided": f"{_DEFINED}:NotProvided",
+        "NOT_PROVIDED": "towpath.store.base:NOT_PROVIDED",
+        "NotProvided": "towpath.store.base:NotProvided",
     },
     "stream": {
         "StreamChannel": f"{_DEFINED}:StreamChannel",

@@ -131,7 +131,7 @@ class DeltaChannel(BaseChannel):
         snapshot_frequency: int = 100,
     ) -> None:
         super().__init__(typ)
-        self.reducer = reducer
+        self.reducer, self.snapshot_frequency = reducer, snapshot_frequency
 
     def _fold(self, old: Any, writes: KeyWrites) -> Any:
         if (overwrite := _overwrite_among(writes.values)) is not None:

@@ -49,7 +49,7 @@ from towpath.core.superstep.results import (
     stored_sends,
 )
 from towpath.core.task import Epoch, TaskState
-from towpath.core.values import Stored, shallow_copy
+from towpath.core.values import Stored, differs, shallow_copy
 
 if TYPE_CHECKING:
     from towpath.core.state.resume_point import CheckpointRecord
@@ -89,7 +89,7 @@ class SuperstepRule(StartRule):
         self.tasks: list[TaskState] = []  # These are the tasks of the present step.
         self.step = -2  # This is the number of the last checkpoint. A thread's first has -1.
         self._shown_state: dict[str, Any] | None = None  # As of the last visible write.
-        self._parent_command: Any = None  # A task has ended the graph with this, for its parent.
+        self._escaped: list[TaskState] = []  # They have ended the graph with a parent's `Command`.
         self._last_step = config.step_limit
         self._encoder = config.encoder
         self._positions: dict[tuple[str, int | None], int] = {}
@@ -132,8 +132,8 @@ class SuperstepRule(StartRule):
                 self._failed.append(task)
                 if len(self._failed) == 1 and not task.cleans_up:
                     self._stop_step(f"{task.label} failed")
-        elif task.escape is not None and self._parent_command is None:
-            self._parent_command = task.escape
+        elif task.escape is not None:
+            self._escaped.append(task)
 
     def idle(self) -> None:
         machine = self.machine
@@ -142,7 +142,8 @@ class SuperstepRule(StartRule):
             self._clean_up()
         elif self._failed and not machine.is_cancelling:
             machine.termination.blame(self._failed)
-        elif self._parent_command is not None:
+        elif self._escaped:
+            self._choose_parent_command()
             if machine.waiting:
                 machine.config.warn(
                     f"A Command to the parent has ended the graph, so the question of "
@@ -174,8 +175,8 @@ class SuperstepRule(StartRule):
         plan = self.plan
         if keys is not None:
             return plan.shown(self.output() or self.state, keys)
-        if self._parent_command is not None:
-            raise ParentCommand(self._parent_command)
+        if self._escaped:
+            raise ParentCommand(self._escaped[0].escape)
         if is_kept:  # A graph that has written nothing gives None, but not after a resume.
             self._shown_state = self.state
         if (output := self.output()) is None:
@@ -188,6 +189,21 @@ class SuperstepRule(StartRule):
         if not done:
             return self.state if self.machine.waiting else self._shown_state
         return self.plan.after_step(self.state, [(it.label, it.result.writes) for it in done])
+
+    def _choose_parent_command(self) -> None:
+        """Keep the command of the step's first task that has one, whichever was the quickest."""
+        escaped = set(self._escaped)
+        chosen = next(task for task in self.tasks if task in escaped)
+        if lost := [
+            it for it in self._escaped if it is not chosen and differs(it.escape, chosen.escape)
+        ]:
+            self.machine.config.warn(
+                f"A graph hands one Command to its parent. That of {chosen.address.path!r} counts, "
+                f"and that of {listing(task.address.path for task in lost)} is dropped. To hand "
+                "off to several at once, make the calls in one task, as create_react_agent does "
+                'with version="v1".'
+            )
+        self._escaped = [chosen]
 
     def _enter(self, input: dict[str, Any]) -> None:
         """Have the entry write the input, or call the entry with it if it has code to run."""
@@ -358,8 +374,9 @@ class SuperstepRule(StartRule):
         self._check_nodes([*stored.chosen, *(send.node for send in stored.sends)])
         writes, sends = load_writes(stored.writes), load_sends(stored.sends)
         task.result = StepResult(writes, stored.chosen, sends)
-        if stored.parent_command is not None and self._parent_command is None:
-            self._parent_command = stored.parent_command.load()
+        if stored.parent_command is not None:
+            task.escape = stored.parent_command.load()
+            self._escaped.append(task)
 
     def replace(self, task: TaskState) -> None:
         self.tasks[self._positions[task.node.name, task.item]] = task

@@ -260,7 +260,10 @@ class NodeBody:
     def _store(self, attempt: Attempt, writes: dict[str, Any], copies: Copies) -> None:
         """Warn of changes in place that the writes leave out, and encode the writes."""
         for it in copies:
-            if self._loses_change(writes, it.name, it.copy, it.original):
+            if (
+                self._loses_change(writes, it.name, it.copy, it.original)
+                and not self._reader.is_closed
+            ):
                 warn_of_lost_change(f"Task {attempt.path!r}", it.name, it.copy)
         if (codec := attempt.flow.codec) is not None:
             # This cannot wait, since a reducer that is run for a router may change the values.

@@ -24,7 +24,7 @@ from towpath.graph.state.instances import Pairs, encode_again
 from towpath.graph.state.messages import import_message_classes, with_ids, with_ids_on_messages
 from towpath.graph.state.schema import Schema, is_model
 from towpath.runtime.inputs.type_hints import written_annotations
-from towpath.runtime.tasks.attempt import current_attempt
+from towpath.runtime.tasks.attempt import Attempt, current_attempt
 from towpath.system.diagnostics import warn
 
 if TYPE_CHECKING:
@@ -165,12 +165,22 @@ class UpdateReader:
                 elif key in self.batched:
                     value = with_ids_on_messages(value)
                 known.append((str.__str__(key), value))
-            elif key not in self._state.managed:
+            elif not self._is_dropped_on_purpose(key):
                 warn(
                     f"{who} wrote {key!r}, which is not a key of the state, so it is "
                     f"dropped.{did_you_mean(key, keys) or ' Add it to the schema.'}"
                 )
         return known
+
+    def _is_dropped_on_purpose(self, key: str) -> bool:
+        return key in self._state.managed or self.is_closed or _is_key_of_subgraph(key)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether all the graph's nodes are a library's, which the user cannot change."""
+        from towpath.compat.alias.names import CLOSED_GRAPHS
+
+        return getattr(self._state.source, "__module__", "") in CLOSED_GRAPHS
 
     def as_input(self, command: Command[Any]) -> dict[str, Any]:
         """Return the input of a new run, for a `Command` that has no run to carry on."""
@@ -263,6 +273,18 @@ def known_node(name: Any, plan: SuperstepPlan, who: str) -> str:
             + (did_you_mean(name, plan.nodes) or " Add the node, or go to END.")
         )
     return str.__str__(name)
+
+
+def note_subgraph(caller: Attempt, state: Schema) -> None:
+    """Note that the attempt has called a graph with this state, whose keys it may then pass on."""
+    caller.locals.setdefault(note_subgraph, []).append(state)
+
+
+def _is_key_of_subgraph(key: str) -> bool:
+    """Return whether the key comes from a graph that this task has called, and so is no slip."""
+    attempt = current_attempt.get()
+    states = () if attempt is None else attempt.locals.get(note_subgraph, ())
+    return any(key in it.channels or key in it.managed for it in states)
 
 
 def _is_command(value: Any) -> bool:
