@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import click
 
@@ -41,6 +42,13 @@ DEFAULT_PORT = 8420
     show_default=True,
     help="A request's bytes.",
 )
+@click.option(
+    "--tokens",
+    "tokens_path",
+    metavar="FILE",
+    envvar="TOWPATH_TOKENS_FILE",
+    help="Further tokens, as lines of ROLE TOKEN [NAME].  [default: $TOWPATH_TOKENS_FILE]",
+)
 @db_option
 @worker_options
 def serve(
@@ -48,6 +56,7 @@ def serve(
     host: str,
     port: int,
     max_body: int,
+    tokens_path: str | None,
     db: str,
     max_runs: int,
     grace: float,
@@ -56,28 +65,43 @@ def serve(
     """Serve the HTTP API and Studio. With an APP, also be its worker."""
     from towpath.server.app import app_for
     from towpath.server.running import in_background
+    from towpath.server.tokens import parse_tokens
 
     if app is None and are_given("max_runs", "grace", "lease"):
         raise InvalidInputError(
             "--max-runs, --grace and --lease are a worker's, so they need an APP."
         )
+    further = {} if tokens_path is None else parse_tokens(_read_tokens(tokens_path), tokens_path)
     loaded = None if app is None else App(app)
     with (
         _listen(host, port) as listener,
         open_existing(db) if loaded is None else open_to_work(loaded, db, lease) as client,
     ):
         token = os.environ.get("TOWPATH_TOKEN", "").strip()
-        made = "" if token else secrets.token_urlsafe(24)
+        made = "" if token or further else secrets.token_urlsafe(24)
         if loaded is not None:
             announce(client, loaded.schedules())
-        with in_background(app_for(client, token or made, None, max_body), listener):
+        with in_background(
+            app_for(client, token or made or None, further, None, max_body), listener
+        ):
             link = _link(host, listener.getsockname()[1])
-            how = f"?token={made}" if made else " (sign in with $TOWPATH_TOKEN)"
+            given = f"a token of {tokens_path}" if further else "$TOWPATH_TOKEN"
+            how = f"?token={made}" if made else f" (sign in with {given})"
             say(printable(f"Studio is at {link}{how}"))
             if app is None:
                 _wait_for_signal()
             else:
                 Worker(client, max_runs, grace, threading.Event()).work(until_idle=False)
+
+
+def _read_tokens(path: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:  # The path is not shown, since it may be a token.
+        raise InvalidInputError(
+            f"Cannot read the file of tokens: {error.strerror}. Give its path in --tokens or "
+            "$TOWPATH_TOKENS_FILE."
+        ) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

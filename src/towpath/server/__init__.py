@@ -6,5 +6,6 @@ _PACKAGES = "fastapi uvicorn sse-starlette jinja2 prometheus-client fast-sugiyam
 
 with needing(_PACKAGES, "The server", "server"):
     from towpath.server.app import create_app
+    from towpath.server.roles import User
 
-__all__ = ["create_app"]
+__all__ = ["User", "create_app"]

@@ -1,24 +1,22 @@
-"""Who may come in: a bearer token, the cookie of a sign-in link, or the host app's word."""
+"""The check that every request passes: who sent it, and whether their role allows it."""
 
-import hmac
 import inspect
 from collections.abc import Awaitable, Callable
-from urllib.parse import quote
 
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from towpath.server import sign_in
 from towpath.server.errors import is_for_a_person, refusal, respond_to
 from towpath.server.paths import own_path
-from towpath.server.studio.rendering import page
+from towpath.server.roles import SIGNED_IN_KEY, USER_KEY, User, why_forbidden
+from towpath.server.tokens import Tokens
 
-Authenticate = Callable[[Request], str | Awaitable[str | None] | None]
+Authenticate = Callable[[Request], User | str | Awaitable[User | str | None] | None]
 
-_COOKIE_SECONDS = 30 * 86_400
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; "
@@ -32,15 +30,12 @@ _HEADERS = {
 
 
 class Access:
-    """It leaves `request.state.user`: a name that the host app vouches for, or None."""
+    """Lets in a request with a bearer token, the host app's word, or the cookie of a sign-in."""
 
-    def __init__(self, app: ASGIApp, token: str | None, authenticate: Authenticate | None) -> None:
+    def __init__(self, app: ASGIApp, tokens: Tokens, authenticate: Authenticate | None) -> None:
         self._app = app
-        self._token = token
+        self._tokens = tokens
         self._authenticate = authenticate
-        # Cookies go to every port of a host, so each token has its own, which is not the token.
-        self._cookie = f"towpath_{self._derived('name')[:8]}"
-        self._session = None if token is None else self._derived("session")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -55,59 +50,52 @@ class Access:
         await (turned_away or self._app)(scope, receive, send_with_headers)
 
     async def _check(self, request: Request) -> Response | None:
-        request.state.user = None
         if request.method not in ("GET", "HEAD") and _is_from_elsewhere(request):
             return refusal(request, 403, "A page of another origin cannot change anything here.")
-        offered = request.query_params.get("token") if is_for_a_person(request) else None
-        if offered is not None and _is_same(offered.strip(), self._token):
-            return self._signed_in(request)
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and _is_same(bearer.strip(), self._token):
+        if is_for_a_person(request) and (redirect := sign_in.sign_in_by_link(request)):
+            return redirect
+        if (path := own_path(request.scope)) in sign_in.PATHS:
             return None
-        if self._authenticate is not None:
-            try:
-                user = await run_in_threadpool(self._authenticate, request)
-                user = await user if inspect.isawaitable(user) else user
-            except HTTPException as error:
-                return await respond_to(request, error)
-            if user and not isinstance(user, str):
-                raise TypeError(f"authenticate must return a name or None, not {user!r:.60}.")
-            if user:
-                request.state.user = user
-                return None
-        if _is_same(request.cookies.get(self._cookie, ""), self._session):
-            return None
-        return self._unknown(request, is_wrong=offered is not None)
+        try:
+            user = self._bearer(request) or await self._vouched(request) or self._signed_in(request)
+        except HTTPException as error:
+            return await respond_to(request, error)
+        if user is None:
+            return self._unknown(request)
+        request.scope[USER_KEY] = user
+        reason = why_forbidden(request, request.method, path)
+        return None if reason is None else refusal(request, 403, reason)
 
-    def _unknown(self, request: Request, is_wrong: bool) -> Response:
+    def _bearer(self, request: Request) -> User | None:
+        scheme, _, text = request.headers.get("authorization", "").partition(" ")
+        as_utf8 = text.encode("latin-1").decode(errors="replace")  # Clients send either.
+        token = self._tokens.find([text, as_utf8]) if scheme.lower() == "bearer" else None
+        return token.holder if token else None
+
+    async def _vouched(self, request: Request) -> User | None:
+        if self._authenticate is None:
+            return None
+        user = await run_in_threadpool(self._authenticate, request)
+        user = await user if inspect.isawaitable(user) else user
+        if user and not isinstance(user, User | str):
+            raise TypeError(f"authenticate must return a name, a User or None, not {user!r:.60}.")
+        if not user:
+            return None
+        return User(user, role="operator") if isinstance(user, str) else user
+
+    def _signed_in(self, request: Request) -> User | None:
+        tokens = self._tokens.in_cookies(request.cookies)
+        request.scope[SIGNED_IN_KEY] = bool(tokens)
+        return tokens[-1].holder if tokens else None
+
+    def _unknown(self, request: Request) -> Response:
         if is_for_a_person(request):
-            response = page(
-                request, "sign_in.html", 401, is_wrong=is_wrong, has_token=bool(self._token)
-            )
+            response = sign_in.ask_to_sign_in(request)
         else:
             how = "Send the server's token as `Authorization: Bearer TOKEN`."
-            response = refusal(request, 401, how if self._token else "Sign in to the host app.")
+            response = refusal(request, 401, how if self._tokens else "Sign in to the host app.")
         response.headers["www-authenticate"] = "Bearer"
         return response
-
-    def _signed_in(self, request: Request) -> Response:
-        rest = request.url.remove_query_params("token").query
-        own = quote(request.scope["path"], safe="/%")
-        path = "/" + own.lstrip("/")  # "//host" would lead away.
-        response = RedirectResponse(f"{path}?{rest}" if rest else path, 303)
-        response.set_cookie(
-            self._cookie,
-            self._session or "",
-            max_age=_COOKIE_SECONDS,
-            path=quote(request.scope.get("root_path") or "/"),
-            secure=request.url.scheme == "https",
-            httponly=True,
-            samesite="lax",  # So that a link in a mail opens its run.
-        )
-        return response
-
-    def _derived(self, purpose: str) -> str:
-        return hmac.digest(_as_bytes(self._token or ""), purpose.encode(), "sha256").hex()
 
 
 def _is_from_elsewhere(request: Request) -> bool:
@@ -116,11 +104,3 @@ def _is_from_elsewhere(request: Request) -> bool:
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")
     return origin is not None and origin.partition("://")[2] != request.headers.get("host")
-
-
-def _is_same(offered: str, secret: str | None) -> bool:
-    return secret is not None and hmac.compare_digest(_as_bytes(offered), _as_bytes(secret))
-
-
-def _as_bytes(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")

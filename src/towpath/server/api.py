@@ -3,7 +3,7 @@
 from typing import Annotated
 from urllib.parse import quote, unquote
 
-from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 from fastapi.security import HTTPBearer
 from sse_starlette import EventSourceResponse
 
@@ -29,6 +29,7 @@ from towpath.server.errors import about, as_json
 from towpath.server.feeds import Position
 from towpath.server.listing import inputs_of, page_of_runs
 from towpath.server.paths import Segment
+from towpath.server.roles import Permission, needs, user_of
 
 BEARER = Depends(HTTPBearer(auto_error=False))  # For the document. `Access` does the checking.
 
@@ -58,12 +59,18 @@ OwnRun = Annotated[RunReader, Depends(_run)]
 
 
 def who(request: Request, action: models.Action | None) -> str:
-    """With a shared token nobody's name is proven, so the last resort is where it came from."""
+    """Return the user's proven name, or else the one that they give, or else their address."""
+    if (user := user_of(request)) and user.name:
+        return user.name
     name = unquote(request.cookies.get("towpath_user", ""))[:100].strip()
     place = request.client.host if request.client else "unknown"
     anonymous = f"{'api' if 'authorization' in request.headers else 'studio'}@{place}"
-    given = request.state.user or (action and action.by)
-    return given or (name if name and is_storable(name) else anonymous)
+    given = (action and action.by) or (name if is_storable(name) else "")
+    if request.app.state.tokens.is_holder(given):  # Or else that name would prove nothing.
+        raise HTTPException(
+            403, f"Only {given}'s own token can act under that name. Use it, or give another name."
+        )
+    return given or anonymous
 
 
 @router.get("/flows", response_model=list[models.FlowInfo])
@@ -153,6 +160,7 @@ def stream_events(
 
 
 @router.post("/runs/{id}/answer", response_model=models.RunSummary)
+@needs(Permission.ANSWER)
 def answer_question(
     request: Request, client: OwnClient, run: OwnRun, body: models.Answer
 ) -> Response:

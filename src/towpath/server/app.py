@@ -3,7 +3,7 @@
 import os
 import secrets
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,15 @@ from towpath.core.policies.limits import HTTP_BODY_BYTES, check_count
 from towpath.engine.client import Client
 from towpath.engine.engine import Engine, client_of
 from towpath.engine.metrics import enable_metrics, queue_metrics
-from towpath.server import api, errors
+from towpath.server import api, errors, sign_in
 from towpath.server.access import Access, Authenticate
 from towpath.server.body_limit import BodyLimit
 from towpath.server.feeds import Feeds
 from towpath.server.models import Problem
 from towpath.server.paths import KeepSlashes
+from towpath.server.roles import User
 from towpath.server.studio import list_pages, run_pages
+from towpath.server.tokens import Tokens
 
 router = APIRouter()
 
@@ -33,23 +35,29 @@ def create_app(
     engine: Engine,
     *,
     token: str | None = None,
+    tokens: Mapping[str, User | str] | None = None,
     authenticate: Authenticate | None = None,
     max_body: int = HTTP_BODY_BYTES,
 ) -> FastAPI:
     """Return the API and Studio as an app, to serve or to mount under any prefix. It has no worker.
 
-    The token is this one, or $TOWPATH_TOKEN, or a new one that is printed. `authenticate` is given
-    each request that has no token, and returns its user's name, or None to refuse it.
+    The operator's token is `token`, or $TOWPATH_TOKEN. `tokens` maps further ones to a role or a
+    `User`. `authenticate` is given each request that has no token, and returns a `User`, an
+    operator's name, or None to refuse it. With none of these, a new token is made and printed.
 
     It turns metrics on, and has the engine keep its runs' tokens for the event streams.
     """
     if not isinstance(engine, Engine):
         raise TypeError(f"create_app needs an Engine, not {engine!r:.80}.")
-    return app_for(client_of(engine), token, authenticate, max_body)
+    return app_for(client_of(engine), token, tokens or {}, authenticate, max_body)
 
 
 def app_for(
-    client: Client, token: str | None, authenticate: Authenticate | None, max_body: int
+    client: Client,
+    token: str | None,
+    further: Mapping[str, User | str],
+    authenticate: Authenticate | None,
+    max_body: int,
 ) -> FastAPI:
     """Do what `create_app` does, for a client."""
     if token is not None and not (isinstance(token, str) and token.strip()):
@@ -57,7 +65,7 @@ def app_for(
             "token must be text that is not empty. Leave it out to have one made."
         )
     token = (token or os.environ.get("TOWPATH_TOKEN", "")).strip() or None
-    if token is None and authenticate is None:
+    if token is None and not further and authenticate is None:
         token = secrets.token_urlsafe(24)
         print(f"To sign in to Towpath, add ?token={token} to its address.", file=sys.stderr)
     app = FastAPI(
@@ -69,12 +77,14 @@ def app_for(
         telemetry={"exclude": lambda scope: "/api/" not in scope["path"]},
     )
     app.state.client, app.state.token, app.state.feeds = client, token, Feeds()
+    app.state.tokens = Tokens(token, further)
+    app.include_router(sign_in.router)
     for each in (api.router, router, list_pages.router, run_pages.router):
         app.include_router(each)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))
     errors.install(app)
     app.add_middleware(BodyLimit, most=check_count(max_body, "max_body"))
-    app.add_middleware(Access, token=token, authenticate=authenticate)
+    app.add_middleware(Access, tokens=app.state.tokens, authenticate=authenticate)
     app.add_middleware(KeepSlashes)
     client.persists_streams = True
     enable_metrics()

@@ -51,9 +51,12 @@ def as_json(value: Any, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
+def is_page(path: str) -> bool:
+    return not path.startswith(("/api/", "/metrics", "/openapi.json"))
+
+
 def is_for_a_person(request: Request) -> bool:
-    path = own_path(request.scope)
-    return request.method == "GET" and not path.startswith(("/api/", "/metrics", "/openapi.json"))
+    return request.method == "GET" and is_page(own_path(request.scope))
 
 
 def refusal(

@@ -37,7 +37,7 @@ Id = Annotated[Name, AfterValidator(_addressable)]
 
 
 class Action(BaseModel, extra="forbid"):
-    by: Name | None = Field(None, description="Who takes it. The host app's word overrides this.")
+    by: Name | None = Field(None, description="Who takes it. A proven name overrides this.")
 
 
 class Start(Action):

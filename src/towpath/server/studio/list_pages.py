@@ -19,6 +19,7 @@ from towpath.server.api import OwnClient
 from towpath.server.listing import page_of_runs
 from towpath.server.models import Name, RunFilter
 from towpath.server.paths import Segment
+from towpath.server.roles import Permission, needs
 from towpath.server.studio.forms import input_fields
 from towpath.server.studio.inbox import frame_of, inbox_of
 from towpath.server.studio.rendering import page
@@ -70,6 +71,7 @@ def runs_page(request: Request, client: OwnClient, wanted: Annotated[Filters, Qu
 
 
 @router.get("/start")
+@needs(Permission.OPERATE)
 def start_page(request: Request, client: OwnClient, flow: str | None = None) -> Response:
     flows = dict(
         sorted(client.releases.stable_flows().items(), key=lambda it: it[0] in DEFAULT_NAMES)

@@ -1,5 +1,6 @@
 """Templates, and what they may call. All that they are given is escaped."""
 
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,13 @@ from towpath.reports.report import attempts_of
 from towpath.reports.values import readable_json
 from towpath.reports.words import counted, duration_text, percent
 from towpath.server.paths import own_path
+from towpath.server.roles import SIGNED_IN_KEY, user_of, why_forbidden
 from towpath.server.studio.forms import answer_fields
 from towpath.server.studio.previews import preview_of
 from towpath.system.scheduler import moment
+
+# An imported macro sees only globals, so those learn of the request from here.
+_request: ContextVar[Request] = ContextVar("request")
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
@@ -32,16 +37,25 @@ def page(request: Request, template: str, status: int = 200, /, **values: Any) -
         query = {**request.query_params, **changes}
         return f"?{urlencode({name: it for name, it in query.items() if it is not None})}"
 
+    _request.set(request)
     markup = _TEMPLATES.get_template(template).render(
         values,
         link=link,
         here=here,
         section=own_path(request.scope).strip("/").partition("/")[0] or "runs",
-        vouched_user=getattr(request.state, "user", None),
+        user=user_of(request),
+        can_sign_out=request.scope.get(SIGNED_IN_KEY, False),
         own_name=unquote(request.cookies.get("towpath_user", "")),
         theme=request.cookies.get("towpath_theme", ""),
     )
     return Response(markup.encode(errors="backslashreplace"), status, media_type="text/html")
+
+
+def _forbidden(address: str, method: str = "POST") -> str | None:
+    """Return why the user may not use an address that `link` has made, or None if they may."""
+    request = _request.get()
+    path = address.partition("?")[0].removeprefix(quote(request.scope.get("root_path", "")))
+    return why_forbidden(request, method, path)
 
 
 def _visible(value: Any) -> Any:
@@ -61,6 +75,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
+_TEMPLATES.globals.update(forbidden=_forbidden)
 _TEMPLATES.filters.update(
     took=duration_text,
     counted=counted,

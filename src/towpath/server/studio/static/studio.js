@@ -38,6 +38,7 @@ addEventListener("click", (event) => {
 
 addEventListener("submit", (event) => {
   const form = event.target;
+  if (form.getAttribute("method") === "post") return; // The browser itself signs out.
   event.preventDefault();
   if (form.dataset.post) submit(form, event.submitter);
   else filter(form);

@@ -1,0 +1,104 @@
+"""Roles, the permissions that each one has, and the permission that each route needs.
+
+A route that only reads needs `READ`, and any other needs `OPERATE`, unless it says otherwise with
+`@needs`. A role is a set of permissions and not a rank, so one may act without being able to read.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum, auto
+from typing import Any, Literal, TypeVar
+
+from fastapi import Request
+from fastapi.routing import iter_route_contexts
+
+from towpath.common.text import did_you_mean
+from towpath.core.errors import InvalidInputError
+from towpath.core.names import is_storable
+
+_Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
+
+USER_KEY = "towpath.user"
+"""Where a request's scope holds its `User`. `request.state` is shared with the host app."""
+
+SIGNED_IN_KEY = "towpath.signed_in"
+"""Where the scope says that the user came in by a sign-in's cookie, and so can sign out."""
+
+
+class Permission(Enum):
+    READ = auto()
+    ANSWER = auto()
+    OPERATE = auto()
+
+
+ROLES: dict[str, frozenset[Permission]] = {
+    "viewer": frozenset({Permission.READ}),
+    "approver": frozenset({Permission.READ, Permission.ANSWER}),
+    "operator": frozenset(Permission),
+}
+
+
+@dataclass(frozen=True)
+class User:
+    """Whoever holds a token, or is let in by `authenticate`.
+
+    A viewer reads, an approver also answers questions, and an operator may do everything. If there
+    is a name, it is recorded with each of the user's actions, whatever name the request gives.
+    """
+
+    name: str | None = None
+    _: KW_ONLY
+    role: Literal["viewer", "approver", "operator"]
+
+    def __post_init__(self) -> None:
+        # The role is not shown, since it may be a token that was put in the wrong place.
+        if not (isinstance(self.role, str) and self.role in ROLES):
+            hint = did_you_mean(str(self.role), ROLES)
+            raise InvalidInputError(f"The role must be {_one_of(list(ROLES))}.{hint}")
+        name = self.name
+        if name is not None and not (isinstance(name, str) and name and is_storable(name)):
+            raise InvalidInputError(
+                f"A user's name must be None, or text that is not empty and holds neither NUL nor "
+                f"a lone surrogate, not {name!r:.60}."
+            )
+
+
+def needs(permission: Permission) -> Callable[[_Endpoint], _Endpoint]:
+    """Declare the permission that a route needs, in place of the default for its method."""
+
+    def declare(endpoint: _Endpoint) -> _Endpoint:
+        vars(endpoint)["needs"] = permission
+        return endpoint
+
+    return declare
+
+
+def user_of(request: Request) -> User | None:
+    """Return the request's user, or None if it has not been let in."""
+    return request.scope.get(USER_KEY)
+
+
+def why_forbidden(request: Request, method: str, path: str) -> str | None:
+    """Return why the request's user may not use this route, or None if they may.
+
+    The path is without the prefix that the app is mounted under.
+    """
+    if (user := user_of(request)) is None:
+        return "Sign in first."
+    granted = ROLES[user.role]
+    if len(granted) == len(Permission) or (needed := _needed(request, method, path)) in granted:
+        return None
+    enough = [role for role, permissions in ROLES.items() if needed in permissions]
+    return f"This needs the role {_one_of(enough)}, and yours is {user.role}."
+
+
+def _needed(request: Request, method: str, path: str) -> Permission:
+    default = Permission.READ if method in ("GET", "HEAD") else Permission.OPERATE
+    for route in iter_route_contexts(request.app.routes):
+        if (route.methods is None or method in route.methods) and route.path_regex.match(path):
+            return getattr(route.endpoint, "needs", default)
+    return default
+
+
+def _one_of(words: list[str]) -> str:
+    return " or ".join(filter(None, (", ".join(words[:-1]), words[-1])))
