@@ -19,11 +19,13 @@ quick: MARKERS = not server and not thorough and not slow
 test: MARKERS = not slow
 slow: MARKERS = slow
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	node_modules/.bin/biome ci --error-on-warnings
+	node_modules/.bin/tsc
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/steps.py
@@ -41,6 +43,11 @@ simulate: $(VENV)/.dev
 chaos: $(VENV)/.dev
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/fleet.py
+
+# The tools that check Studio's scripts and pages.
+node_modules: package.json
+	npm install --no-package-lock --ignore-scripts --no-audit --no-fund --no-update-notifier
+	touch $@
 
 # One stamp file for each dependency group. Groups need pip 25.1.
 $(VENV)/.%: pyproject.toml

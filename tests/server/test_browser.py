@@ -1,53 +1,17 @@
 """Studio in a real Chromium."""
 
 import datetime as dt
-import os
-import shutil
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
 from urllib.parse import quote
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support import served_flows as flows
+from support.browser import expect_status, press
 from support.served_flows import MARKUP
 
 from towpath import DAG, Task, interrupt
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        (pytest.fail if os.environ.get("REQUIRE_SERVERS") else pytest.skip)(
-            "`chromium` is not on PATH"
-        )
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def page(browser, api, worker):
-    """It is signed in. No script may fail, and no request may go to another server."""
-    base, troubles = str(api.base_url).rstrip("/"), []
-    with browser.new_context(base_url=base) as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: troubles.append(error))
-        page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda it: it.url.startswith(base) or troubles.append(it.url))
-        page.goto("/?token=secret")
-        yield page
-    assert troubles == []
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def expect_status(page, status):
-    expect(page.locator("#run-status")).to_have_text(status)
 
 
 def test_start_a_run_watch_it_move_and_answer_its_question(page, served):

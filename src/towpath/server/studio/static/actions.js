@@ -1,67 +1,52 @@
-// Sends a form to the API. The body is put together as text, since a JavaScript number would turn
-// 1.0 into 1 and round a long id.
+// Sends a form with data-post to the API, once.
+//
+// When the API has done it, the form is sent the event "towpath:done", with the reply as its
+// `detail`. Unless that is cancelled, data-done is shown and the page is refreshed, or with
+// data-then="open" the new run is opened. A refusal is sent as "towpath:refused", with the
+// `Problem`. Both events bubble.
 
-import { refresh, toast } from "./live.js";
+import { bodyOf, showRefusal } from "./fields.js";
+import { Problem, post } from "./http.js";
+import { refresh, update } from "./live.js";
+import { toast } from "./notices.js";
 
+/**
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement | null} button The one that was pressed.
+ */
 export async function submit(form, button) {
   if (form.ariaBusy === "true") return;
-  const refusal = form.querySelector(".refusal");
   form.ariaBusy = "true";
-  refusal.textContent = "";
   try {
-    const options = { method: "POST", headers: { "content-type": "application/json" } };
-    const response = await fetch(form.dataset.post, { ...options, body: bodyOf(form, button) });
-    const reply = await response.json();
-    if (!response.ok) throw new Error(reply.detail);
+    const reply = await post(form.dataset.post ?? "", bodyOf(form, button), newId());
+    update(() => showRefusal(form, null));
+    if (!tell(form, "towpath:done", reply)) return;
     if (form.dataset.then === "open") {
       return location.assign(`${document.body.dataset.runs}/${encodeURIComponent(reply.id)}`);
     }
     form.closest("dialog")?.close();
-    toast(form.dataset.done);
+    toast(form.dataset.done ?? "");
     await refresh();
-  } catch (error) {
-    refusal.textContent = error instanceof TypeError ? "The server does not answer." : error.message;
+  } catch (problem) {
+    if (!(problem instanceof Problem)) throw problem;
+    update(() => showRefusal(form, problem));
+    tell(form, "towpath:refused", problem);
   } finally {
     form.ariaBusy = "false";
   }
 }
 
-function bodyOf(form, button) {
-  const body = new Map();
-  for (const control of form.querySelectorAll("[data-path]")) {
-    if (!isGiven(control, button)) continue;
-    const path = JSON.parse(control.dataset.path);
-    let holder = body;
-    for (const key of path.slice(0, -1)) {
-      if (!(holder.get(key) instanceof Map)) holder.set(key, new Map());
-      holder = holder.get(key);
-    }
-    holder.set(path.at(-1), jsonOf(control));
-  }
-  return written(body);
+/**
+ * Send a form an event, and return whether no listener has cancelled it.
+ * @param {HTMLFormElement} form
+ * @param {string} type
+ * @param {unknown} detail
+ */
+function tell(form, type, detail) {
+  return form.dispatchEvent(new CustomEvent(type, { detail, bubbles: true, cancelable: true }));
 }
 
-function isGiven(control, button) {
-  if (control.tagName === "BUTTON") return control === button;
-  if (control.type === "radio" || control.type === "checkbox") return control.checked;
-  return "edit" in control.dataset ? control.value !== control.defaultValue : control.value !== "";
-}
-
-function jsonOf({ value, dataset: { kind }, labels }) {
-  if (kind === "text" || kind === "line") return JSON.stringify(value);
-  if (kind === "loose" && /^(true|false)$/i.test(value)) return value.toLowerCase();
-  if (kind === "loose" && value === "None") return "null";
-  try {
-    JSON.parse(value);
-    return value;
-  } catch (error) {
-    if (kind === "integer" || kind === "number") return JSON.stringify(Number(value));
-    if (kind === "loose" && !/^\s*[[{]\s*["[{]/.test(value)) return JSON.stringify(value);
-    throw new Error(`${labels[0].firstChild.textContent.trim()} is not JSON: ${error.message}`);
-  }
-}
-
-function written(value) {
-  if (!(value instanceof Map)) return value;
-  return `{${[...value].map(([key, item]) => `${JSON.stringify(key)}:${written(item)}`)}}`;
+// crypto.randomUUID exists only on HTTPS and on localhost.
+function newId() {
+  return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
