@@ -3,7 +3,8 @@
     towpath run examples/order_saga.py --set id=A1 --set item=rope --set units=2
 
 An order of over 500.00 waits for a person. If it fails or is cancelled, the charge is refunded and
-the stock is put back. The same order sent twice takes stock and money once.
+the stock is put back. The same order sent twice takes stock and money once. One that
+is given no id is a new order, and has the id of its run.
 """
 
 import sqlite3
@@ -68,12 +69,12 @@ flow = DAG(
 
 @flow.task
 def validate(
-    id: str = "A1", item: str = "rope", units: int = 1, card: str = "good", shop: str = "shop.db"
+    id: str = "", item: str = "rope", units: int = 1, card: str = "good", shop: str = "shop.db"
 ) -> Order:
     if item not in GOODS or units < 1:
         raise Fatal(f"An order is for 1 or more of {', '.join(GOODS)}, not for {units} of {item}.")
     Shop(shop).open()
-    return Order(id, item, units, card, units * GOODS[item][0], Shop(shop))
+    return Order(id or get_runtime().run_id, item, units, card, units * GOODS[item][0], Shop(shop))
 
 
 @flow.task(timeout="30s")

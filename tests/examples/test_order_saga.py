@@ -25,13 +25,19 @@ def books(shop):
 
 
 def test_the_same_order_sent_twice_takes_stock_once(engine, shop):
-    runs = [engine.run(flow, {"units": 2, "shop": shop.path}) for _ in range(2)]
+    runs = [engine.run(flow, {"id": "A1", "units": 2, "shop": shop.path}) for _ in range(2)]
     assert [run.result["audit"] for run in runs] == ["shipped as parcel-A1"] * 2
     assert books(shop) == {"taken": 2, "refunded": [0], "shipped": 1}
 
 
+def test_orders_with_no_id_are_different_orders(engine, shop):
+    runs = [engine.run(flow, {"units": units, "shop": shop.path}) for units in (1, 2)]
+    assert [run.result["audit"] for run in runs] == [f"shipped as parcel-{it.id}" for it in runs]
+    assert books(shop) == {"taken": 3, "refunded": [0, 0], "shipped": 2}
+
+
 def test_a_cancelled_order_does_not_ship_and_can_be_sent_again(engine, shop):
-    order = {"item": "canoe", "shop": shop.path}
+    order = {"id": "A1", "item": "canoe", "shop": shop.path}
     assert engine.run(flow, order).cancel().resume().status == "cancelled"
     assert books(shop) == {"taken": 0, "refunded": [1], "shipped": 0}
     assert shop.rows("SELECT outcome FROM audit") == [("not shipped",)]

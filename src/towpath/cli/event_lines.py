@@ -29,8 +29,8 @@ def describe_event(event: Event) -> str:
         )
     who = "run" if event.task is None else printable(event.task)
     words = f"{who} {'flow ' if subject == 'flow' else ''}{coloured(happened)}{printable(by)}"
-    if subject == "task" and (event.attempt or 1) > 1 and happened != "aborted":
-        words += f" (attempt {event.attempt})"
+    if subject == "task" and (event.overall_attempt or 1) > 1 and happened != "aborted":
+        words += f" (attempt {event.overall_attempt})"
     if happened in ("completed", "failed") and event.started_at and event.ended_at:
         words += f" after {duration_text((event.ended_at - event.started_at).total_seconds())}"
     comments = [printable(event.detail)] if event.detail else []

@@ -8,7 +8,7 @@ from towpath.cli.database import DEFAULT_DB
 from towpath.cli.terminal import local_time
 from towpath.common.text import printable
 from towpath.core.state.effects import IN_DOUBT, EffectStatus
-from towpath.core.status import AT_WORK, ENDED, RunStatus
+from towpath.core.status import AT_WORK, RunStatus
 from towpath.engine.read.reader import RunReader
 from towpath.engine.records import EffectInfo
 from towpath.journal.addresses import (
@@ -18,6 +18,7 @@ from towpath.journal.addresses import (
 )
 from towpath.journal.presence import has_worker, workers_of
 from towpath.reports.report import Report
+from towpath.reports.waiting import run_ahead
 from towpath.system.scheduler import moment
 
 _UNDONE = (EffectStatus.COMPENSATED, EffectStatus.HANDED_OVER)
@@ -35,7 +36,11 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
     if row.status in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
         return
     effects, is_left = run.effects(), not run.is_held()
-    is_served = has_worker(row, workers_of(run.journal))
+    workers = workers_of(run.journal)
+    is_served = has_worker(row, workers)
+    if workers:  # With none at all, the commands below say enough.
+        lacking = (it for it in report.obstacles() if it.kind in ("no_worker", "refused"))
+        yield from (printable(it.detail) for it in lacking)
     if stuck := [effect for effect in effects if effect.needs_attention]:
         yield from _resolving(stuck[0], row.id, db)
         if stuck[0].status not in IN_DOUBT:
@@ -74,17 +79,10 @@ def next_step(report: Report, db: str, app: str | None = None) -> Iterator[str]:
 
 
 def place_in_queue(run: RunReader, db: str) -> Iterator[str]:
-    """Yield the lines that name the run which holds this one up in its thread's queue, if any."""
-    thread, runs = run.row.queued_for, run.journal.runs
-    if thread is None or run.row.status in ENDED:
-        return
-    unfinished = [it for it in runs.find(thread=thread, limit=1) if it.status not in ENDED]
-    first = next(iter(unfinished or runs.queued_for(thread, 1)), run.row)
-    if first.id != run.id:
-        yield printable(
-            f"It is in the queue of thread {thread}, behind run {first.id}. See that one with:"
-        )
-        yield "  " + printable(_towpath("show", [first.id], db))
+    """Yield the lines that name the run which holds this one up in a queue, if there is one."""
+    if (ahead := run_ahead(run.journal, run.row)) is not None and ahead.run is not None:
+        yield printable(f"{ahead.detail} See that one with:")
+        yield "  " + printable(_towpath("show", [ahead.run], db))
 
 
 def _after_failure(report: Report, db: str, app: str | None, is_served: bool) -> Iterator[str]:

@@ -99,7 +99,7 @@ def _cells(tree: TaskTree, progress: Progress, is_live: bool) -> list[Renderable
     return [
         Text(printable(task.name)),
         Text(status, style=COLOURS.get(status, "dim")),
-        str(task.attempts or ""),
+        str(task.overall_attempts or ""),
         "" if seconds is None else duration_text(seconds),
         detail,
     ]

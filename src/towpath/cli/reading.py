@@ -12,7 +12,6 @@ from towpath.cli.options import json_option
 from towpath.cli.terminal import coloured, local_time, say, table
 from towpath.common.text import printable
 from towpath.core.status import AT_WORK, ENDED
-from towpath.engine.client import Client
 from towpath.journal.addresses import without_password
 from towpath.journal.presence import lacks_worker, workers_of
 from towpath.journal.protocols import RunRow
@@ -31,14 +30,15 @@ from towpath.system.scheduler import moment
 def runs(status: str | None, flow: str | None, limit: int, db: str, as_json: bool) -> None:
     """List runs, newest first."""
     with open_or_empty(db) as client:
-        found = _matching(client, status and status.lower(), flow, limit + 1)
+        matching = client.runs(status and status.lower(), flow, limit + 1)
+        found = [_Listed(run.row, shown_status(run)) for run in matching]
         workers = workers_of(client.journal)
         stuck = {row.id for row, shown in found if lacks_worker(row, shown in AT_WORK, workers)}
     if as_json:
         say(to_json([row_as_json(*it) | {"no_worker": it.row.id in stuck} for it in found[:limit]]))
     elif found:
         has_threads = any(row.shown_thread != row.id for row, _ in found)
-        header = ["Id", "Flow", "Status", "Started", "Took", "Thread" * has_threads, ""]
+        header = ["Id", "Flow", "Status", "Created", "Took", "Thread" * has_threads, ""]
         rows = [[*_cells(*it), _comment(it.row, stuck)] for it in found[:limit]]
         say("\n".join(table(header, rows)))
         if len(found) > limit:
@@ -96,26 +96,17 @@ class _Listed(NamedTuple):
     shown: str
 
 
-def _matching(client: Client, status: str | None, flow: str | None, limit: int) -> list[_Listed]:
-    wants_interrupted = status == "interrupted"
-    if wants_interrupted:
-        runs = [run for status in AT_WORK for run in client.runs(status, flow, None)]
-    else:
-        runs = client.runs(status, flow, limit)
-    found = [_Listed(run.row, shown_status(run)) for run in runs]
-    return [it for it in found if it.shown == status or not wants_interrupted][:limit]
-
-
 def _cells(row: RunRow, shown: str) -> list[str]:
-    took = duration_text(row.updated_at - row.created_at) if row.status in ENDED else ""
-    started = local_time(moment(row.created_at))
+    took = duration_text(row.seconds_taken(row.updated_at)) if row.status in ENDED else ""
+    created = local_time(moment(row.created_at))
     thread = "" if row.shown_thread == row.id else printable(row.shown_thread)
     flow = f"{row.flow} {row.version}" if row.version else row.flow
-    return [printable(row.id), printable(flow), coloured(shown), started, took, thread]
+    return [printable(row.id), printable(flow), coloured(shown), created, took, thread]
 
 
 def _comment(row: RunRow, stuck: set[str]) -> str:
     due = [] if row.wake_at is None else [f"due at {local_time(moment(row.wake_at))}"]
     in_queue = row.queued_for is not None and row.status not in ENDED
     place = ["in its thread's queue"] * in_queue
-    return "; ".join([*due, *place, *["no worker can take it"] * (row.id in stuck)])
+    waited = [f"queued for {duration_text(row.queued_seconds)}"] * (row.queued_seconds >= 1)
+    return "; ".join([*waited, *due, *place, *["no worker can take it"] * (row.id in stuck)])

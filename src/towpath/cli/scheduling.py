@@ -132,6 +132,8 @@ def _table(found: list[dict[str, Any]]) -> str:
         times = ", ".join(f"{at:%Y-%m-%d %H:%M:%S}".removesuffix(":00") for at in facts["next"][:2])
         which = "".join(f" version {it}" for it in facts["unserved_versions"]) or " its flow"
         comment = facts["problem"] or (f"no worker is up with{which}" if facts["no_worker"] else "")
+        if requested := facts["requested"]:
+            comment = "; ".join(filter(None, [f"{len(requested):,} requested", comment]))
         return [facts["name"], facts["flow"], when, facts["tz"], times or "paused", comment]
 
     rows = [list(map(printable, cells(facts))) for facts in found]

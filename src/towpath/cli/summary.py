@@ -17,7 +17,7 @@ from towpath.core.failure import Failure
 from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.engine.read.timeline import TaskTree
 from towpath.engine.records import AttemptInfo, TaskInfo
-from towpath.reports.report import Report, attempts_of, lineage
+from towpath.reports.report import Report, attempts_of, dropped_lines
 from towpath.reports.values import readable_json
 from towpath.reports.words import counted, duration_text
 from towpath.system.scheduler import moment
@@ -36,8 +36,11 @@ def in_full(report: Report) -> Iterator[str]:
     row = report.row
     yield headline(report)
     thread = "" if row.shown_thread == row.id else f", on thread {printable(row.shown_thread)}"
-    verb = "Started" if row.queued_for is None else "Queued"
-    yield f"{verb} {local_time(moment(row.created_at))}{thread}"
+    began_at, waited = report.timeline.began_at, row.seconds_in_queue(report.run.journal.now())
+    verb = "Queued" if began_at is None else "Started"
+    yield f"{verb} {local_time(moment(began_at or row.created_at))}{thread}"
+    if waited >= 1:
+        yield f"In the queue for {duration_text(waited)}"
     if fork := report.timeline.settings.get("fork"):
         yield printable(
             f"Forked from {fork['of']}" + ("" if fork["at"] is None else f" at {fork['at']}")
@@ -68,7 +71,7 @@ def headline(report: Report) -> str:
     row = report.row
     line = f"Run {printable(row.id)} of {printable(row.flow)}: {coloured(report.shown_status)}"
     if row.status in ENDED:
-        line += f" after {duration_text(row.updated_at - row.created_at)}"
+        line += f" after {duration_text(row.seconds_taken(row.updated_at))}"
     if report.error is not None:
         line += f". {gist(report.error, with_task=True)}"
     return line
@@ -114,13 +117,12 @@ def _task_table(report: Report) -> Iterator[str]:
     rows = []
     for task in shown:
         seconds = seconds_taken(task, is_live)
-        was_cut_off = task.status is TaskStatus.RUNNING and not is_live
         rows.append(
             [
                 *(["" if task.step is None else str(task.step)] if has_steps else []),
                 printable(task.name),
-                coloured("interrupted" if was_cut_off else task.status),
-                str(sum(each.attempts for each in lineage(task)) or ""),
+                coloured(report.shown(task.status)),
+                str(task.overall_attempts or ""),
                 "" if seconds is None else duration_text(seconds),
                 comment(task),
             ]
@@ -181,7 +183,7 @@ def _attempts(task: TaskInfo) -> Iterator[str]:
 
 
 def _attempt_line(attempt: AttemptInfo) -> str:
-    line = f"{attempt.number}. {local_time(attempt.started_at)} {coloured(attempt.status)}"
+    line = f"{attempt.overall_number}. {local_time(attempt.started_at)} {coloured(attempt.status)}"
     if attempt.stand_in is not None:
         line += f" in its {attempt.stand_in}"
     if attempt.ended_at is not None:
@@ -201,7 +203,7 @@ def _particulars(failure: Failure, depth: int) -> Iterator[str]:
 
 def _logs(report: Report) -> Iterator[str]:
     """The last lines. Those of the task that failed the run come before any others."""
-    lines, cause = report.run.logs(), report.error and report.error.task
+    lines, cause = report.logs(), report.error and report.error.task
     chosen = nsmallest(_MOST_LINES, reversed(lines), key=lambda line: line.task != cause)
     if lines:
         yield ""
@@ -209,11 +211,13 @@ def _logs(report: Report) -> Iterator[str]:
     for line in sorted(chosen, key=lambda line: line.number):
         first, _, rest = line.message.partition("\n")
         yield printable(
-            f"  {local_time(line.at)} {line.level} {line.task} #{line.attempt}: {first}"
+            f"  {local_time(line.at)} {line.level} {line.task} #{line.overall_attempt}: {first}"
         )
         yield from indented(rest, 6) if rest else ()
     if lines and lines[-1].number > len(chosen):
         yield f"These are {len(chosen)} of {lines[-1].number:,} lines. --json has {len(lines):,}."
+    if dropped := dropped_lines(lines):
+        yield f"The run's limit has dropped {counted(dropped, 'line')}."
 
 
 def _ending(report: Report) -> Iterator[str]:

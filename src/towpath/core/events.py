@@ -161,6 +161,8 @@ class RunPaused(NamedTuple):
 class RunQueued(NamedTuple):
     """A waiting run is due again."""
 
+    by: str | None = None  # This person has let it go on from a breakpoint.
+
 
 class RunEnded(NamedTuple):
     """The flow has succeeded, failed or been cancelled. `blamed` are the tasks that failed it."""

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self, Unpack, get_args
 
 from towpath.common.duration import Duration, seconds
 from towpath.common.text import did_you_mean, listing
@@ -25,8 +25,9 @@ from towpath.core.errors import InvalidInputError
 from towpath.core.names import check_by, check_name, is_storable
 from towpath.core.plan import Plan
 from towpath.core.policies.limits import check_count
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import AT_WORK, ENDED, INTERRUPTED, RunStatus
 from towpath.core.superstep.commands import Command
+from towpath.engine.control.breakpoints import record_resumption
 from towpath.engine.control.migrate import StateChange, record_migration
 from towpath.engine.control.retry import record_retry
 from towpath.engine.control.signals import record_answer, record_cancel, record_resolution
@@ -45,10 +46,10 @@ from towpath.engine.upkeep.verify import damage_in
 from towpath.flow import Flow, capture_logs, plan_of, request_for, watch_run
 from towpath.journal.addresses import absolute_location
 from towpath.journal.codec.encoding import Codec
-from towpath.journal.leases import DEFAULT_LEASE_SECONDS, LeaseManager
+from towpath.journal.leases import DEFAULT_LEASE_SECONDS, LeaseManager, is_live
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.open import open_journal
-from towpath.journal.protocols import Journal, RunRow
+from towpath.journal.protocols import Journal, RunQuery, RunRow
 from towpath.runtime.context import new_run_id
 from towpath.runtime.drivers import sync_driver
 from towpath.runtime.opening.paused_runs import PausedRuns
@@ -169,12 +170,28 @@ class Client:
 
     def runs(self, status: str | None, flow: str | None, limit: int | None) -> list[RunReader]:
         """Return readers of the runs with this status and of this flow, newest first."""
-        wanted = None if status is None else _status(status)
+        is_interrupted = status == INTERRUPTED or None
+        wanted = None if status is None or is_interrupted else _status(status, INTERRUPTED)
         if limit is not None:
             check_count(limit, "limit", least=0, error=InvalidInputError)
         if flow is not None and not is_storable(flow):
             return []
-        return [*map(self.reader_of, self.journal.runs.find(status=wanted, flow=flow, limit=limit))]
+        return [*map(self.reader_of, self.find(limit, is_interrupted, status=wanted, flow=flow))]
+
+    def find(
+        self, limit: int | None, is_interrupted: bool | None, **query: Unpack[RunQuery]
+    ) -> list[RunRow]:
+        """Search the index of runs, which does not know by itself which of them are interrupted."""
+        runs = self.journal.runs
+        if is_interrupted is None:
+            return runs.find(limit=limit, **query)
+        ids = {row.id for row, lease in runs.active() if not (lease and is_live(lease))}
+        if is_interrupted:
+            query["statuses"] = AT_WORK
+            rows = runs.find(**query) if ids else []
+        else:
+            rows = runs.find(limit=limit and limit + len(ids), **query)
+        return [row for row in rows if (row.id in ids) == is_interrupted][:limit]
 
     # Starting and resuming runs
 
@@ -330,6 +347,10 @@ class Client:
     def retry(self, run: RunReader, task: str | None, by: str | None) -> None:
         record_retry(self.leases, run.row, task, check_by(by))
 
+    def pass_breakpoint(self, run: RunReader, seen: int | None, by: str | None) -> None:
+        """Leave a run that stands at a breakpoint to a worker, unless it has moved past `seen`."""
+        record_resumption(self.leases, run, seen, check_by(by))
+
     def migrate(
         self,
         run: RunReader,
@@ -393,12 +414,12 @@ class Client:
         return self.read(import_run(self.leases, exported))
 
 
-def _status(name: str) -> RunStatus:
+def _status(name: str, *others: str) -> RunStatus:
     """Return the status that a user has named, or raise an error that lists them all."""
     known = [status.value for status in RunStatus]
     if name not in known:
         raise InvalidInputError(
-            f"{name!r} is not a run's status.{did_you_mean(name, known)} "
-            f"Use one of {listing(known)}."
+            f"{name!r} is not a run's status.{did_you_mean(name, [*known, *others])} "
+            f"Use one of {listing([*known, *others], most=10)}."
         )
     return RunStatus(name)

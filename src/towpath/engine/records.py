@@ -16,6 +16,9 @@ class AttemptInfo:
     """One try at a task."""
 
     number: int
+    """As `Runtime.attempt` had it, which is 1 again after a person's retry."""
+    overall_number: int = 0
+    """Among all the task's attempts, counting on after a retry. People are shown this one."""
     started_at: datetime
     status: TaskStatus = TaskStatus.RUNNING
     ended_at: datetime | None = None
@@ -46,6 +49,13 @@ class TaskInfo:
     """While it waits: the end of its sleep, or its question's deadline."""
     replaces: "TaskInfo | None" = field(default=None, repr=False)
     """The task that was aborted before a person's retry made this one."""
+
+    @property
+    def overall_attempts(self) -> int:
+        """How many attempts it has had, with those from before a person's retry."""
+        if self.history:
+            return self.history[-1].overall_number
+        return 0 if self.replaces is None else self.replaces.overall_attempts
 
     @property
     def error(self) -> Failure | None:
@@ -100,10 +110,12 @@ class LogLine:
     """A line that a task gave to `logging`."""
 
     number: int
-    """Among the run's lines, from 1. If the first has a higher one, the earlier were dropped."""
+    """Among the run's lines, from 1. A number that is missing is that of a dropped line."""
     at: datetime
     task: str
     attempt: int
+    overall_attempt: int = 0
+    """The attempt's `overall_number`."""
     level: str
     logger: str
     message: str
@@ -122,6 +134,8 @@ class Event:
     at: datetime
     task: str | None = None
     attempt: int | None = None
+    overall_attempt: int | None = None
+    """The attempt's `overall_number`."""
     outcome: str | None = None
     """The status that it left the task, or the run, in."""
     state_version: int | None = None

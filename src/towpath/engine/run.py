@@ -44,6 +44,16 @@ class Run:
         return self._read().row.status
 
     @property
+    def is_interrupted(self) -> bool:
+        """Whether it is "running" or "compensating" while no live process has it."""
+        return self._read().is_interrupted()
+
+    @property
+    def queued_seconds(self) -> float:
+        """For how long it has been "queued" in all: at first, and after answers and retries."""
+        return self._read().row.seconds_in_queue(self._client.journal.now())
+
+    @property
     def version(self) -> str | None:
         """The version of its flow, if the flow has one."""
         return self._read().started().version
@@ -102,7 +112,7 @@ class Run:
 
     @property
     def logs(self) -> list[LogLine]:
-        """The newest lines that its tasks have given to `logging`, oldest first."""
+        """What its tasks gave to `logging`, in order: the newest lines, and failed attempts'."""
         return self._reader.logs()
 
     def events(self, after: int | None = None, *, follow: bool = False) -> Iterator[Event]:

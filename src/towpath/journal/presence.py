@@ -5,7 +5,7 @@ Each is a metadata record that is named after its worker.
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import ormsgpack
@@ -24,14 +24,14 @@ class Presence(NamedTuple):
 
     seen_at: float
     flows: Collection[FlowId]
-    refused: Collection[str]  # The ids of the runs that it has found it cannot carry on.
+    refused: Mapping[str, str]  # Why it cannot carry these runs on, by their ids.
 
 
 def announce(
-    journal: Journal, owner: str, flows: Collection[FlowId], refused: Collection[str]
+    journal: Journal, owner: str, flows: Collection[FlowId], refused: Mapping[str, str]
 ) -> None:
     """Store a worker's heartbeat, which it must renew every `EVERY_SECONDS`."""
-    journal.metadata.put(KIND, owner, ormsgpack.packb((time.time(), [*flows], [*refused])))
+    journal.metadata.put(KIND, owner, ormsgpack.packb((time.time(), [*flows], dict(refused))))
 
 
 def expiry_of(record: bytes) -> float:
@@ -47,6 +47,8 @@ def workers_of(journal: Journal, tidy: bool = False) -> list[Presence]:
     present = []
     for owner, record in journal.metadata.find(KIND, skip_damaged=True).items():
         seen_at, flows, refused = ormsgpack.unpackb(record)
+        if isinstance(refused, list):  # An earlier release gave no reasons.
+            refused = dict.fromkeys(refused, "its log says why.")
         if time.time() < expiry_of(record) and not is_gone(owner):
             present.append(Presence(seen_at, {(name, version) for name, version in flows}, refused))
         elif tidy:

@@ -97,6 +97,17 @@ class RunRow(NamedTuple):
     wake_at: float | None = None  # The time of the earliest timer that the run waits for.
     line: str | None = None  # A concurrency key: runs that share one start one at a time, in order.
     may_ask: bool = False  # The run has asked a person or hit a breakpoint, and may still wait.
+    queued_seconds: float = 0.0  # How long it has been queued in all, up to `updated_at`.
+
+    def seconds_in_queue(self, now: float) -> float:
+        """Return for how long it has had the status `queued`, over all the times that it had."""
+        is_queued = self.status is RunStatus.QUEUED
+        return self.queued_seconds + (max(now - self.updated_at, 0.0) if is_queued else 0.0)
+
+    def seconds_taken(self, now: float) -> float:
+        """Return the time from its creation to its end or to now, less that in the queue."""
+        end = self.updated_at if self.status in ENDED else now
+        return max(end - self.created_at - self.seconds_in_queue(now), 0.0)
 
     @property
     def due_at(self) -> float:
@@ -138,12 +149,15 @@ class RunQuery(TypedDict, total=False):
     shown_thread: str | None  # This also finds the runs that wait in that thread's queue.
     flow: str | None
     status: RunStatus | None
+    statuses: Collection[RunStatus] | None  # The run has one of these.
+    line: str | None  # The run has this concurrency key, and has not ended.
     search: str | None  # A part of the run's id or of its thread's, in any letter case.
     since: float | None  # The run was created at or after this time.
     until: float | None  # The run was created before this time.
     older_than: str | None  # The run was created before the run with this id.
     may_ask: bool
     by_wake_time: bool  # Find only runs that have a timer, and put the earliest timer first.
+    oldest_first: bool
 
 
 class RunCount(NamedTuple):
@@ -306,8 +320,8 @@ class RunIndex(Protocol):
     def find(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
         """Return the runs that pass all of the filters, newest first."""
 
-    def count(self, status: RunStatus | None = None) -> list[RunCount]:
-        """Count the runs by flow and status."""
+    def count(self, **query: Unpack[RunQuery]) -> list[RunCount]:
+        """Count the runs that pass all of the filters, by flow and status."""
 
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
         """Return the runs of these flows that a worker should take, the longest due first.

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from towpath.core.failure import Failure
-from towpath.core.status import AT_WORK
+from towpath.core.status import AT_WORK, ENDED, INTERRUPTED, TaskStatus
 from towpath.engine.read.reader import RunReader
 from towpath.engine.read.timeline import Timeline
-from towpath.engine.records import AttemptInfo, Event, TaskInfo
+from towpath.engine.records import AttemptInfo, Event, LogLine, TaskInfo
+from towpath.journal.presence import workers_of
 from towpath.journal.protocols import RunRow
 from towpath.reports.values import public_fields
+from towpath.reports.waiting import Obstacle, obstacles
 from towpath.system.scheduler import moment
 
 
@@ -33,13 +35,28 @@ class Report:
         """Return a graph's output, or the results of a DAG's tasks that nothing depends on."""
         return self.run.final_values()
 
+    def logs(self) -> list[LogLine]:
+        return self.run.logs(self.timeline)
+
+    def obstacles(self) -> list[Obstacle]:
+        journal = self.run.journal
+        return obstacles(journal, self.row, self.shown_status, workers_of(journal))
+
+    def shown(self, status: str) -> str:
+        """Return a task's or an attempt's status as people see it: none runs without a process."""
+        is_cut_off = status == TaskStatus.RUNNING and self.shown_status not in AT_WORK
+        return INTERRUPTED if is_cut_off else status
+
     def as_json(self) -> dict[str, Any]:
+        logs = self.logs()
         return row_as_json(self.row, self.shown_status) | {
             "error": self.error,
             "cancellation": self.run.cancellation(),
             "effects": self.run.effects(),
             "input": self.run.input(),
-            "logs": self.run.logs(),
+            "logs": logs,
+            "dropped_log_lines": dropped_lines(logs),
+            "waits_for": self.obstacles(),
             "questions": self.run.questions(),
             "result": self.run.result(),
             "tasks": [_task_as_json(task) for task in self.timeline.tasks()],
@@ -48,10 +65,12 @@ class Report:
 
 def shown_status(run: RunReader) -> str:
     """Return the run's status, or "interrupted" if it is at work and no live process holds it."""
-    if run.row.status not in AT_WORK or run.is_held():
-        return run.row.status
-    has_just_stopped = run.reread().row.status not in AT_WORK
-    return run.row.status if has_just_stopped else "interrupted"
+    return INTERRUPTED if run.is_interrupted() else run.row.status
+
+
+def dropped_lines(kept: list[LogLine]) -> int:
+    """Return how many of a run's log lines went past its limit. The last one is always kept."""
+    return kept[-1].number - len(kept) if kept else 0
 
 
 def row_as_json(row: RunRow, shown: str) -> dict[str, Any]:
@@ -62,9 +81,11 @@ def row_as_json(row: RunRow, shown: str) -> dict[str, Any]:
         "status": row.status,
         "version": row.version or None,
         "wakes_at": None if row.wake_at is None else moment(row.wake_at),
-        "interrupted": shown == "interrupted",
+        "interrupted": shown == INTERRUPTED,
         "created_at": moment(row.created_at),
         "updated_at": moment(row.updated_at),
+        "seconds": row.seconds_taken(row.updated_at) if row.status in ENDED else None,
+        "queued_seconds": row.queued_seconds,
     }
 
 
@@ -94,6 +115,7 @@ def _task_as_json(task: TaskInfo) -> dict[str, Any]:
         "name": task.name,
         "status": task.status,
         "attempts": task.attempts,
+        "overall_attempts": task.overall_attempts,
         "reason": task.reason,
         "error": task.error,
         "step": task.step,

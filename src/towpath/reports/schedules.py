@@ -4,7 +4,9 @@ from typing import Any
 
 from towpath.engine.client import Client
 from towpath.engine.releases import Release, release_of
+from towpath.engine.schedules.schedule import Tick
 from towpath.journal.presence import workers_of
+from towpath.system.scheduler import moment
 
 
 def schedule_facts(client: Client, name: str) -> dict[str, Any]:
@@ -23,6 +25,10 @@ def schedule_facts(client: Client, name: str) -> dict[str, Any]:
         "paused_by": stored.paused_by if stored.is_paused else None,
         "resumed_by": None if stored.is_paused else stored.paused_by,
         "next": client.schedules.next_times(name),
+        "requested": [
+            {"id": tick.id, "at": moment(tick.at), "by": tick.by}
+            for tick in (Tick(*fields) for fields in stored.triggered)
+        ],
         "no_worker": bool(lacking),
         "unserved_versions": [version for version in lacking if version],
     }

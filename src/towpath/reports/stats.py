@@ -1,9 +1,10 @@
 """How flows and their tasks have fared, from the runs that have ended."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from heapq import nlargest
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.core.errors import DamagedJournalError
 from towpath.core.status import ENDED, RunStatus, TaskStatus
@@ -11,6 +12,7 @@ from towpath.core.task import without_items
 from towpath.engine.client import Client
 from towpath.engine.read.reader import RunReader
 from towpath.engine.read.timeline import TaskTree
+from towpath.journal.protocols import RunCount, RunRow
 from towpath.reports.critical_path import critical_path
 from towpath.reports.report import attempts_of, has_had_trouble
 from towpath.system.diagnostics import warn
@@ -55,13 +57,8 @@ def stats_of(
     client: Client, flow: str, since: float | None, most_runs: int, most_tasks: float = math.inf
 ) -> dict[str, Any]:
     """Of its newest runs. It stops early once it has read `most_tasks` tasks."""
-    ended = (
-        it
-        for status in ENDED
-        for it in client.journal.runs.find(flow=flow, status=status, since=since, limit=most_runs)
-    )
     own, tasks, cancelled = _Totals(), dict[str, _Totals](), 0
-    for row in nlargest(most_runs, ended, key=lambda it: it.created_at):
+    for row in _newest_ended(client, flow, since, most_runs):
         if row.status is RunStatus.CANCELLED:
             cancelled += 1
         elif (most_tasks := most_tasks - _add_run(client.reader_of(row), own, tasks)) <= 0:
@@ -75,6 +72,56 @@ def stats_of(
             for name, it in tasks.items()
         ],
     }
+
+
+def _newest_ended(client: Client, flow: str, since: float | None, most: int) -> list[RunRow]:
+    return client.journal.runs.find(flow=flow, statuses=ENDED, since=since, limit=most)
+
+
+class SuccessRate(NamedTuple):
+    """How many of the runs that `stats_of` counts by default have succeeded, and failed."""
+
+    succeeded: int
+    failed: int
+
+    @property
+    def share(self) -> float | None:
+        return self.succeeded / sum(self) if any(self) else None
+
+
+class SuccessRates:
+    """Gives flows' success rates to a reader that asks often, and reads each run only once.
+
+    Only a run's first event tells whether it is a fork, and so is left out.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._is_counted: dict[str, dict[RunRow, bool]] = {}
+        self._latest: dict[str, tuple[set[RunCount], SuccessRate]] = {}
+
+    def of(self, flow: str, counts: Iterable[RunCount]) -> SuccessRate:
+        """Return the flow's rate. `counts` are its present ones, which show if it has changed."""
+        ended = {it for it in counts if it.status in ENDED}
+        if flow not in self._latest or self._latest[flow][0] != ended:
+            known = self._is_counted.get(flow, {})
+            known = self._is_counted[flow] = {
+                row: known[row] if row in known else self._is_own_work(row)
+                for row in _newest_ended(self._client, flow, None, DEFAULT_RUNS)
+            }
+            tally = Counter(row.status for row, is_counted in known.items() if is_counted)
+            rate = SuccessRate(tally[RunStatus.SUCCEEDED], tally[RunStatus.FAILED])
+            self._latest[flow] = ended, rate
+        return self._latest[flow][1]
+
+    def _is_own_work(self, row: RunRow) -> bool:
+        if row.thread != row.id:  # A fork's thread is named after it.
+            return True
+        try:
+            started = self._client.reader_of(row).log.first_start_of(row)
+        except DamagedJournalError:
+            return False
+        return "fork" not in started.settings.load()
 
 
 def _add_run(run: RunReader, own: _Totals, tasks: dict[str, _Totals]) -> int:

@@ -128,9 +128,10 @@ def get_history(
     run: OwnRun,
     after: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+    kind: Annotated[str | None, Query(description="Only the events of this kind.")] = None,
 ) -> Response:
     """A run's events, oldest first, with what each step changed."""
-    events = run.cache.page_of_events(run.row, after, limit + 1)
+    events = run.cache.page_of_events(run.row, after, limit + 1, kind)
     next_after = events[-2].seq if len(events) > limit else None
     return as_json({"events": [*map(event_as_json, events[:limit])], "next_after": next_after})
 
@@ -186,6 +187,15 @@ def retry_run(
 ) -> Response:
     """Make a failed run's failed tasks, or just one, due again."""
     client.retry(run, body.task if body else None, who(request, body))
+    return _summary(run.reread())
+
+
+@router.post("/runs/{id}/resume", response_model=models.RunSummary)
+def resume_run(
+    request: Request, client: OwnClient, run: OwnRun, body: models.Resume | None = None
+) -> Response:
+    """Have a worker carry a run on from the breakpoint that it stands at."""
+    client.pass_breakpoint(run, body.seen if body else None, who(request, body))
     return _summary(run.reread())
 
 

@@ -1,13 +1,14 @@
 """The bodies of requests, and for the OpenAPI document those of responses."""
 
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictBool, StrictInt
 
+from towpath.common.text import listing
 from towpath.core.names import is_storable
 from towpath.core.policies.limits import DEFAULT_LIMITS
-from towpath.core.status import RunStatus
+from towpath.core.status import INTERRUPTED, RunStatus
 from towpath.runtime.opening.requests import IfBusy
 
 _LONGEST_BYTES = 2048  # What PostgreSQL can index.
@@ -61,6 +62,12 @@ class Retry(Action):
     task: Name | None = None
 
 
+class Resume(Action):
+    seen: StrictInt | None = Field(
+        None, description="The `seq` of the last event that you saw. A later pause is not passed."
+    )
+
+
 class Resolve(Action):
     key: Name
     done: StrictBool
@@ -76,9 +83,16 @@ class Fork(Action):
     repeat_effects: StrictBool = False
 
 
+def _status(name: Any) -> Any:
+    if name not in (known := [*map(str, RunStatus), INTERRUPTED]):
+        raise ValueError(f"It is one of {listing(known, len(known))}")
+    return name
+
+
 class RunFilter(BaseModel, extra="forbid"):
     flow: Name | None = None
-    status: RunStatus | None = None
+    status: Annotated[RunStatus | Literal["interrupted"] | None, BeforeValidator(_status)] = None
+    interrupted: bool | None = Field(None, description="Only such runs or, if false, the others.")
     thread: Name | None = None
     search: Name | None = Field(None, description="Part of the run's id, or of its thread's.")
     since: Time | None = Field(None, description="Of its creation. With no offset, it is UTC.")
@@ -103,6 +117,8 @@ class RunSummary(BaseModel):
     wakes_at: datetime | None
     created_at: datetime
     updated_at: datetime
+    seconds: float | None = Field(description="From creation to end, less `queued_seconds`.")
+    queued_seconds: float = Field(description="All its time in the queue, up to `updated_at`.")
 
 
 class RunPage(BaseModel):
@@ -119,6 +135,8 @@ class RunDetail(RunSummary):
     questions: list[dict[str, Any]]
     effects: list[dict[str, Any]]
     logs: list[dict[str, Any]]
+    dropped_log_lines: int
+    waits_for: list[dict[str, Any]] = Field(description="Why it is queued, or is not carried on.")
 
 
 class HistoryPage(BaseModel):
@@ -152,6 +170,7 @@ class ScheduleInfo(BaseModel):
     next: list[datetime]
     last_run: str | None
     problem: str | None = Field(description="Why its next tick has made no run.")
+    requested: list[dict[str, Any]] = Field(description="Runs asked for, and not yet made.")
     no_worker: bool
     unserved_versions: list[str]
 

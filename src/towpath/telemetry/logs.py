@@ -11,6 +11,7 @@ Neither is undone when the run ends, and neither does anything to a record from 
 import copy
 import logging
 import re
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -18,7 +19,7 @@ from typing import Any
 
 import ormsgpack
 
-from towpath.journal.log.output import LOG
+from towpath.journal.log.output import LINES_OF_A_FAILURE, LOG
 from towpath.runtime.streaming.persist import keep_output
 from towpath.runtime.tasks.attempt import Attempt, current_attempt
 from towpath.system.diagnostics import storable
@@ -103,7 +104,9 @@ def _keep(attempt: Attempt, record: logging.LogRecord) -> None:
             return
         record = passed if isinstance(passed, logging.LogRecord) else record
     line = (record.levelname, record.name, _FORMATTER.format(record))
-    keep_output(attempt, LOG, most, ormsgpack.packb([storable(it, LONGEST_LINE) for it in line]))
+    body = ormsgpack.packb([storable(it, LONGEST_LINE) for it in line])
+    if (kept := keep_output(attempt, LOG, most, body)) is not None:
+        attempt.locals.setdefault(LOG, deque(maxlen=LINES_OF_A_FAILURE)).append(kept)
 
 
 def _is_library_info(record: logging.LogRecord) -> bool:

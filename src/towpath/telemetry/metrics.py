@@ -113,7 +113,10 @@ class QueueMetrics:
 
     def collect(self) -> Iterable[Metric]:
         depth, age = self.describe()
-        queued, now = self._journal.runs.count(RunStatus.QUEUED), self._journal.clock._timestamp()
+        queued, now = (
+            self._journal.runs.count(status=RunStatus.QUEUED),
+            self._journal.clock._timestamp(),
+        )
         figures = dict.fromkeys(self._flows(), (0, 0.0))
         figures |= {it.flow: (it.runs, max(now - it.earliest, 0.0)) for it in queued}
         for flow, (runs, seconds) in figures.items():

@@ -94,6 +94,8 @@ class TaskRecord:
     """What it asked when it last waited, or None if it has never waited."""
     replaces: "TaskRecord | None" = None
     """The record that a person's retry has put this one in the place of."""
+    earlier_attempts: int = 0
+    """How many attempts were made under the records that this one has replaced."""
 
     @property
     def key(self) -> TaskKey:
@@ -192,7 +194,8 @@ class TaskTable:
         """Take in an event that was recorded at the time `at`, and return its task's record."""
         record = self.task(event.name, event.item)
         if type(event) is TaskRenewed:
-            record = TaskRecord(event.name, event.item, replaces=record)
+            made = record.earlier_attempts + (record.attempts[-1].number if record.attempts else 0)
+            record = TaskRecord(event.name, event.item, replaces=record, earlier_attempts=made)
         self._records[event.name, event.item] = record
         record.apply(event, at)
         if type(event) is TaskCompleted:

@@ -109,7 +109,7 @@ def _of_flow(event: stored.StoredEvent) -> _Fields:
     match event:
         case stored.RunStarted():
             fields |= {"detail": event.flow, "by": event.by}
-        case stored.RunRetried():
+        case stored.RunRetried() | stored.RunQueued():
             fields["by"] = event.by
         case stored.RunStopped() | stored.RunPaused():
             fields["detail"] = event.reason
@@ -135,10 +135,11 @@ def _of_step(event: stored.StoredCheckpoint | stored.StepAmended, thread: str, s
 
 def _of_task(tree: TaskTree) -> _Fields:
     task = tree.record
-    attempt = attempt_info(task.attempts[-1]) if task.attempts else None
+    attempt = attempt_info(task, task.attempts[-1]) if task.attempts else None
     fields: _Fields = {"task": tree.path, "outcome": task.status, "detail": task.reason or ""}
     if attempt is not None:
         fields |= {"attempt": attempt.number, "error": attempt.error}
+        fields["overall_attempt"] = attempt.overall_number
         fields |= {"started_at": attempt.started_at, "ended_at": attempt.ended_at}
     if tree.last_input is not None:
         fields["state_version"] = tree.last_input.state_version

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from towpath.core.errors import UnknownRunError
 from towpath.core.events import (
     STATUS_EVENTS,
     CancelRequested,
+    Pause,
     RunCompensating,
     RunEnded,
     RunNeedsAttention,
@@ -25,18 +27,19 @@ from towpath.core.registry import reader_of
 from towpath.core.state.effects import EffectRecord
 from towpath.core.state.questions import Questions
 from towpath.core.state.resume_point import ResumePoint
-from towpath.core.status import AT_REST, RunStatus
+from towpath.core.status import AT_REST, AT_WORK, RunStatus, TaskStatus
 from towpath.core.superstep.commands import ROOT_KEY, START
 from towpath.core.values import loaded
 from towpath.engine.read.events import effect_detail
 from towpath.engine.read.tail import RunCache, TimelineTail
+from towpath.engine.read.timeline import Timeline
 from towpath.engine.records import Cancellation, EffectInfo, LogLine, Question
 from towpath.journal.codec.decoding import decode_leniently
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import read_effect_state
-from towpath.journal.log.output import CHUNK, LOG
+from towpath.journal.log.output import CHUNK, read_log
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import ROOT, Journal, RunRow, effect_log_scope
+from towpath.journal.protocols import ROOT, Journal, OutputRecord, RunRow, effect_log_scope
 from towpath.journal.state.history import read_point
 from towpath.runtime.signals import is_resolvable
 from towpath.system.scheduler import moment, pauses, scheduler
@@ -101,6 +104,12 @@ class RunReader:
     def is_held(self) -> bool:
         """Return whether a live process has the run's thread."""
         return self._leases.live_ownership(self.thread) is not None
+
+    def is_interrupted(self) -> bool:
+        """Return whether the run is at work, and no live process has it."""
+        if self.row.status not in AT_WORK or self.is_held():
+            return False
+        return self.reread().row.status in AT_WORK  # Otherwise it has only just stopped.
 
     def wait(self, seconds: float) -> None:
         """Wait until the run has ended or waits itself, or raise `TimeoutError` after that long."""
@@ -201,6 +210,20 @@ class RunReader:
             described = (public_question(id, questions) for id in questions.open())
             return [it for it in described if it.deadline is None or now < it.deadline]
 
+    def scopes_at_breakpoint(self) -> list[str]:
+        """Return the scopes of the flows that only a resume lets go on, the run's own last.
+
+        A run that waits for neither an answer nor a timer, as after an edit, counts as such.
+        """
+        if self.row.status is not RunStatus.WAITING:
+            return []
+        with self.cache.timeline(self.row) as timeline:
+            stopped = [it for it in timeline.flows.values() if it.paused_for == Pause.BREAKPOINT]
+            nested = [it.scope for it in stopped if it.caller.record.status is TaskStatus.WAITING]
+            is_own = any(it.scope == ROOT for it in stopped)
+        is_stopped = nested or is_own or (self.row.wake_at is None and not self.questions())
+        return [*nested, ROOT] if is_stopped else []
+
     def effects(self) -> list[EffectInfo]:
         """Return the run's effects, oldest first, marking those that wait for a person."""
         state = read_effect_state(self.log, self.id)
@@ -213,25 +236,18 @@ class RunReader:
 
     # What its tasks have put out
 
-    def logs(self, first_seq: float = 0, end_seq: float = math.inf) -> list[LogLine]:
-        """Return the log lines that are kept, or only those written between these two events."""
-        lines = []
-        for number, seq, at, task, attempt, body in self.journal.output.read(self.id, LOG):
-            if first_seq <= seq < end_seq:
-                level, logger, message = ormsgpack.unpackb(body)
-                lines.append(
-                    LogLine(
-                        number=number,
-                        at=moment(at),
-                        task=task,
-                        attempt=attempt,
-                        level=level,
-                        logger=logger,
-                        message=message,
-                        _seq=seq,
-                    )
-                )
-        return lines
+    def logs(
+        self, timeline: Timeline | None = None, first_seq: float = 0, end_seq: float = math.inf
+    ) -> list[LogLine]:
+        """Return the log lines that are kept, or only those written between these two events.
+
+        Pass the run's timeline if that has been read.
+        """
+        kept = read_log(self.journal.output, self.id)
+        if not (records := [it for it in kept if first_seq <= it.seq < end_seq]):
+            return []
+        with nullcontext(timeline) if timeline else self.cache.timeline(self.row) as read:
+            return [_public_line(record, read) for record in records]
 
     def chunks(self, after: int = 0) -> list[Chunk]:
         """Return the streamed chunks that are kept and have a higher number than `after`."""
@@ -271,6 +287,21 @@ def public_question(id: str, questions: Questions) -> Question:
         response_schema=schema,
         refusal=questions.refusals.get(id),
         deadline=None if deadline is None else moment(deadline),
+    )
+
+
+def _public_line(record: OutputRecord, timeline: Timeline) -> LogLine:
+    level, logger, message = ormsgpack.unpackb(record.body)
+    return LogLine(
+        number=record.number,
+        at=moment(record.at),
+        task=record.task,
+        attempt=record.attempt,
+        overall_attempt=timeline.overall_attempt(record.task, record.attempt, record.seq),
+        level=level,
+        logger=logger,
+        message=message,
+        _seq=record.seq,
     )
 
 

@@ -7,7 +7,7 @@ keeps the tails of the runs that it was last asked about, in a `RunCache` for ea
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Generic, Protocol, TypeVar, cast
@@ -138,16 +138,32 @@ class TimelineTail(Tail[Timeline]):
 class _PagedTail(TimelineTail):
     """A tail that reads only as far as the page that is asked for, and keeps that page."""
 
-    def __init__(self, log: ThreadReader, run: RunRow) -> None:
+    def __init__(self, log: ThreadReader, run: RunRow, kind: str | None) -> None:
         super().__init__(log, run)
         self.after = 0
+        self.kind = kind
         self._page: list[Event] = []
 
     def page(self, after: int, limit: int) -> list[Event]:
         """Return up to `limit` events. `after` may be no lower than in the call before."""
         self.after, self._page = after, [it for it in self._page if it.seq > after]
-        self._page += islice(self.events(after), max(limit - len(self._page), 0))
+        wanted = (it for it in self.events(after) if self.kind in (None, it.kind))
+        self._page += islice(wanted, max(limit - len(self._page), 0))
         return self._page[:limit]
+
+
+class _IndexTail(TimelineTail):
+    """A tail that keeps only the numbers of the events, by which pages of them can be found."""
+
+    def __init__(self, log: ThreadReader, run: RunRow) -> None:
+        super().__init__(log, run)
+        self._by_kind: dict[str | None, list[int]] = {None: []}
+
+    def numbers(self) -> dict[str | None, list[int]]:
+        for event in self.events():
+            for kind in (None, event.kind):
+                self._by_kind.setdefault(kind, []).append(event.seq)
+        return self._by_kind
 
 
 class _QuestionFold:
@@ -196,6 +212,7 @@ class RunCache:
         self._effects: Tail[_EffectFold] | None = None
         self._timeline: TimelineTail | None = None
         self._pages: _PagedTail | None = None
+        self._index: _IndexTail | None = None
         self._lock = threading.RLock()
         self._timeline_lock = threading.RLock()  # Drawing a page must not hold up an answer.
 
@@ -233,12 +250,23 @@ class RunCache:
                 self._timeline = TimelineTail(self._log, run)
             yield self._timeline.catch_up()
 
-    def page_of_events(self, run: RunRow, after: int, limit: int) -> list[Event]:
+    def page_of_events(
+        self, run: RunRow, after: int, limit: int, kind: str | None = None
+    ) -> list[Event]:
         """Return up to `limit` events past `after`. Going back a page reads the run anew."""
         with self._timeline_lock:
-            if self._pages is None or after < self._pages.after or not self._pages.is_intact:
-                self._pages = _PagedTail(self._log, run)
-            return self._pages.page(after, limit)
+            pages = self._pages
+            if pages is None or after < pages.after or kind != pages.kind or not pages.is_intact:
+                pages = self._pages = _PagedTail(self._log, run, kind)
+            return pages.page(after, limit)
+
+    @contextmanager
+    def event_numbers(self, run: RunRow) -> Iterator[Mapping[str | None, Sequence[int]]]:
+        """Lend the `seq` of the run's events by their kind, and under None that of them all."""
+        with self._timeline_lock:
+            if self._index is None or not self._index.is_intact:
+                self._index = _IndexTail(self._log, run)
+            yield self._index.numbers()
 
     def _caught_up(
         self, tail: Tail[F] | None, read: Callable[[ThreadReader, RunRow, int], F], run: RunRow

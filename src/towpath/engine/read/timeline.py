@@ -11,14 +11,17 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from towpath.core.events import (
+    STATUS_EVENTS,
     EffectLogEvent,
     HistoryPruned,
     RunCompensating,
     RunEnded,
     RunMigrated,
+    RunPaused,
     RunStarted,
     StepAmended,
     StoredCheckpoint,
+    StoredEvent,
     TaskAsked,
     TaskCompleted,
     TaskDropped,
@@ -27,6 +30,7 @@ from towpath.core.events import (
     TaskRenewed,
     TaskReplaced,
     TaskStarted,
+    run_status_after,
 )
 from towpath.core.plan import Shape
 from towpath.core.reader import RuleReader
@@ -38,7 +42,7 @@ from towpath.core.superstep.commands import START
 from towpath.core.task import label
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.journal.log.entries import Recorded
-from towpath.journal.protocols import ROOT, effect_log_scope
+from towpath.journal.protocols import ROOT, Entry, effect_log_scope
 from towpath.system.scheduler import moment
 
 
@@ -100,7 +104,7 @@ class TaskTree:
             name=self.path,
             status=record.status,
             attempts=record.attempts[-1].number if record.attempts else 0,
-            history=[attempt_info(attempt) for attempt in record.attempts],
+            history=[attempt_info(record, attempt) for attempt in record.attempts],
             reason=record.reason,
             step=self.step,
             items=record.items,
@@ -110,7 +114,7 @@ class TaskTree:
         )
 
 
-def attempt_info(attempt: AttemptRecord) -> AttemptInfo:
+def attempt_info(task: TaskRecord, attempt: AttemptRecord) -> AttemptInfo:
     """Return an attempt in its public form. Its measured duration outranks its commit's time."""
     started_at, ended_at = moment(attempt.started_at), None
     if attempt.seconds:
@@ -119,6 +123,7 @@ def attempt_info(attempt: AttemptRecord) -> AttemptInfo:
         ended_at = moment(attempt.ended_at)
     return AttemptInfo(
         number=attempt.number,
+        overall_number=task.earlier_attempts + attempt.number,
         started_at=started_at,
         status=attempt.status,
         ended_at=ended_at,
@@ -144,6 +149,8 @@ class FlowRun:
     """The tasks that `table` has: all of a DAG's, or those of a graph's present step."""
     own: list[TaskTree] = field(default_factory=list)
     """Its tasks of every step, without a DAG's items. `caller` may have other flows' too."""
+    paused_for: str | None = None
+    """The value of a `Pause`, while it is paused."""
 
     @property
     def shape(self) -> Shape:
@@ -188,14 +195,25 @@ class Timeline:
         self.started_by: str | None = None
         self.settings: dict[str, Any] = {}
         """What was stored with the run's start, such as its schedule or the source of a fork."""
+        self.began_at: float | None = None
+        """When a process first took the run up, if one has."""
         self._effect_log_scope = effect_log_scope(run_id)
+        # By the path of a retried task: from which event on it has had how many earlier attempts.
+        self._earlier_attempts: dict[str, list[tuple[int, int]]] = {}
 
     def tasks(self) -> list[TaskInfo]:
         """Return every task, each followed by its items or by the tasks of its nested flows."""
         return [tree.task for tree in self.root.descendants() if tree.is_shown]
 
+    def overall_attempt(self, path: str, attempt: int, seq: int) -> int:
+        """Return the `overall_number` of the attempt that had this number at the event `seq`."""
+        changes = self._earlier_attempts.get(path, ())
+        return attempt + next((count for first, count in reversed(changes) if first <= seq), 0)
+
     def add(self, recorded: Recorded) -> None:
         seq, entry, event = recorded
+        if type(event) in STATUS_EVENTS:
+            self._note_status(entry, event)
         if isinstance(event, RunStarted):
             self._begin_flow(entry.scope, event)
         elif (flow := self.flows.get(entry.scope)) is None:
@@ -218,6 +236,12 @@ class Timeline:
             flow.begin_step()
             flow.own, self.checkpoints = [], []
 
+    def _note_status(self, entry: Entry, event: StoredEvent) -> None:
+        if self.began_at is None and entry.scope == ROOT:
+            self.began_at = entry.at if run_status_after(event) is RunStatus.RUNNING else None
+        if (flow := self.flows.get(entry.scope)) is not None:
+            flow.paused_for = event.reason if isinstance(event, RunPaused) else None
+
     def _begin_flow(self, scope: str, event: RunStarted) -> None:
         caller = self.root if scope == ROOT else self.by_path.get(event.path)
         if caller is None:
@@ -237,6 +261,8 @@ class Timeline:
             case TaskStarted():
                 tree.last_input = InputVersion(flow.state_version, recorded.entry.checksum)
                 tree.starts.append(recorded.seq)
+                if (count := tree.record.earlier_attempts) or tree.path in self._earlier_attempts:
+                    self._earlier_attempts.setdefault(tree.path, []).append((recorded.seq, count))
             case TaskCompleted():
                 flow.state_version += tree.step is None
                 tree.completion = recorded.seq

@@ -158,7 +158,8 @@ def _run_from(fields: Mapping[str, Any]) -> RunRow:
     for name, kind in get_type_hints(RunRow).items():  # An old export has no checksum.
         value = getattr(run, name)
         if not isinstance(
-            float(value) if type(value) is int and name.endswith("_at") else value, kind
+            float(value) if type(value) is int and name.endswith(("_at", "_seconds")) else value,
+            kind,
         ):
             raise TypeError(f"the {name} of a run is {value!r:.40}")
     moment(run.created_at), moment(run.updated_at), moment(run.wake_at or 0)

@@ -36,7 +36,7 @@ from towpath.runtime.opening.requests import WORKER
 from towpath.runtime.opening.run import RunTakenError
 from towpath.runtime.opening.thread import ThreadSession
 from towpath.runtime.tasks.outcome import Suspended
-from towpath.system.diagnostics import describe
+from towpath.system.diagnostics import describe, storable
 from towpath.system.scheduler import scheduler
 from towpath.system.signal_handlers import handling
 
@@ -44,6 +44,7 @@ log = logging.getLogger("towpath.worker")
 
 _LOOK_SECONDS = 0.5  # For orphans, of which no write tells.
 _SOON_SECONDS = 1.0
+_LONGEST_REASON = 500
 _BUSY_SECONDS, _TROUBLE_SECONDS, _REFUSAL_SECONDS = 0.05, 1.0, 60.0
 
 
@@ -62,6 +63,7 @@ class Worker:
         self._active: dict[str, ThreadSession | None] = {}
         self._not_before: dict[str, float] = {}
         self._refused: dict[str, RunRow] = {}
+        self._reasons: dict[str, str] = {}  # Why it has refused each of those.
         self._ticker = Ticker(client)
         self._quarantine = RunQuarantine(self._journal)
         self._delays: dict[str, float] = {}  # Of the runs that the journal has just failed.
@@ -108,6 +110,7 @@ class Worker:
         for id in [id for id, at in self._not_before.copy().items() if at <= began]:
             self._not_before.pop(id, None)
             self._refused.pop(id, None)
+            self._reasons.pop(id, None)
         self._let_go_of_lost_runs()
         self._quarantine.review(self._is_open)
         due = self._due(now)
@@ -221,6 +224,7 @@ class Worker:
             log.error("Run %s of %s cannot go on here: %s", run.id, run.flow, cause)
             with suppress(JournalError):
                 run = next(iter(self._journal.runs.find(id=run.id)), run)
+            self._reasons[run.id] = storable(str(cause), _LONGEST_REASON)
             self._refused[run.id], self._has_news = run, True
             self._not_before[run.id] = scheduler().monotonic() + _REFUSAL_SECONDS
 
@@ -250,7 +254,8 @@ class Worker:
         rest = _LOOK_SECONDS if self._has_news else presence.EVERY_SECONDS
         if scheduler().monotonic() >= self._announced_at + rest:
             self._announced_at, self._has_news = scheduler().monotonic(), False
-            presence.announce(self._journal, owner, self._client.flows.ids(), self._refused.copy())
+            refused = {id: why for id, why in self._reasons.copy().items() if id in self._refused}
+            presence.announce(self._journal, owner, self._client.flows.ids(), refused)
             presence.workers_of(self._journal, tidy=True)
 
     def _begin_grace(self) -> None:

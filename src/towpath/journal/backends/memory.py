@@ -14,7 +14,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, Unpack
 
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import ENDED
 from towpath.journal.leases import first_token, tickets_kind
 from towpath.journal.protocols import (
     REQUEST_PREFIX,
@@ -196,8 +196,8 @@ class _RunIndex(_Part, RunIndex):
                 return [runs[id] for id in islice(reversed(held.run_ids), limit)] if held else []
         return self.in_sql().runs.find(limit=limit, **query)
 
-    def count(self, status: RunStatus | None = None) -> list[RunCount]:
-        return self.in_sql().runs.count(status)
+    def count(self, **query: Unpack[RunQuery]) -> list[RunCount]:
+        return self.in_sql().runs.count(**query)
 
     def due(self, flows: Collection[FlowId], now: float, limit: int) -> list[RunRow]:
         return self.in_sql().runs.due(flows, now, limit)

@@ -7,8 +7,8 @@ together with the rows that follow from it: the run's row in the index, business
 
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager, suppress
 
 from towpath.core.errors import JournalError, TowpathError
 from towpath.core.events import (
@@ -116,19 +116,25 @@ class ThreadWriter:
 
     def add_output(
         self, run: str, kind: str, keep: int, task: str, attempt: int, body: bytes, *, soon: bool
-    ) -> None:
+    ) -> OutputRecord | None:
         """Add a record to the next commit. With `soon`, it gets its own if none comes at once."""
         if os.getpid() != self._pid:  # A forked child has this writer, but not its lease or locks.
-            return
-        with self.staging:
-            if self._output is None:
-                self._output = OutputBuffer(self.journal.output)
-            is_first, head = not self._output, self._head
+            return None
+        with self._adding_output(soon) as output:
+            head = self._head
             seq = 0 if head is None else head.seq + head.size - 1
             record = OutputRecord(0, seq, self._now(), task, attempt, body)
-            self._output.add(run, kind, keep, record)
-        if soon and is_first:
-            scheduler().submit(self._commit_output_after_delay)
+            return output.add(run, kind, keep, record)
+
+    def keep_failed_lines(self, run: str, keep: int, lines: Iterable[OutputRecord]) -> None:
+        """Keep these log lines, as `add_output` returned them, since their attempt has failed."""
+        with self._adding_output(soon=True) as output:
+            output.add_failed_lines(run, keep, lines)
+
+    def keep_crashed_lines(self, run: str, keep: int, attempts: Set[tuple[str, int]]) -> None:
+        """Keep the stored log lines of attempts that a crash cut off, named by task and number."""
+        with self._committing, self._adding_output(soon=True) as output:
+            output.add_crashed_lines(run, keep, attempts)
 
     def commit(self, releases: bool = False) -> None:
         """Store all that is staged, and block until it is durable. It may also end the lease."""
@@ -245,6 +251,17 @@ class ThreadWriter:
         renumbered = () if output is None else self._renumbered(output)
         return Append(self._lease, entries, [*runs.values()], keys, renumbered)
 
+    @contextmanager
+    def _adding_output(self, soon: bool) -> Iterator[OutputBuffer]:
+        with self.staging:
+            if self._output is None:
+                self._output = OutputBuffer(self.journal.output)
+            was_empty = not self._output
+            yield self._output
+            is_first = was_empty and bool(self._output)
+        if soon and is_first:
+            scheduler().submit(self._commit_output_after_delay)
+
     def _renumbered(self, output: list[OutputBatch]) -> list[OutputBatch]:
         assert self._output is not None
         return [*map(self._output.renumbered, output)]
@@ -252,23 +269,26 @@ class ThreadWriter:
     def _index(self, events: Sequence[StoredEvent], entry: Entry, new_run: str) -> None:
         """Stage the run's row as these events leave it."""
         run, at = self.run, entry.at
+        if run is not None and run.status is RunStatus.QUEUED:
+            run = run._replace(queued_seconds=run.seconds_in_queue(at))
         for event in events:
             if type(event) not in _INDEXED:
                 continue
             if isinstance(event, RunStarted):
                 thread = self._lease.thread
-                # A run that leaves its thread's queue keeps the time at which it was submitted.
-                created_at = run.created_at if run is not None and run.id == new_run else at
+                # A run that leaves its thread's queue keeps the times that it had there.
+                same = run if run is not None and run.id == new_run else None
                 run = RunRow(
                     new_run,
                     thread,
                     event.flow,
                     RunStatus.QUEUED,
-                    created_at,
+                    same.created_at if same else at,
                     at,
                     entry.seq,
                     0,
                     line=event.line,
+                    queued_seconds=same.queued_seconds if same else 0.0,
                 )
             assert run is not None
             if isinstance(event, RunStarted | RunMigrated):

@@ -101,6 +101,13 @@ def reopen(flow: FlowContext) -> None:
     if flow.parent is None and run.effects.in_doubt:
         run.effect_log.note_crash()
     depths = {task: _depth_inside(flow, task) for task in recovery.near_crash_limit(machine)}
+    cut_off = {
+        (task.epoch.path_of(task.node.name, task.item), task.attempt)
+        for task in machine.running
+        if not task.was_let_go
+    }
+    if cut_off and run.recorder is not None and (most := run.plan.limits.log_lines):
+        run.recorder.writer.keep_crashed_lines(run.id, most, cut_off)
     recovery.reopen(machine, depths)
     if suspects := recovery.suspects(machine):
         enclosing = [] if flow.parent is None else [it.task for it in flow.parent.chain()]

@@ -6,6 +6,7 @@ import ormsgpack
 
 from towpath.core.errors import TowpathError
 from towpath.journal.log.output import CHUNK
+from towpath.journal.protocols import OutputRecord
 from towpath.runtime.instruments import Instrument
 from towpath.runtime.options import RunOptions
 from towpath.runtime.tasks.attempt import Attempt
@@ -35,15 +36,16 @@ def persist_stream(options: RunOptions) -> None:
         options.instruments += (PERSISTED_STREAM,)
 
 
-def keep_output(attempt: Attempt, kind: str, most: int, body: bytes) -> None:
+def keep_output(attempt: Attempt, kind: str, most: int, body: bytes) -> OutputRecord | None:
     """Add a row to the run's output, of which the journal keeps the `most` newest of each kind.
 
     The row goes with the run's next commit or, if that is not soon, with a commit of its own.
     """
     run = attempt.flow.run
-    if run.recorder is not None:
-        task, number = attempt.path, attempt.task.attempt
-        run.recorder.writer.add_output(run.id, kind, most, task, number, body, soon=True)
+    if run.recorder is None:
+        return None
+    task, number = attempt.path, attempt.task.attempt
+    return run.recorder.writer.add_output(run.id, kind, most, task, number, body, soon=True)
 
 
 def _store_chunk(attempt: Attempt, kind: str, chunk: Any) -> None:

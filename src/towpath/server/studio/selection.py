@@ -66,7 +66,7 @@ def selection_of(report: Report, tree: TaskTree, effects: list[EffectInfo]) -> S
         tree,
         sorted(shown, key=lambda it: it.number) if len(alike) > 1 else [],
         len(alike),
-        [line for line in report.run.logs(first, end) if line.task == name],
+        [line for line in report.run.logs(report.timeline, first, end) if line.task == name],
         [effect for effect in effects if effect.task == name][:_MOST_EFFECTS],
         output[-_MOST_CHUNKS:],
     )

@@ -75,7 +75,7 @@ _NO_LIMIT = 2**62
 
 
 def _sql_list(statuses: Collection[RunStatus]) -> str:
-    return str(tuple(sorted(status.value for status in statuses)))
+    return f"({', '.join(sorted(repr(status.value) for status in statuses))})"
 
 
 # A query must repeat the condition of the index `towpath_runs_lines` word for word to use it.
@@ -229,6 +229,7 @@ class SqlRunIndex(SqlPart, RunIndex):
             "thread_digest": "thread_digest = ?",
             "flow": self._same("flow"),
             "status": "status = ?",
+            "line": f"{self._same('line')} AND {_IS_IN_A_LINE}",
             "search": f"{database.words['position']}(folded, ?) > 0",
             "since": "created_at >= ?",
             "until": "created_at < ?",
@@ -263,11 +264,12 @@ class SqlRunIndex(SqlPart, RunIndex):
             raise damaged(journal, f"its indexes disagree on the runs of thread {thread!r}")
         return runs
 
-    def count(self, status: RunStatus | None = None) -> list[RunCount]:
+    def count(self, **query: Unpack[RunQuery]) -> list[RunCount]:
+        tests, values = self._tests({name: it for name, it in query.items() if it is not None})
         rows = self._database.read(
             "SELECT flow, status, count(*), min(updated_at), max(updated_at) FROM towpath_runs "
-            f"{'' if status is None else 'WHERE status = ?'} GROUP BY flow, status",
-            () if status is None else (status.value,),
+            f"WHERE {tests} GROUP BY flow, status",
+            values,
         )
         if unknown := [status for _, status, *_ in rows if status not in STATUSES]:
             raise damaged(self._database.name, f"a run is listed as {unknown[0]!r:.40}")
@@ -283,11 +285,7 @@ class SqlRunIndex(SqlPart, RunIndex):
         return sorted(found, key=lambda run: run.due_at)[:limit]
 
     def queued_for(self, thread: str, limit: int | None = None) -> list[RunRow]:
-        rows = self._database.read(
-            f"{RUNS.select} WHERE {self._same('line')} AND {_IS_IN_A_LINE} ORDER BY key LIMIT ?",
-            (QUEUE_PREFIX + thread, limit or _NO_LIMIT),
-        )
-        return [run_from(RUNS.checked(row, self._database.name)) for row in rows]
+        return self.find(line=QUEUE_PREFIX + thread, oldest_first=True, limit=limit or None)
 
     def active(self) -> list[tuple[RunRow, Ownership | None]]:
         rows = self._database.read(self._select_active, ())
@@ -354,17 +352,26 @@ class SqlRunIndex(SqlPart, RunIndex):
 
     def _select(self, wanted: dict[str, Any], limit: int | None) -> tuple[str, list[object]]:
         """Return the statement for a `RunQuery`, and its parameters."""
-        tests = "may_ask = 1" if wanted.get("may_ask") else "TRUE"
-        order = "key DESC"
+        tests, values = self._tests(wanted)
+        order = "key" if wanted.get("oldest_first") else "key DESC"
         if wanted.get("by_wake_time"):
-            tests, order = f"{tests} AND wake_at IS NOT NULL", "wake_at"
+            order = "wake_at"
+        values.append(_NO_LIMIT if limit is None else min(limit, _NO_LIMIT))
+        return f"{RUNS.select} WHERE {tests} ORDER BY {order} LIMIT ?", values
+
+    def _tests(self, wanted: dict[str, Any]) -> tuple[str, list[object]]:
+        """Return the condition for a `RunQuery`, and its parameters."""
+        tests = "may_ask = 1" if wanted.get("may_ask") else "TRUE"
+        if wanted.get("by_wake_time"):
+            tests += " AND wake_at IS NOT NULL"
+        if "statuses" in wanted:
+            tests += f" AND status IN {_sql_list(wanted['statuses'])}"
         values: list[object] = []
         for name, value in wanted.items():
             if name in self._filters:
                 tests += f" AND {self._filters[name]}"
                 values += _parameters(name, value)
-        values.append(_NO_LIMIT if limit is None else min(limit, _NO_LIMIT))
-        return f"{RUNS.select} WHERE {tests} ORDER BY {order} LIMIT ?", values
+        return tests, values
 
     def _first_of(
         self, flows: Collection[FlowId], clauses: str, parameters: Sequence[Any], limit: int

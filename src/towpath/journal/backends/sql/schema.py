@@ -204,6 +204,7 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database, Execute], None], ...], ...] = 
         # its writes fail, where they would otherwise leave rows that look damaged.
         "ALTER TABLE towpath_threads RENAME COLUMN token TO fencing_token",
         "ALTER TABLE towpath_items RENAME COLUMN ttl TO ttl_minutes",
+        "ALTER TABLE towpath_runs ADD COLUMN queued_seconds DOUBLE PRECISION NOT NULL DEFAULT 0",
         "ALTER TABLE towpath_runs ADD COLUMN folded TEXT",
         "ALTER TABLE towpath_runs ADD COLUMN thread_digest {bytes}",
         *(

@@ -185,7 +185,7 @@ def run_fields(run: RunRow) -> tuple[Any, ...]:
     """Return the run's fields with the types that its columns have."""
     times = real(run.created_at), real(run.updated_at)
     rest = run.first_seq, run.last_seq, run.version, real(run.wake_at), run.line, int(run.may_ask)
-    return (run.id, run.thread, run.flow, run.status.value, *times, *rest)
+    return (run.id, run.thread, run.flow, run.status.value, *times, *rest, real(run.queued_seconds))
 
 
 def run_search_fields(id: str, thread: str, queued_for: str | None = None) -> tuple[str, bytes]:
@@ -195,8 +195,8 @@ def run_search_fields(id: str, thread: str, queued_for: str | None = None) -> tu
 
 def run_from(row: Sequence[Any]) -> RunRow:
     """Return the run that a row of `RUNS` holds."""
-    id, thread, flow, status, *rest, may_ask = row[: len(RunRow._fields)]
-    return RunRow._make((id, thread, flow, STATUSES[status], *rest, bool(may_ask)))
+    id, thread, flow, status, *rest, may_ask, queued_seconds = row[: len(RunRow._fields)]
+    return RunRow._make((id, thread, flow, STATUSES[status], *rest, bool(may_ask), queued_seconds))
 
 
 def key_fields(key: KeyRow) -> tuple[Any, ...]:

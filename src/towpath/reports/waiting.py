@@ -1,0 +1,67 @@
+"""Why a run that is not paused stands still, in words that the command line and Studio share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from towpath.common.text import listing
+from towpath.core.status import ENDED, INTERRUPTED, RunStatus
+from towpath.journal.presence import Presence, has_worker
+from towpath.journal.protocols import Journal, RunRow
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """One thing that keeps a run from going on."""
+
+    kind: Literal["thread", "schedule", "no_worker", "refused", "turn"]
+    detail: str
+    run: str | None = None
+    """The id of the run that must end first, if there is one."""
+
+
+def obstacles(journal: Journal, row: RunRow, shown: str, workers: list[Presence]) -> list[Obstacle]:
+    """Return what a queued or interrupted run waits for, or what its timer will find missing."""
+    is_due = shown in (RunStatus.QUEUED, INTERRUPTED)
+    if not is_due and row.wake_at is None:
+        return []
+    found = [*filter(None, [run_ahead(journal, row), missing_worker(row, workers)])]
+    if is_due and not found:
+        return [Obstacle("turn", "A worker is up, and will take it as soon as it has room.")]
+    return found
+
+
+def run_ahead(journal: Journal, row: RunRow) -> Obstacle | None:
+    """Return the run that holds this one up, in its thread's queue or among its schedule's runs."""
+    thread, runs = row.queued_for, journal.runs
+    if row.line is None or row.status in ENDED:
+        return None
+    if thread is None and row.status is not RunStatus.QUEUED:
+        return None
+    present = [] if thread is None else runs.find(thread=thread, limit=1)
+    unfinished = [it for it in present if it.status not in ENDED]
+    first = next(iter(unfinished or runs.find(line=row.line, oldest_first=True, limit=1)), row)
+    if first.id == row.id:
+        return None
+    if thread is None:
+        detail = f"The schedule {row.line} has one run at a time, and it is behind run {first.id}."
+        return Obstacle("schedule", detail, first.id)
+    detail = f"It is in the queue of thread {thread}, behind run {first.id}."
+    return Obstacle("thread", detail, first.id)
+
+
+def missing_worker(row: RunRow, workers: list[Presence]) -> Obstacle | None:
+    """Return why none of the workers that are up can take the run, unless one can."""
+    if has_worker(row, workers):
+        return None
+    for worker in workers:
+        if row.id in worker.refused:
+            return Obstacle("refused", f"A worker has refused it: {worker.refused[row.id]}")
+    versions = {version for it in workers for name, version in it.flows if name == row.flow}
+    if versions:
+        wanted = f"version {row.version!r}" if row.version else "no version"
+        others = listing(sorted(version or "no version" for version in versions))
+        detail = f"No worker that is up has {row.flow} with {wanted}. They have {others}."
+        return Obstacle("no_worker", detail)
+    if workers:
+        return Obstacle("no_worker", f"No worker that is up has the flow {row.flow}.")
+    return Obstacle("no_worker", "No worker is up.")
