@@ -38,7 +38,14 @@ async def sign_in(request: Request) -> Response:
 
 @router.post("/sign-out")
 def sign_out(request: Request) -> Response:
-    return _redirect(request, "/", None)
+    response = _redirect(request, "/", None)
+    response.delete_cookie("towpath_user")  # The name in the side bar is not the next person's.
+    return response
+
+
+@router.get("/account")
+def account_part(request: Request) -> Response:
+    return page(request, "account.html")
 
 
 def sign_in_by_link(request: Request) -> Response | None:
