@@ -323,7 +323,7 @@ def test_langchains_other_tools_are_checked_and_a_model_cannot_choose_a_config(i
         {"configurable": {"user": "ada"}},
     )
     lacking, unknown, *results = told(state)
-    assert ("lacks 'cents'" in lacking, "no 'to'" in unknown, results) == (
+    assert ("'cents' is missing" in lacking, "no 'to'" in unknown, results) == (
         True,
         True,
         ["2", "A", "ada"],

@@ -3,9 +3,10 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
+from pydantic import BeforeValidator
 from support.graphs import THREAD, asks, graph_of
 from support.processes import wait_until
 from support.tasks import arguments, broken, returning, statuses
@@ -77,7 +78,7 @@ def test_a_process_that_has_the_run_takes_one_answer_at_once(engine):
 
 
 def test_a_bad_answer_leaves_the_question_open(engine):
-    run = engine.run(DAG([Task("ask", asking(int))]))
+    run = engine.run(DAG([Task("ask", asking(Annotated[int, BeforeValidator(str)]))]))
     with pytest.raises(InvalidInputError, match="of type integer"):
         run.answer([])
     [question] = run.answer("three").resume().questions

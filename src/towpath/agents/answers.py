@@ -10,7 +10,7 @@ from pydantic_core import SchemaError
 
 from towpath.agents import chat
 from towpath.core.errors import IncompleteError, InvalidFlowError
-from towpath.core.inputs.json_schema import problems_in
+from towpath.core.inputs.refusals import problems_in
 from towpath.core.superstep.commands import Command
 
 _FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)

@@ -23,7 +23,7 @@ from towpath.common.text import listing
 from towpath.compat.config import task_config
 from towpath.compat.foreign import langgraphs_own
 from towpath.core.errors import InvalidFlowError
-from towpath.core.inputs.json_schema import misfits
+from towpath.core.inputs.refusals import on_one_line
 from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import type_hints
@@ -79,7 +79,9 @@ class LangChainTool(Tool):
         schema = self.tool.tool_call_schema if self.tool.args_schema is not None else None
         if isinstance(schema, type) and issubclass(schema, pydantic.BaseModel):
             return refusal_by(schema, given)
-        return next(misfits(given, shown, "it", has_type=False), None)
+        from towpath.runtime.inputs.json_schema import misfits
+
+        return on_one_line(misfits(given, shown)) or None
 
     def run(self, call: ToolCall, is_async: bool) -> MaybeAsync[Any]:
         attempt = running_attempt("A tool")

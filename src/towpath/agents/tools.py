@@ -14,7 +14,7 @@ from towpath.agents.chat import ToolCall, tool_message
 from towpath.common.callables import is_async as is_async_function
 from towpath.common.callables import signature, without_partials
 from towpath.core.errors import InvalidFlowError
-from towpath.core.inputs.json_schema import problems_in
+from towpath.core.inputs.refusals import problems_in
 from towpath.core.superstep.commands import Command
 from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.inputs.type_hints import missing_name, type_hints, unknown_name_in

@@ -34,10 +34,16 @@ class QuestionContent(NamedTuple):
     schema: dict[str, Any] | None  # This is the JSON Schema of the answer.
     is_checked_by_task: bool = False  # The schema was made from a type, which the task validates.
     deadline: float | None = None
+    default: str | None = None  # This is what the deadline gives, as text that is only shown.
+    unchecked: Sequence[Sequence[str]] | None = None
+    """The places in an answer that only the task's type can judge. None says that any may be."""
 
     def as_row(self) -> tuple[Any, ...]:
-        """Return the plain tuple that is stored, which leaves out a missing deadline."""
-        return self[:-1] if self.deadline is None else tuple(self)
+        """Return the plain tuple that is stored, without the last fields that are None."""
+        row = tuple(self)
+        while row[-1] is None:
+            row = row[:-1]
+        return row
 
 
 class Asked(NamedTuple):

@@ -10,8 +10,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional, Union, cast, get_args, get_origin
 
-from towpath.core.errors import InvalidFlowError, InvalidInputError
-from towpath.core.inputs.refusals import how_to_write, refusals
+from towpath.core.errors import InvalidFlowError
+from towpath.core.inputs.refusals import how_to_write, invalid_at, refusals
 from towpath.core.inputs.spellings import respelled
 from towpath.core.inputs.types import InputType, Place, record_of, spelled
 from towpath.runtime.inputs.annotations import is_typed_dict, record_fields
@@ -95,7 +95,7 @@ def refuse(problems: Problems) -> None:
     if problems:
         shown, rest = [*problems.values()][:_MOST_PROBLEMS], len(problems) - _MOST_PROBLEMS
         more = f" And {rest:,} more." if rest > 0 else ""
-        raise InvalidInputError(" ".join(shown) + more)
+        raise invalid_at(problems, " ".join(shown) + more)
 
 
 def check_without_code(values: Mapping[str, Any], types: Mapping[str, InputType]) -> None:

@@ -1,11 +1,12 @@
-"""Values that an `input_schema` refuses, though pydantic would guess at them or drop them."""
+"""Values that an `input_schema` refuses, though pydantic would not, and the words for refusals."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
 
 from towpath.common.text import did_you_mean, listing
+from towpath.core.errors import InvalidInputError
 from towpath.core.inputs.types import InputType, Place, not_a_choice, parts_of, spelled
 
 _EXAMPLES = {"date": "2026-01-31", "datetime": "2026-01-31T08:00:00Z", "time": "08:30"}
@@ -14,6 +15,7 @@ _NUMERAL = r"\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
 _LOCAL_DATE = r"\s*\d{1,2}[-/. ]\d{1,2}[-/. ]\d{2}"
 _WITH_THOUSANDS = r"\s*[-+]?\d{1,3}\.\d{3}\s*"
 _DIGITS_OF_A_FLOAT = 15
+_PLACES = "_places"
 
 
 def refusals(value: Any, wanted: InputType, place: Place) -> Iterator[tuple[Place, str]]:
@@ -81,3 +83,26 @@ def _unknown_keys(
         for key in (key for key in value if key not in known):
             fix = did_you_mean(key, known) or f" It has {listing(known)}."
             yield (*place, key), f"The input {spelled(place)} has no field {key!r:.60}.{fix}"
+
+
+def problems_in(error: Any) -> str:
+    """Return the problems in a pydantic `ValidationError` on one line."""
+    places = ((".".join(map(str, it["loc"])), it["msg"]) for it in error.errors())
+    return "; ".join(f"{place}: {message}" if place else message for place, message in places)
+
+
+def on_one_line(misfits: Mapping[Place, str]) -> str:
+    """Return the phrases for what a JSON Schema refuses on one line, each after its place."""
+    return "; ".join(f"{spelled(at) if at else 'it'} {phrase}" for at, phrase in misfits.items())
+
+
+def invalid_at(places: Mapping[Place, str], message: str) -> InvalidInputError:
+    """Return an error that also has a sentence for each wrong place, by which a form marks it."""
+    error = InvalidInputError(message)
+    vars(error)[_PLACES] = dict(places)
+    return error
+
+
+def places_in(error: Exception) -> Mapping[Place, str]:
+    """Return the wrong places that an error names, each with its sentence."""
+    return getattr(error, _PLACES, {})

@@ -279,7 +279,7 @@ def _decoded(values: dict[str, Any]) -> dict[str, Any]:
 
 def public_question(id: str, questions: Questions) -> Question:
     asked = questions.ever_asked[id]
-    value, schema, _, deadline = asked.content()
+    value, schema, _, deadline, *_ = asked.content()
     return Question(
         id=id,
         task=asked.task,

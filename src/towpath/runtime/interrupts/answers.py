@@ -17,7 +17,7 @@ from towpath.core.events import (
     QuestionEvent,
     QuestionLapsed,
 )
-from towpath.core.inputs.json_schema import misfits
+from towpath.core.inputs.refusals import invalid_at, on_one_line
 from towpath.core.state.questions import Interrupt, Questions
 from towpath.core.task import TaskState
 from towpath.core.values import Stored
@@ -144,9 +144,26 @@ def expired(asked: Asked) -> QuestionExpired:
 
 def misfit_of(value: Any, task: str, question: QuestionContent) -> InvalidInputError | None:
     """Return the error for an answer that the question's JSON Schema refuses, if it does."""
-    for problem in misfits(value, question.schema, "it", question.is_checked_by_task):
-        return InvalidInputError(
-            f"{value!r:.80} does not answer the question of {task!r}: {problem}. "
-            "The question is still open."
-        )
-    return None
+    if not question.schema:
+        return None
+    from towpath.runtime.inputs.json_schema import misfits, misfits_of_type
+
+    if question.is_checked_by_task:
+        unchecked = [()] if question.unchecked is None else question.unchecked
+        found = misfits_of_type(value, question.schema, unchecked)
+    else:
+        found = misfits(value, question.schema)
+    if not found:
+        return None
+    return invalid_at(
+        {place: f"It {phrase}." for place, phrase in found.items()},
+        f"{_in_short(value)} does not answer the question of {task!r}: {on_one_line(found)}. "
+        "The question is still open.",
+    )
+
+
+def _in_short(value: Any) -> str:
+    try:
+        return f"{value!r:.80}"
+    except (ValueError, RecursionError):  # It has too many digits, or is nested too deep.
+        return "The value"

@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from types import FrameType
 from typing import Any, TypeVar, overload
@@ -11,12 +13,13 @@ from zlib import crc32
 from towpath.common.duration import Duration, seconds
 from towpath.core.errors import GraphInterrupt
 from towpath.core.events import Asked, QuestionContent
-from towpath.core.inputs.json_schema import problems_in
+from towpath.core.inputs.refusals import problems_in
 from towpath.core.state.questions import Interrupt
 from towpath.core.values import NOTHING
 from towpath.journal.codec.registry import register_type
 from towpath.journal.state.history import question_id
 from towpath.runtime.interrupts.answers import expired, misfit_of
+from towpath.runtime.interrupts.unchecked import unchecked_places
 from towpath.runtime.tasks.api import effect_key
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.system.diagnostics import storable
@@ -24,7 +27,7 @@ from towpath.system.extras import needing
 
 T = TypeVar("T")
 
-_LONGEST_REASON = 10_000
+_LONGEST_REASON, _LONGEST_DEFAULT = 10_000, 1000
 _LONGEST_SECONDS = 1000 * 365.25 * 86_400
 
 
@@ -49,8 +52,7 @@ def interrupt(
 
     The task then runs again from its first line, and its questions are matched with their answers
     by their order. `response_schema` is a type that pydantic checks the answer against, or a JSON
-    Schema, whose common keywords are checked. After `timeout` it gives `default`, or raises
-    `QuestionExpired`.
+    Schema. After `timeout` it gives `default`, or raises `QuestionExpired`.
     """
     attempt = _pausable("interrupt()")
     if timeout is None and default is not NOTHING:
@@ -78,7 +80,8 @@ def interrupt(
     if has_lapsed and default is not NOTHING:
         return default
     schema = response_schema if adapter is None else adapter.json_schema()
-    content = QuestionContent(value, schema, is_type, deadline)
+    unchecked = None if adapter is None else unchecked_places(adapter.core_schema)
+    content = QuestionContent(value, schema, is_type, deadline, _shown(default), unchecked)
     asked = Asked(id, attempt.path, answers.keep(content, f"the question of task {attempt.path!r}"))
     if has_lapsed:
         raise expired(asked)
@@ -143,6 +146,18 @@ def _deadline(attempt: Attempt, id: str, length: float) -> float:
         raise ValueError(f"A task can wait for at most 1,000 years, not for {length:g} s.")
     deadlines = attempt.task.deadlines = attempt.task.deadlines or {}
     return deadlines.setdefault(id, attempt.flow.run.clock._timestamp() + length)
+
+
+def _shown(default: Any) -> str | None:
+    """Return a default as text, since the value itself need not be one that can be stored."""
+    if default is NOTHING:
+        return None
+    import json
+
+    for write in (partial(json.dumps, ensure_ascii=False), repr):
+        with suppress(Exception):
+            return storable(write(default), _LONGEST_DEFAULT)
+    return f"a {type(default).__name__}"
 
 
 def _adapter(kind: Any) -> Any:
