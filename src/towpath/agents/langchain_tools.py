@@ -20,14 +20,14 @@ from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
 from towpath.agents.tools import Tool, refusal_by
 from towpath.common.callables import parameters, without_partials
 from towpath.common.text import listing
-from towpath.compat.config import task_config
+from towpath.compat.config import task_config, task_runtime
 from towpath.compat.foreign import langgraphs_own
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.refusals import on_one_line
 from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import type_hints
-from towpath.runtime.tasks.api import Runtime, runtime_of
+from towpath.runtime.tasks.api import Runtime
 from towpath.runtime.tasks.attempt import Attempt, running_attempt
 from towpath.store.base import BaseStore
 
@@ -168,7 +168,7 @@ def needs_binding(model: Any, tools: Sequence[Any], num_builtin: int = 0) -> boo
 def tool_runtime(
     attempt: Attempt | None, state: Any, id: str, config: Any, tools: Sequence[BaseTool]
 ) -> ToolRuntime[Any, Any]:
-    runtime = Runtime[Any]() if attempt is None else runtime_of(attempt)
+    runtime = Runtime[Any]() if attempt is None else task_runtime(attempt)
     return ToolRuntime(
         state,
         runtime.context,

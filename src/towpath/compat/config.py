@@ -12,7 +12,7 @@ and its `Runtime`.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from contextvars import Context, ContextVar, copy_context
 from importlib import import_module
 from importlib.util import find_spec
@@ -227,7 +227,15 @@ def is_task_config(config: AnyConfig) -> bool:
 
 def task_config(attempt: Attempt) -> TaskConfig:
     """Return the config that the attempt's task sees. It is made when it is first asked for."""
-    return attempt.local(TaskConfig, lambda: _new_task_config(attempt))
+    config: TaskConfig | None = attempt.locals.get(TaskConfig)  # LangChain asks many times a step.
+    return config or attempt.local(TaskConfig, lambda: _new_task_config(attempt))
+
+
+def task_runtime(attempt: Attempt) -> Runtime[Any]:
+    """Return a `Runtime` for the attempt. Under the alias it is the one that its config holds."""
+    if not alias.is_in_use():  # If the attempt kept it, only the collector could free the two.
+        return runtime_of(attempt)
+    return attempt.local(Runtime, lambda: runtime_of(attempt))
 
 
 def _new_task_config(attempt: Attempt) -> TaskConfig:
@@ -235,12 +243,12 @@ def _new_task_config(attempt: Attempt) -> TaskConfig:
     config.attempt = attempt
     config["metadata"] = task_metadata(attempt)
     config["configurable"] = config["configurable"] | {
-        "checkpoint_map": attempt.flow.checkpoint_map(attempt.task),
+        "checkpoint_map": attempt.checkpoint_map.copy(),
         "checkpoint_id": None,
         "checkpoint_ns": attempt.scope,
     }
     if alias.is_in_use():
-        config["configurable"][RUNTIME_KEY] = runtime_of(attempt)
+        config["configurable"][RUNTIME_KEY] = task_runtime(attempt)
         if (access := StateAccess.of(attempt)) is not None:
             config["configurable"] |= {READ_KEY: access.read, SEND_KEY: access.write}
     config.setdefault("tags", [])
@@ -342,6 +350,9 @@ class _CurrentTaskConfig(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._config())
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._config().items()  # The inherited way would find the config again for each key.
 
     def _config(self) -> Config:
         attempt = current_attempt.get()

@@ -105,8 +105,12 @@ class TaskAddress:
 
     @property
     def scope(self) -> str:
+        return self.scope_with(self.id)
+
+    def scope_with(self, id: str) -> str:
+        """Return the scope, for a caller that has the task's id already."""
         first_title = self.epoch.first_name(self.alias or self.name)[:SCOPE_NAME_LENGTH]
-        return join_scope(self.epoch.flow.scope, f"{first_title}:{self.id}")
+        return join_scope(self.epoch.flow.scope, f"{first_title}:{id}")
 
     @property
     def site(self) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from towpath.common.callables import is_async, parameters, signature, without_partials
 from towpath.common.imports import if_imported
-from towpath.compat.config import task_config
+from towpath.compat.config import task_config, task_runtime
 from towpath.core.superstep.commands import Command
 from towpath.flow import Flow
 from towpath.graph.nodes.base import BuiltInNode
@@ -98,11 +98,11 @@ def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[...
     wanted, errors = list(filter(_is_injected, rest)), list(filter(_takes_error, rest))
     if not wanted and not errors:
         return function
-    from towpath.runtime.tasks.api import error_of, previous_of, runtime_of, writer_of
+    from towpath.runtime.tasks.api import error_of, previous_of, writer_of
 
     sources: dict[str, Callable[[Attempt], Any]] = {
         "config": task_config,
-        "runtime": runtime_of,
+        "runtime": task_runtime,
         "writer": writer_of,
         "store": lambda attempt: attempt.flow.options.store,
         "previous": previous_of,
@@ -115,7 +115,9 @@ def with_injection(function: Callable[..., Any], after: int = 1) -> Callable[...
                 value = sources[parameter.name](attempt)
                 if value is not None or parameter.default is Parameter.empty:
                     kwargs[parameter.name] = value
-        return function(*args, **{it.name: error_of(attempt) for it in errors} | kwargs)
+        for parameter in errors:
+            kwargs.setdefault(parameter.name, error_of(attempt))
+        return function(*args, **kwargs)
 
     return call
 

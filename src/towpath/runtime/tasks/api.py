@@ -154,9 +154,9 @@ class Runtime(Subscriptable, Generic[ContextT]):
 
 def runtime_of(attempt: Attempt) -> Runtime[Any]:
     """Return a `Runtime` for the attempt."""
-    flow, options = attempt.flow, attempt.flow.options
+    options = attempt.flow.options
     info = ExecutionInfo(
-        [*flow.checkpoint_map(attempt.task).values()][-1],
+        [*attempt.checkpoint_map.values()][-1],
         attempt.scope,
         attempt.id,
         options.thread_id,

@@ -101,15 +101,20 @@ class Attempt:
         task = self.task  # Every stored value asks for this, so it makes no `TaskAddress`.
         return task.epoch.path_of(task.node.name, task.item)
 
-    @property
+    @lazy
     def id(self) -> str:
         """The id of its task, which all the task's attempts share."""
         return self.task.address.id
 
-    @property
+    @lazy
     def scope(self) -> str:
         """The scope in the journal under which the flows that it calls are recorded."""
-        return self.task.address.scope
+        return self.task.address.scope_with(self.id)
+
+    @lazy
+    def checkpoint_map(self) -> dict[str, str]:
+        """The ids of the checkpoints that its task, and each task around that, follow from."""
+        return self.flow.checkpoint_map(self.task)
 
     @property
     def site(self) -> tuple[str, ...]:
