@@ -145,20 +145,26 @@ class _Walk:
                 raise RecursionError
             if footprint is not None:
                 footprint.parts += (value, value.values()) if cls is dict and value else (value,)
+            if not value and cls is not set:
+                return value
+        # Most items are atoms, so each is looked at before a call is spent on it.
+        lower = self.lower
         if cls is list:
             if atoms.issuperset(map(type, value)):
                 return value
-            return [self.lower(item, depth - 1) for item in value]
+            return [it if type(it) in atoms else lower(it, depth - 1) for it in value]
         if cls is dict and self._has_text_keys(value):
             if atoms.issuperset(map(type, value.values())):
                 return value
-            return {key: self.lower(item, depth - 1) for key, item in value.items()}
+            return {k: it if type(it) in atoms else lower(it, depth - 1) for k, it in value.items()}
         if cls is Fixed:
             return self._lower_fixed(value.part, depth)
         form = self._codec.form_of(value)
         if form.opaque and footprint is not None:
             footprint.is_opaque = True
-        parts = [form.tag, *[self.lower(part, depth) for part in _split(form, value)]]
+        parts: list[Any] = [form.tag]
+        for part in _split(form, value):
+            parts.append(part if type(part) in atoms else lower(part, depth))
         if cls is set or cls is frozenset:
             # Its order differs between processes, and equal values must have equal bytes.
             parts[1] = sorted(parts[1], key=ormsgpack.packb)

@@ -21,7 +21,8 @@ class Form(NamedTuple):
     is_inherited: bool = False  # The form also serves the subclasses that its library makes.
 
 
-class Fixed(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Fixed:
     """A part that can never change itself, so that only what it holds is watched for changes."""
 
     part: list[Any] | dict[str, Any]
