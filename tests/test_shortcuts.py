@@ -14,10 +14,12 @@ from unittest.mock import Mock, patch
 
 import pydantic
 import pytest
+from support.model_server import calls
 from support.peers import THREAD, plain, shortcuts_switched
 
 import towpath
 from towpath import DAG, END, START, Engine, InMemorySaver, SqliteSaver, StateGraph, Task, interrupt
+from towpath.agents import Agent
 from towpath.common import shortcuts
 from towpath.core.superstep import channels
 from towpath.graph.state.instances import StateClass
@@ -72,6 +74,18 @@ def long_chat():
     return [graph.invoke({"messages": messages}, THREAD) for messages in turns]
 
 
+def agent():
+    def add(a: int):
+        """Add one."""
+        return a + 1
+
+    def model(messages, tools):
+        return calls(add={"a": len(messages)}) if len(messages) < 6 else "Done"
+
+    result = Agent(model, [add]).invoke({"messages": "Count"})
+    return [it.content for it in result["messages"]]
+
+
 def many_questions():
     flow = DAG([Task(f"ask{n}", lambda: interrupt("Sure?")) for n in range(FEWEST_EVENTS)])
     with Engine(":memory:") as engine:
@@ -107,6 +121,7 @@ SAVED_CALLS = [
     ("graph.compiler", loop, "graph.compiler:_as_it_is"),
     ("core.superstep.plan", loop, "core.superstep.plan:SuperstepPlan.merged"),
     ("graph.state.messages", long_chat, "graph.state.messages:_merge"),
+    ("graph.state.messages", agent, "graph.state.messages:add_messages"),
     ("core.superstep.rule", loop, "core.superstep.rule:SuperstepRule._merge"),
     ("core.superstep.rule", loop, "core.superstep.rule:SuperstepRule._launch"),
     ("core.superstep.rule", chain, "core.superstep.rule:SuperstepRule.await_input"),
@@ -117,6 +132,7 @@ SAVED_CALLS = [
     ("journal.state.mutation", loop, "journal.state.deltas:KeyTracker.set"),
     ("journal.state.deltas", loop, "journal.state.deltas:KeyTracker.set"),
     ("journal.state.deltas", long_chat, "journal.state.mutation:MutationDetector.saw_a_change"),
+    ("journal.state.deltas", long_chat, "journal.codec.encoding:_split"),
     ("journal.state.cache", long_chat, "journal.state.history:History.state"),
     ("runtime.opening.paused_runs", many_questions, "runtime.opening.resuming:replay"),
     ("engine.control.submit", submitted, "runtime.opening.thread:ThreadSession.repeated_run"),

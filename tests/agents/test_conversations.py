@@ -134,6 +134,28 @@ def test_ten_times_the_steps_are_ten_times_the_work(saver, options):
     assert 8 * few < many < 11 * few
 
 
+def test_a_tool_that_cannot_see_the_state_may_still_replace_and_remove_messages():
+    writes = iter(
+        [
+            HumanMessage("a", id="a"),
+            HumanMessage("b", id="b"),
+            HumanMessage("a again", id="a"),
+            RemoveMessage("b"),
+            HumanMessage("b anew", id="b"),
+            HumanMessage("b again", id="b"),
+        ]
+    )
+
+    def note():
+        """Write the next note."""
+        answer = ToolMessage("", tool_call_id=replies.pop(0)["tool_calls"][0]["id"])
+        return Command(update={"messages": [answer, next(writes)]})
+
+    model = Script(*(replies := [calls(note={}) for _ in range(6)]), "ok")
+    messages = Agent(model, [note]).invoke(HI)["messages"]
+    assert texts(it for it in messages if it.type == "human") == ["hi", "a again", "b again"]
+
+
 def test_a_model_that_changes_what_it_is_given_gets_it_fresh_each_time():
     def model(messages, tools):
         messages[0]["content"] += "!"

@@ -100,6 +100,34 @@ def bytes_stored(db, schema, node, goes_on, input):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("who", ["nobody", "the reducer", "the router", "the next node"])
+def test_history_has_an_appended_item_as_it_was_last_changed_in_place(who):
+    def change_last(items, by):
+        if who == by and items:
+            items[-1]["marks"].append(by)
+        return items
+
+    def node(state):
+        change_last(state["items"], "the next node")
+        return {"items": [{"marks": []}]}
+
+    def reducer(old, new):
+        return old + change_last(new, "the reducer")
+
+    def goes_on(state):
+        seen.append(copy.deepcopy(change_last(state["items"], "the router")))
+        return len(seen) < 4
+
+    seen = []
+    graph = loop(
+        TypedDict("S", {"items": Annotated[list, reducer]}), node, goes_on, InMemorySaver()
+    )
+    graph.invoke({"items": []}, THREAD)
+    stored = [it.values["items"] for it in graph.get_state_history(THREAD)]
+    assert stored[3::-1] == seen
+    assert any(it["marks"] for it in seen[-1]) == (who != "nobody")
+
+
 def test_500_appends_store_at_most_three_times_the_payload(db):
     def append(state):
         return {"items": [os.urandom(500).hex()]}

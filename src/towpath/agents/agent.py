@@ -37,7 +37,9 @@ from towpath.graph.builder import StateGraph
 from towpath.graph.compiled import CompiledStateGraph
 from towpath.graph.history.savers import Checkpointer
 from towpath.graph.nodes.base import BuiltInNode
-from towpath.graph.state.messages import MessagesState
+from towpath.graph.state.messages import MessageIndex, MessagesState
+from towpath.graph.supersteps import rule_of
+from towpath.runtime.context import FlowContext
 from towpath.runtime.drivers.maybe_async import MaybeAsync
 from towpath.runtime.effects.declare import Effect
 from towpath.runtime.opening.session import Session
@@ -183,10 +185,8 @@ class _Turn(BuiltInNode):
                 f"{self._agent!r} has used up its max_steps={self._max_steps} with no final "
                 "answer. To go on, raise it, and retry or fork the run."
             )
-        if (recorder := attempt.flow.recorder) is not None:  # Or each step would check them all.
-            recorder.encoder.is_private = not (
-                self._model.may_be_edited or attempt.flow.wants_details
-            )
+        if not (self._model.may_be_edited or attempt.flow.wants_details):
+            _trust_earlier_messages(attempt.flow)
         history = conversation_of(attempt)
         system = yield from self._system.message_for(history, attempt, is_async)
         reply = yield from self._model.ask(system, history, attempt, is_async)
@@ -206,6 +206,14 @@ class _Turn(BuiltInNode):
         """Return whether a tool with `return_direct` has succeeded since the model's last reply."""
         answers = takewhile(lambda it: it.type == "tool", reversed(messages))
         return any(it.name in self._direct and it.status != "error" for it in answers)
+
+
+def _trust_earlier_messages(flow: FlowContext) -> None:
+    """Spare each step a look at all the messages, in a run that shows them to no user's code."""
+    if flow.recorder is not None:
+        flow.recorder.encoder.is_private = True
+    if (rule := rule_of(flow)).reducers is rule.plan.reducers:
+        rule.use_reducer("messages", MessageIndex().add_messages)
 
 
 def _begin(state: dict[str, Any]) -> dict[str, Any]:

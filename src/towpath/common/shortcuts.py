@@ -21,7 +21,8 @@ Applying writes, and ending a step:
 
 - `core/superstep/plan.py` applies one task's writes without grouping them by key.
 - `core/superstep/channels.py` extends one list or dict in place for `operator.add` and the like.
-- `graph/state/messages.py` appends new messages without merging them by id.
+- `graph/state/messages.py` appends new messages without merging them by id. For an `Agent` it
+  keeps the ids in a set, and so does not look at the earlier messages.
 - `core/superstep/rule.py` ends a step of one task without the bookkeeping for joins. If
   only one node follows and nothing watches, it starts that node straight away. With no journal,
   it then writes the input without a step of its own.
@@ -37,7 +38,8 @@ Storing and restoring:
 - `runtime/recording.py` encodes a flow's shape for its first run only.
 - `journal/state/mutation.py` proves by identity that a value is unchanged, without encoding it.
 - `journal/state/deltas.py` does not compare a state that has just been restored (`trust`), and
-  watches nothing for a number or a text.
+  watches nothing for a number or a text. It takes the bytes of a task's write as those of the
+  checkpoint's change, if the write has been appended as it was.
 - `journal/state/cache.py` keeps a long conversation in memory from one run to the next.
 - `runtime/opening/paused_runs.py` keeps a large DAG's machine while it waits for answers.
 - `engine/control/submit.py` looks only once for an earlier run that has a new random id.

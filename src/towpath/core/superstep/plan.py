@@ -11,10 +11,13 @@ from towpath.core.errors import InvalidUpdateError
 from towpath.core.inputs.types import misfit_in
 from towpath.core.plan import Link, Node, Plan, Shape
 from towpath.core.superstep.channels import (
+    AnyValue,
     BaseChannel,
     BinaryOperatorAggregate,
+    EphemeralValue,
     KeyWrites,
     LastValue,
+    Reducer,
     UntrackedValue,
     as_overwrite,
     note_writers,
@@ -25,6 +28,7 @@ from towpath.core.task import TaskState
 from towpath.core.values import NOTHING
 
 _MAY_OVERWRITE = (dict, Overwrite)
+_KEEP_THE_WRITE = (LastValue, AnyValue, EphemeralValue, UntrackedValue)
 
 
 @dataclass(eq=False, repr=False, kw_only=True, slots=True)
@@ -67,7 +71,7 @@ class SuperstepPlan(Plan):
         self.lapsing = tuple(key for key, it in channels if it._lapses)
         self.hides_keys = len(self.outputs) < len(self.channels)
         self._is_simple = shortcuts.are_on and all(
-            type(it) is LastValue or key in self.reducers for key, it in channels
+            type(it) in _KEEP_THE_WRITE or key in self.reducers for key, it in channels
         )
 
     @cached_property
@@ -107,10 +111,11 @@ class SuperstepPlan(Plan):
         task: TaskState,
         writes: dict[str, Any],
         copy: Callable[[Any], Any],
+        reducers: Mapping[str, Reducer] | None = None,
     ) -> dict[str, Any]:
         """Return the state after a step that has only this task, which a router is shown too.
 
-        `copy` shields the old state from the reducers.
+        `copy` shields the old state from the reducers. `reducers` are the run's, if it has its own.
         """
         if type(writes) is not dict or not self._is_simple:
             shielded = state | {key: copy(state[key]) for key in writes if key in state}
@@ -118,7 +123,7 @@ class SuperstepPlan(Plan):
         new = state | writes
         if self.reducers:
             for key, value in writes.items():
-                reducer = self.reducers.get(key)
+                reducer = (reducers or self.reducers).get(key)
                 if reducer is None:
                     continue
                 if type(value) in _MAY_OVERWRITE and (overwrite := as_overwrite(value)):
@@ -130,7 +135,13 @@ class SuperstepPlan(Plan):
                     except Exception as error:
                         note_writers(error, key, [task.label])
                         raise
-        return new if len(new) == len(state) else self.in_order(new)
+        if len(new) != len(state):
+            new = self.in_order(new)
+        if self.lapsing:
+            for key in self.lapsing:
+                if key not in writes:
+                    new.pop(key, None)
+        return new
 
     def after_step(
         self, state: dict[str, Any], tasks: Sequence[tuple[str, Mapping[str, Any]]]

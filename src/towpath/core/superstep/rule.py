@@ -35,6 +35,7 @@ from towpath.core.plan import HANDLER
 from towpath.core.policies.error_edges import targets_on_cancel
 from towpath.core.rule import StartRule
 from towpath.core.status import COMPLETED, RUNNING, SETTLED, RunStatus
+from towpath.core.superstep.channels import Reducer
 from towpath.core.superstep.commands import START
 from towpath.core.superstep.joins import PendingJoins
 from towpath.core.superstep.plan import SuperstepPlan
@@ -87,6 +88,7 @@ class SuperstepRule(StartRule):
         self.machine = machine
         self.state = {key: empty() for key, empty in plan.empties.items()}
         self.tasks: list[TaskState] = []  # These are the tasks of the present step.
+        self.reducers: Mapping[str, Reducer] = plan.reducers
         self.step = -2  # This is the number of the last checkpoint. A thread's first has -1.
         self._shown_state: dict[str, Any] | None = None  # As of the last visible write.
         self._escaped: list[TaskState] = []  # They have ended the graph with a parent's `Command`.
@@ -94,15 +96,21 @@ class SuperstepRule(StartRule):
         self._encoder = config.encoder
         self._positions: dict[tuple[str, int | None], int] = {}
         self._failed: list[TaskState] = []
-        self._is_plain = shortcuts.are_on and not (plan.joins or plan.deferred or plan.lapsing)
+        self._is_plain = shortcuts.are_on and not (plan.joins or plan.deferred)
         self._may_pause = bool(config.before or config.after or config.is_draining)
-        self._may_go_straight_on = self._is_plain and not (self._may_pause or plan.hides_keys)
+        self._may_go_straight_on = self._is_plain and not (
+            self._may_pause or plan.hides_keys or plan.lapsing
+        )
         machine.epoch.step, machine.epoch.turn = self.step + 1, self.step
 
     @property
     def steps_left(self) -> int:
         """How many more steps the recursion limit allows after the present one."""
         return self._last_step - self.step - 1
+
+    def use_reducer(self, key: str, reducer: Reducer) -> None:
+        """Let steps of one task use a quicker reducer, which gives just what the key's own does."""
+        self.reducers = {**self.reducers, key: reducer}
 
     # Running the steps.
 
@@ -263,7 +271,7 @@ class SuperstepRule(StartRule):
         if machine.watchers or step >= self._last_step:
             return False
         if (state := result.next_state) is None:
-            state = plan.applied(self.state, task, result.writes, shallow_copy)
+            state = plan.applied(self.state, task, result.writes, shallow_copy, self.reducers)
         if result.writes:
             self._shown_state = state
         self.state, self.step = state, step
@@ -505,15 +513,14 @@ class SuperstepRule(StartRule):
     def _end_step(self, tasks: Sequence[TaskState], source: str = "loop") -> None:
         plan = self.plan
         written: Mapping[str, Any]
-        changed: Collection[str]
         caught: Sequence[RoutedFailure] = ()
         if len(tasks) == 1 and self._is_plain and not tasks[0].routed:
             task = tasks[0]
             result: StepResult = task.result
-            changed = written = result.writes
+            written = result.writes
             names, sends, state = result.chosen, result.sends, result.next_state
             if state is None:
-                state = plan.applied(self.state, task, result.writes, shallow_copy)
+                state = plan.applied(self.state, task, result.writes, shallow_copy, self.reducers)
             ran = [task.node.name] if task.item is None else []
             edges = task.node.edges  # type: ignore[attr-defined]
             if not names:
@@ -526,7 +533,7 @@ class SuperstepRule(StartRule):
                 RoutedFailure(it.routed, it.caught) for it in tasks if it.routed and it.caught
             ]
             ran = [task.node.name for task in tasks if task.item is None]
-            changed = [*written, *(key for key in plan.lapsing if key not in written)]
+        changed = {**written, **dict.fromkeys(plan.lapsing)} if plan.lapsing else written
         if written and not (plan.hides_keys and written.keys().isdisjoint(plan.outputs)):
             self._shown_state = state
         self.state = state

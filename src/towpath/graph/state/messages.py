@@ -54,6 +54,41 @@ def add_messages(left: Any = None, right: Any = None, *, format: Format = None) 
     return [part for message in merged for part in _in_openai_format(message)]
 
 
+class MessageIndex:
+    """The ids in one run's conversation, by which an append need not look at every message.
+
+    It serves only a run in which no code can change an earlier message, or put another before it.
+    """
+
+    def __init__(self) -> None:
+        self._ids: set[str] = set()
+        self._count = 0  # So many messages, from the first on, have their ids in the set.
+        self._last: Any = None
+
+    def add_messages(self, left: Any, right: Any) -> Any:
+        """Return what `add_messages` would."""
+        if shortcuts.are_on and right is not None and self._catch_up(left):
+            added = _as_messages(right)
+            ids = {*map(_id, added)}
+            is_new = len(ids) == len(added) and self._ids.isdisjoint(ids)
+            if is_new and not any(map(_is_removal, added)):
+                return left + added
+        return add_messages(left, right)
+
+    def _catch_up(self, messages: Any) -> bool:
+        """Take in the newer messages' ids. Return False if one lacks an id or needs converting."""
+        if type(messages) is not list or not messages:
+            return False
+        if len(messages) < self._count or messages[self._count - 1] is not self._last:
+            self._ids, self._count = set(), 0  # Some have been removed.
+        newer = messages[self._count :]
+        if not all(map(_is_whole, newer)):
+            return False
+        self._ids.update(map(_id, newer))
+        self._count, self._last = len(messages), messages[-1]
+        return True
+
+
 def holds_messages(channel: BaseChannel) -> bool:
     """Return whether the key's reducer is `add_messages`."""
     if type(channel) is not BinaryOperatorAggregate:
@@ -179,11 +214,11 @@ def _as_messages(value: Any) -> list[Any]:
     items = value if isinstance(value, list) else [value]
     if not has_langchain():
         return [_as_dict(item) for item in items]
-    from langchain_core import messages as langchain
-
     messages = []
     for item in items:
         if type(item) not in _whole_message_types:
+            from langchain_core import messages as langchain
+
             item = langchain.message_chunk_to_message(langchain.convert_to_messages([item])[0])
             _whole_message_types.add(type(item))
         if item.id is None:
@@ -204,6 +239,13 @@ def _as_dict(item: Any) -> dict[str, Any]:
             f"{item!r:.80} is not a message. Use text, a (role, text) pair, or a dict with a role."
         )
     return item if item.get("id") else {**item, "id": random_uuid()}
+
+
+def _is_whole(message: Any) -> bool:
+    """Return whether this is a message that `_as_messages` would leave as it is."""
+    if type(message) is dict:
+        return not has_langchain() and "role" in message and bool(message.get("id"))
+    return type(message) in _whole_message_types and message.id is not None
 
 
 def _id(message: Any) -> Any:

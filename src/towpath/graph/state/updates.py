@@ -51,6 +51,8 @@ class UpdateReader:
         self._conversations = plan.conversations
         self.batched = frozenset(k for k, it in plan.channels.items() if type(it) is DeltaChannel)
         """The keys that are `DeltaChannel`s, whose writes may or may not be messages."""
+        self.reduced = self.batched.union(plan.reducers)
+        """The keys whose writes go through a reducer of either kind."""
         if self._conversations or self.batched:
             import_message_classes()
         self._model: Any = state.source if is_model(state.source) else None

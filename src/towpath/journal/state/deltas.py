@@ -10,7 +10,7 @@ them together again.
 
 from collections.abc import Container, Iterable, Mapping
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 from towpath.common import shortcuts
 from towpath.core.events import APPEND, DROP, PATCH, SET
@@ -30,6 +30,14 @@ _CHECKPOINT_COST, _TASK_COST = 100, 50
 _KEY_TYPES = frozenset({str, int})  # Only a dict with such keys is patched.
 _ABSENT = object()
 _NOTHING_TO_WATCH = MutationDetector()  # All atoms share it, and nothing is ever added to it.
+
+
+class _Written(NamedTuple):
+    """A list that a task has written, as it was when it was encoded."""
+
+    items: list[Any]
+    stored: Stored
+    detector: MutationDetector
 
 
 class KeyTracker:
@@ -52,6 +60,15 @@ class KeyTracker:
         self._entries: dict[Any, Any] | None = None
         self._entry_data: dict[Any, bytes] = {}
         self._replaced = 0  # How many values the detector watches that have left the dict.
+        self._written: _Written | None = None
+
+    def store_write(self, write: list[Any], what: str) -> Stored:
+        """Encode a task's write to this key, and keep the bytes in case it is appended as it is."""
+        footprint, detector = Footprint(), MutationDetector()
+        stored = self.codec.store(write, what, footprint)
+        detector.add(footprint, write)
+        self._written = _Written(write.copy(), stored, detector)
+        return stored
 
     def load(self) -> Any:
         """Return a new copy of the value, decoded from its bytes."""
@@ -67,7 +84,7 @@ class KeyTracker:
         is_atom = type(value) in ATOMS
         footprint = None if is_atom else Footprint()
         stored = self.codec.store(value, self._what, footprint)
-        self._data = self.items = self._entries = None
+        self._data = self.items = self._entries = self._written = None
         self.size, self._is_atom = len(stored.data), is_atom
         if footprint is None:
             self._data, self.detector = stored.data, _NOTHING_TO_WATCH
@@ -128,13 +145,27 @@ class KeyTracker:
         added = value[kept:]
         if not added:
             return None
-        footprint = Footprint()
-        stored = self.codec.store(added, self._what, footprint)
-        self.detector.add(footprint, added)
+        stored = self._store_added(added)
         old += added
         self.item_data += _without_header(stored.data)
         self._resize(len(self.item_data))
         return APPEND, stored
+
+    def _store_added(self, added: list[Any]) -> Stored:
+        """Watch a list's new items, and encode them unless they are a task's write, unchanged."""
+        written, self._written = self._written, None
+        if (
+            written is not None
+            and len(added) == len(written.items)
+            and all(map(is_, added, written.items))
+            and written.detector.proves_unchanged()
+        ):
+            self.detector.extend(written.detector)
+            return written.stored
+        footprint = Footprint()
+        stored = self.codec.store(added, self._what, footprint)
+        self.detector.add(footprint, added)
+        return stored
 
     def _items_are_unchanged(self, is_untouched: bool) -> bool:
         """Return whether it is certain that no item of the list has been changed in place."""
@@ -218,6 +249,16 @@ class DeltaEncoder:
         """
         if shortcuts.are_on:
             self._is_just_restored, self._untouched_checkpoints = True, 1 + through_the_input
+
+    def store_write(self, key: str, write: Any, what: str) -> Stored:
+        """Encode what the only task of a step writes to a key that has a reducer.
+
+        A list is mostly appended as it is, and the next checkpoint then takes the same bytes.
+        """
+        tracker = self.trackers.get(key) if type(write) is list and shortcuts.are_on else None
+        if tracker is None or not tracker.items or ATOMS.issuperset(map(type, write)):
+            return self.codec.store(write, what)  # Atoms are quicker to encode again.
+        return tracker.store_write(write, what)
 
     def changes(
         self, state: Mapping[str, Any], keys: Iterable[str], tasks: int

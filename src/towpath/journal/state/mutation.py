@@ -49,6 +49,14 @@ class MutationDetector:
             self._lengths += map(len, parts)
             self._contents += chain.from_iterable(parts)
 
+    def extend(self, other: "MutationDetector") -> None:
+        """Watch all that another detector does, for changes since that one began to."""
+        self._is_opaque |= other._is_opaque
+        self._empty += other._empty
+        self._parts += other._parts
+        self._lengths += other._lengths
+        self._contents += other._contents
+
     def mark(self) -> Mark:
         """Return a mark to which `rewind` can go back."""
         return Mark(len(self._empty), len(self._parts), len(self._contents))
