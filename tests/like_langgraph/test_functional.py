@@ -205,12 +205,13 @@ def test_what_callbacks_hear_of_calls(lg):
         with suppress(KeyError):
             await failing(n)
         await inner(n=n, by=3)
-        await asyncio.sleep(0.01)  # Else the last chunk and the entrypoint's end are in a race.
 
     async def read():
         return [event async for event in flow.astream_events(1, THREAD)]
 
+    # The graph's own chunks come through a queue, so their places among the others are not fixed.
     events = asyncio.run(read())
+    events.sort(key=lambda it: it["event"] == "on_chain_stream" and not it["parent_ids"])
     yield [(it["event"], it["name"], it["data"].get("input")) for it in events]
     for it in events:
         shown = ("ls_integration", "langgraph_node", "langgraph_step", "langgraph_path")

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
-from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from support.peers import THREAD, Side, differential
 
 
@@ -159,24 +158,16 @@ def test_a_graph_handler_hears_of_a_replay(lg):
 
 
 @differential
-def test_a_trace_policy_changes_only_traces_and_cannot_fail_a_run(lg):
-    class Listener(BaseCallbackHandler):
-        def on_chain_start(self, serialized, inputs, **_):
-            heard.append(inputs)
+def test_only_the_handler_of_a_stream_taps_a_node_s_output(lg):
+    class Exporter(BaseCallbackHandler):
+        def tap_output_iter(self, run_id, output):
+            tapped.append(run_id)
+            return output
 
-        def on_chain_end(self, outputs, **_):
-            heard.append(outputs)
+        tap_output_aiter = tap_output_iter
 
-    async def events():
-        return [it["data"] async for it in graph.astream_events({"n": 1}) if it["name"] == "a"]
-
-    for process in (lg.omit_payload, lambda value: 1 / 0):
-        policy = lg.TracePolicy(process_inputs=process, process_outputs=process)
-        graph = lg.graph(">a", a=(lambda state: {"n": 2}, {"trace_policy": policy})).compile()
-        tracer, heard = RunCollectorCallbackHandler(), []
-        yield lg.invoke(graph, {"n": 1}, {"callbacks": [tracer, Listener()]})
-        yield heard, [(it.inputs, it.outputs) for it in tracer.traced_runs[0].child_runs]
-        yield asyncio.run(events())
+    tapped = []
+    yield lg.stream(lg.graph(">a").compile(), {}, {"callbacks": [Exporter()]}), tapped
 
 
 @differential

@@ -403,3 +403,16 @@ def test_unlike_langgraph_answers_are_keyed_by_call_and_no_finished_call_repeats
     lg.invoke(graph, lg.Command(resume={ids["b"]: "for b"}))
     assert len(lg.invoke(graph, lg.Command(resume={ids["a"]: "for a"}))["messages"]) == 4
     assert done == [("free", True), ("b", "for b"), ("a", "for a")]
+
+
+@differential
+def test_a_tool_s_list_of_texts_is_sent_as_json(lg):
+    @tool
+    def echo(items: list) -> list:
+        """Echo."""
+        return items
+
+    for items in (["año", "日"], [], [{"type": "text", "text": "a"}], [1, "a"]):
+        asked = AIMessage("", tool_calls=[{"name": "echo", "args": {"items": items}, "id": "1"}])
+        graph = lg.graph(">a", schema=lg.MessagesState, a=lg.ToolNode([echo])).compile()
+        yield lg.invoke(graph, {"messages": [asked]})["messages"][-1]

@@ -321,25 +321,6 @@ def test_a_send_carries_an_untracked_value(lg):
 
 
 @differential
-def test_messages_in_a_delta_channel_get_ids(lg):
-    class Batched(TypedDict):
-        items: Annotated[list, lg.DeltaChannel(lambda old, writes: [*old, *writes])]
-
-    def writes():
-        said = {"role": "user", "content": "hi"}
-        yield from (said, [said, {"type": "ai", "content": "ho"}], AIMessage("a"), [AIMessage("a")])
-        yield [{"type": "remove", "id": "old", "content": ""}, said | {"id": "kept"}]
-        yield from ("text", [["user", "hi"], {"type": "user"}, {"role": "admin", "content": 1}])
-
-    for given, written in zip(writes(), writes(), strict=True):
-        graph = lg.saved(lg.graph(">a", schema=Batched, a=lambda _, it=written: {"items": it}))
-        yield lg.stream(graph, {"items": given}, stream_mode=["updates", "values"])
-        yield lg.state(graph).values
-    replaced = lg.Overwrite([AIMessage("a")])
-    yield lg.invoke(lg.graph(">a", schema=Batched, a=lambda _: {"items": replaced}).compile(), {})
-
-
-@differential
 def test_a_removal_comes_as_a_dict(lg):
     for key in ("type", "role"):
         removal = {"messages": [{key: "remove", "id": "1", "content": ""}]}

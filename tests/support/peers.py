@@ -24,7 +24,7 @@ checkpoint.memory checkpoint.sqlite store.base store.memory cache.memory prebuil
 cache.sqlite callbacks checkpoint.serde.jsonplus graph.ui prebuilt.interrupt warnings"""
 _IDS = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32}")
 _TIMES = re.compile(r"^\d{4}-\d\d-\d\dT.*\+00:00$")
-_PEERS_OWN = ("ls_integration", "counters_since_delta_snapshot")
+_PEERS_OWN = ("counters_since_delta_snapshot",)  # The migration guide lists this difference.
 _ERRORS = {"Exception", "BaseException", "object"}
 
 

@@ -20,7 +20,7 @@ from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
 from towpath.agents.tools import Tool, refusal_by
 from towpath.common.callables import parameters, without_partials
 from towpath.common.text import listing
-from towpath.compat.config import task_config, task_runtime
+from towpath.compat.config import runtime_in, task_config, task_runtime
 from towpath.compat.foreign import langgraphs_own
 from towpath.core.errors import InvalidFlowError
 from towpath.core.inputs.refusals import on_one_line
@@ -154,21 +154,20 @@ def needs_binding(model: Any, tools: Sequence[Any], num_builtin: int = 0) -> boo
     )
     if bound is None:
         return True
-    if len(bound) != len(tools) + num_builtin:
-        raise ValueError(
-            "Number of tools in the model.bind_tools() and tools passed to create_react_agent must "
-            f"match. Got {len(tools)} tools, expected {len(bound) - num_builtin}."
-        )
-    names = {it.get("function", it).get("name") for it in bound if isinstance(it, dict)}
-    if missing := {it.name for it in tools} - names - {getattr(it, "name", "") for it in bound}:
-        raise ValueError(f"Missing tools '{missing}' in the model.bind_tools()")
-    return False
+    specs = (it.get("function", it) if isinstance(it, dict) else vars(it) for it in bound)
+    offered, given = [it.get("name") for it in specs], [it.name for it in tools]
+    if set(given) <= set(offered) and len(offered) == len(given) + num_builtin:
+        return False
+    raise ValueError(
+        f"The model has other tools bound to it than the agent has: {offered} and not {given}. "
+        "Give the model without bind_tools(), and the agent binds its own."
+    )
 
 
 def tool_runtime(
     attempt: Attempt | None, state: Any, id: str, config: Any, tools: Sequence[BaseTool]
 ) -> ToolRuntime[Any, Any]:
-    runtime = Runtime[Any]() if attempt is None else task_runtime(attempt)
+    runtime = (runtime_in(config) or Runtime[Any]()) if attempt is None else task_runtime(attempt)
     return ToolRuntime(
         state,
         runtime.context,

@@ -21,6 +21,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from typing_extensions import TypedDict
 
 from towpath.agents.chat import calls_in, value_in, with_distinct_calls
+from towpath.agents.langchain_tools import needs_binding
 from towpath.agents.models import Model, has_tools
 from towpath.agents.openai_chat import OpenAIChat
 from towpath.agents.outages import REPLY_RETRY
@@ -29,8 +30,9 @@ from towpath.agents.tool_node import ToolNode
 from towpath.agents.tools import with_plain_arrays
 from towpath.agents.transcript import answer_to_unmade, sendable
 from towpath.common.callables import is_async as is_async_function
+from towpath.compat import alias
 from towpath.compat.config import task_config
-from towpath.compat.deprecation import deprecated
+from towpath.compat.deprecation import deprecated_if_asked
 from towpath.core.errors import BudgetExceededError, InvalidFlowError
 from towpath.core.superstep.commands import END, START, Command, Send
 from towpath.graph.builder import StateGraph
@@ -86,7 +88,7 @@ def create_react_agent(
     **old: Any,
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
     """A graph that calls a model and its tools in turn. In "v2" each tool call is a task."""
-    deprecated(
+    deprecated_if_asked(
         "create_react_agent has been moved to `langchain.agents`. There it is `create_agent`."
     )
     context_schema = old_keyword(old, "config_schema", "context_schema", context_schema)
@@ -239,6 +241,9 @@ class ModelSource:
             model = Model(model, specs, None)
         elif tools and isinstance(model, Runnable) and not has_tools(model):
             model = model.bind_tools([*map(_as_providers_take, tools)])  # type: ignore[attr-defined]
+        elif alias.is_in_use() and isinstance(model, Runnable) and has_tools(model):
+            own = [it for it in tools if not isinstance(it, dict)]
+            needs_binding(model, own, len(tools) - len(own))  # It raises if they differ.
         self.tool_names = {it.name for it in tools if not isinstance(it, dict)}
         self._model = model
 

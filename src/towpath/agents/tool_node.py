@@ -4,6 +4,7 @@ A node's input is a state, whose messages are under a `key`, or a bare list, for
 None. Its output has the same form.
 """
 
+import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +21,8 @@ from towpath.agents.langchain_tools import LangChainTool, state_around, tool_run
 from towpath.agents.parallel_calls import call_in_parallel
 from towpath.agents.tool_calls import is_for_the_model
 from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
-from towpath.compat.deprecation import deprecated
+from towpath.compat import alias
+from towpath.compat.deprecation import deprecated_if_asked
 from towpath.core.errors import GraphBubbleUp
 from towpath.core.superstep.commands import Command, Send
 from towpath.core.task import label
@@ -43,7 +45,7 @@ class ToolCallRequest:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self):
             why = f"Setting attribute {name!r} on ToolCallRequest is deprecated."
-            deprecated(f"{why} Use the override() method instead.", DeprecationWarning)
+            deprecated_if_asked(f"{why} Make a changed copy with override().", DeprecationWarning)
         super().__setattr__(name, value)
 
     def override(self, **changes: Any) -> Self:
@@ -177,7 +179,7 @@ class ToolNode(Runnable[Any, Any]):
             except ValidationError as error:
                 shown = [it for it in error.errors() if tool.filled.isdisjoint(it["loc"][:1])]
                 raise ToolInvocationError(call.name, error, call.arguments, shown) from error
-            return _checked(result, call, key)
+            return _checked(_without_list_of_texts(result), call, key)
         except GraphBubbleUp:
             raise
         except Exception as error:
@@ -200,7 +202,15 @@ def tools_condition(state: Any, messages_key: str = "messages") -> Literal["tool
 
 
 def _as_tool(given: Any) -> LangChainTool:
-    return LangChainTool(given, fills_any_runtime=True)
+    return LangChainTool(given, fills_any_runtime=alias.is_in_use())
+
+
+def _without_list_of_texts(result: Any) -> Any:
+    """Return a tool's list of texts as JSON. LangChain takes it for the parts of one text."""
+    content = result.content if isinstance(result, ToolMessage) else None
+    if content and isinstance(content, list) and all(isinstance(it, str) for it in content):
+        return result.model_copy(update={"content": json.dumps(content, ensure_ascii=False)})
+    return result
 
 
 def _messages_in(state: Any, key: str) -> Any:

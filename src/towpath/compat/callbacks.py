@@ -5,14 +5,12 @@ router is a run inside its node's. LangChain gives a manager for each, here call
 methods are coroutines under the async driver, so the code here is written as `MaybeAsync`.
 """
 
-from collections.abc import Awaitable, Callable
-from copy import copy
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from towpath.common.imports import ancestry
 from towpath.compat.emitter import TaskEmitter
 from towpath.compat.metadata import INTEGRATION, TAG_HIDDEN, call_metadata, task_metadata
-from towpath.compat.pregel import traits_of
+from towpath.compat.pregel import taps_output, traits_of
 from towpath.core.errors import Cancelled, GraphBubbleUp
 from towpath.core.superstep.commands import START
 from towpath.runtime.context import FlowContext
@@ -22,8 +20,6 @@ from towpath.runtime.options import RunOptions
 from towpath.runtime.result import result_of
 from towpath.runtime.tasks.attempt import Attempt
 from towpath.system.extras import needing
-
-_STREAM_HANDLERS = {("langchain_core", "LogStreamCallbackHandler")}
 
 _CHAIN_RUN = object()
 """The key under which an attempt keeps its chain run."""
@@ -57,16 +53,12 @@ class AttemptCallbacks(Instrument):
         manager.add_metadata(task_metadata(attempt))
         if task.node.name == START:
             manager.add_tags([TAG_HIDDEN], inherit=False)
-        input, name = self._emitter.traced_input_of(task), task.node.title
-        recorded = _apply_trace_policy(attempt, "process_inputs", input)
-        if recorded is input:
-            chain_run = yield manager.on_chain_start(None, input, name=name)
-        else:
-            tracers, others = _tracers_and_others(manager)
-            chain_run = yield others.on_chain_start(None, input, name=name)
-            yield tracers.on_chain_start(None, recorded, name=name, run_id=chain_run.run_id)
-            chain_run.handlers = manager.handlers
-        attempt.locals[_CHAIN_RUN] = chain_run
+        if (policy := traits_of(task.node).trace_policy) is not None:
+            from towpath.compat.trace_policy import under_policy
+
+            manager.handlers = under_policy(manager.handlers, policy, attempt.path)
+        input = self._emitter.traced_input_of(task)
+        attempt.locals[_CHAIN_RUN] = yield manager.on_chain_start(None, input, name=task.node.title)
 
     def _end_attempt(self, attempt: Attempt) -> MaybeAsync[None]:
         if not traits_of(attempt.task.node).is_traced:
@@ -76,13 +68,12 @@ class AttemptCallbacks(Instrument):
             yield chain_run.on_chain_error(attempt.error)
             return
         output = self._emitter.output_of(attempt)
-        for handler in chain_run.handlers:
-            if hasattr(handler, "tap_output_iter"):  # So `astream_events` has the task's chunk.
+        # A task's output is its one chunk in `astream_events`.
+        for handler in filter(taps_output, self.chain_run.inheritable_handlers):
+            if attempt.is_async:
+                yield _tap_async(handler, chain_run.run_id, output)
+            else:
                 list(handler.tap_output_iter(chain_run.run_id, iter([output])))
-        recorded = _apply_trace_policy(attempt, "process_outputs", output)
-        if recorded is not output:
-            tracers, chain_run = _tracers_and_others(chain_run)
-            yield tracers.on_chain_end(recorded)
         yield chain_run.on_chain_end(output)
 
 
@@ -152,33 +143,12 @@ def call_router(
     return choice
 
 
-def _apply_trace_policy(attempt: Attempt, hook: str, payload: Any) -> Any:
-    """Return an input or output as the node's `trace_policy` wants tracers to record it."""
-    process = getattr(traits_of(attempt.task.node).trace_policy, hook, None)
-    try:
-        return payload if process is None else process(payload)
-    except Exception:
-        import logging
+async def _tap_async(handler: Any, run_id: Any, output: Any) -> None:
+    async def chunks() -> AsyncIterator[Any]:
+        yield output
 
-        logging.getLogger("towpath").exception(
-            "The %s of task %r has raised, so its trace has the value as it is.", hook, attempt.path
-        )
-        return payload
-
-
-def _tracers_and_others(manager: Any) -> tuple[Any, Any]:
-    """Return two copies of a manager: one with the handlers that record traces, one with the rest.
-
-    The handlers behind `astream_events` and `astream_log` serve the caller, and record none.
-    """
-    from langchain_core.tracers import BaseTracer
-
-    tracers, others = copy(manager), copy(manager)
-    tracers.handlers, others.handlers = [], []
-    for handler in manager.handlers:
-        records = isinstance(handler, BaseTracer) and not ancestry(handler) & _STREAM_HANDLERS
-        (tracers if records else others).handlers.append(handler)
-    return tracers, others
+    async for _ in handler.tap_output_aiter(run_id, chunks()):
+        pass
 
 
 def _carry_out(

@@ -320,6 +320,12 @@ def get_stream_writer() -> StreamWriter:
     return writer_of(running_attempt("get_stream_writer()"))
 
 
+def runtime_in(config: AnyConfig) -> Runtime[Any] | None:
+    """Return the runtime that a config carries, as it may under the alias."""
+    section = (config or {}).get("configurable") or {}
+    return section.get(RUNTIME_KEY) if alias.is_in_use() else None
+
+
 def _given_runtime() -> Runtime[Any] | None:
     """Return the runtime that a runnable's config holds, or that of an isolated task's process."""
     isolated = process.isolated_runtime if current_attempt.get() is None else None
@@ -328,8 +334,7 @@ def _given_runtime() -> Runtime[Any] | None:
 
 def _runtime_in_config() -> Runtime[Any] | None:
     """Return the runtime in the config of the runnable around, which may have outlived its task."""
-    config = _runnable_config() if alias.is_in_use() else None
-    runtime: Runtime[Any] | None = (config or {}).get("configurable", {}).get(RUNTIME_KEY)
+    runtime = runtime_in(_runnable_config())
     if runtime is None or (attempt := current_attempt.get()) is None:
         return runtime
     # A tool that is one of several calls is given the config of the task that makes them all.

@@ -1,10 +1,12 @@
 """LangGraph's deprecation warnings, which Towpath gives for the same uses.
 
-Their texts begin with LangGraph's words, since programs filter warnings by their beginnings.
+Each text opens with LangGraph's first words, since programs filter warnings by their beginnings.
 """
 
+import sys
 from typing import Any
 
+from towpath.compat import alias
 from towpath.core.errors import GraphInterrupt
 from towpath.core.state.questions import Interrupt
 from towpath.system.diagnostics import warn
@@ -13,40 +15,45 @@ Version = tuple[int, int]
 
 
 class LangGraphDeprecationWarning(DeprecationWarning):
-    """The program uses something that LangGraph means to remove."""
+    """The program uses something that LangGraph means to remove.
+
+    The versions are those of the subclass, unless they are given.
+    """
+
+    since: Version = (1, 0)
+    expected_removal: Version = (2, 0)
 
     def __init__(
-        self, message: str, *args: object, since: Version, expected_removal: Version | None = None
+        self, *args: object, since: Version | None = None, expected_removal: Version | None = None
     ) -> None:
-        super().__init__(message, *args)
-        self.message, self.since = message.rstrip("."), since
-        self.expected_removal = expected_removal or (since[0] + 1, 0)
+        super().__init__(*args)
+        if since is not None:
+            self.since, self.expected_removal = since, (since[0] + 1, 0)
+        self.expected_removal = expected_removal or self.expected_removal
+
+    @property
+    def message(self) -> str:
+        """The text without the versions."""
+        return super().__str__().removesuffix(".")
 
     def __str__(self) -> str:
-        since, removal = (".".join(map(str, it)) for it in (self.since, self.expected_removal))
-        return f"{self.message}. Deprecated in LangGraph V{since} to be removed in V{removal}."
+        versions = "LangGraph has deprecated this since {}.{}, and means to remove it in {}.{}."
+        return f"{self.message}. {versions.format(*self.since, *self.expected_removal)}"
 
 
-class _OfOneRelease(LangGraphDeprecationWarning):
-    """A warning whose class says which versions it is about."""
-
-    def __init__(self, message: str, *args: object) -> None:
-        super().__init__(message, *args, since=self.since, expected_removal=self.expected_removal)
-
-
-class LangGraphDeprecatedSinceV05(_OfOneRelease):
+class LangGraphDeprecatedSinceV05(LangGraphDeprecationWarning):
     since, expected_removal = (0, 5), (2, 0)
 
 
-class LangGraphDeprecatedSinceV10(_OfOneRelease):
+class LangGraphDeprecatedSinceV10(LangGraphDeprecationWarning):
     since, expected_removal = (1, 0), (2, 0)
 
 
-class LangGraphDeprecatedSinceV11(_OfOneRelease):
+class LangGraphDeprecatedSinceV11(LangGraphDeprecationWarning):
     since, expected_removal = (1, 1), (3, 0)
 
 
-class LangGraphDeprecatedSinceV13(_OfOneRelease):
+class LangGraphDeprecatedSinceV13(LangGraphDeprecationWarning):
     since, expected_removal = (1, 3), (1, 4)
 
 
@@ -55,9 +62,21 @@ def deprecated(message: str, category: type[Warning] = LangGraphDeprecatedSinceV
     warn(message, category)
 
 
+def deprecated_if_asked(
+    message: str, category: type[Warning] = LangGraphDeprecatedSinceV10
+) -> None:
+    """Warn of a use that LangGraph deprecates and Towpath's public API does not.
+
+    A program asks for these warnings by using the alias, or by importing their classes. Any other
+    gets none, since it may treat warnings as errors.
+    """
+    if alias.is_in_use() or "towpath.langgraph.warnings" in sys.modules:
+        warn(message, category)
+
+
 class NodeInterrupt(GraphInterrupt):
     """A node raises this to pause. It gets no answer, and runs again when the thread is resumed."""
 
     def __init__(self, value: Any, id: str | None = None) -> None:
-        deprecated("NodeInterrupt is deprecated. Please use `langgraph.types.interrupt` instead.")
+        deprecated("NodeInterrupt is deprecated. Call interrupt(value), which gets an answer.")
         super().__init__([Interrupt(value) if id is None else Interrupt(value, id)])

@@ -5,6 +5,7 @@ They appear in streams, snapshots and traces, and nothing in a run depends on th
 
 from typing import Any, NamedTuple
 
+from towpath.common.imports import ancestry
 from towpath.core.plan import Node
 from towpath.core.task import TaskState
 
@@ -45,3 +46,8 @@ def pregel_path(name: str, item: int | None) -> tuple[str | int, ...]:
 def path_of(task: TaskState) -> tuple[Any, ...]:
     """Return the `pregel_path` of a node's task, or the path of a `@task` call."""
     return traits_of(task.node).call_path or pregel_path(task.node.name, task.item)
+
+
+def taps_output(handler: Any) -> bool:
+    """Return whether a callback handler serves a stream, as that of `astream_events` does."""
+    return ("langchain_core", "_StreamingCallbackHandler") in ancestry(handler)

@@ -9,7 +9,7 @@ from towpath.common.duration import Duration, seconds
 from towpath.common.generics import ContextT, InputT, OutputT, StateT, Subscriptable
 from towpath.common.text import did_you_mean
 from towpath.compat.config import AnyConfig, is_task_config, name_thread, options_for, read_config
-from towpath.compat.deprecation import LangGraphDeprecatedSinceV13, deprecated
+from towpath.compat.deprecation import LangGraphDeprecatedSinceV13, deprecated_if_asked
 from towpath.compat.pregel import traits_of
 from towpath.compat.subscription import StreamModes, Subscription, check_version
 from towpath.core.errors import EmptyInputError, InvalidInputError
@@ -418,7 +418,7 @@ class CompiledStateGraph(
 
 
 def _warn_of_sync_step_timeout() -> None:
-    deprecated(
+    deprecated_if_asked(
         "Using `step_timeout` with `invoke()` or `stream()` is deprecated, since a sync node "
         "cannot be stopped. Use `ainvoke()` or `astream()`.",
         LangGraphDeprecatedSinceV13,

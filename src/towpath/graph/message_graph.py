@@ -13,8 +13,5 @@ class MessageGraph(StateGraph[Any, Any, Any, Any]):
     """Builds a graph whose whole state is a list of messages, to which each node adds."""
 
     def __init__(self) -> None:
-        deprecated(
-            "MessageGraph is deprecated in LangGraph v1.0.0, to be removed in v2.0.0. Please use "
-            "StateGraph with a `messages` key instead."
-        )
+        deprecated("MessageGraph is deprecated in LangGraph. Write StateGraph(MessagesState).")
         super().__init__(_CONVERSATION)

@@ -22,7 +22,7 @@ def old_keyword(given: dict[str, Any], old: str, new: str, value: Any) -> Any:
     if old not in given:
         return value
     deprecated(
-        f"`{old}` is deprecated and will be removed. Please use `{new}` instead.",
+        f"`{old}` is deprecated and will be removed. Its name is now `{new}`.",
         LangGraphDeprecatedSinceV05 if old in _OLDEST else LangGraphDeprecatedSinceV10,
     )
     legacy = given.pop(old)

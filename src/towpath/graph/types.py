@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, NotRequired, Protocol, TypedDict
 
 from towpath.common.generics import StateT, Subscriptable
-from towpath.compat.deprecation import LangGraphDeprecatedSinceV11, deprecated
+from towpath.compat.deprecation import LangGraphDeprecatedSinceV11, deprecated_if_asked
 from towpath.core.state.questions import INTERRUPT, Interrupt
 
 All = Literal["*"]
@@ -75,7 +75,7 @@ class GraphOutput(Subscriptable, Generic[StateT]):
 
 
 def _warn_of_reading(how: str) -> None:
-    deprecated(
+    deprecated_if_asked(
         f"Accessing GraphOutput via `{how}` is deprecated. Read its `value` or its `interrupts`.",
         LangGraphDeprecatedSinceV11,
     )
@@ -83,9 +83,10 @@ def _warn_of_reading(how: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class TracePolicy:
-    """Changes what LangChain's tracers record of a node's input and output.
+    """Changes what LangChain's callbacks are told of a node's input and output.
 
-    If one of the functions raises, that is logged, and the value is recorded as it is.
+    Under the alias it applies only to tracers. If one of the functions raises, that is logged, and
+    the value is passed on as it is.
     """
 
     process_inputs: Callable[[Any], Any] | None = None
@@ -93,7 +94,7 @@ class TracePolicy:
 
 
 def omit_payload(_value: Any) -> dict[str, Any]:
-    """Return an empty dict, so that a `TracePolicy` hides the value from tracers."""
+    """Return an empty dict, so that a `TracePolicy` hides the value from callbacks."""
     return {}
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from towpath.compat.deprecation import deprecated
+from towpath.compat.deprecation import deprecated_if_asked
 from towpath.compat.metadata import TAG_HIDDEN, TAG_NOSTREAM
 from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.superstep.commands import END, START, Send
@@ -15,7 +15,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _DEPRECATED:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        fix = f"Please use 'from langgraph.types import {name}' instead."
-        fix = 'Write "__interrupt__" instead.' if name == "INTERRUPT" else fix
-        deprecated(f"Importing {name} from langgraph.constants is deprecated. {fix}")
+        fix = 'Write "__interrupt__".' if name == "INTERRUPT" else "Take it from `types`."
+        deprecated_if_asked(f"Importing {name} from langgraph.constants is deprecated. {fix}")
         return _DEPRECATED[name]

@@ -1,5 +1,6 @@
 """The long-term store in memory."""
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 from towpath.core.errors import SerializationError
 from towpath.core.values import shallow_copy
-from towpath.store.base import IndexConfig, Namespace
+from towpath.store.base import IndexConfig, Item, Namespace
 from towpath.store.row_store import Row, RowStore, prefixes_of
 
 
@@ -23,6 +24,15 @@ class InMemoryStore(RowStore):
         self._lock = threading.Lock()
         self._by_namespace: dict[Namespace, dict[str, Row]] = {}
         self._writes = Counter[Namespace]()  # By prefix.
+
+    @property
+    def _data(self) -> dict[Namespace, dict[str, Item]]:
+        """A copy of all the items by namespace and key, which LangGraph's tutorials print."""
+        items: dict[Namespace, dict[str, Item]] = {}
+        for it in self.search((), limit=sys.maxsize):
+            item = Item(it.namespace, it.key, it.value, it.created_at, it.updated_at)
+            items.setdefault(it.namespace, {})[it.key] = item
+        return items
 
     def _pack(self, value: Any, key: str) -> Any:
         try:

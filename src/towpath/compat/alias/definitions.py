@@ -1,5 +1,6 @@
 """The objects of `names.py` for which Towpath has no use of its own."""
 
+from enum import Enum
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from towpath.common.generics import Subscriptable
@@ -43,6 +44,24 @@ def patch_configurable(config: AnyConfig, patch: dict[str, Any]) -> Config:
     """Return a copy of the config, with these keys set in its "configurable" section."""
     config = config or {}
     return {**config, "configurable": {**config.get("configurable", {}), **patch}}
+
+
+class EmptyChannelError(Exception):
+    """A program may catch this. Towpath never raises it, since an empty key is simply absent."""
+
+
+class TaskNotFound(Exception):
+    """A program may catch this. Towpath never raises it."""
+
+
+_CODES = """GRAPH_RECURSION_LIMIT INVALID_CHAT_HISTORY INVALID_CONCURRENT_GRAPH_UPDATE
+INVALID_GRAPH_NODE_RETURN_VALUE MULTIPLE_SUBGRAPHS"""
+ErrorCode = Enum("ErrorCode", {it: it for it in _CODES.split()})  # type: ignore[misc]
+
+
+def with_error_code(*, message: str, error_code: Enum) -> str:
+    """Return the text of an error that a library raises, with its code at the end."""
+    return f"{message}\nError code: {error_code.value}"
 
 
 class RemoteGraph:

@@ -38,13 +38,15 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "_internal._runnable": {"RunnableCallable": _RUNNABLE, "RunnableLike": f"{_DEFINED}:Anything"},
     "_internal._typing": {"DeprecatedKwargs": f"{_DEFINED}:DeprecatedKwargs"},
-    "checkpoint.base": {
-        "ChannelVersions": f"{_DEFINED}:Anything",
-        "SerializerProtocol": f"{_DEFINED}:OfOtherSavers",
-    },
+    "checkpoint.base": {"EmptyChannelError": f"{_DEFINED}:EmptyChannelError"},
     "checkpoint.memory": {"PersistentDict": f"{_DEFINED}:OfOtherSavers"},
-    "checkpoint.serde.base": {"SerializerProtocol": f"{_DEFINED}:OfOtherSavers"},
     "constants": {"CONF": "configurable"},
+    "errors": {
+        "EmptyChannelError": f"{_DEFINED}:EmptyChannelError",
+        "ErrorCode": f"{_DEFINED}:ErrorCode",
+        "TaskNotFound": f"{_DEFINED}:TaskNotFound",
+        "create_error_message": f"{_DEFINED}:with_error_code",
+    },
     "prebuilt": {"ToolCallTransformer": f"{_DEFINED}:ToolCallTransformer"},
     "prebuilt.chat_agent_executor": {
         "Prompt": f"{_DEFINED}:Anything",

@@ -9,6 +9,7 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
+from towpath.compat.config import runtime_in
 from towpath.graph.nodes.callables import Calls, injected_parameters, with_injection
 from towpath.runtime.tasks.api import previous_of, runtime_of
 from towpath.runtime.tasks.attempt import current_attempt
@@ -93,7 +94,7 @@ class FunctionPair(Runnable[Any, Any]):
         if not (wanted := [it for it in self._injected if it.name not in keywords]):
             return keywords
         attempt = current_attempt.get()
-        runtime = config.get("configurable", {}).get("__pregel_runtime")
+        runtime = runtime_in(config)
         if runtime is None and attempt is not None:
             runtime = runtime_of(attempt)
         values = {

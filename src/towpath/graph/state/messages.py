@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, TypedDict, overload
 from towpath.common import shortcuts
 from towpath.common.callables import without_partials
 from towpath.common.imports import if_imported
+from towpath.compat import alias
 from towpath.core.superstep.channels import BaseChannel, BinaryOperatorAggregate, as_overwrite
 from towpath.core.superstep.commands import Overwrite
 from towpath.system.ids import random_uuid
@@ -126,8 +127,8 @@ def with_ids(write: Any) -> Any:
 def with_ids_on_messages(write: Any) -> Any:
     """Return a write to a `DeltaChannel` with an id on each message, and all else as it is.
 
-    Its reducer is the user's own, which may count on the ids, and on being given LangChain's
-    objects for the dicts in a list.
+    Its reducer is the user's own, which may count on the ids. Under the alias it may also count on
+    being given LangChain's objects for the dicts in a list.
     """
     if (overwrite := as_overwrite(write)) is not None:
         value = overwrite.value
@@ -137,7 +138,8 @@ def with_ids_on_messages(write: Any) -> Any:
         _give_ids([write])
         return _with_id(write) if _is_message_dict(write) else write
     if any(map(_is_message_dict, write)):
-        write = [_as_messages(it)[0] if _is_message_dict(it) else it for it in write]
+        convert = _as_message if alias.is_in_use() else _with_id
+        write = [convert(it) if _is_message_dict(it) else it for it in write]
     _give_ids(write)
     return write
 
@@ -165,6 +167,10 @@ def _role_in(item: dict[str, Any]) -> str | None:
 def _with_id(item: Any) -> Any:
     if isinstance(item, dict):
         return item if item.get("id") else {**item, "id": random_uuid()}
+    return _as_message(item)
+
+
+def _as_message(item: Any) -> Any:
     return _as_messages([item])[0]
 
 

@@ -13,10 +13,7 @@ from towpath.langgraph.types import (
     default_retry_on,
 )
 
-deprecated(
-    "Importing from langgraph.pregel.types is deprecated. "
-    "Please use 'from langgraph.types import ...' instead."
-)
+deprecated("Importing from langgraph.pregel.types is deprecated. `types` has the same names.")
 
 __all__ = [
     "All",

@@ -137,9 +137,10 @@ class Runtime(Subscriptable, Generic[ContextT]):
         return replace(self, **overrides)
 
     def patch_execution_info(self, **overrides: Any) -> Self:
-        if self.execution_info is None:
-            raise RuntimeError("Cannot patch execution_info before it has been set.")
-        return replace(self, execution_info=self.execution_info.patch(**overrides))
+        """Return a copy in which these fields of `execution_info` are changed."""
+        if (info := self.execution_info) is not None:
+            return self.override(execution_info=info.patch(**overrides))
+        raise RuntimeError("Cannot patch execution_info, which only the runtime of a task has.")
 
     def merge(self, other: Runtime[ContextT]) -> Self:
         """Return a copy in which the other's fields, where they are set, replace this one's."""
