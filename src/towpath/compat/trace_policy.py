@@ -6,6 +6,7 @@ inherit the handlers themselves.
 
 import inspect
 import logging
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,11 +22,13 @@ _EVENTS = {"on_chain_start": ("process_inputs", 1), "on_chain_end": ("process_ou
 def under_policy(handlers: list[Any], policy: Any, task: str) -> list[Any]:
     """Return the handlers for one attempt at a task that has this policy."""
     processed: dict[str, Any] = {}  # All of them share this, so each function is called once.
+    lock = threading.Lock()  # LangChain may call the handlers on several threads.
 
     def arguments_for(event: str, given: tuple[Any, ...]) -> tuple[Any, ...]:
         function, place = _EVENTS[event]
-        if event not in processed:
-            processed[event] = _process(getattr(policy, function), given[place], task)
+        with lock:
+            if event not in processed:
+                processed[event] = _process(getattr(policy, function), given[place], task)
         return (*given[:place], processed[event], *given[place + 1 :])
 
     return [_Covered(it, arguments_for) if _is_covered(it) else it for it in handlers]
