@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 import pytest
+from langchain_core.messages import AIMessage
 from support.peers import THREAD, attempt, differential
 
 
@@ -226,3 +227,52 @@ def test_the_output_schema_of_a_final_result(lg):
         def flow(n: int) -> returned: ...
 
         yield lg.entrypoint()(flow).get_output_jsonschema()
+
+
+@differential
+def test_the_messages_that_tasks_and_entrypoints_are_given_are_not_streamed(lg):
+    old, new = (AIMessage(it, id=it) for it in ("old", "new"))
+
+    def said(flow, input):
+        chunks = flow.stream(input, stream_mode="messages")
+        return [(it.content, about["langgraph_node"]) for it, about in chunks]
+
+    @lg.task
+    def extend(messages):
+        return [*messages, new]
+
+    @lg.task
+    def wrap():
+        return lg.entrypoint.final(value=new, save=None)
+
+    @lg.entrypoint()
+    def chat(_):
+        return extend([old]).result()
+
+    @lg.entrypoint()
+    def wrapped(_):
+        return wrap().result().save
+
+    @lg.entrypoint()
+    def echo(input):
+        return input
+
+    assert said(chat, 1) == [("new", "extend")]
+    yield said(wrapped, 1), [said(echo, it) for it in (old, [old], {"messages": [old]})]
+
+
+@differential
+def test_the_namespace_in_a_tasks_metadata_has_one_part_for_each_task(lg):
+    @lg.task
+    def inner():
+        return lg.get_config()["metadata"]["langgraph_checkpoint_ns"]
+
+    @lg.task
+    def outer():
+        return inner().result()
+
+    @lg.entrypoint()
+    def flow(_):
+        return [it.partition(":")[0] for it in outer().result().split("|")]
+
+    yield lg.invoke(flow, 1)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from towpath.compat.pregel import path_of, triggers_of
+from towpath.runtime.context import without_call_marks
 from towpath.runtime.tasks.attempt import Attempt
 
 TAG_NOSTREAM = "nostream"
@@ -40,6 +41,6 @@ def task_metadata(attempt: Attempt) -> dict[str, Any]:
         "langgraph_node": task.node.title,
         "langgraph_triggers": triggers_of(task),
         "langgraph_path": path_of(task),
-        "langgraph_checkpoint_ns": attempt.scope,
+        "langgraph_checkpoint_ns": without_call_marks(attempt.scope),
     }
     return metadata | dict(task.node.metadata)

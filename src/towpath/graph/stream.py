@@ -10,7 +10,7 @@ from towpath.compat.emitter import CACHED, TaskEmitter
 from towpath.core.events import CheckpointRef, StoredCheckpoint
 from towpath.core.state.questions import INTERRUPT, Interrupt
 from towpath.core.status import COMPLETED, RunStatus
-from towpath.core.superstep.commands import START, Command
+from towpath.core.superstep.commands import END, START, Command
 from towpath.core.task import TaskAddress, TaskState, stored_epoch
 from towpath.core.values import defensive_copy
 from towpath.graph.state.updates import as_pairs
@@ -122,6 +122,9 @@ class GraphEmitter(TaskEmitter):
 
     def _newly_given(self, tasks: Sequence[TaskState]) -> list[Any]:
         """Return the arguments of the step's tasks, and what has changed in the state."""
+        if self._plan.sole_key == END:  # Only the fields of an entrypoint's input count as given.
+            input = tasks[0].input.argument.get(START)
+            return [input if isinstance(input, dict) else getattr(input, "__dict__", None)]
         old, self._given_state = self._given_state, self._rule.state
         changed = {key: it for key, it in self._given_state.items() if it is not old.get(key)}
         arguments = [task.input.argument for task in tasks]

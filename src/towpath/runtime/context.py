@@ -238,7 +238,7 @@ class FlowContext:
             return ()
         if self.is_task_call:
             return self.parent.flow.ns
-        return tuple(it for it in self.scope.split("|") if not it.startswith(CALL_MARK))
+        return tuple(without_call_marks(self.scope).split("|"))
 
     @property
     def step(self) -> int:
@@ -433,6 +433,13 @@ def _encode_error(codec: Codec | None, error: Exception) -> Stored | None:
 def is_in_a_task_call(scope: str) -> bool:
     """Return whether a scope is that of a `@task` call, or lies inside one."""
     return f"|{CALL_MARK}" in scope
+
+
+def without_call_marks(scope: str) -> str:
+    """Return a scope as LangGraph shows it, where a `@task` call has no part of its own."""
+    if not is_in_a_task_call(scope):
+        return scope
+    return "|".join(it for it in scope.split("|") if not it.startswith(CALL_MARK))
 
 
 def new_run_id() -> str:

@@ -158,7 +158,9 @@ class _CallEmitter(TaskEmitter):
         self._arguments = arguments
 
     def flow_opened(self, flow: FlowContext) -> None:
-        """Emit the start of a call whose result is recorded, though the function will not run."""
+        """Note the call's messages as seen, and emit its start if its result is recorded."""
+        if "messages" in self.modes:
+            self._mark_as_seen([self._named_arguments()])
         if self._wants_tasks and flow.machine.status is RunStatus.SUCCEEDED:
             [node] = flow.machine.plan.nodes.values()
             self._defer_task_start(TaskState(node, flow.machine.epoch))
@@ -167,6 +169,9 @@ class _CallEmitter(TaskEmitter):
         return self._arguments
 
     def traced_input_of(self, task: TaskState) -> Any:
+        return self._named_arguments()
+
+    def _named_arguments(self) -> Any:
         """Return the call's arguments by the names of their parameters."""
         args, kwargs = self._arguments
         try:
@@ -185,7 +190,7 @@ class _CallEmitter(TaskEmitter):
     def _task_completed(self, attempt: Attempt) -> None:
         result = adopt_writes(loaded(attempt.result), None)
         if "messages" in self.modes:
-            self._defer_new_messages(attempt, [result])
+            self._defer_new_messages(attempt, [result, getattr(result, "__dict__", None)])
         update = {attempt.task.node.title: result}
         self._defer("updates", update | CACHED if attempt.was_cached else update)
 
