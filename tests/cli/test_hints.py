@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 import pytest
 from support.processes import TOWPATH, started
 
+from towpath import DAG, Task, interrupt
 from towpath.journal.leases import new_owner
 from towpath.journal.open import open_journal
 from towpath.journal.presence import announce
@@ -105,3 +106,20 @@ def test_a_retry_is_not_offered_once_the_thread_has_gone_on(engine, cli):
 def test_events_points_to_history(cli):
     done = cli("events", "a")
     assert (done.returncode, "towpath history ID" in done.stderr) == (2, True)
+
+
+def test_a_run_that_an_answer_has_failed_is_told_how_to_ask_again(engine, cli):
+    flow = DAG([Task("decide", lambda: interrupt("Pay?")["decisions"])], name="pay")
+    run = engine.run(flow, id="a").answer(True).resume()
+    engine.run("chat", {"said": "fail"}, id="b")
+
+    assert cli("show", "a").stdout.endswith("be asked again with:\n  towpath fork a\n")
+    assert "towpath fork" not in cli("show", "b").stdout
+    assert run.fork().resume().answer({"decisions": 1}).resume().result == {"decide": 1}
+
+
+def test_a_renamed_flow_and_a_database_to_import_name_their_fixes(engine, cli):
+    engine.run(DAG([Task("ask", lambda: interrupt("Pay?"))], name="old"), id="a").answer(True)
+
+    assert "give its flow name='old' again" in cli("resume", "a", "app.py").stderr
+    assert "import_threads(graph, into)" in cli("import", ".towpath/runs.db").stderr

@@ -83,7 +83,7 @@ class App:
             raise InvalidInputError(
                 f"The run is of the flow {name!r}, and {self._app} has only "
                 f"{listing(dict.fromkeys(plan_of(it).name for it in flows))}. Name the file that "
-                "began it."
+                f"began it, or give its flow name={name!r} again."
             )
         fitting = [it for it in named if plan_of(it).version == version] or named
         return self._only_one(

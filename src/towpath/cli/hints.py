@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from towpath.cli.database import DEFAULT_DB
 from towpath.cli.terminal import local_time
 from towpath.common.text import printable
+from towpath.core.events import QuestionAnswered
 from towpath.core.state.effects import IN_DOUBT, EffectStatus
-from towpath.core.status import AT_WORK, RunStatus
+from towpath.core.status import AT_WORK, RunStatus, TaskStatus
 from towpath.engine.read.reader import RunReader
 from towpath.engine.records import EffectInfo
 from towpath.journal.addresses import (
@@ -17,6 +18,7 @@ from towpath.journal.addresses import (
     without_password,
 )
 from towpath.journal.presence import has_worker, workers_of
+from towpath.journal.protocols import ROOT
 from towpath.reports.report import Report
 from towpath.reports.waiting import run_ahead
 from towpath.system.scheduler import moment
@@ -102,6 +104,21 @@ def _after_failure(report: Report, db: str, app: str | None, is_served: bool) ->
             yield f"{_WORKER_FOLLOWS} If you change the code, restart the worker first."
         else:
             yield from _resuming(run, db, app, needs_retry=True)
+        if _failed_after_an_answer(report):
+            yield "A retry keeps the answer. If that is the cause, be asked again with:"
+            yield "  " + printable(_towpath("fork", [run.id], db))
+
+
+def _failed_after_an_answer(report: Report) -> bool:
+    """Return whether the run has had an answer, and the task that failed it had waited before."""
+    run, failed = report.run, None if report.error is None else report.error.task
+    attempts = (
+        it for task in report.timeline.tasks() if task.name == failed for it in task.history
+    )
+    return any(it.status is TaskStatus.WAITING for it in attempts) and any(
+        isinstance(it.event, QuestionAnswered)
+        for it in run.log.backwards(ROOT, *run.log.span_of(run.row))
+    )
 
 
 def _resolving(effect: EffectInfo, id: str, db: str) -> Iterator[str]:

@@ -90,8 +90,14 @@ def export(id: str, output: str | None, db: str) -> None:
 @json_option
 def import_(file: BinaryIO, db: str, as_json: bool) -> None:
     """Add a run that `export` has written. FILE may be - for standard input."""
+    data = file.read()
+    if data.startswith(b"SQLite format 3\0"):
+        raise InvalidInputError(
+            "That is a SQLite database, not the JSON that `towpath export` writes. To bring over "
+            "LangGraph's threads, call towpath.langgraph.import_threads(graph, into) from Python."
+        )
     try:
-        exported = json.load(file)
+        exported = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(
             f"That is not the JSON that `towpath export` writes: {error}."
