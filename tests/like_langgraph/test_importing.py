@@ -548,8 +548,10 @@ def test_bad_arguments_are_refused_with_the_fix(db):
     builder = PEER.graph(">a")
     peer = builder.compile(InMemorySaver())
     for arguments, options, fix in [
-        ((OURS.saved(OURS.graph(">a")), db), {}, "of LangGraph itself"),
-        ((builder, db), {}, "compiled graph"),
+        ((OURS.saved(OURS.graph(">a")), db), {}, "of LangGraph itself.*is Towpath's"),
+        ((builder, db), {}, r"compiled graph.*Call \.compile"),
+        ((peer.checkpointer, db), {}, "first argument"),
+        ((db, peer), {}, "first argument"),
         ((builder.compile(), db), {}, "no checkpointer"),
         ((peer, ":memory:"), {}, "path of a file"),
         ((peer, None), {}, "path or address"),

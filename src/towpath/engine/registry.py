@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from towpath.common.text import did_you_mean, listing
+from towpath.compat import foreign
 from towpath.core.errors import IncompatibleFlowError, InvalidFlowError
 from towpath.core.events import RunStarted
 from towpath.core.plan import Plan
@@ -175,4 +176,6 @@ def check_flow(flow: object) -> None:
     """Raise a `TypeError` that names the fix, unless this is a flow."""
     if not isinstance(flow, Flow):
         fix = " Call .compile() on it." if hasattr(flow, "compile") else ""
+        if isinstance(flow, foreign.langgraphs_own("pregel", "Pregel") or ()):
+            fix = f" That is a graph of LangGraph itself. {foreign.FIX}"
         raise TypeError(f"Expected a DAG or a compiled graph, not {flow!r:.80}.{fix}")

@@ -7,10 +7,12 @@ from contextlib import closing
 from typing import Any
 
 from towpath.common.hashing import hex_digest
+from towpath.compat import alias
 from towpath.core.errors import DamagedJournalError, InvalidInputError, JournalError, TowpathWarning
 from towpath.core.events import ThreadImported
 from towpath.core.names import check_name
 from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.flow import Flow
 from towpath.importing.graphs import Graphs
 from towpath.importing.items import import_items
 from towpath.importing.recording import Recording
@@ -71,13 +73,27 @@ def import_threads(
 def _check_arguments(graph: Any, into: object, threads: object) -> None:
     if base_called(graph, "Pregel") is None:
         raise InvalidInputError(
-            f"import_threads takes a compiled graph of LangGraph itself, not {graph!r:.80}. Build "
-            "it with `from langgraph ...`, in a process in which the alias is not installed."
+            f"import_threads takes a compiled graph of LangGraph itself, not {graph!r:.80}. "
+            + _fix_for(graph)
         )
     if not isinstance(into, str | os.PathLike):
         raise InvalidInputError(f"`into` is a journal's path or address, not {into!r:.80}.")
     if isinstance(threads, str | bytes) or not isinstance(threads, Iterable | None):
         raise InvalidInputError(f"`threads` is a list of ids, as in threads=[{threads!r:.80}].")
+
+
+def _fix_for(graph: object) -> str:
+    """Return how to get a graph to import from, for a value that was taken for one."""
+    if alias.is_in_use():
+        return (
+            "The alias is on, so `import langgraph` gives Towpath. Run this with plain `python`, "
+            "and with no call of install()."
+        )
+    if isinstance(graph, Flow):
+        return "That one is Towpath's. Build it with `from langgraph ...`."
+    if base_called(graph, "StateGraph") is not None:
+        return "Call .compile() on it, with the checkpointer and the store that it has been using."
+    return "Its first argument is what compile(checkpointer=...) or create_agent(...) returns."
 
 
 def _import_all(

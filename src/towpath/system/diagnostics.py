@@ -42,7 +42,10 @@ def describe(error: BaseException, task: str | None) -> Failure:
 def warn(message: str, category: type[Warning] = TowpathWarning) -> None:
     """Issue a warning from the nearest line of the user's code."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and (
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or frame.f_globals.get("__name__") == "contextlib"  # It enters a `from_conn_string`.
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -4,7 +4,7 @@ import builtins
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncContextDecorator, ContextDecorator, asynccontextmanager, contextmanager
 from heapq import merge
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypedDict
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypedDict
 from towpath.common.generics import Subscriptable, VersionT
 from towpath.compat import alias
 from towpath.compat.config import AnyConfig, read_config
+from towpath.compat.foreign import FIX, langgraphs_own
 from towpath.core.errors import InvalidInputError, ThreadBusyError
 from towpath.graph.types import StateSnapshot
 from towpath.journal.open import (
@@ -267,9 +268,22 @@ def check_checkpointer(checkpointer: object) -> None:
     if not isinstance(checkpointer, BaseCheckpointSaver | bool | None):
         raise TypeError(
             f"Invalid checkpointer provided. Expected one of Towpath's savers, True, False or None,"
-            f" not {checkpointer!r:.80}. Import the saver from towpath, and use from_conn_string "
-            "in a `with` statement."
+            f" not {checkpointer!r:.80}. {_fix_for(checkpointer)}"
         )
+
+
+def _fix_for(checkpointer: object) -> str:
+    """Return how to get a saver, for a value that was taken for one."""
+    if isinstance(checkpointer, type) and issubclass(checkpointer, BaseCheckpointSaver):
+        return f"Pass an instance, not the class: {checkpointer.__name__}(...)."
+    if isinstance(checkpointer, langgraphs_own("checkpoint.base", "BaseCheckpointSaver") or ()):
+        return f"That is a saver of LangGraph itself. {FIX}"
+    if isinstance(checkpointer, ContextDecorator | AsyncContextDecorator):
+        statement = "with" if isinstance(checkpointer, ContextDecorator) else "async with"
+        return (
+            f"Use from_conn_string in the statement `{statement} ... as saver`, and pass `saver`."
+        )
+    return "Pass InMemorySaver(), or what `with SqliteSaver.from_conn_string(path)` gives."
 
 
 def get_checkpoint_id(config: Mapping[str, Any]) -> str | None:

@@ -132,7 +132,8 @@ def _closed(id: str, open: Mapping[str, Asked], reader: ThreadReader) -> Excepti
     if any(type(event) is QuestionAnswered and event.id == id for event in events):
         return AlreadyAnswered(
             f"Question {id!r} has been answered, and only one answer counts. To go on with that "
-            "one, pass None as the input."
+            "one, pass None as the input. To be asked again, pass None with the config of the "
+            "checkpoint at which it was asked, as get_state gives it."
         )
     fix = f"The open ones are {listing(open)}." if open else "It has no open question."
     return UnknownInterruptError(f"Thread {reader.thread!r} has no question {id!r}. {fix}")
