@@ -115,7 +115,7 @@ def test_a_flow_shows_its_success_rate_and_tasks(api, served):
     for _ in range(3):
         served.run("flaky")
         flows.mended.set()
-    assert "flaky 3 0 66.7%" in text_of(api.get("/flows"))
+    assert "flaky 3 0 1 66.7%" in text_of(api.get("/flows"))
     assert re.search(r"Success rate 66.7% .* call \d+ ms", text_of(api.get("/flows/flaky")))
     assert [api.get(it).status_code for it in ("/flows/no", "/runs/no", "/runs?status=no")] == [
         404,

@@ -126,13 +126,15 @@ def _graph(app: str | None, run_id: str | None, xray: bool, db: str) -> Graph:
         return loaded.flow().get_graph(xray=xray)
     with open_to_read(db if loaded is None else loaded.journal(db)) as client:
         run = client.read(run_id)
-        timeline = Report.of(run).timeline
+        report = Report.of(run)
+        timeline = report.timeline
+        statuses = {path: report.shown(it) for path, it in statuses_of(timeline).items()}
         outline = (
             outline_of(timeline)
             if loaded is None
             else outline_of_flow(loaded.flow_of_run(run.flow, run.started().version))
         )
-        return graph_of(outline if xray else replace(outline, nested={}), statuses_of(timeline))
+        return graph_of(outline if xray else replace(outline, nested={}), statuses)
 
 
 def _drawn(graph: Graph, kind: str) -> bytes:

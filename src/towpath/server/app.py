@@ -18,6 +18,7 @@ from towpath.core.policies.limits import HTTP_BODY_BYTES, check_count
 from towpath.engine.client import Client
 from towpath.engine.engine import Engine, client_of
 from towpath.engine.metrics import enable_metrics, queue_metrics
+from towpath.reports.stats import SuccessRates
 from towpath.server import api, errors, sign_in
 from towpath.server.access import Access, Authenticate
 from towpath.server.body_limit import BodyLimit
@@ -79,6 +80,7 @@ def app_for(
     app.state.client, app.state.token, app.state.feeds = client, token, Feeds()
     app.state.tokens = Tokens(token, further)
     app.include_router(sign_in.router)
+    app.state.success_rates = SuccessRates(client)
     for each in (api.router, router, list_pages.router, run_pages.router):
         app.include_router(each)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))

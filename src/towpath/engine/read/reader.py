@@ -37,7 +37,7 @@ from towpath.engine.records import Cancellation, EffectInfo, LogLine, Question
 from towpath.journal.codec.decoding import decode_leniently
 from towpath.journal.leases import LeaseManager
 from towpath.journal.log.effects import read_effect_state
-from towpath.journal.log.output import CHUNK, read_log
+from towpath.journal.log.output import CHUNK, LOG, read_log
 from towpath.journal.log.reader import ThreadReader
 from towpath.journal.protocols import ROOT, Journal, OutputRecord, RunRow, effect_log_scope
 from towpath.journal.state.history import read_point
@@ -248,6 +248,11 @@ class RunReader:
             return []
         with nullcontext(timeline) if timeline else self.cache.timeline(self.row) as read:
             return [_public_line(record, read) for record in records]
+
+    def last_drop(self) -> int:
+        """Return the `seq` of an event after which no log line was dropped, or 0 if none was."""
+        newest = self.journal.output.read(self.id, LOG)
+        return newest[0].seq if newest and newest[0].number > 1 else 0
 
     def chunks(self, after: int = 0) -> list[Chunk]:
         """Return the streamed chunks that are kept and have a higher number than `after`."""

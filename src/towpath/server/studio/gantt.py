@@ -52,6 +52,7 @@ class Gantt:
 
     def __init__(self, report: Report, selected: TaskTree | None, page: int | None) -> None:
         row, root = report.row, report.timeline.root
+        self._shown = report.shown
         self._is_live = report.shown_status in AT_WORK
         self._end = row.updated_at if row.status in ENDED else report.run.journal.now()
         self._critical, self._selected = critical_path(root), selected
@@ -92,14 +93,14 @@ class Gantt:
 
     def _fill(self, row: Row) -> None:
         tasks = [it.task for it in row.folded or [row.tree]]
-        row.status = status_of(*tasks)
+        row.status = self._shown(status_of(*tasks))
         row.is_critical = not self._critical.isdisjoint([row.tree, *row.folded])
         spans = [self._span(attempt) for task in tasks for attempt in attempts_of(task)]
         if spans:
             start, end = min(spans)[0], max(end for _, end in spans)
             row.seconds = (self._end if row.status == TaskStatus.WAITING else end) - start
         if row.folded:
-            counts = Counter(map(status_of, tasks)).most_common()
+            counts = Counter(self._shown(status_of(it)) for it in tasks).most_common()
             row.tally = ", ".join(f"{count:,} {status}" for status, count in counts)
             row.bars = [Bar(*self.axis.span(start, end), row.status, row.tally)] if spans else []
         else:
@@ -123,8 +124,9 @@ class Gantt:
                     "wait",
                     f"Waited {duration_text(following - end)}",
                 )
-            title = f"Attempt {attempt.number}: {attempt.status}, {duration_text(end - start)}"
-            yield Bar(*self.axis.span(start, end), attempt.status, title)
+            status = self._shown(attempt.status)
+            title = f"Attempt {attempt.overall_number}: {status}, {duration_text(end - start)}"
+            yield Bar(*self.axis.span(start, end), status, title)
 
     def _span(self, attempt: AttemptInfo) -> tuple[float, float]:
         """Nobody knows when an attempt ended that a crash cut off."""

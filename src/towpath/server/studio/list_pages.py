@@ -1,22 +1,28 @@
 """The pages that are about many runs."""
 
 from collections import Counter
+from datetime import date, datetime, time
 from typing import Annotated, Any
+from zoneinfo import ZoneInfo
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import model_validator
 
 from towpath.core.errors import DamagedJournalError
 from towpath.core.names import is_storable
-from towpath.core.status import ENDED, RunStatus
+from towpath.core.status import AT_WORK, ENDED, INTERRUPTED, RunStatus
 from towpath.engine.read.reader import RunReader
+from towpath.engine.schedules.timing import checked_zone
 from towpath.flow import DEFAULT_NAMES
-from towpath.journal.protocols import Journal, RunCount
+from towpath.journal.presence import Presence, workers_of
+from towpath.journal.protocols import RunCount, RunRow
 from towpath.reports.report import shown_status
 from towpath.reports.schedules import all_schedule_facts
 from towpath.reports.stats import stats_of
+from towpath.reports.waiting import obstacles
 from towpath.server.api import OwnClient
-from towpath.server.listing import page_of_runs
+from towpath.server.errors import about
+from towpath.server.listing import page_of_runs, query_of
 from towpath.server.models import Name, RunFilter
 from towpath.server.paths import Segment
 from towpath.server.roles import Permission, needs
@@ -33,7 +39,12 @@ _RUNS_FOR_STATS, _TASKS_FOR_STATS = 200, 10_000
 
 
 class Filters(RunFilter, extra="ignore"):
+    """The API's filters, and also a period up to now and a range of days."""
+
     within: str | None = None
+    first_day: date | None = None
+    last_day: date | None = None
+    zone: str = "UTC"  # The days begin and end in this time zone.
 
     @model_validator(mode="before")
     @classmethod
@@ -45,27 +56,52 @@ class Filters(RunFilter, extra="ignore"):
             if str(it).strip()
         }
 
+    def for_index(self, now: float) -> RunFilter:
+        """Return the same in the API's terms, in which an interrupted run is also a running one."""
+        starts, ends = [self.since], [self.until]
+        if self.within in _PERIODS:
+            starts.append(moment(now - _PERIODS[self.within]))
+        if self.first_day or self.last_day:
+            with about("zone"):
+                zone = ZoneInfo(checked_zone(self.zone))
+            if self.first_day:
+                starts.append(datetime.combine(self.first_day, time.min, zone))
+            if self.last_day:
+                ends.append(datetime.combine(self.last_day, time.max, zone))
+        changes = {
+            "since": max(filter(None, starts), default=None),
+            "until": min(filter(None, ends), default=None),
+            "interrupted": False if self.status in AT_WORK else self.interrupted,
+        }
+        return self.model_copy(update=changes)
+
 
 @router.get("/")
 @router.get("/runs")
 def runs_page(request: Request, client: OwnClient, wanted: Annotated[Filters, Query()]) -> Response:
     journal = client.journal
-    now = journal.now()
-    if wanted.within in _PERIODS:
-        wanted.since = moment(now - _PERIODS[wanted.within])
-    rows, cursor = page_of_runs(client, wanted)
-    run_counts = journal.runs.count()
+    now, workers = journal.now(), workers_of(journal)
+    filters = wanted.for_index(now)
+    rows, cursor = page_of_runs(client, filters)
+    query, all_counts = query_of(filters), journal.runs.count()
+    if any(it is not None for name, it in query.items() if name != "flow"):
+        counts = _by_status(journal.runs.count(**query))
+    else:
+        counts = _by_status([it for it in all_counts if wanted.flow in (None, it.flow)])
+    for row in client.find(None, True, **query):
+        counts[row.status] = max(counts[row.status] - 1, 0)
+        counts[INTERRUPTED] += 1
     return page(
         request,
         "runs.html",
         **frame_of(client),
         wanted=wanted,
-        runs=[(run.row, shown_status(run), _cause(run)) for run in map(client.reader_of, rows)],
+        runs=[_listed(client.reader_of(row), workers) for row in rows],
         next_cursor=cursor,
-        flows=sorted({*client.releases.stable_flows(), *(it.flow for it in run_counts)}),
-        counts=_by_status([it for it in run_counts if wanted.flow in (None, it.flow)]),
-        statuses=list(RunStatus),
-        ended=ENDED,
+        flows=sorted({*client.releases.stable_flows(), *(it.flow for it in all_counts)}),
+        counts=counts,
+        has_runs=bool(all_counts),
+        statuses=[*RunStatus, INTERRUPTED],
         now=now,
     )
 
@@ -93,7 +129,15 @@ def inbox_page(request: Request, client: OwnClient, cursor: Name | None = None) 
 @router.get("/schedules")
 def schedules_page(request: Request, client: OwnClient) -> Response:
     schedules = all_schedule_facts(client)
-    return page(request, "schedules.html", **frame_of(client), schedules=schedules)
+    last_runs = (it["last_run"] for it in schedules if it["last_run"])
+    readers = [client.reader_of(row) for id in last_runs for row in client.journal.runs.find(id=id)]
+    return page(
+        request,
+        "schedules.html",
+        **frame_of(client),
+        schedules=schedules,
+        last_statuses={run.id: shown_status(run) for run in readers},
+    )
 
 
 @router.get("/flows")
@@ -103,30 +147,45 @@ def flows_page(request: Request, client: OwnClient) -> Response:
     for count in journal.runs.count():
         groups.setdefault(count.flow, []).append(count)
     flows = [
-        _summary(journal, name, groups[name]) | {"can_start": name in at_hand}
+        _summary(request, name, groups[name])
+        | {
+            "can_start": name in at_hand,
+            "recent": journal.runs.find(flow=name, limit=_RUNS_IN_A_STRIP)[::-1],
+        }
         for name in sorted(groups)
     ]
-    return page(request, "flows.html", **frame_of(client), flows=flows)
+    interrupted = {row.id for row in client.find(None, True)}
+    return page(request, "flows.html", **frame_of(client), flows=flows, interrupted=interrupted)
 
 
 @router.get("/flows/{name}")
 def flow_page(request: Request, client: OwnClient, name: Segment) -> Response:
     journal, can_start = client.journal, name in client.releases.stable_flows()
-    if not (can_start or (is_storable(name) and journal.runs.find(flow=name, limit=1))):
+    counts = journal.runs.count(flow=name) if is_storable(name) else []
+    if not (can_start or counts or any(it.flow == name for it in client.schedules.find())):
         raise HTTPException(404, f"There is no flow {name!r:.80}.")
     stats = stats_of(client, name, None, _RUNS_FOR_STATS, _TASKS_FOR_STATS)
     stats["tasks"].sort(key=lambda task: -task["p95"])
     return page(
-        request, "flow.html", **frame_of(client), name=name, stats=stats, can_start=can_start
+        request,
+        "flow.html",
+        **frame_of(client),
+        name=name,
+        stats=stats,
+        can_start=can_start,
+        summary=_summary(request, name, counts),
     )
 
 
-def _cause(run: RunReader) -> str:
+def _listed(run: RunReader, workers: list[Presence]) -> tuple[RunRow, str, str]:
+    """Return a run's row, the status that it is shown with, and why it has failed or waits."""
+    status = shown_status(run)
     try:
         failure = run.failure()
     except DamagedJournalError as error:  # It must not hide the other runs.
-        return str(error)
-    return "" if failure is None else str(failure)[:200]
+        return run.row, status, str(error)
+    reasons = (it.detail for it in obstacles(run.journal, run.row, status, workers))
+    return run.row, status, (str(failure) if failure else " ".join(reasons))[:200]
 
 
 def _by_status(run_counts: list[RunCount]) -> Counter[str]:
@@ -136,13 +195,12 @@ def _by_status(run_counts: list[RunCount]) -> Counter[str]:
     return counts
 
 
-def _summary(journal: Journal, name: str, run_counts: list[RunCount]) -> dict[str, Any]:
+def _summary(request: Request, name: str, run_counts: list[RunCount]) -> dict[str, Any]:
     counts = _by_status(run_counts)
-    judged = counts[RunStatus.SUCCEEDED] + counts[RunStatus.FAILED]
     return {
         "name": name,
         "runs": counts.total(),
         "open": sum(count for status, count in counts.items() if status not in ENDED),
-        "success_rate": counts[RunStatus.SUCCEEDED] / judged if judged else None,
-        "recent": journal.runs.find(flow=name, limit=_RUNS_IN_A_STRIP)[::-1],
+        "failed": counts[RunStatus.FAILED],
+        "rate": request.app.state.success_rates.of(name, run_counts),
     }

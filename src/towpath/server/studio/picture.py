@@ -14,7 +14,7 @@ from towpath.core.task import without_items
 from towpath.drawing.outlines import Outline, graph_of
 from towpath.engine.read.timeline import Timeline
 from towpath.reports.pictures import latest_turns, outline_of, status_of
-from towpath.reports.report import has_had_trouble
+from towpath.reports.report import Report, has_had_trouble
 from towpath.reports.values import to_json
 
 _MOST_NODES = 1000
@@ -36,17 +36,16 @@ def svg_of(timeline: Timeline) -> str | None:
     )
 
 
-def paint_of(timeline: Timeline, is_live: bool) -> dict[str, tuple[str, str]]:
+def paint_of(report: Report) -> dict[str, tuple[str, str]]:
     """By each node's name in the picture: its status, and the note to write under it."""
+    timeline = report.timeline
     turns = latest_turns(timeline)
     steps = Counter(
         path for path, _ in {(without_items(it.name), it.step) for it in timeline.tasks()}
     )
     paint = {}
     for path, tasks in turns.items() if len(turns) <= _MOST_NODES else ():
-        status = note = status_of(*tasks).value
-        if status == TaskStatus.RUNNING and not is_live:
-            status = note = "interrupted"
+        status = note = str(report.shown(status_of(*tasks)))
         if items := [it for it in tasks if it.items is None and it.name.endswith("]")]:
             note = f"{sum(it.status is TaskStatus.COMPLETED for it in items):,} of {len(items):,}"
         elif status == TaskStatus.COMPLETED and has_had_trouble(tasks[0]):

@@ -8,6 +8,7 @@ from typing import Any
 from towpath.journal.codec.form import InertRecord
 from towpath.reports.values import bulk, excerpt, message_in
 from towpath.reports.words import counted
+from towpath.server.studio.tables import Table, table_of
 
 _ROOM = 12_000
 _LAST_MESSAGES = 30
@@ -20,6 +21,7 @@ class Preview:
     text: str = ""
     is_cut: bool = False
     messages: list[tuple[str, str]] = field(default_factory=list)  # Of a chat: roles and texts.
+    table: Table | None = None
 
 
 def preview_of(value: Any, room: int = _ROOM) -> Preview:
@@ -28,7 +30,10 @@ def preview_of(value: Any, room: int = _ROOM) -> Preview:
         parts = [excerpt(it, room // 3) for it in value[-_LAST_MESSAGES:]]
         is_cut = len(parts) < len(value) or any(is_cut for _, is_cut in parts)
         return Preview(kind, "", is_cut, [_said(message) for message, _ in parts])
-    if bulk(value) and hasattr(value, "shape"):  # A table prints its own first and last rows.
+    if (table := table_of(value, room)) is not None:
+        kind = kind if isinstance(value, list | tuple) else (bulk(value) or kind).strip("<>")
+        return Preview(kind, as_text(excerpt(value, _ONE_LINE * 3)[0]), table.is_cut, table=table)
+    if bulk(value) and hasattr(value, "shape"):  # An array prints its own first and last items.
         return Preview(kind, excerpt(str(value), room)[0], True)
     plain, is_cut = excerpt(value, room)
     return Preview(kind, plain if isinstance(plain, str) and plain else as_text(plain), is_cut)

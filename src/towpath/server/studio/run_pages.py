@@ -10,10 +10,10 @@ from markupsafe import Markup
 from pydantic import BaseModel, Field
 
 from towpath.common.text import printable
-from towpath.core.status import AT_WORK, ENDED, RunStatus
+from towpath.core.state.effects import EffectStatus
+from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.core.task import without_items
 from towpath.engine.read.reader import RunReader
-from towpath.journal.presence import lacks_worker, workers_of
 from towpath.reports.pictures import status_of
 from towpath.reports.remaining import seconds_left
 from towpath.reports.report import Report
@@ -22,23 +22,36 @@ from towpath.server.api import OwnClient, OwnRun
 from towpath.server.studio import picture
 from towpath.server.studio.gantt import Gantt
 from towpath.server.studio.inbox import frame_of
+from towpath.server.studio.paging import Before
 from towpath.server.studio.rendering import page
+from towpath.server.studio.run_lists import event_view, failed_tasks, failure_view, log_view
 from towpath.server.studio.selection import chosen_tree, selection_of
 from towpath.server.studio.travel import is_by_tasks, points_of, view_of
 
 router = APIRouter(prefix="/runs/{id}", include_in_schema=False)
 
-_EVENTS_A_PAGE = 200
 _POINTS_AROUND = 50
+_UNDOING = {
+    EffectStatus.COMPENSATION_FAILED: "could not be undone",
+    EffectStatus.COMPENSATING: "being undone",
+    EffectStatus.COMPLETED: "not undone",
+    EffectStatus.HANDED_OVER: "kept for another run",
+    EffectStatus.COMPENSATED: "undone",
+}
+"""What has become of an effect of a run that gives up, with what most needs a look first."""
 
 
 class View(BaseModel):
-    view: Literal["overview", "travel", "data", "logs", "events"] = "overview"
+    view: Literal["overview", "travel", "data", "logs", "events", "failed"] = "overview"
     task: str | None = None
+    node: str | None = None  # An item that is asked for by its number is this node's, if it can be.
     turn: int | None = Field(None, ge=0)
     page: int | None = Field(None, ge=1)
     point: int | None = None
-    after: int = Field(0, ge=0)
+    level: Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", ""] = ""
+    kind: str = ""
+    after: int | None = Field(None, ge=-1)
+    before: Before = None
 
 
 @router.get("")
@@ -56,18 +69,18 @@ def run_page(
         return Response(status_code=204)
     with _reading(run) as report:
         values = frame_of(client) | _header(report)
-        values |= {"mark": mark, "view": wanted.view}
+        values |= {"mark": mark, "view": wanted.view, "wanted": wanted}
+        cursor = wanted.after, wanted.before
         if wanted.view == "overview":
             values |= _overview(report, wanted, values["effects"])
         elif wanted.view == "travel":
             values |= _travel(report, wanted.point)
         elif wanted.view == "events":
-            events = run.cache.page_of_events(row, wanted.after, _EVENTS_A_PAGE + 1)
-            values |= {
-                "events": events[:_EVENTS_A_PAGE],
-                "has_more": len(events) > _EVENTS_A_PAGE,
-                "after": wanted.after,
-            }
+            values |= event_view(report, wanted.kind or None, *cursor)
+        elif wanted.view == "logs":
+            values |= log_view(report, (wanted.task or "").strip(), wanted.level, *cursor)
+        elif wanted.view == "failed":
+            values |= failure_view(values["failed"], *cursor)
         return page(request, f"run_{wanted.view}.html", **values)
 
 
@@ -124,16 +137,32 @@ def _reading(run: RunReader) -> Iterator[Report]:
 
 def _header(report: Report) -> dict[str, Any]:
     run, row, timeline = report.run, report.row, report.timeline
-    is_held = report.shown_status in AT_WORK
     is_running = report.shown_status == RunStatus.RUNNING
     tasks = [task for task in timeline.tasks() if task.items is None]
-    end = row.updated_at if row.status in ENDED else run.journal.now()
+    now, runs = run.journal.now(), run.journal.runs
+    latest = runs.find(thread=row.thread, limit=1) if row.status is RunStatus.FAILED else []
+    source = timeline.settings.get("fork", {}).get("of")
+    stopped = [timeline.flows[scope] for scope in run.scopes_at_breakpoint()]
+    upcoming = (
+        without_items(it.path)
+        for flow in stopped
+        for it in flow.current.values()
+        if it.task.status is TaskStatus.PENDING and it.is_shown
+    )
     return {
         "run": run,
         "row": row,
         "status": report.shown_status,
         "has_ended": row.status in ENDED,
-        "seconds": end - row.created_at,
+        "shown": report.shown,
+        "began_at": timeline.began_at,
+        "seconds": row.seconds_taken(now),
+        "queued_seconds": row.seconds_in_queue(now),
+        "successor": next((it.id for it in latest if it.id != row.id), None),
+        "has_source": source is not None and bool(runs.find(id=source)),
+        "is_at_breakpoint": bool(stopped),
+        "upcoming": [*dict.fromkeys(upcoming)][:10],
+        "failed": failed_tasks(report),
         "seconds_left": is_running and seconds_left(run, timeline),
         "error": report.error,
         "culprit": report.error and timeline.by_path.get(report.error.task or ""),
@@ -143,17 +172,24 @@ def _header(report: Report) -> dict[str, Any]:
         "questions": run.questions(),
         "effects": run.effects(),
         "is_undone": bool(timeline.effect_state.undone()),
-        "tally": Counter(map(status_of, tasks)).most_common(),
-        "lacks_worker": lacks_worker(row, is_held, workers_of(run.journal)),
+        "tally": Counter(report.shown(status_of(it)) for it in tasks).most_common(),
+        "obstacles": report.obstacles(),
         "by_tasks": is_by_tasks(report),
     }
 
 
 def _overview(report: Report, wanted: View, effects: list[Any]) -> dict[str, Any]:
-    tree = chosen_tree(report, wanted.task, wanted.turn)
+    tree = chosen_tree(report, wanted.task, wanted.turn, wanted.node)
+    has_given_up = report.error is not None or report.run.cancellation() is not None
     return {
         "graph_version": picture.version_of(report.timeline),
-        "paint": picture.paint_of(report.timeline, report.shown_status in AT_WORK),
+        "paint": picture.paint_of(report),
+        "undoing": [
+            (words, effect)
+            for status, words in (_UNDOING.items() if has_given_up else ())
+            for effect in effects
+            if effect.status is status
+        ],
         "gantt": Gantt(report, tree, wanted.page),
         "selection": tree and selection_of(report, tree, effects),
         "asked_for": wanted.task,

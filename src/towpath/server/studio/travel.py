@@ -54,12 +54,14 @@ def is_by_tasks(report: Report) -> bool:
 
 def points_of(report: Report) -> list[Point]:
     timeline = report.timeline
+    if report.row.queued_for is not None:  # The state that it will begin on is not known yet.
+        return []
     if is_by_tasks(report):
         return [
             Point(
                 it.number,
                 it.task.name,
-                status_of(it.task),
+                report.shown(status_of(it.task)),
                 it.task.history[0].started_at if it.task.history else None,
                 it.task.name,
             )

@@ -8,7 +8,12 @@ const UNITS = [
 ];
 const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
 const full = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
-const clock = new Intl.DateTimeFormat("en-GB", {
+// Canadian English writes a date as 2026-01-31.
+const exact = new Intl.DateTimeFormat("en-CA", {
+  year: "numeric",
+  month: "2-digit",
+  day: "2-digit",
+  hourCycle: "h23",
   hour: "2-digit",
   minute: "2-digit",
   second: "2-digit",
@@ -16,7 +21,7 @@ const clock = new Intl.DateTimeFormat("en-GB", {
 });
 
 /** @type {Record<string, (at: Date) => string>} */
-const STYLES = { relative: fromNow, full: full.format, clock: clock.format };
+const STYLES = { relative: fromNow, full: full.format, exact: exact.format };
 
 /** @param {ParentNode} root */
 export function showTimes(root) {
