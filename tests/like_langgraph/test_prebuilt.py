@@ -416,3 +416,16 @@ def test_a_tool_s_list_of_texts_is_sent_as_json(lg):
         asked = AIMessage("", tool_calls=[{"name": "echo", "args": {"items": items}, "id": "1"}])
         graph = lg.graph(">a", schema=lg.MessagesState, a=lg.ToolNode([echo])).compile()
         yield lg.invoke(graph, {"messages": [asked]})["messages"][-1]
+
+
+@differential
+def test_the_model_is_not_told_that_the_graph_lacks_a_store(lg):
+    @tool
+    def recall(store: Annotated[object, lg.InjectedStore()]) -> str:
+        """Recall."""
+        return "nothing"
+
+    asked = AIMessage("", tool_calls=[{"name": "recall", "args": {}, "id": "1"}])
+    node = lg.ToolNode([recall], handle_tool_errors=True)
+    graph = lg.graph(">a", schema=lg.MessagesState, a=node).compile()
+    yield lg.invoke(graph, {"messages": [asked]})

@@ -104,6 +104,15 @@ class LangChainTool(Tool):
             return (yield self.tool.ainvoke(full, runtime.config))
         return (yield from off_the_loop(lambda: self.tool.invoke(full, runtime.config), is_async))
 
+    def check_store(self, runtime: ToolRuntime[Any, Any]) -> None:
+        """Raise if the tool asks for the store, and the graph has none."""
+        marks = self.injected.values()
+        if runtime.store is None and any(isinstance(it, InjectedStore) for it in marks):
+            raise ValueError(
+                "Cannot inject store into tools with InjectedStore annotations - please "
+                "compile your graph with a store."
+            )
+
     def _filled(self, runtime: ToolRuntime[Any, Any]) -> Iterator[tuple[str, Any]]:
         for name, mark in self.injected.items():
             if mark is ToolRuntime:
@@ -111,11 +120,7 @@ class LangChainTool(Tool):
             elif isinstance(mark, type):  # LangGraph's own ToolRuntime, which pydantic insists on.
                 yield name, mark(**{it.name: getattr(runtime, it.name) for it in fields(mark)})
             elif isinstance(mark, InjectedStore):
-                if runtime.store is None:
-                    raise ValueError(
-                        "Cannot inject store into tools with InjectedStore annotations - please "
-                        "compile your graph with a store."
-                    )
+                self.check_store(runtime)
                 if (base := langgraphs_own("store.base", "BaseStore")) is not None:
                     base.register(BaseStore)  # The parameter may be annotated with that.
                 yield name, runtime.store

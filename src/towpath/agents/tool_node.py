@@ -173,6 +173,7 @@ class ToolNode(Runnable[Any, Any]):
             return tool_message(call, problem, is_error=True)
         tool = self._tools.get(request.tool.name)
         tool = tool if tool is not None and tool.tool is request.tool else _as_tool(request.tool)
+        tool.check_store(request.runtime)  # The model could do nothing about this error.
         try:
             try:
                 result = yield from tool.run_with(call, request.runtime, is_async)
