@@ -113,7 +113,7 @@ def test_a_run_that_an_answer_has_failed_is_told_how_to_ask_again(engine, cli):
     run = engine.run(flow, id="a").answer(True).resume()
     engine.run("chat", {"said": "fail"}, id="b")
 
-    assert cli("show", "a").stdout.endswith("be asked again with:\n  towpath fork a\n")
+    assert "asked again with:\n  towpath fork a\nThe fork has a thread" in cli("show", "a").stdout
     assert "towpath fork" not in cli("show", "b").stdout
     assert run.fork().resume().answer({"decisions": 1}).resume().result == {"decide": 1}
 

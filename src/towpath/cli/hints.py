@@ -107,6 +107,7 @@ def _after_failure(report: Report, db: str, app: str | None, is_served: bool) ->
         if _failed_after_an_answer(report):
             yield "A retry keeps the answer. If that is the cause, be asked again with:"
             yield "  " + printable(_towpath("fork", [run.id], db))
+            yield "The fork has a thread of its own."
 
 
 def _failed_after_an_answer(report: Report) -> bool:
