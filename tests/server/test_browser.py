@@ -1,6 +1,7 @@
 """Studio in a real Chromium."""
 
 import datetime as dt
+import re
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
@@ -70,12 +71,14 @@ def test_step_back_edit_the_state_and_fork(page, served):
     served.run("counter", {"n": 1}, id="a")
     page.goto("/runs/a")
     page.get_by_role("link", name="Time travel").click()
+    expect(page.locator("#moment .removed").first).to_have_text("1")
+    page.keyboard.press("]")
     expect(page.locator("#moment .removed")).to_have_text("2")
     page.keyboard.press("[")
     expect(page.locator("#moment .removed").first).to_have_text("1")
     page.get_by_label("log").fill('["edited"')
     press(page, "Fork from here")
-    expect(page.locator("#fork .refusal")).to_contain_text("log is not JSON")
+    expect(page.get_by_label("log")).to_have_accessible_description(re.compile("is not JSON"))
     page.get_by_label("log").fill('["edited"]')
     page.get_by_label("n", exact=True).fill("10.0")
     press(page, "Fork from here")
@@ -121,8 +124,8 @@ def test_markup_shows_as_text(page, served):
         "#task-effects",
         "#task .values",
     )
-    check("/inbox", "legend", "dt", "pre")
-    page.get_by_role("radio").check()
+    check("/inbox", ".field-head", "dt", "pre")
+    page.get_by_role("radio").first.check()
     press(page, "Send the answer")
     expect(page.locator("main")).to_contain_text("Nothing waits")
     assert served.get(MARKUP).wait(60).state == {MARKUP: {MARKUP: {MARKUP: MARKUP}}}
@@ -165,9 +168,9 @@ def test_the_form_of_a_schema_converts_or_refuses_by_field(page, served):
     page.get_by_label("day").fill("2026-01-31")
     page.get_by_label("double").check()
     page.get_by_label("price").fill("1,10")
-    page.get_by_label("codes").fill('["02134"]')
+    page.get_by_label("codes").last.fill("02134")
     press(page, "Start")
-    expect(page.locator(".refusal")).to_contain_text("'price' cannot be '1,10'")
+    expect(page.locator(".problem:visible")).to_contain_text("'price' cannot be '1,10'")
     page.get_by_label("price").fill("1.10")
     press(page, "Start")
     expect_status(page, "succeeded")

@@ -16,7 +16,6 @@ from towpath import DAG, START, Engine, Send, StateGraph, Task, interrupt, sleep
 from towpath.journal.backends.sql.schema import MIGRATIONS
 from towpath.server import create_app
 from towpath.server.studio.axis import Axis
-from towpath.server.studio.forms import answer_fields
 
 
 def crawl(api):
@@ -128,27 +127,6 @@ def test_a_long_wait_is_drawn_short():
     axis = Axis(0, 86_402, [(0, 1), (86_401, 86_402)])
     assert axis.span(0, 1)[1] == axis.span(86_401, 86_402)[1] > 40
     assert [gap.seconds for gap in axis.breaks] == [86_400]
-
-
-@pytest.mark.parametrize(
-    ("schema", "kinds"),
-    [
-        (None, ["loose"]),
-        (flows.Verdict.model_json_schema(), ["choice", "choice", "integer", "text"]),
-        ({"type": ["string", "null"]}, ["loose"]),
-        ({"type": "array"}, ["json"]),
-        (
-            {
-                "$ref": "#/$defs/A",
-                "$defs": {"A": {"properties": {"a": {"$ref": "#/$defs/A"}}, "required": ["a"]}},
-            },
-            ["loose"],
-        ),
-        ({"properties": 3}, ["json"]),
-    ],
-)
-def test_any_schema_gives_a_form(schema, kinds):
-    assert [field.kind for field in answer_fields(schema)] == kinds
 
 
 def test_the_nearest_deadline_is_on_the_first_page_of_a_long_inbox(api, served):

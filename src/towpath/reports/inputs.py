@@ -7,10 +7,12 @@ from typing import Any
 
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import InvalidInputError, LimitError
+from towpath.core.inputs.refusals import invalid_at
 from towpath.core.inputs.types import InputType, Place, spelled
 from towpath.core.plan import Plan, Shape
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.superstep.channels import as_overwrite
+from towpath.core.superstep.commands import OVERWRITE
 from towpath.reports.untyped import Untyped, read_as
 from towpath.system.diagnostics import warn
 
@@ -126,8 +128,10 @@ def _parsed(text: str) -> Untyped:
 
 def typed(key: str, value: Any, kind: type | None) -> Any:
     """As text, "False" would be true and "3" * 2 would be "33"."""
-    if kind is None or value is None or as_overwrite(value) is not None:
+    if kind is None or value is None:
         return value
+    if (overwrite := as_overwrite(value)) is not None:
+        return {OVERWRITE: typed(key, overwrite.value, kind)}
     if not isinstance(value, str) and kind in (str, Path):
         raise _not_of_kind(key, value, kind)
     try:
@@ -143,4 +147,5 @@ def typed(key: str, value: Any, kind: type | None) -> Any:
 
 
 def _not_of_kind(key: str, value: Any, kind: type) -> InvalidInputError:
-    return InvalidInputError(f"The input {key!r} must be {_WANTED[kind]}, not {value!r:.80}.")
+    sentence = f"The input {key!r} must be {_WANTED[kind]}, not {value!r:.80}."
+    return invalid_at({(key,): sentence}, sentence)

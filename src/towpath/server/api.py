@@ -25,6 +25,7 @@ from towpath.reports.inputs import typed_input, typed_update
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.schedules import all_schedule_facts, schedule_facts
 from towpath.server import models
+from towpath.server.conversion import converted_input, converted_update, plan_at_hand
 from towpath.server.errors import about, as_json
 from towpath.server.feeds import Position
 from towpath.server.listing import inputs_of, page_of_runs
@@ -102,9 +103,8 @@ def start_run(request: Request, client: OwnClient, body: models.Start) -> Respon
             )
         flow, id = client.releases.choose(body.flow, body.id)
     with about("input"):
-        input = (
-            typed_input(plan_of(flow), body.input) if isinstance(body.input, dict) else body.input
-        )
+        input = converted_input(plan_of(flow), body.input) if body.convert else body.input
+        input = typed_input(plan_of(flow), input) if isinstance(input, dict) else input
         call = Call(input, id, body.thread, by=who(request, body), settings={PERSISTS_STREAM: True})
         return _created(request, client.submit(flow, call, body.if_busy))
 
@@ -219,6 +219,8 @@ def fork_run(
     shape = run.shape()
     with about("update"), about("at", UnknownPointError):
         update = typed_update(shape, body.update or {})
+        if body.convert:
+            update = converted_update(plan_at_hand(client, run), shape, update)
         fork = client.fork(
             run,
             body.at,

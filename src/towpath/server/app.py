@@ -26,7 +26,7 @@ from towpath.server.feeds import Feeds
 from towpath.server.models import Problem
 from towpath.server.paths import KeepSlashes
 from towpath.server.roles import User
-from towpath.server.studio import list_pages, run_pages
+from towpath.server.studio import list_pages, questions, run_pages
 from towpath.server.tokens import Tokens
 
 router = APIRouter()
@@ -81,7 +81,7 @@ def app_for(
     app.state.tokens = Tokens(token, further)
     app.include_router(sign_in.router)
     app.state.success_rates = SuccessRates(client)
-    for each in (api.router, router, list_pages.router, run_pages.router):
+    for each in (api.router, router, list_pages.router, run_pages.router, questions.router):
         app.include_router(each)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))
     errors.install(app)

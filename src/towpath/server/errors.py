@@ -1,6 +1,6 @@
 """Every expected error as a response that names its cause and, if there is one, its field."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,8 @@ from towpath.core.errors import (
     UnknownRunError,
     UnknownScheduleError,
 )
+from towpath.core.inputs.refusals import places_in
+from towpath.core.inputs.types import Place
 from towpath.reports.values import to_json
 from towpath.server.paths import own_path
 from towpath.server.studio.rendering import page
@@ -60,12 +62,20 @@ def is_for_a_person(request: Request) -> bool:
 
 
 def refusal(
-    request: Request, status: int, detail: str, field: str | None = None, error: str | None = None
+    request: Request,
+    status: int,
+    detail: str,
+    field: str | None = None,
+    error: str | None = None,
+    places: Mapping[Place, str] | None = None,
 ) -> Response:
     detail = detail if field is None else f"{field}: {detail}"
     if is_for_a_person(request):
         return page(request, "problem.html", status, status_code=status, detail=detail)
-    return as_json({"detail": detail, "field": field, "error": error}, status)
+    problem: dict[str, Any] = {"detail": detail, "field": field, "error": error}
+    if field is not None and places:
+        problem["fields"] = [{"path": [field, *at], "detail": it} for at, it in places.items()]
+    return as_json(problem, status)
 
 
 def install(app: FastAPI) -> None:
@@ -84,7 +94,8 @@ async def respond_to(request: Request, error: Exception) -> Response:
         place, problem = _first_problem(error)
         return refusal(request, 422, problem, place, "InvalidInputError")
     field, cause = (error.field, error.cause) if isinstance(error, FieldError) else (None, error)
-    return refusal(request, _status_of(cause), str(cause), field, type(cause).__name__)
+    status, name = _status_of(cause), type(cause).__name__
+    return refusal(request, status, str(cause), field, name, places_in(cause))
 
 
 def _status_of(error: Exception) -> int:

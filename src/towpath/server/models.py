@@ -37,6 +37,12 @@ def _addressable(id: str) -> str:
 Id = Annotated[Name, AfterValidator(_addressable)]
 
 
+Convert = Annotated[
+    StrictBool,
+    Field(description="Convert the values to their annotated types, and refuse what does not fit."),
+]
+
+
 class Action(BaseModel, extra="forbid"):
     by: Name | None = Field(None, description="Who takes it. A proven name overrides this.")
 
@@ -44,6 +50,7 @@ class Action(BaseModel, extra="forbid"):
 class Start(Action):
     flow: Name
     input: Any = None
+    convert: Convert = False
     id: Id | None = Field(None, description="The same id with the same input is the same run.")
     thread: Name | None = None
     if_busy: IfBusy = Field("reject", description="What to do if the thread has a run going.")
@@ -79,6 +86,7 @@ class Fork(Action):
         None, description="A task, or a graph's checkpoint id or step."
     )
     update: dict[str, Any] | None = None
+    convert: Convert = False
     id: Id | None = None
     repeat_effects: StrictBool = False
 
@@ -101,7 +109,13 @@ class RunFilter(BaseModel, extra="forbid"):
     cursor: Name | None = Field(None, description="The `next_cursor` of the page before.")
 
 
+class WrongField(BaseModel):
+    path: list[Any] = Field(description="The keys and positions that lead to it in the body.")
+    detail: str
+
+
 class Problem(BaseModel):
+    fields: list[WrongField] = Field([], description="Each wrong part of `field`, where known.")
     detail: str
     field: str | None
     error: str | None = Field(description="The name of Towpath's exception, if it was one.")

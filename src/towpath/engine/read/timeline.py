@@ -40,6 +40,7 @@ from towpath.core.state.tasks import AttemptRecord, TaskKey, TaskRecord, TaskTab
 from towpath.core.status import CANCELLED, SETTLED, RunStatus
 from towpath.core.superstep.commands import START
 from towpath.core.task import label
+from towpath.engine.read.questions import QuestionHistory
 from towpath.engine.records import AttemptInfo, TaskInfo
 from towpath.journal.log.entries import Recorded
 from towpath.journal.protocols import ROOT, Entry, effect_log_scope
@@ -192,6 +193,7 @@ class Timeline:
         self.effect_state = EffectState()
         self.asked_by: dict[str, str] = {}
         """The path of the task that has asked each question, by the question's id."""
+        self.questions = QuestionHistory()
         self.started_by: str | None = None
         self.settings: dict[str, Any] = {}
         """What was stored with the run's start, such as its schedule or the source of a fork."""
@@ -212,6 +214,8 @@ class Timeline:
 
     def add(self, recorded: Recorded) -> None:
         seq, entry, event = recorded
+        if entry.scope == ROOT:
+            self.questions.add(recorded)
         if type(event) in STATUS_EVENTS:
             self._note_status(entry, event)
         if isinstance(event, RunStarted):

@@ -19,14 +19,16 @@ from towpath.reports.remaining import seconds_left
 from towpath.reports.report import Report
 from towpath.reports.task_values import input_of, output_of
 from towpath.server.api import OwnClient, OwnRun
+from towpath.server.conversion import plan_at_hand
 from towpath.server.studio import picture
 from towpath.server.studio.gantt import Gantt
 from towpath.server.studio.inbox import frame_of
 from towpath.server.studio.paging import Before
+from towpath.server.studio.questions import latest_outcomes
 from towpath.server.studio.rendering import page
 from towpath.server.studio.run_lists import event_view, failed_tasks, failure_view, log_view
 from towpath.server.studio.selection import chosen_tree, selection_of
-from towpath.server.studio.travel import is_by_tasks, points_of, view_of
+from towpath.server.studio.travel import is_by_tasks, opening_point, points_of, view_of
 
 router = APIRouter(prefix="/runs/{id}", include_in_schema=False)
 
@@ -112,10 +114,10 @@ def values_part(
 
 
 @router.get("/points/{number}")
-def point_part(request: Request, run: OwnRun, number: int) -> Response:
+def point_part(request: Request, client: OwnClient, run: OwnRun, number: int) -> Response:
     with _reading(run) as report:
         point = next((it for it in points_of(report) if it.number == number), None)
-        moment = point and view_of(report, point)
+        moment = point and view_of(report, point, plan_at_hand(client, run))
         by_tasks = is_by_tasks(report)
     return page(
         request,
@@ -182,6 +184,8 @@ def _overview(report: Report, wanted: View, effects: list[Any]) -> dict[str, Any
     tree = chosen_tree(report, wanted.task, wanted.turn, wanted.node)
     has_given_up = report.error is not None or report.run.cancellation() is not None
     return {
+        "outcomes": latest_outcomes(report.run, report.timeline.questions),
+        "questions_asked": len(report.timeline.questions),
         "graph_version": picture.version_of(report.timeline),
         "paint": picture.paint_of(report),
         "undoing": [
@@ -199,10 +203,8 @@ def _overview(report: Report, wanted: View, effects: list[Any]) -> dict[str, Any
 
 def _travel(report: Report, number: int | None) -> dict[str, Any]:
     points = points_of(report)
-    if number is None and report.error is not None and is_by_tasks(report):
-        outermost = without_items(report.error.task or "").partition("/")[0]
-        number = next((it.number for it in points if it.title == outermost), None)
-    at = next((at for at, it in enumerate(points) if it.number == number), len(points) - 1)
+    named = (at for at, it in enumerate(points) if it.number == number)
+    at = next(named, opening_point(report, points))
     return {
         "points": points,
         "at": at,

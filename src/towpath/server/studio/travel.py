@@ -1,24 +1,37 @@
 """Time travel: the points of a run, what each changed, and the fields with which to fork there."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from towpath.core.events import StoredCheckpoint
-from towpath.core.plan import Shape
+from towpath.core.inputs.types import ANY, InputType
+from towpath.core.plan import Plan, Shape
 from towpath.core.reader import in_order
-from towpath.core.superstep.commands import OVERWRITE, START
+from towpath.core.superstep.commands import END, OVERWRITE, START
+from towpath.core.task import without_items
+from towpath.core.values import are_equal
+from towpath.engine.forks.effects import ForkedEffects
 from towpath.journal.protocols import ROOT
 from towpath.journal.state.deltas import readable
 from towpath.journal.state.history import History, checkpoint_id
 from towpath.reports.pictures import status_of
 from towpath.reports.report import Report
 from towpath.reports.task_values import input_of, output_of
-from towpath.reports.values import excerpt, is_json
-from towpath.server.studio.forms import Field
+from towpath.reports.values import excerpt, is_json, message_in
+from towpath.server.conversion import Misfit, as_held, converted, input_types
+from towpath.server.studio.forms import (
+    Field,
+    filled,
+    message_field,
+    schema_like,
+    schema_of,
+    typed_field,
+)
 from towpath.server.studio.previews import as_text
 
-_MOST_EDITABLE = 100_000
+_MOST_EDITABLE, _MOST_KEYS = 100_000, 100
 
 
 @dataclass
@@ -30,6 +43,7 @@ class Point:
     note: str
     at: datetime | None
     fork_at: str
+    has_work: bool = True  # Something would run in a fork that is made here.
 
 
 @dataclass
@@ -75,29 +89,44 @@ def points_of(report: Report) -> list[Point]:
             + (f"next: {', '.join(it.next)}" if it.next else "the end"),
             it.at,
             checkpoint_id(report.row.thread, it.seq),
+            bool(it.next),
         )
         for it in timeline.checkpoints
     ]
 
 
-def view_of(report: Report, point: Point) -> PointView | None:
-    """None if it has been pruned."""
-    return (_at_task if is_by_tasks(report) else _at_checkpoint)(report, point)
+def opening_point(report: Report, points: list[Point]) -> int:
+    """Return the position of the point to show first, which is the last that has work after it."""
+    if is_by_tasks(report) and report.error is not None:
+        outermost = without_items(report.error.task or "").partition("/")[0]
+        wanted = [at for at, it in enumerate(points) if it.title == outermost]
+    else:
+        wanted = [at for at, it in enumerate(points) if it.has_work]
+    return wanted[-1] if wanted else len(points) - 1
 
 
-def _at_task(report: Report, point: Point) -> PointView | None:
-    tree = report.timeline.trees[point.number]
-    shape = report.timeline.flows[ROOT].shape
+def view_of(report: Report, point: Point, plan: Plan | None) -> PointView | None:
+    """Return what to show of a point, or None if it has been pruned. `plan` tells more of types."""
+    return (_at_task if is_by_tasks(report) else _at_checkpoint)(report, point, plan)
+
+
+def _at_task(report: Report, point: Point, plan: Plan | None) -> PointView | None:
+    tree, flow = report.timeline.trees[point.number], report.timeline.flows[ROOT]
     given = input_of(report.run, tree) or {}
     result = {} if tree.completion is None else output_of(report.run, tree)
-    # Only a finished task is kept by a fork, and so only its result can be replaced.
-    kept = {it.record.name for it in report.timeline.root.children if it.completion is not None}
-    inputs = report.run.input_by_key()
-    fields = [_field(key, given, shape, False) for key in given if key in kept]
-    fields += (
-        _field(key, inputs, shape, False) for key in _inputs_from(shape, tree.record.name, kept)
-    )
-    return PointView(given, [Change(key, "set", it, []) for key, it in result.items()], fields)
+    undone = ForkedEffects(report.run, may_repeat=True).undone_tasks()
+
+    def kept(*updated: str) -> set[str]:
+        return flow.rule.kept_by_fork(flow.table, tree.record.name, set(updated), undone)
+
+    # Only the result of a task that the fork keeps can be replaced.
+    results = [key for key in given if key in flow.shape.dependencies][:_MOST_KEYS]
+    fields = [_field(key, given, ANY) for key in results if key in kept(key)]
+    inputs, types = report.run.input_by_key(), input_types(plan, flow.shape)
+    keys = _inputs_from(flow.shape, tree.record.name, kept())
+    fields += (_field(key, inputs, types[key]) for key in keys if key in types)
+    changes = [Change(key, "set", it, []) for key, it in result.items()]
+    return PointView(given, changes, fields[:_MOST_KEYS])
 
 
 def _inputs_from(shape: Shape, first: str, kept: set[str]) -> dict[str, None]:
@@ -110,7 +139,7 @@ def _inputs_from(shape: Shape, first: str, kept: set[str]) -> dict[str, None]:
     return dict.fromkeys(key for name in rerun for key in shape.inputs_of(name))
 
 
-def _at_checkpoint(report: Report, point: Point) -> PointView | None:
+def _at_checkpoint(report: Report, point: Point, plan: Plan | None) -> PointView | None:
     reader, shape = report.run.log, report.timeline.flows[ROOT].shape
     history = History.back_from(reader, ROOT, point.number)
     if history is None or (step := history.newest()) is None:
@@ -119,9 +148,7 @@ def _at_checkpoint(report: Report, point: Point) -> PointView | None:
     if checkpoint.input is not None:  # It is yet to be written, and a fork's update replaces it.
         given = {key: stored.load() for key, stored in checkpoint.input.items()}
         changes = [Change(key, "input", value, []) for key, value in given.items()]
-        return PointView(
-            state, changes, [_field(key, given, shape, False) for key in shape.state_keys]
-        )
+        return PointView(state, changes, _state_fields(report, plan, given, is_input=True))
     parent = checkpoint.parent
     earlier = (
         History(reader, ROOT, point.number - 1)
@@ -129,10 +156,7 @@ def _at_checkpoint(report: Report, point: Point) -> PointView | None:
         else History.back_from(reader, ROOT, parent)
     )
     changes = _changes(checkpoint, {} if earlier is None else earlier.state())
-    reduced = shape.reduced_keys
-    return PointView(
-        state, changes, [_field(key, state, shape, key in reduced) for key in shape.state_keys]
-    )
+    return PointView(state, changes, _state_fields(report, plan, state, is_input=False))
 
 
 def _changes(checkpoint: StoredCheckpoint, before: dict[str, Any]) -> list[Change]:
@@ -144,15 +168,74 @@ def _changes(checkpoint: StoredCheckpoint, before: dict[str, Any]) -> list[Chang
     ]
 
 
-def _field(key: str, values: dict[str, Any], shape: Shape, has_reducer: bool) -> Field:
-    """What JSON cannot hold exactly is not offered for editing, which would change its type."""
-    value, kind = values.get(key), shape.scalar_types.get(key)
+# The fields of a fork
+
+
+def _state_fields(
+    report: Report, plan: Plan | None, values: dict[str, Any], is_input: bool
+) -> list[Field]:
+    """Return a field for each key that a fork takes, in a graph's state or else in its input."""
+    shape = report.timeline.flows[ROOT].shape
+    if shape.sole_key == END:  # An entrypoint has no state to update.
+        return []
+    types, chats = input_types(plan, shape), _conversations(report, plan)
+    keys = [key for key in shape.state_keys if plan is None or key not in plan.untracked]
+    if is_input and plan is not None:
+        keys = [key for key in keys if key in plan.inputs]
+    return [
+        _message_field(key, values, is_input)
+        if key in chats
+        else _field(key, values, types[key], key in shape.reduced_keys and not is_input)
+        for key in keys[:_MOST_KEYS]
+    ]
+
+
+def _conversations(report: Report, plan: Plan | None) -> Collection[str]:
+    """Return the keys that hold messages. With no plan, the run's last state tells."""
+    if plan is not None:
+        return plan.conversations
+    reduced = report.timeline.flows[ROOT].shape.reduced_keys
+    lists = (it for it in report.run.state().items() if it[0] in reduced and type(it[1]) is list)
+    return {key for key, items in lists if items and message_in(items[-1])}
+
+
+def _message_field(key: str, values: dict[str, Any], is_input: bool) -> Field:
+    own = message_field(["update", key], key)
+    how = "replaces the input's" if is_input and key in values else "is added to the conversation"
+    own.help = f"A message from the user, which {how}."
+    return own
+
+
+def _field(key: str, values: dict[str, Any], wanted: InputType, has_reducer: bool = False) -> Field:
+    """Return a key's field, which holds its value if that would come back unchanged."""
+    value, held = values.get(key), as_held(wanted)
     plain, is_cut = excerpt(value, _MOST_EDITABLE)
-    if key in values and not is_cut and (is_json(value) or kind == "Path"):
-        path = ["update", key, OVERWRITE] if has_reducer else ["update", key]
-        if isinstance(plain, str):
-            return Field(path, key, "text", value=plain, is_edit=True)
-        return Field(path, key, "json", help="JSON", value=as_text(plain), is_edit=True)
-    why = f"It is {'too large to edit' if is_cut else 'no JSON value'}. What you give replaces it."
-    help = "What you give is added by its reducer." if has_reducer else why * (key in values)
-    return Field(["update", key], key, "line" if kind in ("str", "Path") else "loose", help=help)
+    is_editable = key in values and not is_cut and _comes_back(value, plain, held)
+    is_typed = held.kind != "any"
+    schema = schema_of(held) if is_typed else schema_like(plain) if is_editable else {}
+    is_replaced = has_reducer and is_editable
+    path = ["update", key, OVERWRITE] if is_replaced else ["update", key]
+    own = typed_field(path, key, schema, False, "text")
+    # A reducer or a schema would fail on a None that the type does not allow.
+    if held.allows(None) or not (has_reducer or held.is_converted):
+        own.may_be_none = "null" not in dict(own.choices)
+    if is_editable:
+        as_json = Field(path, key, "json", may_be_none=own.may_be_none)
+        own = filled(own, plain) or filled(as_json, plain) or as_json
+    elif has_reducer:
+        own.help = "What you give is added by its reducer."
+    elif key in values:
+        why = "too large to edit" if is_cut else "not one that a form can hold"
+        own.help = f"Its value is {why}. What you give replaces it."
+    if own.kind not in ("json", "loose") and (not is_typed or (has_reducer and not is_replaced)):
+        own.as_json = as_text(plain) if is_editable else ""
+    own.is_edit = True
+    return own
+
+
+def _comes_back(value: Any, plain: Any, wanted: InputType) -> bool:
+    """Return whether the value's form as JSON is converted to the value again."""
+    try:
+        return is_json(value) or are_equal(value, converted(plain, wanted))
+    except Misfit:
+        return False

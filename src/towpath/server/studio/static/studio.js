@@ -1,5 +1,6 @@
 // The script of every page. It passes the user's clicks and keys to the other modules.
 
+import "./questions.js";
 import { submit } from "./actions.js";
 import { all, around, byId } from "./dom.js";
 import { paint, zoom } from "./graph.js";
