@@ -123,7 +123,10 @@ function restore(field, { rows, values }) {
   for (const [at, control] of controlsOf(field).entries()) {
     const text = String(values[at] ?? "");
     // A time zone that was offered at another point may not be at this one.
-    if (control instanceof HTMLSelectElement && ![...control.options].some((it) => it.value === text)) {
+    if (
+      control instanceof HTMLSelectElement &&
+      ![...control.options].some((it) => it.value === text)
+    ) {
       control.add(new Option(text, text));
     }
     if (isBox(control)) control.checked = values[at] === true;

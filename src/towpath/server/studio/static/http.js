@@ -28,7 +28,13 @@ export async function request(address, options = {}, seconds = TIMEOUT_SECONDS) 
   const signal = AbortSignal.any([timeout.signal, ...(options.signal ? [options.signal] : [])]);
   try {
     // Only a sign-in page is reached by a redirect, and it may be on another origin.
-    const response = await fetch(address, { ...options, signal, redirect: "manual" });
+    // A poll's empty reply must not be cached, or Back to that page would get it and go nowhere.
+    const response = await fetch(address, {
+      ...options,
+      signal,
+      redirect: "manual",
+      cache: "no-store",
+    });
     const status = response.type === "opaqueredirect" ? 401 : response.status;
     return { status, text: await response.text() };
   } catch {
