@@ -146,7 +146,9 @@ def test_the_run_shows_a_default_and_an_expiry(db, clock, listen):
         page = text_of(api.get("/runs/a"))
         assert re.search(r'Expired Ship\? Deadline [^,]* , with the default {"ship": false}', page)
         assert "odd No longer asked Wrap?" in page
-        assert 'its default, {"ship": false}' in text_of(api.get(f"/runs/a/question?question={late}"))
+        assert 'its default, {"ship": false}' in text_of(
+            api.get(f"/runs/a/question?question={late}")
+        )
 
 
 @pytest.mark.parametrize("has_code", [True, False])
@@ -159,7 +161,9 @@ def test_a_graphs_fork_form_opens_where_work_is_left_and_has_types(served, db, l
     ):
         part, _ = fork_form(api, "a")
         assert "No task follows" not in part.text and "done" not in text_of(part)
-        found = re.findall(r"""data-path='\["update", "(\w+)[^>]*? data-kind="(?!json)(\w+)""", part.text)
+        found = re.findall(
+            r"""data-path='\["update", "(\w+)[^>]*? data-kind="(?!json)(\w+)""", part.text
+        )
         assert dict(found) == {
             "messages": "message",
             "tags": "list",
