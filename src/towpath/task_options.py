@@ -74,9 +74,10 @@ class Resilience:
         """Return the function, wrapped to run in a child process if it is to be isolated."""
         if self.isolate is None:
             return function
+        from towpath.compat.foreign import failing_at_a_pause
         from towpath.runtime.executors.process import isolated
 
-        return isolated(function, _portable)
+        return isolated(function, _portable, failing_at_a_pause)
 
 
 def with_stand_ins(node: N, stand_ins: Sequence[dict[str, Any]]) -> N:

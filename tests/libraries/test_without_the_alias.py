@@ -1,6 +1,8 @@
 """LangGraph's own graphs and marks, in a program that has not installed the alias."""
 
 import asyncio
+import subprocess
+import sys
 import warnings
 from functools import partial
 from typing import Annotated
@@ -13,6 +15,8 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.tools import InjectedState, InjectedStore, ToolRuntime, tool
 from langchain_core.callbacks import BaseCallbackHandler
+from support.aliased import QUIET
+from support.processes import environment
 from support.scripted_model import call, scripted
 
 from towpath import (
@@ -194,3 +198,31 @@ def test_an_agent_lets_the_model_give_a_parameter_called_runtime():
     result = Agent(scripted(call("film", runtime=90), "Ok."), [film]).invoke(ASK)
 
     assert result["messages"][2].text == "90 minutes"
+
+
+LATE = """
+import sys
+from towpath import DAG, Engine, Task
+
+def ask():
+    from langgraph.graph import START, StateGraph
+    from langgraph.types import interrupt
+
+    builder = StateGraph(dict).add_node("a", lambda state: interrupt("Sure?")).add_edge(START, "a")
+    builder.compile().invoke({})
+
+assert "langchain_core" not in sys.modules
+with Engine(":memory:") as engine:
+    for isolate in ("process", None):
+        tasks = [Task("a", lambda: 1), Task("b", ask, after=["a"], isolate=isolate)]
+        print(engine.run(DAG(tasks)).error.message)
+"""
+
+
+@pytest.mark.thorough
+def test_its_pause_fails_a_task_that_is_isolated_or_is_the_first_to_import_it():
+    command = [sys.executable, "-c", LATE]
+
+    told = subprocess.check_output(command, env=environment(**QUIET), text=True).splitlines()
+
+    assert ["LangGraph itself paused at ['Sure?']" in it for it in told] == [True, True]

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool, InjectedToolArg
+from langchain_core.tools import BaseTool, InjectedToolArg, ToolException
 from langchain_core.tools import tool as as_langchain_tool
 from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -17,6 +17,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from towpath.agents.chat import ToolCall
 from towpath.agents.conversation import conversation_of
 from towpath.agents.injected import InjectedState, InjectedStore, ToolRuntime
+from towpath.agents.tool_calls import has_effect_in_doubt
 from towpath.agents.tools import Tool, refusal_by
 from towpath.common.callables import parameters, without_partials
 from towpath.common.text import listing
@@ -28,7 +29,7 @@ from towpath.runtime.drivers.maybe_async import MaybeAsync, off_the_loop
 from towpath.runtime.effects.declare import Effect
 from towpath.runtime.inputs.type_hints import type_hints
 from towpath.runtime.tasks.api import Runtime
-from towpath.runtime.tasks.attempt import Attempt, running_attempt
+from towpath.runtime.tasks.attempt import Attempt, current_attempt, running_attempt
 from towpath.store.base import BaseStore
 
 
@@ -101,8 +102,16 @@ class LangChainTool(Tool):
             "args": given | dict(self._filled(runtime)),
         }
         if self._must_await or (is_async and self._may_await):
-            return (yield self.tool.ainvoke(full, runtime.config))
-        return (yield from off_the_loop(lambda: self.tool.invoke(full, runtime.config), is_async))
+            reply = yield self.tool.ainvoke(full, runtime.config)
+        else:
+            reply = yield from off_the_loop(
+                lambda: self.tool.invoke(full, runtime.config), is_async
+            )
+        # With `handle_tool_error`, LangChain has made a reply of the exception.
+        is_error = getattr(reply, "status", None) == "error"
+        if is_error and (attempt := current_attempt.get()) and has_effect_in_doubt(attempt):
+            raise ToolException(reply.text)
+        return reply
 
     def check_store(self, runtime: ToolRuntime[Any, Any]) -> None:
         """Raise if the tool asks for the store, and the graph has none."""

@@ -12,11 +12,13 @@ from towpath.agents.transcript import misfit, not_an_object
 from towpath.common.text import did_you_mean, listing
 from towpath.core.errors import (
     BudgetExceededError,
+    ContractError,
     Fatal,
     IncompatibleFlowError,
     Retryable,
     SerializationError,
 )
+from towpath.core.state.effects import IN_FORCE
 from towpath.core.superstep.commands import Command
 from towpath.graph.nodes.base import BuiltInNode
 from towpath.runtime.drivers.maybe_async import MaybeAsync
@@ -52,7 +54,7 @@ class CallTool(BuiltInNode):
         try:
             result = yield from self._tool.run(call, is_async)
         except Exception as error:
-            if _has_effect_in_doubt(attempt):  # Only this task's own retry has the same key.
+            if has_effect_in_doubt(attempt):  # Only this task's own retry has the same key.
                 raise Retryable(f"{type(error).__name__}: {error}") from error
             raise
         return _as_update(result, call, " ".join(notes), attempt)
@@ -82,8 +84,14 @@ def is_for_the_model(name: str, error: BaseException, attempt: Attempt | None) -
 
     A model that heard of an effect in doubt might call it again, and that would be under a new key.
     """
-    is_fatal = any(isinstance(error, it) or name == it.__name__ for it in _NOT_FOR_THE_MODEL)
-    return not is_fatal and not (attempt is not None and _has_effect_in_doubt(attempt))
+    if attempt is not None and name == ContractError.__name__ and has_effect_standing(attempt):
+        return False  # It may have run again with other arguments, and so would the model's call.
+    return not is_fatal(name, error) and not (attempt is not None and has_effect_in_doubt(attempt))
+
+
+def is_fatal(name: str, error: BaseException) -> bool:
+    """Return whether this error of a tool fails the task, whatever its effects have come to."""
+    return any(isinstance(error, it) or name == it.__name__ for it in _NOT_FOR_THE_MODEL)
 
 
 def too_many(call: ToolCall, most: int) -> Message:
@@ -106,10 +114,18 @@ def _error_update(call: ToolCall, problem: str) -> dict[str, Any]:
     return {"messages": [_error_message(call, problem)]}
 
 
-def _has_effect_in_doubt(attempt: Attempt) -> bool:
+def has_effect_in_doubt(attempt: Attempt) -> bool:
+    """Return whether the task, or a flow inside it, has called an effect with no known outcome."""
     flow, site = attempt.flow, attempt.site
     records = list(flow.run.effects.in_doubt.values())
     return any(tuple(record.intent.site[: len(site)]) == site for record in records)
+
+
+def has_effect_standing(attempt: Attempt) -> bool:
+    """Return whether the task has made a call, with no business key, that has taken hold."""
+    records, site = list(attempt.flow.run.effects.effects.values()), attempt.site
+    intents = (it.intent for it in records if it.status in IN_FORCE)
+    return any(not it.is_business and tuple(it.site[: len(site)]) == site for it in intents)
 
 
 def _as_update(result: Any, call: ToolCall, note: str, attempt: Attempt) -> Any:

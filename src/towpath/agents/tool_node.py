@@ -21,7 +21,9 @@ from towpath.agents.langchain_tools import LangChainTool, state_around, tool_run
 from towpath.agents.parallel_calls import call_in_parallel
 from towpath.agents.tool_calls import is_for_the_model
 from towpath.agents.tool_errors import ToolInvocationError, only_bad_arguments, text_for
+from towpath.agents.wrapped_call import WrappedCall
 from towpath.compat import alias
+from towpath.compat.alias.create_agent import lacks_hook
 from towpath.compat.deprecation import deprecated_if_asked
 from towpath.core.errors import GraphBubbleUp
 from towpath.core.superstep.commands import Command, Send
@@ -89,6 +91,9 @@ class ToolNode(Runnable[Any, Any]):
         self._handle_tool_errors = handle_tool_errors
         self._messages_key = messages_key
         self._wrap_tool_call, self._awrap_tool_call = wrap_tool_call, awrap_tool_call
+        wrappers = {"wrap_tool_call": wrap_tool_call, "awrap_tool_call": awrap_tool_call}
+        whole = [it for name, it in wrappers.items() if it and not lacks_hook(it, name)]
+        self._only_wrapper = whole[0] if len(whole) == 1 else None
 
     @property
     def tools_by_name(self) -> dict[str, BaseTool]:
@@ -135,30 +140,34 @@ class ToolNode(Runnable[Any, Any]):
             config = {**config, "metadata": {**config["metadata"], "lc_tool_call_id": call["id"]}}
         runtime = tool_runtime(current_attempt.get(), state, call["id"], config, [*tools.values()])
         request = ToolCallRequest(call, tools.get(call["name"]), state, runtime)
+        attempt, wrap, awrap = current_attempt.get(), self._wrap_tool_call, self._awrap_tool_call
+        uses_async = is_async and awrap is not None
+        if self._only_wrapper is not None and attempt and attempt.flow.options.is_by_engine:
+            uses_async = self._only_wrapper is awrap
+        if wrap is None and not uses_async:
+            return (yield from self._execute(request, key, is_async))
+        wrapped = WrappedCall(attempt)
+
+        def execute(it: ToolCallRequest, is_async: bool) -> MaybeAsync[Any]:
+            return wrapped.make(it.tool_call, self._execute(it, key, is_async))
+
         try:
-            if is_async and self._awrap_tool_call is not None:
-                return (
-                    yield self._awrap_tool_call(
-                        request, lambda it: aresolve(self._execute(it, key, True))
-                    )
-                )
-            if (wrap := self._wrap_tool_call) is not None:
-                return (
-                    yield from off_the_loop(
-                        lambda: wrap(
-                            request,
-                            lambda it: resolve(
-                                self._execute(it, key, False), current_attempt.get()
-                            ),
-                        ),
-                        is_async,
-                    )
+            if uses_async and awrap is not None:
+                reply = yield awrap(request, lambda it: aresolve(execute(it, True)))
+            else:
+                assert wrap is not None
+                reply = yield from off_the_loop(
+                    lambda: wrap(
+                        request, lambda it: resolve(execute(it, False), current_attempt.get())
+                    ),
+                    is_async,
                 )
         except GraphBubbleUp:
             raise
         except Exception as error:
-            return self._reply_with_error(error, call)
-        return (yield from self._execute(request, key, is_async))
+            reply = self._reply_with_error(error, call)
+        wrapped.raise_if_swallowed()
+        return reply
 
     def _execute(
         self, request: ToolCallRequest, key: str | None, is_async: bool

@@ -24,7 +24,7 @@ from towpath.compat import alias
 from towpath.compat.callbacks import chain_run_of
 from towpath.compat.direct_writes import StateAccess
 from towpath.compat.emitter import is_streamed
-from towpath.compat.foreign import pause_handler
+from towpath.compat.foreign import pause_handler, watch_for_langgraph
 from towpath.compat.metadata import task_metadata
 from towpath.core.errors import InvalidInputError
 from towpath.runtime.options import DEFAULT_STEP_LIMIT, RunOptions, ServerInfo
@@ -157,6 +157,7 @@ def options_for(caller: Attempt | None, *configs: AnyConfig) -> RunOptions:
         options.control, options.durability = outer.control, outer.durability
         options.asks_again, options.max_inline_wait = outer.asks_again, outer.max_inline_wait
         options.scheduled_at, options.is_unattended = outer.scheduled_at, outer.is_unattended
+        options.is_by_engine = outer.is_by_engine
         if PERSISTED_STREAM in outer.instruments:
             persist_stream(options)
         options.enclosing_effect = effect_key.get()
@@ -376,6 +377,7 @@ def _runnable_config() -> AnyConfig:
 
 
 def _new_task_context() -> Context:
+    watch_for_langgraph()
     context = copy_context()
     if (variable := _langchain_variable()) is not None:
         context.run(variable.set, _CURRENT_TASK_CONFIG)

@@ -6,14 +6,16 @@ a flow warns of one when it is compiled, and a task fails if it leaves one pause
 """
 
 import inspect
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
-from towpath.common.imports import if_imported
+from towpath.common.imports import after_import, if_imported
 from towpath.compat import alias
-from towpath.runtime.tasks.attempt import Attempt
+from towpath.core.errors import ContractError
+from towpath.runtime.tasks.attempt import Attempt, current_attempt
 from towpath.system.diagnostics import warn
 
 FIX = (
@@ -113,8 +115,59 @@ def pause_handler(attempt: Attempt) -> Any:
 
     Return None if the program has no such graphs.
     """
-    base = langgraphs_own("callbacks", "GraphCallbackHandler")
-    return None if base is None else _pause_handler_class(base)(attempt)
+    if (base := langgraphs_own("callbacks", "GraphCallbackHandler")) is None:
+        return None
+
+    def report(problem: str | None) -> None:
+        if problem is not None:
+            attempt.first_cause = attempt.breach(problem)
+        elif attempt.error is attempt.first_cause:
+            attempt.error = attempt.first_cause = None
+
+    return attempt.local(pause_handler, lambda: _pause_handler_class(base)(attempt, report))
+
+
+@cache
+def watch_for_langgraph() -> None:
+    """See to it that pauses are heard of even if LangGraph is first imported by a task.
+
+    Such a task has begun without the handler in its config.
+    """
+    after_import("langgraph.callbacks", _add_handler_to_every_graph)
+
+
+@contextmanager
+def failing_at_a_pause(task: str) -> Iterator[None]:
+    """Raise at the end of an isolated task that has left a graph paused. Call it in the child."""
+    problems: list[str | None] = [None]
+    handler = cache(lambda base: _pause_handler_class(base)(None, problems.append))
+    after_import("langgraph.callbacks", partial(_add_handler_to_every_graph, make=handler))
+    try:
+        yield
+    finally:
+        if problems[-1] is not None:
+            raise ContractError(f"Task {task!r} {problems[-1]}")
+
+
+def _handler_of_this_task(base: Any) -> Any:
+    attempt = current_attempt.get()
+    return None if attempt is None else pause_handler(attempt)
+
+
+def _add_handler_to_every_graph(
+    callbacks: ModuleType, make: Callable[[Any], Any] = _handler_of_this_task
+) -> None:
+    """Wrap the two functions from which each call of a graph gets its handlers."""
+
+    def with_handler(manager_for: Any, *args: Any, **kwargs: Any) -> Any:
+        manager = manager_for(*args, **kwargs)
+        if (handler := make(callbacks.GraphCallbackHandler)) is not None:
+            manager.add_handler(handler, inherit=False)
+        return manager
+
+    for kind in () if alias.is_in_use() else ("sync", "async"):
+        if own := getattr(callbacks, name := f"get_{kind}_graph_callback_manager_for_config", None):
+            setattr(callbacks, name, partial(with_handler, own))
 
 
 @cache
@@ -122,18 +175,19 @@ def _pause_handler_class(base: Any) -> Any:
     from towpath.compat.handlers import AttemptHandler
 
     class PauseHandler(AttemptHandler, base):  # type: ignore[misc]
-        """The task may still resume the graph, or pause too, and then it does not fail."""
+        """Reports a pause, and then None if the task resumes every graph that has paused."""
 
         ignore_llm = ignore_chat_model = ignore_agent = ignore_retriever = True
 
-        def __init__(self, attempt: Attempt) -> None:
+        def __init__(self, attempt: Attempt, report: Callable[[str | None], None]) -> None:
             super().__init__(attempt)
+            self._report = report
             self._paused: set[str] = set()
 
         def on_interrupt(self, event: Any) -> None:
             self._paused.add(event.checkpoint_id)
             asked = [it.value for it in event.interrupts]
-            self._attempt.first_cause = self._attempt.breach(
+            self._report(
                 "has left a graph of LangGraph itself paused "
                 f"{f'at {asked!r:.200}' if asked else 'at a breakpoint'}, where no answer can "
                 f"reach it. {FIX}"
@@ -141,7 +195,7 @@ def _pause_handler_class(base: Any) -> Any:
 
         def on_resume(self, event: Any) -> None:
             self._paused.discard(event.checkpoint_id)
-            if not self._paused and (attempt := self._attempt).error is attempt.first_cause:
-                attempt.error = attempt.first_cause = None
+            if not self._paused:
+                self._report(None)
 
     return PauseHandler

@@ -91,6 +91,8 @@ class RunOptions:
     """The longest delay of a retry to wait for in this process. With None, there is no limit."""
     scheduled_at: float | None = None
     """The time that the run is for, if a schedule made it."""
+    is_by_engine: bool = False
+    """Whether an engine runs it, so that no caller has chosen between sync and async code."""
     is_unattended: bool = False
     """Whether a worker runs it, so that no person is there to see an error or to press Ctrl-C."""
 

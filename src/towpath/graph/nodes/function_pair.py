@@ -9,10 +9,12 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
+from towpath.compat.alias.create_agent import charge_for_replies, is_model_node, lacks_hook
 from towpath.compat.config import runtime_in
 from towpath.graph.nodes.callables import Calls, injected_parameters, with_injection
+from towpath.runtime.drivers.maybe_async import aresolve, finished, off_the_loop
 from towpath.runtime.tasks.api import previous_of, runtime_of
-from towpath.runtime.tasks.attempt import current_attempt
+from towpath.runtime.tasks.attempt import current_attempt, running_attempt
 
 Function = Callable[..., Any]
 
@@ -87,7 +89,11 @@ class FunctionPair(Runnable[Any, Any]):
             call = with_injection(function)
             return partial(call, **self.kwargs) if self.kwargs else call
 
-        return Calls(filled(self.func), filled(self.afunc))
+        calls = Calls(filled(self.func), filled(self.afunc))
+        if not is_model_node(self.func, self.afunc):
+            return calls
+        lacks_sync = lacks_hook(self.func, "wrap_model_call")
+        return _as_model_node(calls, lacks_sync, lacks_hook(self.afunc, "awrap_model_call"))
 
     def _keywords(self, config: RunnableConfig, given: dict[str, Any]) -> dict[str, Any]:
         keywords = self.kwargs | given
@@ -115,3 +121,32 @@ class FunctionPair(Runnable[Any, Any]):
 
     def _goes_on_with(self, result: Any) -> bool:
         return self.recurse and isinstance(result, Runnable)
+
+
+def _as_model_node(calls: Calls, lacks_sync: bool, lacks_async: bool) -> Calls:
+    """Return the calls of an agent's model, which count its tokens.
+
+    Under an engine, each uses the other kind of function if only that has all its hooks.
+    """
+    sync: Any = calls.sync
+    awaited: Any = calls.awaited
+
+    def call(state: Any) -> Any:
+        attempt = running_attempt("A node")
+        if lacks_sync and not lacks_async and attempt.flow.options.is_by_engine:
+            result = finished(awaited(state), attempt)
+        else:
+            result = sync(state)
+        charge_for_replies(result, attempt)
+        return result
+
+    async def acall(state: Any) -> Any:
+        attempt = running_attempt("A node")
+        if lacks_async and not lacks_sync and attempt.flow.options.is_by_engine:
+            result = await aresolve(off_the_loop(partial(sync, state), True))
+        else:
+            result = await awaited(state)
+        charge_for_replies(result, attempt)
+        return result
+
+    return Calls(call, acall)

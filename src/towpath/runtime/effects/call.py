@@ -33,6 +33,7 @@ from towpath.runtime.tasks.attempt import (
     current_attempt,
     running_attempt,
 )
+from towpath.runtime.tasks.tries import tries_of
 from towpath.system.diagnostics import describe
 from towpath.system.process import process
 from towpath.system.scheduler import pauses, scheduler
@@ -168,6 +169,8 @@ class EffectCall:
             if not self._intent.key:
                 key = self._earlier_calls().key_for(self._intent, self._match)
                 self._intent = self._intent._replace(key=key)
+                if (tries := tries_of(attempt)) is not None:
+                    tries.note_effect(key, self._offer_again)
             key = self._intent.key
             earlier = effect_log.state.effects.get(key)
             is_sure = earlier is None or self._adopt(earlier)
@@ -191,6 +194,11 @@ class EffectCall:
         intent, state = self._intent, self._effect_log.state
         key = (EarlierCalls, *intent.site, intent.name)
         return self._attempt.local(key, lambda: EarlierCalls(state, intent))
+
+    def _offer_again(self) -> None:
+        with self._effect_log.lock:
+            if (record := self._effect_log.state.effects.get(self._intent.key)) is not None:
+                self._earlier_calls().offer_again(record)
 
     def _match(self, earlier: EffectStarted) -> Match:
         if earlier.name != self._intent.name:

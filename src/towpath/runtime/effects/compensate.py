@@ -83,6 +83,7 @@ class CompensationFlow(FlowContext):
             context=outer.context,
             store=outer.store,
             is_unattended=outer.is_unattended,
+            is_by_engine=outer.is_by_engine,
             is_async=outer.is_async,
             instruments=(*root.run_wide_instruments(), _FailureRecorder(self._keys)),
         )

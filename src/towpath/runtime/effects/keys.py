@@ -194,6 +194,14 @@ class EarlierCalls:
         """Let a later call with the same arguments have this call's key."""
         self._by_digest.setdefault(_digest_of(intent.arguments), deque()).append(intent.key)
 
+    def offer_again(self, record: EffectRecord) -> None:
+        """Treat a call of this attempt as one of an earlier attempt, and as the first of those."""
+        alike = self._by_digest.setdefault(_digest_of(record.intent.arguments), deque())
+        if record.key not in alike:
+            alike.appendleft(record.key)
+        if record.status not in VOID:
+            self._standing[record.key] = None
+
     def key_for(self, intent: EffectStarted, match: Callable[[EffectStarted], Match]) -> str:
         """Return the default key for a call, or raise if it cannot be told from an earlier one.
 

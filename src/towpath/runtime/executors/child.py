@@ -59,14 +59,15 @@ def main() -> None:
         supervise(int(sys.argv[1]))
     pipe, parent = _ParentPipe(), os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    job, source, levels = pickle.load(parent)
+    job, source, around, levels = pickle.load(parent)
     logging.root.addHandler(_ToParent(pipe))
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)
     if sys.platform == "win32":
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     try:
-        result = _work(pipe, job)
+        with around():
+            result = _work(pipe, job)
     except BaseException as error:
         pipe.send(
             "error",

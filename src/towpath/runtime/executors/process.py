@@ -14,8 +14,8 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import wraps
+from contextlib import AbstractContextManager, suppress
+from functools import partial, wraps
 from importlib.machinery import PathFinder
 from typing import IO, Any, Self
 
@@ -90,10 +90,15 @@ class _Child:
             self.exit_code()
 
 
-def isolated(function: Callable[..., Any], portable: Callable[[Any], Any]) -> Callable[..., Any]:
+def isolated(
+    function: Callable[..., Any],
+    portable: Callable[[Any], Any],
+    around: Callable[[str], AbstractContextManager[None]],
+) -> Callable[..., Any]:
     """Return a function that calls this one in a child process.
 
-    `portable` gives, for the value of each keyword argument, what is sent in its place.
+    `portable` gives, for the value of each keyword argument, what is sent in its place. The child
+    loads and calls the function within `around(task)`.
     """
 
     @wraps(function)
@@ -103,7 +108,9 @@ def isolated(function: Callable[..., Any], portable: Callable[[Any], Any]) -> Ca
         job = _job(attempt, function, args, {k: portable(it) for k, it in kwargs.items()})
         with _Child() as child:
             attempt.on_cancel(child.stop)
-            return _exchange(attempt, child, job, _source_of(function))
+            return _exchange(
+                attempt, child, job, _source_of(function), partial(around, attempt.path)
+            )
 
     return call
 
@@ -149,7 +156,7 @@ def _can_be_imported(module: str) -> bool:
     return is_script or package in sys.builtin_module_names or bool(PathFinder.find_spec(package))
 
 
-def _exchange(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
+def _exchange(attempt: Attempt, child: _Child, job: bytes, source: str, around: object) -> Any:
     """Send the job, and act on the child's messages until it has a result or an error.
 
     `source` is the file of the task's function, for the child's traceback.
@@ -158,7 +165,7 @@ def _exchange(attempt: Attempt, child: _Child, job: bytes, source: str) -> Any:
     assert stdin is not None
     runtime = runtime_of(attempt)
     with suppress(BrokenPipeError):
-        pickle.dump((job, source, _log_levels()), stdin)
+        pickle.dump((job, source, around, _log_levels()), stdin)
         stdin.flush()
     while True:
         try:

@@ -18,6 +18,7 @@ from towpath.runtime.opening.session import Session, place_call, store_input
 from towpath.runtime.options import RunOptions
 from towpath.runtime.recording import Recorder
 from towpath.runtime.tasks.attempt import Attempt
+from towpath.runtime.tasks.tries import tries_of
 
 
 class NestedSession(Session):
@@ -59,6 +60,7 @@ class NestedSession(Session):
             self._suffix,
         )
         self._remembers = remembers
+        self._is_retried = (tries := tries_of(parent)) is not None and tries.count > 1
         self._is_known_by_its_input = kind is None and not self._parent.task.node.is_flow
         self.nesting = Nesting(parent, self._lane if remembers else scope, suffix)
 
@@ -71,7 +73,7 @@ class NestedSession(Session):
             self._parent.flow.run, self.plan, self.options, recorder, nesting=self.nesting
         )
         try:
-            if self._remembers or self._parent.task.attempt > 1:
+            if self._remembers or self._parent.task.attempt > 1 or self._is_retried:
                 outer.writer.commit()  # It is about to read what may not have been written yet.
             if not self._carry_on(flow, recorder):
                 recorder.is_provisional = self._is_known_by_its_input

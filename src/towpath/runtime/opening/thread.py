@@ -119,7 +119,7 @@ class ThreadSession(Session):
             options.max_inline_wait = min(
                 policy.max_inline_wait, self._journal.clock._max_inline_wait
             )
-            options.is_unattended = policy.is_unattended
+            options.is_unattended, options.is_by_engine = policy.is_unattended, policy.is_by_engine
         if details.id is not None:
             self.details = details._replace(settings={**details.settings, **self._identity()})
 

@@ -16,6 +16,7 @@ from towpath.core.failure import Failure
 from towpath.core.status import ABORTED, CANCELLED
 from towpath.core.superstep.commands import START
 from towpath.core.task import TaskState
+from towpath.runtime.tasks.tries import tries_of
 from towpath.system.process import process
 
 if TYPE_CHECKING:
@@ -273,7 +274,9 @@ class Attempt:
     def number_call(self, kind: str) -> int:
         """Return 0 for the first call of this kind that the attempt makes, then 1, and so on."""
         counter: Iterator[int] = self.local(kind, count)
-        return next(counter)
+        # A question that a retry asks is a new one, as it is in LangGraph.
+        tries = None if kind == "question" else tries_of(self)
+        return next(counter) if tries is None else tries.number_call(kind, counter)
 
 
 def running_attempt(what: str) -> Attempt:
