@@ -3,15 +3,17 @@
 import datetime as dt
 import html
 import json
+import operator
 import re
 from decimal import Decimal
+from typing import Annotated, TypedDict
 
 import pytest
 from support import form_flows as flows
 from support.form_flows import Crate, Size
 from support.served_flows import Verdict
 
-from towpath import DAG, Engine, InMemorySaver, Task, entrypoint, interrupt
+from towpath import DAG, START, Engine, InMemorySaver, StateGraph, Task, entrypoint, interrupt
 from towpath.server import create_app
 from towpath.server.studio.forms import answer_fields, input_fields
 
@@ -198,3 +200,24 @@ def test_a_fork_form_offers_only_keys_that_the_fork_takes(api, served):
     for key in ("either", "good", "n"):
         reply = api.post("/api/runs/dag/fork", json={"at": "last", "update": {key: 5}})
         assert reply.is_success == ([key] in offered), key
+
+
+def test_a_fork_has_types_for_keys_that_are_no_inputs(api, served):
+    class Given(TypedDict):
+        note: str
+
+    graph = StateGraph(flows.Shop, input_schema=Given).add_node("a", lambda it: None)
+    run = served.run(graph.add_edge(START, "a").compile(name="narrow"), {"note": "a"}, id="a")
+    for id, due, status in (("b", "soon", 422), ("c", TYPED["due"], 201)):
+        body = {"id": id, "at": "a", "update": {"due": due}, "convert": True}
+        assert api.post("/api/runs/a/fork", json=body).status_code == status
+    assert served.get("c").resume().result == run.result | {"due": DUE}
+
+
+def test_a_state_of_one_value_is_forked_with_the_key_that_its_form_offers(api, served):
+    graph = StateGraph(Annotated[list[int], operator.add]).add_node("a", lambda it: [1])
+    served.run(graph.add_edge(START, "a").compile(name="one"), [5], id="a")
+    [[key]] = fork_form(api, "a")[1]
+    body = {"id": "b", "at": "a", "update": {key: {"__overwrite__": [7]}}, "convert": True}
+    api.post("/api/runs/a/fork", json=body)
+    assert served.get("b").resume().result == [7, 1]

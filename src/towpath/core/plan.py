@@ -181,6 +181,7 @@ class Plan(ABC):
     sole_key: str | None = None  # The state is one value, which is shown without this key.
     untracked: frozenset[str] = frozenset()  # These keys are never stored.
     conversations: frozenset[str] = frozenset()  # These keys hold messages.
+    state_types: Mapping[str, InputType] | None = None  # It has also the keys that are no inputs.
     editor: StateEditor | None = None
 
     @property

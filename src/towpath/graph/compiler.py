@@ -63,6 +63,7 @@ def compile_program(
         conversations=frozenset(
             key for key, it in blueprint.channels.items() if holds_messages(it)
         ),
+        state_types={key: it.type for key, it in state.inputs.items()},
         outputs=tuple(output.channels),
         sole_key=ROOT_KEY if state.is_one_value else None,
         read_input=partial(

@@ -17,7 +17,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from towpath.common.text import listing
 from towpath.core.inputs.refusals import invalid_at, on_one_line
 from towpath.core.inputs.spellings import respelled
-from towpath.core.inputs.types import InputType, Place, from_data, is_among
+from towpath.core.inputs.types import ANY, InputType, Place, from_data, is_among
 from towpath.core.plan import Plan, Shape
 from towpath.core.superstep.channels import as_overwrite
 from towpath.core.superstep.commands import OVERWRITE
@@ -66,10 +66,10 @@ def input_types(plan: Plan | None, shape: Shape) -> dict[str, InputType]:
     for key, name in shape.scalar_types.items():
         if not shape.input_type(key).is_converted:
             stored[key] = from_data({"kind": name.lower()})
-    own = {} if plan is None else plan.inputs
-    return {
-        key: own[key].type if key in own and own[key].types else it for key, it in stored.items()
-    }
+    if plan is None:
+        return stored
+    own = {**(plan.state_types or {}), **{key: it.type for key, it in plan.inputs.items()}}
+    return {key: it if own.get(key, ANY) is ANY else own[key] for key, it in stored.items()}
 
 
 def _converted_keys(values: Mapping[Any, Any], types: Mapping[Any, InputType]) -> dict[Any, Any]:

@@ -8,7 +8,7 @@ from towpath.core.errors import InvalidUpdateError
 from towpath.core.events import Pause
 from towpath.core.plan import StateEditor
 from towpath.core.status import RunStatus
-from towpath.core.superstep.commands import END, Command
+from towpath.core.superstep.commands import END, ROOT_KEY, Command
 from towpath.core.superstep.results import StepResult
 from towpath.core.task import label
 from towpath.graph.history.as_node import accounts_for_next, write_updates
@@ -60,6 +60,8 @@ class GraphEditor(StateEditor):
     def apply_fork_update(self, flow: FlowContext, values: dict[str, Any]) -> None:
         """Write the update. Routers choose again only if one node's had chosen all that is next."""
         rule = rule_of(flow)
+        if rule.plan.sole_key == ROOT_KEY:  # A fork names the key, and a node's update does not.
+            values = values[ROOT_KEY]
         last = rule.plan.nodes.get(rule.ran[0]) if len(rule.ran) == 1 else None
         if last is not None and last.body.routers and accounts_for_next(flow, last):
             write_updates(flow, [StateUpdate(values, last.name)])
