@@ -99,6 +99,7 @@ def test_cancel_a_run_and_resolve_an_effect(page, served):
     page.goto("/runs/b")
     page.get_by_label("Its result").fill("receipt 9")
     press(page, "It happened")
+    press(page.get_by_role("dialog"), "It happened")
     expect_status(page, "succeeded")
     assert stuck.result == {"pay": "receipt 9"}
 

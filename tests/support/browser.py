@@ -120,16 +120,22 @@ def click_here(page, count=1):
     page.mouse.up(click_count=count)
 
 
+def next_poll(page):
+    """Have the page poll now, as it does when its tab comes back into view."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
 def overflow(page):
     """Return by how many pixels the page is wider than its window."""
-    return page.evaluate("(({scrollWidth: a, clientWidth: b}) => a - b)(document.documentElement)")
+    return max(page.locator("html").evaluate("it => it.scrollWidth - it.clientWidth"), 0)
 
 
-def serious_violations(page):
+def serious_violations(page, rules=None):
     """Return what axe-core finds that is serious or critical, as lines of text."""
     if not page.evaluate("'axe' in window"):
         page.evaluate(_axe())
-    found = page.evaluate("axe.run({resultTypes: ['violations']}).then(it => it.violations)")
+    options = {"resultTypes": ["violations"]} | ({"runOnly": rules} if rules else {})
+    found = page.evaluate("it => axe.run(it).then(results => results.violations)", options)
     return [
         f"{rule['id']}: {node['html'][:150]}: {node['failureSummary']}"
         for rule in found

@@ -25,6 +25,7 @@ from towpath.server.body_limit import BodyLimit
 from towpath.server.feeds import Feeds
 from towpath.server.models import Problem
 from towpath.server.paths import KeepSlashes
+from towpath.server.request_ids import RequestIds, describe_header
 from towpath.server.roles import User
 from towpath.server.studio import list_pages, questions, run_pages
 from towpath.server.tokens import Tokens
@@ -85,6 +86,8 @@ def app_for(
         app.include_router(each)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))
     errors.install(app)
+    describe_header(app)
+    app.add_middleware(RequestIds, leases=client.leases)
     app.add_middleware(BodyLimit, most=check_count(max_body, "max_body"))
     app.add_middleware(Access, tokens=app.state.tokens, authenticate=authenticate)
     app.add_middleware(KeepSlashes)

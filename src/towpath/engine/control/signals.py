@@ -236,7 +236,9 @@ def record_resolution(
     if not isinstance(done, bool):
         raise InvalidInputError(f"done is True or False, not {done!r:.60}.")
     if result is not None and not done:
-        raise InvalidInputError("What was not done has no result. Leave it out, or say done=True.")
+        raise InvalidInputError(
+            "What did not happen has no result. Leave the result out, or say that it happened."
+        )
     with run.cache.effect_state(run.row) as effect_state:
         key = _find_effect(run, effect_state, key).key
     head = run.log.head()

@@ -66,11 +66,12 @@ def run_page(
 ) -> Response:
     """The script sends back the page's mark, which spares a run that has ended a second reading."""
     row = run.row
-    mark = str(row.last_seq) if row.status in ENDED else ""
+    frame = frame_of(client)
+    mark = f"{row.last_seq}.{frame['inbox_count']}" if row.status in ENDED else ""
     if mark and mark == towpath_mark:
         return Response(status_code=204)
     with _reading(run) as report:
-        values = frame_of(client) | _header(report)
+        values = frame | _header(report)
         values |= {"mark": mark, "view": wanted.view, "wanted": wanted}
         cursor = wanted.after, wanted.before
         if wanted.view == "overview":

@@ -1,14 +1,24 @@
-// Sends a form with data-post to the API, once.
+// Sends a form with data-post to the API, once. A button with data-confirm first asks that question.
 //
 // When the API has done it, the form is sent the event "towpath:done", with the reply as its
 // `detail`. Unless that is cancelled, data-done is shown and the page is refreshed, or with
 // data-then="open" the new run is opened. A refusal is sent as "towpath:refused", with the
 // `Problem`. Both events bubble.
 
+import { all } from "./dom.js";
 import { bodyOf, showRefusal } from "./fields.js";
 import { Problem, post } from "./http.js";
 import { refresh, update } from "./live.js";
-import { toast } from "./notices.js";
+import { confirmed, toast } from "./notices.js";
+
+const REPEAT_MS = 1000;
+const REFUSAL_SECONDS = 15;
+
+/**
+ * Each form's last request. To send the same again is to repeat it, until the time `until`.
+ * @type {WeakMap<HTMLFormElement, {body: string, id: string, until: number}>}
+ */
+const lastRequests = new WeakMap();
 
 /**
  * @param {HTMLFormElement} form
@@ -16,24 +26,60 @@ import { toast } from "./notices.js";
  */
 export async function submit(form, button) {
   if (form.ariaBusy === "true") return;
-  form.ariaBusy = "true";
   try {
-    const reply = await post(form.dataset.post ?? "", bodyOf(form, button), newId());
+    const body = bodyOf(form, button);
+    const question = button?.dataset.confirm;
+    if (question && !(await confirmed(question, button.textContent))) return;
+    if (!form.isConnected) throw new Problem("Nothing was sent: it was dealt with meanwhile.");
+    form.ariaBusy = "true";
+    const reply = await send(form, body);
     update(() => showRefusal(form, null));
-    if (!tell(form, "towpath:done", reply)) return;
-    if (form.dataset.then === "open") {
-      return location.assign(`${document.body.dataset.runs}/${encodeURIComponent(reply.id)}`);
+    if (tell(form, "towpath:done", reply)) {
+      // The form stays busy until the browser has left the page.
+      if (form.dataset.then === "open") return openRun(reply.id);
+      form.closest("dialog")?.close();
+      toast(form.dataset.done ?? "");
+      await refresh();
     }
-    form.closest("dialog")?.close();
-    toast(form.dataset.done ?? "");
-    await refresh();
   } catch (problem) {
     if (!(problem instanceof Problem)) throw problem;
-    update(() => showRefusal(form, problem));
+    // A form that is only a button has no room for words, and the next update may remove it.
+    if (form.matches(".inline") || !form.isConnected) toast(problem.message, REFUSAL_SECONDS);
+    else update(() => showRefusal(form, problem));
     tell(form, "towpath:refused", problem);
-  } finally {
-    form.ariaBusy = "false";
   }
+  form.ariaBusy = "false";
+}
+
+/**
+ * Post a form's body. A repeat has the same request id, so the API does nothing a second time.
+ * @param {HTMLFormElement} form
+ * @param {string} body
+ */
+async function send(form, body) {
+  const last = lastRequests.get(form);
+  const isRepeat = last?.body === body && performance.now() < last.until;
+  const request = { body, id: isRepeat ? last.id : newId(), until: Infinity };
+  lastRequests.set(form, request);
+  try {
+    const reply = await post(form.dataset.post ?? "", body, request.id);
+    request.until = performance.now() + REPEAT_MS;
+    return reply;
+  } catch (error) {
+    const { status, reply } = /** @type {Problem} */ (error);
+    if (status >= 400 && status < 500) {
+      if (reply.detail) request.until = 0;
+      throw error;
+    }
+    const cause = status === 500 || status === 503 ? "could not finish" : "did not answer";
+    const advice = "You can safely try again, since it will not be done twice.";
+    throw new Problem(`The server ${cause}, so this may not have been done. ${advice}`, status);
+  }
+}
+
+/** @param {string} id */
+function openRun(id) {
+  location.assign(`${document.body.dataset.runs}/${encodeURIComponent(id)}`);
 }
 
 /**
@@ -50,3 +96,8 @@ function tell(form, type, detail) {
 function newId() {
   return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
+
+// Back may bring a page as it was left.
+addEventListener("pageshow", ({ persisted }) => {
+  for (const form of persisted ? all(document, "form[aria-busy]") : []) form.ariaBusy = "false";
+});

@@ -30,12 +30,17 @@ export function paint() {
     if (/(^|\/)__(start|end)__$/.test(name)) continue;
     const [status, note] = statuses.get(name) ?? ["unreached", "not reached"];
     const line = node.querySelector(":scope > text + text");
-    if (line && line.textContent !== note) line.textContent = note;
+    // The space is not drawn. It keeps the name and the note apart for a screen reader.
+    if (line && line.textContent !== ` ${note}`) line.textContent = ` ${note}`;
     node.dataset.status = status;
     node.ariaCurrent = name === card.dataset.selected ? "true" : null;
     Object.assign(node, { role: "link", tabIndex: 0, ariaLabel: `${name}: ${note}` });
   }
   if (found !== viewport) adopt(found);
+  if (picture().style.transform) return; // It is the picture that was there before.
+  picture().role = "group";
+  fit(SMALLEST_LEGIBLE);
+  reveal(viewport.querySelector("[aria-current]"));
 }
 
 /**
@@ -57,15 +62,12 @@ function picture() {
 /** @param {HTMLElement} element */
 function adopt(element) {
   viewport = element;
-  picture().role = "group";
   viewport.addEventListener("pointerdown", drag);
   viewport.addEventListener("wheel", wheel, { passive: false });
   viewport.addEventListener("keydown", press);
   viewport.addEventListener("focusin", ({ target }) => {
     reveal(around(target, "[data-node]:focus-visible"));
   });
-  fit(SMALLEST_LEGIBLE);
-  reveal(viewport.querySelector("[aria-current]"));
 }
 
 /** @param {Partial<typeof view>} change */

@@ -9,10 +9,11 @@
  * @param {Element} fresh It is taken apart.
  */
 export function morph(old, fresh) {
-  if (old.hasAttribute("data-keep")) return;
+  if (old.hasAttribute("data-keep") || fresh.hasAttribute("data-keep")) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === old.getAttribute(name)) continue;
+    const isUsers = name === "open" || (name === "tabindex" && old === document.activeElement);
+    if (isUsers || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }

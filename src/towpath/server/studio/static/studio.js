@@ -4,7 +4,7 @@ import "./questions.js";
 import { submit } from "./actions.js";
 import { all, around, byId } from "./dom.js";
 import { paint, zoom } from "./graph.js";
-import { go, onChange, start } from "./live.js";
+import { go, onChange, start, update } from "./live.js";
 
 const TYPING_PAUSE_MS = 200;
 let filterTimer = 0;
@@ -45,7 +45,8 @@ addEventListener("click", (event) => {
   const { dataset } = target;
   if (target.id === "theme") switchTheme();
   if (dataset.zoom) zoom(Number(dataset.zoom) || "fit");
-  if (dataset.opens) /** @type {HTMLDialogElement} */ (byId(dataset.opens)).showModal();
+  const dialog = dataset.opens && byId(dataset.opens);
+  if (dialog instanceof HTMLDialogElement) update(() => dialog.showModal());
   if ("closes" in dataset) target.closest("dialog")?.close();
   const isPlain = !(event.ctrlKey || event.metaKey || event.shiftKey);
   if (target instanceof HTMLAnchorElement && "stay" in dataset && isPlain) {

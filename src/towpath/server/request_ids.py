@@ -1,0 +1,172 @@
+"""Request ids, by which a POST that is sent twice is carried out once.
+
+The first request with an id *claims* it in the journal, acts, and then stores its reply there. A
+later one, in whichever process, finds the claim and waits for that reply. If the first one's
+process dies before it has stored a reply, nobody knows whether it acted. Later ones then say so,
+and do nothing.
+
+The ids are spread over buckets. Each has a lease, under which claims are made, and holds only its
+newest ids. So a claim reads few records, and the journal never has more than a fixed number.
+"""
+
+import hashlib
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import ormsgpack
+from fastapi import FastAPI, Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from towpath.core.errors import JournalError, TowpathError
+from towpath.journal.leases import LeaseManager, is_gone, new_owner, retire_owner
+from towpath.journal.protocols import RESERVED
+from towpath.server.errors import respond_to
+from towpath.server.paths import own_path
+from towpath.server.roles import user_of
+from towpath.system.scheduler import pauses
+
+HEADER = "Idempotency-Key"
+KEPT_SECONDS = 86_400
+IDS_A_BUCKET = 64  # There are 256 buckets.
+_WAIT_SECONDS = 10
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class Claim(NamedTuple):
+    """What the journal has for a request id. The order of the fields is stored."""
+
+    at: float
+    fingerprint: bytes  # Of the request's route and body.
+    owner: str
+    reply: Reply | None = None
+
+
+class RequestId:
+    """One id's record in the journal. Each user has ids of their own."""
+
+    def __init__(self, leases: LeaseManager, user: str | None, id: str) -> None:
+        self._leases, self._journal = leases, leases.journal
+        self._name = hashlib.sha256(ascii((user, id)).encode()).hexdigest()
+        self._bucket = f"request_ids:{self._name[:2]}"
+
+    def claim(self, own: Claim) -> Reply | None:
+        """Claim the id and return None, or else return the reply to the request that has it."""
+        deadline, waits = time.monotonic() + _WAIT_SECONDS, pauses()
+        was_abandoned = False
+        while (first := self._claim_if_free(own)) is not None:
+            if first.fingerprint != own.fingerprint:
+                raise HTTPException(
+                    422, f"This {HEADER} was sent with another request. Use a new one for each."
+                )
+            if first.reply is not None:
+                return Reply(*first.reply)
+            if was_abandoned or time.monotonic() > deadline:
+                raise HTTPException(
+                    409,
+                    "This was sent before, and it is not known whether it was done. Look at the "
+                    "run or schedule before you ask for it anew.",
+                )
+            was_abandoned = is_gone(first.owner)  # It may have replied just now, so look again.
+            time.sleep(next(waits))
+        return None
+
+    def settle(self, own: Claim, reply: Reply) -> None:
+        """Store the reply. A refusal did nothing, and frees the id. An error leaves it claimed."""
+        with suppress(JournalError):  # The caller must still learn that it was done.
+            if reply.status < 500:
+                record = _packed(own._replace(reply=reply)) if reply.status < 400 else None
+                self._journal.metadata.put(self._bucket, self._name, record)
+
+    def _claim_if_free(self, own: Claim) -> Claim | None:
+        metadata = self._journal.metadata
+        with self._leases.holding(RESERVED + self._bucket) as lease:
+            records = metadata.find(self._bucket, skip_damaged=True)
+            claims = {name: Claim(*ormsgpack.unpackb(it)) for name, it in records.items()}
+            current = [name for name, it in claims.items() if it.at > own.at - KEPT_SECONDS]
+            if self._name in current:
+                return claims[self._name]
+            newest = sorted(current, key=lambda name: -claims[name].at)[: IDS_A_BUCKET - 1]
+            for name in claims.keys() - newest:
+                metadata.put(self._bucket, name, None)
+            metadata.put(self._bucket, self._name, _packed(own), lease=lease)
+        return None
+
+
+def _packed(claim: Claim) -> bytes:
+    return ormsgpack.packb(claim, default=tuple)
+
+
+class RequestIds:
+    """The middleware that honours the request id of any POST to the API."""
+
+    def __init__(self, app: ASGIApp, leases: LeaseManager) -> None:
+        self._app = app
+        self._leases = leases
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_action = scope.get("method") == "POST" and own_path(scope).startswith("/api/")
+        if not (is_action and Headers(scope=scope).get(HEADER)):
+            await self._app(scope, receive, send)
+            return
+        request = Request(scope, receive)
+        try:
+            reply = await self._once(request)
+            response = Response(reply.body, reply.status, reply.headers)
+        except (HTTPException, TowpathError) as error:
+            response = await respond_to(request, error)
+        await response(scope, receive, send)
+
+    async def _once(self, request: Request) -> Reply:
+        body = await request.body()
+        fingerprint = hashlib.sha256(ascii(own_path(request.scope)).encode() + body).digest()
+        user = user_of(request)
+        id = RequestId(self._leases, user.name if user else None, request.headers[HEADER])
+        own = Claim(self._leases.journal.now(), fingerprint, new_owner())
+        try:
+            if (reply := await run_in_threadpool(id.claim, own)) is None:
+                reply = await self._act(request.scope, body)
+                await run_in_threadpool(id.settle, own, reply)
+            return reply
+        finally:
+            retire_owner(own.owner)
+
+    async def _act(self, scope: Scope, body: bytes) -> Reply:
+        sent: list[Message] = []
+
+        async def receive() -> Message:
+            return {"type": "http.request", "body": body}
+
+        async def send(message: Message) -> None:
+            sent.append(message)
+
+        await self._app(scope, receive, send)
+        start, *rest = sent
+        headers = dict(Headers(raw=start["headers"]))
+        return Reply(start["status"], headers, b"".join(it.get("body", b"") for it in rest))
+
+
+def describe_header(app: FastAPI) -> None:
+    """Have the app's OpenAPI document list the header for each POST to the API."""
+    make_document = app.openapi
+    about = "A request id. The same id again gives the first reply, and does nothing."
+    header = {"name": HEADER, "in": "header", "description": about, "schema": {"type": "string"}}
+
+    def openapi() -> dict[str, Any]:
+        document = make_document()
+        for path, operations in document["paths"].items():
+            if path.startswith("/api/") and "post" in operations:
+                parameters = operations["post"].setdefault("parameters", [])
+                if header not in parameters:  # FastAPI makes the document once, and keeps it.
+                    parameters.append(header)
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]

@@ -1,0 +1,78 @@
+"""Every kind of page that a link leads to, on a phone and in both themes."""
+
+import os
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+from playwright.sync_api import expect
+from support import served_flows as flows
+from support.browser import overflow, serious_violations
+
+from towpath import START, MessagesState, StateGraph
+
+LONG = "a_name_with_no_place_to_break_it_" * 3
+LINKS = "links => links.map(it => it.href)"
+# A status is told by words or by a shape, and any other mark of it has only its colour.
+COLOUR_ALONE = """marks => marks.filter(it => !it.textContent.trim() && !it.matches('.bar'))
+    .filter(it => getComputedStyle(it).clipPath === 'none' && !it.children.length)
+    .map(it => it.outerHTML)"""
+
+
+def kind_of(address, runs):
+    """Return what pages of one kind share. Each of these runs has an overview of its own kind."""
+    parts = urlsplit(address)
+    section, *names = parts.path.strip("/").split("/")
+    view = dict(parse_qsl(parts.query)).get("view", "overview")
+    is_own = view == "overview" and names and names[0] in runs
+    return section or "runs", names[0] if is_own else len(names), view
+
+
+@pytest.fixture
+def run_ids(served):
+    """Fills the journal with something for each page to show."""
+    chat = StateGraph(MessagesState).add_node("reply", lambda _: {"messages": [("ai", LONG)]})
+    chat = chat.add_edge(START, "reply").compile(name=LONG)
+    served.schedule(flows.flaky, "0 2 * * *", name=LONG)
+    runs = [
+        served.run("order", {"item": LONG}),
+        served.run("payment"),
+        served.run("flaky", id=LONG),
+        served.run(chat, {"messages": [("user", LONG)]}, thread=f"thread_{LONG}"),
+    ]
+    return {run.id for run in runs}
+
+
+def test_no_page_overflows_and_axe_finds_nothing_serious(run_ids, site, new_tab):
+    page = new_tab(viewport={"width": 360, "height": 740})
+    found, problems = {}, []
+
+    def add(address):
+        is_page = address.startswith(site.url) and "/api/" not in address
+        if is_page and (kind := kind_of(address, run_ids)) not in found:
+            found[kind] = address
+            to_visit.append(address)
+
+    def check(page):
+        expect(page.locator("[data-load]:not([data-loaded])")).to_have_count(0)
+        own = [f"{overflow(page)} px too wide"] if overflow(page) else []
+        own += page.eval_on_selector_all("[data-status]", COLOUR_ALONE)
+        for theme, rules in (("light", None), ("dark", ["color-contrast", "link-in-text-block"])):
+            page.emulate_media(color_scheme=theme)
+            own += [f"{theme}: {it}" for it in serious_violations(page, rules)]
+            if folder := os.environ.get("SCREENSHOTS"):
+                name = page.url.removeprefix(site.url).replace("/", "_").replace(LONG, "long")
+                page.screenshot(path=f"{folder}/{name}-{theme}.png", full_page=True)
+        problems.extend(f"{page.url}: {it}" for it in own)
+
+    to_visit = []
+    add(page.url), add(f"{site.url}/no/such/page")
+    for address in to_visit:
+        assert page.goto(address).ok or "no/such" in address
+        check(page)
+        for link in page.eval_on_selector_all("a[href]", LINKS):
+            add(link)
+    check(new_tab(token=None, viewport=page.viewport_size))
+
+    assert not problems, "\n".join(problems)
+    assert {"runs", "inbox", "flows", "schedules", "start"} <= {kind[0] for kind in found}
+    assert {"travel", "data", "logs", "events"} <= {kind[2] for kind in found}
