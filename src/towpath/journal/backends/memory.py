@@ -186,10 +186,11 @@ class _RunIndex(_Part, RunIndex):
 
     def find(self, *, limit: int | None = None, **query: Unpack[RunQuery]) -> list[RunRow]:
         runs = self._tables.runs
+        if len(query) == 1 and (id := query.get("id")) is not None:
+            with self._lock:  # A run that leaves its thread's queue has no row for a moment.
+                return [] if (run := runs.get(id)) is None else [run][:limit]
         if not runs:
             return []
-        if len(query) == 1 and (id := query.get("id")) is not None:
-            return [] if (run := runs.get(id)) is None else [run][:limit]
         if len(query) == 1 and (thread := query.get("thread")) is not None:
             with self._lock:
                 held = self._tables.threads.get(thread)
