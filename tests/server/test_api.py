@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from support import served_flows as flows
 
-from towpath import DAG, Engine, Task, interrupt
+from towpath import DAG, Engine, Task, effect, interrupt
 from towpath.server import create_app
 
 VERDICT = {"approve": True, "boxes": 2}
@@ -220,3 +220,15 @@ def test_an_answer_must_fit_a_plain_schema(api, served):
         *[422] * 4,
         200,
     ]
+
+
+def test_studio_is_given_no_advice_that_names_an_argument(api, served):
+    served.run("order", {"item": "rope"}, thread="busy")
+    served.run(DAG([Task("pay", lambda: effect(abs, name="charge")(5))]), id="paid")
+    for path, body in (
+        ("runs", {"flow": "order", "input": {"item": "oar"}, "thread": "busy"}),
+        ("runs/paid/fork", {"at": "pay"}),
+    ):
+        assert "=" in api.post(f"/api/{path}", json=body).json()["detail"]
+        in_studio = api.post(f"/api/{path}", json=body, headers={"towpath-studio": "1"})
+        assert in_studio.status_code == 409 and "=" not in in_studio.json()["detail"]

@@ -12,6 +12,7 @@ from support.browser import (
     overflow,
     point_at,
     press,
+    serious_violations,
 )
 from support.processes import wait_until
 
@@ -47,6 +48,7 @@ def test_a_double_click_settles_one_effect_and_only_once_it_is_confirmed(served,
 
     page.mouse.dblclick(*point_at(button(first, "It did not happen")))
     expect(dialog).to_contain_text("of the run newer did not happen")
+    assert serious_violations(page) == []
     press(dialog, "Go back")
     press(first, "It did not happen")
     assert posts(site) == []
@@ -137,7 +139,7 @@ def test_each_button_of_a_schedule_is_where_it_is_drawn(served, new_tab):
         buttons = page.locator("main").get_by_role("button").all()
         assert len(buttons) == 10
         for each in buttons[:2] + buttons[-2:]:
-            each.scroll_into_view_if_needed()
+            each.evaluate("it => scrollBy(0, it.getBoundingClientRect().y - 400)")
             x, y, wide, high = each.bounding_box().values()
             assert all(is_at(each, (at, y + high / 2)) for at in (x + 3, x + wide - 3))
 

@@ -19,7 +19,7 @@ COLOUR_ALONE = """marks => marks.filter(it => !it.textContent.trim() && !it.matc
 
 
 def kind_of(address, runs):
-    """Return what pages of one kind share. Each of these runs has an overview of its own kind."""
+    """Return what pages of one kind share. One that has the name of a run is a kind of its own."""
     parts = urlsplit(address)
     section, *names = parts.path.strip("/").split("/")
     view = dict(parse_qsl(parts.query)).get("view", "overview")
@@ -71,7 +71,7 @@ def test_no_page_overflows_and_axe_finds_nothing_serious(run_ids, site, new_tab)
         check(page)
         for link in page.eval_on_selector_all("a[href]", LINKS):
             add(link)
-    check(new_tab(token=None, viewport=page.viewport_size))
+    check(new_tab("/runs", token=None, viewport=page.viewport_size))
 
     assert not problems, "\n".join(problems)
     assert {"runs", "inbox", "flows", "schedules", "start"} <= {kind[0] for kind in found}

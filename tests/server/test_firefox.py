@@ -36,10 +36,11 @@ MIDDLE_IF_CLICKABLE = """
 class Firefox:
     def __init__(self, driver, program):
         self._driver = driver
-        options = {"binary": program, "args": ["-headless", "-width=1024"], "prefs": OFFLINE}
+        options = {"binary": program, "args": ["-headless"], "prefs": OFFLINE}
         wanted = {"capabilities": {"alwaysMatch": {"moz:firefoxOptions": options}}}
         self.session = "/session"
         self.session += "/" + self.send("", **wanted)["sessionId"]
+        self.send("/window/rect", width=1024, height=900)
 
     def send(self, command, **body):
         reply = self._driver.post(self.session + command, json=body)

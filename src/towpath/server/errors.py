@@ -31,6 +31,12 @@ _STATUSES: list[tuple[type[TowpathError], int]] = [
     (TowpathError, 422),
 ]
 
+# Advice that names an argument, with what a user of Studio is told in its place.
+_ADVICE_IN_STUDIO = {
+    "allow that with repeat_effects=True (--repeat-effects)": "allow it to repeat them",
+    ' Or submit with if_busy="enqueue", to queue behind it.': "",
+}
+
 
 class FieldError(Exception):
     def __init__(self, field: str, cause: TowpathError) -> None:
@@ -70,6 +76,9 @@ def refusal(
     places: Mapping[Place, str] | None = None,
 ) -> Response:
     detail = detail if field is None else f"{field}: {detail}"
+    if "towpath-studio" in request.headers:
+        for advice, words in _ADVICE_IN_STUDIO.items():
+            detail = detail.replace(advice, words)
     if is_for_a_person(request):
         return page(request, "problem.html", status, status_code=status, detail=detail)
     problem: dict[str, Any] = {"detail": detail, "field": field, "error": error}

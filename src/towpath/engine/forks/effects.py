@@ -69,8 +69,8 @@ class ForkedEffects(CheckpointEffects):
         if repeated and not self._may_repeat:
             raise RunConflictError(
                 f"This fork would repeat effects of run {self._run.id!r} that stand: "
-                f"{listed(repeated)}. Fork after them, or allow it to repeat effects (the "
-                "option repeat_effects, or --repeat-effects)."
+                f"{listed(repeated)}. Fork after them, or allow that with repeat_effects=True "
+                "(--repeat-effects)."
             )
         self._kept = [record for record in kept if record.status is EffectStatus.COMPLETED]
 

@@ -52,7 +52,11 @@ export async function request(address, options = {}, seconds = TIMEOUT_SECONDS) 
  * @returns {Promise<Record<string, any>>}
  */
 export async function post(address, body, requestId) {
-  const headers = { "content-type": "application/json", "idempotency-key": requestId };
+  const headers = {
+    "content-type": "application/json",
+    "idempotency-key": requestId,
+    "towpath-studio": "1",
+  };
   const { status, text } = await request(address, { method: "POST", headers, body });
   const reply = parsed(text);
   if (reply && status < 300) return reply;
