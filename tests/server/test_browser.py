@@ -73,7 +73,7 @@ def test_step_back_edit_the_state_and_fork(page, served):
     page.get_by_role("link", name="Time travel").click()
     expect(page.locator("#moment .removed").first).to_have_text("1")
     page.keyboard.press("]")
-    expect(page.locator("#moment .removed")).to_have_text("2")
+    expect(page.locator("#moment .removed").first).to_have_text("2")
     page.keyboard.press("[")
     expect(page.locator("#moment .removed").first).to_have_text("1")
     page.get_by_label("log").fill('["edited"')

@@ -28,7 +28,7 @@ def asking(**options):
 
 
 @pytest.mark.parametrize("width", [390])
-def test_a_wrong_answer_is_marked_or_comes_back_with_what_was_typed(new_tab, served, site):
+def test_a_wrong_answer_is_marked_or_comes_back_with_what_was_typed(new_tab, served, site, clock):
     run = served.run("delivery")
     page = new_tab("/inbox", timezone_id="Europe/Berlin")
     site.latency = 0.3
@@ -56,6 +56,7 @@ def test_a_wrong_answer_is_marked_or_comes_back_with_what_was_typed(new_tab, ser
     expect(page.locator(".outcome")).to_contain_text("Bo is not on duty")
     expect(page.locator("#toast")).to_be_empty()
 
+    clock.advance(1)
     page.reload()
     expect(page.get_by_label("Item of Tags").last).to_have_value("b")
     page.get_by_label("Driver").fill("Cy")
