@@ -361,6 +361,13 @@ class Machine:
         elif task.status is FAILED:
             self.timers.set(task)
 
+    def offer_new(self, task: TaskState) -> None:
+        """Count a task that has just been made against the run's limit, and offer it."""
+        if self.tasks_left < 1:
+            self.reserve_tasks(1)  # This raises.
+        self.tasks_left -= 1
+        self._ready.append(task)
+
     def drop(
         self, task: TaskState, status: TaskStatus, reason: str, collateral: bool = False
     ) -> None:

@@ -1,27 +1,39 @@
 """Every start rule, by the name that is stored with its runs. `rule.py` says how to add one."""
 
-from towpath.core.dag.rule import DagRule
 from towpath.core.errors import IncompatibleFlowError
 from towpath.core.events import RunStarted
 from towpath.core.reader import RuleReader
 from towpath.core.rule import StartRule
 from towpath.core.superstep.rule import SuperstepRule
 
-RULES: dict[str, type[StartRule]] = {
-    "dag": DagRule,
-    "steps": SuperstepRule,
-}
+
+class _Rules(dict[str, type[StartRule]]):
+    """Imports the DAG's rule when it is first asked for, since most graphs never need it."""
+
+    def __contains__(self, name: object) -> bool:
+        return name == "dag" or super().__contains__(name)
+
+    def __missing__(self, name: str) -> type[StartRule]:
+        if name != "dag":
+            raise KeyError(name)
+        from towpath.core.dag.rule import DagRule
+
+        return self.setdefault(name, DagRule)
+
+
+RULES = _Rules(steps=SuperstepRule)
 """A name here is a `Plan.rule_name`. Journals hold it, so it is never changed or used again."""
 
 
 def reader_class_of(started: RunStarted) -> type[RuleReader]:
     """Return the class that interprets a stored flow, without decoding the flow's shape."""
-    if (rule := RULES.get(started.rule)) is None:
+    try:
+        return RULES[started.rule].reader
+    except KeyError:
         raise IncompatibleFlowError(
             f"The flow {started.flow!r} is of a kind, {started.rule!r:.40}, that this version of "
             "Towpath does not know. Upgrade Towpath to the version that began the run."
-        )
-    return rule.reader
+        ) from None
 
 
 def reader_of(started: RunStarted) -> RuleReader:

@@ -328,8 +328,8 @@ class FlowContext:
     def notify(self) -> None:
         """Have the driver look at the flow's state, and stop the attempts that are not wanted."""
         self.has_news = True
-        if self.on_news is not None:
-            self.on_news()
+        if (on_news := self.on_news) is not None:
+            on_news()
 
     def suspend(self) -> None:
         """Let the tasks in flight finish, start no others, and then stop."""
@@ -383,17 +383,20 @@ class FlowContext:
         if plan.may_queue(slots):
             path = "" if parent is None else without_items(parent.path)
             rank = self.run.priorities.ranker(plan, slots, path, is_recorded=recorder is not None)
-        return MachineConfig(
-            max_concurrency=slots,
-            step_limit=options.step_limit,
-            describe=describe,
-            warn=warn,
-            effects=self.run.effects,
-            is_root=parent is None and not self.is_compensation,
-            encoder=None if recorder is None else recorder.encoder,
-            encode_error=partial(_encode_error, self.codec),
-            metadata=metadata,
-            address=address,
+        is_root = parent is None and not self.is_compensation
+        encoder = None if recorder is None else recorder.encoder
+        encode_error = partial(_encode_error, self.codec)
+        return MachineConfig(  # Every call of a flow makes one, and keywords are slow.
+            slots,
+            options.step_limit,
+            describe,
+            warn,
+            self.run.effects,
+            is_root,
+            encoder,
+            encode_error,
+            metadata,
+            address,
             within=() if parent is None else parent.flow.checkpoints_of(parent.task),
             before=options.before,
             after=options.after,

@@ -283,8 +283,7 @@ class SuperstepRule(StartRule):
         if names:
             following = TaskState(plan.nodes[names[0]], machine.epoch, None, StepInput(state, True))
             self.tasks = [following]
-            machine.reserve_tasks(1)
-            machine.offer(following)
+            machine.offer_new(following)
         else:
             self.tasks = []
             self._warn_of_dropped_work()

@@ -197,7 +197,8 @@ class NodeBody:
             attempt.pairs = update.pairs
             writes, choices = as_writes(update.pairs), [(who, update.goto)] if update.goto else []
         attempt.returned = result
-        self._store(attempt, writes, copies)
+        if copies or attempt.flow.codec is not None:
+            self._store(attempt, writes, copies)
         state = None
         if self.routers or self._reader.is_checked:
             state = self._preview(attempt, writes)
@@ -338,7 +339,8 @@ class NodeBody:
             sent += more_sent
         if attempt.stored is not None:
             attempt.stored.chosen, attempt.stored.sends = names, stored_sends(sent)
-        return StepResult(writes, names, sent, state if _preview_is_next_state(attempt) else None)
+        is_next = state is not None and _preview_is_next_state(attempt)
+        return StepResult(writes, names, sent, state if is_next else None)
 
 
 class StartBody(NodeBody):

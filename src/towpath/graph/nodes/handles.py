@@ -9,7 +9,6 @@ from typing import Any
 
 from towpath.common.callables import is_async
 from towpath.compat.config import AnyConfig, options_for
-from towpath.core.dag.plan import DagNode, plan_of_one
 from towpath.core.policies.limits import DEFAULT_LIMITS
 from towpath.core.policies.retry import RetryPolicy
 from towpath.flow import Flow, arun, capture_logs, watch_run
@@ -39,6 +38,8 @@ class NodeFunction:
         return (await arun(self._session(input, config)))[self.name]
 
     def _session(self, input: Any, config: AnyConfig) -> Session:
+        from towpath.core.dag.plan import DagNode, plan_of_one  # Most graphs never need it.
+
         call, acall = calls_of(self.func or self.afunc)
         node = DagNode(name=self.name)
         if call is not None:

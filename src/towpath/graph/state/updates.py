@@ -136,13 +136,12 @@ class UpdateReader:
             if choice.node == END:
                 raise InvalidUpdateError("Cannot send a packet to the END node.")
             name = known_node(choice.node, self._plan, who)
-            what = f"the Send to {name!r} ({who})"
             argument = kept = choice.arg
             if self._plan.untracked and type(argument) is dict:
                 kept = {key: it for key, it in argument.items() if key not in self._plan.untracked}
             if choice.timeout is not None:
                 argument, kept = Timed(argument, choice.timeout), Timed(kept, choice.timeout)
-            stored = None if codec is None else codec.store(kept, what)
+            stored = None if codec is None else codec.store(kept, f"the Send to {name!r} ({who})")
             sent.append(Sent(name, argument, stored))
         return names, sent
 

@@ -78,8 +78,10 @@ class Codec:
         # Huge ints and lone surrogates are rare, and looking for them would slow every walk.
         for atoms in _ATOMS_BY_PASS:
             try:
-                plain = value
-                if type(value) not in atoms:
+                plain, cls = value, type(value)
+                if cls not in atoms and not (
+                    cls is list and footprint is None and atoms.issuperset(map(type, value))
+                ):
                     plain = _Walk(self, atoms, footprint).lower(value, self._limits.nesting)
                 return ormsgpack.packb(plain)
             except ormsgpack.MsgpackEncodeError as error:

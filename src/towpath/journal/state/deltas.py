@@ -153,6 +153,8 @@ class KeyTracker:
 
     def _store_added(self, added: list[Any]) -> Stored:
         """Watch a list's new items, and encode them unless they are a task's write, unchanged."""
+        if ATOMS.issuperset(map(type, added)):
+            return self.codec.store(added, self._what)
         written, self._written = self._written, None
         if (
             written is not None

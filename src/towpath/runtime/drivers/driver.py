@@ -73,6 +73,7 @@ class Driver(ABC):
             else:
                 await self.stop(error)
             raise
+        self.flow.on_news = None  # Or only the collector could free the driver and its session.
         if session.holds_thread:
             await self._blocking(partial(session.close, None))
         return False
