@@ -7,18 +7,23 @@ from towpath.core.rule import StartRule
 from towpath.core.superstep.rule import SuperstepRule
 
 
+def _dag_rule() -> type[StartRule]:
+    from towpath.core.dag.rule import DagRule
+
+    return DagRule
+
+
+_IMPORTED_ON_USE = {"dag": _dag_rule}  # Most graphs never need it.
+
+
 class _Rules(dict[str, type[StartRule]]):
-    """Imports the DAG's rule when it is first asked for, since most graphs never need it."""
+    """The rules by name, of which some are imported when they are first asked for."""
 
     def __contains__(self, name: object) -> bool:
-        return name == "dag" or super().__contains__(name)
+        return name in _IMPORTED_ON_USE or super().__contains__(name)
 
     def __missing__(self, name: str) -> type[StartRule]:
-        if name != "dag":
-            raise KeyError(name)
-        from towpath.core.dag.rule import DagRule
-
-        return self.setdefault(name, DagRule)
+        return self.setdefault(name, _IMPORTED_ON_USE[name]())
 
 
 RULES = _Rules(steps=SuperstepRule)
