@@ -180,19 +180,18 @@ def test_a_poll_never_takes_the_place_of_what_was_clicked(served, site, new_tab)
     served.run("counter", {"n": 1}, id="a")
     page = new_tab("/runs/a?view=travel")
     title = page.locator("#moment h2")
-    last = title.inner_text()
     site.latency = 0.3
     with site.frozen("point="):
         page.locator("#go-First").click()
         wait_until(lambda: site.held)
         next_poll(page)
-    expect(title).not_to_have_text(last)
+    expect(title).to_have_text("Input")
 
     with site.stopped():  # The click's own fetch fails, so a poll has to make up for it.
         page.locator("#go-Last").click()
         expect(page.locator("#stale")).to_be_visible()
     next_poll(page)
-    expect(title).to_have_text(last)
+    expect(title).to_have_text("Step 2")
 
 
 def test_the_focus_goes_to_the_next_card_when_its_own_has_gone(served, new_tab):
