@@ -9,6 +9,7 @@ The client itself starts runs and records what people do to them. Its parts do t
 - `flows` has the flows that it may run, and `releases` chooses among their versions.
 - `schedules` declares and changes schedules.
 - `read(id)` returns a `RunReader`, which answers questions about one run.
+- `read_thread(id)` returns a `ConversationReader`, which does that for a thread.
 """
 
 import os
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple, Self, Unpack, get_args
 from towpath.common.duration import Duration, seconds
 from towpath.common.text import did_you_mean, listing
 from towpath.compat.config import name_thread, read_config
-from towpath.core.errors import InvalidInputError
+from towpath.core.errors import InvalidInputError, ThreadBusyError
 from towpath.core.names import check_by, check_name, is_storable
 from towpath.core.plan import Plan
 from towpath.core.policies.limits import check_count
@@ -40,6 +41,9 @@ from towpath.engine.registry import FlowRegistry, UnnamedFlows, check_flow
 from towpath.engine.releases import Releases
 from towpath.engine.run_settings import RunSettings
 from towpath.engine.schedules.schedule import Schedules
+from towpath.engine.threads.messages import MESSAGES
+from towpath.engine.threads.reader import ConversationReader, ThreadCache, last_run_of, unknown_thread
+from towpath.engine.threads.sending import input_with, settings_kept_from, takes_messages
 from towpath.engine.upkeep.prune import Pruned, Pruning
 from towpath.engine.upkeep.transfer import export_run, import_run
 from towpath.engine.upkeep.verify import damage_in
@@ -147,6 +151,9 @@ class Client:
         self._cache_for = lru_cache(_CACHED_RUNS)(
             lambda thread, run_id: RunCache(ThreadReader(journal, thread))
         )
+        self._thread_cache_for = lru_cache(_CACHED_RUNS)(
+            lambda thread: ThreadCache(ThreadReader(journal, thread))
+        )
 
     def close(self) -> None:
         """Let go of the database. It is opened again if the client is used again."""
@@ -192,6 +199,49 @@ class Client:
         else:
             rows = runs.find(limit=limit and limit + len(ids), **query)
         return [row for row in rows if (row.id in ids) == is_interrupted][:limit]
+
+    # Threads
+
+    def find_thread(self, id: str) -> ConversationReader | None:
+        """Return a reader of the thread with this id, or None if it has no run."""
+        last_run = last_run_of(self.journal, id)
+        return None if last_run is None else self._thread_of(last_run)
+
+    def read_thread(self, id: str) -> ConversationReader:
+        """Return a reader of the thread with this id, or raise `UnknownRunError`."""
+        if (thread := self.find_thread(id)) is None:
+            raise unknown_thread(self.journal, id)
+        return thread
+
+    def threads(self, limit: int, **query: Unpack[RunQuery]) -> list[ConversationReader]:
+        """Return readers of the threads whose last runs match, the one that began last first.
+
+        A run that was given no thread has one to itself, which is left out.
+        """
+        query["ends_thread"] = True
+        return [*map(self._thread_of, self.journal.runs.find(limit=limit, **query))]
+
+    def send_message(self, flow: Flow, text: str, call: Call) -> RunReader:
+        """Submit a person's message to the call's thread, behind any that it has yet to answer."""
+        assert call.thread is not None
+        if not takes_messages(plan := plan_of(flow)):
+            raise InvalidInputError(
+                f"{plan.name!r} cannot be sent a message: it is no graph with the input "
+                f"{MESSAGES!r}. Start a run of it instead."
+            )
+        find = self.find_thread if call.checkpoint_id is None else self.read_thread
+        thread = find(call.thread)
+        call = call._replace(input=input_with(plan, text, thread, call.checkpoint_id))
+        if thread is None:
+            with suppress(ThreadBusyError):  # It is listed only once a run has begun on it.
+                return self.submit(flow, call)
+        elif thread.last_run.flow == plan.name:
+            kept = settings_kept_from(thread.last_run)
+            call = call._replace(settings={**kept, **(call.settings or {})})
+        return self.submit(flow, call, "enqueue")
+
+    def _thread_of(self, last_run: RunRow) -> ConversationReader:
+        return ConversationReader(self.reader_of(last_run), self.reader_of, self._thread_cache_for)
 
     # Starting and resuming runs
 

@@ -156,6 +156,7 @@ class RunQuery(TypedDict, total=False):
     until: float | None  # The run was created before this time.
     older_than: str | None  # The run was created before the run with this id.
     may_ask: bool
+    ends_thread: bool  # It is the last run of a thread that is not just named after it.
     by_wake_time: bool  # Find only runs that have a timer, and put the earliest timer first.
     oldest_first: bool
 

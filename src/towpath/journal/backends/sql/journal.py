@@ -80,6 +80,11 @@ def _sql_list(statuses: Collection[RunStatus]) -> str:
 
 # A query must repeat the condition of the index `towpath_runs_lines` word for word to use it.
 _IS_IN_A_LINE = f"line IS NOT NULL AND status NOT IN {_sql_list(ENDED)}"
+_ENDS_THREAD = (
+    f"thread <> id AND thread <> '{REQUEST_PREFIX}' || id AND NOT EXISTS "
+    "(SELECT 1 FROM towpath_runs AS later "
+    "WHERE later.thread_digest = towpath_runs.thread_digest AND later.key > towpath_runs.key)"
+)
 
 
 class SqlJournal(Journal):
@@ -364,6 +369,8 @@ class SqlRunIndex(SqlPart, RunIndex):
         tests = "may_ask = 1" if wanted.get("may_ask") else "TRUE"
         if wanted.get("by_wake_time"):
             tests += " AND wake_at IS NOT NULL"
+        if wanted.get("ends_thread"):
+            tests += f" AND {_ENDS_THREAD}"
         if "statuses" in wanted:
             tests += f" AND status IN {_sql_list(wanted['statuses'])}"
         values: list[object] = []

@@ -1,0 +1,1 @@
+"""Threads as conversations: their messages, their branches, and sending the next message."""
