@@ -42,7 +42,12 @@ from towpath.engine.releases import Releases
 from towpath.engine.run_settings import RunSettings
 from towpath.engine.schedules.schedule import Schedules
 from towpath.engine.threads.messages import MESSAGES
-from towpath.engine.threads.reader import ConversationReader, ThreadCache, last_run_of, unknown_thread
+from towpath.engine.threads.reader import (
+    ConversationReader,
+    ThreadCache,
+    last_run_of,
+    unknown_thread,
+)
 from towpath.engine.threads.sending import input_with, settings_kept_from, takes_messages
 from towpath.engine.upkeep.prune import Pruned, Pruning
 from towpath.engine.upkeep.transfer import export_run, import_run
@@ -213,13 +218,18 @@ class Client:
             raise unknown_thread(self.journal, id)
         return thread
 
-    def threads(self, limit: int, **query: Unpack[RunQuery]) -> list[ConversationReader]:
+    def threads(self, limit: int, is_interrupted: bool | None, **query: Unpack[RunQuery]) -> list[ConversationReader]:
         """Return readers of the threads whose last runs match, the one that began last first.
 
         A run that was given no thread has one to itself, which is left out.
         """
         query["ends_thread"] = True
-        return [*map(self._thread_of, self.journal.runs.find(limit=limit, **query))]
+        return [*map(self._thread_of, self.find(limit, is_interrupted, **query))]
+
+    def chat_flows(self) -> list[str]:
+        """Return the names of its flows that can be sent messages."""
+        flows = self.releases.stable_flows()
+        return sorted(name for name, flow in flows.items() if takes_messages(plan_of(flow)))
 
     def send_message(self, flow: Flow, text: str, call: Call) -> RunReader:
         """Submit a person's message to the call's thread, behind any that it has yet to answer."""
@@ -232,12 +242,14 @@ class Client:
         find = self.find_thread if call.checkpoint_id is None else self.read_thread
         thread = find(call.thread)
         call = call._replace(input=input_with(plan, text, thread, call.checkpoint_id))
-        if thread is None:
-            with suppress(ThreadBusyError):  # It is listed only once a run has begun on it.
-                return self.submit(flow, call)
-        elif thread.last_run.flow == plan.name:
+        if thread is not None and thread.last_run.flow == plan.name:
             kept = settings_kept_from(thread.last_run)
             call = call._replace(settings={**kept, **(call.settings or {})})
+        if thread is None or thread.last_run.row.status in ENDED:
+            with suppress(
+                ThreadBusyError
+            ):  # On a free thread it is seen at once, and in its place.
+                return self.submit(flow, call)
         return self.submit(flow, call, "enqueue")
 
     def _thread_of(self, last_run: RunRow) -> ConversationReader:

@@ -20,7 +20,7 @@ from towpath.engine.client import Call, Client
 from towpath.engine.forks.fork import UnknownPointError
 from towpath.engine.read.reader import RunReader
 from towpath.engine.run_settings import PERSISTS_STREAM
-from towpath.flow import plan_of
+from towpath.flow import Flow, plan_of
 from towpath.reports.inputs import typed_input, typed_update
 from towpath.reports.report import Report, event_as_json, row_as_json, shown_status
 from towpath.reports.schedules import all_schedule_facts, schedule_facts
@@ -74,6 +74,16 @@ def who(request: Request, action: models.Action | None) -> str:
     return given or anonymous
 
 
+def chosen_flow(client: Client, name: str, id: str | None) -> tuple[Flow, str]:
+    """Return the flow that a new run is to use, and the id that the run gets."""
+    if name not in (known := client.releases.stable_flows()):
+        fix = f" It has {listing(known)}." if known else " Start it with an APP."
+        raise InvalidInputError(
+            f"This server has no flow {name!r}.{did_you_mean(name, known) or fix}"
+        )
+    return client.releases.choose(name, id)
+
+
 @router.get("/flows", response_model=list[models.FlowInfo])
 def list_flows(client: OwnClient) -> Response:
     """The flows that this server has, and those that have runs in its journal."""
@@ -96,17 +106,18 @@ def list_flows(client: OwnClient) -> Response:
 def start_run(request: Request, client: OwnClient, body: models.Start) -> Response:
     """Queue a run for a worker."""
     with about("flow"):
-        if body.flow not in (known := client.releases.stable_flows()):
-            fix = f" It has {listing(known)}." if known else " Start it with an APP."
-            raise InvalidInputError(
-                f"This server has no flow {body.flow!r}.{did_you_mean(body.flow, known) or fix}"
-            )
-        flow, id = client.releases.choose(body.flow, body.id)
+        flow, id = chosen_flow(client, body.flow, body.id)
+    if body.checkpoint_id is not None:
+        with about("checkpoint_id"):
+            if body.thread is None:
+                raise InvalidInputError("It needs the `thread` that it is a checkpoint of.")
+            client.read_thread(body.thread).at(body.checkpoint_id)
     with about("input"):
         input = converted_input(plan_of(flow), body.input) if body.convert else body.input
         input = typed_input(plan_of(flow), input) if isinstance(input, dict) else input
         call = Call(input, id, body.thread, by=who(request, body), settings={PERSISTS_STREAM: True})
-        return _created(request, client.submit(flow, call, body.if_busy))
+        call = call._replace(checkpoint_id=body.checkpoint_id)
+        return created(request, client.submit(flow, call, body.if_busy))
 
 
 @router.get("/runs", response_model=models.RunPage)
@@ -229,7 +240,7 @@ def fork_run(
             repeat_effects=body.repeat_effects,
             by=who(request, body),
         )
-    return _created(request, fork)
+    return created(request, fork)
 
 
 @router.get("/schedules", response_model=list[models.ScheduleInfo])
@@ -268,7 +279,7 @@ def _summary(run: RunReader, status: int = 200) -> Response:
     return as_json(row_as_json(run.row, shown_status(run)), status)
 
 
-def _created(request: Request, run: RunReader) -> Response:
+def created(request: Request, run: RunReader) -> Response:
     response = _summary(run, 201)
     response.headers["location"] = (
         f"{quote(request.scope.get('root_path', ''))}/api/runs/{quote(run.id, safe='')}"

@@ -19,7 +19,7 @@ from towpath.engine.client import Client
 from towpath.engine.engine import Engine, client_of
 from towpath.engine.metrics import enable_metrics, queue_metrics
 from towpath.reports.stats import SuccessRates
-from towpath.server import api, errors, sign_in
+from towpath.server import api, errors, sign_in, thread_api
 from towpath.server.access import Access, Authenticate
 from towpath.server.body_limit import BodyLimit
 from towpath.server.feeds import Feeds
@@ -27,7 +27,7 @@ from towpath.server.models import Problem
 from towpath.server.paths import KeepSlashes
 from towpath.server.request_ids import RequestIds, describe_header
 from towpath.server.roles import User
-from towpath.server.studio import list_pages, questions, run_pages
+from towpath.server.studio import list_pages, questions, run_pages, thread_pages
 from towpath.server.tokens import Tokens
 
 router = APIRouter()
@@ -83,6 +83,8 @@ def app_for(
     app.include_router(sign_in.router)
     app.state.success_rates = SuccessRates(client)
     for each in (api.router, router, list_pages.router, run_pages.router, questions.router):
+        app.include_router(each)
+    for each in (thread_api.router, thread_pages.router):
         app.include_router(each)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))
     errors.install(app)

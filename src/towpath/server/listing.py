@@ -13,10 +13,7 @@ from towpath.server.models import RunFilter
 
 def page_of_runs(client: Client, wanted: RunFilter) -> tuple[list[RunRow], str | None]:
     """Return a page of runs and the next one's cursor. Runs added meanwhile shift nothing."""
-    journal = client.journal
-    if wanted.cursor is not None and not journal.runs.find(id=wanted.cursor):
-        problem = "It is no page's, or its run has been pruned. Begin again without it."
-        raise FieldError("cursor", InvalidInputError(problem))
+    check_cursor(client, wanted.cursor)
     query, is_interrupted = query_of(wanted), wanted.interrupted
     if isinstance(wanted.status, RunStatus):
         query["status"] = wanted.status
@@ -38,6 +35,13 @@ def query_of(wanted: RunFilter) -> RunQuery:
         since=wanted.since.timestamp() if wanted.since else None,
         until=wanted.until.timestamp() if wanted.until else None,
     )
+
+
+def check_cursor(client: Client, cursor: str | None) -> None:
+    """Refuse a page's cursor unless it is the id of a run."""
+    if cursor is not None and not client.journal.runs.find(id=cursor):
+        problem = "It is no page's, or its run has been pruned. Begin again without it."
+        raise FieldError("cursor", InvalidInputError(problem))
 
 
 def inputs_of(flow: Flow) -> list[dict[str, Any]]:

@@ -53,6 +53,7 @@ class Start(Action):
     convert: Convert = False
     id: Id | None = Field(None, description="The same id with the same input is the same run.")
     thread: Name | None = None
+    checkpoint_id: Name | None = Field(None, description="The run goes on from it, on a branch.")
     if_busy: IfBusy = Field("reject", description="What to do if the thread has a run going.")
 
 

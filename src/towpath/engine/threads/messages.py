@@ -138,7 +138,7 @@ def _is_call(part: Any) -> bool:
 def _call_of(stored: Any) -> ToolCall:
     call = _fields_of(stored)
     call = call | _fields_of(call.get("function"))
-    arguments = next((call[key] for key in ("args", "arguments", "input") if key in call), {})
+    arguments: Any = next((call[key] for key in ("args", "arguments", "input") if key in call), {})
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):

@@ -19,7 +19,7 @@ from towpath.engine.read.tail import Tail
 from towpath.engine.threads.branches import Branches, BranchTurn, identity_of
 from towpath.engine.threads.messages import MESSAGES, Message, items_in, read_message
 from towpath.journal.log.reader import ThreadReader
-from towpath.journal.protocols import ROOT, Journal, RunRow
+from towpath.journal.protocols import END_OF_THREAD, ROOT, Entry, Journal, RunRow
 from towpath.journal.state.history import History, checkpoint_id, checkpoint_seq
 from towpath.system.scheduler import moment
 
@@ -49,14 +49,18 @@ class Conversation:
     """The checkpoint that they were read at, or None if the thread has none yet."""
     seq: int = 0
     """The number of that checkpoint's event."""
-    is_latest: bool = True
-    """Whether that is the thread's last checkpoint, from which new messages go on."""
+    head_id: str | None = None
+    """The thread's last checkpoint, from which new messages go on."""
     start: int = 0
     """The position of the first of these messages among all of the branch's."""
     total: int = 0
     messages: list[Message] = field(default_factory=list)
     turns: dict[int, Turn] = field(default_factory=dict)
     """The turns, by the positions of the messages that begin them."""
+
+    @property
+    def is_latest(self) -> bool:
+        return self.checkpoint_id == self.head_id
 
 
 class ThreadCache:
@@ -65,14 +69,17 @@ class ThreadCache:
     def __init__(self, log: ThreadReader) -> None:
         self._log = log
         self._tail: Tail[Branches] | None = None
+        self._beginning: list[Entry] = []
         self._lock = threading.Lock()
 
     @contextmanager
     def branches(self) -> Iterator[Branches]:
         """Lend the thread's branches, which stand still until the block ends."""
         with self._lock:
-            if self._tail is None or not self._tail.is_intact:
-                self._tail = Tail(self._log, Branches(), 0, None)
+            # A pruning that keeps the thread's end changes only its beginning.
+            beginning = [*islice(self._log.entries(None, 1, END_OF_THREAD, backwards=False), 4)]
+            if self._tail is None or not self._tail.is_intact or beginning != self._beginning:
+                self._tail, self._beginning = Tail(self._log, Branches(), 0, None), beginning
             yield self._tail.catch_up()
 
 
@@ -93,10 +100,6 @@ class ConversationReader:
         self._reader_of = reader_of
         self._cache_for = cache_for
 
-    def has_messages(self) -> bool:
-        """Return whether the flow of its last run is a graph whose state has messages."""
-        return has_messages(self.last_run)
-
     def queue(self) -> list[RunReader]:
         """Return the runs that wait for their turn, and any that have just failed to get it."""
         runs, last = self._journal.runs, self.last_run.row
@@ -110,8 +113,9 @@ class ConversationReader:
         for record in islice(History(self._log, ROOT), _STEPS_TO_LAST_MESSAGE):
             if given := _input_of(record):
                 return given[-1]
-            for step in (*record.amendments[::-1], record.checkpoint):
-                operation, stored = step.changes.get(MESSAGES, (None, None))
+            layers = [record.checkpoint.changes, *(it.changes for it in record.amendments)]
+            for changes in reversed(layers):
+                operation, stored = changes.get(MESSAGES, (None, None))
                 if stored is not None and operation in (SET, APPEND):
                     return next(map(read_message, items_in(stored.load())[-1:]), None)
         return None
@@ -126,12 +130,11 @@ class ConversationReader:
         with self._cache_for(self.id).branches() as branches:
             if checkpoint is None and not branches.head:
                 return Conversation()
-            id = checkpoint or checkpoint_id(self.id, branches.head)
-            history, record = self.at(id)
-            is_latest, turns = record.seq == branches.head, branches.turns(record.seq)
-            starts = [*branches.starts]
+            head_id = checkpoint_id(self.id, branches.head)
+            history, record = self.at(id := checkpoint or head_id)
+            turns, starts = branches.turns(record.seq), [*branches.starts]
         stored = items_in(history.state().get(MESSAGES))
-        unwritten = _input_of(record) or (_results_of(record) if is_latest else [])
+        unwritten = _input_of(record) or (_results_of(record) if id == head_id else [])
         total = len(stored) + len(unwritten)
         first = max(total - (limit or total), 0) if start is None else min(start, total)
         messages = [*map(read_message, stored[first:]), *unwritten[max(first - len(stored), 0) :]]
@@ -139,7 +142,7 @@ class ConversationReader:
         return Conversation(
             checkpoint_id=id,
             seq=record.seq,
-            is_latest=is_latest,
+            head_id=head_id,
             start=first,
             total=total,
             messages=messages[:limit],
@@ -188,7 +191,7 @@ def unknown_thread(journal: Journal, thread: str) -> UnknownRunError:
     return UnknownRunError(f"There is no thread {thread!r:.80} in {journal.name}.")
 
 
-def has_messages(run: RunReader) -> bool:
+def is_conversation(run: RunReader) -> bool:
     """Return whether the run is one of a graph whose state has messages."""
     rule = reader_of(run.started())
     return rule.has_checkpoints and MESSAGES in rule.shape.state_keys

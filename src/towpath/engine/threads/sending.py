@@ -4,7 +4,6 @@ from typing import Any
 
 from towpath.common.imports import if_imported
 from towpath.core.plan import Plan
-from towpath.core.registry import reader_of
 from towpath.engine.read.reader import RunReader
 from towpath.engine.threads.messages import MESSAGES, items_in
 from towpath.engine.threads.reader import ConversationReader

@@ -174,6 +174,7 @@ def flow_page(request: Request, client: OwnClient, name: Segment) -> Response:
         stats=stats,
         can_start=can_start,
         summary=_summary(request, name, counts),
+        chat_flows=client.chat_flows(),
     )
 
 

@@ -14,6 +14,7 @@ from towpath.core.state.effects import EffectStatus
 from towpath.core.status import ENDED, RunStatus, TaskStatus
 from towpath.core.task import without_items
 from towpath.engine.read.reader import RunReader
+from towpath.engine.threads.reader import is_conversation
 from towpath.reports.pictures import status_of
 from towpath.reports.remaining import seconds_left
 from towpath.reports.report import Report
@@ -178,6 +179,7 @@ def _header(report: Report) -> dict[str, Any]:
         "tally": Counter(report.shown(status_of(it)) for it in tasks).most_common(),
         "obstacles": report.obstacles(),
         "by_tasks": is_by_tasks(report),
+        "is_conversation": is_conversation(run),
     }
 
 

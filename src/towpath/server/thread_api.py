@@ -1,0 +1,167 @@
+"""The API's routes for threads, with their bodies. A route's docstring is its summary."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from towpath.core.errors import InvalidInputError
+from towpath.core.names import check_name
+from towpath.core.policies.limits import DEFAULT_LIMITS
+from towpath.core.status import INTERRUPTED, RunStatus
+from towpath.engine.client import Call, Client
+from towpath.engine.run_settings import PERSISTS_STREAM
+from towpath.engine.threads.reader import ConversationReader, Turn, messages_given_to
+from towpath.reports.report import row_as_json, shown_status
+from towpath.reports.values import public_fields
+from towpath.server import api
+from towpath.server.api import OwnClient
+from towpath.server.errors import about, as_json
+from towpath.server.listing import check_cursor
+from towpath.server.models import Action, Id, Name, RunSummary
+from towpath.server.paths import Segment
+
+router = APIRouter(
+    prefix=f"{api.router.prefix}/threads",
+    dependencies=api.router.dependencies,
+    responses=api.router.responses,
+    generate_unique_id_function=api.router.generate_unique_id_function,
+)
+
+
+class ThreadFilter(BaseModel, extra="forbid"):
+    flow: Name | None = Field(None, description="That of its last run.")
+    status: RunStatus | Literal["interrupted"] | None = Field(None, description="That of its last run.")
+    search: Name | None = Field(None, description="Part of its id, or of its last run's.")
+    limit: int = Field(50, ge=1, le=200)
+    cursor: Name | None = Field(None, description="The `next_cursor` of the page before.")
+
+
+class Stretch(BaseModel, extra="forbid"):
+    checkpoint_id: Name | None = Field(None, description="By default, the thread's last.")
+    start: int | None = Field(None, ge=0, description="Without it, the last messages are given.")
+    limit: int = Field(100, ge=1, le=10_000)
+
+
+class Send(Action):
+    text: str = Field(min_length=1)
+    flow: Name | None = Field(None, description="By default, that of the thread's last run.")
+    checkpoint_id: Name | None = Field(None, description="A turn's, to replace its message.")
+    id: Id | None = Field(None, description="The same id with the same text is the same run.")
+
+
+class MessageInfo(BaseModel):
+    role: str
+    id: str | None
+    name: str | None
+    content: list[dict[str, Any]]
+    tool_calls: list[dict[str, Any]]
+    tool_call_id: str | None
+    is_error: bool
+
+
+class TurnInfo(BaseModel):
+    position: int = Field(description="That of its message among all of the branch's.")
+    checkpoint_id: str
+    at: datetime
+    by: str | None
+    run: str | None
+    versions: list[str]
+
+
+class ThreadSummary(BaseModel):
+    id: str
+    last_run: RunSummary
+    last_message: MessageInfo | None
+
+
+class ThreadPage(BaseModel):
+    threads: list[ThreadSummary]
+    next_cursor: str | None
+
+
+class ThreadDetail(BaseModel):
+    id: str
+    last_run: RunSummary
+    checkpoint_id: str | None
+    start: int
+    total: int
+    messages: list[MessageInfo]
+    turns: list[TurnInfo]
+    queue: list[dict[str, Any]]
+
+
+def _thread(client: OwnClient, id: Segment) -> ConversationReader:
+    return client.read_thread(id)
+
+
+def page_of_threads(
+    client: Client, wanted: ThreadFilter
+) -> tuple[list[ConversationReader], str | None]:
+    """Return a page of threads and the next one's cursor."""
+    check_cursor(client, wanted.cursor)
+    threads = client.threads(
+        wanted.limit + 1,
+        True if wanted.status == INTERRUPTED else None,
+        flow=wanted.flow,
+        status=wanted.status if isinstance(wanted.status, RunStatus) else None,
+        search=wanted.search,
+        older_than=wanted.cursor,
+    )
+    return threads[: wanted.limit], threads[-2].last_run.id if threads[wanted.limit :] else None
+
+
+@router.get("", response_model=ThreadPage)
+def list_threads(client: OwnClient, wanted: Annotated[ThreadFilter, Query()]) -> Response:
+    """The threads that match, by when their last runs began, newest first."""
+    threads, cursor = page_of_threads(client, wanted)
+    summaries = [_summary(it) | {"last_message": it.last_message()} for it in threads]
+    return as_json({"threads": summaries, "next_cursor": cursor})
+
+
+@router.get("/{id}", response_model=ThreadDetail)
+def get_thread(
+    thread: Annotated[ConversationReader, Depends(_thread)], wanted: Annotated[Stretch, Query()]
+) -> Response:
+    """A thread's messages, its turns and its queue."""
+    queue = [
+        row_as_json(run.row, run.row.status) | {"messages": messages_given_to(run)}
+        for run in thread.queue()
+    ]
+    with about("checkpoint_id"):
+        conversation = thread.conversation(wanted.checkpoint_id, wanted.start, wanted.limit)
+    names = ("checkpoint_id", "start", "total", "messages")
+    turns = [_turn_as_json(*it) for it in sorted(conversation.turns.items())]
+    return as_json(
+        _summary(thread)
+        | {name: getattr(conversation, name) for name in names}
+        | {"turns": turns, "queue": queue}
+    )
+
+
+@router.post("/{id}/messages", status_code=201, response_model=RunSummary)
+def send_message(request: Request, client: OwnClient, id: Segment, body: Send) -> Response:
+    """Queue a run that gives the thread a person's message. The first message makes the thread."""
+    with about("thread"):
+        check_name(id, "A thread's id", DEFAULT_LIMITS, InvalidInputError)
+    with about("flow"):
+        thread = client.find_thread(id)
+        if (name := body.flow or (None if thread is None else thread.last_run.flow)) is None:
+            raise InvalidInputError(f"Thread {id!r} is new, so name the flow that is to answer.")
+        flow, run_id = api.chosen_flow(client, name, body.id)
+    if thread is not None and body.checkpoint_id is not None:
+        with about("checkpoint_id"):
+            thread.at(body.checkpoint_id)
+    by, settings = api.who(request, body), {PERSISTS_STREAM: True}
+    call = Call(id=run_id, thread=id, checkpoint_id=body.checkpoint_id, by=by, settings=settings)
+    return api.created(request, client.send_message(flow, body.text, call))
+
+
+def _summary(thread: ConversationReader) -> dict[str, Any]:
+    run = thread.last_run
+    return {"id": thread.id, "last_run": row_as_json(run.row, shown_status(run))}
+
+
+def _turn_as_json(position: int, turn: Turn) -> dict[str, Any]:
+    return {"position": position} | public_fields(turn) | {"run": turn.run and turn.run.id}
