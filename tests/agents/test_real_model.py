@@ -1,58 +1,23 @@
 """The plumbing, on a real small model. Its answers are poor, and are not judged.
 
-It runs only if TRANSFORMERS names the `transformers` command, of an environment that has
-`transformers[serving]` and torch. That command downloads the model, and serves it on loopback.
+It is opt-in: see `support/real_model.py`.
 """
-
-import os
-import subprocess
-from contextlib import suppress
 
 import openai
 import pytest
 from langchain_openai import ChatOpenAI
-from support.processes import wait_until
-from support.servers import free_port
+from support.real_model import MODEL, OPT_IN, model_served
 
 from towpath import Budget, Command, InMemorySaver
 from towpath.agents import Agent, OpenAIChat
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-pytestmark = [
-    pytest.mark.skipif("TRANSFORMERS" not in os.environ, reason="it is opt-in"),
-    pytest.mark.timeout(900),
-    pytest.mark.filterwarnings("ignore:.*is not whole"),
-]
+pytestmark = OPT_IN
 
 
 @pytest.fixture(scope="module")
 def address():
-    port = free_port()
-    address = {"base_url": f"http://127.0.0.1:{port}/v1", "api_key": "none"}
-
-    def is_up():
-        assert server.poll() is None
-        with suppress(openai.APIConnectionError):
-            return openai.OpenAI(max_retries=0, **address).get(
-                f"http://127.0.0.1:{port}/health", cast_to=object
-            )
-
-    command = [
-        os.environ["TRANSFORMERS"],
-        "serve",
-        MODEL,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    with subprocess.Popen(command) as server:
-        try:
-            wait_until(is_up, 600)
-            yield address
-        finally:
-            server.terminate()
+    with model_served() as address:
+        yield address
 
 
 def test_an_agents_tokens_make_up_its_answer(address):
