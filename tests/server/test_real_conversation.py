@@ -16,7 +16,7 @@ pytestmark = OPT_IN
 
 RECORD_DRAFTS = """() => {
   window.drafts = new Set();
-  const record = () => drafts.add(document.querySelector(".draft .text")?.textContent ?? "");
+  const record = () => drafts.add(document.querySelector(".streaming .text")?.textContent ?? "");
   new MutationObserver(record).observe(document, {subtree: true, childList: true, characterData: true});
 }"""
 

@@ -43,9 +43,9 @@ def test_tokens_stream_and_messages_queue_behind_them(page, served, new_tab):
     expect(box(page)).to_be_focused()
     page.keyboard.type("slowly")
     page.keyboard.press("Enter")
-    expect(page.locator(".draft .text")).to_have_text("Reply 1 to slowly")
+    expect(page.locator(".streaming .text")).to_have_text("Reply 1 to slowly")
     late = new_tab(page.url)
-    expect(late.locator(".draft .text")).to_have_text("Reply 1 to slowly")
+    expect(late.locator(".streaming .text")).to_have_text("Reply 1 to slowly")
     say(page, "never mind"), say(page, "1002")
     expect(page.locator(".queued .said")).to_have_text(["never mind", "1002"])
     press(page.locator(".queued").first, "Withdraw")
@@ -57,7 +57,7 @@ def test_tokens_stream_and_messages_queue_behind_them(page, served, new_tab):
         expect_said(
             tab, "slowly", "Reply 1 to slowly ends here", "1002", "Reply 2 to 1002 ends here"
         )
-        expect(tab.locator(".draft, .queued")).to_have_count(0)
+        expect(tab.locator(".streaming, .queued")).to_have_count(0)
     expect(box(page)).to_have_value("half\n")
     expect(box(page)).to_be_focused()
 
@@ -92,12 +92,12 @@ def test_a_tool_is_approved_or_rejected_with_one_click(chat, choice):
 def test_a_failed_reply_is_retried_and_a_slow_one_stopped(chat, served):
     say(chat, "break")
     expect(chat.locator("#messages")).to_contain_text("the model is broken")
-    expect(chat.locator(".draft")).to_have_count(0)
+    expect(chat.locator(".streaming")).to_have_count(0)
     chat_flows.mended.set()
     press(chat, "Retry")
     expect_said(chat, "break", "Reply 1 to break ends here")
     say(chat, "slowly")
-    expect(chat.locator(".draft .text")).to_have_text("Reply 2 to slowly")
+    expect(chat.locator(".streaming .text")).to_have_text("Reply 2 to slowly")
     press(chat, "Stop")
     expect(chat.locator("#messages")).to_contain_text("Stopped by")
     say(chat, "go on")

@@ -218,7 +218,9 @@ class Client:
             raise unknown_thread(self.journal, id)
         return thread
 
-    def threads(self, limit: int, is_interrupted: bool | None, **query: Unpack[RunQuery]) -> list[ConversationReader]:
+    def threads(
+        self, limit: int, is_interrupted: bool | None, **query: Unpack[RunQuery]
+    ) -> list[ConversationReader]:
         """Return readers of the threads whose last runs match, the one that began last first.
 
         A run that was given no thread has one to itself, which is left out.

@@ -32,7 +32,9 @@ router = APIRouter(
 
 class ThreadFilter(BaseModel, extra="forbid"):
     flow: Name | None = Field(None, description="That of its last run.")
-    status: RunStatus | Literal["interrupted"] | None = Field(None, description="That of its last run.")
+    status: RunStatus | Literal["interrupted"] | None = Field(
+        None, description="That of its last run."
+    )
     search: Name | None = Field(None, description="Part of its id, or of its last run's.")
     limit: int = Field(50, ge=1, le=200)
     cursor: Name | None = Field(None, description="The `next_cursor` of the page before.")

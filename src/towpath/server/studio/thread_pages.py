@@ -16,8 +16,9 @@ from towpath.engine.threads.reader import (
     is_conversation,
     messages_given_to,
 )
-from towpath.journal.presence import lacks_worker, workers_of
+from towpath.journal.presence import workers_of
 from towpath.reports.report import shown_status
+from towpath.reports.waiting import obstacles
 from towpath.runtime.context import new_run_id
 from towpath.server.api import OwnClient
 from towpath.server.models import Name
@@ -146,5 +147,5 @@ def _last_run(run: RunReader) -> dict[str, Any]:
         "questions": [(it, approval_in(it)) for it in run.questions()],
         "effects": effects,
         "is_undone": any(it.status in ("compensated", "handed_over") for it in effects),
-        "lacks_worker": lacks_worker(row, run.is_held(), workers_of(run.journal)),
+        "obstacles": obstacles(run.journal, row, shown_status(run), workers_of(run.journal)),
     }

@@ -1,8 +1,8 @@
 // A thread's page: the box for the next message, and the editing of earlier ones.
 
 import { all, around, byId } from "./dom.js";
-import { showDrafts } from "./drafts.js";
 import { go, onChange, refresh, update } from "./live.js";
+import { showReplies } from "./replies.js";
 
 /** The text that is on its way, which stays in the box until the server has it. */
 let sent = "";
@@ -85,6 +85,6 @@ addEventListener("towpath:remove", (event) => {
   if (around(event.target, ".message:has(.editor.open)")) event.preventDefault();
 });
 
-document.addEventListener("visibilitychange", () => update(showDrafts));
-onChange(showDrafts);
-showDrafts();
+document.addEventListener("visibilitychange", () => update(showReplies));
+onChange(showReplies);
+showReplies();

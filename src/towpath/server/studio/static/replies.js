@@ -1,13 +1,13 @@
 // Shows a reply's tokens as they stream, until the page has the finished message.
 //
-// The page names the run's event stream, and the checkpoint whose messages it shows. The tokens that
-// came after that checkpoint are the drafts, so no text is shown twice or missed between the two.
+// The page names the run's event stream, and the checkpoint whose messages it shows. Only tokens
+// that came after that checkpoint are shown here, so no text is doubled or missed between the two.
 
 import { all } from "./dom.js";
 import { refresh, update } from "./live.js";
 
 /**
- * @typedef {object} Draft The text so far of one message.
+ * @typedef {object} Reply The text so far of one message.
  * @property {string} task
  * @property {number} seq The event that its first token came after.
  * @property {string} text
@@ -17,25 +17,25 @@ import { refresh, update } from "./live.js";
 const CHANGES = ["checkpoint", "run_waiting", "run_succeeded", "run_failed", "run_cancelled"];
 const PAUSE_MS = 40;
 
-/** @type {Map<string, Draft>} */
-const drafts = new Map();
+/** @type {Map<string, Reply>} */
+const replies = new Map();
 /** @type {EventSource | null} */
 let source = null;
 let [address, run, position] = ["", "", "0"];
 let [timer, isPageBehind, isRefreshing] = [0, false, false];
 
-/** Follow the run that the page names, and show its drafts. Call this after each change. */
-export function showDrafts() {
-  const [place] = all(document, ".drafts");
+/** Follow the run that the page names, and show its replies. Call this after each change. */
+export function showReplies() {
+  const [place] = all(document, ".stream");
   // A browser has few connections to one server, so a hidden tab holds none.
   const wanted = (!document.hidden && place?.dataset.events) || "";
   const after = Number(place?.dataset.after);
   const hasGivenUp = source?.readyState === EventSource.CLOSED && wanted.endsWith("follow=true");
   if (wanted !== address || hasGivenUp) follow(wanted, after);
   if (!place) return;
-  for (const [key, draft] of drafts) if (draft.seq < after) drafts.delete(key);
-  for (const old of all(place, "article")) if (!drafts.has(old.id)) old.remove();
-  for (const [key, { text }] of drafts) {
+  for (const [key, reply] of replies) if (reply.seq < after) replies.delete(key);
+  for (const old of all(place, "article")) if (!replies.has(old.id)) old.remove();
+  for (const [key, { text }] of replies) {
     const shown = (document.getElementById(key) ?? place.appendChild(article(key))).lastChild;
     const node = /** @type {Text} */ (shown?.firstChild);
     if (text.length > node.length) node.appendData(text.slice(node.length));
@@ -53,22 +53,22 @@ function follow(wanted, after) {
   if (!wanted) return;
   if (run !== wanted.split("?")[0]) {
     [run, position] = [wanted.split("?")[0], String(after)];
-    drafts.clear();
+    replies.clear();
   }
   const own = new EventSource(`${wanted}&after=${position}`);
   source = own;
   on(own, "token", ({ task, data }) => {
-    const key = `draft-${task}-${data.message}`;
-    const draft = drafts.get(key) ?? {
+    const key = `reply-${task}-${data.message}`;
+    const reply = replies.get(key) ?? {
       task,
       seq: parseInt(position, 10),
       text: "",
       isFinished: false,
     };
-    drafts.set(key, { ...draft, text: draft.text + (data.text ?? "") });
+    replies.set(key, { ...reply, text: reply.text + (data.text ?? "") });
   });
   on(own, "task_completed", ({ task }) => {
-    for (const draft of drafts.values()) draft.isFinished ||= draft.task === task;
+    for (const reply of replies.values()) reply.isFinished ||= reply.task === task;
   });
   for (const kind of ["task_failed", "task_started"]) on(own, kind, ({ task }) => abandon(task));
   for (const kind of CHANGES)
@@ -82,7 +82,7 @@ function follow(wanted, after) {
  * @param {string} task
  */
 function abandon(task) {
-  for (const [key, it] of drafts) if (it.task === task && !it.isFinished) drafts.delete(key);
+  for (const [key, it] of replies) if (it.task === task && !it.isFinished) replies.delete(key);
 }
 
 /**
@@ -101,7 +101,7 @@ function on(stream, kind, handle) {
 /** Show all that has come in the last moment, with at most one request for the page at a time. */
 async function catchUp() {
   timer = 0;
-  update(showDrafts);
+  update(showReplies);
   while (isPageBehind && !isRefreshing) {
     [isPageBehind, isRefreshing] = [false, true];
     await refresh().catch(() => {}); // The next poll says what is wrong.
@@ -111,11 +111,11 @@ async function catchUp() {
 
 /** @param {string} id */
 function article(id) {
-  const [draft, header, text] = ["article", "header", "p"].map((it) => document.createElement(it));
-  Object.assign(draft, { id, className: "message draft", ariaBusy: "true" });
+  const [reply, header, text] = ["article", "header", "p"].map((it) => document.createElement(it));
+  Object.assign(reply, { id, className: "message streaming", ariaBusy: "true" });
   header.appendChild(document.createElement("b")).append("Assistant");
   text.className = "text";
   text.append(new Text());
-  draft.append(header, text);
-  return draft;
+  reply.append(header, text);
+  return reply;
 }
