@@ -17,7 +17,8 @@ pytestmark = OPT_IN
 RECORD_DRAFTS = """() => {
   window.drafts = new Set();
   const record = () => drafts.add(document.querySelector(".streaming .text")?.textContent ?? "");
-  new MutationObserver(record).observe(document, {subtree: true, childList: true, characterData: true});
+  const changes = {subtree: true, childList: true, characterData: true};
+  new MutationObserver(record).observe(document, changes);
 }"""
 
 

@@ -292,7 +292,7 @@ def test_a_viewer_only_reads(studio):
     assert studio.post("/api/threads/t/messages", json={"text": "x"}).status_code == 403
 
 
-PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+PNG = "iVBORw0KGgo="  # Only the signature of one.
 IMAGE = ("image", f"data:image/png;base64,{PNG}")
 CALL = [{"id": "c", "name": "f", "arguments": {"a": 1}}]
 FORMS = [
@@ -425,7 +425,8 @@ for mode in ("batched", "per_call"):
             body = {"text": "refund", "flow": "a"}
             id = studio.post(f"/api/threads/{label}/messages", json=body).json()["id"]
             engine.work(until_idle=True)
-            if found := re.search(f"value='([^']*)'>{label}<", studio.get(f"/threads/{label}").text):
+            page = studio.get(f"/threads/{label}").text
+            if found := re.search(f"value='([^']*)'>{label}<", page):
                 answer = json.loads(html.unescape(found[1]))
                 studio.post(f"/api/runs/{id}/answer", json={"value": answer})
                 engine.work(until_idle=True)

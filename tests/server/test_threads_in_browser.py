@@ -74,7 +74,11 @@ def test_on_a_slow_line_each_message_is_sent_once_and_none_is_lost(chat, site, s
         box(chat).fill("three")
         box(chat).press("Enter")
         expect(chat.locator("#composer .refusal")).to_contain_text("does not answer")
+    chat.reload()
     expect(box(chat)).to_have_value("three")
+    say(chat, "three")
+    chat.reload()
+    expect(box(chat)).to_have_value("")
 
 
 @pytest.mark.parametrize(("width", "choice"), [(360, "Approve"), (1024, "Reject")])

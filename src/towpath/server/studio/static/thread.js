@@ -1,5 +1,6 @@
 // A thread's page: the box for the next message, and the editing of earlier ones.
 
+import { dropDrafts } from "./controls.js";
 import { all, around, byId } from "./dom.js";
 import { go, onChange, refresh, update } from "./live.js";
 import { showReplies } from "./replies.js";
@@ -34,6 +35,8 @@ function clearComposer(form) {
   update(() => {
     if (box.value.startsWith(sent)) box.value = box.value.slice(sent.length).trimStart();
   });
+  dropDrafts(form);
+  if (box.value) box.dispatchEvent(new Event("input", { bubbles: true })); // This keeps the rest.
   if (hasMore) setTimeout(() => form.requestSubmit());
   hasMore = false;
 }
