@@ -22,7 +22,7 @@ VERDICT = {"approve": True, "boxes": 1}
 
 OPEN = {"/healthz", "/sign-in", "/sign-out"}
 ANSWERING = {("POST", "/api/runs/{id}/answer")}
-OPERATORS_PAGES = {"/start"}
+OPERATORS_PAGES = {"/start", "/chat"}
 
 
 def bearer(token):

@@ -73,7 +73,7 @@ def test_on_a_slow_line_each_message_is_sent_once_and_none_is_lost(chat, site, s
     with site.stopped():
         box(chat).fill("three")
         box(chat).press("Enter")
-        expect(chat.locator("#composer .refusal")).to_contain_text("does not answer")
+        expect(chat.locator("#composer .refusal")).to_contain_text("did not answer")
     chat.reload()
     expect(box(chat)).to_have_value("three")
     say(chat, "three")
@@ -82,7 +82,9 @@ def test_on_a_slow_line_each_message_is_sent_once_and_none_is_lost(chat, site, s
 
 
 @pytest.mark.parametrize(("width", "choice"), [(360, "Approve"), (1024, "Reject")])
-def test_a_tool_is_approved_or_rejected_with_one_click(chat, choice):
+def test_a_tool_is_approved_or_rejected_with_one_click(served, worker, new_tab, choice):
+    served.run("support", {"messages": ["an earlier message"] * 20}, thread="long")
+    chat = new_tab("/threads/long")
     say(chat, "lookup and refund")
     expect(button(chat, choice)).to_be_in_viewport()
     expect(chat.locator(".call .badge")).to_have_text(["done", "no result"])
@@ -90,6 +92,8 @@ def test_a_tool_is_approved_or_rejected_with_one_click(chat, choice):
     press(chat, choice)
     is_approved = choice == "Approve"
     expect(chat.locator(".call .badge")).to_have_text(["done", "done" if is_approved else "error"])
+    expect(chat.locator(".said").last).to_contain_text("The tool said")
+    expect(chat.locator(".said").last).to_be_in_viewport()
     assert chat_flows.refunded == ["A1"] * is_approved
 
 
@@ -111,8 +115,8 @@ def test_a_failed_reply_is_retried_and_a_slow_one_stopped(chat, served):
 
 
 def test_an_edit_forks_and_the_earlier_version_can_be_seen(chat):
-    say(chat, "one"), say(chat, "two")
-    old = "one", "Reply 1 to one ends here", "two", "Reply 2 to two ends here"
+    say(chat, "one"), say(chat, "one")
+    old = "one", "Reply 1 to one ends here", "one", "Reply 2 to one ends here"
     expect_said(chat, *old)
     press(chat.locator(".message").first, "Edit")
     chat.keyboard.type(" more")

@@ -97,6 +97,12 @@ function newId() {
   return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
 
+// What is typed anew after a reply is a new request, even if it is the same text.
+addEventListener("input", ({ target }) => {
+  const { form } = /** @type {HTMLInputElement} */ (target);
+  if (form && lastRequests.get(form)?.until !== Infinity) lastRequests.delete(form);
+});
+
 // Back may bring a page as it was left.
 addEventListener("pageshow", ({ persisted }) => {
   for (const form of persisted ? all(document, "form[aria-busy]") : []) form.ariaBusy = "false";

@@ -104,7 +104,7 @@ async function catchUp() {
   update(showReplies);
   while (isPageBehind && !isRefreshing) {
     [isPageBehind, isRefreshing] = [false, true];
-    await refresh().catch(() => {}); // The next poll says what is wrong.
+    await refresh();
     isRefreshing = false;
   }
 }

@@ -68,7 +68,7 @@ addEventListener("towpath:done", async (event) => {
   if (form.matches(".composer")) clearComposer(form);
   else form.reset();
   const goesOn = form.id === "composer"; // Otherwise the message has begun a new branch.
-  await (goesOn ? refresh() : go(location.pathname)).catch(() => {});
+  await (goesOn ? refresh() : go(location.pathname));
   byId("scroller").scrollTop = 0; // That is its end, since it is laid out from the bottom up.
   if (!around(document.activeElement, "textarea")) all(document, ".composer textarea")[0]?.focus();
 });
