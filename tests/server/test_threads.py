@@ -17,6 +17,7 @@ from support.processes import environment
 from support.served_flows import MARKUP
 
 from towpath import START, Engine, MessagesState, StateGraph, get_runtime
+from towpath.journal.log.reader import ThreadReader
 from towpath.server import create_app
 
 
@@ -218,6 +219,20 @@ def test_a_pruned_thread_is_read_anew(serve):
         studio.say("new", checkpoint_id=turn["checkpoint_id"])
         assert studio.texts() == [*"abcdefgh"[: turn["position"]], "new"]
     assert 0 < len(studio.texts()) - 1 < 8
+
+
+def test_a_thread_can_be_read_while_it_goes_on(studio, monkeypatch):
+    studio.say("one", flow="chat")
+    after = ThreadReader.after
+
+    def after_and_then_a_turn(*args):
+        monkeypatch.undo()
+        yield from after(*args)
+        studio.engine.run("chat", {"messages": [("user", "two")]}, thread="t")
+
+    monkeypatch.setattr(ThreadReader, "after", after_and_then_a_turn)
+    assert studio.texts()[::2] == ["one"]
+    assert studio.texts()[::2] == ["one", "two"]
 
 
 def test_a_run_can_be_started_at_a_checkpoint(studio):

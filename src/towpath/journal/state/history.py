@@ -52,6 +52,8 @@ class History:
             return None
         history = cls(reader, scope, END_OF_THREAD if end is None else end.seq - 1)
         step = history.newest()
+        if end is None and step is not None and step.seq > seq:  # It was written just now.
+            return cls.back_from(reader, scope, seq)
         if step is None or step.seq != seq:
             return None
         # The start of a run outlasts a pruning, though the state that it builds on may not.

@@ -91,3 +91,5 @@ addEventListener("towpath:remove", (event) => {
 document.addEventListener("visibilitychange", () => update(showReplies));
 onChange(showReplies);
 showReplies();
+// With `autofocus`, Enter could be pressed before this script is there to send the message.
+all(document, ".composer textarea")[0]?.focus();
