@@ -271,7 +271,7 @@ def test_a_long_conversation_shows_its_end_and_then_more(studio):
     while address is not None:
         page = html.unescape(studio.get(f"/threads/t{address}").text)
         firsts.append(re.search(r"<(\d+)>", page)[1])
-        address = (found := re.search(r'id="earlier"[^>]*href="(.*?)"', page)) and found[1]
+        address = (found := re.search(r'class="earlier[^>]*href="(.*?)"', page)) and found[1]
     assert firsts == ["60", "20", "0"] and "<98>" in page
 
 

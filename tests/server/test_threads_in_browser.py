@@ -135,6 +135,6 @@ def test_a_long_conversation_opens_at_its_end_and_keeps_its_place(served, new_ta
     page = new_tab("/threads/long")
     expect(page.locator(".message").last).to_be_in_viewport()
     first = page.get_by_text("number 60", exact=True)
-    page.locator("#earlier").click()
+    page.locator(".earlier").click()
     expect(page.locator(".message")).to_have_count(80)
     expect(first).to_be_in_viewport()
