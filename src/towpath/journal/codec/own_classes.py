@@ -39,6 +39,7 @@ _TABLE = (
     ),
     ("", "towpath.langgraph.store.postgres", "PoolConfig"),
     ("", "towpath.langgraph.store.base", "Item SearchItem"),
+    ("", "towpath.server", "User"),
     ("agents.agent", "towpath.agents", "Agent"),
     ("agents.injected", "towpath.agents.injected", "InjectedState InjectedStore ToolRuntime"),
     ("agents.openai_agents", "towpath.agents", "OpenAIAgentsNode"),
