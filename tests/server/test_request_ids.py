@@ -77,6 +77,22 @@ def test_an_id_is_for_one_request_of_one_user(served, listen):
     assert len(served.runs()) == 2
 
 
+def test_a_role_is_not_given_the_reply_that_another_role_got(served, listen):
+    served.run("order", {"item": "rope"}, id="a")
+    token, body = "the-approvers-token", {"value": {"approve": True, "boxes": 1}}
+    with listen(create_app(served, token="secret", tokens={token: "approver"})) as api:
+        assert post(api, "runs/a/answer", "1", body).status_code == 200
+        late = post(api, "runs/a/answer", "1", body, authorization=f"Bearer {token}")
+        assert (late.status_code, late.json()["error"]) == (409, "AlreadyAnswered")
+
+
+def test_a_redirect_does_not_use_an_id_up(served, api):
+    api.follow_redirects = True
+    first, again = (said(post(api, "runs/", "1", START)) for _ in range(2))
+    assert first[0] == 201 and again == first
+    assert len(served.runs()) == 1
+
+
 def test_a_body_with_an_id_is_limited_too(served, listen):
     with listen(create_app(served, token="secret", max_body=10)) as api:
         assert post(api, "runs", "1", START).status_code == 413

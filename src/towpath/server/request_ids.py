@@ -26,7 +26,7 @@ from towpath.journal.leases import LeaseManager, is_gone, new_owner, retire_owne
 from towpath.journal.protocols import RESERVED
 from towpath.server.errors import respond_to
 from towpath.server.paths import own_path
-from towpath.server.roles import user_of
+from towpath.server.roles import User, user_of
 from towpath.system.scheduler import pauses
 
 HEADER = "Idempotency-Key"
@@ -51,11 +51,16 @@ class Claim(NamedTuple):
 
 
 class RequestId:
-    """One id's record in the journal. Each user has ids of their own."""
+    """One id's record in the journal.
 
-    def __init__(self, leases: LeaseManager, user: str | None, id: str) -> None:
+    Each user has ids of their own. Those with no name are told apart by their role, and not by
+    their token, since a server that makes its own token has another one after a restart.
+    """
+
+    def __init__(self, leases: LeaseManager, user: User | None, id: str) -> None:
         self._leases, self._journal = leases, leases.journal
-        self._name = hashlib.sha256(ascii((user, id)).encode()).hexdigest()
+        sender = user and (user.name, None if user.name else user.role)
+        self._name = hashlib.sha256(ascii((sender, id)).encode()).hexdigest()
         self._bucket = f"request_ids:{self._name[:2]}"
 
     def claim(self, own: Claim) -> Reply | None:
@@ -80,10 +85,13 @@ class RequestId:
         return None
 
     def settle(self, own: Claim, reply: Reply) -> None:
-        """Store the reply. A refusal did nothing, and frees the id. An error leaves it claimed."""
+        """Store the reply to a request that was done.
+
+        A redirect or a refusal did nothing, and frees the id. An error leaves it claimed.
+        """
         with suppress(JournalError):  # The caller must still learn that it was done.
             if reply.status < 500:
-                record = _packed(own._replace(reply=reply)) if reply.status < 400 else None
+                record = _packed(own._replace(reply=reply)) if reply.status < 300 else None
                 self._journal.metadata.put(self._bucket, self._name, record)
 
     def _claim_if_free(self, own: Claim) -> Claim | None:
@@ -127,9 +135,9 @@ class RequestIds:
 
     async def _once(self, request: Request) -> Reply:
         body = await request.body()
-        fingerprint = hashlib.sha256(ascii(own_path(request.scope)).encode() + body).digest()
-        user = user_of(request)
-        id = RequestId(self._leases, user.name if user else None, request.headers[HEADER])
+        route = own_path(request.scope).rstrip("/")  # With a slash at its end, it is redirected.
+        fingerprint = hashlib.sha256(ascii(route).encode() + body).digest()
+        id = RequestId(self._leases, user_of(request), request.headers[HEADER])
         own = Claim(self._leases.journal.now(), fingerprint, new_owner())
         try:
             if (reply := await run_in_threadpool(id.claim, own)) is None:
