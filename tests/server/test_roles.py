@@ -7,10 +7,11 @@ import pytest
 from click.testing import CliRunner
 from fastapi import FastAPI
 from fastapi.routing import iter_route_contexts
+from support import chat_flows
 from support import served_flows as flows
 from support.processes import TOWPATH, started
 
-from towpath import InvalidInputError
+from towpath import Engine, InvalidInputError
 from towpath.cli.serving import serve
 from towpath.server import User, create_app, roles
 from towpath.server.tokens import parse_tokens
@@ -234,3 +235,30 @@ def test_serve_takes_its_tokens_from_a_file(tmp_path, served, db):
     assert [it.status_code for it in replies] == [403, 200]
     served.work(until_idle=True)
     assert answerer(served.get("a")) == "Ada L."
+
+
+def test_an_approver_answers_in_a_conversation_and_only_an_operator_sends(db, listen):
+    tokens = TOKENS | {(bo := "bos-token-is-this"): User("Bo", role="operator")}
+    message = {"flow": "support", "text": "refund", "by": "Someone else"}
+    engine = Engine(db, flows=[chat_flows.support()])
+    with engine, listen(create_app(engine, tokens=tokens)) as api:
+
+        def send(token):
+            headers = bearer(token) | {"idempotency-key": "1"}
+            return api.post("/api/threads/t/messages", json=message, headers=headers)
+
+        def offered(token):
+            page = api.get("/threads/t", headers=bearer(token)).text
+            return set(re.findall(r'data-post="[^"]*/([^"/]*)"', page))
+
+        run = send(bo).json()["id"]
+        assert send(bo).json()["id"] == run and send(ADA).status_code == 403
+        engine.work(until_idle=True)
+        assert (offered(VIEWER), offered(ADA)) == (set(), {"answer"})
+        assert offered(bo) == {"answer", "messages", "cancel"}
+
+        api.post(f"/api/runs/{run}/answer", json={"value": True}, headers=bearer(ADA))
+        engine.work(until_idle=True)
+        assert chat_flows.refunded == ["A1"]
+        names = [it.by for it in engine.get(run).events() if getattr(it, "by", None)]
+        assert names == ["Bo", "Ada L."]

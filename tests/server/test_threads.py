@@ -456,3 +456,21 @@ def test_the_buttons_answer_langchains_requests(tmp_path):
     lines = subprocess.check_output([*ALIASED, script], env=environment() | QUIET).splitlines()
     both, one = {"Approve": "success", "Reject": "error"}, {"Reject": "error"}
     assert [*map(json.loads, lines)] == [both, one, both, one]
+
+
+def test_an_idle_threads_page_follows_the_inbox(studio):
+    studio.say("hello", flow="support")
+    mark = {"towpath-mark": re.search(r'data-mark="(\w+)"', studio.get("/threads/t").text)[1]}
+    studio.say("refund", thread="other", flow="support")
+    assert '<span class="count">1</span>' in studio.get("/threads/t", headers=mark).text
+
+
+def test_a_search_for_a_thread_ignores_the_spaces_around_it(studio):
+    studio.say("hello", thread="pasted", flow="support")
+    assert 'id="thread-pasted"' in studio.get("/threads?search=+pasted+&flow=").text
+
+
+def test_no_thread_is_made_that_a_link_could_not_lead_to(studio):
+    reply = studio.post("/api/threads/%2E%2E/messages", json={"text": "hi", "flow": "support"})
+    assert (reply.status_code, reply.json()["field"]) == (422, "thread")
+    assert not studio.engine.runs()

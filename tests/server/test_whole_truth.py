@@ -283,3 +283,15 @@ def test_in_a_browser_days_are_the_readers_and_a_breakpoint_is_resumed(
     page.get_by_role("link", name="early").click()
     press(page, "Resume")
     expect_status(page, "succeeded")
+
+
+def test_the_threads_that_are_running_leave_out_the_interrupted_ones(api, served):
+    def stop(state):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        served.run(
+            StateGraph(State).add_node(stop).add_edge(START, "stop").compile(), {}, thread="t"
+        )
+    assert 'id="thread-t"' in api.get("/threads?status=interrupted").text
+    assert 'id="thread-t"' not in api.get("/threads?status=running").text

@@ -13,6 +13,9 @@ from towpath.runtime.opening.requests import IfBusy
 
 _LONGEST_BYTES = 2048  # What PostgreSQL can index.
 
+NOT_IN_A_URL = (".", "..")
+"""Clients resolve these parts of a path before they send it."""
+
 
 def _storable(text: str) -> str:
     if not is_storable(text):
@@ -29,7 +32,7 @@ Time = Annotated[datetime, AfterValidator(lambda at: at if at.tzinfo else at.rep
 
 
 def _addressable(id: str) -> str:
-    if id in (".", ".."):
+    if id in NOT_IN_A_URL:
         raise ValueError("A URL cannot hold it. Use another")
     return id
 
@@ -98,9 +101,12 @@ def _status(name: Any) -> Any:
     return name
 
 
+StatusFilter = Annotated[RunStatus | Literal["interrupted"] | None, BeforeValidator(_status)]
+
+
 class RunFilter(BaseModel, extra="forbid"):
     flow: Name | None = None
-    status: Annotated[RunStatus | Literal["interrupted"] | None, BeforeValidator(_status)] = None
+    status: StatusFilter = None
     interrupted: bool | None = Field(None, description="Only such runs or, if false, the others.")
     thread: Name | None = None
     search: Name | None = Field(None, description="Part of the run's id, or of its thread's.")

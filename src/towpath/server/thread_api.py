@@ -1,7 +1,7 @@
 """The API's routes for threads, with their bodies. A route's docstring is its summary."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, Field
@@ -19,7 +19,7 @@ from towpath.server import api
 from towpath.server.api import OwnClient
 from towpath.server.errors import about, as_json
 from towpath.server.listing import check_cursor
-from towpath.server.models import Action, Id, Name, RunSummary
+from towpath.server.models import NOT_IN_A_URL, Action, Id, Name, RunSummary, StatusFilter
 from towpath.server.paths import Segment
 
 router = APIRouter(
@@ -32,9 +32,7 @@ router = APIRouter(
 
 class ThreadFilter(BaseModel, extra="forbid"):
     flow: Name | None = Field(None, description="That of its last run.")
-    status: RunStatus | Literal["interrupted"] | None = Field(
-        None, description="That of its last run."
-    )
+    status: StatusFilter = Field(None, description="That of its last run.")
     search: Name | None = Field(None, description="Part of its id, or of its last run's.")
     limit: int = Field(50, ge=1, le=200)
     cursor: Name | None = Field(None, description="The `next_cursor` of the page before.")
@@ -99,13 +97,16 @@ def _thread(client: OwnClient, id: Segment) -> ConversationReader:
 
 
 def page_of_threads(
-    client: Client, wanted: ThreadFilter
+    client: Client, wanted: ThreadFilter, is_interrupted: bool | None = None
 ) -> tuple[list[ConversationReader], str | None]:
-    """Return a page of threads and the next one's cursor."""
+    """Return a page of threads and the next one's cursor.
+
+    With `is_interrupted` false, a thread whose last run is interrupted is left out.
+    """
     check_cursor(client, wanted.cursor)
     threads = client.threads(
         wanted.limit + 1,
-        True if wanted.status == INTERRUPTED else None,
+        True if wanted.status == INTERRUPTED else is_interrupted,
         flow=wanted.flow,
         status=wanted.status if isinstance(wanted.status, RunStatus) else None,
         search=wanted.search,
@@ -147,6 +148,8 @@ def send_message(request: Request, client: OwnClient, id: Segment, body: Send) -
     """Queue a run that gives the thread a person's message. The first message makes the thread."""
     with about("thread"):
         check_name(id, "A thread's id", DEFAULT_LIMITS, InvalidInputError)
+        if id in NOT_IN_A_URL:
+            raise InvalidInputError("A URL cannot hold it. Use another.")
     with about("flow"):
         thread = client.find_thread(id)
         if (name := body.flow or (None if thread is None else thread.last_run.flow)) is None:

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from zoneinfo import ZoneInfo
 
 from fastapi import APIRouter, HTTPException, Query, Request, Response
-from pydantic import model_validator
 
 from towpath.core.errors import DamagedJournalError
 from towpath.core.names import is_storable
@@ -26,6 +25,7 @@ from towpath.server.listing import page_of_runs, query_of
 from towpath.server.models import Name, RunFilter
 from towpath.server.paths import Segment
 from towpath.server.roles import Permission, needs
+from towpath.server.studio.filters import FormFilters
 from towpath.server.studio.forms import input_fields
 from towpath.server.studio.inbox import frame_of, inbox_of
 from towpath.server.studio.rendering import page
@@ -38,23 +38,13 @@ _RUNS_IN_A_STRIP = 30
 _RUNS_FOR_STATS, _TASKS_FOR_STATS = 200, 10_000
 
 
-class Filters(RunFilter, extra="ignore"):
+class Filters(FormFilters, RunFilter, extra="ignore"):
     """The API's filters, and also a period up to now and a range of days."""
 
     within: str | None = None
     first_day: date | None = None
     last_day: date | None = None
     zone: str = "UTC"  # The days begin and end in this time zone.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """A form sends its empty fields too."""
-        return {
-            key: it.strip() if key == "search" else it
-            for key, it in given.items()
-            if str(it).strip()
-        }
 
     def for_index(self, now: float) -> RunFilter:
         """Return the same in the API's terms, in which an interrupted run is also a running one."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.responses import RedirectResponse
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
 from towpath.core.errors import DamagedJournalError
 from towpath.core.status import AT_WORK, ENDED, INTERRUPTED, RunStatus
@@ -25,6 +25,7 @@ from towpath.server.models import Name
 from towpath.server.paths import Segment
 from towpath.server.roles import Permission, needs
 from towpath.server.studio.approvals import approval_in
+from towpath.server.studio.filters import FormFilters
 from towpath.server.studio.inbox import frame_of
 from towpath.server.studio.rendering import page
 from towpath.server.studio.transcript import entries_of, is_inline_image, summary_of
@@ -36,12 +37,8 @@ _MESSAGES_A_PAGE = 40
 _RUNS_SHOWN = 50
 
 
-class Filters(ThreadFilter, extra="ignore"):
-    @model_validator(mode="before")
-    @classmethod
-    def _without_blanks(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Leave out the empty fields that a form sends."""
-        return {key: it for key, it in given.items() if str(it).strip()}
+class Filters(FormFilters, ThreadFilter, extra="ignore"):
+    """The API's filters, as the page's form sends them."""
 
 
 class View(BaseModel):
@@ -54,7 +51,7 @@ class View(BaseModel):
 def threads_page(
     request: Request, client: OwnClient, wanted: Annotated[Filters, Query()]
 ) -> Response:
-    threads, cursor = page_of_threads(client, wanted)
+    threads, cursor = page_of_threads(client, wanted, False if wanted.status in AT_WORK else None)
     flows = {*client.releases.stable_flows(), *(it.last_run.flow for it in threads), wanted.flow}
     return page(
         request,
@@ -86,14 +83,15 @@ def thread_page(
     wanted: Annotated[View, Query()],
     towpath_mark: Annotated[str, Header()] = "",
 ) -> Response:
-    """The script sends back the page's mark, which spares an idle thread a second reading."""
+    """Show a thread, or reply 204 if it is idle and the script has sent the mark that it has."""
     is_new = wanted.flow in client.chat_flows()
     thread = client.find_thread(id) if is_new else client.read_thread(id)
-    mark = "" if thread is None else _mark_of(thread, wanted)
+    frame = frame_of(client)
+    mark = "" if thread is None else _mark_of(thread, wanted, frame["inbox_count"])
     if mark and mark == towpath_mark:
         return Response(status_code=204)
     flow = wanted.flow if thread is None else thread.last_run.flow
-    values = frame_of(client) | {"id": id, "flow": flow, "can_send": flow in client.chat_flows()}
+    values = frame | {"id": id, "flow": flow, "can_send": flow in client.chat_flows()}
     if thread is None:
         return page(request, "thread.html", **values, run=None, conversation=Conversation())
     values |= {"mark": mark, "run": thread.last_run, "status": shown_status(thread.last_run)}
@@ -102,11 +100,15 @@ def thread_page(
     return page(request, "thread.html", **values, **_conversation(thread, wanted))
 
 
-def _mark_of(thread: ConversationReader, wanted: View) -> str:
-    """Return a text that changes whenever an idle thread does, or "" if it is not idle."""
+def _mark_of(thread: ConversationReader, wanted: View, inbox_count: int | str) -> str:
+    """Return a text that changes whenever an idle thread's page does, or "" if it is not idle."""
     run = thread.last_run
     head = run.log.head() if run.row.status in ENDED and not thread.queue() else None
-    return "" if head is None else f"{head.checksum.hex()}_{wanted.start}_{wanted.at is None}"
+    return (
+        ""
+        if head is None
+        else f"{head.checksum.hex()}_{wanted.start}_{wanted.at is None}_{inbox_count}"
+    )
 
 
 def _last(thread: ConversationReader) -> str:
