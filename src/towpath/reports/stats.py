@@ -22,7 +22,7 @@ DEFAULT_RUNS = 1000
 
 @dataclass
 class _Totals:
-    """Of a flow's runs, or of a task's turns."""
+    """The sums and durations of a flow's runs, or of all the times that one task ran."""
 
     succeeded: int = 0
     by_retry: int = 0
@@ -56,7 +56,7 @@ class _Totals:
 def stats_of(
     client: Client, flow: str, since: float | None, most_runs: int, most_tasks: float = math.inf
 ) -> dict[str, Any]:
-    """Of its newest runs. It stops early once it has read `most_tasks` tasks."""
+    """Return the figures of a flow's newest runs, of which it reads about `most_tasks` tasks."""
     own, tasks, cancelled = _Totals(), dict[str, _Totals](), 0
     for row in _newest_ended(client, flow, since, most_runs):
         if row.status is RunStatus.CANCELLED:
@@ -125,7 +125,7 @@ class SuccessRates:
 
 
 def _add_run(run: RunReader, own: _Totals, tasks: dict[str, _Totals]) -> int:
-    """Gives how many tasks it has."""
+    """Add a run to the totals, and return how many tasks it has."""
     row = run.row
     try:
         timeline = run.new_tail().catch_up()
@@ -155,7 +155,7 @@ def _add_run(run: RunReader, own: _Totals, tasks: dict[str, _Totals]) -> int:
 
 
 def _is_counted(tree: TaskTree) -> bool:
-    """It ran, and completed or gave up. A `for_each` is counted by its items."""
+    """Return whether the task ran, and completed or gave up. A `for_each` counts by its items."""
     task = tree.task
     has_given_up = task.status is TaskStatus.ABORTED and task.error is not None
     has_ended = has_given_up or task.status is TaskStatus.COMPLETED

@@ -30,7 +30,7 @@ _HEADERS = {
 
 
 class Access:
-    """Lets in a request with a bearer token, the host app's word, or the cookie of a sign-in."""
+    """Lets a request in by its bearer token, by `authenticate`, or by a sign-in's cookie."""
 
     def __init__(self, app: ASGIApp, tokens: Tokens, authenticate: Authenticate | None) -> None:
         self._app = app
@@ -99,7 +99,7 @@ class Access:
 
 
 def _is_from_elsewhere(request: Request) -> bool:
-    """Every browser sends one of these two. Another port of this host is another origin too."""
+    """Return whether a page of another origin has sent it. Another port is another origin."""
     if (site := request.headers.get("sec-fetch-site")) is not None:
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")

@@ -80,12 +80,10 @@ def app_for(
     )
     app.state.client, app.state.token, app.state.feeds = client, token, Feeds()
     app.state.tokens = Tokens(token, further)
-    app.include_router(sign_in.router)
     app.state.success_rates = SuccessRates(client)
-    for each in (api.router, router, list_pages.router, run_pages.router, questions.router):
-        app.include_router(each)
-    for each in (thread_api.router, thread_pages.router):
-        app.include_router(each)
+    app.include_router(router)
+    for module in (sign_in, api, thread_api, list_pages, run_pages, questions, thread_pages):
+        app.include_router(module.router)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "studio/static"))
     errors.install(app)
     describe_header(app)

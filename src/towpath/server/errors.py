@@ -46,7 +46,7 @@ class FieldError(Exception):
 
 @contextmanager
 def about(field: str, *kinds: type[TowpathError]) -> Iterator[None]:
-    """Errors of these kinds, or else all that are of bad input, are this field's fault."""
+    """Blame this field for errors of these kinds or, if none is named, for any bad input."""
     try:
         yield
     except TowpathError as error:

@@ -25,5 +25,5 @@ class KeepSlashes:
 
 
 def own_path(scope: Scope) -> str:
-    """Without the prefix that the app is mounted under."""
+    """Return a request's path, without the prefix that the app is mounted under."""
     return str(scope["path"]).removeprefix(scope.get("root_path", ""))

@@ -130,7 +130,10 @@ class _Builder:
         around: tuple[Any, ...] = (),
         is_sent: bool = True,
     ) -> Field:
-        """`around` has the objects that it is in, and `is_sent` says that all are required."""
+        """Return the field for one part of the schema.
+
+        `around` has the objects that the part is in, and `is_sent` says that they are all required.
+        """
         self._room -= 1
         schema, may_be_none = self._resolved(schema if isinstance(schema, dict) else {})
         own = Field(path, label, self._kind(schema), is_required and is_sent)

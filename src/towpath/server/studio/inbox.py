@@ -25,7 +25,7 @@ class Inbox:
 
 
 def inbox_of(client: Client, cursor: str | None) -> Inbox:
-    """The first page also has the nearest deadlines, however old their runs are."""
+    """Return a page of the inbox. The first also has the nearest deadlines of older runs."""
     journal, inbox = client.journal, Inbox()
     limit = _RUNS_A_PAGE + 1
     rows = [
@@ -59,7 +59,7 @@ def _add(inbox: Inbox, run: RunReader) -> None:
 
 
 def frame_of(client: Client) -> dict[str, Any]:
-    """What the frame around every page shows."""
+    """Return what the side bar of every page shows."""
     journal = client.journal
     count = len(journal.runs.find(status=RunStatus.NEEDS_ATTENTION, limit=_MOST_COUNTED))
     for row in journal.runs.find(may_ask=True, limit=_MOST_COUNTED):

@@ -22,12 +22,12 @@ _BLANK = "not reached yet"  # It also makes room in a node for the longest note.
 
 
 def version_of(timeline: Timeline) -> str:
-    """It changes when a nested flow begins, or a migration changes the tasks."""
+    """Return a text that changes when a nested flow begins, or a migration changes the tasks."""
     return blake2b(repr(_paths(outline_of(timeline))).encode(), digest_size=6).hexdigest()
 
 
 def svg_of(timeline: Timeline) -> str | None:
-    """None if it is too large to be of use."""
+    """Return the run's graph as SVG, or None if it is too large to be of use."""
     outline = outline_of(timeline)
     return (
         None
@@ -37,7 +37,7 @@ def svg_of(timeline: Timeline) -> str | None:
 
 
 def paint_of(report: Report) -> dict[str, tuple[str, str]]:
-    """By each node's name in the picture: its status, and the note to write under it."""
+    """Return each node's status and the note to write under it, by its name in the picture."""
     timeline = report.timeline
     turns = latest_turns(timeline)
     steps = Counter(
@@ -78,7 +78,7 @@ def _laid_out(wiring: _Wiring) -> str | None:
 
 
 def _paths(outline: Outline, prefix: str = "") -> list[str]:
-    """Of the nodes that hold no flow."""
+    """Return the paths of the nodes that hold no flow."""
     names, nested = outline.shape.node_names, outline.nested
     own = [prefix + name for name in names if name not in nested and name not in (START, END)]
     return own + [path for name, it in nested.items() for path in _paths(it, f"{prefix}{name}/")]

@@ -65,7 +65,7 @@ def run_page(
     wanted: Annotated[View, Query()],
     towpath_mark: Annotated[str, Header()] = "",
 ) -> Response:
-    """The script sends back the page's mark, which spares a run that has ended a second reading."""
+    """Show a run, or reply 204 if it has ended and the script has sent the mark that it has."""
     row = run.row
     frame = frame_of(client)
     mark = f"{row.last_seq}.{frame['inbox_count']}" if row.status in ENDED else ""
@@ -102,7 +102,7 @@ def values_part(
     which: Literal["input", "output"],
     turn: Annotated[int | None, Query(ge=0)] = None,
 ) -> Response:
-    """A task's or, with no turn, the run's."""
+    """Show the input or the output of the task numbered `turn`, or else that of the run."""
     values: dict[str, Any] | None
     with _reading(run) as report:
         tree = None if turn is None else chosen_tree(report, "", turn)

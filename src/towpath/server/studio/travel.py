@@ -130,7 +130,7 @@ def _at_task(report: Report, point: Point, plan: Plan | None) -> PointView | Non
 
 
 def _inputs_from(shape: Shape, first: str, kept: set[str]) -> dict[str, None]:
-    """Those of the tasks that a fork at this one runs. Changing any other would do nothing."""
+    """Return the inputs of the tasks that a fork at `first` runs, since no other has any effect."""
     again = {first}
     for name, needs in shape.dependencies.items():
         if name not in kept or not again.isdisjoint(needs):
