@@ -474,3 +474,13 @@ def test_no_thread_is_made_that_a_link_could_not_lead_to(studio):
     reply = studio.post("/api/threads/%2E%2E/messages", json={"text": "hi", "flow": "support"})
     assert (reply.status_code, reply.json()["field"]) == (422, "thread")
     assert not studio.engine.runs()
+
+
+def test_a_failed_runs_page_stops_offering_a_retry_once_its_thread_has_gone_on(studio):
+    address = f"/runs/{studio.say('break', flow='support').id}"
+    page = studio.get(address).text
+    mark = {"towpath-mark": re.search(r'data-mark="([^"]+)"', page)[1]}
+    assert 'id="retry"' in page and studio.get(address, headers=mark).status_code == 204
+    studio.say("hello")
+    page = studio.get(address, headers=mark).text
+    assert "its thread has gone on" in page and 'id="retry"' not in page

@@ -66,9 +66,8 @@ def run_page(
     towpath_mark: Annotated[str, Header()] = "",
 ) -> Response:
     """Show a run, or reply 204 if it has ended and the script has sent the mark that it has."""
-    row = run.row
     frame = frame_of(client)
-    mark = f"{row.last_seq}.{frame['inbox_count']}" if row.status in ENDED else ""
+    mark = _mark_of(run, frame["inbox_count"]) if run.row.status in ENDED else ""
     if mark and mark == towpath_mark:
         return Response(status_code=204)
     with _reading(run) as report:
@@ -132,6 +131,19 @@ def point_part(request: Request, client: OwnClient, run: OwnRun, number: int) ->
     )
 
 
+def _mark_of(run: RunReader, inbox_count: int | str) -> str:
+    """Return a text that changes whenever the page of a run that has ended does."""
+    return f"{run.row.last_seq}.{inbox_count}{'.followed' if _successor_of(run) else ''}"
+
+
+def _successor_of(run: RunReader) -> str | None:
+    """Return the id of the run that a failed run's thread has gone on with, if it has."""
+    row = run.row
+    is_failed = row.status is RunStatus.FAILED
+    latest = run.journal.runs.find(thread=row.thread, limit=1) if is_failed else []
+    return next((it.id for it in latest if it.id != row.id), None)
+
+
 @contextmanager
 def _reading(run: RunReader) -> Iterator[Report]:
     """Lend a report on the run's cached timeline, which stands still until the block ends."""
@@ -144,7 +156,6 @@ def _header(report: Report) -> dict[str, Any]:
     is_running = report.shown_status == RunStatus.RUNNING
     tasks = [task for task in timeline.tasks() if task.items is None]
     now, runs = run.journal.now(), run.journal.runs
-    latest = runs.find(thread=row.thread, limit=1) if row.status is RunStatus.FAILED else []
     source = timeline.settings.get("fork", {}).get("of")
     stopped = [timeline.flows[scope] for scope in run.scopes_at_breakpoint()]
     upcoming = (
@@ -162,7 +173,7 @@ def _header(report: Report) -> dict[str, Any]:
         "began_at": timeline.began_at,
         "seconds": row.seconds_taken(now),
         "queued_seconds": row.seconds_in_queue(now),
-        "successor": next((it.id for it in latest if it.id != row.id), None),
+        "successor": _successor_of(run),
         "has_source": source is not None and bool(runs.find(id=source)),
         "is_at_breakpoint": bool(stopped),
         "upcoming": [*dict.fromkeys(upcoming)][:10],
