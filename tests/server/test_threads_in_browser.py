@@ -62,6 +62,20 @@ def test_tokens_stream_and_messages_queue_behind_them(page, served, new_tab):
     expect(box(page)).to_be_focused()
 
 
+def test_a_message_whose_reply_was_lost_does_not_swallow_a_later_one(chat):
+    def lose_reply(route):
+        route.fetch(), route.abort()
+
+    chat.route("**/messages", lose_reply, times=1)
+    box(chat).fill("yes")
+    box(chat).press("Enter")
+    expect(chat.locator("#composer .refusal")).to_contain_text("did not answer")
+    expect_said(chat, "yes", "Reply 1 to yes ends here")
+    box(chat).fill("")
+    say(chat, "yes")
+    expect_said(chat, "yes", "Reply 1 to yes ends here", "yes", "Reply 2 to yes ends here")
+
+
 def test_on_a_slow_line_each_message_is_sent_once_and_none_is_lost(chat, site, served):
     site.latency = 0.3
     with site.frozen("/messages"):

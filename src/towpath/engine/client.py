@@ -399,14 +399,30 @@ class Client:
 
     # What a person may do to a run. These only record, and `Run` documents their arguments.
 
-    def answer(self, run: RunReader, value: Any, question: str | None, by: str | None) -> None:
-        record_answer(self.leases, run, value, question, by)
+    def answer(
+        self,
+        run: RunReader,
+        value: Any,
+        question: str | None,
+        by: str | None,
+        receipt: str | None = None,
+        is_repeat: bool = False,
+    ) -> None:
+        record_answer(self.leases, run, value, question, by, receipt, is_repeat)
 
     def cancel(self, run: RunReader, by: str | None, reason: str | None) -> None:
         record_cancel(self.leases, run, by, reason)
 
-    def resolve(self, run: RunReader, key: str, done: bool, result: Any, by: str | None) -> None:
-        record_resolution(self.leases, run, key, done, result, by)
+    def resolve(
+        self,
+        run: RunReader,
+        key: str,
+        done: bool,
+        result: Any,
+        by: str | None,
+        attempts: int | None = None,
+    ) -> None:
+        record_resolution(self.leases, run, key, done, result, by, attempts)
 
     def retry(self, run: RunReader, task: str | None, by: str | None) -> None:
         record_retry(self.leases, run.row, task, check_by(by))

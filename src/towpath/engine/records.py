@@ -103,6 +103,8 @@ class EffectInfo:
     needs_attention: bool = False
     detail: str = ""
     """How it came to its status, if not by its own call, such as "resolved by ada"."""
+    attempts: int = 1
+    """How often the run has begun to call, settle or undo it."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -30,6 +30,7 @@ from towpath.server.errors import about, as_json
 from towpath.server.feeds import Position
 from towpath.server.listing import inputs_of, page_of_runs
 from towpath.server.paths import Segment
+from towpath.server.request_ids import is_repeat, receipt_of, repeatable
 from towpath.server.roles import Permission, needs, user_of
 
 BEARER = Depends(HTTPBearer(auto_error=False))  # For the document. `Access` does the checking.
@@ -103,10 +104,13 @@ def list_flows(client: OwnClient) -> Response:
 
 
 @router.post("/runs", status_code=201, response_model=models.RunSummary)
+@repeatable
 def start_run(request: Request, client: OwnClient, body: models.Start) -> Response:
     """Queue a run for a worker."""
+    if (run := made_before(request, client)) is not None:
+        return created(request, run)
     with about("flow"):
-        flow, id = chosen_flow(client, body.flow, body.id)
+        flow, id = chosen_flow(client, body.flow, body.id or receipt_of(request))
     if body.checkpoint_id is not None:
         with about("checkpoint_id"):
             if body.thread is None:
@@ -173,17 +177,20 @@ def stream_events(
 
 @router.post("/runs/{id}/answer", response_model=models.RunSummary)
 @needs(Permission.ANSWER)
+@repeatable
 def answer_question(
     request: Request, client: OwnClient, run: OwnRun, body: models.Answer
 ) -> Response:
     """Answer a question, once."""
     is_unclear = body.question is None and len(run.questions()) > 1
     with about("question" if is_unclear else "value"), about("question", UnknownInterruptError):
-        client.answer(run, body.value, body.question, who(request, body))
+        by, receipt = who(request, body), receipt_of(request)
+        client.answer(run, body.value, body.question, by, receipt, is_repeat(request))
     return _summary(run.reread())
 
 
 @router.post("/runs/{id}/cancel", response_model=models.RunSummary)
+@repeatable
 def cancel_run(
     request: Request, client: OwnClient, run: OwnRun, body: models.Cancel | None = None
 ) -> Response:
@@ -217,15 +224,18 @@ def resolve_effect(
     """Say whether an effect in doubt, or a failed compensation, has happened."""
     is_stray = body.result is not None and not body.done
     with about("result" if is_stray else "key"), about("result", SerializationError, LimitError):
-        client.resolve(run, body.key, body.done, body.result, who(request, body))
+        client.resolve(run, body.key, body.done, body.result, who(request, body), body.attempts)
     return _summary(run.reread())
 
 
 @router.post("/runs/{id}/fork", status_code=201, response_model=models.RunSummary)
+@repeatable
 def fork_run(
     request: Request, client: OwnClient, run: OwnRun, body: models.Fork | None = None
 ) -> Response:
     """Queue a new run that goes on from an earlier point of this one."""
+    if (fork := made_before(request, client)) is not None:
+        return created(request, fork)
     body = body or models.Fork.model_validate({})
     shape = run.shape()
     with about("update"), about("at", UnknownPointError):
@@ -236,7 +246,7 @@ def fork_run(
             run,
             body.at,
             update,
-            id=body.id,
+            id=body.id or receipt_of(request),
             repeat_effects=body.repeat_effects,
             by=who(request, body),
         )
@@ -277,6 +287,12 @@ def resume_schedule(
 
 def _summary(run: RunReader, status: int = 200) -> Response:
     return as_json(row_as_json(run.row, shown_status(run)), status)
+
+
+def made_before(request: Request, client: Client) -> RunReader | None:
+    """Return the run that this request has made already, if it was cut off before its reply."""
+    rows = client.journal.runs.find(id=receipt_of(request)) if is_repeat(request) else []
+    return next(map(client.reader_of, rows), None)
 
 
 def created(request: Request, run: RunReader) -> Response:

@@ -83,6 +83,9 @@ class Resolve(Action):
     key: Name
     done: StrictBool
     result: Any = None
+    attempts: StrictInt | None = Field(
+        None, description="The effect's `attempts`, as you saw it. A later attempt is not settled."
+    )
 
 
 class Fork(Action):

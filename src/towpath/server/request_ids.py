@@ -2,8 +2,9 @@
 
 The first request with an id *claims* it in the journal, acts, and then stores its reply there. A
 later one, in whichever process, finds the claim and waits for that reply. If the first one's
-process dies before it has stored a reply, nobody knows whether it acted. Later ones then say so,
-and do nothing.
+process dies before it has stored a reply, the claim cannot tell whether it acted. A *repeatable*
+route is then called again, since it can find that out from the journal. For any other, later
+requests say that it is not known, and do nothing.
 
 The ids are spread over buckets. Each has a lease, under which claims are made, and holds only its
 newest ids. So a claim reads few records, and the journal never has more than a fixed number.
@@ -11,11 +12,13 @@ newest ids. So a claim reads few records, and the journal never has more than a 
 
 import hashlib
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ormsgpack
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import iter_route_contexts
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -33,6 +36,33 @@ HEADER = "Idempotency-Key"
 KEPT_SECONDS = 86_400
 IDS_A_BUCKET = 64  # There are 256 buckets.
 _WAIT_SECONDS = 10
+_RECEIPT_KEY, _REPEAT_KEY = "towpath.receipt", "towpath.is_repeat"
+
+_Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
+
+
+def repeatable(endpoint: _Endpoint) -> _Endpoint:
+    """Declare that a route acts only once, however often it is called with the same receipt."""
+    vars(endpoint)["is_repeatable"] = True
+    return endpoint
+
+
+def receipt_of(request: Request) -> str | None:
+    """Return a text that this request shares only with its repeats, or None if it has no id."""
+    return request.scope.get(_RECEIPT_KEY)
+
+
+def is_repeat(request: Request) -> bool:
+    """Return whether this request was sent before, and was cut off before it had a reply."""
+    return _REPEAT_KEY in request.scope
+
+
+def _is_repeatable(request: Request) -> bool:
+    path = own_path(request.scope).rstrip("/")
+    return any(
+        hasattr(route.endpoint, "is_repeatable") and route.path_regex.match(path)
+        for route in iter_route_contexts(request.app.routes)
+    )
 
 
 class Reply(NamedTuple):
@@ -63,8 +93,8 @@ class RequestId:
         self._name = hashlib.sha256(ascii((sender, id)).encode()).hexdigest()
         self._bucket = f"request_ids:{self._name[:2]}"
 
-    def claim(self, own: Claim) -> Reply | None:
-        """Claim the id and return None, or else return the reply to the request that has it."""
+    def claim(self, own: Claim) -> Claim:
+        """Return the claim that holds the id. If it is an earlier one, first wait for its reply."""
         deadline, waits = time.monotonic() + _WAIT_SECONDS, pauses()
         was_abandoned = False
         while (first := self._claim_if_free(own)) is not None:
@@ -72,26 +102,20 @@ class RequestId:
                 raise HTTPException(
                     422, f"This {HEADER} was sent with another request. Use a new one for each."
                 )
-            if first.reply is not None:
-                return Reply(*first.reply)
-            if was_abandoned or time.monotonic() > deadline:
-                raise HTTPException(
-                    409,
-                    "This was sent before, and it is not known whether it was done. Look at the "
-                    "run or schedule before you ask for it anew.",
-                )
+            if first.reply is not None or was_abandoned or time.monotonic() > deadline:
+                return first
             was_abandoned = is_gone(first.owner)  # It may have replied just now, so look again.
             time.sleep(next(waits))
-        return None
+        return own
 
-    def settle(self, own: Claim, reply: Reply) -> None:
-        """Store the reply to a request that was done.
+    def settle(self, claim: Claim, reply: Reply, is_first: bool) -> None:
+        """Store the reply. A first request that is redirected or refused frees the id.
 
-        A redirect or a refusal did nothing, and frees the id. An error leaves it claimed.
+        An error leaves it claimed. So does the refusal of a repeat, since the first may have acted.
         """
         with suppress(JournalError):  # The caller must still learn that it was done.
-            if reply.status < 500:
-                record = _packed(own._replace(reply=reply)) if reply.status < 300 else None
+            if reply.status < (500 if is_first else 300):
+                record = _packed(claim._replace(reply=reply)) if reply.status < 300 else None
                 self._journal.metadata.put(self._bucket, self._name, record)
 
     def _claim_if_free(self, own: Claim) -> Claim | None:
@@ -140,9 +164,20 @@ class RequestIds:
         id = RequestId(self._leases, user_of(request), request.headers[HEADER])
         own = Claim(self._leases.journal.now(), fingerprint, new_owner())
         try:
-            if (reply := await run_in_threadpool(id.claim, own)) is None:
-                reply = await self._act(request.scope, body)
-                await run_in_threadpool(id.settle, own, reply)
+            claim = await run_in_threadpool(id.claim, own)
+            if claim.reply is not None:
+                return Reply(*claim.reply)
+            if claim is not own:
+                if not _is_repeatable(request):
+                    raise HTTPException(
+                        409,
+                        "This was sent before, and it is not known whether it was done. Look at "
+                        "the run or schedule before you ask for it anew.",
+                    )
+                request.scope[_REPEAT_KEY] = True
+            request.scope[_RECEIPT_KEY] = hashlib.sha256(_packed(claim)).hexdigest()[:12]
+            reply = await self._act(request.scope, body)
+            await run_in_threadpool(id.settle, claim, reply, claim is own)
             return reply
         finally:
             retire_owner(own.owner)

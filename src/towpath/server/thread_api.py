@@ -21,6 +21,7 @@ from towpath.server.errors import about, as_json
 from towpath.server.listing import check_cursor
 from towpath.server.models import NOT_IN_A_URL, Action, Id, Name, RunSummary, StatusFilter
 from towpath.server.paths import Segment
+from towpath.server.request_ids import receipt_of, repeatable
 
 router = APIRouter(
     prefix=f"{api.router.prefix}/threads",
@@ -144,8 +145,11 @@ def get_thread(
 
 
 @router.post("/{id}/messages", status_code=201, response_model=RunSummary)
+@repeatable
 def send_message(request: Request, client: OwnClient, id: Segment, body: Send) -> Response:
     """Queue a run that gives the thread a person's message. The first message makes the thread."""
+    if (run := api.made_before(request, client)) is not None:
+        return api.created(request, run)
     with about("thread"):
         check_name(id, "A thread's id", DEFAULT_LIMITS, InvalidInputError)
         if id in NOT_IN_A_URL:
@@ -154,7 +158,7 @@ def send_message(request: Request, client: OwnClient, id: Segment, body: Send) -
         thread = client.find_thread(id)
         if (name := body.flow or (None if thread is None else thread.last_run.flow)) is None:
             raise InvalidInputError(f"Thread {id!r} is new, so name the flow that is to answer.")
-        flow, run_id = api.chosen_flow(client, name, body.id)
+        flow, run_id = api.chosen_flow(client, name, body.id or receipt_of(request))
     if thread is not None and body.checkpoint_id is not None:
         with about("checkpoint_id"):
             thread.at(body.checkpoint_id)

@@ -67,6 +67,7 @@ class EffectRecord:
     how: str = ""  # These two are those of the event that gave it its status.
     by: str | None = None
     crashes: int = 0  # The process died this often while the run was settling or undoing it.
+    attempts: int = 1  # The run has begun this often to call, settle or undo it.
 
     @property
     def key(self) -> str:
@@ -230,11 +231,12 @@ class EffectState:
                 self._blocked_sites[site] = self._blocked_sites.get(site, 0) + change
 
     def _started(self, intent: EffectStarted) -> EffectRecord:
+        attempts = self.effects[intent.key].attempts + 1 if intent.key in self.effects else 1
         # One in doubt keeps its place, since it may have happened back then.
         if (earlier := self.in_doubt.get(intent.key)) is None:
             self.effects.pop(intent.key, None)
         crashes = 0 if earlier is None else earlier.crashes
-        record = self.effects[intent.key] = EffectRecord(intent, crashes=crashes)
+        record = self.effects[intent.key] = EffectRecord(intent, crashes=crashes, attempts=attempts)
         self._index(record)
         if not intent.is_business:
             self._keys_by_call.setdefault((*intent.site, intent.name), {})[intent.key] = None
@@ -257,6 +259,7 @@ class EffectState:
                 )
             case CompensationStarted():
                 record.status = _E.COMPENSATING
+                record.attempts += 1
             case CompensationFailed():
                 record.failure = event.failure
                 record.status = _E.COMPENSATION_FAILED if event.is_final else _E.COMPENSATING

@@ -16,6 +16,7 @@ from towpath.core.errors import (
     InvalidInputError,
     QuestionExpired,
     RunConflictError,
+    TowpathError,
     UnknownInterruptError,
 )
 from towpath.core.events import (
@@ -65,9 +66,15 @@ It raises if the signal can no longer be recorded.
 """
 
 
-def _send(leases: LeaseManager, run: RunReader, signal: Signal, is_recorded: _IsRecorded) -> None:
+def _send(
+    leases: LeaseManager,
+    run: RunReader,
+    signal: Signal,
+    is_recorded: _IsRecorded,
+    receipt: str | None = None,
+) -> None:
     """Return once the journal has the signal, whichever process has recorded it."""
-    inbox, waits, receipt = leases.journal.inbox, pauses(), os.urandom(8).hex()
+    inbox, waits, receipt = leases.journal.inbox, pauses(), receipt or os.urandom(8).hex()
     posted_to = None
     try:
         while not is_recorded(run := run.reread(), receipt, False):
@@ -115,10 +122,51 @@ def _record(lease: Lease, run: RunReader, signal: Signal, receipt: str) -> None:
 
 
 def record_answer(
-    leases: LeaseManager, run: RunReader, value: Any, wanted: str | None, by: str | None
+    leases: LeaseManager,
+    run: RunReader,
+    value: Any,
+    wanted: str | None,
+    by: str | None,
+    receipt: str | None = None,
+    is_repeat: bool = False,
 ) -> None:
-    """Answer the question with this id or of this task, or else the only open one."""
-    journal = leases.journal
+    """Answer the question with this id or of this task, or else the only open one.
+
+    With `is_repeat`, a call with this receipt was cut off. If that one has counted, this one does
+    nothing, and above all does not answer the run's next question.
+    """
+    if is_repeat and receipt is not None:
+        leases.journal.inbox.delete(receipt)
+    try:
+        signal = _checked_answer(run, value, wanted, by)
+    except TowpathError:
+        if is_repeat and _has_receipt(run.reread(), receipt):
+            return
+        raise
+    # This comes after the choice of a question, since the owner may record the first at any time.
+    if is_repeat and _has_receipt(run.reread(), receipt):
+        return
+
+    def is_recorded(run: RunReader, receipt: str, is_idle: bool) -> bool:
+        with run.cache.questions(run.row) as questions:
+            is_open = questions.is_open(signal.question)
+            may_have_come = not is_open or signal.question in questions.refusals
+        if may_have_come and _has_receipt(run, receipt):
+            return True
+        if not is_open:
+            raise _closed(run, signal.question)
+        return False
+
+    _send(leases, run, signal, is_recorded, receipt)
+
+
+def _has_receipt(run: RunReader, receipt: str | None) -> bool:
+    return any(isinstance(it, QuestionAnswered) and it.receipt == receipt for it in _closings(run))
+
+
+def _checked_answer(run: RunReader, value: Any, wanted: str | None, by: str | None) -> AnswerSignal:
+    """Return the signal for an answer, or raise if its question would not take it."""
+    journal = run.journal
     # A cancel queues a run that waits, so one that waits again has a question of its cleaning up.
     if run.row.status is RunStatus.QUEUED and _is_cancelled(run):
         raise RunConflictError(
@@ -133,18 +181,7 @@ def record_answer(
         raise misfit
     by = check_by(by)
     stored = Codec(DEFAULT_LIMITS, portable=journal.is_durable).store(value, "the answer")
-
-    def is_recorded(run: RunReader, receipt: str, is_idle: bool) -> bool:
-        with run.cache.questions(run.row) as questions:
-            is_open = questions.is_open(asked.id)
-            may_have_come = not is_open or asked.id in questions.refusals
-        if may_have_come and any(getattr(it, "receipt", None) == receipt for it in _closings(run)):
-            return True
-        if not is_open:
-            raise _closed(run, asked.id)
-        return False
-
-    _send(leases, run, AnswerSignal(asked.id, stored.data, by), is_recorded)
+    return AnswerSignal(asked.id, stored.data, by)
 
 
 def _choose_question(run: RunReader, questions: Questions, wanted: str | None) -> str:
@@ -230,9 +267,18 @@ def _after_cancel(run: RunReader, effect_state: EffectState) -> StoredEvent | No
 
 
 def record_resolution(
-    leases: LeaseManager, run: RunReader, key: str, done: bool, result: Any, by: str | None
+    leases: LeaseManager,
+    run: RunReader,
+    key: str,
+    done: bool,
+    result: Any,
+    by: str | None,
+    attempts: int | None = None,
 ) -> None:
-    """Record whether an effect has happened, or whether its failed compensation has been done."""
+    """Record whether an effect has happened, or whether its failed compensation has been done.
+
+    A finding is about one attempt: the last of `attempts`, or else the last that there is now.
+    """
     if not isinstance(done, bool):
         raise InvalidInputError(f"done is True or False, not {done!r:.60}.")
     if result is not None and not done:
@@ -240,7 +286,8 @@ def record_resolution(
             "What did not happen has no result. Leave the result out, or say that it happened."
         )
     with run.cache.effect_state(run.row) as effect_state:
-        key = _find_effect(run, effect_state, key).key
+        found = _find_effect(run, effect_state, key)
+        key, attempts = found.key, found.attempts if attempts is None else attempts
     head = run.log.head()
     asked_at = 0 if head is None else head.seq + head.size - 1
     stored = Codec(DEFAULT_LIMITS, portable=run.journal.is_durable).store(result, "the result")
@@ -249,13 +296,18 @@ def record_resolution(
         with run.cache.effect_state(run.row) as effect_state:
             record = copy(effect_state.effects[key])
         # Its status would not tell, since the task may have called the effect again at once.
-        if any(
-            _settles(it.event, key, by) for it in run.log.after(effect_log_scope(run.id), asked_at)
-        ):
+        news = run.log.after(effect_log_scope(run.id), asked_at)
+        if any(_settles(it.event, signal) for it in news):
             return True
         if not is_resolvable(record, is_idle or not run.is_held()):
+            who = f" {record.by} has settled it." if record.how == RESOLVED and record.by else ""
             raise RunConflictError(
-                f"The effect {record.key!r} has status {record.status}, so it needs no resolution."
+                f"The effect {key!r} has status {record.status}, so it needs no resolution.{who}"
+            )
+        if record.attempts != attempts:
+            raise RunConflictError(
+                f"The effect {key!r} has been tried again since you saw it, so nothing was "
+                "recorded. Find out what has become of the new attempt."
             )
         return False
 
@@ -263,12 +315,13 @@ def record_resolution(
     _send(leases, run, signal, is_recorded)
 
 
-def _settles(event: StoredEvent, key: str, by: str | None) -> bool:
+def _settles(event: StoredEvent, signal: ResolveSignal) -> bool:
     """Return whether the event is this person's finding on the effect, or makes one needless."""
     if not isinstance(event, EffectCompleted | EffectFailed | CompensationCompleted):
         return False
-    is_own = (event.how, event.by) == (RESOLVED, by)
-    return event.key == key and (is_own or event.how in (REUSED, RECONCILED))
+    is_done = not isinstance(event, EffectFailed)  # Two people may act under one name.
+    is_own = (event.how, event.by, is_done) == (RESOLVED, signal.by, signal.done)
+    return event.key == signal.key and (is_own or event.how in (REUSED, RECONCILED))
 
 
 def _after_resolution(run: RunReader, effect_state: EffectState) -> StoredEvent | None:

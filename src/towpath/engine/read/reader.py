@@ -324,4 +324,5 @@ def _public_effect(record: EffectRecord, needs_attention: bool) -> EffectInfo:
         error=record.failure,
         needs_attention=needs_attention,
         detail=effect_detail(record),
+        attempts=record.attempts,
     )

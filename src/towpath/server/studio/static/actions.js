@@ -77,6 +77,14 @@ async function send(form, body) {
   }
 }
 
+/**
+ * Have the form's next request count as new, even if its last one got no reply.
+ * @param {HTMLFormElement} form
+ */
+export function forgetRequest(form) {
+  lastRequests.delete(form);
+}
+
 /** @param {string} id */
 function openRun(id) {
   location.assign(`${document.body.dataset.runs}/${encodeURIComponent(id)}`);

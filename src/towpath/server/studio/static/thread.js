@@ -1,5 +1,6 @@
 // A thread's page: the box for the next message, and the editing of earlier ones.
 
+import { forgetRequest } from "./actions.js";
 import { dropDrafts } from "./controls.js";
 import { all, around, byId } from "./dom.js";
 import { go, onChange, refresh, update } from "./live.js";
@@ -71,6 +72,13 @@ addEventListener("towpath:done", async (event) => {
   await (goesOn ? refresh() : go(location.pathname));
   byId("scroller").scrollTop = 0; // That is its end, since it is laid out from the bottom up.
   if (!around(document.activeElement, "textarea")) all(document, ".composer textarea")[0]?.focus();
+});
+
+// Whoever takes a message out of the box is done with it, even if its reply was lost. The same
+// words later on are a new message, which the API must not take for a repeat.
+addEventListener("input", ({ target }) => {
+  const form = /** @type {HTMLFormElement | null} */ (around(target, ".composer"));
+  if (form && !boxOf(form).value.startsWith(sent)) forgetRequest(form);
 });
 
 addEventListener("click", (event) => {
