@@ -74,6 +74,12 @@ def test_any_schema_gives_a_form(schema, expected):
     assert kinds(answer_fields(schema)) == expected
 
 
+def test_a_field_with_no_title_is_labelled_like_those_beside_it():
+    titled = {"properties": {"due_date": {"title": "Due Date"}, "ship_to": {}}}
+    assert [it.label for it in answer_fields(titled)] == ["Due Date", "Ship To"]
+    assert [it.label for it in answer_fields({"properties": {"ship_to": {}}})] == ["ship_to"]
+
+
 def test_each_input_has_a_control_for_its_type():
     assert kinds(input_fields(flows.typed)) == [
         *("datetime", "choice", ["line", "date"], ["date"], "choice")

@@ -111,6 +111,22 @@ def test_a_tool_is_approved_or_rejected_with_one_click(served, worker, new_tab, 
     assert chat_flows.refunded == ["A1"] * is_approved
 
 
+def test_an_approval_leaves_the_page_in_place_and_no_gap_while_one_types_on(chat):
+    say(chat, "refund")
+    press(chat, "Approve")
+    expect(chat.locator(".said").last).to_contain_text("The tool said")
+    expect(button(chat, "Approve")).to_have_count(0)
+    assert chat.evaluate("scrollY") == 0
+    box(chat).click()
+    expect(chat.locator(".gap, #messages[style]")).to_have_count(0)
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_empty_box_for_a_message_reaches_to_its_button(chat):
+    field, send = box(chat).bounding_box(), button(chat, "Send").bounding_box()
+    assert send["x"] - field["x"] - field["width"] < 16
+
+
 def test_a_failed_reply_is_retried_and_a_slow_one_stopped(chat, served):
     say(chat, "break")
     expect(chat.locator("#messages")).to_contain_text("the model is broken")

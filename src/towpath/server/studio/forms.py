@@ -164,8 +164,10 @@ class _Builder:
             own.kind = "json"
             own.help = f"{own.help} An object with {listing(properties)}.".strip()
             return
+        titles = {name: isinstance(it, dict) and it.get("title") for name, it in properties.items()}
         for name, part in properties.items():
-            title = part.get("title") if isinstance(part, dict) else None
+            # Pydantic gives a title to each field but those of a model's or an enum's type.
+            title = titles[name] or (any(titles.values()) and name.replace("_", " ").title())
             is_required = name in schema.get("required", ())
             path, label = [*own.path, name], str(title or name)
             own.parts.append(

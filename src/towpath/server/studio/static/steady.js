@@ -4,6 +4,9 @@
 //   a card that goes leaves a gap, until the pointer has gone elsewhere.
 // - A control that is new, or has moved all the same, is held: for a moment it takes no click.
 // - The second half of a double click never sends a form, and never goes to another control.
+//
+// If only a part of a page scrolls, its content has data-room, and is laid out from the bottom up.
+// What lies beside that part, and so is never moved by a gap, has data-pinned.
 
 import { all, around, byId } from "./dom.js";
 
@@ -13,6 +16,7 @@ const TOLERANCE_PX = 3;
 const CLICKABLE = "a[href], button, summary, label, [type=radio], [type=checkbox]";
 const TYPABLE = "input, textarea, select";
 const CARD = "article.card";
+const STRETCHED = ":is(body, [data-room])[style]";
 
 /** @type {{x: number, y: number} | null} It is null for a finger, which aims from the air. */
 let pointer = null;
@@ -139,7 +143,10 @@ function putBack(element, top) {
   for (let it = element.parentElement; it && shift(); it = it.parentElement) {
     it.scrollTop += shift();
   }
-  if (shift() > TOLERANCE_PX) {
+  const room = around(element, "[data-room]");
+  if (room && shift() > TOLERANCE_PX) {
+    room.style.minHeight = `${boxOf(room).height + shift()}px`;
+  } else if (shift() > TOLERANCE_PX) {
     document.body.style.minHeight = `${scrollY + innerHeight + shift()}px`;
     scrollBy(0, shift());
   } else if (shift() < -TOLERANCE_PX) {
@@ -149,7 +156,8 @@ function putBack(element, top) {
 
 /** Close the gaps once the pointer has been on no card, control or gap for a while. */
 function closeGapsLater() {
-  if (!document.querySelector(".gap, body[style]") || underPointer().length) {
+  const isAiming = () => underPointer().some((it) => !it.closest("[data-pinned]"));
+  if (!document.querySelector(`.gap, ${STRETCHED}`) || isAiming()) {
     clearTimeout(gapTimer);
     gapTimer = 0;
     return;
@@ -158,7 +166,7 @@ function closeGapsLater() {
     gapTimer = 0;
     steadily(() => {
       for (const gap of all(document, ".gap")) gap.remove();
-      document.body.removeAttribute("style");
+      for (const it of all(document, STRETCHED)) it.removeAttribute("style");
     });
   }, GAP_MS);
 }
