@@ -221,3 +221,12 @@ def test_a_refusal_is_in_a_users_words(served, new_tab):
     refusal_is("Leave the result out, or say that it happened.")
     page.route("**/resolve", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
     refusal_is("The server did not answer, so this may not have been done.")
+
+
+def test_a_button_takes_no_click_until_the_scripts_have_come(served, site, new_tab):
+    served.run("flaky", id="a")
+    page = new_tab()
+    with site.frozen("steady.js"):
+        page.goto("/runs/a", wait_until="commit")
+        expect(button(page, "Retry")).to_have_css("pointer-events", "none")
+    expect(button(page, "Retry")).to_have_css("pointer-events", "auto")

@@ -88,3 +88,4 @@ if (pinned) history.replaceState(null, "", pinned.dataset.pin);
 
 onChange(paint);
 start();
+document.documentElement.dataset.ready = "";
