@@ -69,12 +69,23 @@ async def in_thread(function: Callable[[], T]) -> T:
     scheduler().submit(job)
     waiter = asyncio.wrap_future(outcome)
     try:
-        return await asyncio.shield(waiter)
+        return await _shielded(waiter)
     except asyncio.CancelledError:
         while not waiter.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([waiter])
+        if not waiter.cancelled():
+            waiter.exception()  # The cancel takes the place of any error, which is not logged.
         raise
+
+
+async def _shielded(future: "asyncio.Future[T]") -> T:
+    """Await a future that a cancel of the caller leaves running.
+
+    From Python 3.14, `asyncio.shield` would log such a future's later error as unhandled.
+    """
+    await asyncio.wait([future])
+    return future.result()
 
 
 async def on_own_thread(function: Callable[[], Any]) -> Any:
@@ -103,7 +114,7 @@ async def past_a_cancel(work: Callable[[], Coroutine[Any, Any, T]], attempt: Att
     process.detached_tasks.add(task)
     task.add_done_callback(_forget)
     try:
-        return await asyncio.shield(task)
+        return await _shielded(task)
     except asyncio.CancelledError:
         has_caller_failed = any(enclosing.error is not None for enclosing in attempt.chain())
         if attempt.has_timed_out or (attempt.is_wanted and not has_caller_failed):
