@@ -91,7 +91,7 @@ def chain(first, length):
     return DAG([Task("t0", first), *later])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_long_chain_needs_no_recursion():
     flow = chain(lambda: 0, 100_000)
     assert flow.invoke()["t19999"] == 19_999

@@ -39,8 +39,8 @@ def check_resume(kind, folder):
         assert not set(finished) & set(lines(folder / "log")[ran:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["before", "after"])
-@pytest.mark.thorough
 def test_a_kill_at_every_write(kind, moment, tmp_path):
     for write in count(1):
         folder = tmp_path / str(write)

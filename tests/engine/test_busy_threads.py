@@ -272,7 +272,7 @@ if __name__ == "__main__":  # Like a service manager, it starts a new worker for
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("location", ["sqlite", "postgres"], indirect=True)
 def test_a_queue_is_served_once_and_in_order_by_workers_that_are_killed(location, tmp_path):
     exec(APP, app := {"__name__": "app"})
@@ -322,7 +322,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_request_that_kills_its_workers_waits_its_turn_and_then_fails_alone(db, monkeypatch):
     def worker_dies():
         with started(sys.executable, "-c", DEADLY, cwd=db.parent) as worker:

@@ -76,7 +76,7 @@ def test_it_survives_a_crash_at_every_write(shop, tmp_path, is_approved):
     assert (report.repeated, len(report.trials) > 20) == ([], True)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_it_survives_real_kills():
     command = [sys.executable, ROOT / "benchmarks/chaos.py", "40"]
     done = subprocess.run(command, capture_output=True, text=True)

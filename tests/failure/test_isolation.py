@@ -21,8 +21,10 @@ def isolated(function, **options):
 
 
 def is_gone(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return not stat.exists() or stat.read_text().rpartition(")")[2].split()[0] == "Z"
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):  # It may go in the middle of the read.
+        return True
 
 
 def spinning(file):

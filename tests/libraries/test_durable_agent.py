@@ -14,7 +14,7 @@ from towpath.server import create_app
 
 APP = Path(__file__).with_name("durable_agent.py")
 TOKEN = "a-made-up-token-for-tests"
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 
 
 def test_it_is_approved_killed_and_finished_and_repeats_nothing_that_had_finished(tmp_path, db):

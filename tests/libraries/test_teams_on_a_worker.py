@@ -10,7 +10,7 @@ from support.processes import environment, lines, towpath
 
 from towpath import Engine
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 
 TEAMS = {"deep": "tools", "supervisor": "buyer", "swarm": "buyer"}  # With the node that pauses.
 SUBMIT = """

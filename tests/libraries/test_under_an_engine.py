@@ -10,7 +10,7 @@ from support.processes import ROOT, environment
 
 from towpath import Engine
 
-pytestmark = pytest.mark.thorough
+pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 WORK = """
 from libraries.mcp_agents import agent, react

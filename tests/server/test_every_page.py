@@ -42,6 +42,7 @@ def run_ids(served):
     return {run.id for run in runs}
 
 
+@pytest.mark.slow
 def test_no_page_overflows_and_axe_finds_nothing_serious(run_ids, site, new_tab):
     page = new_tab(viewport={"width": 360, "height": 740})
     found, problems = {}, []

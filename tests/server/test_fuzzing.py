@@ -9,7 +9,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance, statu
 from support import served_flows as flows
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_undocumented_reply(api, served):
     served.run("order", {"item": "rope"}, id="waiting"), served.run("flaky", id="failed")
     served.run("payment", id="stuck"), served.run("counter", {"n": 1}, id="done")

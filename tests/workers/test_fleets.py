@@ -44,6 +44,7 @@ def test_four_workers_on_one_sqlite_file(tmp_path, db):
         assert fleet.harm["tasks cut off"]
 
 
+@pytest.mark.slow
 def test_on_temporal_a_worker_that_is_full_of_lost_runs_takes_no_more(tmp_path, db, temporal):
     options = ("--temporal", temporal.address, "--task-queue", "full", "--max-runs", "1")
     with Fleet(tmp_path, db, 2, 1, *options) as fleet:
@@ -52,6 +53,7 @@ def test_on_temporal_a_worker_that_is_full_of_lost_runs_takes_no_more(tmp_path, 
             assert fleet.engine.submit(fleet_app.flow, {"n": n}).wait(30).status == "succeeded"
 
 
+@pytest.mark.slow
 def test_three_workers_on_temporal_and_postgres(tmp_path, postgres, temporal):
     options = ("--temporal", temporal.address, "--task-queue", "fleet")
     with Fleet(tmp_path, postgres.new_url(), 3, 1.5, *options) as fleet:
