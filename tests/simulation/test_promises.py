@@ -62,6 +62,7 @@ def test_the_promises_hold(scenario):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # A sweep takes two minutes on a shared core.
 @each_scenario
 def test_the_promises_hold_on_many_seeds(scenario):
     sweep(scenario, seeds_of(scenario, SLOW, first=QUICK + THOROUGH))
