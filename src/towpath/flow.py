@@ -96,7 +96,7 @@ class Flow(ABC):
         return async_driver.stream(session)
 
     def get_graph(self, config: AnyConfig = None, *, xray: bool | int = False) -> Graph:
-        """Its picture. `xray` opens the flows nested in it: all, or so many levels."""
+        """Return the flow's picture. `xray` opens its nested flows: all, or so many levels."""
         from towpath.drawing.outlines import graph_of
 
         return graph_of(self._outline(1_000 if xray is True else int(xray)))

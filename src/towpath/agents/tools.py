@@ -34,7 +34,7 @@ class Tool(ABC):
     @property
     @abstractmethod
     def spec(self) -> dict[str, Any]:
-        """Its description for a model, in OpenAI's format."""
+        """Return the tool's description for a model, in OpenAI's format."""
 
     @abstractmethod
     def problem_with(self, arguments: dict[str, Any]) -> str | None:

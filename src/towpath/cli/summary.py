@@ -56,7 +56,7 @@ def in_full(report: Report) -> Iterator[str]:
 
 
 def in_brief(report: Report) -> Iterator[str]:
-    """For the end of `run` and `resume`, which have shown the tasks as they went."""
+    """Yield the closing lines of `run` and `resume`, which have shown the tasks as they went."""
     if report.error is not None:
         yield from _troubles(report, only_lasting=True)
     if report.row.status not in (RunStatus.SUCCEEDED, RunStatus.WAITING):
@@ -83,7 +83,7 @@ def counter(tasks: list[TaskInfo]) -> str:
 
 
 def seconds_taken(task: TaskInfo, is_live: bool) -> float | None:
-    """Of its last attempt. Unknown for one that was running when its process died."""
+    """Return how long the task's last attempt took, or None if its process died meanwhile."""
     if not task.history:
         return None
     attempt = task.history[-1]
@@ -135,7 +135,7 @@ def _task_table(report: Report) -> Iterator[str]:
 
 
 def _worth_a_row(tasks: list[TaskInfo]) -> list[TaskInfo]:
-    """Of many tasks: what failed or runs, then what is no item of another, the latest first."""
+    """Choose among many tasks: those that failed or run, then non-items, the latest first."""
 
     def rank(task: TaskInfo) -> tuple[bool, bool, bool]:
         is_notable = task.status is TaskStatus.RUNNING or task.error is not None

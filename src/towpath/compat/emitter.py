@@ -59,7 +59,7 @@ class StreamEmitter(Instrument):
 
 
 class TaskEmitter(StreamEmitter, ABC):
-    """Also emits the starts, results and questions of tasks.
+    """An emitter that adds the starts, results and questions of tasks to a stream.
 
     A subclass for each kind of flow says what the inputs and results of its tasks look like.
     """
